@@ -1,0 +1,3 @@
+from computeai_hpc.cli.main import main
+
+main()

@@ -1,0 +1,141 @@
+"""logs and wait."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from computeai_hpc.cli.common import connect, indented, job_argument, json_option, say, say_json, tell
+from computeai_hpc.client import Client
+from computeai_hpc.errors import ComputeAIError, UnreachableError
+from computeai_hpc.jobs.status import JobStatus
+from computeai_hpc.spec.units import parse_duration
+
+DETACHED = 130  # as a shell reports Ctrl-C
+
+
+@contextmanager
+def _detachable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        tell(f"\nDetached. The job goes on: computeai logs -f {name} follows it, and computeai cancel {name} stops it.")
+        sys.exit(DETACHED)
+
+
+def _updates(client: Client, job: str, deadline: float = float("inf")) -> Iterator[JobStatus]:
+    """Until the job is over. This reads files; Slurm is asked no more often than the site's interval."""
+    began, error = time.monotonic(), None
+    while True:
+        now = client.jobs.status(job)
+        if now.query_error and now.query_error != error:
+            tell(f"warning: Slurm cannot be reached; still waiting.\n{indented(now.query_error, 2)}")
+        error = now.query_error
+        yield now
+        if now.is_over:
+            return
+        if time.monotonic() >= deadline:
+            kind = UnreachableError if error else ComputeAIError
+            raise kind(f"{now.name} is still {now.state}", "The timeout has passed, and the job goes on.")
+        time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
+
+
+class _Tail:
+    def __init__(self, client: Client, rank: int, first: int, write: Callable[[int, bytes], None]) -> None:
+        self._client, self._rank, self._first, self._write = client, rank, first, write
+        self._offsets: dict[int, int] = {}
+
+    def catch_up(self, now: JobStatus, only: int | None = None) -> None:
+        numbers = [only] if only else [attempt.number for attempt in now.attempts if attempt.number >= self._first]
+        for number in (number for number in numbers if number >= max(self._offsets, default=0)):
+            if number not in self._offsets and number > 1 and not only:
+                self._announce(now, number)
+            while True:
+                piece = self._client.jobs.log(now.id, number, self._rank, self._offsets.get(number, 0))
+                self._offsets[number] = piece.offset
+                if not piece.data:
+                    break
+                self._write(number, piece.data)
+
+    @staticmethod
+    def _announce(now: JobStatus, number: int) -> None:
+        causes = [attempt.cause for attempt in now.attempts if attempt.number < number]
+        tell(f"--- attempt {number}" + (f" (after: {causes[-1]})" if causes and causes[-1] else "") + " ---")
+
+
+def _to(stream: str) -> Callable[[int, bytes], None]:
+    return lambda _, data: click.echo(data, nl=False, err=stream == "stderr")
+
+
+def _conclude(now: JobStatus, show: Callable[[str], None]) -> None:
+    show(f"{now.name}: {now.state}. {now.summary}" if now.state != "COMPLETED" else f"{now.name}: {now.state}")
+    if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
+        tell(indented(failure.tail))
+    for warning in now.warnings:
+        tell(f"warning: {warning}")
+    if now.next:
+        tell(f"Try: {now.next}")
+
+
+def wait_for(client: Client, job: str, name: str, deadline: float = float("inf")) -> JobStatus:
+    with _detachable(name):
+        return deque(_updates(client, job, deadline), maxlen=1)[0]
+
+
+def see_through(client: Client, job: str, name: str, log_from: int | None, as_json: bool) -> None:
+    """For --wait and --follow."""
+    tail = _Tail(client, 0, log_from, _to("stderr" if as_json else "stdout")) if log_from else None
+    with _detachable(name):
+        for now in _updates(client, job):
+            if tail:
+                tail.catch_up(now)
+    _conclude(now, tell if as_json or tail else say)
+    if as_json:
+        say_json(now)
+    sys.exit(int(now.state != "COMPLETED"))
+
+
+@click.command()
+@job_argument()
+@click.option("--follow", "-f", is_flag=True, help="Go on printing until the job ends. Ctrl-C detaches.")
+@click.option("--rank", type=click.IntRange(0), default=0, metavar="N", help="Default: 0.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="Default: each in turn.")
+@json_option
+def logs(job: str, follow: bool, rank: int, attempt: int | None, as_json: bool) -> None:
+    """Print what one rank of a job has written to stdout and stderr."""
+    client = connect()
+    now = client.jobs.status(job)
+    gathered: dict[int, bytearray] = {}
+    write = (lambda number, data: gathered.setdefault(number, bytearray()).extend(data)) if as_json else _to("stdout")
+    tail = _Tail(client, rank, 1, write)
+    if not now.attempts and not attempt:
+        tell(f"{now.name} has no output{'' if now.is_over else ' yet'}. {now.summary}")
+    with _detachable(now.name):
+        for now in _updates(client, now.id) if follow else [now]:  # noqa: B020
+            if not (follow and attempt and not now.is_over and attempt > len(now.attempts)):
+                tail.catch_up(now, attempt)
+            if attempt and any(known.number == attempt and known.cause for known in now.attempts):
+                break
+    if as_json:
+        say_json([{"attempt": n, "rank": rank, "text": data.decode(errors="replace")} for n, data in gathered.items()])
+    if follow and now.is_over:
+        _conclude(now, tell)
+
+
+@click.command()
+@job_argument(many=True)
+@click.option("--timeout", metavar="TIME", help="Give up after this long, such as 90s or 2h.")
+@json_option
+def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
+    """Wait for jobs to end, through any interruptions. The exit status is 0 if all completed."""
+    deadline = time.monotonic() + parse_duration(timeout, "--timeout") if timeout else float("inf")
+    client, ended = connect(), []
+    for found in [client.jobs.status(job) for job in jobs]:
+        ended.append(wait_for(client, found.id, found.name, deadline))
+        _conclude(ended[-1], tell if as_json else say)
+    if as_json:
+        say_json(ended if len(jobs) > 1 else ended[0])
+    sys.exit(any(job.state != "COMPLETED" for job in ended))

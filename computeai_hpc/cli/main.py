@@ -1,0 +1,81 @@
+"""The `computeai` command. A command's module is imported only when it is used."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from computeai_hpc import __version__
+from computeai_hpc.errors import ComputeAIError, printable
+
+# The module of each command, and its line in --help.
+COMMANDS = {
+    "Start": {
+        "run": ("run", "Run a script, a command or a job.toml."),
+        "resume": ("run", "Continue an ended job from its checkpoint."),
+    },
+    "Follow": {
+        "jobs": ("status", "List your jobs."),
+        "status": ("status", "Show one job."),
+        "why": ("status", "Explain why a job waits, or why each attempt ended."),
+        "logs": ("follow", "Print a job's output."),
+        "wait": ("follow", "Wait for jobs to end."),
+        "metrics": ("results", "Show the metrics of jobs."),
+        "checkpoints": ("results", "List a job's checkpoints."),
+        "path": ("status", "Print the folder that a job works in."),
+    },
+    "Manage": {
+        "cancel": ("manage", "Stop jobs for good."),
+        "requeue": ("manage", "Stop a job, and let it go on from its checkpoint."),
+        "rm": ("manage", "Delete ended jobs and their files."),
+    },
+    "Cluster": {
+        "doctor": ("doctor", "Show what was found about this cluster, and test it."),
+    },
+}
+_BY_NAME = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_BY_NAME)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _BY_NAME:
+            if ctx.resilient_parsing:
+                return None
+            from computeai_hpc.errors import nearest
+
+            meant = nearest(cmd_name, _BY_NAME)
+            raise click.UsageError(
+                f"No such command {cmd_name!r}." + (f" Did you mean {meant!r}?" if meant else ""), ctx
+            )
+        module, summary = _BY_NAME[cmd_name]
+        command: click.Command = getattr(import_module(f"computeai_hpc.cli.{module}"), cmd_name)
+        command.short_help = summary
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(11), summary) for name, (_, summary) in group.items()])
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="computeai")
+def computeai() -> None:
+    """Machine learning on Slurm: submit a training script, and get it back after every interruption."""
+
+
+def main() -> None:
+    try:
+        computeai(prog_name="computeai")
+    except ComputeAIError as error:
+        click.echo(f"error: {printable(str(error))}", err=True)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        where = f": {os.fsdecode(error.filename)}" if isinstance(error.filename, str | bytes | os.PathLike) else ""
+        fix = "check the space and permissions there; COMPUTEAI_WORKSPACE moves the workspace"
+        click.echo(f"error: {printable(f'{error.strerror or error}{where}')}\n  Try: {fix}", err=True)
+        sys.exit(1)

@@ -1,0 +1,64 @@
+"""cancel, requeue and rm."""
+
+import sys
+
+import click
+
+from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, tell
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.spec.units import format_size, plural
+
+
+@click.command()
+@job_argument(many=True)
+@json_option
+def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Stop jobs for good. Their ranks get SIGTERM, and their files stay."""
+    client, done = connect(), []
+    for found in [client.jobs.status(job) for job in jobs]:
+        done.append(now := client.jobs.cancel(found.id))
+        if not as_json:
+            say(
+                f"{now.name} is cancelled"
+                if now.state == "CANCELLED"
+                else f"{now.name} had already ended, as {now.state}"
+            )
+    if as_json:
+        say_json(done if len(jobs) > 1 else done[0])
+
+
+@click.command()
+@job_argument()
+@json_option
+def requeue(job: str, as_json: bool) -> None:
+    """Stop a running job and queue it again, to go on from its checkpoint. This uses up no retry."""
+    now = connect().jobs.requeue(job)
+    say_json(now) if as_json else say(f"{now.name} will go on from its checkpoint")
+
+
+@click.command()
+@job_argument(many=True)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@json_option
+def rm(jobs: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Delete ended jobs, with their logs, outputs and checkpoints. Linked data is never touched."""
+    client = connect()
+    ids = list(dict.fromkeys(client.jobs.status(job).id for job in jobs))
+    removals = [client.jobs.remove(job, dry_run=True) for job in ids]
+    show = say if dry_run and not as_json else tell
+    for removal in removals:
+        show(f"{removal.name}: {plural(removal.files, 'file')} ({format_size(removal.size)}) to delete, in")
+        show("\n".join(f"  {folder}" for folder in removal.folders))
+    if not dry_run:
+        if not yes:
+            click.echo("Delete? [y/N] ", nl=False, err=True)
+            answer = sys.stdin.readline()
+            if not answer:
+                raise InputError("nothing was deleted, since there is nobody to ask", fix="--yes")
+            if answer.strip().lower() not in ("y", "yes"):
+                raise ComputeAIError("nothing was deleted")
+        removals = [client.jobs.remove(job) for job in ids]
+        tell(f"Deleted {', '.join(removal.name for removal in removals)}")
+    if as_json:
+        say_json(removals)

@@ -1,0 +1,130 @@
+"""checkpoints and metrics."""
+
+import csv
+import os
+import shutil
+import sys
+import time
+from typing import Any, Literal
+
+import click
+import msgspec
+
+from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, say_table, tell
+from computeai_hpc.errors import InputError, nearest, printable
+from computeai_hpc.spec.units import format_duration, format_size
+
+Record = dict[str, Any]
+_KEYS = ("job", "epoch", "step")
+
+
+def _shown(value: object) -> object:
+    return f"{value:.5g}" if isinstance(value, float) else value
+
+
+@click.command()
+@job_argument()
+@json_option
+def checkpoints(job: str, as_json: bool) -> None:
+    """List a job's checkpoints. A star marks the one that it would go on from."""
+    found = connect().jobs.checkpoints(job)
+    if as_json:
+        return say_json(found)
+    if not found:
+        return tell(
+            "No checkpoints were found. --checkpoint-dir and --checkpoint-pattern cover other places and names."
+        )
+    folder = os.path.commonpath([os.path.dirname(checkpoint.path) for checkpoint in found])
+    rows = [
+        (
+            checkpoint.epoch,
+            checkpoint.step,
+            format_size(checkpoint.size),
+            format_duration(max(0, time.time() - checkpoint.modified)),
+            f"torn: {checkpoint.problem}" if checkpoint.problem else "intact *" if checkpoint.resumes else "intact",
+            _shown(checkpoint.loss),
+            _shown(checkpoint.accuracy),
+            os.path.relpath(checkpoint.path, folder),
+        )
+        for checkpoint in found
+    ]
+    say_table(("EPOCH", "STEP", "SIZE", "AGE", "STATE", "LOSS", "ACCURACY", "FILE"), rows)
+    return say(f"in {folder}")
+
+
+def _as_text(cell: object) -> object:
+    """So that a spreadsheet does not run it."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _plot(records: list[Record], columns: list[str], metric: str) -> None:
+    import plotext
+
+    if metric not in columns or metric in _KEYS:
+        known = [column for column in columns if column not in _KEYS]
+        fix = f"--plot {nearest(metric, known) or known[0]}" if known else ""
+        raise InputError(f'there is no metric "{metric}"', f"There are: {', '.join(known)}.", fix)
+    points = [record for record in records if record.get(metric) is not None]
+    epochs = [(record["job"], record.get("epoch")) for record in points]
+    by_epoch = len(set(epochs)) == len(epochs) and all(epoch is not None for _, epoch in epochs)
+    axis = next(name for name in ("seconds", "epoch" if by_epoch else "step", "epoch") if name in columns)
+    names = list(dict.fromkeys(record["job"] for record in points))
+    for number, name in enumerate(names):
+        own = [record for record in points if record["job"] == name and record.get(axis) is not None]
+        marker = "*+ox#%"[number % 6] if len(names) > 1 else "braille"
+        label = name if len(names) > 1 else None
+        plotext.plot([r[axis] for r in own], [r[metric] for r in own], marker=marker, label=label)
+    plotext.theme("clear")
+    plotext.title(f"{printable(metric)} by {axis}")
+    plotext.plotsize(min(shutil.get_terminal_size().columns, 120), 20)
+    click.echo(plotext.build())
+
+
+@click.command()
+@job_argument(many=True)
+@click.option("--plot", metavar="[METRIC]", is_flag=False, flag_value="", help="Plot one metric. Default: the loss.")
+@click.option("--by", type=click.Choice(["epoch", "step"]), help="Default: by epoch, if there are several.")
+@click.option("--usage", is_flag=True, help="CPU, memory and GPU use on each node instead.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_option
+def metrics(
+    jobs: tuple[str, ...],
+    plot: str | None,
+    by: Literal["epoch", "step"] | None,
+    usage: bool,
+    as_csv: bool,
+    as_json: bool,
+) -> None:
+    """Show the metrics of jobs, from their logs. An epoch that was repeated after a resume appears once."""
+    if as_csv + as_json + (plot is not None) > 1:
+        raise InputError("--plot, --csv and --json cannot be used together", fix="keep one of them")
+    client = connect()
+    records: list[Record] = []
+    for found in map(client.jobs.status, jobs):
+        if usage:
+            for attempt, sample in map(msgspec.structs.astuple, client.jobs.usage(found.id)):
+                records.append({"job": found.name, "attempt": attempt} | msgspec.structs.asdict(sample))
+        else:
+            for row in client.jobs.metrics(found.id, by):
+                keys = {"job": found.name, "epoch": row.epoch, "step": row.step}
+                records.append(keys | row.values | keys)
+    if as_json:
+        return say_json(records)
+    columns = list(dict.fromkeys(name for record in records for name, value in record.items() if value is not None))
+    if not records:
+        return tell(
+            "No samples yet."
+            if usage
+            else 'No metrics were found. Print lines such as "epoch 3 loss=0.41", or use computeai.log.'
+        )
+    if plot is not None:
+        usual = next((name for name in columns if "loss" in name), "memory" if usage else columns[-1])
+        return _plot(records, columns, plot.lower() or usual)
+    if as_csv:
+        rows: list[list[Any]] = [columns, *([record.get(name) for name in columns] for record in records)]
+        return csv.writer(sys.stdout, lineterminator="\n").writerows([map(_as_text, row) for row in rows])
+    if len(jobs) == 1:
+        columns.remove("job")
+    sized = {"memory", "gpu_memory"} if usage else set()
+    cells = [[format_size(r[c] or 0) if c in sized else _shown(r.get(c)) for c in columns] for r in records]
+    return say_table(columns, cells)

@@ -1,0 +1,139 @@
+"""run and resume."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from computeai_hpc.cli.common import (
+    F,
+    connect,
+    current_folder,
+    job_argument,
+    json_option,
+    say,
+    say_fields,
+    say_json,
+    tell,
+)
+from computeai_hpc.cli.options import job_options, spec_from
+from computeai_hpc.client import Client
+from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.spec.job import JobSpec, overlay
+from computeai_hpc.spec.toml import read_job_file
+from computeai_hpc.spec.units import format_size, plural
+
+
+def _ways_to_submit(function: F) -> F:
+    for option in (
+        json_option,
+        click.option("--follow", "-f", is_flag=True, help="Print the output until the job ends. Ctrl-C detaches."),
+        click.option("--wait", "-W", is_flag=True, help="Wait for the job to end. Ctrl-C detaches."),
+        click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing."),
+    ):
+        function = option(function)
+    return function
+
+
+def _from_file(path: Path, arguments: list[str]) -> JobSpec:
+    spec = read_job_file(path)
+    words = list(spec.command or [])
+    # A script named in the file is looked for beside it first.
+    for position, word in enumerate(words[:2]):
+        if path.parent != Path() and word.endswith((".py", ".sh")) and os.path.isfile(path.parent / word):
+            words[position] = str(path.parent / word)
+    return msgspec.structs.replace(spec, command=words + arguments)
+
+
+@click.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
+@job_options()
+@_ways_to_submit
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT|COMMAND|JOB.toml [ARGS]...")
+def run(command: tuple[str, ...], dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any) -> None:
+    """Run a script, a command or a job.toml, and bring it back after every interruption.
+
+    What follows the script belongs to the script.
+
+    \b
+      computeai run --name resnet --nodes 2 --gpus-per-node a100:4 --time 4h train.py --epochs 90
+    """
+    spec = spec_from(values, command)
+    if command[0].lower().endswith(".toml"):
+        spec = overlay(_from_file(Path(command[0]), list(command[1:])), spec_from(values))
+    client = connect()
+    submitted = client.jobs.submit(spec, current_folder(), new_id(), dry_run)
+    _report(client, submitted, dry_run, wait, follow, as_json)
+
+
+@click.command()
+@job_argument()
+@click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
+@job_options(without=["name"])
+@_ways_to_submit
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS...]")
+def resume(
+    job: str,
+    arguments: tuple[str, ...],
+    fresh_code: bool,
+    dry_run: bool,
+    wait: bool,
+    follow: bool,
+    as_json: bool,
+    **values: Any,
+) -> None:
+    """Continue an ended job from its checkpoint, with its retries and total time counted afresh.
+
+    Options replace the job's own. Arguments after -- are added to its command.
+    """
+    client = connect()
+    submitted = client.jobs.resume(job, spec_from(values, arguments), fresh_code, dry_run)
+    _report(client, submitted, dry_run, wait, follow, as_json)
+
+
+def _some(paths: list[str], most: int = 12) -> str:
+    return ", ".join(paths[:most]) + (f" and {len(paths) - most} more" if len(paths) > most else "")
+
+
+def _describe(submitted: Submitted) -> None:
+    plan, code = submitted.plan, submitted.plan.code
+    frozen = f"{plural(code.files, 'file')} ({format_size(code.size)}) frozen" if code.snapshot else "runs in place"
+    commit = f", at commit {code.commit[:8]}{' with changes' * code.dirty}" if code.commit else ""
+    fields = [
+        ("asks for", plan.allocation.describe()),
+        ("code", f"{code.project}: {frozen}{commit}"),
+        ("linked", _some(code.linked)),
+        ("left out", _some(code.left_out) and f"{_some(code.left_out)} (--link PATH brings one in)"),
+    ]
+    say_fields(fields, tell)
+    for note in [*plan.notes, *submitted.said.splitlines()]:
+        tell(f"note: {note}")
+
+
+def _report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, follow: bool, as_json: bool) -> None:
+    name, on_slurm = submitted.name, submitted.plan.scheduler == "slurm"
+    stays = (wait or follow) and not dry_run
+    show = tell if as_json or stays else say
+    if dry_run:
+        tell(f"{name} would {'be submitted' if on_slurm else 'run as local processes, without Slurm'}")
+    elif on_slurm:
+        show(f"Submitted {name} as Slurm job {submitted.slurm_ids[-1]}")
+    else:
+        show(f"Started {name} as local processes, without Slurm")
+    _describe(submitted)
+    if stays:
+        from computeai_hpc.cli.follow import see_through
+
+        see_through(client, submitted.id, name, len(submitted.attempts) + 1 if follow else None, as_json)
+    elif as_json:
+        plan = msgspec.to_builtins(submitted.plan)
+        plan["program"]["command"] = [word.decode(errors="replace") for word in submitted.plan.program.command]
+        plan["program"]["variables"] = sorted(plan["program"]["variables"])  # values may be secrets
+        say_json(msgspec.structs.asdict(submitted) | {"plan": plan})
+    elif dry_run:
+        say((submitted.script or shlex.join(submitted.plan.program.argv)).rstrip("\n"))
+    else:
+        say_fields([("follow  ", f"computeai logs -f {name}")], tell)

@@ -1,0 +1,164 @@
+"""jobs, status, why and path."""
+
+import os
+import time
+from collections.abc import Sequence
+
+import click
+
+from computeai_hpc.cli.common import (
+    clock,
+    connect,
+    indented,
+    job_argument,
+    json_option,
+    say,
+    say_fields,
+    say_json,
+    say_table,
+    tell,
+)
+from computeai_hpc.errors import ComputeAIError, UnreachableError
+from computeai_hpc.jobs.status import AttemptStatus, JobStatus
+from computeai_hpc.spec.units import format_duration
+
+
+def _check_query(found: Sequence[JobStatus]) -> None:
+    if error := next((job.query_error for job in found if job.query_error), None):
+        raise UnreachableError("the query to Slurm failed, so unfinished jobs are shown as last known", error)
+
+
+def _note(job: JobStatus) -> str:
+    if job.query_error:
+        return "last known"
+    return job.reason or (job.cause if job.state == "FAILED" else None) or ("see status" if job.warnings else "")
+
+
+@click.command()
+@click.option("--active", is_flag=True, help="Only those that wait or run.")
+@json_option
+def jobs(active: bool, as_json: bool) -> None:
+    """List your jobs, newest first."""
+    found = connect().jobs.all(active)
+    if as_json:
+        say_json(found)
+    elif not found:
+        tell("No jobs wait or run." if active else "No jobs yet. Try: computeai run train.py")
+    else:
+        rows = [
+            (
+                job.name,
+                job.state,
+                job.slurm_ids[-1] if job.slurm_ids else "local" if job.scheduler == "local" else None,
+                len(job.attempts),
+                job.resources and job.resources.gpus,
+                format_duration(sum(attempt.seconds for attempt in job.attempts)),
+                job.submitted and clock(job.submitted),
+                _note(job),
+            )
+            for job in found
+        ]
+        say_table(("NAME", "STATE", "SLURM ID", "ATTEMPTS", "GPUS", "TIME", "SUBMITTED", "NOTE"), rows)
+    _check_query(found)
+
+
+def _attempt(attempt: AttemptStatus) -> str:
+    origin = os.path.basename(attempt.resume_checkpoint) if attempt.resume_checkpoint else "the start"
+    return f"{attempt.cause or 'running'}, {format_duration(attempt.seconds)} on {attempt.nodes}, from {origin}"
+
+
+def _expected(job: JobStatus) -> str | None:
+    if not job.expected_start:
+        return None
+    return f"{clock(job.expected_start)}, in {format_duration(max(0, job.expected_start - time.time()))}"
+
+
+def _close(job: JobStatus) -> None:
+    for warning in job.warnings:
+        say(f"warning: {warning}")
+    if job.next:
+        say(f"Try: {job.next}")
+
+
+def _purge(job: JobStatus) -> str | None:
+    if job.purge_from:
+        return f"after {job.purge_days} days, so from {clock(job.purge_from)[:10]} for this job's first files"
+    return "no purge period is known for this site (purge_days)" if job.scheduler == "slurm" else None
+
+
+@click.command()
+@job_argument()
+@json_option
+def status(job: str, as_json: bool) -> None:
+    """Show a job: its state, its attempts, and where it writes."""
+    now = connect().jobs.status(job)
+    if as_json:
+        say_json(now)
+    else:
+        say(f"{now.name}: {now.state}. {now.summary}")
+        code = now.code
+        commit = f", commit {code.commit[:8]}{' with changes' * code.dirty}" if code and code.commit else ""
+        say_fields(
+            [
+                ("Slurm id", ", ".join(now.slurm_ids)),
+                ("runs as", "local processes, without Slurm" if now.scheduler == "local" else None),
+                ("expected", _expected(now)),
+                ("command", now.command),
+                ("asks for", now.resources and now.resources.describe()),
+                ("code", code and f"{code.project}, {'frozen' if code.snapshot else 'in place'}{commit}"),
+                *((f"attempt {attempt.number}", _attempt(attempt)) for attempt in now.attempts[-10:]),
+                ("works in", now.folders.get("work")),
+                ("output", now.folders.get("output")),
+                ("checkpoints", now.folders.get("checkpoints")),
+                ("purge", _purge(now)),
+            ]
+        )
+        if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
+            say(indented(failure.tail))
+        _close(now)
+    _check_query([now])
+
+
+@click.command()
+@job_argument()
+@json_option
+def why(job: str, as_json: bool) -> None:
+    """Explain why a job waits, or why each attempt ended, with the evidence and the next command."""
+    now = connect().jobs.why(job)
+    if as_json:
+        say_json(now)
+    else:
+        say(f"{now.name}: {now.state}. {now.summary}")
+        for finding in now.findings:
+            say("\n".join(filter(None, [f"  {finding.text}", indented(finding.evidence, 6)])))
+        if now.state == "PENDING" and now.scheduler == "slurm":
+            say(
+                f"  Slurm expects it to start at {_expected(now)}."
+                if now.expected_start
+                else "  Slurm has no estimate of its start."
+            )
+        for option in now.sooner:
+            say(f"  With {option.options} it would start at {clock(option.start)}.")
+        _close(now)
+    _check_query([now])
+
+
+@click.command()
+@job_argument()
+@click.option("--output", "which", flag_value="output", help="Its $JOB_OUTPUT_DIR.")
+@click.option("--checkpoints", "which", flag_value="checkpoints", help="Its $CHECKPOINT_DIR.")
+@click.option("--job", "which", flag_value="job", help="Its records and logs.")
+@json_option
+def path(job: str, which: str | None, as_json: bool) -> None:
+    """Print the folder that a job works in: cd "$(computeai path JOB)".
+
+    There, job-output and job-checkpoints lead to its other two folders.
+    """
+    now = connect().jobs.status(job)
+    if not now.folders:
+        raise ComputeAIError(now.summary, fix=now.next or "")
+    folder = now.folders[which or "work"]
+    if not which and not os.path.isdir(folder):
+        tell(f"{now.name} has no working folder until it starts. This is the folder of its records.")
+        folder = now.folders["job"]
+    say_json({"name": now.name, "path": folder, **now.folders}) if as_json else say(folder)

@@ -1,0 +1,1 @@
+"""Plan, submit, follow and explain jobs."""

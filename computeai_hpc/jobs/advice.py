@@ -1,0 +1,148 @@
+"""Plain words for what happened to a job, and the command to type next."""
+
+import signal
+from contextlib import suppress
+
+from computeai_hpc.schedulers.slurm.states import State
+from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.units import format_duration, plural, slurm_size
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.records import Cause, Limit, RankExit, Rendezvous, Resuming, StartedOver
+
+_CAUSES = {
+    Cause.COMPLETED: "completed",
+    Cause.CANCELLED: "was cancelled",
+    Cause.PREEMPTED: "was preempted by a job of higher priority",
+    Cause.REQUEUED: "was requeued by you or an admin",
+    Cause.NODE_FAILURE: "lost a node",
+    Cause.TIME_LIMIT: "reached its time limit",
+    Cause.CRASHED: "failed",
+    Cause.STALLED: "hung, with no output and no checkpoint within --stall-timeout",
+    Cause.OUT_OF_MEMORY: "ran out of memory on the host",
+    Cause.GPU_OUT_OF_MEMORY: "ran out of memory on a GPU (CUDA)",
+    Cause.DISK_FULL: "ran out of space: the disk is full, or your quota is",
+    Cause.NOT_STARTED: "could not start",
+    Cause.NOT_SUBMITTED: "never reached the scheduler: the submit was cut short",
+    Cause.LOST: "was killed before it could record why",
+}
+_REASONS = {
+    "Priority": "jobs of higher priority are ahead of it",
+    "Resources": "it is next, once enough nodes are free",
+    "BeginTime": "its earliest start has not come; Slurm holds a requeued job for about two minutes",
+    "Dependency": "a job that it depends on has not ended",
+    "DependencyNeverSatisfied": "a job that it depends on has failed, so it will never start",
+    "JobHeldUser": "you hold it (scontrol release lets it go)",
+    "JobHeldAdmin": "an admin holds it",
+    "launch failed": "Slurm could not launch it, and holds it (scontrol release tries again)",
+    "PartitionDown": "its partition is down",
+    "PartitionInactive": "its partition is inactive",
+    "PartitionTimeLimit": "its time is over the partition's limit, so it will never start",
+    "PartitionNodeLimit": "it asks for more nodes than the partition allows or has up",
+    "PartitionConfig": "its partition cannot meet the request, so it will never start",
+    "ReqNodeNotAvail": "its nodes are down or reserved; a shorter --time may fit before a maintenance",
+    "Nodes required": "nodes that it needs are down, or are kept for jobs of higher priority",
+    "Reservation": "its reservation has not begun",
+    "Licenses": "it needs a licence that is in use",
+    "QOS": "a limit of its quality of service is reached",
+    "Assoc": "a limit of your account is reached",
+    "Max": "a limit on your jobs or your account's is reached",
+}
+
+
+def waiting_for(reason: str) -> str:
+    start = max((start for start in _REASONS if reason.startswith(start)), key=len, default=None)
+    if start is None:
+        return f"Slurm's reason is {reason}" if reason else "Slurm has given no reason yet"
+    return f"{_REASONS[start]} ({reason})"
+
+
+def what_happened(cause: Cause, failure: RankExit | None) -> str:
+    if failure is None:
+        return _CAUSES[cause]
+    how = f"exited with status {failure.code}"
+    with suppress(ValueError):
+        how = f"was killed by {signal.Signals(-failure.code).name}"
+    return f"{_CAUSES[cause]}: rank {failure.rank} on {failure.host} {how}"
+
+
+def _limit(limit: Limit | None, plan: Plan) -> str:
+    recovery = plan.recovery
+    return {
+        None: "",
+        Limit.RECOVERY_OFF: " Recovery is off (--no-requeue).",
+        Limit.RETRIES: f" Its retries are used up (--retries {recovery.retries})." if recovery.retries else "",
+        Limit.ATTEMPTS: f" It has had {plural(recovery.max_attempts, 'attempt')}, the cap (--max-attempts).",
+        Limit.TOTAL_TIME: f" Its total time of {format_duration(recovery.total_seconds or 0)} is spent (--total-time).",
+        Limit.NO_SLICES: " Only with --total-time does a job go on past it.",
+        Limit.NO_PROGRESS: " It made no progress: this slice left no newer checkpoint, so another would not help.",
+        Limit.NO_WAY_BACK: " It could neither requeue nor resubmit itself from inside the job.",
+    }[limit]
+
+
+def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan) -> str:
+    resume, asked = f"computeai resume {name}", plan.allocation
+    seconds = asked.seconds or 3600
+    if cause is Cause.OUT_OF_MEMORY:
+        option = "--mem" if asked.memory_per == "node" else f"--mem-per-{asked.memory_per}"
+        more = slurm_size(2 * asked.memory_mb) if asked.memory_mb else "SIZE"
+        return f"{resume} {option} {more}, or use fewer data loader workers"
+    if limit is Limit.NO_PROGRESS:
+        return f"save more often and {resume} --fresh-code, or {resume} --time {format_duration(2 * seconds)}"
+    if limit is Limit.NO_SLICES:
+        return f"{resume} --total-time {format_duration(3 * seconds)}"
+    return {
+        Cause.GPU_OUT_OF_MEMORY: f"lower the batch size, or use mixed precision, then {resume} --fresh-code",
+        Cause.DISK_FULL: f"free some space (computeai rm OLD_JOB), then {resume} --keep-last 2",
+        Cause.CRASHED: f"correct the script, then {resume} --fresh-code",
+        Cause.STALLED: f"computeai logs {name} --rank N shows where each rank stood; then {resume}",
+    }.get(cause, resume)
+
+
+def on_job(
+    history: History, state: State, cause: Cause | None, limit: Limit | None, reason: str
+) -> tuple[str, str | None]:
+    name, attempts = history.job.name, history.attempts_of(history.number)
+    ended = attempts[-1].ended if attempts else None
+    if state is State.RUNNING:
+        return f"Attempt {history.attempts[-1].number} is running.", f"computeai logs -f {name}"
+    if state is State.PENDING:
+        again = f"It {_CAUSES[ended.cause]}, and waits to go on" if ended else "It waits to start"
+        return f"{again}: {waiting_for(reason)}." if reason else f"{again}.", f"computeai why {name}"
+    if cause is None:
+        return (
+            "It is no longer with the scheduler, and nothing recorded how it ended.",
+            f"computeai logs {name}",
+        )
+    summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
+    remedy = None if state is State.COMPLETED else _remedy(cause, limit, name, history.plan)
+    return summary + _limit(limit, history.plan), remedy
+
+
+def warnings(history: History) -> list[str]:
+    found, attempts = [], history.attempts_of(history.number)
+    meetings = [met for attempt in attempts if (met := attempt.last(Rendezvous))]
+    if meetings and not any(meeting.met for meeting in meetings):
+        found.append(
+            f"The {history.plan.allocation.ranks} ranks have not met at MASTER_PORT, so they are independent copies. "
+            "For a script that is not distributed, or starts its own ranks, use --launcher none."
+        )
+    for attempt in history.attempts:
+        if over := attempt.last(StartedOver):
+            kept = f" The earlier checkpoints are kept in {over.kept_in}." if over.kept_in else ""
+            found.append(
+                f"In attempt {attempt.number} the script ignored its checkpoint and started over.{kept} "
+                "Add --resume-args '--resume {checkpoint}', with your script's own flag, or these lines:\n"
+                '    if path := os.environ.get("COMPUTEAI_RESUME_CHECKPOINT"):\n'
+                '        model.load_state_dict(torch.load(path)["model"])\n'
+                '    first_epoch = int(os.environ.get("COMPUTEAI_RESUME_EPOCH", -1)) + 1'
+            )
+            break
+    resumings = [(attempt, resuming) for attempt in attempts if (resuming := attempt.last(Resuming))]
+    if any(resuming.args_unfilled for _, resuming in resumings):
+        found.append("--resume-args was left off, since the checkpoint's name has no epoch. Use {checkpoint} alone.")
+    if resumings and resumings[-1][1].point is None and resumings[-1][0].number > 1:
+        found.append(
+            f"Attempt {resumings[-1][0].number} found no checkpoint, and began afresh. "
+            "If the script saves any, say where with --checkpoint-dir or --checkpoint-pattern."
+        )
+    return found

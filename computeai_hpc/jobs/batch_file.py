@@ -1,0 +1,68 @@
+"""The sbatch file for a plan."""
+
+import shlex
+from pathlib import Path
+
+from computeai_hpc.bundled import bundled
+from computeai_hpc.errors import InputError, printable
+from computeai_hpc.schedulers.slurm.directives import directive, passed_through
+from computeai_hpc.sites.profile import Profile
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Allocation, Plan
+from computeai_hpc.spec.units import Gpus, slurm_size, slurm_time
+from computeai_hpc.workspace.layout import JobFolder
+
+Flags = dict[str, object]
+
+
+def resource_flags(asked: Allocation, profile: Profile) -> Flags:
+    gres = list(asked.other_gres)
+    flags: Flags = {"partition": asked.partition, "account": asked.account, "qos": asked.qos}
+    flags |= {"constraint": asked.constraint, "nodes": asked.nodes}
+    flags |= {"ntasks-per-node": asked.ranks_per_node} if asked.ranks_per_node else {"ntasks": asked.ranks}
+    if asked.gpus and not asked.gpus_per_node:
+        # With --gpus, Slurm may put five tasks on a node with four of the GPUs.
+        flags["gpus-per-task"] = Gpus(1, asked.gpu_type)
+    elif asked.gpus_per_node and profile.gpu_request == "gres":
+        gres.insert(0, f"gpu:{Gpus(asked.gpus_per_node, asked.gpu_type)}")
+    elif asked.gpus_per_node and profile.gpu_request in ("gpus", "gpus-per-node"):
+        count = asked.gpus if profile.gpu_request == "gpus" else asked.gpus_per_node
+        flags[profile.gpu_request] = Gpus(count, asked.gpu_type)
+    flags |= {"gres": ",".join(gres) or None, "cpus-per-task": asked.cpus_per_task}
+    if asked.memory_mb is not None:
+        flags["mem" if asked.memory_per == "node" else f"mem-per-{asked.memory_per}"] = slurm_size(asked.memory_mb)
+    flags["time"] = asked.seconds and slurm_time(asked.seconds + -asked.seconds % 60)
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def directives(name: str, asked: Allocation, spec: JobSpec, profile: Profile, job: JobFolder) -> list[str]:
+    flags: Flags = {"job-name": name} | resource_flags(asked, profile)
+    flags |= {"output": str(job.path).replace("%", "%%") + "/slurm-%j.log", "open-mode": "append"}
+    flags |= {"chdir": job.path, "no-requeue" if spec.requeue is False else "requeue": None}
+    return [directive(*pair) for pair in (*flags.items(), *map(passed_through, spec.sbatch or []))]
+
+
+def one_line(words: list[str], most: int = 200) -> str:
+    text = printable(shlex.join(words)).replace("\n", "\\n").replace("\t", "\\t")
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def render(plan: Plan, supervisor: list[str], template: Path | None) -> str:
+    import jinja2
+
+    path = template or bundled("sbatch_templates") / "job.sbatch.j2"
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    try:
+        text = environment.from_string(path.read_text(encoding="utf-8-sig")).render(
+            directives=plan.directives,
+            summary=f"{plan.name}: {plan.allocation.describe()}",
+            command=one_line(plan.program.argv),
+            supervisor=shlex.join(supervisor),
+        )
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        raise InputError(
+            f"the template {path} cannot be used", f"{error}.", "correct it, or unset `template`"
+        ) from None
+    if f"exec {shlex.join(supervisor)}" not in text:
+        raise InputError(f"the template {path} does not start the job", fix="end it with: exec {{ supervisor }}")
+    return text

@@ -1,0 +1,138 @@
+"""`why`: the reason that a job waits, or that each attempt ended, with the evidence."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.jobs import advice, batch_file, plan, status
+from computeai_hpc.jobs.status import AttemptStatus, JobStatus
+from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.schedulers.slurm.states import State
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec, flag, overlay, said
+from computeai_hpc.spec.units import Gpus, format_duration
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import Attempt, History
+from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.workspace.records import Cause, Resubmitted, Stranded
+
+_PROBES = 6  # each is work for the controller
+_WORTH_IT = 60  # seconds sooner
+
+
+class Finding(msgspec.Struct, frozen=True):
+    text: str
+    evidence: str = ""
+
+
+class Sooner(msgspec.Struct, frozen=True):
+    options: str
+    start: int
+
+
+class Explanation(JobStatus, frozen=True, kw_only=True):
+    findings: list[Finding]
+    sooner: list[Sooner]
+
+
+def explain(site: Site, job: JobFolder) -> Explanation:
+    history = History(job)
+    (now,) = status.of_jobs(site, [job])
+    if now.state is State.PENDING and now.reason is None and not now.query_error:
+        (now,) = status.of_jobs(site, [job], fresh=True)  # the shared answer is older than the job
+    history = History(job)
+    findings = [_of_attempt(history, *pair) for pair in zip(history.attempts, now.attempts, strict=False)]
+    if now.is_over and not history.attempts_of(history.number):
+        log = files.read_text(job.scheduler_log(now.slurm_ids[-1] if now.slurm_ids else None))
+        findings.append(Finding("No attempt began.", _last_lines(log)))
+    fields = msgspec.structs.asdict(now)
+    sooner: list[Sooner] = []
+    if now.state is State.PENDING and now.scheduler == "slurm" and not now.query_error:
+        with suppress(ComputeAIError):
+            expected, sooner = _sooner(site, history, now)
+            fields["expected_start"] = now.expected_start or expected
+        fields["next"] = f"computeai wait {now.name}"
+        if sooner:
+            fields["next"] = f"computeai cancel {now.name} && computeai resume {now.name} {sooner[0].options}"
+    return Explanation(**fields, findings=findings, sooner=sooner)
+
+
+def _last_lines(text: str, count: int = 8) -> str:
+    return "\n".join(text.strip().splitlines()[-count:])
+
+
+def _of_attempt(history: History, attempt: Attempt, seen: AttemptStatus) -> Finding:
+    point = attempt.resumed_from
+    origin = f", from {os.path.basename(point.path)}," if point else ""
+    if seen.cause is None:
+        return Finding(f"Attempt {seen.number}{origin} has run for {format_duration(seen.seconds)} on {seen.nodes}.")
+    happened = advice.what_happened(seen.cause, seen.failure)
+    text = f"After {format_duration(seen.seconds)}, attempt {seen.number}{origin} {happened}."
+    if successor := attempt.last(Resubmitted):
+        text += f" Slurm would not requeue it, so it was resubmitted as {successor.slurm_id}."
+    following = next((a.started for a in history.attempts if a.number > seen.number), None)
+    same_log = following and following.slurm_id == seen.slurm_id
+    most = following.log_start - attempt.started.log_start if following and same_log else 2**20
+    log = files.read_text(history.folder.scheduler_log(seen.slurm_id), attempt.started.log_start, most)
+    stranded = attempt.last(Stranded)
+    evidence = [
+        *(f"Torn, and set aside first: {path}" for path in seen.set_aside),
+        seen.failure.tail if seen.failure else "",
+        _stacks(attempt) if seen.cause is Cause.STALLED else "",
+        ""
+        if seen.failure or seen.cause is Cause.COMPLETED
+        else _last_lines(log or (attempt.ended.detail if attempt.ended else "")),
+        stranded.detail if stranded else "",
+    ]
+    return Finding(text, "\n".join(filter(None, evidence)))
+
+
+def _stacks(attempt: Attempt) -> str:
+    log = attempt.folder.log(0)
+    tail = files.read_text(log, max(0, files.size(log) - 50_000))
+    return "\n".join(tail.rpartition("computeai: no sign of progress. ")[2].splitlines()[:20])
+
+
+def _alternatives(site: Site, history: History) -> Iterator[JobSpec]:
+    asked, cluster = history.plan.allocation, site.cluster()
+    types = dict.fromkeys(name for kind in cluster.nodes for name, _ in kind.gpus)
+    if asked.gpu_type and asked.gpus_per_node:
+        for name in (name for name in types if name and name != asked.gpu_type):
+            yield JobSpec(nodes=asked.nodes, gpus_per_node=str(Gpus(asked.gpus_per_node, name)))
+    if asked.seconds and asked.seconds >= 1200 and history.plan.recovery.enabled:
+        total = format_duration(history.plan.recovery.total_seconds or asked.seconds)
+        yield JobSpec(time=format_duration(asked.seconds // 4), total_time=total)
+    if asked.gpus_per_node and asked.nodes and asked.nodes > 1:
+        yield JobSpec(nodes=asked.nodes // 2, gpus_per_node=str(Gpus(asked.gpus_per_node, asked.gpu_type)))
+    for partition in cluster.partitions:
+        if partition.open and partition.name != asked.partition and (asked.partition or not partition.default):
+            yield JobSpec(partition=partition.name)
+
+
+def _sooner(site: Site, history: History, now: JobStatus) -> tuple[int | None, list[Sooner]]:
+    """By Slurm's own estimates, for jobs that only wait their turn."""
+    if now.reason and not now.reason.startswith(("Priority", "Resources", "ReqNodeNotAvail", "Nodes required")):
+        return None, []
+    settings = plan.settings_for(Path(history.job.folder), site.environ)
+    spec = msgspec.structs.replace(history.submission.spec, launcher=history.plan.program.launcher)
+
+    def estimate(change: JobSpec) -> int | None:
+        with suppress(ComputeAIError):
+            settings.policy.check_options(change, settings.defaults)
+            allocation = plan.resources(site, settings, overlay(overlay(settings.defaults, spec), change)).allocation
+            flags = batch_file.resource_flags(allocation, settings.profile)
+            return commands.estimate_start([f"--{name}={value}" for name, value in flags.items()], site.environ)
+        return None
+
+    expected = now.expected_start or estimate(JobSpec())
+    sooner = []
+    for change, _ in zip(_alternatives(site, history), range(_PROBES), strict=False):
+        start = estimate(change)
+        if start and start < (expected - _WORTH_IT if expected else time.time() + _WORTH_IT):
+            sooner.append(Sooner(" ".join(f"{flag(name)} {value}" for name, value in said(change).items()), start))
+    return expected, sorted(sooner, key=lambda option: option.start // _WORTH_IT)

@@ -1,0 +1,182 @@
+"""From a JobSpec to a Plan. Nothing is written, so what --dry-run shows is what a submit does."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs import batch_file, code, program
+from computeai_hpc.jobs.resources import ImpossibleError, Resources
+from computeai_hpc.sites.policy import Policy
+from computeai_hpc.sites.settings import Settings, expand, home
+from computeai_hpc.sites.site import FACTS_LIFETIME, Site
+from computeai_hpc.spec.job import JobSpec, check, flag, overlay, said
+from computeai_hpc.spec.plan import CheckpointRules, Code, Plan, Recovery
+from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
+from computeai_hpc.workspace import toolkit
+from computeai_hpc.workspace.layout import JobFolder
+
+_LOWER_IS_BETTER = r"loss|err|ppl|perplexity|mae|mse|[wc]er$|fid"
+_HIGHER_IS_BETTER = r"acc|auc|f1|bleu|rouge|iou|map|reward|precision|recall|score|dice|psnr"
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    frozen: code.Frozen
+    toolkit: Path
+    supervisor: list[str]
+    script: str | None  # the sbatch file
+
+
+def _check_text(spec: JobSpec, folder: Path) -> None:
+    values = {flag(name): value for name, value in said(spec).items() if name != "command"}
+    for what, value in {**values, "the current folder's path": str(folder)}.items():
+        try:
+            if b"\\u0000" in msgspec.json.encode(value).replace(b"\\\\", b""):
+                raise InputError(f"{what} holds a NUL character", fix="remove it")
+        except UnicodeError:
+            raise InputError(f"{what} is not UTF-8 text", fix="rename or retype it") from None
+    if not str(folder).isprintable():
+        raise InputError(f"the path {str(folder)!r} has a control character", fix="rename the folder")
+
+
+def settings_for(folder: Path, environ: Mapping[str, str]) -> Settings:
+    return Settings(environ, (code.project_of(folder, home(environ).resolve()), folder))
+
+
+def resources(site: Site, settings: Settings, spec: JobSpec) -> Resources:
+    rules = (spec, program.launcher_of(spec), settings.profile, settings.policy)
+    try:
+        return Resources(*rules, site.cluster(FACTS_LIFETIME))
+    except ImpossibleError:
+        if site.facts_are_fresh:
+            raise
+    return Resources(*rules, site.cluster(max_age=0))
+
+
+def make(
+    site: Site,
+    given: JobSpec,
+    folder: Path,
+    job: JobFolder,
+    request: int,
+    environ: Mapping[str, str],
+    kept: Code | None,
+) -> Planned:
+    """`kept` is the code of an earlier submission, to run again."""
+    _check_text(given, folder)
+    own_home = home(environ).resolve()
+    project = Path(kept.project) if kept else code.project_of(folder, own_home)
+    settings = settings_for(folder, environ)
+    profile = settings.profile
+    settings.policy.check_options(given, settings.defaults)
+    spec = overlay(settings.defaults, given)
+    check(spec)
+    what, script, notes = program.resolve(spec, folder, project, environ, frozen=kept is not None)
+    asked = resources(site, settings, spec)
+    allocation, name = asked.allocation, spec.name or job.id
+    recovery = _recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
+    rules = _checkpoint_rules(spec, folder, project, parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"))
+    on_slurm = site.scheduler == "slurm"
+    directives = batch_file.directives(name, allocation, spec, profile, job) if on_slurm else []
+    frozen = (
+        code.Frozen(kept) if kept else code.freeze(spec, folder, project, script, profile, site.workspace, own_home)
+    )
+    srun_flags = list(profile.srun_flags)
+    if profile.gpu_request == "srun" and allocation.gpus_per_node:
+        srun_flags.append(f"--gpus-per-node={allocation.gpus_per_node}")
+    notes += [*asked.notes, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
+    notes += [f"Ignored: {line}." for line in settings.ignored]
+    plan = Plan(
+        name=name,
+        scheduler=site.scheduler,
+        allocation=allocation,
+        program=what,
+        code=frozen.code,
+        recovery=recovery,
+        checkpoints=rules,
+        directives=directives,
+        srun_flags=srun_flags,
+        master_addr=profile.master_addr,
+        offline=profile.offline,
+        notes=[note.encode(errors="backslashreplace").decode() for note in notes],
+    )
+    settings.policy.check_plan(plan)
+    copy = toolkit.locate(site.workspace)
+    supervisor = [*toolkit.command(copy), "supervise", str(job.path), str(request)]
+    template = expand(profile.template, environ) or Path(profile.template) if profile.template else None
+    return Planned(plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None)
+
+
+def _recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nodes: bool) -> Recovery:
+    total, save, stall = (
+        parse_duration(text, flag(name)) if (text := getattr(spec, name)) else None
+        for name in ("total_time", "save_time", "stall_timeout")
+    )
+    shortest = min(filter(None, (seconds, total)), default=None)
+    if save and shortest and save >= shortest:
+        raise InputError(
+            f"--save-time {spec.save_time} leaves no time to train",
+            f"The limit is {format_duration(shortest)}. As in sbatch, a bare number is minutes.",
+            f"--save-time {format_duration(max(1, min(120, shortest // 5)))}",
+        )
+    if spec.requeue is False and (spec.retries or total):
+        other = "--retries" if spec.retries else "--total-time"
+        raise InputError(f"--no-requeue turns recovery off, which {other} needs", fix="keep one of them")
+    slices = math.ceil(total / seconds) if total and seconds else 0
+    usual_total = seconds and min(3 * seconds, policy.ceiling("total_time") or 3 * seconds)
+    usual_save = max(1, min(120, (shortest or 600) // 5, policy.ceiling("save_time") or 120))
+    usual_attempts = max(100, 2 * slices, (spec.retries or 0) + 1)
+    return Recovery(
+        enabled=spec.requeue is not False and "requeue" not in policy.disabled,
+        retries=spec.retries or 0,
+        slices=total is not None,
+        total_seconds=total or usual_total,
+        save_seconds=save or usual_save,
+        stall_seconds=stall,
+        max_attempts=spec.max_attempts or min(usual_attempts, policy.ceiling("max_attempts") or usual_attempts),
+        may_resubmit=submit_from_nodes and "resubmit" not in policy.disabled,
+    )
+
+
+def _checkpoint_rules(spec: JobSpec, folder: Path, project: Path, copy_limit: int) -> CheckpointRules:
+    try:
+        resume_args = shlex.split(spec.resume_args or "")
+    except ValueError as error:
+        raise InputError("--resume-args cannot be split into words", f"{error}.", "close the quote") from None
+    _check_fields("--resume-args", spec.resume_args, ("checkpoint", "epoch", "next_epoch"))
+    pattern = spec.checkpoint_pattern
+    fields = _check_fields("--checkpoint-pattern", pattern, ("epoch", "step", "rank"))
+    if pattern and ("/" in pattern or len(fields) > len(set(fields)) or re.search(r"\{\w+:", pattern)):
+        detail = "It is one name, with each of {epoch}, {step} and {rank} at most once, and no format after a colon."
+        raise InputError(f'--checkpoint-pattern "{pattern}" cannot be used', detail, "--checkpoint-dir for the folder")
+    metric, _, direction = (spec.keep_best or "").partition(":")
+    lower, higher = (re.search(words, metric.lower()) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
+    if spec.keep_best and direction not in ("min", "max") and (direction or bool(lower) == bool(higher)):
+        fix = f"--keep-best {metric}:min, or --keep-best {metric}:max"
+        raise InputError(f'it is not clear whether a lower or a higher "{metric}" is better', fix=fix)
+    place = spec.checkpoint_dir
+    if place and not Path(os.path.abspath(folder / place)).is_relative_to(project):
+        place = os.path.abspath(folder / place)
+    return CheckpointRules(
+        resume_args=resume_args,
+        folder=place,
+        pattern=pattern,
+        keep_last=spec.keep_last,
+        keep_best=metric or None,
+        best_is_lowest=direction == "min" if direction else not higher,
+        copy_limit=copy_limit,
+    )
+
+
+def _check_fields(option: str, text: str | None, known: tuple[str, ...]) -> list[str]:
+    fields: list[str] = re.findall(r"(?<!\$)\{(\w+)\}", text or "")
+    if unknown := [field for field in fields if field not in known]:
+        raise InputError(f"{option} has no {{{unknown[0]}}}", fix=", ".join(f"{{{field}}}" for field in known))
+    return fields

@@ -1,0 +1,155 @@
+"""From the words after `run` to a command, and the environment to run it in."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Program
+from computeai_hpc.workspace import files
+
+_PYTHON = r"python(3(\.\d+)?)?"
+_OWN_LAUNCHERS = {"torchrun", "accelerate", "deepspeed"}
+_OWN_MODULES = {"torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"}
+_MODULE_INIT = (
+    'type module >/dev/null 2>&1 || for computeai_init in "$MODULESHOME/init/bash" /etc/profile.d/*mod*.sh; '
+    'do if [ -r "$computeai_init" ]; then . "$computeai_init"; break; fi; done'
+)
+# `activate` is a shell function, which no job inherits.
+_CONDA = (
+    "computeai_conda=${{CONDA_EXE:-${{MAMBA_EXE:-$(type -P conda mamba micromamba | head -n 1)}}}}; "
+    'case "$computeai_conda" in '
+    '"") echo "computeai: conda is not on PATH. Try: --module with your site\'s conda module"; false;; '
+    '*conda) eval "$("$computeai_conda" shell.bash hook)" && conda activate {0};; '
+    '*) eval "$("$computeai_conda" shell activate --shell bash {0} || echo false)";; esac'
+)
+
+
+def launcher_of(spec: JobSpec) -> str:
+    if spec.launcher not in (None, "torch", "none"):
+        raise InputError(f'there is no launcher "{spec.launcher}"', fix="--launcher torch, or --launcher none")
+    words = spec.command or [""]
+    starts_its_own = Path(words[0]).name in _OWN_LAUNCHERS or _OWN_MODULES & set(words[1:4])
+    return spec.launcher or ("none" if starts_its_own else "torch")
+
+
+def _script_position(words: list[str], folder: Path) -> int | None:
+    first = Path(words[0]).name
+    if words[0].endswith((".py", ".sh", ".ipynb")):
+        return 0
+    if re.fullmatch(_PYTHON, first) or first in (*_OWN_LAUNCHERS, "bash", "sh"):
+        for position, word in enumerate(words[1:], 1):
+            if re.fullmatch(r"-[a-zA-Z]{0,3}[cm]|--module", word):
+                break
+            if word.endswith((".py", ".sh")) and not word.startswith("-"):
+                return position
+        return None
+    is_path = "/" in words[0] and not os.path.isabs(words[0])
+    return 0 if is_path or os.path.isfile(folder / words[0]) else None
+
+
+def _check_script(word: str, path: Path) -> None:
+    if not os.path.isfile(path):
+        if re.match(rf"({_PYTHON}|torchrun|bash) ", word):
+            raise InputError("the command is in quotes, so it reads as one file name", fix=word)
+        siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+        meant = nearest(path.name, siblings)
+        fix = str(Path(word).with_name(meant)) if meant and meant != path.name else "give its path from this folder"
+        raise InputError(f'there is no script "{word}"', f"Looked for the file {path}.", fix)
+    if path.suffix == ".ipynb":
+        raise InputError(f"{word} is a notebook", fix=f"jupyter nbconvert --to script {shlex.quote(word)}")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"{word} cannot be read", fix=f"chmod u+r {shlex.quote(word)}")
+    with path.open("rb") as file:
+        first_line = file.readline(200)
+    if first_line.endswith(b"\r\n") and path.suffix != ".py":
+        fix = f"sed -i 's/\\r$//' {shlex.quote(word)}"
+        raise InputError(f"{word} has Windows line endings, which a shell cannot run", fix=fix)
+
+
+def _active_python(environ: Mapping[str, str]) -> str:
+    for folder in environ.get("PATH", os.defpath).split(":"):
+        for name in ("python", "python3"):
+            if os.path.isabs(folder) and (found := shutil.which(name, path=folder)):
+                return found
+    raise InputError("there is no Python on PATH", fix="activate your environment, or give --python")
+
+
+def _chosen_python(text: str, folder: Path, environ: Mapping[str, str], set_up: bool) -> str:
+    if "/" not in text and not (folder / text).is_dir():
+        found = text if set_up else shutil.which(text, path=environ.get("PATH"))
+    else:
+        # Not resolved: a virtual environment's python is a link, and is itself only by that name.
+        path = os.path.abspath(folder / re.sub(r"^~(?=/)", lambda _: environ.get("HOME", "~"), text))
+        found = shutil.which(f"{path}/bin/python" if os.path.isdir(path) else path)
+    if found is None:
+        raise InputError(f'--python "{text}" is not a program', fix="--python /path/to/env/bin/python")
+    return found
+
+
+def _setup(spec: JobSpec, folder: Path) -> list[str]:
+    lines = [_MODULE_INIT] if spec.module or any("module " in line for line in spec.setup or []) else []
+    lines += [shlex.join(["module", "load", *re.split(r"[\s,]+", name.strip())]) for name in spec.module or []]
+    if spec.conda:
+        environment = os.path.abspath(folder / spec.conda) if "/" in spec.conda else spec.conda
+        lines.append(_CONDA.format(shlex.quote(environment)))
+    return lines + (spec.setup or [])
+
+
+def resolve(
+    spec: JobSpec, folder: Path, project: Path, environ: Mapping[str, str], *, frozen: bool
+) -> tuple[Program, Path | None, list[str]]:
+    """The program, its script if that is in the project, and notes. `frozen` code is not looked for again."""
+    words, notes, script = list(spec.command or []), [], None
+    if not words or not words[0]:
+        raise InputError("there is nothing to run", fix="computeai run train.py")
+    setup = _setup(spec, folder)
+    position = _script_position(words, folder)
+    moves = any(re.search(r"\b(cd|pushd)\b", line) for line in spec.setup or [])
+    if position is not None and not moves:
+        path = folder / words[position]
+        if not frozen:
+            _check_script(words[position], path)
+        path = Path(os.path.realpath(path.parent), path.name)
+        if path.is_relative_to(project):
+            script = path
+            if os.path.isabs(words[position]) or ".." in Path(words[position]).parts:
+                words[position] = os.path.relpath(path, folder)
+        else:
+            words[position] = str(path)
+            if not spec.in_place and path.suffix in (".py", ".sh"):
+                notes.append(f"{path} is outside {project}, so it is not frozen.")
+
+    python = _chosen_python(spec.python, folder, environ, bool(setup)) if spec.python else None
+    if position == 0 and words[0].endswith(".py"):
+        words = ["python", f"./{words[0]}" if words[0].startswith("-") else words[0], *words[1:]]
+    elif position == 0 and words[0].endswith(".sh") and not _runs_by_itself(folder / words[0]):
+        words.insert(0, "bash")
+    elif position == 0:
+        if not frozen and not moves and not os.access(folder / words[0], os.X_OK):
+            raise InputError(f"{words[0]} is not executable", fix=f"chmod +x {shlex.quote(words[0])}")
+        words[0] = words[0] if "/" in words[0] else f"./{words[0]}"
+    if words[0] in ("python", "python3"):
+        words[0] = python or ("python3" if setup else _active_python(environ))
+    python_folder = os.path.dirname(python) or None if python else None
+    search = f"{python_folder or ''}:{(spec.env or {}).get('PATH') or environ.get('PATH', os.defpath)}"
+    if position != 0 and not setup and not frozen and not shutil.which(words[0], path=search):
+        if os.path.isabs(words[0]) or " " in words[0]:
+            _check_script(words[0], folder / words[0])
+        notes.append(f'"{words[0]}" is not on PATH here. The job will fail unless the nodes have it.')
+    program = Program(
+        command=[os.fsencode(word) for word in words],
+        launcher=launcher_of(spec),
+        setup=setup,
+        variables=spec.env or {},
+        python_folder=python_folder,
+    )
+    return program, script, notes
+
+
+def _runs_by_itself(path: Path) -> bool:
+    return os.access(path, os.X_OK) and files.read_text(path, most=2) == "#!"

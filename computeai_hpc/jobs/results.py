@@ -1,0 +1,106 @@
+"""What a job has produced: its checkpoints and its metrics."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.runtime.checkpoints.catalog import Catalog
+from computeai_hpc.runtime.checkpoints.scan import Scan
+from computeai_hpc.runtime.checkpoints.scores import Scores
+from computeai_hpc.runtime.metrics import table
+from computeai_hpc.runtime.metrics.lines import Row
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.workspace.records import Resuming, Usage
+
+
+class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
+    path: str
+    epoch: int | None = None
+    step: int | None = None
+    size: int
+    modified: float
+    intact: bool
+    problem: str | None = None
+    resumes: bool = False  # the one that the next attempt would be given
+    loss: float | None = None
+    accuracy: float | None = None
+    metrics: dict[str, float | None] = {}
+
+
+class NodeUsage(msgspec.Struct, frozen=True):
+    attempt: int
+    sample: Usage
+
+
+def _headline(metrics: dict[str, float | None], pattern: str) -> float | None:
+    """The plain one if there is one, else the validation's."""
+    names = [name for name in metrics if re.search(pattern, name)]
+    names.sort(key=lambda name: (not re.fullmatch(pattern, name), not name.startswith(("val", "eval"))))
+    return metrics[names[0]] if names else None
+
+
+def checkpoints(job: JobFolder) -> list[CheckpointReport]:
+    """Oldest first."""
+    history = History(job)
+    scan = Scan(history)
+    catalog = Catalog(scan)
+    found, chosen = catalog.all(), catalog.choose().chosen
+    scores, reports = Scores(history, scan.logs, found), []
+    for checkpoint in found:
+        with suppress(FileNotFoundError):  # pruned as we look
+            metrics = scores.of(checkpoint)
+            report = CheckpointReport(
+                path=checkpoint.path,
+                epoch=checkpoint.epoch,
+                step=checkpoint.step,
+                size=checkpoint.size,
+                modified=checkpoint.modified,
+                intact=checkpoint.problem is None,
+                problem=checkpoint.problem,
+                resumes=checkpoint is chosen,
+                loss=_headline(metrics, r"loss"),
+                accuracy=_headline(metrics, r"(?<![a-z])acc(uracy)?(?![a-z])"),
+                metrics=metrics,
+            )
+            reports.append(report)
+    reports.sort(
+        key=lambda report: (
+            report.epoch is None and report.step is None,
+            report.epoch or 0,
+            report.step or 0,
+            report.modified,
+        )
+    )
+    return reports + _set_aside(history)
+
+
+def _set_aside(history: History) -> list[CheckpointReport]:
+    reports = []
+    for resuming in filter(None, (attempt.last(Resuming) for attempt in history.attempts)):
+        for path in map(Path, resuming.set_aside):
+            with suppress(FileNotFoundError):
+                size = sum(part.lstat().st_size for part in (path.rglob("*") if path.is_dir() else [path]))
+                modified = path.stat().st_mtime
+                reports.append(
+                    CheckpointReport(path=str(path), size=size, modified=modified, intact=False, problem="set aside")
+                )
+    return reports
+
+
+def metrics(job: JobFolder, by: table.By | None) -> list[Row]:
+    history = History(job)
+    return table.of_task(history, Scan(history).logs, by)
+
+
+def usage(job: JobFolder) -> list[NodeUsage]:
+    decoder = msgspec.json.Decoder(Usage)
+    return [
+        NodeUsage(attempt.number, sample)
+        for attempt in History(job).attempts
+        for path in sorted(attempt.folder.path.glob("usage-*.jsonl"))
+        for sample in files.read_lines(path, decoder)
+    ]

@@ -1,0 +1,191 @@
+"""Hand a job to the scheduler, such that it exists once or not at all, wherever we are killed."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
+from computeai_hpc.jobs import naming, plan
+from computeai_hpc.jobs.plan import Planned
+from computeai_hpc.schedulers import local
+from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Plan
+from computeai_hpc.workspace import files, snapshots, toolkit
+from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.workspace.records import FORMAT, Job, Receipt, Submission
+
+# Not stored for `resume`: secrets, and what belongs to one login.
+_NOT_STORED = re.compile(
+    r"(?i).*(token|secret|passw|credential|cookie|auth|jwt|key|_pat$|_pass$|_dsn$).*"
+    r"|(SSH|XDG|KRB5|TMUX|DBUS|SLURM|COMPUTEAI).*|DISPLAY|TMPDIR|STY|HOSTNAME"
+)
+
+
+class Submitted(msgspec.Struct, frozen=True, kw_only=True):
+    """With the fields that every report of a job has."""
+
+    name: str
+    id: str
+    state: str = "PENDING"
+    slurm_ids: list[str] = []
+    attempts: list[object] = []
+    plan: Plan
+    script: str | None
+    said: str = ""  # by sbatch
+
+
+def _storable(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environ.items()
+        if not _NOT_STORED.fullmatch(name) and not re.search(r"://[^/\s]*@|[\ud800-\udfff]", name + value)
+    }
+
+
+def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    # SBATCH_ACCOUNT and its kind are settings here, read before they are dropped.
+    return commands.without_job_variables(environ) | {k: v for k, v in environ.items() if k.startswith("SBATCH_")}
+
+
+def submit(site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool) -> Submitted:
+    workspace, environ = site.workspace, job_environment(site.environ)
+    job = workspace.job(job_id)
+    if job.path.exists():
+        return _again(site, job)
+    spec = msgspec.structs.replace(spec, name=spec.name or naming.made_up(spec.command or [], workspace))
+    planned = plan.make(site, spec, folder, job, 1, environ, kept=None)
+    name = planned.plan.name
+    if holder := workspace.named(name):
+        _make_way(site, holder, name, dry_run)
+    if dry_run:
+        return Submitted(name=name, id=job_id, plan=planned.plan, script=planned.script)
+    site.settle()
+    draft = workspace.job(f".tmp-{job_id}")
+    try:
+        draft.requests.mkdir(parents=True)
+        record = Job(format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=_storable(environ))
+        files.create(draft.spec, record)
+        write_request(draft, 1, spec, planned)
+        draft.path.rename(job.path)
+    finally:
+        shutil.rmtree(draft.path, ignore_errors=True)
+    try:
+        try:
+            (workspace.names / name).symlink_to(f"../jobs/{job_id}")
+        except FileExistsError:
+            raise _in_use(name) from None
+        return hand_over(site, job, 1, planned, environ)
+    except commands.NoAnswer:
+        raise
+    except (ComputeAIError, OSError):  # the scheduler certainly does not have it
+        discard(job, name)
+        raise
+
+
+def _in_use(name: str) -> InputError:
+    fix = f"another --name, computeai resume {name} to continue that job, or computeai rm {name}"
+    return InputError(f'the name "{name}" is in use', "A name is unique in your workspace.", fix)
+
+
+def _make_way(site: Site, holder: JobFolder, name: str, dry_run: bool) -> None:
+    """A name is given up only by a job that is gone, or that never reached the scheduler."""
+    from computeai_hpc.jobs import control
+
+    if holder.path.exists() and not control.abandon_if_unsubmitted(site, holder, dry_run):
+        raise _in_use(name)
+    if not dry_run:
+        release_name(holder, name)
+
+
+def release_name(job: JobFolder, name: str) -> None:
+    holder = job.workspace.named(name)
+    if holder and holder.id == job.id:
+        (job.workspace.names / name).unlink(missing_ok=True)
+
+
+def discard(job: JobFolder, name: str) -> None:
+    release_name(job, name)
+    snapshots.release(job)
+    for marker in job.workspace.unfinished.glob(f"{job.id}@*"):
+        marker.unlink(missing_ok=True)
+    # Renamed first, so that no reader meets half a job.
+    shutil.rmtree(job.path.rename(job.path.with_name(f".tmp-{job.id}")))
+
+
+def write_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned) -> None:
+    """Raises FileExistsError if another process has made this request's number its own."""
+    toolkit.install(planned.toolkit)
+    code, entries, diff = planned.frozen
+    if code.snapshot and entries is not None:
+        snapshots.store(job, Path(code.project), entries, code.snapshot)
+    submission = Submission(
+        time=time.time(),
+        spec=msgspec.structs.replace(spec, command=None),
+        words=[os.fsencode(word) for word in spec.command or []],
+        plan=planned.plan,
+        submitter=local.this_process(),
+    )
+    files.create(job.request(number), submission)
+    if diff:
+        job.request(number, "diff").write_bytes(diff)
+    if planned.script:
+        job.request(number, "sbatch").write_bytes(os.fsencode(planned.script))
+
+
+def hand_over(
+    site: Site, job: JobFolder, number: int, planned: Planned, environ: Mapping[str, str], *flags: str
+) -> Submitted:
+    job.marker(number).touch()
+    said = ""
+    if planned.plan.scheduler == "local":
+        receipt = Receipt(time=time.time(), process=local.start(planned.supervisor, job, number, environ))
+    else:
+        slurm_id, said = _sbatch(site, job.request(number, "sbatch"), planned.plan.name, environ, flags)
+        receipt = Receipt(time=time.time(), slurm_id=slurm_id)
+    with suppress(OSError):  # the job exists now, and can be found by its script
+        files.replace(job.request(number, "receipt.json"), receipt)
+    ids = [receipt.slurm_id] if receipt.slurm_id else []
+    return Submitted(
+        name=planned.plan.name, id=job.id, slurm_ids=ids, plan=planned.plan, script=planned.script, said=said
+    )
+
+
+def _sbatch(site: Site, script: Path, name: str, environ: Mapping[str, str], flags: tuple[str, ...]) -> tuple[str, str]:
+    try:
+        return commands.sbatch(script, environ, *flags)
+    except commands.SlurmRefusal as refusal:
+        raise InputError("Slurm refused the job", refusal.detail, "--dry-run shows what was asked for") from None
+    except commands.NoAnswer as silence:
+        from computeai_hpc.schedulers.slurm import queue
+
+        with suppress(UnreachableError):
+            for entry in queue.my_jobs(site.environ):
+                if entry.script == str(script):
+                    return entry.id, ""
+        detail = f"{silence.detail}\nThe job may yet appear. It will not run twice, even if you repeat this command."
+        raise commands.NoAnswer(silence.title, detail.strip(), f"computeai status {name}") from None
+
+
+def _again(site: Site, job: JobFolder) -> Submitted:
+    """A submit that is repeated with its id finds the same job."""
+    from computeai_hpc.jobs import status
+    from computeai_hpc.workspace.history import History
+
+    (found,) = status.of_jobs(site, [job], fresh=True)
+    script = files.read_text(job.request(1, "sbatch")) or None
+    return Submitted(
+        name=found.name,
+        id=job.id,
+        state=found.state,
+        slurm_ids=found.slurm_ids,
+        plan=History(job).plan,
+        script=script,
+    )

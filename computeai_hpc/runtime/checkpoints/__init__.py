@@ -1,0 +1,1 @@
+"""Find, check and look after a task's checkpoints, without loading any."""

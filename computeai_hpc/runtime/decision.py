@@ -1,0 +1,41 @@
+"""After an attempt: done, failed, or again. Pure."""
+
+from typing import NamedTuple
+
+from computeai_hpc.spec.plan import Recovery
+from computeai_hpc.workspace.records import Cause, Limit, Outcome
+
+# The cluster's doing, so they use up no retry.
+INTERRUPTIONS = (Cause.PREEMPTED, Cause.REQUEUED, Cause.NODE_FAILURE)
+
+
+class Tally(NamedTuple):
+    """The attempts since the last `run` or `resume`, the one just ended last."""
+
+    causes: list[Cause]
+    seconds: float
+    progressed: bool  # the last one left a newer checkpoint than it started from
+
+
+def is_failure(cause: Cause) -> bool:
+    return cause not in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.COMPLETED, Cause.CANCELLED)
+
+
+def decide(tally: Tally, recovery: Recovery) -> tuple[Outcome, Limit | None]:
+    cause = tally.causes[-1]
+    if cause is Cause.COMPLETED:
+        return Outcome.DONE, None
+    if cause is Cause.CANCELLED:
+        return Outcome.CANCELLED, None
+    # What is left must hold more than the time set aside for saving.
+    spent = recovery.total_seconds is not None and recovery.total_seconds - tally.seconds <= recovery.save_seconds + 1
+    obstacles = {
+        Limit.RECOVERY_OFF: not recovery.enabled,
+        Limit.RETRIES: is_failure(cause) and sum(map(is_failure, tally.causes)) > recovery.retries,
+        Limit.TOTAL_TIME: spent,
+        Limit.NO_SLICES: cause is Cause.TIME_LIMIT and not recovery.slices,
+        Limit.NO_PROGRESS: cause is Cause.TIME_LIMIT and not tally.progressed,
+        Limit.ATTEMPTS: len(tally.causes) >= recovery.max_attempts,
+    }
+    limit = next((limit for limit, applies in obstacles.items() if applies), None)
+    return (Outcome.FAILED if limit else Outcome.AGAIN), limit

@@ -1,0 +1,92 @@
+"""Optional help for a training script. Standard library only; Python 3.8 and newer.
+
+Every job can import this file. Copy it beside your script to run without computeai too: then nothing is
+logged, there is nothing to resume from, and no stop is ever requested.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+import signal
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Iterator, SupportsFloat
+
+__all__ = ["checkpoint", "log", "resume_checkpoint", "resume_epoch", "stop_requested"]
+
+_stop: bool | None = None  # None until we listen
+
+
+def log(epoch: int | None = None, step: int | None = None, **metrics: SupportsFloat) -> None:
+    """Record numbers for `computeai metrics`: log(epoch=3, loss=0.41)."""
+    numbers = {name: float(value) for name, value in metrics.items()}
+    folder = os.environ.get("COMPUTEAI_ATTEMPT_DIR")
+    if folder:
+        row = {
+            "epoch": None if epoch is None else int(epoch),
+            "step": None if step is None else int(step),
+            "values": {name: value if math.isfinite(value) else None for name, value in numbers.items()},
+        }
+        path = Path(folder, f"logged-{os.environ.get('RANK', '0')}.jsonl")
+        with suppress(OSError), path.open("a", encoding="ascii") as file:  # never worth a crash
+            file.write("\n" + json.dumps(row))
+
+
+@contextmanager
+def checkpoint(name: str | os.PathLike[str]) -> Iterator[Path]:
+    """A path to write a file or folder to, which takes its name only once it is whole.
+
+    with computeai.checkpoint(f"epoch_{epoch}.pt") as path:
+        torch.save(state, path)
+
+    A relative name is in $CHECKPOINT_DIR, or outside a job in the current folder.
+    """
+    final = Path(os.environ.get("CHECKPOINT_DIR", "."), name)
+    # A folder, so that the file has its own name: libraries choose the format by it.
+    staging = final.parent / f".tmp-{os.urandom(6).hex()}"
+    staging.mkdir(parents=True)
+    draft = staging / final.name
+    try:
+        yield draft
+        for path in [draft, *draft.rglob("*")] if draft.is_dir() else [draft]:
+            if path.is_file():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+        if final.is_dir():
+            final.rename(staging / f"{final.name}.replaced")
+        draft.replace(final)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def resume_checkpoint() -> Path | None:
+    """The newest intact checkpoint, or None on a fresh start."""
+    path = os.environ.get("COMPUTEAI_RESUME_CHECKPOINT")
+    return Path(path) if path else None
+
+
+def resume_epoch() -> int | None:
+    """The highest completed epoch, as the script numbered it. Go on with the next."""
+    epoch = os.environ.get("COMPUTEAI_RESUME_EPOCH")
+    return int(epoch) if epoch else None
+
+
+def stop_requested() -> bool:
+    """Whether to save and exit. From the first call on, SIGTERM no longer ends the process by itself."""
+    global _stop
+    if _stop is None and "COMPUTEAI_ATTEMPT" in os.environ and threading.current_thread() is threading.main_thread():
+        _stop, earlier = False, signal.getsignal(signal.SIGTERM)
+
+        def note(number: int, frame: FrameType | None) -> None:
+            global _stop
+            _stop = True
+            if callable(earlier):
+                earlier(number, frame)
+
+        signal.signal(signal.SIGTERM, note)
+    return bool(_stop)

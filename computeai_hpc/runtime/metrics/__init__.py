@@ -1,0 +1,1 @@
+"""Training metrics, from wherever the script put them."""

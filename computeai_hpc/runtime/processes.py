@@ -1,0 +1,77 @@
+"""Find and signal the processes that a rank has started."""
+
+import os
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "time"}
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    cpu_seconds: float  # with those of the children that it has waited for
+    memory: int
+
+
+def adopt_orphans() -> None:
+    """So that a process that outlives its parent can still be found, and ended."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _children() -> dict[int, list[Process]]:
+    children = defaultdict(list)
+    ticks, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, IndexError):
+            fields = (path / "stat").read_bytes().rpartition(b")")[2].split()
+            process = Process(int(path.name), sum(map(int, fields[11:15])) / ticks, int(fields[21]) * page)
+            children[int(fields[1])].append(process)
+    return children
+
+
+def descendants(pids: Iterable[int]) -> list[Process]:
+    children = _children()
+    found = [child for pid in pids for child in children[pid]]
+    for process in found:
+        found.extend(children[process.pid])
+    return found
+
+
+def _is_shell(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/exe").readlink().name in _SHELLS
+    except OSError:
+        return False
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def ask_to_stop(pid: int) -> None:
+    """Shells pass no signal on. Below them it stops: a data loader's dying workers would spoil the save."""
+    children, pids = _children(), [pid]
+    for parent in pids:
+        if _is_shell(parent):
+            pids.extend(child.pid for child in children[parent])
+    send(pids, signal.SIGTERM)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory on this node."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_bytes().splitlines():
+            if line.startswith(b"oom_kill "):
+                return int(line.split()[1])
+    return 0

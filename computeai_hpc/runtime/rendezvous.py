@@ -1,0 +1,38 @@
+"""Choose MASTER_PORT, and see whether the ranks ever use it."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+# Below the range from which the kernel gives out ports, so that no outgoing connection takes ours.
+PORTS = range(20000, 32768)
+_LISTENING = "0A"
+
+
+def reserve_port() -> socket.socket:
+    """Holding the UDP port of the same number keeps other jobs off it, and leaves the TCP port free."""
+    first = int.from_bytes(os.urandom(4))
+    for offset in range(len(PORTS)):
+        port = PORTS[(first + offset) % len(PORTS)]
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("", port))
+            with socket.socket() as probe:
+                probe.bind(("", port))
+            return claim
+        except OSError:
+            claim.close()
+    raise OSError(f"no port from {PORTS[0]} to {PORTS[-1]} is free")
+
+
+def is_in_use(port: int) -> bool:
+    """Whether this node has a connection to or from the port. A closed one shows for a minute more."""
+    ending = f":{port:04X}"
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text(encoding="ascii").splitlines():
+                _, local, remote, state, _ = line.split(None, 4)
+                if state != _LISTENING and (local.endswith(ending) or remote.endswith(ending)):
+                    return True
+    return False

@@ -1,0 +1,230 @@
+"""Watch the ranks of one attempt, and stop them when there is cause."""
+
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from computeai_hpc.runtime.channel import Hello, Launch, Lines, Note, Order, Report, Reports, Signals
+from computeai_hpc.runtime.hosts import Host
+from computeai_hpc.spec.plan import Plan
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import AttemptFolder
+from computeai_hpc.workspace.records import Cause, Event, Pulse, RankExit, Rendezvous, Stopping
+
+AFTER_FAILURE = 5  # seconds from SIGTERM to SIGKILL for the other ranks
+LOCAL_KILL_WAIT = 30  # as Slurm's default
+RENDEZVOUS_PATIENCE = 30
+_PULSE_EVERY = 60
+_LAST_WORDS = 2  # kept back from the time limit, for the record and the requeue
+
+
+class Watch:
+    def __init__(
+        self,
+        plan: Plan,
+        host: Host,
+        attempt: AttemptFolder,
+        signals: Signals,
+        *,
+        began: float,
+        budget: float | None,
+        record: Callable[[Event], None],
+        launch: Callable[[list[Hello]], Launch],
+        last_saved: Callable[[], float],
+        is_cancelled: Callable[[], bool],
+    ) -> None:
+        """`budget` is what is left of the total time, counted from `began`."""
+        self.cause: Cause | None = None
+        self.exits: list[RankExit] = []
+        self.terminated = False  # the job itself is being ended, not only its ranks
+        self.said = ""  # by srun
+        self._plan, self._host, self._attempt, self._signals = plan, host, attempt, signals
+        self._began, self._budget = began, budget
+        self._record, self._launch, self._last_saved = record, launch, last_saved
+        self._is_cancelled = is_cancelled
+        self._hellos: dict[int, Hello] = {}
+        self._reports = Reports()
+        self._timers: dict[Callable[[], None], float] = {}
+        self._active_at = time.monotonic()
+        self._met = plan.allocation.ranks == 1 or plan.program.launcher == "none"
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(signals.fd, selectors.EVENT_READ)
+        self._children = [self._spawn(*command) for command in host.launchers(attempt)]
+        self._after(0, self._check_time)
+        self._after(1, self._pulse)
+
+    def _spawn(self, argv: list[str], environ: dict[str, str]) -> "subprocess.Popen[bytes]":
+        pipe = subprocess.PIPE
+        child = subprocess.Popen(argv, env=environ, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        for stream in filter(None, (child.stdout, child.stderr)):
+            self._selector.register(stream, selectors.EVENT_READ, (Lines(), child))
+        return child
+
+    @property
+    def running(self) -> bool:
+        return len(self._selector.get_map()) > 1
+
+    def step(self, most: float = 60) -> None:
+        due = min(self._timers.values(), default=float("inf")) - time.monotonic()
+        for key, _ in self._selector.select(max(0, min(due, most))):
+            if key.data:
+                self._read(key)
+        self.take_signals()
+        for action, when in list(self._timers.items()):
+            if when <= time.monotonic():
+                del self._timers[action]
+                action()
+
+    def take_signals(self) -> None:
+        numbers = self._signals.take()
+        if signal.SIGUSR1 in numbers and self._host.slurm_id is None:  # `requeue` without Slurm
+            self._stop(Cause.REQUEUED, LOCAL_KILL_WAIT)
+        if signal.SIGTERM in numbers and not self.terminated:
+            self.terminated = True
+            self._interrupted()
+
+    def was_terminated(self, within: float) -> bool:
+        deadline = time.monotonic() + within
+        while not self.terminated and time.monotonic() < deadline:
+            self._selector.select(0.05)
+            self.terminated = signal.SIGTERM in self._signals.take()
+        return self.terminated
+
+    def _read(self, key: selectors.SelectorKey) -> None:
+        lines, child = key.data
+        data = os.read(key.fd, 1 << 16)
+        for line in lines.feed(data):
+            if not Reports.is_report(line):
+                self.said = (self.said + line.decode(errors="replace") + "\n")[-4000:]
+                with suppress(OSError):
+                    os.write(2, line + b"\n")
+            elif report := self._reports.feed(line):
+                self._hear(*report)
+        if not data:
+            self._selector.unregister(key.fileobj)
+            if key.fileobj is child.stdout and child.wait() and self._host.slurm_id is None:
+                # Under Slurm, srun ends the other ranks of a killed launcher. Here its own are left to us.
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                self._stop(Cause.LOST, AFTER_FAILURE)
+
+    def _hear(self, rank: int, report: Report) -> None:
+        match report:
+            case Hello():
+                self._hellos[rank] = report
+                if len(self._hellos) == self._plan.allocation.ranks and self.cause is None:
+                    self._start_ranks()
+            case Note(what="signalled") if self.cause is None:
+                self._interrupted()
+            case Note(what="met") if not self._met:
+                self._met = True
+                self._record(Rendezvous(met=True))
+            case Note(what="active"):
+                self._active_at = time.monotonic()
+            case RankExit():
+                self.exits.append(report)
+                if report.code and self.cause is None:
+                    # A rank may die of a peer's preemption before it hears of its own.
+                    cause = self._host.interruption() or Cause.CRASHED
+                    self._stop(cause, AFTER_FAILURE if cause is Cause.CRASHED else None)
+
+    def _start_ranks(self) -> None:
+        self._tell(self._launch([self._hellos[rank] for rank in sorted(self._hellos)]))
+        self._active_at = time.monotonic()
+        self._after(RENDEZVOUS_PATIENCE, self.note_if_apart)
+        if self._plan.recovery.stall_seconds:
+            self._after(0, self._check_stall)
+
+    def _interrupted(self) -> None:
+        """With no other explanation, a SIGTERM is somebody's `scancel --signal` or `kill`."""
+        cause = self._host.interruption() or Cause.CANCELLED
+        if self.cause is not None and cause is Cause.CANCELLED:
+            self.cause = None
+        # Slurm kills the ranks in its own time, once it has begun to end the job.
+        by_slurm = self._host.slurm_id and (self.terminated or cause is not Cause.CANCELLED)
+        self._stop(cause, None if by_slurm else LOCAL_KILL_WAIT)
+
+    def _stop(self, cause: Cause, kill_after: float | None) -> None:
+        if self.cause is None:
+            self.cause = cause
+            self._record(Stopping(cause=cause))
+            # Late enough for Slurm's own SIGTERM to have reached every node, so that no rank gets two.
+            self._after(0 if kill_after else 1, self._order_stop)
+        if kill_after is not None:
+            self._after(kill_after, self._order_kill)
+
+    def _order_stop(self) -> None:
+        self._tell(Order(what="stop"))
+
+    def _order_kill(self) -> None:
+        self._tell(Order(what="kill"))
+        self._after(3, self._abandon)
+
+    def _abandon(self) -> None:
+        """For launchers on a node that no longer answers."""
+        for child in self._children:
+            child.terminate()
+        for key in list(self._selector.get_map().values()):
+            if key.data:
+                self._selector.unregister(key.fileobj)
+
+    def _tell(self, message: Launch | Order) -> None:
+        for child in self._children:
+            with suppress(OSError):
+                if child.stdin:
+                    child.stdin.write(msgspec.json.encode(message) + b"\n")
+                    child.stdin.flush()
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        self._timers[action] = min(time.monotonic() + seconds, self._timers.get(action, float("inf")))
+
+    def _check_time(self) -> None:
+        budget = self._budget and self._budget - (time.monotonic() - self._began)
+        limits = [seconds for seconds in (self._host.seconds_left(), budget) if seconds is not None]
+        if not limits:
+            return
+        left, save = min(limits), self._plan.recovery.save_seconds
+        if left > save + 1:
+            self._after(left - save, self._check_time)
+        else:
+            self._stop(Cause.TIME_LIMIT, max(left - _LAST_WORDS, left / 2, 0.1))
+
+    def _check_stall(self) -> None:
+        patience = self._plan.recovery.stall_seconds or 0
+        left = max(self._active_at, self._last_saved()) + patience - time.monotonic()
+        if left > 0:
+            self._after(left, self._check_stall)
+        elif self.cause is None:
+            self._tell(Order(what="dump"))
+            self._after(1, lambda: self._stop(Cause.STALLED, AFTER_FAILURE))
+
+    def _pulse(self) -> None:
+        seconds = time.monotonic() - self._began
+        with suppress(OSError):
+            files.replace(self._attempt.pulse, Pulse(seconds=seconds))
+            if self._is_cancelled():  # for when `cancel` could not reach Slurm
+                self._stop(Cause.CANCELLED, LOCAL_KILL_WAIT)
+        self._after(min(1 + seconds / 10, _PULSE_EVERY), self._pulse)
+
+    def note_if_apart(self) -> None:
+        if not self._met:
+            self._record(Rendezvous(met=False))
+
+    @property
+    def launched(self) -> bool:
+        return len(self._hellos) == self._plan.allocation.ranks
+
+    def close(self) -> None:
+        while self.running:
+            self.step()
+        self._selector.close()
+        for child in self._children:
+            for stream in filter(None, (child.stdin, child.stdout, child.stderr)):
+                with suppress(OSError):
+                    stream.close()

@@ -1,0 +1,73 @@
+"""The folders that a task works in."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.workspace import files, snapshots
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.layout import AttemptFolder
+from computeai_hpc.workspace.records import ResumePoint
+
+_PROBE = 256 * 1024
+
+
+def root(history: History) -> Path:
+    return history.task.cwd if history.plan.code.snapshot else Path(history.plan.code.project)
+
+
+def of(history: History) -> Path:
+    return root(history) / history.plan.code.subfolder
+
+
+def prepare(history: History) -> None:
+    task, snapshot = history.task, history.plan.code.snapshot
+    for folder in (task.output, task.checkpoints):
+        folder.mkdir(parents=True, exist_ok=True)
+    unpacked = files.read(task.unpacked, str)
+    if snapshot is None or (unpacked == snapshot and task.cwd.exists()):
+        return
+    # Older than the job, so that no frozen file counts as its checkpoint; and different for each
+    # submission, so that Python does not take fresh code for what it has cached.
+    modified = task.job.spec.stat().st_mtime - history.number
+    snapshots.unpack(task.job, snapshot, task.cwd, modified, previous=unpacked)
+    of(history).mkdir(parents=True, exist_ok=True)
+    for name, target in (("job-output", task.output), ("job-checkpoints", task.checkpoints)):
+        with suppress(FileExistsError):
+            (of(history) / name).symlink_to(target)
+    files.replace(task.unpacked, snapshot)
+
+
+def is_full(history: History) -> bool:
+    """Tried, since no call tells of every kind of quota."""
+    for folder in (history.task.checkpoints, of(history)):
+        try:
+            with files.draft(folder / "probe") as probe, probe.open("wb", buffering=0) as file:
+                for _ in range(2):  # the first write may be cut short without an error
+                    file.write(os.urandom(_PROBE))
+                os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno in files.FULL:
+                return True
+    return False
+
+
+def with_plain_paths(point: ResumePoint, attempt: AttemptFolder, resume_args: list[str]) -> ResumePoint:
+    """For `key={checkpoint}`: Hydra rejects a value such as epoch=3-step=400.ckpt, so it gets a link."""
+    if not any(re.match(r"[^-].*=.*\{checkpoint\}", word) for word in resume_args):
+        return point
+
+    def plain(path: str) -> str:
+        if re.fullmatch(r"[\w/.+@-]+", path, re.ASCII):
+            return path
+        link = attempt.path / "resume" / re.sub(r"[^\w.-]", "_", Path(path).name, flags=re.ASCII)
+        link.parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(path)
+        return str(link)
+
+    shards = {rank: plain(path) for rank, path in point.shards.items()}
+    return msgspec.structs.replace(point, path=plain(point.path), shards=shards)

@@ -1,0 +1,1 @@
+"""Slurm's commands, and local processes where there is no Slurm."""

@@ -1,0 +1,51 @@
+"""Without Slurm, the supervisor is a detached process on this machine."""
+
+import fcntl
+import os
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.workspace.records import Process
+
+
+def this_process() -> Process:
+    return Process(os.uname().nodename, os.getpid())
+
+
+def start(command: list[str], job: JobFolder, request: int, environ: Mapping[str, str]) -> Process:
+    # The supervisor inherits this lock, which outlives it by nothing: a pid may be given to another process.
+    with job.request(request, "lock").open("wb") as lock, job.scheduler_log(None).open("ab") as log:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        supervisor = subprocess.Popen(
+            command,
+            cwd=job.path,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+    return Process(os.uname().nodename, supervisor.pid)
+
+
+def is_alive(job: JobFolder, request: int) -> bool:
+    try:
+        with job.request(request, "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def send(job: JobFolder, request: int, process: Process, signal_number: int) -> None:
+    if process.host != os.uname().nodename:
+        raise ComputeAIError(f"this job runs on {process.host}", fix=f"the same command on {process.host}")
+    if is_alive(job, request):
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal_number)

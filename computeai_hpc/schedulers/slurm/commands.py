@@ -1,0 +1,109 @@
+"""Run Slurm's commands, and tell a refusal from a cluster that does not answer."""
+
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from computeai_hpc.errors import ComputeAIError, UnreachableError
+
+# These say how to reach the cluster; other SLURM_* variables describe some job, or change a command's output.
+_CONNECTION = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_SLURM_PREFIXES = (
+    "SLURM_",
+    "SLURMD_",
+    "SBATCH_",
+    "SRUN_",
+    "SALLOC_",
+    "SQUEUE_",
+    "SACCT_",
+    "SCANCEL_",
+    "SCONTROL_",
+)
+_NEVER_SENT = r"connect failure|Could not establish a configuration|Connection refused|Unable to resolve"
+_NO_ANSWER = (
+    r"Unable to contact slurm controller|timed out|Zero Bytes were transmitted|Connection reset"
+    r"|Communication (connection|shutdown) failure|Message (send|receive) failure|Unexpected message received"
+    r"|Protocol authentication error|in standby mode|Transport endpoint is not connected"
+)
+_RESUME = r"COMPUTEAI_RESUME_|resume_epoch$"
+_OF_A_JOB = (
+    r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|PMIX?_|PET_|TORCHELASTIC_"
+    r"|COMPUTEAI_(ATTEMPT|PROJECT|FROZEN)|MASTER_(ADDR|PORT)$|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)$"
+)
+TIMEOUT = 60
+
+
+class SlurmRefusal(ComputeAIError):
+    """Slurm answered, and said no."""
+
+
+class NoAnswer(UnreachableError):
+    """The request may or may not have reached Slurm."""
+
+
+def without_slurm_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in environ.items() if name in _CONNECTION or not name.startswith(_SLURM_PREFIXES)
+    }
+
+
+def without_job_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a submit from inside a job, whose ranks, GPUs and resume point are not the new job's."""
+    if not environ.keys() & {"SLURM_JOB_ID", "COMPUTEAI_ATTEMPT"}:
+        return {name: value for name, value in environ.items() if not re.match(_RESUME, name)}
+    ours = environ.get("WANDB_RUN_ID", "-").startswith(environ.get("TORCHELASTIC_RUN_ID", "\0"))
+    inherited = re.compile(f"{_RESUME}|{_OF_A_JOB}" + "|WANDB_RUN_ID" * ours)
+    return {name: value for name, value in without_slurm_variables(environ).items() if not inherited.match(name)}
+
+
+def run(command: list[str], environ: Mapping[str, str], timeout: float = TIMEOUT) -> str:
+    return _run(command, without_slurm_variables(environ) | {"SLURM_TIME_FORMAT": "%s"}, timeout).stdout
+
+
+def sbatch(script: Path, environ: Mapping[str, str], *flags: str) -> tuple[str, str]:
+    """The new job's id, and whatever else sbatch said. `environ` becomes the job's."""
+    result = _run(["sbatch", "--parsable", *flags, str(script)], without_slurm_variables(environ), TIMEOUT)
+    # Sites wrap sbatch, and their wrappers talk.
+    ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", result.stdout, re.M)
+    if not ids:
+        raise NoAnswer("sbatch gave no job id", result.stdout + result.stderr)
+    return ids[-1], result.stderr.strip()
+
+
+def estimate_start(flags: list[str], environ: Mapping[str, str]) -> int | None:
+    """When Slurm would start such a job. None if it would refuse it, or preempt others for it."""
+    environ = without_slurm_variables(environ) | {"SLURM_TIME_FORMAT": "%s"}
+    try:
+        said = _run(["sbatch", "--test-only", *flags, "--wrap=true"], environ, 20).stderr
+    except SlurmRefusal:
+        return None
+    start = re.search(r"to start at (\d+) ", said)
+    return int(start[1]) if start and "Preempts" not in said else None
+
+
+def _run(command: list[str], environ: dict[str, str], timeout: float) -> "subprocess.CompletedProcess[str]":
+    try:
+        result = subprocess.run(
+            command,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout,
+            check=False,
+        )
+    except (FileNotFoundError, PermissionError):
+        raise UnreachableError(f"{command[0]} is not on PATH", fix="module load slurm") from None
+    except subprocess.TimeoutExpired:
+        raise NoAnswer(f"Slurm did not answer {command[0]} within {timeout:.0f} s") from None
+    if result.returncode == 0:
+        return result
+    said = (result.stderr + result.stdout).strip()
+    if re.search(_NEVER_SENT, said):
+        raise UnreachableError("Slurm cannot be reached", said, "again in a few minutes")
+    if result.returncode < 0 or re.search(_NO_ANSWER, said):
+        raise NoAnswer(f"Slurm did not answer {command[0]}", said)
+    raise SlurmRefusal(f"{shlex.join(command)} failed with status {result.returncode}", said)

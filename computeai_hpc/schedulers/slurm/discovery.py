@@ -1,0 +1,124 @@
+"""What a cluster has, from scontrol."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+
+from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.spec.units import slurm_seconds
+
+
+class NodeKind(msgspec.Struct, frozen=True, kw_only=True):
+    """Nodes that are alike. Those that are down count too: they may come back."""
+
+    count: int = 0
+    cpus: int
+    memory_mb: int
+    gpus: tuple[tuple[str, int], ...] = ()  # the type is "" where the site names none
+    features: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
+
+    def gpus_of(self, gpu_type: str | None) -> int:
+        return sum(count for name, count in self.gpus if gpu_type is None or name.lower() == gpu_type.lower())
+
+
+class Partition(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    default: bool = False
+    open: bool = True  # up, visible, and not kept for certain accounts or groups
+    max_seconds: int | None = None
+    max_nodes: int | None = None
+    max_cpus_per_node: int | None = None
+    max_memory_per_node: int | None = None
+    max_memory_per_cpu: int | None = None
+    sets_cpus: bool = False  # the site has its own default for each GPU
+    sets_memory: bool = False
+    preempt_mode: str = "OFF"
+    grace_seconds: int = 0
+
+
+class Cluster(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    version: str = ""
+    accounting: bool = False
+    submit_filter: bool = False  # the site's plugin may move a job to another partition
+    tracks_memory: bool = True
+    kill_wait: int = 30
+    partitions: list[Partition] = []
+    nodes: list[NodeKind] = []
+
+    def partition(self, name: str) -> Partition | None:
+        return next((partition for partition in self.partitions if partition.name == name), None)
+
+    def nodes_in(self, partitions: list[Partition]) -> list[NodeKind]:
+        return [kind for kind in self.nodes if any(p.name in kind.partitions for p in partitions)]
+
+
+def discover(environ: Mapping[str, str]) -> Cluster:
+    config = commands.run(["scontrol", "show", "config"], environ)
+    partitions, nodes = (
+        commands.run(["scontrol", "--all", "--oneliner", "show", what], environ) for what in ("partition", "node")
+    )
+    return parse(config, partitions, nodes)
+
+
+def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:
+    config = dict(re.findall(r"^(\w+) *= (.*)$", config_text, re.M))
+    kinds = Counter(map(_node, _rows(nodes_text, "NodeName")))
+    return Cluster(
+        name=config.get("ClusterName", "cluster"),
+        version=config.get("SLURM_VERSION", ""),
+        accounting="slurmdbd" in config.get("AccountingStorageType", ""),
+        submit_filter=any(config.get(key, "(null)") != "(null)" for key in ("JobSubmitPlugins", "CliFilterPlugins")),
+        tracks_memory="MEMORY" in config.get("SelectTypeParameters", "").upper(),
+        kill_wait=_number(config.get("KillWait", "").removesuffix(" sec")) or 30,
+        partitions=[_partition(row, config) for row in _rows(partitions_text, "PartitionName")],
+        nodes=[msgspec.structs.replace(kind, count=count) for kind, count in kinds.items()],
+    )
+
+
+def _rows(text: str, key: str) -> list[dict[str, str]]:
+    # Reversed, so that a real field wins over a look-alike in the free text of Reason or Comment.
+    lines = (line for line in text.splitlines() if line.startswith(f"{key}="))
+    return [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))) for line in lines]
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) or None if text and text.isdecimal() else None
+
+
+def _names(text: str | None) -> tuple[str, ...]:
+    return tuple(text.split(",")) if text and text != "(null)" else ()
+
+
+def _node(row: dict[str, str]) -> NodeKind:
+    gres = re.sub(r"\([^)]*\)|:no_consume", "", row.get("Gres", ""))
+    gpus = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=,|$)", gres)
+    return NodeKind(
+        cpus=_number(row.get("CPUEfctv")) or _number(row.get("CPUTot")) or 1,
+        memory_mb=(_number(row.get("RealMemory")) or 1) - (_number(row.get("MemSpecLimit")) or 0),
+        gpus=tuple((name, int(count)) for name, count in gpus),
+        features=_names(row.get("AvailableFeatures")),
+        partitions=_names(row.get("Partitions")),
+    )
+
+
+def _partition(row: dict[str, str], config: dict[str, str]) -> Partition:
+    job_defaults = row.get("JobDefaults", "") + config.get("JobDefaults", "")
+    ordinary = {"State": "UP", "Hidden": "NO", "AllowGroups": "ALL", "AllowAccounts": "ALL", "ReqResv": "NO"}
+    return Partition(
+        name=row["PartitionName"],
+        default=row.get("Default") == "YES",
+        open=all(row.get(key, value) == value for key, value in ordinary.items()),
+        max_seconds=slurm_seconds(row.get("MaxTime", "")),
+        max_nodes=_number(row.get("MaxNodes")),
+        max_cpus_per_node=_number(row.get("MaxCPUsPerNode")),
+        max_memory_per_node=_number(row.get("MaxMemPerNode")) or _number(config.get("MaxMemPerNode")),
+        max_memory_per_cpu=_number(row.get("MaxMemPerCPU")) or _number(config.get("MaxMemPerCPU")),
+        sets_cpus="DefCpuPerGPU" in job_defaults,
+        sets_memory="DefMemPerGPU" in job_defaults,
+        preempt_mode=row.get("PreemptMode", "OFF"),
+        grace_seconds=_number(row.get("GraceTime")) or 0,
+    )

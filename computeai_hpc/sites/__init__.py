@@ -1,0 +1,1 @@
+"""What differs between clusters: profiles, the admin's policy, and discovered facts."""

@@ -1,0 +1,43 @@
+"""The settings of a site. site-config/generic.toml explains each."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+
+class GpuType(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """For sites that choose a GPU type by other means than its name in GRES."""
+
+    constraint: str | None = None
+    partition: str | None = None
+    account_suffix: str = ""
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    site: str = "generic"
+    description: str = ""
+    untried: bool = False
+    cluster_names: list[str] = []
+    scheduler: Literal["auto", "slurm", "local"] = "auto"
+
+    scratch: str | None = None
+    durable: str = "~/.local/share"
+    purge_days: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    offline: bool = False
+
+    gpu_request: Literal["gres", "gpus-per-node", "gpus", "srun", "none"] = "gres"
+    gpu_constraint: str | None = None
+    gpu_types: dict[str, GpuType] = {}
+    default_gpu_type: str | None = None
+    memory_flags: bool = True
+    cpu_share: bool = True
+    account_required: bool = False
+    submit_from_nodes: bool = True
+    master_addr: str = "{address}"
+    srun_flags: list[str] = []
+    template: str | None = None
+
+    query_interval: Annotated[float, msgspec.Meta(ge=0)] = 30
+    snapshot_max_size: str = "200M"
+    link_over: str = "10M"
+    checkpoint_copy_max: str = "2G"

@@ -1,0 +1,141 @@
+"""The place where we are: its settings, its cluster, and the user's workspace on it."""
+
+import hashlib
+import os
+import pwd
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc import __version__
+from computeai_hpc.errors import InputError, UnreachableError
+from computeai_hpc.schedulers.slurm.discovery import Cluster, discover
+from computeai_hpc.sites.settings import Settings, expand, home
+from computeai_hpc.spec.plan import Scheduler
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import Workspace
+
+FACTS_LIFETIME = 86400
+_SCRATCH_GUESSES = (
+    "$SCRATCH", "$PSCRATCH", "$SCRATCHDIR", "$SCRATCH_DIR", "/scratch/$USER", "/scratch/users/$USER",
+    "/lustre/scratch/$USER", "/gpfs/scratch/$USER", "~/scratch",
+)  # fmt: skip
+
+
+class _Facts(msgspec.Struct, frozen=True):
+    version: str
+    time: float
+    cluster: Cluster
+
+
+class _Pointer(msgspec.Struct, frozen=True):
+    """Where the workspace was made, so that a shell without $SCRATCH finds the same one."""
+
+    format: int
+    root: str
+    source: str
+
+
+class Site:
+    """Nothing is written until `settle`, so that a dry run changes nothing."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.environ = environ
+        self.settings = Settings(environ)
+        self.profile = self.settings.profile
+        self._variables = {"USER": pwd.getpwuid(os.getuid()).pw_name, **environ, "HOME": str(home(environ))}
+        self._moved = expand("$COMPUTEAI_WORKSPACE", environ)
+        self._facts: _Facts | None = None
+        self.facts_are_fresh = False
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        if self.profile.scheduler != "auto":
+            return self.profile.scheduler
+        return "slurm" if shutil.which("sbatch", path=self.environ.get("PATH")) else "local"
+
+    @property
+    def _facts_file(self) -> Path:
+        # Clusters share homes, and a cluster's name is among the facts; so they are filed by login host.
+        key = hashlib.sha256(os.fsencode(f"{os.uname().nodename} {self.environ.get('SLURM_CONF')}")).hexdigest()
+        cache = Path(self.environ.get("XDG_CACHE_HOME") or home(self.environ) / ".cache") / "computeai"
+        return (self._moved / "cache" if self._moved else cache) / f"cluster-{key[:12]}.json"
+
+    def cluster(self, max_age: float = float("inf")) -> Cluster:
+        if self.scheduler == "local":
+            return Cluster(name="local")
+        facts = self._facts = self._facts or files.read(self._facts_file, _Facts)
+        outdated = facts is None or facts.version != __version__ or abs(time.time() - facts.time) >= max_age
+        if facts is None or (outdated and not self.facts_are_fresh):
+            try:
+                facts = self._facts = _Facts(__version__, time.time(), discover(self.environ))
+                self.facts_are_fresh = True
+            except UnreachableError:
+                if facts is None or max_age == 0:
+                    raise
+        return facts.cluster
+
+    @cached_property
+    def _durable(self) -> Path:
+        return self._moved or self._configured("durable", self.profile.durable)
+
+    def _configured(self, key: str, text: str) -> Path:
+        path = expand(text, self._variables)
+        if path is None or not path.is_absolute():
+            raise InputError(
+                f'the {key} folder "{text}" is not a full path, or uses a variable that is not set',
+                f"It comes from {self.settings.sources.get(key, 'the built-in settings')}.",
+                "set that variable, or export COMPUTEAI_WORKSPACE=/a/folder/of/yours",
+            )
+        return path / "computeai" / self.cluster().name
+
+    @cached_property
+    def _scratch(self) -> tuple[Path, str]:
+        if self._moved:
+            return self._moved, "$COMPUTEAI_WORKSPACE"
+        if self.profile.scratch:
+            return self._configured("scratch", self.profile.scratch), self.settings.sources["scratch"]
+        if pointer := files.read(self._durable / "workspace.json", _Pointer):
+            return Path(pointer.root), pointer.source
+        for guess in _SCRATCH_GUESSES if self.scheduler == "slurm" else ():
+            path = expand(guess, self._variables)
+            if path and path.is_absolute() and path.is_dir() and os.access(path, os.W_OK):
+                shared = path.stat().st_uid != os.getuid()
+                name = f"computeai-{self._variables['USER']}" if shared else "computeai"
+                return path / name / self.cluster().name, f"found at {guess}"
+        return self._durable, "no scratch was found"
+
+    @property
+    def workspace_source(self) -> str:
+        return self._scratch[1]
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        root, durable = (Path(os.path.realpath(path)) for path in (self._scratch[0], self._durable))
+        if not str(root).isprintable() or set(f"{root}{durable}") & set("\\:"):
+            raise InputError(
+                f"the workspace {str(root)!r} has a path that Slurm or PYTHONPATH cannot hold",
+                "It has a backslash, a colon or a control character.",
+                "export COMPUTEAI_WORKSPACE=/a/plainer/path",
+            )
+        return Workspace(root, durable)
+
+    def settle(self) -> Workspace:
+        """Make the workspace, and remember what was discovered."""
+        self.workspace.prepare()
+        pointer = self._durable / "workspace.json"
+        if not self._moved and not self.profile.scratch and not pointer.exists():
+            files.replace(pointer, _Pointer(1, str(self.workspace.root), self.workspace_source))
+        self.remember_facts()
+        return self.workspace
+
+    def remember_facts(self) -> None:
+        if self.facts_are_fresh:
+            with suppress(OSError):  # a full or read-only home costs only speed
+                self._facts_file.parent.mkdir(mode=0o700, exist_ok=True, parents=not self._moved)
+                files.replace(self._facts_file, self._facts)

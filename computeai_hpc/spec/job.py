@@ -1,0 +1,165 @@
+"""JobSpec: what a user asks for. Its fields are the options of `run` and the keys of job.toml."""
+
+import re
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+
+
+class Option(NamedTuple):
+    metavar: str
+    help: str
+    short: str | None = None
+    least: int = 1  # for whole numbers
+
+
+Text = str | None
+Count = int | None
+Switch = bool | None
+Texts = list[str] | None
+
+
+class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Values are kept as typed. None means "not said", so that specs can be laid over one another."""
+
+    command: Texts = None
+    name: Annotated[Text, Option("NAME", "Unique in your workspace. Default: a made-up one.", "-J")] = None
+
+    nodes: Annotated[Count, Option("N", "Number of nodes.", "-N")] = None
+    gpus: Annotated[Text, Option("[TYPE:]N", "GPUs in total.", "-G")] = None
+    gpus_per_node: Annotated[Text, Option("[TYPE:]N", "GPUs on each node.")] = None
+    gres: Annotated[Text, Option("LIST", "Generic resources on each node, as in sbatch.")] = None
+    ntasks: Annotated[Count, Option("N", "Ranks in total.", "-n")] = None
+    ntasks_per_node: Annotated[Count, Option("N", "Ranks on each node. Default: one per GPU.")] = None
+    cpus_per_task: Annotated[Count, Option("N", "CPUs for each rank. Default: the GPUs' share.", "-c")] = None
+    mem: Annotated[Text, Option("SIZE", "Memory on each node. Default: the GPUs' share.")] = None
+    mem_per_cpu: Annotated[Text, Option("SIZE", "Memory for each CPU.")] = None
+    mem_per_gpu: Annotated[Text, Option("SIZE", "Memory for each GPU.")] = None
+    time: Annotated[Text, Option("TIME", "Limit of one attempt: 90m, 2h, 3d or [D-]HH:MM:SS.", "-t")] = None
+    partition: Annotated[Text, Option("NAME", "Partition, or several with commas.", "-p")] = None
+    account: Annotated[Text, Option("NAME", "Account to charge.", "-A")] = None
+    qos: Annotated[Text, Option("NAME", "Quality of service.", "-q")] = None
+    constraint: Annotated[Text, Option("FEATURES", "Features that the nodes must have.", "-C")] = None
+    sbatch: Annotated[Texts, Option("--FLAG=VALUE", "Any other sbatch flag. Repeatable.")] = None
+    launcher: Annotated[Text, Option("torch|none", "torch: one process per GPU. none: one per node.")] = None
+
+    python: Annotated[Text, Option("PATH", "Python to run. Default: the one active now.")] = None
+    conda: Annotated[Text, Option("ENV", "Conda environment to activate, by name or path.")] = None
+    module: Annotated[Texts, Option("NAME", "Module to load. Repeatable.")] = None
+    setup: Annotated[Texts, Option("LINE", "Shell line to run before the command. Repeatable.")] = None
+    env: Annotated[dict[str, str] | None, Option("K=V", "Variable to set. Repeatable.")] = None
+    link: Annotated[Texts, Option("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
+    in_place: Annotated[Switch, Option("", "Run in this folder, not in a frozen copy.")] = None
+
+    requeue: Annotated[Switch, Option("", "Go on after an interruption. Default: on.")] = None
+    retries: Annotated[Count, Option("N", "Go on after this many failures. Default: 0.", least=0)] = None
+    total_time: Annotated[Text, Option("TIME", "Go on past --time, in slices, up to this total.")] = None
+    save_time: Annotated[Text, Option("TIME", "Send SIGTERM this long before the time limit.")] = None
+    stall_timeout: Annotated[Text, Option("TIME", "Fail after this long with no sign of progress.")] = None
+    max_attempts: Annotated[Count, Option("N", "Cap on attempts of any kind. Default: 100.")] = None
+    resume_args: Annotated[
+        Text, Option("ARGS", "Appended on resuming; may use {checkpoint}, {epoch} and {next_epoch}.")
+    ] = None
+    checkpoint_dir: Annotated[Text, Option("PATH", "Another folder that holds checkpoints.")] = None
+    checkpoint_pattern: Annotated[
+        Text, Option("PATTERN", "Checkpoint names, with {epoch}, {step} and *: 'net-{epoch}.bin'.")
+    ] = None
+    keep_last: Annotated[Count, Option("N", "Delete all but the newest N checkpoints.")] = None
+    keep_best: Annotated[Text, Option("METRIC[:min|:max]", "Delete all but the best and the newest.")] = None
+
+
+def options() -> dict[str, tuple[Any, Option]]:
+    """Each option's type and description, by field name."""
+    return {
+        name: (hint.__origin__, hint.__metadata__[0])
+        for name, hint in JobSpec.__annotations__.items()
+        if hasattr(hint, "__metadata__")
+    }
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def said(spec: JobSpec) -> dict[str, Any]:
+    return {name: value for name, value in msgspec.structs.asdict(spec).items() if value is not None}
+
+
+# Ways to say one thing: a later layer that uses any of them replaces them all.
+ALTERNATIVES = (
+    ("gpus", "gpus_per_node"),
+    ("mem", "mem_per_cpu", "mem_per_gpu"),
+    ("ntasks", "ntasks_per_node"),
+)
+_ACCUMULATING = ("module", "setup", "sbatch", "link")
+
+
+def overlay(base: JobSpec, top: JobSpec) -> JobSpec:
+    """What `top` says wins; lists and variables add up."""
+    values, changes = said(base), said(top)
+    for group in ALTERNATIVES:
+        if changes.keys() & set(group):
+            values = {name: value for name, value in values.items() if name not in group}
+    if changes.keys() & {"gpus", "gpus_per_node"} and base.gres:
+        values["gres"] = ",".join(split_gres(base.gres)[1]) or None
+    if top.gres and split_gres(top.gres)[0]:
+        values["gpus"] = values["gpus_per_node"] = None
+    for name in _ACCUMULATING:
+        if name in changes:
+            earlier = values.get(name, [])
+            changes[name] = earlier + [item for item in changes[name] if item not in earlier]
+    if top.env:
+        changes["env"] = (base.env or {}) | top.env
+    return JobSpec(**values | changes)
+
+
+def split_gres(gres: str) -> tuple[str | None, list[str]]:
+    """The GPU request in a --gres list, as --gpus-per-node would say it, and everything else."""
+    items = [item.strip() for item in gres.split(",") if item.strip()]
+    gpus = [item for item in items if item.split(":")[0] == "gpu"]
+    if len(gpus) > 1:
+        raise InputError(f'--gres "{gres}" asks for GPUs twice', fix=f"--gres {gpus[0]}")
+    others = [item for item in items if item not in gpus]
+    if not gpus:
+        return None, others
+    parts = gpus[0].split(":")[1:]
+    return ":".join(parts if parts and parts[-1].isdigit() else [*parts, "1"]), others
+
+
+def parse_variables(assignments: list[str]) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f'--env "{name}" has no value', fix=f"--env {name}=VALUE")
+        variables[name] = value
+    return variables
+
+
+def check(spec: JobSpec) -> None:
+    """Refuse what is wrong on any cluster."""
+    values = said(spec)
+    for name, (_, option) in options().items():
+        value = values.get(name)
+        if type(value) is int and not option.least <= value <= 1_000_000:
+            limits = f"It must be from {option.least} to 1,000,000."
+            raise InputError(f"{flag(name)} {value} is out of range", limits, f"{flag(name)} 1")
+        if value == "":
+            raise InputError(f"{flag(name)} is empty", "If it comes from a shell variable, that may be unset.")
+    for name in spec.env or {}:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise InputError(f'--env "{name}" is not a variable name', fix="--env NAME=VALUE")
+    if spec.name is not None and (spec.name.isdigit() or not re.fullmatch(r"\w[\w.+=@-]{0,63}", spec.name)):
+        raise InputError(
+            f"{spec.name!r} cannot be a job's name",
+            "A name has up to 64 letters, digits and . _ + = @ -, and starts with a letter or digit.\n"
+            "Digits alone would read as a Slurm id.",
+            f"--name {slug(spec.name)}",
+        )
+
+
+def slug(text: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:32] or "job"
+    return f"job-{name}" if name.isdigit() else name

@@ -1,0 +1,107 @@
+"""Plan: a JobSpec resolved for one cluster. It is what --dry-run shows, what is stored, and what runs."""
+
+import os
+from typing import Literal
+
+import msgspec
+
+from computeai_hpc.spec.units import format_duration, plural, slurm_size
+
+Scheduler = Literal["slurm", "local"]
+
+
+class Part(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Allocation(Part, frozen=True, kw_only=True):
+    ranks: int
+    nodes: int | None  # None where Slurm may spread the ranks as it likes
+    ranks_per_node: int | None
+    gpus: int = 0
+    gpus_per_node: int | None = None
+    gpu_type: str | None = None
+    other_gres: list[str] = []
+    cpus_per_task: int | None = None
+    memory_mb: int | None = None
+    memory_per: Literal["node", "cpu", "gpu"] = "node"
+    seconds: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+
+    def describe(self) -> str:
+        parts = [plural(self.ranks, "rank") + (f" on {plural(self.nodes, 'node')}" if self.nodes else "")]
+        if self.gpus:
+            gpus = plural(self.gpus_per_node or self.gpus, f"{self.gpu_type or ''} GPU".strip())
+            parts.append(f"{gpus} per node" if self.gpus_per_node and self.nodes != 1 else gpus)
+        if self.cpus_per_task:
+            parts.append(f"{plural(self.cpus_per_task, 'CPU')} per rank")
+        if self.memory_mb:
+            parts.append(
+                f"{slurm_size(self.memory_mb)} per {'node' if self.memory_per == 'node' else self.memory_per.upper()}"
+            )
+        if self.seconds:
+            parts.append(format_duration(self.seconds))
+        return ", ".join(parts + ([f"partition {self.partition}"] if self.partition else []))
+
+
+class Program(Part, frozen=True, kw_only=True):
+    command: list[bytes]  # bytes, because an argument need not be text
+    launcher: str
+    setup: list[str] = []
+    variables: dict[str, str] = {}
+    python_folder: str | None = None  # goes first on PATH, so that torchrun is the chosen Python's
+
+    @property
+    def argv(self) -> list[str]:
+        return [os.fsdecode(word) for word in self.command]
+
+
+class Code(Part, frozen=True, kw_only=True):
+    project: str
+    subfolder: str = "."  # where in the project the user stood
+    snapshot: str | None = None  # None when run in place
+    files: int = 0
+    size: int = 0
+    linked: list[str] = []
+    left_out: list[str] = []
+    commit: str | None = None
+    dirty: bool = False
+
+
+class Recovery(Part, frozen=True, kw_only=True):
+    enabled: bool = True
+    retries: int = 0
+    slices: bool = False  # whether the job goes on past its time limit
+    total_seconds: int | None = None
+    save_seconds: int = 120
+    stall_seconds: int | None = None
+    max_attempts: int = 100
+    may_resubmit: bool = True
+
+
+class CheckpointRules(Part, frozen=True, kw_only=True):
+    resume_args: list[str] = []
+    folder: str | None = None
+    pattern: str | None = None
+    keep_last: int | None = None
+    keep_best: str | None = None
+    best_is_lowest: bool = True
+    copy_limit: int = 0  # bytes
+
+
+class Plan(Part, frozen=True, kw_only=True):
+    name: str
+    scheduler: Scheduler
+    allocation: Allocation
+    program: Program
+    code: Code
+    recovery: Recovery
+    checkpoints: CheckpointRules
+    directives: list[str] = []
+    srun_flags: list[str] = []
+    master_addr: str = "{address}"
+    offline: bool = False
+    notes: list[str] = []

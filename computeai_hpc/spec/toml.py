@@ -1,0 +1,110 @@
+"""Read job.toml, and the TOML of settings files, with errors that name the line."""
+
+import re
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.spec.job import JobSpec, Text, Texts, options, parse_variables
+
+FORMAT = 1
+MAX_BYTES = 2**20
+
+
+class TomlFile:
+    def __init__(self, path: Path) -> None:
+        import tomllib  # most submits read no file
+
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+            if len(data) > MAX_BYTES:
+                raise InputError(f"{path} is over 1 MB", "That is the limit for a job or settings file.")
+            self.text = data.decode("utf-8-sig")
+            self.table = tomllib.loads(self.text)
+        except OSError as error:
+            raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
+        except (ValueError, RecursionError) as error:
+            hint = 'Text goes in straight quotes: time = "4h".'
+            raise InputError(f"{path} is not valid TOML", f"{error}.\n{hint}") from None
+        if self.table.pop("format", FORMAT) != FORMAT:
+            raise self.error("format", f"only format {FORMAT} is known", "upgrade computeai")
+
+    def error(self, key: str, problem: str, fix: str = "") -> InputError:
+        spelling = "[-_]".join(map(re.escape, re.split("[-_]", key)))
+        match = re.search(rf"""^(?:[^#\n]*[\[.{{,])?[ \t]*["']?{spelling}["']?[ \t]*[=\].]""", self.text, re.M)
+        line = f", line {self.text.count(chr(10), 0, match.start()) + 1}" if match else ""
+        return InputError(f"{self.path}{line}: {problem}", fix=fix)
+
+    def known(self, table: Any, fields: Collection[str], name: str = "") -> dict[str, Any]:
+        """The table by field name. Dashes and underscores are the same."""
+        if not isinstance(table, dict):
+            raise self.error(name, f'"{name}" must be a table', f"[{name}]")
+        values = {}
+        for key, value in table.items():
+            field = key.replace("-", "_")
+            if field not in fields:
+                meant = nearest(field.lstrip("_"), fields)
+                if meant and "_" not in key:
+                    meant = meant.replace("_", "-")
+                raise self.error(key, f'unknown key "{key}"', meant or f"one of {', '.join(sorted(fields))}")
+            if field in values:
+                raise self.error(key, f'"{key}" is given twice', "keep one spelling")
+            values[field] = value
+        return values
+
+    def convert(self, key: str, value: Any, kind: Any) -> Any:
+        # TOML reads an unquoted 4, 1.5 or 04:00:00 as a number or a clock time; on a command line all are text.
+        if kind in (Text, str) and type(value).__name__ in ("int", "float", "time"):
+            value = str(value)
+        elif kind == Texts and isinstance(value, str):
+            value = [value]
+        try:
+            return msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError as error:
+            problem = str(error).replace(" | null", "")
+            raise self.error(key, f'"{key}" has the wrong kind of value. {problem}') from None
+
+    def job_options(self, table: Any, extra: Collection[str] = ()) -> dict[str, Any]:
+        kinds = {name: kind for name, (kind, _) in options().items()}
+        values = self.known(table, [*kinds, "no_requeue", *extra], "defaults")
+        if "no_requeue" in values:
+            values["requeue"] = not self.convert("no_requeue", values.pop("no_requeue"), bool)
+        if isinstance(values.get("env"), dict):
+            values["env"] = {name: self._word("env", value) for name, value in values["env"].items()}
+        elif "env" in values:
+            values["env"] = parse_variables(self.convert("env", values["env"], Texts))
+        return {key: self.convert(key, value, kinds[key]) if key in kinds else value for key, value in values.items()}
+
+    def words(self, key: str, value: Any) -> list[str]:
+        if isinstance(value, list):
+            return [self._word(key, item) for item in value]
+        try:
+            return shlex.split(self._word(key, value))
+        except ValueError as error:
+            raise self.error(key, f'"{key}" cannot be split into words. {error}', "a list of strings") from None
+
+    def _word(self, key: str, value: Any) -> str:
+        word: str = str(value).lower() if isinstance(value, bool) else self.convert(key, value, str)
+        if "\0" in word:
+            raise self.error(key, f'"{key}" holds a NUL character, which no command can be given')
+        return word
+
+
+def read_job_file(path: Path) -> JobSpec:
+    file = TomlFile(path)
+    values = file.job_options(file.table, extra=("command", "script", "args"))
+    if ("command" in values) == ("script" in values):
+        raise file.error("command", 'give either "script" or "command"', 'script = "train.py"')
+    if "script" in values:
+        command = file.words("script", [values.pop("script")])
+    else:
+        command = file.words("command", values.pop("command"))
+    return JobSpec(command=command + file.words("args", values.pop("args", [])), **values)

@@ -1,0 +1,82 @@
+"""Writes that are safe on a shared file system: replace by rename, claim by link, or append."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def draft(path: Path) -> Iterator[Path]:
+    """A hidden name beside `path`, which is gone afterwards."""
+    temporary = path.with_name(f".tmp-{os.urandom(6).hex()}")
+    try:
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def replace(path: Path, record: Any) -> None:
+    with draft(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(record))
+        temporary.replace(path)
+
+
+def create(path: Path, record: Any) -> None:
+    """Write a whole file or none; raises FileExistsError for all but the first writer."""
+    with draft(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(record))
+        os.link(temporary, path)
+
+
+def read(path: Path, kind: type[T]) -> T | None:
+    """None for a file that is missing or damaged."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+
+
+def append(path: Path, record: Any) -> None:
+    # Leading with the newline keeps a line torn by a full disk from spoiling this one.
+    with path.open("ab") as file:
+        file.write(b"\n" + msgspec.json.encode(record))
+
+
+def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]") -> list[T]:
+    """Every whole record; torn lines and kinds from a later release are passed over."""
+    records = []
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(msgspec.DecodeError):
+                records.append(decoder.decode(line))
+    return records
+
+
+def read_text(path: Path, offset: int = 0, most: int = 2**20) -> str:
+    """Part of a log, which may not exist yet."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        return file.read(most).decode(errors="replace")
+    return ""
+
+
+def size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except FileNotFoundError:
+        return []

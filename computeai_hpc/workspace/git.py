@@ -1,0 +1,43 @@
+"""What git knows about a project."""
+
+import os
+import shutil
+import subprocess
+from functools import cached_property
+from pathlib import Path
+
+
+def find_root(folder: Path) -> Path | None:
+    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
+
+
+class Repository:
+    """Answers are empty where there is no repository, no commit or no git: the snapshot needs none."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._git = shutil.which("git") if (root / ".git").exists() else None
+
+    def _ask(self, *arguments: str) -> bytes:
+        if self._git is None:
+            return b""
+        command = [self._git, "--no-optional-locks", "-C", str(self._root), *arguments]
+        result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+        return result.stdout if result.returncode == 0 else b""
+
+    def commit(self) -> str | None:
+        return self._ask("rev-parse", "--verify", "HEAD").decode().strip() or None
+
+    def diff(self) -> bytes:
+        return self._ask("diff-index", "--patch", "--no-ext-diff", "HEAD", "--")
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        paths = os.fsdecode(self._ask("ls-files", "-z")).split("\0")
+        # A placeholder that only keeps an output folder in git does not make it code.
+        kept = [path for path in paths if not path.endswith((".gitkeep", ".gitignore", ".keep"))]
+        folders = {path.rpartition("/")[0] for path in kept}
+        return {*kept, *folders, *(str(parent) for folder in folders for parent in Path(folder).parents)}
+
+    def is_tracked(self, path: str) -> bool:
+        return path in self._tracked

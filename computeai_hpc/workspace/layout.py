@@ -1,0 +1,132 @@
+"""Where everything is in a workspace."""
+
+import os
+import stat
+from pathlib import Path
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.workspace.files import names_in
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid():
+        raise ComputeAIError(
+            f"{folder} belongs to another user",
+            "A workspace is private, so each user needs their own.",
+            "export COMPUTEAI_WORKSPACE=/a/folder/of/yours",
+        )
+    if stat.S_IMODE(status.st_mode) & 0o777 != 0o700:
+        # Keeps the setgid bit, by which some sites charge files to a group's quota.
+        folder.chmod(status.st_mode & stat.S_ISGID | 0o700)
+
+
+class Workspace:
+    def __init__(self, root: Path, durable: Path | None = None) -> None:
+        self.root = root
+        self.durable = durable or root
+        self.datasets = root / "datasets"
+        self.code = root / "code"
+        self.jobs = root / "jobs"
+        self.checkpoints = root / "checkpoints"
+        self.snapshots = root / "snapshots"
+        self.names = root / "names"  # a link for each name: making one is atomic, and it holds its target
+        self.unfinished = root / "unfinished"
+        self.cache = root / "cache"
+        self.toolkits = self.durable / "toolkits"
+
+    def prepare(self) -> None:
+        for folder in {self.root, self.durable}:
+            make_private(folder)
+        shared = (self.datasets, self.code, self.jobs, self.checkpoints)
+        for folder in (*shared, self.snapshots, self.names, self.unfinished, self.cache):
+            folder.mkdir(exist_ok=True)
+
+    def job(self, job_id: str) -> "JobFolder":
+        return JobFolder(self.jobs / job_id)
+
+    def named(self, name: str) -> "JobFolder | None":
+        if "/" in name or not name.isprintable():
+            return None
+        try:
+            return self.job((self.names / name).readlink().name)
+        except OSError:
+            return None
+
+    def all_jobs(self) -> list["JobFolder"]:
+        """Newest first: an id starts with its time."""
+        return [self.job(job_id) for job_id in sorted(names_in(self.jobs), reverse=True)]
+
+    def unfinished_jobs(self) -> list["JobFolder"]:
+        ids = {name.partition("@")[0] for name in names_in(self.unfinished)}
+        return [self.job(job_id) for job_id in sorted(ids, reverse=True)]
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.workspace = Workspace(path.parent.parent)
+        self.spec = path / "spec.json"
+        self.requests = path / "requests"
+        self.snapshots = path / "snapshots"
+        self.checkpoints = self.workspace.checkpoints / self.id
+
+    def request(self, number: int, suffix: str = "json") -> Path:
+        return self.requests / f"{number}.{suffix}"
+
+    def marker(self, request: int) -> Path:
+        """One per submission, so that clearing an ended one cannot hide a later `resume`."""
+        return self.workspace.unfinished / f"{self.id}@{request}"
+
+    def scheduler_log(self, slurm_id: str | None) -> Path:
+        return self.path / (f"slurm-{slurm_id}.log" if slurm_id else "local.log")
+
+    def task(self, index: int = 0) -> "TaskFolder":
+        return TaskFolder(self, index)
+
+
+class TaskFolder:
+    def __init__(self, job: JobFolder, index: int) -> None:
+        self.job = job
+        self.index = index
+        self.path = job.path / "tasks" / str(index)
+        self.cwd = self.path / "cwd"
+        self.unpacked = self.path / "unpacked.json"  # which snapshot is in cwd
+        self.output = self.path / "output"
+        self.checkpoints = job.checkpoints / str(index)
+        self.attempts = self.path / "attempts"
+        self.set_aside = self.path / "set-aside"
+        self.kept = self.path / "kept"
+
+    def attempt(self, number: int) -> "AttemptFolder":
+        return AttemptFolder(self.attempts / str(number))
+
+    def attempt_numbers(self) -> list[int]:
+        return sorted(int(name) for name in names_in(self.attempts) if name.isdecimal())
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.number = int(path.name)
+        self.events = path / "events.jsonl"
+        self.closed = path / "closed.json"  # the ending, where a later supervisor had to write it
+        self.pulse = path / "pulse.json"
+        self.setup = path / "setup.sh"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def exit(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.exit.json"
+
+    def parsed_metrics(self, rank: int) -> Path:
+        return self.path / f"parsed-{rank}.jsonl"
+
+    def logged_metrics(self, rank: int) -> Path:
+        return self.path / f"logged-{rank}.jsonl"
+
+    def usage(self, node: int) -> Path:
+        return self.path / f"usage-{node}.jsonl"

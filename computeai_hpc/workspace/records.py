@@ -1,0 +1,204 @@
+"""The records in a job's folder. docs/files.md describes them; new fields need defaults."""
+
+from enum import StrEnum
+
+import msgspec
+
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Plan
+
+FORMAT = 1
+
+
+class Cause(StrEnum):
+    """Why an attempt ended."""
+
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    REQUEUED = "requeued"
+    NODE_FAILURE = "node-failure"
+    TIME_LIMIT = "time-limit"
+    CRASHED = "crashed"
+    STALLED = "stalled"
+    OUT_OF_MEMORY = "out-of-memory"
+    GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
+    DISK_FULL = "disk-full"
+    NOT_STARTED = "not-started"
+    NOT_SUBMITTED = "not-submitted"
+    LOST = "lost"
+
+
+class Outcome(StrEnum):
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    AGAIN = "again"
+
+
+class Limit(StrEnum):
+    """What kept a job from going on."""
+
+    RECOVERY_OFF = "recovery-off"
+    RETRIES = "retries"
+    ATTEMPTS = "attempts"
+    TOTAL_TIME = "total-time"
+    NO_SLICES = "no-slices"
+    NO_PROGRESS = "no-progress"
+    NO_WAY_BACK = "no-way-back"
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Job(Record, frozen=True, kw_only=True):
+    """spec.json"""
+
+    format: int
+    name: str
+    time: float
+    folder: str
+    environ: dict[str, str] = {}  # the submitting shell's, less whatever looks like a secret
+
+
+class Process(msgspec.Struct, frozen=True):
+    host: str
+    pid: int
+
+
+class Submission(Record, frozen=True, kw_only=True):
+    """requests/N.json, for `run` and for each `resume`."""
+
+    time: float
+    spec: JobSpec  # as given, without the command
+    words: list[bytes]  # the command as given, which need not be text
+    plan: Plan
+    submitter: Process
+
+
+class Cancellation(Record, frozen=True, kw_only=True):
+    """requests/N.json"""
+
+    time: float
+
+
+class Receipt(Record, frozen=True, kw_only=True):
+    """requests/N.receipt.json: the scheduler took submission N."""
+
+    time: float
+    slurm_id: str | None = None
+    process: Process | None = None
+
+
+class Epitaph(Record, frozen=True, kw_only=True):
+    """requests/N.epitaph.json: how Slurm said submission N ended, kept because Slurm forgets."""
+
+    slurm_state: str
+    attempts: int  # it is void once there are more: an ended job can be requeued by hand
+
+
+class ResumePoint(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    path: str
+    epoch: int | None = None
+    step: int | None = None
+    modified: float = 0.0
+    shards: dict[int, str] = {}  # by rank
+
+
+class RankExit(Record, frozen=True, kw_only=True):
+    """rank-N.exit.json"""
+
+    rank: int
+    host: str
+    code: int  # negative for a signal
+    stopped: bool = False  # it had been told to stop
+    oom_killed: bool = False
+    disk_full: bool = False
+    started: bool = True
+    tail: str = ""
+
+
+class Started(Record, frozen=True, kw_only=True):
+    request: int
+    time: float
+    file_time: float  # by the file server's clock, to compare with the times of files
+    version: str
+    ranks: int
+    slurm_id: str | None = None
+    restarts: int = 0
+    nodes: str = ""
+    snapshot: str | None = None
+    log_start: int = 0  # where this attempt's part of the scheduler's log begins
+
+
+class Resuming(Record, frozen=True, kw_only=True):
+    point: ResumePoint | None = None
+    set_aside: list[str] = []
+    args_unfilled: bool = False  # --resume-args needs an epoch that this checkpoint does not name
+
+
+class Rendezvous(Record, frozen=True, kw_only=True):
+    met: bool
+
+
+class Saved(Record, frozen=True, kw_only=True):
+    """The first epochs saved, which tell how the script numbers them even after pruning."""
+
+    epochs: list[int]
+
+
+class Continued(Record, frozen=True, kw_only=True):
+    """The script was seen to go on from its checkpoint."""
+
+
+class StartedOver(Record, frozen=True, kw_only=True):
+    kept_in: str | None = None
+
+
+class Stopping(Record, frozen=True, kw_only=True):
+    """Written as soon as the cause is known, since Slurm may kill the supervisor before the ranks end."""
+
+    cause: Cause
+
+
+class Ended(Record, frozen=True, kw_only=True):
+    cause: Cause
+    outcome: Outcome
+    time: float
+    seconds: float
+    file_time: float | None = None
+    limit: Limit | None = None
+    failure: RankExit | None = None
+    detail: str = ""
+
+
+class Resubmitted(Record, frozen=True, kw_only=True):
+    slurm_id: str
+
+
+class Stranded(Record, frozen=True, kw_only=True):
+    """The job should go on, but the site let it neither requeue nor resubmit itself."""
+
+    detail: str
+
+
+class Pulse(Record, frozen=True, kw_only=True):
+    """pulse.json: how long the attempt is known to have run, should it end without a word."""
+
+    seconds: float
+
+
+class Usage(Record, frozen=True, kw_only=True):
+    """usage-NODE.jsonl"""
+
+    host: str
+    seconds: float
+    cpus: float
+    memory: int
+    gpu_percent: float | None = None
+    gpu_memory: int | None = None
+
+
+Request = Submission | Cancellation
+Event = Started | Resuming | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended | Resubmitted | Stranded
