@@ -1,7 +1,6 @@
 """A user at a shell, for tests of the command line."""
 
 import json
-import os
 import subprocess
 import sys
 import textwrap
@@ -15,7 +14,7 @@ SCRIPTS = CHECKOUT / "tests" / "scripts"
 def until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"not true after {timeout} s: line {condition.__code__.co_firstlineno}"
+        assert time.monotonic() < deadline, f"not true after {timeout} s: {condition}"
         time.sleep(0.1)
     return result
 
@@ -93,10 +92,6 @@ class User:
     def until_logged(self, text, attempt=1, rank=0, name="job"):
         log = self.folder("job", name) / f"tasks/0/attempts/{attempt}/rank-{rank}.log"
         until(lambda: log.exists() and text in log.read_text(errors="replace"))
-
-    def cancel_all(self):
-        for name in os.listdir(next(iter(self.home.glob(".local/share/computeai/*/names")), self.scratch)):
-            self("cancel", name, status=None)
 
 
 def causes(job):

@@ -71,7 +71,7 @@ def _to(stream: str) -> Callable[[int, bytes], None]:
 
 
 def _conclude(now: JobStatus, show: Callable[[str], None]) -> None:
-    show(f"{now.name}: {now.state}. {now.summary}" if now.state != "COMPLETED" else f"{now.name}: {now.state}")
+    show(f"{now.name}: {now.state}. {now.summary}")
     if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
         tell(indented(failure.tail))
     for warning in now.warnings:

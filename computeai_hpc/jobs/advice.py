@@ -113,9 +113,10 @@ def on_job(
             "It is no longer with the scheduler, and nothing recorded how it ended.",
             f"computeai logs {name}",
         )
+    if state is State.COMPLETED:
+        return f"It took {plural(len(history.attempts), 'attempt')}.", None
     summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
-    remedy = None if state is State.COMPLETED else _remedy(cause, limit, name, history.plan)
-    return summary + _limit(limit, history.plan), remedy
+    return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan)
 
 
 def warnings(history: History) -> list[str]:

@@ -100,6 +100,8 @@ class Lab:
         self.environ = {"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.root / "slurm.conf"), "LANG": "C.UTF-8"}
         self.checkout = self.root / "checkout"
         self.tool = self.root / "tool"
+        self.small_disk = self.root / "small"
+        self.python = f"{self.checkout}/.venv/bin/python"  # has torch
         self._accounting, self._extra = accounting, extra
 
     def __enter__(self):
@@ -118,6 +120,7 @@ class Lab:
         for host in _HOSTS:
             self.kill(self.processes(host))
             subprocess.run(["ip", "netns", "delete", self._namespace(host)], capture_output=True, env=self.environ)
+        subprocess.run(["umount", "--lazy", self.small_disk], capture_output=True, env=self.environ)
         shutil.rmtree(self.root, ignore_errors=True)
 
     def _namespace(self, host):
@@ -172,8 +175,11 @@ class Lab:
 
     def _write_files(self):
         root = self.root
-        for folder in ("log", "state", "checkout", "home", "dev", *(f"spool/{node}" for node in NODES)):
+        for folder in ("log", "state", "checkout", "home", "dev", "small", *(f"spool/{node}" for node in NODES)):
             (root / folder).mkdir(parents=True)
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", "size=12m", "small", self.small_disk], check=True, env=self.environ
+        )
         for number in range(4):
             os.mknod(root / f"dev/gpu{number}", 0o020666, os.makedev(240, number))
         nodes = "\n".join(

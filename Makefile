@@ -1,0 +1,53 @@
+# Debian's own Python where it is new enough: the users of the test cluster cannot run one under root's home.
+PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo /usr/bin/python3 || echo python3)
+BIN = .venv/bin
+CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps
+# Cluster tests mostly wait for Slurm, so more workers than cores pay.
+WORKERS ?= 4
+
+# Debian's packages, if they are missing and we are root. Their services are not needed, and are left off.
+define debian
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1 \
+		apt-get install -y -qq --no-install-recommends $(1); fi
+endef
+
+.PHONY: demo test test-heavy check bench docs cluster-packages
+
+demo: .venv/ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/demo.py
+
+test: .venv/ready cluster-packages
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
+
+test-heavy: .venv/ready .venv-heavy/ready cluster-packages
+	$(BIN)/pytest -n 2 -m heavy
+
+check: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/ready cluster-packages
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.faults
+
+docs: .venv/ready
+	$(BIN)/python -m tests.reference > docs/commands.md
+
+cluster-packages:
+	$(call debian,$(CLUSTER_PACKAGES))
+
+.venv/ready: pyproject.toml
+	$(call debian,python3-venv)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# A user's environment, which has the frameworks and not this package.
+.venv-heavy/ready: tests/heavy/requirements.txt | .venv/ready
+	$(PYTHON) -m venv .venv-heavy
+	.venv-heavy/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,97 @@
+"""Speed, as ratios to a baseline that is measured in turn with it. Needs root: `make bench`."""
+
+import json
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from tests.cluster.conftest import log_in
+from tests.cluster.lab import Lab
+from tests.runtime.task import Task
+
+# Run as the user on the login host, so that entering the cluster is not timed.
+TIMER = """
+import json, statistics, subprocess, sys, time
+rounds, commands = json.loads(sys.argv[1])
+times = [[] for _ in commands]
+for round in range(rounds + 1):
+    for command, taken in zip(commands, times):
+        start = time.perf_counter()
+        subprocess.run([word.replace("ROUND", str(round)) for word in command], check=True, capture_output=True)
+        taken.append(time.perf_counter() - start)
+print(json.dumps([statistics.median(taken[1:]) for taken in times]))
+"""
+SUBMITIT = """
+import submitit
+executor = submitit.AutoExecutor("../submitit", cluster="slurm")
+executor.update_parameters(gpus_per_node=1, timeout_min=10)
+executor.submit(submitit.helpers.CommandFunction(["python3", "train.py"]))
+"""
+MEMORY = "grep -h VmRSS /proc/$PPID/status /proc/$(pgrep -P $PPID -x cat)/status /proc/$(pgrep -f 'start.py [s]upervise' -n)/status"
+
+
+def medians(user, rounds, *commands, inside=()):
+    return json.loads(user.shell(*inside, "python3", "-c", TIMER, json.dumps([rounds, commands])).stdout)
+
+
+def row(what, ours, baseline, measured, target):
+    print(f"| {what} | {ours * 1000:.0f} ms | {baseline * 1000:.0f} ms | {measured} | {target} |", flush=True)
+
+
+def submit(user):
+    for number in range(20):
+        user.write(f"package/module_{number}.py", "x = 1\n" * 300)
+    user.shell("sh", "-c", "git init && git add . && git -c user.name=t -c user.email=t@example.org commit -m x")
+    user.lab.admin("scontrol", "update", "PartitionName=gpu", "State=DOWN")  # so that no job competes for the cores
+    python = f"{user.lab.tool}/bin/python"
+    ours, theirs = medians(user, 40, ["computeai", "run", "--gpus", "1", "train.py"], [python, "-c", SUBMITIT])
+    row("One submit, beside submitit's", ours, theirs, f"{ours / theirs:.2f} times", "1.1")
+    ours, bare = medians(user, 40, ["computeai", "--help"], [python, "-c", "pass"])
+    row("`--help`, beside a bare Python start", ours, bare, f"{ours / bare:.1f} times", "6")
+    user.lab.reset()
+    user.lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
+
+
+def overhead(user):
+    """The job's real sbatch file, run by hand in an allocation, so that the scheduler's delays are left out."""
+    for nodes, each in ((1, 1), (2, 1), (2, 4)):
+        shape, rounds = [f"--nodes={nodes}", f"--ntasks-per-node={each}"], 9
+        for number in range(rounds + 1):
+            job = user.run(*shape, "--sbatch=--hold", "true", name=f"{nodes}x{each}-{number}")
+            user.write(f"../{number}.sbatch", job["script"])
+        ours, bare = medians(user, rounds, ["bash", "../ROUND.sbatch"], ["srun", "true"], inside=["salloc", *shape])
+        what = f"A job of {nodes * each} rank(s) on {nodes} node(s), beside bare `srun`"
+        row(what, ours, bare, f"{ours - bare:.2f} s more", "0.5 s")
+    user.run("--wait", "sh", "-c", MEMORY)
+    launcher, witness, supervisor = (int(line.split()[1]) / 1024 for line in user.log().splitlines())
+    print(f"| Resident memory for each rank | | | {launcher + witness:.0f} MB (and {supervisor:.0f} MB once) | 30 MB |")
+
+
+def resume_point():
+    with tempfile.TemporaryDirectory() as folder:
+        task = Task(Path(folder))
+        task.put(*(task.checkpoints / f"epoch_{number}.pt" for number in range(10_000)))
+
+        def ours():
+            assert task.choice().point.epoch == 9999
+
+        def listing():
+            return [entry.stat() for entry in os.scandir(task.checkpoints)]
+
+        times = {ours: [], listing: []}
+        for function in [ours, listing] * 15:
+            start = time.perf_counter()
+            function()
+            times[function].append(time.perf_counter() - start)
+    found, bare = map(statistics.median, times.values())
+    row("The resume point among 10,000, beside a listing with `stat`", found, bare, f"{found / bare:.1f} times", "3")
+
+
+if __name__ == "__main__":
+    print("| What | computeai | Baseline | Measured | Target, at most |\n|---|---|---|---|---|")
+    with Lab() as lab:
+        submit(log_in(lab))
+        overhead(log_in(lab))
+    resume_point()

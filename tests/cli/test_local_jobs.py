@@ -1,0 +1,185 @@
+"""Without Slurm."""
+
+import csv
+import io
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from computeai_hpc.client import Client
+from computeai_hpc.runtime.variables import INJECTED
+from computeai_hpc.spec.job import JobSpec
+from tests.support import causes, resumed_at, until
+
+
+def test_the_same_commands_work_and_say_so(user):
+    started = user("run", "--ntasks-per-node", 2, "train.py", "--at", 2)
+    assert "local processes, without Slurm" in started.stdout
+    (job,) = user.json("jobs")
+    name = job["name"]
+    assert name.startswith("train-") and job["slurm_ids"] == []
+    user.until_logged("waiting", rank=1, name=name)
+    user("requeue", name)
+    job = user.wait(name)
+    assert (causes(job), resumed_at(job)) == (["requeued", "completed"], [None, 1])
+    assert "without Slurm" in user("status", name).stdout
+    assert [piece["attempt"] for piece in user.json("logs", name)] == [1, 2]
+
+
+def test_sigterm_passes_through_a_shell_once_and_its_save_is_awaited(user):
+    user.write("job.sh", "python train.py --at 1 --on-term save --save-takes 1\necho never")
+    user.run("job.sh")
+    user.until_logged("waiting")
+    user("cancel", "job")
+    until(lambda: (user.folder("job") / "tasks/0/attempts/1/rank-0.exit.json").exists())
+    assert user.log().endswith("waiting\nsaved 1 on SIGTERM\n")
+
+
+def pids(user):
+    script = "import os, time; print(os.getpid(), os.getppid(), 'waiting'); time.sleep(999)"
+    user.run("python", "-c", script)
+    user.until_logged("waiting")
+    return map(int, user.log().split()[:2])
+
+
+def test_sigterm_to_the_launcher_alone_is_passed_on(user):
+    """As at sites that track processes by cgroup."""
+    _, launcher = pids(user)
+    os.kill(launcher, signal.SIGTERM)
+    assert user.wait(state="CANCELLED")["attempts"][0]["seconds"] < 20
+    assert json.loads((user.folder("job") / "tasks/0/attempts/1/rank-0.exit.json").read_text())["code"] == -15
+
+
+@pytest.mark.parametrize(("victim", "state"), [("launcher", "FAILED"), ("supervisor", "UNKNOWN")])
+def test_no_rank_outlives_those_who_watch_it(user, victim, state):
+    script, launcher = pids(user)
+    supervisor = json.loads((user.folder("job") / "requests/1.receipt.json").read_text())["process"]["pid"]
+    os.kill(launcher if victim == "launcher" else supervisor, signal.SIGKILL)
+    user.wait(state=state)
+    until(lambda: not Path(f"/proc/{script}/exe").exists())
+
+
+def test_a_repeated_submit_finds_the_same_job(user):
+    client = Client(user.environ)
+    first, second = (client.jobs.submit(JobSpec(command=["true"]), str(user.project), "id-1") for _ in range(2))
+    assert first.name == second.name and len(user.wait(first.name)["attempts"]) == len(user.json("jobs")) == 1
+
+
+def test_rm_asks_and_never_follows_a_link(user):
+    user.write("data/x.bin", b"x" * 11 * 2**20)
+    user.run(
+        "--wait",
+        "sh",
+        "-c",
+        'ln -s "$HOME" home; rmdir $CHECKPOINT_DIR; ln -s "$HOME" $CHECKPOINT_DIR; mkdir -m 500 ro',
+    )
+    folder = user.folder("job")
+    assert str(folder) in user("rm", "job", typed="n\n", status=1).stderr
+    assert "--yes" in user("rm", "job", status=2).stderr and folder.exists()
+    user("rm", "job", typed="y\n")
+    assert not folder.exists() and (user.project / "data/x.bin").exists()
+    assert resumed_at(user.run("--wait", "train.py")) == [None]
+
+
+def test_a_running_job_is_neither_removed_nor_resumed(user):
+    pids(user)
+    assert "computeai cancel job" in user("rm", "--yes", "job", status=2).stderr
+    assert "still RUNNING" in user("resume", "job", status=2).stderr
+    assert "still RUNNING" in user("wait", "job", "--timeout", "1s", status=1).stderr
+
+
+def test_a_purged_job_is_listed_and_can_be_removed(user):
+    user.configure("purge_days = 30")
+    user.run("--wait", "true")
+    assert "after 30 days" in user("status", "job").stdout
+    shutil.rmtree(user.folder("job") / "requests")
+    assert [(job["name"], job["state"]) for job in user.json("jobs")] == [("job", "UNKNOWN")]
+    user("rm", "job", "--yes")
+    assert user.json("jobs") == []
+
+
+def test_wandb_keeps_one_run(user):
+    user.configure("offline = true")
+    script = "echo $WANDB_RUN_ID $WANDB_RESUME $WANDB_MODE; false"
+    user.run("--retries", 1, "--wait", "sh", "-c", script, status=1)
+    first, second = user.log().splitlines()
+    assert first == second == f"{user.status()['id']}-0 allow offline"
+    assert user("run", "-f", "sh", "-c", script, env={"WANDB_RUN_ID": "mine"}, status=1).stdout.startswith("mine ")
+
+
+def test_secrets_are_not_stored(user):
+    user.run("--wait", "true", env={"HF_TOKEN": "hunter2", "DB": "pg://me:hunter2@db", "PLAIN": "kept"})
+    stored = b"".join(path.read_bytes() for path in user.folder("job").rglob("*") if path.is_file())
+    assert b"hunter2" not in stored and b"kept" in stored
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [
+        ("--keep-last 2", [4, 5]),
+        ("--keep-best acc", [5]),
+        ("--keep-best loss:max --keep-last 2", [0, 4, 5]),
+        ("", range(6)),
+    ],
+)
+def test_pruning(user, options, left):
+    user.run("--wait", *options.split(), "train.py", "--epochs", 6, "--seconds", 0.1)
+    found = user.json("checkpoints", "job")
+    assert [(one["epoch"], one["loss"], one["accuracy"]) for one in found] == [
+        (epoch, round(1 / (epoch + 1), 4), epoch / 10) for epoch in left
+    ]
+
+
+def test_resume_args_are_added_only_when_there_is_a_checkpoint(user):
+    user.write("job.sh", 'echo "$@"; python train.py --file "epoch={epoch}-step=9.ckpt" >/dev/null; false')
+    user.run("--retries", 1, "--resume-args", "ckpt={checkpoint} -e {epoch} '-n {next_epoch}'", "job.sh", "x")
+    user.wait(state="FAILED")
+    fresh, resumed = user.log().splitlines()
+    _, override, *rest = resumed.split()
+    assert fresh == "x" and rest == ["-e", "3", "-n", "4"] and override.count("=") == 1
+    assert Path(override.removeprefix("ckpt=")).resolve().name == "epoch=3-step=9.ckpt"
+
+
+def test_each_rank_resumes_from_its_own_shard(user):
+    script = ["train.py", "--file", "epoch{epoch}_rank{rank}.pt"]
+    user.run("--wait", "--ntasks", 2, *script)
+    user.write("train.py", "import os; print(os.environ['COMPUTEAI_RESUME_CHECKPOINT'])")
+    user("resume", "job", "--fresh-code", "--wait")
+    assert user.log("--attempt", 2, "--rank", 1).endswith("/epoch3_rank1.pt\n")
+
+
+HELPED = """
+import time, computeai
+print("from", computeai.resume_epoch(), computeai.resume_checkpoint() and computeai.resume_checkpoint().name)
+epoch = (computeai.resume_epoch() or 0) + 1
+computeai.stop_requested()
+computeai.log(epoch=epoch, loss=1 / epoch, **{"=cmd()": float("nan") if epoch == 1 else 2})
+print("waiting")
+while epoch == 1 and not computeai.stop_requested() and "COMPUTEAI_ATTEMPT" in __import__("os").environ:
+    time.sleep(0.05)
+with computeai.checkpoint(f"epoch_{epoch}.json") as path:
+    path.write_text("{}")
+"""
+
+
+def test_the_helper_module(user):
+    user.write("helped.py", HELPED)
+    user.run("--python", "/usr/bin/python3", "helped.py")
+    user.until_logged("waiting")
+    user("requeue", "job")
+    user.wait()
+    assert user.log() == "from None None\nwaiting\nfrom 1 epoch_1.json\nwaiting\n"
+    rows = list(csv.reader(io.StringIO(user("metrics", "job", "--csv").stdout)))
+    assert rows == [["job", "epoch", "loss", "'=cmd()"], ["job", "1", "1.0", ""], ["job", "2", "0.5", "2.0"]]
+    assert "loss by epoch" in user("metrics", "job", "--plot").stdout
+
+
+def test_the_helper_module_is_harmless_outside_a_job(user):
+    user.write("helped.py", HELPED)
+    shutil.copy(INJECTED / "computeai.py", user.project)
+    assert user.shell("python", "-B", "helped.py").stdout == "from None None\nwaiting\n"
+    assert sorted(os.listdir(user.project)) == ["computeai.py", "epoch_1.json", "helped.py", "train.py"]

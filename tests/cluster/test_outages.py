@@ -1,0 +1,107 @@
+"""When Slurm forgets, or does not answer, and when the client dies."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import until
+
+FORGETFUL = "MinJobAge=2"
+IMPATIENT = "MessageTimeout=2"
+
+
+def forgotten(user):
+    until(lambda: user.lab.admin("squeue", "-h", "--states=all") == "")
+
+
+@pytest.mark.parametrize("accounting", ["up", "down", "absent"])
+def test_jobs_that_are_gone_from_squeue(own_cluster, accounting):
+    alice = own_cluster(accounting=accounting != "absent", extra=FORGETFUL)
+    alice.run("train.py", name="good")
+    alice.run("train.py", "--at", 0, "--do", "crash", name="bad")
+    stopped = alice.run("train.py", "--at", 0, name="stopped")["slurm_ids"]
+    unstarted = alice.run("--sbatch", "--hold", "train.py", name="unstarted")["slurm_ids"]
+    until(lambda: any("waiting" in log.read_text() for log in alice.scratch.rglob("rank-0.log")))
+    alice.shell("scancel", *stopped, *unstarted)
+    forgotten(alice)
+    if accounting == "down":
+        alice.lab.stop_daemon("slurmdbd")
+    expected = {"good": "COMPLETED", "bad": "FAILED", "stopped": "CANCELLED"}
+    expected["unstarted"] = "CANCELLED" if accounting == "up" else "UNKNOWN"
+    for name, state in expected.items():
+        alice.wait(name, state)
+    assert {job["name"]: job["state"] for job in alice.json("jobs")} == expected
+
+
+def test_with_the_controller_down(own_cluster):
+    alice = own_cluster(accounting=False, extra=IMPATIENT)
+    alice.write("gate.sh", "echo waiting; until [ -e go ]; do sleep 0.1; done")
+    for name in ("job", "doomed"):
+        alice.run("gate.sh", name=name)
+        alice.until_logged("waiting", name=name)
+    work = alice.folder("work")
+    alice.lab.stop_daemon("slurmctld")
+    assert "cannot be reached" in alice("run", "--name", "new", "train.py", status=3).stderr
+    listed = alice("jobs", status=3)
+    assert "RUNNING" in listed.stdout and "new" not in listed.stdout and "query to Slurm failed" in listed.stderr
+    assert "cancellation is recorded" in alice("cancel", "doomed", status=3).stderr
+    (work / "go").touch()
+    alice.wait()
+    until(lambda: list(alice.folder("job", "doomed").glob("tasks/0/attempts/1/rank-0.exit.json")))
+    alice.lab.start_controller()
+    alice.run("train.py", name="new")
+    alice.wait("new")
+
+
+def test_when_sbatch_times_out_the_job_runs_once_at_most(own_cluster):
+    alice = own_cluster(accounting=False, extra=IMPATIENT)
+    alice("doctor", "--test")
+    controller = alice.lab.pid_of("slurmctld")
+    os.kill(controller, signal.SIGSTOP)
+    assert "may yet appear" in alice("run", "--name", "job", "train.py", status=3).stderr
+    os.kill(controller, signal.SIGCONT)
+    # The request waited in the socket, so Slurm has it now.
+    until(lambda: alice.lab.admin("squeue", "-h", "--states=all", "--name=job"))
+    assert "in use" in alice("run", "--name", "job", "train.py", status=2).stderr
+    job = alice.wait()
+    assert len(job["slurm_ids"]) == len(job["attempts"]) == 1
+
+
+@pytest.mark.parametrize("sbatch_survives", [True, False])
+def test_a_client_killed_in_mid_submit(alice, lab, sbatch_survives):
+    """The controller is paused so that the client can be caught while its sbatch waits."""
+    alice("doctor", "--test")
+    name = f"killed-{sbatch_survives}"
+    paused = lab.pid_of("slurmctld" if sbatch_survives else "munged")
+    os.kill(paused, signal.SIGSTOP)
+    try:
+        client = alice.start("computeai", "run", "--name", name, "train.py", stdout=subprocess.DEVNULL)
+        children = ["pgrep", "--parent", str(client.pid), "--exact", "sbatch"]
+        sbatch = int(until(lambda: subprocess.run(children, capture_output=True).stdout))
+        lab.kill([client.pid] if sbatch_survives else [client.pid, sbatch])
+        client.communicate()
+    finally:
+        os.kill(paused, signal.SIGCONT)
+    until(lambda: not Path(f"/proc/{sbatch}/exe").exists())
+    if not sbatch_survives:
+        assert alice.wait(name, "FAILED")["cause"] == "not-submitted"
+    alice("run", "--name", name, "train.py", status=2 if sbatch_survives else 0)
+    assert len(alice.wait(name)["attempts"]) == len(alice.json("jobs")) == 1
+    assert len(lab.admin("squeue", "-h", "--states=all", f"--name={name}").splitlines()) == 1
+
+
+def test_many_commands_cost_one_query(alice, lab):
+    def queries():
+        lines = lab.admin("sdiag").splitlines()
+        return sum(int(line.split("count:")[1].split()[0]) for line in lines if "REQUEST_JOB_USER_INFO" in line)
+
+    alice.write(alice.home / ".config/computeai/config.toml")
+    for name in "abc":
+        alice.run("--sbatch", "--hold", "train.py", name=name)
+    before = queries()
+    for command in ("jobs", "status a", "status b", "logs c", "jobs"):
+        alice(*command.split())
+    assert queries() == before + 1

@@ -1,0 +1,101 @@
+import msgspec
+import pytest
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs import batch_file
+from computeai_hpc.jobs.resources import Resources
+from computeai_hpc.schedulers.slurm import discovery
+from computeai_hpc.schedulers.slurm.directives import directive, passed_through
+from computeai_hpc.schedulers.slurm.discovery import Cluster, NodeKind, Partition
+from computeai_hpc.sites.settings import Settings, bundled_profiles
+from computeai_hpc.spec.job import JobSpec
+
+CLUSTER = Cluster(
+    name="c",
+    partitions=[Partition(name="cpu", default=True), Partition(name="gpu", max_seconds=7200)],
+    nodes=[
+        NodeKind(count=9, cpus=128, memory_mb=256_000, partitions=("cpu",)),
+        NodeKind(count=4, cpus=64, memory_mb=512 * 1024, gpus=(("a100", 4),), partitions=("gpu",)),
+    ],
+)
+
+
+def flags(site="generic", cluster=CLUSTER, **options):
+    settings = Settings({"COMPUTEAI_SITE": site, "HOME": "/nowhere"})
+    asked = Resources(JobSpec(**options), "torch", settings.profile, settings.policy, cluster).allocation
+    return " ".join(directive(*pair) for pair in batch_file.resource_flags(asked, settings.profile).items())
+
+
+def with_gpu_partition(**changes):
+    return msgspec.structs.replace(CLUSTER, partitions=[Partition(name="gpu", default=True, **changes)])
+
+
+def test_defaults_are_the_gpus_share_in_the_only_partition_that_has_any():
+    assert flags(gpus="A100:2") == (
+        "--partition=gpu --nodes=1 --ntasks-per-node=2 --gres=gpu:a100:2 --cpus-per-task=16 --mem=256G --time=02:00:00"
+    )
+    assert flags() == "--nodes=1 --ntasks-per-node=1 --time=04:00:00"
+
+
+def test_the_sites_own_defaults_and_limits_win():
+    left_alone = flags(cluster=with_gpu_partition(sets_cpus=True, sets_memory=True), gpus="1")
+    assert "--mem" not in left_alone and "--cpus" not in left_alone
+    assert "--mem=32G" in flags(cluster=with_gpu_partition(max_memory_per_cpu=2048), gpus="1")
+
+
+def test_what_a_qos_or_a_submit_filter_may_allow_is_left_to_slurm():
+    assert "--time=1-00:00:00" in flags(gpus="1", time="1d", qos="long")
+    assert "--partition" not in flags(cluster=msgspec.structs.replace(CLUSTER, submit_filter=True), gpus="1")
+
+
+@pytest.mark.parametrize(
+    ("site", "wanted", "unwanted"),
+    [
+        ("nersc", ["--constraint=gpu", "--gpus-per-node=a100:4"], ["--gres"]),
+        ("frontier", ["--ntasks-per-node=4"], ["--gres", "--gpus"]),
+        ("tacc", ["--ntasks-per-node=4"], ["--gres", "--gpus", "--mem"]),
+        ("jean-zay", ["--account=p@a100", "--constraint=a100", "--gres=gpu:4"], ["--mem"]),
+        ("lumi", ["--gpus-per-node=a100:4"], ["--gres"]),
+        ("sherlock", ["--gpus=a100:8"], ["--gres"]),
+    ],
+)
+def test_sites_ask_in_their_own_way(site, wanted, unwanted):
+    asked = flags(site, nodes=2, gpus_per_node="a100:4", account="p", partition="gpu")
+    assert set(wanted) <= set(asked.split()) and not any(flag in asked for flag in unwanted)
+
+
+@pytest.mark.parametrize("site", sorted(set(bundled_profiles()) - {"generic", "local"}))
+def test_real_sites_are_marked_untried(site):
+    assert Settings({"COMPUTEAI_SITE": site, "HOME": "/nowhere"}).profile.untried
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"site": "lumi"}, "needs an account"),
+        ({"site": "jean-zay", "account": "p", "mem": "1G"}, "refuses --mem"),
+        ({"gpus": "1", "partition": "cpu"}, "Try: --partition gpu"),
+        ({"gpus": "1", "nodes": 2}, "cannot be spread"),
+        ({"gpus": "8", "gpus_per_node": "3"}, "do not agree"),
+        ({"gpus": "4", "cpus_per_task": 32}, "Try: --cpus-per-task 16"),
+        ({"mem": "1G", "mem_per_cpu": "1G"}, "cannot be used together"),
+        ({"account": "a\n#SBATCH --uid=0"}, "line break"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(InputError, match=message):
+        flags(**options)
+
+
+def test_passed_flags():
+    typed = ["--exclusive", "--mail-type END", "-x n1", "--comment='a b'"]
+    lines = [directive(*passed_through(text)) for text in typed]
+    assert lines == ["--exclusive", "--mail-type=END", "--exclude=n1", '--comment="a b"']
+    for text in ("--out=x", "--wrap=id", "-N 2", "exclusive", "--exclusive --hold"):
+        with pytest.raises(InputError):
+            passed_through(text)
+
+
+def test_gres_as_real_nodes_list_it():
+    node = "NodeName=g CPUTot=64 Gres=gpu:a100:3(S:0-1),gpu:1g.5gb:7(S:0),shard:8 RealMemory=9 Reason=Gres=gpu:9"
+    assert discovery.parse("", "", node).nodes[0].gpus == (("a100", 3), ("1g.5gb", 7))

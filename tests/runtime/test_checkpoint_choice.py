@@ -1,0 +1,103 @@
+import os
+
+import pytest
+
+from tests.runtime.task import Task
+
+
+@pytest.mark.parametrize(
+    ("pattern", "epoch", "step"),
+    [
+        ("epoch_{}.pt", 10, None),
+        ("model-epoch{:02}.pth", 10, None),
+        ("checkpoint_{}.pth", 10, None),
+        ("save_at_{}.keras", 10, None),
+        ("weights.{:02}-0.41.keras", 10, None),
+        ("resnet50_seed3_lr0.1_ep{}.pt", 10, None),
+        ("lightning_logs/version_0/checkpoints/epoch={}-step=400.ckpt", 10, 400),
+        ("hpc_ckpt_{}.ckpt", None, None),
+        ("checkpoint-{}.pth.tar", 10, None),
+        ("work_dirs/20260101_101112/iter_{}.pth", None, 10),
+        ("checkpoint{}.pt", 10, None),
+        ("checkpoint_3_{}.pt", None, 10),
+        ("unet_{}.pth", 10, None),
+        ("run{0}/model_epoch_{0}.npz", 10, None),
+    ],
+)
+def test_by_number_and_not_by_spelling_or_time(task, pattern, epoch, step):
+    task.put(*(pattern.format(number) for number in (10, 9, 2)))
+    assert task.resumes_from() == (pattern.format(10), epoch, step)
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        ("epoch_3.pt last.ckpt", ("last.ckpt", 3, None)),
+        ("last.ckpt epoch_3.pt", ("epoch_3.pt", 3, None)),
+        ("last.ckpt last-v1.ckpt", ("last-v1.ckpt", None, None)),
+        ("checkpoint.pth.tar model_best.pth.tar", ("checkpoint.pth.tar", None, None)),
+        ("epoch_3.pt best_epoch_9.pt model.pt", ("epoch_3.pt", 3, None)),
+        ("snapshot.pt", ("snapshot.pt", None, None)),
+        ("best.pt", ("best.pt", None, None)),
+        ("epoch_3.pt tmp.pth.tar epoch_4.pt.tmp .epoch_5.pt tmp-checkpoint-9/model.pt", ("epoch_3.pt", 3, None)),
+        ("epoch_1.pt epoch_2/sample.png preds_epoch_7.npz", ("epoch_1.pt", 1, None)),
+        ("resnet50.pth features.pt batch_3.pt data/train_1.pt", None),
+        ("checkpoint-500/trainer_state.json checkpoint-1000/model.pt", ("checkpoint-500", None, 500)),
+        ("model_epoch1.pt optim_epoch1.pt model_epoch2.pt", ("model_epoch1.pt", 1, None)),
+        ("epoch_1/model.pt epoch_1/optimizer.pt epoch_2/model.pt", ("epoch_1", 1, None)),
+        ("epoch1-1-of-2.pt epoch1-2-of-2.pt epoch2-1-of-2.pt", ("epoch1-1-of-2.pt", 1, None)),
+    ],
+)
+def test_choice(task, names, chosen):
+    task.put(*names.split())
+    assert task.resumes_from() == chosen
+
+
+def test_torn_ones_are_passed_over(task):
+    task.put("G_epoch1.pt", "D_epoch1.pt", "G_epoch2.pt")
+    task.put("D_epoch2.pt", "last.pt", torn=True)
+    assert task.resumes_from() == ("D_epoch1.pt", 1, None)
+    assert sum(len(checkpoint.paths) for checkpoint in task.choice().torn) == 3
+
+
+def test_deepspeed_folders_count_once_latest_names_them(task):
+    task.put("global_step5/mp_rank_00_model_states.pt", "global_step10/mp_rank_00_model_states.pt")
+    for step in (5, 10):
+        (task.cwd / "latest").write_text(f"global_step{step}")
+        assert task.resumes_from() == (f"global_step{step}", None, step)
+
+
+@pytest.mark.parametrize("pattern", ["ckpt_epoch{}_rank{}.pt", "epoch_{}/rank_{}.pt"])
+def test_sharded_ones_need_every_rank(tmp_path, pattern):
+    task = Task(tmp_path, "--ntasks", 3)
+    task.put(pattern.format(1, 0), pattern.format(1, 1))
+    assert task.resumes_from() is None
+    task.put(pattern.format(1, 2), pattern.format(2, 0), pattern.format(2, 2))
+    assert task.resumes_from()[1] == 1
+    task.put(pattern.format(2, 1))
+    assert task.resumes_from()[1] == 2
+    if "/" not in pattern:
+        assert task.choice().point.shards[2] == str(task.cwd / pattern.format(2, 2))
+
+
+def test_a_file_that_predates_the_job_never_counts(task):
+    task.put("epoch_1.pt", "epoch_50.pt")
+    os.utime(task.cwd / "epoch_50.pt", (0, 0))
+    assert task.resumes_from() == ("epoch_1.pt", 1, None)
+
+
+def test_another_folder_and_another_pattern(tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    task = Task(tmp_path, "--checkpoint-dir", elsewhere, "--checkpoint-pattern", "v2-*.{epoch}.dat")
+    task.put(*(elsewhere / name for name in ("v2-a7.10.dat", "v2-b.9.dat", "epoch_99.pt")))
+    point = task.choice().point
+    assert (point.path, point.epoch) == (str(elsewhere / "v2-a7.10.dat"), 10)
+
+
+def test_formats_that_cannot_be_checked(task):
+    for epoch, text in enumerate(["1234567", "1234567", "12"]):
+        (task.checkpoints / f"state-epoch{epoch}.txt").write_text(text)
+    assert task.choice().point.epoch == 1
+    task.put("epoch_1.pt")
+    (task.cwd / "epoch_2.pt").write_text("garbage")
+    assert task.resumes_from() == ("epoch_1.pt", 1, None)
