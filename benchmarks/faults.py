@@ -70,8 +70,7 @@ def outcome(lab, fault, tool, node):
     if action == "preempt":
         lab.preempt(node)
     elif action == "down":
-        lab.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=benchmark")
-        lab.admin("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        lab.fail_node(node)
     elif action.startswith("sc"):
         user.shell(*action.split(), slurm_id)
     patience = PATIENCE + 100 * (action == "time")

@@ -29,7 +29,9 @@ executor = submitit.AutoExecutor("../submitit", cluster="slurm")
 executor.update_parameters(gpus_per_node=1, timeout_min=10)
 executor.submit(submitit.helpers.CommandFunction(["python3", "train.py"]))
 """
-MEMORY = "grep -h VmRSS /proc/$PPID/status /proc/$(pgrep -P $PPID -x cat)/status /proc/$(pgrep -f 'start.py [s]upervise' -n)/status"
+MEMORY = """
+for pid in $PPID $(pgrep -P $PPID -x cat) $(pgrep -n -f 'start.py [s]upervise'); do grep VmRSS /proc/$pid/status; done
+"""
 
 
 def medians(user, rounds, *commands, inside=()):

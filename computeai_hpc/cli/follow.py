@@ -35,11 +35,8 @@ def _updates(client: Client, job: str, deadline: float = float("inf")) -> Iterat
             tell(f"warning: Slurm cannot be reached; still waiting.\n{indented(now.query_error, 2)}")
         error = now.query_error
         yield now
-        if now.is_over:
+        if now.is_over or time.monotonic() >= deadline:
             return
-        if time.monotonic() >= deadline:
-            kind = UnreachableError if error else ComputeAIError
-            raise kind(f"{now.name} is still {now.state}", "The timeout has passed, and the job goes on.")
         time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
 
 
@@ -135,7 +132,11 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     client, ended = connect(), []
     for found in [client.jobs.status(job) for job in jobs]:
         ended.append(wait_for(client, found.id, found.name, deadline))
-        _conclude(ended[-1], tell if as_json else say)
+        if ended[-1].is_over:
+            _conclude(ended[-1], tell if as_json else say)
     if as_json:
         say_json(ended if len(jobs) > 1 else ended[0])
+    if late := next((job for job in ended if not job.is_over), None):
+        kind = UnreachableError if late.query_error else ComputeAIError
+        raise kind(f"{late.name} is still {late.state}", "The timeout has passed, and the job goes on.")
     sys.exit(any(job.state != "COMPLETED" for job in ended))

@@ -1,5 +1,7 @@
 """The `computeai` command. A command's module is imported only when it is used."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -69,6 +71,9 @@ def computeai() -> None:
 
 
 def main() -> None:
+    # Collecting among objects that imports have just made, and again at exit, is a tenth of a submit's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         computeai(prog_name="computeai")
     except ComputeAIError as error:

@@ -151,7 +151,8 @@ class Resources:
         elif stock and any(self._type in kind.features for kind in kinds):
             fix = f"--constraint {self._type} {self._gpu_flag} {count}"
         elif stock:
-            name = nearest(self._type or "", [name for name, _ in stock]) or next(iter(stock))[0]
+            typed = (self._type or "").lower()
+            name = max((name for name, _ in stock), key=lambda name: sum(c in typed for c in name.lower()))
             most = max(each for other, each in stock if other == name)
             fix = f"{self._gpu_flag} {Gpus(min(count, most) if self._per_node else count, name or None)}"
         else:

@@ -234,8 +234,8 @@ class Lab:
         self.start_daemon("slurmctld")
         until(lambda: "UP" in self.admin("scontrol", "ping", check=False))
 
-    def start_node(self, node):
-        self.start_daemon("slurmd", "-N", node, host=f"node{node[1]}")
+    def start_node(self, node, *flags):
+        self.start_daemon("slurmd", "-N", node, *flags, host=f"node{node[1]}")
 
     def wait_until_idle(self):
         until(lambda: self.admin("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == f"{len(NODES)} idle")
@@ -262,6 +262,11 @@ class Lab:
         count = len(self.admin("scontrol", "show", "hostnames", nodes).split())
         flags = ["--partition=urgent", f"--nodelist={nodes}", f"--nodes={count}", "--gres=gpu:4", "--exclusive"]
         return self.admin("sbatch", "--parsable", "--chdir=/", "--output=/dev/null", *flags, "--wrap=true")
+
+    def fail_node(self, node):
+        """It comes back at once, often by itself."""
+        self.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+        self.admin("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
 
     def job(self, slurm_id):
         fields = self.admin("scontrol", "--oneliner", "show", "job", slurm_id, check=False).split()

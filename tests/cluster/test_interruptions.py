@@ -85,8 +85,7 @@ def test_a_requeued_job_goes_on(alice, how):
 @pytest.mark.parametrize("node", ["n1", "n2"])
 def test_a_node_set_down(alice, lab, node):
     running(alice)
-    lab.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
-    lab.admin("scontrol", "update", f"NodeName={node}", "State=RESUME")
+    lab.fail_node(node)
     job = alice.wait()
     assert (causes(job), resumed_at(job)) == (["node-failure", "completed"], [None, 1])
 
@@ -98,7 +97,7 @@ def test_a_node_that_dies_without_a_word(own_cluster, node):
     running(alice)
     for number in (signal.SIGSTOP, signal.SIGKILL):
         lab.kill(lab.processes(host), number)
-    lab.start_node(node)
+    lab.start_node(node, "-b")  # as after a reboot
     job = alice.wait()
     assert (causes(job), resumed_at(job)) == (["node-failure", "completed"], [None, 1])
 

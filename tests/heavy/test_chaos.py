@@ -42,8 +42,7 @@ class Victim:
 
     def node_down(self, job):
         node = self.random.choice(self.nodes)
-        self.lab.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=chaos")
-        self.lab.admin("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        self.lab.fail_node(node)
 
     def kill_rank(self, job):
         os.kill(self.process("ddp.py"), signal.SIGKILL)
