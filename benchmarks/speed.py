@@ -29,6 +29,7 @@ executor = submitit.AutoExecutor("../submitit", cluster="slurm")
 executor.update_parameters(gpus_per_node=1, timeout_min=10)
 executor.submit(submitit.helpers.CommandFunction(["python3", "train.py"]))
 """
+MAP_ARRAY = "import computeai_hpc, submitit; {}('../submitit').map_array(abs, range(1000))"
 MEMORY = """
 for pid in $PPID $(pgrep -P $PPID -x cat) $(pgrep -n -f 'start.py [s]upervise'); do grep VmRSS /proc/$pid/status; done
 """
@@ -54,6 +55,25 @@ def submit(user):
     row("`--help`, beside a bare Python start", ours, bare, f"{ours / bare:.1f} times", "6")
     user.lab.reset()
     user.lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
+
+
+def sweeps(user):
+    lab, python = user.lab, f"{user.lab.tool}/bin/python"
+    lab.admin("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    sweep = ["computeai", "run", "--name", "n1000-ROUND", "--sweep", "seed=1..1000", "train.py"]
+    arrays = [[python, "-c", MAP_ARRAY.format(made)] for made in ("computeai_hpc.Executor", "submitit.AutoExecutor")]
+    ours, executor, theirs = medians(user, 15, sweep, *arrays)
+    row("A sweep of 1,000 tasks, beside submitit's `map_array`", ours, theirs, f"{ours / theirs:.2f} times", "0.6")
+    row("The same through `Executor.map_array`", executor, theirs, f"{executor / theirs:.2f} times", "none")
+    lab.admin("scancel", "--user=alice")
+    user = log_in(lab)  # one whose queue holds only these
+    for size in (1000, 10_000):
+        user.run("--sweep", f"seed=1..{size}", "train.py", name=f"n{size}")
+    fresh = f"rm -f {user.folder('job', 'n1000').parent.parent}/cache/queue.json; computeai status "
+    large, small = medians(user, 9, ["sh", "-c", fresh + "n10000"], ["sh", "-c", fresh + "n1000"])
+    row("`status` of 10,000 waiting tasks, beside 1,000", large, small, f"{large / small:.1f} times", "10")
+    lab.reset()
+    lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
 
 
 def overhead(user):
@@ -96,4 +116,6 @@ if __name__ == "__main__":
     with Lab() as lab:
         submit(log_in(lab))
         overhead(log_in(lab))
+    with Lab(accounting=False, extra="MaxJobCount=100000") as lab:
+        sweeps(log_in(lab))
     resume_point()

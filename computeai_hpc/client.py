@@ -12,36 +12,39 @@ from typing import TYPE_CHECKING, Literal
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import Workspace
 
 if TYPE_CHECKING:
+    from computeai_hpc.jobs.addresses import Address
     from computeai_hpc.jobs.diagnosis import Explanation
     from computeai_hpc.jobs.doctor import Examination
     from computeai_hpc.jobs.logs import LogPiece
     from computeai_hpc.jobs.remove import Removal
-    from computeai_hpc.jobs.results import CheckpointReport, NodeUsage
+    from computeai_hpc.jobs.results import CheckpointReport, NodeUsage, TaskMetrics
     from computeai_hpc.jobs.status import JobStatus
     from computeai_hpc.jobs.submit import Submitted
+    from computeai_hpc.jobs.wrapper import Prepared, Request
     from computeai_hpc.runtime.metrics.lines import Row
-    from computeai_hpc.workspace.layout import JobFolder
 
 
 class Client:
     def __init__(self, environ: Mapping[str, str]) -> None:
         site = Site(environ)
         self.jobs = Jobs(site)
+        self.scripts = Scripts(site)
         self.cluster = Cluster(site)
 
 
 class Jobs:
-    """A job is given by its name, its Slurm id or its id."""
+    """A job is given by its name, its Slurm id or its id, and one task of a sweep as JOB/3."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    def _find(self, job: str) -> JobFolder:
-        from computeai_hpc.jobs import status
+    def _find(self, job: str) -> Address:
+        from computeai_hpc.jobs import addresses
 
-        return status.find(self._site, job)
+        return addresses.find(self._site, job)
 
     def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
         from computeai_hpc.jobs import submit
@@ -50,6 +53,15 @@ class Jobs:
 
     def names(self) -> list[str]:
         return sorted(files.names_in(self._site.workspace.names))
+
+    def free_name(self, wanted: str) -> str:
+        from computeai_hpc.jobs import naming
+
+        return naming.free(wanted, self._site.workspace)
+
+    def lasting_ids(self, job: str) -> list[str]:
+        """What each task finds in COMPUTEAI_JOB_ID."""
+        return [history.lasting_id for history in self._find(job).histories()]
 
     def all(self, active: bool = False) -> list[JobStatus]:
         """Newest first."""
@@ -63,12 +75,12 @@ class Jobs:
     def status(self, job: str) -> JobStatus:
         from computeai_hpc.jobs import status
 
-        return status.of_jobs(self._site, [self._find(job)])[0]
+        return status.of(self._site, self._find(job))
 
     def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0) -> LogPiece:
         from computeai_hpc.jobs import logs
 
-        return logs.read(self._find(job), attempt, rank, offset)
+        return logs.read(self._find(job).one(), attempt, rank, offset)
 
     def cancel(self, job: str) -> JobStatus:
         from computeai_hpc.jobs import control
@@ -80,10 +92,12 @@ class Jobs:
 
         return control.requeue(self._site, self._find(job))
 
-    def resume(self, job: str, changes: JobSpec, fresh_code: bool = False, dry_run: bool = False) -> Submitted:
-        from computeai_hpc.jobs import control
+    def resume(
+        self, job: str, changes: JobSpec, fresh_code: bool = False, only_failed: bool = False, dry_run: bool = False
+    ) -> Submitted:
+        from computeai_hpc.jobs import resume
 
-        return control.resume(self._site, self._find(job), changes, fresh_code, dry_run)
+        return resume.resume(self._site, self._find(job), changes, fresh_code, only_failed, dry_run)
 
     def remove(self, job: str, dry_run: bool = False) -> Removal:
         from computeai_hpc.jobs import remove
@@ -98,17 +112,48 @@ class Jobs:
     def checkpoints(self, job: str) -> list[CheckpointReport]:
         from computeai_hpc.jobs import results
 
-        return results.checkpoints(self._find(job))
+        return results.checkpoints(self._find(job).one())
 
     def metrics(self, job: str, by: Literal["epoch", "step"] | None = None) -> list[Row]:
         from computeai_hpc.jobs import results
 
-        return results.metrics(self._find(job), by)
+        return results.metrics(self._find(job).one(), by)
+
+    def latest_metrics(self, job: str) -> list[TaskMetrics]:
+        from computeai_hpc.jobs import results
+
+        return results.latest_metrics(self._find(job).histories())
 
     def usage(self, job: str) -> list[NodeUsage]:
         from computeai_hpc.jobs import results
 
-        return results.usage(self._find(job))
+        return results.usage(self._find(job).one())
+
+
+class Scripts:
+    """Users' own sbatch scripts."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def prepare(self, request: Request, job_id: str) -> Prepared:
+        from computeai_hpc.jobs import wrapper
+
+        return wrapper.prepare(self._site, request, job_id)
+
+    def conclude(self, job_id: str, status: int | None, stdout: str, stderr: str) -> bool:
+        from computeai_hpc.jobs import wrapper
+
+        return wrapper.conclude(self._site.workspace.job(job_id), status, stdout, stderr)
+
+    def step_environment(self, checkpoint_dir: str | None) -> dict[str, str]:
+        from computeai_hpc.runtime import step
+
+        known = self._site.environ.get("USER_WORKSPACE")  # inside one of our jobs, with no need to ask Slurm
+        workspace = (
+            Workspace(Path(known)) if known and "COMPUTEAI_ATTEMPT" in self._site.environ else self._site.settle()
+        )
+        return step.environment(workspace, self._site.profile.master_addr, checkpoint_dir, self._site.environ)
 
 
 class Cluster:

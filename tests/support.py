@@ -90,7 +90,7 @@ class User:
         return Path(self.status(name)["folders"][which])
 
     def until_logged(self, text, attempt=1, rank=0, name="job"):
-        log = self.folder("job", name) / f"tasks/0/attempts/{attempt}/rank-{rank}.log"
+        log = self.folder("job", name) / f"tasks/{name.partition('/')[2] or 0}/attempts/{attempt}/rank-{rank}.log"
         until(lambda: log.exists() and text in log.read_text(errors="replace"))
 
 

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import click
 
 from computeai_hpc.cli.common import connect, indented, job_argument, json_option, say, say_json, tell
+from computeai_hpc.cli.status import failure_lines
 from computeai_hpc.client import Client
-from computeai_hpc.errors import ComputeAIError, UnreachableError
+from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.status import JobStatus
 from computeai_hpc.spec.units import parse_duration
 
@@ -30,14 +31,16 @@ def _updates(client: Client, job: str, deadline: float = float("inf")) -> Iterat
     """Until the job is over. This reads files; Slurm is asked no more often than the site's interval."""
     began, error = time.monotonic(), None
     while True:
+        before = time.monotonic()
         now = client.jobs.status(job)
+        took = time.monotonic() - before if now.tasks else 0  # a large sweep is many files
         if now.query_error and now.query_error != error:
             tell(f"warning: Slurm cannot be reached; still waiting.\n{indented(now.query_error, 2)}")
         error = now.query_error
         yield now
         if now.is_over or time.monotonic() >= deadline:
             return
-        time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
+        time.sleep(max(min(0.1 + (time.monotonic() - began) / 100, 2), min(5 * took, 30)))
 
 
 class _Tail:
@@ -71,6 +74,8 @@ def _conclude(now: JobStatus, show: Callable[[str], None]) -> None:
     show(f"{now.name}: {now.state}. {now.summary}")
     if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
         tell(indented(failure.tail))
+    for line in failure_lines(now):
+        tell(line)
     for warning in now.warnings:
         tell(f"warning: {warning}")
     if now.next:
@@ -86,8 +91,11 @@ def see_through(client: Client, job: str, name: str, log_from: int | None, as_js
     """For --wait and --follow."""
     tail = _Tail(client, 0, log_from, _to("stderr" if as_json else "stdout")) if log_from else None
     with _detachable(name):
+        shown = ""
         for now in _updates(client, job):
-            if tail:
+            if tail and now.tasks and now.summary != shown and not now.is_over:
+                tell(shown := now.summary)
+            elif tail:
                 tail.catch_up(now)
     _conclude(now, tell if as_json or tail else say)
     if as_json:
@@ -105,6 +113,12 @@ def logs(job: str, follow: bool, rank: int, attempt: int | None, as_json: bool) 
     """Print what one rank of a job has written to stdout and stderr."""
     client = connect()
     now = client.jobs.status(job)
+    if now.tasks:
+        if len(now.tasks) > 1:
+            raise InputError(
+                f"{now.name} has {len(now.tasks):,} tasks", "Say which.", f"computeai logs {now.tasks[0].name}"
+            )
+        now = client.jobs.status(now.tasks[0].name)
     gathered: dict[int, bytearray] = {}
     write = (lambda number, data: gathered.setdefault(number, bytearray()).extend(data)) if as_json else _to("stdout")
     tail = _Tail(client, rank, 1, write)

@@ -32,6 +32,10 @@ COMMANDS = {
         "requeue": ("manage", "Stop a job, and let it go on from its checkpoint."),
         "rm": ("manage", "Delete ended jobs and their files."),
     },
+    "Your own scripts": {
+        "sbatch": ("sbatch", "Submit an sbatch script, with recovery and tracking."),
+        "exec": ("sbatch", "Under srun: run a command with the rank and resume variables."),
+    },
     "Cluster": {
         "doctor": ("doctor", "Show what was found about this cluster, and test it."),
     },
@@ -70,12 +74,16 @@ def computeai() -> None:
     """Machine learning on Slurm: submit a training script, and get it back after every interruption."""
 
 
-def main() -> None:
+def sbatch() -> None:
+    main(["sbatch", *sys.argv[1:]])
+
+
+def main(arguments: list[str] | None = None) -> None:
     # Collecting among objects that imports have just made, and again at exit, is a tenth of a submit's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
-        computeai(prog_name="computeai")
+        computeai(arguments, prog_name="computeai")
     except ComputeAIError as error:
         click.echo(f"error: {printable(str(error))}", err=True)
         sys.exit(error.exit_status)

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import shutil
 import sys
 import time
@@ -12,6 +13,7 @@ import msgspec
 
 from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, say_table, tell
 from computeai_hpc.errors import InputError, nearest, printable
+from computeai_hpc.spec.goals import lower_is_better, parse_goal
 from computeai_hpc.spec.units import format_duration, format_size
 
 Record = dict[str, Any]
@@ -53,8 +55,27 @@ def checkpoints(job: str, as_json: bool) -> None:
 
 
 def _as_text(cell: object) -> object:
-    """So that a spreadsheet does not run it."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    """So that a spreadsheet does not run it. A negative number is no formula."""
+    is_formula = (
+        isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell)
+    )
+    return f"'{cell}" if is_formula else cell
+
+
+def _ranked(records: list[Record], sort: str | None) -> list[Record]:
+    numbers = list(
+        dict.fromkeys(name for record in records for name, value in record.items() if isinstance(value, float))
+    )
+    usual = (name for start in ("val", "eval", "") for name in numbers if name.startswith(start) and "loss" in name)
+    text = sort or next(usual, None) or next((name for name in numbers if lower_is_better(name) is not None), None)
+    if text is None:
+        return records
+    metric, lowest = parse_goal(text, "--sort")
+    if metric not in numbers:
+        raise InputError(
+            f'there is no metric "{metric}"', f"There are: {', '.join(numbers)}.", nearest(metric, numbers) or ""
+        )
+    return sorted(records, key=lambda r: (r.get(metric) is None, (r.get(metric) or 0) * (1 if lowest else -1)))
 
 
 def _plot(records: list[Record], columns: list[str], metric: str) -> None:
@@ -84,6 +105,7 @@ def _plot(records: list[Record], columns: list[str], metric: str) -> None:
 @job_argument(many=True)
 @click.option("--plot", metavar="[METRIC]", is_flag=False, flag_value="", help="Plot one metric. Default: the loss.")
 @click.option("--by", type=click.Choice(["epoch", "step"]), help="Default: by epoch, if there are several.")
+@click.option("--sort", metavar="METRIC[:min|:max]", help="Rank a sweep's tasks by this. Default: the loss.")
 @click.option("--usage", is_flag=True, help="CPU, memory and GPU use on each node instead.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
@@ -91,23 +113,44 @@ def metrics(
     jobs: tuple[str, ...],
     plot: str | None,
     by: Literal["epoch", "step"] | None,
+    sort: str | None,
     usage: bool,
     as_csv: bool,
     as_json: bool,
 ) -> None:
-    """Show the metrics of jobs, from their logs. An epoch that was repeated after a resume appears once."""
+    """Show the metrics of jobs, from their logs. An epoch that was repeated after a resume appears once.
+
+    For a sweep, the tasks are ranked by their last values, with their parameters as columns.
+    """
     if as_csv + as_json + (plot is not None) > 1:
         raise InputError("--plot, --csv and --json cannot be used together", fix="keep one of them")
     client = connect()
     records: list[Record] = []
-    for found in map(client.jobs.status, jobs):
-        if usage:
+    found_jobs = list(map(client.jobs.status, jobs))
+    ranking = any(found.tasks for found in found_jobs) and plot is None and not usage and not by
+    if not ranking:
+        found_jobs = [
+            one
+            for found in found_jobs
+            for one in ([client.jobs.status(t.name) for t in found.tasks if t.attempts] if found.tasks else [found])
+        ]
+    for found in found_jobs:
+        if ranking:
+            states = {task.name: task.state for task in found.tasks}
+            for task in client.jobs.latest_metrics(found.id):
+                keys = {"job": task.name, "state": states.get(task.name, found.state)} | task.parameters
+                last = {"epoch": task.last.epoch, "step": task.last.step} | task.last.values
+                # A script may well log its own lr, or be given its epoch.
+                records.append(keys | {f"last_{name}" if name in keys else name: value for name, value in last.items()})
+        elif usage:
             for attempt, sample in map(msgspec.structs.astuple, client.jobs.usage(found.id)):
                 records.append({"job": found.name, "attempt": attempt} | msgspec.structs.asdict(sample))
         else:
             for row in client.jobs.metrics(found.id, by):
-                keys = {"job": found.name, "epoch": row.epoch, "step": row.step}
-                records.append(keys | row.values | keys)
+                place = {"job": found.name, "epoch": row.epoch, "step": row.step}
+                records.append(place | row.values | place)
+    if ranking or sort:
+        records = _ranked(records, sort)
     if as_json:
         return say_json(records)
     columns = list(dict.fromkeys(name for record in records for name, value in record.items() if value is not None))
@@ -123,7 +166,7 @@ def metrics(
     if as_csv:
         rows: list[list[Any]] = [columns, *([record.get(name) for name in columns] for record in records)]
         return csv.writer(sys.stdout, lineterminator="\n").writerows([map(_as_text, row) for row in rows])
-    if len(jobs) == 1:
+    if len(found_jobs) == 1 and not ranking:
         columns.remove("job")
     sized = {"memory", "gpu_memory"} if usage else set()
     cells = [[format_size(r[c] or 0) if c in sized else _shown(r.get(c)) for c in columns] for r in records]

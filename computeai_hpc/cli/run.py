@@ -24,6 +24,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.spec.job import JobSpec, overlay
+from computeai_hpc.spec.plan import Array
 from computeai_hpc.spec.toml import read_job_file
 from computeai_hpc.spec.units import format_size, plural
 
@@ -42,11 +43,12 @@ def _ways_to_submit(function: F) -> F:
 def _from_file(path: Path, arguments: list[str]) -> JobSpec:
     spec = read_job_file(path)
     words = list(spec.command or [])
-    # A script named in the file is looked for beside it first.
+    # Files named in it are looked for beside it first.
     for position, word in enumerate(words[:2]):
         if path.parent != Path() and word.endswith((".py", ".sh")) and os.path.isfile(path.parent / word):
             words[position] = str(path.parent / word)
-    return msgspec.structs.replace(spec, command=words + arguments)
+    rows = spec.sweep_file and (str(beside) if (beside := path.parent / spec.sweep_file).is_file() else spec.sweep_file)
+    return msgspec.structs.replace(spec, command=words + arguments, sweep_file=rows)
 
 
 @click.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
@@ -72,13 +74,15 @@ def run(command: tuple[str, ...], dry_run: bool, wait: bool, follow: bool, as_js
 @click.command()
 @job_argument()
 @click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
-@job_options(without=["name"])
+@click.option("--failed", "only_failed", is_flag=True, help="Of a sweep, only the tasks that failed.")
+@job_options(without=["name", "sweep", "sweep_file", "array"])
 @_ways_to_submit
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS...]")
 def resume(
     job: str,
     arguments: tuple[str, ...],
     fresh_code: bool,
+    only_failed: bool,
     dry_run: bool,
     wait: bool,
     follow: bool,
@@ -87,10 +91,11 @@ def resume(
 ) -> None:
     """Continue an ended job from its checkpoint, with its retries and total time counted afresh.
 
-    Options replace the job's own. Arguments after -- are added to its command.
+    Of a sweep, the tasks that have ended without completing go on. Options replace the job's own.
+    Arguments after -- are added to its command.
     """
     client = connect()
-    submitted = client.jobs.resume(job, spec_from(values, arguments), fresh_code, dry_run)
+    submitted = client.jobs.resume(job, spec_from(values, arguments), fresh_code, only_failed, dry_run)
     _report(client, submitted, dry_run, wait, follow, as_json)
 
 
@@ -98,12 +103,20 @@ def _some(paths: list[str], most: int = 12) -> str:
     return ", ".join(paths[:most]) + (f" and {len(paths) - most} more" if len(paths) > most else "")
 
 
+def _tasks(array: Array, on_slurm: bool) -> str:
+    parts = [f"{len(array.tasks):,}"]
+    parts += [f"{array.pack} in turn in each Slurm job"] if array.pack > 1 and on_slurm else []
+    parts += [f"in {array.parts} arrays (MaxArraySize)"] if array.parts > 1 and on_slurm else []
+    return ", ".join(parts + ([f"at most {array.max_parallel} at once"] if array.max_parallel else []))
+
+
 def _describe(submitted: Submitted) -> None:
     plan, code = submitted.plan, submitted.plan.code
     frozen = f"{plural(code.files, 'file')} ({format_size(code.size)}) frozen" if code.snapshot else "runs in place"
     commit = f", at commit {code.commit[:8]}{' with changes' * code.dirty}" if code.commit else ""
     fields = [
-        ("asks for", plan.allocation.describe()),
+        ("tasks", plan.array and _tasks(plan.array, plan.scheduler == "slurm")),
+        ("each has" if plan.array else "asks for", not plan.wrapped and plan.allocation.describe()),
         ("code", f"{code.project}: {frozen}{commit}"),
         ("linked", _some(code.linked)),
         ("left out", _some(code.left_out) and f"{_some(code.left_out)} (--link PATH brings one in)"),
@@ -115,12 +128,13 @@ def _describe(submitted: Submitted) -> None:
 
 def _report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, follow: bool, as_json: bool) -> None:
     name, on_slurm = submitted.name, submitted.plan.scheduler == "slurm"
+    array = submitted.plan.array
     stays = (wait or follow) and not dry_run
     show = tell if as_json or stays else say
     if dry_run:
         tell(f"{name} would {'be submitted' if on_slurm else 'run as local processes, without Slurm'}")
     elif on_slurm:
-        show(f"Submitted {name} as Slurm job {submitted.slurm_ids[-1]}")
+        show(f"Submitted {name} as Slurm job {', '.join(submitted.slurm_ids[-(array.parts if array else 1) :])}")
     else:
         show(f"Started {name} as local processes, without Slurm")
     _describe(submitted)
@@ -136,4 +150,4 @@ def _report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, fol
     elif dry_run:
         say((submitted.script or shlex.join(submitted.plan.program.argv)).rstrip("\n"))
     else:
-        say_fields([("follow  ", f"computeai logs -f {name}")], tell)
+        say_fields([("follow  ", f"computeai {'status' if array else 'logs -f'} {name}")], tell)

@@ -22,13 +22,29 @@ from computeai_hpc.errors import ComputeAIError, UnreachableError
 from computeai_hpc.jobs.status import AttemptStatus, JobStatus
 from computeai_hpc.spec.units import format_duration
 
+_FEW_TASKS = 20
+
 
 def _check_query(found: Sequence[JobStatus]) -> None:
     if error := next((job.query_error for job in found if job.query_error), None):
         raise UnreachableError("the query to Slurm failed, so unfinished jobs are shown as last known", error)
 
 
+def failure_lines(job: JobStatus) -> list[str]:
+    lines = []
+    for group in job.failures[:20]:
+        tasks = group.tasks[:60] + "..." * (len(group.tasks) > 60)
+        lines.append(f"  {group.count:,} {group.cause} (tasks {tasks}){': ' * bool(group.error)}{group.error}")
+    return lines
+
+
+def _all_attempts(job: JobStatus) -> list[AttemptStatus]:
+    return [*job.attempts, *(attempt for task in job.tasks for attempt in task.attempts)]
+
+
 def _note(job: JobStatus) -> str:
+    if job.tasks and not job.query_error:
+        return ", ".join(f"{count:,} {state.lower()}" for state, count in job.counts.items())
     if job.query_error:
         return "last known"
     return job.reason or (job.cause if job.state == "FAILED" else None) or ("see status" if job.warnings else "")
@@ -50,9 +66,9 @@ def jobs(active: bool, as_json: bool) -> None:
                 job.name,
                 job.state,
                 job.slurm_ids[-1] if job.slurm_ids else "local" if job.scheduler == "local" else None,
-                len(job.attempts),
+                len(_all_attempts(job)),
                 job.resources and job.resources.gpus,
-                format_duration(sum(attempt.seconds for attempt in job.attempts)),
+                format_duration(sum(attempt.seconds for attempt in _all_attempts(job))),
                 job.submitted and clock(job.submitted),
                 _note(job),
             )
@@ -88,8 +104,9 @@ def _purge(job: JobStatus) -> str | None:
 
 @click.command()
 @job_argument()
+@click.option("--tasks", "list_tasks", is_flag=True, help=f"List a sweep's tasks, even if there are over {_FEW_TASKS}.")
 @json_option
-def status(job: str, as_json: bool) -> None:
+def status(job: str, list_tasks: bool, as_json: bool) -> None:
     """Show a job: its state, its attempts, and where it writes."""
     now = connect().jobs.status(job)
     if as_json:
@@ -104,6 +121,7 @@ def status(job: str, as_json: bool) -> None:
                 ("runs as", "local processes, without Slurm" if now.scheduler == "local" else None),
                 ("expected", _expected(now)),
                 ("command", now.command),
+                ("with", " ".join(f"{name}={value}" for name, value in now.parameters.items())),
                 ("asks for", now.resources and now.resources.describe()),
                 ("code", code and f"{code.project}, {'frozen' if code.snapshot else 'in place'}{commit}"),
                 *((f"attempt {attempt.number}", _attempt(attempt)) for attempt in now.attempts[-10:]),
@@ -115,6 +133,11 @@ def status(job: str, as_json: bool) -> None:
         )
         if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
             say(indented(failure.tail))
+        if now.failures:
+            say("\n".join(["Failures, by cause:", *failure_lines(now)]))
+        if now.tasks and (list_tasks or len(now.tasks) <= _FEW_TASKS):
+            rows = [(t.name, t.state, len(t.attempts), *t.parameters.values()) for t in now.tasks]
+            say_table(("TASK", "STATE", "ATTEMPTS", *now.tasks[0].parameters), rows)
         _close(now)
     _check_query([now])
 

@@ -23,12 +23,14 @@ _CAUSES = {
     Cause.DISK_FULL: "ran out of space: the disk is full, or your quota is",
     Cause.NOT_STARTED: "could not start",
     Cause.NOT_SUBMITTED: "never reached the scheduler: the submit was cut short",
+    Cause.DEPENDENCY: "did not start, since a job that it comes after did not complete",
     Cause.LOST: "was killed before it could record why",
 }
 _REASONS = {
     "Priority": "jobs of higher priority are ahead of it",
     "Resources": "it is next, once enough nodes are free",
     "BeginTime": "its earliest start has not come; Slurm holds a requeued job for about two minutes",
+    "JobArrayTaskLimit": "as many tasks run as --max-parallel allows",
     "Dependency": "a job that it depends on has not ended",
     "DependencyNeverSatisfied": "a job that it depends on has failed, so it will never start",
     "JobHeldUser": "you hold it (scontrol release lets it go)",
@@ -75,6 +77,7 @@ def _limit(limit: Limit | None, plan: Plan) -> str:
         Limit.TOTAL_TIME: f" Its total time of {format_duration(recovery.total_seconds or 0)} is spent (--total-time).",
         Limit.NO_SLICES: " Only with --total-time does a job go on past it.",
         Limit.NO_PROGRESS: " It made no progress: this slice left no newer checkpoint, so another would not help.",
+        Limit.NO_CHECKPOINT: " It had saved no checkpoint, so it was not run again.",
         Limit.NO_WAY_BACK: " It could neither requeue nor resubmit itself from inside the job.",
     }[limit]
 
@@ -82,6 +85,8 @@ def _limit(limit: Limit | None, plan: Plan) -> str:
 def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan) -> str:
     resume, asked = f"computeai resume {name}", plan.allocation
     seconds = asked.seconds or 3600
+    if plan.wrapped:
+        return resume
     if cause is Cause.OUT_OF_MEMORY:
         option = "--mem" if asked.memory_per == "node" else f"--mem-per-{asked.memory_per}"
         more = slurm_size(2 * asked.memory_mb) if asked.memory_mb else "SIZE"
@@ -93,6 +98,7 @@ def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan) -> str:
     return {
         Cause.GPU_OUT_OF_MEMORY: f"lower the batch size, or use mixed precision, then {resume} --fresh-code",
         Cause.DISK_FULL: f"free some space (computeai rm OLD_JOB), then {resume} --keep-last 2",
+        Cause.DEPENDENCY: f"resume the job that it comes after, then {resume}",
         Cause.CRASHED: f"correct the script, then {resume} --fresh-code",
         Cause.STALLED: f"computeai logs {name} --rank N shows where each rank stood; then {resume}",
     }.get(cause, resume)
@@ -101,7 +107,7 @@ def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan) -> str:
 def on_job(
     history: History, state: State, cause: Cause | None, limit: Limit | None, reason: str
 ) -> tuple[str, str | None]:
-    name, attempts = history.job.name, history.attempts_of(history.number)
+    name, attempts = history.name, history.attempts_of(history.number)
     ended = attempts[-1].ended if attempts else None
     if state is State.RUNNING:
         return f"Attempt {history.attempts[-1].number} is running.", f"computeai logs -f {name}"
@@ -138,6 +144,11 @@ def warnings(history: History) -> list[str]:
                 '    first_epoch = int(os.environ.get("COMPUTEAI_RESUME_EPOCH", -1)) + 1'
             )
             break
+    if not history.plan.checkpoints.folder and len(history.attempts) > 1 and history.task.shares_folder.exists():
+        found.append(
+            "Other jobs or tasks ran in place in the same folder, so no checkpoint was looked for there. "
+            "Save to $CHECKPOINT_DIR, or give each its own --checkpoint-dir."
+        )
     resumings = [(attempt, resuming) for attempt in attempts if (resuming := attempt.last(Resuming))]
     if any(resuming.args_unfilled for _, resuming in resumings):
         found.append("--resume-args was left off, since the checkpoint's name has no epoch. Use {checkpoint} alone.")

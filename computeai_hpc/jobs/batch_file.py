@@ -3,12 +3,15 @@
 import shlex
 from pathlib import Path
 
+import msgspec
+
 from computeai_hpc.bundled import bundled
 from computeai_hpc.errors import InputError, printable
+from computeai_hpc.jobs import sweeps
 from computeai_hpc.schedulers.slurm.directives import directive, passed_through
 from computeai_hpc.sites.profile import Profile
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Allocation, Plan
+from computeai_hpc.spec.plan import Allocation, Array, Plan
 from computeai_hpc.spec.units import Gpus, slurm_size, slurm_time
 from computeai_hpc.workspace.layout import JobFolder
 
@@ -35,11 +38,21 @@ def resource_flags(asked: Allocation, profile: Profile) -> Flags:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def directives(name: str, asked: Allocation, spec: JobSpec, profile: Profile, job: JobFolder) -> list[str]:
-    flags: Flags = {"job-name": name} | resource_flags(asked, profile)
-    flags |= {"output": str(job.path).replace("%", "%%") + "/slurm-%j.log", "open-mode": "append"}
+def directives(
+    name: str, asked: Allocation, spec: JobSpec, profile: Profile, job: JobFolder, array: Array | None, after: list[str]
+) -> list[str]:
+    flags: Flags = {"job-name": name} | resource_flags(
+        msgspec.structs.replace(asked, seconds=array.seconds) if array else asked, profile
+    )
+    flags |= sweeps.flags_of_part(array, 0, []) if array else {}
+    log = "/slurm-%A_%a.log" if array else "/slurm-%j.log"
+    flags |= {"output": str(job.path).replace("%", "%%") + log, "open-mode": "append"}
     flags |= {"chdir": job.path, "no-requeue" if spec.requeue is False else "requeue": None}
-    return [directive(*pair) for pair in (*flags.items(), *map(passed_through, spec.sbatch or []))]
+    passed = list(map(passed_through, spec.sbatch or []))
+    conditions = [value for name, value in passed if "dependency".startswith(name) and len(name) > 2 and value]
+    if after:  # a second --dependency would replace the first
+        passed.append(("dependency", ",".join([*conditions[-1:], *after])))
+    return [directive(*pair) for pair in (*flags.items(), *passed)]
 
 
 def one_line(words: list[str], most: int = 200) -> str:

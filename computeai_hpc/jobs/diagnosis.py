@@ -10,16 +10,16 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs import advice, batch_file, plan, status
-from computeai_hpc.jobs.status import AttemptStatus, JobStatus
+from computeai_hpc.jobs.addresses import Address
+from computeai_hpc.jobs.status import AttemptStatus, FailureGroup, JobStatus, TaskStatus
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, flag, overlay, said
-from computeai_hpc.spec.units import Gpus, format_duration
+from computeai_hpc.spec.units import Gpus, format_duration, plural
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Cause, Resubmitted, Stranded
+from computeai_hpc.workspace.records import Cause
 
 _PROBES = 6  # each is work for the controller
 _WORTH_IT = 60  # seconds sooner
@@ -40,19 +40,20 @@ class Explanation(JobStatus, frozen=True, kw_only=True):
     sooner: list[Sooner]
 
 
-def explain(site: Site, job: JobFolder) -> Explanation:
-    history = History(job)
-    (now,) = status.of_jobs(site, [job])
+def explain(site: Site, address: Address) -> Explanation:
+    now = status.of(site, address)
     if now.state is State.PENDING and now.reason is None and not now.query_error:
-        (now,) = status.of_jobs(site, [job], fresh=True)  # the shared answer is older than the job
-    history = History(job)
+        now = status.of(site, address, fresh=True)  # the shared answer is older than the job
+    history = next(address.histories())
     findings = [_of_attempt(history, *pair) for pair in zip(history.attempts, now.attempts, strict=False)]
-    if now.is_over and not history.attempts_of(history.number):
-        log = files.read_text(job.scheduler_log(now.slurm_ids[-1] if now.slurm_ids else None))
-        findings.append(Finding("No attempt began.", _last_lines(log)))
+    if now.tasks:
+        findings = [_of_group(group, now.tasks) for group in now.failures]
+    elif now.is_over and not history.last:
+        log = files.read_end(address.job.scheduler_log(now.slurm_ids[-1] if now.slurm_ids else None))
+        findings.append(Finding("No attempt began.", history.dead_end.detail if history.dead_end else _last_lines(log)))
     fields = msgspec.structs.asdict(now)
     sooner: list[Sooner] = []
-    if now.state is State.PENDING and now.scheduler == "slurm" and not now.query_error:
+    if now.state is State.PENDING and now.scheduler == "slurm" and now.resources and not now.query_error:
         with suppress(ComputeAIError):
             expected, sooner = _sooner(site, history, now)
             fields["expected_start"] = now.expected_start or expected
@@ -60,6 +61,15 @@ def explain(site: Site, job: JobFolder) -> Explanation:
         if sooner:
             fields["next"] = f"computeai cancel {now.name} && computeai resume {now.name} {sooner[0].options}"
     return Explanation(**fields, findings=findings, sooner=sooner)
+
+
+def _of_group(group: FailureGroup, tasks: list[TaskStatus]) -> Finding:
+    attempts = next(task.attempts for task in tasks if task.name == group.example)
+    happened = advice.what_happened(group.cause or Cause.LOST, None)
+    evidence = attempts[-1].failure.tail if attempts and attempts[-1].failure else ""
+    return Finding(
+        f"{plural(group.count, 'task')} ({group.tasks}) {happened}. See: computeai why {group.example}", evidence
+    )
 
 
 def _last_lines(text: str, count: int = 8) -> str:
@@ -73,13 +83,12 @@ def _of_attempt(history: History, attempt: Attempt, seen: AttemptStatus) -> Find
         return Finding(f"Attempt {seen.number}{origin} has run for {format_duration(seen.seconds)} on {seen.nodes}.")
     happened = advice.what_happened(seen.cause, seen.failure)
     text = f"After {format_duration(seen.seconds)}, attempt {seen.number}{origin} {happened}."
-    if successor := attempt.last(Resubmitted):
-        text += f" Slurm would not requeue it, so it was resubmitted as {successor.slurm_id}."
-    following = next((a.started for a in history.attempts if a.number > seen.number), None)
-    same_log = following and following.slurm_id == seen.slurm_id
-    most = following.log_start - attempt.started.log_start if following and same_log else 2**20
-    log = files.read_text(history.folder.scheduler_log(seen.slurm_id), attempt.started.log_start, most)
-    stranded = attempt.last(Stranded)
+    handover = history.records.handovers.get(seen.slurm_id or "")
+    if any(other.number > seen.number and other.started.slurm_id == seen.slurm_id for other in history.attempts):
+        handover = None
+    if handover and handover.successor:
+        text += f" Slurm would not requeue it, so it was resubmitted as {handover.successor}."
+    log = history.scheduler_log(attempt)
     evidence = [
         *(f"Torn, and set aside first: {path}" for path in seen.set_aside),
         seen.failure.tail if seen.failure else "",
@@ -87,7 +96,7 @@ def _of_attempt(history: History, attempt: Attempt, seen: AttemptStatus) -> Find
         ""
         if seen.failure or seen.cause is Cause.COMPLETED
         else _last_lines(log or (attempt.ended.detail if attempt.ended else "")),
-        stranded.detail if stranded else "",
+        handover.detail if handover else "",
     ]
     return Finding(text, "\n".join(filter(None, evidence)))
 

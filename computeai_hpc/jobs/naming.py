@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from computeai_hpc.spec.job import slug
+from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 
 _ADJECTIVES = (
@@ -21,6 +22,15 @@ def new_id() -> str:
     """Sorts by time, to the millisecond."""
     now = time.time()
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03}{os.urandom(2).hex()}"
+
+
+def free(wanted: str, workspace: Workspace) -> str:
+    """For callers whose names may repeat, or hold anything."""
+    base = slug(wanted, keep=".+=@")
+    if workspace.named(base) is None:
+        return base
+    numbers = (name.removeprefix(f"{base}-") for name in files.names_in(workspace.names) if name.startswith(f"{base}-"))
+    return f"{base}-{max((int(number) for number in numbers if number.isdecimal() and len(number) < 9), default=1) + 1}"
 
 
 def made_up(command: list[str], workspace: Workspace) -> str:

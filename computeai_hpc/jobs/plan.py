@@ -11,19 +11,19 @@ from typing import NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, program
+from computeai_hpc.jobs import batch_file, code, program, sweeps
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
 from computeai_hpc.sites.policy import Policy
+from computeai_hpc.sites.profile import Profile
 from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
+from computeai_hpc.spec.goals import parse_goal
 from computeai_hpc.spec.job import JobSpec, check, flag, overlay, said
-from computeai_hpc.spec.plan import CheckpointRules, Code, Plan, Recovery
+from computeai_hpc.spec.plan import Allocation, CheckpointRules, Code, Plan, Recovery, Sweep
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
 from computeai_hpc.workspace import toolkit
 from computeai_hpc.workspace.layout import JobFolder
-
-_LOWER_IS_BETTER = r"loss|err|ppl|perplexity|mae|mse|[wc]er$|fid"
-_HIGHER_IS_BETTER = r"acc|auc|f1|bleu|rouge|iou|map|reward|precision|recall|score|dice|psnr"
 
 
 class Planned(NamedTuple):
@@ -32,6 +32,16 @@ class Planned(NamedTuple):
     toolkit: Path
     supervisor: list[str]
     script: str | None  # the sbatch file
+    rows: bytes = b""  # of a sweep file
+
+
+class Earlier(NamedTuple):
+    """What `resume` takes over."""
+
+    code: Code | None  # None to freeze it anew
+    sweep: Sweep | None
+    tasks: TaskSet
+    wait_for: list[str]  # conditions, as for sbatch's --dependency
 
 
 def _check_text(spec: JobSpec, folder: Path) -> None:
@@ -67,30 +77,32 @@ def make(
     job: JobFolder,
     request: int,
     environ: Mapping[str, str],
-    kept: Code | None,
+    earlier: Earlier | None = None,
 ) -> Planned:
-    """`kept` is the code of an earlier submission, to run again."""
     _check_text(given, folder)
-    own_home = home(environ).resolve()
+    own_home, kept = home(environ).resolve(), earlier.code if earlier else None
     project = Path(kept.project) if kept else code.project_of(folder, own_home)
     settings = settings_for(folder, environ)
     profile = settings.profile
     settings.policy.check_options(given, settings.defaults)
     spec = overlay(settings.defaults, given)
     check(spec)
+    sweep, rows = (earlier.sweep, b"") if earlier else sweeps.read(spec, folder)
+    sweep = sweep and sweeps.with_appended(sweep, spec)
     what, script, notes = program.resolve(spec, folder, project, environ, frozen=kept is not None)
     asked = resources(site, settings, spec)
     allocation, name = asked.allocation, spec.name or job.id
     recovery = _recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
     rules = _checkpoint_rules(spec, folder, project, parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"))
+    array = (
+        sweeps.lay_out(site, spec, earlier.tasks if earlier else TaskSet(sweep.tasks), allocation) if sweep else None
+    )
+    after_ids, conditions = _after(site, spec, earlier)
     on_slurm = site.scheduler == "slurm"
-    directives = batch_file.directives(name, allocation, spec, profile, job) if on_slurm else []
+    directives = batch_file.directives(name, allocation, spec, profile, job, array, conditions) if on_slurm else []
     frozen = (
         code.Frozen(kept) if kept else code.freeze(spec, folder, project, script, profile, site.workspace, own_home)
     )
-    srun_flags = list(profile.srun_flags)
-    if profile.gpu_request == "srun" and allocation.gpus_per_node:
-        srun_flags.append(f"--gpus-per-node={allocation.gpus_per_node}")
     notes += [*asked.notes, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     notes += [f"Ignored: {line}." for line in settings.ignored]
     plan = Plan(
@@ -101,17 +113,55 @@ def make(
         code=frozen.code,
         recovery=recovery,
         checkpoints=rules,
+        sweep=sweep,
+        array=array,
+        after=after_ids,
         directives=directives,
-        srun_flags=srun_flags,
+        srun_flags=_srun_flags(spec, profile, allocation),
         master_addr=profile.master_addr,
         offline=profile.offline,
         notes=[note.encode(errors="backslashreplace").decode() for note in notes],
     )
     settings.policy.check_plan(plan)
-    copy = toolkit.locate(site.workspace)
-    supervisor = [*toolkit.command(copy), "supervise", str(job.path), str(request)]
+    copy, supervisor = supervisor_of(site, job, request)
     template = expand(profile.template, environ) or Path(profile.template) if profile.template else None
-    return Planned(plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None)
+    return Planned(
+        plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None, rows
+    )
+
+
+def supervisor_of(site: Site, job: JobFolder, request: int) -> tuple[Path, list[str]]:
+    copy = toolkit.locate(site.workspace)
+    return copy, [*toolkit.command(copy), "supervise", str(job.path), str(request)]
+
+
+def _after(site: Site, spec: JobSpec, earlier: Earlier | None) -> tuple[list[str], list[str]]:
+    conditions = earlier.wait_for if earlier else []
+    if not spec.after:
+        return [], conditions
+    from computeai_hpc.jobs import after
+
+    ids, slurm_ids = after.resolve(site, spec.after)
+    return ids, [*conditions, *([f"afterany:{':'.join(slurm_ids)}"] if slurm_ids else [])]
+
+
+def _srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation) -> list[str]:
+    for text in spec.srun or []:
+        # The supervisor speaks to the ranks through srun's own input and output.
+        if not re.fullmatch(r"--[a-z][\w-]*(=.*)?", text) or re.match(
+            r"--(inp|out|err|pty|unb|multi|test|ntasks\b)", text
+        ):
+            raise InputError(
+                f'--srun "{text}" cannot be used',
+                "It must be one long flag, which leaves the ranks and their output alone.",
+                "--srun=--cpu-bind=cores",
+            )
+    on_srun = profile.gpu_request == "srun" and allocation.gpus_per_node
+    return [
+        *profile.srun_flags,
+        *([f"--gpus-per-node={allocation.gpus_per_node}"] if on_srun else []),
+        *(spec.srun or []),
+    ]
 
 
 def _recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nodes: bool) -> Recovery:
@@ -156,11 +206,7 @@ def _checkpoint_rules(spec: JobSpec, folder: Path, project: Path, copy_limit: in
     if pattern and ("/" in pattern or len(fields) > len(set(fields)) or re.search(r"\{\w+:", pattern)):
         detail = "It is one name, with each of {epoch}, {step} and {rank} at most once, and no format after a colon."
         raise InputError(f'--checkpoint-pattern "{pattern}" cannot be used', detail, "--checkpoint-dir for the folder")
-    metric, _, direction = (spec.keep_best or "").partition(":")
-    lower, higher = (re.search(words, metric.lower()) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
-    if spec.keep_best and direction not in ("min", "max") and (direction or bool(lower) == bool(higher)):
-        fix = f"--keep-best {metric}:min, or --keep-best {metric}:max"
-        raise InputError(f'it is not clear whether a lower or a higher "{metric}" is better', fix=fix)
+    metric, lowest = parse_goal(spec.keep_best, "--keep-best") if spec.keep_best else (None, True)
     place = spec.checkpoint_dir
     if place and not Path(os.path.abspath(folder / place)).is_relative_to(project):
         place = os.path.abspath(folder / place)
@@ -169,8 +215,8 @@ def _checkpoint_rules(spec: JobSpec, folder: Path, project: Path, copy_limit: in
         folder=place,
         pattern=pattern,
         keep_last=spec.keep_last,
-        keep_best=metric or None,
-        best_is_lowest=direction == "min" if direction else not higher,
+        keep_best=metric,
+        best_is_lowest=lowest,
         copy_limit=copy_limit,
     )
 

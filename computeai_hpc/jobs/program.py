@@ -10,6 +10,7 @@ from pathlib import Path
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Program
+from computeai_hpc.spec.sweep import placeholders
 from computeai_hpc.workspace import files
 
 _PYTHON = r"python(3(\.\d+)?)?"
@@ -110,6 +111,7 @@ def resolve(
     setup = _setup(spec, folder)
     position = _script_position(words, folder)
     moves = any(re.search(r"\b(cd|pushd)\b", line) for line in spec.setup or [])
+    moves |= position is not None and bool(spec.sweep or spec.sweep_file) and bool(placeholders(words[position]))
     if position is not None and not moves:
         path = folder / words[position]
         if not frozen:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import cached_property
 
 import msgspec
 
@@ -10,49 +11,80 @@ from computeai_hpc.schedulers.slurm import queue
 from computeai_hpc.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.sites.site import Site
 from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.history import JobRecords
 
 
 class QueueView(msgspec.Struct, frozen=True, kw_only=True):
     time: float = 0.0
     entries: list[QueueEntry] = []
-    # Only of what existed before the query does absence say anything: Slurm ids, and scripts with no id yet.
+    # Only of what existed before the query does absence say anything: ids of jobs and arrays, and sbatch files.
     asked: set[str] = set()
-    accounted: dict[str, str] = {}
+    accounted: dict[str, str] | None = None  # None until somebody needs it
     error: str | None = None
 
-    def of_script(self, script: str) -> list[QueueEntry]:
-        return [entry for entry in self.entries if entry.script == script]
 
+class Queue:
+    """Slurm is asked only when an answer is first needed."""
 
-def view(site: Site, fresh: bool = False) -> QueueView:
-    path = site.workspace.cache / "queue.json"
-    cached = files.read(path, QueueView) or QueueView()
-    if not fresh and abs(time.time() - cached.time) < site.profile.query_interval:
-        return cached
-    with suppress(OSError):  # so that other processes do not ask while we wait for the answer
-        files.replace(path, msgspec.structs.replace(cached, time=time.time()))
-    try:
-        cached = _ask(site)
-    except ComputeAIError as error:
-        # A controller in trouble is the last to want more queries, so the failure is cached too.
-        cached = msgspec.structs.replace(cached, time=time.time(), error=error.detail or error.title)
-    with suppress(OSError):
-        files.replace(path, cached)
-    return cached
+    def __init__(self, site: Site, fresh: bool = False) -> None:
+        self.fresh = fresh
+        self._site = site
+        self._path = site.workspace.cache / "queue.json"
 
+    @property
+    def is_loaded(self) -> bool:
+        return "view" in self.__dict__
 
-def _ask(site: Site) -> QueueView:
-    ids, scripts = set(), set()
-    for job in site.workspace.unfinished_jobs():
-        with suppress(ComputeAIError):
-            history = History(job)
-            if not history.recorded_ending:
-                ids.update(history.slurm_ids_of(history.number)[-1:])
-                scripts.add(str(job.request(history.number, "sbatch")))
-    entries = [entry for entry in queue.my_jobs(site.environ) if entry.script.startswith(f"{site.workspace.jobs}/")]
-    accounted = {}
-    if gone := ids - {entry.id for entry in entries}:
+    @cached_property
+    def view(self) -> QueueView:
+        cached = files.read(self._path, QueueView) or QueueView()
+        if not self.fresh and abs(time.time() - cached.time) < self._site.profile.query_interval:
+            return cached
+        # So that other processes do not ask while we wait for the answer.
+        cached = self._store(msgspec.structs.replace(cached, time=time.time()))
+        try:
+            return self._store(self._ask())
+        except ComputeAIError as error:
+            # A controller in trouble is the last to want more queries, so the failure is cached too.
+            return self._store(msgspec.structs.replace(cached, time=time.time(), error=error.detail or error.title))
+
+    def _store(self, view: QueueView) -> QueueView:
+        with suppress(OSError):
+            files.replace(self._path, view)
+        return view
+
+    def _ask(self) -> QueueView:
+        asked: set[str] = set()
+        for job in self._site.workspace.unfinished_jobs():
+            with suppress(ComputeAIError):
+                records = JobRecords(job)
+                asked.update(records.slurm_ids, (str(job.request(number, "sbatch")) for number in records.submissions))
+        ours = f"{self._site.workspace.jobs}/"
+        entries = [entry for entry in queue.my_jobs(self._site.environ) if entry.script.startswith(ours)]
+        return QueueView(time=time.time(), entries=entries, asked=asked)
+
+    @cached_property
+    def by_id(self) -> dict[str, QueueEntry]:
+        return {entry.id: entry for entry in self.view.entries}
+
+    @cached_property
+    def by_script(self) -> dict[str, list[str]]:
+        """The ids of jobs and whole arrays, oldest first."""
+        found: dict[str, set[str]] = {}
+        for entry in self.view.entries:
+            found.setdefault(entry.script, set()).add(entry.id.partition("_")[0])
+        return {script: sorted(filter(str.isdecimal, ids), key=int) for script, ids in found.items()}
+
+    @cached_property
+    def accounted(self) -> dict[str, str]:
+        if self.view.accounted is not None:
+            return self.view.accounted
+        states: dict[str, str] = {}
         with suppress(ComputeAIError):  # accounting may be down, or absent
-            accounted = queue.accounted_states(sorted(gone), site.environ)
-    return QueueView(time=time.time(), entries=entries, asked=ids | scripts, accounted=accounted)
+            states = queue.accounted_states(sorted(filter(str.isdecimal, self.view.asked)), self._site.environ)
+        self._store(msgspec.structs.replace(self.view, accounted=states))
+        return states
+
+    @cached_property
+    def known_arrays(self) -> set[str]:
+        return {slurm_id.partition("_")[0] for slurm_id in (*self.by_id, *self.accounted)}

@@ -11,8 +11,9 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs import control, status, submit
+from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.sites.site import Site
-from computeai_hpc.workspace.history import DamagedJobError, History
+from computeai_hpc.workspace.history import DamagedJobError, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 
 
@@ -24,10 +25,12 @@ class Removal(msgspec.Struct, frozen=True, kw_only=True):
     deleted: bool
 
 
-def remove(site: Site, job: JobFolder, dry_run: bool) -> Removal:
-    (now,) = status.of_jobs(site, [job])
+def remove(site: Site, address: Address, dry_run: bool) -> Removal:
+    now, job = status.of(site, address), address.job
+    if address.task is not None:
+        raise InputError("a task cannot be removed alone", fix=f"computeai rm {now.name.partition('/')[0]}")
     if not now.is_over:
-        (now,) = status.of_jobs(site, [job], fresh=True)
+        now = status.of(site, address, fresh=True)
     if not now.is_over:
         raise InputError(f"{now.name} is still {now.state}", fix=f"computeai cancel {now.name}")
     folders = [folder for folder in (job.path, job.checkpoints) if os.path.lexists(folder)]
@@ -48,15 +51,16 @@ def remove(site: Site, job: JobFolder, dry_run: bool) -> Removal:
 def _wait_for_the_ranks(site: Site, job: JobFolder) -> None:
     """Those of a job that has just been cancelled may still be writing."""
     with suppress(DamagedJobError):
-        history = History(job)
-        control.wait_until_still(history)
-        last = history.attempts[-1] if history.attempts else None
-        if history.plan.scheduler == "slurm" and last and not last.ended:
-            deadline = time.monotonic() + (site.cluster().kill_wait + 5 if control.in_queue(site, job) else 0)
-            while time.monotonic() < deadline and not History(job).attempts[-1].ended:
+        records = JobRecords(job)
+        control.wait_until_still(list(records.histories()))
+        unended = [h for h in records.histories() if h.plan.scheduler == "slurm" and h.last and not h.last.ended]
+        if unended and control.in_queue(site, job):
+            deadline = time.monotonic() + site.cluster().kill_wait + 5
+            while unended and time.monotonic() < deadline:
                 time.sleep(0.2)
-            if not History(job).attempts[-1].ended and control.in_queue(site, job):
-                raise ComputeAIError(f"{history.job.name} is still ending", fix="again in a moment")
+                unended = [history for history in unended if not history.again().attempts[-1].ended]
+            if unended and control.in_queue(site, job):
+                raise ComputeAIError(f"{records.job.name} is still ending", fix="again in a moment")
 
 
 def _sizes(folder: Path, unlock: bool) -> list[int]:

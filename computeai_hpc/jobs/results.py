@@ -1,19 +1,19 @@
 """What a job has produced: its checkpoints and its metrics."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.scan import Scan
+from computeai_hpc.runtime.checkpoints.scan import of_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.runtime.metrics.lines import Row
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Resuming, Usage
 
 
@@ -31,6 +31,12 @@ class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, float | None] = {}
 
 
+class TaskMetrics(msgspec.Struct, frozen=True):
+    name: str
+    parameters: dict[str, str]
+    last: Row
+
+
 class NodeUsage(msgspec.Struct, frozen=True):
     attempt: int
     sample: Usage
@@ -43,10 +49,9 @@ def _headline(metrics: dict[str, float | None], pattern: str) -> float | None:
     return metrics[names[0]] if names else None
 
 
-def checkpoints(job: JobFolder) -> list[CheckpointReport]:
+def checkpoints(history: History) -> list[CheckpointReport]:
     """Oldest first."""
-    history = History(job)
-    scan = Scan(history)
+    scan = of_task(history)
     catalog = Catalog(scan)
     found, chosen = catalog.all(), catalog.choose().chosen
     scores, reports = Scores(history, scan.logs, found), []
@@ -91,16 +96,27 @@ def _set_aside(history: History) -> list[CheckpointReport]:
     return reports
 
 
-def metrics(job: JobFolder, by: table.By | None) -> list[Row]:
-    history = History(job)
-    return table.of_task(history, Scan(history).logs, by)
+def metrics(history: History, by: table.By | None) -> list[Row]:
+    return table.of_task(history, of_task(history).logs, by)
 
 
-def usage(job: JobFolder) -> list[NodeUsage]:
+def latest_metrics(histories: Iterable[History]) -> list[TaskMetrics]:
+    """For each task, the last value of each metric."""
+    found = []
+    for history in histories:
+        rows = metrics(history, None) if history.attempts else []
+        last = (
+            Row(rows[-1].epoch, rows[-1].step, {k: v for row in rows for k, v in row.values.items()}) if rows else Row()
+        )
+        found.append(TaskMetrics(history.name, history.records.parameters(history.index), last))
+    return found
+
+
+def usage(history: History) -> list[NodeUsage]:
     decoder = msgspec.json.Decoder(Usage)
     return [
         NodeUsage(attempt.number, sample)
-        for attempt in History(job).attempts
+        for attempt in history.attempts
         for path in sorted(attempt.folder.path.glob("usage-*.jsonl"))
         for sample in files.read_lines(path, decoder)
     ]

@@ -6,19 +6,22 @@ import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
-from computeai_hpc.jobs import naming, plan
+from computeai_hpc.jobs import naming, plan, sweeps
 from computeai_hpc.jobs.plan import Planned
 from computeai_hpc.schedulers import local
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.plan import Array, Plan
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files, snapshots, toolkit
+from computeai_hpc.workspace.history import JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import FORMAT, Job, Receipt, Submission
 
@@ -61,38 +64,59 @@ def submit(site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool) 
     if job.path.exists():
         return _again(site, job)
     spec = msgspec.structs.replace(spec, name=spec.name or naming.made_up(spec.command or [], workspace))
-    planned = plan.make(site, spec, folder, job, 1, environ, kept=None)
+    planned = plan.make(site, spec, folder, job, 1, environ)
     name = planned.plan.name
     if holder := workspace.named(name):
         _make_way(site, holder, name, dry_run)
     if dry_run:
         return Submitted(name=name, id=job_id, plan=planned.plan, script=planned.script)
-    site.settle()
-    draft = workspace.job(f".tmp-{job_id}")
+    create(site, job, spec, planned, folder, environ)
     try:
-        draft.requests.mkdir(parents=True)
-        record = Job(format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=_storable(environ))
-        files.create(draft.spec, record)
-        write_request(draft, 1, spec, planned)
-        draft.path.rename(job.path)
-    finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
-    try:
-        try:
-            (workspace.names / name).symlink_to(f"../jobs/{job_id}")
-        except FileExistsError:
-            raise _in_use(name) from None
         return hand_over(site, job, 1, planned, environ)
-    except commands.NoAnswer:
+    except (commands.NoAnswer, PartlySubmittedError):
         raise
     except (ComputeAIError, OSError):  # the scheduler certainly does not have it
         discard(job, name)
         raise
 
 
-def _in_use(name: str) -> InputError:
-    fix = f"another --name, computeai resume {name} to continue that job, or computeai rm {name}"
-    return InputError(f'the name "{name}" is in use', "A name is unique in your workspace.", fix)
+def create(
+    site: Site,
+    job: JobFolder,
+    spec: JobSpec,
+    planned: Planned,
+    folder: Path,
+    environ: Mapping[str, str],
+    script: bytes = b"",
+) -> None:
+    """The job's folder, whole or not at all, and then its name."""
+    name, draft = planned.plan.name, site.settle().job(f".tmp-{job.id}")
+    try:
+        draft.requests.mkdir(parents=True)
+        record = Job(format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=_storable(environ))
+        files.create(draft.spec, record)
+        for path, content in ((draft.rows, planned.rows), (draft.script, script)):
+            if content:
+                path.write_bytes(content)
+        write_request(draft, 1, spec, planned)
+        draft.path.rename(job.path)
+    finally:
+        shutil.rmtree(draft.path, ignore_errors=True)
+    try:
+        (job.workspace.names / name).symlink_to(f"../jobs/{job.id}")
+    except FileExistsError:
+        discard(job, name)
+        raise NameInUseError(name) from None
+
+
+class NameInUseError(InputError):
+    def __init__(self, name: str) -> None:
+        fix = f"another --name, computeai resume {name} to continue that job, or computeai rm {name}"
+        super().__init__(f'the name "{name}" is in use', "A name is unique in your workspace.", fix)
+
+
+class PartlySubmittedError(ComputeAIError):
+    """Some parts of a sweep are with Slurm, and the others are not."""
 
 
 def _make_way(site: Site, holder: JobFolder, name: str, dry_run: bool) -> None:
@@ -100,7 +124,7 @@ def _make_way(site: Site, holder: JobFolder, name: str, dry_run: bool) -> None:
     from computeai_hpc.jobs import control
 
     if holder.path.exists() and not control.abandon_if_unsubmitted(site, holder, dry_run):
-        raise _in_use(name)
+        raise NameInUseError(name)
     if not dry_run:
         release_name(holder, name)
 
@@ -140,52 +164,89 @@ def write_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned) 
         job.request(number, "sbatch").write_bytes(os.fsencode(planned.script))
 
 
-def hand_over(
-    site: Site, job: JobFolder, number: int, planned: Planned, environ: Mapping[str, str], *flags: str
-) -> Submitted:
+def write_later_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned) -> None:
+    try:
+        write_request(job, number, spec, planned)
+    except FileExistsError:
+        name = planned.plan.name
+        raise InputError(f"another command has just changed {name}", fix=f"computeai status {name}") from None
+
+
+def withdraw(job: JobFolder, number: int) -> None:
+    """A request that the scheduler has refused."""
+    for path in (job.marker(number), *job.requests.glob(f"{number}.*")):
+        path.unlink(missing_ok=True)
+
+
+def hand_over(site: Site, job: JobFolder, number: int, planned: Planned, environ: Mapping[str, str]) -> Submitted:
     job.marker(number).touch()
-    said = ""
-    if planned.plan.scheduler == "local":
-        receipt = Receipt(time=time.time(), process=local.start(planned.supervisor, job, number, environ))
-    else:
-        slurm_id, said = _sbatch(site, job.request(number, "sbatch"), planned.plan.name, environ, flags)
-        receipt = Receipt(time=time.time(), slurm_id=slurm_id)
-    with suppress(OSError):  # the job exists now, and can be found by its script
-        files.replace(job.request(number, "receipt.json"), receipt)
-    ids = [receipt.slurm_id] if receipt.slurm_id else []
+    array, on_slurm = planned.plan.array, planned.plan.scheduler == "slurm"
+    receipt, said = Receipt(slurm_ids=[], processes=[]), ""
+    for part in range(array.parts if array else 1):
+        own = {**commands.without_slurm_variables(environ), "COMPUTEAI_PART": str(part)}
+        try:
+            if on_slurm:
+                slurm_id, said = _sbatch(site, job.request(number, "sbatch"), planned.plan, own, receipt.slurm_ids)
+                receipt.slurm_ids.append(slurm_id)
+            else:
+                receipt.processes.append(local.start(planned.supervisor, job, number, part, own))
+        except (ComputeAIError, OSError) as error:
+            write_receipt(job, number, msgspec.structs.replace(receipt, given_up=True))
+            if array and receipt.slurm_ids:
+                raise _partly(planned.plan.name, array, receipt.slurm_ids, error) from None
+            raise
+        write_receipt(job, number, receipt)
+    plan = planned.plan
     return Submitted(
-        name=planned.plan.name, id=job.id, slurm_ids=ids, plan=planned.plan, script=planned.script, said=said
+        name=plan.name, id=job.id, slurm_ids=receipt.slurm_ids, plan=plan, script=planned.script, said=said
     )
 
 
-def _sbatch(site: Site, script: Path, name: str, environ: Mapping[str, str], flags: tuple[str, ...]) -> tuple[str, str]:
+def write_receipt(job: JobFolder, number: int, receipt: Receipt) -> None:
+    with suppress(OSError):  # the job exists now, and can be found by its script
+        files.replace(job.request(number, "receipt.json"), receipt)
+
+
+def _partly(name: str, array: Array, slurm_ids: list[str], error: Exception) -> PartlySubmittedError:
+    count = len(slurm_ids) * (array.part_size or 0) * array.pack
+    taken, rest = (TaskSet.of(islice(array.tasks, *bounds)) for bounds in ((count,), (count, None)))
+    cause = f"{error.title}\n{error.detail}" if isinstance(error, ComputeAIError) else str(error)
+    partly = PartlySubmittedError(
+        f"only {count:,} of the {len(array.tasks):,} tasks of {name} were submitted",
+        f"Submitted: tasks {taken}, as Slurm job {', '.join(slurm_ids)}.\nNot submitted: tasks {rest}.\n{cause}",
+        f"computeai resume {name}, which submits the rest",
+    )
+    partly.exit_status = 3 if isinstance(error, UnreachableError) else 1
+    return partly
+
+
+def _sbatch(site: Site, script: Path, plan: Plan, environ: Mapping[str, str], earlier: list[str]) -> tuple[str, str]:
+    flags = sweeps.flags_of_part(plan.array, len(earlier), earlier) if plan.array and earlier else {}
+    own_conditions = [line.partition("=")[2].strip('"') for line in plan.directives if line.startswith("--dependency=")]
+    if "dependency" in flags:
+        flags["dependency"] = ",".join([*own_conditions[-1:], flags["dependency"]])
     try:
-        return commands.sbatch(script, environ, *flags)
+        return commands.sbatch(script, environ, *(f"--{name}={value}" for name, value in flags.items()))
     except commands.SlurmRefusal as refusal:
+        if plan.array and not earlier and "limit" in refusal.detail.lower():
+            sweeps.check_room(site, plan.allocation, len(plan.array.tasks), plan.array.elements, refused=True)
         raise InputError("Slurm refused the job", refusal.detail, "--dry-run shows what was asked for") from None
     except commands.NoAnswer as silence:
         from computeai_hpc.schedulers.slurm import queue
 
         with suppress(UnreachableError):
             for entry in queue.my_jobs(site.environ):
-                if entry.script == str(script):
-                    return entry.id, ""
+                if entry.script == str(script) and (slurm_id := entry.id.partition("_")[0]) not in earlier:
+                    return slurm_id, ""
         detail = f"{silence.detail}\nThe job may yet appear. It will not run twice, even if you repeat this command."
-        raise commands.NoAnswer(silence.title, detail.strip(), f"computeai status {name}") from None
+        raise commands.NoAnswer(silence.title, detail.strip(), f"computeai status {plan.name}") from None
 
 
 def _again(site: Site, job: JobFolder) -> Submitted:
     """A submit that is repeated with its id finds the same job."""
     from computeai_hpc.jobs import status
-    from computeai_hpc.workspace.history import History
+    from computeai_hpc.jobs.addresses import Address
 
-    (found,) = status.of_jobs(site, [job], fresh=True)
-    script = files.read_text(job.request(1, "sbatch")) or None
-    return Submitted(
-        name=found.name,
-        id=job.id,
-        state=found.state,
-        slurm_ids=found.slurm_ids,
-        plan=History(job).plan,
-        script=script,
-    )
+    found, script = status.of(site, Address(job), fresh=True), files.read_text(job.request(1, "sbatch")) or None
+    plan = JobRecords(job).submissions[1].plan
+    return Submitted(name=found.name, id=job.id, state=found.state, slurm_ids=found.slurm_ids, plan=plan, script=script)

@@ -5,7 +5,9 @@ That needs no port of ours, and is not held up by a shared file system's caches 
 
 import os
 import re
+import select
 import signal
+import time
 from collections import defaultdict
 from contextlib import suppress
 from typing import Literal
@@ -24,6 +26,7 @@ class Hello(Message, frozen=True, kw_only=True):
     node_name: str
     host: str
     pid: int
+    group: int  # the process group of its command
     port: int | None = None  # from rank 0
 
 
@@ -97,11 +100,24 @@ class Signals:
         for fd in (self.fd, writer):
             os.set_blocking(fd, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self.terminated = False  # the job itself is being ended, not only its ranks
+        self.add(*numbers)
+
+    @staticmethod
+    def add(*numbers: int) -> None:
         for number in numbers:
             signal.signal(number, lambda *_: None)
 
     def take(self) -> set[int]:
         try:
-            return set(os.read(self.fd, 4096))
+            numbers = set(os.read(self.fd, 4096))
         except BlockingIOError:
             return set()
+        self.terminated |= signal.SIGTERM in numbers
+        return numbers
+
+    def wait_for_termination(self, within: float) -> bool:
+        deadline = time.monotonic() + within
+        while not self.terminated and select.select([self.fd], [], [], max(0, deadline - time.monotonic()))[0]:
+            self.take()
+        return self.terminated

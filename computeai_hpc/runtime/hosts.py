@@ -1,82 +1,104 @@
 """What a supervisor needs from the place where it runs: Slurm, or this machine."""
 
 import os
+import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime import causes
-from computeai_hpc.runtime.channel import Hello
-from computeai_hpc.runtime.decision import INTERRUPTIONS
+from computeai_hpc.runtime.channel import Signals
+from computeai_hpc.schedulers import local
 from computeai_hpc.schedulers.slurm import commands, queue
+from computeai_hpc.schedulers.slurm.discovery import node_address
+from computeai_hpc.schedulers.slurm.states import translate
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import AttemptFolder, JobFolder
-from computeai_hpc.workspace.records import Cause, Resubmitted, Stranded
+from computeai_hpc.workspace.records import Cause, Handover
 
-LOOPBACK = "127.0.0.1"
 Command = tuple[list[str], dict[str, str]]
 # They would show each task only its own GPU, and then set_device(LOCAL_RANK) fails.
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _QUERY_TIMEOUT = 15
+_PAUSES = (2, 5, 15, 30, 60, 60, 120)
 
 
 def _launcher(attempt: AttemptFolder) -> list[str]:
     return [sys.executable, "-I", "-S", sys.argv[0], "launch", str(attempt.path)]
 
 
-class Host(Protocol):
-    slurm_id: str | None
-    restarts: int
-    nodes: str
-    requeued: bool  # already on its way back, as of the last call of `interruption`
-
-    def launchers(self, attempt: AttemptFolder) -> list[Command]: ...
-    def master_address(self, hellos: list[Hello]) -> str: ...
-    def seconds_left(self) -> float | None: ...
-    def interruption(self) -> Cause | None: ...
-    def can_go_on_here(self, cause: Cause) -> bool: ...
-    def come_back(self, was_terminated: Callable[[float], bool]) -> Resubmitted | Stranded | None: ...
-    def stay_away(self) -> None: ...
-
-
-class LocalHost:
+class Host(ABC):
     slurm_id: str | None = None
+    element = 0  # its index in an array
     restarts = 0
-    requeued = False
+    requeued = False  # already on its way back, as of the last call of `interruption`
+    answered = True  # whether that call got an answer
+    left = False  # nothing more is to run in this allocation
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, job: JobFolder, request: int) -> None:
         self.nodes = os.uname().nodename
-        self._plan = plan
+        self._plan, self._job, self._request = plan, job, request
         self._began = time.monotonic()
+        self._log, self._log_start = job.scheduler_log(self.slurm_id), 0
 
-    def launchers(self, attempt: AttemptFolder) -> list[Command]:
-        self._began = time.monotonic()
-        ranks = range(self._plan.allocation.ranks)
-        return [(_launcher(attempt), os.environ | {"COMPUTEAI_LOCAL_RANK": str(rank)}) for rank in ranks]
-
-    def master_address(self, hellos: list[Hello]) -> str:
-        return LOOPBACK
+    def begin_attempt(self) -> tuple[Path, int]:
+        """The scheduler's log, and where this attempt's part of it begins."""
+        self._began, self._log_start = time.monotonic(), files.size(self._log)
+        return self._log, self._log_start
 
     def seconds_left(self) -> float | None:
         limit = self._plan.allocation.seconds
         return limit and limit - (time.monotonic() - self._began)
 
+    def hand_over(self, handover: Handover) -> None:
+        self.left = True
+        with suppress(OSError):
+            self._job.handovers.mkdir(exist_ok=True)
+            files.replace(self._job.handover(self.slurm_id or f"local-{self._request}"), handover)
+
+    @abstractmethod
+    def launchers(self, attempt: AttemptFolder) -> list[Command]: ...
+
+    @abstractmethod
+    def alive(self, histories: list[History]) -> list[str]:
+        """What the scheduler still has of these tasks."""
+
+    def address(self, node_name: str, host_name: str) -> str:
+        return host_name
+
     def interruption(self) -> Cause | None:
         return None
 
-    def can_go_on_here(self, cause: Cause) -> bool:
+    def has_room(self, share: float) -> bool:
+        """Whether the allocation has this share of one attempt's time limit left."""
         return True
 
-    def come_back(self, was_terminated: Callable[[float], bool]) -> Stranded:
-        return Stranded(detail="The job was told to end, and without Slurm nothing can start it again.")
+    def come_back(self, signals: Signals) -> None:
+        self.left = True
+
+    def resubmit(self, dependency: str, refusal: str = "") -> None:
+        self.left = True
 
     def stay_away(self) -> None:
-        pass
+        self.left = True
+
+
+class LocalHost(Host):
+    def launchers(self, attempt: AttemptFolder) -> list[Command]:
+        ranks = range(self._plan.allocation.ranks)
+        return [(_launcher(attempt), os.environ | {"COMPUTEAI_LOCAL_RANK": str(rank)}) for rank in ranks]
+
+    def alive(self, histories: list[History]) -> list[str]:
+        return [
+            other.name for other in histories if local.is_alive(other.folder, other.number, other.part(other.number))
+        ]
 
 
 @contextmanager
@@ -89,21 +111,25 @@ def _undisturbed() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class SlurmHost:
+class SlurmHost(Host):
     def __init__(self, plan: Plan, job: JobFolder, request: int) -> None:
-        self._id = os.environ["SLURM_JOB_ID"]
-        self.slurm_id: str | None = self._id
+        # One element's own job id is the whole array's, and requeueing that would requeue its siblings.
+        self._id = self._own_id = os.environ["SLURM_JOB_ID"]
+        if plan.array:
+            self.element = int(os.environ["SLURM_ARRAY_TASK_ID"])
+            self._id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{self.element}"
+        self.slurm_id = self._id
+        super().__init__(plan, job, request)
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self.nodes = os.environ.get("SLURM_JOB_NODELIST", "")
-        self.requeued = False
-        self._plan = plan
-        self._script = job.request(request, "sbatch")
-        self._log = job.scheduler_log(self._id)
-        self._log_start = 0
-        self._ends_at = plan.allocation.seconds and time.monotonic() + plan.allocation.seconds
+        if plan.wrapped:
+            self._log = Path(os.path.realpath("/proc/self/fd/2"))
+        self._seconds = plan.array.seconds if plan.array else plan.allocation.seconds
+        self._ends_at = self._seconds and time.monotonic() + self._seconds
+        if self.restarts and (earlier := files.read(job.handover(self._id), Handover)) and not earlier.successor:
+            job.handover(self._id).unlink()  # somebody has found it a way back
 
     def launchers(self, attempt: AttemptFolder) -> list[Command]:
-        self._log_start = files.size(self._log)
         asked = self._plan.allocation
         flags = [f"--ntasks={asked.ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all"]
         if asked.cpus_per_task:
@@ -111,17 +137,13 @@ class SlurmHost:
         environ = {name: value for name, value in os.environ.items() if name not in _PER_TASK}
         return [(["srun", *flags, *self._plan.srun_flags, *_launcher(attempt)], environ)]
 
-    def master_address(self, hellos: list[Hello]) -> str:
-        first = hellos[0]
-        if all(hello.node == first.node for hello in hellos):
-            return LOOPBACK
-        address = first.host
-        if "{address}" in self._plan.master_addr:
-            # A node's name need not resolve; the address at which Slurm reaches it does.
-            with suppress(ComputeAIError):
-                fields = self._run("scontrol", "show", "node", first.node_name).split()
-                address = next((field[9:] for field in fields if field.startswith("NodeAddr=")), address)
-        return self._plan.master_addr.replace("{address}", address).replace("{hostname}", first.host.split(".")[0])
+    def alive(self, histories: list[History]) -> list[str]:
+        wanted = {slurm_id for other in histories for slurm_id in other.slurm_ids_of(other.number)[-1:]}
+        return [e.id for e in queue.my_jobs(os.environ) if e.id in wanted and translate(e.state)[1] is None]
+
+    def address(self, node_name: str, host_name: str) -> str:
+        with _undisturbed():
+            return node_address(self._plan.master_addr, node_name, host_name, os.environ)
 
     def _run(self, *command: str) -> str:
         with _undisturbed():
@@ -135,60 +157,84 @@ class SlurmHost:
     def seconds_left(self) -> float | None:
         """Asked of Slurm, since an admin may change the limit."""
         if entry := self._entry():
-            rounded_up = -(self._plan.allocation.seconds or 0) % 60  # Slurm counts in minutes
+            rounded_up = -(self._seconds or 0) % 60  # Slurm counts in minutes
             self._ends_at = entry.seconds_left and time.monotonic() + entry.seconds_left - rounded_up
-        return self._ends_at and self._ends_at - time.monotonic()
+        packed = self._plan.array and self._plan.array.pack > 1
+        limits = (self._ends_at and self._ends_at - time.monotonic(), super().seconds_left() if packed else None)
+        return min(filter(None, limits), default=None)
 
     def _said(self) -> str:
-        return files.read_text(self._log, self._log_start)
+        said = files.read_end(self._log, self._log_start)
+        if not self._plan.wrapped:
+            return said
+        # The rest is the script's own output, its steps' endings, and other elements' that share the file.
+        return "\n".join(re.findall(rf"^.*(?:\*\*\* JOB {self._own_id} |Exceeded job memory limit).*$", said, re.M))
 
     def interruption(self) -> Cause | None:
         entry = self._entry()
-        self.requeued = causes.was_requeued(entry, self.restarts)
+        self.answered, self.requeued = entry is not None, causes.was_requeued(entry, self.restarts)
         return causes.of_interruption(entry, self.restarts, self._said())
 
-    def can_go_on_here(self, cause: Cause) -> bool:
-        """After a failure, keeping the nodes beats queueing again while most of their time is left."""
+    def has_room(self, share: float) -> bool:
         limit = self._plan.allocation.seconds
-        plenty = not limit or not self._ends_at or self._ends_at - time.monotonic() > limit / 2
-        return plenty and cause not in (Cause.TIME_LIMIT, Cause.LOST, Cause.OUT_OF_MEMORY, *INTERRUPTIONS)
+        return not limit or not self._ends_at or self._ends_at - time.monotonic() > limit * share
 
-    def come_back(self, was_terminated: Callable[[float], bool]) -> Resubmitted | Stranded | None:
+    def come_back(self, signals: Signals) -> None:
+        self.left = True
         if self.requeued:
-            return None
+            return
         try:
-            self._persist(lambda: self._run("scontrol", "requeue", self._id))
+            self._requeue()
         except ComputeAIError as error:
             cause = self.interruption()
-            return None if self.requeued or cause is Cause.CANCELLED else self._resubmit(error)
+            if not self.requeued and cause is not Cause.CANCELLED:
+                # Last in line where tasks are throttled, since it will be outside its array's count.
+                throttled = self._plan.array and self._plan.array.max_parallel
+                self.resubmit("singleton" if throttled else f"afterany:{self._id}", error.detail)
+            return
         # An scancel that came just before our requeue is undone by it. Slurm's parting line tells.
-        if was_terminated(5) and causes.in_slurm_log(self._said()) is Cause.CANCELLED:
+        if signals.wait_for_termination(5) and causes.in_slurm_log(self._said()) is Cause.CANCELLED:
             self.stay_away()
-        return None
 
-    def _persist(self, request: Callable[[], object]) -> None:
+    def _requeue(self) -> None:
         """A controller that is down usually returns, and nothing outside this job would ask again."""
-        for pause in (2, 5, 15, 30, 60, 60, 120):
+        for pause in _PAUSES:
             try:
-                request()
+                self._run("scontrol", "requeue", self._id)
                 return
             except commands.SlurmRefusal:
                 raise
             except ComputeAIError:
                 time.sleep(pause)
-        request()
+        self._run("scontrol", "requeue", self._id)
 
-    def _resubmit(self, refusal: ComputeAIError) -> Resubmitted | Stranded:
+    def resubmit(self, dependency: str, refusal: str = "") -> None:
         if not self._plan.recovery.may_resubmit:
-            return Stranded(detail=f"{refusal.detail}\nThis site allows no sbatch from inside a job.")
+            return self.hand_over(Handover(detail=f"{refusal}\nThis site allows no sbatch from inside a job.".strip()))
+        wrapped, suffix = self._plan.wrapped, f"_{self.element}" if self._plan.array else ""
+        flags = [*map(os.fsdecode, wrapped.options)] if wrapped else []
+        flags += [f"--dependency={dependency}", *([f"--array={self.element}"] if suffix else [])]
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("COMPUTEAI_PART", "SBATCH_"))}
+        kept.pop("SBATCH_WAIT", None)
         try:
             with _undisturbed():
-                environ = commands.without_job_variables(os.environ)
-                slurm_id, _ = commands.sbatch(self._script, environ, f"--dependency=afterany:{self._id}")
+                script, folder = (
+                    self._job.request(self._request, "sbatch"),
+                    os.environ["SLURM_SUBMIT_DIR"] if wrapped else None,
+                )
+                environ = commands.without_job_variables(os.environ) | kept
+                successor = commands.sbatch(script, environ, *flags, cwd=folder)[0] + suffix
         except ComputeAIError as error:
-            return Stranded(detail=f"{refusal.detail}\n{error.detail or error.title}")
-        return Resubmitted(slurm_id=slurm_id)
+            return self.hand_over(Handover(detail=f"{refusal}\n{error.detail or error.title}".strip()))
+        self.hand_over(Handover(successor=successor))
+        with suppress(ComputeAIError), _undisturbed():
+            for dependent, text in queue.dependents(self._id, os.environ).items():
+                if dependent != successor.partition("_")[0]:
+                    repointed = re.sub(rf"(?<=:){self._id}(?![\d_])", successor, text)
+                    self._run("scontrol", "update", f"JobId={dependent}", f"Dependency={repointed}")
+        return None
 
     def stay_away(self) -> None:
+        self.left = True
         with suppress(ComputeAIError):
             self._run("scancel", self._id)

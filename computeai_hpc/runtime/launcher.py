@@ -19,7 +19,6 @@ from computeai_hpc.workspace.records import RankExit
 
 # The user's command may have a use for the last three, and they must not end us.
 _HANDLED = (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
-_WITNESS_WAIT = 0.3
 
 
 def launch(attempt: AttemptFolder) -> int:
@@ -27,16 +26,18 @@ def launch(attempt: AttemptFolder) -> int:
     signals = Signals(*_HANDLED)
     rank = int(os.environ.pop("COMPUTEAI_LOCAL_RANK", "") or os.environ["SLURM_PROCID"])
     claim = rendezvous.reserve_port() if rank == 0 else None
-    host = os.uname().nodename
+    # The command gets a process group of its own, so that its `kill 0` is not taken for a cancellation.
+    host, witness = os.uname().nodename, processes.Witness(own_group=True)
     hello = Hello(
         node=int(os.environ.get("SLURM_NODEID", 0)),
         node_name=os.environ.get("SLURMD_NODENAME", host),
         host=host,
         pid=os.getpid(),
+        group=witness.group,
         port=claim.getsockname()[1] if claim else None,
     )
     report(rank, hello)
-    ending = Launcher(attempt, rank, signals).run()
+    ending = Launcher(attempt, rank, signals, witness).run()
     with suppress(OSError):
         files.replace(attempt.exit(rank), ending)
     report(rank, ending)
@@ -44,7 +45,8 @@ def launch(attempt: AttemptFolder) -> int:
 
 
 class Launcher:
-    def __init__(self, attempt: AttemptFolder, rank: int, signals: Signals) -> None:
+    def __init__(self, attempt: AttemptFolder, rank: int, signals: Signals, witness: processes.Witness) -> None:
+        self._witness = witness
         self._attempt = attempt
         self._rank = rank
         self._signals = signals
@@ -57,14 +59,10 @@ class Launcher:
         self._code: int | None = None
         self._stopping = False
         self._killed = False
-        self._forward_at: float | None = None
         self._unmet_port: int | None = None
         self._next_look = self._next_report = self._began = time.monotonic()
         self._oom_kills = processes.oom_kills()
         processes.adopt_orphans()
-        # Some sites signal only the tasks that srun started, and others all their descendants too. Whether this
-        # process dies tells which, so that the user's command gets SIGTERM once: twice may cut short its save.
-        self._witness = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
     def run(self) -> RankExit:
         while not self._is_over():
@@ -93,24 +91,31 @@ class Launcher:
         return not self._stopping or self._killed or self._pipe is None
 
     def _step(self) -> None:
-        ready = select.select(self._inputs, [], [], 0.1 if self._forward_at else 1)[0]
+        ready = select.select(self._inputs, [], [], 1)[0]
         if self._pipe in ready:
             self._read_output()
         self._reap()
-        if signal.SIGTERM in self._signals.take() and not self._stopping:
-            self._stopping, self._forward_at = True, time.monotonic() + _WITNESS_WAIT
-            report(self._rank, Note(what="signalled"))
+        for number in self._signals.take() - {signal.SIGCHLD}:
+            if not self._stopping:
+                self._signalled(number)
         if 0 in ready:
             self._read_orders()
         now = time.monotonic()
-        if self._forward_at and now >= self._forward_at:
-            self._forward_at = None
-            if self._witness.returncode is None:
-                self._stop()
         if self._rank == 0 and now >= self._next_look:
             self._next_look = now + min(1 + (now - self._began) / 20, 45)
             self._look_for_rendezvous()
         self._output.save_metrics()
+
+    def _signalled(self, number: int) -> None:
+        if number == signal.SIGTERM:
+            self._stopping = True
+            report(self._rank, Note(what="signalled"))
+        if self._witness.saw(number) or self._child is None or self._code is not None:
+            return
+        if number == signal.SIGTERM:
+            self._stop()
+        else:
+            processes.send([self._child.pid], number)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -118,8 +123,8 @@ class Launcher:
                 code = os.waitstatus_to_exitcode(ended[1])
                 if self._child and ended[0] == self._child.pid:
                     self._code = self._child.returncode = code
-                elif ended[0] == self._witness.pid:
-                    self._witness.returncode = code
+                elif ended[0] == self._witness.process.pid:
+                    self._witness.process.returncode = code
 
     def _read_orders(self) -> None:
         data = os.read(0, 1 << 16)
@@ -149,6 +154,7 @@ class Launcher:
         try:
             self._child = subprocess.Popen(
                 argv, cwd=launch.cwd, env=os.environ | own, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer,
+                process_group=self._witness.group,
                 close_fds=False,  # MPI reaches Slurm through a descriptor that srun left open
             )  # fmt: skip
         except OSError as error:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -66,6 +67,34 @@ def ask_to_stop(pid: int) -> None:
         if _is_shell(parent):
             pids.extend(child.pid for child in children[parent])
     send(pids, signal.SIGTERM)
+
+
+class Witness:
+    """Tells whether a signal that we got has reached our descendants too, by dying of it.
+
+    Some sites signal only the processes that Slurm started, and others all below them. A user's program must get
+    the signal once: twice may cut short its save.
+    """
+
+    def __init__(self, own_group: bool = False) -> None:
+        self.process = self._start(0 if own_group else None)
+        self.group = os.getpgid(self.process.pid)
+
+    @staticmethod
+    def _start(group: int | None) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=group)
+
+    def saw(self, number: int) -> bool:
+        try:
+            code = self.process.wait(0.3)
+        except subprocess.TimeoutExpired:
+            return False
+        self.dismiss()
+        self.process = self._start(None)
+        return code == -number
+
+    def dismiss(self) -> None:
+        self.process.communicate()
 
 
 def oom_kills() -> int:

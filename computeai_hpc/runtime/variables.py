@@ -3,14 +3,19 @@
 import os
 import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from computeai_hpc.runtime.channel import Launch
-from computeai_hpc.spec.plan import Plan
-from computeai_hpc.workspace.layout import AttemptFolder, TaskFolder
+from computeai_hpc.workspace.layout import AttemptFolder, TaskFolder, Workspace
 from computeai_hpc.workspace.records import ResumePoint
 
+if TYPE_CHECKING:  # a launcher has no use for it
+    from computeai_hpc.workspace.history import History
+
+LOOPBACK = "127.0.0.1"
 INJECTED = Path(__file__).parent / "inject"
 
 
@@ -18,34 +23,47 @@ def _joined(*parts: object) -> str:
     return ":".join(str(part) for part in parts if part)
 
 
-def for_job(task: TaskFolder, plan: Plan, attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
-    workspace, given = task.job.workspace, {**environ, **plan.program.variables}
+def for_workspace(workspace: Workspace, environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        "USER_WORKSPACE": str(workspace.root),
+        "DATASET_DIR": str(workspace.datasets),
+        "CODE_DIR": str(workspace.code),
+        "PYTHONPATH": _joined(INJECTED, environ.get("PYTHONPATH"), workspace.code),
+    }
+
+
+def for_task(history: "History", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
+    return for_workspace(history.folder.workspace, environ) | {
+        "JOB_OUTPUT_DIR": str(history.task.output),
+        "CHECKPOINT_DIR": str(history.task.checkpoints),
+        "COMPUTEAI_ATTEMPT": str(attempt.number),
+        "COMPUTEAI_ATTEMPT_DIR": str(attempt.path),
+    }
+
+
+def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
+    plan, own = history.plan, {name: history.fill(value) for name, value in history.plan.program.variables.items()}
+    given = {**environ, **own}
     defaults = {
         "PYTHONUNBUFFERED": "1",
-        "WANDB_RUN_ID": f"{task.job.id}-{task.index}",
+        "WANDB_RUN_ID": f"{history.folder.id}-{history.index}",
         "WANDB_RESUME": "allow",
         **({"WANDB_MODE": "offline"} if plan.offline else {}),
     }
     # As torchrun does, but with each rank's own CPUs: by default every rank would use all of the node's.
     if plan.program.launcher == "torch" and plan.allocation.ranks > 1:
         defaults["OMP_NUM_THREADS"] = str(plan.allocation.cpus_per_task or 1)
-    variables = {name: value for name, value in defaults.items() if name not in given} | plan.program.variables
+    variables = {name: value for name, value in defaults.items() if name not in given} | own
     if plan.program.python_folder:
         variables["PATH"] = _joined(plan.program.python_folder, given.get("PATH", os.defpath))
     if plan.code.snapshot:
-        variables |= {"COMPUTEAI_PROJECT": plan.code.project, "COMPUTEAI_FROZEN": str(task.cwd)}
-    return variables | {
-        "USER_WORKSPACE": str(workspace.root),
-        "DATASET_DIR": str(workspace.datasets),
-        "CODE_DIR": str(workspace.code),
-        "JOB_OUTPUT_DIR": str(task.output),
-        "CHECKPOINT_DIR": str(task.checkpoints),
-        "COMPUTEAI_ATTEMPT": str(attempt.number),
-        "COMPUTEAI_ATTEMPT_DIR": str(attempt.path),
-        "PYTHONPATH": _joined(INJECTED, given.get("PYTHONPATH"), workspace.code),
-        # Lightning looks for this before it looks for Slurm, so it neither requeues nor checks srun's flags.
-        "TORCHELASTIC_RUN_ID": task.job.id,
-    }
+        variables |= {"COMPUTEAI_PROJECT": plan.code.project, "COMPUTEAI_FROZEN": str(history.task.cwd)}
+    if history.records.sweep:  # Slurm's own numbers start again in each part, and a pack shares one
+        variables["COMPUTEAI_TASK"] = variables["SLURM_ARRAY_TASK_ID"] = str(history.index)
+        variables["SLURM_ARRAY_TASK_COUNT"] = str(len(history.records.tasks))
+    # Lightning looks for this before it looks for Slurm, so it neither requeues nor checks srun's flags.
+    variables |= {"TORCHELASTIC_RUN_ID": history.folder.id, "COMPUTEAI_JOB_ID": history.lasting_id}
+    return variables | for_task(history, attempt, given)
 
 
 def setup_script(lines: list[str], task: TaskFolder) -> str:
@@ -65,34 +83,40 @@ def setup_script(lines: list[str], task: TaskFolder) -> str:
     )
 
 
-def for_rank(launch: Launch, rank: int) -> dict[str, str]:
-    node = launch.places[rank][0]
-    nodes = len({place[0] for place in launch.places})
-    neighbours = [other for other, place in enumerate(launch.places) if place[0] == node]
-    variables: dict[str, object] = {
+def for_place(rank: int, local_rank: int, node: int, ranks_per_node: list[int]) -> dict[str, str]:
+    numbers = {
         "RANK": rank,
-        "LOCAL_RANK": neighbours.index(rank),
-        "WORLD_SIZE": len(launch.places),
-        "LOCAL_WORLD_SIZE": len(neighbours),
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": sum(ranks_per_node),
+        "LOCAL_WORLD_SIZE": ranks_per_node[node],
         "NODE_RANK": node,
         "GROUP_RANK": node,
-        "GROUP_WORLD_SIZE": nodes,
-        "PWD": launch.cwd,
+        "GROUP_WORLD_SIZE": len(ranks_per_node),
     }
+    return {name: str(number) for name, number in numbers.items()}
+
+
+def for_resuming(point: ResumePoint | None, rank: int) -> dict[str, str]:
+    if point is None:
+        return {}
+    names = () if point.epoch is None else ("COMPUTEAI_RESUME_EPOCH", "resume_epoch")
+    return {"COMPUTEAI_RESUME_CHECKPOINT": point.shards.get(rank, point.path)} | dict.fromkeys(names, str(point.epoch))
+
+
+def for_rank(launch: Launch, rank: int) -> dict[str, str]:
+    nodes = [node for node, _ in launch.places]
+    node, counts = nodes[rank], [count for _, count in sorted(Counter(nodes).items())]
+    inner = {}
     if launch.inner_ranks is not None:  # torchrun reads its defaults from these
         inner = {
-            "PET_NNODES": nodes,
-            "PET_NODE_RANK": node,
-            "PET_NPROC_PER_NODE": launch.inner_ranks,
+            "PET_NNODES": str(len(counts)),
+            "PET_NODE_RANK": str(node),
+            "PET_NPROC_PER_NODE": str(launch.inner_ranks),
             "PET_MASTER_ADDR": launch.variables["MASTER_ADDR"],
             "PET_MASTER_PORT": launch.variables["MASTER_PORT"],
         }
-        variables = inner | launch.variables | variables
-    if point := launch.point:
-        variables["COMPUTEAI_RESUME_CHECKPOINT"] = point.shards.get(rank, point.path)
-        if point.epoch is not None:
-            variables["COMPUTEAI_RESUME_EPOCH"] = variables["resume_epoch"] = point.epoch
-    return launch.variables | {name: str(value) for name, value in variables.items()}
+    place = for_place(rank, nodes[:rank].count(node), node, counts)
+    return inner | launch.variables | place | for_resuming(launch.point, rank) | {"PWD": launch.cwd}
 
 
 def can_fill(resume_args: list[str], point: ResumePoint) -> bool:

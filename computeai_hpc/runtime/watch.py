@@ -42,7 +42,6 @@ class Watch:
         """`budget` is what is left of the total time, counted from `began`."""
         self.cause: Cause | None = None
         self.exits: list[RankExit] = []
-        self.terminated = False  # the job itself is being ended, not only its ranks
         self.said = ""  # by srun
         self._plan, self._host, self._attempt, self._signals = plan, host, attempt, signals
         self._began, self._budget = began, budget
@@ -82,19 +81,14 @@ class Watch:
                 action()
 
     def take_signals(self) -> None:
+        before = self._signals.terminated
         numbers = self._signals.take()
         if signal.SIGUSR1 in numbers and self._host.slurm_id is None:  # `requeue` without Slurm
             self._stop(Cause.REQUEUED, LOCAL_KILL_WAIT)
-        if signal.SIGTERM in numbers and not self.terminated:
-            self.terminated = True
+        if signal.SIGUSR2 in numbers:  # `cancel` of one task of a pack
+            self._after(0, self._pulse)
+        if self._signals.terminated and not before:
             self._interrupted()
-
-    def was_terminated(self, within: float) -> bool:
-        deadline = time.monotonic() + within
-        while not self.terminated and time.monotonic() < deadline:
-            self._selector.select(0.05)
-            self.terminated = signal.SIGTERM in self._signals.take()
-        return self.terminated
 
     def _read(self, key: selectors.SelectorKey) -> None:
         lines, child = key.data
@@ -110,8 +104,9 @@ class Watch:
             self._selector.unregister(key.fileobj)
             if key.fileobj is child.stdout and child.wait() and self._host.slurm_id is None:
                 # Under Slurm, srun ends the other ranks of a killed launcher. Here its own are left to us.
-                with suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
+                for hello in (hello for hello in self._hellos.values() if hello.pid == child.pid):
+                    with suppress(ProcessLookupError):
+                        os.killpg(hello.group, signal.SIGKILL)
                 self._stop(Cause.LOST, AFTER_FAILURE)
 
     def _hear(self, rank: int, report: Report) -> None:
@@ -143,11 +138,12 @@ class Watch:
 
     def _interrupted(self) -> None:
         """With no other explanation, a SIGTERM is somebody's `scancel --signal` or `kill`."""
-        cause = self._host.interruption() or Cause.CANCELLED
+        # If the controller is silent, guess that which can be undone: it is asked again before any requeue.
+        cause = self._host.interruption() or (Cause.CANCELLED if self._host.answered else Cause.PREEMPTED)
         if self.cause is not None and cause is Cause.CANCELLED:
             self.cause = None
         # Slurm kills the ranks in its own time, once it has begun to end the job.
-        by_slurm = self._host.slurm_id and (self.terminated or cause is not Cause.CANCELLED)
+        by_slurm = self._host.slurm_id and (self._signals.terminated or cause is not Cause.CANCELLED)
         self._stop(cause, None if by_slurm else LOCAL_KILL_WAIT)
 
     def _stop(self, cause: Cause, kill_after: float | None) -> None:

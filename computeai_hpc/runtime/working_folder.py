@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.workspace import files, snapshots
-from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import AttemptFolder
 from computeai_hpc.workspace.records import ResumePoint
 
@@ -27,6 +28,8 @@ def prepare(history: History) -> None:
     task, snapshot = history.task, history.plan.code.snapshot
     for folder in (task.output, task.checkpoints):
         folder.mkdir(parents=True, exist_ok=True)
+    if snapshot is None:
+        _mark_neighbours(history)
     unpacked = files.read(task.unpacked, str)
     if snapshot is None or (unpacked == snapshot and task.cwd.exists()):
         return
@@ -39,6 +42,23 @@ def prepare(history: History) -> None:
         with suppress(FileExistsError):
             (of(history) / name).symlink_to(target)
     files.replace(task.unpacked, snapshot)
+
+
+def _mark_neighbours(history: History) -> None:
+    """Where two jobs run in one folder, neither can tell its checkpoints from the other's."""
+    if len(history.records.tasks) > 1:
+        return history.task.shares_folder.touch()
+    own = root(history)
+    for job in (job for job in history.folder.workspace.unfinished_jobs() if job.id != history.folder.id):
+        with suppress(ComputeAIError):
+            records = JobRecords(job)
+            other = History(records, records.tasks[0])
+            nested = own.is_relative_to(root(other)) or root(other).is_relative_to(own)
+            overlaps = nested and other.plan.code.snapshot is None
+            if overlaps and (len(records.tasks) > 1 or (other.last and not other.recorded_ending)):
+                for task in (history.task, *([other.task] if other.last else [])):
+                    task.shares_folder.touch()
+    return None
 
 
 def is_full(history: History) -> bool:

@@ -1,4 +1,4 @@
-"""Without Slurm, the supervisor is a detached process on this machine."""
+"""Without Slurm, a supervisor is a detached process on this machine: one for each part of a submission."""
 
 import fcntl
 import os
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.workspace.history import JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Process
 
@@ -15,9 +16,9 @@ def this_process() -> Process:
     return Process(os.uname().nodename, os.getpid())
 
 
-def start(command: list[str], job: JobFolder, request: int, environ: Mapping[str, str]) -> Process:
+def start(command: list[str], job: JobFolder, request: int, part: int, environ: Mapping[str, str]) -> Process:
     # The supervisor inherits this lock, which outlives it by nothing: a pid may be given to another process.
-    with job.request(request, "lock").open("wb") as lock, job.scheduler_log(None).open("ab") as log:
+    with job.request(request, f"{part}.lock").open("wb") as lock, job.scheduler_log(None).open("ab") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)
         supervisor = subprocess.Popen(
             command,
@@ -32,9 +33,9 @@ def start(command: list[str], job: JobFolder, request: int, environ: Mapping[str
     return Process(os.uname().nodename, supervisor.pid)
 
 
-def is_alive(job: JobFolder, request: int) -> bool:
+def is_alive(job: JobFolder, request: int, part: int) -> bool:
     try:
-        with job.request(request, "lock").open("rb") as lock:
+        with job.request(request, f"{part}.lock").open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
@@ -43,9 +44,10 @@ def is_alive(job: JobFolder, request: int) -> bool:
     return False
 
 
-def send(job: JobFolder, request: int, process: Process, signal_number: int) -> None:
-    if process.host != os.uname().nodename:
-        raise ComputeAIError(f"this job runs on {process.host}", fix=f"the same command on {process.host}")
-    if is_alive(job, request):
-        with suppress(ProcessLookupError):
-            os.kill(process.pid, signal_number)
+def send(records: JobRecords, request: int, part: int, signal_number: int) -> None:
+    for process in records.receipt(request).processes[part : part + 1]:
+        if process.host != os.uname().nodename:
+            raise ComputeAIError(f"this job runs on {process.host}", fix=f"the same command on {process.host}")
+        if is_alive(records.folder, request, part):
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal_number)

@@ -43,7 +43,15 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     qos: Annotated[Text, Option("NAME", "Quality of service.", "-q")] = None
     constraint: Annotated[Text, Option("FEATURES", "Features that the nodes must have.", "-C")] = None
     sbatch: Annotated[Texts, Option("--FLAG=VALUE", "Any other sbatch flag. Repeatable.")] = None
+    srun: Annotated[Texts, Option("--FLAG=VALUE", "A flag for the srun that starts the ranks. Repeatable.")] = None
     launcher: Annotated[Text, Option("torch|none", "torch: one process per GPU. none: one per node.")] = None
+
+    sweep: Annotated[Texts, Option("NAME=A,B|1..5", "A task for each value. Several make a grid.")] = None
+    sweep_file: Annotated[Text, Option("FILE", "A task for each row of a CSV or JSON lines file.")] = None
+    array: Annotated[Text, Option("INDEXES", "A task for each index, as in sbatch: 0-9%2.", "-a")] = None
+    max_parallel: Annotated[Count, Option("N", "Run at most this many tasks at once.")] = None
+    pack: Annotated[Count, Option("N", "Run this many tasks in turn in each Slurm job.")] = None
+    after: Annotated[Texts, Option("JOB", "Start once this job or task has completed. Repeatable.")] = None
 
     python: Annotated[Text, Option("PATH", "Python to run. Default: the one active now.")] = None
     conda: Annotated[Text, Option("ENV", "Conda environment to activate, by name or path.")] = None
@@ -93,7 +101,7 @@ ALTERNATIVES = (
     ("mem", "mem_per_cpu", "mem_per_gpu"),
     ("ntasks", "ntasks_per_node"),
 )
-_ACCUMULATING = ("module", "setup", "sbatch", "link")
+_ACCUMULATING = ("module", "setup", "sbatch", "srun", "link")
 
 
 def overlay(base: JobSpec, top: JobSpec) -> JobSpec:
@@ -106,6 +114,9 @@ def overlay(base: JobSpec, top: JobSpec) -> JobSpec:
         values["gres"] = ",".join(split_gres(base.gres)[1]) or None
     if top.gres and split_gres(top.gres)[0]:
         values["gpus"] = values["gpus_per_node"] = None
+    if top.sweep and base.sweep:
+        replaced = {text.partition("=")[0] for text in top.sweep}
+        changes["sweep"] = [text for text in base.sweep if text.partition("=")[0] not in replaced] + top.sweep
     for name in _ACCUMULATING:
         if name in changes:
             earlier = values.get(name, [])
@@ -160,6 +171,6 @@ def check(spec: JobSpec) -> None:
         )
 
 
-def slug(text: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:32] or "job"
+def slug(text: str, keep: str = "") -> str:
+    name = re.sub(rf"[^A-Za-z0-9_{keep}]+", "-", text).strip(f"-{keep}")[:48] or "job"
     return f"job-{name}" if name.isdigit() else name

@@ -1,10 +1,12 @@
 """Plan: a JobSpec resolved for one cluster. It is what --dry-run shows, what is stored, and what runs."""
 
 import os
+from functools import cached_property
 from typing import Literal
 
 import msgspec
 
+from computeai_hpc.spec.tasks import Runs, TaskSet
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 
 Scheduler = Literal["slurm", "local"]
@@ -92,6 +94,68 @@ class CheckpointRules(Part, frozen=True, kw_only=True):
     copy_limit: int = 0  # bytes
 
 
+class Axis(Part, frozen=True, kw_only=True):
+    name: str
+    items: list[str | tuple[int, int, int, int]]  # a value; or a range's first, count, step and width
+
+
+class Sweep(Part, frozen=True, kw_only=True):
+    """All of a job's tasks. A plain --array has no parameters."""
+
+    tasks: Runs
+    axes: list[Axis] = []
+    columns: list[str] = []  # of the sweep file, whose rows are stored beside the plan
+    appended: list[str] = []
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.columns, *(axis.name for axis in self.axes)]
+
+
+class Array(Part, frozen=True, kw_only=True, dict=True):
+    """The tasks of one submission. An element runs `pack` of them, and a part is one sbatch."""
+
+    runs: Runs
+    pack: int = 1
+    part_size: int | None = None  # None for one array whose indexes are the tasks' own numbers
+    max_parallel: int | None = None
+    seconds: int | None = None  # for an element
+
+    @cached_property
+    def tasks(self) -> TaskSet:
+        return TaskSet(self.runs)
+
+    @property
+    def elements(self) -> int:
+        return -(-len(self.tasks) // self.pack)
+
+    @property
+    def parts(self) -> int:
+        return -(-self.elements // self.part_size) if self.part_size else 1
+
+    def place(self, task: int) -> tuple[int, int]:
+        """Its part, and its element's index there."""
+        return divmod(self.tasks.position(task) // self.pack, self.part_size) if self.part_size else (0, task)
+
+    def tasks_at(self, part: int, index: int) -> list[int]:
+        if not self.part_size:
+            return [index]
+        first = (part * self.part_size + index) * self.pack
+        return [self.tasks[position] for position in range(first, min(first + self.pack, len(self.tasks)))]
+
+    def indexes(self, part: int) -> str:
+        if not self.part_size:
+            return str(self.tasks)
+        return f"0-{min(self.part_size, self.elements - part * self.part_size) - 1}"
+
+
+class Wrapped(Part, frozen=True, kw_only=True):
+    """Of a user's own sbatch script."""
+
+    options: list[bytes]  # from the command line, for sbatch
+    truncates: bool  # whether sbatch would have emptied the logs at the start
+
+
 class Plan(Part, frozen=True, kw_only=True):
     name: str
     scheduler: Scheduler
@@ -100,6 +164,10 @@ class Plan(Part, frozen=True, kw_only=True):
     code: Code
     recovery: Recovery
     checkpoints: CheckpointRules
+    sweep: Sweep | None = None
+    array: Array | None = None
+    after: list[str] = []  # ids of jobs, or ID/TASK
+    wrapped: Wrapped | None = None
     directives: list[str] = []
     srun_flags: list[str] = []
     master_addr: str = "{address}"

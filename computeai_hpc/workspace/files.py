@@ -68,6 +68,11 @@ def read_text(path: Path, offset: int = 0, most: int = 2**20) -> str:
     return ""
 
 
+def read_end(path: Path, start: int = 0, stop: int | None = None, most: int = 2**16) -> str:
+    stop = size(path) if stop is None else stop
+    return read_text(path, max(start, stop - most), max(0, min(most, stop - start)))
+
+
 def size(path: Path) -> int:
     try:
         return path.stat().st_size

@@ -1,34 +1,37 @@
 """Read a job's folder back: what was asked of it, and what each attempt recorded."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cache, cached_property
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec import sweep
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import AttemptFolder, JobFolder, TaskFolder
 from computeai_hpc.workspace.records import (
     FORMAT,
-    Cancellation,
     Ended,
     Epitaph,
     Event,
+    Handover,
     Job,
     Outcome,
     Pulse,
     Receipt,
     Request,
-    Resubmitted,
     ResumePoint,
     Resuming,
     Saved,
     Started,
-    Stranded,
     Submission,
 )
 
 E = TypeVar("E", bound=Event)
+_EPITAPHS = dict[int, Epitaph]
 _EVENTS: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(Event)
 
 
@@ -93,12 +96,11 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class History:
-    """One reading of a job's folder."""
+class JobRecords:
+    """One reading of what all of a job's tasks share."""
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
-        self.task = folder.task()
         job = files.read(folder.spec, Job)
         versioned = job or files.read(folder.spec, _Versioned)
         if versioned and versioned.format > FORMAT:
@@ -108,47 +110,162 @@ class History:
                 "upgrade computeai",
             )
         self.requests = read_requests(folder)
-        submissions = {n: request for n, request in self.requests.items() if isinstance(request, Submission)}
-        if job is None or not submissions:
+        self.submissions = {n: request for n, request in self.requests.items() if isinstance(request, Submission)}
+        if job is None or not self.submissions:
             raise DamagedJobError(folder)
         self.job = job
-        self.submissions = submissions
-        self.number = max(submissions)
-        self.submission = submissions[self.number]
+        self.sweep = self.submissions[min(self.submissions)].plan.sweep
+        self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
+        self._covered = {number: _covered(request) for number, request in self.requests.items()}
+        self.receipt = cache(lambda number: files.read(folder.request(number, "receipt.json"), Receipt) or Receipt())
+        self.epitaphs = cache(lambda number: files.read(folder.request(number, "epitaph.json"), _EPITAPHS) or {})
+
+    def requests_for(self, task: int) -> list[int]:
+        return [number for number, tasks in self._covered.items() if tasks is None or task in tasks]
+
+    @cached_property
+    def begun(self) -> set[str]:
+        """So that a task that waits costs no look at the file system."""
+        return set(files.names_in(self.folder.tasks))
+
+    @cached_property
+    def handovers(self) -> dict[str, Handover]:
+        ids = (name.removesuffix(".json") for name in files.names_in(self.folder.handovers))
+        return {slurm_id: found for slurm_id in ids if (found := files.read(self.folder.handover(slurm_id), Handover))}
+
+    @property
+    def slurm_ids(self) -> list[str]:
+        """Of whole jobs and arrays."""
+        ids = [slurm_id for number in self.submissions for slurm_id in self.receipt(number).slurm_ids]
+        successors = (handover.successor for handover in self.handovers.values() if handover.successor)
+        return sorted({*ids, *(successor.partition("_")[0] for successor in successors)}, key=int)
+
+    @cached_property
+    def _rows(self) -> list[bytes]:
+        return self.folder.rows.read_bytes().splitlines()
+
+    def parameters(self, task: int) -> dict[str, str]:
+        if self.sweep is None or not self.sweep.names:
+            return {}
+        row = msgspec.json.decode(self._rows[sweep.row_of(self.sweep, task)]) if self.sweep.columns else []
+        return sweep.values(self.sweep, task, row)
+
+    def histories(self) -> Iterator["History"]:
+        return (History(self, task) for task in self.tasks)
+
+
+def _covered(request: Request) -> TaskSet | None:
+    if isinstance(request, Submission):
+        return request.plan.array.tasks if request.plan.array else None
+    return None if request.tasks is None else TaskSet(request.tasks)
+
+
+class History:
+    """One reading of one task. A plain job has the single task 0."""
+
+    def __init__(self, source: JobFolder | JobRecords, index: int = 0) -> None:
+        self.records = records = source if isinstance(source, JobRecords) else JobRecords(source)
+        self.folder, self.job, self.index = records.folder, records.job, index
+        numbers = records.requests_for(index)
+        self.submissions = {number: records.submissions[number] for number in numbers if number in records.submissions}
+        self.number = max(self.submissions)
+        self.submission = self.submissions[self.number]
         self.plan = self.submission.plan
-        self.cancelled = isinstance(self.requests[max(self.requests)], Cancellation)
+        self.cancelled = numbers[-1] != self.number
+
+    def again(self) -> "History":
+        return History(self.folder, self.index)
+
+    @property
+    def name(self) -> str:
+        return f"{self.job.name}/{self.index}" if self.records.sweep else self.job.name
+
+    @cached_property
+    def task(self) -> TaskFolder:
+        return self.folder.task(self.index)
+
+    def fill(self, text: str) -> str:
+        """With this task's parameters."""
+        return sweep.fill(text, self._values) if self.records.sweep else text
+
+    @cached_property
+    def _values(self) -> dict[str, str]:
+        return {sweep.TASK: str(self.index)} | self.records.parameters(self.index)
+
+    @property
+    def argv(self) -> list[str]:
+        every = self.records.sweep
+        if every is None or self.plan.wrapped:
+            return self.plan.program.argv
+        return sweep.fill_command(self.plan.program.argv, self._values, every.appended)
 
     @cached_property
     def attempts(self) -> list[Attempt]:
-        return read_attempts(self.task)
+        return read_attempts(self.task) if str(self.index) in self.records.begun else []
 
     def attempts_of(self, request: int) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.started.request == request]
 
     @property
+    def last(self) -> Attempt | None:
+        """Since the last `run` or `resume`."""
+        return next(reversed(self.attempts_of(self.number)), None)
+
+    @property
+    def ending(self) -> Ended | None:
+        """The supervisor's last word, once there will be no other attempt."""
+        ended = last.ended if (last := self.last) else None
+        return ended if ended and ended.outcome is not Outcome.AGAIN else None
+
+    @property
     def epitaph(self) -> Epitaph | None:
-        epitaph = files.read(self.folder.request(self.number, "epitaph.json"), Epitaph)
+        epitaph = self.records.epitaphs(self.number).get(self.index)
         return epitaph if epitaph and epitaph.attempts == len(self.attempts) else None
 
-    @cached_property
-    def recorded_ending(self) -> bool:
-        """Whether the records alone say how the job ended."""
-        for last in self.attempts_of(self.number)[-1:]:
-            if last.ended and (last.ended.outcome is not Outcome.AGAIN or last.last(Stranded)):
-                return True
-        return self.cancelled or self.epitaph is not None
+    @property
+    def dead_end(self) -> Handover | None:
+        ids = self.slurm_ids_of(self.number) if self.records.handovers else []
+        return self.records.handovers.get(ids[-1] if ids else f"local-{self.number}")
 
-    def receipt(self, request: int) -> Receipt | None:
-        return files.read(self.folder.request(request, "receipt.json"), Receipt)
+    @property
+    def recorded_ending(self) -> bool:
+        """Whether the records alone say how the task ended."""
+        return bool(self.cancelled or self.ending or self.dead_end or self.epitaph)
+
+    def part(self, request: int) -> int:
+        array = self.submissions[request].plan.array
+        return array.place(self.index)[0] if array else 0
 
     def slurm_ids_of(self, request: int) -> list[str]:
-        receipt = self.receipt(request)
-        ids = [receipt.slurm_id] if receipt else []
-        for attempt in self.attempts_of(request):
-            successor = attempt.last(Resubmitted)
-            ids += [attempt.started.slurm_id, successor.slurm_id if successor else None]
-        return [slurm_id for slurm_id in dict.fromkeys(ids) if slurm_id]
+        array = self.submissions[request].plan.array
+        part, element = array.place(self.index) if array else (0, None)
+        taken = self.records.receipt(request).slurm_ids[part : part + 1]
+        known = [slurm_id if element is None else f"{slurm_id}_{element}" for slurm_id in taken]
+        ids: dict[str, None] = {}
+        for slurm_id in (*known, *(attempt.started.slurm_id for attempt in self.attempts_of(request))):
+            while slurm_id and slurm_id not in ids:
+                ids[slurm_id] = None
+                handover = self.records.handovers.get(slurm_id)
+                slurm_id = handover.successor if handover else None
+        return list(ids)
 
     @property
     def slurm_ids(self) -> list[str]:
         return [slurm_id for request in self.submissions for slurm_id in self.slurm_ids_of(request)]
+
+    @property
+    def lasting_id(self) -> str:
+        """Its first Slurm id, which submitit names files by; made unique where that is shared or absent."""
+        first = self.submissions[min(self.submissions)].plan
+        ids, packed = self.slurm_ids, first.array and first.array.pack > 1
+        if not ids:
+            return f"{self.folder.id}_{self.index}" if first.array else self.folder.id
+        return f"{ids[0]}-{self.index}" if packed else ids[0]
+
+    def scheduler_log(self, attempt: Attempt) -> str:
+        """What Slurm and srun said during it."""
+        started = attempt.started
+        later = next((other.started for other in self.attempts if other.number > attempt.number), None)
+        same = later and (later.slurm_id, later.stderr) == (started.slurm_id, started.stderr)
+        path = Path(started.stderr) if started.stderr else self.folder.scheduler_log(started.slurm_id)
+        return files.read_end(path, started.log_start, later.log_start if later and same else None)

@@ -71,6 +71,10 @@ class JobFolder:
         self.spec = path / "spec.json"
         self.requests = path / "requests"
         self.snapshots = path / "snapshots"
+        self.rows = path / "sweep.jsonl"
+        self.script = path / "script"  # of a wrapped job
+        self.handovers = path / "handovers"
+        self.tasks = path / "tasks"
         self.checkpoints = self.workspace.checkpoints / self.id
 
     def request(self, number: int, suffix: str = "json") -> Path:
@@ -79,6 +83,9 @@ class JobFolder:
     def marker(self, request: int) -> Path:
         """One per submission, so that clearing an ended one cannot hide a later `resume`."""
         return self.workspace.unfinished / f"{self.id}@{request}"
+
+    def handover(self, slurm_id: str) -> Path:
+        return self.handovers / f"{slurm_id}.json"
 
     def scheduler_log(self, slurm_id: str | None) -> Path:
         return self.path / (f"slurm-{slurm_id}.log" if slurm_id else "local.log")
@@ -91,13 +98,14 @@ class TaskFolder:
     def __init__(self, job: JobFolder, index: int) -> None:
         self.job = job
         self.index = index
-        self.path = job.path / "tasks" / str(index)
+        self.path = job.tasks / str(index)
         self.cwd = self.path / "cwd"
         self.unpacked = self.path / "unpacked.json"  # which snapshot is in cwd
         self.output = self.path / "output"
         self.checkpoints = job.checkpoints / str(index)
         self.attempts = self.path / "attempts"
         self.set_aside = self.path / "set-aside"
+        self.shares_folder = self.path / "shares-folder"  # left by any job that runs in place in the same folder
         self.kept = self.path / "kept"
 
     def attempt(self, number: int) -> "AttemptFolder":

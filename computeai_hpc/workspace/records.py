@@ -6,6 +6,7 @@ import msgspec
 
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.tasks import Runs
 
 FORMAT = 1
 
@@ -26,6 +27,7 @@ class Cause(StrEnum):
     DISK_FULL = "disk-full"
     NOT_STARTED = "not-started"
     NOT_SUBMITTED = "not-submitted"
+    DEPENDENCY = "dependency"
     LOST = "lost"
 
 
@@ -45,6 +47,7 @@ class Limit(StrEnum):
     TOTAL_TIME = "total-time"
     NO_SLICES = "no-slices"
     NO_PROGRESS = "no-progress"
+    NO_CHECKPOINT = "no-checkpoint"
     NO_WAY_BACK = "no-way-back"
 
 
@@ -81,18 +84,19 @@ class Cancellation(Record, frozen=True, kw_only=True):
     """requests/N.json"""
 
     time: float
+    tasks: Runs | None = None  # None for all
 
 
 class Receipt(Record, frozen=True, kw_only=True):
-    """requests/N.receipt.json: the scheduler took submission N."""
+    """requests/N.receipt.json: what the scheduler has taken of submission N, by part."""
 
-    time: float
-    slurm_id: str | None = None
-    process: Process | None = None
+    slurm_ids: list[str] = []
+    processes: list[Process] = []
+    given_up: bool = False  # the other parts will not follow
 
 
 class Epitaph(Record, frozen=True, kw_only=True):
-    """requests/N.epitaph.json: how Slurm said submission N ended, kept because Slurm forgets."""
+    """requests/N.epitaph.json: how Slurm said each task ended, kept because Slurm forgets."""
 
     slurm_state: str
     attempts: int  # it is void once there are more: an ended job can be requeued by hand
@@ -130,6 +134,10 @@ class Started(Record, frozen=True, kw_only=True):
     nodes: str = ""
     snapshot: str | None = None
     log_start: int = 0  # where this attempt's part of the scheduler's log begins
+    # For a wrapped script, whose output goes where its options say.
+    stdout: str | None = None
+    stdout_start: int = 0
+    stderr: str | None = None
 
 
 class Resuming(Record, frozen=True, kw_only=True):
@@ -173,14 +181,12 @@ class Ended(Record, frozen=True, kw_only=True):
     detail: str = ""
 
 
-class Resubmitted(Record, frozen=True, kw_only=True):
-    slurm_id: str
+class Handover(Record, frozen=True, kw_only=True):
+    """handovers/SLURM_ID.json: a Slurm job has ended with tasks left, and was not requeued."""
 
-
-class Stranded(Record, frozen=True, kw_only=True):
-    """The job should go on, but the site let it neither requeue nor resubmit itself."""
-
-    detail: str
+    successor: str | None = None
+    barred: bool = False  # what --after names did not complete
+    detail: str = ""  # why there is no successor
 
 
 class Pulse(Record, frozen=True, kw_only=True):
@@ -201,4 +207,4 @@ class Usage(Record, frozen=True, kw_only=True):
 
 
 Request = Submission | Cancellation
-Event = Started | Resuming | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended | Resubmitted | Stranded
+Event = Started | Resuming | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended

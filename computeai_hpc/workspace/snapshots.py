@@ -11,7 +11,7 @@ from pathlib import Path
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.survey import Entry
+from computeai_hpc.workspace.survey import SOURCE, Entry
 
 # An older archive may be purged while the job waits, so a new job gets a new one.
 _SHARED_FOR = 7 * 86400
@@ -89,12 +89,13 @@ def unpack(job: JobFolder, snapshot: str, folder: Path, modified: float, previou
     import tarfile
 
     folder.mkdir(parents=True, exist_ok=True)
+    born = job.spec.stat().st_mtime
     with tarfile.open(archive(job, snapshot)) as tar:
         if previous:
             with tarfile.open(archive(job, previous)) as old:
                 for member in old:
                     path = folder / member.name
-                    unchanged = member.isfile() and path.is_file() and path.stat().st_mtime < job.spec.stat().st_mtime
+                    unchanged = member.isfile() and path.is_file() and path.stat().st_mtime < born
                     if unchanged or (member.issym() and path.is_symlink()):
                         path.unlink()
         for member in tar:
@@ -106,6 +107,8 @@ def unpack(job: JobFolder, snapshot: str, folder: Path, modified: float, previou
             elif member.issym():
                 with suppress(FileExistsError):
                     path.symlink_to(member.linkname)
+            elif path.exists() and path.stat().st_mtime >= born and not member.name.endswith(SOURCE):
+                continue
             elif source := tar.extractfile(member):
                 with path.open("wb") as target:
                     shutil.copyfileobj(source, target)

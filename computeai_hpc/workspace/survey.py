@@ -14,8 +14,8 @@ _CLUTTER = {
     ".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
     ".ruff_cache", ".tox", ".DS_Store", "node_modules",
 }  # fmt: skip
-_SOURCE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".jl", ".R", ".yaml", ".yml")
-_PROGRAMS = _SOURCE[:-2]
+SOURCE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".jl", ".R", ".yaml", ".yml")
+_PROGRAMS = SOURCE[:-2]
 _DATA_FOLDER = r"(?i)(.*[-_])?(data|datasets?|pretrained)([-_].*)?"
 _OUTPUT_FOLDER = (
     r"(?i)(.*[-_.])?(out|outputs?|runs|results|checkpoints?|ckpts?|logs?|wandb|mlruns|multirun|work_dirs"
@@ -26,7 +26,8 @@ _OUTPUT_FILE = (
     r"|(.*[-_.])?(ckpt|checkpoint|epoch|last|latest|best|snapshot)([-_.=\d].*)?\.(pt|pth|pth\.tar|ckpt|keras|h5)"
 )
 # Writing through a link would destroy the original, and scripts overwrite such files as often as they read them.
-_WEIGHTS = (".pt", ".pth", ".pth.tar", ".ckpt", ".keras", ".weights.h5")
+# A file such as 000123.pt is data.
+_WEIGHTS = r"(?i).*\.(pth|pth\.tar|ckpt|keras|safetensors)|.*\D\.pt|.*(model|weights|net).*\.(pt|h5|hdf5|bin|pkl|npz)"
 BULK_FILES = 1000
 MAX_FILES = 50_000
 
@@ -109,10 +110,12 @@ class Survey:
 
     def _visit_file(self, item: os.DirEntry[str], path: str, is_data: bool) -> None:
         status = item.stat()
-        large = status.st_size > self._link_over and not item.name.endswith(_SOURCE)
-        if not is_data and (self._is_output(path, _OUTPUT_FILE) or (large and item.name.endswith(_WEIGHTS))):
+        large = status.st_size > self._link_over and not item.name.endswith(SOURCE)
+        weights = not is_data and re.fullmatch(_WEIGHTS, item.name)
+        no_room = self.size + status.st_size > self._max_size / 2
+        if not is_data and (self._is_output(path, _OUTPUT_FILE) or (weights and no_room)):
             self.left_out.append(path)
-        elif large and path not in self._needed:
+        elif large and not weights and path not in self._needed:
             self._add_link(item, path)
         else:
             self.entries.append(Entry(path, "file", status.st_size, bool(status.st_mode & 0o100)))
@@ -137,13 +140,13 @@ class Survey:
                 continue
             with listing:
                 for item in listing:
-                    if item.name.endswith(_PROGRAMS if is_data else _SOURCE):
+                    if item.name.endswith(_PROGRAMS if is_data else SOURCE):
                         return False
                     if item.is_dir(follow_symlinks=False):
                         if not is_data and re.fullmatch(_OUTPUT_FOLDER, item.name):
                             return False
                         pending.append(item.path)
-                    elif not is_data and re.fullmatch(_OUTPUT_FILE, item.name):
+                    elif not is_data and any(re.fullmatch(names, item.name) for names in (_OUTPUT_FILE, _WEIGHTS)):
                         return False
                     elif count <= BULK_FILES:
                         bytes_ = item.stat(follow_symlinks=False).st_size

@@ -57,7 +57,7 @@ def test_sigterm_to_the_launcher_alone_is_passed_on(user):
 @pytest.mark.parametrize(("victim", "state"), [("launcher", "FAILED"), ("supervisor", "UNKNOWN")])
 def test_no_rank_outlives_those_who_watch_it(user, victim, state):
     script, launcher = pids(user)
-    supervisor = json.loads((user.folder("job") / "requests/1.receipt.json").read_text())["process"]["pid"]
+    supervisor = json.loads((user.folder("job") / "requests/1.receipt.json").read_text())["processes"][0]["pid"]
     os.kill(launcher if victim == "launcher" else supervisor, signal.SIGKILL)
     user.wait(state=state)
     until(lambda: not Path(f"/proc/{script}/exe").exists())
@@ -183,3 +183,37 @@ def test_the_helper_module_is_harmless_outside_a_job(user):
     shutil.copy(INJECTED / "computeai.py", user.project)
     assert user.shell("python", "-B", "helped.py").stdout == "from None None\nwaiting\n"
     assert sorted(os.listdir(user.project)) == ["computeai.py", "epoch_1.json", "helped.py", "train.py"]
+
+
+def test_each_fold_is_pruned_alone_and_none_counts_as_starting_over(user):
+    user.write(
+        "folds.sh",
+        "n=$COMPUTEAI_ATTEMPT\n"
+        "python train.py --forgetful --file fold$n/epoch_{epoch}.pt --epochs $((6 / n)); [ $n = 2 ]",
+    )
+    assert user.run("--wait", "--keep-last", 1, "--retries", 1, "folds.sh")["warnings"] == []
+    assert [one["path"][-16:] for one in user.json("checkpoints", "job")] == ["fold2/epoch_2.pt", "fold1/epoch_5.pt"]
+
+
+def test_jobs_in_one_folder_leave_each_others_checkpoints_alone(user):
+    user.run("--in-place", "--keep-last", 1, "train.py", "--at", 1, "--file", "a/epoch_{epoch}.pt", name="a")
+    user.until_logged("waiting", name="a")
+    user.run("--in-place", "--wait", "train.py", "--file", "b/epoch_{epoch}.pt", name="b")
+    user("requeue", "a")
+    job = user.wait("a")
+    assert resumed_at(job) == [None, None] and "--checkpoint-dir" in job["warnings"][0]
+    assert len(list(user.project.glob("b/*.pt"))) == 4
+
+
+def test_a_wrapper_that_kills_its_process_group_has_only_failed(user):
+    user.write("job.sh", "trap 'kill 0' EXIT; exit 3")
+    user.run("--retries", 1, "job.sh")
+    assert causes(user.wait(state="FAILED")) == ["crashed", "crashed"]
+
+
+def test_ranks_write_one_checkpoint_folder_together(user):
+    script = (
+        "import computeai, os\nwith computeai.checkpoint('epoch_1') as p: p.mkdir(); (p / os.environ['RANK']).touch()"
+    )
+    user.run("--wait", "--ntasks", 3, "python", "-c", script)
+    assert sorted(os.listdir(user.folder("checkpoints") / "epoch_1")) == ["0", "1", "2"]

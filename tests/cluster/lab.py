@@ -153,6 +153,12 @@ class Lab:
         command = ["ip", "netns", "pids", self._namespace(host)]
         return [int(pid) for pid in subprocess.run(command, capture_output=True, env=self.environ).stdout.split()]
 
+    def process(self, node, words):
+        """One on this node whose command line has these words."""
+        pids = ",".join(map(str, self.processes(f"node{node[1]}")))
+        lines = subprocess.run(["ps", "-ww", "-o", "pid=,args=", "-p", pids], capture_output=True, text=True).stdout
+        return next(int(line.split()[0]) for line in lines.splitlines() if words in line and "srun" not in line)
+
     @staticmethod
     def kill(pids, number=signal.SIGKILL):
         for pid in pids:
@@ -271,6 +277,11 @@ class Lab:
     def job(self, slurm_id):
         fields = self.admin("scontrol", "--oneliner", "show", "job", slurm_id, check=False).split()
         return dict(field.partition("=")[::2] for field in fields)
+
+    def queries(self):
+        """How often a user's jobs have been listed."""
+        lines = self.admin("sdiag").splitlines()
+        return sum(int(line.split("count:")[1].split()[0]) for line in lines if "REQUEST_JOB_USER_INFO" in line)
 
     def diagnostics(self):
         commands = ("sinfo", "squeue --states=all", "timeout 5 sacct --allusers --duplicates --allocations")

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support import causes, resumed_at, until
 
 
@@ -155,3 +157,12 @@ def test_a_script_that_starts_over_loses_no_checkpoint(alice):
     kept = sorted(alice.folder("job").glob("tasks/0/kept/*/*"))
     assert [path.name for path in kept] == ["epoch_0.pt", "epoch_1.pt", "epoch_2.pt"]
     assert all(b"attempt1" in path.read_bytes() for path in kept)
+
+
+@pytest.mark.parametrize("node", ["n1", "n2"])
+def test_a_killed_launcher_is_a_failure_and_no_cancellation(alice, lab, node):
+    alice.run("--nodes", 2, "--gpus-per-node", "a100:2", "--retries", 1, "train.py", "--at", 2)
+    for rank in range(4):
+        alice.until_logged("waiting", rank=rank)
+    lab.kill([lab.process(node, "start.py launch")])
+    assert causes(alice.wait()) == ["lost", "completed"]

@@ -180,3 +180,12 @@ def test_attempts_stay_within_the_total_time(alice):
     job = alice.wait(state="FAILED")
     assert (len(job["attempts"]), job["limit"]) == (2, "total-time")
     assert sum(attempt["seconds"] for attempt in job["attempts"]) <= 12
+
+
+def test_a_job_that_was_revived_by_hand_can_be_cancelled(alice, lab):
+    (slurm_id,) = alice.run("--sbatch", "--hold", "train.py")["slurm_ids"]
+    alice.shell("scancel", slurm_id)
+    alice.wait(state="CANCELLED")
+    alice.shell("scontrol", "requeuehold", slurm_id)
+    alice("cancel", "job")
+    assert lab.job(slurm_id)["JobState"] == "CANCELLED"

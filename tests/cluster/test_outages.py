@@ -94,14 +94,24 @@ def test_a_client_killed_in_mid_submit(alice, lab, sbatch_survives):
 
 
 def test_many_commands_cost_one_query(alice, lab):
-    def queries():
-        lines = lab.admin("sdiag").splitlines()
-        return sum(int(line.split("count:")[1].split()[0]) for line in lines if "REQUEST_JOB_USER_INFO" in line)
-
     alice.write(alice.home / ".config/computeai/config.toml")
     for name in "abc":
         alice.run("--sbatch", "--hold", "train.py", name=name)
-    before = queries()
+    before = lab.queries()
     for command in ("jobs", "status a", "status b", "logs c", "jobs"):
         alice(*command.split())
-    assert queries() == before + 1
+    assert lab.queries() == before + 1
+
+
+def test_a_controller_that_is_slow_at_a_preemption_loses_no_job(own_cluster):
+    """The ranks get their SIGTERM while the supervisor can learn nothing from Slurm."""
+    alice = own_cluster(accounting=False, extra=IMPATIENT)
+    lab = alice.lab
+    alice.run("train.py", "--at", 2)
+    alice.until_logged("waiting")
+    os.kill(lab.pid_of("slurmctld"), signal.SIGSTOP)
+    lab.kill([lab.process("n1", "start.py launch")], signal.SIGTERM)
+    events = next(alice.scratch.rglob("events.jsonl"))
+    until(lambda: "stopping" in events.read_text())
+    os.kill(lab.pid_of("slurmctld"), signal.SIGCONT)
+    assert len(alice.wait()["attempts"]) == 2

@@ -25,14 +25,8 @@ class Victim:
         self.random = random.Random(f"{os.environ.get('CHAOS_SEED', 1)} {name}")
         self.torn = set()
 
-    def process(self, word):
-        hosts = [f"node{node[1]}" for node in self.nodes]
-        listed = self.lab.admin(
-            "ps", "-o", "pid=,args=", "-p", ",".join(str(p) for h in hosts for p in self.lab.processes(h))
-        )
-        return self.random.choice(
-            [int(line.split()[0]) for line in listed.splitlines() if word in line and "srun" not in line]
-        )
+    def process(self, words):
+        return self.lab.process(self.random.choice(self.nodes), words)
 
     def preempt(self, job):
         self.lab.preempt(self.random.choice(self.nodes))

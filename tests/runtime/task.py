@@ -5,7 +5,7 @@ import time
 import zipfile
 
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.scan import Scan
+from computeai_hpc.runtime.checkpoints.scan import of_task
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import JobFolder
 from tests.support import User
@@ -36,7 +36,7 @@ class Task:
             os.utime(path, (self._clock, self._clock))
 
     def choice(self):
-        return Catalog(Scan(History(self.job))).choose()
+        return Catalog(of_task(History(self.job))).choose()
 
     def resumes_from(self):
         point = self.choice().point

@@ -19,6 +19,7 @@ parser.add_argument("--save-takes", type=float, default=0, help="on the last ran
 parser.add_argument("--file", default="{dir}/epoch_{epoch}.pt")
 parser.add_argument("--forgetful", action="store_true")
 parser.add_argument("--resume")
+parser.add_argument("--lr", type=float, default=1)
 arguments = parser.parse_args()
 rank, last_rank = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
 attempt = int(os.environ["COMPUTEAI_ATTEMPT"])
@@ -69,6 +70,6 @@ for epoch in range(first, arguments.epochs):
             save(epoch, torn=True)
         hang()
     time.sleep(arguments.seconds)
-    print(f"Epoch {epoch}/{arguments.epochs} loss: {1 / (epoch + 1):.4f} acc={10 * epoch}%")
+    print(f"Epoch {epoch}/{arguments.epochs} loss: {arguments.lr / (epoch + 1):.4f} acc={10 * epoch}%")
     save(epoch)
 print("done")

@@ -123,3 +123,13 @@ def test_a_job_needs_neither_the_project_nor_the_users_python_variables(user):
     shutil.rmtree(user.project)
     os.mkdir(user.project)
     assert user("resume", "job", "--follow", "--", "--epochs", 5).stdout.startswith("starting at 4\n")
+
+
+def test_models_that_a_script_saves_again_are_safe_on_both_sides(user):
+    names = ["models/model_1.pt", "models/model_2.pt", "model.h5", "mine/model.safetensors"]
+    for name in names:
+        user.write(name, LARGE)
+    user.run("--wait", "sh", "-c", '[ $COMPUTEAI_ATTEMPT = 2 ] || for name; do echo new > "$name"; done', "sh", *names)
+    user("resume", "job", "--fresh-code", "--wait")
+    for name in names:
+        assert ((user.project / name).stat().st_size, (user.folder("work") / name).read_text()) == (len(LARGE), "new\n")

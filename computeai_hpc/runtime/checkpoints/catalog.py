@@ -9,11 +9,14 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
 
+import msgspec
+
 from computeai_hpc.runtime.checkpoints import containers, folders, names
 from computeai_hpc.runtime.checkpoints.names import Kind, Shape, Tier
 from computeai_hpc.runtime.checkpoints.scan import Found, Scan
 from computeai_hpc.workspace.records import ResumePoint
 
+_STRIDE = 100  # hardly anyone saves only every hundredth epoch
 _TIMESTAMP = 10**7  # no epoch is so high
 
 
@@ -33,20 +36,47 @@ class Part(NamedTuple):
         return self.number(self.shape.rank)
 
 
+def _prominence(part: Part) -> tuple[bool, bool, int, str]:
+    return part.shape.role != "model", not names.says_model(part.shape.series), part.rank or 0, part.path
+
+
 class Checkpoint:
     """The files of one save: often one, else a part for each rank, or a model and its optimizer."""
 
     def __init__(self, series: "Series", index: int, order: tuple[int, ...], parts: list[Part]) -> None:
         self._series, self._index = series, index
         self.order = order
-        self.parts = sorted(parts, key=lambda part: (part.shape.role != "model", part.rank or 0, part.path))
+        self.parts = sorted(parts, key=_prominence)
         main = self.main = self.parts[0]
-        self.tier, self.kind = series.tier, series.kind
+        self.tier, self.kind, self.lineage = series.tier, series.kind, series.lineage
         self.path = main.path.removesuffix(".index")  # TensorFlow is given the prefix
-        epoch = main.number(main.shape.epoch)
-        self.epoch = epoch if epoch is not None and epoch < _TIMESTAMP else None
-        self.step = main.number(main.shape.step)
         self.modified = max(part.modified for part in parts)
+
+    @cached_property
+    def _counts_steps(self) -> bool:
+        """ckpt_10000.pt does, and checkpoint_3.pt does not."""
+        if not self.main.shape.bare or self.kind != "epoch" or not self.order or self.order[0] < _STRIDE:
+            return False
+        before = [other.order[0] for other in self._earlier()]
+        return self.order[0] - before[0] >= _STRIDE if before else self.order[0] >= 10 * _STRIDE - 1
+
+    @property
+    def epoch(self) -> int | None:
+        epoch = self.main.number(self.main.shape.epoch)
+        return None if epoch is None or epoch >= _TIMESTAMP or self._counts_steps else epoch
+
+    @property
+    def step(self) -> int | None:
+        bare_step = self._counts_steps and self.order[0] < _TIMESTAMP
+        return self.order[0] if bare_step else self.main.number(self.main.shape.step)
+
+    @property
+    def completed_epoch(self) -> int | None:
+        """A script that saves several times in an epoch has not finished the one in the name."""
+        if len(self.order) < 2 or not (earlier := self._earlier()) or self.epoch is None:
+            return self.epoch
+        midway = len({other.epoch for other in (self, *earlier)}) <= len(earlier)
+        return (self.epoch - 1 if self.epoch else None) if midway else self.epoch
 
     @property
     def paths(self) -> list[str]:
@@ -110,6 +140,8 @@ class Checkpoint:
         world = self._series.scan.ranks_at(self.modified)
         if totals:
             needed = max(totals)
+        elif 0 not in self.ranks:
+            needed = world
         elif len(self.ranks) == world > 1 or (self.main.inside and self.main.shape.series == "global_step/"):
             return None
         elif earlier:  # some scripts save from rank 0 alone, under a name that says so
@@ -121,23 +153,30 @@ class Checkpoint:
         return f"has {len(self.ranks)} of {needed} ranks' parts" if len(self.ranks) < needed else None
 
     def _missing_companion(self) -> str | None:
-        roles = [{part.shape.role for part in other.parts} for other in (self, *self._earlier())]
-        missing = set.intersection(*roles[1:]) - roles[0] - {"ema"} if roles[1:] else set()
-        return f"lacks its {min(missing)} file" if missing else None
+        if self.main.shape.role not in ("model", "ema") and self.order:
+            return "lacks its model file"
+        own, *earlier = (
+            {p.shape.series for p in other.parts if p.shape.role != "ema"} for other in (self, *self._earlier())
+        )
+        usual = set.intersection(*earlier) if earlier else own
+        return f"lacks its {min(usual - own).replace(names.NUMBER, 'N')}" if own and own < usual else None
 
     def point(self) -> ResumePoint:
         own = {part.rank: part.path for part in self.parts if part.shape.series == self.main.shape.series}
         shards = {rank: path for rank, path in own.items() if rank is not None and not self.main.shape.total}
-        return ResumePoint(path=self.path, epoch=self.epoch, step=self.step, modified=self.modified, shards=shards)
+        return ResumePoint(
+            path=self.path, epoch=self.completed_epoch, step=self.step, modified=self.modified, shards=shards
+        )
 
 
 class Series:
     """Checkpoints that are numbered in one way, highest first; or those with no number, newest first."""
 
-    def __init__(self, scan: Scan, tier: Tier, kind: Kind) -> None:
-        self.scan, self.tier, self.kind = scan, tier, kind
+    def __init__(self, scan: Scan, tier: Tier, kind: Kind, lineage: str) -> None:
+        self.scan, self.tier, self.kind, self.lineage = scan, tier, kind, lineage
+        self._found = scan.found[tier, kind, lineage]
         self._made: list[Checkpoint] = []
-        self._rest = self._saves(scan.found[tier, kind])
+        self._rest = self._saves(self._found)
 
     def __iter__(self) -> Iterator[Checkpoint]:
         return self.from_index(0)
@@ -153,8 +192,7 @@ class Series:
 
     @cached_property
     def ranks_seen(self) -> set[int]:
-        found = self.scan.found[self.tier, self.kind]
-        return {int(words[shape.rank]) for _, _, _, shape, words in found if shape.rank} or {0}
+        return {int(words[shape.rank]) for _, _, _, shape, words in self._found if shape.rank} or {0}
 
     def _saves(self, found: list[Found]) -> Iterator[tuple[tuple[int, ...], list[Part]]]:
         for order, group in groupby(sorted(found, key=itemgetter(0), reverse=True), key=itemgetter(0)):
@@ -195,25 +233,24 @@ class Choice(NamedTuple):
 
 class Catalog:
     def __init__(self, scan: Scan) -> None:
-        self.series = [Series(scan, tier, kind) for tier, kind in sorted(scan.found)]
+        self.series = [Series(scan, *key) for key in sorted(scan.found)]
 
     def all(self) -> list[Checkpoint]:
         return [checkpoint for series in self.series for checkpoint in series]
 
     def choose(self) -> Choice:
-        torn: list[Checkpoint] = []
-        for _, tier in groupby(self.series, key=lambda series: series.tier):
-            heads = [head for series in tier if (head := _first_intact(series, torn))]
+        companions = (series for series in self.series if series.tier is Tier.COMPANION)
+        torn = [checkpoint for series in companions for checkpoint in series if checkpoint.problem]
+        for tier, group in groupby(self.series, key=lambda series: series.tier):
+            heads = [head for series in group if tier < Tier.COMPANION and (head := _first_intact(series, torn))]
+            # Between sequences only time can tell; at the same instant `last` is at least as new.
+            heads.sort(key=lambda head: (head.modified, not head.order), reverse=True)
             if heads:
-                # Between ways of numbering only time can tell; at the same instant `last` is at least as new.
-                chosen = max(heads, key=lambda head: (head.modified, not head.order))
-                point = chosen.point()
+                point = heads[0].point()
                 numbered = next((head for head in heads if head.kind == "epoch"), None)
-                if numbered and not chosen.order and chosen.tier is Tier.SURE:
-                    point = ResumePoint(
-                        path=point.path, epoch=numbered.epoch, modified=point.modified, shards=point.shards
-                    )
-                return Choice(point, chosen, torn)
+                if numbered and not heads[0].order and tier is Tier.SURE:
+                    point = msgspec.structs.replace(point, epoch=numbered.completed_epoch)
+                return Choice(point, heads[0], torn)
         return Choice(None, None, torn)
 
 

@@ -39,8 +39,9 @@ def _named_in(mark: Path, pattern: str, number: int, is_newest: bool) -> str | N
 
 def tensorflow_problem(index: str, number: int | None, is_newest: bool) -> str | None:
     folder, prefix = os.path.split(index.removesuffix(".index"))
-    shards = [name for name in os.listdir(folder) if name.startswith(f"{prefix}.data-")]
-    if not shards or len(shards) < int(shards[0].rpartition("-")[2] or 0) or not os.path.getsize(index):
+    shard = re.compile(rf"{re.escape(prefix)}\.data-\d+-of-(\d+)")
+    totals = [int(match[1]) for name in os.listdir(folder) if (match := shard.fullmatch(name))]
+    if not totals or len(totals) < totals[0] or not os.path.getsize(index):
         return "lacks some of its data"
     pattern = r'_paths?: ".*?(\d+)\D*"$'
     return None if number is None else _named_in(Path(folder, "checkpoint"), pattern, number, is_newest)
@@ -67,7 +68,10 @@ def problem(folder: str, inside: list[str], earlier: list[str], number: int | No
     if name.startswith("global_step") and number is not None:
         return _named_in(Path(folder).with_name("latest"), r"^global_step(\d+)", number, is_newest)
     # accelerate, which diffusers' scripts use under the Trainer's names, writes its random states last.
-    if re.fullmatch(r"checkpoint-\d+", name) and "random_states_/.pkl" not in weights:
+    named_as_the_trainers = re.fullmatch(r"checkpoint-\d+", name) and "random_states_/.pkl" not in weights
+    # Scripts of their own use these names too, and then no folder has the mark.
+    marked = [os.path.exists(f"{other}/trainer_state.json") for other in earlier]
+    if named_as_the_trainers and (any(marked) if marked else is_newest):
         return 'has no "trainer_state.json"'
     usual = [weights_among(contents(other)) for other in earlier]
     for template, paths in usual[0].items() if usual else ():

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.runtime import working_folder
-from computeai_hpc.runtime.checkpoints import prune
+from computeai_hpc.runtime.checkpoints import prune, rescue
 from computeai_hpc.runtime.checkpoints.catalog import Catalog, Checkpoint, Part
 from computeai_hpc.runtime.checkpoints.names import COPY_SUFFIX, Tier
-from computeai_hpc.runtime.checkpoints.scan import Scan
+from computeai_hpc.runtime.checkpoints.scan import Scan, of_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.workspace import files
@@ -29,6 +29,8 @@ class Keeper(threading.Thread):
         self._history, self._attempt, self._record = history, attempt, record
         self._rules = history.plan.checkpoints
         self._kept = history.task.kept / f"before-attempt-{attempt.number}"
+        self._roots = [history.task.checkpoints, history.task.output, working_folder.root(history)]
+        self.has_checkpoint = False  # as of `finish`
         self._point: ResumePoint | None = None
         self._resumed: Checkpoint | None = None
         self._went_on: bool | None = None  # None until the script has shown whether it resumes
@@ -45,48 +47,16 @@ class Keeper(threading.Thread):
         """Where to resume, and the torn checkpoints that were moved out of the script's sight."""
         if len(self._history.attempts) < 2:
             return None, []
-        set_aside = []
-        # A second round finds what was restored from a copy.
-        while True:
-            scan = Scan(self._history)
-            choice = Catalog(scan).choose()
-            for checkpoint in choice.torn:
-                set_aside += self._move(checkpoint, self._history.task.set_aside / f"attempt-{self._attempt.number}")
-            if not self._restore(scan):
-                break
+        aside = self._history.task.set_aside / f"attempt-{self._attempt.number}"
+        choice, set_aside = rescue.choose(self._scan, self._roots, aside)
         self._point, self._resumed = choice.point, choice.chosen
         if choice.chosen and not any(attempt.last(Continued) for attempt in self._history.attempts):
             with suppress(OSError):  # a full disk must not keep the job from going on
-                self._keep_earlier(Catalog(scan))
+                self._keep_earlier(Catalog(self._scan()))
         return self._point, set_aside
 
-    def _destination(self, path: str, folder: Path) -> Path:
-        roots = (
-            self._history.task.checkpoints,
-            self._history.task.output,
-            working_folder.root(self._history),
-        )
-        root = next((root for root in roots if Path(path).is_relative_to(root)), Path(path).parent)
-        destination = folder / Path(path).relative_to(root)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        return destination
-
-    def _move(self, checkpoint: Checkpoint, folder: Path) -> list[str]:
-        moved = []
-        for path in checkpoint.paths:
-            destination = self._destination(path, folder)
-            while destination.exists():
-                destination = destination.with_name(destination.name + "~")
-            moved.append(str(shutil.move(path, destination)))
-        return moved
-
-    def _restore(self, scan: Scan) -> bool:
-        """Moved rather than copied, so that it happens once and needs no space."""
-        lost = [copy for copy in scan.copies if not os.path.lexists(copy.removesuffix(COPY_SUFFIX))]
-        ours = [copy for copy in lost if scan.is_ours(copy, os.path.getmtime(copy))]
-        for copy in ours:
-            os.rename(copy, copy.removesuffix(COPY_SUFFIX))
-        return bool(ours)
+    def _scan(self) -> Scan:
+        return of_task(self._history)
 
     def _keep_earlier(self, catalog: Catalog) -> None:
         """A script that starts over writes the same names again, and by then it would be too late."""
@@ -96,7 +66,7 @@ class Keeper(threading.Thread):
                 return
             for path in checkpoint.paths:
                 copy = shutil.copytree if os.path.isdir(path) else shutil.copy2
-                copy(path, self._destination(path, self._kept))
+                copy(path, rescue.destination(path, self._roots, self._kept))
 
     def run(self) -> None:
         began, pause = time.monotonic(), 0.0
@@ -115,7 +85,8 @@ class Keeper(threading.Thread):
         with suppress(OSError):
             if not self.is_alive():
                 self._look(copy=False)
-            point = Catalog(Scan(self._history)).choose().point
+            point = Catalog(self._scan()).choose().point
+            self.has_checkpoint = point is not None
             return point is not None and point != self._point and self._went_on is not False
         return False
 
@@ -127,7 +98,7 @@ class Keeper(threading.Thread):
         if logged != self._logged:
             self._logged, self._logged_at = logged, time.monotonic()
         with suppress(OSError):
-            self._note_change(Catalog(Scan(self._history)))
+            self._note_change(Catalog(self._scan()))
         return max(self._changed_at, self._logged_at)
 
     def _note_change(self, catalog: Catalog) -> None:
@@ -139,7 +110,7 @@ class Keeper(threading.Thread):
 
     def _look(self, copy: bool = True) -> None:
         before = time.monotonic()
-        scan = Scan(self._history)
+        scan = self._scan()
         self._listing_took = time.monotonic() - before
         catalog = Catalog(scan)
         self._note_change(catalog)
@@ -155,18 +126,13 @@ class Keeper(threading.Thread):
         start = self._history.attempts[-1].started.file_time
         numbered = [series for series in catalog.series if series.kind != "none" and series.tier <= Tier.LIKELY]
         for series in numbered:
-            checkpoints = list(series)
-            new = [checkpoint.order for checkpoint in checkpoints if checkpoint.modified > start]
-            reached = (
-                resumed.order
-                if series.kind == resumed.kind
-                else next((c.order for c in checkpoints if c.modified <= start), ())
-            )
-            if new and reached and {*new} != {reached}:
-                return self._conclude(
-                    min(new) >= reached,
-                    [c for c in checkpoints if c.modified <= start and c.order > min(new)],
-                )
+            new = {checkpoint.order for checkpoint in series if checkpoint.modified > start}
+            old = [checkpoint for checkpoint in series if checkpoint.modified <= start]
+            same = (series.kind, series.lineage) == (resumed.kind, resumed.lineage)
+            # With nothing before it in its own sequence, it is of a later fold or stage.
+            reached = resumed.order if same else max((checkpoint.order for checkpoint in old), default=())
+            if new and new != {reached}:
+                return self._conclude(min(new) >= reached, [other for other in old if other.order > min(new)])
         if not numbered and (went_on := self._went_on_by_metrics()) is not None:
             self._conclude(went_on, [])
         return None
@@ -188,8 +154,8 @@ class Keeper(threading.Thread):
             shutil.rmtree(self._kept, ignore_errors=True)
             return
         for checkpoint in in_the_way:  # those that were too many or too large to copy
-            if not self._destination(checkpoint.main.path, self._kept).exists():
-                self._move(checkpoint, self._kept)
+            if not rescue.destination(checkpoint.main.path, self._roots, self._kept).exists():
+                rescue.move(checkpoint, self._roots, self._kept)
         self._record(StartedOver(kept_in=str(self._kept) if files.names_in(self._kept) else None))
 
     def _copy_beside(self, checkpoint: Checkpoint) -> None:
@@ -214,7 +180,7 @@ class Keeper(threading.Thread):
             return
         self._pruned_at = state
         metric = (self._rules.keep_best or "").lower()
-        scores = Scores(History(self._history.folder), scan.logs, checkpoints) if metric else None
+        scores = Scores(self._history.again(), scan.logs, checkpoints) if metric else None
         for checkpoint in prune.surplus(catalog, self._rules, lambda c: scores.of(c).get(metric) if scores else None):
             prune.delete(checkpoint)
 

@@ -17,6 +17,7 @@ class Tier(IntEnum):
     LIKELY = 1  # numbered, with an unknown name or format
     PLAIN = 2  # model.pt
     BEST = 3
+    COMPANION = 4  # optimizer.pt: looked after, but never the one to resume from
 
 
 class Shape(NamedTuple):
@@ -31,6 +32,9 @@ class Shape(NamedTuple):
     rank: int | None = None
     total: int | None = None
     role: str = "model"
+    bare: bool = False  # nothing says that its number is an epoch
+    stage: str = ""  # fold_2, finetune: each stage numbers its own
+    stage_numbers: tuple[int, ...] = ()
 
 
 WEIGHTS = re.compile(
@@ -38,11 +42,17 @@ WEIGHTS = re.compile(
     r"|(\.ckpt)?\.index$"
 )
 _ONLY_MODELS = (".ckpt", ".keras", ".weights.h/", ".pth.tar", ".ckpt.index")
+_OFTEN_RESULTS = (".pkl", ".pickle", ".npz", ".bin", ".tar")
 _NEVER = re.compile(
-    r"(?<![a-z])(tmp|temp|partial|incomplete)(?![a-z])|\.(part|lock|intact|png|jpe?g|gif|svg|pdf|mp/|wav|log|csv"
+    r"(?<![a-z])(tmp|temp|partial|incomplete|buffer)(?![a-z])|\.(part|lock|intact|png|jpe?g|gif|svg|pdf|mp/|wav|log|csv"
     r"|out|err|html|py|ya?ml|onnx)$|\.data-/-of-/"
 )
-_NOT_A_MODEL = re.compile(r"(?<![a-z])(pred|sample|embed|feat|logit|cache|result|metric|stats|histor|config|args)")
+_NOT_A_MODEL = re.compile(
+    r"(?<![a-z])(pred|sample|embed|feat|logit|cache|result|metric|stats|histor|config|args)|^(loss|output|attention)"
+)
+_STAGE = re.compile(r"(?<![a-z])(?:(?:fold|seed|trial|stage|phase|task|round)[-_=]?(/)|pretrain|finetun|warmup)")
+# A folder that a script makes anew each time that it starts.
+_PER_START = re.compile(r"\d{4}-?\d\d-?\d\d|\d\d[-_:]\d\d[-_:]\d\d|\d{9}|^(version|run|exp|train|attempt)[-_]?\d*$")
 _DATA = re.compile(r"(?<![a-z])(data|batch|chunk|shard|part|token|train|test|val|split|graph|img|image|label)")
 _CHECKPOINT = r"checkpoint|ckpt|chkpt|snapshot|last|latest|resume"
 _MODEL = rf"(?<![a-z])({_CHECKPOINT}|model|weights|params|state|save|net[a-z]?|cp)(?![a-z])"
@@ -51,7 +61,8 @@ _GAP = r"[-_=. ]?"
 _EPOCH = rf"(?:epoch|(?<![a-z/.])ep?){_GAP}(/)|(/)[-_]?epochs?(?![a-z]|{_GAP}/)"
 _STEP = rf"(?:steps?|(?<![a-z])(?:iter(?:ation)?|it|update|ba)s?){_GAP}(/)|(/)[-_]?steps(?![a-z])"
 _RANK = rf"(?<![a-z])(?:rank|shard|part|proc){_GAP}(/)"
-_SETTING = r"(?<![a-z])(?:seed|fold|lr|bs|v|run|trial|layers?|version|size|dim|loss|acc|rank|shard|part|of)"
+_SETTING = r"(?<![a-z])(?:seed|fold|lr|bs|v|run|trial|layers?|version|size|dim|loss|acc|rank|shard|part|of"
+_SETTING += r"|stage|phase|task|round|(?:res|dense|efficient|mobile)net|vgg|vit|gpt|bert|[bslh])"
 _FOLDER = re.compile(
     rf"((checkpoint|ckpt|model|global){_GAP})?(epoch|step|iter){_GAP}/([-_](global_)?step{_GAP}/)?"
     rf"|(checkpoint|ckpt){_GAP}/"
@@ -82,13 +93,30 @@ def _numbered(stem: str, tier: Tier, series: str, bare: Kind) -> Shape:
     rank = total - 2 if total else rank
     kind: Kind = "epoch" if epoch else "step" if step else "none"
     order = tuple(filter(None, (epoch, step)))
+    guessed = False
     if re.fullmatch("checkpoint_/_/", stem):  # fairseq, in the middle of an epoch
         kind, step, order = "step", 3, (3,)
-    elif not order and (number := _bare_number(stem)) and number != rank:
-        kind, order = bare, (number,)
+    elif not order and not re.search("last|latest", stem) and (number := _bare_number(stem)) and number != rank:
+        kind, order, guessed = bare, (number,), True
         epoch, step = number if bare == "epoch" else None, number if bare == "step" else None
     companion = _COMPANION.search(stem)
-    return Shape(tier, kind, series, order, epoch, step, rank, total, companion[1] if companion else "model")
+    stages = list(_STAGE.finditer(stem))
+    numbers = tuple(filter(None, (_position(stem, match) for match in stages if match[1])))
+    role, stage = companion[1] if companion else "model", "".join(match[0] for match in stages)
+    return Shape(tier, kind, series, order, epoch, step, rank, total, role, guessed, stage, numbers)
+
+
+def lineage(folder: str) -> str:
+    """Checkpoints are one sequence within a folder, and across the folders of a script's starts."""
+    return "/".join("*" if _PER_START.search(name) else name for name in folder.split("/")) + "/"
+
+
+def is_best(name: str) -> bool:
+    return re.search(r"(?<![a-z])best", name.lower()) is not None
+
+
+def says_model(series: str) -> bool:
+    return re.search(_MODEL, series) is not None
 
 
 def of_file(name: str, dedicated: bool) -> Shape | None:
@@ -106,8 +134,15 @@ def of_file(name: str, dedicated: bool) -> Shape | None:
     says_number = re.search(f"{_EPOCH}|{_STEP}", stem) is not None
     if suffix is None:
         return shape._replace(tier=Tier.LIKELY) if shape.order and (says_number or is_model) else None
-    if re.search(r"(?<![a-z])best", stem):
+    if is_best(stem):
         return shape._replace(tier=Tier.BEST, order=())
+    if shape.role != "model" and not shape.order:
+        return shape._replace(tier=Tier.COMPANION)
+    named_otherwise = (
+        not is_model and shape.role == "model" and re.search("[a-z]", re.sub(f"{_EPOCH}|{_STEP}|{_RANK}", "", stem))
+    )
+    if shape.order and named_otherwise and suffix[0] in _OFTEN_RESULTS:
+        return shape._replace(tier=Tier.LIKELY) if says_number or dedicated else None
     if shape.order and (says_number or is_model or dedicated or shape.role != "model"):
         return shape
     if shape.order:

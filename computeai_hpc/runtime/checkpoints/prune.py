@@ -18,11 +18,12 @@ def surplus(catalog: Catalog, rules: CheckpointRules, score: Callable[[Checkpoin
     for series in catalog.series:
         if series.tier is Tier.SURE and series.kind != "none":
             for checkpoint in series:
-                by_name[checkpoint.main.shape.series].append(checkpoint)
+                by_name[series.lineage, checkpoint.main.shape.series].append(checkpoint)
     doomed = []
     for checkpoints in by_name.values():
         intact = [checkpoint for checkpoint in checkpoints if checkpoint.problem is None]
-        older = intact[rules.keep_last or 1 :]
+        latest = max(intact, key=lambda checkpoint: checkpoint.modified, default=None)
+        older = [checkpoint for checkpoint in intact[rules.keep_last or 1 :] if checkpoint is not latest]
         if rules.keep_best:
             scores = {checkpoint: value for checkpoint in intact if (value := score(checkpoint)) is not None}
             best = (min if rules.best_is_lowest else max)(scores, key=scores.__getitem__, default=None)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from computeai_hpc.runtime.checkpoints import names
 from computeai_hpc.runtime.checkpoints.names import Kind, Shape, Tier
 from computeai_hpc.workspace.history import History
 
-_SKIPPED = {"__pycache__", "node_modules", "site-packages", "wandb", "pretrained", "hub", "cache"}
+_SKIPPED = {"__pycache__", "node_modules", "site-packages", "wandb", "pretrained", "hub", "cache", "conda-meta", "pkgs"}
 _ORBAX_MARKS = ("_CHECKPOINT_METADATA", "commit_success.txt", "default")
 _DEPTH = 8
+_MOST_FOLDERS = 20_000  # a job may run in place in a whole home
 _DATASET = 5000  # a folder that begins with so many other files is not listed to its end
 
 # The number to order by, the folder, the name, its shape, and the name split at its digits.
@@ -28,39 +30,54 @@ class Span(NamedTuple):
     ranks: int
 
 
+class Search(NamedTuple):
+    places: list[tuple[Path, bool]]  # each with whether it is there for checkpoints alone
+    own: tuple[str, ...]  # where nobody else writes
+    born: float = 0
+    spans: Sequence[Span] = ()
+    ranks: int = 1  # where no span says
+    pattern: str | None = None
+    skip: str = ""
+
+
+def of_task(history: History) -> "Scan":
+    rules, task = history.plan.checkpoints, history.task
+    places = [(task.checkpoints, True), (task.output, False)]
+    if history.plan.code.snapshot or not task.shares_folder.exists():
+        places.append((working_folder.root(history), False))
+    if rules.folder:
+        places.insert(0, (Path(os.path.realpath(working_folder.of(history) / history.fill(rules.folder))), True))
+    own, born = (f"{task.path}/", f"{task.checkpoints}/"), task.job.spec.stat().st_mtime
+    return Scan(Search(places, own, born, _spans(history), pattern=rules.pattern, skip=str(task.job.workspace.root)))
+
+
 class Scan:
-    def __init__(self, history: History) -> None:
-        self.found: defaultdict[tuple[Tier, Kind], list[Found]] = defaultdict(list)
+    def __init__(self, search: Search) -> None:
+        self.found: defaultdict[tuple[Tier, Kind, str], list[Found]] = defaultdict(list)  # by lineage too
         self.copies: list[str] = []
         self._logs: list[str] = []
-        rules, task = history.plan.checkpoints, history.task
-        self._pattern = rules.pattern
-        self._spans = _spans(history)
-        self._born = task.job.spec.stat().st_mtime
-        self._own = (f"{task.path}/", f"{task.checkpoints}/")
+        self._search, self._pattern = search, search.pattern
         self._shapes: dict[bool, dict[str, Shape | None]] = {True: {}, False: {}}
-        self._seen = {str(task.job.workspace.root)}
-        places = [(task.checkpoints, True), (task.output, False), (working_folder.root(history), False)]
-        if rules.folder:
-            places.insert(0, (Path(os.path.realpath(working_folder.of(history) / rules.folder)), True))
-        for folder, dedicated in places:
+        self._seen = {search.skip}
+        for folder, dedicated in search.places:
+            self._room = len(self._seen) + _MOST_FOLDERS
             self._visit(str(folder), dedicated, _DEPTH)
 
     def is_ours(self, path: str, modified: float) -> bool:
         """Outside the task's own folders, others write too: there it must have been running at the time."""
-        if path.startswith(self._own):
-            return modified >= self._born
-        return any(span.start <= modified <= span.end for span in self._spans)
+        if path.startswith(self._search.own):
+            return modified >= self._search.born
+        return any(span.start <= modified <= span.end for span in self._search.spans)
 
     def ranks_at(self, modified: float) -> int:
-        return next((span.ranks for span in reversed(self._spans) if span.start <= modified), 1)
+        return next((span.ranks for span in reversed(self._search.spans) if span.start <= modified), self._search.ranks)
 
     @property
     def logs(self) -> list[str]:
         return [path for path in self._logs if os.path.exists(path) and self.is_ours(path, os.path.getmtime(path))]
 
     def _visit(self, folder: str, dedicated: bool, depth: int) -> None:
-        if folder in self._seen or not folder.isprintable():
+        if folder in self._seen or len(self._seen) > self._room or not folder.isprintable():
             return
         self._seen.add(folder)
         try:
@@ -74,6 +91,7 @@ class Scan:
     def _list(self, folder: str, listing: "os._ScandirIterator[str]", dedicated: bool) -> list[str]:
         shapes, split, join = self._shapes[dedicated], names.DIGITS.split, names.NUMBER.join
         subfolders, others, matched = [], 0, False
+        lineage, all_best = names.lineage(folder), names.is_best(os.path.basename(folder)) and not self._pattern
         for entry in listing:
             name = entry.name
             parts = split(name)
@@ -97,7 +115,11 @@ class Scan:
                 matched = True
                 order = shape.order
                 number = (int(parts[order[0]]),) if len(order) == 1 else tuple(int(parts[at]) for at in order)
-                self.found[shape.tier, shape.kind].append((number, folder, name, shape, parts))
+                stage = shape.stage and shape.stage + "".join(parts[at] + "." for at in shape.stage_numbers)
+                tier = max(shape.tier, Tier.BEST) if all_best else shape.tier
+                self.found[tier, shape.kind, lineage + stage if order else ""].append(
+                    (number, folder, name, shape, parts)
+                )
             elif (others := others + 1) > _DATASET and not matched and not dedicated:
                 break
         return [name for name in subfolders if not re.search(r"(?<![a-z])tmp(?![a-z])", name)]
@@ -118,7 +140,7 @@ class Scan:
             parent, own = os.path.split(folder)
             parts = names.DIGITS.split(own)
             found: Found = ((), parent, own, Shape(Tier.SURE, "none", names.template(parts)), parts)
-            if found not in (unnumbered := self.found[Tier.SURE, "none"]):
+            if found not in (unnumbered := self.found[Tier.SURE, "none", ""]):
                 unnumbered.append(found)
 
 

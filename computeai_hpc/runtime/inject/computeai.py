@@ -57,11 +57,25 @@ def checkpoint(name: str | os.PathLike[str]) -> Iterator[Path]:
             if path.is_file():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
-        if final.is_dir():
-            final.rename(staging / f"{final.name}.replaced")
-        draft.replace(final)
+        if draft.is_dir() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            _merge(draft, final)
+        else:
+            if final.is_dir():
+                final.rename(staging / f"{final.name}.replaced")
+            draft.replace(final)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _merge(draft: Path, final: Path) -> None:
+    """Each rank may bring its own part of one folder."""
+    try:
+        draft.rename(final)
+    except OSError:
+        if not (draft.is_dir() and final.is_dir()):
+            raise
+        for part in list(draft.iterdir()):
+            _merge(part, final / part.name)
 
 
 def resume_checkpoint() -> Path | None:

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from computeai_hpc.runtime.metrics.lines import Row, finite
+from computeai_hpc.runtime.metrics.lines import LineReader, Row, finite
 from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.history import Attempt, History
 from computeai_hpc.workspace.layout import AttemptFolder
 
 By = Literal["epoch", "step"]
@@ -80,7 +80,16 @@ def _sources(history: History, logs: list[str]) -> Iterator[list[list[Row]]]:
     # Each holds the whole history up to its own step.
     states = (of_file(path) for path in reversed(in_order) if path.endswith(".json"))
     yield [next(filter(None, states), [])]
-    yield [of_attempt(attempt.folder, "parsed") for attempt in history.attempts]
+    yield [_printed(attempt) for attempt in history.attempts]
+
+
+def _printed(attempt: Attempt) -> list[Row]:
+    started, reader = attempt.started, LineReader()
+    if started.stdout is None:
+        return of_attempt(attempt.folder, "parsed")
+    # A wrapped script's output does not pass through us.
+    lines = files.read_text(Path(started.stdout), started.stdout_start, MAX_FILE).splitlines()
+    return [row for line in lines if (row := reader.read(line[:4000]))]
 
 
 def of_task(history: History, logs: list[str], by: By | None = None) -> list[Row]:

@@ -30,8 +30,9 @@ _NO_ANSWER = (
 _RESUME = r"COMPUTEAI_RESUME_|resume_epoch$"
 _OF_A_JOB = (
     r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|PMIX?_|PET_|TORCHELASTIC_"
-    r"|COMPUTEAI_(ATTEMPT|PROJECT|FROZEN)|MASTER_(ADDR|PORT)$|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)$"
+    r"|COMPUTEAI_(ATTEMPT|PROJECT|FROZEN|PART|TASK|JOB_ID)|MASTER_(ADDR|PORT)$|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)$"
 )
+_PLAIN_OUTPUT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 TIMEOUT = 60
 
 
@@ -59,22 +60,31 @@ def without_job_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(command: list[str], environ: Mapping[str, str], timeout: float = TIMEOUT) -> str:
-    return _run(command, without_slurm_variables(environ) | {"SLURM_TIME_FORMAT": "%s"}, timeout).stdout
+    return _run(command, without_slurm_variables(environ) | _PLAIN_OUTPUT, timeout).stdout
 
 
-def sbatch(script: Path, environ: Mapping[str, str], *flags: str) -> tuple[str, str]:
+def sbatch(script: Path, environ: Mapping[str, str], *flags: str, cwd: str | None = None) -> tuple[str, str]:
     """The new job's id, and whatever else sbatch said. `environ` becomes the job's."""
-    result = _run(["sbatch", "--parsable", *flags, str(script)], without_slurm_variables(environ), TIMEOUT)
-    # Sites wrap sbatch, and their wrappers talk.
-    ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", result.stdout, re.M)
-    if not ids:
+    result = _run(["sbatch", "--parsable", *flags, str(script)], dict(environ), TIMEOUT, cwd)
+    if (slurm_id := submitted_id(result.stdout)) is None:
         raise NoAnswer("sbatch gave no job id", result.stdout + result.stderr)
-    return ids[-1], result.stderr.strip()
+    return slurm_id, result.stderr.strip()
+
+
+def submitted_id(output: str) -> str | None:
+    # Sites wrap sbatch, and their wrappers talk.
+    ids: list[str] = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", output, re.M)
+    return ids[-1] if ids else None
+
+
+def is_in_doubt(status: int, said: str) -> bool:
+    """Whether a request that failed may have reached Slurm all the same."""
+    return not re.search(_NEVER_SENT, said) and (status < 0 or re.search(_NO_ANSWER, said) is not None)
 
 
 def estimate_start(flags: list[str], environ: Mapping[str, str]) -> int | None:
     """When Slurm would start such a job. None if it would refuse it, or preempt others for it."""
-    environ = without_slurm_variables(environ) | {"SLURM_TIME_FORMAT": "%s"}
+    environ = without_slurm_variables(environ) | _PLAIN_OUTPUT
     try:
         said = _run(["sbatch", "--test-only", *flags, "--wrap=true"], environ, 20).stderr
     except SlurmRefusal:
@@ -83,11 +93,14 @@ def estimate_start(flags: list[str], environ: Mapping[str, str]) -> int | None:
     return int(start[1]) if start and "Preempts" not in said else None
 
 
-def _run(command: list[str], environ: dict[str, str], timeout: float) -> "subprocess.CompletedProcess[str]":
+def _run(
+    command: list[str], environ: dict[str, str], timeout: float, cwd: str | None = None
+) -> "subprocess.CompletedProcess[str]":
     try:
         result = subprocess.run(
             command,
             env=environ,
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -104,6 +117,6 @@ def _run(command: list[str], environ: dict[str, str], timeout: float) -> "subpro
     said = (result.stderr + result.stdout).strip()
     if re.search(_NEVER_SENT, said):
         raise UnreachableError("Slurm cannot be reached", said, "again in a few minutes")
-    if result.returncode < 0 or re.search(_NO_ANSWER, said):
+    if is_in_doubt(result.returncode, said):
         raise NoAnswer(f"Slurm did not answer {command[0]}", said)
     raise SlurmRefusal(f"{shlex.join(command)} failed with status {result.returncode}", said)

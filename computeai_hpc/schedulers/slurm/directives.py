@@ -3,15 +3,8 @@
 import re
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.spec.batch_script import SHORT
 from computeai_hpc.spec.job import flag, options
-
-_SHORT = {
-    "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint", "c": "cpus-per-task",
-    "D": "chdir", "d": "dependency", "e": "error", "F": "nodefile", "G": "gpus", "H": "hold", "i": "input",
-    "J": "job-name", "k": "no-kill", "L": "licenses", "M": "clusters", "m": "distribution", "N": "nodes",
-    "n": "ntasks", "O": "overcommit", "o": "output", "p": "partition", "q": "qos", "S": "core-spec",
-    "s": "oversubscribe", "t": "time", "W": "wait", "w": "nodelist", "x": "exclude",
-}  # fmt: skip
 
 # Flags that the plan must know about, or that would cut the job off from its records; and what to use instead.
 _RESERVED = {
@@ -34,8 +27,9 @@ _RESERVED = {
     "wait": "--wait",
     "test-only": "--dry-run",
     "parsable": "--json",
+    "help": "sbatch --help",
+    "version": "sbatch --version",
     "quiet": "--json",
-    "array": "one job for each value",
     "clusters": "logging in to that cluster",
 }
 
@@ -57,8 +51,8 @@ def passed_through(text: str) -> tuple[str, str | None]:
     short = re.fullmatch(r"-([A-Za-z]) *([^-\s].*)?", text.strip(), re.S)
     if match:
         name, value = match[1], match[2] if match[3] is None else match[3]
-    elif short and short[1] in _SHORT:
-        name, value = _SHORT[short[1]], short[2]
+    elif short and short[1] in SHORT:
+        name, value = SHORT[short[1]], short[2]
     else:
         fix = "--sbatch '--mail-type=END' --sbatch '--exclusive'"
         raise InputError(f"--sbatch {text!r} is not one sbatch flag", fix=fix)

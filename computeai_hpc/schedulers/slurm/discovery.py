@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.spec.units import slurm_seconds
 
@@ -37,6 +39,7 @@ class Partition(msgspec.Struct, frozen=True, kw_only=True):
     sets_memory: bool = False
     preempt_mode: str = "OFF"
     grace_seconds: int = 0
+    qos: str | None = None
 
 
 class Cluster(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +49,10 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
     submit_filter: bool = False  # the site's plugin may move a job to another partition
     tracks_memory: bool = True
     kill_wait: int = 30
+    max_array_size: int = 1001
+    max_job_count: int = 10_000
+    enforces_limits: bool = False
+    appends_logs: bool = False
     partitions: list[Partition] = []
     nodes: list[NodeKind] = []
 
@@ -64,9 +71,20 @@ def discover(environ: Mapping[str, str]) -> Cluster:
     return parse(config, partitions, nodes)
 
 
+def node_address(template: str, node_name: str, host_name: str, environ: Mapping[str, str]) -> str:
+    """For MASTER_ADDR. A node's name need not resolve; the address at which Slurm reaches it does."""
+    address = host_name
+    if "{address}" in template:
+        with suppress(ComputeAIError):
+            shown = commands.run(["scontrol", "--oneliner", "show", "node", node_name], environ, timeout=15)
+            address = next((row.get("NodeAddr", address) for row in _rows(shown, "NodeName")), address)
+    return template.replace("{address}", address).replace("{hostname}", host_name.split(".")[0])
+
+
 def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:
     config = dict(re.findall(r"^(\w+) *= (.*)$", config_text, re.M))
     kinds = Counter(map(_node, _rows(nodes_text, "NodeName")))
+    array_tasks = re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     return Cluster(
         name=config.get("ClusterName", "cluster"),
         version=config.get("SLURM_VERSION", ""),
@@ -74,6 +92,10 @@ def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:
         submit_filter=any(config.get(key, "(null)") != "(null)" for key in ("JobSubmitPlugins", "CliFilterPlugins")),
         tracks_memory="MEMORY" in config.get("SelectTypeParameters", "").upper(),
         kill_wait=_number(config.get("KillWait", "").removesuffix(" sec")) or 30,
+        max_array_size=min(int(size) for size in (config.get("MaxArraySize", "1001"), *array_tasks)),
+        max_job_count=_number(config.get("MaxJobCount")) or 10_000,
+        enforces_limits=bool(re.search("limits|safe", config.get("AccountingStorageEnforce", ""))),
+        appends_logs=config.get("JobFileAppend", "0").lower() in ("1", "yes"),
         partitions=[_partition(row, config) for row in _rows(partitions_text, "PartitionName")],
         nodes=[msgspec.structs.replace(kind, count=count) for kind, count in kinds.items()],
     )
@@ -120,5 +142,6 @@ def _partition(row: dict[str, str], config: dict[str, str]) -> Partition:
         sets_cpus="DefCpuPerGPU" in job_defaults,
         sets_memory="DefMemPerGPU" in job_defaults,
         preempt_mode=row.get("PreemptMode", "OFF"),
+        qos=None if row.get("QoS", "N/A") == "N/A" else row["QoS"],
         grace_seconds=_number(row.get("GraceTime")) or 0,
     )

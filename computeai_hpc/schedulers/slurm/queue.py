@@ -1,16 +1,18 @@
 """Ask squeue and sacct about jobs, always for explicit fields."""
 
 import os
+import re
 from collections.abc import Mapping
 
 import msgspec
 
 from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import slurm_seconds
 
 # The path is last, because it alone may hold the separator.
 _FIELDS = (
-    "JobID", "State", "RestartCnt", "StartTime", "EndTime", "PreemptTime", "TimeLeft", "Partition",
+    "JobArrayID", "State", "RestartCnt", "StartTime", "EndTime", "PreemptTime", "TimeLeft", "Partition",
     "Reason", "Command",
 )  # fmt: skip
 _SEPARATOR = "|~"
@@ -18,6 +20,7 @@ _SQUEUE = [
     "squeue",
     "--noheader",
     "--all",
+    "--array",
     "--states=all",
     "--Format=" + ",".join(f"{f}:{_SEPARATOR}" for f in _FIELDS),
 ]
@@ -72,7 +75,21 @@ def one_job(slurm_id: str, environ: Mapping[str, str], timeout: float) -> QueueE
 
 
 def accounted_states(slurm_ids: list[str], environ: Mapping[str, str]) -> dict[str, str]:
-    """The state of each job's latest run."""
-    command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobIDRaw,State"]
-    output = commands.run([*command, "--jobs=" + ",".join(slurm_ids)], environ, timeout=20)
-    return {line.partition("|")[0]: line.partition("|")[2] for line in output.splitlines()}
+    """The state of each job's latest run. An array's own id stands for its elements."""
+    command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
+    states: dict[str, str] = {}
+    for line in commands.run([*command, "--jobs=" + ",".join(slurm_ids)], environ, timeout=20).splitlines():
+        slurm_id, _, state = line.partition("|")
+        if unstarted := re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", slurm_id):
+            states |= {f"{unstarted[1]}_{index}": state for index in TaskSet.parse(unstarted[2])}
+        else:
+            states[slurm_id] = state
+    return states
+
+
+def dependents(slurm_id: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The user's waiting jobs that name this one, each with its --dependency."""
+    fields = "--Format=ArrayJobID:|,Dependency:"
+    lines = commands.run(["squeue", "--noheader", "--all", "--states=PD", f"--user={os.getuid()}", fields], environ)
+    pairs = (re.sub(r"\(\w+\)|_\*", "", line).strip().partition("|")[::2] for line in lines.splitlines())
+    return {job: text for job, text in pairs if slurm_id in re.split("[:,?+]", text)}

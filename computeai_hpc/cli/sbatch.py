@@ -1,0 +1,167 @@
+"""sbatch and exec: for users' own scripts."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from computeai_hpc.cli.common import connect, current_folder, tell
+from computeai_hpc.client import Client
+from computeai_hpc.errors import ComputeAIError, UnreachableError
+from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.jobs.wrapper import Prepared, Request
+from computeai_hpc.spec import batch_script
+from computeai_hpc.spec.batch_script import Header, Options
+
+_ONLY_ASKS = {"help", "usage", "version", "test-only"}
+_OF_THIS_CALL = {"wait", "wrap", "quiet", "parsable", "verbose"}
+_LARGEST = 512 * 2**20  # Slurm's own limit can be raised this far
+
+
+def _real_sbatch() -> str:
+    """Ours may be linked under that name."""
+    ours = os.path.realpath(sys.argv[0])
+    for folder in os.get_exec_path():
+        if os.access(path := f"{folder}/sbatch", os.X_OK) and os.path.realpath(path) != ours:
+            return path
+    raise UnreachableError("sbatch is not on PATH", "Without Slurm, use `computeai run`.", "module load slurm")
+
+
+def _stand_aside(words: list[str], stdin: bytes | None = None) -> NoReturn:
+    sys.exit(subprocess.run([_real_sbatch(), *words], input=stdin, check=False).returncode)
+
+
+def _warn(label: str, header: Header, options: Options) -> None:
+    warnings: list[tuple[int | None, str]] = list(header.warnings)
+    for name in ("output", "error"):
+        folder = os.path.dirname(options.get(name, ""))
+        if folder and "%" not in folder and "$" not in folder and not Path(options.get("chdir", "."), folder).is_dir():
+            line = header.line_of.get(name) if header.options.get(name) == options[name] else None
+            warnings.append(
+                (line, f"the folder {folder} does not exist, so the job may fail with no log. Try: mkdir -p {folder}")
+            )
+    for line, text in sorted(warnings, key=lambda warning: warning[0] or 0):
+        tell(f"computeai-sbatch: warning: {f'{label}, line {line}' if line else 'on the command line'}: {text}")
+
+
+def _spelt(options: Options) -> list[str]:
+    return [
+        f"-{name}{value}" if len(name) == 1 else f"--{name}={value}" if value else f"--{name}"
+        for name, value in options.items()
+    ]
+
+
+def stand_in(words: list[str]) -> NoReturn:
+    given, count = batch_script.read_options(words, os.path.isfile)
+    path, arguments = next(iter(words[count:]), None), words[count + 1 :]
+    if (
+        given.keys() & _ONLY_ASKS
+        or ("wrap" in given and path)
+        or (path and path != ":" and not os.access(path, os.R_OK))
+    ):
+        _stand_aside(words)
+    stdin = None
+    if "wrap" in given:
+        name, script = "wrap", os.fsencode(f"#!/bin/sh\n{given['wrap']}\n")
+    elif path is None:
+        name, script = "sbatch", (stdin := sys.stdin.buffer.read(_LARGEST))
+    else:
+        name, script = os.path.basename(path), b"" if path == ":" or os.path.isdir(path) else Path(path).read_bytes()
+    script = script.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    header = batch_script.read_header(os.fsdecode(script))
+    options = header.options | batch_script.of_variables(os.environ) | given
+    _warn(path or name, header, options)
+    if header.heterogeneous or path == ":" or "clusters" in options:
+        tell("computeai-sbatch: heterogeneous jobs and --clusters go to sbatch as they are, and are not tracked")
+        _stand_aside(words, stdin)
+    if not script.startswith(b"#!") or b"\0" in script:  # sbatch has its own words for these
+        _stand_aside(words, stdin)
+    lasting = _spelt({name: value for name, value in given.items() if name not in _OF_THIS_CALL})
+    request = Request(
+        script=script,
+        file_name=re.sub(r"[^\x20-\x7e\xa0-\ud7ff]", "_", name),
+        arguments=list(map(os.fsencode, arguments)),
+        options=list(map(os.fsencode, lasting)),
+        folder=current_folder(),
+    )
+    program, client = _real_sbatch(), connect()
+    prepared = client.scripts.prepare(request, new_id())
+    for note in prepared.notes:
+        tell(f"computeai-sbatch: {note}")
+    # With --quiet, sbatch would keep the job's id from us too.
+    flags = _spelt({name: value for name, value in given.items() if name not in ("wrap", "quiet")})
+    status = _submit(client, prepared, [program, *flags, prepared.file], quiet="quiet" in given)
+    sys.exit(_after_waiting(client, prepared, status) if "wait" in options else status)
+
+
+def _submit(client: Client, prepared: Prepared, command: list[str], quiet: bool) -> int:
+    said, taken = "", False
+    with tempfile.TemporaryFile() as errors, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as sbatch:
+        try:
+            for line in sbatch.stdout or ():
+                said += os.fsdecode(line)
+                taken = taken or client.scripts.conclude(prepared.id, None, said, "")
+                if not quiet or not line.startswith(b"Submitted batch job"):
+                    click.echo(line, nl=False)
+            status = sbatch.wait()
+        except KeyboardInterrupt:
+            sbatch.terminate()
+            status = 130
+        errors.seek(0)
+        click.echo(complaint := errors.read(), nl=False, err=True)
+    if not taken:
+        client.scripts.conclude(prepared.id, -1 if status == 130 else status, said, os.fsdecode(complaint))
+    return status
+
+
+def _after_waiting(client: Client, prepared: Prepared, status: int) -> int:
+    """sbatch does not follow a job that had to be resubmitted."""
+    from computeai_hpc.cli.follow import wait_for
+
+    try:
+        if status in (0, 130) or len(client.jobs.status(prepared.id).slurm_ids) < 2:
+            return status
+    except ComputeAIError:  # it was refused
+        return status
+    now = wait_for(client, prepared.id, prepared.name)
+    failure = now.attempts[-1].failure if now.attempts else None
+    return 0 if now.state == "COMPLETED" else failure.code if failure and failure.code > 0 else 1
+
+
+class _Verbatim(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["words"] = args
+        return []
+
+
+@click.command(cls=_Verbatim, add_help_option=False, options_metavar="[SBATCH OPTIONS] [SCRIPT [ARGS]...]")
+def sbatch(words: list[str]) -> None:
+    """Stand in for sbatch, and add the workspace variables, MASTER_ADDR, recovery and tracking.
+
+    Also installed as computeai-sbatch. Its options, output and exit status are sbatch's.
+    """
+    stand_in(words)
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--checkpoint-dir", metavar="PATH", help="Look for checkpoints here, of any age. Default: $CHECKPOINT_DIR."
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def exec(command: tuple[str, ...], checkpoint_dir: str | None) -> None:
+    """Run a command with the rank and resume variables, inside any allocation.
+
+    \b
+      srun computeai exec python train.py
+    """
+    environ = connect().scripts.step_environment(checkpoint_dir and os.path.abspath(checkpoint_dir))
+    try:
+        os.execvpe(command[0], command, environ)
+    except OSError as error:
+        tell(f"error: cannot run {command[0]}: {error.strerror}")
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does

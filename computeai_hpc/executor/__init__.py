@@ -1,0 +1,1 @@
+"""submitit's interface, over the same plan and supervisor as every job."""

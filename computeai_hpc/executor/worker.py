@@ -1,0 +1,92 @@
+"""The command of each rank of an Executor's job: it puts the files where submitit expects them, and calls submitit."""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from submitit import helpers
+from submitit.core import submission, utils
+
+from computeai_hpc.executor import bundle
+from computeai_hpc.executor.environment import ComputeaiJobEnvironment, saved_state
+from computeai_hpc.workspace import files
+
+
+@contextmanager
+def _copied_to(stream: int, path: Path) -> Iterator[None]:
+    """As well as to the rank's log. The copier must outlive Slurm's SIGTERM, since the save comes after it."""
+    original = os.dup(stream)
+    tee = ["sh", "-c", 'trap "" TERM USR1 USR2; exec tee -a "$0"', str(path)]
+    copier = subprocess.Popen(tee, stdin=subprocess.PIPE, stdout=original)
+    if copier.stdin:
+        os.dup2(copier.stdin.fileno(), stream)
+    try:
+        yield
+    finally:
+        os.dup2(original, stream)
+        with suppress(subprocess.TimeoutExpired):  # a process that the function left behind holds the pipe
+            copier.communicate(timeout=2)
+
+
+def _lay_out(paths: utils.JobPaths, pickles: Path) -> None:
+    paths.folder.mkdir(parents=True, exist_ok=True)
+    paths.result_pickle.unlink(missing_ok=True)  # of an earlier attempt
+    with files.draft(paths.submitted_pickle) as draft:
+        if saved_state().exists():
+            draft.symlink_to(saved_state())
+        else:
+            draft.write_bytes(bundle.read(pickles, int(os.environ.get("COMPUTEAI_TASK", 0))))
+        draft.replace(paths.submitted_pickle)
+
+
+def _keep_our_rendezvous() -> None:
+    """submitit's helper refuses to run where RANK is set, and takes the node's name, which need not resolve."""
+    export = helpers.TorchDistributedEnvironment.export
+
+    def over_ours(
+        self: helpers.TorchDistributedEnvironment, set_cuda_visible_devices: bool = True, overwrite: bool = False
+    ) -> helpers.TorchDistributedEnvironment:
+        self.master_addr = os.environ["MASTER_ADDR"]
+        return export(self, set_cuda_visible_devices, overwrite=True)
+
+    helpers.TorchDistributedEnvironment.export = over_ours  # type: ignore[method-assign]
+
+
+def _bind_gpus() -> None:
+    if (each := int(os.environ.get("COMPUTEAI_GPUS_PER_TASK", 0))) and "CUDA_VISIBLE_DEVICES" in os.environ:
+        first = int(os.environ["LOCAL_RANK"]) * each
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(
+            os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first : first + each]
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder")
+    parser.add_argument("pickles", type=Path)
+    parser.add_argument("--merge", action="store_true")
+    parser.add_argument("--teardown", action="append", default=[])
+    arguments = parser.parse_args()
+    os.environ |= {"SUBMITIT_EXECUTOR": ComputeaiJobEnvironment.name(), "SUBMITIT_FOLDER": arguments.folder}
+    paths = ComputeaiJobEnvironment().paths
+    _lay_out(paths, arguments.pickles)
+    _keep_our_rendezvous()
+    _bind_gpus()
+    with _copied_to(1, paths.stdout), _copied_to(2, paths.stdout if arguments.merge else paths.stderr):
+        try:
+            submission.process_job(arguments.folder)
+        except Exception:
+            sys.excepthook(*sys.exc_info())  # while the copy is still being made
+            return 1
+        finally:
+            if arguments.teardown and os.environ["RANK"] == "0":
+                subprocess.run(["bash", "-c", "\n".join(arguments.teardown)], check=False)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

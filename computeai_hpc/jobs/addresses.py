@@ -1,0 +1,63 @@
+"""From what a user types to a job, or to one task of a sweep."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.sites.site import Site
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import DamagedJobError, History, JobRecords
+from computeai_hpc.workspace.layout import JobFolder
+
+
+class Address(NamedTuple):
+    job: JobFolder
+    task: int | None = None  # None for the whole job
+
+    @property
+    def id(self) -> str:
+        return self.job.id if self.task is None else f"{self.job.id}/{self.task}"
+
+    def histories(self) -> Iterator[History]:
+        records = JobRecords(self.job)
+        return records.histories() if self.task is None else iter([History(records, self.task)])
+
+    def one(self) -> History:
+        """For what only makes sense of a single task."""
+        records = JobRecords(self.job)
+        if self.task is None and len(records.tasks) > 1:
+            name = records.job.name
+            raise InputError(f"{name} has {len(records.tasks):,} tasks", "Say which.", f"{name}/{records.tasks[0]}")
+        return History(records, records.tasks[0] if self.task is None else self.task)
+
+
+def find(site: Site, reference: str) -> Address:
+    """By name, id or Slurm id; NAME/3 for a task."""
+    name, slash, task = reference.partition("/")
+    address = _find_job(site, name, reference)
+    if not slash:
+        return address
+    records = JobRecords(address.job)
+    if not records.sweep or not task.isdecimal() or len(task) > 18 or int(task) not in records.tasks:
+        detail = f"Its tasks are {records.tasks}." if records.sweep else "It is not a sweep."
+        raise InputError(f'{records.job.name} has no task "{task}"', detail, f"computeai status {records.job.name}")
+    return Address(address.job, int(task))
+
+
+def _find_job(site: Site, name: str, typed: str) -> Address:
+    workspace = site.workspace
+    if job := workspace.named(name):
+        return Address(job)
+    if name[:1].isalnum() and name.isprintable() and len(name) < 99 and workspace.job(name).path.exists():
+        return Address(workspace.job(name))
+    for job in workspace.all_jobs():
+        with suppress(DamagedJobError):
+            records = JobRecords(job)
+            if name == records.job.name or name in records.slurm_ids:
+                return Address(job)
+            if name.partition("_")[0] in records.slurm_ids or not records.sweep:
+                for history in (history for history in records.histories() if name in history.slurm_ids):
+                    return Address(job, history.index if records.sweep else None)
+    meant = nearest(name, files.names_in(workspace.names))
+    raise InputError(f'there is no job "{typed}"', f"Looked in {workspace.root}.", meant or "computeai jobs")

@@ -1,0 +1,103 @@
+"""Continue a job, or those tasks of a sweep that have ended short."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.jobs import control, plan, status, submit
+from computeai_hpc.jobs.addresses import Address
+from computeai_hpc.jobs.queue_cache import Queue
+from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.schedulers.slurm.states import State
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec, overlay
+from computeai_hpc.spec.tasks import TaskSet
+from computeai_hpc.workspace import snapshots
+from computeai_hpc.workspace.history import History
+
+
+def _chosen(address: Address, queue: Queue, only_failed: bool) -> list[History]:
+    found = status.standings(address, queue)
+    first, now = found[0]
+    several = address.task is None and first.records.sweep
+    name = first.job.name if several else first.name
+    if not several and now.state in (State.PENDING, State.RUNNING):
+        raise InputError(f"{name} is still {now.state}", "Only an ended job can be resumed.", f"computeai wait {name}")
+    states = (
+        [State.FAILED] if only_failed else [State.FAILED, State.CANCELLED, State.UNKNOWN] if several else [now.state]
+    )
+    if not (chosen := [history for history, now in found if now.state in states]):
+        title = f"nothing in {name} has {'failed' if only_failed else 'ended without completing'}"
+        raise InputError(title, fix=f"computeai status {name}")
+    return chosen
+
+
+def _check(history: History, changes: JobSpec, fresh_code: bool) -> None:
+    code, folder = history.plan.code, Path(history.job.folder)
+    if (changes.link or changes.in_place is not None) and not fresh_code:
+        raise InputError("--link and --in-place change how the code is frozen", fix="add --fresh-code")
+    if not fresh_code and code.snapshot and not snapshots.archive(history.folder, code.snapshot).exists():
+        detail = "Scratch may have been purged."
+        raise ComputeAIError(f"the frozen code of {history.name} is gone", detail, "--fresh-code")
+    if (fresh_code or not code.snapshot) and not folder.is_dir():
+        raise InputError(f"{folder}, from which {history.name} was submitted, is gone", fix="put it back")
+
+
+def _conditions(site: Site, chosen: list[History], queue: Queue) -> list[str]:
+    if not queue.is_loaded:
+        return []
+    live = set(control.in_queue(site, chosen[0].folder, queue))
+    # The ranks of a cancelled job may still be saving.
+    ending = {
+        i for history in chosen if history.last and not history.last.ended for i in history.slurm_ids[-1:] if i in live
+    }
+    array = chosen[0].plan.array
+    if array and array.max_parallel and live - ending:
+        return ["singleton"]  # after the sweep's other arrays, so that --max-parallel holds
+    return [f"afterany:{':'.join(sorted(ending))}"] if ending else []
+
+
+def resume(
+    site: Site, address: Address, changes: JobSpec, fresh_code: bool, only_failed: bool, dry_run: bool
+) -> Submitted:
+    """`changes.command` holds arguments to add."""
+    on_slurm = next(address.histories()).plan.scheduler == "slurm"
+    queue = control.asked_now(site) if on_slurm else Queue(site)
+    chosen = _chosen(address, queue, only_failed)
+    history, job = max(chosen, key=lambda history: history.number), address.job
+    tasks, number = TaskSet.of(history.index for history in chosen), max(history.records.requests) + 1
+    _check(history, changes, fresh_code)
+    if history.plan.wrapped:
+        from computeai_hpc.jobs import wrapper
+
+        return wrapper.resume(site, history, tasks, changes, fresh_code or dry_run, _conditions(site, chosen, queue))
+    words = [*map(os.fsdecode, history.submission.words), *(changes.command or [])]
+    spec = msgspec.structs.replace(overlay(history.submission.spec, changes), command=words, name=history.job.name)
+    if not changes.after:  # by id, since a name may be another job's by now; and not at all once they have completed
+        cleared = job.request(history.number, "cleared").exists()
+        spec = msgspec.structs.replace(spec, after=None if cleared else history.plan.after or None)
+    environ = submit.job_environment(site.environ) | history.job.environ
+    earlier = plan.Earlier(
+        None if fresh_code else history.plan.code, history.records.sweep, tasks, _conditions(site, chosen, queue)
+    )
+    planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier)
+    if dry_run:
+        return Submitted(name=history.job.name, id=address.id, plan=planned.plan, script=planned.script)
+    site.settle()
+    control.wait_until_still(chosen)
+    submit.write_later_request(job, number, spec, planned)
+    try:
+        done = submit.hand_over(site, job, number, planned, environ)
+    except (commands.NoAnswer, submit.PartlySubmittedError):
+        raise
+    except (ComputeAIError, OSError):
+        submit.withdraw(job, number)
+        raise
+    now = status.of(site, address) if len(chosen) == 1 else None
+    name = history.name if address.task is not None else history.job.name
+    attempts: list[object] = list(now.attempts[: len(history.attempts)]) if now else []
+    slurm_ids = [*(history.records.slurm_ids if history.records.sweep else history.slurm_ids), *done.slurm_ids]
+    return msgspec.structs.replace(done, name=name, id=address.id, slurm_ids=slurm_ids, attempts=attempts)

@@ -1,0 +1,150 @@
+"""Where one task stands: by its own records where they settle it, and else by the scheduler."""
+
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from computeai_hpc.jobs.queue_cache import Queue
+from computeai_hpc.runtime import causes
+from computeai_hpc.schedulers import local
+from computeai_hpc.schedulers.slurm.queue import QueueEntry
+from computeai_hpc.schedulers.slurm.states import State, translate
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History, JobRecords
+from computeai_hpc.workspace.records import Cause, Limit, Outcome, Receipt, Stopping
+
+SUBMIT_TAKES = 300  # at most, with sbatch and a look at the queue both timing out
+_OUTCOMES = {Outcome.DONE: State.COMPLETED, Outcome.FAILED: State.FAILED, Outcome.CANCELLED: State.CANCELLED}
+
+
+class Standing(NamedTuple):
+    state: State
+    cause: Cause | None = None
+    limit: Limit | None = None
+    entry: QueueEntry | None = None
+    settled: bool = False  # no later query can change it
+    slurm_state: str | None = None  # an ending that only Slurm knows, and will forget
+
+
+def needs_slurm(history: History) -> bool:
+    return history.plan.scheduler == "slurm" and not history.recorded_ending
+
+
+def is_being_submitted(records: JobRecords, request: int) -> bool:
+    submission = records.submissions[request]
+    over = time.time() - submission.time > SUBMIT_TAKES or records.receipt(request).given_up
+    if over or submission.submitter == local.this_process():
+        return False
+    if submission.submitter.host == os.uname().nodename:
+        try:
+            os.kill(submission.submitter.pid, 0)
+        except OSError:
+            return False
+    return True
+
+
+def unconfirmed(records: JobRecords) -> list[int]:
+    """Submissions that stopped before all their parts had an id."""
+    return [
+        number
+        for number, submission in records.submissions.items()
+        if submission.plan.scheduler == "slurm"
+        and len(records.receipt(number).slurm_ids) < (submission.plan.array.parts if submission.plan.array else 1)
+        and not is_being_submitted(records, number)
+    ]
+
+
+def confirm(records: JobRecords, queue: Queue) -> None:
+    """Slurm may have taken the part at which a submit stopped. It is known by its sbatch file."""
+    for number in unconfirmed(records):
+        known = records.slurm_ids
+        strangers = [
+            i for i in queue.by_script.get(str(records.folder.request(number, "sbatch")), []) if i not in known
+        ]
+        if strangers:
+            receipt = Receipt(slurm_ids=[*records.receipt(number).slurm_ids, strangers[0]], given_up=True)
+            with suppress(OSError):
+                files.replace(records.folder.request(number, "receipt.json"), receipt)
+
+
+def of_task(history: History, queue: Queue) -> Standing:
+    last = history.last
+    if ending := history.ending:
+        return Standing(_OUTCOMES[ending.outcome], ending.cause, ending.limit, settled=True)
+    if history.cancelled:
+        return Standing(State.CANCELLED, Cause.CANCELLED, settled=True)
+    if dead_end := history.dead_end:
+        if dead_end.barred:
+            return Standing(State.CANCELLED, Cause.DEPENDENCY, settled=True)
+        cause = last.ended.cause if last and last.ended else Cause.NOT_STARTED
+        return Standing(State.FAILED, cause, Limit.NO_WAY_BACK, settled=True)
+    if epitaph := history.epitaph:
+        return _after_the_end(history, epitaph.slurm_state)
+    by_records = Standing(State.RUNNING if last and not last.ended else State.PENDING)
+    return (
+        _locally(history, queue, by_records)
+        if history.plan.scheduler == "local"
+        else _in_slurm(history, queue, by_records)
+    )
+
+
+def _locally(history: History, queue: Queue, by_records: Standing) -> Standing:
+    part = history.part(history.number)
+    if local.is_alive(history.folder, history.number, part):
+        return Standing(State.RUNNING) if history.last else by_records
+    if history.last or part < len(history.records.receipt(history.number).processes):
+        again = history.again()  # it may have ended since we read
+        return of_task(again, queue) if again.recorded_ending else _after_the_end(history, "")
+    return (
+        by_records
+        if is_being_submitted(history.records, history.number)
+        else Standing(State.FAILED, Cause.NOT_SUBMITTED)
+    )
+
+
+def _in_slurm(history: History, queue: Queue, by_records: Standing) -> Standing:
+    view, last, ids = queue.view, history.last, history.slurm_ids_of(history.number)
+    if not ids:
+        # With no marker, the submit stopped short of sbatch.
+        script, marker = history.folder.request(history.number, "sbatch"), history.folder.marker(history.number)
+        if (
+            is_being_submitted(history.records, history.number)
+            or view.error
+            or (str(script) not in view.asked and marker.exists())
+        ):
+            return by_records
+        return Standing(State.FAILED, Cause.NOT_SUBMITTED, settled=time.time() - history.submission.time > SUBMIT_TAKES)
+    entry, (array, _, element) = queue.by_id.get(ids[-1]), ids[-1].partition("_")
+    if entry is None and (array not in view.asked or view.error):
+        return by_records
+    slurm_state = entry.state if entry else queue.accounted.get(ids[-1], "")
+    state, cause = translate(slurm_state)
+    if entry and cause is None:
+        restarted = last and (entry.restarts > last.started.restarts or entry.id != last.started.slurm_id)
+        waits = by_records.state is State.PENDING or (restarted and state is State.PENDING)
+        return Standing(State.PENDING if waits else State.RUNNING, entry=entry)
+    # An element that is cancelled while it waits leaves no trace in squeue, in sacct, or as a log.
+    never_ran = element and cause is None and not last and not history.plan.wrapped
+    if never_ran and array in queue.known_arrays and not history.folder.scheduler_log(ids[-1]).exists():
+        slurm_state, cause = "CANCELLED", Cause.CANCELLED
+    return _after_the_end(history, slurm_state)._replace(slurm_state=slurm_state if cause else None)
+
+
+def _after_the_end(history: History, slurm_state: str) -> Standing:
+    """For a task that has left the scheduler with no final word from its supervisor."""
+    last, (state, cause) = history.last, translate(slurm_state)
+    settled = cause is not None
+    if last and last.ended:
+        if cause is None and history.plan.scheduler == "slurm":  # it may have been cancelled while it waited
+            return Standing(State.UNKNOWN)
+        if state is not State.CANCELLED:
+            return Standing(State.FAILED, last.ended.cause, Limit.NO_WAY_BACK, settled=True)
+    elif last and state is not State.COMPLETED:
+        stopping, logged = last.last(Stopping), causes.in_slurm_log(history.scheduler_log(last))
+        known = cause if cause is not Cause.LOST and logged is not Cause.OUT_OF_MEMORY else None
+        cause = known or logged or (stopping and stopping.cause) or cause
+        state = State.UNKNOWN if cause is None else State.CANCELLED if cause is Cause.CANCELLED else State.FAILED
+    elif cause is Cause.LOST:
+        cause = Cause.NOT_STARTED
+    return Standing(state if cause else State.UNKNOWN, cause, settled=settled)

@@ -1,0 +1,109 @@
+"""Plan a sweep: its tasks, and the arrays that run them within the site's limits."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.schedulers.slurm import limits
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec import sweep
+from computeai_hpc.spec.job import JobSpec, flag
+from computeai_hpc.spec.plan import Allocation, Array, Sweep
+from computeai_hpc.spec.tasks import TaskSet
+from computeai_hpc.spec.units import plural
+
+MAX_LOCAL_PARALLEL = 64
+
+
+def read(spec: JobSpec, folder: Path) -> tuple[Sweep | None, bytes]:
+    """With the rows of the sweep file, as they are stored."""
+    if spec.array and (spec.sweep or spec.sweep_file):
+        raise InputError("--array cannot be used with a sweep, which makes its own", fix="--sweep index=0..9")
+    if spec.array:
+        return Sweep(tasks=TaskSet.parse(spec.array.partition("%")[0]).runs), b""
+    if not spec.sweep and not spec.sweep_file:
+        if alone := next((name for name in ("max_parallel", "pack") if getattr(spec, name)), None):
+            raise InputError(f"{flag(alone)} is for sweeps", fix="add --sweep, --sweep-file or --array")
+        return None, b""
+    axes = list(map(sweep.parse_axis, spec.sweep or []))
+    columns: list[str] = []
+    rows: list[list[str]] = []
+    if spec.sweep_file:
+        from computeai_hpc.spec import sweep_file
+
+        columns, rows = sweep_file.read(folder / spec.sweep_file)
+    every = Sweep(tasks=[(0, sweep.count(axes, len(rows)), 1)], axes=axes, columns=columns)
+    return every, msgspec.json.Encoder().encode_lines(rows)
+
+
+def with_appended(every: Sweep, spec: JobSpec) -> Sweep:
+    if not every.names:
+        return every
+    texts = [*(spec.command or []), *(spec.env or {}).values()]
+    sweep.unplaced(every.names, [*texts, spec.checkpoint_dir or ""])
+    return msgspec.structs.replace(every, appended=sweep.unplaced(every.names, texts))
+
+
+def _throttle(spec: JobSpec) -> int | None:
+    _, percent, number = (spec.array or "").partition("%")
+    if percent and not (number.strip().isdecimal() and 0 < int(number) < 10**9):
+        raise InputError(f'--array "{spec.array}" has no number after its %', fix="--array 0-9%2")
+    return spec.max_parallel or (int(number) if percent else None)
+
+
+def lay_out(site: Site, spec: JobSpec, tasks: TaskSet, asked: Allocation) -> Array:
+    throttle = _throttle(spec)
+    if site.scheduler == "local":  # each process works through its share
+        workers = min(throttle or 1, len(tasks), MAX_LOCAL_PARALLEL)
+        return Array(runs=tasks.runs, pack=math.ceil(len(tasks) / workers), part_size=1, max_parallel=workers)
+    cluster, pack = site.cluster(), min(spec.pack or 1, len(tasks))
+    if cluster.max_array_size == 0:
+        raise InputError("this cluster has job arrays turned off", "Its MaxArraySize is 0.", "a job for each task")
+    elements = math.ceil(len(tasks) / pack)
+    check_room(site, asked, len(tasks), elements)
+    # Parts of equal size, so that a throttle divides fairly among them.
+    part_size = math.ceil(elements / math.ceil(elements / cluster.max_array_size))
+    own_numbers = pack == 1 and tasks[len(tasks) - 1] < cluster.max_array_size
+    partitions = (
+        p
+        for p in cluster.partitions
+        if p.name in (asked.partition or "").split(",") or (p.default and not asked.partition)
+    )
+    longest = max((partition.max_seconds or math.inf for partition in partitions), default=math.inf)
+    seconds = asked.seconds and int(max(asked.seconds, min(asked.seconds * pack, longest)))
+    return Array(
+        runs=tasks.runs, pack=pack, part_size=None if own_numbers else part_size, max_parallel=throttle, seconds=seconds
+    )
+
+
+def check_room(site: Site, asked: Allocation, tasks: int, elements: int, refused: bool = False) -> None:
+    """`refused` says that Slurm has hinted at a limit which the cached facts did not."""
+    cluster = site.cluster(max_age=0) if refused or elements >= site.cluster().max_job_count else site.cluster()
+    room, whose = cluster.max_job_count - 1, "The cluster holds at most {limit:,} jobs (MaxJobCount)."
+    limit: int | None = cluster.max_job_count
+    if cluster.enforces_limits:
+        with suppress(ComputeAIError):  # Slurm has the last word
+            if (own := limits.submit_limit(cluster, asked, site.environ)) is not None and own <= room:
+                from computeai_hpc.schedulers.slurm import queue, states
+
+                queued = sum(states.translate(entry.state)[1] is None for entry in queue.my_jobs(site.environ))
+                room, limit, whose = own - queued, own, f"You may have {{limit:,}} jobs submitted, and have {queued:,}."
+    if elements > room:
+        fix = (
+            f"--pack {math.ceil(tasks / room)}, which runs that many in turn in each job" if room > 0 else "again later"
+        )
+        title = f"{plural(elements, 'job')} would be past the site's limit on submitted jobs"
+        raise InputError(title, whose.format(limit=limit), fix)
+
+
+def flags_of_part(array: Array, part: int, earlier: list[str]) -> dict[str, str]:
+    """One throttle over several arrays: it is divided among them, and where it is too small they take turns."""
+    if not array.max_parallel:
+        return {"array": array.indexes(part)}
+    lanes = min(array.max_parallel, array.parts)
+    share = array.max_parallel // lanes + (part % lanes < array.max_parallel % lanes)
+    turn = {"dependency": f"afterany:{earlier[part - lanes]}"} if part >= lanes else {}
+    return {"array": f"{array.indexes(part)}%{share}"} | turn

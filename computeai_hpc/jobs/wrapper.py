@@ -1,0 +1,171 @@
+"""Track a user's own sbatch script. The front end calls the real sbatch, so that its words and status are sbatch's."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.jobs import code, naming, plan, submit
+from computeai_hpc.jobs.plan import Planned
+from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.schedulers.slurm.directives import directive
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec import batch_script
+from computeai_hpc.spec.job import JobSpec, flag, said
+from computeai_hpc.spec.plan import Allocation, Array, CheckpointRules, Code, Plan, Program, Recovery, Sweep, Wrapped
+from computeai_hpc.spec.tasks import TaskSet
+from computeai_hpc.spec.units import parse_duration, parse_size, slurm_seconds, slurm_time
+from computeai_hpc.workspace.history import History, JobRecords
+from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.workspace.records import Receipt
+
+_SBATCH_OPTIONS = (
+    "nodes gpus gpus_per_node gres ntasks ntasks_per_node cpus_per_task mem mem_per_cpu mem_per_gpu time partition "
+    "account qos constraint"
+)
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    script: bytes
+    file_name: str  # which sbatch makes the job's name by default
+    arguments: list[bytes]
+    options: list[bytes]  # for sbatch; without those, such as --wait, that concern only this one call
+    folder: str
+
+
+class Prepared(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    file: str  # to give to sbatch in the script's place
+    notes: list[str]
+
+
+def _batch_file(script: str, name: str, recovery: Recovery, supervisor: list[str]) -> str:
+    """Ours come first, so that the script's own directives override them."""
+    ours = [directive("job-name", name), directive("open-mode", "append"), *(["--requeue"] if recovery.enabled else [])]
+    lines = [f"#SBATCH {line}" for line in ours] + batch_script.read_header(script).lines
+    return "\n".join(["#!/bin/bash", *lines, f"exec {shlex.join(supervisor)}", ""])
+
+
+def _recovery(site: Site, script: str, options: batch_script.Options) -> tuple[Recovery, list[str]]:
+    policy, seconds = site.settings.policy, slurm_seconds(options.get("time", ""))
+    last_word = next((name for name in reversed(options) if name in ("requeue", "no-requeue")), "requeue")
+    resubmits = re.search(
+        r"^[^#\n]*(?<![\w./])sbatch\s[^\n]*(\$0|\$\{0|BASH_SOURCE)|^[^#\n]*\btrap\b[^\n]*\bsbatch\s", script, re.M
+    )
+    resubmits = resubmits or (
+        re.search(r"^[^#\n]*\btrap\b", script, re.M) and re.search(r"^[^#\n]*(?<![\w./])sbatch\s", script, re.M)
+    )
+    recovery = Recovery(
+        enabled=last_word == "requeue" and not resubmits and "requeue" not in policy.disabled,
+        total_seconds=3 * seconds if seconds else policy.ceiling("total_time"),
+        save_seconds=0,
+        max_attempts=min(100, policy.ceiling("max_attempts") or 100),
+        may_resubmit=site.profile.submit_from_nodes and "resubmit" not in policy.disabled,
+    )
+    return recovery, ["The script calls sbatch to go on, so bringing it back is left to it."] if resubmits else []
+
+
+def prepare(site: Site, request: Request, job_id: str) -> Prepared:
+    script, folder = os.fsdecode(request.script), Path(request.folder)
+    given = batch_script.read_options(list(map(os.fsdecode, request.options)))[0]
+    options: batch_script.Options = {}
+    for layer in (batch_script.read_header(script).options, batch_script.of_variables(site.environ), given):
+        options = {name: value for name, value in options.items() if name not in layer} | layer
+    tasks = TaskSet.parse(options["array"].partition("%")[0]) if options.get("array") else None
+    recovery, notes = _recovery(site, script, options)
+    truncates = "open-mode" not in options and not site.cluster().appends_logs
+    job = site.workspace.job(job_id)
+    copy, supervisor = plan.supervisor_of(site, job, 1)
+    where = Code(project=os.path.realpath(folder / options.get("chdir", ".")))
+    while True:
+        planned_job = Plan(
+            name=naming.free(options.get("job-name") or request.file_name, site.workspace),
+            scheduler="slurm",
+            allocation=Allocation(ranks=1, nodes=None, ranks_per_node=None),
+            program=Program(command=[os.fsencode(request.file_name), *request.arguments], launcher="script"),
+            code=where,
+            recovery=recovery,
+            checkpoints=CheckpointRules(copy_limit=parse_size(site.profile.checkpoint_copy_max, "checkpoint_copy_max")),
+            sweep=Sweep(tasks=tasks.runs) if tasks else None,
+            array=Array(runs=tasks.runs) if tasks else None,
+            wrapped=Wrapped(options=request.options, truncates=truncates),
+            master_addr=site.profile.master_addr,
+        )
+        planned = Planned(
+            planned_job,
+            code.Frozen(where),
+            copy,
+            supervisor,
+            _batch_file(script, request.file_name, recovery, supervisor),
+        )
+        try:
+            submit.create(site, job, JobSpec(), planned, folder, site.environ, request.script)
+        except submit.NameInUseError:
+            continue  # by a submit that raced ours
+        job.marker(1).touch()
+        return Prepared(id=job_id, name=planned_job.name, file=str(job.request(1, "sbatch")), notes=notes)
+
+
+def conclude(job: JobFolder, status: int | None, stdout: str, stderr: str) -> bool:
+    """Take note of what sbatch has said so far. Whether the job is known to exist."""
+    if slurm_id := commands.submitted_id(stdout):
+        submit.write_receipt(job, 1, Receipt(slurm_ids=[slurm_id]))
+    elif status and not commands.is_in_doubt(status, stderr) and not JobRecords(job).begun:
+        submit.discard(job, JobRecords(job).job.name)
+    return slurm_id is not None
+
+
+def resume(
+    site: Site, history: History, tasks: TaskSet, changes: JobSpec, more: bool, conditions: list[str]
+) -> Submitted:
+    job, earlier, values = history.folder, history.plan, said(changes)
+    if more or earlier.wrapped is None or values.keys() - set(_SBATCH_OPTIONS.split()):
+        detail = "It runs its own sbatch script, so it takes only options that sbatch has."
+        raise InputError(f"{history.name} cannot be resumed with these options", detail, "computeai-sbatch SCRIPT")
+    if changes.time:
+        values["time"] = slurm_time(parse_duration(changes.time, "--time"))
+    options = [*earlier.wrapped.options, *(os.fsencode(f"{flag(name)}={value}") for name, value in values.items())]
+    again = msgspec.structs.replace(
+        earlier,
+        wrapped=Wrapped(options=options, truncates=earlier.wrapped.truncates),
+        array=earlier.array and Array(runs=tasks.runs),
+    )
+    number = max(history.records.requests) + 1
+    copy, supervisor = plan.supervisor_of(site, job, number)
+    text = _batch_file(os.fsdecode(job.script.read_bytes()), earlier.program.argv[0], earlier.recovery, supervisor)
+    planned = Planned(again, code.Frozen(earlier.code), copy, supervisor, text)
+    submit.write_later_request(job, number, JobSpec(), planned)
+    job.marker(number).touch()
+    flags = [
+        *map(os.fsdecode, options),
+        f"--dependency={','.join(conditions)}",
+        *([f"--array={tasks}"] if earlier.array else []),
+    ]
+    try:
+        slurm_id, _ = commands.sbatch(
+            job.request(number, "sbatch"), _environment(site.environ, history), *flags, cwd=history.job.folder
+        )
+    except commands.NoAnswer:
+        raise
+    except ComputeAIError:
+        submit.withdraw(job, number)
+        raise
+    submit.write_receipt(job, number, Receipt(slurm_ids=[slurm_id]))
+    slurm_ids, attempts = (
+        [*history.records.slurm_ids, slurm_id],
+        [{"number": attempt.number} for attempt in history.attempts],
+    )
+    return Submitted(
+        name=earlier.name, id=job.id, slurm_ids=slurm_ids, attempts=list(attempts), plan=again, script=text
+    )
+
+
+def _environment(environ: Mapping[str, str], history: History) -> dict[str, str]:
+    merged = commands.without_job_variables(environ) | history.job.environ
+    return {name: value for name, value in merged.items() if name != "SBATCH_WAIT"}

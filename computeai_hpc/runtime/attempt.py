@@ -1,0 +1,215 @@
+"""One attempt at a task: pick the checkpoint, run, and record how it ended."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc import __version__
+from computeai_hpc.runtime import causes, variables, working_folder
+from computeai_hpc.runtime.channel import Hello, Launch, Signals
+from computeai_hpc.runtime.checkpoints.keeper import Keeper
+from computeai_hpc.runtime.decision import INTERRUPTIONS, Tally, decide, is_failure
+from computeai_hpc.runtime.hosts import Host
+from computeai_hpc.runtime.watch import Watch
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.records import (
+    Cause,
+    Ended,
+    Event,
+    Limit,
+    Outcome,
+    RankExit,
+    ResumePoint,
+    Resuming,
+    Started,
+    Stopping,
+)
+
+_RESERVE = 64 * 1024  # held through an attempt, so that its ending can be recorded on a full disk
+
+
+def _decide(
+    history: History, request: int, cause: Cause, seconds: float, progressed: bool
+) -> tuple[Outcome, Limit | None]:
+    earlier = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended]
+    tally = Tally([*(e.cause for e in earlier), cause], sum(e.seconds for e in earlier) + seconds, progressed)
+    return decide(tally, history.submissions[request].plan.recovery)
+
+
+def close_last(history: History) -> History:
+    """Record the end of an attempt whose supervisor was killed."""
+    if not history.attempts or history.attempts[-1].ended:
+        return history
+    attempt = history.attempts[-1]
+    started, stopping = attempt.started, attempt.last(Stopping)
+    # With no word from anyone, and Slurm starting the job again by itself, the node died.
+    silent = Cause.NODE_FAILURE if started.request == history.number else Cause.LOST
+    cause = (stopping.cause if stopping else causes.in_slurm_log(history.scheduler_log(attempt))) or silent
+    outcome, limit = _decide(history, started.request, cause, attempt.seconds, progressed=True)
+    seconds = attempt.seconds
+    files.replace(
+        attempt.folder.closed,
+        Ended(cause=cause, outcome=outcome, limit=limit, time=started.time + seconds, seconds=seconds),
+    )
+    return history.again()
+
+
+class Attempt:
+    def __init__(self, history: History, host: Host) -> None:
+        self.history, self.host, self.plan = history, host, history.plan
+        self.began = time.monotonic()
+        self.folder = history.task.attempt(max(history.task.attempt_numbers(), default=0) + 1)
+        self.folder.path.mkdir(parents=True)
+        self.point: ResumePoint | None = None
+        self._reserve = self.folder.path / ".reserve"
+        self._seen_request = max(history.records.requests)
+        log, log_start = host.begin_attempt()
+        stdout = Path(os.path.realpath("/proc/self/fd/1")) if self.plan.wrapped else None
+        started = Started(
+            request=history.number,
+            time=time.time(),
+            file_time=self.folder.path.stat().st_mtime,
+            version=__version__,
+            ranks=self.plan.allocation.ranks,
+            slurm_id=host.slurm_id,
+            restarts=host.restarts,
+            nodes=host.nodes,
+            snapshot=self.plan.code.snapshot,
+            log_start=log_start,
+            stdout=str(stdout) if stdout else None,
+            stdout_start=files.size(stdout) if stdout else 0,
+            stderr=str(log) if stdout else None,
+        )
+        files.append(self.folder.events, started)
+
+    def record(self, event: Event) -> None:
+        with suppress(OSError):
+            files.append(self.folder.events, event)
+
+    def prepare(self) -> Keeper:
+        self._reserve.write_bytes(os.urandom(_RESERVE))
+        working_folder.prepare(self.history)
+        keeper = Keeper(self.history.again(), self.folder, self.record)
+        self.point, set_aside = keeper.choose()
+        unfilled = self.point is not None and not variables.can_fill(self.plan.checkpoints.resume_args, self.point)
+        self.record(Resuming(point=self.point, set_aside=set_aside, args_unfilled=unfilled))
+        return keeper
+
+    def is_cancelled(self) -> bool:
+        """Any later request for this task counts: only one that has ended can be resumed."""
+        if not self.history.folder.request(self._seen_request + 1).exists():
+            return False
+        now = self.history.again()
+        if now.cancelled or now.number != self.history.number:
+            return True
+        self._seen_request = max(now.records.requests)
+        return False
+
+    def decide(self, cause: Cause, progressed: bool) -> tuple[Outcome, Limit | None]:
+        return _decide(self.history, self.history.number, cause, time.monotonic() - self.began, progressed)
+
+    def end(
+        self, cause: Cause, decision: tuple[Outcome, Limit | None], failure: RankExit | None = None, detail: str = ""
+    ) -> Ended:
+        self._reserve.unlink(missing_ok=True)
+        ended = Ended(
+            cause=cause,
+            outcome=decision[0],
+            limit=decision[1],
+            time=time.time(),
+            file_time=self.folder.path.stat().st_mtime,
+            seconds=time.monotonic() - self.began,
+            failure=failure and msgspec.structs.replace(failure, tail=causes.excerpt(failure.tail)),
+            detail=detail,
+        )
+        self.record(ended)
+        return ended
+
+
+class Ranked(Attempt):
+    """Entering runs it, and gives its ending. Leaving waits for ranks that Slurm still allows to save."""
+
+    def __init__(self, history: History, host: Host, signals: Signals) -> None:
+        super().__init__(history, host)
+        self._signals = signals
+        self._watch: Watch | None = None
+
+    def __enter__(self) -> Ended:
+        try:
+            keeper = self.prepare()
+            watch = self._watch = self._start(keeper)
+        except OSError as error:
+            cause = Cause.DISK_FULL if error.errno in files.FULL else Cause.NOT_STARTED
+            return self.end(cause, self.decide(cause, False), detail=str(error))
+        keeper.start()
+        # Once Slurm is ending the job, the way back must be asked for before it kills us.
+        while watch.running and not (self._signals.terminated and watch.cause is not Cause.CANCELLED):
+            watch.step()
+        watch.take_signals()
+        progressed = keeper.finish()
+        cause, failure = self._diagnose(watch)
+        if cause is Cause.COMPLETED:
+            watch.note_if_apart()
+        detail = watch.said.strip() if failure is None and is_failure(cause) else ""
+        return self.end(cause, self.decide(cause, progressed), failure, detail)
+
+    def __exit__(self, *_: object) -> None:
+        if self._watch:
+            self._watch.close()
+
+    def _start(self, keeper: Keeper) -> Watch:
+        if self.plan.program.setup:
+            script = variables.setup_script(self.plan.program.setup, self.history.task)
+            self.folder.setup.write_text(script, encoding="utf-8")
+        total, earlier = self.plan.recovery.total_seconds, self.history.attempts_of(self.history.number)
+        return Watch(
+            self.plan,
+            self.host,
+            self.folder,
+            self._signals,
+            began=self.began,
+            budget=total and total - sum(attempt.seconds for attempt in earlier),
+            record=self.record,
+            launch=self._launch,
+            last_saved=keeper.last_sign_of_life,
+            is_cancelled=self.is_cancelled,
+        )
+
+    def _launch(self, hellos: list[Hello]) -> Launch:
+        plan, stall, point = self.plan, self.plan.recovery.stall_seconds, self.point
+        apart = any(hello.node != hellos[0].node for hello in hellos)
+        address = self.host.address(hellos[0].node_name, hellos[0].host) if apart else variables.LOOPBACK
+        master = {"MASTER_ADDR": address, "MASTER_PORT": str(hellos[0].port)}
+        wanted = plan.checkpoints.resume_args
+        resume_args = wanted if point and variables.can_fill(wanted, point) else []
+        return Launch(
+            argv=list(map(os.fsencode, self.history.argv)),
+            setup_file=str(self.folder.setup) if plan.program.setup else None,
+            cwd=str(working_folder.of(self.history)),
+            variables=master | variables.for_ranks(self.history.again(), self.folder, os.environ),
+            resume_args=resume_args,
+            point=point and working_folder.with_plain_paths(point, self.folder, resume_args),
+            places=[(hello.node, hello.pid) for hello in hellos],
+            inner_ranks=(plan.allocation.gpus_per_node or 1) if plan.program.launcher == "none" else None,
+            report_every=stall and stall / 10,
+        )
+
+    def _diagnose(self, watch: Watch) -> tuple[Cause, RankExit | None]:
+        # Asked again, since an scancel may have followed the preemption.
+        by_slurm = self.host.interruption()
+        finished = [end for end in watch.exits if end.code == 0 and not end.stopped]
+        if len(finished) == self.plan.allocation.ranks and by_slurm in (None, Cause.OUT_OF_MEMORY):
+            return Cause.COMPLETED, None
+        if Cause.CANCELLED in (by_slurm, watch.cause) or self.is_cancelled():
+            return Cause.CANCELLED, None
+        if watch.cause in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.STALLED):
+            return (by_slurm if watch.cause is Cause.REQUEUED and by_slurm else watch.cause), None
+        failure = causes.first_failure(watch.exits)
+        if by_slurm or failure is None:
+            unexplained = Cause.LOST if watch.launched else Cause.NOT_STARTED
+            return by_slurm or unexplained, failure if by_slurm is Cause.OUT_OF_MEMORY else None
+        return causes.of_failure(failure, working_folder.is_full(self.history)), failure

@@ -1,0 +1,111 @@
+"""A user's own sbatch script, run as sbatch would run it, once, as the supervisor's child."""
+
+import os
+import select
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.runtime import causes, processes, rendezvous, variables, working_folder
+from computeai_hpc.runtime.attempt import Attempt
+from computeai_hpc.runtime.channel import Signals
+from computeai_hpc.runtime.decision import INTERRUPTIONS
+from computeai_hpc.runtime.hosts import Host
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.records import Cause, Limit, Outcome, Pulse, RankExit, Stopping
+
+# What a script may ask for with --signal=B:, or be sent with scancel --batch.
+_PASSED_ON = {
+    signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGALRM,
+    signal.SIGXCPU, signal.SIGURG, signal.SIGCONT,
+}  # fmt: skip
+_TRAP_TAKES = 2  # what a script's own trap is given to requeue, before we would
+
+
+def run(history: History, request: int, host: Host, signals: Signals) -> int:
+    """The script's own exit status. Whenever Slurm starts the job, the script runs, as it would have."""
+    if history.cancelled or history.number != request:
+        return 1
+    signals.add(*_PASSED_ON)
+    if history.plan.wrapped and history.plan.wrapped.truncates and not history.attempts_of(request):
+        # The logs are opened to append, so that a second attempt does not erase the first's.
+        for stream in (1, 2):
+            with suppress(OSError):
+                os.ftruncate(stream, 0)
+    attempt = Attempt(history, host)
+    keeper = attempt.prepare()
+    with rendezvous.reserve_port() as claim:
+        script = _start(attempt, claim.getsockname()[1])
+        keeper.start()
+        _attend(script, attempt, signals)
+        keeper.finish()
+        cause = _conclude(attempt, script.returncode, keeper.has_checkpoint, signals)
+        _attend(script, attempt, signals, to_the_end=True)
+    if script.returncode < 0 and cause is not Cause.CANCELLED:
+        with suppress(OSError):  # as the script died, for sacct and --wait
+            signal.signal(-script.returncode, signal.SIG_DFL)
+        os.kill(os.getpid(), -script.returncode)
+    return script.returncode % 256 or int(host.left)
+
+
+def _start(attempt: Attempt, port: int) -> "subprocess.Popen[bytes]":
+    node = os.uname().nodename
+    address = attempt.host.address(os.environ.get("SLURMD_NODENAME", node), node)
+    environ = {**os.environ, **variables.for_task(attempt.history, attempt.folder, os.environ)}
+    environ |= variables.for_resuming(attempt.point, 0) | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    # As the kernel would, but scratch may be mounted so that nothing on it can be executed.
+    with attempt.history.folder.script.open("rb") as script:
+        interpreter = script.readline().removeprefix(b"#!").strip().split(None, 1)
+    argv = [*interpreter, os.fsencode(attempt.history.folder.script), *attempt.plan.program.command[1:]]
+    try:
+        return subprocess.Popen(argv, env=environ, close_fds=False)
+    except OSError as error:
+        attempt.end(Cause.NOT_STARTED, (Outcome.FAILED, None), detail=str(error))
+        raise SystemExit(f"computeai: cannot start the script's interpreter: {error}") from None
+
+
+def _attend(script: "subprocess.Popen[bytes]", attempt: Attempt, signals: Signals, to_the_end: bool = False) -> None:
+    """Until the script ends; or, once Slurm is ending the job, for only as long as we can wait."""
+    witness, deadline = processes.Witness(), float("inf")
+    while script.poll() is None and time.monotonic() < deadline:
+        seconds = time.monotonic() - attempt.began
+        with suppress(OSError):
+            files.replace(attempt.folder.pulse, Pulse(seconds=seconds))
+        select.select([signals.fd], [], [], max(0, min(1 + seconds / 10, 60, deadline - time.monotonic())))
+        for number in sorted(signals.take() & _PASSED_ON):
+            if number in (signal.SIGURG, signal.SIGCONT) or not witness.saw(number):
+                script.send_signal(number)
+            # A SIGTERM from --signal or scancel --batch is the script's own business.
+            if number == signal.SIGTERM and not to_the_end and (cause := attempt.host.interruption()):
+                attempt.record(Stopping(cause=cause))
+                if cause in INTERRUPTIONS and not attempt.host.requeued:
+                    deadline = min(deadline, time.monotonic() + _TRAP_TAKES)
+    witness.dismiss()
+
+
+def _conclude(attempt: Attempt, code: int | None, has_checkpoint: bool, signals: Signals) -> Cause:
+    host, history = attempt.host, attempt.history
+    cause = Cause.CANCELLED if attempt.is_cancelled() else host.interruption()
+    if host.requeued and cause in INTERRUPTIONS:
+        return attempt.end(cause, (Outcome.AGAIN, None)).cause
+    if cause in INTERRUPTIONS and has_checkpoint and attempt.plan.recovery.enabled:
+        if attempt.end(cause, attempt.decide(cause, True)).outcome is Outcome.AGAIN:
+            host.come_back(signals)
+        host.left = True
+        return cause
+    if code == 0 and (cause is None or (cause is Cause.PREEMPTED and not signals.terminated)):
+        return attempt.end(Cause.COMPLETED, (Outcome.DONE, None)).cause
+    if cause is Cause.CANCELLED:
+        return attempt.end(cause, (Outcome.CANCELLED, None)).cause
+    if cause is not None:
+        limit = Limit.NO_CHECKPOINT if attempt.plan.recovery.enabled else Limit.RECOVERY_OFF
+        return attempt.end(cause, (Outcome.FAILED, limit if cause in INTERRUPTIONS else None)).cause
+    started = history.again().attempts[-1].started
+    tail = files.read_end(Path(started.stderr or os.devnull), started.log_start)
+    failure = RankExit(rank=0, host=os.uname().nodename, code=code or 0, tail=tail)
+    return attempt.end(
+        causes.of_failure(failure, working_folder.is_full(history)), (Outcome.FAILED, None), failure
+    ).cause

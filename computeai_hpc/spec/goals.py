@@ -1,0 +1,24 @@
+"""Whether a metric should be low or high."""
+
+import re
+
+from computeai_hpc.errors import InputError
+
+_LOWER = r"loss|err|ppl|perplexity|mae|mse|[wc]er$|fid"
+_HIGHER = r"acc|auc|f1|bleu|rouge|iou|map|reward|precision|recall|score|dice|psnr"
+
+
+def lower_is_better(metric: str) -> bool | None:
+    """None where the name does not tell."""
+    lower, higher = (bool(re.search(words, metric)) for words in (_LOWER, _HIGHER))
+    return None if lower == higher else lower
+
+
+def parse_goal(text: str, option: str) -> tuple[str, bool]:
+    """METRIC[:min|:max] as the metric, and whether the lowest is the best."""
+    metric, _, direction = text.lower().partition(":")
+    lowest = {"min": True, "max": False, "": lower_is_better(metric)}.get(direction)
+    if lowest is None:
+        fix = f"{option} {metric}:min, or {option} {metric}:max"
+        raise InputError(f'it is not clear whether a lower or a higher "{metric}" is better', fix=fix)
+    return metric, lowest

@@ -1,0 +1,113 @@
+import csv
+import io
+import subprocess
+
+import pytest
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.spec import sweep, sweep_file
+from computeai_hpc.spec.plan import Sweep
+from computeai_hpc.spec.tasks import TaskSet
+
+TABLE = (["lr", "seed", "note"], [["1e-3", "007", "a, b"], ["0.10", "8", "é"]])
+NASTY = 'it\'s "a" $(echo no) `echo no` \\ ;'
+
+
+def read(tmp_path, content):
+    (tmp_path / "rows").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return sweep_file.read(tmp_path / "rows")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'lr,seed,note\n1e-3,007,"a, b"\n0.10,8,é',
+        '\ufeff"lr","seed","note",\r\n1e-3,007,"a, b",\r\n0.10,8,é,\r\n,,,\r\n\r\n',
+        'lr, seed, note\r1e-3, 007, "a, b"\r0.10 , 8, é\r',
+        "sep=;\nlr;seed;note\n1e-3;007;a, b\n0.10;8;é\n",
+        "lr\tseed\tnote\n1e-3\t007\ta, b\n0.10\t8\té\n",
+        '{"lr": 1e-3, "seed": "007", "note": "a, b"}\r\n\r\n{"note": "\\u00e9", "seed": 8, "lr": 0.10}',
+        '[{"lr": 1e-3, "seed": "007", "note": "a, b"},\n {"lr": 0.10, "seed": 8, "note": "é"}]',
+    ],
+)
+def test_files_as_they_are_saved(tmp_path, text):
+    assert read(tmp_path, text) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("lr,seed\n\n", "empty"),
+        ("lr,seed\n1,2\n\n3\n", "row 4: 1 value for 2 columns"),
+        ("lr\n0,001\n", "row 2: 2 values for 1 column"),
+        ("lr;seed\n0,001;1\n", "row 2.*decimal comma"),
+        ('lr\n"open\n', "row 2"),
+        ("0.1,1\n0.2,2\n", "cannot be a parameter's name"),
+        ('{"a": 1}\n{"b": 1}', "row 2: its keys differ"),
+        ('{"a": 1}\n{a: 1}', "row 2: not a JSON object"),
+        ("lr\n1\n".encode("utf-16"), "not UTF-8"),
+        pytest.param("n\n" + "1\n" * 1_000_001, "limit is 1,000,000", id="huge"),
+    ],
+)
+def test_files_that_are_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_grid_keeps_values_as_typed():
+    axes = [sweep.parse_axis(text) for text in ("size=[1,2],007", "seed=08..10,3..-1..2")]
+    grid = Sweep(tasks=[], axes=axes)
+    points = [list(sweep.values(grid, task, []).values()) for task in range(sweep.count(axes, 0))]
+    assert points == [[size, seed] for size in ("[1,2]", "007") for seed in ("08", "09", "10", "3", "1", "-1")]
+
+
+def test_placeholders_and_other_braces():
+    words = ["lr={lr}", '{"a": {"b": 1}}', "${lr}", "{}", "{{lr}}", "{note}"]
+    given = {"lr": "1", "note": "{lr}", "seed": "2"}
+    assert sweep.unplaced(list(given), words) == ["seed"]
+    assert sweep.fill_command(words, given, ["seed"]) == ["lr=1", *words[1:4], "{lr}", "{lr}", "--seed=2"]
+
+
+def test_values_stay_text_in_a_shell():
+    code = """printf '%s\\n' {v} "{v}" 'x{v}' """
+    command = sweep.fill_command(["bash", "-c", code], {"v": NASTY, "w": NASTY}, ["w"])
+    assert subprocess.check_output(command, text=True).splitlines() == [NASTY, NASTY, f"x{NASTY}", f"--w={NASTY}"]
+
+
+def test_task_sets():
+    tasks = TaskSet.parse("9,1-3,20-30:5,2")
+    assert list(tasks) == [1, 2, 3, 9, 20, 25, 30] == [tasks[at] for at in range(7)] == list(TaskSet.parse(str(tasks)))
+    assert [tasks.position(task) for task in tasks] == list(range(7))
+    assert [number for number in range(40) if number in tasks] == list(tasks)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--sweep lr=1 true {lrr}", "{lrr} has no parameter"),
+        ("--sweep a=1..1001 --sweep b=1..1000 true", "1,001,000 tasks"),
+        ("--array 0-99999999999 true", "limit is 1,000,000"),
+        ("--sweep lr=1,,2 true", "empty value"),
+        ("--sweep lr=0.1..0.5 true", "only whole numbers"),
+        ("--sweep a=1 --sweep a=2 true", "given twice"),
+        ("--array 5-1 true", "not a list of indexes"),
+        ("--pack 2 true", "is for sweeps"),
+        ("--after nothing true", 'no job "nothing"'),
+    ],
+)
+def test_mistakes(user, line, message):
+    assert message in user("run", *line.split(), status=2).stderr
+
+
+def test_a_sweep_file_without_slurm_and_its_values_in_exported_csv(user):
+    user.write("rows.csv", "lr,note\n2,=1+1\n-1,$(id)\n3,c\n")
+    user.write("task.sh", 'echo "$@"; echo epoch 0 loss=$1 lr=5')
+    user.run("--sweep-file", "rows.csv", "--max-parallel", 2, "task.sh", "{lr}")
+    user.run("--after", "job", "true", name="next")
+    user.wait("next")
+    assert user.log(name="job/1").startswith("-1 --note=$(id)\n")
+    rows = list(csv.reader(io.StringIO(user("metrics", "job", "--csv").stdout)))
+    assert rows[0] == ["job", "state", "lr", "note", "epoch", "loss", "last_lr"]
+    assert [row[2:4] for row in rows[1:]] == [["-1", "$(id)"], ["2", "'=1+1"], ["3", "c"]]
+    assert user.json("metrics", "job", "--sort", "loss:max")[0]["job"] == "job/2"
