@@ -204,7 +204,12 @@ class Ranked(Attempt):
         finished = [end for end in watch.exits if end.code == 0 and not end.stopped]
         if len(finished) == self.plan.allocation.ranks and by_slurm in (None, Cause.OUT_OF_MEMORY):
             return Cause.COMPLETED, None
-        if Cause.CANCELLED in (by_slurm, watch.cause) or self.is_cancelled():
+        # The SIGTERM that looked like a cancellation may have been srun's, for a launcher that was killed.
+        if (
+            by_slurm is Cause.CANCELLED
+            or (watch.cause is Cause.CANCELLED and by_slurm is not Cause.LOST)
+            or self.is_cancelled()
+        ):
             return Cause.CANCELLED, None
         if watch.cause in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.STALLED):
             return (by_slurm if watch.cause is Cause.REQUEUED and by_slurm else watch.cause), None

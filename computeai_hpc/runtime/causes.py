@@ -66,13 +66,13 @@ def in_slurm_log(log: str) -> Cause | None:
         return Cause.OUT_OF_MEMORY
     endings = list(_SLURM_ENDING.finditer(log))
     ending = next((match for match in endings if match[1] == "JOB"), endings[0] if endings else None)
+    # srun ends the step itself when a launcher is killed. Only the first node says so, and only if it has others left.
+    own_doing = re.search("Terminating StepId|TASK FAILURE", log[: ending.end()] if ending else log)
     if ending is None:
-        return None
+        return Cause.LOST if own_doing else None
     if cause := next((cause for words, cause in _DUE_TO.items() if words in ending[2]), None):
         return cause
-    # srun cancels the step itself when a launcher is killed.
-    by_srun = ending[1] == "STEP" and re.search("Terminating|TASK FAILURE", log[: ending.end()])
-    return Cause.LOST if by_srun else Cause.CANCELLED
+    return Cause.LOST if own_doing and ending[1] == "STEP" else Cause.CANCELLED
 
 
 def was_requeued(entry: QueueEntry | None, restarts: int) -> bool:

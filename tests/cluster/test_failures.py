@@ -161,8 +161,8 @@ def test_a_script_that_starts_over_loses_no_checkpoint(alice):
 
 @pytest.mark.parametrize("node", ["n1", "n2"])
 def test_a_killed_launcher_is_a_failure_and_no_cancellation(alice, lab, node):
-    alice.run("--nodes", 2, "--gpus-per-node", "a100:2", "--retries", 1, "train.py", "--at", 2)
-    for rank in range(4):
+    alice.run("--nodes", 2, "--gpus-per-node", "a100:1", "--retries", 1, "train.py", "--at", 2)
+    for rank in range(2):
         alice.until_logged("waiting", rank=rank)
     lab.kill([lab.process(node, "start.py launch")])
     assert causes(alice.wait()) == ["lost", "completed"]

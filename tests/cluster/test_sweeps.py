@@ -19,19 +19,19 @@ def states(user, name="job"):
 
 
 def test_a_grid_is_one_array_with_its_tasks_ranked(alice, lab):
-    options = ["--sweep", "lr=1e-3,3e-4", "--sweep", "epochs=1..3", "--max-parallel", 4, "--gpus", 1]
+    options = ["--sweep", "lr=1e-0,3e-1", "--sweep", "epochs=1..3", "--max-parallel", 4, "--gpus", 1]
     (array,) = alice.run(*options, "train.py", "--lr", "{lr}")["slurm_ids"]
     assert "ArrayTaskThrottle=4" in lab.admin("scontrol", "show", "job", array)
     job = alice.wait()
     assert job["counts"] == {"COMPLETED": 6}
     assert (job["tasks"][4]["parameters"], job["tasks"][4]["slurm_ids"]) == (
-        {"lr": "3e-4", "epochs": "2"},
+        {"lr": "3e-1", "epochs": "2"},
         [f"{array}_4"],
     )
-    assert alice.status(f"{array}_4")["command"].endswith("train.py --lr 3e-4 --epochs=2")
+    assert alice.status(f"{array}_4")["command"].endswith("train.py --lr 3e-1 --epochs=2")
     assert [len(alice.json("checkpoints", f"job/{task}")) for task in range(6)] == [1, 2, 3, 1, 2, 3]
     best = alice.json("metrics", "job")[0]
-    assert (best["job"], best["lr"], best["epochs"], best["loss"]) == ("job/5", "3e-4", "3", 0.0001)
+    assert (best["job"], best["lr"], best["epochs"], best["loss"]) == ("job/5", "3e-1", "3", 0.1)
     assert "job/0" in alice("logs", "job", status=2).stderr
 
 
