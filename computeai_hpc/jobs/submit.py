@@ -63,7 +63,8 @@ def submit(site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool) 
     job = workspace.job(job_id)
     if job.path.exists():
         return _again(site, job)
-    spec = msgspec.structs.replace(spec, name=spec.name or naming.made_up(spec.command or [], workspace))
+    if spec.name is None:
+        spec = msgspec.structs.replace(spec, name=naming.made_up(spec.command or [], workspace))
     planned = plan.make(site, spec, folder, job, 1, environ)
     name = planned.plan.name
     if holder := workspace.named(name):

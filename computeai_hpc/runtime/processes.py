@@ -31,10 +31,10 @@ def adopt_orphans() -> None:
 def _children() -> dict[int, list[Process]]:
     children = defaultdict(list)
     ticks, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            fields = (path / "stat").read_bytes().rpartition(b")")[2].split()
-            process = Process(int(path.name), sum(map(int, fields[11:15])) / ticks, int(fields[21]) * page)
+    for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+            fields = file.read(1024).rpartition(b")")[2].split()
+            process = Process(int(name), sum(map(int, fields[11:15])) / ticks, int(fields[21]) * page)
             children[int(fields[1])].append(process)
     return children
 

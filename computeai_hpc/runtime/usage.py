@@ -1,7 +1,6 @@
 """Sample what a job uses on one node."""
 
 import os
-import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -27,10 +26,10 @@ def parse_gpus(table: str, visible: str | None) -> tuple[float | None, int | Non
 
 def _gpus() -> tuple[float | None, int | None]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None)
-    if visible != "" and (program := shutil.which("nvidia-smi")):
-        with suppress(OSError, subprocess.SubprocessError):
+    if visible != "":
+        with suppress(OSError, subprocess.SubprocessError):  # also where there is no such program
             table = subprocess.check_output(
-                [program, *_QUERY], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=20
+                ["nvidia-smi", *_QUERY], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=20
             )
             return parse_gpus(table, visible)
     return None, None

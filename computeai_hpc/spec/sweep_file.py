@@ -33,7 +33,8 @@ def read(path: Path) -> Table:
         raise InputError(f"{path} is not UTF-8 text", fix='save it as "CSV UTF-8"')
     if text.count("\n") > 2 * MAX_TASKS + 2:
         raise too_many(f"over {MAX_TASKS:,}")
-    names, rows = (_json if text.lstrip().startswith(("{", "[")) else _csv)(path, text)
+    is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("{", "["))
+    names, rows = (_json if is_json else _csv)(path, text)
     if not rows:
         raise InputError(
             f"{path} is empty: it has no rows of values", "A CSV file has a header, and a row for each task."

@@ -32,8 +32,10 @@ class TomlFile:
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
         except (ValueError, RecursionError) as error:
-            hint = 'Text goes in straight quotes: time = "4h".'
-            raise InputError(f"{path} is not valid TOML", f"{error}.\n{hint}") from None
+            at = re.search(r"at line (\d+)", str(error))
+            line = f"\nThat line reads {ascii(self.text.split(chr(10))[int(at[1]) - 1][:80])}." if at else ""
+            fix = 'key = value on each line, with text in straight quotes: time = "4h"'
+            raise InputError(f"{path} is not valid TOML", f"{error}.{line}", fix) from None
         if self.table.pop("format", FORMAT) != FORMAT:
             raise self.error("format", f"only format {FORMAT} is known", "upgrade computeai")
 

@@ -15,13 +15,16 @@ from computeai_hpc.workspace.layout import Workspace
 _CLIENT_ONLY = ("__pycache__", "cli", "client.py", "data", "executor", "jobs", "sites")
 
 _START = """\
+import gc
+import os
 import sys
 
+gc.set_threshold(50_000)  # this and the bare exit are for speed: a launcher runs once per rank
 sys.path.insert(0, __file__.rpartition("/")[0])
 sys.path.append({libraries!r})  # for h5py, should there be an HDF5 checkpoint to check
 from computeai_hpc.runtime.entry import main
 
-sys.exit(main(sys.argv[1:]))
+os._exit(main(sys.argv[1:]))
 """
 
 
