@@ -33,7 +33,7 @@ class TomlFile:
             raise InputError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
         except (ValueError, RecursionError) as error:
             at = re.search(r"at line (\d+)", str(error))
-            line = f"\nThat line reads {ascii(self.text.split(chr(10))[int(at[1]) - 1][:80])}." if at else ""
+            line = f"\nThat line reads {self.text.split(chr(10))[int(at[1]) - 1][:80]!a}." if at else ""
             fix = 'key = value on each line, with text in straight quotes: time = "4h"'
             raise InputError(f"{path} is not valid TOML", f"{error}.{line}", fix) from None
         if self.table.pop("format", FORMAT) != FORMAT:
