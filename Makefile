@@ -2,7 +2,7 @@
 PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo /usr/bin/python3 || echo python3)
 BIN = .venv/bin
-CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps
+CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4
 
@@ -13,7 +13,7 @@ define debian
 		apt-get install -y -qq --no-install-recommends $(1); fi
 endef
 
-.PHONY: demo test test-heavy check bench docs cluster-packages
+.PHONY: demo test test-heavy check bench docs screenshot cluster-packages
 
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/demo.py
@@ -33,9 +33,13 @@ check: .venv/ready
 bench: .venv/ready cluster-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.screens
 
 docs: .venv/ready
 	$(BIN)/python -m tests.reference > docs/commands.md
+
+screenshot: .venv/ready cluster-packages
+	$(BIN)/python -m tests.tui.screenshot
 
 cluster-packages:
 	$(call debian,$(CLUSTER_PACKAGES))

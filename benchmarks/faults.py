@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from computeai_hpc.spec.units import plural
 from tests.cluster.conftest import log_in
 from tests.cluster.lab import Lab
 from tests.support import until
@@ -84,7 +85,9 @@ def outcome(lab, fault, tool, node):
     repeated = len(trained) - len(set(trained))
     warned = tool == "computeai" and any("started over" in warning for warning in user.status()["warnings"])
     return (
-        "finishes" + f", repeating {repeated} epochs" * bool(repeated) + "; says so, and keeps the old files" * warned
+        "finishes"
+        + f", repeating {plural(repeated, 'epoch')}" * bool(repeated)
+        + "; says so, and keeps the old files" * warned
     )
 
 

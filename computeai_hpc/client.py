@@ -5,9 +5,14 @@ Each method imports what it needs, since a submit should not wait for the code t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import replace
 
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
@@ -16,23 +21,38 @@ from computeai_hpc.workspace.layout import Workspace
 
 if TYPE_CHECKING:
     from computeai_hpc.jobs.addresses import Address
+    from computeai_hpc.jobs.board import Board
+    from computeai_hpc.jobs.capacity import Capacity, Offer
     from computeai_hpc.jobs.diagnosis import Explanation
     from computeai_hpc.jobs.doctor import Examination
-    from computeai_hpc.jobs.logs import LogPiece
+    from computeai_hpc.jobs.logs import Finding, Log, LogPiece
     from computeai_hpc.jobs.remove import Removal
-    from computeai_hpc.jobs.results import CheckpointReport, NodeUsage, TaskMetrics
+    from computeai_hpc.jobs.results import CheckpointReport, Curves, NodeUsage, TaskMetrics
     from computeai_hpc.jobs.status import JobStatus
     from computeai_hpc.jobs.submit import Submitted
     from computeai_hpc.jobs.wrapper import Prepared, Request
     from computeai_hpc.runtime.metrics.lines import Row
 
+IDLE_INTERVAL = 300
+
 
 class Client:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        site = Site(environ)
+        site = self._site = Site(environ)
         self.jobs = Jobs(site)
         self.scripts = Scripts(site)
         self.cluster = Cluster(site)
+
+    def watch(self, idle: bool) -> None:
+        """For a screen that refreshes by itself: the queue gets half of the site's pace, and the load the rest."""
+        usual = 2 * self._site.profile.query_interval
+        self._site.is_watching, self._site.query_interval = True, max(usual, IDLE_INTERVAL) if idle else usual
+
+    @cached_property
+    def board(self) -> Board:
+        from computeai_hpc.jobs.board import Board
+
+        return Board(self._site)
 
 
 class Jobs:
@@ -77,10 +97,35 @@ class Jobs:
 
         return status.of(self._site, self._find(job))
 
-    def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0) -> LogPiece:
+    def _log(self, job: str, attempt: int, rank: int) -> Log:
         from computeai_hpc.jobs import logs
 
-        return logs.read(self._find(job).one(), attempt, rank, offset)
+        return logs.Log(Path(job)) if job.startswith("/") else logs.of(self._find(job).one(), attempt, rank)
+
+    def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0, most: int = 2**20) -> LogPiece:
+        """`job` may be the full path of a log, for the user's other Slurm jobs."""
+        return self._log(job, attempt, rank).read(offset, most)
+
+    def search_log(self, job: str, attempt: int, rank: int, text: str, offset: int, backwards: bool) -> Finding:
+        return self._log(job, attempt, rank).search(text, offset, backwards)
+
+    def original(self, job: str) -> tuple[JobSpec, str, str]:
+        """What it was last submitted with, from which folder, and as which sbatch file."""
+        history = next(self._find(job).histories())
+        spec = replace(history.submission.spec, command=list(map(os.fsdecode, history.submission.words)))
+        own = files.read_text(history.folder.script)
+        return spec, history.job.folder, own or files.read_text(history.folder.request(history.number, "sbatch"))
+
+    def curves(self, job: str, most_tasks: int = 500) -> list[Curves]:
+        from computeai_hpc.jobs import results
+
+        begun = (history for history in self._find(job).histories() if history.attempts)
+        return list(map(results.curves, islice(begun, most_tasks)))
+
+    def cancel_foreign(self, slurm_id: str) -> None:
+        from computeai_hpc.jobs import control
+
+        control.cancel_foreign(self._site, slurm_id)
 
     def cancel(self, job: str) -> JobStatus:
         from computeai_hpc.jobs import control
@@ -164,6 +209,16 @@ class Cluster:
         from computeai_hpc.jobs import doctor
 
         return doctor.examine(self._site, Path(folder).resolve())
+
+    def offer(self) -> Offer:
+        from computeai_hpc.jobs import capacity
+
+        return capacity.offer(self._site)
+
+    def capacity(self, cached_only: bool = False) -> Capacity:
+        from computeai_hpc.jobs import capacity
+
+        return capacity.capacity(self._site, cached_only)
 
     def submit_proof(self, changes: JobSpec, job_id: str) -> Submitted:
         from computeai_hpc.jobs import doctor, submit

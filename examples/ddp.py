@@ -17,6 +17,7 @@ from torch import nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=20)
 parser.add_argument("--samples", type=int, default=8192)
+parser.add_argument("--lr", type=float, default=1e-3)
 arguments = parser.parse_args()
 
 device = torch.device("cpu")
@@ -35,7 +36,7 @@ points = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1).to(dev
 labels = labels.to(device)
 
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)).to(device)
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+optimizer = torch.optim.Adam(model.parameters(), lr=arguments.lr)
 first_epoch = 0
 if path := os.environ.get("COMPUTEAI_RESUME_CHECKPOINT"):
     state = torch.load(path, map_location=device)

@@ -20,7 +20,7 @@ def ask(command):
 
 
 with tempfile.TemporaryDirectory() as workspace:
-    os.environ |= {"COMPUTEAI_SITE": "local", "COMPUTEAI_WORKSPACE": workspace}
+    os.environ |= {"COMPUTEAI_SITE": "local", "COMPUTEAI_WORKSPACE": workspace, "TORCH_CPP_LOG_LEVEL": "ERROR"}
     os.chdir(Path(__file__).parent)
     computeai("run --name demo --ntasks-per-node 2 --keep-last 3 ddp.py --epochs 12 --samples 32768")
     try:

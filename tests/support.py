@@ -48,14 +48,17 @@ class User:
     def configure(self, text):
         self.write(self.home / ".config/computeai/config.toml", "query_interval = 1\n" + textwrap.dedent(text))
 
-    def start(self, *argv, env=None, cwd=None, **options):
+    def command(self, *argv):
         argv = [word if isinstance(word, bytes) else str(word) for word in argv]
-        if self.lab:
-            become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups"]
-            argv = self.lab.command(*become, *argv)
+        become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups"]
+        return self.lab.command(*become, *argv) if self.lab else argv
+
+    def start(self, *argv, env=None, cwd=None, **options):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         environ = self.environ | (env or {})
-        return subprocess.Popen(argv, env=environ, cwd=cwd or self.project, encoding="utf-8", **streams | options)
+        return subprocess.Popen(
+            self.command(*argv), env=environ, cwd=cwd or self.project, encoding="utf-8", **streams | options
+        )
 
     def shell(self, *argv, status=0, typed="", **options):
         process = self.start(*argv, **options)

@@ -4,15 +4,13 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
 
 import click
 import msgspec
 
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-
-F = TypeVar("F", bound=Callable[..., Any])
+from computeai_hpc.spec.command_line import F
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

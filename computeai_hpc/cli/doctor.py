@@ -17,10 +17,10 @@ from computeai_hpc.cli.common import (
     tell,
 )
 from computeai_hpc.cli.follow import wait_for
-from computeai_hpc.cli.options import job_options, spec_from
 from computeai_hpc.client import Client
 from computeai_hpc.jobs.doctor import Examination
 from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.spec.command_line import job_options, spec_from
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.units import format_duration, slurm_size
 

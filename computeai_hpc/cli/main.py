@@ -14,6 +14,8 @@ from computeai_hpc.errors import ComputeAIError, printable
 # The module of each command, and its line in --help.
 COMMANDS = {
     "Start": {
+        "tui": ("screens", "Open the terminal UI, as `computeai` alone does."),
+        "web": ("screens", "Serve the terminal UI to your browser."),
         "run": ("run", "Run a script, a command or a job.toml."),
         "resume": ("run", "Continue an ended job from its checkpoint."),
     },
@@ -68,10 +70,20 @@ class Commands(click.Group):
                 formatter.write_dl([(name.ljust(11), summary) for name, (_, summary) in group.items()])
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__, prog_name="computeai")
-def computeai() -> None:
+@click.pass_context
+def computeai(context: click.Context) -> None:
     """Machine learning on Slurm: submit a training script, and get it back after every interruption."""
+    if context.invoked_subcommand is None:
+        if sys.stdin.isatty() and sys.stdout.isatty():
+            context.invoke(import_module("computeai_hpc.cli.screens").tui)
+        else:
+            click.echo(context.get_help())
 
 
 def sbatch() -> None:

@@ -9,7 +9,6 @@ import click
 import msgspec
 
 from computeai_hpc.cli.common import (
-    F,
     connect,
     current_folder,
     job_argument,
@@ -19,10 +18,10 @@ from computeai_hpc.cli.common import (
     say_json,
     tell,
 )
-from computeai_hpc.cli.options import job_options, spec_from
 from computeai_hpc.client import Client
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.spec.command_line import F, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.plan import Array
 from computeai_hpc.spec.toml import read_job_file

@@ -1,5 +1,6 @@
 """Cancel and requeue."""
 
+import os
 import signal
 import time
 from contextlib import suppress
@@ -76,6 +77,12 @@ def _scancel(site: Site, address: Address, first: History, shares: bool) -> None
     if words:
         with suppress(commands.SlurmRefusal):  # it has ended meanwhile
             commands.run(["scancel", *words], site.environ)
+
+
+def cancel_foreign(site: Site, slurm_id: str) -> None:
+    """One of the user's other Slurm jobs."""
+    commands.run(["scancel", f"--user={os.getuid()}", "--", slurm_id], site.environ)
+    Queue(site, fresh=True).view  # noqa: B018  # so that every window sees it go
 
 
 def abandon_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:

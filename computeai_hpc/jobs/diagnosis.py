@@ -53,7 +53,13 @@ def explain(site: Site, address: Address) -> Explanation:
         findings.append(Finding("No attempt began.", history.dead_end.detail if history.dead_end else _last_lines(log)))
     fields = msgspec.structs.asdict(now)
     sooner: list[Sooner] = []
-    if now.state is State.PENDING and now.scheduler == "slurm" and now.resources and not now.query_error:
+    if (
+        now.state is State.PENDING
+        and now.scheduler == "slurm"
+        and now.resources
+        and not now.query_error
+        and not site.is_watching
+    ):
         with suppress(ComputeAIError):
             expected, sooner = _sooner(site, history, now)
             fields["expected_start"] = now.expected_start or expected

@@ -1,7 +1,10 @@
 """Read logs by offset, since a shared file system sends no notice of changes."""
 
+import os
+import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,15 +12,55 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.spec.units import plural
 from computeai_hpc.workspace.history import History
 
-_PIECE = 2**20
+PIECE = 2**20
+_SEARCH_STEP = 64 * PIECE
 
 
 class LogPiece(msgspec.Struct, frozen=True):
     data: bytes  # not text: a piece may end inside a character
     offset: int  # where the next one starts
+    size: int  # of the whole log, so far
 
 
-def read(history: History, attempt: int, rank: int, offset: int) -> LogPiece:
+class Finding(msgspec.Struct, frozen=True):
+    at: int | None
+    searched_to: int | None  # where to go on from, if it is neither found nor at the log's end
+
+
+class Log(NamedTuple):
+    path: Path
+    start: int = 0
+    end: int | None = None
+
+    def read(self, offset: int, most: int = PIECE) -> LogPiece:
+        """A negative offset counts from the end."""
+        # Opening a pipe or a terminal, which a job may name as its output, would never return.
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG((found := os.stat(self.path)).st_mode):
+                size = max(0, min(found.st_size, self.end or found.st_size) - self.start)
+                offset = max(0, size + offset) if offset < 0 else offset
+                with self.path.open("rb") as file:
+                    file.seek(self.start + offset)
+                    data = file.read(max(0, min(most, size - offset)))
+                return LogPiece(data, offset + len(data), size)
+        return LogPiece(b"", max(0, offset), 0)
+
+    def search(self, text: str, offset: int, backwards: bool) -> Finding:
+        """Ignoring case, and a stretch at a time, so that a search of gigabytes can be given up."""
+        needle = text.encode().lower()
+        for _ in range(_SEARCH_STEP // PIECE):
+            first = max(0, offset - PIECE) if backwards else offset
+            piece = self.read(first, (offset - first if backwards else PIECE) + len(needle) - 1)
+            haystack = piece.data.lower()
+            if (at := haystack.rfind(needle) if backwards else haystack.find(needle)) >= 0:
+                return Finding(first + at, None)
+            offset = first if backwards else offset + PIECE
+            if not 0 < offset < piece.size:
+                return Finding(None, None)
+        return Finding(None, offset)
+
+
+def of(history: History, attempt: int, rank: int) -> Log:
     found = next((known for known in history.attempts if known.number == attempt), None)
     if found is None:
         had = f"It has had {plural(len(history.attempts), 'attempt')}."
@@ -25,16 +68,12 @@ def read(history: History, attempt: int, rank: int, offset: int) -> LogPiece:
     ranks = max(known.started.ranks for known in history.attempts)
     if rank >= ranks:
         raise InputError(f"{history.name} has no rank {rank}", f"It has {plural(ranks, 'rank')}, from 0.", "--rank 0")
-    path, start, most = found.folder.log(rank), 0, _PIECE
-    if found.started.stdout:  # a wrapped script's attempts follow each other in a file of its own choosing
-        path, start = Path(found.started.stdout), found.started.stdout_start
-        later = (other.started for other in history.attempts if other.number > attempt)
-        end = next(
-            (other.stdout_start for other in later if other.stdout == str(path) and other.stdout_start >= start), None
-        )
-        most = _PIECE if end is None else min(_PIECE, end - start - offset)
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(start + offset)
-        data = file.read(max(0, most))
-        return LogPiece(data, offset + len(data))
-    return LogPiece(b"", offset)
+    own = found.started
+    if own.stdout is None:
+        return Log(found.folder.log(rank))
+    # A wrapped script's attempts follow each other in a file of its own choosing.
+    later = (other.started for other in history.attempts if other.number > attempt)
+    ends = (
+        other.stdout_start for other in later if other.stdout == own.stdout and other.stdout_start >= own.stdout_start
+    )
+    return Log(Path(own.stdout), own.stdout_start, next(ends, None))

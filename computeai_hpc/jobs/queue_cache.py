@@ -15,7 +15,8 @@ from computeai_hpc.workspace.history import JobRecords
 
 
 class QueueView(msgspec.Struct, frozen=True, kw_only=True):
-    time: float = 0.0
+    time: float = 0.0  # of the last question
+    answered: float | None = None
     entries: list[QueueEntry] = []
     # Only of what existed before the query does absence say anything: ids of jobs and arrays, and sbatch files.
     asked: set[str] = set()
@@ -38,7 +39,7 @@ class Queue:
     @cached_property
     def view(self) -> QueueView:
         cached = files.read(self._path, QueueView) or QueueView()
-        if not self.fresh and abs(time.time() - cached.time) < self._site.profile.query_interval:
+        if (self._site.is_watching or not self.fresh) and abs(time.time() - cached.time) < self._site.query_interval:
             return cached
         # So that other processes do not ask while we wait for the answer.
         cached = self._store(msgspec.structs.replace(cached, time=time.time()))
@@ -59,13 +60,13 @@ class Queue:
             with suppress(ComputeAIError):
                 records = JobRecords(job)
                 asked.update(records.slurm_ids, (str(job.request(number, "sbatch")) for number in records.submissions))
-        ours = f"{self._site.workspace.jobs}/"
-        entries = [entry for entry in queue.my_jobs(self._site.environ) if entry.script.startswith(ours)]
-        return QueueView(time=time.time(), entries=entries, asked=asked)
+        entries = queue.my_jobs(self._site.environ)
+        return QueueView(time=time.time(), answered=time.time(), entries=entries, asked=asked)
 
     @cached_property
     def by_id(self) -> dict[str, QueueEntry]:
-        return {entry.id: entry for entry in self.view.entries}
+        ours = f"{self._site.workspace.jobs}/"  # Slurm gives an id out again in time
+        return {entry.id: entry for entry in self.view.entries if entry.script.startswith(ours)}
 
     @cached_property
     def by_script(self) -> dict[str, list[str]]:

@@ -146,7 +146,8 @@ class Resources:
         if elsewhere := [p.name for p in self._cluster.partitions if self._fitting([p])]:
             fix = " or ".join(f"--partition {name}" for name in elsewhere[:4])
         elif same:
-            nodes = math.ceil(count * (self._spec.nodes or 1) / max(same))
+            there_are = sum(kind.count for kind in kinds if kind.gpus_of(self._type) >= max(same))
+            nodes = min(math.ceil(count * (self._spec.nodes or 1) / max(same)), there_are)
             fix = f"--nodes {nodes} --gpus-per-node {Gpus(max(same), self._type)}"
         elif stock and any(self._type in kind.features for kind in kinds):
             fix = f"--constraint {self._type} {self._gpu_flag} {count}"

@@ -1,9 +1,11 @@
 """What a job has produced: its checkpoints and its metrics."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -37,16 +39,28 @@ class TaskMetrics(msgspec.Struct, frozen=True):
     last: Row
 
 
+class Curves(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    parameters: dict[str, str]
+    axis: table.By
+    points: dict[str, list[tuple[int, float]]]  # by metric
+    loss: str | None  # which of them is that
+    accuracy: str | None
+    interruptions: list[int]  # where on the axis each attempt but the last ended
+
+
 class NodeUsage(msgspec.Struct, frozen=True):
     attempt: int
     sample: Usage
 
 
-def _headline(metrics: dict[str, float | None], pattern: str) -> float | None:
-    """The plain one if there is one, else the validation's."""
-    names = [name for name in metrics if re.search(pattern, name)]
-    names.sort(key=lambda name: (not re.fullmatch(pattern, name), not name.startswith(("val", "eval"))))
-    return metrics[names[0]] if names else None
+def headline(metrics: Mapping[str, object], kind: Literal["loss", "accuracy"]) -> str | None:
+    """The name of the plain one if there is one, else the validation's."""
+    pattern = "loss" if kind == "loss" else r"(?<![a-z])acc(uracy)?(?![a-z])"
+    names = (name for name in metrics if re.search(pattern, name))
+    return min(
+        names, key=lambda name: (not re.fullmatch(pattern, name), not name.startswith(("val", "eval"))), default=None
+    )
 
 
 def checkpoints(history: History) -> list[CheckpointReport]:
@@ -67,8 +81,8 @@ def checkpoints(history: History) -> list[CheckpointReport]:
                 intact=checkpoint.problem is None,
                 problem=checkpoint.problem,
                 resumes=checkpoint is chosen,
-                loss=_headline(metrics, r"loss"),
-                accuracy=_headline(metrics, r"(?<![a-z])acc(uracy)?(?![a-z])"),
+                loss=metrics.get(headline(metrics, "loss") or ""),
+                accuracy=metrics.get(headline(metrics, "accuracy") or ""),
                 metrics=metrics,
             )
             reports.append(report)
@@ -110,6 +124,30 @@ def latest_metrics(histories: Iterable[History]) -> list[TaskMetrics]:
         )
         found.append(TaskMetrics(history.name, history.records.parameters(history.index), last))
     return found
+
+
+def curves(history: History, most: int = 400) -> Curves:
+    rows = metrics(history, None) if history.attempts else []
+    epochs = [row.epoch for row in rows]
+    axis: table.By = "epoch" if None not in epochs and len(set(epochs)) == len(epochs) else "step"
+    points: dict[str, list[tuple[int, float]]] = {}
+    for row in rows:
+        for name, value in row.values.items():
+            if value is not None and (place := getattr(row, axis)) is not None:
+                points.setdefault(name, []).append((place, value))
+    ends = []
+    for before, after in pairwise(history.attempts):
+        seen = table.of_attempt(before.folder, "logged") or table.of_attempt(before.folder, "parsed")
+        ends.append(getattr(seen[-1] if seen else after.resumed_from, axis, None))
+    return Curves(
+        name=history.name,
+        parameters=history.records.parameters(history.index),
+        axis=axis,
+        points={name: line[:: -(len(line) // most + 1)][::-1] for name, line in points.items()},
+        loss=headline(points, "loss"),
+        accuracy=headline(points, "accuracy"),
+        interruptions=[end for end in ends if end is not None],
+    )
 
 
 def usage(history: History) -> list[NodeUsage]:

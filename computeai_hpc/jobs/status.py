@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
@@ -109,10 +110,20 @@ def of_jobs(site: Site, jobs: list[JobFolder]) -> list[JobStatus]:
     return found
 
 
-def _damaged(job: JobFolder, error: DamagedJobError) -> JobStatus:
+def name_of(job: JobFolder) -> str:
+    """For one whose own records cannot say."""
     names = files.names_in(job.workspace.names)
-    name = next((name for name in names if (held := job.workspace.named(name)) and held.id == job.id), job.id)
-    return JobStatus(name=name, id=job.id, state=State.UNKNOWN, summary=error.title, next=error.fix)
+    return next((name for name in names if (held := job.workspace.named(name)) and held.id == job.id), job.id)
+
+
+def _damaged(job: JobFolder, error: DamagedJobError) -> JobStatus:
+    return JobStatus(name=name_of(job), id=job.id, state=State.UNKNOWN, summary=error.title, next=error.fix)
+
+
+def count_states(states: Iterable[State]) -> dict[State, int]:
+    """The first is the state of the whole."""
+    tally = Counter(states)
+    return {state: tally[state] for state in _PRECEDENCE if tally[state]}
 
 
 def standings(address: Address, queue: Queue) -> list[tuple[History, Standing]]:
@@ -167,7 +178,7 @@ def _attempt(attempt: Attempt, cause: Cause | None, running: bool) -> AttemptSta
     )
 
 
-def _attempts(history: History, now: Standing) -> list[AttemptStatus]:
+def attempts_of(history: History, now: Standing) -> list[AttemptStatus]:
     last, running = history.last, now.state is State.RUNNING
     return [
         _attempt(one, now.cause if one is last else None, one is last and running and not one.ended)
@@ -209,7 +220,7 @@ def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
     return msgspec.structs.replace(
         report,
         slurm_ids=history.slurm_ids,
-        attempts=_attempts(history, now),
+        attempts=attempts_of(history, now),
         summary=summary,
         next=next_command,
         cause=now.cause,
@@ -231,12 +242,11 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
             cause=now.cause,
             parameters=records.parameters(history.index),
             slurm_ids=history.slurm_ids,
-            attempts=_attempts(history, now),
+            attempts=attempts_of(history, now),
         )
         for history, now in found
     ]
-    tally = Counter(task.state for task in tasks)
-    counts = {state: tally[state] for state in _PRECEDENCE if tally[state]}
+    counts = count_states(task.state for task in tasks)
     state, name = next(iter(counts)), records.job.name
     why = f" They wait: {advice.waiting_for(report.reason)}." if report.reason and state is State.PENDING else ""
     next_command = {State.COMPLETED: f"computeai metrics {name}", State.FAILED: f"computeai resume {name} --failed"}

@@ -84,7 +84,7 @@ def check_room(site: Site, asked: Allocation, tasks: int, elements: int, refused
     cluster = site.cluster(max_age=0) if refused or elements >= site.cluster().max_job_count else site.cluster()
     room, whose = cluster.max_job_count - 1, "The cluster holds at most {limit:,} jobs (MaxJobCount)."
     limit: int | None = cluster.max_job_count
-    if cluster.enforces_limits:
+    if cluster.enforces_limits and not site.is_watching:
         with suppress(ComputeAIError):  # Slurm has the last word
             if (own := limits.submit_limit(cluster, asked, site.environ)) is not None and own <= room:
                 from computeai_hpc.schedulers.slurm import queue, states

@@ -52,6 +52,8 @@ class Site:
         self._moved = expand("$COMPUTEAI_WORKSPACE", environ)
         self._facts: _Facts | None = None
         self.facts_are_fresh = False
+        self.query_interval = self.profile.query_interval
+        self.is_watching = False  # a screen that refreshes by itself, which may never ask out of turn
 
     @cached_property
     def scheduler(self) -> Scheduler:

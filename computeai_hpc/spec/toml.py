@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.spec.job import JobSpec, Text, Texts, options, parse_variables
+from computeai_hpc.spec.job import JobSpec, Text, Texts, options, parse_variables, said
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -110,3 +110,9 @@ def read_job_file(path: Path) -> JobSpec:
     else:
         command = file.words("command", values.pop("command"))
     return JobSpec(command=command + file.words("args", values.pop("args", [])), **values)
+
+
+def job_file_text(spec: JobSpec) -> str:
+    import tomli_w
+
+    return tomli_w.dumps({"format": FORMAT} | {name.replace("_", "-"): value for name, value in said(spec).items()})

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from computeai_hpc.errors import InputError
@@ -12,6 +13,7 @@ _NUMBER = r"\d{1,12}(?:\.\d{1,6})?"
 _TIME_PART = rf"({_NUMBER})\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
 
+@lru_cache(256)  # the elements of an array repeat theirs
 def slurm_seconds(text: str) -> int | None:
     """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Anything else, such as UNLIMITED, is None."""
     match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", text)

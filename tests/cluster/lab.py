@@ -240,8 +240,8 @@ class Lab:
         self.start_daemon("slurmctld")
         until(lambda: "UP" in self.admin("scontrol", "ping", check=False))
 
-    def start_node(self, node, *flags):
-        self.start_daemon("slurmd", "-N", node, *flags, host=f"node{node[1]}")
+    def start_node(self, node):
+        self.start_daemon("slurmd", "-N", node, host=f"node{node[1]}")
 
     def wait_until_idle(self):
         until(lambda: self.admin("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == f"{len(NODES)} idle")

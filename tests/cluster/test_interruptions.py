@@ -97,7 +97,8 @@ def test_a_node_that_dies_without_a_word(own_cluster, node):
     running(alice)
     for number in (signal.SIGSTOP, signal.SIGKILL):
         lab.kill(lab.processes(host), number)
-    lab.start_node(node, "-b")  # as after a reboot
+    lab.fail_node(node)  # as Slurm would after SlurmdTimeout
+    lab.start_node(node)
     job = alice.wait()
     assert (causes(job), resumed_at(job)) == (["node-failure", "completed"], [None, 1])
 

@@ -27,7 +27,7 @@ def ended(lab, slurm_id):
         (["-Wc3", "--parsable", "-o", "log-%x.txt", "-e", "err-%j.txt", "-D", "sub", "--job-n=x y", "job.sh"], {}),
         (["-W", "--wrap", SHOW], {"SBATCH_PARTITION": "cancel", "SBATCH_JOB_NAME": "named", "KEPT": "1"}),
         (["-Q", "--export=NONE", "job.sh"], {"SBATCH_WAIT": "1", "KEPT": "1"}),
-        (["-W"], {}),
+        (["-W", "-J", "piped"], {}),
         (["-W", "--array=1,3", "--wrap", "echo $SLURM_ARRAY_TASK_ID; exit $SLURM_ARRAY_TASK_ID"], {}),
         (["-W", "-o", "old.txt", "--wrap", "echo new; kill -9 $$"], {}),
         (["-W", "-o", "old.txt", "--open-mode=append", "--wrap", "echo new"], {}),

@@ -10,10 +10,10 @@ from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import slurm_seconds
 
-# The path is last, because it alone may hold the separator.
+# The name is last, because it is the likeliest to hold the separator.
 _FIELDS = (
-    "JobArrayID", "State", "RestartCnt", "StartTime", "EndTime", "PreemptTime", "TimeLeft", "Partition",
-    "Reason", "Command",
+    "JobArrayID", "JobID", "State", "RestartCnt", "SubmitTime", "StartTime", "EndTime", "PreemptTime", "TimeUsed",
+    "TimeLeft", "TimeLimit", "tres-alloc", "BatchHost", "Reason", "Command", "STDOUT", "Name",
 )  # fmt: skip
 _SEPARATOR = "|~"
 _SQUEUE = [
@@ -26,17 +26,24 @@ _SQUEUE = [
 ]
 
 
-class QueueEntry(msgspec.Struct, frozen=True, kw_only=True):
-    id: str
+class QueueEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str  # ARRAY_N for an element
     state: str
+    own_id: str = ""
+    name: str = ""
     restarts: int = 0
+    submit_time: int | None = None
     start_time: int | None = None
     end_time: int | None = None
     preempt_time: int | None = None
+    seconds_used: int = 0
     seconds_left: int | None = None
-    partition: str = ""
+    limit: int | None = None
+    gpus: int = 0
+    batch_host: str = ""
     reason: str = ""
     script: str = ""
+    output: str = ""
 
 
 def _number(text: str) -> int | None:
@@ -48,18 +55,26 @@ def parse(output: str) -> list[QueueEntry]:
     for line in output.split("\n"):
         values = line.removesuffix(_SEPARATOR).split(_SEPARATOR, len(_FIELDS) - 1)
         if len(values) == len(_FIELDS):
-            job_id, state, restarts, start, end, preempt, left, partition, reason, script = values
+            field = dict(zip(_FIELDS, values, strict=True))
+            gpus = re.search(r"gres/gpu=(\d+)", field["tres-alloc"])
             entry = QueueEntry(
-                id=job_id,
-                state=state,
-                restarts=_number(restarts) or 0,
-                start_time=_number(start),
-                end_time=_number(end),
-                preempt_time=_number(preempt),
-                seconds_left=slurm_seconds(left),
-                partition=partition,
-                reason="" if reason == "None" else reason,
-                script=script,
+                id=field["JobArrayID"],
+                own_id=field["JobID"],
+                name=field["Name"],
+                state=field["State"],
+                restarts=_number(field["RestartCnt"]) or 0,
+                submit_time=_number(field["SubmitTime"]),
+                start_time=_number(field["StartTime"]),
+                end_time=_number(field["EndTime"]),
+                preempt_time=_number(field["PreemptTime"]),
+                seconds_used=slurm_seconds(field["TimeUsed"]) or 0,
+                seconds_left=slurm_seconds(field["TimeLeft"]),
+                limit=slurm_seconds(field["TimeLimit"]),
+                gpus=int(gpus[1]) if gpus else 0,
+                batch_host="" if field["BatchHost"] == "n/a" else field["BatchHost"],
+                reason="" if field["Reason"] == "None" else field["Reason"],
+                script=field["Command"],
+                output=field["STDOUT"],
             )
             entries.append(entry)
     return entries

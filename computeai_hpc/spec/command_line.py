@@ -1,12 +1,14 @@
-"""The options of a job, made from the fields of JobSpec."""
+"""A JobSpec as the options of `computeai run`, and back."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from computeai_hpc.cli.common import F
-from computeai_hpc.spec.job import Count, JobSpec, Switch, Text, flag, options, parse_variables
+from computeai_hpc.errors import InputError
+from computeai_hpc.spec.job import Count, JobSpec, Switch, Text, flag, options, parse_variables, said
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def job_options(only: Collection[str] | None = None, without: Collection[str] = ()) -> Callable[[F], F]:
@@ -36,3 +38,30 @@ def spec_from(values: dict[str, Any], command: tuple[str, ...] = ()) -> JobSpec:
     if fields.get("env"):
         fields["env"] = parse_variables(fields["env"])
     return JobSpec(command=list(command) or None, **fields)
+
+
+def parse(words: list[str]) -> JobSpec:
+    """Options alone, with no command."""
+    command = click.command("run", add_help_option=False)(job_options()(lambda **_: None))
+    try:
+        return spec_from(command.make_context("run", list(words)).params)
+    except click.ClickException as error:
+        raise InputError(error.format_message()) from None
+
+
+def spell(spec: JobSpec) -> list[str]:
+    """The words after `computeai run`."""
+    words = []
+    for name, value in said(spec).items():
+        if isinstance(value, bool):
+            words.append(flag(name) if value else flag(f"no_{name}"))
+        elif name != "command":
+            items = (
+                [f"{k}={v}" for k, v in value.items()]
+                if isinstance(value, dict)
+                else value
+                if isinstance(value, list)
+                else [value]
+            )
+            words += [word for item in items for word in (flag(name), str(item))]
+    return words + (spec.command or [])

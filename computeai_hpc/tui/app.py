@@ -1,0 +1,124 @@
+"""The app: its screens, its two clients, and what is common to all screens."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from textual import events
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.notifications import SeverityLevel
+from textual.screen import ModalScreen, Screen
+
+from computeai_hpc.errors import ComputeAIError, printable
+from computeai_hpc.tui.errands import Errands
+from computeai_hpc.tui.pages import make_screen, pages
+from computeai_hpc.tui.store import Store
+
+if TYPE_CHECKING:
+    from computeai_hpc.client import Client
+    from computeai_hpc.jobs.board import Line
+
+IDLE_AFTER = 120
+
+
+class ComputeAI(App[None]):
+    TITLE = "computeai"
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("question_mark", "keys", "Keys", key_display="?"),
+        Binding("q", "quit", "Quit", show=False, tooltip="Jobs go on"),
+        Binding("ctrl+p,colon", "command_palette", "Commands", show=False, priority=True),
+        *(
+            Binding(str(n), f"page({name!r})", f"Go to {page.title}", show=False)
+            for n, (name, page) in enumerate(pages().items(), 1)
+        ),
+    ]
+
+    def __init__(self, environ: Mapping[str, str], folder: str) -> None:
+        super().__init__()
+        self.environ, self.folder = environ, folder
+        self.errands = Errands(self)
+        self.store = Store(self)
+        self.compared: list[Line] = []
+        self.template: Line | None = None  # the job to start the form from
+        self._touched = time.monotonic()
+        self.animation_level = "none"  # frames cost a shared login node, and a slow link
+        for name in pages():
+            self.add_mode(name, partial(make_screen, name))
+
+    @cached_property
+    def watcher(self) -> Client:
+        """For what refreshes by itself: it asks Slurm only at the shared pace. Use it off the UI's thread."""
+        client = self.actor()
+        client.watch(idle=False)
+        return client
+
+    def actor(self) -> Client:
+        """For what the user has asked for."""
+        from computeai_hpc.client import Client
+
+        return Client(self.environ)
+
+    @property
+    def seconds_untouched(self) -> float:
+        return time.monotonic() - self._touched
+
+    @property
+    def is_idle(self) -> bool:
+        return self.seconds_untouched > IDLE_AFTER
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.MouseDown):
+            self._touched = time.monotonic()
+            self.store.hurry()
+        await super().on_event(event)
+
+    async def on_mount(self) -> None:
+        await self.switch_mode(next(iter(pages())))
+        self.call_after_refresh(self.store.tick)
+        self.set_interval(0.5, self.store.tick)
+
+    def action_page(self, name: str) -> None:
+        if not isinstance(self.screen, ModalScreen):
+            if name == self.current_mode and len(self.screen_stack) > 1:
+                self.pop_screen()
+            self.switch_mode(name)
+
+    def action_keys(self) -> None:
+        from computeai_hpc.tui.widgets.dialogs import Keys
+
+        if not isinstance(self.screen, ModalScreen):
+            self.push_screen(Keys([active.binding for active in self.screen.active_bindings.values()]))
+
+    def open_job(self, line: Line) -> None:
+        from computeai_hpc.tui.job.screen import JobScreen
+
+        self.push_screen(JobScreen(line))
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for name, page in pages().items():
+            yield SystemCommand(f"Go to {page.title}", "", partial(self.action_page, name))
+        own = {active.binding.action: active for active in screen.active_bindings.values() if active.node is screen}
+        for action, active in own.items():
+            if active.binding.tooltip:
+                title = f"{active.binding.description} ({self.get_key_display(active.binding)})"
+                yield SystemCommand(title, active.binding.tooltip, partial(screen.run_action, action))
+        yield SystemCommand("Light or dark", "Switch between the two", self.action_toggle_dark)
+        yield from (command for command in super().get_system_commands(screen) if command.title in ("Theme", "Quit"))
+        for line in (line for line in self.store.lines()[:200] if not line.foreign and not line.tasks):
+            yield SystemCommand(f"Open {line.name}", line.state, partial(self.open_job, line), discover=False)
+
+    def tell(self, text: str, severity: SeverityLevel = "information") -> None:
+        self.notify(printable(text), severity=severity, markup=False, timeout=12 if severity == "error" else 5)
+
+    def complain(self, error: ComputeAIError) -> None:
+        self.tell(str(error), "error")
+
+    @property
+    def project(self) -> str:
+        return os.path.abspath(self.folder)

@@ -1,0 +1,1 @@
+"""One job, opened from the list."""

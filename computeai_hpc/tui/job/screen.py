@@ -1,0 +1,245 @@
+"""One job or task. Only the tab in view is kept fresh."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+import msgspec
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import Input, Static, TabbedContent, TabPane
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec.units import format_size
+from computeai_hpc.tui.actions import WithJobs
+from computeai_hpc.tui.job import panes
+from computeai_hpc.tui.job.log_view import LogView, Source
+from computeai_hpc.tui.widgets.base import plain
+from computeai_hpc.tui.widgets.plot import Curve, Plot
+from computeai_hpc.tui.widgets.states import state_cell
+from computeai_hpc.tui.widgets.table import Table
+
+if TYPE_CHECKING:
+    from computeai_hpc.jobs.board import Line
+    from computeai_hpc.jobs.diagnosis import Explanation
+    from computeai_hpc.jobs.results import CheckpointReport, Curves, NodeUsage
+    from computeai_hpc.jobs.status import JobStatus
+
+_OF_TAB = {"logs": ("search", "again_search", "rank", "attempt"), "curves": ("metric",), "why": ("sooner",)}
+
+
+class JobScreen(WithJobs):
+    CSS_PATH = "screen.tcss"
+    AUTO_FOCUS = "LogView"
+    REFRESH_EVERY = 1.5
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "back", "Back"),
+        Binding("tab", "tab(1)", "Next tab", priority=True),
+        Binding("shift+tab", "tab(-1)", "Previous tab", show=False, priority=True),
+        Binding("slash", "search", "Search", key_display="/", priority=True, tooltip="The whole log, from here back"),
+        Binding("n", "again_search(True)", "Earlier match", show=False),
+        Binding("N", "again_search(False)", "Later match", show=False),
+        Binding("right_square_bracket", "rank(1)", "Rank", key_display="]", tooltip="The next rank's log"),
+        Binding("left_square_bracket", "rank(-1)", "Previous rank", show=False, key_display="["),
+        Binding("a", "attempt", "Attempt", tooltip="The log of the attempt before"),
+        Binding("m", "metric", "Metric", tooltip="Another metric on the second plot"),
+        Binding("o", "sooner", "Sooner", tooltip="Ask Slurm what would start sooner"),
+    ]
+
+    def __init__(self, line: Line) -> None:
+        super().__init__()
+        self.line = line
+        self.log_view = LogView()
+        self.now: JobStatus | None = None
+        self._rank, self._metric = 0, ""
+        self._attempt: int | None = None  # None follows the newest
+        self._curves: Curves | None = None
+        self._holds_why = False
+
+    def body(self) -> ComposeResult:
+        yield Static(id="title")
+        with TabbedContent():
+            with TabPane("Logs", id="logs"):
+                yield self.log_view
+                yield Input(placeholder="Search", classes="prompt", compact=True)
+                yield Static(id="place", classes="note")
+            if self.line.foreign:
+                return
+            with TabPane("Curves", id="curves"), Horizontal():
+                yield from (Plot(id="first"), Plot(id="second"))
+            with TabPane("Checkpoints", id="checkpoints"):
+                yield Table(panes.CHECKPOINTS, panes.checkpoint_cells, "No checkpoints have been found.")
+            with TabPane("Attempts", id="attempts"):
+                yield Table(panes.ATTEMPTS, empty="It has not started.")
+            with TabPane("Why", id="why"), VerticalScroll():
+                yield Static()
+            with TabPane("Usage", id="usage"):
+                yield Table(panes.USAGE, empty="No samples yet.")
+            with TabPane("Script", id="script"), VerticalScroll():
+                yield Static()
+
+    @property
+    def tab(self) -> str:
+        return self.query_one(TabbedContent).active
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        own_tab = next((tab for tab, actions in _OF_TAB.items() if action in actions), None)
+        return own_tab is None or (self.is_mounted and own_tab == self.tab)
+
+    def chosen(self) -> list[Line]:
+        return [self.line]
+
+    def acted(self, removed: bool) -> None:
+        if removed:
+            self.app.pop_screen()
+
+    def look(self) -> None:
+        if self.line.foreign:
+            self.line = next((line for line in self.main.store.lines() if line.id == self.line.id), self.line)
+            self._entitle(f"Slurm job {self.line.slurm_id}, not submitted with computeai")
+            if self.line.log:
+                self.log_view.open(Source(self.line.log, 1, 0))
+            return self.log_view.poll()
+        app, job = self.main, self.line.id
+        self.ask("status", lambda: app.watcher.jobs.status(job), self._got_status, self._gone)
+        match self.tab:
+            case "logs":
+                self.log_view.poll()
+            case "curves":
+                self.ask("curves", lambda: app.watcher.jobs.curves(job), self._got_curves, self._gone)
+            case "checkpoints":
+                self.ask("checkpoints", lambda: app.watcher.jobs.checkpoints(job), self._got_checkpoints, self._gone)
+            case "why" if not self._holds_why:
+                self.ask("why", lambda: app.watcher.jobs.why(job), self._got_why, self._gone)
+            case "usage":
+                self.ask("usage", lambda: app.watcher.jobs.usage(job), self._got_usage, self._gone)
+            case "script":
+                self.ask("script", lambda: app.watcher.jobs.original(job)[2], self._got_script, self._gone)
+        return None
+
+    def _gone(self, error: ComputeAIError) -> None:
+        self._entitle(error.title)
+
+    def _entitle(self, detail: str) -> None:
+        state, tone = state_cell(self.line.state)
+        colour = self.app.theme_variables[
+            {"good": "text-success", "bad": "text-error", "warn": "text-warning"}.get(tone, "text-primary")
+        ]
+        title = Text("  ", no_wrap=True, overflow="ellipsis").join(
+            [plain(self.line.name, "bold"), plain(state, colour[:7]), plain(detail, "dim")]
+        )
+        self.query_one("#title", Static).update(title, layout=False)
+
+    def _got_status(self, now: JobStatus) -> None:
+        self.now, self.line = now, msgspec.structs.replace(self.line, state=now.state)
+        self._entitle(self.line.parameters or (now.resources.describe() if now.resources else now.command))
+        self.query_one("#attempts Table", Table).show(panes.attempt_rows(now.attempts))
+        self._open_log()
+
+    def _open_log(self) -> None:
+        if self.now and self.now.attempts:
+            attempt = next((one for one in self.now.attempts if one.number == self._attempt), self.now.attempts[-1])
+            self._rank %= attempt.ranks
+            self.log_view.open(Source(self.line.id, attempt.number, self._rank))
+        self.on_log_view_changed()
+
+    def on_log_view_changed(self) -> None:
+        view, attempts = self.log_view, self.now.attempts if self.now else []
+        if view.source is None:
+            parts = [self.now.summary if self.now else "Slurm knows of no log." * self.line.foreign]
+        else:
+            ranks = next((one.ranks for one in attempts if one.number == view.source.attempt), 1)
+            parts = (
+                [self.line.log]
+                if self.line.foreign
+                else [
+                    f"attempt {view.source.attempt} of {len(attempts)}",
+                    f"rank {self._rank} of 0-{ranks - 1}" * (ranks > 1),
+                ]
+            )
+            parts += [format_size(view.log_size), "following" if view.following else "paused: f follows"]
+            parts = [view.remark or (view.needle and f"/{view.needle} (n, N)"), *parts]
+        self.query_one("#place", Static).update(plain(" · ".join(filter(None, parts))), layout=False)
+
+    def _got_curves(self, found: list[Curves]) -> None:
+        self._curves = curves = found[0] if found else None
+        first, second = self.query(Plot)
+        if curves is None or not curves.points:
+            second.display = False
+            return first.show('No metrics yet. Lines such as "epoch 3 loss=0.41" are read.', [])
+        main = curves.loss or next(iter(curves.points))
+        others = [name for name in curves.points if name != main]
+        self._metric = self._metric if self._metric in others else curves.accuracy or next(iter(others), "")
+        second.display = self._metric in others
+        for number, (plot, name) in enumerate(((first, main), (second, self._metric))):
+            if name in curves.points:
+                title = f"{name} by {curves.axis}: {curves.points[name][-1][1]:.4g}"
+                plot.show(title, [Curve(curves.points[name], 2 * number)], curves.interruptions)
+        return None
+
+    def _got_checkpoints(self, found: list[CheckpointReport]) -> None:
+        in_place, aside = ([one for one in found if (one.problem == "set aside") is side] for side in (False, True))
+        self.query_one("#checkpoints Table", Table).show(in_place[::-1] + aside)
+
+    def _got_why(self, why: Explanation) -> None:
+        self.query_one("#why Static", Static).update(panes.explanation(why))
+
+    def _got_usage(self, samples: list[NodeUsage]) -> None:
+        self.query_one("#usage Table", Table).show(panes.usage_rows(samples))
+
+    def _got_script(self, script: str) -> None:
+        text = plain(script or "It runs as local processes, so it has no sbatch file.")
+        text.highlight_regex(r"(?m)^#(?!SBATCH).*$|^#SBATCH", "dim")
+        self.query_one("#script Static", Static).update(text)
+
+    def action_tab(self, by: int) -> None:
+        tabs = [pane.id or "" for pane in self.query(TabPane)]
+        self.set_focus(None)  # a focused widget would pull its own tab back
+        self.query_one(TabbedContent).active = tabs[(tabs.index(self.tab) + by) % len(tabs)]
+
+    def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
+        if event.pane.id == self.tab:
+            self._holds_why = False
+            self.set_focus(next(iter(event.pane.query("LogView, Table, VerticalScroll")), None))
+            self.refresh_bindings()
+            self.look()
+
+    def action_back(self) -> None:
+        prompt = self.query_one(Input)
+        if prompt.has_class("-open") or self.log_view.needle:
+            prompt.remove_class("-open")
+            self.log_view.remark = ""
+            self.log_view.focus().search(backwards=True, needle="")
+        else:
+            self.app.pop_screen()
+
+    def action_search(self) -> None:
+        self.query_one(Input).clear()
+        self.set_focus(self.query_one(Input).add_class("-open"))
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        event.input.remove_class("-open")
+        self.log_view.focus().search(backwards=True, needle=event.value)
+
+    def action_again_search(self, backwards: bool) -> None:
+        self.log_view.search(backwards)
+
+    def action_rank(self, by: int) -> None:
+        self._rank += by
+        self._open_log()
+
+    def action_attempt(self) -> None:
+        if self.now and (source := self.log_view.source):
+            self._attempt = max((one.number for one in self.now.attempts if one.number < source.attempt), default=None)
+            self._open_log()
+
+    def action_metric(self) -> None:
+        if self._curves and len(others := [name for name in self._curves.points if name != self._curves.loss]) > 1:
+            self._metric = others[(others.index(self._metric) + 1) % len(others)]
+            self._got_curves([self._curves])
+
+    def action_sooner(self) -> None:
+        self._holds_why = True
+        self.ask("why", lambda: self.main.actor().jobs.why(self.line.id), self._got_why)

@@ -1,0 +1,105 @@
+"""What every screen has: the top bar, the footer, and errands."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.screen import Screen
+from textual.widget import Widget
+from textual.widgets import Footer
+
+from computeai_hpc.errors import ComputeAIError, printable
+from computeai_hpc.spec.units import format_duration
+from computeai_hpc.tui.errands import Errands
+from computeai_hpc.tui.pages import pages
+
+if TYPE_CHECKING:
+    from computeai_hpc.tui.app import ComputeAI
+
+T = TypeVar("T")
+
+
+def app_of(widget: Widget) -> ComputeAI:
+    return cast("ComputeAI", widget.app)
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Neither markup nor escape sequences in it are obeyed."""
+    return Text(printable(str(text)), style)
+
+
+def age(moment: float) -> str:
+    return format_duration(max(0, time.time() - moment))
+
+
+class TopBar(Widget):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"top--brand", "top--current", "top--stale", "top--muted"}
+
+    def on_mount(self) -> None:
+        app_of(self).store.changed.subscribe(self, lambda _: self.refresh())
+        self.set_interval(10, self.refresh)
+
+    def render(self) -> Text:
+        app, style = app_of(self), self.get_component_rich_style
+        live, bar = app.store.live, Text(" computeai ", style("top--brand"))
+        left = Text.assemble(bar)
+        for number, (name, page) in enumerate(pages().items(), 1):
+            left.append(f" {number} {page.title} ", style("top--current" if name == app.current_mode else "top--muted"))
+        if app.store.problem or (live and live.error):
+            since = f", data {age(live.answered)} old" if live and live.answered else ""
+            right = Text(f"! {'Slurm is silent' if live and live.error else 'no news'}{since} ", style("top--stale"))
+        else:
+            where = "" if live is None else "no Slurm: local" if live.answered is None else printable(live.cluster)
+            right = Text(f"{where} ", style("top--muted"))
+        left.truncate(max(0, self.size.width - right.cell_len), pad=True)
+        return left + right
+
+
+class Base(Screen[None]):
+    REFRESH_EVERY: ClassVar[float] = 0  # seconds between calls of `look`, while it is shown
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errands = Errands(self)
+        self._looked = 0.0
+
+    @property
+    def main(self) -> ComputeAI:
+        return app_of(self)
+
+    def body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        yield TopBar()
+        yield from self.body()
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        if self.REFRESH_EVERY:
+            self.set_interval(self.REFRESH_EVERY, self._look_if_due)
+
+    def _look_if_due(self) -> None:
+        rested = time.monotonic() - self._looked > 30 or not self.main.is_idle
+        if self.is_current and rested and not self.errands.busy:
+            self._looked = time.monotonic()
+            self.look()
+
+    def on_screen_resume(self) -> None:
+        self.look()
+
+    def look(self) -> None:
+        """Fetch what the screen shows."""
+
+    def ask(
+        self,
+        key: str,
+        work: Callable[[], T],
+        done: Callable[[T], object],
+        failed: Callable[[ComputeAIError], object] | None = None,
+    ) -> None:
+        self.errands.send(key, work, done, failed or self.main.complain)
