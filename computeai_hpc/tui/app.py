@@ -29,6 +29,7 @@ IDLE_AFTER = 120
 class ComputeAI(App[None]):
     TITLE = "computeai"
     CSS_PATH = "app.tcss"
+    HORIZONTAL_BREAKPOINTS = [(0, "-tight"), (92, "-roomy")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("question_mark", "keys", "Keys", key_display="?"),
         Binding("q", "quit", "Quit", show=False, tooltip="Jobs go on"),

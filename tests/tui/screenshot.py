@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
@@ -15,7 +14,7 @@ SHOOT = """
 import driver, os
 @driver.run_async
 async def main():
-    async with driver.window(dict(os.environ), ".", size=(100, 22)) as ui:
+    async with driver.window(dict(os.environ), ".", size=(100, 21)) as ui:
         async def shoot(name, keys, *ready):
             await ui.press(*keys.split())
             await ui.sees(*ready)
@@ -53,6 +52,7 @@ def train(user):
     lab.preempt("n1")
     user.wait("spirals")
     sweep = ["--sweep", "lr=3e-4,1e-3,3e-3,1e-2", "--gpus-per-node", "a100:1", "--time", "1h"]
+    sweep += ["--partition", "spot", "--account", "vision", "--max-parallel", 4]
     user.run(*sweep, "ddp.py", "--epochs", 60, "--samples", 1024, name="lr")
     user.wait("lr")
     user.run("--nodes", 2, "--gpus-per-node", "v100:1", "--time", "12h", "ddp.py", "--epochs", 9999, name="long-run")
@@ -70,7 +70,7 @@ if __name__ == "__main__":
             f"{lab.tool}/bin/python",
             "-c",
             SHOOT,
-            env={"XDG_RUNTIME_DIR": str(user.scratch), **dict(a.split("=") for a in sys.argv[1:])},
+            env={"XDG_RUNTIME_DIR": str(user.scratch)},
         )
         shots = [
             re.sub(r"@font-face \{.*?\}", "", (user.project / f"{n}.svg").read_text(), flags=re.S) for n in (1, 2, 3, 4)

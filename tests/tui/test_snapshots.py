@@ -42,7 +42,7 @@ def steady(text, user):
     for pattern, mask in (
         (r" *\b(\d+m)?\d+[sm]\b", " T"),
         (r"\d\d:\d\d", "HH:MM"),
-        (r"[·█]{24}", "TIMELINE"),
+        (r"(?<=T )[·━]{24}", "TIMELINE"),
         (r"deletes \d+ files.*(\n.*){2}", "deletes FILES"),
         (r"(?m)(the start|epoch_2\.pt) +\S+$", r"\1 HOST"),
         (r"failed: rank 0 on (.|\n)*?status\s1", "failed: WHERE"),

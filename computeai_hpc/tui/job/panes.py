@@ -70,7 +70,7 @@ def attempt_rows(attempts: list[AttemptStatus]) -> list[list[Cell]]:
     for one in attempts:
         first, whole = attempts[0].started, attempts[-1].started + attempts[-1].seconds - attempts[0].started or 1
         start = min(TIMELINE - 1, int((one.started - first) / whole * TIMELINE))
-        span = ("·" * start + "█" * max(1, round(one.seconds / whole * TIMELINE))).ljust(TIMELINE, "·")[:TIMELINE]
+        span = ("·" * start + "━" * max(1, round(one.seconds / whole * TIMELINE))).ljust(TIMELINE, "·")[:TIMELINE]
         tone = {None: "accent", "completed": "good"}.get(one.cause, "bad" if one.failure else "warn")
         origin = os.path.basename(one.resume_checkpoint) if one.resume_checkpoint else "the start"
         began = time.strftime("%H:%M", time.localtime(one.started))

@@ -72,7 +72,7 @@ class JobsScreen(WithJobs):
 
     def __init__(self) -> None:
         super().__init__()
-        self.table = Table(_COLUMNS, self._cells, "Reading your jobs…")
+        self.table = Table(_COLUMNS, self._cells, "Reading your jobs…", id="list")
         self.marked: set[str] = set()
         self._order = "newest"
         self._sorted: list[Line] = []

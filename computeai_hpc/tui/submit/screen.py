@@ -147,10 +147,10 @@ class SubmitScreen(Base):
     def _check(self) -> None:
         if not self.folder or (spec := self._spec()) is None:
             return None
+        home = self.main.environ.get("HOME", "\0")
+        place = "~" + self.folder.removeprefix(home) if f"{self.folder}/".startswith(f"{home}/") else self.folder
         line = shlex.join(["computeai", "run", *command_line.spell(spec)])
-        self.query_one("#line", Static).update(
-            Text.assemble(plain(f"in {self.folder}\n", "dim"), plain(f"$ {line}", "bold"))
-        )
+        self.query_one("#line", Static).update(Text.assemble(plain(f"in {place}\n", "dim"), plain(f"$ {line}", "bold")))
         if not spec.command:
             return self._judge("Give a script or a command.", "")
         app, folder = self.main, self.folder

@@ -63,6 +63,7 @@ class Plot(Widget):
         plotext.limit_size(False, False)
         plotext.plot_size(width - 1, height - 1)
         plotext.theme("clear")
+        plotext.ticks_color((135, 135, 135))
         xs, ys = ([point[axis] for curve in curves for point in curve.points] for axis in (0, 1))
         for mark in marks:
             plotext.plot([mark, mark], [min(ys), max(ys)], marker="┆", color=(225, 75, 110))
@@ -71,7 +72,7 @@ class Plot(Widget):
         for curve in reversed(curves) if len(curves) > 1 else ():  # letters, for those who see no colour
             places = curve.points[(curve.number + 1) * len(curve.points) // 20 :: max(1, len(curve.points) // 2)]
             plotext.scatter(*zip(*places, strict=True), marker=LETTERS[curve.number], color=COLOURS[curve.number])
-        across, up = _ticks(min(xs), max(xs), width // 10, whole=True), _ticks(min(ys), max(ys), max(3, height // 3))
+        across, up = _ticks(min(xs), max(xs), width // 10, whole=True), _ticks(min(ys), max(ys), max(3, height // 2))
         plotext.xticks(across, [f"{x:,.0f}" for x in across])
         plotext.yticks(up, [f"{y:.4g}".rjust(5) for y in up])
         if marks:

@@ -10,7 +10,7 @@ _STATES = {
     "CANCELLED": ("-", "muted"),
     "UNKNOWN": ("?", "warn"),
 }
-_LEVELS = "▁▂▃▄▅▆▇█"
+_LEVELS = "▁▂▃▄▅▆"  # short of the top, so that rows stay apart
 
 
 def state_cell(state: str) -> tuple[str, str]:
@@ -20,12 +20,12 @@ def state_cell(state: str) -> tuple[str, str]:
 
 def sparkline(values: Sequence[float]) -> str:
     low, high = min(values, default=0), max(values, default=0)
-    return "".join(_LEVELS[int(7.99 * (value / 2 - low / 2) / (high / 2 - low / 2 or 1))] for value in values)
+    return "".join(_LEVELS[int(5.99 * (value / 2 - low / 2) / (high / 2 - low / 2 or 1))] for value in values)
 
 
 def bar(share: float, width: int) -> str:
     filled = round(max(0, min(share, 1)) * width)
-    return "█" * filled + "░" * (width - filled)
+    return "━" * filled + "┄" * (width - filled)
 
 
 def number(value: float | None) -> str:
