@@ -6,14 +6,17 @@ import re
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import click
 import msgspec
 
 from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, say_table, tell
+from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError, nearest, printable
-from computeai_hpc.spec.goals import lower_is_better, parse_goal
+from computeai_hpc.jobs.status import JobStatus
+from computeai_hpc.spec.goals import lower_is_better, parse_goal, plottable
 from computeai_hpc.spec.units import format_duration, format_size
 
 Record = dict[str, Any]
@@ -62,6 +65,20 @@ def _as_text(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
+def _latest(client: Client, job: JobStatus, parameters: set[str]) -> Iterator[Record]:
+    states = {task.name: task.state for task in job.tasks}
+    for task in client.jobs.latest_metrics(job.id):
+        own: Record = {"job": task.name, "state": states.get(task.name, job.state)}
+        given = {f"given_{name}" if name in own else name: value for name, value in task.parameters.items()}
+        last = {"epoch": task.last.epoch, "step": task.last.step} | task.last.values
+        # A script may well log its own lr, or be given the name of its loss.
+        yield (
+            own
+            | given
+            | {f"last_{name}" if name in {*own, *parameters} else name: value for name, value in last.items()}
+        )
+
+
 def _ranked(records: list[Record], sort: str | None) -> list[Record]:
     numbers = list(
         dict.fromkeys(name for record in records for name, value in record.items() if isinstance(value, float))
@@ -94,7 +111,7 @@ def _plot(records: list[Record], columns: list[str], metric: str) -> None:
         own = [record for record in points if record["job"] == name and record.get(axis) is not None]
         marker = "*+ox#%"[number % 6] if len(names) > 1 else "braille"
         label = name if len(names) > 1 else None
-        plotext.plot([r[axis] for r in own], [r[metric] for r in own], marker=marker, label=label)
+        plotext.plot([r[axis] for r in own], [plottable(r[metric]) for r in own], marker=marker, label=label)
     plotext.theme("clear")
     plotext.title(f"{printable(metric)} by {axis}")
     plotext.plotsize(min(shutil.get_terminal_size().columns, 120), 20)
@@ -136,12 +153,9 @@ def metrics(
         ]
     for found in found_jobs:
         if ranking:
-            states = {task.name: task.state for task in found.tasks}
-            for task in client.jobs.latest_metrics(found.id):
-                keys = {"job": task.name, "state": states.get(task.name, found.state)} | task.parameters
-                last = {"epoch": task.last.epoch, "step": task.last.step} | task.last.values
-                # A script may well log its own lr, or be given its epoch.
-                records.append(keys | {f"last_{name}" if name in keys else name: value for name, value in last.items()})
+            records += _latest(
+                client, found, {name for job in found_jobs for task in job.tasks[:1] for name in task.parameters}
+            )
         elif usage:
             for attempt, sample in map(msgspec.structs.astuple, client.jobs.usage(found.id)):
                 records.append({"job": found.name, "attempt": attempt} | msgspec.structs.asdict(sample))

@@ -25,7 +25,7 @@ def normalised(given: dict[str, Any]) -> dict[str, Any]:
     found = {}
     for key in sorted(given, key=lambda key: (key.startswith("computeai_"), key.startswith("slurm_"))):
         name, value = key.removeprefix("slurm_").removeprefix("computeai_"), given[key]
-        if value is None or key.startswith(("local_", "debug_")):
+        if value is None or value == "" or key.startswith(("local_", "debug_")):
             continue
         if name not in _KNOWN:
             meant = nearest(name, _KNOWN)
@@ -49,6 +49,8 @@ def _typed(name: str, value: Any) -> Any:
 def to_spec(parameters: dict[str, Any], slices: int) -> JobSpec:
     """`slices` is how many time limits the function may run through."""
     extra = {name.replace("-", "_"): value for name, value in parameters.get("additional_parameters", {}).items()}
+    if extra.get("export") == "ALL":  # as it is anyway
+        del extra["export"]
     values: dict[str, Any] = {"time": 5, "ntasks_per_node": 1, "in_place": True} | parameters | extra
     ranks = int(values["ntasks_per_node"])
     if per_task := values.pop("gpus_per_task", None):

@@ -50,7 +50,12 @@ def explain(site: Site, address: Address) -> Explanation:
         findings = [_of_group(group, now.tasks) for group in now.failures]
     elif now.is_over and not history.last:
         log = files.read_end(address.job.scheduler_log(now.slurm_ids[-1] if now.slurm_ids else None))
-        findings.append(Finding("No attempt began.", history.dead_end.detail if history.dead_end else _last_lines(log)))
+        hint = " Slurm cannot start a job whose log folder is missing." * bool(
+            history.plan.wrapped and now.cause is Cause.NOT_STARTED
+        )
+        findings.append(
+            Finding("No attempt began." + hint, history.dead_end.detail if history.dead_end else _last_lines(log))
+        )
     fields = msgspec.structs.asdict(now)
     sooner: list[Sooner] = []
     if (
@@ -63,7 +68,8 @@ def explain(site: Site, address: Address) -> Explanation:
         with suppress(ComputeAIError):
             expected, sooner = _sooner(site, history, now)
             fields["expected_start"] = now.expected_start or expected
-        fields["next"] = f"computeai wait {now.name}"
+    if now.state is State.PENDING:
+        fields["next"] = f"computeai {'cancel' if now.reason == 'DependencyNeverSatisfied' else 'wait'} {now.name}"
         if sooner:
             fields["next"] = f"computeai cancel {now.name} && computeai resume {now.name} {sooner[0].options}"
     return Explanation(**fields, findings=findings, sooner=sooner)

@@ -262,6 +262,7 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
     return msgspec.structs.replace(
         report,
         name=name,
+        command=one_line(records.submissions[min(records.submissions)].plan.program.argv, 2000),
         state=state,
         slurm_ids=records.slurm_ids,
         summary=f"Of {len(tasks):,} tasks: {', '.join(f'{n:,} {s.lower()}' for s, n in counts.items())}.{why}",

@@ -44,7 +44,10 @@ def with_appended(every: Sweep, spec: JobSpec) -> Sweep:
         return every
     texts = [*(spec.command or []), *(spec.env or {}).values()]
     sweep.unplaced(every.names, [*texts, spec.checkpoint_dir or ""])
-    return msgspec.structs.replace(every, appended=sweep.unplaced(every.names, texts))
+    in_setup = set[str]().union(*map(sweep.placeholders, spec.setup or []))
+    appended = [name for name in sweep.unplaced(every.names, texts) if name not in in_setup]
+    sweep.check_appending(spec.command or [], appended)
+    return msgspec.structs.replace(every, appended=appended)
 
 
 def _throttle(spec: JobSpec) -> int | None:

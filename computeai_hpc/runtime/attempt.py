@@ -163,7 +163,8 @@ class Ranked(Attempt):
 
     def _start(self, keeper: Keeper) -> Watch:
         if self.plan.program.setup:
-            script = variables.setup_script(self.plan.program.setup, self.history.task)
+            lines = [self.history.fill(line, shell=True) for line in self.plan.program.setup]
+            script = variables.setup_script(lines, self.history.task)
             self.folder.setup.write_text(script, encoding="utf-8")
         total, earlier = self.plan.recovery.total_seconds, self.history.attempts_of(self.history.number)
         return Watch(

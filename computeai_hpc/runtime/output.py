@@ -23,6 +23,7 @@ class Output:
         self._tail = b""
         self._unsaved: Row | None = None
         self._saved_at = 0.0
+        self._place: object = None
         self.disk_full = False
         self.write(b"")
 
@@ -48,11 +49,12 @@ class Output:
         if row is None:
             return
         # A progress bar says the same thing many times a second; only its last word is kept.
-        if self._unsaved and (self._unsaved.epoch, self._unsaved.step) == (row.epoch, row.step):
-            row = Row(row.epoch, row.step, self._unsaved.values | row.values)
-        else:
-            self._save()
-        self._unsaved = row
+        if (row.epoch, row.step) == self._place:
+            self._unsaved = Row(row.epoch, row.step, (self._unsaved.values if self._unsaved else {}) | row.values)
+            return
+        self._save()
+        self._place, self._unsaved = (row.epoch, row.step), row
+        self._save()  # at once, since we may be killed
 
     def save_metrics(self) -> None:
         if time.monotonic() - self._saved_at > 1:

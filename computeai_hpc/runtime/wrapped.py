@@ -56,6 +56,10 @@ def _start(attempt: Attempt, port: int) -> "subprocess.Popen[bytes]":
     address = attempt.host.address(os.environ.get("SLURMD_NODENAME", node), node)
     environ = {**os.environ, **variables.for_task(attempt.history, attempt.folder, os.environ)}
     environ |= variables.for_resuming(attempt.point, 0) | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    if attempt.history.records.sweep:  # the whole array's, also when only some tasks were submitted again
+        tasks = attempt.history.records.tasks
+        whole = {"COUNT": len(tasks), "MIN": tasks[0], "MAX": tasks[len(tasks) - 1]}
+        environ |= {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in whole.items()}
     # As the kernel would, but scratch may be mounted so that nothing on it can be executed.
     with attempt.history.folder.script.open("rb") as script:
         interpreter = script.readline().removeprefix(b"#!").strip().split(None, 1)

@@ -1,4 +1,4 @@
-"""Whether a metric should be low or high."""
+"""What to make of a metric: whether it should be low or high, and how far it can be drawn."""
 
 import re
 
@@ -22,3 +22,8 @@ def parse_goal(text: str, option: str) -> tuple[str, bool]:
         fix = f"{option} {metric}:min, or {option} {metric}:max"
         raise InputError(f'it is not clear whether a lower or a higher "{metric}" is better', fix=fix)
     return metric, lowest
+
+
+def plottable(value: float) -> float:
+    """A diverged loss is drawn at the edge, since scaling it would overflow."""
+    return 0.0 if abs(value) < 1e-100 else max(-1e100, min(value, 1e100))

@@ -20,7 +20,11 @@ TASK = "task"
 def check_name(name: str, where: str) -> None:
     if not re.fullmatch(_NAME, name):
         detail = "A name starts with a letter, and has letters, digits and . _ / -"
-        raise InputError(f"{where}: {name!r} cannot be a parameter's name", detail)
+        raise InputError(
+            f"{where}: {name!r} cannot be a parameter's name",
+            detail,
+            re.sub(r"\W+", "_", name) if name[:1].isalpha() else "a header row, with a name for each column",
+        )
 
 
 def _items(text: str) -> list[str]:
@@ -121,10 +125,20 @@ def fill(text: str, given: Mapping[str, str], shell: bool = False) -> str:
     return _PLACEHOLDER.sub(value, text)
 
 
-def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str]) -> list[str]:
+def _code_position(argv: list[str]) -> int:
     shells = [at for at, word in enumerate(argv) if PurePath(word).name in ("sh", "bash", "zsh", "dash", "ksh")]
     flags = (at for at, word in enumerate(argv) if shells and at > shells[0] and re.fullmatch("-[a-z]*c", word))
-    code = next(flags, len(argv)) + 1
+    return next(flags, len(argv)) + 1
+
+
+def check_appending(argv: list[str], appended: list[str]) -> None:
+    if appended and _code_position(argv) == len(argv) - 1 and re.search(r"[;|&#\n]", argv[-1].strip()):
+        title = f'it is not clear which command in the shell code should get "{appended[0]}"'
+        raise InputError(title, fix=f"--{appended[0]} {{{appended[0]}}} in its place")
+
+
+def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str]) -> list[str]:
+    code = _code_position(argv)
     words = [fill(word, given, shell=at == code) for at, word in enumerate(argv)]
     extra = [f"--{name}={given[name]}" for name in appended]
     if code == len(words) - 1 and extra:  # after the code they would be the shell's own $0

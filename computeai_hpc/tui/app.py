@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.board import Line
 
 IDLE_AFTER = 120
+_IN_PALETTE = 200  # the newest jobs
+_MOST_NOTICES = 3
 
 
 class ComputeAI(App[None]):
@@ -99,7 +101,11 @@ class ComputeAI(App[None]):
     def open_job(self, line: Line) -> None:
         from computeai_hpc.tui.job.screen import JobScreen
 
-        self.push_screen(JobScreen(line))
+        if line.tasks:
+            self.compared = [line]
+            self.action_page("compare")
+        else:
+            self.push_screen(JobScreen(line))
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for name, page in pages().items():
@@ -111,10 +117,17 @@ class ComputeAI(App[None]):
                 yield SystemCommand(title, active.binding.tooltip, partial(screen.run_action, action))
         yield SystemCommand("Light or dark", "Switch between the two", self.action_toggle_dark)
         yield from (command for command in super().get_system_commands(screen) if command.title in ("Theme", "Quit"))
-        for line in (line for line in self.store.lines()[:200] if not line.foreign and not line.tasks):
-            yield SystemCommand(f"Open {line.name}", line.state, partial(self.open_job, line), discover=False)
+        for line in self.store.lines()[:_IN_PALETTE]:
+            yield SystemCommand(
+                f"Open {printable(line.name).replace('[', '(')}",
+                line.state,
+                partial(self.open_job, line),
+                discover=False,
+            )
 
     def tell(self, text: str, severity: SeverityLevel = "information") -> None:
+        for old in list(self._notifications)[: 1 - _MOST_NOTICES]:  # a burst must not cover the screen
+            self._unnotify(old)
         self.notify(printable(text), severity=severity, markup=False, timeout=12 if severity == "error" else 5)
 
     def complain(self, error: ComputeAIError) -> None:

@@ -184,9 +184,9 @@ class History:
     def task(self) -> TaskFolder:
         return self.folder.task(self.index)
 
-    def fill(self, text: str) -> str:
+    def fill(self, text: str, shell: bool = False) -> str:
         """With this task's parameters."""
-        return sweep.fill(text, self._values) if self.records.sweep else text
+        return sweep.fill(text, self._values, shell) if self.records.sweep else text
 
     @cached_property
     def _values(self) -> dict[str, str]:

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.survey import SOURCE, Entry
@@ -18,7 +17,9 @@ _SHARED_FOR = 7 * 86400
 
 
 def _content(project: Path, entry: Entry) -> bytes:
-    return (project / entry.path).read_bytes() if entry.kind == "file" else b""
+    with suppress(FileNotFoundError):  # another program's temporary file
+        return (project / entry.path).read_bytes() if entry.kind == "file" else b""
+    return b""
 
 
 def _describe(entry: Entry, content: bytes) -> bytes:
@@ -50,9 +51,10 @@ def store(job: JobFolder, project: Path, entries: list[Entry], snapshot: str) ->
             os.link(shared, own)
             return
     with files.draft(own) as temporary:
-        if _write(temporary, project, entries) != snapshot:
-            raise ComputeAIError(f"files in {project} changed while they were being frozen", fix="submit again")
+        unchanged = _write(temporary, project, entries) == snapshot
         temporary.rename(own)
+    if not unchanged:  # a log in the project may be growing; this copy is good, but not what its name says
+        return
     with suppress(OSError), files.draft(shared) as temporary:
         os.link(own, temporary)
         temporary.replace(shared)

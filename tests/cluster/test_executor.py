@@ -48,7 +48,7 @@ def test_the_same_program_gives_the_same_answers(alice, way):
             return [env.global_rank, env.local_rank, env.node, env.num_tasks, dist.world_size, env.job_id,
                     os.environ["SLURM_JOB_PARTITION"], os.environ["SET_UP"], os.getcwd()]
 
-        executor.update_parameters(name="job", timeout_min=5, mem_gb=1)
+        executor.update_parameters(name="job", timeout_min=5, mem_gb=1, slurm_constraint="")
         executor.update_parameters(slurm_partition="spot", slurm_array_parallelism=2)
         executor.update_parameters(slurm_setup=["export SET_UP=yes"], slurm_additional_parameters={"comment": "a"})
         mapped = executor.map_array(pow, [2, 3, 4], [2, 2, 2])

@@ -33,7 +33,7 @@ def test_ddp_is_preempted_resumes_and_ends_with_the_same_weights(alice, lab):
 
 def test_torchrun_starts_its_own_ranks(alice, lab):
     alice.write(
-        "sum.py", "import torch.distributed as d; d.init_process_group('gloo'); print('of', d.get_world_size())"
+        "sum.py", "import torch.distributed as d; d.init_process_group('gloo'); print(f'of {d.get_world_size()}')"
     )
     alice.run(
         "--nodes", 2, "--gpus-per-node", 2, "--python", lab.python, "python", "-m", "torch.distributed.run", "sum.py"

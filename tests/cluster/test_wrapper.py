@@ -181,3 +181,12 @@ def test_the_templates(alice, lab, name):
     job = alice.wait(name)
     for task in job["tasks"] or [job]:
         assert [checkpoint["epoch"] for checkpoint in alice.json("checkpoints", task["name"])] == [0, 1]
+
+
+def test_a_resumed_element_sees_the_whole_array(alice):
+    shown = " ".join(f"$SLURM_ARRAY_TASK_{name}" for name in ("COUNT", "MIN", "MAX"))
+    submit(alice, f"#!/bin/bash\necho {shown}; [ $SLURM_ARRAY_TASK_ID$COMPUTEAI_ATTEMPT != 11 ]\n", "--array=0-2")
+    alice.wait(state="FAILED")
+    alice("resume", "job", "--failed")
+    alice.wait()
+    assert alice.log(name="job/1") == "3 0 2\n" * 2

@@ -77,7 +77,7 @@ def test_the_hugging_face_trainer_with_a_torn_newest_folder(alice, lab, python):
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate launch --multi_gpu"])
 def test_launchers_of_their_own(alice, python, launcher):
     alice.write(
-        "sum.py", "import torch.distributed as d; d.init_process_group('gloo'); print('of', d.get_world_size())"
+        "sum.py", "import torch.distributed as d; d.init_process_group('gloo'); print(f'of {d.get_world_size()}')"
     )
     # The scripts' first lines name the checkout, where users may be unable to go.
     program, *rest = launcher.split()

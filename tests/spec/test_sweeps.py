@@ -92,6 +92,7 @@ def test_task_sets():
         ("--sweep lr=0.1..0.5 true", "only whole numbers"),
         ("--sweep a=1 --sweep a=2 true", "given twice"),
         ("--array 5-1 true", "not a list of indexes"),
+        ("--sweep lr=1 sh -c true;true", "which command in the shell code"),
         ("--pack 2 true", "is for sweeps"),
         ("--after nothing true", 'no job "nothing"'),
     ],
@@ -111,3 +112,13 @@ def test_a_sweep_file_without_slurm_and_its_values_in_exported_csv(user):
     assert rows[0] == ["job", "state", "lr", "note", "epoch", "loss", "last_lr"]
     assert [row[2:4] for row in rows[1:]] == [["-1", "$(id)"], ["2", "'=1+1"], ["3", "c"]]
     assert user.json("metrics", "job", "--sort", "loss:max")[0]["job"] == "job/2"
+
+
+def test_parameters_in_setup_lines_and_with_the_names_of_columns(user):
+    user.run("--wait", "train.py", name="plain")
+    options = ["--sweep", "loss=mse", "--sweep", "job=a;b", "--setup", "export J={job}"]
+    user.run("--wait", *options, "sh", "-c", "echo $J {loss} epoch 1 loss=9e307; echo epoch 2 loss=-1e308")
+    assert user.log().startswith("a;b mse epoch")
+    first, second = user.json("metrics", "job", "plain")
+    assert (first["job"], first["given_job"], first["loss"], second["last_loss"]) == ("job/0", "a;b", "mse", 0.25)
+    assert "loss by epoch" in user("metrics", "job", "--plot").stdout

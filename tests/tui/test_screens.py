@@ -235,3 +235,15 @@ def test_a_screen_is_one_folder(user, tmp_path):
         main()
         """
     user.shell(sys.executable, user.write("main.py", script), env={"XDG_RUNTIME_DIR": str(tmp_path)})
+
+
+@run_async
+async def test_a_diverged_job_and_marks_that_the_filter_hides(user):
+    user.run("--wait", "printf", r"epoch 1 loss=0.5\nepoch 2 loss=1e308\nepoch 3 loss=-1e308\n", name="diverged")
+    user.run("--wait", "printf", r"step 10 loss=2\nstep 20 loss=1\n", name="stepped")
+    async with opened(user) as ui:
+        await ui.sees("2 jobs")
+        await ui.press("space", "/", *"div", "enter", "space", "c")
+        await ui.sees("loss by epoch", "epoch 3", "step 20")
+        await ui.press("down")
+        await ui.sees("loss by step")

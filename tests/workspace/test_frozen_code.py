@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.support import until
+
 LARGE = b"x" * (11 * 2**20)
 
 
@@ -133,3 +135,13 @@ def test_models_that_a_script_saves_again_are_safe_on_both_sides(user):
     user("resume", "job", "--fresh-code", "--wait")
     for name in names:
         assert ((user.project / name).stat().st_size, (user.folder("work") / name).read_text()) == (len(LARGE), "new\n")
+
+
+def test_a_log_that_grows_in_the_project_stops_no_submit(user):
+    writer = user.start("sh", "-c", "while :; do date +%N >> now.log; done")
+    try:
+        until((user.project / "now.log").exists)
+        assert user.run("--wait", "test", "-e", "now.log")["state"] == "COMPLETED"
+    finally:
+        writer.kill()
+        writer.communicate()

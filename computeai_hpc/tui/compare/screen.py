@@ -85,7 +85,7 @@ class CompareScreen(Base):
             Column("JOB", min(30, max((len(one.name) + 1 for one in self._found), default=8))),
             Column("LAST", 9, right=True),
             Column("BEST", 9, right=True),
-            Column(self._found[0].axis.upper() if self._found else "", 6, right=True),
+            Column("AT", 11, right=True),
             Column("", 10),
             *(Column(name, min(width, 20) + 1) for name, width in widths.items()),
         ]
@@ -97,11 +97,13 @@ class CompareScreen(Base):
         """The best are plotted, and the one under the cursor."""
         ranked = [one for _, one in self.table.rows]
         shown = ranked[: len(LETTERS) - 1] + ranked[max(self.table.cursor, len(LETTERS) - 1) :][:1]
+        # Epochs and steps cannot share an axis: the cursor says which it is.
+        shown = [one for one in shown if one.axis == ranked[self.table.cursor].axis]
         self._plotted = {one.name: self._plotted[one.name] for one in shown if one.name in self._plotted}
         for one in shown:
             self._plotted.setdefault(one.name, min({*range(len(LETTERS))} - {*self._plotted.values()}, default=0))
         title = (
-            f"{self.metric} by {ranked[0].axis}, {'lowest' if self._lowest_first else 'highest'} first"
+            f"{self.metric} by {shown[0].axis}, {'lowest' if self._lowest_first else 'highest'} first"
             if self.metric
             else "No metrics yet."
         )
@@ -121,7 +123,7 @@ class CompareScreen(Base):
             one.name,
             number(values[-1] if values else None),
             number(best),
-            str(points[-1][0]) if points else "",
+            f"{one.axis} {points[-1][0]}" if points else "",
             (sparkline(values[:: -(len(values) // 10 + 1)][::-1]), "muted" if colour is None else style_of(colour)),
             *(one.parameters.get(name, "") for name in self._parameters),
         ]

@@ -120,7 +120,9 @@ class JobScreen(WithJobs):
         return None
 
     def _gone(self, error: ComputeAIError) -> None:
-        self._entitle(error.title)
+        self.query_one("#title", Static).update(
+            plain(f"{self.line.name}: {error.title.replace(self.line.id, self.line.name)}")
+        )
 
     def _entitle(self, detail: str) -> None:
         state, tone = state_cell(self.line.state)

@@ -163,7 +163,9 @@ class JobsScreen(WithJobs):
         self.query_one("#summary", Static).update(plain(store.problem or " · ".join(filter(None, parts))))
 
     def chosen(self) -> list[Line]:
-        return [line for line in self.table.rows if line.id in self.marked] or list(filter(None, [self.table.current]))
+        """Also marked ones that the filter hides."""
+        every = (*self._sorted, *(task for tasks in self.main.store.tasks.values() for task in tasks))
+        return [line for line in every if line.id in self.marked] or list(filter(None, [self.table.current]))
 
     def acted(self, removed: bool) -> None:
         self.marked.clear()

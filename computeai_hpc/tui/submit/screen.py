@@ -85,15 +85,20 @@ class SubmitScreen(Base):
             if template is None:
                 return self.folder or app.project, client.cluster.offer(), None
             spec, folder, _ = client.jobs.original(template.id)
-            if not spec.command:
-                raise InputError(f"{template.name} ran its own sbatch script", fix="computeai-sbatch")
+            if not spec.command or "computeai_hpc.executor.worker" in spec.command:
+                raise InputError(f"{template.name} came from an sbatch script or from submitit, so it fills no form")
             return (
                 folder,
                 client.cluster.offer(),
                 msgspec.structs.replace(spec, name=client.jobs.free_name(spec.name or "job")),
             )
 
-        self.ask("offer", read, self._got_offer)
+        def failed(error: ComputeAIError) -> None:
+            app.complain(error)
+            if template:
+                app.action_page("jobs")
+
+        self.ask("offer", read, self._got_offer, failed)
 
     def _got_offer(self, found: tuple[str, Offer, JobSpec | None]) -> None:
         self.folder, self._offer, spec = found

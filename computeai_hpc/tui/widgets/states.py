@@ -20,7 +20,7 @@ def state_cell(state: str) -> tuple[str, str]:
 
 def sparkline(values: Sequence[float]) -> str:
     low, high = min(values, default=0), max(values, default=0)
-    return "".join(_LEVELS[int(5.99 * (value / 2 - low / 2) / (high / 2 - low / 2 or 1))] for value in values)
+    return "".join(_LEVELS[int((value / 2 - low / 2) / (high / 2 - low / 2 or 1) * 5.99)] for value in values)
 
 
 def bar(share: float, width: int) -> str:
