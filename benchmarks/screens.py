@@ -17,6 +17,7 @@ from tests.cluster.conftest import log_in
 from tests.cluster.lab import Lab
 from tests.support import User
 
+ALL_READ = "10,004 jobs, 1 running\x1b"  # with no ellipsis after it
 EMPTY_APP = """
 from textual.app import App
 from textual.widgets import Static
@@ -56,7 +57,7 @@ class Window:
         start, seen = time.perf_counter() if keys else self.began, b""
         self.press(keys)
         while text.encode() not in seen:
-            assert select.select([self._terminal], [], [], 120)[0], seen[-2000:]
+            assert time.perf_counter() - start < 90 and select.select([self._terminal], [], [], 30)[0], (text, seen)
             seen = seen[-200:] + os.read(self._terminal, 1 << 16)
         return time.perf_counter() - start
 
@@ -98,7 +99,7 @@ def speed(user):
     with Window(user, "computeai") as window:
         row(
             "Reading the history for the first time, in the background",
-            f"{window.seconds_until('10,004 jobs, 1 running '):.0f} s",
+            f"{window.seconds_until(ALL_READ):.0f} s",
             "none",
         )
     paints, lists, empties = [], [], []
@@ -117,7 +118,7 @@ def speed(user):
             target,
         )
     with Window(user, "computeai") as window:
-        window.seconds_until("10,004 jobs, 1 running ")
+        window.seconds_until(ALL_READ)
         presses = (
             ("down", "▌", "j" * 60),
             ("sort", "1 running", "s" * 20),
@@ -143,6 +144,7 @@ def speed(user):
             opened[name].append(window.seconds_until("last-line", "\r"))
             window.drain(0.3)
             window.seconds_until("STATE", "\x1b")
+        row("A key press: opening a job for the first time", f"{opened['small'][0] * 1000:.0f} ms", "50 ms")
         small, huge = map(statistics.median, opened.values())
         row(
             "Opening a 5 GB log, beside a small one",

@@ -14,7 +14,6 @@ from computeai_hpc.runtime.checkpoints.scan import of_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.runtime.metrics.lines import Row
-from computeai_hpc.spec.goals import plottable
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import Resuming, Usage
@@ -135,7 +134,7 @@ def curves(history: History, most: int = 400) -> Curves:
     for row in rows:
         for name, value in row.values.items():
             if value is not None and (place := getattr(row, axis)) is not None:
-                points.setdefault(name, []).append((place, plottable(value)))
+                points.setdefault(name, []).append((place, value))
     ends = []
     for before, after in pairwise(history.attempts):
         seen = table.of_attempt(before.folder, "logged") or table.of_attempt(before.folder, "parsed")

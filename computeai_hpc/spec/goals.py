@@ -26,4 +26,4 @@ def parse_goal(text: str, option: str) -> tuple[str, bool]:
 
 def plottable(value: float) -> float:
     """A diverged loss is drawn at the edge, since scaling it would overflow."""
-    return 0.0 if abs(value) < 1e-100 else max(-1e100, min(value, 1e100))
+    return 0.0 if abs(value) < 1e-100 else max(-1e15, min(value, 1e15))

@@ -105,7 +105,14 @@ class ComputeAI(App[None]):
             self.compared = [line]
             self.action_page("compare")
         else:
-            self.push_screen(JobScreen(line))
+            # One for each screen that opens jobs, kept because building it takes a quarter of a second.
+            name = f"job from {self.current_mode}"
+            if not self.is_screen_installed(name):
+                self.install_screen(JobScreen(line), name)
+            screen = self.get_screen(name, JobScreen)
+            screen.turn_to(line)
+            if self.screen is not screen:
+                self.push_screen(screen)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for name, page in pages().items():

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from computeai_hpc.tui.app import ComputeAI
 
 QUICKEST = 1.5  # seconds between looks at the files
+RESTING = 4  # the same while no key is pressed, since drawing costs more than looking
 CORE_SHARE = 0.005  # while idle
 ACTIVE = ("PENDING", "RUNNING")
 
@@ -78,7 +79,7 @@ class Store:
     def _got_live(self, found: tuple[Live, dict[str, list[Line]], float]) -> None:
         before, (self.live, tasks, self._cost) = (self.live, dict(self.tasks), self.problem), found
         # A busy workspace is looked at less often, so that its cost stays a small share of one core.
-        pause = self._cost / CORE_SHARE if self._app.seconds_untouched > 10 else 10 * self._cost
+        pause = max(RESTING, self._cost / CORE_SHARE) if self._app.seconds_untouched > 10 else 10 * self._cost
         self._due, self.problem = time.monotonic() + min(max(pause, QUICKEST), 60), None
         self.tasks = {job: tasks.get(job, lines) for job, lines in self.tasks.items()}
         self._take(self.live.lines)

@@ -247,3 +247,17 @@ async def test_a_diverged_job_and_marks_that_the_filter_hides(user):
         await ui.sees("loss by epoch", "epoch 3", "step 20")
         await ui.press("down")
         await ui.sees("loss by step")
+
+
+@run_async
+async def test_a_second_job_shows_nothing_of_the_first(user):
+    user.run("--wait", "echo", "other words", name="other")
+    user.run("--wait", "train.py")
+    async with opened(user) as ui:
+        await ui.sees("2 jobs")
+        await ui.press("enter", "tab", "tab")
+        await ui.sees("epoch_3.pt")
+        await ui.press("escape", "down", "enter")
+        await ui.sees("other words")
+        await ui.press("tab", "tab")
+        await ui.sees("No checkpoints")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.logs import Finding, LogPiece
 
 WINDOW = 2**20
+_END = 2**17  # read at first
 _draw = lru_cache(256)(log_text.draw)
 
 
@@ -58,9 +59,13 @@ class LogView(ScrollView, can_focus=True):
             self.source, self._match, self.remark = source, None, ""
             self.action_follow()
 
+    def close(self) -> None:
+        self.source, self.needle, self.lines = None, "", []
+        self.refresh()
+
     def action_follow(self) -> None:
         self.following = True
-        self._load(-WINDOW)
+        self._load(-_END)
 
     def action_top(self) -> None:
         self.following = False
@@ -89,7 +94,7 @@ class LogView(ScrollView, can_focus=True):
         if append and (not self.following or piece.size == self._starts[-1]):
             return
         if append and (piece.offset != piece.size or piece.offset - len(piece.data) != self._starts[-1]):
-            self._load(-WINDOW)  # it has run ahead, or been emptied
+            self._load(-_END)  # it has run ahead, or been emptied
             return
         self._data = (self._data + piece.data)[-WINDOW:] if append else piece.data
         self.lines, self.log_size = self._data.split(b"\n"), piece.size

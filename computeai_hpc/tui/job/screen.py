@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
@@ -16,7 +17,7 @@ from computeai_hpc.spec.units import format_size
 from computeai_hpc.tui.actions import WithJobs
 from computeai_hpc.tui.job import panes
 from computeai_hpc.tui.job.log_view import LogView, Source
-from computeai_hpc.tui.widgets.base import plain
+from computeai_hpc.tui.widgets.base import T, plain
 from computeai_hpc.tui.widgets.plot import Curve, Plot
 from computeai_hpc.tui.widgets.states import state_cell
 from computeai_hpc.tui.widgets.table import Table
@@ -65,8 +66,6 @@ class JobScreen(WithJobs):
                 yield self.log_view
                 yield Input(placeholder="Search", classes="prompt", compact=True)
                 yield Static(id="place", classes="note")
-            if self.line.foreign:
-                return
             with TabPane("Curves", id="curves"), Horizontal():
                 yield from (Plot(id="first"), Plot(id="second"))
             with TabPane("Checkpoints", id="checkpoints"):
@@ -80,11 +79,42 @@ class JobScreen(WithJobs):
             with TabPane("Script", id="script"), VerticalScroll():
                 yield Static()
 
+    def turn_to(self, line: Line) -> None:
+        self.line, self.now, self._curves = line, None, None
+        self._rank, self._attempt = 0, None
+        self.set_class(line.foreign, "-foreign")
+        if self.is_mounted:
+            self.log_view.close()
+            self.query_one(Input).remove_class("-open")
+            for table in self.query(Table):
+                table.show([], 0)
+            for text in self.query("VerticalScroll > Static").results(Static):
+                text.update(layout=False)
+            for plot in self.query(Plot):
+                plot.show("", [])
+            if self.tab != "logs":
+                self.action_tab(None)
+            self._entitle("")
+            self.on_log_view_changed()
+            self.look()
+
+    def ask(
+        self,
+        key: str,
+        work: Callable[[], T],
+        done: Callable[[T], object],
+        failed: Callable[[ComputeAIError], object] | None = None,
+    ) -> None:
+        job = self.line.id  # an answer may come after another job has been opened
+        super().ask(key, work, lambda answer: done(answer) if job == self.line.id else None, failed)
+
     @property
     def tab(self) -> str:
         return self.query_one(TabbedContent).active
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "tab":
+            return not self.line.foreign
         own_tab = next((tab for tab, actions in _OF_TAB.items() if action in actions), None)
         return own_tab is None or (self.is_mounted and own_tab == self.tab)
 
@@ -196,10 +226,11 @@ class JobScreen(WithJobs):
         text.highlight_regex(r"(?m)^#(?!SBATCH).*$|^#SBATCH", "dim")
         self.query_one("#script Static", Static).update(text)
 
-    def action_tab(self, by: int) -> None:
+    def action_tab(self, by: int | None) -> None:
+        """None goes to the first."""
         tabs = [pane.id or "" for pane in self.query(TabPane)]
         self.set_focus(None)  # a focused widget would pull its own tab back
-        self.query_one(TabbedContent).active = tabs[(tabs.index(self.tab) + by) % len(tabs)]
+        self.query_one(TabbedContent).active = tabs[0 if by is None else (tabs.index(self.tab) + by) % len(tabs)]
 
     def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
         if event.pane.id == self.tab:

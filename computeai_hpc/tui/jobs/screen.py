@@ -40,6 +40,7 @@ _ORDERS: dict[str, Callable[[Line], Any]] = {
     "loss": lambda line: line.losses[-1] if line.losses else float("inf"),
     "time": lambda line: -line.elapsed,
 }
+_NO_TEXT = (None, "")
 _WELCOME = """\
 Welcome to computeai
 
@@ -78,6 +79,7 @@ class JobsScreen(WithJobs):
         self._sorted: list[Line] = []
         self._words: list[str] = []
         self._summary = ""
+        self._texts: dict[str, tuple[Line | None, str]] = {}
 
     def body(self) -> ComposeResult:
         yield self.table
@@ -128,24 +130,32 @@ class JobsScreen(WithJobs):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return not self.has_class("-first-run") or action in ("test", "page")
 
-    def _matches(self, line: Line) -> bool:
-        text = f"{line.name} {line.state} {line.note} {line.slurm_id} {line.parameters}".lower()
-        return all(word in text for word in self._words)
+    def _matching(self, lines: list[Line]) -> list[Line]:
+        """A word at a time, in plain comprehensions: this runs over the whole history at each key."""
+        if self._words:
+            for line in [line for line in lines if self._texts.get(line.id, _NO_TEXT)[0] is not line]:
+                self._texts[line.id] = (
+                    line,
+                    f"{line.name} {line.state} {line.note} {line.slurm_id} {line.parameters}".lower(),
+                )
+        texts = self._texts
+        for word in self._words:
+            lines = [line for line in lines if word in texts[line.id][1]]
+        return lines
 
     def _list(self) -> None:
         store, before = self.main.store, self.table.current
-        rows: list[Line] = []
-        for line in self._sorted:
-            if line.id in store.tasks:
+        rows = self._matching(self._sorted)
+        if store.tasks:
+            listed, rows = {line.id for line in rows}, []
+            for line in self._sorted:
+                tasks = self._matching(store.tasks[line.id]) if line.id in store.tasks else []
                 tasks = (
-                    sorted(store.tasks[line.id], key=_ORDERS[self._order])
-                    if self._order in ("state", "loss", "time")
-                    else store.tasks[line.id]
+                    sorted(tasks, key=_ORDERS[self._order])
+                    if tasks and self._order in ("state", "loss", "time")
+                    else tasks
                 )
-                tasks = list(filter(self._matches, tasks))
-                rows += [line, *tasks] if tasks or self._matches(line) else []
-            elif not self._words or self._matches(line):
-                rows.append(line)
+                rows += [line, *tasks] if tasks or line.id in listed else []
         self.table.empty = (
             "Nothing matches. Esc clears the filter." if self._words else "" if store.problem else "Reading your jobs…"
         )
@@ -160,7 +170,9 @@ class JobsScreen(WithJobs):
             f"{len(self.marked):,} marked" if self.marked else "",
             f"by {self._order}" if self._order != "newest" else "",
         ]
-        self.query_one("#summary", Static).update(plain(store.problem or " · ".join(filter(None, parts))))
+        self.query_one("#summary", Static).update(
+            plain(store.problem or " · ".join(filter(None, parts))), layout=bool(store.problem)
+        )
 
     def chosen(self) -> list[Line]:
         """Also marked ones that the filter hides."""

@@ -9,6 +9,7 @@ from rich.text import Text
 from textual.widget import Widget
 
 from computeai_hpc.errors import printable
+from computeai_hpc.spec.goals import plottable
 
 # Told apart on dark and light backgrounds alike.
 COLOURS = (
@@ -43,7 +44,8 @@ class Plot(Widget):
         self._drawn: tuple[object, Text] = (None, Text())
 
     def show(self, title: str, curves: Sequence[Curve], marks: Sequence[float] = ()) -> None:
-        if self._shown != (shown := (printable(title), [curve for curve in curves if curve.points], marks)):
+        drawable = [Curve([(x, plottable(y)) for x, y in points], number) for points, number in curves if points]
+        if self._shown != (shown := (printable(title), drawable, marks)):
             self._shown = shown
             self.refresh()
 
