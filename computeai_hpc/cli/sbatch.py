@@ -73,6 +73,8 @@ def stand_in(words: list[str]) -> NoReturn:
     else:
         name, script = os.path.basename(path), b"" if path == ":" or os.path.isdir(path) else Path(path).read_bytes()
     script = script.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    if re.search(rb"^exec .*/start\.py'? supervise ", script, re.M):  # ours already: we are linked as sbatch
+        _stand_aside(words, stdin)
     header = batch_script.read_header(os.fsdecode(script))
     options = header.options | batch_script.of_variables(os.environ) | given
     _warn(path or name, header, options)

@@ -190,3 +190,11 @@ def test_a_resumed_element_sees_the_whole_array(alice):
     alice("resume", "job", "--failed")
     alice.wait()
     assert alice.log(name="job/1") == "3 0 2\n" * 2
+
+
+def test_linked_under_the_name_sbatch(alice, lab):
+    alice.shell("sh", "-c", f"mkdir ~/bin; ln -s {lab.tool}/bin/computeai-sbatch ~/bin/sbatch")
+    alice.environ["PATH"] = f"{alice.home}/bin:{alice.environ['PATH']}"
+    alice.shell("sbatch", "--wait", "--wrap", "true")
+    alice.run("--wait", "true")
+    assert [job["name"] for job in alice.json("jobs")] == ["job", "wrap"]

@@ -104,24 +104,24 @@ class LogView(ScrollView, can_focus=True):
         self._starts.append(piece.offset)
         if not self.lines[-1]:
             self.lines.pop()
-        self._placing, self.virtual_size = True, Size(log_text.LONGEST, len(self.lines))
-        self.call_after_refresh(self._place, top)
+        self._placing = True
+        self.virtual_size = Size(log_text.LONGEST, len(self.lines))
+        self._place(top)
         self.refresh()
         self.post_message(self.Changed())
 
     def _place(self, top: int | None) -> None:
+        self._placing = True
         row = self.max_scroll_y if top is None else bisect_right(self._starts, top) - 1 - 3 * (top == self._match)
-        self.scroll_to(y=max(0, row), animate=False, immediate=True)
+        self.scroll_to(y=max(0, row), animate=False, immediate=True, force=True)  # the scrollbar may not be up yet
         self._placing = False
 
     def on_resize(self) -> None:
-        if self.following:
-            self._placing = True
-            self.call_after_refresh(self._place, None)
+        self.call_after_refresh(lambda: self._place(None) if self.following else None)
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)
-        if self._placing:
+        if self._placing or (self.following and new_value > old_value):
             return
         at_bottom, top = new_value >= self.max_scroll_y, self._starts[min(int(new_value), len(self._starts) - 1)]
         if self.following != (following := at_bottom and self._starts[-1] >= self.log_size):

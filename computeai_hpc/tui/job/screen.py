@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
+from rich.style import Style
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, VerticalScroll
-from textual.widgets import Input, Static, TabbedContent, TabPane
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.widget import Widget
+from textual.widgets import Input, Static
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.spec.units import format_size
 from computeai_hpc.tui.actions import WithJobs
 from computeai_hpc.tui.job import panes
 from computeai_hpc.tui.job.log_view import LogView, Source
-from computeai_hpc.tui.widgets.base import T, plain
+from computeai_hpc.tui.widgets.base import T, on_click, plain
 from computeai_hpc.tui.widgets.plot import Curve, Plot
 from computeai_hpc.tui.widgets.states import state_cell
 from computeai_hpc.tui.widgets.table import Table
@@ -28,6 +30,15 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.results import CheckpointReport, Curves, NodeUsage
     from computeai_hpc.jobs.status import JobStatus
 
+_TABS: dict[str, Callable[[], list[Widget]] | None] = {
+    "logs": None,
+    "curves": lambda: [Plot(), Plot()],
+    "checkpoints": lambda: [Table(panes.CHECKPOINTS, panes.checkpoint_cells, "No checkpoints have been found.")],
+    "attempts": lambda: [Table(panes.ATTEMPTS, empty="It has not started.")],
+    "why": lambda: [VerticalScroll(Static())],
+    "usage": lambda: [Table(panes.USAGE, empty="No samples yet.")],
+    "script": lambda: [VerticalScroll(Static())],
+}
 _OF_TAB = {"logs": ("search", "again_search", "rank", "attempt"), "curves": ("metric",), "why": ("sooner",)}
 
 
@@ -58,42 +69,38 @@ class JobScreen(WithJobs):
         self._attempt: int | None = None  # None follows the newest
         self._curves: Curves | None = None
         self._holds_why = False
+        self.tab = "logs"
 
     def body(self) -> ComposeResult:
         yield Static(id="title")
-        with TabbedContent():
-            with TabPane("Logs", id="logs"):
-                yield self.log_view
-                yield Input(placeholder="Search", classes="prompt", compact=True)
-                yield Static(id="place", classes="note")
-            with TabPane("Curves", id="curves"), Horizontal():
-                yield from (Plot(id="first"), Plot(id="second"))
-            with TabPane("Checkpoints", id="checkpoints"):
-                yield Table(panes.CHECKPOINTS, panes.checkpoint_cells, "No checkpoints have been found.")
-            with TabPane("Attempts", id="attempts"):
-                yield Table(panes.ATTEMPTS, empty="It has not started.")
-            with TabPane("Why", id="why"), VerticalScroll():
-                yield Static()
-            with TabPane("Usage", id="usage"):
-                yield Table(panes.USAGE, empty="No samples yet.")
-            with TabPane("Script", id="script"), VerticalScroll():
-                yield Static()
+        yield Static(id="tabs")
+        with Vertical(id="logs", classes="pane"):
+            yield self.log_view
+            yield Input(placeholder="Search", classes="prompt", compact=True)
+            yield Static(id="place", classes="note")
+
+    def on_mount(self) -> None:
+        self.query_one("#tabs").auto_links = False
+        self._name_tabs()
+
+    def _name_tabs(self) -> None:
+        names = ["logs"] if self.line.foreign else list(_TABS)
+        looks = {
+            name: Style.parse("bold reverse" if name == self.tab else "dim") + on_click(f"screen.show({name!r})")
+            for name in names
+        }
+        self.query_one("#tabs", Static).update(
+            Text.assemble(*((f" {n.title()} ", look) for n, look in looks.items())), layout=False
+        )
 
     def turn_to(self, line: Line) -> None:
         self.line, self.now, self._curves = line, None, None
         self._rank, self._attempt = 0, None
-        self.set_class(line.foreign, "-foreign")
         if self.is_mounted:
             self.log_view.close()
             self.query_one(Input).remove_class("-open")
-            for table in self.query(Table):
-                table.show([], 0)
-            for text in self.query("VerticalScroll > Static").results(Static):
-                text.update(layout=False)
-            for plot in self.query(Plot):
-                plot.show("", [])
-            if self.tab != "logs":
-                self.action_tab(None)
+            self._drop_pane("logs")
+            self.set_focus(self.log_view)
             self._entitle("")
             self.on_log_view_changed()
             self.look()
@@ -105,18 +112,20 @@ class JobScreen(WithJobs):
         done: Callable[[T], object],
         failed: Callable[[ComputeAIError], object] | None = None,
     ) -> None:
-        job = self.line.id  # an answer may come after another job has been opened
-        super().ask(key, work, lambda answer: done(answer) if job == self.line.id else None, failed)
+        job = self.line.id
 
-    @property
-    def tab(self) -> str:
-        return self.query_one(TabbedContent).active
+        def deliver(answer: T) -> None:
+            # It may come after another job or tab has been opened.
+            if job == self.line.id and (key not in _TABS or (key == self.tab and self.query(f"#{key} > *"))):
+                done(answer)
+
+        super().ask(key, work, deliver, failed)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "tab":
             return not self.line.foreign
         own_tab = next((tab for tab, actions in _OF_TAB.items() if action in actions), None)
-        return own_tab is None or (self.is_mounted and own_tab == self.tab)
+        return own_tab is None or own_tab == self.tab
 
     def chosen(self) -> list[Line]:
         return [self.line]
@@ -167,7 +176,8 @@ class JobScreen(WithJobs):
     def _got_status(self, now: JobStatus) -> None:
         self.now, self.line = now, msgspec.structs.replace(self.line, state=now.state)
         self._entitle(self.line.parameters or (now.resources.describe() if now.resources else now.command))
-        self.query_one("#attempts Table", Table).show(panes.attempt_rows(now.attempts))
+        for table in self.query("#attempts Table").results(Table):
+            table.show(panes.attempt_rows(now.attempts))
         self._open_log()
 
     def _open_log(self) -> None:
@@ -226,18 +236,30 @@ class JobScreen(WithJobs):
         text.highlight_regex(r"(?m)^#(?!SBATCH).*$|^#SBATCH", "dim")
         self.query_one("#script Static", Static).update(text)
 
-    def action_tab(self, by: int | None) -> None:
-        """None goes to the first."""
-        tabs = [pane.id or "" for pane in self.query(TabPane)]
-        self.set_focus(None)  # a focused widget would pull its own tab back
-        self.query_one(TabbedContent).active = tabs[0 if by is None else (tabs.index(self.tab) + by) % len(tabs)]
+    def _drop_pane(self, following: str) -> None:
+        if self.tab != "logs":
+            self.query(f"#{self.tab}").remove()
+        self.tab, self._holds_why = following, False
+        self.query_one("#logs").display = following == "logs"
+        self._name_tabs()
+        self.refresh_bindings()
 
-    def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
-        if event.pane.id == self.tab:
-            self._holds_why = False
-            self.set_focus(next(iter(event.pane.query("LogView, Table, VerticalScroll")), None))
-            self.refresh_bindings()
-            self.look()
+    async def action_show(self, tab: str) -> None:
+        """A tab is built when it is shown, so that opening a job draws only its log."""
+        if tab == self.tab:
+            return
+        await self.query(".pane").exclude("#logs").remove()
+        self._drop_pane(tab)
+        if make := _TABS[tab]:
+            await self.mount(pane := Horizontal(*make(), id=tab, classes="pane"))
+            self.set_focus(next(iter(pane.query("Table, VerticalScroll")), None))
+        else:
+            self.set_focus(self.log_view)
+        self.look()
+
+    async def action_tab(self, by: int) -> None:
+        names = list(_TABS)
+        await self.action_show(names[(names.index(self.tab) + by) % len(names)])
 
     def action_back(self) -> None:
         prompt = self.query_one(Input)

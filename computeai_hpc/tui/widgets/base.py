@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
+from rich.style import Style
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.screen import Screen
 from textual.widget import Widget
-from textual.widgets import Footer
 
 from computeai_hpc.errors import ComputeAIError, printable
 from computeai_hpc.spec.units import format_duration
@@ -36,10 +36,15 @@ def age(moment: float) -> str:
     return format_duration(max(0, time.time() - moment))
 
 
+def on_click(action: str) -> Style:
+    return Style(meta={"@click": action})
+
+
 class TopBar(Widget):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"top--brand", "top--current", "top--stale", "top--muted"}
 
     def on_mount(self) -> None:
+        self.auto_links = False
         app_of(self).store.changed.subscribe(self, lambda _: self.refresh())
         self.set_interval(10, self.refresh)
 
@@ -48,7 +53,10 @@ class TopBar(Widget):
         live, bar = app.store.live, Text(" computeai ", style("top--brand"))
         left = Text.assemble(bar)
         for number, (name, page) in enumerate(pages().items(), 1):
-            left.append(f" {number} {page.title} ", style("top--current" if name == app.current_mode else "top--muted"))
+            left.append(
+                f" {number} {page.title} ",
+                style("top--current" if name == app.current_mode else "top--muted") + on_click(f"app.page({name!r})"),
+            )
         if app.store.problem or (live and live.error):
             since = f", data {age(live.answered)} old" if live and live.answered else ""
             right = Text(f"! {'Slurm is silent' if live and live.error else 'no news'}{since} ", style("top--stale"))
@@ -57,6 +65,30 @@ class TopBar(Widget):
             right = Text(f"{where} ", style("top--muted"))
         left.truncate(max(0, self.size.width - right.cell_len), pad=True)
         return left + right
+
+
+class KeyBar(Widget):
+    """One widget, where Textual's footer builds one for each key whenever the focus moves."""
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"keys--key"}
+
+    def on_mount(self) -> None:
+        self.auto_links = False
+        self.screen.bindings_updated_signal.subscribe(self, lambda _: self.refresh())
+
+    def render(self) -> Text:
+        shown = {a.binding.action: a.binding for a in reversed(self.screen.active_bindings.values()) if a.binding.show}
+        key_style = self.get_component_rich_style("keys--key")
+        items = [
+            Text.assemble(
+                (self.app.get_key_display(binding), key_style),
+                f" {binding.description}",
+                style=on_click(f"app.simulate_key({binding.key!r})"),
+            )
+            for binding in reversed(shown.values())
+        ]
+        roomy = sum(item.cell_len + 2 for item in items) <= self.size.width
+        return Text.assemble(" ", Text(" " * (1 + roomy)).join(items), no_wrap=True)
 
 
 class Base(Screen[None]):
@@ -77,7 +109,7 @@ class Base(Screen[None]):
     def compose(self) -> ComposeResult:
         yield TopBar()
         yield from self.body()
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     def on_mount(self) -> None:
         if self.REFRESH_EVERY:

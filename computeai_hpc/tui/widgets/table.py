@@ -71,7 +71,7 @@ class Table(ScrollView, can_focus=True):
         self.refresh()
 
     def _reveal(self) -> None:
-        self.scroll_to_region(Region(0, self.cursor, 1, 2), animate=False, immediate=True)
+        self.scroll_to_region(Region(0, self.cursor, 1, 2), animate=False, immediate=True, force=True)
 
     def action_move(self, by: int) -> None:
         before, self.cursor = self.cursor, max(0, min(self.cursor + by, len(self.rows) - 1))
