@@ -261,3 +261,14 @@ async def test_a_second_job_shows_nothing_of_the_first(user):
         await ui.sees("other words")
         await ui.press("tab", "tab")
         await ui.sees("No checkpoints")
+
+
+@run_async
+async def test_usage_and_the_cluster_screen_without_slurm(user):
+    user.run("train.py", "--at", 0)
+    async with opened(user) as ui:
+        await ui.sees("▶ running")
+        await ui.press("enter", "shift+tab", "shift+tab")
+        await ui.sees("PEAK", " MB")
+        await ui.press("4")
+        await ui.sees("no Slurm here", "on its file system")

@@ -21,6 +21,7 @@ SCREENS = {
     "curves": ("down enter tab", "interrupted"),
     "checkpoints": ("down enter tab tab", "resumes here"),
     "attempts": ("down enter tab tab tab", "epoch_2.pt"),
+    "script": ("down enter shift+tab", "no sbatch file"),
     "why": ("down enter tab tab tab tab", "ValueError"),
 }
 

@@ -144,7 +144,8 @@ class JobsScreen(WithJobs):
         return lines
 
     def _list(self) -> None:
-        store, before = self.main.store, self.table.current
+        # The cursor keeps to its job; but on top it stays on top, as newer jobs come in.
+        store, before = self.main.store, self.table.current if self.table.cursor else None
         rows = self._matching(self._sorted)
         if store.tasks:
             listed, rows = {line.id for line in rows}, []
