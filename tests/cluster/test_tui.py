@@ -9,7 +9,9 @@ from tests.cluster.terminal import Terminal
 from tests.support import causes, until
 
 
-def test_a_sweep_is_submitted_preempted_compared_and_cancelled(alice, lab):
+def test_a_sweep_is_submitted_preempted_compared_and_cancelled(own_cluster):
+    alice = own_cluster()  # where she has no earlier jobs
+    lab = alice.lab
     with Terminal(alice) as terminal:
         terminal.sees("Welcome")
         terminal.press("n")
