@@ -1,8 +1,8 @@
 """Plan --after. The job itself judges whether the others completed: see runtime/prerequisites.py."""
 
-from computeai_hpc.errors import InputError, UnreachableError
+from computeai_hpc.errors import InputError
 from computeai_hpc.jobs import addresses, standing
-from computeai_hpc.jobs.queue_cache import Queue
+from computeai_hpc.jobs.queue_cache import asked_now
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.sites.site import Site
 
@@ -10,9 +10,7 @@ from computeai_hpc.sites.site import Site
 def resolve(site: Site, references: list[str]) -> tuple[list[str], list[str]]:
     """The ids of the jobs and tasks, and the Slurm jobs to wait for."""
     found = [addresses.find(site, reference) for reference in references]
-    queue = Queue(site, fresh=True)
-    if site.scheduler == "slurm" and queue.view.error:
-        raise UnreachableError("Slurm cannot be reached", queue.view.error, "again in a few minutes")
+    queue = asked_now(site, site.scheduler)
     slurm_ids: dict[str, None] = {}
     for address in found:
         for history in address.histories():

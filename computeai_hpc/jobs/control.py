@@ -8,7 +8,7 @@ from contextlib import suppress
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs import status, submit
 from computeai_hpc.jobs.addresses import Address
-from computeai_hpc.jobs.queue_cache import Queue
+from computeai_hpc.jobs.queue_cache import Queue, asked_now
 from computeai_hpc.jobs.status import JobStatus
 from computeai_hpc.schedulers import local
 from computeai_hpc.schedulers.slurm import commands
@@ -18,13 +18,6 @@ from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import DamagedJobError, History, JobRecords, read_requests
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Cancellation, Cause
-
-
-def asked_now(site: Site) -> Queue:
-    queue = Queue(site, fresh=True)
-    if queue.view.error:
-        raise UnreachableError("Slurm cannot be reached", queue.view.error, "again in a few minutes")
-    return queue
 
 
 def in_queue(site: Site, job: JobFolder, queue: Queue | None = None) -> list[str]:
@@ -92,7 +85,7 @@ def abandon_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:
         return False
     if records.begun or len(records.requests) > 1 or records.slurm_ids or records.receipt(1).processes:
         return False
-    queue = asked_now(site) if records.submissions[1].plan.scheduler == "slurm" else Queue(site)
+    queue = asked_now(site, records.submissions[1].plan.scheduler)
     never = all(now.cause is Cause.NOT_SUBMITTED for _, now in status.standings(Address(job), queue))
     if never and not dry_run:
         # Should its sbatch get through after all, the job finds no folder and never starts.
@@ -102,8 +95,9 @@ def abandon_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:
 
 
 def requeue(site: Site, address: Address) -> JobStatus:
-    on_slurm = next(address.histories()).plan.scheduler == "slurm"
-    found = status.standings(address, asked_now(site) if on_slurm else Queue(site))
+    scheduler = next(address.histories()).plan.scheduler
+    on_slurm = scheduler == "slurm"
+    found = status.standings(address, asked_now(site, scheduler))
     name = found[0][0].name if address.task is not None else found[0][0].job.name
     if not any(now.state in (State.PENDING, State.RUNNING) for _, now in found):
         raise InputError(f"{name} has ended", fix=f"computeai resume {name}")

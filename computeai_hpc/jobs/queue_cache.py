@@ -6,10 +6,11 @@ from functools import cached_property
 
 import msgspec
 
-from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.errors import ComputeAIError, UnreachableError
 from computeai_hpc.schedulers.slurm import queue
 from computeai_hpc.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.plan import Scheduler
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import JobRecords
 
@@ -89,3 +90,11 @@ class Queue:
     @cached_property
     def known_arrays(self) -> set[str]:
         return {slurm_id.partition("_")[0] for slurm_id in (*self.by_id, *self.accounted)}
+
+
+def asked_now(site: Site, scheduler: Scheduler = "slurm") -> Queue:
+    """For those who act on the answer, and so cannot make do with the last one known."""
+    found = Queue(site, fresh=True)
+    if scheduler == "slurm" and found.view.error:
+        raise UnreachableError("Slurm cannot be reached", found.view.error, "again in a few minutes")
+    return found

@@ -8,7 +8,7 @@ import msgspec
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs import control, plan, status, submit
 from computeai_hpc.jobs.addresses import Address
-from computeai_hpc.jobs.queue_cache import Queue
+from computeai_hpc.jobs.queue_cache import Queue, asked_now
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.schedulers.slurm.states import State
@@ -64,8 +64,7 @@ def resume(
     site: Site, address: Address, changes: JobSpec, fresh_code: bool, only_failed: bool, dry_run: bool
 ) -> Submitted:
     """`changes.command` holds arguments to add."""
-    on_slurm = next(address.histories()).plan.scheduler == "slurm"
-    queue = control.asked_now(site) if on_slurm else Queue(site)
+    queue = asked_now(site, next(address.histories()).plan.scheduler)
     chosen = _chosen(address, queue, only_failed)
     history, job = max(chosen, key=lambda history: history.number), address.job
     tasks, number = TaskSet.of(history.index for history in chosen), max(history.records.requests) + 1
