@@ -34,6 +34,7 @@ bench: .venv/ready cluster-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.screens
+	$(BIN)/python -m benchmarks.files
 
 docs: .venv/ready
 	$(BIN)/python -m tests.reference > docs/commands.md

@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.status import JobStatus
     from computeai_hpc.jobs.submit import Submitted
     from computeai_hpc.jobs.wrapper import Prepared, Request
+    from computeai_hpc.library.code import SharedCode
+    from computeai_hpc.library.datasets import Datasets
+    from computeai_hpc.library.models import Models
+    from computeai_hpc.library.space import Cleaning
     from computeai_hpc.runtime.metrics.lines import Row
 
 IDLE_INTERVAL = 300
@@ -53,6 +57,24 @@ class Client:
         from computeai_hpc.jobs.board import Board
 
         return Board(self._site)
+
+    @cached_property
+    def datasets(self) -> Datasets:
+        from computeai_hpc.library.datasets import Datasets
+
+        return Datasets(self._site)
+
+    @cached_property
+    def code(self) -> SharedCode:
+        from computeai_hpc.library.code import SharedCode
+
+        return SharedCode(self._site)
+
+    @cached_property
+    def models(self) -> Models:
+        from computeai_hpc.library.models import Models
+
+        return Models(self._site)
 
 
 class Jobs:
@@ -85,16 +107,18 @@ class Jobs:
 
     def all(self, active: bool = False) -> list[JobStatus]:
         """Newest first."""
-        from computeai_hpc.jobs import status
+        from computeai_hpc.jobs import catalogue, status
 
+        catalogue.catch_up(self._site, patient=True)
         workspace = self._site.workspace
         folders = workspace.unfinished_jobs() if active else workspace.all_jobs()
         self._site.remember_facts()
         return [job for job in status.of_jobs(self._site, folders) if not (active and job.is_over)]
 
     def status(self, job: str) -> JobStatus:
-        from computeai_hpc.jobs import status
+        from computeai_hpc.jobs import catalogue, status
 
+        catalogue.catch_up(self._site, patient=True)
         return status.of(self._site, self._find(job))
 
     def _log(self, job: str, attempt: int, rank: int) -> Log:
@@ -209,6 +233,11 @@ class Cluster:
         from computeai_hpc.jobs import doctor
 
         return doctor.examine(self._site, Path(folder).resolve())
+
+    def clean(self, dry_run: bool = False) -> Cleaning:
+        from computeai_hpc.library import space
+
+        return space.clean(self._site, dry_run)
 
     def offer(self) -> Offer:
         from computeai_hpc.jobs import capacity

@@ -23,10 +23,15 @@ Results go to stdout and progress to stderr. JOB is a job's name or its Slurm id
 
 def text():
     root = click.Context(computeai, info_name="computeai", terminal_width=110, max_content_width=110)
-    sections = [INTRODUCTION]
+    sections, seen = [INTRODUCTION], set()
     for name in computeai.list_commands(root):
         command = computeai.get_command(root, name)
-        sections.append(f"## {name}\n\n```\n{command.get_help(click.Context(command, root, name))}\n```\n")
+        context = click.Context(command, root, name)
+        sections.append(f"## {name}\n\n```\n{command.get_help(context)}\n```\n")
+        for word, inner in sorted(getattr(command, "commands", {}).items()):
+            if inner.help not in seen:  # data, code and models share most of theirs
+                seen.add(inner.help)
+                sections.append(f"```\n{inner.get_help(click.Context(inner, context, word))}\n```\n")
     return "\n".join(sections)
 
 

@@ -75,6 +75,10 @@ class User:
     def json(self, command, *argv, **options):
         return json.loads(self(command, "--json", *argv, **options).stdout)
 
+    def peak_megabytes(self, *argv):
+        script = "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); print(r.getrusage(-1)[2])"
+        return int(self.shell(sys.executable, "-c", script, "computeai", *argv).stdout.split()[-1]) // 1024
+
     def run(self, *argv, name="job", **options):
         return self.json("run", "--name", name, *argv, **options)
 

@@ -1,6 +1,7 @@
 """What all commands share: the client, the JOB argument, --json, and printing."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ import msgspec
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.spec.command_line import F
+from computeai_hpc.spec.text import aligned, labelled, located
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -24,6 +26,10 @@ def current_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:
         raise InputError("the current folder has been deleted", fix="cd to your project") from None
+
+
+def full_path(text: str) -> str:
+    return located(text, current_folder())
 
 
 def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
@@ -51,28 +57,25 @@ def say_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
 
-def indented(text: str, by: int = 4) -> str:
-    return "\n".join(" " * by + line for line in text.splitlines())
-
-
 def say_fields(fields: Sequence[tuple[str, object]], to: Callable[[str], None] = say) -> None:
-    width = max(len(label) for label, _ in fields) + 2
-    for label, value in fields:
-        if value:
-            to(f"  {label.ljust(width)}{indented(str(value), width + 2).lstrip()}")
+    for line in labelled(fields):
+        to(line)
 
 
 def say_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Never cut or wrapped, so that names and paths can be copied, and grep finds them."""
-    from rich.cells import cell_len
+    for number, line in enumerate(aligned([header, *rows])):
+        click.secho(line, bold=number == 0 or None)
 
-    cells = [
-        ["-" if cell is None else printable(str(cell)).replace("\n", " ") for cell in row] for row in (header, *rows)
-    ]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for number, row in enumerate(cells):
-        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
-        click.secho(line.rstrip(), bold=number == 0 or None)
+
+def confirm(yes: bool) -> None:
+    if yes:
+        return
+    click.echo("Delete? [y/N] ", nl=False, err=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        raise InputError("nothing was deleted, since there is nobody to ask", fix="--yes")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise ComputeAIError("nothing was deleted")
 
 
 def clock(moment: float) -> str:

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 
 import click
 
-from computeai_hpc.cli.common import connect, indented, job_argument, json_option, say, say_json, tell
+from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, tell
 from computeai_hpc.cli.status import failure_lines
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.status import JobStatus
+from computeai_hpc.spec.text import indented
 from computeai_hpc.spec.units import parse_duration
 
 DETACHED = 130  # as a shell reports Ctrl-C

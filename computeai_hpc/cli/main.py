@@ -34,6 +34,12 @@ COMMANDS = {
         "requeue": ("manage", "Stop a job, and let it go on from its checkpoint."),
         "rm": ("manage", "Delete ended jobs and their files."),
     },
+    "Files": {
+        "data": ("data", "Datasets, by name and version."),
+        "code": ("data", "Modules that every job can import."),
+        "models": ("models", "The model registry."),
+        "clean": ("data", "Report the workspace's size, and free what nothing uses."),
+    },
     "Your own scripts": {
         "sbatch": ("sbatch", "Submit an sbatch script, with recovery and tracking."),
         "exec": ("sbatch", "Under srun: run a command with the rank and resume variables."),

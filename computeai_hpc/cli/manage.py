@@ -1,11 +1,8 @@
 """cancel, requeue and rm."""
 
-import sys
-
 import click
 
-from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, tell
-from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.cli.common import confirm, connect, job_argument, json_option, say, say_json, tell
 from computeai_hpc.spec.units import format_size, plural
 
 
@@ -50,14 +47,10 @@ def rm(jobs: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
     for removal in removals:
         show(f"{removal.name}: {plural(removal.files, 'file')} ({format_size(removal.size)}) to delete, in")
         show("\n".join(f"  {folder}" for folder in removal.folders))
+        for warning in removal.warnings:
+            tell(f"warning: {warning}")
     if not dry_run:
-        if not yes:
-            click.echo("Delete? [y/N] ", nl=False, err=True)
-            answer = sys.stdin.readline()
-            if not answer:
-                raise InputError("nothing was deleted, since there is nobody to ask", fix="--yes")
-            if answer.strip().lower() not in ("y", "yes"):
-                raise ComputeAIError("nothing was deleted")
+        confirm(yes)
         removals = [client.jobs.remove(job) for job in ids]
         tell(f"Deleted {', '.join(removal.name for removal in removals)}")
     if as_json:

@@ -117,6 +117,7 @@ def _describe(submitted: Submitted) -> None:
         ("tasks", plan.array and _tasks(plan.array, plan.scheduler == "slurm")),
         ("each has" if plan.array else "asks for", not plan.wrapped and plan.allocation.describe()),
         ("code", f"{code.project}: {frozen}{commit}"),
+        ("data", ", ".join(map(str, plan.inputs.datasets))),
         ("linked", _some(code.linked)),
         ("left out", _some(code.left_out) and f"{_some(code.left_out)} (--link PATH brings one in)"),
     ]

@@ -9,7 +9,6 @@ import click
 from computeai_hpc.cli.common import (
     clock,
     connect,
-    indented,
     job_argument,
     json_option,
     say,
@@ -20,6 +19,7 @@ from computeai_hpc.cli.common import (
 )
 from computeai_hpc.errors import ComputeAIError, UnreachableError
 from computeai_hpc.jobs.status import AttemptStatus, JobStatus
+from computeai_hpc.spec.text import indented
 from computeai_hpc.spec.units import format_duration
 
 _FEW_TASKS = 20
@@ -124,6 +124,9 @@ def status(job: str, list_tasks: bool, as_json: bool) -> None:
                 ("with", " ".join(f"{name}={value}" for name, value in now.parameters.items())),
                 ("asks for", now.resources and now.resources.describe()),
                 ("code", code and f"{code.project}, {'frozen' if code.snapshot else 'in place'}{commit}"),
+                ("data", ", ".join(now.datasets)),
+                ("shared code", ", ".join(now.shared_code)),
+                ("model", now.model),
                 *((f"attempt {attempt.number}", _attempt(attempt)) for attempt in now.attempts[-10:]),
                 ("works in", now.folders.get("work")),
                 ("output", now.folders.get("output")),

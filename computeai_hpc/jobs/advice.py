@@ -6,8 +6,10 @@ from contextlib import suppress
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
+from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.records import Cause, Limit, RankExit, Rendezvous, Resuming, StartedOver
+from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.workspace.records import Catalogued, Cause, Limit, RankExit, Rendezvous, Resuming, StartedOver
 
 _CAUSES = {
     Cause.COMPLETED: "completed",
@@ -158,3 +160,15 @@ def warnings(history: History) -> list[str]:
             "If the script saves any, say where with --checkpoint-dir or --checkpoint-pattern."
         )
     return found
+
+
+def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:
+    """The version that the job's model was catalogued as, and warnings."""
+    found = files.read(job.catalogued, Catalogued) or Catalogued()
+    if found.problem:
+        return None, [f"Its model is not in the registry yet: {found.problem}. `computeai models list` tries again."]
+    past_the_cap = (
+        f"Its model {found.model} was not copied, since that would pass model_copy_max, so it goes when the job's "
+        f"files do. `computeai models add {name}` copies it."
+    )
+    return found.model, [past_the_cap] if found.in_place else []

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, program, sweeps
+from computeai_hpc.jobs import batch_file, code, inputs, program, sweeps
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
 from computeai_hpc.sites.policy import Policy
 from computeai_hpc.sites.profile import Profile
@@ -19,7 +19,7 @@ from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
 from computeai_hpc.spec.goals import parse_goal
 from computeai_hpc.spec.job import JobSpec, check, flag, overlay, said
-from computeai_hpc.spec.plan import Allocation, CheckpointRules, Code, Plan, Recovery, Sweep
+from computeai_hpc.spec.plan import Allocation, CheckpointRules, Code, Pin, Plan, Recovery, Sweep
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
 from computeai_hpc.workspace import toolkit
@@ -42,6 +42,7 @@ class Earlier(NamedTuple):
     sweep: Sweep | None
     tasks: TaskSet
     wait_for: list[str]  # conditions, as for sbatch's --dependency
+    shared_code: list[Pin] | None  # None to take the latest
 
 
 def _check_text(spec: JobSpec, folder: Path) -> None:
@@ -103,7 +104,8 @@ def make(
     frozen = (
         code.Frozen(kept) if kept else code.freeze(spec, folder, project, script, profile, site.workspace, own_home)
     )
-    notes += [*asked.notes, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
+    pinned, on_data = inputs.pin(spec, profile, site.workspace, earlier.shared_code if earlier else None)
+    notes += [*on_data, *asked.notes, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     notes += [f"Ignored: {line}." for line in settings.ignored]
     plan = Plan(
         name=name,
@@ -113,6 +115,8 @@ def make(
         code=frozen.code,
         recovery=recovery,
         checkpoints=rules,
+        inputs=pinned,
+        registry=inputs.registry(spec, profile, site.workspace),
         sweep=sweep,
         array=array,
         after=after_ids,

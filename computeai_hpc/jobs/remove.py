@@ -1,7 +1,6 @@
 """Delete a job's files. No link is ever followed."""
 
 import os
-import shutil
 import stat
 import time
 from contextlib import suppress
@@ -10,9 +9,11 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import control, status, submit
+from computeai_hpc.jobs import advice, control, status, submit
 from computeai_hpc.jobs.addresses import Address
+from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.sites.site import Site
+from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import DamagedJobError, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 
@@ -23,6 +24,7 @@ class Removal(msgspec.Struct, frozen=True, kw_only=True):
     files: int
     size: int
     deleted: bool
+    warnings: list[str] = []
 
 
 def remove(site: Site, address: Address, dry_run: bool) -> Removal:
@@ -33,18 +35,24 @@ def remove(site: Site, address: Address, dry_run: bool) -> Removal:
         now = status.of(site, address, fresh=True)
     if not now.is_over:
         raise InputError(f"{now.name} is still {now.state}", fix=f"computeai cancel {now.name}")
+    if job.uncatalogued.exists():
+        with suppress(DamagedJobError):
+            duty.carry_out(JobRecords(job))
+    warnings = advice.on_model(job, now.name)[1]
     folders = [folder for folder in (job.path, job.checkpoints) if os.path.lexists(folder)]
     if not dry_run:
         _wait_for_the_ranks(site, job)
-    sizes = [size for folder in folders for size in _sizes(folder, unlock=not dry_run)]
+    sizes = [size for folder in folders for size in _sizes(folder)]
     if not dry_run:
-        if job.checkpoints.is_symlink():
-            job.checkpoints.unlink()
-        elif job.checkpoints.exists():
-            shutil.rmtree(job.checkpoints)
+        files.delete_tree(job.checkpoints)
         submit.discard(job, now.name) if job.path.exists() else submit.release_name(job, now.name)
     return Removal(
-        name=now.name, folders=list(map(str, folders)), files=len(sizes), size=sum(sizes), deleted=not dry_run
+        name=now.name,
+        folders=list(map(str, folders)),
+        files=len(sizes),
+        size=sum(sizes),
+        deleted=not dry_run,
+        warnings=warnings,
     )
 
 
@@ -63,7 +71,7 @@ def _wait_for_the_ranks(site: Site, job: JobFolder) -> None:
                 raise ComputeAIError(f"{records.job.name} is still ending", fix="again in a moment")
 
 
-def _sizes(folder: Path, unlock: bool) -> list[int]:
+def _sizes(folder: Path) -> list[int]:
     sizes = []
     for top, subfolders, names in os.walk(folder) if not folder.is_symlink() else ():
         for name in names + subfolders:
@@ -71,6 +79,4 @@ def _sizes(folder: Path, unlock: bool) -> list[int]:
                 found = os.lstat(f"{top}/{name}")
                 if not stat.S_ISDIR(found.st_mode):
                     sizes.append(found.st_size)
-                elif unlock and found.st_mode & 0o700 != 0o700:  # some caches make their folders read-only
-                    os.chmod(f"{top}/{name}", 0o700)
     return sizes

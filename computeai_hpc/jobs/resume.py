@@ -42,6 +42,8 @@ def _check(history: History, changes: JobSpec, fresh_code: bool) -> None:
     if not fresh_code and code.snapshot and not snapshots.archive(history.folder, code.snapshot).exists():
         detail = "Scratch may have been purged."
         raise ComputeAIError(f"the frozen code of {history.name} is gone", detail, "--fresh-code")
+    if gone := [str(pin) for pin in history.plan.inputs.code if not fresh_code and not os.path.exists(pin.path)]:
+        raise InputError(f"the shared code {', '.join(gone)} of {history.name} has been removed", fix="--fresh-code")
     if (fresh_code or not code.snapshot) and not folder.is_dir():
         raise InputError(f"{folder}, from which {history.name} was submitted, is gone", fix="put it back")
 
@@ -79,9 +81,9 @@ def resume(
         cleared = job.request(history.number, "cleared").exists()
         spec = msgspec.structs.replace(spec, after=None if cleared else history.plan.after or None)
     environ = submit.job_environment(site.environ) | history.job.environ
-    earlier = plan.Earlier(
-        None if fresh_code else history.plan.code, history.records.sweep, tasks, _conditions(site, chosen, queue)
-    )
+    spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
+    code, shared = (None, None) if fresh_code else (history.plan.code, history.plan.inputs.code)
+    earlier = plan.Earlier(code, history.records.sweep, tasks, _conditions(site, chosen, queue), shared)
     planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier)
     if dry_run:
         return Submitted(name=history.job.name, id=address.id, plan=planned.plan, script=planned.script)

@@ -78,6 +78,9 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     command: str = ""
     resources: Allocation | None = None
     code: Code | None = None
+    datasets: list[str] = []
+    shared_code: list[str] = []
+    model: str | None = None
     folders: dict[str, str] = {}
     purge_days: int | None = None
     purge_from: float | None = None
@@ -194,6 +197,7 @@ def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
     )
     reason, plan, days = waiting.reason if waiting else "", history.plan, site.profile.purge_days
     asked_slurm = queue.is_loaded and any(standing.needs_slurm(one) for one, _ in found)
+    model, on_model = advice.on_model(address.job, history.job.name) if now.settled else (None, [])
     report = JobStatus(
         name=history.name,
         id=address.id,
@@ -206,6 +210,10 @@ def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
         command=one_line(plan.program.argv, 2000),
         resources=None if plan.wrapped else plan.allocation,
         code=plan.code,
+        datasets=list(map(str, plan.inputs.datasets)),
+        shared_code=list(map(str, plan.inputs.code)),
+        model=model,
+        warnings=on_model,
         purge_days=days,
         purge_from=days and history.job.time + days * 86400,
     )
@@ -225,7 +233,7 @@ def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
         next=next_command,
         cause=now.cause,
         limit=now.limit,
-        warnings=advice.warnings(history),
+        warnings=advice.warnings(history) + on_model,
         command=one_line(history.argv, 2000),
         parameters=history.records.parameters(history.index),
         folders={name: str(path) for name, path in (folders | {"job": history.folder.path}).items()},
@@ -267,7 +275,7 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
         slurm_ids=records.slurm_ids,
         summary=f"Of {len(tasks):,} tasks: {', '.join(f'{n:,} {s.lower()}' for s, n in counts.items())}.{why}",
         next=next_command.get(state, usual),
-        warnings=[f"{warned[0]}: {warning}" for warning in warned[1]],
+        warnings=[f"{warned[0]}: {warning}" for warning in warned[1]] + report.warnings,
         tasks=tasks,
         counts=counts,
         failures=_failures(tasks),

@@ -139,10 +139,10 @@ def release_name(job: JobFolder, name: str) -> None:
 def discard(job: JobFolder, name: str) -> None:
     release_name(job, name)
     snapshots.release(job)
-    for marker in job.workspace.unfinished.glob(f"{job.id}@*"):
+    for marker in (*job.workspace.unfinished.glob(f"{job.id}@*"), job.uncatalogued):
         marker.unlink(missing_ok=True)
     # Renamed first, so that no reader meets half a job.
-    shutil.rmtree(job.path.rename(job.path.with_name(f".tmp-{job.id}")))
+    files.delete_tree(job.path.rename(job.path.with_name(f".tmp-{job.id}")))
 
 
 def write_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned) -> None:
@@ -157,6 +157,7 @@ def write_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned) 
         words=[os.fsencode(word) for word in spec.command or []],
         plan=planned.plan,
         submitter=local.this_process(),
+        toolkit=planned.toolkit.name,
     )
     files.create(job.request(number), submission)
     if diff:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import code, naming, plan, submit
+from computeai_hpc.jobs import code, inputs, naming, plan, submit
 from computeai_hpc.jobs.plan import Planned
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.schedulers.slurm import commands
@@ -17,7 +17,18 @@ from computeai_hpc.schedulers.slurm.directives import directive
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec import batch_script
 from computeai_hpc.spec.job import JobSpec, flag, said
-from computeai_hpc.spec.plan import Allocation, Array, CheckpointRules, Code, Plan, Program, Recovery, Sweep, Wrapped
+from computeai_hpc.spec.plan import (
+    Allocation,
+    Array,
+    CheckpointRules,
+    Code,
+    Inputs,
+    Plan,
+    Program,
+    Recovery,
+    Sweep,
+    Wrapped,
+)
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import parse_duration, parse_size, slurm_seconds, slurm_time
 from computeai_hpc.workspace.history import History, JobRecords
@@ -92,6 +103,8 @@ def prepare(site: Site, request: Request, job_id: str) -> Prepared:
             code=where,
             recovery=recovery,
             checkpoints=CheckpointRules(copy_limit=parse_size(site.profile.checkpoint_copy_max, "checkpoint_copy_max")),
+            inputs=Inputs(code=inputs.shared_code(site.workspace)),
+            registry=inputs.registry(site.settings.defaults, site.profile, site.workspace),
             sweep=Sweep(tasks=tasks.runs) if tasks else None,
             array=Array(runs=tasks.runs) if tasks else None,
             wrapped=Wrapped(options=request.options, truncates=truncates),

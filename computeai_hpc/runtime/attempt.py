@@ -8,10 +8,12 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc import __version__
-from computeai_hpc.runtime import causes, variables, working_folder
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.runtime import causes, inputs, variables, working_folder
 from computeai_hpc.runtime.channel import Hello, Launch, Signals
 from computeai_hpc.runtime.checkpoints.keeper import Keeper
 from computeai_hpc.runtime.decision import INTERRUPTIONS, Tally, decide, is_failure
+from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host
 from computeai_hpc.runtime.watch import Watch
 from computeai_hpc.workspace import files
@@ -93,6 +95,7 @@ class Attempt:
     def prepare(self) -> Keeper:
         self._reserve.write_bytes(os.urandom(_RESERVE))
         working_folder.prepare(self.history)
+        inputs.prepare(self.history)
         keeper = Keeper(self.history.again(), self.folder, self.record)
         self.point, set_aside = keeper.choose()
         unfilled = self.point is not None and not variables.can_fill(self.plan.checkpoints.resume_args, self.point)
@@ -126,6 +129,8 @@ class Attempt:
             failure=failure and msgspec.structs.replace(failure, tail=causes.excerpt(failure.tail)),
             detail=detail,
         )
+        if cause is Cause.COMPLETED:
+            duty.note(self.history)
         self.record(ended)
         return ended
 
@@ -142,8 +147,8 @@ class Ranked(Attempt):
         try:
             keeper = self.prepare()
             watch = self._watch = self._start(keeper)
-        except OSError as error:
-            cause = Cause.DISK_FULL if error.errno in files.FULL else Cause.NOT_STARTED
+        except (OSError, ComputeAIError) as error:
+            cause = Cause.DISK_FULL if isinstance(error, OSError) and error.errno in files.FULL else Cause.NOT_STARTED
             return self.end(cause, self.decide(cause, False), detail=str(error))
         keeper.start()
         # Once Slurm is ending the job, the way back must be asked for before it kills us.
@@ -164,7 +169,7 @@ class Ranked(Attempt):
     def _start(self, keeper: Keeper) -> Watch:
         if self.plan.program.setup:
             lines = [self.history.fill(line, shell=True) for line in self.plan.program.setup]
-            script = variables.setup_script(lines, self.history.task)
+            script = variables.setup_script(lines, self.history.inputs[1])
             self.folder.setup.write_text(script, encoding="utf-8")
         total, earlier = self.plan.recovery.total_seconds, self.history.attempts_of(self.history.number)
         return Watch(
@@ -197,6 +202,7 @@ class Ranked(Attempt):
             places=[(hello.node, hello.pid) for hello in hellos],
             inner_ranks=(plan.allocation.gpus_per_node or 1) if plan.program.launcher == "none" else None,
             report_every=stall and stall / 10,
+            local_copy=plan.inputs if plan.inputs.local_disks else None,
         )
 
     def _diagnose(self, watch: Watch) -> tuple[Cause, RankExit | None]:

@@ -14,6 +14,7 @@ from typing import Literal
 
 import msgspec
 
+from computeai_hpc.spec.plan import Inputs
 from computeai_hpc.workspace.records import RankExit, ResumePoint
 
 
@@ -44,6 +45,7 @@ class Launch(Message, frozen=True, kw_only=True):
     places: list[tuple[int, int]]  # the node and the launcher's pid, by rank
     inner_ranks: int | None  # on each node, for a command that starts its own
     report_every: float | None
+    local_copy: Inputs | None
 
 
 class Order(Message, frozen=True, kw_only=True):

@@ -1,7 +1,10 @@
-"""The two programs of a job. Each imports only its own half, since a launcher runs once per rank."""
+"""The programs of a job. Each imports only its own part, since a launcher runs once per rank."""
 
 from pathlib import Path
 
+import msgspec
+
+from computeai_hpc.spec.plan import Inputs
 from computeai_hpc.workspace.layout import AttemptFolder, JobFolder
 
 
@@ -15,4 +18,8 @@ def main(arguments: list[str]) -> int:
             from computeai_hpc.runtime.launcher import launch
 
             return launch(AttemptFolder(Path(attempt)))
+        case ["copy", inputs, *argv]:
+            from computeai_hpc.runtime import local_copy
+
+            local_copy.start(msgspec.json.decode(inputs, type=Inputs), argv)
     raise SystemExit("This program is started by computeai, inside a job.")

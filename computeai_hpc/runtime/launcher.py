@@ -6,7 +6,7 @@ import signal
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 
@@ -37,15 +37,19 @@ def launch(attempt: AttemptFolder) -> int:
         port=claim.getsockname()[1] if claim else None,
     )
     report(rank, hello)
-    ending = Launcher(attempt, rank, signals, witness).run()
-    with suppress(OSError):
-        files.replace(attempt.exit(rank), ending)
-    report(rank, ending)
+    with ExitStack() as held:
+        ending = Launcher(attempt, rank, signals, witness, held).run()
+        with suppress(OSError):
+            files.replace(attempt.exit(rank), ending)
+        report(rank, ending)
     return 0
 
 
 class Launcher:
-    def __init__(self, attempt: AttemptFolder, rank: int, signals: Signals, witness: processes.Witness) -> None:
+    def __init__(
+        self, attempt: AttemptFolder, rank: int, signals: Signals, witness: processes.Witness, held: ExitStack
+    ) -> None:
+        self._held = held
         self._witness = witness
         self._attempt = attempt
         self._rank = rank
@@ -148,6 +152,10 @@ class Launcher:
 
     def _start(self, launch: Launch) -> None:
         self._launch = launch
+        if launch.local_copy:
+            from computeai_hpc.runtime import local_copy
+
+            self._held.enter_context(local_copy.held(launch.local_copy))
         own = variables.for_rank(launch, self._rank)
         argv = variables.command(launch, self._rank, own)
         reader, writer = os.pipe()

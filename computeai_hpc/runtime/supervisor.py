@@ -3,10 +3,12 @@
 import os
 import signal
 
-from computeai_hpc.runtime import attempt, prerequisites
+from computeai_hpc.runtime import attempt, local_copy, prerequisites
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.decision import INTERRUPTIONS
+from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host, LocalHost, SlurmHost
+from computeai_hpc.spec.plan import Plan
 from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Cause, Ended, Outcome
@@ -18,6 +20,14 @@ def supervise(job: JobFolder, request: int) -> int:
     """The exit status: 0 only on completion, so that `afterok` means what it says."""
     signals = Signals(*_HANDLED)
     plan = JobRecords(job).submissions[request].plan
+    with local_copy.held(plan.inputs):  # from one attempt or task to the next
+        status = _run(job, request, plan, signals)
+    if not signals.terminated:
+        duty.in_job(job)
+    return status
+
+
+def _run(job: JobFolder, request: int, plan: Plan, signals: Signals) -> int:
     host: Host = SlurmHost(plan, job, request) if plan.scheduler == "slurm" else LocalHost(plan, job, request)
     place = int(os.environ.get("COMPUTEAI_PART", 0)), host.element
     tasks = plan.array.tasks_at(*place) if plan.array else [0]

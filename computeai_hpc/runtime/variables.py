@@ -3,13 +3,16 @@
 import os
 import re
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from computeai_hpc.runtime.channel import Launch
-from computeai_hpc.workspace.layout import AttemptFolder, TaskFolder, Workspace
+from computeai_hpc.workspace.layout import AttemptFolder, Workspace
 from computeai_hpc.workspace.records import ResumePoint
 
 if TYPE_CHECKING:  # a launcher has no use for it
@@ -23,17 +26,20 @@ def _joined(*parts: object) -> str:
     return ":".join(str(part) for part in parts if part)
 
 
-def for_workspace(workspace: Workspace, environ: Mapping[str, str]) -> dict[str, str]:
+def for_workspace(
+    workspace: Workspace, environ: Mapping[str, str], own: tuple[Path, Path] | None = None
+) -> dict[str, str]:
+    datasets, code = own or (workspace.datasets, workspace.code)
     return {
         "USER_WORKSPACE": str(workspace.root),
-        "DATASET_DIR": str(workspace.datasets),
-        "CODE_DIR": str(workspace.code),
-        "PYTHONPATH": _joined(INJECTED, environ.get("PYTHONPATH"), workspace.code),
+        "DATASET_DIR": str(datasets),
+        "CODE_DIR": str(code),
+        "PYTHONPATH": _joined(INJECTED, environ.get("PYTHONPATH"), code),
     }
 
 
 def for_task(history: "History", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
-    return for_workspace(history.folder.workspace, environ) | {
+    return for_workspace(history.folder.workspace, environ, history.inputs) | {
         "JOB_OUTPUT_DIR": str(history.task.output),
         "CHECKPOINT_DIR": str(history.task.checkpoints),
         "COMPUTEAI_ATTEMPT": str(attempt.number),
@@ -66,12 +72,12 @@ def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, 
     return variables | for_task(history, attempt, given)
 
 
-def setup_script(lines: list[str], task: TaskFolder) -> str:
+def setup_script(lines: list[str], code: Path) -> str:
     steps = [
         f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'computeai: this set-up line failed: {line}')}; exit 1; }}"
         for line in lines
     ]
-    first, last = (shlex.quote(str(path)) for path in (INJECTED, task.job.workspace.code))
+    first, last = (shlex.quote(str(path)) for path in (INJECTED, code))
     return "\n".join(
         [
             # A script that is sourced would see the command as its own arguments.
@@ -132,7 +138,10 @@ def command(launch: Launch, rank: int, variables: Mapping[str, str]) -> list[str
         values["next_epoch"] = (point.epoch or 0) + 1
         placeholder = re.compile(r"\{(checkpoint|epoch|next_epoch)\}")
         argv += [placeholder.sub(lambda match: str(values[match[1]]), word) for word in launch.resume_args]
-    return ["bash", launch.setup_file, *argv] if launch.setup_file else argv
+    argv = ["bash", launch.setup_file, *argv] if launch.setup_file else argv
+    if launch.local_copy:
+        return [sys.executable, "-I", "-S", sys.argv[0], "copy", msgspec.json.encode(launch.local_copy).decode(), *argv]
+    return argv
 
 
 def _with_accelerate_flags(argv: list[str], variables: Mapping[str, str]) -> list[str]:

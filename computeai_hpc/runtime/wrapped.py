@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime import causes, processes, rendezvous, variables, working_folder
 from computeai_hpc.runtime.attempt import Attempt
 from computeai_hpc.runtime.channel import Signals
@@ -36,7 +37,11 @@ def run(history: History, request: int, host: Host, signals: Signals) -> int:
             with suppress(OSError):
                 os.ftruncate(stream, 0)
     attempt = Attempt(history, host)
-    keeper = attempt.prepare()
+    try:
+        keeper = attempt.prepare()
+    except ComputeAIError as error:
+        attempt.end(Cause.NOT_STARTED, (Outcome.FAILED, None), detail=str(error))
+        return 1
     with rendezvous.reserve_port() as claim:
         script = _start(attempt, claim.getsockname()[1])
         keeper.start()

@@ -10,7 +10,7 @@ from computeai_hpc.spec.toml import TomlFile
 from computeai_hpc.spec.units import MEGABYTE, parse_duration, parse_size
 
 _TIMES = ("time", "total_time", "save_time")
-_SIZES = ("mem", "snapshot_max_size", "link_over", "checkpoint_copy_max")
+_SIZES = ("mem", "snapshot_max_size", "link_over", "checkpoint_copy_max", "model_copy_max", "archive_max_size")
 _COUNTS = ("nodes", "gpus", "cpus_per_task", "retries", "max_attempts", "query_interval")
 _FEATURES = ("local", "resubmit")
 

@@ -41,3 +41,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_max_size: str = "200M"
     link_over: str = "10M"
     checkpoint_copy_max: str = "2G"
+    model_copy_max: str = "5G"
+    local_disk: str | None = None
+    archive_max_size: str = "10T"
+    archive_max_files: Annotated[int, msgspec.Meta(ge=1)] = 5_000_000
+    archive_max_ratio: Annotated[int, msgspec.Meta(ge=1)] = 200

@@ -61,6 +61,10 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     link: Annotated[Texts, Option("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
     in_place: Annotated[Switch, Option("", "Run in this folder, not in a frozen copy.")] = None
 
+    data: Annotated[Texts, Option("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
+    local_copy: Annotated[Switch, Option("", "Copy those datasets to each node's own disk first.")] = None
+    catalogue: Annotated[Switch, Option("", "Put its model in the registry when it completes. Default: on.")] = None
+
     requeue: Annotated[Switch, Option("", "Go on after an interruption. Default: on.")] = None
     retries: Annotated[Count, Option("N", "Go on after this many failures. Default: 0.", least=0)] = None
     total_time: Annotated[Text, Option("TIME", "Go on past --time, in slices, up to this total.")] = None
@@ -101,7 +105,7 @@ ALTERNATIVES = (
     ("mem", "mem_per_cpu", "mem_per_gpu"),
     ("ntasks", "ntasks_per_node"),
 )
-_ACCUMULATING = ("module", "setup", "sbatch", "srun", "link")
+_ACCUMULATING = ("module", "setup", "sbatch", "srun", "link", "data")
 
 
 def overlay(base: JobSpec, top: JobSpec) -> JobSpec:

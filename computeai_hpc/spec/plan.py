@@ -156,6 +156,31 @@ class Wrapped(Part, frozen=True, kw_only=True):
     truncates: bool  # whether sbatch would have emptied the logs at the start
 
 
+class Pin(Part, frozen=True, kw_only=True):
+    name: str
+    version: int
+    entry: str  # its name in DATASET_DIR or CODE_DIR
+    path: str
+    linked: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class Inputs(Part, frozen=True, kw_only=True):
+    datasets: list[Pin] = []
+    code: list[Pin] = []
+    local_disks: list[str] = []  # for --local-copy: the first of these that a node has
+    size: int = 0  # of the datasets
+
+
+class Registry(Part, frozen=True, kw_only=True):
+    """Where a job's model goes once it has completed."""
+
+    durable: str
+    copy_limit: int
+
+
 class Plan(Part, frozen=True, kw_only=True):
     name: str
     scheduler: Scheduler
@@ -164,6 +189,8 @@ class Plan(Part, frozen=True, kw_only=True):
     code: Code
     recovery: Recovery
     checkpoints: CheckpointRules
+    inputs: Inputs = Inputs()
+    registry: Registry | None = None
     sweep: Sweep | None = None
     array: Array | None = None
     after: list[str] = []  # ids of jobs, or ID/TASK

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,16 @@ def read(path: Path, kind: type[T]) -> T | None:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def format_of(path: Path) -> int:
+    """Readable even where the rest of a later release's record is not. 0 for a damaged file."""
+    versioned = read(path, _Versioned)
+    return versioned.format if versioned else 0
 
 
 def append(path: Path, record: Any) -> None:
@@ -85,3 +96,33 @@ def names_in(folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except FileNotFoundError:
         return []
+
+
+def unlock_tree(folder: Path) -> None:
+    """Versions and some caches have read-only folders."""
+    folder.chmod(0o700)
+    for top, subfolders, _ in os.walk(folder):
+        for path in (f"{top}/{name}" for name in subfolders):
+            with suppress(FileNotFoundError):
+                mode = os.lstat(path).st_mode
+                if stat.S_ISDIR(mode) and mode & 0o700 != 0o700:
+                    os.chmod(path, 0o700)
+
+
+def delete_tree(path: Path) -> None:
+    """No link is followed."""
+    import shutil
+
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(path.lstat().st_mode):
+            unlock_tree(path)
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def digest_of(path: Path | str) -> str:
+    import hashlib
+
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -92,21 +92,16 @@ def read_requests(folder: JobFolder) -> dict[int, Request]:
         raise DamagedJobError(folder) from None
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 class JobRecords:
     """One reading of what all of a job's tasks share."""
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
         job = files.read(folder.spec, Job)
-        versioned = job or files.read(folder.spec, _Versioned)
-        if versioned and versioned.format > FORMAT:
+        if (found := job.format if job else files.format_of(folder.spec)) > FORMAT:
             raise ComputeAIError(
                 f"the job in {folder.path} was written by a newer computeai",
-                f"It has format {versioned.format}; this version reads format {FORMAT}.",
+                f"It has format {found}; this version reads format {FORMAT}.",
                 "upgrade computeai",
             )
         self.requests = read_requests(folder)
@@ -183,6 +178,12 @@ class History:
     @cached_property
     def task(self) -> TaskFolder:
         return self.folder.task(self.index)
+
+    @property
+    def inputs(self) -> tuple[Path, Path]:
+        """Its DATASET_DIR and CODE_DIR."""
+        pinned, own, shared = self.plan.inputs, self.folder.inputs(self.number), self.folder.workspace
+        return own / "datasets" if pinned.datasets else shared.datasets, own / "code" if pinned.code else shared.code
 
     def fill(self, text: str, shell: bool = False) -> str:
         """With this task's parameters."""

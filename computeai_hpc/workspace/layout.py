@@ -33,6 +33,7 @@ class Workspace:
         self.snapshots = root / "snapshots"
         self.names = root / "names"  # a link for each name: making one is atomic, and it holds its target
         self.unfinished = root / "unfinished"
+        self.uncatalogued = root / "uncatalogued"
         self.cache = root / "cache"
         self.toolkits = self.durable / "toolkits"
 
@@ -76,6 +77,11 @@ class JobFolder:
         self.handovers = path / "handovers"
         self.tasks = path / "tasks"
         self.checkpoints = self.workspace.checkpoints / self.id
+        self.catalogued = path / "catalogued.json"
+        self.uncatalogued = self.workspace.uncatalogued / self.id
+
+    def inputs(self, request: int) -> Path:
+        return self.path / "inputs" / str(request)
 
     def request(self, number: int, suffix: str = "json") -> Path:
         return self.requests / f"{number}.{suffix}"

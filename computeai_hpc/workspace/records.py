@@ -78,6 +78,7 @@ class Submission(Record, frozen=True, kw_only=True):
     words: list[bytes]  # the command as given, which need not be text
     plan: Plan
     submitter: Process
+    toolkit: str | None = None
 
 
 class Cancellation(Record, frozen=True, kw_only=True):
@@ -187,6 +188,14 @@ class Handover(Record, frozen=True, kw_only=True):
     successor: str | None = None
     barred: bool = False  # what --after names did not complete
     detail: str = ""  # why there is no successor
+
+
+class Catalogued(Record, frozen=True, kw_only=True):
+    """catalogued.json"""
+
+    model: str | None = None
+    in_place: bool = False
+    problem: str | None = None
 
 
 class Pulse(Record, frozen=True, kw_only=True):

@@ -216,7 +216,7 @@ async def test_bad_settings_are_shown_and_end_nothing(user):
 
 def test_a_screen_is_one_folder(user, tmp_path):
     package = shutil.copytree(os.path.dirname(os.path.dirname(pages.__file__)), user.project / "computeai_hpc")
-    user.write(package / "tui/notes/__init__.py", "from computeai_hpc.tui.pages import Page\nPAGE = Page('Notes', 50)")
+    user.write(package / "tui/notes/__init__.py", "from computeai_hpc.tui.pages import Page\nPAGE = Page('Notes', 45)")
     screen = """
         from textual.widgets import Static
         from computeai_hpc.tui.widgets.base import Base

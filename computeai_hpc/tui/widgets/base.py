@@ -50,21 +50,28 @@ class TopBar(Widget):
 
     def render(self) -> Text:
         app, style = app_of(self), self.get_component_rich_style
-        live, bar = app.store.live, Text(" computeai ", style("top--brand"))
-        left = Text.assemble(bar)
-        for number, (name, page) in enumerate(pages().items(), 1):
-            left.append(
-                f" {number} {page.title} ",
-                style("top--current" if name == app.current_mode else "top--muted") + on_click(f"app.page({name!r})"),
-            )
+        live = app.store.live
         if app.store.problem or (live and live.error):
             since = f", data {age(live.answered)} old" if live and live.answered else ""
             right = Text(f"! {'Slurm is silent' if live and live.error else 'no news'}{since} ", style("top--stale"))
         else:
             where = "" if live is None else "no Slurm: local" if live.answered is None else printable(live.cluster)
             right = Text(f"{where} ", style("top--muted"))
-        left.truncate(max(0, self.size.width - right.cell_len), pad=True)
+        room = max(0, self.size.width - right.cell_len)
+        left = next((tabs for brevity in range(2) if (tabs := self._tabs(brevity)).cell_len <= room), self._tabs(2))
+        left.truncate(room, pad=True)
         return left + right
+
+    def _tabs(self, brevity: int) -> Text:
+        """Short of room, the brand goes first, and then the other screens' titles."""
+        style, tabs = self.get_component_rich_style, Text()
+        tabs.append("" if brevity else " computeai ", style("top--brand"))
+        for number, (name, page) in enumerate(pages().items(), 1):
+            current = name == app_of(self).current_mode
+            title = f" {page.title}" if current or brevity < 2 else ""
+            look = style("top--current" if current else "top--muted") + on_click(f"app.page({name!r})")
+            tabs.append(f" {number}{title}{' ' if current or not brevity else ''}", look)
+        return tabs
 
 
 class KeyBar(Widget):

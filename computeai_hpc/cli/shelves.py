@@ -1,0 +1,221 @@
+"""The subcommands that data, code and models share."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import click
+import msgspec
+
+from computeai_hpc.cli.common import clock, confirm, connect, full_path, json_option, say, say_json, say_table, tell
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.library import words
+from computeai_hpc.library.collection import Collection, Item
+from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.store.progress import Progress, Watcher
+
+_PLAIN_EVERY = 10
+name_option = click.option("--name", metavar="NAME", help="Default: the source's own. Again makes the next version.")
+description_option = click.option("--description", default="", metavar="TEXT", help="What it is.")
+only_option = click.option("--only", multiple=True, metavar="GLOB", help="Only these files or folders. Repeatable.")
+
+
+@contextmanager
+def progress() -> Iterator[Watcher]:
+    """One line that is rewritten; or, into a file, a line now and then."""
+    live, due = sys.stderr.isatty(), 0.0
+
+    def watch(now: Progress) -> None:
+        nonlocal due
+        if live:
+            click.echo(f"\r\x1b[K{words.progress(now)}", nl=False, err=True)
+        elif time.monotonic() >= due:
+            due = time.monotonic() + _PLAIN_EVERY
+            tell(words.progress(now))
+
+    try:
+        yield watch
+    except KeyboardInterrupt:
+        tell("\nInterrupted. The same command goes on from here.")
+        sys.exit(130)
+    finally:
+        if live:
+            click.echo("\r\x1b[K", nl=False, err=True)
+
+
+def warn(items: list[Item]) -> None:
+    for item in items:
+        for warning in item.warnings:
+            tell(f"warning: {item.reference}: {warning}")
+
+
+def report_added(item: Item, as_json: bool, more: dict[str, Any] | None = None) -> None:
+    if as_json:
+        say_json(msgspec.structs.asdict(item) | (more or {}))
+    else:
+        say(words.added(item))
+    warn([item])
+
+
+def _nothing_more(item: Item) -> dict[str, Any]:
+    return {}
+
+
+class Shelf:
+    def __init__(self, group: click.Group, topic: str, more: Callable[[Item], dict[str, Any]] = _nothing_more) -> None:
+        """`topic` is the client's. `more` gives the fields that only this kind has."""
+        self._group, self._topic, self._more = group, topic, more
+        self.argument = click.argument("reference", metavar="NAME[@VERSION]", shell_complete=self._complete)
+        for define in (
+            self._list,
+            self._show,
+            self._get,
+            self._diff,
+            self._check,
+            self._describe,
+            self._alias,
+            self._rm,
+        ):
+            define()
+
+    @property
+    def _collection(self) -> Collection:
+        collection: Collection = getattr(connect(), self._topic)
+        return collection
+
+    def _complete(self, context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+        with suppress(ComputeAIError, OSError):
+            return [name for name in self._collection.names() if name.startswith(start)]
+        return []
+
+    def _fields(self, item: Item) -> dict[str, Any]:
+        return msgspec.structs.asdict(item) | self._more(item)
+
+    def _list(self) -> None:
+        @self._group.command("list")
+        @click.argument("name", required=False, shell_complete=self._complete)
+        @click.option("--all", "every", is_flag=True, help="Every version, not only the latest.")
+        @json_option
+        def _(name: str | None, every: bool, as_json: bool) -> None:
+            """List the latest version of each, or every version of NAME."""
+            items = self._collection.all(name, every)
+            if as_json:
+                say_json(list(map(self._fields, items)))
+            elif not items:
+                tell(f"None yet. Try: computeai {self._group.name} add PATH")
+            else:
+                rows = [
+                    (
+                        i.name,
+                        words.version(i),
+                        f"{i.files:,}",
+                        format_size(i.size),
+                        clock(i.added),
+                        words.note(i, self._more(i)),
+                    )
+                    for i in items
+                ]
+                say_table(("NAME", "VERSION", "FILES", "SIZE", "ADDED", "NOTE"), rows)
+            warn(items)
+
+    def _show(self) -> None:
+        @self._group.command("show")
+        @self.argument
+        @click.argument("file", required=False)
+        @click.option(
+            "--rows", default=5, type=click.IntRange(1, 1000), metavar="N", help="Rows to preview. Default: 5."
+        )
+        @json_option
+        def _(reference: str, file: str | None, rows: int, as_json: bool) -> None:
+            """Show a version, with a preview of one file of each kind, or of FILE."""
+            collection = self._collection
+            item = collection.item(reference)
+            contents = collection.contents(item.reference, file, rows)
+            if as_json:
+                say_json(self._fields(item) | msgspec.structs.asdict(contents))
+            else:
+                say(words.previews(contents) if file else words.details(item, contents, self._more(item)))
+            warn([item])
+
+    def _get(self) -> None:
+        @self._group.command("get")
+        @self.argument
+        @click.argument("folder", required=False, type=click.Path())
+        @only_option
+        @click.option("--force", is_flag=True, help="Replace files there that differ.")
+        @json_option
+        def _(reference: str, folder: str | None, only: tuple[str, ...], force: bool, as_json: bool) -> None:
+            """Copy a version's files out to FOLDER, checking each against its checksum."""
+            collection = self._collection
+            item = collection.item(reference)
+            target = full_path(folder or ("." if self._topic == "code" else item.name))
+            with progress() as watcher:
+                paths = collection.get(item.reference, target, list(only), force, watcher)
+            done = {"name": item.name, "version": item.version, "path": target, "files": len(paths)}
+            where = os.path.join(target, paths[0]) if len(paths) == 1 else target
+            say_json(done) if as_json else say(f"Copied {plural(len(paths), 'file')} of {item.reference} to {where}")
+
+    def _diff(self) -> None:
+        @self._group.command("diff")
+        @self.argument
+        @click.argument("other", required=False, metavar="[NAME@VERSION]")
+        @json_option
+        def _(reference: str, other: str | None, as_json: bool) -> None:
+            """List the files that differ between two versions, or between one and the one before."""
+            changes = self._collection.diff(reference, other)
+            say_json(changes) if as_json else say(words.changes(changes))
+
+    def _check(self) -> None:
+        @self._group.command("check")
+        @self.argument
+        @click.option("--checksums", is_flag=True, help="Read every file, too.")
+        @json_option
+        def _(reference: str, checksums: bool, as_json: bool) -> None:
+            """Look for every file of a version. Other commands look for a sample."""
+            item = self._collection.check(reference, checksums)
+            say_json(item) if as_json else say(f"{item.reference} is {'whole' if item.whole else 'not whole'}")
+            warn([item])
+            sys.exit(int(not item.whole))
+
+    def _describe(self) -> None:
+        @self._group.command("describe")
+        @self.argument
+        @click.argument("text")
+        @json_option
+        def _(reference: str, text: str, as_json: bool) -> None:
+            """Set a version's description."""
+            item = self._collection.describe(reference, text)
+            say_json(item) if as_json else say(f"{item.reference}: {item.description}")
+
+    def _alias(self) -> None:
+        @self._group.command("alias")
+        @self.argument
+        @click.argument("alias")
+        @click.option("--remove", is_flag=True, help="Take the alias away.")
+        @json_option
+        def _(reference: str, alias: str, remove: bool, as_json: bool) -> None:
+            """Point NAME@ALIAS, such as resnet@prod, at a version."""
+            item = self._collection.alias(reference, alias := alias.removeprefix("@"), remove)
+            say_json(item) if as_json else say(f"{item.name}@{alias} is {'no longer ' * remove}{item.reference}")
+
+    def _rm(self) -> None:
+        @self._group.command("rm")
+        @self.argument
+        @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+        @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+        @json_option
+        def _(reference: str, yes: bool, dry_run: bool, as_json: bool) -> None:
+            """Remove a version, or all of NAME. Linked files are never touched."""
+            collection = self._collection
+            items = collection.remove(reference, dry_run=True)
+            (say if dry_run and not as_json else tell)(words.removal(items))
+            if not dry_run:
+                confirm(yes)
+                for item in reversed(items):  # those that were shown, whatever has been added since
+                    collection.remove(item.reference)
+                tell(f"Removed {', '.join(item.reference for item in items)}")
+            if as_json:
+                say_json(items)

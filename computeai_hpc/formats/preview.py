@@ -1,0 +1,75 @@
+"""The beginning of any file that we know, as a small table."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import InputError, printable
+from computeai_hpc.formats import pytorch, tables, weights
+from computeai_hpc.formats.tables import Table
+from computeai_hpc.spec.tensors import Tensor
+
+_MOST_ARRAYS, _MOST_COLUMNS, _WIDEST = 200, 100, 200
+
+
+class Preview(msgspec.Struct, frozen=True, kw_only=True):
+    path: str
+    kind: str
+    columns: list[str] = []
+    rows: list[list[str]] = []
+    note: str = ""
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # parsers of broken files raise nearly anything
+        told = isinstance(error, ValueError | OSError) and str(error)
+        detail = f"{told[0].upper()}{told[1:300]}." if told else "It is cut short, damaged, or of another format."
+        raise InputError(f"{what} cannot be read", detail, "check that it was copied whole") from None
+
+
+def _arrays(read: Callable[[Path], Iterable[Tensor]], path: Path, most: int) -> Table:
+    most = max(most, _MOST_ARRAYS)
+    found = list(islice(read(path), most + 1))
+    rows = [[t.name, t.dtype, "" if t.dtype in ("group", "link") else str(t.shape)] for t in found[:most]]
+    return Table(["name", "type", "shape"], rows, f"the first {most:,}" if len(found) > most else "")
+
+
+_READERS: list[tuple[str, str, Callable[[Path, int], Table]]] = [
+    (r"\.[ct]sv(\.gz)?", "CSV", tables.delimited),
+    (r"\.(jsonl?|ndjson)(\.gz)?", "JSON", tables.json_records),
+    (r"\.(parquet|pq)", "Parquet", tables.parquet),
+    (r"\.tfrec(ords?)?([-.].*)?", "TFRecord", tables.tfrecord),
+    (r"\.(h5|hdf5?)", "HDF5", partial(_arrays, weights.hdf5)),
+    (r"\.npy", "NumPy", partial(_arrays, weights.npy)),
+    (r"\.npz", "NumPy", partial(_arrays, weights.npz)),
+    (r"\.safetensors", "safetensors", partial(_arrays, weights.safetensors)),
+    (r"\.gguf", "GGUF", partial(_arrays, weights.gguf)),
+    (r"\.(pth?|ckpt|pth\.tar)|model[^/]*\.bin", "PyTorch", partial(_arrays, pytorch.tensors)),
+]
+
+
+def of(path: Path, label: str, most: int) -> Preview | None:
+    """None for a kind of file that we do not know."""
+    for pattern, kind, read in _READERS:
+        if re.search(rf"({pattern})$", path.name.lower()):
+            try:
+                with reading(label):
+                    table = read(path, most)
+            except InputError as error:
+                return Preview(path=printable(label), kind=kind, note=f"cannot be read: {printable(error.detail)}")
+            columns, *rows = (
+                [cell[:_WIDEST].encode(errors="backslashreplace").decode() for cell in row[:_MOST_COLUMNS]]
+                for row in (table.columns, *table.rows)
+            )
+            more = f"the first {_MOST_COLUMNS} of {len(table.columns):,} columns" * (len(table.columns) > len(columns))
+            note = "; ".join(filter(None, (table.note[:500], more)))
+            return Preview(path=printable(label), kind=kind, columns=columns, rows=rows, note=note)
+    return None

@@ -1,0 +1,73 @@
+"""Walk a protocol buffer by field numbers. The libraries would load a model's weights to reach its header."""
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value - (value >> 63 << 64), at
+    raise ValueError("a number has no end")
+
+
+class Message:
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._fields: dict[int, list[int | memoryview]] = {}
+        view, at = memoryview(data), 0
+        while at < len(view):
+            key, at = _varint(view, at)
+            value: int | memoryview
+            if key < 8 or key & 7 not in (0, 1, 2, 5):
+                raise ValueError("it is not a protocol buffer")
+            if key & 7 == 0:
+                value, at = _varint(view, at)
+            else:
+                length, at = _varint(view, at) if key & 7 == 2 else (8 if key & 7 == 1 else 4, at)
+                if not 0 <= length <= len(view) - at:
+                    raise ValueError("it is cut short")
+                value, at = view[at : at + length], at + length
+            self._fields.setdefault(key >> 3, []).append(value)
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Message":
+        with path.open("rb") as file:
+            return cls(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._fields
+
+    def blobs(self, number: int) -> list[memoryview]:
+        return [value for value in self._fields.get(number, []) if isinstance(value, memoryview)]
+
+    def each(self, number: int) -> Iterator["Message"]:
+        return map(Message, self.blobs(number))
+
+    def child(self, number: int) -> "Message":
+        return next(self.each(number), Message(b""))
+
+    def mapping(self, number: int) -> dict[str, "Message"]:
+        return {item.text(1): item.child(2) for item in self.each(number)}
+
+    def text(self, number: int) -> str:
+        return b"".join(self.blobs(number)[-1:]).decode(errors="replace")
+
+    def numbers(self, number: int) -> list[int]:
+        """Packed or not."""
+        found = []
+        for value in self._fields.get(number, []):
+            if isinstance(value, int):
+                found.append(value)
+                continue
+            at = 0
+            while at < len(value):
+                item, at = _varint(value, at)
+                found.append(item)
+        return found
+
+    def number(self, number: int, default: int = 0) -> int:
+        return next(reversed(self.numbers(number)), default)

@@ -1,0 +1,51 @@
+"""Pin the datasets and the shared code that a job is submitted with."""
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.sites.profile import Profile
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Inputs, Pin, Registry
+from computeai_hpc.spec.units import parse_size
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import Workspace
+
+_LOCAL_DISKS = ["$SLURM_TMPDIR", "$LOCAL_SCRATCH", "$LSCRATCH", "$L_SCRATCH", "$TMPDIR", "/tmp"]
+_SAMPLE = 300
+
+
+def registry(spec: JobSpec, profile: Profile, workspace: Workspace) -> Registry | None:
+    limit = parse_size(profile.model_copy_max, "model_copy_max")
+    return None if spec.catalogue is False else Registry(durable=str(workspace.durable), copy_limit=limit)
+
+
+def shared_code(workspace: Workspace) -> list[Pin]:
+    if not files.names_in(workspace.durable / "catalogue" / "code"):  # the usual submit imports no more
+        return []
+    from computeai_hpc.store.shelf import Shelf
+
+    shelf = Shelf(workspace, "code")
+    return list(map(shelf.pin, shelf.all_latest()))
+
+
+def pin(spec: JobSpec, profile: Profile, workspace: Workspace, code: list[Pin] | None) -> tuple[Inputs, list[str]]:
+    """And notes. `code` is what a resumed job keeps."""
+    if code is None:
+        code = shared_code(workspace)
+    if not spec.data:
+        if spec.local_copy:
+            raise InputError("--local-copy copies the datasets that --data names", fix="add --data NAME")
+        return Inputs(code=code), []
+    from computeai_hpc.store import purge
+    from computeai_hpc.store.shelf import Shelf
+
+    shelf, notes = Shelf(workspace, "datasets"), []
+    # Of one name, the last counts: so an option replaces a file's, and `resume` the job's.
+    references = {reference.strip().partition("@")[0]: reference for reference in spec.data}
+    versions = list(map(shelf.find, references.values()))
+    for version in versions:
+        state = purge.examine(shelf, version, profile.purge_days, _SAMPLE)
+        if state.damage and (state.health.missing or not version.linked):
+            raise InputError(f"{version} is not whole", state.damage, state.fix)
+        notes += [f"{version}: {text}" for text in (state.damage, state.warning) if text]
+    disks = ([profile.local_disk] if profile.local_disk else _LOCAL_DISKS) if spec.local_copy else []
+    size = sum(version.size for version in versions)
+    return Inputs(datasets=list(map(shelf.pin, versions)), code=code, local_disks=disks, size=size), notes

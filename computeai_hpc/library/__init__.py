@@ -1,0 +1,1 @@
+"""What users do with datasets, shared code and models."""

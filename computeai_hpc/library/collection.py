@@ -1,0 +1,242 @@
+"""What datasets, shared code and models have in common."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
+from computeai_hpc.formats import preview
+from computeai_hpc.formats.preview import Preview
+from computeai_hpc.library import export, live, sources
+from computeai_hpc.sites.site import Site
+from computeai_hpc.store import manifest, purge, summary
+from computeai_hpc.store.draft import Draft
+from computeai_hpc.store.manifest import FOLDER, Entry
+from computeai_hpc.store.progress import Meter, Watcher
+from computeai_hpc.store.records import Kind, Lineage, Version
+from computeai_hpc.store.shelf import Shelf
+from computeai_hpc.workspace import files
+
+_SAMPLE_TO_LIST, _SAMPLE_TO_SHOW = 100, 2000
+_FIRST_FILES, _MOST_PREVIEWS = 12, 8
+Texts = list[str]
+
+
+class Item(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    version: int
+    path: str
+    files: int
+    size: int
+    new_files: int
+    new_size: int
+    added: float
+    source: str
+    linked: bool
+    description: str
+    aliases: Texts
+    whole: bool
+    purge_date: float | None
+    warnings: Texts
+    lineage: Lineage | None = None
+    metrics: dict[str, float | None] = {}
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class FileLine(msgspec.Struct, frozen=True):
+    path: str
+    size: int
+
+
+class Contents(msgspec.Struct, frozen=True, kw_only=True):
+    versions: list[int]
+    first_files: list[FileLine]
+    kinds: dict[str, int]  # how many files have each extension
+    classes: dict[str, dict[str, int]]
+    previews: list[Preview]
+
+
+class Change(msgspec.Struct, frozen=True):
+    change: Literal["added", "removed", "changed"]
+    path: str
+    size_before: int | None
+    size_after: int | None
+
+
+Items = list[Item]
+Changes = list[Change]
+
+
+def _text(raw: bytes) -> str:
+    return printable(os.fsdecode(raw))
+
+
+class Collection:
+    """A version is given as NAME, NAME@3 or NAME@ALIAS. Paths are full ones."""
+
+    KIND: ClassVar[Kind]
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    @property
+    def _shelf(self) -> Shelf:
+        return Shelf(self._site.workspace, self.KIND)
+
+    def _find(self, reference: str) -> Version:
+        return self._shelf.find(reference)
+
+    def _draft(self, name: str, key: str, watcher: Watcher | None, fresh_for: float = 0) -> Draft:
+        self._shelf.check_name(name)
+        self._site.settle()
+        return Draft(self._shelf, name, key, watcher, fresh_for)
+
+    def _item(self, version: Version, most: int | None = _SAMPLE_TO_LIST, by_content: bool = False) -> Item:
+        shelf = self._shelf
+        state = purge.examine(shelf, version, self._site.profile.purge_days, most, by_content)
+        return Item(
+            name=version.name,
+            version=version.number,
+            path=str(shelf.path(version)),
+            files=version.files,
+            size=version.size,
+            new_files=version.new_files,
+            new_size=version.new_size,
+            added=version.time,
+            source=version.source,
+            linked=version.linked,
+            description=version.description,
+            aliases=[alias for alias, number in shelf.aliases(version.name).items() if number == version.number],
+            whole=state.health.is_whole,
+            purge_date=state.date,
+            warnings=list(filter(None, (state.damage and f"{state.damage} Try: {state.fix}", state.warning))),
+            lineage=version.lineage,
+            metrics=version.metrics,
+        )
+
+    def _entries(self, version: Version) -> Iterator[Entry]:
+        listing = self._shelf.content(version) / manifest.NAME
+        if not listing.exists():
+            state = purge.examine(self._shelf, version, None, 1)
+            raise ComputeAIError(f"{version} is not whole", state.damage or "", state.fix)
+        return manifest.read(listing)
+
+    def names(self) -> Texts:
+        return [version.name for version in self._shelf.all_latest()]
+
+    def all(self, name: str | None = None, every_version: bool = False) -> Items:
+        shelf = self._shelf
+        names = [self._find(name).name] if name else self.names()
+        for known in names:
+            with suppress(OSError):  # a kill, or a purge, may have left its link behind
+                shelf.publish(known)
+        most = None if name or every_version else 1
+        return [self._item(version) for known in names for version in islice(shelf.versions(known), most)]
+
+    def item(self, reference: str) -> Item:
+        return self._item(self._find(reference), _SAMPLE_TO_SHOW)
+
+    def check(self, reference: str, by_content: bool = False) -> Item:
+        return self._item(self._find(reference), None, by_content)
+
+    def contents(self, reference: str, file: str | None = None, rows: int = 5) -> Contents:
+        version, shelf = self._find(reference), self._shelf
+        content, root = shelf.content(version), shelf.root(version)
+        counted = files.read(content / summary.NAME, summary.Summary) or summary.Summary()
+        chosen = [self._file(version, file)] if file else [os.fsdecode(kind.first) for kind in counted.kinds]
+        previews = list(islice(filter(None, (preview.of(root / path, path, rows) for path in chosen)), _MOST_PREVIEWS))
+        if file and not previews:
+            raise InputError(f"there is no preview of such a file as {file}", fix=f"less {root / chosen[0]}")
+        first = islice(manifest.read(content / manifest.NAME), _FIRST_FILES)
+        return Contents(
+            versions=sorted(other.number for other in shelf.versions(version.name)),
+            first_files=[
+                FileLine(printable(entry.path) + "/" * (entry.digest == FOLDER), entry.size) for entry in first
+            ],
+            kinds={kind.extension: kind.files for kind in counted.kinds},
+            classes={_text(top) or ".": {_text(name): n for name, n in counts} for top, counts in counted.classes},
+            previews=previews,
+        )
+
+    def file(self, reference: str, typed: str) -> str:
+        return self._file(self._find(reference), typed)
+
+    def _file(self, version: Version, typed: str) -> str:
+        path = os.path.normpath(typed)
+        if path.split("/")[0] in ("", "..") or not (self._shelf.root(version) / path).is_file():
+            meant = nearest(path, (entry.path for entry in islice(self._entries(version), 2000)))
+            raise InputError(
+                f'{version} has no file "{typed}"', fix=meant or f"computeai {self._shelf.command} show {version}"
+            )
+        return path
+
+    def diff(self, before: str, after: str | None = None) -> Changes:
+        """With one version, against the one before it."""
+        new = self._find(after or before)
+        earlier = (version for version in self._shelf.versions(new.name) if version.number < new.number)
+        if (old := self._find(before) if after else next(earlier, None)) is None:
+            raise InputError(f"{new} has no earlier version", fix="give two versions")
+        left, right = ({entry.path: entry for entry in self._entries(v) if entry.digest != FOLDER} for v in (old, new))
+        changes = []
+        for path in sorted(left.keys() | right.keys()):
+            was, now = left.get(path), right.get(path)
+            if not (was and now and self._is_same(old, was, new, now)):
+                kind: Literal["added", "removed", "changed"] = (
+                    "changed" if was and now else "added" if now else "removed"
+                )
+                changes.append(Change(kind, printable(path), was.size if was else None, now.size if now else None))
+        return changes
+
+    def _is_same(self, old: Version, was: Entry, new: Version, now: Entry) -> bool:
+        if was.size != now.size or (old.linked and new.linked and old.source == new.source):
+            return (was.size, was.stamp) == (now.size, now.stamp)
+        pairs = ((old, was), (new, now))
+        first, second = (e.digest or files.digest_of(self._shelf.root(v) / e.path) for v, e in pairs)
+        return first == second
+
+    def get(
+        self,
+        reference: str,
+        folder: str,
+        only: Texts | None = None,
+        force: bool = False,
+        watcher: Watcher | None = None,
+    ) -> Texts:
+        """The paths of the files, within `folder`."""
+        version = self._find(reference)
+        entries = [entry for entry in self._entries(version) if not only or sources.matches(entry.path, only)]
+        if not entries:
+            raise InputError(f"no file of {version} matches {', '.join(only or [])}", fix="check --only")
+        export.copy_out(version, self._shelf.root(version), entries, Path(folder), force, Meter(watcher))
+        return [printable(entry.path) for entry in entries if entry.digest != FOLDER]
+
+    def describe(self, reference: str, description: str) -> Item:
+        return self._item(self._shelf.amend(self._find(reference), description=printable(description)))
+
+    def alias(self, reference: str, alias: str, remove: bool = False) -> Item:
+        version = self._find(f"{reference.partition('@')[0]}@{alias}" if remove else reference)
+        self._shelf.set_alias(version.name, alias, None if remove else version.number)
+        return self._item(version)
+
+    def remove(self, reference: str, dry_run: bool = False) -> Items:
+        """A name alone is all of its versions."""
+        shelf, found = self._shelf, self._find(reference)
+        doomed = [found] if "@" in reference else list(shelf.versions(found.name))
+        users = live.users(self._site, self.KIND)
+        for version in doomed:
+            if jobs := users.get(str(version)):
+                raise InputError(
+                    f"{version} is in use by {', '.join(jobs[:10])}", "Nothing was removed.", "again once it has ended"
+                )
+        items = [self._item(version, 1) for version in doomed]
+        for version in () if dry_run else reversed(doomed):
+            shelf.remove(version)
+        return items

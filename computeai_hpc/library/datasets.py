@@ -1,0 +1,83 @@
+"""Add and edit datasets."""
+
+import os
+from pathlib import Path
+
+from computeai_hpc.errors import ComputeAIError, InputError, printable
+from computeai_hpc.library import sources
+from computeai_hpc.library.collection import Collection, Item
+from computeai_hpc.spec.text import is_url
+from computeai_hpc.store import folders, manifest, purge
+from computeai_hpc.store.progress import Watcher
+from computeai_hpc.workspace import files
+
+
+class Datasets(Collection):
+    KIND = "datasets"
+
+    def add(
+        self,
+        source: str,
+        name: str | None = None,
+        *,
+        extract: bool = True,
+        link: bool = False,
+        only: list[str] | None = None,
+        description: str = "",
+        watcher: Watcher | None = None,
+    ) -> Item:
+        name = sources.name_for(source) if name is None else name
+        self._shelf.check_free(name)
+        if link and (only or is_url(source)):
+            raise InputError("--link takes a whole file or folder that is on the cluster", fix="leave out --link")
+        key = f"{sources.key_of(source)} {extract} {link} {only}"
+        # A file that is about to be purged is not shared: whoever adds it again wants it for longer.
+        with self._draft(name, key, watcher, purge.fresh_for(self._site.profile.purge_days)) as draft:
+            elsewhere = None
+            if link:
+                path = Path(source).resolve()
+                elsewhere = path if path.is_dir() else None
+                folders.refer(
+                    draft, sources.walk(self._site, path, "" if elsewhere else Path(source).name), not elsewhere
+                )
+            else:
+                source = sources.fill(self._site, draft, source, extract, only or [])
+            version = draft.commit(elsewhere, source=printable(source), linked=link, description=printable(description))
+        return self._item(version)
+
+    def edit(
+        self, reference: str, put: list[tuple[str, str]], remove: list[str], watcher: Watcher | None = None
+    ) -> Item:
+        """`put` has sources, each with its path in the dataset."""
+        base = self._find(reference)
+        if not put and not remove:
+            raise InputError("there is nothing to add or remove")
+        if base.linked:
+            fix = f"edit them there, then: computeai data add --link {base.source} --name {base.name}"
+            raise InputError(f"the files of {base} are not ours to change", f"They are in {base.source}.", fix)
+        entries, found = list(self._entries(base)), []
+        for pattern in remove:
+            if not any(sources.matches(entry.path, [pattern]) for entry in entries):
+                raise InputError(f'nothing in {base} matches "{pattern}"', fix=f"computeai data show {base}")
+        for source, typed in put:
+            inner = os.path.normpath(os.path.join(typed, os.path.basename(source)) if typed.endswith("/") else typed)
+            if inner.split("/")[0] in ("", "..") or (inner == "." and not os.path.isdir(source)):
+                raise InputError(f'"{typed}" is not a path inside the dataset', fix=f"--add {source}=folder/name")
+            found += sources.walk(self._site, sources.existing(source), "" if inner == "." else inner)
+        replaced, root = {item.path for item in found}, self._shelf.root(base)
+        stored = root, (self._shelf.content(base) / manifest.NAME).stat().st_mtime
+        with self._draft(base.name, f"{base} {put} {remove}", watcher) as draft:
+            draft.meter.begin("linking", base.size)
+            kept = [e for e in entries if e.path not in replaced and not (remove and sources.matches(e.path, remove))]
+            for entry in (entry for entry in kept if entry.is_file and not draft.carry(entry, stored)):
+                path = root / entry.path
+                if not path.exists() or files.digest_of(path) != entry.digest:
+                    raise ComputeAIError(
+                        f"{entry.path} of {base} is missing or altered", fix="--remove or --add that file too"
+                    )
+                draft.copy(entry.path, str(path), path.stat())
+            folders.copy(draft, found, "what is to be added")
+            for entry in (entry for entry in kept if not entry.is_file):
+                draft.carry(entry)
+            version = draft.commit(source=f"an edit of {base}", description=base.description)
+        return self._item(version)

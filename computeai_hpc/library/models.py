@@ -1,0 +1,143 @@
+"""The model registry."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError, printable
+from computeai_hpc.formats import signatures
+from computeai_hpc.jobs import addresses, catalogue
+from computeai_hpc.library import archives, loaders, readiness, sources
+from computeai_hpc.library.collection import Collection, Item
+from computeai_hpc.library.readiness import Interface
+from computeai_hpc.runtime.harvest import choice, entry
+from computeai_hpc.spec.tensors import parse_tensors
+from computeai_hpc.spec.text import is_url
+from computeai_hpc.store import folders, model_files
+from computeai_hpc.store.draft import Draft
+from computeai_hpc.store.progress import Watcher
+from computeai_hpc.store.records import Usage, Version
+from computeai_hpc.store.shelf import as_name
+
+_KNOWN = ".onnx, .pt, .pth, .pt2, .h5, .keras, .safetensors, .gguf, a SavedModel or a Hugging Face folder"
+
+
+class Calling(msgspec.Struct, frozen=True, kw_only=True):
+    """As typed. What is not said stays as it was."""
+
+    inputs: list[str] = []
+    outputs: list[str] = []
+    loader: str | None = None
+    folder: str = "/"  # where the loader's module is looked for
+
+    def over(self, usage: Usage) -> Usage:
+        loader, code = (
+            loaders.collect(self.loader, Path(self.folder)) if self.loader else (usage.loader, usage.loader_files)
+        )
+        return Usage(
+            inputs=parse_tensors(self.inputs, "--input-tensor") or usage.inputs,
+            outputs=parse_tensors(self.outputs, "--output-tensor") or usage.outputs,
+            loader=loader,
+            loader_files=code,
+        )
+
+
+class Models(Collection):
+    KIND = "models"
+
+    def _find(self, reference: str) -> Version:
+        catalogue.catch_up(self._site)
+        return super()._find(reference)
+
+    def names(self) -> list[str]:
+        catalogue.catch_up(self._site)
+        return super().names()
+
+    def interface(self, reference: str) -> Interface:
+        version = self._find(reference)
+        return readiness.interface(self._shelf.path(version), version.usage, str(version))
+
+    def set_calling(self, reference: str, calling: Calling) -> Item:
+        version = self._find(reference)
+        usage = calling.over(version.usage)
+        readiness.interface(self._shelf.path(version), usage, str(version), strict=True)
+        return self._item(self._shelf.amend(version, usage=usage))
+
+    def add(
+        self,
+        source: str,
+        name: str | None = None,
+        *,
+        calling: Calling | None = None,
+        only: list[str] | None = None,
+        description: str = "",
+        watcher: Watcher | None = None,
+    ) -> Item:
+        usage = calling.over(Usage()) if calling else Usage()
+        name = sources.name_for(source) if name is None else name
+        with self._draft(name, f"{sources.key_of(source)} {only}", watcher) as draft:
+            is_packed = archives.SUFFIX.search(source) and not os.path.isdir(source)
+            if only or is_packed or is_url(source):
+                source = sources.fill(self._site, draft, source, True, only or [])
+                main = self._main_in(draft.root, source)
+            else:
+                main = self._copy(draft, Path(source), usage)
+            readiness.interface(draft.root / main, usage, source, strict=True)
+            version = draft.commit(source=printable(source), main=main, usage=usage, description=printable(description))
+        return self._item(version)
+
+    @staticmethod
+    def _main_in(folder: Path, label: str) -> str:
+        if not (found := model_files.find(folder)):
+            raise InputError(f"{label} holds no model", f"A model is {_KNOWN}.", "give the model's own file")
+        return "" if found[0] == folder else str(found[0].relative_to(folder))
+
+    def _copy(self, draft: Draft, path: Path, usage: Usage) -> str:
+        if path.name in ("saved_model.pb", "config.json"):
+            path = path.parent
+        kind = model_files.format_of(path)
+        if kind is None and not usage.loader:
+            if path.is_file():
+                raise InputError(
+                    f"{path} is not of a known format", f"A model is {_KNOWN}.", "--loader module:function"
+                )
+            if len(found := model_files.find(path)) > 1:
+                raise InputError(f"{path} holds {len(found):,} models", fix=f"one of them, such as {found[0]}")
+            return self._copy(draft, path / self._main_in(path, str(path)), usage)
+        if not path.name.isprintable():
+            raise InputError(f"the name of {path} is not plain text", fix="rename it")
+        readiness.interface(path, usage, str(path), strict=True)  # before a long copy
+        main = "" if path.is_dir() else path.name
+        parts = list(model_files.parts(path, main))
+        for inner in sorted(signatures.onnx_weight_files(path)) if kind == "onnx" else ():
+            if os.path.normpath(inner).split("/")[0] in ("", ".."):
+                raise InputError(f"{path} keeps weights outside its folder, in {inner}", fix="export it again")
+            parts += folders.walk(path.parent / inner, os.path.normpath(inner))
+        folders.copy(draft, {part.path: part for part in parts}.values(), str(path))
+        return main
+
+    def add_of_job(
+        self,
+        job: str,
+        name: str | None = None,
+        *,
+        calling: Calling | None = None,
+        description: str = "",
+        watcher: Watcher | None = None,
+    ) -> Item:
+        """Whatever its state, and whatever the cap."""
+        catalogue.catch_up(self._site)
+        usage = calling.over(Usage()) if calling else Usage()
+        histories = list(addresses.find(self._site, job).histories())
+        begun = [history for history in histories if history.attempts]
+        completed = [history for history in begun if history.ending and history.ending.outcome == "done"]
+        if (best := choice.best(completed or begun)) is None:
+            detail = "It has exported nothing to $JOB_OUTPUT_DIR, and has no intact checkpoint."
+            raise ComputeAIError(f"{job} has no model", detail, f"computeai checkpoints {job}")
+        self._site.settle()
+        version = entry.add(self._shelf, as_name(best[0].job.name) if name is None else name, *best, None, watcher)
+        with suppress(OSError):
+            catalogue.supersede(best[0].folder, str(version))
+        return self._item(self._shelf.amend(version, usage=usage, description=printable(description)))

@@ -1,0 +1,108 @@
+"""What the workspace takes, and what of that nothing uses."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from computeai_hpc.errors import printable
+from computeai_hpc.library import live
+from computeai_hpc.sites.site import Site
+from computeai_hpc.store import draft
+from computeai_hpc.store.records import Kind
+from computeai_hpc.store.shelf import Shelf
+from computeai_hpc.workspace import files, toolkit
+
+_SETTLED_AFTER = 3600  # anything younger may belong to a command that is at work
+
+
+class Part(msgspec.Struct, frozen=True):
+    name: str
+    path: str
+    size: int
+    inodes: int
+
+
+class Cleaning(msgspec.Struct, frozen=True, kw_only=True):
+    parts: list[Part]  # as they are now
+    size: int
+    inodes: int
+    unused: list[Part]
+    deleted: bool
+
+
+def _statuses(path: Path) -> Iterator[os.stat_result]:
+    with suppress(FileNotFoundError):
+        yield path.lstat()
+    for top, subfolders, names in () if path.is_symlink() else os.walk(path):
+        for name in subfolders + names:
+            with suppress(FileNotFoundError):
+                yield os.lstat(f"{top}/{name}")
+
+
+def _measure(name: str, paths: Iterable[Path], links_seen: dict[tuple[int, int], int], all_links: bool = False) -> Part:
+    """A file with several names counts once: at its first, or with `all_links` at its last, which frees it."""
+    size, inodes, listed = 0, 0, list(paths)
+    for status in (status for path in listed for status in _statuses(path)):
+        if status.st_nlink > 1 and status.st_mode & 0o170000 != 0o040000:
+            key = status.st_dev, status.st_ino
+            links_seen[key] = links_seen.get(key, 0) + 1
+            if links_seen[key] != (status.st_nlink if all_links else 1):
+                continue
+        size, inodes = size + status.st_blocks * 512, inodes + 1
+    return Part(name, printable(str(listed[0])), size, inodes)
+
+
+def _is_settled(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return time.time() - path.lstat().st_mtime > _SETTLED_AFTER
+    return False
+
+
+def _unused(site: Site) -> Iterator[tuple[str, Path]]:
+    """Only what is known to be so: a folder that no record mentions may be all that is left of a dataset."""
+    workspace = site.workspace
+    for shelf in (Shelf(workspace, kind) for kind in get_args(Kind)):
+        yield from (("an interrupted add", path) for path in shelf.store.glob(".draft-*") if draft.is_abandoned(path))
+        removed = (version for name in shelf.names() for version in shelf.history(name) if version.removed)
+        yield from (
+            (f"the rest of {version}", shelf.content(version)) for version in removed if shelf.content(version).exists()
+        )
+    for path in workspace.snapshots.glob("*.tar"):
+        with suppress(FileNotFoundError):
+            if path.stat().st_nlink == 1:
+                yield "frozen code that no job has", path
+    needed = {history.submission.toolkit for history in live.tasks(site)} | {toolkit.locate(workspace).name}
+    for name in files.names_in(workspace.toolkits) if None not in needed else ():
+        if name not in needed and _is_settled(workspace.toolkits / name):
+            yield "another version of computeai", workspace.toolkits / name
+    for folder in (workspace.jobs, workspace.toolkits, workspace.snapshots, workspace.cache):
+        yield from (("a killed command's files", path) for path in folder.glob(".tmp-*") if _is_settled(path))
+
+
+def clean(site: Site, dry_run: bool) -> Cleaning:
+    workspace, unused = site.workspace, list(_unused(site))
+    freed: dict[tuple[int, int], int] = {}
+    listed = [_measure(name, [path], freed, all_links=True) for name, path in unused]
+    for _, path in () if dry_run else unused:
+        files.delete_tree(path)
+    datasets, code, models = (Shelf(workspace, kind) for kind in get_args(Kind))
+    named = {
+        "datasets": [datasets.store, workspace.datasets],
+        "shared code": [code.store, workspace.code],
+        "models": [models.store],
+        "checkpoints": [workspace.checkpoints],
+        "jobs": [workspace.jobs, workspace.snapshots],
+    }
+    taken = {"store", *(path.name for paths in named.values() for path in paths)}
+    roots = dict.fromkeys((workspace.root, workspace.durable))
+    named["the rest"] = [root / name for root in roots for name in files.names_in(root) if name not in taken]
+    seen: dict[tuple[int, int], int] = {}
+    parts = [_measure(name, paths, seen) for name, paths in named.items() if paths]
+    parts = [msgspec.structs.replace(p, path=str(workspace.root)) if p.name == "the rest" else p for p in parts]
+    size, inodes = sum(part.size for part in parts), sum(part.inodes for part in parts)
+    return Cleaning(parts=parts, size=size, inodes=inodes, unused=listed, deleted=not dry_run)

@@ -1,0 +1,1 @@
+"""From a completed job to a version of a model."""

@@ -1,0 +1,47 @@
+"""See to it that a job's model is catalogued: by its last supervisor if it can, and else by a client."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.errors import ComputeAIError, printable
+from computeai_hpc.runtime.harvest import choice
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History, JobRecords
+from computeai_hpc.workspace.layout import JobFolder, Workspace
+from computeai_hpc.workspace.records import Catalogued, Outcome
+
+
+def note(history: History) -> None:
+    """Before the completion is recorded, so that nobody sees one without the other."""
+    if history.plan.registry:
+        with suppress(OSError):
+            history.folder.uncatalogued.parent.mkdir(exist_ok=True)
+            history.folder.uncatalogued.touch()
+
+
+def in_job(job: JobFolder) -> None:
+    if job.uncatalogued.exists():
+        records = JobRecords(job)
+        # From the end, where an unfinished task is soon met.
+        last_first = (records.tasks[position] for position in reversed(range(len(records.tasks))))
+        if all(History(records, index).recorded_ending for index in last_first):
+            carry_out(records)
+
+
+def carry_out(records: JobRecords) -> None:
+    """For a job that has ended. A failure is noted, and left for the next try."""
+    job = records.folder
+    try:
+        completed = [h for h in records.histories() if h.ending and h.ending.outcome is Outcome.DONE]
+        if (best := choice.best(completed)) and (registry := best[0].plan.registry):
+            from computeai_hpc.runtime.harvest import entry
+            from computeai_hpc.store.shelf import Shelf, as_name
+
+            shelf = Shelf(Workspace(job.workspace.root, Path(registry.durable)), "models")
+            version = entry.add(shelf, as_name(records.job.name), *best, registry.copy_limit)
+            files.replace(job.catalogued, Catalogued(model=str(version), in_place=version.linked))
+        job.uncatalogued.unlink(missing_ok=True)
+    except (OSError, ComputeAIError) as error:
+        with suppress(OSError):
+            problem = error.title if isinstance(error, ComputeAIError) else str(error)
+            files.replace(job.catalogued, Catalogued(problem=printable(problem)))

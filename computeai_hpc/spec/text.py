@@ -1,0 +1,40 @@
+"""Text to and from people: paths as typed, and lines in columns."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from computeai_hpc.errors import InputError, printable
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[A-Za-z][\w+]*://", text) is not None
+
+
+def located(text: str, folder: str) -> str:
+    """A full path, or a URL as it is."""
+    if not text:
+        raise InputError("a path is empty", "If it comes from a shell variable, that may be unset.")
+    return text if is_url(text) else os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
+
+
+def indented(text: str, by: int = 4) -> str:
+    return "\n".join(" " * by + line for line in text.splitlines())
+
+
+def labelled(fields: Sequence[tuple[str, object]]) -> list[str]:
+    """Those that have a value."""
+    width = max(len(label) for label, _ in fields) + 2
+    return [f"  {label.ljust(width)}{indented(str(value), width + 2).lstrip()}" for label, value in fields if value]
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Never cut or wrapped, so that names and paths can be copied, and grep finds them."""
+    from rich.cells import cell_len
+
+    cells = [["-" if cell is None else printable(str(cell)).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in cells
+    ]

@@ -1,0 +1,1 @@
+"""Named things with versions that never change: datasets, shared code and models."""

@@ -1,0 +1,58 @@
+"""The record of a version. docs/files.md describes it; new fields need defaults."""
+
+from typing import Literal
+
+import msgspec
+
+from computeai_hpc.spec.tensors import Tensor
+
+FORMAT = 1
+Kind = Literal["datasets", "code", "models"]
+
+
+class Lineage(msgspec.Struct, frozen=True, kw_only=True):
+    job: str
+    attempt: str  # ID/TASK/ATTEMPT, by which a result is catalogued only once
+    command: list[str]
+    commit: str | None = None
+    dirty: bool = False
+    datasets: list[str] = []
+    code: list[str] = []
+    parameters: dict[str, str] = {}
+    epoch: int | None = None
+    step: int | None = None
+    chosen: str = ""  # why this file, and this task
+
+
+class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to call a model, where its file does not say."""
+
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    loader: str | None = None
+    loader_files: dict[str, bytes] = {}  # its module, and what that imports from beside it
+
+
+class Version(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    number: int = 0
+    time: float
+    content: str  # the folder's name in the store
+    files: int
+    size: int
+    new_files: int  # those not shared with an earlier version
+    new_size: int
+    oldest: float  # when the oldest of its files was written, which is what a purge goes by
+    source: str = ""
+    linked: bool = False  # the files lie elsewhere, and are not ours
+    main: str = ""  # the module, or the model's file or folder
+    description: str = ""
+    removed: bool = False  # the record stays, so that its number is never given out again
+    unasked: bool = False
+    lineage: Lineage | None = None
+    metrics: dict[str, float | None] = {}
+    usage: Usage = Usage()
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.number}"
