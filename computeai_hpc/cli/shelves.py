@@ -137,7 +137,9 @@ class Shelf:
             if as_json:
                 say_json(self._fields(item) | msgspec.structs.asdict(contents))
             else:
-                say(words.previews(contents) if file else words.details(item, contents, self._more(item)))
+                say(
+                    words.previews(contents) if file else words.details(item, contents, self._more(item), max(rows, 20))
+                )
             warn([item])
 
     def _get(self) -> None:

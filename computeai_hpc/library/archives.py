@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
@@ -30,7 +31,10 @@ _CODECS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 _RATIO_FROM = 256 * 2**20
 _LONGEST_PATH, _DEEPEST = 3000, 200
-_PLAIN = re.compile(r"(?:[A-Za-z0-9][\w.+=, -]{0,200}(?:/|$)){1,12}", re.ASCII)
+# Most names need no more checks than this: no dots, underscores or accents where they would matter.
+_PLAIN = re.compile(
+    rb"(?:\./)?((?:[A-Za-z0-9][\w.+=, -]{0,200}+/){0,12}+[A-Za-z0-9][\w.+=, -]{0,200}+)(?<!\.db)(?<!\.ini)"
+)
 _UNIX, _UTF8_FLAG, _ENCRYPTED_FLAG = 3, 0x800, 1
 
 
@@ -60,9 +64,10 @@ class _Unpacking:
         raise self._refuse(grows, detail, fix)
 
     def _path(self, raw: bytes) -> str:
+        """Empty for what is to be left out."""
+        if plain := _PLAIN.fullmatch(raw):
+            return plain[1].decode()
         text = os.fsdecode(raw)
-        if _PLAIN.fullmatch(plain := text.removeprefix("./")) and not plain.endswith(("/", "\n")):
-            return plain
         parts = [part for part in text.split("/") if part not in ("", ".")]
         if re.match(r"/|[A-Za-z]:/", text) or ".." in re.split(r"[/\\]", text):
             raise self._refuse("has a path that leaves its folder", f"It is {text[:300]}.")
@@ -73,6 +78,8 @@ class _Unpacking:
             or any(len(os.fsencode(p)) > 255 for p in parts)
         ):
             raise self._refuse("has a path that no file system can hold", f"It begins {text[:100]}.")
+        if any(map(folders.is_litter, parts)):
+            return ""
         # macOS stores é as e and an accent, which a name typed in a script would not match.
         path = unicodedata.normalize("NFC", "/".join(parts))
         if not raw.isascii() and self._spelt.setdefault(path, spelling := os.fsencode("/".join(parts))) != spelling:
@@ -83,7 +90,7 @@ class _Unpacking:
         self._size, self._count = self._size + member.size, self._count + 1
         self.check_limits(self._size, self._count)
         draft, path = self._draft, self._path(member.name)
-        if not path or any(map(folders.is_litter, path.split("/"))):
+        if not path:
             return
         self._links.pop(path, None)  # as with tar, the last of one name counts
         if member.kind == "file":
@@ -150,7 +157,7 @@ def _of_tar(file: IO[bytes], head: bytes, draft: Draft) -> Iterator[Member]:
     # By content, since browsers unpack a .tar.gz once and keep its name.
     codec = next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
     with ExitStack() as stack:
-        stream = stack.enter_context(codec(file)) if codec else file
+        stream = stack.enter_context(io.BufferedReader(codec(file), 2**17)) if codec else file
         draft.meter.begin("unpacking", os.fstat(file.fileno()).st_size, file.tell)
         yield from tar.Reader(stream.read)
         stream.read(CHUNK)  # the checksum of the compressed stream follows the padding

@@ -75,4 +75,5 @@ def fill(site: Site, draft: Draft, source: str, extract: bool, only: list[str]) 
     else:
         found = walk(site, path, "" if path.is_dir() else name)
         folders.copy(draft, (f for f in found if not only or (not f.is_folder and matches(f.path, only))), source)
+    draft.finish_writing()
     return printable(source)

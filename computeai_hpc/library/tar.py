@@ -3,9 +3,11 @@
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 _BLOCK = 512
+_END = bytes(_BLOCK)
 _HEADER = struct.Struct("100s8s16x12s12x8sc100s8s80x155s12x")
 _LONGEST_EXTENSION = 2**20
 Kind = Literal["file", "folder", "link", "hard link", "special file", "sparse file"]
@@ -25,12 +27,23 @@ class Member(NamedTuple):
 
 
 def _number(field: bytes) -> int:
-    return int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.partition(b"\0")[0].strip() or b"0", 8)
+    try:
+        return int(field.rstrip(b"\0 ") or b"0", 8)
+    except ValueError:
+        if field[0] == 0x80:  # too large for octal
+            return int.from_bytes(field[1:])
+        raise ValueError("a header is not a tar file's") from None
 
 
 def _checksum(block: bytes) -> int:
-    # Adler's low half is the sum of the bytes plus one, for as few as 256 of them.
-    return sum((zlib.adler32(part) & 0xFFFF) - 1 for part in (block[:148], block[156:384], block[384:])) + 8 * 32
+    # Adler's low half is the sum of the bytes, for as few as 256 of them. The field itself counts as spaces.
+    add = zlib.adler32
+    return (add(block[:148], 0) & 0xFFFF) + (add(block[156:384], 0) & 0xFFFF) + (add(block[384:], 0) & 0xFFFF) + 8 * 32
+
+
+@lru_cache(16)
+def _is_executable(mode: bytes) -> bool:
+    return bool(_number(mode) & 0o100)
 
 
 def _pax(data: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -58,11 +71,11 @@ class Reader:
 
     def __iter__(self) -> Iterator[Member]:
         extended: dict[bytes, bytes] = {}
-        while (block := self._take(_BLOCK)).strip(b"\0"):
+        while (block := self._take(_BLOCK)) != _END:
             name, mode, length, checksum, flag, target, magic, prefix = _HEADER.unpack(block)
-            if not checksum.strip(b"\0 ").isdigit() or _number(checksum) != _checksum(block):
+            if _number(checksum) != _checksum(block):
                 raise ValueError("a header's checksum is wrong")
-            size = 0 if flag in b"125" else int(extended.get(b"size", 0)) or _number(length)
+            size = 0 if flag in b"125" else int(extended[b"size"]) if b"size" in extended else _number(length)
             if size < 0 or (flag in b"xgLK" and size > _LONGEST_EXTENSION):
                 raise ValueError("a header's size is impossible")
             self._left = size + -size % _BLOCK
@@ -75,11 +88,11 @@ class Reader:
                 if prefix[0] and magic == b"ustar\x0000":
                     name = prefix.partition(b"\0")[0] + b"/" + name
                 kind = _KINDS.get(flag, "special file")
-                if extended and any(key.startswith(b"GNU.sparse") for key in extended):
-                    kind = "sparse file"
-                name, target = extended.get(b"path", name), extended.get(b"linkpath") or target.partition(b"\0")[0]
+                target = target.partition(b"\0")[0] if kind != "file" else b""
+                if extended:
+                    kind = "sparse file" if any(key.startswith(b"GNU.sparse") for key in extended) else kind
+                    name, target, extended = extended.get(b"path", name), extended.get(b"linkpath", target), {}
                 kind = "folder" if name.endswith(b"/") and kind == "file" else kind
-                yield Member(name, kind, size, bool(_number(mode) & 0o100), target, self._take)
-                extended = {}
+                yield Member(name, kind, size, _is_executable(mode), target, self._take)
             while self._left > 0:
                 self._take(min(self._left, 2**20))

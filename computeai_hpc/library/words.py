@@ -54,15 +54,16 @@ def _block(title: str, rows: Sequence[Sequence[object]]) -> str:
     return "\n".join([title, *(f"  {line}" for line in aligned(rows))])
 
 
-def previews(contents: Contents) -> str:
+def previews(contents: Contents, most: int | None = None) -> str:
     def cut(cell: str) -> str:
         return cell if len(cell) <= _WIDEST_CELL else cell[: _WIDEST_CELL - 1] + "…"
 
     return "\n\n".join(
         _block(
             f"{preview.path} ({'; '.join(filter(None, (preview.kind, preview.note)))})",
-            [list(map(cut, row)) for row in (preview.columns, *preview.rows) if row],
+            [list(map(cut, row)) for row in (preview.columns, *preview.rows[:most]) if row],
         )
+        + "\n  … and more: name this file to see them" * (len(preview.rows[:most]) < len(preview.rows))
         for preview in contents.previews
     )
 
@@ -100,7 +101,7 @@ def _lineage(item: Item) -> list[tuple[str, object]]:
     ]
 
 
-def details(item: Item, contents: Contents, more: dict[str, Any]) -> str:
+def details(item: Item, contents: Contents, more: dict[str, Any], most_rows: int = 20) -> str:
     kinds = ", ".join(f"{count:,} .{extension}" for extension, count in list(contents.kinds.items())[:8] if extension)
     fields = [
         ("about", item.description),
@@ -122,4 +123,4 @@ def details(item: Item, contents: Contents, more: dict[str, Any]) -> str:
         rows = [(name, f"{count:,}") for name, count in counts.items()]
         title = f"{len(counts):,} classes of {sum(counts.values()):,} images" + f" in {folder}" * (folder != ".")
         blocks.append(_block(title, rows[:_MOST_CLASSES] + [("…", "")] * (len(rows) > _MOST_CLASSES)))
-    return printable("\n\n".join(filter(None, (*blocks, previews(contents)))))
+    return printable("\n\n".join(filter(None, (*blocks, previews(contents, most_rows)))))

@@ -18,11 +18,11 @@ from computeai_hpc.store.manifest import FOLDER, LINK, Entry
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.store.records import Version
 from computeai_hpc.store.shelf import Shelf
+from computeai_hpc.store.writer import Writer
 from computeai_hpc.workspace import files
 
 CHUNK = 2**20
 Read = Callable[[int], bytes]
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _SHARED_WITH = 3  # versions, the newest: each costs memory
 _SILENT_FOR = 900
 
@@ -69,8 +69,9 @@ class Draft:
         if self.resumed:
             files.unlock_tree(self.root)
         self._done = {entry.path: entry for entry in manifest.read(self._place / "journal")}
-        self._journal = (self._place / "journal").open("a", encoding="ascii")
+        self._journal = (self._place / "journal").open("ab")
         self._fd = os.open(self.root, os.O_RDONLY)
+        self._writer = Writer(self._fd)
         copies = (version for version in self.shelf.versions(self.name) if not version.linked)
         for version in reversed(list(islice(copies, _SHARED_WITH))):
             listing, root = self.shelf.content(version) / manifest.NAME, self.shelf.root(version)
@@ -80,6 +81,8 @@ class Draft:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with suppress(OSError):
+            self._writer.finish()
         os.close(self._fd)
         with suppress(OSError):
             self._journal.close()
@@ -113,9 +116,12 @@ class Draft:
             self._folders.add(path)
 
     def _make_way(self, path: str) -> None:
-        self.folder(path.rpartition("/")[0])
+        if (parent := path.rpartition("/")[0]) not in self._folders:
+            self.folder(parent)
         if path in self._folders:
             raise InputError(f'"{path}" is both a folder and a file or link', fix="rename one of them")
+        if path in self.entries:
+            self._writer.finish()
         if self.resumed or path in self.entries:  # never written over, since it may be another version's too
             self._shared.discard(path)
             with suppress(FileNotFoundError):
@@ -123,7 +129,7 @@ class Draft:
 
     def _record(self, entry: Entry) -> None:
         self.entries[entry.path] = entry
-        self._journal.write("\n" + json.dumps(entry))
+        self._journal.write(manifest.line_of(entry))
 
     def _is_done(self, path: str, size: int, stamp: str) -> bool:
         if (done := self._done.get(path)) and (done.size, done.stamp) == (size, stamp):
@@ -161,13 +167,8 @@ class Draft:
             return self._place_file(self._place / "partial", self._stream(path, size, read, stamp, executable))
         data = read(size)
         entry = Entry(path, size, hashlib.sha256(data).hexdigest(), stamp, executable)
-        if not self._share(entry):
-            fd = os.open(path, _CREATE, 0o555 if executable else 0o444, dir_fd=self._fd)
-            try:
-                while data := data[os.write(fd, data) :]:
-                    pass
-            finally:
-                os.close(fd)
+        if not (entry.digest in self._by_digest and self._share(entry)):
+            self._writer.write(path, 0o555 if executable else 0o444, data)
         self._record(entry)
         return self.meter.advance(size)
 
@@ -239,12 +240,16 @@ class Draft:
         self.entries[path] = Entry(path, 0, LINK + target)
 
     def duplicate(self, path: str, original: Entry) -> None:
+        self._writer.finish()
         self._make_way(path)
         try:
             os.link(original.path, path, src_dir_fd=self._fd, dst_dir_fd=self._fd)
         except OSError:  # a file system without hard links across folders
             shutil.copy(self.root / original.path, self.root / path)
         self.entries[path] = original._replace(path=path)
+
+    def finish_writing(self) -> None:
+        self._writer.finish()
 
     def leads_out(self, link: str) -> bool:
         return not Path(os.path.realpath(self.root / link)).is_relative_to(self.root.resolve())
@@ -265,8 +270,8 @@ class Draft:
         filled = {path.rpartition("/")[0] for known in (self.entries, self._folders) for path in known}
         self.entries |= {path: Entry(path, 0, FOLDER) for path in self._folders - filled}
         entries = [self.entries[path] for path in sorted(self.entries)]
-        with (self._place / manifest.NAME).open("w", encoding="ascii") as listing:
-            listing.writelines(json.dumps(entry) + "\n" for entry in entries)
+        with (self._place / manifest.NAME).open("wb") as listing:
+            listing.writelines(map(manifest.line_of, entries))
         files.replace(self._place / summary.NAME, summary.of(entries))
         self._journal.close()
         for name in ("journal", "partial", "partial.json", "incoming"):
@@ -279,10 +284,11 @@ class Draft:
 
     def commit(self, elsewhere: Path | None = None, **fields: Any) -> Version:
         """`elsewhere` is the folder of the files that were referred to without links."""
+        self._writer.finish()
         own = [entry for entry in self.entries.values() if entry.digest != FOLDER]
         if not own:
             raise InputError(f"{self.name} would hold no files", "Nothing was added.", "check the source")
-        new = [entry for entry in own if entry.is_file and entry.path not in self._shared]
+        new = [entry for entry in own if entry.path not in self._shared and entry.is_file]
         self._seal(elsewhere)
         version = Version(
             name=self.name,

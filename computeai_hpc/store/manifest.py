@@ -16,8 +16,6 @@ FOLDER, LINK = "/", "->"
 
 
 class Entry(NamedTuple):
-    """Stored by the json module, which unlike msgspec keeps a name that is not UTF-8."""
-
     path: str
     size: int
     digest: str  # SHA-256; "/" for an empty folder, "->TARGET" for a link, "" for a file that is not ours
@@ -45,6 +43,14 @@ def stamp_of(status: os.stat_result, linked: bool = False) -> str:
     return str(status.st_mtime_ns) if linked else f"{status.st_ino}.{status.st_mtime_ns}.{status.st_ctime_ns}"
 
 
+def line_of(entry: Entry) -> bytes:
+    """Led by its newline, so that a torn line spoils no other."""
+    try:
+        return b"\n" + msgspec.json.encode(entry)
+    except UnicodeEncodeError:  # the json module, though slower, keeps a name that is not UTF-8
+        return b"\n" + json.dumps(entry).encode()
+
+
 def _parse(lines: Iterable[bytes]) -> Iterator[Entry]:
     for line in lines:
         with suppress(ValueError, TypeError):  # torn by a kill
@@ -60,6 +66,7 @@ def sample(path: Path, most: int) -> Iterator[Entry]:
     """All of a short list, or evenly spaced entries of a long one."""
     size = path.stat().st_size
     with path.open("rb") as file:
+        file.readline()
         for place in range(most):
             if file.tell() < (start := size * place // most):
                 file.seek(start - 1)

@@ -78,10 +78,10 @@ def test_a_full_disk_leaves_earlier_versions_whole(alice):
     home.mkdir()
     os.chown(home, alice.uid, alice.uid)
     alice.environ["COMPUTEAI_WORKSPACE"] = str(home)
-    files = {"a": os.urandom(5 * 2**20)}
+    files = {"a": os.urandom(2**20)}
     alice.write("first.tar", tar_of(files))
     first = json.loads(alice("data", "add", "first.tar", "--name", "set", "--json").stdout)
-    alice.write("small-files.tar", tar_of({str(number): b"%d" % number for number in range(4000)}))
+    alice.write("small-files.tar", tar_of({str(number): b"%d" % number for number in range(9000)}))
     alice.write("large.bin", os.urandom(20 * 2**20))
     assert "filled up" in alice("data", "add", "small-files.tar", "--name", "set", status=1).stderr
     assert "does not fit" in alice("data", "add", "large.bin", "--name", "set", status=2).stderr
