@@ -62,6 +62,8 @@ def add(source: str, name: str | None, only: tuple[str, ...], description: str, 
     client, calling = connect(), calling_from(values)
     with progress() as watcher:
         if not os.path.lexists(source) and source.partition("/")[0] in client.jobs.names():
+            if only:
+                raise InputError("--only is not for a job", fix=f"computeai models add $(computeai path {source})/FILE")
             item = client.models.add_of_job(source, name, calling=calling, description=description, watcher=watcher)
         else:
             item = client.models.add(

@@ -1,6 +1,7 @@
 """Walk a protocol buffer by field numbers. The libraries would load a model's weights to reach its header."""
 
 import mmap
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,10 +17,21 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 class Message:
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes | memoryview, most: int = sys.maxsize) -> None:
+        """`most` bounds the work: it is for the fields and numbers of this message and all within it."""
+        self._budget = [most]
         self._fields: dict[int, list[int | memoryview]] = {}
-        view, at = memoryview(data), 0
+        self._parse(memoryview(data))
+
+    def _spend(self) -> None:
+        self._budget[0] -= 1
+        if self._budget[0] < 0:
+            raise ValueError("it has too many fields")
+
+    def _parse(self, view: memoryview) -> None:
+        at = 0
         while at < len(view):
+            self._spend()
             key, at = _varint(view, at)
             value: int | memoryview
             if key < 8 or key & 7 not in (0, 1, 2, 5):
@@ -38,6 +50,11 @@ class Message:
         with path.open("rb") as file:
             return cls(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
 
+    @staticmethod
+    def field(number: int, value: bytes) -> bytes:
+        """For a value of under 16 KB."""
+        return bytes([number << 3 | 2, len(value) & 0x7F | 0x80, len(value) >> 7]) + value
+
     def __contains__(self, number: int) -> bool:
         return number in self._fields
 
@@ -45,7 +62,11 @@ class Message:
         return [value for value in self._fields.get(number, []) if isinstance(value, memoryview)]
 
     def each(self, number: int) -> Iterator["Message"]:
-        return map(Message, self.blobs(number))
+        for blob in self.blobs(number):
+            inner = Message(b"")
+            inner._budget = self._budget
+            inner._parse(blob)
+            yield inner
 
     def child(self, number: int) -> "Message":
         return next(self.each(number), Message(b""))
@@ -65,6 +86,7 @@ class Message:
                 continue
             at = 0
             while at < len(value):
+                self._spend()
                 item, at = _varint(value, at)
                 found.append(item)
         return found

@@ -145,7 +145,8 @@ def keras(path: Path) -> Signature:
             inputs.append(Tensor(name, dtype if isinstance(dtype, str) else "float32", _sizes(shape)))
     names = _layer_names(config.get("output_layers") or [layers[-1]["config"]["name"]])
     outputs = [_keras_output(layers, name, inputs) for name in names]
-    return Signature(inputs, [] if None in outputs else list(filter(None, outputs)))
+    has_own_code = any(layer["class_name"] == "Lambda" or layer.get("module", "keras") is None for layer in layers)
+    return Signature(inputs, [] if None in outputs else list(filter(None, outputs)), has_own_code)
 
 
 READERS = {"onnx": onnx, "savedmodel": saved_model, "pt2": exported_program, "keras": keras}

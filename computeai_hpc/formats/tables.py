@@ -46,23 +46,31 @@ def _head(path: Path) -> str:
     return text_of(data)
 
 
-def _split(text: str, delimiter: str) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+def _split(text: str, delimiter: str, quoted: bool = True) -> Iterator[list[str]]:
+    csv.field_size_limit(_LARGEST_RECORD)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t", quoting=quoting
+    )
     return ([cell.strip() for cell in cells] for cells in reader if "".join(cells).strip())
 
 
 def csv_rows(text: str) -> tuple[Iterator[list[str]], str]:
-    """And the delimiter: the one that gives the most rows the same several columns."""
+    """And the delimiter: the one that gives the most rows the same several columns. TSV may have no quoting."""
 
-    def merit(delimiter: str) -> tuple[int, int]:
+    def merit(way: tuple[str, bool]) -> tuple[int, int]:
         with suppress(csv.Error):
-            widths = Counter(map(len, islice(_split(text[:_HEAD], delimiter), 30)))
-            return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+            widths = Counter(map(len, islice(_split(text[:_HEAD], *way), 30)))
+            return max(
+                ((count, width) for width, count in widths.items() if width > 1 and count > widths[1]), default=(0, 0)
+            )
         return 0, 0
 
     text = re.sub(r'\A"?sep=."?(?=[\r\n])', "", text)  # Excel's hint
-    delimiter = max("\t;|,", key=merit)
-    return _split(text, delimiter), delimiter
+    way = max((("\t", True), (";", True), ("|", True), (",", True)), key=merit)
+    if way[0] == "\t" and merit(("\t", False))[0] > merit(way)[0] and not re.search(r'"(\t|\r?$)', text[:_HEAD], re.M):
+        way = ("\t", False)
+    return _split(text, *way), way[0]
 
 
 def delimited(path: Path, most: int) -> Table:
@@ -97,6 +105,9 @@ def json_records(path: Path, most: int) -> Table:
         try:
             record, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
+            if not records:  # one large object, as COCO's annotations are
+                lines = [line[at : at + 100] for line in text[:10_000].splitlines() for at in range(0, len(line), 100)]
+                return Table(["text"], [[line] for line in lines[: 4 * most]], "its beginning")
             return _of_records(records, f"line {error.lineno} is not JSON, or is past the part that was read")
         records.append(record)
     return _of_records(records)

@@ -1,10 +1,12 @@
 """The names, types and shapes of the arrays in a file."""
 
 import json
+import math
 import os
 import struct
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -57,6 +59,14 @@ def hdf5(path: Path) -> Iterator[Tensor]:
         yield from visit(file, "", [file["/"]])
 
 
+def is_keras(path: Path) -> bool:
+    import h5py
+
+    with suppress(OSError), h5py.File(path, "r", locking=False) as file:
+        return bool({"model_config", "layer_names", "layers", "vars"} & {*file.attrs, *file})
+    return False
+
+
 def safetensors(path: Path) -> Iterator[Tensor]:
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
@@ -90,8 +100,13 @@ def gguf(path: Path) -> Iterator[Tensor]:
         for _ in range(settings):
             skip(8)
             skip(number(4))
+        tensors, end = [], 0
         for _ in range(count):
             name = file.read(min(number(8), 4096)).decode(errors="replace")
             shape = [number(8) for _ in range(min(number(4), 8))]
-            dtype, _ = _GGUF_TYPES.get(number(4), "quantised"), number(8)
-            yield Tensor(name, dtype, shape[::-1])
+            dtype, offset = _GGUF_TYPES.get(number(4), "quantised"), number(8)
+            tensors.append(Tensor(name, dtype, shape[::-1]))
+            end = max(end, offset + math.prod(shape) * (1 if dtype == "quantised" else int(dtype[-2:])) // 8)
+        if file.tell() + end > path.stat().st_size:
+            raise ValueError("it is cut short")
+    yield from tensors

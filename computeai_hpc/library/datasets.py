@@ -63,6 +63,8 @@ class Datasets(Collection):
             inner = os.path.normpath(os.path.join(typed, os.path.basename(source)) if typed.endswith("/") else typed)
             if inner.split("/")[0] in ("", "..") or (inner == "." and not os.path.isdir(source)):
                 raise InputError(f'"{typed}" is not a path inside the dataset', fix=f"--add {source}=folder/name")
+            if os.path.isfile(source) and (self._shelf.root(base) / inner).is_dir():
+                raise InputError(f'"{typed}" is a folder in {base}', fix=f"--add {source}={inner}/")
             found += sources.walk(self._site, sources.existing(source), "" if inner == "." else inner)
         replaced, root = {item.path for item in found}, self._shelf.root(base)
         stored = root, (self._shelf.content(base) / manifest.NAME).stat().st_mtime
@@ -80,4 +82,9 @@ class Datasets(Collection):
             for entry in (entry for entry in kept if not entry.is_file):
                 draft.carry(entry)
             version = draft.commit(source=f"an edit of {base}", description=base.description)
-        return self._item(version)
+        item = self._item(version)
+        if passed := [
+            str(other) for other in self._shelf.versions(base.name) if base.number < other.number < item.version
+        ]:
+            item.warnings.append(f"It was made from {base}, so it lacks what {', '.join(passed[:5])} changed.")
+        return item

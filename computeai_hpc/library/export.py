@@ -15,6 +15,10 @@ from computeai_hpc.workspace import files
 def copy_out(version: Version, root: Path, entries: list[Entry], folder: Path, force: bool, meter: Meter) -> None:
     """What an earlier try has copied is passed over."""
     wanted = [entry for entry in entries if not _is_there(root, entry, folder / entry.path)]
+    for path in (folder / entry.path for entry in wanted if entry.digest != FOLDER):
+        if path.is_dir() or not next(above for above in path.parents if os.path.lexists(above)).is_dir():
+            problem = "is a folder" if path.is_dir() else "would be inside a file"
+            raise InputError(f"{path} {problem}", "Nothing was copied.", "another folder")
     if not force and (taken := next((e.path for e in wanted if os.path.lexists(folder / e.path)), None)):
         raise InputError(f"{folder / taken} exists, and differs", "Nothing was copied.", "another folder, or --force")
     meter.begin("copying", sum(entry.size for entry in wanted))

@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-from computeai_hpc.formats import signatures
 from computeai_hpc.jobs import addresses, catalogue
 from computeai_hpc.library import archives, loaders, readiness, sources
 from computeai_hpc.library.collection import Collection, Item
@@ -110,11 +109,7 @@ class Models(Collection):
             raise InputError(f"the name of {path} is not plain text", fix="rename it")
         readiness.interface(path, usage, str(path), strict=True)  # before a long copy
         main = "" if path.is_dir() else path.name
-        parts = list(model_files.parts(path, main))
-        for inner in sorted(signatures.onnx_weight_files(path)) if kind == "onnx" else ():
-            if os.path.normpath(inner).split("/")[0] in ("", ".."):
-                raise InputError(f"{path} keeps weights outside its folder, in {inner}", fix="export it again")
-            parts += folders.walk(path.parent / inner, os.path.normpath(inner))
+        parts = model_files.parts(path, main)
         folders.copy(draft, {part.path: part for part in parts}.values(), str(path))
         return main
 
@@ -134,8 +129,8 @@ class Models(Collection):
         begun = [history for history in histories if history.attempts]
         completed = [history for history in begun if history.ending and history.ending.outcome == "done"]
         if (best := choice.best(completed or begun)) is None:
-            detail = "It has exported nothing to $JOB_OUTPUT_DIR, and has no intact checkpoint."
-            raise ComputeAIError(f"{job} has no model", detail, f"computeai checkpoints {job}")
+            detail = f"It has no intact checkpoint, and has written none of {_KNOWN}."
+            raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")
         self._site.settle()
         version = entry.add(self._shelf, as_name(best[0].job.name) if name is None else name, *best, None, watcher)
         with suppress(OSError):

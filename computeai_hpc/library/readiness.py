@@ -1,5 +1,6 @@
 """How a model is called, and what it still lacks to be served."""
 
+import json
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
     inputs: list[Tensor]
     outputs: list[Tensor]
     loader: str | None
+    loader_is_kept: bool
     ready: bool
     lacks: list[str]
 
@@ -32,6 +34,13 @@ def signature(path: Path, kind: str, label: str) -> Signature:
         elif kind == "huggingface":
             for part in path.glob("*.safetensors"):
                 next(weights.safetensors(part))
+            for part in path.glob("*model*.bin"):
+                pytorch.tensors(part)
+            for index in path.glob("*.index.json"):
+                shards = set(json.loads(index.read_bytes())["weight_map"].values())
+                missing = sorted(shard for shard in shards if not (path / shard).exists())
+                if missing and any(path.glob(f"*{Path(missing[0]).suffix}")):  # else it is of another framework
+                    raise ValueError(f"it lacks {missing[0]}")
         elif kind in ("weights", "torchscript"):
             next(weights.hdf5(path)) if path.suffix == ".h5" else pytorch.tensors(path)
     return Signature(needs_loader=kind != "torchscript")
@@ -71,4 +80,12 @@ def interface(path: Path, usage: Usage, label: str, strict: bool = False) -> Int
     for tensor in (*inputs, *outputs):
         if tensor.dtype not in TRITON_TYPES:
             lacks.append(f'a plain tensor for "{tensor.name}", which is of a type that Triton does not have')
-    return Interface(format=kind, inputs=inputs, outputs=outputs, loader=usage.loader, ready=not lacks, lacks=lacks)
+    return Interface(
+        format=kind,
+        inputs=inputs,
+        outputs=outputs,
+        loader=usage.loader,
+        loader_is_kept=bool(usage.loader_files),
+        ready=not lacks,
+        lacks=lacks,
+    )

@@ -74,11 +74,12 @@ def _day(moment: float) -> str:
 
 def readiness(item: Item, more: dict[str, Any]) -> list[tuple[str, object]]:
     lacks = "\n".join(f"it lacks {lack}" for lack in more["lacks"])
+    elsewhere = "\nIts module was not in the current folder, so it must be installed, or in shared code."
     return [
         ("format", more["format"]),
         ("inputs", "\n".join(map(str, more["inputs"]))),
         ("outputs", "\n".join(map(str, more["outputs"]))),
-        ("loader", more["loader"]),
+        ("loader", more["loader"] and more["loader"] + elsewhere * (not more["loader_is_kept"])),
         (
             "to deploy",
             "ready" if more["ready"] else f"not ready\n{lacks}\nGive options to: computeai models set {item.reference}",
@@ -98,6 +99,7 @@ def _lineage(item: Item) -> list[tuple[str, object]]:
         ("data", ", ".join(origin.datasets)),
         ("shared code", ", ".join(origin.code)),
         ("metrics", ", ".join(f"{name} {value:.4g}" for name, value in item.metrics.items() if value is not None)),
+        ("measured", item.metrics and origin.measured),
     ]
 
 

@@ -3,10 +3,12 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
+from computeai_hpc.errors import InputError
 from computeai_hpc.store import folders
 from computeai_hpc.store.folders import Found
 
@@ -14,8 +16,11 @@ from computeai_hpc.store.folders import Found
 FORMATS = ("onnx", "savedmodel", "pt2", "keras", "torchscript", "huggingface", "gguf", "safetensors", "weights")
 _BY_SUFFIX = {".onnx": "onnx", ".pt2": "pt2", ".keras": "keras", ".h5": "keras", ".hdf5": "keras", ".gguf": "gguf"}
 _TORCH = (".pt", ".pth", ".ckpt", ".pth.tar", ".torchscript", ".ts")
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args).*|.*optim_states.pt")
-_SIDE_FILE_SIZE, _MOST_SIDE_FILES = 10 * 2**20, 100
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|training_args).*\.(pth?|bin)|random_states.*|.*optim_states.pt|.*\.intact"
+)
+_OF_THE_RUN = re.compile(r"checkpoints?(-\d+)?|global_step\d+|runs|wandb|(lightning_)?logs|tensorboard|tb")
+_SIDE_SIZE, _MOST_SIDE_FILES = 40 * 2**20, 100  # a tokenizer can be that large
 _DEPTH, _MOST_FOLDERS = 4, 2000
 
 
@@ -25,6 +30,8 @@ def format_of(path: Path) -> str | None:
         names = os.listdir(path)
         has_weights = any(re.fullmatch(r".*\.safetensors|(pytorch|adapter)_model.*\.bin", name) for name in names)
         is_described = {"config.json", "adapter_config.json"} & set(names)
+        if "model_index.json" in names:  # a diffusers pipeline
+            return "huggingface"
         return "savedmodel" if "saved_model.pb" in names else "huggingface" if has_weights and is_described else None
     if name.endswith(".weights.h5") or re.fullmatch(r".*model.*\.bin", name):
         return "weights"
@@ -39,16 +46,16 @@ def format_of(path: Path) -> str | None:
     return "safetensors" if name.endswith(".safetensors") else _BY_SUFFIX.get(os.path.splitext(name)[1])
 
 
-def find(folder: Path, passed_over: frozenset[str] = frozenset()) -> list[Path]:
+def find(folder: Path, passes_over: Callable[[Path], bool] = lambda _: False) -> list[Path]:
     """The models in a folder, the best to serve first."""
     found, pending = [], [(folder, 0)]
     for path, depth in pending:
         if kind := format_of(path):
             found.append((FORMATS.index(kind), depth, "best" not in path.name, -path.stat().st_mtime, path))
-        if path.is_dir() and depth < _DEPTH and (not kind or depth == 0):
+        if path.is_dir() and depth < _DEPTH and (not kind or depth == 0) and not (path / "model_index.json").exists():
             with os.scandir(path) as listing:
                 for entry in listing:
-                    wanted = entry.name[0] != "." and entry.name.isprintable() and entry.path not in passed_over
+                    wanted = entry.name[0] != "." and entry.name.isprintable() and not passes_over(Path(entry.path))
                     if not wanted or _TRAINING_STATE.fullmatch(entry.name):
                         continue
                     is_folder = entry.is_dir(follow_symlinks=False) and len(pending) < _MOST_FOLDERS
@@ -65,17 +72,34 @@ def parts(model: Path, path: str) -> Iterator[Found]:
     """What makes up one model, to be stored as `path`."""
     if not model.is_dir():
         yield from folders.walk(model, path)
-        for name in os.listdir(model.parent) if model.suffix == ".onnx" else ():
-            if name in (f"{model.name}.data", f"{model.name}_data", f"{model.stem}.data"):
-                yield from folders.walk(model.parent / name, os.path.join(os.path.dirname(path), name))
+        for inner in _weight_files(model) if format_of(model) == "onnx" else ():
+            yield from folders.walk(model.parent / inner, os.path.join(os.path.dirname(path), inner))
         return
-    earlier = re.compile(r"checkpoint-\d+|global_step\d+|runs|wandb" if format_of(model) == "huggingface" else "")
-    yield from folders.walk(model, path, lambda name: _is_surplus(name) or bool(earlier.fullmatch(name)))
+    has_runs = format_of(model) == "huggingface"
+    yield from folders.walk(
+        model, path, lambda name: _is_surplus(name) or bool(has_runs and _OF_THE_RUN.fullmatch(name))
+    )
+
+
+def _weight_files(model: Path) -> Iterator[str]:
+    from computeai_hpc.formats import signatures
+
+    with suppress(ValueError, IndexError):  # `models show` tells of a broken file
+        for inner in map(os.path.normpath, sorted(signatures.onnx_weight_files(model))):
+            if inner.split("/")[0] in ("", ".."):
+                raise InputError(f"{model} keeps weights outside its folder, in {inner}", fix="export it again")
+            yield inner
 
 
 def side_files(model: Path, path: str) -> Iterator[Found]:
-    """Labels, a vocabulary or a configuration, left beside it."""
-    beside = sorted(other for other in model.parent.iterdir() if other.is_file() and not _is_surplus(other.name))
-    small = [other for other in beside if other.stat().st_size <= _SIDE_FILE_SIZE and not format_of(other)]
-    for other in small if len(small) <= _MOST_SIDE_FILES else ():
-        yield from folders.walk(other, os.path.join(os.path.dirname(path), other.name))
+    """Labels, a vocabulary or a configuration, left beside it. What is large, or one of very many, is a result."""
+    names = [
+        name for name in sorted(os.listdir(model.parent)) if not _is_surplus(name) and not _OF_THE_RUN.fullmatch(name)
+    ]
+    for name in names if len(names) <= _MOST_SIDE_FILES else ():
+        with suppress(InputError):
+            every = folders.walk(model.parent / name, os.path.join(os.path.dirname(path), name), _is_surplus)
+            found = list(islice(every, _MOST_SIDE_FILES + 1))
+            is_small = len(found) <= _MOST_SIDE_FILES and sum(item.status.st_size for item in found) <= _SIDE_SIZE
+            if is_small and not any(format_of(Path(item.source)) for item in found):
+                yield from found

@@ -46,6 +46,8 @@ def examine(
     if date and time.time() > version.oldest + fresh_for(purge_days):
         day = time.strftime("%Y-%m-%d", time.localtime(date))
         warning = f"The site may purge its files from {day}. `computeai {shelf.command} get {version}` copies them out."
+    if version.linked and version.lineage and not health.is_whole:
+        return State(health, damage, date, None, f"computeai models rm {version}")
     if version.unasked and version.linked and version.lineage:
         in_place = "It was left in its job's folder, since a copy would pass model_copy_max."
         warning = f"{warning or ''} {in_place} Try: computeai models add {version.lineage.job}".strip()

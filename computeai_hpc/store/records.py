@@ -21,7 +21,10 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     parameters: dict[str, str] = {}
     epoch: int | None = None
     step: int | None = None
+    python: str | None = None  # with `setup`, where it can be loaded
+    setup: list[str] = []
     chosen: str = ""  # why this file, and this task
+    measured: str = ""  # when the metrics were, unless they are known to be of these weights
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -222,3 +222,12 @@ def test_mistakes(user, client, first):
     record.with_name("2.json").write_text('{"format": 2}')
     with pytest.raises(ComputeAIError, match="newer computeai"):
         client.datasets.all()
+
+
+def test_an_edit_says_what_it_has_passed_over(user, client):
+    client.datasets.add(str(user.write("pets/cat/a.txt", "a").parent.parent))
+    source = str(user.write("b.txt", "b"))
+    assert client.datasets.edit("pets@1", [(source, "b.txt")], []).warnings == []
+    assert "lacks what pets@2 changed" in client.datasets.edit("pets@1", [(source, "c.txt")], []).warnings[0]
+    assert "=cat/" in user("data", "edit", "pets", "--add", "b.txt=cat", status=2).stderr
+    assert "inside a file" in user("data", "get", "pets", "b.txt", status=2).stderr

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import gguf
+import h5py
 import numpy
 import onnx
 import pytest
@@ -94,6 +95,8 @@ def test_safetensors_gguf_and_a_hugging_face_folder(user, client):
         name = client.models.add(str(user.project / path)).name
         assert client.models.interface(name).format == kind
         assert client.models.contents(name).previews[0].rows == [["w", dtype, "[2, 5]"]]
+    with pytest.raises(InputError, match="cut short"):
+        client.models.add(str(user.write("cut.gguf", (user.project / "tiny.gguf").read_bytes()[:-40])))
     assert set(tree(client.models.item("bert").path)) == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
@@ -177,3 +180,47 @@ def test_what_a_job_cannot_store_the_next_command_does(user):
     assert user.status()["model"] == "job@1"
     shutil.rmtree(user.folder("checkpoints"))
     assert [model["whole"] for model in models(user, "list", "--all")] == [True]
+
+
+def zipped(*paths):
+    return "; ".join(f"python -m zipfile -c {path} train.py" for path in paths).replace("OUT", "$JOB_OUTPUT_DIR")
+
+
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        (zipped("OUT/model.pt", "OUT/predictions.pt") + "; cp plain.h5 $JOB_OUTPUT_DIR/results.h5", ["model.pt"]),
+        (zipped("OUT/best_model.pt", "OUT/model.pt"), ["best_model.pt"]),
+        (zipped("epoch_1.pt", "final_model.pt"), ["final_model.pt"]),
+        (zipped("mnist_cnn.pt", "embeddings.pt"), ["mnist_cnn.pt"]),
+        (zipped("OUT/model.joblib"), ["model.joblib"]),
+        ("cp -r export/* $JOB_OUTPUT_DIR", ["net.onnx", "scaler.pkl", "tokenizer/vocab.txt", "weights/w"]),
+        ("true", None),
+    ],
+)
+def test_what_scripts_leave_behind(user, script, kept):
+    for name in ("scaler.pkl", "tokenizer/vocab.txt", "net.onnx.intact", "logs/events", "weights/.keep"):
+        user.write(f"export/{name}", "x")
+    options = {"save_as_external_data": True, "location": "weights/w", "size_threshold": 0}
+    onnx.save(linear_onnx(), user.project / "export/net.onnx", **options)
+    user.write("pretrained.onnx", linear_onnx().SerializeToString())
+    with h5py.File(user.project / "plain.h5", "w") as file:
+        file["scores"] = [1]
+    user.run("--wait", "sh", "-c", script)
+    assert [sorted(tree(Path(model["path"]).parent)) for model in models(user, "list")] == [kept] * bool(kept)
+
+
+def test_a_sweep_goes_by_test_metrics_before_those_of_training(user):
+    user.run("--wait", "--sweep", "n=1,2", "sh", "-c", f"echo epoch 0 acc=0.{{n}} test_loss=0.{{n}}; {save(0)}")
+    assert models(user, "list")[0]["lineage"]["job"] == "job/0"
+
+
+def test_a_hugging_face_folder_that_is_not_whole_is_refused(user, client):
+    user.write("net/config.json", "{}")
+    user.write("net/pytorch_model.bin", "version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match="cannot be read"):
+        client.models.add(str(user.project / "net"))
+    torch.save({"w": torch.zeros(1)}, user.project / "net/pytorch_model.bin")
+    user.write("net/pytorch_model.bin.index.json", '{"weight_map": {"v": "second.bin"}}')
+    with pytest.raises(InputError, match=r"lacks second\.bin"):
+        client.models.add(str(user.project / "net"))

@@ -119,3 +119,17 @@ def test_show_counts_classes_and_keeps_text_as_text(user):
     user("data", "add", "pets")
     text = user("data", "show", "pets").stdout
     assert "2 classes of 3 images in train\n  cat  2\n  dog  1" in text and r"1   \x1b]0;title\x07" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "first"),
+    [
+        ("a.csv", f"id,text\n1,{'x' * 200_000}\n", ["1", "x" * 200]),
+        ("a.csv", "text\none; two\nthree\n", ["one; two"]),
+        ("a.tsv", 'text\tlabel\n"Well, he said\t1\nno\t0\n', ['"Well, he said', "1"]),
+        ("a.json", '{\n "images": [\n' + "  1,\n" * 100_000 + "1]}", ["{"]),
+    ],
+    ids=["long field", "one column", "loose quote", "one large object"],
+)
+def test_awkward_tables(user, name, text, first):
+    assert preview.of(user.write(name, text.encode()), name, 5).rows[0] == first

@@ -119,6 +119,12 @@ def says_model(series: str) -> bool:
     return re.search(_MODEL, series) is not None
 
 
+def is_result(name: str) -> bool:
+    """predictions.pt is, and embedding_model.pt is not."""
+    stem = name.lower().partition(".")[0]
+    return bool(_NOT_A_MODEL.search(stem) or _DATA.match(stem)) and not says_model(stem)
+
+
 def of_file(name: str, dedicated: bool) -> Shape | None:
     """`name` is a template. A dedicated folder is one that was named as the place for checkpoints."""
     name = name.lower()

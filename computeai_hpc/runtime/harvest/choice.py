@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from computeai_hpc.runtime import working_folder
+from computeai_hpc.runtime.checkpoints import names as file_names
 from computeai_hpc.runtime.checkpoints.catalog import Catalog, Checkpoint
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scan import of_task
@@ -18,6 +20,7 @@ from computeai_hpc.workspace.history import History
 
 Metrics = dict[str, float | None]
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])")
+_PLAIN = ("weights", "safetensors", "keras", "huggingface", None)  # formats that checkpoints have too
 
 
 class Goal(NamedTuple):
@@ -38,7 +41,8 @@ def goal_of(rules: CheckpointRules, names: Collection[str], held_out_only: bool)
         return Goal(rules.keep_best, rules.best_is_lowest)
     goals = [Goal(name, lowest) for name in sorted(names) if (lowest := lower_is_better(name)) is not None]
     held_out = [goal for goal in goals if _HELD_OUT.search(goal.metric)]
-    return min(held_out or ([] if held_out_only else goals), key=lambda goal: goal.lowest, default=None)
+    others = [] if held_out_only else [goal for goal in goals if "test" in goal.metric] or goals
+    return min(held_out or others, key=lambda goal: goal.lowest, default=None)
 
 
 class Pick(NamedTuple):
@@ -47,6 +51,17 @@ class Pick(NamedTuple):
     why: str
     metrics: Metrics
     checkpoint: Checkpoint | None = None
+    measured: str = "at the end of the run"
+    is_exported: bool = False
+
+
+def _is_result(path: Path) -> bool:
+    """A file in a format that holds other things too."""
+    if path.is_dir() or not path.name.endswith((".pt", ".pth", ".safetensors", ".h5", ".hdf5")):
+        return False
+    from computeai_hpc.formats import weights
+
+    return not weights.is_keras(path) if path.suffix in (".h5", ".hdf5") else file_names.is_result(path.name)
 
 
 class Result:
@@ -63,7 +78,7 @@ class Result:
 
     def pick(self) -> Pick | None:
         catalog = Catalog(self._scan)
-        return self._exported(catalog) or self._checkpoint(catalog)
+        return self._exported(catalog) or self._checkpoint(catalog) or self._left_behind()
 
     def _exported(self, catalog: Catalog) -> Pick | None:
         output = self.history.task.output
@@ -73,16 +88,42 @@ class Result:
 
         # Many scripts are given one folder, and put their checkpoints there too.
         saves = (save for save in catalog.all() if save.tier is not Tier.PLAIN or save.problem)
-        plain = ("weights", "safetensors", "keras", "huggingface", None)
-        passed_over = frozenset(
-            path for save in saves for path in save.paths if save.problem or model_files.format_of(Path(path)) in plain
+        passed_over = {
+            Path(path)
+            for save in saves
+            for path in save.paths
+            if save.problem or model_files.format_of(Path(path)) in _PLAIN
+        }
+        found = model_files.find(output, lambda path: path in passed_over or _is_result(path))
+        has_best = any(
+            save.tier is Tier.BEST and save.path.startswith(f"{output}/") and not save.problem for save in catalog.all()
         )
-        found = model_files.find(output, passed_over)
-        return Pick(found, output, "exported to $JOB_OUTPUT_DIR", self.final_metrics) if found else None
+        if not found or (has_best and model_files.format_of(found[0]) in _PLAIN and found[0] != output):
+            return None
+        return Pick(found, output, "exported to $JOB_OUTPUT_DIR", self.final_metrics, is_exported=True)
+
+    def _left_behind(self) -> Pick | None:
+        """Under a name that says nothing, as mnist_cnn.pt; or in a format that only a loader knows."""
+        from computeai_hpc.store import model_files
+
+        task, work = self.history.task, working_folder.of(self.history)
+        pickled = (path for path in task.output.glob("*") if path.suffix in (".joblib", ".pkl", ".pickle", ".skops"))
+        found = [path for path in pickled if file_names.says_model(path.stem.lower())]
+        if not found and work.is_dir() and (self.history.plan.code.snapshot or not task.shares_folder.exists()):
+            written = (
+                p for p in work.iterdir() if not p.is_symlink() and self._scan.is_ours(str(p), p.stat().st_mtime)
+            )
+            found = [path for path in written if model_files.format_of(path) and not _is_result(path)]
+        newest = max((path for path in found if path.name.isprintable()), key=os.path.getmtime, default=None)
+        return newest and Pick([newest], newest.parent, "the last model that it wrote", self.final_metrics)
 
     def _checkpoint(self, catalog: Catalog) -> Pick | None:
         if (last := catalog.choose().chosen) is None:
             return None
+        finals = (
+            save for save in catalog.all() if save.tier is Tier.PLAIN and file_names.says_model(save.main.shape.series)
+        )
+        last = max((last, *(save for save in finals if not save.problem)), key=lambda save: save.modified)
         every = [save for save in catalog.all() if save.tier is not Tier.COMPANION]
         scores, rules = Scores(self.history, self._scan.logs, every), self.history.plan.checkpoints
         goal = goal_of(rules, self.final_metrics, held_out_only=True)
@@ -99,11 +140,12 @@ class Result:
 
         save, why = next((pair for pair in choices() if pair[0].problem is None), (last, "the last checkpoint"))
         paths = list(map(Path, save.paths))
-        metrics = scores.of(save)
+        metrics, measured = scores.of(save), ""
         if not metrics and save.tier is Tier.BEST and goal:
             rows = table.of_task(self.history, self._scan.logs, None)
-            metrics = min((row.values for row in rows), key=goal.rank)
-        return Pick(paths, paths[0].parent, why, metrics or self.final_metrics, save)
+            metrics, measured = min((row.values for row in rows), key=goal.rank), f"where the run had {goal}"
+        pick = Pick(paths, paths[0].parent, why, self.final_metrics, save)
+        return pick._replace(metrics=metrics, measured=measured) if metrics else pick
 
 
 def best(histories: list[History]) -> tuple[History, Pick] | None:

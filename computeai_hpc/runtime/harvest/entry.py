@@ -1,6 +1,7 @@
 """Put a task's model in the registry, with its lineage."""
 
 import os
+import re
 from pathlib import Path
 
 from computeai_hpc.errors import printable
@@ -16,6 +17,7 @@ from computeai_hpc.workspace.history import History
 
 def lineage(history: History, pick: Pick) -> Lineage:
     plan = history.plan
+    in_folder = plan.program.python_folder and f"{plan.program.python_folder}/python"
     return Lineage(
         job=history.name,
         attempt=f"{history.folder.id}/{history.index}/{history.attempts[-1].number}",
@@ -27,7 +29,10 @@ def lineage(history: History, pick: Pick) -> Lineage:
         parameters=history.records.parameters(history.index),
         epoch=pick.checkpoint.epoch if pick.checkpoint else None,
         step=pick.checkpoint.step if pick.checkpoint else None,
+        python=history.argv[0] if re.fullmatch(r"python[\d.]*", os.path.basename(history.argv[0])) else in_folder,
+        setup=[history.fill(line, shell=True) for line in plan.program.setup],
         chosen=pick.why,
+        measured=pick.measured,
     )
 
 
@@ -38,7 +43,7 @@ def _inner(path: Path, pick: Pick) -> str:
 def _files(pick: Pick) -> list[Found]:
     found = {item.path: item for path in pick.paths for item in model_files.parts(path, _inner(path, pick))}
     main = pick.paths[0]
-    if pick.checkpoint is None and main != pick.base:
+    if pick.is_exported and main != pick.base:
         found |= {item.path: item for item in model_files.side_files(main, _inner(main, pick))}
     return list(found.values())
 
