@@ -2,7 +2,7 @@
 PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo /usr/bin/python3 || echo python3)
 BIN = .venv/bin
-CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium
+CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium curl openssl
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4
 
@@ -18,10 +18,10 @@ endef
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/demo.py
 
-test: .venv/ready cluster-packages
+test: .venv/ready .venv/triton cluster-packages
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-test-heavy: .venv/ready .venv-heavy/ready cluster-packages
+test-heavy: .venv/ready .venv/triton .venv-heavy/ready cluster-packages
 	$(BIN)/pytest -n 2 -m heavy
 
 check: .venv/ready
@@ -30,11 +30,12 @@ check: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/ready cluster-packages
+bench: .venv/ready .venv/triton cluster-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.screens
 	$(BIN)/python -m benchmarks.files
+	$(BIN)/python -m benchmarks.serving
 
 docs: .venv/ready
 	$(BIN)/python -m tests.reference > docs/commands.md
@@ -46,10 +47,14 @@ cluster-packages:
 	$(call debian,$(CLUSTER_PACKAGES))
 
 .venv/ready: pyproject.toml
-	$(call debian,python3-venv)
+	$(call debian,python3-venv libpython3-dev)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# The test cluster has no network: it gets Triton's wheels, and one environment made of them that most tests share.
+.venv/triton: computeai_hpc/serving/engine.py | .venv/ready
+	$(BIN)/python -m tests.serving.set_up
 
 # A user's environment, which has the frameworks and not this package.
 .venv-heavy/ready: tests/heavy/requirements.txt | .venv/ready

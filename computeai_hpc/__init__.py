@@ -4,16 +4,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from computeai_hpc.executor.executor import Executor
+    from computeai_hpc.relay.triton import triton_client
 
-__all__ = ["Executor"]
+__all__ = ["Executor", "triton_client"]
 __version__ = "0.1.0"
+_MODULES = {"Executor": "executor.executor", "triton_client": "relay.triton"}
 
 
-def __getattr__(name: str) -> "type[Executor]":
-    if name != "Executor":
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # Late, since every command and every rank imports this package.
     from importlib import import_module
 
-    executor: type[Executor] = import_module("computeai_hpc.executor.executor").Executor
-    return executor
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

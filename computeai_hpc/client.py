@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from computeai_hpc.library.models import Models
     from computeai_hpc.library.space import Cleaning
     from computeai_hpc.runtime.metrics.lines import Row
+    from computeai_hpc.serving.deployments import Deployments
+    from computeai_hpc.serving.keys import Keys
 
 IDLE_INTERVAL = 300
 
@@ -75,6 +77,22 @@ class Client:
         from computeai_hpc.library.models import Models
 
         return Models(self._site)
+
+    @cached_property
+    def deployments(self) -> Deployments:
+        from computeai_hpc.serving.deployments import Deployments
+
+        return Deployments(self._site)
+
+    @cached_property
+    def keys(self) -> Keys:
+        from computeai_hpc.serving.keys import Keys
+
+        return Keys(self._site)
+
+    def locate(self, host: str, port: int) -> tuple[str, int]:
+        """The address at which the caller reaches a node's port."""
+        return host, port
 
 
 class Jobs:

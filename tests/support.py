@@ -73,7 +73,10 @@ class User:
         return result
 
     def json(self, command, *argv, **options):
-        return json.loads(self(command, "--json", *argv, **options).stdout)
+        words = (
+            [command, *argv, "--json"] if command in ("keys", "deployments", "clusters") else [command, "--json", *argv]
+        )
+        return json.loads(self(*words, **options).stdout)
 
     def peak_megabytes(self, *argv):
         script = "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); print(r.getrusage(-1)[2])"

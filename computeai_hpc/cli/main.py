@@ -40,6 +40,13 @@ COMMANDS = {
         "models": ("models", "The model registry."),
         "clean": ("data", "Report the workspace's size, and free what nothing uses."),
     },
+    "Serving": {
+        "serve": ("serving", "Serve a model with Triton, behind API keys."),
+        "deployments": ("serving", "List, update and stop what is served."),
+        "keys": ("keys", "API keys of deployments."),
+        "predict": ("calls", "Run a file through a deployment."),
+        "connect": ("calls", "Offer one local URL for a deployment."),
+    },
     "Your own scripts": {
         "sbatch": ("sbatch", "Submit an sbatch script, with recovery and tracking."),
         "exec": ("sbatch", "Under srun: run a command with the rank and resume variables."),

@@ -48,7 +48,7 @@ def _head(path: Path) -> str:
 
 def _split(text: str, delimiter: str, quoted: bool = True) -> Iterator[list[str]]:
     csv.field_size_limit(_LARGEST_RECORD)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t", quoting=quoting
     )

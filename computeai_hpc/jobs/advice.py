@@ -18,6 +18,7 @@ _CAUSES = {
     Cause.REQUEUED: "was requeued by you or an admin",
     Cause.NODE_FAILURE: "lost a node",
     Cause.TIME_LIMIT: "reached its time limit",
+    Cause.HANDED_OVER: "made way for its successor",
     Cause.CRASHED: "failed",
     Cause.STALLED: "hung, with no output and no checkpoint within --stall-timeout",
     Cause.OUT_OF_MEMORY: "ran out of memory on the host",
@@ -124,10 +125,14 @@ def on_job(
     if state is State.COMPLETED:
         return f"It took {plural(len(history.attempts), 'attempt')}.", None
     summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
+    if history.plan.recovery.service:
+        return summary, "computeai deployments"
     return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan)
 
 
 def warnings(history: History) -> list[str]:
+    if history.plan.recovery.service:
+        return []
     found, attempts = [], history.attempts_of(history.number)
     meetings = [met for attempt in attempts if (met := attempt.last(Rendezvous))]
     if meetings and not any(meeting.met for meeting in meetings):

@@ -35,6 +35,13 @@ class Planned(NamedTuple):
     rows: bytes = b""  # of a sweep file
 
 
+class Service(NamedTuple):
+    """A program of ours that runs in place of a user's script."""
+
+    words: list[str]  # its module, and the arguments of that module's `main`
+    folder: Path
+
+
 class Earlier(NamedTuple):
     """What `resume` takes over."""
 
@@ -79,6 +86,7 @@ def make(
     request: int,
     environ: Mapping[str, str],
     earlier: Earlier | None = None,
+    service: Service | None = None,
 ) -> Planned:
     _check_text(given, folder)
     own_home, kept = home(environ).resolve(), earlier.code if earlier else None
@@ -94,6 +102,16 @@ def make(
     asked = resources(site, settings, spec)
     allocation, name = asked.allocation, spec.name or job.id
     recovery = _recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
+    copy, supervisor = supervisor_of(site, job, request)
+    if service:
+        words = [*toolkit.command(copy), "service", *service.words]
+        what, kept = (
+            msgspec.structs.replace(what, command=list(map(os.fsencode, words))),
+            Code(project=str(service.folder)),
+        )
+        recovery = msgspec.structs.replace(
+            recovery, service=True, max_attempts=settings.policy.ceiling("max_attempts") or 1000
+        )
     rules = _checkpoint_rules(spec, folder, project, parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"))
     array = (
         sweeps.lay_out(site, spec, earlier.tasks if earlier else TaskSet(sweep.tasks), allocation) if sweep else None
@@ -116,7 +134,7 @@ def make(
         recovery=recovery,
         checkpoints=rules,
         inputs=pinned,
-        registry=inputs.registry(spec, profile, site.workspace),
+        registry=None if service else inputs.registry(spec, profile, site.workspace),
         sweep=sweep,
         array=array,
         after=after_ids,
@@ -127,7 +145,6 @@ def make(
         notes=[note.encode(errors="backslashreplace").decode() for note in notes],
     )
     settings.policy.check_plan(plan)
-    copy, supervisor = supervisor_of(site, job, request)
     template = expand(profile.template, environ) or Path(profile.template) if profile.template else None
     return Planned(
         plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None, rows

@@ -19,7 +19,7 @@ from computeai_hpc.workspace import snapshots
 from computeai_hpc.workspace.history import History
 
 
-def _chosen(address: Address, queue: Queue, only_failed: bool) -> list[History]:
+def _chosen(address: Address, queue: Queue, only_failed: bool, is_service: bool) -> list[History]:
     found = status.standings(address, queue)
     first, now = found[0]
     several = address.task is None and first.records.sweep
@@ -29,6 +29,7 @@ def _chosen(address: Address, queue: Queue, only_failed: bool) -> list[History]:
     states = (
         [State.FAILED] if only_failed else [State.FAILED, State.CANCELLED, State.UNKNOWN] if several else [now.state]
     )
+    states += [State.COMPLETED] * is_service
     if not (chosen := [history for history, now in found if now.state in states]):
         title = f"nothing in {name} has {'failed' if only_failed else 'ended without completing'}"
         raise InputError(title, fix=f"computeai status {name}")
@@ -63,13 +64,21 @@ def _conditions(site: Site, chosen: list[History], queue: Queue) -> list[str]:
 
 
 def resume(
-    site: Site, address: Address, changes: JobSpec, fresh_code: bool, only_failed: bool, dry_run: bool
+    site: Site,
+    address: Address,
+    changes: JobSpec,
+    fresh_code: bool,
+    only_failed: bool,
+    dry_run: bool,
+    service: plan.Service | None = None,
 ) -> Submitted:
     """`changes.command` holds arguments to add."""
     queue = asked_now(site, next(address.histories()).plan.scheduler)
-    chosen = _chosen(address, queue, only_failed)
+    chosen = _chosen(address, queue, only_failed, service is not None)
     history, job = max(chosen, key=lambda history: history.number), address.job
     tasks, number = TaskSet.of(history.index for history in chosen), max(history.records.requests) + 1
+    if history.plan.recovery.service and not service:
+        raise InputError(f"{history.name} is a deployment's job", fix="computeai deployments start NAME")
     _check(history, changes, fresh_code)
     if history.plan.wrapped:
         from computeai_hpc.jobs import wrapper
@@ -84,7 +93,7 @@ def resume(
     spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
     code, shared = (None, None) if fresh_code else (history.plan.code, history.plan.inputs.code)
     earlier = plan.Earlier(code, history.records.sweep, tasks, _conditions(site, chosen, queue), shared)
-    planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier)
+    planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier, service)
     if dry_run:
         return Submitted(name=history.job.name, id=address.id, plan=planned.plan, script=planned.script)
     site.settle()

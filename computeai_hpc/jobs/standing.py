@@ -122,7 +122,8 @@ def _in_slurm(history: History, queue: Queue, by_records: Standing) -> Standing:
     state, cause = translate(slurm_state)
     if entry and cause is None:
         restarted = last and (entry.restarts > last.started.restarts or entry.id != last.started.slurm_id)
-        waits = by_records.state is State.PENDING or (restarted and state is State.PENDING)
+        has_successor = last and history.plan.recovery.service and entry.id != last.started.slurm_id
+        waits = by_records.state is State.PENDING or (restarted and state is State.PENDING and not has_successor)
         return Standing(State.PENDING if waits else State.RUNNING, entry=entry)
     # An element that is cancelled while it waits leaves no trace in squeue, in sacct, or as a log.
     never_ran = element and cause is None and not last and not history.plan.wrapped

@@ -58,14 +58,16 @@ def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return commands.without_job_variables(environ) | {k: v for k, v in environ.items() if k.startswith("SBATCH_")}
 
 
-def submit(site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool) -> Submitted:
+def submit(
+    site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool, service: plan.Service | None = None
+) -> Submitted:
     workspace, environ = site.workspace, job_environment(site.environ)
     job = workspace.job(job_id)
     if job.path.exists():
         return _again(site, job)
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.made_up(spec.command or [], workspace))
-    planned = plan.make(site, spec, folder, job, 1, environ)
+    planned = plan.make(site, spec, folder, job, 1, environ, service=service)
     name = planned.plan.name
     if holder := workspace.named(name):
         _make_way(site, holder, name, dry_run)

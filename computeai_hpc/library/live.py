@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
+from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.jobs import status
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue
@@ -28,4 +29,9 @@ def users(site: Site, kind: Kind) -> dict[str, list[str]]:
     for history in tasks(site):
         for pin in getattr(history.plan.inputs, kind, []):
             found[str(pin)].append(history.job.name)
+        if kind == "models" and history.plan.recovery.service:
+            folder = DeploymentFolder(site.workspace, history.folder.id)
+            served = (server.revision for server in folder.read_servers() if server.is_ready)
+            for number in {*folder.usable_revisions()[:1], *served}:
+                found[folder.revision(number).model].append(history.job.name)
     return found

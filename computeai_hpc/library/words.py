@@ -15,7 +15,7 @@ _WIDEST_CELL, _MOST_CLASSES = 60, 20
 
 def progress(now: Progress) -> str:
     share = f" of {format_size(now.total)} ({min(1, now.done / now.total):.0%})" if now.total else ""
-    return f"{now.doing}: {format_size(now.done)}{share}"
+    return f"{now.doing}: {format_size(now.done)}{share}" if now.done or now.total else now.doing
 
 
 def _amount(files: int, size: int) -> str:

@@ -16,6 +16,7 @@ from computeai_hpc.runtime.decision import INTERRUPTIONS, Tally, decide, is_fail
 from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host
 from computeai_hpc.runtime.watch import Watch
+from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import (
@@ -47,6 +48,8 @@ def close_last(history: History) -> History:
     if not history.attempts or history.attempts[-1].ended:
         return history
     attempt = history.attempts[-1]
+    if history.plan.recovery.service and attempt.started.slurm_id in history.records.handovers:
+        return history  # our predecessor, which serves until we are ready
     started, stopping = attempt.started, attempt.last(Stopping)
     # With no word from anyone, and Slurm starting the job again by itself, the node died.
     silent = Cause.NODE_FAILURE if started.request == history.number else Cause.LOST
@@ -160,6 +163,8 @@ class Ranked(Attempt):
         if cause is Cause.COMPLETED:
             watch.note_if_apart()
         detail = watch.said.strip() if failure is None and is_failure(cause) else ""
+        if self.plan.recovery.service and failure and failure.code == NOT_WORTH_A_RETRY:
+            return self.end(cause, (Outcome.FAILED, None), failure)
         return self.end(cause, self.decide(cause, progressed), failure, detail)
 
     def __exit__(self, *_: object) -> None:
@@ -210,7 +215,8 @@ class Ranked(Attempt):
         by_slurm = self.host.interruption()
         finished = [end for end in watch.exits if end.code == 0 and not end.stopped]
         if len(finished) == self.plan.allocation.ranks and by_slurm in (None, Cause.OUT_OF_MEMORY):
-            return Cause.COMPLETED, None
+            is_relieved = self.host.successor and max(self.history.task.attempt_numbers()) > self.folder.number
+            return Cause.HANDED_OVER if is_relieved else Cause.COMPLETED, None
         # The SIGTERM that looked like a cancellation may have been srun's, for a launcher that was killed.
         if (
             by_slurm is Cause.CANCELLED

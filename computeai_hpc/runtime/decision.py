@@ -1,5 +1,6 @@
 """After an attempt: done, failed, or again. Pure."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from computeai_hpc.spec.plan import Recovery
@@ -18,7 +19,7 @@ class Tally(NamedTuple):
 
 
 def is_failure(cause: Cause) -> bool:
-    return cause not in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.COMPLETED, Cause.CANCELLED)
+    return cause not in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.HANDED_OVER, Cause.COMPLETED, Cause.CANCELLED)
 
 
 def decide(tally: Tally, recovery: Recovery) -> tuple[Outcome, Limit | None]:
@@ -29,12 +30,16 @@ def decide(tally: Tally, recovery: Recovery) -> tuple[Outcome, Limit | None]:
         return Outcome.CANCELLED, None
     # What is left must hold more than the time set aside for saving.
     spent = recovery.total_seconds is not None and recovery.total_seconds - tally.seconds <= recovery.save_seconds + 1
+    if recovery.service and spent:
+        return Outcome.DONE, Limit.TOTAL_TIME
+    # A service may run for weeks, so only failures in a row count.
+    failures = takewhile(is_failure, reversed(tally.causes)) if recovery.service else filter(is_failure, tally.causes)
     obstacles = {
         Limit.RECOVERY_OFF: not recovery.enabled,
-        Limit.RETRIES: is_failure(cause) and sum(map(is_failure, tally.causes)) > recovery.retries,
+        Limit.RETRIES: is_failure(cause) and len(list(failures)) > recovery.retries,
         Limit.TOTAL_TIME: spent,
         Limit.NO_SLICES: cause is Cause.TIME_LIMIT and not recovery.slices,
-        Limit.NO_PROGRESS: cause is Cause.TIME_LIMIT and not tally.progressed,
+        Limit.NO_PROGRESS: cause is Cause.TIME_LIMIT and not tally.progressed and not recovery.service,
         Limit.ATTEMPTS: len(tally.causes) >= recovery.max_attempts,
     }
     limit = next((limit for limit, applies in obstacles.items() if applies), None)

@@ -1,5 +1,6 @@
 """The programs of a job. Each imports only its own part, since a launcher runs once per rank."""
 
+from importlib import import_module
 from pathlib import Path
 
 import msgspec
@@ -22,4 +23,7 @@ def main(arguments: list[str]) -> int:
             from computeai_hpc.runtime import local_copy
 
             local_copy.start(msgspec.json.decode(inputs, type=Inputs), argv)
+        case ["service", module, *words]:
+            status: int = import_module(module).main(*words)
+            return status
     raise SystemExit("This program is started by computeai, inside a job.")

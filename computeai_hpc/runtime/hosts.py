@@ -40,6 +40,7 @@ class Host(ABC):
     restarts = 0
     requeued = False  # already on its way back, as of the last call of `interruption`
     answered = True  # whether that call got an answer
+    successor: str | None = None  # of a service, submitted while it still runs
     left = False  # nothing more is to run in this allocation
 
     def __init__(self, plan: Plan, job: JobFolder, request: int) -> None:
@@ -82,6 +83,13 @@ class Host(ABC):
 
     def come_back(self, signals: Signals) -> None:
         self.left = True
+
+    def call_successor(self) -> bool:
+        """Whether there is no need to try again."""
+        return True
+
+    def dismiss_successor(self) -> None:
+        self.successor = None
 
     def resubmit(self, dependency: str, refusal: str = "") -> None:
         self.left = True
@@ -126,8 +134,10 @@ class SlurmHost(Host):
             self._log = Path(os.path.realpath("/proc/self/fd/2"))
         self._seconds = plan.array.seconds if plan.array else plan.allocation.seconds
         self._ends_at = self._seconds and time.monotonic() + self._seconds
-        if self.restarts and (earlier := files.read(job.handover(self._id), Handover)) and not earlier.successor:
-            job.handover(self._id).unlink()  # somebody has found it a way back
+        if self.restarts and (earlier := files.read(job.handover(self._id), Handover)):
+            self.successor = earlier.successor if plan.recovery.service else None
+            if not earlier.successor:
+                job.handover(self._id).unlink()  # somebody has found it a way back
 
     def launchers(self, attempt: AttemptFolder) -> list[Command]:
         asked = self._plan.allocation
@@ -181,7 +191,9 @@ class SlurmHost(Host):
 
     def come_back(self, signals: Signals) -> None:
         self.left = True
-        if self.requeued:
+        if self.successor and self.requeued:
+            self.stay_away()
+        if self.requeued or self.successor:
             return
         try:
             self._requeue()
@@ -208,22 +220,38 @@ class SlurmHost(Host):
                 time.sleep(pause)
         self._run("scontrol", "requeue", self._id)
 
+    def _submit_again(self, *more: str) -> str:
+        wrapped, suffix = self._plan.wrapped, f"_{self.element}" if self._plan.array else ""
+        flags = [*map(os.fsdecode, wrapped.options)] if wrapped else []
+        flags += [*more, *([f"--array={self.element}"] if suffix else [])]
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("COMPUTEAI_PART", "SBATCH_"))}
+        kept.pop("SBATCH_WAIT", None)
+        script, folder = self._job.request(self._request, "sbatch"), os.environ["SLURM_SUBMIT_DIR"] if wrapped else None
+        with _undisturbed():
+            environ = commands.without_job_variables(os.environ) | kept
+            return commands.sbatch(script, environ, *flags, cwd=folder)[0] + suffix
+
+    def call_successor(self) -> bool:
+        if self._plan.recovery.may_resubmit and not self.successor:
+            try:
+                self.successor = self._submit_again()
+            except ComputeAIError as error:
+                print(f"computeai: no successor could be submitted: {error}", file=sys.stderr, flush=True)
+                return isinstance(error, commands.NoAnswer)  # it may exist, and two would be one too many
+            self.hand_over(Handover(successor=self.successor))
+            self.left = False
+        return True
+
+    def dismiss_successor(self) -> None:
+        if self.successor:
+            with suppress(ComputeAIError):
+                self._run("scancel", self.successor)
+
     def resubmit(self, dependency: str, refusal: str = "") -> None:
         if not self._plan.recovery.may_resubmit:
             return self.hand_over(Handover(detail=f"{refusal}\nThis site allows no sbatch from inside a job.".strip()))
-        wrapped, suffix = self._plan.wrapped, f"_{self.element}" if self._plan.array else ""
-        flags = [*map(os.fsdecode, wrapped.options)] if wrapped else []
-        flags += [f"--dependency={dependency}", *([f"--array={self.element}"] if suffix else [])]
-        kept = {name: value for name, value in os.environ.items() if name.startswith(("COMPUTEAI_PART", "SBATCH_"))}
-        kept.pop("SBATCH_WAIT", None)
         try:
-            with _undisturbed():
-                script, folder = (
-                    self._job.request(self._request, "sbatch"),
-                    os.environ["SLURM_SUBMIT_DIR"] if wrapped else None,
-                )
-                environ = commands.without_job_variables(os.environ) | kept
-                successor = commands.sbatch(script, environ, *flags, cwd=folder)[0] + suffix
+            successor = self._submit_again(f"--dependency={dependency}")
         except ComputeAIError as error:
             return self.hand_over(Handover(detail=f"{refusal}\n{error.detail or error.title}".strip()))
         self.hand_over(Handover(successor=successor))

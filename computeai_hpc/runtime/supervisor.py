@@ -5,7 +5,7 @@ import signal
 
 from computeai_hpc.runtime import attempt, local_copy, prerequisites
 from computeai_hpc.runtime.channel import Signals
-from computeai_hpc.runtime.decision import INTERRUPTIONS
+from computeai_hpc.runtime.decision import INTERRUPTIONS, is_failure
 from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host, LocalHost, SlurmHost
 from computeai_hpc.spec.plan import Plan
@@ -37,6 +37,8 @@ def _run(job: JobFolder, request: int, plan: Plan, signals: Signals) -> int:
         return wrapped.run(attempt.close_last(History(job, tasks[0])), request, host, signals)
     if plan.after and not prerequisites.are_met(History(job, tasks[0]), host, signals):
         return 1
+    if host.successor:  # Slurm has requeued a service that needs no way back
+        return 0
     fresh = True
     for position, index in enumerate(tasks):
         while _is_due(history := History(job, index), request):
@@ -47,6 +49,8 @@ def _run(job: JobFolder, request: int, plan: Plan, signals: Signals) -> int:
                 return 1
             fresh = False
             with attempt.Ranked(history, host, signals) as ended:
+                if ended.cause is Cause.HANDED_OVER:
+                    return 0
                 if _must_leave(history, ended, host, signals):
                     _leave(ended, plan.recovery.enabled and position + 1 < len(tasks), host, signals)
                     break
@@ -67,6 +71,9 @@ def _is_due(history: History, request: int) -> bool:
 def _must_leave(history: History, ended: Ended, host: Host, signals: Signals) -> bool:
     if signals.terminated:
         return True
+    if host.successor:  # until that has begun, a crash is still ours to recover from
+        begun = history.again().attempts[-1].started.slurm_id != host.slurm_id
+        return begun or ended.outcome is not Outcome.AGAIN or not is_failure(ended.cause)
     if ended.cause is Cause.CANCELLED:  # by Slurm, unless it was this task alone that was asked to stop
         return not history.again().cancelled
     if host.slurm_id and ended.cause in INTERRUPTIONS:
@@ -82,4 +89,6 @@ def _leave(ended: Ended, more_tasks: bool, host: Host, signals: Signals) -> None
         host.come_back(signals)
     elif host.requeued or (ended.outcome is Outcome.CANCELLED and not signals.terminated):
         host.stay_away()
+    if ended.outcome in (Outcome.DONE, Outcome.CANCELLED):
+        host.dismiss_successor()
     host.left = True

@@ -21,6 +21,8 @@ AFTER_FAILURE = 5  # seconds from SIGTERM to SIGKILL for the other ranks
 LOCAL_KILL_WAIT = 30  # as Slurm's default
 RENDEZVOUS_PATIENCE = 30
 _PULSE_EVERY = 60
+_LEAD = 0.5  # the share of a service's time that is left when its successor is submitted
+_ASK_AGAIN_AFTER = 600
 _LAST_WORDS = 2  # kept back from the time limit, for the record and the requeue
 
 
@@ -182,7 +184,15 @@ class Watch:
 
     def _check_time(self) -> None:
         budget = self._budget and self._budget - (time.monotonic() - self._began)
-        limits = [seconds for seconds in (self._host.seconds_left(), budget) if seconds is not None]
+        allocated = self._host.seconds_left()
+        if (
+            self._plan.recovery.service
+            and allocated
+            and (budget or float("inf")) > allocated + self._plan.recovery.save_seconds
+        ):
+            # Early costs nothing, since this job ends as soon as the next is ready, and the queue may be long.
+            self._after(allocated * (1 - _LEAD), self._call_successor)
+        limits = [seconds for seconds in (allocated, budget) if seconds is not None]
         if not limits:
             return
         left, save = min(limits), self._plan.recovery.save_seconds
@@ -190,6 +200,10 @@ class Watch:
             self._after(left - save, self._check_time)
         else:
             self._stop(Cause.TIME_LIMIT, max(left - _LAST_WORDS, left / 2, 0.1))
+
+    def _call_successor(self) -> None:
+        if self.cause is None and not self._host.call_successor():  # at a limit on submitted jobs, say
+            self._after(_ASK_AGAIN_AFTER, self._call_successor)
 
     def _check_stall(self) -> None:
         patience = self._plan.recovery.stall_seconds or 0

@@ -43,6 +43,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint_copy_max: str = "2G"
     model_copy_max: str = "5G"
     local_disk: str | None = None
+    triton: str | None = None
+    container_runtime: Literal["apptainer", "pyxis"] = "apptainer"
+    service_total_time: str = "3d"
+    service_idle_timeout: str = "4h"
+    tls_certificate: str | None = None
+    tls_key: str | None = None
     archive_max_size: str = "10T"
     archive_max_files: Annotated[int, msgspec.Meta(ge=1)] = 5_000_000
     archive_max_ratio: Annotated[int, msgspec.Meta(ge=1)] = 200

@@ -10,6 +10,7 @@ from computeai_hpc.spec.tasks import Runs, TaskSet
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 
 Scheduler = Literal["slurm", "local"]
+NOT_WORTH_A_RETRY = 78  # the exit status by which a service says so
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +83,7 @@ class Recovery(Part, frozen=True, kw_only=True):
     stall_seconds: int | None = None
     max_attempts: int = 100
     may_resubmit: bool = True
+    service: bool = False  # it has no checkpoints, and a successor starts before it ends
 
 
 class CheckpointRules(Part, frozen=True, kw_only=True):

@@ -27,6 +27,11 @@ class Meter:
         self._doing, self._total, self._position = doing, total, position
         self._done, self._due = 0, time.monotonic() + _EVERY
 
+    def announce(self, doing: str) -> None:
+        """Of work that cannot be measured."""
+        if self._watcher:
+            self._watcher(Progress(doing, 0, None))
+
     def advance(self, count: int) -> None:
         self._done += count
         if self._watcher and (now := time.monotonic()) >= self._due:

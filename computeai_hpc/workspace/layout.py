@@ -34,6 +34,7 @@ class Workspace:
         self.names = root / "names"  # a link for each name: making one is atomic, and it holds its target
         self.unfinished = root / "unfinished"
         self.uncatalogued = root / "uncatalogued"
+        self.services = root / "services"
         self.cache = root / "cache"
         self.toolkits = self.durable / "toolkits"
 

@@ -20,6 +20,7 @@ class Cause(StrEnum):
     REQUEUED = "requeued"
     NODE_FAILURE = "node-failure"
     TIME_LIMIT = "time-limit"
+    HANDED_OVER = "handed-over"
     CRASHED = "crashed"
     STALLED = "stalled"
     OUT_OF_MEMORY = "out-of-memory"

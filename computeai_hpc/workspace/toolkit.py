@@ -12,7 +12,19 @@ from computeai_hpc import __version__
 from computeai_hpc.bundled import PACKAGE
 from computeai_hpc.workspace.layout import Workspace
 
-_CLIENT_ONLY = ("__pycache__", "cli", "client.py", "data", "executor", "formats", "jobs", "library", "sites", "tui")
+_CLIENT_ONLY = (
+    "__pycache__",
+    "cli",
+    "client.py",
+    "data",
+    "executor",
+    "jobs",
+    "library",
+    "relay",
+    "serving",
+    "sites",
+    "tui",
+)
 
 _START = """\
 import gc

@@ -287,4 +287,4 @@ class Lab:
         commands = ("sinfo", "squeue --states=all", "timeout 5 sacct --allusers --duplicates --allocations")
         parts = [f"$ {line}\n{self.admin('timeout', '5', *line.split(), check=False)}" for line in commands]
         logs = [*(self.root / "log").glob("slurmctld.log"), *(self.root / "log").glob("daemons.log")]
-        return "\n".join(parts + [f"{log.name}:\n{log.read_text()[-3000:]}" for log in logs])
+        return "\n".join(parts + [f"{log.name}:\n{log.read_text()[-1200:]}" for log in logs])

@@ -115,7 +115,7 @@ class Result:
             )
             found = [path for path in written if model_files.format_of(path) and not _is_result(path)]
         newest = max((path for path in found if path.name.isprintable()), key=os.path.getmtime, default=None)
-        return newest and Pick([newest], newest.parent, "the last model that it wrote", self.final_metrics)
+        return Pick([newest], newest.parent, "the last model that it wrote", self.final_metrics) if newest else None
 
     def _checkpoint(self, catalog: Catalog) -> Pick | None:
         if (last := catalog.choose().chosen) is None:

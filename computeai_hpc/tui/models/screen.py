@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Item
 from computeai_hpc.library.models import Calling
+from computeai_hpc.tui.widgets.deploy import deploy
 from computeai_hpc.tui.widgets.form import Answers, Question
 from computeai_hpc.tui.widgets.shelf import ShelfScreen
 
@@ -21,7 +22,10 @@ _CALLING = (
 class ModelsScreen(ShelfScreen):
     TOPIC = "models"
     EMPTY = "No models yet. A completed job's model comes by itself; a adds your own."
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "set", "Tensors", tooltip="Say how it is called")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("e", "set", "Tensors", tooltip="Say how it is called"),
+        Binding("d", "deploy", "Deploy", tooltip="Serve this version"),
+    ]
 
     def more(self, item: Item) -> dict[str, Any]:
         return msgspec.structs.asdict(self.main.actor().models.interface(item.reference))
@@ -37,6 +41,10 @@ class ModelsScreen(ShelfScreen):
 
         source = Question("Source", "a file, a folder or hf://ORG/NAME")
         self.inquire("Add a model", [source, Question("Name", "the source's own"), *_CALLING], add)
+
+    def action_deploy(self) -> None:
+        if item := self.current:
+            deploy(self, item.reference)
 
     def action_set(self) -> None:
         def save(answers: Answers) -> str:

@@ -12,6 +12,8 @@ from textual.containers import ScrollableContainer
 from textual.widgets import Static
 
 from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.library import words
+from computeai_hpc.store.progress import Progress
 from computeai_hpc.tui.widgets.base import Base, plain
 from computeai_hpc.tui.widgets.dialogs import Confirm
 from computeai_hpc.tui.widgets.form import Answers, Form, Question
@@ -74,6 +76,9 @@ class Listing(Base):
 
     def say_doing(self, text: str) -> None:
         self.query_one("#doing", Static).update(plain(text))
+
+    def watch_progress(self, now: Progress) -> None:
+        self.call_later(self.say_doing, words.progress(now))
 
     def act(
         self,

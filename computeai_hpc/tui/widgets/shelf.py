@@ -12,7 +12,6 @@ from computeai_hpc.library import words
 from computeai_hpc.library.collection import Collection, Item
 from computeai_hpc.spec.text import located
 from computeai_hpc.spec.units import format_size, plural
-from computeai_hpc.store.progress import Progress
 from computeai_hpc.tui.widgets.form import Answers, Notice, Question
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column
@@ -65,9 +64,6 @@ class ShelfScreen(Listing):
 
     def located(self, typed: str) -> str:
         return located(typed, self.main.project)
-
-    def watch_progress(self, now: Progress) -> None:
-        self.call_later(self.say_doing, words.progress(now))
 
     def action_versions(self) -> None:
         self._every_version = not self._every_version

@@ -1,0 +1,49 @@
+"""keys."""
+
+import click
+
+from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.serving import deployment_argument
+from computeai_hpc.serving import words
+
+
+@click.group()
+def keys() -> None:
+    """API keys. Each belongs to one deployment, and only its hash is stored."""
+
+
+@keys.command()
+@deployment_argument
+@click.option("--name", metavar="NAME", help="Whose it is. Default: key-1, key-2 and so on.")
+@click.option("--expires", metavar="TIME", help="After this long, as 30d. Default: never.")
+@click.option("--rate", metavar="N/s|min|h|d", help="Most requests to each replica. Default: any number.")
+@json_option
+def create(deployment: str, name: str | None, expires: str | None, rate: str | None, as_json: bool) -> None:
+    """Make a key, and print it this once."""
+    made = connect().keys.create(deployment, name, expires, rate)
+    say_json(made) if as_json else say(made.key)
+    tell(f'That is "{made.name}" of {deployment}, and is not shown again. Send it as Authorization: Bearer KEY.')
+
+
+@keys.command("list")
+@click.argument("deployment", required=False)
+@json_option
+def list_keys(deployment: str | None, as_json: bool) -> None:
+    """List the keys of one deployment, or of all."""
+    found = connect().keys.all(deployment)
+    if as_json:
+        say_json(found)
+    elif found:
+        say_table(words.KEY_COLUMNS, list(map(words.key_row, found)))
+    else:
+        tell(f"None yet. Try: computeai keys create {deployment or 'DEPLOYMENT'}")
+
+
+@keys.command()
+@deployment_argument
+@click.argument("key", metavar="NAME|START")
+@json_option
+def revoke(deployment: str, key: str, as_json: bool) -> None:
+    """Revoke a key, by its name or its first ten characters. It is refused within 2 s."""
+    revoked = connect().keys.revoke(deployment, key)[0]
+    say_json(revoked) if as_json else say(f'Revoked "{revoked.name}" of {deployment}')

@@ -1,0 +1,249 @@
+"""serve and deployments."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+import msgspec
+
+from computeai_hpc.cli.common import (
+    confirm,
+    connect,
+    full_path,
+    json_option,
+    say,
+    say_fields,
+    say_json,
+    say_table,
+    tell,
+)
+from computeai_hpc.cli.models import calling_from, calling_options
+from computeai_hpc.cli.shelves import progress
+from computeai_hpc.client import Client
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.serving import words
+from computeai_hpc.serving.options import Serving
+from computeai_hpc.serving.status import DeploymentStatus
+from computeai_hpc.spec.command_line import F, job_options, spec_from
+from computeai_hpc.spec.text import is_url
+
+_RESOURCES = (
+    "cpus_per_task",
+    "mem",
+    "mem_per_cpu",
+    "mem_per_gpu",
+    "time",
+    "total_time",
+    "partition",
+    "account",
+    "qos",
+    "constraint",
+    "sbatch",
+)
+_ENVIRONMENT = ("python", "conda", "module", "setup", "env")
+_wait_option = click.option("--wait", "-W", is_flag=True, help="Wait until it is ready. Ctrl-C detaches.")
+
+
+def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    with suppress(ComputeAIError, OSError):
+        return [name for name in connect().deployments.names() if name.startswith(start)]
+    return []
+
+
+def deployment_argument(function: F) -> F:
+    return click.argument("deployment", shell_complete=_complete)(function)
+
+
+def _batching_options(function: F) -> F:
+    for option in (
+        click.option("--instances", type=int, metavar="N", help="Copies of the model, on each GPU. Default: 1."),
+        click.option("--queue-delay", metavar="TIME", help="How long a request waits for others, as 2ms. Default: 0."),
+        click.option("--max-batch-size", type=int, metavar="N", help="0 turns batching off. Default: 32."),
+    ):
+        function = option(function)
+    return function
+
+
+def _serving_from(values: dict[str, Any]) -> Serving:
+    return Serving(**{name: values.pop(name) for name in Serving.__struct_fields__ if name in values})
+
+
+def _source(client: Client, typed: str) -> str:
+    """A name in the registry or a job's goes before a file of that name."""
+    is_known = typed.partition("@")[0] in client.models.names() or typed.partition("/")[0] in client.jobs.names()
+    is_path = os.path.lexists(typed) or is_url(typed) or "/" in typed or not typed
+    return full_path(typed) if is_path and not is_known else typed
+
+
+def _report(now: DeploymentStatus, as_json: bool) -> None:
+    say_json(now) if as_json else say(words.details(now))
+    for warning in now.warnings:
+        tell(f"warning: {warning}")
+
+
+def _conclude(client: Client, name: str, wait: bool, as_json: bool) -> None:
+    began, shown, now = time.monotonic(), "", client.deployments.status(name)
+    try:
+        while wait and not now.is_over and (now.state != "READY" or now.updating_to):
+            if (news := f"Loading {now.updating_to}." if now.updating_to else now.summary) != shown:
+                tell(shown := news)
+            time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
+            now = client.deployments.status(name)
+    except KeyboardInterrupt:
+        tell(f"\nDetached. It goes on: computeai deployments stop {name} ends it.")
+        sys.exit(130)
+    _report(now, as_json)
+    sys.exit(int(wait and (now.is_over or now.problem is not None)))
+
+
+@click.command(no_args_is_help=True)
+@click.argument("model", metavar="MODEL[@VERSION]|JOB|PATH")
+@click.option("--name", metavar="NAME", help="The deployment's, and the model's in requests. Default: the model's own.")
+@click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1.")
+@_batching_options
+@click.option("--idle-timeout", metavar="TIME|never", help="End after this long with no request. Default: the site's.")
+@click.option("--max-request-size", metavar="SIZE", help="Default: 64M.")
+@click.option("--tls/--no-tls", default=None, help="Default: on where the site has a certificate.")
+@calling_options
+@job_options(only=("gpus", "gres", *_RESOURCES, *_ENVIRONMENT))
+@click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing.")
+@_wait_option
+@json_option
+def serve(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) -> None:
+    """Serve a model, what a job trained, a model's file or a Triton repository, behind API keys.
+
+    \b
+      computeai serve resnet --name vision --gpus 1 --wait
+    """
+    client, options, calling = connect(), _serving_from(values), calling_from(values)
+    with progress() as watcher:
+        launched = client.deployments.serve(
+            _source(client, model), spec_from(values), options, calling, new_id(), dry_run, watcher
+        )
+    submitted = launched.submitted
+    where = f"as Slurm job {', '.join(submitted.slurm_ids)}" if submitted.slurm_ids else "as local processes"
+    tell(f"{launched.name} would serve {launched.model}" if dry_run else f"Submitted {launched.name} {where}")
+    say_fields([("asks for", submitted.plan.allocation.describe())], tell)
+    for note in launched.notes:
+        tell(f"note: {note}")
+    if not dry_run:
+        _conclude(client, launched.name, wait, as_json)
+    elif as_json:
+        say_json(
+            {
+                "name": launched.name,
+                "model": launched.model,
+                "script": submitted.script,
+                "resources": submitted.plan.allocation,
+            }
+        )
+    else:
+        say((submitted.script or "").rstrip("\n"))
+
+
+def _list(as_json: bool) -> None:
+    found = connect().deployments.all()
+    if as_json:
+        say_json(found)
+    elif found:
+        say_table(words.COLUMNS, list(map(words.row, found)))
+    else:
+        tell("None yet. Try: computeai serve MODEL")
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def deployments(context: click.Context, as_json: bool) -> None:
+    """List deployments, with their requests, errors, latency and mean batch size."""
+    if context.invoked_subcommand is None:
+        _list(as_json)
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"as_json": True}}
+
+
+@deployments.command("list")
+@json_option
+def list_deployments(as_json: bool) -> None:
+    """As `deployments` alone."""
+    _list(as_json)
+
+
+@deployments.command()
+@deployment_argument
+@_wait_option
+@json_option
+def show(deployment: str, wait: bool, as_json: bool) -> None:
+    """Show one deployment."""
+    _conclude(connect(), deployment, wait, as_json)
+
+
+@deployments.command()
+@deployment_argument
+@click.argument("model", required=False, metavar="[MODEL[@VERSION]|JOB|PATH]")
+@_batching_options
+@calling_options
+@job_options(only=["python"])
+@_wait_option
+@json_option
+def update(deployment: str, model: str | None, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
+    """Roll to another model or other options; with neither, to the latest version. No request is lost.
+
+    If the new one does not load, the old one goes on serving.
+    """
+    client, options = connect(), _serving_from(values)
+    with progress() as watcher:
+        client.deployments.update(
+            deployment, model and _source(client, model), options, calling_from(values), python, watcher
+        )
+    _conclude(client, deployment, wait, as_json)
+
+
+@deployments.command()
+@deployment_argument
+@_wait_option
+@json_option
+def rollback(deployment: str, wait: bool, as_json: bool) -> None:
+    """Roll back to what it served before."""
+    client = connect()
+    client.deployments.roll_back(deployment)
+    _conclude(client, deployment, wait, as_json)
+
+
+@deployments.command()
+@deployment_argument
+@json_option
+def stop(deployment: str, as_json: bool) -> None:
+    """End its jobs. Its keys are kept, for `start`."""
+    now = connect().deployments.stop(deployment)
+    say_json(now) if as_json else say(f"{now.name}: {now.state}. {now.summary}")
+
+
+@deployments.command()
+@deployment_argument
+@job_options(only=_RESOURCES)
+@_wait_option
+@json_option
+def start(deployment: str, wait: bool, as_json: bool, **values: Any) -> None:
+    """Start one that has ended, with the same keys."""
+    client = connect()
+    client.deployments.start(deployment, spec_from(values))
+    _conclude(client, deployment, wait, as_json)
+
+
+@deployments.command()
+@deployment_argument
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@json_option
+def rm(deployment: str, yes: bool, as_json: bool) -> None:
+    """Delete one that has ended, with its keys and logs."""
+    client = connect()
+    if client.deployments.status(deployment).is_over:
+        tell(f"This deletes {deployment}, with its keys and logs. Its model stays.")
+        confirm(yes)
+    now = client.deployments.remove(deployment)
+    say_json(msgspec.structs.asdict(now)) if as_json else say(f"Removed {now.name}")

@@ -1,0 +1,46 @@
+"""Who may call, and how often."""
+
+import hashlib
+import math
+import time
+
+from computeai_hpc.gateway.records import Key
+from computeai_hpc.gateway.refusal import Refusal
+
+OWNER = "owner"
+
+
+def digest_of(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
+class Admission:
+    def __init__(self, secret: str) -> None:
+        self.keys: dict[str, Key] = {}
+        self._owner = digest_of(secret.encode())
+        self._buckets: dict[str, tuple[float, float]] = {}  # requests in hand, and since when
+
+    def caller(self, authorization: bytes) -> str:
+        """A key's hash, or OWNER. Hashes are compared, so timing tells nothing about a key."""
+        scheme, _, key = authorization.strip().partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise Refusal(401, "an API key is needed, as the header Authorization: Bearer KEY")
+        digest = digest_of(key.strip())
+        if digest == self._owner:
+            return OWNER
+        if (found := self.keys.get(digest)) is None:
+            raise Refusal(401, "the API key is not one of this deployment's")
+        if found.expires and time.time() >= found.expires:
+            raise Refusal(401, "the API key has expired")
+        return digest
+
+    def charge(self, caller: str) -> None:
+        if (key := self.keys.get(caller)) is None or key.requests is None:
+            return
+        now, rate = time.monotonic(), key.requests / key.per_seconds
+        in_hand, since = self._buckets.get(caller, (key.requests, now))
+        in_hand = min(key.requests, in_hand + (now - since) * rate)
+        if in_hand < 1:
+            message = f"this key may make {key.requests:,} requests in {key.per_seconds:,} s"
+            raise Refusal(429, message, math.ceil((1 - in_hand) / rate))
+        self._buckets[caller] = (in_hand - 1, now)

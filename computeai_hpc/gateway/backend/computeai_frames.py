@@ -1,0 +1,33 @@
+"""Arrays between two Pythons, whatever their versions of numpy."""
+
+import json
+from typing import Any, Sequence
+
+import numpy
+
+
+def send(link: Any, arrays: Sequence[Any] = (), error: str = "") -> None:
+    described = [
+        [array.dtype.str, array.shape, [item.hex() for item in array.flat] if array.dtype == object else None]
+        for array in arrays
+    ]
+    link.write(json.dumps([error, described]).encode() + b"\n")
+    for array in arrays:
+        if array.dtype != object and array.size:
+            link.write(numpy.ascontiguousarray(array).data)
+    link.flush()
+
+
+def receive(link: Any) -> "tuple[str, list[Any]]":
+    line = link.readline()
+    if not line:
+        raise EOFError
+    (error, described), arrays = json.loads(line), []
+    for dtype, shape, strings in described:
+        array = numpy.empty(shape, dtype)
+        if strings is not None:
+            array.flat[:] = [bytes.fromhex(text) for text in strings]
+        elif array.size and link.readinto(array.data) < array.nbytes:
+            raise EOFError
+        arrays.append(array)
+    return error, arrays

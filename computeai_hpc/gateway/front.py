@@ -1,0 +1,270 @@
+"""One port for HTTP and gRPC. No body is kept before its key has been checked, and no caller can hold up another.
+
+It is written on httptools' callbacks, since a web framework would cost a small model most of its throughput.
+"""
+
+import asyncio
+import errno
+import resource
+import socket
+import time
+import traceback
+import zlib
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast
+
+import httptools
+
+from computeai_hpc.gateway import wire
+from computeai_hpc.gateway.refusal import Refusal, too_large
+
+_PORTS = range(10_000, 20_000)
+_HTTP2 = b"PRI "
+_LONGEST_HEAD = 2**16
+_FOR_A_HEAD, _BETWEEN_BYTES, _KEPT_ALIVE = 10, 60, 600
+_MOST_CONNECTIONS = 4096
+_MOST_BUFFERED = 16  # times the limit of one request, for each key
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def in_background(work: Coroutine[Any, Any, Any]) -> None:
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+
+
+def bind(host: str, seed: str) -> socket.socket:
+    """The same port each time, if it is free."""
+    first = zlib.crc32(seed.encode())
+    for step in range(200):
+        try:
+            return socket.create_server((host, _PORTS[(first + step) % len(_PORTS)]), backlog=1024)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    return socket.create_server((host, 0), backlog=1024)
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes = b""
+    target: bytes = b""
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    body: bytes = b""
+    caller: str = ""
+    keep_alive: bool = True
+
+    def header_lines(self, *names: bytes) -> bytes:
+        return b"".join([b"%b: %b\r\n" % (name, self.headers[name]) for name in names if name in self.headers])
+
+
+class App(Protocol):
+    limit: int
+
+    def admit(self, authorization: bytes, is_inference: bool) -> str:
+        """The caller. Like `answer`, it raises Refusal."""
+
+    async def answer(self, request: Request) -> list[bytes]: ...
+
+
+class Front:
+    def __init__(self, app: App, rpc: wire.Dial, prove: Callable[[bytes], bytes | None] = lambda _: None) -> None:
+        self.app, self.rpc, self.prove = app, rpc, prove
+        self.connections: set[Connection] = set()
+        self.buffered: dict[str, int] = {}
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most if 0 < most < 2**16 else 2**16, most))
+        self._most = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        in_background(self._end_the_overdue())
+
+    def __call__(self) -> "Connection":
+        if len(self.connections) >= self._most:
+            min(self.connections, key=lambda other: (other.has_key, other.deadline, other.born)).abort()
+        return Connection(self)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(connection.is_busy for connection in self.connections)
+
+    async def _end_the_overdue(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            now = time.monotonic()
+            for connection in [connection for connection in self.connections if connection.deadline < now]:
+                connection.abort()
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, front: Front) -> None:
+        self._front, self.born = front, time.monotonic()
+        self.has_key, self.deadline = False, self.born + _FOR_A_HEAD
+        self._parser: httptools.HttpRequestParser | None = None
+        self._opening, self._head_size = b"", 0
+        self._request: Request | None = None  # the one being read
+        self._body: list[bytes] = []
+        self._held = 0
+        self._waiting = deque[Request | Refusal]()
+        self._answering = self._refused = self._hopeless = False
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    @property
+    def is_busy(self) -> bool:
+        sending = self.has_key and not self._transport.is_closing() and self._transport.get_write_buffer_size()
+        return self._answering or bool(sending) or bool(self._request and self._request.caller and not self._refused)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._front.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._front.connections.discard(self)
+        self._release()
+        self._writable.set()
+
+    def abort(self) -> None:
+        self._front.connections.discard(self)
+        self._transport.abort()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        if self._parser is None:
+            return self._open(self._opening + data)
+        if self._hopeless:
+            return None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            self._hopeless = True
+        except httptools.HttpParserError as error:
+            self._hopeless = True
+            self._refuse(Refusal(400, f"the request is not valid HTTP: {error}"))
+        if self._request is None or not self._request.method:
+            self._head_size += len(data) if self._request else 0
+            if self._head_size > _LONGEST_HEAD:
+                self._hopeless = True
+                self._refuse(Refusal(431, f"the headers are over the limit of {_LONGEST_HEAD:,} bytes"))
+        return None
+
+    def _open(self, data: bytes) -> None:
+        """The first bytes tell what is spoken."""
+        self._opening = data
+        if data.startswith(_HTTP2):  # gRPC has its own time limits
+            self.deadline = float("inf")
+            self._transport.pause_reading()
+            in_background(wire.splice(self._transport, self._front.rpc, data, lambda: self.connection_lost(None)))
+        elif data.startswith(wire.GREETING):
+            if len(data) >= wire.GREETING_SIZE:
+                self._opening, proof = b"", self._front.prove(data)
+                self._transport.write(proof) if proof else self.abort()
+        elif not (_HTTP2.startswith(data) or wire.GREETING.startswith(data)):
+            self._parser = httptools.HttpRequestParser(self)
+            self.data_received(data)
+
+    def on_message_begin(self) -> None:
+        self._request, self._head_size = Request(), 0
+
+    def on_url(self, url: bytes) -> None:
+        if self._request:
+            self._request.target += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._request and not self._request.method:  # not the trailers of a chunked body
+            self._request.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        request, app = self._request, self._front.app
+        if request is None or self._parser is None or self._refused:
+            return
+        request.method = self._parser.get_method()
+        request.keep_alive = self._parser.should_keep_alive() and self._parser.get_http_version() == "1.1"
+        try:
+            request.caller = app.admit(request.headers.get(b"authorization", b""), request.method == b"POST")
+            if self._parser.should_upgrade():
+                raise Refusal(400, "an upgrade is not supported: use plain HTTP/1.1, or gRPC")
+            if int(request.headers.get(b"content-length", 0)) > app.limit:
+                raise too_large(app.limit)
+        except Refusal as refusal:
+            self._refuse(refusal)
+            return
+        self.has_key, self.deadline = True, time.monotonic() + _BETWEEN_BYTES
+        if b"expect" in request.headers and not self._answering:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, data: bytes) -> None:
+        if self._refused or self._request is None:
+            return
+        buffered, caller, limit = self._front.buffered, self._request.caller, self._front.app.limit
+        self._body.append(data)
+        self._held += len(data)
+        buffered[caller] = buffered.get(caller, 0) + len(data)
+        self.deadline = time.monotonic() + _BETWEEN_BYTES
+        if self._held > limit:
+            self._refuse(too_large(limit))
+        elif buffered[caller] > _MOST_BUFFERED * max(limit, 2**24):
+            self._refuse(Refusal(429, "this key has too many large requests under way", 1))
+
+    def _release(self) -> None:
+        if self._held and self._request:
+            self._front.buffered[self._request.caller] -= self._held
+        self._body, self._held = [], 0
+
+    def on_message_complete(self) -> None:
+        if self._refused:
+            self._request = None
+            if not self._answering:
+                self._transport.close()
+        elif self._request:
+            self._request.body = b"".join(self._body)
+            self._release()
+            self._enqueue(self._request)
+            self._request = None
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """The rest of the request is read and dropped, since most clients look for an answer only after sending."""
+        if not self._refused:
+            self._refused = True
+            self._release()
+            self._enqueue(refusal)
+
+    def _enqueue(self, item: Request | Refusal) -> None:
+        self._waiting.append(item)
+        if self._answering:
+            self._transport.pause_reading()
+        else:
+            self._answering = True
+            in_background(self._answer_all())
+
+    async def _answer_all(self) -> None:
+        transport = self._transport
+        while self._waiting and not transport.is_closing():
+            item, self.deadline = self._waiting.popleft(), float("inf")
+            pieces = [item.as_http(closing=True)] if isinstance(item, Refusal) else await self._answer(item)
+            if transport.is_closing():
+                break
+            transport.writelines(pieces)
+            self.deadline = time.monotonic() + (_FOR_A_HEAD if self._refused else _KEPT_ALIVE)
+            if not item.keep_alive if isinstance(item, Request) else self._request is None and not self._hopeless:
+                transport.close()
+            elif not self._writable.is_set():
+                await self._writable.wait()
+        self._answering = False
+        if not transport.is_closing():
+            transport.resume_reading()
+
+    async def _answer(self, request: Request) -> list[bytes]:
+        try:
+            return await self._front.app.answer(request)
+        except Refusal as refusal:
+            return [refusal.as_http()]
+        except Exception:  # a fault of ours costs one request
+            traceback.print_exc()
+            return [Refusal(500, "the gateway failed: see the deployment's log").as_http()]

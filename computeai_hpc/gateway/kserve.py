@@ -1,0 +1,154 @@
+"""The routes of the KServe v2 protocol that are open, and what is checked on the way to Triton."""
+
+import math
+import re
+import time
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from urllib.parse import quote, unquote
+
+import grpc
+
+from computeai_hpc.formats.protobuf import Message
+from computeai_hpc.gateway import rpc
+from computeai_hpc.gateway.admission import Admission
+from computeai_hpc.gateway.front import Request
+from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, Server, Use
+from computeai_hpc.gateway.refusal import Refusal, not_ready, response, too_large
+from computeai_hpc.gateway.triton import Triton
+from computeai_hpc.gateway.wire import Unsent
+
+_ROUTE = re.compile(
+    rb"/v2(?:/health/(?:live|ready)|/models/([^/?]+)(/versions/\d{1,9})?(/infer|/ready|/config|/stats)?)?/?(?:\?.*)?"
+)
+_OF_THE_SERVER = ("ServerLive", "ServerReady", "ServerMetadata")
+_OF_A_MODEL = ("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics", rpc.INFER)
+_CLOSED = "only inference, health, and a model's metadata, configuration and statistics are open"
+_BINARY = b"inference-header-content-length"
+_LARGEST_PARSED = 20_000  # fields: a request of millions would hold up the others
+
+
+class KServe:
+    def __init__(self, deployment: Deployment, server: Server) -> None:
+        self.limit = deployment.request_limit
+        self.admission = Admission(deployment.secret)
+        self.triton: Triton | None = None
+        self.under_way = 0  # inferences that Triton has, and which are no errors yet
+        self._name, self._server, self._tally = deployment.name, server, server.tally
+
+    def admit(self, authorization: bytes, is_inference: bool) -> str:
+        try:
+            caller = self.admission.caller(authorization)
+        except Refusal:
+            self._tally.refused += 1
+            raise
+        if is_inference:
+            # Counted as an error until it has its answer, so that every way of failing is.
+            self._tally.requests += 1
+            self._tally.errors += 1
+            use = self._tally.keys.get(caller) or self._tally.keys.setdefault(caller, Use())
+            use.requests += 1
+            use.last = self._server.active = time.time()
+            self.admission.charge(caller)
+        return caller
+
+    def _succeeded(self, began: float) -> None:
+        bucket = int(math.log2((time.perf_counter() - began) * 1e6 + 1) * BUCKETS_PER_DOUBLING)
+        self._tally.latencies[bucket] = self._tally.latencies.get(bucket, 0) + 1
+        self._tally.errors -= 1
+
+    @contextmanager
+    def _using_triton(self, is_inference: bool = False) -> Iterator[Triton]:
+        if (triton := self.triton) is None:
+            raise not_ready(f"{self._name} is starting")
+        triton.calls += 1
+        self.under_way += is_inference
+        try:
+            yield triton
+        except Unsent:
+            raise not_ready(f"{self._name} is restarting") from None
+        except ConnectionError:
+            raise Refusal(502, "Triton ended during the request") from None
+        except grpc.aio.AioRpcError as error:
+            triton.is_suspect |= rpc.status_of(error) >= 500
+            raise
+        finally:
+            triton.calls -= 1
+            self.under_way -= is_inference
+
+    def _model(self, triton: Triton, asked: str) -> str:
+        if (name := triton.main if asked == self._name else asked) not in triton.schemas:
+            known = ", ".join(dict.fromkeys([*[self._name] * bool(triton.main), *triton.schemas]))
+            raise Refusal(404, f'expected a model among {known}, got "{asked}"')
+        return str(name)
+
+    async def answer(self, request: Request) -> list[bytes]:
+        began, route = time.perf_counter(), _ROUTE.fullmatch(request.target)
+        if route is None or route[1] == b"stats":
+            raise Refusal(403, _CLOSED)
+        is_inference = route[3] == b"/infer"
+        if request.method != (expected := b"POST" if is_inference else b"GET"):
+            raise Refusal(405, f"expected {expected.decode()}, got {request.method.decode()}")
+        if request.target.startswith(b"/v2/health/live"):
+            return [response(200)]
+        with self._using_triton(is_inference) as triton:
+            target, body = request.target.partition(b"?")[0].rstrip(b"/"), b""
+            if route[1]:
+                model = self._model(triton, unquote(route[1]))
+                target = b"/v2/models/%b%b%b" % (quote(model).encode(), route[2] or b"", route[3] or b"")
+            if is_inference:
+                body = self._unpacked(request)
+                triton.schemas[model].check_http(body, request.headers.get(_BINARY))
+            answer = await triton.http.send(
+                request.method, target, request.header_lines(_BINARY, b"accept-encoding"), body
+            )
+            if is_inference and answer.status == 200:
+                self._succeeded(began)
+            triton.is_suspect |= answer.status >= 500
+            return answer.pieces
+
+    def _unpacked(self, request: Request) -> bytes:
+        if request.headers.get(b"content-encoding", b"identity").lower() == b"identity":
+            return request.body
+        try:
+            body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(request.body, self.limit + 1)
+        except zlib.error:
+            raise Refusal(400, "expected a body in gzip or deflate, as Content-Encoding is set") from None
+        if len(body) > self.limit:
+            raise too_large(self.limit)
+        return body
+
+    def _checked(self, triton: Triton, message: bytes, is_inference: bool) -> bytes:
+        try:
+            request = Message(message, _LARGEST_PARSED)
+            model = self._model(triton, asked := request.text(1))
+            if is_inference:
+                triton.schemas[model].check_rpc(request)
+        except (ValueError, IndexError) as error:
+            raise Refusal(400, f"the message cannot be read: {error}") from None
+        return message if model == asked else message + Message.field(1, model.encode())  # the last of a field counts
+
+    async def call(self, method: str, message: bytes, authorization: bytes, caller: str) -> bytes:
+        began = time.perf_counter()
+        if method not in (*_OF_A_MODEL, *_OF_THE_SERVER):
+            raise Refusal(403, _CLOSED)
+        with self._using_triton(method == rpc.INFER) as triton:
+            if method in _OF_A_MODEL and (message or method != "ModelStatistics"):
+                message = self._checked(triton, message, method == rpc.INFER)
+            reply = await triton.rpc.call(method, message)
+            if method == rpc.INFER:
+                self._succeeded(began)
+            return reply
+
+    async def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]:
+        async def checked() -> AsyncIterator[bytes]:
+            async for message in messages:
+                self.admit(authorization, True)  # each time, since a key may be revoked
+                message = self._checked(triton, message, True)
+                self._tally.errors -= 1
+                yield message
+
+        with self._using_triton() as triton:
+            async for reply in triton.rpc.stream(checked()):
+                yield reply

@@ -1,0 +1,195 @@
+"""A deployment's files. docs/files.md describes them; new fields need defaults."""
+
+import re
+import time
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.store.records import Usage
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import Workspace
+
+FORMAT = 1
+BUCKETS_PER_DOUBLING = 8  # of a latency in microseconds
+BEAT_EVERY = 2
+SILENT_AFTER = 30  # also what the clocks of two hosts may differ by
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Engine(Record, frozen=True, kw_only=True):
+    kind: Literal["wheel", "program", "apptainer", "pyxis"]
+    path: str
+
+
+class Deployment(Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    id: str  # its job's too
+    time: float
+    secret: str  # the owner's own key, and how a server proves itself to `connect`
+    engine: Engine
+    replicas: int = 1
+    gpus: int = 0
+    idle_seconds: int | None = None
+    request_limit: int
+    tls: Literal["own", "site"] | None = None
+    site_certificate: tuple[str, str] | None = None  # its file, and its key's
+    on_slurm: bool = True
+
+
+class Batching(Record, frozen=True, kw_only=True):
+    max_batch_size: int = 32
+    queue_delay_microseconds: int = 0
+    instances: int = 1
+
+
+class Revision(Record, frozen=True, kw_only=True):
+    """revisions/N.json: what to serve from now on."""
+
+    model: str  # NAME@VERSION, or a repository's path
+    path: str
+    format: str  # "repository" for one that is taken as it is
+    version: int = 1
+    usage: Usage = Usage()
+    python: str = "python3"
+    spare_python: str | None = None  # for ONNX, should the job's own have no onnxruntime
+    batching: Batching = Batching()
+
+
+class Key(Record, frozen=True, kw_only=True):
+    """keys/SHA256.json. A key is 256 random bits, so a slow hash would add nothing."""
+
+    name: str
+    start: str  # its first letters, by which its holder can tell it
+    time: float
+    expires: float | None = None
+    requests: int | None = None  # at most so many
+    per_seconds: int = 1
+
+
+class Use(msgspec.Struct):
+    requests: int = 0
+    last: float = 0
+
+
+class Tally(msgspec.Struct, kw_only=True):
+    requests: int = 0
+    errors: int = 0
+    refused: int = 0  # for want of a key
+    latencies: dict[int, int] = {}  # by bucket
+    inferences: int = 0
+    batches: int = 0
+    keys: dict[str, Use] = {}  # by hash
+
+
+class Server(msgspec.Struct, kw_only=True):
+    """servers/REPLICA-ATTEMPT.json, renewed every BEAT_EVERY."""
+
+    replica: int
+    attempt: int
+    state: Literal["starting", "ready", "leaving", "gone"] = "starting"
+    host: str
+    port: int
+    slurm_id: str | None = None
+    certificate: str | None = None
+    revision: int = 0
+    time: float = 0
+    active: float = 0  # the last request, or when the service came up
+    warnings: list[str] = []
+    tally: Tally = msgspec.field(default_factory=Tally)
+
+    @property
+    def id(self) -> str:
+        return f"{self.replica}-{self.attempt}"
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state != "gone" and time.time() - self.time < SILENT_AFTER
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "ready" and self.is_alive
+
+    @property
+    def url(self) -> str:
+        return f"http{'s' * bool(self.certificate)}://{self.host}:{self.port}"
+
+
+class Directory(Record, frozen=True, kw_only=True):
+    """What `connect` needs to know."""
+
+    deployment: Deployment
+    servers: list[Server]  # those that are ready
+    keys: dict[str, Key]
+    is_over: bool
+
+
+class Verdict(Record, frozen=True, kw_only=True):
+    """verdicts/N.json: whether revision N loaded, the first time that it was tried."""
+
+    problem: str | None = None
+
+
+class DeploymentFolder:
+    """Clients write the durable half. Servers write the half on scratch, since they may not be able to write there."""
+
+    def __init__(self, workspace: Workspace, deployment_id: str) -> None:
+        self.id, self.workspace = deployment_id, workspace
+        self.path = workspace.durable / "deployments" / deployment_id
+        self.spec, self.authority = self.path / "deployment.json", self.path / "ca.pem"
+        self.authority_key = self.path / "ca.key"
+        self.keys, self.revisions = self.path / "keys", self.path / "revisions"
+        self.state = workspace.services / deployment_id
+        self.servers, self.verdicts = self.state / "servers", self.state / "verdicts"
+        self.idle = self.state / "idle"
+
+    def read(self) -> Deployment:
+        if files.format_of(self.spec) > FORMAT:
+            raise ComputeAIError(f"{self.path} was written by a newer computeai", fix="upgrade computeai")
+        if (found := files.read(self.spec, Deployment)) is None:
+            raise ComputeAIError(f"{self.spec} is missing or damaged", fix=f"restore it, or delete {self.path}")
+        return found
+
+    # Each of these lists its folder first, which makes NFS look again.
+
+    def revision_numbers(self) -> list[int]:
+        """Newest first."""
+        return sorted(
+            (int(name[:-5]) for name in files.names_in(self.revisions) if name[:-5].isdecimal()), reverse=True
+        )
+
+    def revision(self, number: int) -> Revision:
+        if (found := files.read(self.revisions / f"{number}.json", Revision)) is None:
+            raise ComputeAIError(f"revision {number} in {self.path} is missing or damaged", fix="serve it again")
+        return found
+
+    def verdict(self, number: int) -> Verdict | None:
+        name = f"{number}.json"
+        return files.read(self.verdicts / name, Verdict) if name in files.names_in(self.verdicts) else None
+
+    def judge(self, number: int, problem: str | None) -> None:
+        with suppress(OSError):  # the first word stands
+            files.create(self.verdicts / f"{number}.json", Verdict(problem=problem))
+
+    def usable_revisions(self) -> list[int]:
+        return [n for n in self.revision_numbers() if not ((verdict := self.verdict(n)) and verdict.problem)]
+
+    def read_keys(self, known: dict[str, Key] | None = None) -> dict[str, Key]:
+        digests = (name.removesuffix(".json") for name in files.names_in(self.keys))
+        found = ((d, (known or {}).get(d) or files.read(self.keys / f"{d}.json", Key)) for d in digests)
+        return {digest: key for digest, key in found if key}
+
+    def read_servers(self, recent: bool = True) -> list[Server]:
+        """`recent` is the last few of each replica: no more than those can be alive."""
+        ids = (re.fullmatch(r"([0-9]+)-([0-9]+)\.json", name) for name in files.names_in(self.servers))
+        by_replica: dict[int, list[str]] = {}
+        for replica, _, name in sorted((int(found[1]), int(found[2]), found[0]) for found in ids if found):
+            by_replica.setdefault(replica, []).append(name)
+        names = (name for own in by_replica.values() for name in (own[-6:] if recent else own))
+        return [server for name in names if (server := files.read(self.servers / name, Server))]

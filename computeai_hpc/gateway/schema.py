@@ -1,0 +1,175 @@
+"""What a model takes, by Triton's own configuration, and the check of a request against it."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from computeai_hpc.formats.protobuf import Message
+from computeai_hpc.gateway.refusal import Refusal
+
+_SHARED_MEMORY = "shared memory is closed: send the tensors in the request"
+# The field of a gRPC request's contents that holds each type's values, and the width of each where that is fixed.
+_CONTENTS = {"BOOL": (1, 0), "INT64": (3, 0), "UINT64": (5, 0), "FP32": (6, 4), "FP64": (7, 8)}
+
+
+def width_of(datatype: str) -> int:
+    """0 for strings."""
+    return 1 if datatype == "BOOL" else int(bits[0]) // 8 if (bits := re.search(r"\d+", datatype)) else 0
+
+
+class Slot(NamedTuple):
+    datatype: str
+    shape: list[int]  # with the batch
+    width: int
+    optional: bool = False
+
+
+class Given(NamedTuple):
+    name: str
+    datatype: str
+    shape: list[int]
+    size: int | None = None  # in bytes, if they came raw
+    values: int | None = None
+
+
+class _Tensor(msgspec.Struct):
+    name: str
+    parameters: dict[str, Any] = {}
+
+
+class _Input(_Tensor, kw_only=True):
+    shape: list[int]
+    datatype: str
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class _Inference(msgspec.Struct):
+    inputs: list[_Input]
+    outputs: list[_Tensor] = []
+
+
+_DECODER = msgspec.json.Decoder(_Inference)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
+
+
+class Schema:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.max_batch_size: int = config.get("max_batch_size", 0)
+        self.inputs, self.outputs = (self._slots(config.get(side, [])) for side in ("input", "output"))
+        self.is_stateful = "sequence_batching" in config or config.get("model_transaction_policy", {}).get("decoupled")
+
+    def _slots(self, tensors: list[dict[str, Any]]) -> dict[str, Slot]:
+        slots = {}
+        for tensor in tensors:
+            datatype = tensor["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES")
+            shape = [-1] * bool(self.max_batch_size) + [int(size) for size in tensor["dims"]]
+            slots[tensor["name"]] = Slot(datatype, shape, width_of(datatype), tensor.get("optional", False))
+        return slots
+
+    def check(self, given: list[Given], wanted: Iterable[str]) -> None:
+        names = [tensor.name for tensor in given]
+        if names != list(self.inputs):
+            needed = {name for name, slot in self.inputs.items() if not slot.optional}
+            if len(set(names)) < len(names) or not needed <= set(names) <= self.inputs.keys():
+                raise Refusal(400, f"expected the inputs {_listed(self.inputs)}, got {_listed(names)}")
+        for tensor in given:
+            self._check_tensor(tensor, self.inputs[tensor.name])
+        if self.max_batch_size and given:
+            sizes = {tensor.shape[0] for tensor in given}
+            if len(sizes) > 1 or not 1 <= max(sizes) <= self.max_batch_size:
+                got = " and ".join(map(str, sorted(sizes)))
+                raise Refusal(400, f"expected one batch size from 1 to {self.max_batch_size}, got {got}")
+        for name in wanted:
+            if name not in self.outputs:
+                raise Refusal(400, f'expected outputs among {_listed(self.outputs)}, got "{name}"')
+
+    @staticmethod
+    def _check_tensor(tensor: Given, slot: Slot) -> None:
+        if tensor.datatype != slot.datatype:
+            problem = f"expected datatype {slot.datatype}, got {tensor.datatype}"
+        elif len(tensor.shape) != len(slot.shape) or any(
+            size < 0 or own not in (-1, size) for size, own in zip(tensor.shape, slot.shape, strict=True)
+        ):
+            problem = f"expected shape {slot.shape}, got {tensor.shape}"
+        elif tensor.size is not None and slot.width and tensor.size != math.prod(tensor.shape) * slot.width:
+            problem = (
+                f"expected {math.prod(tensor.shape) * slot.width} bytes for shape {tensor.shape}, got {tensor.size}"
+            )
+        elif tensor.size is not None and not slot.width and tensor.size < math.prod(tensor.shape) * 4:
+            problem = f"expected {math.prod(tensor.shape)} strings for shape {tensor.shape}, got {tensor.size} bytes"
+        elif tensor.values is not None and tensor.values != math.prod(tensor.shape):
+            problem = f"expected {math.prod(tensor.shape)} values for shape {tensor.shape}, got {tensor.values}"
+        else:
+            return
+        raise Refusal(400, f'input "{tensor.name}": {problem}')
+
+    def check_http(self, body: bytes, header_length: bytes | None) -> None:
+        if header_length is not None and not (
+            header_length.isdigit() and len(header_length) < 12 and 0 < int(header_length) <= len(body)
+        ):
+            raise Refusal(400, f"expected Inference-Header-Content-Length from 1 to {len(body)}, the size of the body")
+        split = int(header_length) if header_length else len(body)
+        try:
+            request = _DECODER.decode(memoryview(body)[:split])
+            given = list(map(_of_json, request.inputs))
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise Refusal(
+                400, f'expected JSON with "inputs", each with a name, shape, datatype and data: {error}'
+            ) from None
+        if any("shared_memory_region" in tensor.parameters for tensor in request.outputs):
+            raise Refusal(400, _SHARED_MEMORY)
+        self.check(given, (tensor.name for tensor in request.outputs))
+        if (declared := sum(tensor.size or 0 for tensor in given)) != len(body) - split:
+            raise Refusal(400, f"expected {declared} bytes of binary data after the JSON, got {len(body) - split}")
+
+    def check_rpc(self, request: Message) -> None:
+        inputs, outputs, raw = list(request.each(5)), list(request.each(6)), request.blobs(7)
+        parameters = (*(tensor.mapping(4) for tensor in inputs), *(tensor.mapping(2) for tensor in outputs))
+        if any("shared_memory_region" in own for own in parameters):
+            raise Refusal(400, _SHARED_MEMORY)
+        if raw and len(raw) != len(inputs):
+            raise Refusal(400, f"expected raw contents for {len(inputs)} inputs, got {len(raw)}")
+        given = [
+            Given(t.text(1), t.text(2), t.numbers(3), len(raw[at]) if raw else None, None if raw else _count(t))
+            for at, t in enumerate(inputs)
+        ]
+        self.check(given, (tensor.text(1) for tensor in outputs))
+
+
+def _count(tensor: Message) -> int:
+    contents, datatype = tensor.child(5), tensor.text(2)
+    if datatype == "BYTES":
+        return len(contents.blobs(8))
+    number, width = _CONTENTS.get(datatype, (4 if datatype.startswith("U") else 2, 0))
+    if width:
+        return sum(map(len, contents.blobs(number))) // width
+    # Each packed number ends in a byte below 128. Counting those is quick however many there are.
+    packed = contents.blobs(number)
+    return (
+        sum(len(bytes(b).translate(None, bytes(range(128, 256)))) for b in packed)
+        if packed
+        else len(contents.numbers(number))
+    )
+
+
+def _of_json(tensor: _Input) -> Given:
+    if "shared_memory_region" in tensor.parameters:
+        raise Refusal(400, _SHARED_MEMORY)
+    if type(size := tensor.parameters.get("binary_data_size")) is int and size >= 0:
+        return Given(tensor.name, tensor.datatype, tensor.shape, size=size)
+    data = bytes(tensor.data)
+    if not data.startswith(b"["):
+        raise Refusal(400, f'input "{tensor.name}": expected a list as "data", or binary_data_size')
+    if tensor.datatype == "BYTES":
+        count = data.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') // 2
+    elif b'"' in data or b"n" in data or b"{" in data:
+        raise Refusal(400, f'input "{tensor.name}": expected numbers of {tensor.datatype}, got text, null or an object')
+    else:
+        count = data.count(b",") + 1 if data.strip(b"[] \t\r\n") else 0  # however they are nested
+    return Given(tensor.name, tensor.datatype, tensor.shape, values=count)

@@ -1,0 +1,157 @@
+"""A file of inputs, as the arrays that a model takes."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.formats import tables
+from computeai_hpc.formats.preview import reading
+from computeai_hpc.spec.tensors import Tensor
+from computeai_hpc.spec.units import format_size
+
+Array = numpy.ndarray[Any, Any]
+_LARGEST_TEXT = 2**28
+_KINDS = ".npy, .npz, .json, .csv or .tsv"
+
+
+def _text(path: Path) -> str:
+    if (size := path.stat().st_size) > _LARGEST_TEXT:
+        raise ValueError(f"it has {format_size(size)}, and text may have {format_size(_LARGEST_TEXT)}: save it as .npy")
+    return tables.text_of(path.read_bytes())
+
+
+def _of_json(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if isinstance(inputs := value.get("inputs"), list) and all(isinstance(one, dict) for one in inputs):  # a request
+        return {one["name"]: numpy.array(one["data"], object).reshape(one["shape"]) for one in inputs}
+    return value
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r"(?i)[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false", cell) is not None
+
+
+def _of_csv(text: str, wanted: list[Tensor]) -> Any:
+    split, delimiter = tables.csv_rows(text)
+    rows, names = list(split), [tensor.name for tensor in wanted]
+    width = max((at for row in rows for at, cell in enumerate(row, 1) if cell), default=0)
+    if not width:
+        raise ValueError("it has no rows")
+    while width > 2 and len(rows) > 1 and not any(rows[0][1:]) and not _is_number(rows[0][0]):  # a title
+        rows.pop(0)
+    rows, has_text = [(row + [""] * width)[:width] for row in rows], any(t.dtype == "string" for t in wanted)
+    by_name = set(names) <= set(rows[0])
+    is_pandas = rows[0] == [""] * (not rows[0][0]) + list(map(str, range(width - (not rows[0][0])))) and not rows[0][0]
+    header = rows.pop(0) if by_name or is_pandas or not (has_text or any(map(_is_number, rows[0]))) else None
+    kept = [at for at in range(width) if not header or header[at] or at]  # pandas saves its index under no name
+    of_column = {at: t for t in wanted for at in kept if header and (header[at] == t.name or not by_name)}
+    for number, row in enumerate(rows, 1):
+        for at in (
+            at
+            for at in kept
+            if (at in of_column or not by_name) and not (of_column[at].dtype == "string" if by_name else has_text)
+        ):
+            if not _is_number(row[at]):
+                raise ValueError(f'column {at + 1} of data row {number} has "{row[at][:40]}", which is not a number')
+            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", row[at]) and delimiter != ";":
+                raise ValueError(f'"{row[at]}" in data row {number} may have a decimal comma or a thousands separator')
+            row[at] = {"true": "1", "false": "0"}.get(row[at].lower(), row[at].replace(",", "."))
+    table = numpy.array(rows, object).reshape(len(rows), width)
+    return {name: table[:, header.index(name)] for name in names} if header and by_name else table[:, kept]
+
+
+def _load(path: Path, wanted: list[Tensor]) -> Any:
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"there is no file {path}", fix=f"--input with a {_KINDS} file")
+    if suffix not in (".npy", ".npz", ".json", ".csv", ".tsv", ".txt"):
+        raise InputError(f"{path} is not of a known kind", f"An input is a {_KINDS} file.")
+    with reading(str(path)):
+        if suffix in (".npy", ".npz"):
+            loaded = numpy.load(path, mmap_mode="r", allow_pickle=False)
+            return loaded if isinstance(loaded, numpy.ndarray) else dict(loaded)
+        return _of_json(json.loads(_text(path))) if suffix == ".json" else _of_csv(_text(path), wanted)
+
+
+def _typed(value: Any, tensor: Tensor) -> Array:
+    given = numpy.asarray(value, object if tensor.dtype == "string" else None)
+    if tensor.dtype == "string":
+        if any(isinstance(item, list | dict | None) for item in given.flat):
+            raise ValueError("its values are not all text")
+        return given
+    if given.dtype.kind in "OUS":
+        is_whole = "int" in tensor.dtype and all(re.fullmatch(r"[-+]?\d{1,18}", str(item)) for item in given.flat)
+        if any(item is None for item in given.flat):
+            raise ValueError("it has a null")
+        given = given.astype("int64" if is_whole else "float64")
+    if given.dtype.kind not in "biuf":
+        raise ValueError(f"it has values of type {given.dtype}")
+    with numpy.errstate(all="ignore"):
+        typed = given.astype(tensor.dtype, copy=False)
+    intact = numpy.isfinite(typed) == numpy.isfinite(given) if typed.dtype.kind == "f" else typed == given
+    if typed is not given and not intact.all():
+        raise ValueError(f"{given[~intact].flat[0]} is no {tensor.dtype}")
+    return typed
+
+
+def _shaped(array: Array, tensor: Tensor, is_table: bool) -> Array:
+    shape, options = tensor.shape, [array]
+    if shape[0] in (-1, 1):
+        options += [array[None]] + [array[..., None]] * (shape[-1] == 1)
+    if is_table and array.ndim == 2 and -1 not in shape[1:] and array.shape[1] == numpy.prod(shape[1:]):
+        options.append(array.reshape(-1, *shape[1:]))  # a row of pixels is an image
+    for option in options:
+        # The first size may be a multiple of the model's: it is then sent in parts.
+        if (
+            option.ndim == len(shape)
+            and all(own in (-1, size) for own, size in zip(shape[1:], option.shape[1:], strict=True))
+            and option.size
+            and (shape[0] == -1 or len(option) % shape[0] == 0)
+        ):
+            return option
+    raise ValueError(f"expected shape {shape}, got {list(array.shape)}")
+
+
+def read(
+    typed: list[tuple[str | None, Path]], wanted: list[Tensor], optional: frozenset[str] = frozenset()
+) -> dict[str, Array]:
+    """Each file comes with the name of its input, or with None."""
+    by_name, found = {tensor.name: tensor for tensor in wanted}, {}
+    example = " ".join(f"--input {name}=FILE" for name in by_name)
+    for name, path in typed:
+        loaded = _load(path, [by_name[name]] if name in by_name else wanted)
+        if not isinstance(loaded, Mapping):
+            loaded = {name or "": loaded}
+        if len(loaded) == 1 and (name or len(wanted) - len(optional) == 1) and next(iter(loaded)) not in optional:
+            loaded = {name or next(n for n in by_name if n not in optional): next(iter(loaded.values()))}
+        if unknown := [key for key in loaded if key not in by_name or key in found]:
+            given = f'an input "{unknown[0]}"{" again" * (unknown[0] in found)}' if unknown[0] else "one array"
+            raise InputError(f"{path} gives {given}", f"The model takes: {' '.join(map(str, wanted))}.", example)
+        for key, value in loaded.items():
+            try:
+                found[key] = _shaped(
+                    _typed(value, by_name[key]), by_name[key], path.suffix.lower() in (".csv", ".tsv", ".txt")
+                )
+            except (ValueError, TypeError, OverflowError) as error:
+                raise InputError(
+                    f'{path} does not fit the input "{key}"',
+                    f"{str(error)[0].upper()}{str(error)[1:300]}.",
+                    f"data for {by_name[key]}",
+                ) from None
+    if missing := [name for name in by_name if name not in found and name not in optional]:
+        raise InputError(f'the input "{missing[0]}" is missing', fix=example)
+    return found
+
+
+def made_up(wanted: list[Tensor]) -> dict[str, Array]:
+    shapes = [[size if size > 0 else 32 if at else 1 for at, size in enumerate(tensor.shape)] for tensor in wanted]
+    return {
+        t.name: numpy.full(shape, "0", object) if t.dtype == "string" else numpy.zeros(shape, t.dtype)
+        for t, shape in zip(wanted, shapes, strict=True)
+    }

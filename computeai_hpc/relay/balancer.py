@@ -1,0 +1,174 @@
+"""Send each request to a server that is ready, and to another if that one has gone."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.gateway import wire
+from computeai_hpc.gateway.admission import Admission
+from computeai_hpc.gateway.front import Request
+from computeai_hpc.gateway.records import Directory, Server
+from computeai_hpc.gateway.refusal import Refusal, not_ready
+from computeai_hpc.gateway.wire import Answer
+
+T = TypeVar("T")
+Locate = Callable[[str, int], tuple[str, int]]  # from a node's address to one that can be reached from here
+_LOOK_EVERY = 0.5
+_SHUNNED_FOR = 1
+_PATIENCE = 5  # while the directory names servers that do not answer
+_MOST_LOST = 2  # a request that crashes one server must not go on to crash them all
+_PASSED_ON = (b"authorization", b"inference-header-content-length", b"content-encoding", b"accept-encoding")
+
+
+@dataclass
+class _Link:
+    server: Server
+    http: wire.Pool
+    calls: int = 0
+    last_used: float = 0
+    shunned_until: float = 0
+    rpc: "asyncio.Future[tuple[Any, asyncio.Server]] | None" = None
+
+
+class Balancer:
+    def __init__(self, look: Callable[[], Directory], locate: Locate, private: str = "") -> None:
+        """`private` is a folder for the sockets that gRPC needs."""
+        self._look, self._locate, self._private = look, locate, private
+        self._links: dict[str, _Link] = {}
+        self._leaving: list[_Link] = []
+        self._secret = ""
+        self._take(look())
+
+    def _take(self, directory: Directory) -> None:
+        deployment = directory.deployment
+        if deployment.secret != self._secret:  # a new deployment under the name
+            self._secret, self._admission = deployment.secret, Admission(deployment.secret)
+        self.directory, self.limit, self._admission.keys = directory, deployment.request_limit, directory.keys
+        links = {}
+        for server in directory.servers:
+            key, dial = f"{deployment.id}-{server.id}", partial(self._dial, server, deployment.secret)
+            links[key] = self._links.pop(key) if key in self._links else _Link(server, wire.Pool(dial))
+        self._leaving += self._links.values()
+        self._links = links
+
+    async def _dial(self, server: Server, secret: str) -> asyncio.Transport:
+        return await wire.dial_server(server, secret, self._locate(server.host, server.port))
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            try:
+                self._take(await asyncio.to_thread(self._look))
+            except InputError:  # it has been removed, and its keys with it
+                self._take(Directory(deployment=self.directory.deployment, servers=[], keys={}, is_over=True))
+            except (ComputeAIError, OSError):  # the servers that we know may still answer
+                continue
+            for link in [link for link in self._leaving if not link.calls or not link.server.is_alive]:
+                self._leaving.remove(link)
+                await self._close(link)
+
+    async def _close(self, link: _Link) -> None:
+        link.http.close()
+        if link.rpc:
+            channel, listener = await link.rpc
+            await channel.close()
+            listener.close()
+
+    async def close(self) -> None:
+        for link in (*self._links.values(), *self._leaving):
+            await self._close(link)
+
+    def admit(self, authorization: bytes, is_inference: bool) -> str:
+        return self._admission.caller(authorization)
+
+    async def _choose(self, deadline: float) -> _Link:
+        while self._links:
+            now = time.monotonic()
+            if links := [link for link in self._links.values() if link.shunned_until <= now]:
+                link = min(links, key=lambda link: (link.calls, link.last_used))
+                link.last_used = now
+                return link
+            if now > deadline:
+                raise not_ready(f"no server of {self.directory.deployment.name} can be reached")
+            await asyncio.sleep(0.05)
+        raise not_ready(f"{self.directory.deployment.name} {'has ended' if self.directory.is_over else 'is starting'}")
+
+    async def _persist(self, send: Callable[[_Link], Awaitable[T]]) -> T:
+        lost, deadline = 0, time.monotonic() + _PATIENCE
+        while True:
+            link = await self._choose(deadline)
+            link.calls += 1
+            try:
+                return await send(link)
+            except Refusal as refusal:
+                lost += refusal.status == 502
+                if lost >= _MOST_LOST or time.monotonic() > deadline + _PATIENCE * lost:
+                    raise
+                link.shunned_until = time.monotonic() + _SHUNNED_FOR
+            finally:
+                link.calls -= 1
+
+    async def send(self, method: bytes, target: bytes, headers: bytes, body: bytes = b"") -> Answer:
+        async def once(link: _Link) -> Answer:
+            try:
+                answer = await link.http.send(method, target, headers, body)
+            except wire.Unsent as error:
+                raise not_ready(f"{link.server.url} cannot be reached: {error}") from None
+            except ConnectionError:
+                raise Refusal(502, "the server went during the request") from None
+            if answer.status in (502, 503):
+                raise (
+                    not_ready("the server is restarting")
+                    if answer.status == 503
+                    else Refusal(502, "Triton ended during the request")
+                )
+            return answer
+
+        return await self._persist(once)
+
+    async def answer(self, request: Request) -> list[bytes]:
+        return (await self.send(request.method, request.target, request.header_lines(*_PASSED_ON), request.body)).pieces
+
+    async def _channel(self, link: _Link) -> Any:
+        """gRPC cannot ask for a server's proof, so it goes through a socket of ours that does."""
+        from computeai_hpc.gateway.rpc import Channel
+
+        async def open_channel() -> tuple[Channel, asyncio.Server]:
+            path = f"{self._private}/{id(link)}"
+            return Channel(path), await asyncio.get_running_loop().create_unix_server(
+                partial(wire.Splicing, link.http.dial), path
+            )
+
+        link.rpc = link.rpc or asyncio.ensure_future(open_channel())
+        return (await link.rpc)[0]
+
+    async def call(self, method: str, message: bytes, authorization: bytes, caller: str) -> bytes:
+        import grpc
+
+        async def once(link: _Link) -> bytes:
+            try:
+                reply: bytes = await (await self._channel(link)).call(method, message, authorization)
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    raise
+                unsent = (
+                    "retry-after" in dict(error.trailing_metadata() or ()) or "failed to connect" in error.details()
+                )
+                raise not_ready(error.details()) if unsent else Refusal(502, error.details()) from None
+            return reply
+
+        return await self._persist(once)
+
+    async def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]:
+        """It stays with one server, and ends with it."""
+        link = await self._choose(time.monotonic() + _PATIENCE)
+        link.calls += 1
+        try:
+            async for reply in (await self._channel(link)).stream(messages, authorization):
+                yield reply
+        finally:
+            link.calls -= 1

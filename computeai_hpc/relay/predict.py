@@ -1,0 +1,149 @@
+"""Run arrays through a deployment, as its owner, in as many requests as its limits need."""
+
+import asyncio
+import json
+import struct
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.gateway.front import in_background
+from computeai_hpc.gateway.records import Directory
+from computeai_hpc.gateway.refusal import Refusal
+from computeai_hpc.gateway.schema import Schema
+from computeai_hpc.relay import arrays
+from computeai_hpc.relay.arrays import Array
+from computeai_hpc.relay.balancer import Balancer, Locate
+from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
+
+_DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
+_AT_ONCE = 4
+_WAITS_FOR = 60  # a restart, in the middle of a file
+_FOR_THE_HEAD = 512  # bytes for each input, at most
+
+
+def _raw(array: Array) -> bytes:
+    if array.dtype != object:
+        return array.tobytes()
+    items = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in array.flat)
+    return b"".join(struct.pack("<I", len(item)) + item for item in items)
+
+
+def _array(raw: bytes, datatype: str, shape: list[int]) -> Array:
+    if datatype == "BF16":
+        raw, datatype = (numpy.frombuffer(raw, "uint16").astype("uint32") << 16).tobytes(), "FP32"
+    if datatype != "BYTES":
+        return numpy.frombuffer(raw, _DTYPES[datatype]).reshape(shape)
+    items, at = [], 0
+    while at < len(raw):
+        end = at + 4 + int.from_bytes(raw[at : at + 4], "little")
+        items.append(raw[at + 4 : end].decode(errors="backslashreplace"))
+        at = end
+    return numpy.array(items, str).reshape(shape)
+
+
+class _Caller:
+    def __init__(self, balancer: Balancer, model: str) -> None:
+        self._balancer, self._model = balancer, model
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def _send(self, route: str, head: bytes = b"", data: bytes = b"") -> tuple[Any, bytes]:
+        from urllib.parse import quote
+
+        deadline, deployment = time.monotonic() + _WAITS_FOR, self._balancer.directory.deployment
+        headers = (
+            f"Authorization: Bearer {deployment.secret}\r\n"
+            + f"Inference-Header-Content-Length: {len(head)}\r\n" * bool(head)
+        )
+        target = f"/v2/models/{quote(self._model, safe='')}/{route}".encode()
+        while True:
+            try:
+                answer = await self._balancer.send(b"POST" if head else b"GET", target, headers.encode(), head + data)
+                break
+            except Refusal as refusal:
+                if refusal.status != 503 or self._balancer.directory.is_over or time.monotonic() > deadline:
+                    raise ComputeAIError(refusal.message, fix=f"computeai deployments show {deployment.name}") from None
+                await asyncio.sleep(0.5)
+        body = answer.body
+        reply, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+        if answer.status != 200:
+            kind = InputError if answer.status < 500 else ComputeAIError
+            raise kind(f"{deployment.name} answers {answer.status}", json.loads(body)["error"])
+        return json.loads(body[:end]) if reply else reply, body[end:]
+
+    async def schema(self) -> Schema:
+        return Schema((await self._send("config"))[0])
+
+    async def infer(self, given: dict[str, Array], schema: Schema) -> dict[str, Array]:
+        async with self._turns:
+            raws = {name: _raw(array) for name, array in given.items()}
+            inputs = [
+                {
+                    "name": name,
+                    "datatype": schema.inputs[name].datatype,
+                    "shape": given[name].shape,
+                    "parameters": {"binary_data_size": len(raw)},
+                }
+                for name, raw in raws.items()
+            ]
+            head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+            reply, data = await self._send("infer", head, b"".join(raws.values()))
+        results, at = {}, 0
+        for output in reply["outputs"]:
+            end = at + output.get("parameters", {}).get("binary_data_size", 0)
+            results[output["name"]], at = _array(data[at:end], output["datatype"], output["shape"]), end
+        return results
+
+
+def _parts(given: dict[str, Array], schema: Schema, limit: int) -> list[dict[str, Array]]:
+    lengths = {name: len(array) for name, array in given.items()}
+    if schema.max_batch_size:
+        if len(set(lengths.values())) > 1:
+            raise InputError(
+                "the inputs differ in their number of rows",
+                ", ".join(f"{name} has {n:,}" for name, n in lengths.items()),
+            )
+        row = sum(
+            max(len(_raw(a[i : i + 1])) for i in range(len(a) if a.dtype == object else 1)) for a in given.values()
+        )
+        steps = dict.fromkeys(given, max(1, min(schema.max_batch_size, (limit - _FOR_THE_HEAD * len(given)) // row)))
+    else:
+        steps = {name: own if (own := schema.inputs[name].shape[0]) > 0 else lengths[name] for name in given}
+    counts = {-(-lengths[name] // steps[name]) for name in given}
+    if len(counts) > 1:
+        raise InputError("the inputs do not divide into the same number of requests", fix="one request's inputs")
+    return [
+        {name: array[at * steps[name] :][: steps[name]] for name, array in given.items()} for at in range(counts.pop())
+    ]
+
+
+def predict(
+    look: Callable[[], Directory], locate: Locate, model: str, files: list[tuple[str | None, Path]]
+) -> dict[str, Array]:
+    """With no files, zeros are sent."""
+
+    async def run() -> list[dict[str, Array]]:
+        balancer = Balancer(look, locate)
+        in_background(balancer.follow())
+        try:
+            schema = await (caller := _Caller(balancer, model)).schema()
+            if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
+                raise InputError(f"{model} takes bfloat16, which no such file holds", fix="tritonclient")
+            wanted = [Tensor(name, _DTYPES[slot.datatype], slot.shape) for name, slot in schema.inputs.items()]
+            optional = frozenset(name for name, slot in schema.inputs.items() if slot.optional)
+            given = await asyncio.to_thread(arrays.read, files, wanted, optional) if files else arrays.made_up(wanted)
+            return await asyncio.gather(*(caller.infer(part, schema) for part in _parts(given, schema, balancer.limit)))
+        finally:
+            await balancer.close()
+
+    results = asyncio.run(run())
+    try:
+        return {name: numpy.concatenate([result[name] for result in results]) for name in results[0]}
+    except ValueError:
+        raise ComputeAIError(
+            "the outputs for the parts of this input differ in shape", fix="a file with one batch"
+        ) from None

@@ -1,0 +1,42 @@
+"""A stock tritonclient that follows a deployment."""
+
+import os
+import time
+import weakref
+from functools import partial
+from importlib import import_module
+from typing import Any, Literal
+
+from computeai_hpc.client import Client
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.relay.local import Relay, listen
+
+
+def triton_client(
+    name: str,
+    key: str | None = None,
+    *,
+    protocol: Literal["http", "grpc"] = "http",
+    timeout: float = 600,
+    **options: Any,
+) -> Any:
+    """An InferenceServerClient for your deployment `name`, once that is ready. `options` are the client's own."""
+    if protocol not in ("http", "grpc"):
+        raise InputError(f'there is no protocol "{protocol}"', fix='"http" or "grpc"')
+    try:
+        library = import_module(f"tritonclient.{protocol}")
+    except (ImportError, RuntimeError):
+        raise ComputeAIError("tritonclient is not installed", fix="pip install 'computeai-hpc[triton]'") from None
+    client, deadline = Client(os.environ), time.monotonic() + timeout
+    while (now := client.deployments.status(name)).state != "READY":
+        if now.is_over or time.monotonic() > deadline:
+            raise ComputeAIError(
+                f"{name} is {now.state}", now.problem or now.summary, f"computeai deployments show {name}"
+            )
+        time.sleep(0.5)
+    relay = Relay(partial(client.deployments.directory, name), client.locate, listen(0, name))
+    made = library.InferenceServerClient(relay.address, **options)
+    bearer = f"Bearer {relay.directory.deployment.secret if key is None else key}"
+    made.register_plugin(lambda request: request.headers.update(authorization=bearer))
+    weakref.finalize(made, relay.close)
+    return made

@@ -1,0 +1,147 @@
+"""What a client can do with deployments."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.records import DeploymentFolder, Directory, Revision
+from computeai_hpc.jobs import control, remove, resume
+from computeai_hpc.jobs.addresses import Address
+from computeai_hpc.library.models import Calling
+from computeai_hpc.serving import folders, launch, revisions, status
+from computeai_hpc.serving.launch import Launched
+from computeai_hpc.serving.options import Serving
+from computeai_hpc.serving.status import DeploymentStatus
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.store.progress import Watcher
+from computeai_hpc.store.records import Usage
+from computeai_hpc.workspace import files
+
+
+class Deployments:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def _find(self, name: str) -> DeploymentFolder:
+        return folders.find(self._site.workspace, name)
+
+    def _job(self, folder: DeploymentFolder) -> Address:
+        return Address(self._site.workspace.job(folder.id))
+
+    def serve(
+        self,
+        source: str,
+        spec: JobSpec,
+        options: Serving,
+        calling: Calling,
+        job_id: str,
+        dry_run: bool = False,
+        watcher: Watcher | None = None,
+    ) -> Launched:
+        """`source` is a model, a job, or the full path of a model's file or of a Triton repository."""
+        return launch.launch(self._site, source, spec, options, calling, job_id, dry_run, watcher)
+
+    def names(self) -> list[str]:
+        return folders.names(self._site.workspace)
+
+    def all(self) -> list[DeploymentStatus]:
+        found = (folders.named(self._site.workspace, name) for name in self.names())
+        return [status.of(self._site, folder) for folder in found if folder and folder.spec.exists()]
+
+    def status(self, name: str) -> DeploymentStatus:
+        return status.of(self._site, self._find(name))
+
+    def directory(self, name: str) -> Directory:
+        """Costs Slurm nothing."""
+        folder = self._find(name)
+        deployment, job = folder.read(), self._job(folder)
+        is_over = not job.job.path.exists() or all(h.ending or h.cancelled for h in job.histories())
+        ready = [server for server in folder.read_servers() if server.is_ready]
+        return Directory(deployment=deployment, servers=ready, keys=folder.read_keys(), is_over=is_over)
+
+    def _revise(self, folder: DeploymentFolder, revision: Revision) -> DeploymentStatus:
+        while True:
+            with suppress(FileExistsError):  # another update took the number
+                files.create(folder.revisions / f"{folder.revision_numbers()[0] + 1}.json", revision)
+                return status.of(self._site, folder)
+
+    def update(
+        self,
+        name: str,
+        source: str | None,
+        options: Serving,
+        calling: Calling,
+        python: str | None = None,
+        watcher: Watcher | None = None,
+    ) -> DeploymentStatus:
+        """With no source: to the latest version of its model; or, if options are given, to the same with those."""
+        folder, site = self._find(name), self._site
+        now = folder.revision((folder.usable_revisions() or folder.revision_numbers())[0])
+        is_adjusted = options != Serving() or python or calling.over(Usage()) != Usage()
+        own = now.model if is_adjusted or now.format == "repository" else now.model.partition("@")[0]
+        is_same_model = (source or own).partition("@")[0] == now.model.partition("@")[0]
+        found = revisions.find(
+            site,
+            source or own,
+            calling,
+            options,
+            now.batching,
+            watcher=watcher,
+            like=now.usage if is_same_model else None,
+        )
+        active = revisions.active_python(site, JobSpec(python=python), Path(calling.folder))
+        trained = found.lineage.python if found.lineage and not found.lineage.setup else None
+        pythons = [active] if python else [*filter(None, [trained]), now.python, active]
+        is_set_up = not Path(now.python).is_absolute() and not python
+        return self._revise(
+            folder, revisions.with_python(site, found.revision, pythons, folder.read().engine, is_set_up)
+        )
+
+    def roll_back(self, name: str) -> DeploymentStatus:
+        folder = self._find(name)
+        usable = list(map(folder.revision, folder.usable_revisions()))
+        if (before := next((revision for revision in usable if revision != usable[0]), None)) is None:
+            raise InputError(
+                f"{name} has served nothing else", fix=f"computeai deployments update {name} MODEL@VERSION"
+            )
+        if not Path(before.path).exists():
+            raise InputError(
+                f"{before.model} has been removed", fix=f"computeai deployments update {name} MODEL@VERSION"
+            )
+        return self._revise(folder, before)
+
+    def stop(self, name: str) -> DeploymentStatus:
+        folder = self._find(name)
+        if (job := self._job(folder)).job.path.exists():
+            control.cancel(self._site, job)
+        return status.of(self._site, folder)
+
+    def start(self, name: str, changes: JobSpec) -> DeploymentStatus:
+        """One that has ended, with its keys, and with its total time counted afresh."""
+        folder = self._find(name)
+        now, job = status.of(self._site, folder, fresh=True), self._job(folder)
+        if not job.job.path.exists():
+            raise InputError(f"the job of {name} has been removed", fix=f"computeai serve {now.model} --name {name}")
+        if not now.is_over and now.ready == now.replicas:
+            raise InputError(f"{name} is already {now.state}")
+        folder.verdicts.mkdir(parents=True, exist_ok=True)
+        folder.idle.unlink(missing_ok=True)
+        if not folder.usable_revisions():  # its environment may have been mended
+            self._revise(folder, folder.revision(folder.revision_numbers()[0]))
+        resume.resume(
+            self._site, job, msgspec.structs.replace(changes, name=None), False, False, False, launch.service(folder)
+        )
+        return status.of(self._site, folder)
+
+    def remove(self, name: str) -> DeploymentStatus:
+        """With its keys and its job."""
+        folder = self._find(name)
+        if not (now := status.of(self._site, folder, fresh=True)).is_over:
+            raise InputError(f"{name} is still {now.state}", fix=f"computeai deployments stop {name}")
+        if (job := self._job(folder)).job.path.exists():
+            remove.remove(self._site, job, dry_run=False)
+        folders.discard(folder, name)
+        return now

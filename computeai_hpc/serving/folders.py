@@ -1,0 +1,39 @@
+"""Deployments by name."""
+
+from pathlib import Path
+
+from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import Workspace
+
+
+def links(workspace: Workspace) -> Path:
+    """Making a link there is what claims a name."""
+    return workspace.durable / "deployments" / "names"
+
+
+def names(workspace: Workspace) -> list[str]:
+    return sorted(files.names_in(links(workspace)))
+
+
+def named(workspace: Workspace, name: str) -> DeploymentFolder | None:
+    try:
+        return DeploymentFolder(workspace, (links(workspace) / name).readlink().name) if "/" not in name else None
+    except (OSError, ValueError):
+        return None
+
+
+def find(workspace: Workspace, name: str) -> DeploymentFolder:
+    if (folder := named(workspace, name)) is None:
+        raise InputError(
+            f'there is no deployment "{name}"', fix=nearest(name, names(workspace)) or "computeai deployments"
+        )
+    return folder
+
+
+def discard(folder: DeploymentFolder, name: str) -> None:
+    if (holder := named(folder.workspace, name)) and holder.id == folder.id:
+        (links(folder.workspace) / name).unlink(missing_ok=True)
+    for path in (folder.path, folder.state):
+        files.delete_tree(path)

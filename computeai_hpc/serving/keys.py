@@ -1,0 +1,111 @@
+"""API keys."""
+
+import base64
+import re
+import secrets
+import time
+from itertools import count
+
+import msgspec
+
+from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.gateway.admission import digest_of
+from computeai_hpc.gateway.records import DeploymentFolder, Key
+from computeai_hpc.serving import folders
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.units import parse_duration
+from computeai_hpc.workspace import files
+
+_PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class KeyStatus(msgspec.Struct, frozen=True, kw_only=True):
+    deployment: str
+    name: str
+    start: str
+    created: float
+    expires: float | None
+    expired: bool
+    rate: str | None
+    requests: int
+    last_used: float | None
+
+
+class NewKey(KeyStatus, frozen=True, kw_only=True):
+    key: str
+
+
+def _rate(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9][0-9]{0,8})\s*/\s*(s|sec|second|m|min|minute|h|hour|d|day)", text.strip().lower())
+    if found is None:
+        raise InputError(
+            f'--rate "{text}" is not a rate',
+            "It is a number of requests in a second, minute, hour or day.",
+            "--rate 100/min",
+        )
+    return int(found[1]), _PERIODS[found[2][0]]
+
+
+def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> list[KeyStatus]:
+    tallies, units = [server.tally for server in folder.read_servers(recent=False)], {n: u for u, n in _PERIODS.items()}
+    found = []
+    for digest, key in sorted(keys.items(), key=lambda item: item[1].time):
+        uses = [tally.keys[digest] for tally in tallies if digest in tally.keys]
+        found.append(
+            KeyStatus(
+                deployment=deployment,
+                name=key.name,
+                start=key.start,
+                created=key.time,
+                expires=key.expires,
+                expired=key.expires is not None and key.expires <= time.time(),
+                rate=f"{key.requests}/{units[key.per_seconds]}" if key.requests else None,
+                requests=sum(use.requests for use in uses),
+                last_used=max((use.last for use in uses), default=None),
+            )
+        )
+    return found
+
+
+class Keys:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def create(
+        self, deployment: str, name: str | None = None, expires: str | None = None, rate: str | None = None
+    ) -> NewKey:
+        folder = folders.find(self._site.workspace, deployment)
+        taken = {key.name for key in folder.read_keys().values()}
+        name = next(f"key-{n}" for n in count(1) if f"key-{n}" not in taken) if name is None else name.strip()
+        if not 0 < len(name) <= 64 or not name.isprintable():
+            raise InputError(
+                f"{name!r} cannot be a key's name", "A name is a line of up to 64 characters.", "--name laptop"
+            )
+        if name in taken:
+            raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")
+        requests, period = (None, 1) if rate is None else _rate(rate)
+        ends = None if expires is None else time.time() + parse_duration(expires, "--expires")
+        secret = "cai_" + base64.b32encode(secrets.token_bytes(32)).decode().rstrip("=").lower()
+        key = Key(name=name, start=secret[:10], time=time.time(), expires=ends, requests=requests, per_seconds=period)
+        files.create(folder.keys / f"{(digest := digest_of(secret.encode()))}.json", key)
+        return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)
+
+    def all(self, deployment: str | None = None) -> list[KeyStatus]:
+        workspace = self._site.workspace
+        chosen = {
+            name: folders.find(workspace, name) for name in ([deployment] if deployment else folders.names(workspace))
+        }
+        return [key for name, folder in chosen.items() for key in _report(name, folder, folder.read_keys())]
+
+    def revoke(self, deployment: str, name: str) -> list[KeyStatus]:
+        """By its name, or by its start."""
+        folder = folders.find(self._site.workspace, deployment)
+        keys = folder.read_keys()
+        if not (doomed := {d: key for d, key in keys.items() if name == key.name or name.startswith(key.start)}):
+            meant = nearest(name, (key.name for key in keys.values()))
+            shown = name[:10] if name.startswith("cai_") else name
+            raise InputError(f'{deployment} has no key "{shown}"', fix=meant or f"computeai keys list {deployment}")
+        report = _report(deployment, folder, doomed)
+        for digest in doomed:
+            (folder.keys / f"{digest}.json").unlink(missing_ok=True)
+        return report

@@ -1,0 +1,178 @@
+"""Make a deployment, and submit its job."""
+
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Revision
+from computeai_hpc.jobs import naming, plan, submit
+from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.library.models import Calling
+from computeai_hpc.serving import engine, folders, revisions, status
+from computeai_hpc.serving.options import Serving
+from computeai_hpc.sites.policy import measure
+from computeai_hpc.sites.settings import expand
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec, overlay, slug, split_gres
+from computeai_hpc.spec.units import format_duration, parse_duration
+from computeai_hpc.store.progress import Meter, Watcher
+from computeai_hpc.workspace import files
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")  # it is part of URLs, and of the job's name
+_DRAINING_TAKES = 30
+
+
+class Launched(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    model: str
+    submitted: Submitted
+    notes: list[str]
+
+
+def service(folder: DeploymentFolder) -> plan.Service:
+    workspace = folder.workspace
+    return plan.Service(
+        ["computeai_hpc.gateway.main", str(workspace.root), str(workspace.durable), folder.id], folder.state
+    )
+
+
+def _job_spec(site: Site, given: JobSpec, where: Path, name: str, replicas: int) -> JobSpec:
+    settings = plan.settings_for(where, site.environ)
+    known, policy, profile = overlay(settings.defaults, given), settings.policy, site.profile
+    has_gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
+    total = min(parse_duration(profile.service_total_time, "service_total_time"), policy.ceiling("total_time") or 10**9)
+    shortest = min(parse_duration(text, "--time") for text in (known.time or "1h", given.total_time or f"{total}s"))
+    has_memory = (
+        known.mem or known.mem_per_cpu or known.mem_per_gpu or not profile.memory_flags or site.scheduler == "local"
+    )
+    usual = {
+        "total_time": known.requeue is not False and format_duration(total),
+        "retries": known.requeue is not False and 3,
+        "save_time": f"{max(1, min(_DRAINING_TAKES, shortest // 5))}s",
+        # With GPUs, their share of the node is the default.
+        "cpus_per_task": not has_gpus and not known.cpus_per_task and site.scheduler != "local" and 2,
+        "mem": not has_gpus and not has_memory and "4G",
+    }
+    allowed: dict[str, Any] = {
+        key: value
+        for key, value in usual.items()
+        if value
+        and not policy.lock_on(key)
+        and key not in policy.disabled
+        and all(bound.allows(measure(key, value)) for bound in policy.bounds if bound.key == key)
+    }
+    return msgspec.structs.replace(
+        overlay(JobSpec(**allowed), given),
+        command=["true"],
+        name=naming.free(f"serve-{name}", site.workspace),
+        nodes=1 if (known.nodes or 1) > 1 or has_gpus else None,
+        launcher="none",
+        array=f"0-{replicas - 1}" if replicas > 1 else None,
+        max_parallel=replicas if replicas > 1 and site.scheduler == "local" else None,
+    )
+
+
+def _tls(site: Site, wanted: bool | None) -> tuple[Literal["own", "site"] | None, tuple[str, str] | None]:
+    profile = site.profile
+    if wanted is False or not profile.tls_certificate:
+        return ("own" if wanted else None), None
+    texts = (profile.tls_certificate, profile.tls_key or profile.tls_certificate)
+    certificate, key = (str(expand(text, site.environ) or text) for text in texts)
+    return "site", (certificate, key)
+
+
+def _make_way(site: Site, name: str, dry_run: bool) -> None:
+    if holder := folders.named(site.workspace, name):
+        now = status.of(site, holder, fresh=True) if holder.spec.exists() else None
+        if now and not now.is_over:
+            fix = f"computeai deployments update {name} MODEL, or another --name"
+            raise InputError(f"{name} is already {now.state}", f"It serves {now.model}.", fix)
+        if not dry_run:
+            folders.discard(holder, name)
+
+
+def _create(folder: DeploymentFolder, deployment: Deployment, revision: Revision) -> None:
+    for path in (folder.keys, folder.revisions, folder.servers, folder.verdicts, folders.links(folder.workspace)):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if deployment.tls == "own":
+        from computeai_hpc.gateway import tls
+
+        tls.make_authority(folder)
+    files.replace(folder.revisions / "1.json", revision)
+    files.replace(folder.spec, deployment)
+    folder.spec.chmod(0o600)
+    try:
+        (folders.links(folder.workspace) / deployment.name).symlink_to(f"../{folder.id}")
+    except FileExistsError:
+        raise InputError(f"another command has just made {deployment.name}", fix="another --name") from None
+
+
+def launch(
+    site: Site,
+    source: str,
+    given: JobSpec,
+    options: Serving,
+    calling: Calling,
+    deployment_id: str,
+    dry_run: bool,
+    watcher: Watcher | None,
+) -> Launched:
+    where, folder = Path(calling.folder).resolve(), DeploymentFolder(site.workspace, deployment_id)
+    if site.workspace.job(deployment_id).path.exists():  # the same call, repeated
+        again = submit.submit(site, given, where, deployment_id, False)
+        return Launched(name=folder.read().name, model=folder.revision(1).model, submitted=again, notes=[])
+    if given.name is not None and not _NAME.fullmatch(given.name):
+        detail = "A name has up to 48 letters, digits and . _ -, and starts with a letter or digit."
+        raise InputError(f"{given.name!r} cannot be a deployment's name", detail, f"--name {slug(given.name)}")
+    idle, limit = options.idle_seconds(site.profile.service_idle_timeout), options.request_limit()
+    if given.name:
+        _make_way(site, given.name, dry_run=True)
+    found, chosen = revisions.find(site, source, calling, options, Batching(), dry_run, watcher), engine.choose(site)
+    name, replicas = (
+        given.name or (found.name if _NAME.fullmatch(found.name) else slug(found.name).strip("_")),
+        options.replicas or 1,
+    )
+    _make_way(site, name, dry_run=True)
+    trained = None if revisions.names_an_environment(given) else found.lineage
+    spec = _job_spec(
+        site, msgspec.structs.replace(given, setup=trained.setup or None) if trained else given, where, name, replicas
+    )
+    tried = submit.submit(site, spec, where, deployment_id, True, service(folder))
+    active = revisions.active_python(site, overlay(plan.settings_for(where, site.environ).defaults, spec), where)
+    pythons = [trained.python, active] if trained and trained.python else [active]
+    revision = revisions.with_python(site, found.revision, pythons, chosen, bool(tried.plan.program.setup))
+    launched = Launched(name=name, model=revision.model, submitted=tried, notes=[*found.notes, *tried.plan.notes])
+    if dry_run:
+        return launched
+    site.settle()
+    tls, certificate = _tls(site, options.tls)
+    deployment = Deployment(
+        name=name,
+        id=deployment_id,
+        time=time.time(),
+        secret=secrets.token_urlsafe(32),
+        engine=engine.prepare(site, chosen, Meter(watcher)),
+        replicas=replicas,
+        gpus=tried.plan.allocation.gpus,
+        idle_seconds=idle,
+        request_limit=limit,
+        tls=tls,
+        site_certificate=certificate,
+        on_slurm=site.scheduler == "slurm",
+    )
+    _make_way(site, name, dry_run=False)
+    try:
+        _create(folder, deployment, revision)
+        return msgspec.structs.replace(
+            launched, submitted=submit.submit(site, spec, where, deployment_id, False, service(folder))
+        )
+    except (ComputeAIError, OSError):
+        if not os.path.exists(site.workspace.job(deployment_id).path):
+            folders.discard(folder, name)
+        raise

@@ -1,0 +1,15 @@
+import os
+import shutil
+import subprocess
+import sys
+
+from computeai_hpc.serving import engine
+from tests.support import CHECKOUT
+
+if __name__ == "__main__":
+    wheels, folder = CHECKOUT / ".venv/wheels", CHECKOUT / ".venv/triton"
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={wheels}"]
+    subprocess.run([*download, "--no-deps", engine.WHEEL], check=True)
+    subprocess.run([*download, *engine.LIBRARIES], check=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    engine.set_up_wheel(folder, {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)})

@@ -1,0 +1,62 @@
+import numpy
+import pytest
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.relay import arrays
+from computeai_hpc.spec.tensors import parse_tensors
+
+
+def read(path, text, *tensors):
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return {
+        name: array.tolist() for name, array in arrays.read([(None, path)], parse_tensors(list(tensors), "")).items()
+    }
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,2\n3,4",
+        "a,b\r\n1.5,2\r\n3,4\r\n,\r\n",
+        "\ufeffa;b\n1,5;2\n3;4\n",
+        "a\tb\n1.5\t2\n3\t4\n".encode("utf-16"),
+        ",0,1\n0,1.5,2\n1,3,4\n",
+        ",a,b\n0,1.5,2\n1,3,4\n",
+        '"1.5", 2,\n3, 4,\n',
+    ],
+)
+def test_csv_as_it_is_saved(tmp_path, text):
+    assert read(tmp_path / "a.csv", text, "x:float32:-1,2") == {"x": [[1.5, 2], [3, 4]]}
+
+
+def test_columns_by_name_and_rows_as_images(tmp_path):
+    found = read(tmp_path / "a.csv", "id,text,n\n7,007,9007199254740993\n", "n:int64:-1,1", "text:string:-1")
+    assert found == {"n": [[9007199254740993]], "text": ["007"]}
+    assert read(tmp_path / "a.csv", "1,2,3,4\n", "x:uint8:-1,1,2,2") == {"x": [[[[1, 2], [3, 4]]]]}
+    assert read(tmp_path / "a.json", "[1, 2]", "x:float16:-1,2") == {"x": [[1, 2]]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("a.csv", "1,2\n3,\n", "column 2 of data row 2|Column 2 of data row 2"),
+        ("a.csv", '1,"1,234"\n', "thousands separator"),
+        ("a.csv", "", "no rows|not text"),
+        ("a.json", "[[1, 300]]", "300 is no uint8"),
+        ("a.json", "[[1, 1.5]]", "1.5 is no uint8"),
+        ("a.json", "[[1, null]]", "null"),
+        ("a.json", "[[1, 2], [3]]", "does not fit"),
+        ("a.json", '{"a": [1], "b": [2]}', 'an input "a"'),
+        ("a.npy", "no array", "cannot be read"),
+        ("a.png", "", "known kind"),
+    ],
+)
+def test_what_does_not_fit(tmp_path, name, text, said):
+    with pytest.raises(InputError, match=said):
+        read(tmp_path / name, text, "x:uint8:-1,2")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    numpy.savez(tmp_path / "a.npz", x=numpy.array([{}], object))
+    with pytest.raises(InputError, match="cannot be read"):
+        arrays.read([(None, tmp_path / "a.npz")], parse_tensors(["x:string:-1"], ""))
