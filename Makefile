@@ -2,7 +2,8 @@
 PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo /usr/bin/python3 || echo python3)
 BIN = .venv/bin
-CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium curl openssl
+CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium curl openssl \
+	openssh-server openssh-client libpam-oath tcsh
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4
 
@@ -36,6 +37,7 @@ bench: .venv/ready .venv/triton cluster-packages
 	$(BIN)/python -m benchmarks.screens
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.remote
 
 docs: .venv/ready
 	$(BIN)/python -m tests.reference > docs/commands.md
@@ -52,9 +54,9 @@ cluster-packages:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The test cluster has no network: it gets Triton's wheels, and one environment made of them that most tests share.
-.venv/triton: computeai_hpc/serving/engine.py | .venv/ready
-	$(BIN)/python -m tests.serving.set_up
+# The test cluster has no network. It gets the wheels that the product would download, and one Triton made of them.
+.venv/triton: computeai_hpc/serving/engine.py .venv/ready
+	$(BIN)/python -m tests.downloads
 
 # A user's environment, which has the frameworks and not this package.
 .venv-heavy/ready: tests/heavy/requirements.txt | .venv/ready

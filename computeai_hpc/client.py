@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from computeai_hpc.runtime.metrics.lines import Row
     from computeai_hpc.serving.deployments import Deployments
     from computeai_hpc.serving.keys import Keys
+    from computeai_hpc.sessions.sessions import Sessions
 
 IDLE_INTERVAL = 300
 
@@ -89,6 +90,12 @@ class Client:
         from computeai_hpc.serving.keys import Keys
 
         return Keys(self._site)
+
+    @cached_property
+    def sessions(self) -> Sessions:
+        from computeai_hpc.sessions.sessions import Sessions
+
+        return Sessions(self._site)
 
     def locate(self, host: str, port: int) -> tuple[str, int]:
         """The address at which the caller reaches a node's port."""

@@ -22,8 +22,8 @@ def until(condition, timeout=120):
 class User:
     """With a home, a scratch folder and a project. Without a lab, jobs run as local processes."""
 
-    def __init__(self, root, lab=None, uid=None):
-        self.lab, self.uid = lab, uid
+    def __init__(self, root, lab=None, uid=None, host="login"):
+        self.lab, self.uid, self.host = lab, uid, host
         self.home, self.scratch, self.project = root / "home", root / "scratch", root / "home" / "project"
         self.environ = {"HOME": str(self.home), "SCRATCH": str(self.scratch), "LANG": "C.UTF-8"}
         if lab:
@@ -51,7 +51,7 @@ class User:
     def command(self, *argv):
         argv = [word if isinstance(word, bytes) else str(word) for word in argv]
         become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups"]
-        return self.lab.command(*become, *argv) if self.lab else argv
+        return self.lab.command(*become, *argv, host=self.host) if self.lab else argv
 
     def start(self, *argv, env=None, cwd=None, **options):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

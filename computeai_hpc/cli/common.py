@@ -11,6 +11,7 @@ import msgspec
 
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, printable
+from computeai_hpc.remote.choice import client_for
 from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.text import aligned, labelled, located
 
@@ -18,7 +19,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def connect() -> Client:
-    return Client(os.environ)
+    return client_for(os.environ)
 
 
 def current_folder() -> str:

@@ -47,12 +47,17 @@ COMMANDS = {
         "predict": ("calls", "Run a file through a deployment."),
         "connect": ("calls", "Offer one local URL for a deployment."),
     },
+    "Interactive": {
+        "notebook": ("sessions", "Open JupyterLab or VS Code on a compute node."),
+        "shell": ("sessions", "Open a terminal on a compute node, or inside a job."),
+    },
     "Your own scripts": {
         "sbatch": ("sbatch", "Submit an sbatch script, with recovery and tracking."),
         "exec": ("sbatch", "Under srun: run a command with the rank and resume variables."),
     },
     "Cluster": {
         "doctor": ("doctor", "Show what was found about this cluster, and test it."),
+        "clusters": ("clusters", "Use clusters from your own machine, over SSH."),
     },
 }
 _BY_NAME = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
@@ -89,9 +94,14 @@ class Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="computeai")
+@click.option(
+    "--cluster", metavar="NAME", help="One of `computeai clusters`. Default: $COMPUTEAI_CLUSTER, or the one in use."
+)
 @click.pass_context
-def computeai(context: click.Context) -> None:
+def computeai(context: click.Context, cluster: str | None) -> None:
     """Machine learning on Slurm: submit a training script, and get it back after every interruption."""
+    if cluster is not None:
+        os.environ["COMPUTEAI_CLUSTER"] = cluster or "(empty)"
     if context.invoked_subcommand is None:
         if sys.stdin.isatty() and sys.stdout.isatty():
             context.invoke(import_module("computeai_hpc.cli.screens").tui)

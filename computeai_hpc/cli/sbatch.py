@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
@@ -15,6 +15,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, UnreachableError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.wrapper import Prepared, Request
+from computeai_hpc.remote.clusters import Clusters
 from computeai_hpc.spec import batch_script
 from computeai_hpc.spec.batch_script import Header, Options
 
@@ -135,6 +136,20 @@ def _after_waiting(client: Client, prepared: Prepared, status: int) -> int:
     return 0 if now.state == "COMPLETED" else failure.code if failure and failure.code > 0 else 1
 
 
+def _on_the_cluster(words: list[str]) -> NoReturn:
+    """In the cluster's copy of the project, which is where its output goes too."""
+    from computeai_hpc.relay import terminal
+    from computeai_hpc.remote.proxy import RemoteClient
+    from computeai_hpc.spec.job import JobSpec
+
+    client, (given, count) = cast(RemoteClient, connect()), batch_script.read_options(words, os.path.isfile)
+    folder, moved, notes = client.send_project(current_folder(), JobSpec(command=words[count:]), folders_too=True)
+    for note in (*notes, f"It runs in {folder} on {client.link.cluster.name}."):
+        tell(f"computeai-sbatch: {note}")
+    argv = ["computeai", "sbatch", *words[:count], *(moved.command or [])]
+    sys.exit(terminal.run(client, argv, False, folder, reads_stdin=not words[count:] and "wrap" not in given))
+
+
 class _Verbatim(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.params["words"] = args
@@ -147,6 +162,8 @@ def sbatch(words: list[str]) -> None:
 
     Also installed as computeai-sbatch. Its options, output and exit status are sbatch's.
     """
+    if Clusters(os.environ).chosen():
+        _on_the_cluster(words)
     stand_in(words)
 
 
@@ -161,7 +178,7 @@ def exec(command: tuple[str, ...], checkpoint_dir: str | None) -> None:
     \b
       srun computeai exec python train.py
     """
-    environ = connect().scripts.step_environment(checkpoint_dir and os.path.abspath(checkpoint_dir))
+    environ = Client(os.environ).scripts.step_environment(checkpoint_dir and os.path.abspath(checkpoint_dir))
     try:
         os.execvpe(command[0], command, environ)
     except OSError as error:

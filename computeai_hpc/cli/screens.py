@@ -2,10 +2,14 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import ComputeAIError, InputError, printable
+
+if TYPE_CHECKING:
+    from computeai_hpc.remote.clusters import Cluster
 
 
 @click.command()
@@ -13,11 +17,29 @@ def tui() -> None:
     """Submit, watch and compare jobs in the terminal. Press ? there for the keys."""
     if not sys.stdout.isatty() and "TEXTUAL_DRIVER" not in os.environ:
         raise InputError("the terminal UI needs a terminal", fix="ssh -t, or computeai jobs")
+    from computeai_hpc.remote.asking import Asker
+    from computeai_hpc.remote.clusters import VARIABLE, Clusters
     from computeai_hpc.tui.app import ComputeAI
 
-    app = ComputeAI(dict(os.environ), ".")
-    app.run()
-    sys.exit(app.return_code)
+    while True:
+        Asker.is_allowed = True
+        if cluster := Clusters(os.environ).chosen():
+            _log_in(cluster)
+        Asker.is_allowed = False
+        app = ComputeAI(dict(os.environ), ".")
+        if (following := app.run()) is None:
+            sys.exit(app.return_code)
+        os.environ[VARIABLE] = following
+
+
+def _log_in(cluster: "Cluster") -> None:
+    """Now, while the terminal is free for questions. A failure shows in the app, beside the other clusters."""
+    from computeai_hpc.remote.link import link_to
+
+    try:
+        link_to(cluster, os.environ).connect()
+    except ComputeAIError as error:
+        click.echo(f"error: {printable(str(error))}", err=True)
 
 
 @click.command()

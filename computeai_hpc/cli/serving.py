@@ -26,7 +26,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.serving import words
-from computeai_hpc.serving.options import Serving
+from computeai_hpc.serving.options import LARGEST_EXAMPLE, Serving
 from computeai_hpc.serving.status import DeploymentStatus
 from computeai_hpc.spec.command_line import F, job_options, spec_from
 from computeai_hpc.spec.text import is_url
@@ -60,6 +60,9 @@ def deployment_argument(function: F) -> F:
 
 def _batching_options(function: F) -> F:
     for option in (
+        click.option(
+            "--example", type=click.File("rb"), metavar="FILE", help="An input for the test inference, as for predict."
+        ),
         click.option("--instances", type=int, metavar="N", help="Copies of the model, on each GPU. Default: 1."),
         click.option("--queue-delay", metavar="TIME", help="How long a request waits for others, as 2ms. Default: 0."),
         click.option("--max-batch-size", type=int, metavar="N", help="0 turns batching off. Default: 32."),
@@ -69,6 +72,8 @@ def _batching_options(function: F) -> F:
 
 
 def _serving_from(values: dict[str, Any]) -> Serving:
+    if file := values["example"]:
+        values["example"] = (os.path.basename(file.name), file.read(LARGEST_EXAMPLE + 1))
     return Serving(**{name: values.pop(name) for name in Serving.__struct_fields__ if name in values})
 
 
@@ -85,7 +90,7 @@ def _report(now: DeploymentStatus, as_json: bool) -> None:
         tell(f"warning: {warning}")
 
 
-def _conclude(client: Client, name: str, wait: bool, as_json: bool) -> None:
+def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated: bool = False) -> None:
     began, shown, now = time.monotonic(), "", client.deployments.status(name)
     try:
         while wait and not now.is_over and (now.state != "READY" or now.updating_to):
@@ -97,7 +102,7 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool) -> None:
         tell(f"\nDetached. It goes on: computeai deployments stop {name} ends it.")
         sys.exit(130)
     _report(now, as_json)
-    sys.exit(int(wait and (now.is_over or now.problem is not None)))
+    sys.exit(int(wait and (now.is_over or (was_updated and now.problem is not None))))
 
 
 @click.command(no_args_is_help=True)
@@ -200,7 +205,7 @@ def update(deployment: str, model: str | None, python: str | None, wait: bool, a
         client.deployments.update(
             deployment, model and _source(client, model), options, calling_from(values), python, watcher
         )
-    _conclude(client, deployment, wait, as_json)
+    _conclude(client, deployment, wait, as_json, was_updated=True)
 
 
 @deployments.command()
@@ -211,7 +216,7 @@ def rollback(deployment: str, wait: bool, as_json: bool) -> None:
     """Roll back to what it served before."""
     client = connect()
     client.deployments.roll_back(deployment)
-    _conclude(client, deployment, wait, as_json)
+    _conclude(client, deployment, wait, as_json, was_updated=True)
 
 
 @deployments.command()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 import click
+import msgspec
 
 from computeai_hpc.cli.common import (
     clock,
@@ -52,13 +53,39 @@ def _note(job: JobStatus) -> str:
 
 @click.command()
 @click.option("--active", is_flag=True, help="Only those that wait or run.")
+@click.option("--all-clusters", is_flag=True, help="Of every cluster, each as soon as it answers.")
 @json_option
-def jobs(active: bool, as_json: bool) -> None:
+def jobs(active: bool, all_clusters: bool, as_json: bool) -> None:
     """List your jobs, newest first."""
+    if all_clusters:
+        return _of_all_clusters(active, as_json)
     found = connect().jobs.all(active)
+    say_json(found) if as_json else _say_jobs(found, active)
+    return _check_query(found)
+
+
+def _of_all_clusters(active: bool, as_json: bool) -> None:
+    from computeai_hpc.remote import everywhere
+
+    every, silent = [], []
+    for cluster, found in everywhere.ask(os.environ, lambda client: client.jobs.all(active)):
+        if isinstance(found, ComputeAIError) or any(job.query_error for job in found):
+            silent.append(cluster)
+        if isinstance(found, ComputeAIError):
+            tell(f"warning: {cluster}: {found}")
+        elif as_json:
+            every += [{"cluster": cluster, **msgspec.structs.asdict(job)} for job in found]
+        else:
+            say(f"{cluster}:")
+            _say_jobs(found, active)
     if as_json:
-        say_json(found)
-    elif not found:
+        say_json(every)
+    if silent:
+        raise UnreachableError(f"there is no news from {', '.join(silent)}")
+
+
+def _say_jobs(found: list[JobStatus], active: bool) -> None:
+    if not found:
         tell("No jobs wait or run." if active else "No jobs yet. Try: computeai run train.py")
     else:
         rows = [
@@ -75,7 +102,6 @@ def jobs(active: bool, as_json: bool) -> None:
             for job in found
         ]
         say_table(("NAME", "STATE", "SLURM ID", "ATTEMPTS", "GPUS", "TIME", "SUBMITTED", "NOTE"), rows)
-    _check_query(found)
 
 
 def _attempt(attempt: AttemptStatus) -> str:
@@ -184,7 +210,7 @@ def path(job: str, which: str | None, as_json: bool) -> None:
     if not now.folders:
         raise ComputeAIError(now.summary, fix=now.next or "")
     folder = now.folders[which or "work"]
-    if not which and not os.path.isdir(folder):
+    if not which and not _all_attempts(now):
         tell(f"{now.name} has no working folder until it starts. This is the folder of its records.")
         folder = now.folders["job"]
     say_json({"name": now.name, "path": folder, **now.folders}) if as_json else say(folder)

@@ -26,13 +26,13 @@ class Preview(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def reading(what: str, fix: str = "check that it was copied whole") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # parsers of broken files raise nearly anything
         told = isinstance(error, ValueError | OSError) and str(error)
         detail = f"{told[0].upper()}{told[1:300]}." if told else "It is cut short, damaged, or of another format."
-        raise InputError(f"{what} cannot be read", detail, "check that it was copied whole") from None
+        raise InputError(f"{what} cannot be read", detail, fix) from None
 
 
 def _arrays(read: Callable[[Path], Iterable[Tensor]], path: Path, most: int) -> Table:

@@ -61,7 +61,8 @@ class Gateway:
         """In a thread, so that a slow file system holds up no request."""
         with suppress(OSError):
             self._app.admission.keys = self._folder.read_keys(self._app.admission.keys)
-            if self._folder.revision_numbers()[:1] != self._usable[:1]:
+            is_mixed = any(other.is_ready and other.revision != self._server.revision for other in self._others)
+            if is_mixed or self._folder.revision_numbers()[:1] != self._usable[:1]:
                 self._usable = self._folder.usable_revisions()
 
     def _beat(self, record: bytes) -> None:
@@ -104,15 +105,20 @@ class Gateway:
             await triton.stop()
             raise
         old, self._app.triton, server = self._app.triton, triton, self._server
-        # A handover does not restart the idle clock; a wait in the queue does.
-        inherited = [other.active for other in self._others if other.is_ready]
-        server.active = max([server.active, *inherited]) if inherited and not old else time.time()
+        server.active = time.time() - (0 if old else self._idle_so_far())
         server.state, server.revision, server.warnings = "ready", number, triton.warnings
         self._folder.judge(number, None)
         await self._report()
         say(f"{revision.model} is ready at {server.url}")
         if old:
             await self._retire(old)
+
+    def _idle_so_far(self) -> float:
+        """A wait in the queue does not count, nor does it restart the clock. `deployments start` does."""
+        since = self._folder.restarted.stat().st_mtime if self._folder.restarted.exists() else 0
+        served = [server for server in (self._server, *self._others) if server.active > since]
+        latest = max(served, key=lambda server: server.time, default=None)
+        return max(0, latest.time - max(server.active for server in served)) if latest else 0
 
     async def _retire(self, triton: Triton) -> None:
         deadline = time.monotonic() + _DRAINING_TAKES
@@ -125,7 +131,6 @@ class Gateway:
 
     async def _tend(self) -> int:
         """Keeps the newest revision that loads in service. Returns only to give up."""
-        failed_here: set[int] = set()
         while True:
             triton = self._app.triton
             if triton and triton.is_suspect and triton.is_running:
@@ -141,17 +146,24 @@ class Gateway:
                 say(f"Triton has crashed{', again and again' * (len(self._crashes) > _MOST_CRASHES)}")
                 if len(self._crashes) > _MOST_CRASHES:
                     return 1
-            wanted = next((number for number in self._usable if number not in failed_here), None)
-            if wanted is None and self._app.triton is None:
-                return 1 if self._usable else NOT_WORTH_A_RETRY  # one that has loaded before may do so elsewhere
-            if wanted and (self._app.triton is None or wanted > self._server.revision):
+            if not self._usable and self._app.triton is None:
+                return NOT_WORTH_A_RETRY
+            if self._usable and (self._app.triton is None or self._usable[0] != self._server.revision):
+                wanted = self._usable[0]
                 try:
                     await self._load(wanted)
                 except LoadError as error:
                     say(f"{self._folder.revision(wanted).model} cannot be served: {error}")
-                    failed_here.add(wanted)
-                    self._folder.judge(wanted, str(error))
+                    # An update that fails on one replica is undone on all.
+                    self._folder.judge(
+                        wanted, str(error), overrules=bool(self._app.triton) and wanted > self._server.revision
+                    )
                     self._usable = self._folder.usable_revisions()
+                    if (
+                        wanted in self._usable
+                    ):  # it has served before, so an older one is no stand-in; another node may do
+                        self._server.problem = str(error)
+                        return 1
             await asyncio.sleep(0.2)
 
     async def _until_needless(self) -> int:

@@ -60,6 +60,7 @@ class Revision(Record, frozen=True, kw_only=True):
     python: str = "python3"
     spare_python: str | None = None  # for ONNX, should the job's own have no onnxruntime
     batching: Batching = Batching()
+    example: tuple[str, bytes] | None = None  # a file's name and content, for the test inference
 
 
 class Key(Record, frozen=True, kw_only=True):
@@ -101,6 +102,7 @@ class Server(msgspec.Struct, kw_only=True):
     revision: int = 0
     time: float = 0
     active: float = 0  # the last request, or when the service came up
+    problem: str | None = None  # why it could not load the model
     warnings: list[str] = []
     tally: Tally = msgspec.field(default_factory=Tally)
 
@@ -131,7 +133,7 @@ class Directory(Record, frozen=True, kw_only=True):
 
 
 class Verdict(Record, frozen=True, kw_only=True):
-    """verdicts/N.json: whether revision N loaded, the first time that it was tried."""
+    """verdicts/N.json: whether revision N loaded when it was new, on every replica."""
 
     problem: str | None = None
 
@@ -147,7 +149,7 @@ class DeploymentFolder:
         self.keys, self.revisions = self.path / "keys", self.path / "revisions"
         self.state = workspace.services / deployment_id
         self.servers, self.verdicts = self.state / "servers", self.state / "verdicts"
-        self.idle = self.state / "idle"
+        self.idle, self.restarted = self.state / "idle", self.state / "restarted"
 
     def read(self) -> Deployment:
         if files.format_of(self.spec) > FORMAT:
@@ -173,9 +175,9 @@ class DeploymentFolder:
         name = f"{number}.json"
         return files.read(self.verdicts / name, Verdict) if name in files.names_in(self.verdicts) else None
 
-    def judge(self, number: int, problem: str | None) -> None:
-        with suppress(OSError):  # the first word stands
-            files.create(self.verdicts / f"{number}.json", Verdict(problem=problem))
+    def judge(self, number: int, problem: str | None, overrules: bool = False) -> None:
+        with suppress(OSError):
+            (files.replace if overrules else files.create)(self.verdicts / f"{number}.json", Verdict(problem=problem))
 
     def usable_revisions(self) -> list[int]:
         return [n for n in self.revision_numbers() if not ((verdict := self.verdict(n)) and verdict.problem)]

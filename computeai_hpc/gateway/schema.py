@@ -9,7 +9,9 @@ import msgspec
 
 from computeai_hpc.formats.protobuf import Message
 from computeai_hpc.gateway.refusal import Refusal
+from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 
+DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
 _SHARED_MEMORY = "shared memory is closed: send the tensors in the request"
 # The field of a gRPC request's contents that holds each type's values, and the width of each where that is fixed.
 _CONTENTS = {"BOOL": (1, 0), "INT64": (3, 0), "UINT64": (5, 0), "FP32": (6, 4), "FP64": (7, 8)}
@@ -63,6 +65,18 @@ class Schema:
         self.max_batch_size: int = config.get("max_batch_size", 0)
         self.inputs, self.outputs = (self._slots(config.get(side, [])) for side in ("input", "output"))
         self.is_stateful = "sequence_batching" in config or config.get("model_transaction_policy", {}).get("decoupled")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Its inputs. numpy has no bfloat16, so those are bits."""
+        return [
+            Tensor(name, DTYPES[slot.datatype.replace("BF16", "UINT16")], slot.shape)
+            for name, slot in self.inputs.items()
+        ]
+
+    @property
+    def optional(self) -> frozenset[str]:
+        return frozenset(name for name, slot in self.inputs.items() if slot.optional)
 
     def _slots(self, tensors: list[dict[str, Any]]) -> dict[str, Slot]:
         slots = {}
@@ -158,6 +172,25 @@ def _count(tensor: Message) -> int:
     )
 
 
+def _check_values(tensor: _Input, data: bytes) -> None:
+    """Triton would wrap 300 round to 44."""
+    flat, bits = b"[%b]" % data.translate(None, b"[]"), 8 * width_of(tensor.datatype)
+    if tensor.datatype not in DTYPES or (tensor.datatype[0] in "FB" and tensor.datatype != "BOOL"):
+        if b"t" not in data and b"f" not in data:
+            return
+        raise Refusal(400, f'input "{tensor.name}": expected numbers of {tensor.datatype}, got true or false')
+    least = -(2 ** (bits - 1)) if tensor.datatype.startswith("INT") else 0
+    try:
+        values = msgspec.json.decode(flat, type=list[bool] if tensor.datatype == "BOOL" else list[int])
+    except msgspec.DecodeError as error:
+        raise Refusal(400, f'input "{tensor.name}": expected values of {tensor.datatype}: {error}') from None
+    for value in (min(values, default=0), max(values, default=0)):
+        if not least <= value < least + 2**bits:
+            raise Refusal(
+                400, f'input "{tensor.name}": expected values from {least} to {least + 2**bits - 1}, got {value}'
+            )
+
+
 def _of_json(tensor: _Input) -> Given:
     if "shared_memory_region" in tensor.parameters:
         raise Refusal(400, _SHARED_MEMORY)
@@ -172,4 +205,5 @@ def _of_json(tensor: _Input) -> Given:
         raise Refusal(400, f'input "{tensor.name}": expected numbers of {tensor.datatype}, got text, null or an object')
     else:
         count = data.count(b",") + 1 if data.strip(b"[] \t\r\n") else 0  # however they are nested
+        _check_values(tensor, data)
     return Given(tensor.name, tensor.datatype, tensor.shape, values=count)

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from computeai_hpc.errors import printable
+from computeai_hpc.errors import InputError, printable
+from computeai_hpc.formats import arrays
 from computeai_hpc.gateway import engines, repository, wire
 from computeai_hpc.gateway.records import Deployment, Revision
 from computeai_hpc.gateway.rpc import Channel
@@ -26,6 +27,7 @@ from computeai_hpc.gateway.schema import Schema, width_of
 
 _LOADING_TAKES, _AN_INFERENCE_TAKES = 1800, 600
 _SIZES_TO_TRY = (1, 32, 224)  # for a size that varies: a convolution needs more than one pixel
+_NEEDS_AN_EXAMPLE = "If it is the made-up input that the model refuses, give --example FILE."
 _WARNING = "computeai warning: "
 _SHARED_SHM = (
     "This node allows no user namespace, so Triton's files in /dev/shm were made private only just after it created "
@@ -149,28 +151,42 @@ class Triton:
         for name in [self.main] if self.main else self.schemas:
             if self.schemas[name].is_stateful:  # made-up inputs could not be answered, or would leave a trace
                 continue
+            if self._revision.example:
+                if found := await self._infer(name, None):
+                    return f"a test inference on --example failed: {found}"
+                return await self._leave_out(before)
             varies = any(
                 -1 in slot.shape[bool(self.schemas[name].max_batch_size) :]
                 for slot in self.schemas[name].inputs.values()
             )
             for size in _SIZES_TO_TRY if varies else (1,):
                 for value in (0, 1):
-                    if (found := await self._infer(name, size, value)) is None:
-                        self._counted = tuple(
-                            a + now - then
-                            for a, now, then in zip(self._counted, await self._counts(), before, strict=True)
-                        )  # type: ignore[assignment]
-                        return None
-                    problem = problem or f"a test inference on {name} failed: {found}"
+                    if (found := await self._infer(name, (size, value))) is None:
+                        return await self._leave_out(before)
+                    problem = problem or f"a test inference on {name} failed: {found}\n{_NEEDS_AN_EXAMPLE}"
         return problem
 
-    async def _infer(self, name: str, size: int, value: int) -> str | None:
+    async def _leave_out(self, before: tuple[int, int]) -> str | None:
+        now = await self._counts()
+        self._counted = self._counted[0] + now[0] - before[0], self._counted[1] + now[1] - before[1]
+        return None
+
+    def _example(self, schema: Schema) -> dict[str, arrays.Array]:
+        name, content = self._revision.example or ("", b"")
+        (path := self._folder / f"example{Path(name).suffix}").write_bytes(content)
+        found = arrays.read([(None, path)], schema.tensors, schema.optional)
+        return {name: array[:1] if schema.max_batch_size else array for name, array in found.items()}
+
+    async def _infer(self, name: str, made_up: tuple[int, int] | None) -> str | None:
+        """`made_up` is a size for those that vary, and a value."""
         schema, inputs, data = self.schemas[name], list[dict[str, Any]](), b""
-        for tensor, slot in schema.inputs.items():
-            shape = [own if own > 0 else size if at else 1 for at, own in enumerate(slot.shape)]
-            item = value.to_bytes(slot.width, "little") if slot.width else b"\1\0\0\0%d" % value
-            inputs.append({"name": tensor, "datatype": slot.datatype, "shape": shape})
-            inputs[-1]["parameters"] = {"binary_data_size": len(raw := item * math.prod(shape))}
+        try:
+            given = arrays.made_up(schema.tensors, *made_up) if made_up else self._example(schema)
+        except InputError as error:
+            return error.detail or error.title
+        for tensor, array in given.items():
+            inputs.append({"name": tensor, "datatype": schema.inputs[tensor].datatype, "shape": array.shape})
+            inputs[-1]["parameters"] = {"binary_data_size": len(raw := arrays.raw(array))}
             data += raw
         head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
         target, header = (

@@ -61,7 +61,7 @@ async def dial_server(server: Server, secret: str, address: tuple[str, int] | No
     return transport
 
 
-class _Holding(asyncio.Protocol):
+class Holding(asyncio.Protocol):
     """Keeps what is said before the connection has its real protocol: gRPC's server speaks first."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class _Holding(asyncio.Protocol):
 
 
 async def dial_socket(path: str) -> asyncio.Transport:
-    return (await asyncio.get_running_loop().create_unix_connection(_Holding, path))[0]
+    return (await asyncio.get_running_loop().create_unix_connection(Holding, path))[0]
 
 
 class Unsent(ConnectionError):
@@ -190,13 +190,13 @@ async def splice(
     far.set_protocol(_Splice(near, on_end))
     near.set_protocol(_Splice(far, on_end))
     far.write(said)
-    if isinstance(earlier, _Holding) and earlier.said:
+    if isinstance(earlier, Holding) and earlier.said:
         near.write(earlier.said)
         far.resume_reading()
     return near.resume_reading()
 
 
-class Splicing(_Holding):
+class Splicing(Holding):
     """For a listener whose every connection is joined to a new one."""
 
     def __init__(self, dial: Dial) -> None:

@@ -126,7 +126,7 @@ def on_job(
         return f"It took {plural(len(history.attempts), 'attempt')}.", None
     summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
     if history.plan.recovery.service:
-        return summary, "computeai deployments"
+        return summary, "computeai deployments" if history.plan.recovery.service == "deployment" else None
     return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan)
 
 

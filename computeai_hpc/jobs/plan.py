@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -40,6 +40,7 @@ class Service(NamedTuple):
 
     words: list[str]  # its module, and the arguments of that module's `main`
     folder: Path
+    kind: Literal["deployment", "session"] = "deployment"
 
 
 class Earlier(NamedTuple):
@@ -110,7 +111,7 @@ def make(
             Code(project=str(service.folder)),
         )
         recovery = msgspec.structs.replace(
-            recovery, service=True, max_attempts=settings.policy.ceiling("max_attempts") or 1000
+            recovery, service=service.kind, max_attempts=settings.policy.ceiling("max_attempts") or 1000
         )
     rules = _checkpoint_rules(spec, folder, project, parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"))
     array = (

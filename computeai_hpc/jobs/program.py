@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Program
@@ -155,3 +157,9 @@ def resolve(
 
 def _runs_by_itself(path: Path) -> bool:
     return os.access(path, os.X_OK) and files.read_text(path, most=2) == "#!"
+
+
+def python_of(spec: JobSpec, folder: Path, environ: Mapping[str, str]) -> str:
+    """The one that a script of this job would run in."""
+    asking = msgspec.structs.replace(spec, command=["python", "-c", ""])
+    return resolve(asking, folder, folder, environ, frozen=True)[0].argv[0]

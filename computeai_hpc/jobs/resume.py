@@ -78,7 +78,8 @@ def resume(
     history, job = max(chosen, key=lambda history: history.number), address.job
     tasks, number = TaskSet.of(history.index for history in chosen), max(history.records.requests) + 1
     if history.plan.recovery.service and not service:
-        raise InputError(f"{history.name} is a deployment's job", fix="computeai deployments start NAME")
+        fix = "computeai notebook" if history.plan.recovery.service == "session" else "computeai deployments start NAME"
+        raise InputError(f"{history.name} is a {history.plan.recovery.service}'s job", fix=fix)
     _check(history, changes, fresh_code)
     if history.plan.wrapped:
         from computeai_hpc.jobs import wrapper

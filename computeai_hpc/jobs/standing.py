@@ -116,6 +116,9 @@ def _in_slurm(history: History, queue: Queue, by_records: Standing) -> Standing:
             return by_records
         return Standing(State.FAILED, Cause.NOT_SUBMITTED, settled=time.time() - history.submission.time > SUBMIT_TAKES)
     entry, (array, _, element) = queue.by_id.get(ids[-1]), ids[-1].partition("_")
+    if history.plan.recovery.service and last and not last.ended and not (entry and translate(entry.state)[1] is None):
+        own = queue.by_id.get(last.started.slurm_id or "")  # it is only the successor that has gone
+        entry = own if own and translate(own.state)[1] is None else entry
     if entry is None and (array not in view.asked or view.error):
         return by_records
     slurm_state = entry.state if entry else queue.accounted.get(ids[-1], "")

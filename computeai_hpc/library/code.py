@@ -15,7 +15,7 @@ from computeai_hpc.store.records import Version
 _OURS = ("computeai", "sitecustomize")
 
 
-def _is_not_code(name: str) -> bool:
+def is_not_code(name: str) -> bool:
     return (
         name.startswith(".") or name.endswith((".pyc", ".egg-info")) or name == "__pycache__" or folders.is_litter(name)
     )
@@ -57,7 +57,7 @@ class SharedCode(Collection):
             raise InputError(
                 f"{name} is {latest.main} so far, not {main}", fix=f"computeai code rm {name}, or another --name"
             )
-        found, limit = sources.walk(self._site, path, main, _is_not_code), self._site.profile.snapshot_max_size
+        found, limit = sources.walk(self._site, path, main, is_not_code), self._site.profile.snapshot_max_size
         if (size := sum(item.status.st_size for item in found)) > parse_size(limit, "snapshot_max_size"):
             detail = f"It is {format_size(size)}, and snapshot_max_size is {limit}."
             raise InputError(f"{path} is too large for code", detail, "computeai data add, for the data in it")

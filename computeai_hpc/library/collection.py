@@ -212,11 +212,24 @@ class Collection:
     ) -> Texts:
         """The paths of the files, within `folder`."""
         version = self._find(reference)
+        entries = self._matching(version, only)
+        export.copy_out(version, self._shelf.root(version), entries, Path(folder), force, Meter(watcher))
+        return [printable(entry.path) for entry in entries if entry.digest != FOLDER]
+
+    def _matching(self, version: Version, only: Texts | None) -> list[Entry]:
         entries = [entry for entry in self._entries(version) if not only or sources.matches(entry.path, only)]
         if not entries:
             raise InputError(f"no file of {version} matches {', '.join(only or [])}", fix="check --only")
-        export.copy_out(version, self._shelf.root(version), entries, Path(folder), force, Meter(watcher))
-        return [printable(entry.path) for entry in entries if entry.digest != FOLDER]
+        return entries
+
+    def listing(self, reference: str, only: Texts | None) -> tuple[str, list[Entry]]:
+        """Its folder, and its files with their checksums, for a copy to another machine."""
+        root = self._shelf.root(version := self._find(reference))
+        entries = self._matching(version, only)
+        return str(root), [e if e.digest else e._replace(digest=files.digest_of(root / e.path)) for e in entries]
+
+    def set_source(self, reference: str, source: str) -> Item:
+        return self._item(self._shelf.amend(self._find(reference), source=printable(source)))
 
     def describe(self, reference: str, description: str) -> Item:
         return self._item(self._shelf.amend(self._find(reference), description=printable(description)))

@@ -12,7 +12,7 @@ from computeai_hpc.store.records import Version
 from computeai_hpc.workspace import files
 
 
-def copy_out(version: Version, root: Path, entries: list[Entry], folder: Path, force: bool, meter: Meter) -> None:
+def lacking(root: Path, entries: list[Entry], folder: Path, force: bool) -> list[Entry]:
     """What an earlier try has copied is passed over."""
     wanted = [entry for entry in entries if not _is_there(root, entry, folder / entry.path)]
     for path in (folder / entry.path for entry in wanted if entry.digest != FOLDER):
@@ -21,6 +21,11 @@ def copy_out(version: Version, root: Path, entries: list[Entry], folder: Path, f
             raise InputError(f"{path} {problem}", "Nothing was copied.", "another folder")
     if not force and (taken := next((e.path for e in wanted if os.path.lexists(folder / e.path)), None)):
         raise InputError(f"{folder / taken} exists, and differs", "Nothing was copied.", "another folder, or --force")
+    return wanted
+
+
+def copy_out(version: Version, root: Path, entries: list[Entry], folder: Path, force: bool, meter: Meter) -> None:
+    wanted = lacking(root, entries, folder, force)
     meter.begin("copying", sum(entry.size for entry in wanted))
     for entry in wanted:
         _copy(version, root, entry, folder / entry.path, meter)

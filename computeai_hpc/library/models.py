@@ -31,10 +31,16 @@ class Calling(msgspec.Struct, frozen=True, kw_only=True):
     loader: str | None = None
     folder: str = "/"  # where the loader's module is looked for
 
+    loader_files: dict[str, bytes] | None = None
+
+    def collected(self) -> "Calling":
+        """For another machine, which does not have that folder."""
+        loader, code = loaders.collect(self.loader, Path(self.folder)) if self.loader else (None, {})
+        return msgspec.structs.replace(self, loader=loader, loader_files=code, folder=".")
+
     def over(self, usage: Usage) -> Usage:
-        loader, code = (
-            loaders.collect(self.loader, Path(self.folder)) if self.loader else (usage.loader, usage.loader_files)
-        )
+        own = self.collected() if self.loader_files is None else self
+        loader, code = (own.loader, own.loader_files or {}) if own.loader else (usage.loader, usage.loader_files)
         return Usage(
             inputs=parse_tensors(self.inputs, "--input-tensor") or usage.inputs,
             outputs=parse_tensors(self.outputs, "--output-tensor") or usage.outputs,

@@ -10,12 +10,15 @@ from typing import get_args
 import msgspec
 
 from computeai_hpc.errors import printable
+from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.library import live
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store import draft
 from computeai_hpc.store.records import Kind
 from computeai_hpc.store.shelf import Shelf
 from computeai_hpc.workspace import files, toolkit
+from computeai_hpc.workspace.history import DamagedJobError, History, JobRecords
+from computeai_hpc.workspace.layout import JobFolder
 
 _SETTLED_AFTER = 3600  # anything younger may belong to a command that is at work
 
@@ -63,6 +66,18 @@ def _is_settled(path: Path) -> bool:
     return False
 
 
+def _first_of(job: JobFolder) -> list[History]:
+    with suppress(DamagedJobError):
+        return [next(JobRecords(job).histories())]
+    return []
+
+
+def _served(site: Site) -> set[str]:
+    ids = files.names_in(site.workspace.durable / "deployments")
+    folders = (DeploymentFolder(site.workspace, name) for name in ids)
+    return {folder.revision(number).path for folder in folders for number in folder.revision_numbers()}
+
+
 def _unused(site: Site) -> Iterator[tuple[str, Path]]:
     """Only what is known to be so: a folder that no record mentions may be all that is left of a dataset."""
     workspace = site.workspace
@@ -72,6 +87,12 @@ def _unused(site: Site) -> Iterator[tuple[str, Path]]:
         yield from (
             (f"the rest of {version}", shelf.content(version)) for version in removed if shelf.content(version).exists()
         )
+    projects = {history.plan.code.project for job in workspace.all_jobs() for history in _first_of(job)} | _served(site)
+    for place in (workspace.uploads / name for name in files.names_in(workspace.uploads)):
+        # Jobs link to data there, or run there; and a repository is served from there.
+        is_used = any(path.startswith(f"{place}/") for path in projects)
+        if not is_used and _is_settled(place / ".sent"):
+            yield "files from a laptop", place
     for path in workspace.snapshots.glob("*.tar"):
         with suppress(FileNotFoundError):
             if path.stat().st_nlink == 1:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import struct
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,33 +10,24 @@ from typing import Any
 import numpy
 
 from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.formats import arrays
+from computeai_hpc.formats.arrays import Array
 from computeai_hpc.gateway.front import in_background
 from computeai_hpc.gateway.records import Directory
 from computeai_hpc.gateway.refusal import Refusal
-from computeai_hpc.gateway.schema import Schema
-from computeai_hpc.relay import arrays
-from computeai_hpc.relay.arrays import Array
+from computeai_hpc.gateway.schema import DTYPES, Schema
 from computeai_hpc.relay.balancer import Balancer, Locate
-from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 
-_DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
 _AT_ONCE = 4
 _WAITS_FOR = 60  # a restart, in the middle of a file
 _FOR_THE_HEAD = 512  # bytes for each input, at most
-
-
-def _raw(array: Array) -> bytes:
-    if array.dtype != object:
-        return array.tobytes()
-    items = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in array.flat)
-    return b"".join(struct.pack("<I", len(item)) + item for item in items)
 
 
 def _array(raw: bytes, datatype: str, shape: list[int]) -> Array:
     if datatype == "BF16":
         raw, datatype = (numpy.frombuffer(raw, "uint16").astype("uint32") << 16).tobytes(), "FP32"
     if datatype != "BYTES":
-        return numpy.frombuffer(raw, _DTYPES[datatype]).reshape(shape)
+        return numpy.frombuffer(raw, DTYPES[datatype]).reshape(shape)
     items, at = [], 0
     while at < len(raw):
         end = at + 4 + int.from_bytes(raw[at : at + 4], "little")
@@ -80,7 +70,7 @@ class _Caller:
 
     async def infer(self, given: dict[str, Array], schema: Schema) -> dict[str, Array]:
         async with self._turns:
-            raws = {name: _raw(array) for name, array in given.items()}
+            raws = {name: arrays.raw(array) for name, array in given.items()}
             inputs = [
                 {
                     "name": name,
@@ -108,7 +98,8 @@ def _parts(given: dict[str, Array], schema: Schema, limit: int) -> list[dict[str
                 ", ".join(f"{name} has {n:,}" for name, n in lengths.items()),
             )
         row = sum(
-            max(len(_raw(a[i : i + 1])) for i in range(len(a) if a.dtype == object else 1)) for a in given.values()
+            max(len(arrays.raw(a[i : i + 1])) for i in range(len(a) if a.dtype == object else 1))
+            for a in given.values()
         )
         steps = dict.fromkeys(given, max(1, min(schema.max_batch_size, (limit - _FOR_THE_HEAD * len(given)) // row)))
     else:
@@ -133,8 +124,7 @@ def predict(
             schema = await (caller := _Caller(balancer, model)).schema()
             if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
                 raise InputError(f"{model} takes bfloat16, which no such file holds", fix="tritonclient")
-            wanted = [Tensor(name, _DTYPES[slot.datatype], slot.shape) for name, slot in schema.inputs.items()]
-            optional = frozenset(name for name, slot in schema.inputs.items() if slot.optional)
+            wanted, optional = schema.tensors, schema.optional
             given = await asyncio.to_thread(arrays.read, files, wanted, optional) if files else arrays.made_up(wanted)
             return await asyncio.gather(*(caller.infer(part, schema) for part in _parts(given, schema, balancer.limit)))
         finally:

@@ -7,9 +7,10 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Literal
 
-from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.relay.local import Relay, listen
+from computeai_hpc.remote.choice import client_for
+from computeai_hpc.remote.clusters import VARIABLE
 
 
 def triton_client(
@@ -17,6 +18,7 @@ def triton_client(
     key: str | None = None,
     *,
     protocol: Literal["http", "grpc"] = "http",
+    cluster: str | None = None,
     timeout: float = 600,
     **options: Any,
 ) -> Any:
@@ -27,7 +29,8 @@ def triton_client(
         library = import_module(f"tritonclient.{protocol}")
     except (ImportError, RuntimeError):
         raise ComputeAIError("tritonclient is not installed", fix="pip install 'computeai-hpc[triton]'") from None
-    client, deadline = Client(os.environ), time.monotonic() + timeout
+    environ = {**os.environ, **({VARIABLE: cluster} if cluster else {})}
+    client, deadline = client_for(environ), time.monotonic() + timeout
     while (now := client.deployments.status(name)).state != "READY":
         if now.is_over or time.monotonic() > deadline:
             raise ComputeAIError(

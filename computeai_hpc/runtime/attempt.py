@@ -38,16 +38,16 @@ _RESERVE = 64 * 1024  # held through an attempt, so that its ending can be recor
 def _decide(
     history: History, request: int, cause: Cause, seconds: float, progressed: bool
 ) -> tuple[Outcome, Limit | None]:
-    earlier = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended]
+    earlier = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended and not attempt.is_spare]
     tally = Tally([*(e.cause for e in earlier), cause], sum(e.seconds for e in earlier) + seconds, progressed)
     return decide(tally, history.submissions[request].plan.recovery)
 
 
 def close_last(history: History) -> History:
     """Record the end of an attempt whose supervisor was killed."""
-    if not history.attempts or history.attempts[-1].ended:
+    attempt = next((one for one in reversed(history.attempts) if not one.is_spare), None)
+    if attempt is None or attempt.ended:
         return history
-    attempt = history.attempts[-1]
     if history.plan.recovery.service and attempt.started.slurm_id in history.records.handovers:
         return history  # our predecessor, which serves until we are ready
     started, stopping = attempt.started, attempt.last(Stopping)
@@ -81,6 +81,7 @@ class Attempt:
             version=__version__,
             ranks=self.plan.allocation.ranks,
             slurm_id=host.slurm_id,
+            own_id=host.slurm_id and os.environ["SLURM_JOB_ID"],
             restarts=host.restarts,
             nodes=host.nodes,
             snapshot=self.plan.code.snapshot,
@@ -118,14 +119,29 @@ class Attempt:
     def decide(self, cause: Cause, progressed: bool) -> tuple[Outcome, Limit | None]:
         return _decide(self.history, self.history.number, cause, time.monotonic() - self.began, progressed)
 
+    def _predecessor_serves(self) -> bool:
+        """Then it is for that one to see to another successor."""
+        if self.plan.recovery.service != "deployment" or (now := self.history.again()).cancelled:
+            return False
+        earlier = (
+            one.started.slurm_id
+            for one in now.attempts_of(now.number)
+            if one.number < self.folder.number and not one.ended
+        )
+        return any(
+            slurm_id in now.records.handovers and self.host.is_queued(slurm_id) for slurm_id in earlier if slurm_id
+        )
+
     def end(
         self, cause: Cause, decision: tuple[Outcome, Limit | None], failure: RankExit | None = None, detail: str = ""
     ) -> Ended:
         self._reserve.unlink(missing_ok=True)
+        spare = decision[0] is not Outcome.DONE and cause is not Cause.HANDED_OVER and self._predecessor_serves()
         ended = Ended(
             cause=cause,
-            outcome=decision[0],
-            limit=decision[1],
+            outcome=Outcome.AGAIN if spare else decision[0],
+            limit=None if spare else decision[1],
+            spare=spare,
             time=time.time(),
             file_time=self.folder.path.stat().st_mtime,
             seconds=time.monotonic() - self.began,
@@ -215,7 +231,9 @@ class Ranked(Attempt):
         by_slurm = self.host.interruption()
         finished = [end for end in watch.exits if end.code == 0 and not end.stopped]
         if len(finished) == self.plan.allocation.ranks and by_slurm in (None, Cause.OUT_OF_MEMORY):
-            is_relieved = self.host.successor and max(self.history.task.attempt_numbers()) > self.folder.number
+            is_relieved = (
+                self.host.successor and (last := self.history.again().last) and last.number > self.folder.number
+            )
             return Cause.HANDED_OVER if is_relieved else Cause.COMPLETED, None
         # The SIGTERM that looked like a cancellation may have been srun's, for a launcher that was killed.
         if (

@@ -30,7 +30,7 @@ def decide(tally: Tally, recovery: Recovery) -> tuple[Outcome, Limit | None]:
         return Outcome.CANCELLED, None
     # What is left must hold more than the time set aside for saving.
     spent = recovery.total_seconds is not None and recovery.total_seconds - tally.seconds <= recovery.save_seconds + 1
-    if recovery.service and spent:
+    if recovery.service and (spent or (cause is Cause.TIME_LIMIT and not recovery.slices)):
         return Outcome.DONE, Limit.TOTAL_TIME
     # A service may run for weeks, so only failures in a row count.
     failures = takewhile(is_failure, reversed(tally.causes)) if recovery.service else filter(is_failure, tally.causes)

@@ -23,6 +23,14 @@ def main(arguments: list[str]) -> int:
             from computeai_hpc.runtime import local_copy
 
             local_copy.start(msgspec.json.decode(inputs, type=Inputs), argv)
+        case ["enter", attempt, *argv]:
+            from computeai_hpc.runtime import enter
+
+            return enter.shell(attempt, argv)
+        case ["sshd", attempt, keys]:
+            from computeai_hpc.runtime import enter
+
+            return enter.sshd(attempt, keys)
         case ["service", module, *words]:
             status: int = import_module(module).main(*words)
             return status

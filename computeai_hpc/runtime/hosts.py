@@ -26,6 +26,7 @@ from computeai_hpc.workspace.records import Cause, Handover
 Command = tuple[list[str], dict[str, str]]
 # They would show each task only its own GPU, and then set_device(LOCAL_RANK) fails.
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_MOST_SUCCESSORS = 3
 _QUERY_TIMEOUT = 15
 _PAUSES = (2, 5, 15, 30, 60, 60, 120)
 
@@ -85,8 +86,14 @@ class Host(ABC):
         self.left = True
 
     def call_successor(self) -> bool:
-        """Whether there is no need to try again."""
+        """Whether there is no need to look again."""
         return True
+
+    def check_on_successor(self) -> None:
+        self.successor = None
+
+    def is_queued(self, slurm_id: str) -> bool:
+        return False
 
     def dismiss_successor(self) -> None:
         self.successor = None
@@ -126,7 +133,7 @@ class SlurmHost(Host):
         if plan.array:
             self.element = int(os.environ["SLURM_ARRAY_TASK_ID"])
             self._id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{self.element}"
-        self.slurm_id = self._id
+        self.slurm_id, self._successors = self._id, 0
         super().__init__(plan, job, request)
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self.nodes = os.environ.get("SLURM_JOB_NODELIST", "")
@@ -231,16 +238,37 @@ class SlurmHost(Host):
             environ = commands.without_job_variables(os.environ) | kept
             return commands.sbatch(script, environ, *flags, cwd=folder)[0] + suffix
 
+    def is_queued(self, slurm_id: str) -> bool:
+        """In doubt it is, since two successors would be one too many."""
+        try:
+            with _undisturbed():
+                entry = queue.one_job(slurm_id, os.environ, _QUERY_TIMEOUT)
+        except commands.SlurmRefusal:
+            return False
+        except ComputeAIError:
+            return True
+        return entry is not None and entry.state != "COMPLETING" and translate(entry.state)[1] is None
+
+    def check_on_successor(self) -> None:
+        """It may have been cancelled, or have failed, before it took over."""
+        if not self.successor or self.is_queued(self.successor):
+            return
+        last = History(self._job, self.element).last
+        if last is None or last.started.slurm_id == self._id:
+            self.successor = None
+            self._job.handover(self._id).unlink(missing_ok=True)
+
     def call_successor(self) -> bool:
-        if self._plan.recovery.may_resubmit and not self.successor:
+        self.check_on_successor()
+        if self._plan.recovery.may_resubmit and not self.successor and self._successors < _MOST_SUCCESSORS:
             try:
                 self.successor = self._submit_again()
             except ComputeAIError as error:
                 print(f"computeai: no successor could be submitted: {error}", file=sys.stderr, flush=True)
                 return isinstance(error, commands.NoAnswer)  # it may exist, and two would be one too many
             self.hand_over(Handover(successor=self.successor))
-            self.left = False
-        return True
+            self.left, self._successors = False, self._successors + 1
+        return not self.successor
 
     def dismiss_successor(self) -> None:
         if self.successor:

@@ -49,8 +49,11 @@ def _run(job: JobFolder, request: int, plan: Plan, signals: Signals) -> int:
                 return 1
             fresh = False
             with attempt.Ranked(history, host, signals) as ended:
-                if ended.cause is Cause.HANDED_OVER:
-                    return 0
+                if ended.spare and host.requeued:
+                    host.stay_away()
+                if ended.cause is Cause.HANDED_OVER or ended.spare:
+                    return int(ended.spare)
+                host.check_on_successor()
                 if _must_leave(history, ended, host, signals):
                     _leave(ended, plan.recovery.enabled and position + 1 < len(tasks), host, signals)
                     break
@@ -72,7 +75,7 @@ def _must_leave(history: History, ended: Ended, host: Host, signals: Signals) ->
     if signals.terminated:
         return True
     if host.successor:  # until that has begun, a crash is still ours to recover from
-        begun = history.again().attempts[-1].started.slurm_id != host.slurm_id
+        begun = (last := history.again().last) is not None and last.started.slurm_id != host.slurm_id
         return begun or ended.outcome is not Outcome.AGAIN or not is_failure(ended.cause)
     if ended.cause is Cause.CANCELLED:  # by Slurm, unless it was this task alone that was asked to stop
         return not history.again().cancelled

@@ -22,7 +22,7 @@ LOCAL_KILL_WAIT = 30  # as Slurm's default
 RENDEZVOUS_PATIENCE = 30
 _PULSE_EVERY = 60
 _LEAD = 0.5  # the share of a service's time that is left when its successor is submitted
-_ASK_AGAIN_AFTER = 600
+_ASK_AGAIN_AFTER = 10  # at the least; it is looked after four times
 _LAST_WORDS = 2  # kept back from the time limit, for the record and the requeue
 
 
@@ -186,7 +186,7 @@ class Watch:
         budget = self._budget and self._budget - (time.monotonic() - self._began)
         allocated = self._host.seconds_left()
         if (
-            self._plan.recovery.service
+            self._plan.recovery.service == "deployment"
             and allocated
             and (budget or float("inf")) > allocated + self._plan.recovery.save_seconds
         ):
@@ -202,8 +202,8 @@ class Watch:
             self._stop(Cause.TIME_LIMIT, max(left - _LAST_WORDS, left / 2, 0.1))
 
     def _call_successor(self) -> None:
-        if self.cause is None and not self._host.call_successor():  # at a limit on submitted jobs, say
-            self._after(_ASK_AGAIN_AFTER, self._call_successor)
+        if self.cause is None and not self._host.call_successor():
+            self._after(max(_ASK_AGAIN_AFTER, (self._plan.allocation.seconds or 0) * _LEAD / 4), self._call_successor)
 
     def _check_stall(self) -> None:
         patience = self._plan.recovery.stall_seconds or 0

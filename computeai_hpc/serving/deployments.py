@@ -7,7 +7,7 @@ import msgspec
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.records import DeploymentFolder, Directory, Revision
-from computeai_hpc.jobs import control, remove, resume
+from computeai_hpc.jobs import control, program, remove, resume
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.library.models import Calling
 from computeai_hpc.serving import folders, launch, revisions, status
@@ -90,9 +90,9 @@ class Deployments:
             options,
             now.batching,
             watcher=watcher,
-            like=now.usage if is_same_model else None,
+            like=now if is_same_model else None,
         )
-        active = revisions.active_python(site, JobSpec(python=python), Path(calling.folder))
+        active = program.python_of(JobSpec(python=python), Path(calling.folder), site.environ)
         trained = found.lineage.python if found.lineage and not found.lineage.setup else None
         pythons = [active] if python else [*filter(None, [trained]), now.python, active]
         is_set_up = not Path(now.python).is_absolute() and not python
@@ -128,7 +128,14 @@ class Deployments:
         if not now.is_over and now.ready == now.replicas:
             raise InputError(f"{name} is already {now.state}")
         folder.verdicts.mkdir(parents=True, exist_ok=True)
+        if not Path(
+            (wanted := folder.revision((folder.usable_revisions() or folder.revision_numbers())[0])).path
+        ).exists():
+            raise InputError(
+                f"{wanted.model} has been removed", fix=f"computeai deployments update {name} MODEL, first"
+            )
         folder.idle.unlink(missing_ok=True)
+        folder.restarted.touch()
         if not folder.usable_revisions():  # its environment may have been mended
             self._revise(folder, folder.revision(folder.revision_numbers()[0]))
         resume.resume(

@@ -5,27 +5,25 @@ import re
 import secrets
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Revision
-from computeai_hpc.jobs import naming, plan, submit
+from computeai_hpc.jobs import naming, plan, program, services, submit
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library.models import Calling
 from computeai_hpc.serving import engine, folders, revisions, status
 from computeai_hpc.serving.options import Serving
-from computeai_hpc.sites.policy import measure
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
-from computeai_hpc.spec.job import JobSpec, overlay, slug, split_gres
+from computeai_hpc.spec.job import JobSpec, overlay, slug
 from computeai_hpc.spec.units import format_duration, parse_duration
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")  # it is part of URLs, and of the job's name
-_DRAINING_TAKES = 30
 
 
 class Launched(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,36 +41,11 @@ def service(folder: DeploymentFolder) -> plan.Service:
 
 
 def _job_spec(site: Site, given: JobSpec, where: Path, name: str, replicas: int) -> JobSpec:
-    settings = plan.settings_for(where, site.environ)
-    known, policy, profile = overlay(settings.defaults, given), settings.policy, site.profile
-    has_gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
-    total = min(parse_duration(profile.service_total_time, "service_total_time"), policy.ceiling("total_time") or 10**9)
-    shortest = min(parse_duration(text, "--time") for text in (known.time or "1h", given.total_time or f"{total}s"))
-    has_memory = (
-        known.mem or known.mem_per_cpu or known.mem_per_gpu or not profile.memory_flags or site.scheduler == "local"
-    )
-    usual = {
-        "total_time": known.requeue is not False and format_duration(total),
-        "retries": known.requeue is not False and 3,
-        "save_time": f"{max(1, min(_DRAINING_TAKES, shortest // 5))}s",
-        # With GPUs, their share of the node is the default.
-        "cpus_per_task": not has_gpus and not known.cpus_per_task and site.scheduler != "local" and 2,
-        "mem": not has_gpus and not has_memory and "4G",
-    }
-    allowed: dict[str, Any] = {
-        key: value
-        for key, value in usual.items()
-        if value
-        and not policy.lock_on(key)
-        and key not in policy.disabled
-        and all(bound.allows(measure(key, value)) for bound in policy.bounds if bound.key == key)
-    }
+    ceiling = site.settings.policy.ceiling("total_time") or 10**9
+    total = min(parse_duration(site.profile.service_total_time, "service_total_time"), ceiling)
+    on_recovery = {"total_time": format_duration(total), "retries": 3}
     return msgspec.structs.replace(
-        overlay(JobSpec(**allowed), given),
-        command=["true"],
-        name=naming.free(f"serve-{name}", site.workspace),
-        nodes=1 if (known.nodes or 1) > 1 or has_gpus else None,
-        launcher="none",
+        services.job_spec(site, given, where, naming.free(f"serve-{name}", site.workspace), on_recovery),
         array=f"0-{replicas - 1}" if replicas > 1 else None,
         max_parallel=replicas if replicas > 1 and site.scheduler == "local" else None,
     )
@@ -130,7 +103,12 @@ def launch(
     if given.name is not None and not _NAME.fullmatch(given.name):
         detail = "A name has up to 48 letters, digits and . _ -, and starts with a letter or digit."
         raise InputError(f"{given.name!r} cannot be a deployment's name", detail, f"--name {slug(given.name)}")
-    idle, limit = options.idle_seconds(site.profile.service_idle_timeout), options.request_limit()
+    idle = services.idle_seconds(
+        site.profile.service_idle_timeout if options.idle_timeout is None else options.idle_timeout
+    )
+    limit = options.request_limit()
+    if given.name == "stats":
+        raise InputError('"stats" is a route of Triton\'s own', fix="another --name")
     if given.name:
         _make_way(site, given.name, dry_run=True)
     found, chosen = revisions.find(site, source, calling, options, Batching(), dry_run, watcher), engine.choose(site)
@@ -144,7 +122,7 @@ def launch(
         site, msgspec.structs.replace(given, setup=trained.setup or None) if trained else given, where, name, replicas
     )
     tried = submit.submit(site, spec, where, deployment_id, True, service(folder))
-    active = revisions.active_python(site, overlay(plan.settings_for(where, site.environ).defaults, spec), where)
+    active = program.python_of(overlay(plan.settings_for(where, site.environ).defaults, spec), where, site.environ)
     pythons = [trained.python, active] if trained and trained.python else [active]
     revision = revisions.with_python(site, found.revision, pythons, chosen, bool(tried.plan.program.setup))
     launched = Launched(name=name, model=revision.model, submitted=tried, notes=[*found.notes, *tried.plan.notes])

@@ -7,9 +7,9 @@ import msgspec
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.records import Batching
 from computeai_hpc.spec.job import flag
-from computeai_hpc.spec.units import parse_duration, parse_size
+from computeai_hpc.spec.units import parse_size
 
-NEVER = "never"
+LARGEST_EXAMPLE = 2**23
 _MOST = {"replicas": 64, "max_batch_size": 65_536, "instances": 64}
 _LARGEST_REQUEST = 2**30  # gRPC carries no more than 2 GB
 
@@ -24,8 +24,11 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
     idle_timeout: str | None = None
     max_request_size: str | None = None
     tls: bool | None = None
+    example: tuple[str, bytes] | None = None
 
     def check(self) -> None:
+        if self.example and len(self.example[1]) > LARGEST_EXAMPLE:
+            raise InputError("--example is over 8 MB", fix="a file with one example")
         for name, most in _MOST.items():
             least, value = int(name != "max_batch_size"), getattr(self, name)
             if value is not None and not least <= value <= most:
@@ -38,10 +41,6 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
         return Batching(
             max_batch_size=size, queue_delay_microseconds=delay, instances=self.instances or before.instances
         )
-
-    def idle_seconds(self, default: str) -> int | None:
-        text = default if self.idle_timeout is None else self.idle_timeout
-        return None if text.strip().lower() == NEVER else parse_duration(text, "--idle-timeout")
 
     def request_limit(self) -> int:
         size = parse_size("64M" if self.max_request_size is None else self.max_request_size, "--max-request-size")

@@ -10,7 +10,7 @@ import msgspec
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import repository
 from computeai_hpc.gateway.records import Batching, Engine, Revision
-from computeai_hpc.jobs import addresses, catalogue, program
+from computeai_hpc.jobs import addresses, catalogue
 from computeai_hpc.library import readiness
 from computeai_hpc.library.models import Calling, Models
 from computeai_hpc.serving.options import Serving
@@ -65,10 +65,10 @@ def find(
     before: Batching,
     dry_run: bool = False,
     watcher: Watcher | None = None,
-    like: Usage | None = None,
+    like: Revision | None = None,
 ) -> Found:
-    """`source` is a model, a job, or a full path. `like` is how an earlier version of it is called."""
-    batching = options.batching(before)
+    """`source` is a model, a job, or a full path. `like` is what serves now, if that is a version of the same model."""
+    batching, example = options.batching(before), options.example or (like.example if like else None)
     if os.path.isabs(source) and (Path(source) / "config.pbtxt").exists():
         raise InputError(
             f"{source} is one model of a Triton repository", fix=f"the folder above it, {Path(source).parent}"
@@ -79,15 +79,19 @@ def find(
                 "a Triton repository is taken as it is", fix="set batching and tensors in its config.pbtxt"
             )
         return Found(
-            as_name(Path(source).name), Revision(model=source, path=source, format="repository", batching=batching)
+            as_name(Path(source).name),
+            Revision(model=source, path=source, format="repository", batching=batching, example=example),
         )
     version, shelf = _version(site, source, calling, dry_run, watcher), Shelf(site.workspace, "models")
     if (state := purge.examine(shelf, version, None, 100)).damage:
         raise InputError(f"{version} is not whole", state.damage, state.fix)
-    path, usage = shelf.path(version), calling.over(version.usage)
+    path, usage = (
+        shelf.path(version),
+        calling.over(like.usage if like and like.model == str(version) else version.usage),
+    )
     interface = readiness.interface(path, usage, str(version), strict=True)
     if not interface.ready and like:
-        usage = calling.over(like)
+        usage = calling.over(like.usage)
         interface = readiness.interface(path, usage, str(version), strict=True)
     if not interface.ready:
         detail = "\n".join(f"It lacks {lack}" for lack in interface.lacks)
@@ -107,6 +111,7 @@ def find(
         version=version.number,
         usage=usage,
         batching=batching,
+        example=example,
     )
     fixed = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
     return Found(
@@ -121,15 +126,10 @@ def names_an_environment(spec: JobSpec) -> bool:
     return bool(spec.python or spec.conda or spec.module or spec.setup)
 
 
-def active_python(site: Site, spec: JobSpec, folder: Path) -> str:
-    asking = msgspec.structs.replace(spec, command=["python", "-c", ""])
-    return program.resolve(asking, folder, folder, site.environ, frozen=True)[0].argv[0]
-
-
 def with_python(site: Site, revision: Revision, pythons: list[str], engine: Engine, is_set_up: bool) -> Revision:
     """The first of `pythons` with the model's framework. After set-up lines, only the job can tell."""
-    needed = None if revision.usage.loader else _NEEDS.get(revision.format)
-    is_native = revision.format in ("onnx", "torchscript") and engine.kind != "wheel"
+    needed = "numpy" if revision.usage.loader else _NEEDS.get(revision.format)
+    is_native = revision.format in ("onnx", "torchscript") and engine.kind != "wheel" and not revision.usage.loader
     pythons = [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]
     if needed and not is_native and (not is_set_up or needed == "onnxruntime"):
         known = filter(os.path.isabs, pythons)

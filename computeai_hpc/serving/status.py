@@ -101,8 +101,13 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
         (server for server in alive if server.is_ready), key=lambda server: (server.replica, -server.attempt)
     )
     verdict, wanted = folder.verdict(numbers[0]), (folder.usable_revisions() or numbers)[0]
-    problem, in_service = verdict.problem if verdict else None, min((s.revision for s in ready), default=wanted)
+    problem, in_service = (
+        verdict.problem if verdict else None,
+        next((s.revision for s in ready if s.revision != wanted), wanted),
+    )
     revision, (state, summary) = folder.revision(in_service), _state(folder, job, alive, problem)
+    if state == "FAILED" and servers and (last := max(servers, key=lambda server: server.time)).problem:
+        problem, summary = last.problem, "Its model cannot be loaded."
     tallies = [server.tally for server in servers]
     batches, is_given = sum(tally.batches for tally in tallies), revision.format == "repository"
     failed = [f"{problem and folder.revision(numbers[0]).model} cannot be served: {problem}"] * bool(

@@ -47,6 +47,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     container_runtime: Literal["apptainer", "pyxis"] = "apptainer"
     service_total_time: str = "3d"
     service_idle_timeout: str = "4h"
+    session_idle_timeout: str = "1h"
     tls_certificate: str | None = None
     tls_key: str | None = None
     archive_max_size: str = "10T"

@@ -83,7 +83,7 @@ class Recovery(Part, frozen=True, kw_only=True):
     stall_seconds: int | None = None
     max_attempts: int = 100
     may_resubmit: bool = True
-    service: bool = False  # it has no checkpoints, and a successor starts before it ends
+    service: Literal["deployment", "session"] | None = None  # neither has checkpoints; the first has successors
 
 
 class CheckpointRules(Part, frozen=True, kw_only=True):

@@ -28,7 +28,9 @@ _IN_PALETTE = 200  # the newest jobs
 _MOST_NOTICES = 3
 
 
-class ComputeAI(App[None]):
+class ComputeAI(App[str]):
+    """It ends with the name of the cluster to open next, if any."""
+
     TITLE = "computeai"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "-tight"), (92, "-roomy")]  # noqa: RUF012
@@ -37,7 +39,7 @@ class ComputeAI(App[None]):
         Binding("q", "quit", "Quit", show=False, tooltip="Jobs go on"),
         Binding("ctrl+p,colon", "command_palette", "Commands", show=False, priority=True),
         *(
-            Binding(str(n), f"page({name!r})", f"Go to {page.title}", show=False)
+            Binding(str(n % 10), f"page({name!r})", f"Go to {page.title}", show=False)
             for n, (name, page) in enumerate(pages().items(), 1)
         ),
     ]
@@ -63,9 +65,16 @@ class ComputeAI(App[None]):
 
     def actor(self) -> Client:
         """For what the user has asked for."""
-        from computeai_hpc.client import Client
+        from computeai_hpc.remote.choice import client_for
 
-        return Client(self.environ)
+        return client_for(self.environ)
+
+    @cached_property
+    def cluster(self) -> str | None:
+        """Its name, if it is reached over SSH."""
+        from computeai_hpc.remote.clusters import Clusters
+
+        return chosen.name if (chosen := Clusters(self.environ).chosen()) else None
 
     @property
     def seconds_untouched(self) -> float:

@@ -6,16 +6,35 @@ import subprocess
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
+from computeai_hpc.workspace import files
+
+ORIGIN = ".computeai-origin"
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Stands in for .git in the cluster's copy of a laptop's project."""
+
+    machine: str
+    project: str
+    commit: str | None
+    diff: bytes
+    tracked: set[str]  # of those that were sent, and are named as outputs are
+
 
 def find_root(folder: Path) -> Path | None:
-    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
+    marked = (
+        parent for parent in (folder, *folder.parents) if any((parent / name).exists() for name in (".git", ORIGIN))
+    )
+    return next(marked, None)
 
 
 class Repository:
     """Answers are empty where there is no repository, no commit or no git: the snapshot needs none."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root, self._origin = root, files.read(root / ORIGIN, Origin)
         self._git = shutil.which("git") if (root / ".git").exists() else None
 
     def _ask(self, *arguments: str) -> bytes:
@@ -26,10 +45,12 @@ class Repository:
         return result.stdout if result.returncode == 0 else b""
 
     def commit(self) -> str | None:
+        if self._origin:
+            return self._origin.commit
         return self._ask("rev-parse", "--verify", "HEAD").decode().strip() or None
 
     def diff(self) -> bytes:
-        return self._ask("diff-index", "--patch", "--no-ext-diff", "HEAD", "--")
+        return self._origin.diff if self._origin else self._ask("diff-index", "--patch", "--no-ext-diff", "HEAD", "--")
 
     @cached_property
     def _tracked(self) -> set[str]:
@@ -40,4 +61,4 @@ class Repository:
         return {*kept, *folders, *(str(parent) for folder in folders for parent in Path(folder).parents)}
 
     def is_tracked(self, path: str) -> bool:
-        return path in self._tracked
+        return path in self._origin.tracked if self._origin else path in self._tracked

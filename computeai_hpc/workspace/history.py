@@ -56,6 +56,10 @@ class Attempt:
         return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
 
     @property
+    def is_spare(self) -> bool:
+        return self.ended is not None and self.ended.spare
+
+    @property
     def resumed_from(self) -> ResumePoint | None:
         resuming = self.last(Resuming)
         return resuming.point if resuming else None
@@ -210,7 +214,7 @@ class History:
     @property
     def last(self) -> Attempt | None:
         """Since the last `run` or `resume`."""
-        return next(reversed(self.attempts_of(self.number)), None)
+        return next((one for one in reversed(self.attempts_of(self.number)) if not one.is_spare), None)
 
     @property
     def ending(self) -> Ended | None:
@@ -226,7 +230,8 @@ class History:
     @property
     def dead_end(self) -> Handover | None:
         ids = self.slurm_ids_of(self.number) if self.records.handovers else []
-        return self.records.handovers.get(ids[-1] if ids else f"local-{self.number}")
+        found = self.records.handovers.get(ids[-1] if ids else f"local-{self.number}")
+        return found if found and not found.successor else None
 
     @property
     def recorded_ending(self) -> bool:
@@ -242,8 +247,10 @@ class History:
         part, element = array.place(self.index) if array else (0, None)
         taken = self.records.receipt(request).slurm_ids[part : part + 1]
         known = [slurm_id if element is None else f"{slurm_id}_{element}" for slurm_id in taken]
-        ids: dict[str, None] = {}
-        for slurm_id in (*known, *(attempt.started.slurm_id for attempt in self.attempts_of(request))):
+        attempts = self.attempts_of(request)
+        # The last id is the one that counts.
+        ids = {one.started.slurm_id or "": None for one in attempts if one.is_spare}
+        for slurm_id in (*known, *(attempt.started.slurm_id for attempt in attempts)):
             while slurm_id and slurm_id not in ids:
                 ids[slurm_id] = None
                 handover = self.records.handovers.get(slurm_id)

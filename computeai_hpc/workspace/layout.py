@@ -35,6 +35,7 @@ class Workspace:
         self.unfinished = root / "unfinished"
         self.uncatalogued = root / "uncatalogued"
         self.services = root / "services"
+        self.uploads = root / "uploads"
         self.cache = root / "cache"
         self.toolkits = self.durable / "toolkits"
 

@@ -132,6 +132,7 @@ class Started(Record, frozen=True, kw_only=True):
     version: str
     ranks: int
     slurm_id: str | None = None
+    own_id: str | None = None  # which differs for an array's element
     restarts: int = 0
     nodes: str = ""
     snapshot: str | None = None
@@ -179,6 +180,7 @@ class Ended(Record, frozen=True, kw_only=True):
     seconds: float
     file_time: float | None = None
     limit: Limit | None = None
+    spare: bool = False  # a successor that ended while its predecessor still served
     failure: RankExit | None = None
     detail: str = ""
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import InputError, printable
 from computeai_hpc.spec.units import format_size, plural
 
 _CLUTTER = {
-    ".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
+    ".git", ".computeai-origin", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
     ".ruff_cache", ".tox", ".DS_Store", "node_modules",
 }  # fmt: skip
 SOURCE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".jl", ".R", ".yaml", ".yml")
@@ -57,6 +57,7 @@ class Survey:
         self.entries: list[Entry] = []
         self.linked: list[str] = []
         self.left_out: list[str] = []
+        self.kept_by_git: set[str] = set()
         self.files = 0
         self.size = 0
         self._link = link
@@ -128,7 +129,10 @@ class Survey:
 
     def _is_output(self, path: str, pattern: str) -> bool:
         named_so = re.fullmatch(pattern, path.rpartition("/")[2])
-        return bool(named_so) and path not in self._needed and not self._is_tracked(path)
+        if named_so and self._is_tracked(path):
+            self.kept_by_git.add(printable(path))
+            return False
+        return bool(named_so) and path not in self._needed
 
     def _is_bulk(self, folder: str, is_data: bool) -> bool:
         """Whether it is a mass of files with no code or checkpoints among them. Stops as soon as it can tell."""

@@ -21,6 +21,8 @@ _CLIENT_ONLY = (
     "jobs",
     "library",
     "relay",
+    "remote",
+    "sessions",
     "serving",
     "sites",
     "tui",

@@ -94,6 +94,8 @@ def _address(host):
 
 
 class Lab:
+    HOSTS = _HOSTS
+
     def __init__(self, accounting=True, extra=""):
         self.root = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.root.chmod(0o755)
@@ -117,7 +119,7 @@ class Lab:
         return self
 
     def __exit__(self, *_):
-        for host in _HOSTS:
+        for host in self.HOSTS:
             self.kill(self.processes(host))
             subprocess.run(["ip", "netns", "delete", self._namespace(host)], capture_output=True, env=self.environ)
         subprocess.run(["umount", "--lazy", self.small_disk], capture_output=True, env=self.environ)
@@ -165,12 +167,14 @@ class Lab:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def _make_network(self):
-        def ip(host, line):
-            subprocess.run(["ip", "-n", self._namespace(host), *line.split()], check=True, env=self.environ)
+    def ip(self, host, line):
+        subprocess.run(["ip", "-n", self._namespace(host), *line.split()], check=True, env=self.environ)
 
-        for host in _HOSTS:
+    def _make_network(self):
+        ip = self.ip
+        for host in self.HOSTS:
             subprocess.run(["ip", "netns", "add", self._namespace(host)], check=True, env=self.environ)
+        for host in _HOSTS:
             if host == "login":
                 ip(host, "link add eth0 type bridge")
             else:

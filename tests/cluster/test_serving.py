@@ -89,3 +89,36 @@ def test_a_lost_node(alice, lab):
     assert alice.json("predict", "vision", "-i", alice.write("x.json", str(X.tolist()))) == {
         "y": (X @ WEIGHTS).tolist()
     }
+
+
+def test_a_successor_that_fails_or_is_cancelled_is_replaced(alice, lab):
+    code = f"""
+        import os
+        def load(path):
+            assert os.environ["COMPUTEAI_ATTEMPT"] != "2" and not os.path.exists("{alice.home}/broken")
+            return lambda x: x[:, :3]
+        """
+    alice.write("picky.py", code)
+    add_linear(with_triton(alice))
+    first = serve(alice, "net", "--time", 2, "--loader", "picky:load", "--python", lab.python)["slurm_ids"]
+    until(lambda: causes(alice.status("serve-vision"))[1:] == ["crashed"])
+    assert show(alice)["state"] == "READY"
+    lab.admin("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    try:
+        lab.admin("scancel", until(lambda: lab.admin("squeue", "-h", "-t", "PENDING", "-o", "%A")))
+        until(lambda: not lab.admin("squeue", "-h", "-t", "PENDING") or show(alice)["state"] != "READY")
+        assert (
+            show(alice)["state"] == "READY" and lab.admin("squeue", "-h", "-t", "RUNNING", "-o", "%A").split() == first
+        )
+    finally:
+        lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
+    until(lambda: causes(alice.status("serve-vision")) == ["handed-over", "crashed", None])
+    assert show(alice)["state"] == "READY"
+
+
+def test_the_idle_clock_goes_on_from_job_to_job(alice):
+    add_linear(with_triton(alice))
+    serve(alice, "net", "--time", "25s", "--idle-timeout", "25s", "--sbatch=--nodelist=n3", "--sbatch=--exclusive")
+    assert "idle" in until(lambda: (now := show(alice))["state"] == "STOPPED" and now)["summary"]
+    assert causes(alice.status("serve-vision"))[0] == "time-limit"
+    until(lambda: not alice.lab.admin("squeue", "-h"), timeout=30)

@@ -205,3 +205,32 @@ def test_a_triton_on_the_path(user):
     add_linear(user)
     serve(user, "net")
     assert predict(user) == {"y": (X @ WEIGHTS).tolist()} and not list(user.home.rglob("nvidia-pytriton*"))
+
+
+def test_what_serves_is_never_another_model_unasked(owner):
+    owner.write(
+        "picky.py",
+        f"""
+        import os
+        def once(path):
+            os.mkdir("{owner.home}/taken")
+            return lambda x: x[:, :3]
+        def strict(path):
+            assert not os.path.exists("{owner.home}/broken"), "it is broken"
+            return lambda x: {{"other": x, "y": x[:, 1:] if x[0, 3] == 3 else None}}
+        """,
+    )
+    add_linear(owner)
+    serve(owner, "net", "--replicas", 2)
+    until(lambda: show(owner)["ready"] == 2)
+    update = ("deployments", "update", "vision", "--wait")
+    owner(*update, "--loader", "picky:once", status=None)
+    assert "FileExistsError" in until(lambda: not (now := show(owner))["updating_to"] and now["problem"])
+    assert predict(owner, X.tolist() * 64) == {"y": (X @ WEIGHTS).tolist() * 64}
+    assert "--example" in owner.json(*update, "--loader", "picky:strict", status=1)["problem"]
+    owner(*update, "--loader", "picky:strict", "--example", owner.write("one.json", "[0, 1, 2, 3]"))
+    owner(*update, "--max-batch-size", 8)
+    assert predict(owner) == {"y": X[:, 1:].tolist()}
+    owner("deployments", "stop", "vision")
+    (owner.home / "broken").touch()
+    assert "it is broken" in owner.json("deployments", "start", "vision", "--wait", status=1)["problem"]

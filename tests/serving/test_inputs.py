@@ -2,7 +2,9 @@ import numpy
 import pytest
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.relay import arrays
+from computeai_hpc.formats import arrays
+from computeai_hpc.gateway.refusal import Refusal
+from computeai_hpc.gateway.schema import Schema
 from computeai_hpc.spec.tensors import parse_tensors
 
 
@@ -22,6 +24,9 @@ def read(path, text, *tensors):
         "a\tb\n1.5\t2\n3\t4\n".encode("utf-16"),
         ",0,1\n0,1.5,2\n1,3,4\n",
         ",a,b\n0,1.5,2\n1,3,4\n",
+        "# a b\n1.5e+00 2.0e+00\n3.0e+00 4.0e+00\n",
+        "0,1\n1.5,2.0\n3.0,4.0\n",
+        "x,y\n1.5,2\n3,4\n",
         '"1.5", 2,\n3, 4,\n',
     ],
 )
@@ -60,3 +65,33 @@ def test_nothing_is_unpickled(tmp_path):
     numpy.savez(tmp_path / "a.npz", x=numpy.array([{}], object))
     with pytest.raises(InputError, match="cannot be read"):
         arrays.read([(None, tmp_path / "a.npz")], parse_tensors(["x:string:-1"], ""))
+
+
+def test_texts_and_records(tmp_path):
+    for name, text in (
+        ("a.txt", "a, b\r\n\r\nc\r\n"),
+        ("a.csv", 't\na, b\n""\nc\n'),
+        ("a.json", '[{"t": "a, b"}, {"t": ""}, {"t": "c"}]'),
+    ):
+        assert read(tmp_path / name, text, "t:string:-1") == {"t": ["a, b", "", "c"]}
+    with pytest.raises(InputError, match="header or an example"):
+        read(tmp_path / "a.csv", "review\ngood\n", "t:string:-1")
+
+
+@pytest.mark.parametrize(
+    ("datatype", "data"),
+    [
+        ("UINT8", "[256]"),
+        ("UINT8", "[-1]"),
+        ("INT32", "[1.5]"),
+        ("INT32", "[[3000000000]]"),
+        ("BOOL", "[1]"),
+        ("FP32", "[true]"),
+    ],
+)
+def test_values_that_their_type_cannot_hold(datatype, data):
+    schema = Schema({"input": [{"name": "x", "data_type": f"TYPE_{datatype}", "dims": [1]}]})
+    body = '{"inputs": [{"name": "x", "shape": [1], "datatype": "%s", "data": %s}]}'
+    schema.check_http((body % (datatype, "[true]" if datatype == "BOOL" else "[255]")).encode(), None)
+    with pytest.raises(Refusal, match="expected"):
+        schema.check_http((body % (datatype, data)).encode(), None)

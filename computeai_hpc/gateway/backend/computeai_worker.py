@@ -30,6 +30,8 @@ def _as_array(value: Any, tensor: Any, rows: "int | None") -> Any:
             )
         array = array.astype(tensor["dtype"], copy=False)
     shape = tensor["shape"] if rows is None else [rows, *tensor["shape"][1:]]
+    if rows is not None and array.ndim == len(shape) and len(array) != rows:
+        raise ValueError(f'output "{tensor["name"]}" has no row for each example. Try: --max-batch-size 0')
     if array.ndim != len(shape) or any(own not in (-1, size) for own, size in zip(shape, array.shape)):
         raise ValueError(
             f'output "{tensor["name"]}" is said to have shape {shape}, but the model gives {list(array.shape)}'
@@ -41,6 +43,8 @@ def _outputs(result: Any, settings: Any, rows: "int | None") -> "list[Any]":
     tensors = settings["outputs"]
     if isinstance(result, Mapping):
         by_name = all(tensor["name"] in result for tensor in tensors)
+        if not by_name and len(result) > len(tensors):
+            raise ValueError(f"the outputs must be named among those that the model gives: {', '.join(result)}")
         values = [result[tensor["name"]] for tensor in tensors] if by_name else list(result.values())
     else:
         is_several = isinstance(result, tuple) or (isinstance(result, list) and result and hasattr(result[0], "shape"))

@@ -96,6 +96,8 @@ class LogView(ScrollView, can_focus=True):
         if append and (piece.offset != piece.size or piece.offset - len(piece.data) != self._starts[-1]):
             self._load(-_END)  # it has run ahead, or been emptied
             return
+        if top is not None and top == self._match:  # the view may have been resized to its end meanwhile
+            self.following = False
         self._data = (self._data + piece.data)[-WINDOW:] if append else piece.data
         self.lines, self.log_size = self._data.split(b"\n"), piece.size
         self._starts = list(

@@ -56,7 +56,7 @@ class TopBar(Widget):
             right = Text(f"! {'Slurm is silent' if live and live.error else 'no news'}{since} ", style("top--stale"))
         else:
             where = "" if live is None else "no Slurm: local" if live.answered is None else printable(live.cluster)
-            right = Text(f"{where} ", style("top--muted"))
+            right = Text(f"{(live and app.cluster) or where} ", style("top--muted"))
         room = max(0, self.size.width - right.cell_len)
         left = next((tabs for brevity in range(2) if (tabs := self._tabs(brevity)).cell_len <= room), self._tabs(2))
         left.truncate(room, pad=True)
@@ -70,7 +70,7 @@ class TopBar(Widget):
             current = name == app_of(self).current_mode
             title = f" {page.title}" if current or brevity < 2 else ""
             look = style("top--current" if current else "top--muted") + on_click(f"app.page({name!r})")
-            tabs.append(f" {number}{title}{' ' if current or not brevity else ''}", look)
+            tabs.append(f" {number % 10}{title}{' ' if current or not brevity else ''}", look)
         return tabs
 
 

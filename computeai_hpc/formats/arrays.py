@@ -1,6 +1,9 @@
 """A file of inputs, as the arrays that a model takes."""
 
+import csv
+import io
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +29,10 @@ def _text(path: Path) -> str:
 
 
 def _of_json(value: Any) -> Any:
+    if isinstance(value, list) and value and all(isinstance(record, dict) for record in value):
+        if any(record.keys() != value[0].keys() for record in value):
+            raise ValueError("its records do not all have the same fields")
+        return {name: [record[name] for record in value] for name in value[0]}
     if not isinstance(value, dict):
         return value
     if isinstance(inputs := value.get("inputs"), list) and all(isinstance(one, dict) for one in inputs):  # a request
@@ -37,26 +44,47 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"(?i)[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false", cell) is not None
 
 
+def _of_texts(text: str, name: str) -> Array | None:
+    """A single column, in which a comma or an empty row is no separator."""
+    rows = [",".join(row) for row in csv.reader(io.StringIO(text, newline="")) if row]
+    return numpy.array(rows[1:], object) if rows and rows[0].strip() == name else None
+
+
+def _header(rows: list[list[str]], wanted: list[Tensor]) -> tuple[list[str] | None, bool]:
+    """And whether its columns are named after the inputs."""
+    first = rows[0]
+    if all(tensor.name in first and math.prod(tensor.shape[1:]) == 1 for tensor in wanted):
+        return first, True
+    if text := next((tensor.name for tensor in wanted if tensor.dtype == "string"), None):
+        raise ValueError(
+            f'its first row may be a header or an example. Call the column "{text}", or save the lines as .txt'
+        )
+    # pandas numbers the columns that have no name, with or without its index before them.
+    numbered = first[not first[0] :] == list(map(str, range(len(first) - (not first[0]))))
+    has_fractions = len(first) > 1 and len(rows) > 1 and all(re.search("[.,]", cell) for cell in rows[1])
+    return first if (numbered and (not first[0] or has_fractions)) or not any(map(_is_number, first)) else None, False
+
+
 def _of_csv(text: str, wanted: list[Tensor]) -> Any:
+    names = [tensor.name for tensor in wanted]
+    if [tensor.dtype for tensor in wanted] == ["string"] and (texts := _of_texts(text, names[0])) is not None:
+        return texts
+    if not re.search(r"[,;|\t]", text):  # as numpy.savetxt writes
+        text = re.sub(r"(?<=\d) +(?=[-+.\d])", "\t", re.sub(r"(?m)^#.*$", "", text))
     split, delimiter = tables.csv_rows(text)
-    rows, names = list(split), [tensor.name for tensor in wanted]
+    rows = list(split)
     width = max((at for row in rows for at, cell in enumerate(row, 1) if cell), default=0)
     if not width:
         raise ValueError("it has no rows")
     while width > 2 and len(rows) > 1 and not any(rows[0][1:]) and not _is_number(rows[0][0]):  # a title
         rows.pop(0)
-    rows, has_text = [(row + [""] * width)[:width] for row in rows], any(t.dtype == "string" for t in wanted)
-    by_name = set(names) <= set(rows[0])
-    is_pandas = rows[0] == [""] * (not rows[0][0]) + list(map(str, range(width - (not rows[0][0])))) and not rows[0][0]
-    header = rows.pop(0) if by_name or is_pandas or not (has_text or any(map(_is_number, rows[0]))) else None
+    rows = [(row + [""] * width)[:width] for row in rows]
+    header, by_name = _header(rows, wanted)
+    rows = rows[bool(header) :]
     kept = [at for at in range(width) if not header or header[at] or at]  # pandas saves its index under no name
-    of_column = {at: t for t in wanted for at in kept if header and (header[at] == t.name or not by_name)}
+    numeric = [header.index(t.name) for t in wanted if t.dtype != "string"] if header and by_name else kept
     for number, row in enumerate(rows, 1):
-        for at in (
-            at
-            for at in kept
-            if (at in of_column or not by_name) and not (of_column[at].dtype == "string" if by_name else has_text)
-        ):
+        for at in numeric:
             if not _is_number(row[at]):
                 raise ValueError(f'column {at + 1} of data row {number} has "{row[at][:40]}", which is not a number')
             if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", row[at]) and delimiter != ";":
@@ -72,10 +100,12 @@ def _load(path: Path, wanted: list[Tensor]) -> Any:
         raise InputError(f"there is no file {path}", fix=f"--input with a {_KINDS} file")
     if suffix not in (".npy", ".npz", ".json", ".csv", ".tsv", ".txt"):
         raise InputError(f"{path} is not of a known kind", f"An input is a {_KINDS} file.")
-    with reading(str(path)):
+    with reading(str(path), "correct it"):
         if suffix in (".npy", ".npz"):
             loaded = numpy.load(path, mmap_mode="r", allow_pickle=False)
             return loaded if isinstance(loaded, numpy.ndarray) else dict(loaded)
+        if suffix == ".txt" and [tensor.dtype for tensor in wanted] == ["string"]:
+            return numpy.array(_text(path).splitlines(), object)
         return _of_json(json.loads(_text(path))) if suffix == ".json" else _of_csv(_text(path), wanted)
 
 
@@ -149,9 +179,18 @@ def read(
     return found
 
 
-def made_up(wanted: list[Tensor]) -> dict[str, Array]:
-    shapes = [[size if size > 0 else 32 if at else 1 for at, size in enumerate(tensor.shape)] for tensor in wanted]
+def made_up(wanted: list[Tensor], size: int = 32, value: int = 0) -> dict[str, Array]:
+    """`size` is for those that vary."""
+    shapes = {t.name: [own if own > 0 else size if at else 1 for at, own in enumerate(t.shape)] for t in wanted}
     return {
-        t.name: numpy.full(shape, "0", object) if t.dtype == "string" else numpy.zeros(shape, t.dtype)
-        for t, shape in zip(wanted, shapes, strict=True)
+        t.name: numpy.full(shapes[t.name], *((str(value), object) if t.dtype == "string" else (value, t.dtype)))
+        for t in wanted
     }
+
+
+def raw(array: Array) -> bytes:
+    """As KServe's binary extension has it."""
+    if array.dtype != object:
+        return array.tobytes()
+    items = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in array.flat)
+    return b"".join(len(item).to_bytes(4, "little") + item for item in items)

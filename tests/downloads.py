@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+from computeai_hpc.remote import install
 from computeai_hpc.serving import engine
 from tests.support import CHECKOUT
 
@@ -11,5 +12,6 @@ if __name__ == "__main__":
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={wheels}"]
     subprocess.run([*download, "--no-deps", engine.WHEEL], check=True)
     subprocess.run([*download, *engine.LIBRARIES], check=True)
+    subprocess.run([*download, *install.requirements()], check=True)
     shutil.rmtree(folder, ignore_errors=True)
     engine.set_up_wheel(folder, {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)})

@@ -1,0 +1,66 @@
+"""A local address for a session, which follows it to whichever node it has."""
+
+import asyncio
+import hmac
+import re
+import socket
+import threading
+from collections.abc import Callable
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.gateway import session, wire
+from computeai_hpc.relay.balancer import Locate
+from computeai_hpc.sessions.sessions import Door
+
+
+class _Visit(wire.Splicing):
+    """code-server takes no token in a URL, so that is exchanged for its cookie here."""
+
+    def __init__(self, dial: wire.Dial, secret: str) -> None:
+        super().__init__(dial)
+        self._secret = secret
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        wire.Holding.connection_made(self, transport)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        found = re.match(rb"GET /\?token=(\w+) ", data)
+        if not found or not hmac.compare_digest(found[1], session.token_of(self._secret).encode()):
+            return super().connection_made(self._transport)
+        cookie = f"code-server-session={session.cookie_of(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
+        self._transport.write(
+            f"HTTP/1.1 302 Found\r\nLocation: /\r\nSet-Cookie: {cookie}\r\nConnection: close\r\n\r\n".encode()
+        )
+        return self._transport.close()
+
+
+def offer(look: Callable[[], Door], locate: Locate, listener: socket.socket) -> str:
+    """The URL, which works for as long as this process lives."""
+    door = look()
+
+    async def reach() -> asyncio.Transport:
+        if door.server is None:
+            raise ConnectionError("it has not started")
+        return await wire.dial_server(door.server, door.secret, locate(door.server.host, door.server.port))
+
+    async def dial() -> asyncio.Transport:
+        nonlocal door
+        try:
+            return await reach()
+        except OSError:
+            try:
+                door = await asyncio.to_thread(look)
+            except ComputeAIError as error:
+                raise ConnectionError(error.title) from None
+            return await reach()
+
+    async def serve() -> None:
+        def visit() -> wire.Splicing:
+            return _Visit(dial, door.secret) if door.kind == "vscode" else wire.Splicing(dial)
+
+        await (await asyncio.get_running_loop().create_server(visit, sock=listener)).serve_forever()
+
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    page = "lab" if door.kind == "jupyter" else ""
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/{page}?token={session.token_of(door.secret)}"

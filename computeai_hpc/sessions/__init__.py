@@ -1,0 +1,1 @@
+"""Notebooks, editors and shells, each a job."""
