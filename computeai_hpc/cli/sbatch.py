@@ -143,11 +143,14 @@ def _on_the_cluster(words: list[str]) -> NoReturn:
     from computeai_hpc.spec.job import JobSpec
 
     client, (given, count) = cast(RemoteClient, connect()), batch_script.read_options(words, os.path.isfile)
-    folder, moved, notes = client.send_project(current_folder(), JobSpec(command=words[count:]), folders_too=True)
-    for note in (*notes, f"It runs in {folder} on {client.link.cluster.name}."):
-        tell(f"computeai-sbatch: {note}")
+    with client.project_sent(current_folder(), JobSpec(command=words[count:]), in_place=True) as (folder, moved, notes):
+        for note in (*notes, f"It runs in {folder} on {client.link.cluster.name}."):
+            tell(f"computeai-sbatch: {note}")
     argv = ["computeai", "sbatch", *words[:count], *(moved.command or [])]
-    sys.exit(terminal.run(client, argv, False, folder, reads_stdin=not words[count:] and "wrap" not in given))
+    try:
+        sys.exit(terminal.run(client, argv, False, folder, reads_stdin=not words[count:] and "wrap" not in given))
+    except UnreachableError as error:
+        raise UnreachableError(error.title, "The job may have been submitted.", "computeai jobs") from None
 
 
 class _Verbatim(click.Command):

@@ -15,7 +15,7 @@ import msgspec
 
 from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_fields, tell
 from computeai_hpc.client import Client
-from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.gateway.session import Kind
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.relay import terminal
@@ -99,7 +99,11 @@ def notebook(
     )
     if (name := None if new else next((one.name for one in fitting), None)) is None:
         name = _start(client, kind or "jupyter", spec, folder, idle_timeout)
-    elif unused := [flag(key) for key in said(spec) if key != "name"]:
+    elif unused := [
+        flag(key)
+        for key, value in (said(spec) | {"folder": folder, "idle_timeout": idle_timeout}).items()
+        if value and key != "name"
+    ]:
         tell(f"note: {name} is there already, so {', '.join(unused)} is not used. --new starts another.")
     try:
         now, listener = _when_ready(client, name), listen(port, f"{Path.home()} {name}")
@@ -186,6 +190,8 @@ def shell(
     client, spec, has_terminal = connect(), spec_from(values), os.isatty(0) and os.isatty(1) and not stdio
     if job and (said(spec) or folder or idle_timeout):
         raise InputError(f"{job} has its resources already", fix="leave out JOB, for a new allocation")
+    if node and not job:
+        raise InputError("--node picks among a running job's nodes", fix=f"--sbatch=--nodelist={node}")
     if stdio and job:
         sys.exit(terminal.run(client, client.sessions.sshd_command(job, node), False))
     name, stays = job or _start(client, "shell", spec, folder, idle_timeout), bool(job)
@@ -203,6 +209,9 @@ def shell(
             + f"; `computeai cancel {name}` ends it" * (not job)
         )
         stays = True
+    except UnreachableError as error:
+        stays = True
+        raise UnreachableError(error.title, f"{name} goes on.", f"computeai shell {name}") from None
     finally:
         if not stays:
             client.jobs.cancel(name)

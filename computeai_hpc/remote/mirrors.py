@@ -9,51 +9,59 @@ from pathlib import Path
 from computeai_hpc.remote import transfer
 from computeai_hpc.remote.streams import Stream
 from computeai_hpc.remote.transfer import Item
-from computeai_hpc.store import manifest
+from computeai_hpc.store import manifest, sent
+from computeai_hpc.store.manifest import Entry
 from computeai_hpc.store.progress import Meter
 from computeai_hpc.workspace import files, git
 from computeai_hpc.workspace.layout import Workspace
 
 
-def _is_there(root: Path, item: Item, stamp: str | None, not_before: float) -> bool:
+def _is_there(root: Path, item: Item, entry: Entry | None, not_before: float) -> bool:
+    """What a job has written since stays, until the laptop's file changes too."""
     with suppress(OSError):
         status = os.lstat(f"{root}/{item.path}")
-        return stamp == item.stamp and (
-            item.kind != "file" or (status.st_size == item.size and status.st_mtime >= not_before)
-        )
+        is_current = entry is not None and entry.stamp.rpartition("|")[0] == item.stamp
+        return is_current and (item.kind != "file" or status.st_mtime >= not_before)
     return False
 
 
+def _make_way(path: Path, item: Item, entry: Entry | None) -> None:
+    if (
+        os.path.lexists(path)
+        and not (item.kind == "folder" and path.is_dir())
+        and not (entry and sent.is_as_sent(path, entry))
+    ):
+        path.rename(path.with_name(f"{path.name}.from-cluster-{time.strftime('%Y%m%d-%H%M%S')}"))
+
+
 def take(stream: Stream, workspace: Workspace, key: str, name: str, origin: git.Origin | None, fresh_for: float) -> str:
-    """Only what came from the laptop is ever deleted: a job may run here in place."""
+    """Only what is still as the laptop sent it is ever deleted or replaced: jobs write here too."""
     place = workspace.uploads / key
-    root, journal, items = place / name, place / ".sent", transfer.checked(stream.get())
+    root, journal, named = place / name, place / sent.JOURNAL, transfer.checked(stream.get())
     root.mkdir(parents=True, exist_ok=True)
-    had, kinds = {entry.path: entry for entry in manifest.read(journal)}, {item.path: item.kind for item in items}
+    had, kinds = {entry.path: entry for entry in manifest.read(journal)}, {item.path: item.kind for item in named}
+    unsent = tuple(f"{item.path}/" for item in named if item.kind == "unsent")  # an earlier job may have asked for it
     for path in sorted((path for path, entry in had.items() if kinds.get(path) != entry.digest), reverse=True):
-        with suppress(OSError):
-            (root / path).rmdir() if had[path].digest == "folder" else (root / path).unlink()
-        del had[path]
+        if not f"{path}/".startswith(unsent):
+            with suppress(OSError):
+                if sent.is_as_sent(root / path, entry := had.pop(path)):
+                    (root / path).rmdir() if entry.digest == "folder" else (root / path).unlink()
     not_before = time.time() - fresh_for if fresh_for else 0
     lacking = [
-        at
-        for at, i in enumerate(items)
-        if not _is_there(root, i, had[i.path].stamp if i.path in had else None, not_before)
+        at for at, i in enumerate(named) if i.kind != "unsent" and not _is_there(root, i, had.get(i.path), not_before)
     ]
-    for at in lacking:
-        had.pop(items[at].path, None)
+    for item in (named[at] for at in lacking):
+        _make_way(root / item.path, item, had.get(item.path))
     with files.draft(journal) as draft:
         draft.write_bytes(b"".join(map(manifest.line_of, had.values())))
         draft.replace(journal)
+
+    def note(item: Item) -> None:
+        stamp = f"{item.stamp}|{os.lstat(f'{root}/{item.path}').st_mtime_ns}"
+        noted.write(manifest.line_of(Entry(item.path, item.size, item.kind, stamp)))
+
     with journal.open("ab") as noted:
-        transfer.receive(
-            stream,
-            root,
-            items,
-            lacking,
-            Meter(None),
-            lambda i: noted.write(manifest.line_of(manifest.Entry(i.path, i.size, i.kind, i.stamp))),
-        )
+        transfer.receive(stream, root, named, lacking, Meter(None), note)
     if origin:
         files.replace(root / git.ORIGIN, origin)
     return str(root)

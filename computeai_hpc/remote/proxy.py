@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.remote import transfer, tunnels, uploads
 from computeai_hpc.remote.agent import Call
-from computeai_hpc.remote.link import Link
+from computeai_hpc.remote.link import Link, tell
 from computeai_hpc.remote.streams import LostError
 from computeai_hpc.remote.uploads import Upload
 from computeai_hpc.spec.job import JobSpec
@@ -25,7 +26,7 @@ _TOPICS = {
     "jobs": "client.Jobs", "cluster": "client.Cluster", "board": "jobs.board.Board",
     "datasets": "library.datasets.Datasets", "code": "library.code.SharedCode", "models": "library.models.Models",
     "deployments": "serving.deployments.Deployments", "keys": "serving.keys.Keys",
-    "sessions": "sessions.sessions.Sessions",
+    "sessions": "sessions.sessions.Sessions", "images": "jobs.images.Images",
 }  # fmt: skip
 # Those that a second run would not leave as the first did.
 _ONCE = {
@@ -90,7 +91,14 @@ class RemoteClient:
         watcher = keywords.pop("watcher", None)
         token = os.urandom(12).hex() if method.partition(".")[2] in _ONCE and not keywords.get("dry_run") else None
         call = Call(self._id, self._idle, method, arguments, keywords, token, watcher is not None)
-        return self.link.persist(partial(self._ask, "call", call, watcher=watcher))
+        try:
+            return self.link.persist(partial(self._ask, "call", call, watcher=watcher))
+        except KeyboardInterrupt:
+            if token:
+                tell(
+                    f"\nnote: {self.link.cluster.name} has the request, and sees it through. Look before you repeat it."
+                )
+            raise
 
     def _keys_create(self, method: str, named: Arguments) -> Any:
         """Never repeated, since its answer may not be stored."""
@@ -118,6 +126,7 @@ class RemoteClient:
         source: str,
         keeps: Callable[[str], bool] = lambda _: True,
         skips: Callable[[str], bool] = folders.is_litter,
+        stays: bool = False,
     ) -> Upload:
         path = Path(source)
         found = [
@@ -129,7 +138,7 @@ class RemoteClient:
             from computeai_hpc.store import model_files
 
             found = list(model_files.parts(path, path.name))
-        return uploads.of_files(self._machine, path, found)
+        return uploads.of_files(self._machine, path, found, stays)
 
     @contextmanager
     def _sent(
@@ -139,9 +148,10 @@ class RemoteClient:
         if not os.path.isabs(source) or not os.path.exists(source):
             yield source
             return
-        yield f"{self.send(made := upload(), watcher)}/{os.path.basename(source)}"
-        if not stays:
-            self.link.persist(partial(self._ask, "drop", made.key))
+        with uploads.held(self.link.config, (made := upload()).key):
+            yield f"{self.send(made, watcher)}/{os.path.basename(source)}"
+            if not stays:
+                self.link.persist(partial(self._ask, "drop", made.key))
 
     def _calling(self, named: Arguments) -> None:
         if calling := named.get("calling"):
@@ -166,10 +176,11 @@ class RemoteClient:
         from contextlib import ExitStack
 
         with ExitStack() as sent:
-            put = [
-                (sent.enter_context(self._sent(s, partial(self._upload_of, s), named.get("watcher"))), inner)
-                for s, inner in named["put"]
-            ]
+            sources = sorted({source for source, _ in named["put"]})  # each is locked once, and in one order
+            there = {
+                s: sent.enter_context(self._sent(s, partial(self._upload_of, s), named.get("watcher"))) for s in sources
+            }
+            put = [(there[source], inner) for source, inner in named["put"]]
             return self.call(method, **named | {"put": put})
 
     def _any_get(self, method: str, named: Arguments) -> list[str]:
@@ -191,9 +202,8 @@ class RemoteClient:
         self._calling(named)
         source = named.get("source") or ""
         # A Triton repository is served from where it lies.
-        with self._sent(
-            source, partial(self._upload_of, source), named.get("watcher"), stays=os.path.isdir(source)
-        ) as there:
+        upload = partial(self._upload_of, source, stays=(stays := os.path.isdir(source)))
+        with self._sent(source, upload, named.get("watcher"), stays) as there:
             return self.call(method, **named | ({"source": there} if source else {}))
 
     _models_set_calling = _models_add_of_job = _deployments_serve = _deployments_update = _with_calling
@@ -201,9 +211,10 @@ class RemoteClient:
     def _cluster_examine(self, method: str, named: Arguments) -> Any:
         return self.call(method, ".")
 
-    def send_project(self, folder: str, spec: JobSpec, folders_too: bool = False) -> tuple[str, JobSpec, list[str]]:
-        """The folder and the job as they are on the cluster, and notes. `folders_too` makes those of outputs, empty."""
-        from computeai_hpc.jobs.code import project_of
+    @contextmanager
+    def project_sent(self, folder: str, spec: JobSpec, in_place: bool) -> Iterator[tuple[str, JobSpec, list[str]]]:
+        """The folder and the job as they are on the cluster, and notes. No other command changes them meanwhile."""
+        from computeai_hpc.jobs.code import not_code, project_of
 
         here, home = Path(folder).resolve(), Path.home().resolve()
         project = project_of(here, home)
@@ -213,7 +224,8 @@ class RemoteClient:
             return str(path.relative_to(project)) if os.path.lexists(path) and path.is_relative_to(project) else None
 
         words = spec.command or []
-        scripts = [
+        of_roles = [word for role in spec.roles or [] for word in role.command[:2] if word.endswith((".py", ".sh"))]
+        scripts = of_roles + [
             word for at, word in enumerate(words[:6]) if word.endswith((".py", ".sh", ".sbatch", ".slurm")) or not at
         ]
         own = [word for word in (*scripts, *filter(None, [spec.sweep_file])) if os.path.isfile(here / word)]
@@ -221,15 +233,23 @@ class RemoteClient:
             raise InputError(f'cannot link "{missing}"', f"It must be a file or folder in {project}.", "check the path")
         needed = {str(here.relative_to(project)), *filter(None, map(inner, own))}
         upload = uploads.of_project(
-            self._machine, project, needed, set(filter(None, map(inner, spec.link or []))), home, folders_too
+            self._machine,
+            project,
+            needed,
+            set(filter(None, map(inner, spec.link or []))),
+            home,
+            in_place,
+            not_code(spec, here),
         )
-        root = self.send(upload, self.link.watch_sending)
 
         def there(word: str) -> str:
             if word in own and inner(word) is None and (word == spec.sweep_file or word.endswith((".py", ".sh"))):
-                return f"{self.send(self._upload_of(os.path.abspath(here / word)))}/{os.path.basename(word)}"
-            is_ours = os.path.isabs(word) and (path := inner(word))
-            return os.path.relpath(project / str(path), here) if is_ours else word
+                outside = os.path.abspath(here / word)
+                with self._sent(outside, partial(self._upload_of, outside, stays=True), None, stays=True) as sent:
+                    return sent
+            flag, equals, value = word.partition("=") if not os.path.isabs(word) else ("", "", word)
+            is_ours = os.path.isabs(value) and (path := inner(value))
+            return flag + equals + os.path.relpath(project / str(path), here) if is_ours else word
 
         moved = replace(
             spec,
@@ -237,13 +257,28 @@ class RemoteClient:
             sweep_file=spec.sweep_file and there(spec.sweep_file),
             link=spec.link and list(map(there, spec.link)),
         )
-        return os.path.normpath(f"{root}/{here.relative_to(project)}"), moved, list(upload.notes)
+        with uploads.held(self.link.config, upload.key):
+            root = self.send(upload, self.link.watch_sending)
+            yield os.path.normpath(f"{root}/{here.relative_to(project)}"), moved, list(upload.notes)
 
     def _jobs_submit(self, method: str, named: Arguments) -> Any:
         if not os.path.isdir(named["folder"]):  # of a job that was submitted on the cluster itself
             return self.call(method, **named)
-        folder, spec, notes = self.send_project(named["folder"], named["spec"])
-        done = self.call(method, **named | {"folder": folder, "spec": spec})
+        is_real = not named.get("dry_run")
+        with self.project_sent(named["folder"], named["spec"], bool(named["spec"].in_place and is_real)) as (
+            folder,
+            spec,
+            notes,
+        ):
+            if spec.registry_auth and (auth := Path(named["folder"], os.path.expanduser(spec.registry_auth))).is_file():
+                from computeai_hpc.jobs.images import credentials_in
+
+                # Its secret goes with the call, and so into no file there.
+                images = {role.image or spec.image for role in spec.roles} if spec.roles else {spec.image}
+                for image in filter(None, images if is_real else ()):
+                    self.call("images.pull", image, credentials_in(auth, image))
+                spec = replace(spec, registry_auth=None)
+            done = self.call(method, **named | {"folder": folder, "spec": spec})
         return replace(done, plan=replace(done.plan, notes=[*notes, *done.plan.notes]))
 
     def _own_folder(self, folder: str) -> str | None:
@@ -262,5 +297,14 @@ class RemoteClient:
             if own := self._own_folder(folder):
                 if not os.path.isdir(own):
                     raise InputError(f"{own}, from which it was submitted, is gone", fix="put it back")
-                self.send_project(own, replace(spec, link=[*(spec.link or []), *(named["changes"].link or [])]))
+                if outside := next(
+                    (word for word in spec.command or [] if re.search(r"/uploads/\w+/files/", word)), None
+                ):
+                    raise InputError(
+                        f"{os.path.basename(outside)} is outside the project, so it cannot be sent anew",
+                        fix="computeai run",
+                    )
+                linking = replace(spec, link=[*(spec.link or []), *(named["changes"].link or [])])
+                with self.project_sent(own, linking, bool(spec.in_place) or (not spec.command and not spec.roles)):
+                    return self.call(method, **named)
         return self.call(method, **named)

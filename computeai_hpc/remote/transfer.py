@@ -19,7 +19,7 @@ Piece = tuple[int, bytes, str | None]  # of which item; with its last comes the 
 
 class Item(NamedTuple):
     path: str
-    kind: Literal["file", "folder", "link"] = "file"
+    kind: Literal["file", "folder", "link", "unsent"] = "file"
     size: int = 0
     stamp: str = ""  # changes with its content. Of a link, its target.
     executable: bool = False

@@ -1,12 +1,14 @@
 """On the laptop: which of its files the cluster needs."""
 
+import fcntl
 import hashlib
 import os
 import socket
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from computeai_hpc.errors import printable
 from computeai_hpc.remote.transfer import Item
@@ -48,28 +50,50 @@ def _item(found: Found) -> Item:
     )
 
 
-def of_files(machine: str, path: Path, found: list[Found]) -> Upload:
-    """`found` lie under the name of `path`."""
-    return Upload(_key(machine, "files", path), "files", list(map(_item, found)), [one.source for one in found])
+@contextmanager
+def held(config: Path, key: str) -> Iterator[None]:
+    """Only this machine sends under its keys, so a lock on its own disk keeps two commands apart."""
+    (folder := config / "locks").mkdir(parents=True, exist_ok=True)
+    with (folder / key).open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
-def _data(path: Path, inner: str, room: list[float], is_asked_for: bool) -> list[Found] | None:
+def of_files(machine: str, path: Path, found: list[Found], stays: bool) -> Upload:
+    """`found` lie under the name of `path`. What stays there is never written over, so each state has its own key."""
+    items = list(map(_item, found))
+    return Upload(_key(machine, "files", path, stays and items), "files", items, [one.source for one in found])
+
+
+def _data(path: Path, inner: str, room: list[float], is_asked_for: bool) -> list[tuple[Item, str]] | None:
     found, size = [], 0
-    for one in folders.walk(path, inner):
-        found.append(one)
-        size += one.status.st_size
-        if not is_asked_for and (size > room[0] or len(found) > room[1]):
-            return None
+    for top, subfolders, names in (
+        os.walk(path, followlinks=True) if path.is_dir() else [(str(path.parent), [], [path.name])]
+    ):
+        for source in (os.path.join(top, name) for name in (*subfolders, *names) if not folders.is_litter(name)):
+            name = os.path.normpath(f"{inner}/{os.path.relpath(source, path)}")
+            if not os.path.exists(source):  # it may be meant for the cluster
+                found.append((Item(name, "link", stamp=os.readlink(source)), ""))
+            elif os.path.isfile(source) or os.path.isdir(source):
+                found.append((_item(Found(name, source, os.stat(source))), source))
+                size += found[-1][0].size
+            if not is_asked_for and (size > room[0] or len(found) > room[1]):
+                return None
     room[:] = room[0] - size, room[1] - len(found)
     return found
 
 
-def of_project(machine: str, project: Path, needed: set[str], link: set[str], home: Path, folders_too: bool) -> Upload:
-    """What a submit there would freeze or link, but for environments, and data past a limit."""
+def of_project(
+    machine: str, project: Path, needed: set[str], link: set[str], home: Path, in_place: bool, skip: set[Path]
+) -> Upload:
+    """What a submit there would freeze or link, but for environments, and data past a limit.
+
+    Jobs that run `in_place` get a copy of their own, in which the folders of outputs exist.
+    """
     repository = git.Repository(project)
     hidden = {project / name for name in os.listdir(project) if name.startswith(".")} if project == home else set()
     survey = Survey(
-        project, link=link, needed=needed, skip=hidden, is_tracked=repository.is_tracked,
+        project, link=link, needed=needed, skip=hidden | skip, is_tracked=repository.is_tracked,
         link_over=parse_size(Profile().link_over, ""), max_size=MOST_DATA,
     )  # fmt: skip
     items, sources, notes, room = [], [], [], [float(MOST_DATA), MOST_DATA_FILES]
@@ -87,16 +111,24 @@ def of_project(machine: str, project: Path, needed: set[str], link: set[str], ho
                 notes.append(
                     printable(f"{entry.path} was not sent: it is data, past {limit}. Try: data add, or --link")
                 )
-            found = data or []
+                items.append(Item(entry.path, "unsent"))
+                sources.append("")
+            items += (item for item, _ in data or [])
+            sources += (source for _, source in data or [])
         items += map(_item, found)
         sources += (one.source for one in found)
-    for path_text in (text for text in survey.left_out if folders_too and text.endswith("/")):
-        items.append(Item(path_text[:-1], "folder"))
-        sources.append("")
+    for text in survey.left_out:
+        kinds: list[Literal["unsent", "folder"]] = (
+            ["unsent", "folder"] if in_place and text.endswith("/") else ["unsent"]
+        )
+        items += (Item(text.rstrip("/"), kind) for kind in kinds)
+        sources += [""] * len(kinds)
     if survey.left_out:
         notes.append(
             printable(f"Not sent, as earlier outputs: {', '.join(survey.left_out[:12])}. --link PATH sends one.")
         )
     commit = repository.commit()
     origin = git.Origin(machine, str(project), commit, repository.diff() if commit else b"", survey.kept_by_git)
-    return Upload(_key(machine, "project", project), project.name or "project", items, sources, origin, tuple(notes))
+    return Upload(
+        _key(machine, "project", project, in_place), project.name or "project", items, sources, origin, tuple(notes)
+    )

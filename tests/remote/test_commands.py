@@ -170,3 +170,36 @@ def test_predict_and_connect_tunnel_where_forwarding_is_off(newcomer, world):
         assert world.cut()
         until(lambda: laptop.far.json("deployments")[0]["requests"] > before + 200)
         assert calls.communicate("")[0] == ""
+
+
+def test_what_jobs_write_or_need_in_the_copy_is_never_lost(laptop):
+    laptop.write("results.csv", "header\n")
+    laptop.write("checkpoints/best.pt", "weights")
+    laptop.write("data/big.bin", bytes(11 * 2**20))
+    (laptop.project / "data/shared").symlink_to("/on/the/cluster")
+    waiting = laptop.run("--sbatch=--hold", "--link", "checkpoints", "cat", "checkpoints/best.pt", name="held")
+    laptop.run("--wait", "--in-place", "sh", "-c", "echo 0.93 >> results.csv; echo done > final.txt")
+    there = laptop.folder("work")
+    said = laptop("run", "-f", "sh", "-c", 'cat "${0#*=}"; ls', f"--in={laptop.project}/results.csv").stdout
+    assert said.startswith("header\n") and "0.93" not in said and "final.txt" not in said
+    assert laptop("run", "-f", "--in-place", "cat", "results.csv").stdout == "header\n0.93\n"
+    laptop.write("results.csv", "new header\n")
+    laptop.run("--wait", "--in-place", "true", name="later")
+    assert [path.read_text() for path in sorted(there.glob("results.csv*"))] == ["new header\n", "header\n0.93\n"]
+    laptop.far.shell("scontrol", "release", waiting["slurm_ids"][0])
+    laptop.wait("held")
+    laptop("rm", "-y", *(job["name"] for job in laptop.json("jobs")))
+    for journal in laptop.far.scratch.rglob(".sent"):
+        os.utime(journal, (0, 0))
+    laptop("clean")
+    assert list(laptop.far.scratch.rglob("uploads/*")) == [there.parent] and (there / "final.txt").exists()
+
+
+def test_commands_at_once(laptop):
+    for number in range(3000):
+        (laptop.project / f"rows/{number % 2}").mkdir(parents=True, exist_ok=True)
+        (laptop.project / f"rows/{number % 2}/{number}").touch()
+    laptop.write("data/big.bin", os.urandom(2**25))
+    lines = ("data add rows --name all", "data add rows --name half --only 0", "run true", "run true")
+    assert [process.wait() for process in [laptop.start("computeai", *line.split()) for line in lines]] == [0] * 4
+    assert [item["files"] for item in json.loads(laptop("data", "list", "--json").stdout)] == [3000, 1500]
