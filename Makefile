@@ -4,6 +4,7 @@ PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (
 BIN = .venv/bin
 CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium curl openssl \
 	openssh-server openssh-client libpam-oath tcsh
+HEAVY_PACKAGES = openmpi-bin libopenmpi-dev libpmix2 docker-registry busybox-static g++
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4
 
@@ -23,6 +24,7 @@ test: .venv/ready .venv/triton cluster-packages
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 test-heavy: .venv/ready .venv/triton .venv-heavy/ready cluster-packages
+	$(call debian,$(HEAVY_PACKAGES))
 	$(BIN)/pytest -n 2 -m heavy
 
 check: .venv/ready

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.capacity import Capacity, Offer
     from computeai_hpc.jobs.diagnosis import Explanation
     from computeai_hpc.jobs.doctor import Examination
+    from computeai_hpc.jobs.images import Images
     from computeai_hpc.jobs.logs import Finding, Log, LogPiece
     from computeai_hpc.jobs.remove import Removal
     from computeai_hpc.jobs.results import CheckpointReport, Curves, NodeUsage, TaskMetrics
@@ -96,6 +97,12 @@ class Client:
         from computeai_hpc.sessions.sessions import Sessions
 
         return Sessions(self._site)
+
+    @cached_property
+    def images(self) -> Images:
+        from computeai_hpc.jobs.images import Images
+
+        return Images(self._site)
 
     def locate(self, host: str, port: int) -> tuple[str, int]:
         """The address at which the caller reaches a node's port."""

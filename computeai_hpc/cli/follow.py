@@ -107,10 +107,11 @@ def see_through(client: Client, job: str, name: str, log_from: int | None, as_js
 @click.command()
 @job_argument()
 @click.option("--follow", "-f", is_flag=True, help="Go on printing until the job ends. Ctrl-C detaches.")
-@click.option("--rank", type=click.IntRange(0), default=0, metavar="N", help="Default: 0.")
+@click.option("--rank", type=click.IntRange(0), default=0, metavar="N", help="With --role, within that. Default: 0.")
+@click.option("--role", metavar="NAME", help="Of a job with roles.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Default: each in turn.")
 @json_option
-def logs(job: str, follow: bool, rank: int, attempt: int | None, as_json: bool) -> None:
+def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | None, as_json: bool) -> None:
     """Print what one rank of a job has written to stdout and stderr."""
     client = connect()
     now = client.jobs.status(job)
@@ -120,6 +121,14 @@ def logs(job: str, follow: bool, rank: int, attempt: int | None, as_json: bool) 
                 f"{now.name} has {len(now.tasks):,} tasks", "Say which.", f"computeai logs {now.tasks[0].name}"
             )
         now = client.jobs.status(now.tasks[0].name)
+    if role is not None:
+        found = next((one for one in now.roles if one.name == role and rank < len(one.states)), None)
+        if found is None:
+            known = ", ".join(f"{one.name} ({len(one.states)})" for one in now.roles) or "none"
+            raise InputError(
+                f'{now.name} has no rank {rank} in a role "{role}"', f"Its roles, with their ranks: {known}."
+            )
+        rank += found.first_rank
     gathered: dict[int, bytearray] = {}
     write = (lambda number, data: gathered.setdefault(number, bytearray()).extend(data)) if as_json else _to("stdout")
     tail = _Tail(client, rank, 1, write)

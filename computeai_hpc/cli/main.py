@@ -38,6 +38,7 @@ COMMANDS = {
         "data": ("data", "Datasets, by name and version."),
         "code": ("data", "Modules that every job can import."),
         "models": ("models", "The model registry."),
+        "images": ("images", "Container images."),
         "clean": ("data", "Report the workspace's size, and free what nothing uses."),
     },
     "Serving": {

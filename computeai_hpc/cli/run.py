@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,13 @@ from computeai_hpc.cli.common import (
     tell,
 )
 from computeai_hpc.client import Client
+from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.spec.command_line import F, job_options, spec_from
-from computeai_hpc.spec.job import JobSpec, overlay
+from computeai_hpc.spec.job import JobSpec, check, overlay
 from computeai_hpc.spec.plan import Array
-from computeai_hpc.spec.toml import read_job_file
+from computeai_hpc.spec.toml import job_file_text, read_job_file
 from computeai_hpc.spec.units import format_size, plural
 
 
@@ -41,21 +43,36 @@ def _ways_to_submit(function: F) -> F:
 
 def _from_file(path: Path, arguments: list[str]) -> JobSpec:
     spec = read_job_file(path)
-    words = list(spec.command or [])
-    # Files named in it are looked for beside it first.
-    for position, word in enumerate(words[:2]):
-        if path.parent != Path() and word.endswith((".py", ".sh")) and os.path.isfile(path.parent / word):
-            words[position] = str(path.parent / word)
+
+    def beside_it(words: list[str]) -> list[str]:
+        """Files named in it are looked for there first."""
+        moved = (
+            path.parent != Path() and at < 2 and word.endswith((".py", ".sh")) and os.path.isfile(path.parent / word)
+            for at, word in enumerate(words)
+        )
+        return [str(path.parent / word) if is_moved else word for word, is_moved in zip(words, moved, strict=True)]
+
+    roles = [msgspec.structs.replace(role, command=beside_it(role.command)) for role in spec.roles or []]
     rows = spec.sweep_file and (str(beside) if (beside := path.parent / spec.sweep_file).is_file() else spec.sweep_file)
-    return msgspec.structs.replace(spec, command=words + arguments, sweep_file=rows)
+    return msgspec.structs.replace(
+        spec, command=beside_it(spec.command or []) + arguments or None, sweep_file=rows, roles=roles or None
+    )
 
 
 @click.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
 @job_options()
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="JOB.toml",
+    help="Write it as a job file, and submit nothing.",
+)
 @_ways_to_submit
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT|COMMAND|JOB.toml [ARGS]...")
-def run(command: tuple[str, ...], dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any) -> None:
-    """Run a script, a command or a job.toml, and bring it back after every interruption.
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT|COMMAND|JOB_FILE [ARGS]...")
+def run(
+    command: tuple[str, ...], save: Path | None, dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any
+) -> None:
+    """Run a script, a command, a job.toml or an OpenPAI job file, and bring it back after every interruption.
 
     What follows the script belongs to the script.
 
@@ -65,9 +82,47 @@ def run(command: tuple[str, ...], dry_run: bool, wait: bool, follow: bool, as_js
     spec = spec_from(values, command)
     if command[0].lower().endswith(".toml"):
         spec = overlay(_from_file(Path(command[0]), list(command[1:])), spec_from(values))
+    credentials: dict[str, tuple[str, str]] = {}
+    if command[0].lower().endswith((".json", ".yaml", ".yml")):
+        from computeai_hpc.spec.openpai import files
+
+        converted, notes, credentials = files.read(Path(command[0]))
+        spec = overlay(converted, spec_from(values, command[1:]))
+        for note in notes:
+            tell(f"note: {note}")
+    if save:
+        return _save(spec, save, bool(credentials))
     client = connect()
-    submitted = client.jobs.submit(spec, current_folder(), new_id(), dry_run)
-    _report(client, submitted, dry_run, wait, follow, as_json)
+    for image, login in credentials.items() if not dry_run else ():
+        client.images.pull(image, login)
+    if not dry_run and (spec.image or any(role.image for role in spec.roles or [])):
+        tell("Looking for its image, which is pulled if this is the first time.")
+    return _report(client, _submit(client, spec, dry_run), dry_run, wait, follow, as_json)
+
+
+def _submit(client: Client, spec: JobSpec, dry_run: bool) -> Submitted:
+    """OpenPAI's retryCount covers the submit too. Its id stays the same, so it cannot be doubled."""
+    job_id, tries = new_id(), (spec.retries or 0) * bool(spec.pai_variables and not dry_run)
+    for number in range(tries):
+        try:
+            return client.jobs.submit(spec, current_folder(), job_id, dry_run)
+        except UnreachableError as error:
+            tell(f"warning: {error.title}; trying again in {(pause := min(60, 2 ** min(number + 1, 6)))} s")
+            time.sleep(pause)
+    return client.jobs.submit(spec, current_folder(), job_id, dry_run)
+
+
+def _save(spec: JobSpec, path: Path, has_login: bool) -> None:
+    check(spec)
+    try:
+        text = job_file_text(spec).encode()
+        path.touch(0o600 if any("SECRET" in name for name in spec.env or {}) else 0o666, exist_ok=False)
+    except FileExistsError:
+        raise InputError(f"{path} exists", fix="another name, or delete it") from None
+    except UnicodeError:
+        raise InputError("an argument is not UTF-8 text, which a job file cannot hold") from None
+    path.write_bytes(text)
+    say(f"Saved {path}" + ". The registry's login is not in it: give --registry-auth" * has_login)
 
 
 @click.command()
@@ -116,6 +171,11 @@ def _describe(submitted: Submitted) -> None:
     fields = [
         ("tasks", plan.array and _tasks(plan.array, plan.scheduler == "slurm")),
         ("each has" if plan.array else "asks for", not plan.wrapped and plan.allocation.describe()),
+        (
+            "roles",
+            ", ".join(f"{role.name} ({role.ranks})" for role in plan.roles)
+            + ", as a heterogeneous job" * (len(plan.components) > 1),
+        ),
         ("code", f"{code.project}: {frozen}{commit}"),
         ("data", ", ".join(map(str, plan.inputs.datasets))),
         ("linked", _some(code.linked)),

@@ -19,7 +19,8 @@ from computeai_hpc.cli.common import (
     tell,
 )
 from computeai_hpc.errors import ComputeAIError, UnreachableError
-from computeai_hpc.jobs.status import AttemptStatus, JobStatus
+from computeai_hpc.jobs.status import AttemptStatus, JobStatus, RoleStatus
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.text import indented
 from computeai_hpc.spec.units import format_duration
 
@@ -109,6 +110,11 @@ def _attempt(attempt: AttemptStatus) -> str:
     return f"{attempt.cause or 'running'}, {format_duration(attempt.seconds)} on {attempt.nodes}, from {origin}"
 
 
+def _role(role: RoleStatus) -> str:
+    ranks = {state: TaskSet.of(at for at, own in enumerate(role.states) if own == state) for state in role.states}
+    return f"{'; '.join(f'{numbers} {state}' for state, numbers in ranks.items())}\n{role.command}"
+
+
 def _expected(job: JobStatus) -> str | None:
     if not job.expected_start:
         return None
@@ -146,7 +152,9 @@ def status(job: str, list_tasks: bool, as_json: bool) -> None:
                 ("Slurm id", ", ".join(now.slurm_ids)),
                 ("runs as", "local processes, without Slurm" if now.scheduler == "local" else None),
                 ("expected", _expected(now)),
-                ("command", now.command),
+                ("command", not now.roles and now.command),
+                *((f"role {role.name}", _role(role)) for role in now.roles),
+                ("image", "\n".join(now.images)),
                 ("with", " ".join(f"{name}={value}" for name, value in now.parameters.items())),
                 ("asks for", now.resources and now.resources.describe()),
                 ("code", code and f"{code.project}, {'frozen' if code.snapshot else 'in place'}{commit}"),

@@ -1,5 +1,6 @@
 """The sbatch file for a plan."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def resource_flags(asked: Allocation, profile: Profile) -> Flags:
     flags |= {"ntasks-per-node": asked.ranks_per_node} if asked.ranks_per_node else {"ntasks": asked.ranks}
     if asked.gpus and not asked.gpus_per_node:
         # With --gpus, Slurm may put five tasks on a node with four of the GPUs.
-        flags["gpus-per-task"] = Gpus(1, asked.gpu_type)
+        flags["gpus-per-task"] = Gpus(asked.gpus // asked.ranks, asked.gpu_type)
     elif asked.gpus_per_node and profile.gpu_request == "gres":
         gres.insert(0, f"gpu:{Gpus(asked.gpus_per_node, asked.gpu_type)}")
     elif asked.gpus_per_node and profile.gpu_request in ("gpus", "gpus-per-node"):
@@ -53,6 +54,13 @@ def directives(
     if after:  # a second --dependency would replace the first
         passed.append(("dependency", ",".join([*conditions[-1:], *after])))
     return [directive(*pair) for pair in (*flags.items(), *passed)]
+
+
+def of_components(parts: list[Allocation], first: list[str], profile: Profile) -> list[str]:
+    """Each later part of a heterogeneous job, after the lines of the first."""
+    own = [line for line in first if re.match(r"--(job-name|(no-)?requeue|reservation|exclude|exclusive)\b", line)]
+    flags = ([directive(*pair) for pair in resource_flags(part, profile).items()] for part in parts[1:])
+    return [line for lines in flags for line in ("hetjob", *own, *lines)]
 
 
 def one_line(words: list[str], most: int = 200) -> str:

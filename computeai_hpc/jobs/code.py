@@ -31,11 +31,17 @@ def _relative(path: Path, project: Path) -> str | None:
     return str(path.relative_to(project)) if path.is_relative_to(project) else None
 
 
+def not_code(spec: JobSpec, folder: Path) -> set[Path]:
+    """A registry's secret, and images."""
+    named = (spec.registry_auth, spec.image, *(role.image for role in spec.roles or []))
+    return {Path(os.path.abspath(folder / os.path.expanduser(text))) for text in named if text}
+
+
 def freeze(
     spec: JobSpec,
     folder: Path,
     project: Path,
-    script: Path | None,
+    scripts: list[Path],
     profile: Profile,
     workspace: Workspace,
     home: Path,
@@ -58,8 +64,8 @@ def freeze(
     survey = Survey(
         project,
         link=link,
-        needed={subfolder, *([str(script.relative_to(project))] if script else [])},
-        skip={workspace.root, workspace.durable, *hidden},
+        needed={subfolder, *(str(script.relative_to(project)) for script in scripts)},
+        skip={workspace.root, workspace.durable, *hidden, *not_code(spec, folder)},
         is_tracked=repository.is_tracked,
         link_over=parse_size(profile.link_over, "link_over"),
         max_size=parse_size(profile.snapshot_max_size, "snapshot_max_size"),

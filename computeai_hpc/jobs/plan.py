@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, inputs, program, sweeps
+from computeai_hpc.jobs import batch_file, code, inputs, paths, program, roles, sweeps
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
 from computeai_hpc.sites.policy import Policy
 from computeai_hpc.sites.profile import Profile
@@ -19,7 +20,21 @@ from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
 from computeai_hpc.spec.goals import parse_goal
 from computeai_hpc.spec.job import JobSpec, check, flag, overlay, said
-from computeai_hpc.spec.plan import Allocation, CheckpointRules, Code, Pin, Plan, Recovery, Sweep
+from computeai_hpc.spec.plan import (
+    LAUNCHERS,
+    Allocation,
+    CheckpointRules,
+    Code,
+    Container,
+    Inputs,
+    Pin,
+    Plan,
+    PlannedRole,
+    Program,
+    Recovery,
+    Sweep,
+    by_need,
+)
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
 from computeai_hpc.workspace import toolkit
@@ -51,6 +66,7 @@ class Earlier(NamedTuple):
     tasks: TaskSet
     wait_for: list[str]  # conditions, as for sbatch's --dependency
     shared_code: list[Pin] | None  # None to take the latest
+    containers: list[Container]  # to keep to
 
 
 def _check_text(spec: JobSpec, folder: Path) -> None:
@@ -88,6 +104,7 @@ def make(
     environ: Mapping[str, str],
     earlier: Earlier | None = None,
     service: Service | None = None,
+    dry_run: bool = False,
 ) -> Planned:
     _check_text(given, folder)
     own_home, kept = home(environ).resolve(), earlier.code if earlier else None
@@ -97,11 +114,23 @@ def make(
     settings.policy.check_options(given, settings.defaults)
     spec = overlay(settings.defaults, given)
     check(spec)
+    roles.check(given, spec)
+    prefixes = paths.mapping(spec, profile, environ)
+    spec = paths.translate(spec, prefixes)
     sweep, rows = (earlier.sweep, b"") if earlier else sweeps.read(spec, folder)
     sweep = sweep and sweeps.with_appended(sweep, spec)
-    what, script, notes = program.resolve(spec, folder, project, environ, frozen=kept is not None)
-    asked = resources(site, settings, spec)
-    allocation, name = asked.allocation, spec.name or job.id
+    own_specs = [roles.spec_of(spec, role) for role in spec.roles] if spec.roles else [spec]
+    resolved = [program.resolve(own, folder, project, environ, frozen=kept is not None) for own in own_specs]
+    what, scripts = resolved[0][0], [script for _, script, _ in resolved if script]
+    notes, name = [note for _, _, own in resolved for note in own], spec.name or job.id
+    if spec.roles:
+        each, on_resources = roles.allocations(site, spec, partial(resources, site, settings))
+        components = roles.components(each)
+        allocation = roles.whole(components)
+    else:
+        asked = resources(site, settings, spec)
+        allocation, components, on_resources = asked.allocation, [], asked.notes
+    _check_launcher(what.launcher, site.scheduler == "slurm", len(components))
     recovery = _recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
     copy, supervisor = supervisor_of(site, job, request)
     if service:
@@ -118,19 +147,31 @@ def make(
         sweeps.lay_out(site, spec, earlier.tasks if earlier else TaskSet(sweep.tasks), allocation) if sweep else None
     )
     after_ids, conditions = _after(site, spec, earlier)
-    on_slurm = site.scheduler == "slurm"
-    directives = batch_file.directives(name, allocation, spec, profile, job, array, conditions) if on_slurm else []
+    on_slurm, in_slurm = site.scheduler == "slurm", [components[at] for at in by_need(components)]
+    directives = (
+        batch_file.directives(name, (in_slurm or [allocation])[0], spec, profile, job, array, conditions)
+        if on_slurm
+        else []
+    )
+    directives += batch_file.of_components(in_slurm, directives, profile) if on_slurm else []
     frozen = (
-        code.Frozen(kept) if kept else code.freeze(spec, folder, project, script, profile, site.workspace, own_home)
+        code.Frozen(kept) if kept else code.freeze(spec, folder, project, scripts, profile, site.workspace, own_home)
     )
     pinned, on_data = inputs.pin(spec, profile, site.workspace, earlier.shared_code if earlier else None)
-    notes += [*on_data, *asked.notes, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
+    notes += [*on_data, *on_resources, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     notes += [f"Ignored: {line}." for line in settings.ignored]
+    containers: list[Container | None] = [None] * len(own_specs)
+    if any(own.image for own in own_specs):
+        seen = [str(project), *prefixes.values(), *_outside(site, frozen, pinned, spec)]
+        containers = _containers(site, own_specs, folder, seen, earlier.containers if earlier else [], dry_run, notes)
     plan = Plan(
         name=name,
         scheduler=site.scheduler,
         allocation=allocation,
-        program=what,
+        program=what if spec.roles else msgspec.structs.replace(what, container=containers[0]),
+        roles=_planned_roles(spec, [own for own, _, _ in resolved], containers),
+        components=components,
+        end_after=int(spec.end_after) if spec.end_after and spec.end_after.isdecimal() else 0,
         code=frozen.code,
         recovery=recovery,
         checkpoints=rules,
@@ -140,16 +181,80 @@ def make(
         array=array,
         after=after_ids,
         directives=directives,
-        srun_flags=_srun_flags(spec, profile, allocation),
+        srun_flags=_srun_flags(spec, profile, allocation, what.launcher),
         master_addr=profile.master_addr,
         offline=profile.offline,
-        notes=[note.encode(errors="backslashreplace").decode() for note in notes],
+        notes=[note.encode(errors="backslashreplace").decode() for note in dict.fromkeys(notes)],
     )
     settings.policy.check_plan(plan)
     template = expand(profile.template, environ) or Path(profile.template) if profile.template else None
     return Planned(
         plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None, rows
     )
+
+
+def _check_launcher(launcher: str, on_slurm: bool, components: int) -> None:
+    if launcher == "mpi" and not on_slurm:
+        raise InputError("--launcher mpi needs Slurm", fix="--launcher none mpirun -n 2 PROGRAM")
+    if launcher == "mpi" and components > 1:
+        raise InputError("--launcher mpi needs roles with the same resources", "Its ranks must be one Slurm step.")
+
+
+def _outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec) -> list[str]:
+    """What a container must see."""
+    workspace, linked = site.workspace, [entry.target for entry in frozen.entries or [] if os.path.isabs(entry.target)]
+    linked += [
+        os.path.realpath(path)
+        for path in (*(pin.path for pin in pinned.datasets), *map(str, workspace.datasets.glob("*")))
+    ]
+    named = [text for name, text in (spec.env or {}).items() if re.fullmatch(r"PAI_\w+_DIR", name)]
+    disks = [str(expand(text, site.environ) or "") for text in (*site.profile.container_mounts, *pinned.local_disks)]
+    every = [str(workspace.root), str(workspace.durable), *linked, *named, *disks, spec.checkpoint_dir or ""]
+    return [path for path in every if os.path.isabs(path)]
+
+
+def _containers(
+    site: Site,
+    specs: list[JobSpec],
+    folder: Path,
+    seen: list[str],
+    earlier: list[Container],
+    dry_run: bool,
+    notes: list[str],
+) -> list[Container | None]:
+    from computeai_hpc.jobs.images import Images
+
+    seen = sorted({*seen, *(path for container in earlier for path in container.mounts)})
+    mounts = [path for path in seen if not any(path.startswith(f"{other}/") for other in seen)]
+    images, found, kept = Images(site), list[Container | None](), iter(earlier)
+    for spec in specs:
+        container = next(kept, None) if spec.image else None
+        if container and not os.path.exists(container.path):
+            raise InputError(
+                f"the job's copy of {container.reference} is gone",
+                fix=f"--image {container.reference}, to pull it anew",
+            )
+        if spec.image and container is None:
+            container, more = images.for_job(spec.image, folder, spec.registry_auth, mounts, dry_run)
+            notes += more
+        found.append(container and msgspec.structs.replace(container, mounts=mounts))
+    return found
+
+
+def _planned_roles(spec: JobSpec, programs: list[Program], containers: list[Container | None]) -> list[PlannedRole]:
+    return [
+        PlannedRole(
+            name=role.name,
+            ranks=role.ranks,
+            gpus=role.gpus,
+            command=own.command,
+            container=container,
+            ports=role.ports,
+            min_succeeded=role.ranks if spec.end_after == role.name else role.min_succeeded,
+            min_failed=role.min_failed,
+        )
+        for role, own, container in zip(spec.roles or [], programs, containers, strict=False)
+    ]
 
 
 def supervisor_of(site: Site, job: JobFolder, request: int) -> tuple[Path, list[str]]:
@@ -167,7 +272,7 @@ def _after(site: Site, spec: JobSpec, earlier: Earlier | None) -> tuple[list[str
     return ids, [*conditions, *([f"afterany:{':'.join(slurm_ids)}"] if slurm_ids else [])]
 
 
-def _srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation) -> list[str]:
+def _srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation, launcher: str) -> list[str]:
     for text in spec.srun or []:
         # The supervisor speaks to the ranks through srun's own input and output.
         if not re.fullmatch(r"--[a-z][\w-]*(=.*)?", text) or re.match(
@@ -180,6 +285,7 @@ def _srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation) -> list
             )
     on_srun = profile.gpu_request == "srun" and allocation.gpus_per_node
     return [
+        *LAUNCHERS[launcher].srun_flags,
         *profile.srun_flags,
         *([f"--gpus-per-node={allocation.gpus_per_node}"] if on_srun else []),
         *(spec.srun or []),

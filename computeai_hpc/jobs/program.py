@@ -11,7 +11,7 @@ import msgspec
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Program
+from computeai_hpc.spec.plan import LAUNCHERS, Program
 from computeai_hpc.spec.sweep import placeholders
 from computeai_hpc.workspace import files
 
@@ -33,11 +33,28 @@ _CONDA = (
 
 
 def launcher_of(spec: JobSpec) -> str:
-    if spec.launcher not in (None, "torch", "none"):
-        raise InputError(f'there is no launcher "{spec.launcher}"', fix="--launcher torch, or --launcher none")
+    if spec.launcher not in (None, *LAUNCHERS):
+        raise InputError(f'there is no launcher "{spec.launcher}"', fix=f"one of {', '.join(LAUNCHERS)}")
     words = spec.command or [""]
-    starts_its_own = Path(words[0]).name in _OWN_LAUNCHERS or _OWN_MODULES & set(words[1:4])
-    return spec.launcher or ("none" if starts_its_own else "torch")
+    starts_its_own = (first := Path(words[0]).name) in _OWN_LAUNCHERS or _OWN_MODULES & set(words[1:4])
+    if spec.launcher == "mpi" and first in ("mpirun", "mpiexec", "srun"):
+        raise InputError(
+            f"--launcher mpi starts the ranks itself, without {first}", fix="only the program, with --ntasks"
+        )
+    return spec.launcher or ("deepspeed" if first == "deepspeed" else "none" if starts_its_own else "torch")
+
+
+def _for_deepspeed(words: list[str], folder: Path, notes: list[str]) -> list[str]:
+    """Its own launcher would want a hostfile and SSH. Like that one, we pass --local_rank to a script that takes it."""
+    position, wants_none = _script_position(words, folder), "--no_local_rank" in words
+    if Path(words[0]).name == "deepspeed":
+        if position is None:
+            raise InputError("deepspeed is given no script", fix="--launcher deepspeed python -m MODULE")
+        notes += [f"Not used, since Slurm places the ranks: {shlex.join(words[1:position])}."] * (position > 1)
+        words, position = words[position:], 0
+    script = folder / words[position] if position is not None else None
+    takes_it = script and script.is_file() and re.search(r"""['"]--local_rank['"]""", files.read_text(script))
+    return words + ["--local_rank"] * bool(takes_it and not wants_none and "--local_rank" not in words)
 
 
 def _script_position(words: list[str], folder: Path) -> int | None:
@@ -107,10 +124,15 @@ def resolve(
     spec: JobSpec, folder: Path, project: Path, environ: Mapping[str, str], *, frozen: bool
 ) -> tuple[Program, Path | None, list[str]]:
     """The program, its script if that is in the project, and notes. `frozen` code is not looked for again."""
-    words, notes, script = list(spec.command or []), [], None
+    words, notes, script = list(spec.command or []), list[str](), None
     if not words or not words[0]:
         raise InputError("there is nothing to run", fix="computeai run train.py")
+    if spec.image and (spec.conda or (spec.python and "/" not in spec.python and (folder / spec.python).is_dir())):
+        raise InputError(
+            "an image has its own environment", fix="leave out --conda; --python takes a path in the image"
+        )
     setup = _setup(spec, folder)
+    words = _for_deepspeed(words, folder, notes) if launcher_of(spec) == "deepspeed" else words
     position = _script_position(words, folder)
     moves = any(re.search(r"\b(cd|pushd)\b", line) for line in spec.setup or [])
     moves |= position is not None and bool(spec.sweep or spec.sweep_file) and bool(placeholders(words[position]))
@@ -128,7 +150,10 @@ def resolve(
             if not spec.in_place and path.suffix in (".py", ".sh"):
                 notes.append(f"{path} is outside {project}, so it is not frozen.")
 
-    python = _chosen_python(spec.python, folder, environ, bool(setup)) if spec.python else None
+    is_elsewhere = bool(setup or spec.image)  # what is on PATH here says nothing
+    python = (
+        _chosen_python(spec.python, folder, environ, bool(setup)) if spec.python and not spec.image else spec.python
+    )
     if position == 0 and words[0].endswith(".py"):
         words = ["python", f"./{words[0]}" if words[0].startswith("-") else words[0], *words[1:]]
     elif position == 0 and words[0].endswith(".sh") and not _runs_by_itself(folder / words[0]):
@@ -138,10 +163,10 @@ def resolve(
             raise InputError(f"{words[0]} is not executable", fix=f"chmod +x {shlex.quote(words[0])}")
         words[0] = words[0] if "/" in words[0] else f"./{words[0]}"
     if words[0] in ("python", "python3"):
-        words[0] = python or ("python3" if setup else _active_python(environ))
-    python_folder = os.path.dirname(python) or None if python else None
+        words[0] = python or ("python3" if is_elsewhere else _active_python(environ))
+    python_folder = os.path.dirname(python) or None if python and not spec.image else None
     search = f"{python_folder or ''}:{(spec.env or {}).get('PATH') or environ.get('PATH', os.defpath)}"
-    if position != 0 and not setup and not frozen and not shutil.which(words[0], path=search):
+    if position != 0 and not is_elsewhere and not frozen and not shutil.which(words[0], path=search):
         if os.path.isabs(words[0]) or " " in words[0]:
             _check_script(words[0], folder / words[0])
         notes.append(f'"{words[0]}" is not on PATH here. The job will fail unless the nodes have it.')
@@ -151,6 +176,7 @@ def resolve(
         setup=setup,
         variables=spec.env or {},
         python_folder=python_folder,
+        pai_variables=bool(spec.pai_variables),
     )
     return program, script, notes
 

@@ -10,7 +10,7 @@ from computeai_hpc.schedulers.slurm.discovery import Cluster, NodeKind, Partitio
 from computeai_hpc.sites.policy import Policy
 from computeai_hpc.sites.profile import GpuType, Profile
 from computeai_hpc.spec.job import JobSpec, flag, split_gres
-from computeai_hpc.spec.plan import Allocation
+from computeai_hpc.spec.plan import LAUNCHERS, Allocation
 from computeai_hpc.spec.units import (
     MEGABYTE,
     Gpus,
@@ -174,7 +174,8 @@ class Resources:
                 title = f"{plural(total, 'GPU')} cannot be spread over {plural(nodes, 'node')}"
                 raise ImpossibleError(title, f"A node has at most {largest}, and each needs at least one.", fix)
             per_node = None if total % nodes else total // nodes
-        each = spec.ntasks_per_node or per_node
+        is_one_each = LAUNCHERS[self._launcher].one_on_each_node and not spec.ntasks
+        each = spec.ntasks_per_node or (1 if is_one_each else per_node)
         if not nodes and (each or not spec.ntasks):
             nodes = math.ceil((spec.ntasks or 1) / (each or 1))
         if self._launcher == "none":

@@ -93,8 +93,15 @@ def resume(
     environ = submit.job_environment(site.environ) | history.job.environ
     spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
     code, shared = (None, None) if fresh_code else (history.plan.code, history.plan.inputs.code)
-    earlier = plan.Earlier(code, history.records.sweep, tasks, _conditions(site, chosen, queue), shared)
-    planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier, service)
+    earlier = plan.Earlier(
+        code,
+        history.records.sweep,
+        tasks,
+        _conditions(site, chosen, queue),
+        shared,
+        [] if changes.image else history.plan.containers,
+    )
+    planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier, service, dry_run)
     if dry_run:
         return Submitted(name=history.job.name, id=address.id, plan=planned.plan, script=planned.script)
     site.settle()

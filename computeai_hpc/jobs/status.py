@@ -1,5 +1,6 @@
 """Reports of jobs, sweeps and tasks."""
 
+import os
 import re
 import time
 from collections import Counter, defaultdict
@@ -41,6 +42,13 @@ class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
     failure: RankExit | None
 
 
+class RoleStatus(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    first_rank: int
+    command: str
+    states: list[str]  # of its ranks in the last attempt: waiting, running, succeeded, failed or stopped
+
+
 class TaskStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     task: int
@@ -77,6 +85,8 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     submitted: float | None = None
     command: str = ""
     resources: Allocation | None = None
+    roles: list[RoleStatus] = []
+    images: dict[str, str] = {}  # each with its file, which is named by its digest
     code: Code | None = None
     datasets: list[str] = []
     shared_code: list[str] = []
@@ -189,6 +199,26 @@ def attempts_of(history: History, now: Standing) -> list[AttemptStatus]:
     ]
 
 
+def _roles(history: History, state: State) -> list[RoleStatus]:
+    last, found, first = history.last, [], 0
+    written = set(files.names_in(last.folder.path)) if last and history.plan.roles else set()
+
+    def state_of(rank: int) -> str:
+        if state is State.PENDING or last is None:
+            return "waiting" if state is State.PENDING else "stopped"
+        if (end := files.read(path, RankExit) if (path := last.folder.exit(rank)).name in written else None) is None:
+            return "running" if state is State.RUNNING else "stopped"
+        return "stopped" if end.stopped else "failed" if end.code else "succeeded"
+
+    for role in history.plan.roles:
+        states = list(map(state_of, range(first, first + role.ranks)))
+        words = list(map(os.fsdecode, role.command))
+        command = one_line(words[-1:] if words[-2:-1] and "command -v bash" in words[-2] else words)
+        found.append(RoleStatus(name=role.name, first_rank=first, command=command, states=states))
+        first += role.ranks
+    return found
+
+
 def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
     found = standings(address, queue)
     history, now = found[0]
@@ -209,6 +239,8 @@ def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
         submitted=history.job.time,
         command=one_line(plan.program.argv, 2000),
         resources=None if plan.wrapped else plan.allocation,
+        roles=_roles(history, now.state),
+        images={container.reference: container.path for container in plan.containers},
         code=plan.code,
         datasets=list(map(str, plan.inputs.datasets)),
         shared_code=list(map(str, plan.inputs.code)),

@@ -67,7 +67,7 @@ def submit(
         return _again(site, job)
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.made_up(spec.command or [], workspace))
-    planned = plan.make(site, spec, folder, job, 1, environ, service=service)
+    planned = plan.make(site, spec, folder, job, 1, environ, service=service, dry_run=dry_run)
     name = planned.plan.name
     if holder := workspace.named(name):
         _make_way(site, holder, name, dry_run)

@@ -11,9 +11,10 @@ import msgspec
 
 from computeai_hpc.errors import printable
 from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.jobs.images import Images
 from computeai_hpc.library import live
 from computeai_hpc.sites.site import Site
-from computeai_hpc.store import draft
+from computeai_hpc.store import draft, sent
 from computeai_hpc.store.records import Kind
 from computeai_hpc.store.shelf import Shelf
 from computeai_hpc.workspace import files, toolkit
@@ -87,12 +88,17 @@ def _unused(site: Site) -> Iterator[tuple[str, Path]]:
         yield from (
             (f"the rest of {version}", shelf.content(version)) for version in removed if shelf.content(version).exists()
         )
-    projects = {history.plan.code.project for job in workspace.all_jobs() for history in _first_of(job)} | _served(site)
+    plans = [history.plan for job in workspace.all_jobs() for history in _first_of(job)]
+    used = {path for plan in plans for path in (plan.code.project, *plan.program.argv)} | _served(site)
     for place in (workspace.uploads / name for name in files.names_in(workspace.uploads)):
         # Jobs link to data there, or run there; and a repository is served from there.
-        is_used = any(path.startswith(f"{place}/") for path in projects)
-        if not is_used and _is_settled(place / ".sent"):
+        is_used = any(path.startswith(f"{place}/") for path in used)
+        if not is_used and _is_settled(place / sent.JOURNAL) and sent.holds_nothing_else(place):
             yield "files from a laptop", place
+    images = Images(site)
+    replaced = [path for path in images.unnamed() if _is_settled(path)]
+    in_use = images.users() if replaced else {}
+    yield from (("an image that a later pull replaced", path) for path in replaced if str(path) not in in_use)
     for path in workspace.snapshots.glob("*.tar"):
         with suppress(FileNotFoundError):
             if path.stat().st_nlink == 1:
@@ -101,7 +107,7 @@ def _unused(site: Site) -> Iterator[tuple[str, Path]]:
     for name in files.names_in(workspace.toolkits) if None not in needed else ():
         if name not in needed and _is_settled(workspace.toolkits / name):
             yield "another version of computeai", workspace.toolkits / name
-    for folder in (workspace.jobs, workspace.toolkits, workspace.snapshots, workspace.cache):
+    for folder in (workspace.jobs, workspace.toolkits, workspace.snapshots, workspace.cache, workspace.root / "images"):
         yield from (("a killed command's files", path) for path in folder.glob(".tmp-*") if _is_settled(path))
 
 

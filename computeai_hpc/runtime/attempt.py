@@ -3,20 +3,21 @@
 import os
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from computeai_hpc import __version__
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.runtime import causes, inputs, variables, working_folder
-from computeai_hpc.runtime.channel import Hello, Launch, Signals
+from computeai_hpc.runtime import causes, completion, inputs, variables, working_folder
+from computeai_hpc.runtime.channel import Hello, Launch, Peer, Signals
 from computeai_hpc.runtime.checkpoints.keeper import Keeper
 from computeai_hpc.runtime.decision import INTERRUPTIONS, Tally, decide, is_failure
 from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host
 from computeai_hpc.runtime.watch import Watch
-from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
+from computeai_hpc.spec.plan import LAUNCHERS, NOT_WORTH_A_RETRY
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import (
@@ -208,8 +209,11 @@ class Ranked(Attempt):
 
     def _launch(self, hellos: list[Hello]) -> Launch:
         plan, stall, point = self.plan, self.plan.recovery.stall_seconds, self.point
-        apart = any(hello.node != hellos[0].node for hello in hellos)
-        address = self.host.address(hellos[0].node_name, hellos[0].host) if apart else variables.LOOPBACK
+        nodes = {name: at for at, name in enumerate(dict.fromkeys(hello.node_name for hello in hellos))}
+        needs_all = plan.roles or LAUNCHERS[plan.program.launcher].needs_a_port
+        hosts = {hello.node_name: hello.host for hello in (hellos if needs_all else hellos[:1])}
+        addresses = self.host.addresses(hosts) if len(nodes) > 1 else dict.fromkeys(hosts, variables.LOOPBACK)
+        address = addresses[hellos[0].node_name]
         master = {"MASTER_ADDR": address, "MASTER_PORT": str(hellos[0].port)}
         wanted = plan.checkpoints.resume_args
         resume_args = wanted if point and variables.can_fill(wanted, point) else []
@@ -220,21 +224,34 @@ class Ranked(Attempt):
             variables=master | variables.for_ranks(self.history.again(), self.folder, os.environ),
             resume_args=resume_args,
             point=point and working_folder.with_plain_paths(point, self.folder, resume_args),
-            places=[(hello.node, hello.pid) for hello in hellos],
+            places=[(nodes[hello.node_name], hello.pid) for hello in hellos],
             inner_ranks=(plan.allocation.gpus_per_node or 1) if plan.program.launcher == "none" else None,
             report_every=stall and stall / 10,
             local_copy=plan.inputs if plan.inputs.local_disks else None,
+            launcher=plan.program.launcher,
+            container=plan.program.container,
+            has_gpus=bool(plan.allocation.gpus),
+            roles=plan.roles,
+            peers=[self._peer(rank, hello, addresses) for rank, hello in enumerate(hellos)] if needs_all else [],
+            pai_variables=plan.program.pai_variables,
         )
+
+    def _peer(self, rank: int, hello: Hello, addresses: dict[str, str]) -> Peer:
+        role, index = self.plan.role_of(rank) if self.plan.roles else (None, rank)
+        free = iter(hello.ports)
+        ports = {name: list(islice(free, count)) for name, count in self.plan.ports_of(role).items()}
+        return Peer(role.name if role else "", index, addresses[hello.node_name], ports)
 
     def _diagnose(self, watch: Watch) -> tuple[Cause, RankExit | None]:
         # Asked again, since an scancel may have followed the preemption.
         by_slurm = self.host.interruption()
-        finished = [end for end in watch.exits if end.code == 0 and not end.stopped]
-        if len(finished) == self.plan.allocation.ranks and by_slurm in (None, Cause.OUT_OF_MEMORY):
+        if completion.verdict(self.plan, watch.exits) and by_slurm in (None, Cause.OUT_OF_MEMORY):
             is_relieved = (
                 self.host.successor and (last := self.history.again().last) and last.number > self.folder.number
             )
             return Cause.HANDED_OVER if is_relieved else Cause.COMPLETED, None
+        if "launch failed" in watch.said and not self._signals.terminated:  # srun then cancels the ranks that began
+            return Cause.NOT_STARTED, None
         # The SIGTERM that looked like a cancellation may have been srun's, for a launcher that was killed.
         if (
             by_slurm is Cause.CANCELLED

@@ -14,7 +14,7 @@ from typing import Literal
 
 import msgspec
 
-from computeai_hpc.spec.plan import Inputs
+from computeai_hpc.spec.plan import Container, Inputs, PlannedRole
 from computeai_hpc.workspace.records import RankExit, ResumePoint
 
 
@@ -23,16 +23,23 @@ class Message(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower):
 
 
 class Hello(Message, frozen=True, kw_only=True):
-    node: int
     node_name: str
     host: str
     pid: int
     group: int  # the process group of its command
     port: int | None = None  # from rank 0
+    ports: list[int] = []  # its own
 
 
 class Note(Message, frozen=True, kw_only=True):
     what: Literal["signalled", "met", "active"]
+
+
+class Peer(msgspec.Struct, frozen=True, array_like=True):
+    role: str
+    index: int
+    host: str
+    ports: dict[str, list[int]]
 
 
 class Launch(Message, frozen=True, kw_only=True):
@@ -46,6 +53,15 @@ class Launch(Message, frozen=True, kw_only=True):
     inner_ranks: int | None  # on each node, for a command that starts its own
     report_every: float | None
     local_copy: Inputs | None
+    launcher: str = "torch"
+    container: Container | None = None
+    has_gpus: bool = False
+    roles: list[PlannedRole] = []
+    peers: list[Peer] = []  # by rank, where they have roles or ports
+    pai_variables: bool = False
+
+    def role_of(self, rank: int) -> PlannedRole | None:
+        return next((role for role in self.roles if role.name == self.peers[rank].role), None)
 
 
 class Order(Message, frozen=True, kw_only=True):

@@ -15,9 +15,9 @@ from computeai_hpc.runtime import causes
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.schedulers import local
 from computeai_hpc.schedulers.slurm import commands, queue
-from computeai_hpc.schedulers.slurm.discovery import node_address
+from computeai_hpc.schedulers.slurm.discovery import node_addresses
 from computeai_hpc.schedulers.slurm.states import translate
-from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.plan import Plan, PlannedRole, by_need
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import AttemptFolder, JobFolder
@@ -72,8 +72,14 @@ class Host(ABC):
     def alive(self, histories: list[History]) -> list[str]:
         """What the scheduler still has of these tasks."""
 
-    def address(self, node_name: str, host_name: str) -> str:
-        return host_name
+    def addresses(self, hosts: dict[str, str]) -> dict[str, str]:
+        """From the names of nodes, each with its host's."""
+        return hosts
+
+    @property
+    def _ports(self) -> dict[str, str]:
+        roles: list[PlannedRole | None] = [*self._plan.roles] or [None]
+        return {"COMPUTEAI_PORTS": str(max(sum(self._plan.ports_of(role).values()) for role in roles))}
 
     def interruption(self) -> Cause | None:
         return None
@@ -108,7 +114,7 @@ class Host(ABC):
 class LocalHost(Host):
     def launchers(self, attempt: AttemptFolder) -> list[Command]:
         ranks = range(self._plan.allocation.ranks)
-        return [(_launcher(attempt), os.environ | {"COMPUTEAI_LOCAL_RANK": str(rank)}) for rank in ranks]
+        return [(_launcher(attempt), os.environ | self._ports | {"COMPUTEAI_LOCAL_RANK": str(rank)}) for rank in ranks]
 
     def alive(self, histories: list[History]) -> list[str]:
         return [
@@ -136,7 +142,8 @@ class SlurmHost(Host):
         self.slurm_id, self._successors = self._id, 0
         super().__init__(plan, job, request)
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.nodes = os.environ.get("SLURM_JOB_NODELIST", "")
+        parts = [os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{group}") for group in range(len(plan.components))]
+        self.nodes = ",".join(dict.fromkeys(filter(None, parts))) or os.environ.get("SLURM_JOB_NODELIST", "")
         if plan.wrapped:
             self._log = Path(os.path.realpath("/proc/self/fd/2"))
         self._seconds = plan.array.seconds if plan.array else plan.allocation.seconds
@@ -147,20 +154,25 @@ class SlurmHost(Host):
                 job.handover(self._id).unlink()  # somebody has found it a way back
 
     def launchers(self, attempt: AttemptFolder) -> list[Command]:
-        asked = self._plan.allocation
-        flags = [f"--ntasks={asked.ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all"]
-        if asked.cpus_per_task:
-            flags.append(f"--cpus-per-task={asked.cpus_per_task}")
-        environ = {name: value for name, value in os.environ.items() if name not in _PER_TASK}
-        return [(["srun", *flags, *self._plan.srun_flags, *_launcher(attempt)], environ)]
+        """A step for each part of a heterogeneous job: in one step, only the first part would get our input."""
+        parts, steps, first = self._plan.components or [self._plan.allocation], [], 0
+        environ = {name: value for name, value in os.environ.items() if not name.startswith(_PER_TASK)} | self._ports
+        for at, asked in enumerate(parts):
+            flags = [f"--ntasks={asked.ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all"]
+            flags += [f"--het-group={by_need(parts).index(at)}"] * (len(parts) > 1)
+            flags += [f"--cpus-per-task={asked.cpus_per_task}"] * bool(asked.cpus_per_task)
+            own = environ | {"COMPUTEAI_FIRST_RANK": str(first)}
+            steps.append((["srun", *flags, *self._plan.srun_flags, *_launcher(attempt)], own))
+            first += asked.ranks
+        return steps
 
     def alive(self, histories: list[History]) -> list[str]:
         wanted = {slurm_id for other in histories for slurm_id in other.slurm_ids_of(other.number)[-1:]}
         return [e.id for e in queue.my_jobs(os.environ) if e.id in wanted and translate(e.state)[1] is None]
 
-    def address(self, node_name: str, host_name: str) -> str:
+    def addresses(self, hosts: dict[str, str]) -> dict[str, str]:
         with _undisturbed():
-            return node_address(self._plan.master_addr, node_name, host_name, os.environ)
+            return node_addresses(self._plan.master_addr, hosts, os.environ)
 
     def _run(self, *command: str) -> str:
         with _undisturbed():

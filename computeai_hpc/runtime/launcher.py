@@ -25,16 +25,18 @@ def launch(attempt: AttemptFolder) -> int:
     """Always 0, since any other status makes srun kill the ranks that are still saving."""
     signals = Signals(*_HANDLED)
     rank = int(os.environ.pop("COMPUTEAI_LOCAL_RANK", "") or os.environ["SLURM_PROCID"])
+    rank += int(os.environ.pop("COMPUTEAI_FIRST_RANK", 0))
+    own_ports = [rendezvous.reserve_port() for _ in range(int(os.environ.pop("COMPUTEAI_PORTS", 0)))]
     claim = rendezvous.reserve_port() if rank == 0 else None
     # The command gets a process group of its own, so that its `kill 0` is not taken for a cancellation.
     host, witness = os.uname().nodename, processes.Witness(own_group=True)
     hello = Hello(
-        node=int(os.environ.get("SLURM_NODEID", 0)),
         node_name=os.environ.get("SLURMD_NODENAME", host),
         host=host,
         pid=os.getpid(),
         group=witness.group,
         port=claim.getsockname()[1] if claim else None,
+        ports=[held.getsockname()[1] for held in own_ports],
     )
     report(rank, hello)
     with ExitStack() as held:
@@ -156,8 +158,7 @@ class Launcher:
             from computeai_hpc.runtime import local_copy
 
             self._held.enter_context(local_copy.held(launch.local_copy))
-        own = variables.for_rank(launch, self._rank)
-        argv = variables.command(launch, self._rank, own)
+        argv, own = variables.command(launch, self._rank, variables.for_rank(launch, self._rank))
         reader, writer = os.pipe()
         try:
             self._child = subprocess.Popen(
@@ -172,8 +173,8 @@ class Launcher:
         self._pipe = reader
         self._inputs.append(reader)
         self._unmet_port = int(own["MASTER_PORT"]) if len(launch.places) > 1 else None
-        if own["LOCAL_RANK"] == "0":
-            node = launch.places[self._rank][0]
+        node = launch.places[self._rank][0]
+        if all(other != node for other, _ in launch.places[: self._rank]):
             launchers = [pid for other, pid in launch.places if other == node]
             arguments = (self._attempt.usage(node), launchers)
             threading.Thread(target=usage.sample_for_ever, args=arguments, daemon=True).start()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "time"}
+_RUNTIMES = ("starter", "appinit", "sinit")
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -47,11 +48,16 @@ def descendants(pids: Iterable[int]) -> list[Process]:
     return found
 
 
+def _name_of(pid: int) -> str:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return ""
+
+
 def _is_shell(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/exe").readlink().name in _SHELLS
-    except OSError:
-        return False
+    with suppress(OSError):
+        return _name_of(pid) in _SHELLS or Path(f"/proc/{pid}/exe").readlink().name in _SHELLS
+    return False
 
 
 def send(pids: Iterable[int], number: int) -> None:
@@ -64,9 +70,10 @@ def ask_to_stop(pid: int) -> None:
     """Shells pass no signal on. Below them it stops: a data loader's dying workers would spoil the save."""
     children, pids = _children(), [pid]
     for parent in pids:
-        if _is_shell(parent):
+        if _is_shell(parent) or _name_of(parent).startswith(_RUNTIMES):
             pids.extend(child.pid for child in children[parent])
-    send(pids, signal.SIGTERM)
+    # A container's runtime would pass on a second one, and its mounts must last.
+    send((pid for pid in pids if not _name_of(pid).startswith((*_RUNTIMES, "squashfuse", "fuse"))), signal.SIGTERM)
 
 
 class Witness:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from computeai_hpc.runtime import launchers
 from computeai_hpc.runtime.channel import Launch
 from computeai_hpc.workspace.layout import AttemptFolder, Workspace
 from computeai_hpc.workspace.records import ResumePoint
@@ -49,7 +50,7 @@ def for_task(history: "History", attempt: AttemptFolder, environ: Mapping[str, s
 
 def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
     plan, own = history.plan, {name: history.fill(value) for name, value in history.plan.program.variables.items()}
-    given = {**environ, **own}
+    given = {**{name: value for name, value in environ.items() if name != "PYTHONPATH" or not plan.containers}, **own}
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "WANDB_RUN_ID": f"{history.folder.id}-{history.index}",
@@ -57,7 +58,7 @@ def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, 
         **({"WANDB_MODE": "offline"} if plan.offline else {}),
     }
     # As torchrun does, but with each rank's own CPUs: by default every rank would use all of the node's.
-    if plan.program.launcher == "torch" and plan.allocation.ranks > 1:
+    if plan.program.launcher != "none" and plan.allocation.ranks > 1:
         defaults["OMP_NUM_THREADS"] = str(plan.allocation.cpus_per_task or 1)
     variables = {name: value for name, value in defaults.items() if name not in given} | own
     if plan.program.python_folder:
@@ -109,19 +110,43 @@ def for_resuming(point: ResumePoint | None, rank: int) -> dict[str, str]:
     return {"COMPUTEAI_RESUME_CHECKPOINT": point.shards.get(rank, point.path)} | dict.fromkeys(names, str(point.epoch))
 
 
+def _own_gpus(count: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """Of those that its step has on this node. Slurm 22.05's own binding leaves some ranks with none."""
+    if "SLURM_LOCALID" not in environ:
+        return {}
+    first = int(environ["SLURM_LOCALID"]) * count
+    names = [name for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK") if name in environ]
+    own = {name: ",".join(environ[name].split(",")[first : first + count]) for name in names}
+    # AMD's runtime applies ROCR's list, and then these two to what is left.
+    is_amd = os.path.exists("/dev/kfd") and "ROCR_VISIBLE_DEVICES" in own
+    return own | dict.fromkeys(
+        ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL") * is_amd, ",".join(map(str, range(count)))
+    )
+
+
 def for_rank(launch: Launch, rank: int) -> dict[str, str]:
-    nodes = [node for node, _ in launch.places]
+    # A role's rank sees only its own GPUs, as if it had a node to itself.
+    nodes = list(range(len(launch.places))) if launch.roles else [node for node, _ in launch.places]
     node, counts = nodes[rank], [count for _, count in sorted(Counter(nodes).items())]
     inner = {}
     if launch.inner_ranks is not None:  # torchrun reads its defaults from these
         inner = {
             "PET_NNODES": str(len(counts)),
             "PET_NODE_RANK": str(node),
-            "PET_NPROC_PER_NODE": str(launch.inner_ranks),
+            "PET_NPROC_PER_NODE": str(role.gpus or 1 if (role := launch.role_of(rank)) else launch.inner_ranks),
             "PET_MASTER_ADDR": launch.variables["MASTER_ADDR"],
             "PET_MASTER_PORT": launch.variables["MASTER_PORT"],
         }
     place = for_place(rank, nodes[:rank].count(node), node, counts)
+    if launch.roles:
+        from computeai_hpc.runtime import peers
+
+        inner |= peers.variables(launch.peers, rank)
+        inner |= _own_gpus(role.gpus if (role := launch.role_of(rank)) else 0, os.environ)
+        if launch.pai_variables:
+            inner |= peers.of_openpai(launch.peers, rank, launch.cwd) | {
+                "PAI_OUTPUT_DIR": launch.variables["JOB_OUTPUT_DIR"]
+            }
     return inner | launch.variables | place | for_resuming(launch.point, rank) | {"PWD": launch.cwd}
 
 
@@ -129,8 +154,12 @@ def can_fill(resume_args: list[str], point: ResumePoint) -> bool:
     return point.epoch is not None or not any(re.search(r"\{(next_)?epoch\}", word) for word in resume_args)
 
 
-def command(launch: Launch, rank: int, variables: Mapping[str, str]) -> list[str]:
-    argv = [os.fsdecode(word) for word in launch.argv]
+def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """And all of its variables."""
+    role = launch.role_of(rank)
+    argv = [os.fsdecode(word) for word in (role.command if role else launch.argv)]
+    told, argv = launchers.TELLS[launch.launcher](launchers.Rank(rank, launch.peers, variables, argv))
+    variables = variables | told
     if launch.inner_ranks is not None:
         argv = _with_accelerate_flags(argv, variables)
     if point := launch.point:
@@ -138,10 +167,17 @@ def command(launch: Launch, rank: int, variables: Mapping[str, str]) -> list[str
         values["next_epoch"] = (point.epoch or 0) + 1
         placeholder = re.compile(r"\{(checkpoint|epoch|next_epoch)\}")
         argv += [placeholder.sub(lambda match: str(values[match[1]]), word) for word in launch.resume_args]
+    if container := role.container if role else launch.container:
+        from computeai_hpc.runtime import containers
+
+        # The copy's place is known only once it is made.
+        fixed = {name: value for name, value in variables.items() if name != "DATASET_DIR" or not launch.local_copy}
+        argv, added = containers.wrap(container, argv, launch.cwd, bool(role.gpus) if role else launch.has_gpus, fixed)
+        variables = variables | added
     argv = ["bash", launch.setup_file, *argv] if launch.setup_file else argv
     if launch.local_copy:
-        return [sys.executable, "-I", "-S", sys.argv[0], "copy", msgspec.json.encode(launch.local_copy).decode(), *argv]
-    return argv
+        argv = [sys.executable, "-I", "-S", sys.argv[0], "copy", msgspec.json.encode(launch.local_copy).decode(), *argv]
+    return argv, variables
 
 
 def _with_accelerate_flags(argv: list[str], variables: Mapping[str, str]) -> list[str]:

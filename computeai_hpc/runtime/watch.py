@@ -10,9 +10,10 @@ from contextlib import suppress
 
 import msgspec
 
+from computeai_hpc.runtime import completion
 from computeai_hpc.runtime.channel import Hello, Launch, Lines, Note, Order, Report, Reports, Signals
 from computeai_hpc.runtime.hosts import Host
-from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.plan import LAUNCHERS, Plan
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import AttemptFolder
 from computeai_hpc.workspace.records import Cause, Event, Pulse, RankExit, Rendezvous, Stopping
@@ -53,7 +54,9 @@ class Watch:
         self._reports = Reports()
         self._timers: dict[Callable[[], None], float] = {}
         self._active_at = time.monotonic()
-        self._met = plan.allocation.ranks == 1 or plan.program.launcher == "none"
+        self._met = (
+            plan.allocation.ranks == 1 or bool(plan.roles) or not LAUNCHERS[plan.program.launcher].meets_at_master
+        )
         self._selector = selectors.DefaultSelector()
         self._selector.register(signals.fd, selectors.EVENT_READ)
         self._children = [self._spawn(*command) for command in host.launchers(attempt)]
@@ -104,9 +107,14 @@ class Watch:
                 self._hear(*report)
         if not data:
             self._selector.unregister(key.fileobj)
-            if key.fileobj is child.stdout and child.wait() and self._host.slurm_id is None:
-                # Under Slurm, srun ends the other ranks of a killed launcher. Here its own are left to us.
-                for hello in (hello for hello in self._hellos.values() if hello.pid == child.pid):
+            if (
+                key.fileobj is child.stdout
+                and child.wait()
+                and (self._host.slurm_id is None or len(self._children) > 1)
+            ):
+                # srun ends the other ranks of a killed launcher, but only in its own step.
+                own = () if self._host.slurm_id else self._hellos.values()
+                for hello in (hello for hello in own if hello.pid == child.pid):
                     with suppress(ProcessLookupError):
                         os.killpg(hello.group, signal.SIGKILL)
                 self._stop(Cause.LOST, AFTER_FAILURE)
@@ -126,10 +134,19 @@ class Watch:
                 self._active_at = time.monotonic()
             case RankExit():
                 self.exits.append(report)
-                if report.code and self.cause is None:
-                    # A rank may die of a peer's preemption before it hears of its own.
-                    cause = self._host.interruption() or Cause.CRASHED
-                    self._stop(cause, AFTER_FAILURE if cause is Cause.CRASHED else None)
+                if self.cause is None:
+                    self._judge(report)
+
+    def _judge(self, last: RankExit) -> None:
+        has_rules = self._plan.roles or self._plan.end_after
+        verdict = completion.verdict(self._plan, self.exits) if has_rules else None if last.code == 0 else False
+        if verdict and len(self.exits) < self._plan.allocation.ranks:
+            self._stop(Cause.COMPLETED, LOCAL_KILL_WAIT)
+        elif last.code or verdict is False:
+            # A rank may die of a peer's preemption before it hears of its own.
+            cause = self._host.interruption() or (Cause.CRASHED if verdict is False else None)
+            if cause:
+                self._stop(cause, AFTER_FAILURE if cause is Cause.CRASHED else None)
 
     def _start_ranks(self) -> None:
         self._tell(self._launch([self._hellos[rank] for rank in sorted(self._hellos)]))

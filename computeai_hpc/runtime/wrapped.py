@@ -58,7 +58,7 @@ def run(history: History, request: int, host: Host, signals: Signals) -> int:
 
 def _start(attempt: Attempt, port: int) -> "subprocess.Popen[bytes]":
     node = os.uname().nodename
-    address = attempt.host.address(os.environ.get("SLURMD_NODENAME", node), node)
+    (address,) = attempt.host.addresses({os.environ.get("SLURMD_NODENAME", node): node}).values()
     environ = {**os.environ, **variables.for_task(attempt.history, attempt.folder, os.environ)}
     environ |= variables.for_resuming(attempt.point, 0) | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
     if attempt.history.records.sweep:  # the whole array's, also when only some tasks were submitted again

@@ -1,6 +1,5 @@
 """Find Triton, or set it up on the login node."""
 
-import hashlib
 import os
 import platform
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.engines import wheel_server
 from computeai_hpc.gateway.records import Engine
+from computeai_hpc.jobs.images import Images
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.progress import Meter
@@ -58,12 +58,8 @@ def prepare(site: Site, engine: Engine, meter: Meter) -> Engine:
         with _draft(Path(engine.path)) as draft:
             set_up_wheel(draft, dict(site.environ))
     elif engine.kind == "apptainer" and "://" in engine.path:  # here, since nodes are often offline
-        image = site.workspace.root / "images" / f"triton-{hashlib.sha256(engine.path.encode()).hexdigest()[:12]}.sif"
-        if not image.exists():
-            meter.announce("fetching Triton's image, once")
-            with _draft(image) as draft:
-                _run(["apptainer", "pull", "--disable-cache", draft, engine.path], dict(site.environ))
-        return Engine(kind="apptainer", path=str(image))
+        meter.announce("looking for Triton's image, which is pulled once")
+        return Engine(kind="apptainer", path=Images(site).pull(engine.path).path)
     return engine
 
 

@@ -45,6 +45,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     local_disk: str | None = None
     triton: str | None = None
     container_runtime: Literal["apptainer", "pyxis"] = "apptainer"
+    container_mounts: list[str] = []
+    path_map: dict[str, str] = {}
     service_total_time: str = "3d"
     service_idle_timeout: str = "4h"
     session_idle_timeout: str = "1h"

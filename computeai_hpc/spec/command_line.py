@@ -55,7 +55,7 @@ def spell(spec: JobSpec) -> list[str]:
     for name, value in said(spec).items():
         if isinstance(value, bool):
             words.append(flag(name) if value else flag(f"no_{name}"))
-        elif name != "command":
+        elif name not in ("command", "roles"):
             items = (
                 [f"{k}={v}" for k, v in value.items()]
                 if isinstance(value, dict)

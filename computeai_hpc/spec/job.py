@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.spec.roles import Role
 
 
 class Option(NamedTuple):
@@ -25,6 +26,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Values are kept as typed. None means "not said", so that specs can be laid over one another."""
 
     command: Texts = None
+    roles: list[Role] | None = None
     name: Annotated[Text, Option("NAME", "Unique in your workspace. Default: a made-up one.", "-J")] = None
 
     nodes: Annotated[Count, Option("N", "Number of nodes.", "-N")] = None
@@ -44,7 +46,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: Annotated[Text, Option("FEATURES", "Features that the nodes must have.", "-C")] = None
     sbatch: Annotated[Texts, Option("--FLAG=VALUE", "Any other sbatch flag. Repeatable.")] = None
     srun: Annotated[Texts, Option("--FLAG=VALUE", "A flag for the srun that starts the ranks. Repeatable.")] = None
-    launcher: Annotated[Text, Option("torch|none", "torch: one process per GPU. none: one per node.")] = None
+    launcher: Annotated[Text, Option("NAME", "torch (the default), tensorflow, mpi, deepspeed or none.")] = None
+    end_after: Annotated[Text, Option("N|ROLE", "Complete once so many ranks, or this role's, have succeeded.")] = None
 
     sweep: Annotated[Texts, Option("NAME=A,B|1..5", "A task for each value. Several make a grid.")] = None
     sweep_file: Annotated[Text, Option("FILE", "A task for each row of a CSV or JSON lines file.")] = None
@@ -58,6 +61,10 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     module: Annotated[Texts, Option("NAME", "Module to load. Repeatable.")] = None
     setup: Annotated[Texts, Option("LINE", "Shell line to run before the command. Repeatable.")] = None
     env: Annotated[dict[str, str] | None, Option("K=V", "Variable to set. Repeatable.")] = None
+    image: Annotated[Text, Option("IMAGE", "Run in a container: a Docker reference, a SIF or a folder.")] = None
+    registry_auth: Annotated[Text, Option("FILE", "The login for a private registry.")] = None
+    map_path: Annotated[Texts, Option("URI=PATH", "Where hdfs:// and its kind lead. Repeatable.")] = None
+    pai_variables: Annotated[Switch, Option("", "Set OpenPAI's PAI_* variables.")] = None
     link: Annotated[Texts, Option("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
     in_place: Annotated[Switch, Option("", "Run in this folder, not in a frozen copy.")] = None
 
@@ -105,7 +112,7 @@ ALTERNATIVES = (
     ("mem", "mem_per_cpu", "mem_per_gpu"),
     ("ntasks", "ntasks_per_node"),
 )
-_ACCUMULATING = ("module", "setup", "sbatch", "srun", "link", "data")
+_ACCUMULATING = ("module", "setup", "sbatch", "srun", "link", "data", "map_path")
 
 
 def overlay(base: JobSpec, top: JobSpec) -> JobSpec:

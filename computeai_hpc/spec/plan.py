@@ -2,13 +2,30 @@
 
 import os
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from computeai_hpc.spec.tasks import Runs, TaskSet
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 
+
+class Launcher(NamedTuple):
+    """What planning needs to know. runtime/launchers.py has what each tells a rank."""
+
+    meets_at_master: bool = False
+    one_on_each_node: bool = False  # by default
+    needs_a_port: bool = False
+    srun_flags: tuple[str, ...] = ()
+
+
+LAUNCHERS = {
+    "torch": Launcher(meets_at_master=True),
+    "deepspeed": Launcher(meets_at_master=True),
+    "tensorflow": Launcher(one_on_each_node=True, needs_a_port=True),
+    "mpi": Launcher(srun_flags=("--mpi=pmix",)),
+    "none": Launcher(one_on_each_node=True),
+}
 Scheduler = Literal["slurm", "local"]
 NOT_WORTH_A_RETRY = 78  # the exit status by which a service says so
 
@@ -50,12 +67,39 @@ class Allocation(Part, frozen=True, kw_only=True):
         return ", ".join(parts + ([f"partition {self.partition}"] if self.partition else []))
 
 
+def by_need(parts: list[Allocation]) -> list[int]:
+    """The order of a heterogeneous job's parts in Slurm. It plans whole nodes for each in turn, so a modest part that
+    came first could take a node that a later one needs, and the job would wait for ever."""
+    return sorted(range(len(parts)), key=lambda at: (not parts[at].gpu_type, -parts[at].gpus))
+
+
+class Container(Part, frozen=True, kw_only=True):
+    runtime: Literal["apptainer", "pyxis"]
+    program: str
+    reference: str
+    path: str  # named by its digest
+    mounts: list[str]
+
+
+class PlannedRole(Part, frozen=True, kw_only=True):
+    name: str
+    ranks: int
+    gpus: int  # of each
+    command: list[bytes]
+    container: Container | None
+    ports: dict[str, int]
+    min_succeeded: int
+    min_failed: int
+
+
 class Program(Part, frozen=True, kw_only=True):
     command: list[bytes]  # bytes, because an argument need not be text
     launcher: str
     setup: list[str] = []
     variables: dict[str, str] = {}
     python_folder: str | None = None  # goes first on PATH, so that torchrun is the chosen Python's
+    container: Container | None = None
+    pai_variables: bool = False
 
     @property
     def argv(self) -> list[str]:
@@ -193,6 +237,9 @@ class Plan(Part, frozen=True, kw_only=True):
     checkpoints: CheckpointRules
     inputs: Inputs = Inputs()
     registry: Registry | None = None
+    roles: list[PlannedRole] = []
+    components: list[Allocation] = []  # of a job with roles; several make it heterogeneous
+    end_after: int = 0  # so many ranks that succeed complete it
     sweep: Sweep | None = None
     array: Array | None = None
     after: list[str] = []  # ids of jobs, or ID/TASK
@@ -202,3 +249,18 @@ class Plan(Part, frozen=True, kw_only=True):
     master_addr: str = "{address}"
     offline: bool = False
     notes: list[str] = []
+
+    def role_of(self, rank: int) -> tuple[PlannedRole, int]:
+        """And the rank's number within it."""
+        for role in self.roles:
+            if rank < role.ranks:
+                return role, rank
+            rank -= role.ranks
+        raise IndexError(rank)
+
+    @property
+    def containers(self) -> list[Container]:
+        return [one for one in (self.program.container, *(role.container for role in self.roles)) if one]
+
+    def ports_of(self, role: PlannedRole | None) -> dict[str, int]:
+        return (role.ports if role else {}) | ({"launcher": 1} if LAUNCHERS[self.program.launcher].needs_a_port else {})

@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 
 from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.spec import roles
 from computeai_hpc.spec.job import JobSpec, Text, Texts, options, parse_variables, said
+from computeai_hpc.spec.problems import Problems
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -102,7 +104,16 @@ class TomlFile:
 
 def read_job_file(path: Path) -> JobSpec:
     file = TomlFile(path)
-    values = file.job_options(file.table, extra=("command", "script", "args"))
+    values = file.job_options(file.table, extra=("command", "script", "args", "roles"))
+    if "roles" in values:
+        problems = Problems(f"{path} cannot be run")
+        listed = problems.take(values, "", "roles", list)
+        every = [roles.of_table(table, f"roles[{at}].", problems) for at, table in enumerate(listed)]
+        roles.check(every, values.get("end_after"), problems)
+        for key in values.keys() & {"command", "script", "args"}:
+            problems.add(key, "each role has its own command")
+        problems.check()
+        return JobSpec(roles=every, **values)
     if ("command" in values) == ("script" in values):
         raise file.error("command", 'give either "script" or "command"', 'script = "train.py"')
     if "script" in values:
@@ -115,4 +126,6 @@ def read_job_file(path: Path) -> JobSpec:
 def job_file_text(spec: JobSpec) -> str:
     import tomli_w
 
-    return tomli_w.dumps({"format": FORMAT} | {name.replace("_", "-"): value for name, value in said(spec).items()})
+    table = {name.replace("_", "-"): value for name, value in said(spec).items() if value != []}
+    table |= {"roles": list(map(roles.as_table, spec.roles))} if spec.roles else {}
+    return tomli_w.dumps({"format": FORMAT} | table, multiline_strings=True)

@@ -36,6 +36,7 @@ SlurmUser=root
 AuthInfo=socket={root}/munge.sock,cred_expire=12
 StateSaveLocation={root}/state
 SlurmdSpoolDir={root}/spool/%n
+TmpFS={root}/tmp/%n
 SlurmctldPidFile={root}/slurmctld.pid
 SlurmdPidFile={root}/slurmd-%n.pid
 SlurmctldLogFile={root}/log/slurmctld.log
@@ -187,6 +188,8 @@ class Lab:
         root = self.root
         for folder in ("log", "state", "checkout", "home", "dev", "small", *(f"spool/{node}" for node in NODES)):
             (root / folder).mkdir(parents=True)
+        for node in NODES:  # PMIx wants one for each
+            (root / "tmp" / node).mkdir(parents=True)
         subprocess.run(
             ["mount", "-t", "tmpfs", "-o", "size=12m", "small", self.small_disk], check=True, env=self.environ
         )

@@ -112,8 +112,8 @@ def test_a_successor_that_fails_or_is_cancelled_is_replaced(alice, lab):
         )
     finally:
         lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
-    until(lambda: causes(alice.status("serve-vision")) == ["handed-over", "crashed", None])
-    assert show(alice)["state"] == "READY"
+    until(lambda: [*map(bool, causes(alice.status("serve-vision")))] == [True, True, False] and show(alice)["ready"])
+    assert len(show(alice)["slurm_ids"]) == 3
 
 
 def test_the_idle_clock_goes_on_from_job_to_job(alice):

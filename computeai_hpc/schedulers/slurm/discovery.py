@@ -71,14 +71,21 @@ def discover(environ: Mapping[str, str]) -> Cluster:
     return parse(config, partitions, nodes)
 
 
-def node_address(template: str, node_name: str, host_name: str, environ: Mapping[str, str]) -> str:
-    """For MASTER_ADDR. A node's name need not resolve; the address at which Slurm reaches it does."""
-    address = host_name
+def node_addresses(template: str, hosts: dict[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    """From nodes' names, each with its host's. Neither need resolve; the address at which Slurm reaches it does."""
+    known = {}
     if "{address}" in template:
         with suppress(ComputeAIError):
-            shown = commands.run(["scontrol", "--oneliner", "show", "node", node_name], environ, timeout=15)
-            address = next((row.get("NodeAddr", address) for row in _rows(shown, "NodeName")), address)
-    return template.replace("{address}", address).replace("{hostname}", host_name.split(".")[0])
+            shown = commands.run(["scontrol", "--oneliner", "show", "node", ",".join(hosts)], environ, timeout=15)
+            known = {row["NodeName"]: row.get("NodeAddr") for row in _rows(shown, "NodeName")}
+    return {
+        node: template.replace("{address}", known.get(node) or host).replace("{hostname}", host.split(".")[0])
+        for node, host in hosts.items()
+    }
+
+
+def node_address(template: str, node_name: str, host_name: str, environ: Mapping[str, str]) -> str:
+    return node_addresses(template, {node_name: host_name}, environ)[node_name]
 
 
 def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:

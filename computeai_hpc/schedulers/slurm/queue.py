@@ -57,8 +57,11 @@ def parse(output: str) -> list[QueueEntry]:
         if len(values) == len(_FIELDS):
             field = dict(zip(_FIELDS, values, strict=True))
             gpus = re.search(r"gres/gpu=(\d+)", field["tres-alloc"])
+            slurm_id, _, part = field["JobArrayID"].partition("+")
+            if part.strip("0"):  # a heterogeneous job goes by its first part
+                continue
             entry = QueueEntry(
-                id=field["JobArrayID"],
+                id=slurm_id,
                 own_id=field["JobID"],
                 name=field["Name"],
                 state=field["State"],
@@ -94,7 +97,7 @@ def accounted_states(slurm_ids: list[str], environ: Mapping[str, str]) -> dict[s
     command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
     states: dict[str, str] = {}
     for line in commands.run([*command, "--jobs=" + ",".join(slurm_ids)], environ, timeout=20).splitlines():
-        slurm_id, _, state = line.partition("|")
+        slurm_id, _, state = line.replace("+0|", "|", 1).partition("|")
         if unstarted := re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", slurm_id):
             states |= {f"{unstarted[1]}_{index}": state for index in TaskSet.parse(unstarted[2])}
         else:

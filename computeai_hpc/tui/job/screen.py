@@ -198,7 +198,7 @@ class JobScreen(WithJobs):
                 if self.line.foreign
                 else [
                     f"attempt {view.source.attempt} of {len(attempts)}",
-                    f"rank {self._rank} of 0-{ranks - 1}" * (ranks > 1),
+                    f"rank {self._rank} of 0-{ranks - 1}{self._role()}" * (ranks > 1),
                 ]
             )
             parts += [format_size(view.log_size), "following" if view.following else "paused: f follows"]
@@ -280,6 +280,10 @@ class JobScreen(WithJobs):
 
     def action_again_search(self, backwards: bool) -> None:
         self.log_view.search(backwards)
+
+    def _role(self) -> str:
+        begun = [role for role in (self.now.roles if self.now else []) if role.first_rank <= self._rank]
+        return f" ({begun[-1].name} {self._rank - begun[-1].first_rank})" if begun else ""
 
     def action_rank(self, by: int) -> None:
         self._rank += by

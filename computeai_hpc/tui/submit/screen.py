@@ -19,11 +19,13 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.roles import Role
 from computeai_hpc.spec.toml import job_file_text
 from computeai_hpc.spec.units import format_duration, plural
-from computeai_hpc.tui.submit import form
+from computeai_hpc.tui.submit import form, roles
 from computeai_hpc.tui.widgets.base import Base, plain
 from computeai_hpc.tui.widgets.dialogs import Confirm, PickScript
+from computeai_hpc.tui.widgets.form import Answers, Form
 
 if TYPE_CHECKING:
     from computeai_hpc.jobs.capacity import Offer
@@ -55,6 +57,7 @@ class SubmitScreen(Base):
         self._timer: Timer | None = None
         self._job_id = new_id()  # kept until the submit is known to have ended, so that a second try cannot double it
         self._submitting = False
+        self._roles: list[Role] = []
 
     def body(self) -> ComposeResult:
         with Horizontal(id="halves"):
@@ -66,6 +69,9 @@ class SubmitScreen(Base):
                             yield Select[str]([], prompt=_CHOICES[name], id=name, compact=True)
                         else:
                             yield Input(placeholder=field.hint, id=name, compact=True, select_on_focus=False)
+                with Horizontal(classes="field"):
+                    yield Label("Roles")
+                    yield Select([("add one", -1)], prompt="(none)", id="roles", compact=True)
                 yield Button("Submit", "primary", compact=True)
                 yield Static(id="verdict")
             with VerticalScroll(id="preview"):
@@ -85,7 +91,7 @@ class SubmitScreen(Base):
             if template is None:
                 return self.folder or app.project, client.cluster.offer(), None
             spec, folder, _ = client.jobs.original(template.id)
-            if not spec.command or "computeai_hpc.executor.worker" in spec.command:
+            if not (spec.command or spec.roles) or "computeai_hpc.executor.worker" in (spec.command or []):
                 raise InputError(f"{template.name} came from an sbatch script or from submitit, so it fills no form")
             return (
                 folder,
@@ -110,6 +116,7 @@ class SubmitScreen(Base):
         self._offer_gpus(values["gpu_type"], keep=True)
         for field in self.query(Input) if spec else ():
             field.value = values[field.id or ""]
+        self._show_roles(spec.roles or [] if spec else self._roles)
         self._check()
 
     def _offer_choices(self, name: str, labels: dict[str, str], wanted: str) -> None:
@@ -126,7 +133,29 @@ class SubmitScreen(Base):
         )
         self._offer_choices("gpu_type", {name: name for name in types}, wanted if keep or wanted in types else "")
 
+    def _show_roles(self, every: list[Role]) -> None:
+        self._roles, select = every, self.query_one("#roles", Select)
+        with select.prevent(Select.Changed):
+            select.set_options([*((plain(role.name), at) for at, role in enumerate(every)), ("add one", -1)])
+            select.prompt = ", ".join(f"{role.name} ({role.ranks})" for role in every) or "(none)"
+
+    def _edit_role(self, at: int, answers: Answers, problem: str = "") -> None:
+        def take(given: Answers | None) -> None:
+            try:
+                self._show_roles(self._roles if given is None else roles.edited(self._roles, at, given))
+            except InputError as error:
+                return self._edit_role(at, given or {}, error.detail)
+            return self._check()
+
+        self.app.push_screen(Form("A role", roles.QUESTIONS, answers, problem), take)
+
     def on_select_changed(self, event: Select.Changed) -> None:
+        if event.select.id == "roles" and isinstance(event.value, int):
+            is_new = event.value < 0
+            self._edit_role(
+                len(self._roles) if is_new else event.value,
+                roles.answers_of(None if is_new else self._roles[event.value]),
+            )
         if event.select.id == "partition":
             self._offer_gpus(self.values()["gpu_type"], keep=False)
         self._check()
@@ -144,7 +173,7 @@ class SubmitScreen(Base):
 
     def _spec(self) -> JobSpec | None:
         try:
-            return form.to_spec(self.values())
+            return msgspec.structs.replace(form.to_spec(self.values()), roles=self._roles or None)
         except InputError as error:
             self._refused(error)
             return None
@@ -154,9 +183,9 @@ class SubmitScreen(Base):
             return None
         home = self.main.environ.get("HOME", "\0")
         place = "~" + self.folder.removeprefix(home) if f"{self.folder}/".startswith(f"{home}/") else self.folder
-        line = shlex.join(["computeai", "run", *command_line.spell(spec)])
+        line = shlex.join(["computeai", "run", *command_line.spell(spec), *["job.toml"] * bool(spec.roles)])
         self.query_one("#line", Static).update(Text.assemble(plain(f"in {place}\n", "dim"), plain(f"$ {line}", "bold")))
-        if not spec.command:
+        if not spec.command and not spec.roles:
             return self._judge("Give a script or a command.", "")
         app, folder = self.main, self.folder
         return self.ask(

@@ -1,0 +1,65 @@
+"""images."""
+
+from pathlib import Path
+
+import click
+
+from computeai_hpc.cli.common import clock, connect, full_path, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.shelves import progress
+from computeai_hpc.jobs.images import credentials_in, is_path
+from computeai_hpc.spec.units import format_size
+
+
+def _list(as_json: bool) -> None:
+    found = connect().images.all()
+    if as_json:
+        say_json(found)
+    elif found:
+        say_table(
+            ("IMAGE", "DIGEST", "SIZE", "PULLED"),
+            [(i.reference, i.digest[:19], format_size(i.size), clock(i.pulled)) for i in found],
+        )
+    else:
+        tell("None yet. Try: computeai images pull python:3.12")
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def images(context: click.Context, as_json: bool) -> None:
+    """Container images. `run --image` pulls one once, and keeps to it until `images pull` is asked again."""
+    if context.invoked_subcommand is None:
+        _list(as_json)
+
+
+@images.command("list")
+@json_option
+def list_images(as_json: bool) -> None:
+    """As `images` alone."""
+    _list(as_json)
+
+
+@images.command()
+@click.argument("image")
+@click.option(
+    "--registry-auth",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Docker's config.json, or OpenPAI's authFile.",
+)
+@json_option
+def pull(image: str, registry_auth: Path | None, as_json: bool) -> None:
+    """Pull an image, or what its tag means now. Jobs that have begun keep theirs."""
+    credentials = credentials_in(registry_auth, image) if registry_auth else None
+    with progress() as watcher:
+        found = connect().images.pull(full_path(image) if is_path(image) else image, credentials, True, watcher)
+    say_json(found) if as_json else say(f"{found.reference}: {found.digest} ({format_size(found.size)})")
+
+
+@images.command()
+@click.argument("image")
+@json_option
+def rm(image: str, as_json: bool) -> None:
+    """Remove an image that no unfinished job uses."""
+    found = connect().images.remove(full_path(image) if is_path(image) else image)
+    say_json(found) if as_json else say(f"Removed {found.reference}")

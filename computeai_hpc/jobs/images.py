@@ -1,0 +1,241 @@
+"""Container images: pulled once, on the login node, and kept under their digest."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.plan import Container
+from computeai_hpc.store.progress import Meter, Watcher
+from computeai_hpc.workspace import files
+
+Credentials = tuple[str, str]
+_REFERENCE = re.compile(r"((docker|oras|library)://)?\w[\w.:/-]*(@sha256:[0-9a-f]{64})?")
+_FILES = (".sif", ".sqsh", ".simg")
+
+
+class Image(msgspec.Struct, frozen=True, kw_only=True):
+    """images/refs/HASH.json"""
+
+    format: int = 1
+    reference: str
+    digest: str  # of the file
+    path: str
+    size: int
+    pulled: float
+    stamp: str = ""  # of the file that it is a copy of
+
+
+def is_path(typed: str) -> bool:
+    return "://" not in typed and (typed.startswith(("/", ".", "~")) or typed.endswith(_FILES))
+
+
+def _registry(reference: str) -> str:
+    first, slash, _ = re.sub(r"^\w+://", "", reference).partition("/")
+    host = first if (slash or "://" in reference) and re.search(r"[.:]|^localhost$", first) else "docker.io"
+    return "docker.io" if host.endswith("docker.io") else host
+
+
+def credentials_in(path: Path, reference: str) -> Credentials | None:
+    """Docker's config.json; or OpenPAI's three lines of registry, user and password. Messages never quote it."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+        if not text.lstrip().startswith("{"):
+            registry, user, password = text.strip().splitlines()
+            known = {registry.strip(): (user.strip(), password)}
+        else:
+            pairs = {key: one.get("auth") for key, one in json.loads(text)["auths"].items()}
+            known = {key: base64.b64decode(auth).decode().partition(":")[::2] for key, auth in pairs.items() if auth}
+    except OSError as error:
+        raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
+    except (ValueError, KeyError, AttributeError, TypeError):
+        raise InputError(
+            f"{path} holds no registry's login", "It is Docker's config.json, or three lines: registry, user, password."
+        ) from None
+    return next((pair for key, pair in known.items() if _registry(f"{key}/") == _registry(reference)), None)
+
+
+class Images:
+    def __init__(self, site: Site) -> None:
+        self._site, self._folder = site, site.workspace.root / "images"
+        self._runtime = site.profile.container_runtime
+
+    def _reference(self, typed: str, folder: Path) -> str:
+        if is_path(typed) or ("://" not in typed and (folder / typed / "bin").is_dir()):
+            if not (path := Path(os.path.abspath(folder / os.path.expanduser(typed)))).exists():
+                raise InputError(f"there is no image {path}", fix="a Docker reference, a SIF file or a folder")
+            return str(path)
+        if not _REFERENCE.fullmatch(typed := typed.strip()):
+            raise InputError(
+                f'"{typed}" is not an image', fix="a Docker reference such as python:3.12, a SIF file or a folder"
+            )
+        tag = "" if re.search(r"[:@]", typed.rpartition("/")[2]) else ":latest"
+        return ("" if "://" in typed else "docker://") + typed + tag
+
+    def _record(self, reference: str) -> Path:
+        return (
+            self._folder
+            / "refs"
+            / f"{hashlib.sha256(os.fsencode(f'{self._runtime} {reference}')).hexdigest()[:16]}.json"
+        )
+
+    @staticmethod
+    def _stamp(reference: str) -> str:
+        return f"{(found := os.stat(reference)).st_size} {found.st_mtime_ns}" if reference.startswith("/") else ""
+
+    def _cached(self, reference: str) -> Image | None:
+        image = files.read(self._record(reference), Image)
+        return (
+            image
+            if image and files.size(Path(image.path)) == image.size and image.stamp == self._stamp(reference)
+            else None
+        )
+
+    def program(self) -> str | None:
+        names = ("enroot",) if self._runtime == "pyxis" else ("apptainer", "singularity")
+        return next(filter(None, (shutil.which(name, path=self._site.environ.get("PATH")) for name in names)), None)
+
+    def _fetch(self, reference: str, target: Path, credentials: Credentials | None) -> None:
+        if (program := self.program()) is None:
+            raise InputError(
+                f"{'enroot' if self._runtime == 'pyxis' else 'apptainer'} is not on PATH to pull {reference}",
+                fix="load its module",
+            )
+        # Layers would fill a home, and unpacking them /tmp.
+        environ = {
+            f"{tool}_{what}": str(target.parent)
+            for tool in ("APPTAINER", "SINGULARITY")
+            for what in ("CACHEDIR", "TMPDIR")
+        }
+        environ |= self._site.environ
+        command = [program, "pull", str(target), reference]
+        if self._runtime == "pyxis":
+            if credentials:
+                raise InputError(
+                    "enroot takes a login only from its own file", fix="put it in ~/.config/enroot/.credentials"
+                )
+            host = _registry(reference.removeprefix("docker://"))
+            command = [program, "import", "--output", str(target), reference.replace(f"{host}/", f"{host}#", 1)]
+        for tool in ("APPTAINER", "SINGULARITY") if credentials else ():
+            environ |= dict(zip((f"{tool}_DOCKER_USERNAME", f"{tool}_DOCKER_PASSWORD"), credentials or (), strict=True))
+        done = subprocess.run(
+            command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            said = printable("\n".join(done.stderr.strip().splitlines()[-3:]))
+            is_wrong = re.search(
+                r"(?i)unauthorized|authentication|denied|manifest.unknown|name.unknown|not found", said
+            )
+            fix = (
+                "check its name; a private one needs --registry-auth"
+                if is_wrong
+                else "again, from a host that reaches the registry"
+            )
+            raise (InputError if is_wrong else ComputeAIError)(f"the image {reference} could not be pulled", said, fix)
+
+    def pull(
+        self, typed: str, credentials: Credentials | None = None, again: bool = False, watcher: Watcher | None = None
+    ) -> Image:
+        """A file is copied, so that building it anew changes no job."""
+        if os.path.isdir(reference := self._reference(typed, Path())):
+            raise InputError(
+                f"{reference} is a folder, which is used where it lies", fix=f"computeai run --image {reference}"
+            )
+        if not again and (image := self._cached(reference)):
+            return image
+        Meter(watcher).announce(f"pulling {reference}")
+        self._site.settle()
+        (draft := self._folder / f".tmp-{os.urandom(6).hex()}").mkdir(parents=True)
+        try:
+            stamp, suffix = self._stamp(reference), ".sqsh" if self._runtime == "pyxis" else ".sif"
+            made = draft / f"image{suffix}"
+            shutil.copyfile(reference, made) if stamp else self._fetch(reference, made, credentials)
+            path = made.replace(self._folder / f"{(digest := files.digest_of(made))}{suffix}")
+        finally:
+            files.delete_tree(draft)
+        image = Image(
+            reference=reference,
+            digest=f"sha256:{digest}",
+            path=str(path),
+            size=path.stat().st_size,
+            pulled=time.time(),
+            stamp=stamp,
+        )
+        self._record(reference).parent.mkdir(exist_ok=True)
+        files.replace(self._record(reference), image)
+        return image
+
+    def for_job(
+        self, typed: str, folder: Path, auth: str | None, mounts: list[str], dry_run: bool
+    ) -> tuple[Container, list[str]]:
+        """And notes."""
+        reference, notes = self._reference(typed, folder), []
+        if os.path.isdir(reference):
+            path, notes = reference, [f"The image {reference} is a folder, so it is not pinned."]
+        elif image := self._cached(reference):
+            path = image.path
+        elif dry_run:
+            path, notes = reference, [f"{reference} would be pulled first."]
+        else:
+            path = self.pull(
+                reference, credentials_in(folder / os.path.expanduser(auth), reference) if auth else None
+            ).path
+        return Container(
+            runtime=self._runtime, program=self.program() or "apptainer", reference=reference, path=path, mounts=mounts
+        ), notes
+
+    def all(self) -> list[Image]:
+        found = (files.read(self._folder / "refs" / name, Image) for name in files.names_in(self._folder / "refs"))
+        return sorted(
+            (image for image in found if image and os.path.exists(image.path)), key=lambda image: image.reference
+        )
+
+    def unnamed(self) -> Iterator[Path]:
+        """Those that a later pull has replaced."""
+        named = {image.path for image in self.all()}
+        return (
+            path
+            for path in self._folder.glob("*.s*")
+            if re.fullmatch(r"[0-9a-f]{64}", path.stem) and str(path) not in named
+        )
+
+    def users(self) -> dict[str, str]:
+        """An unfinished job's name, by the path of its image."""
+        from computeai_hpc.jobs import status
+        from computeai_hpc.jobs.addresses import Address
+        from computeai_hpc.jobs.queue_cache import Queue
+        from computeai_hpc.workspace.history import DamagedJobError
+
+        found, queue = dict[str, str](), Queue(self._site, fresh=True)
+        for job in self._site.workspace.unfinished_jobs():
+            with suppress(DamagedJobError):
+                live = (h for h, now in status.standings(Address(job), queue) if now.state in ("PENDING", "RUNNING"))
+                found |= {container.path: history.job.name for history in live for container in history.plan.containers}
+        return found
+
+    def remove(self, typed: str) -> Image:
+        every, reference = self.all(), typed if is_path(typed) else self._reference(typed, Path())
+        if (image := next((one for one in every if typed == one.digest or reference == one.reference), None)) is None:
+            raise InputError(
+                f'there is no image "{typed}"',
+                fix=nearest(reference, (one.reference for one in every)) or "computeai images",
+            )
+        if user := self.users().get(image.path):
+            raise InputError(
+                f"{image.reference} is in use by {user}", "Nothing was removed.", "again once it has ended"
+            )
+        self._record(image.reference).unlink(missing_ok=True)
+        if sum(one.path == image.path for one in every) == 1:
+            os.unlink(image.path)
+        return image

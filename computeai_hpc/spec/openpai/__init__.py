@@ -1,0 +1,1 @@
+"""OpenPAI's job files, as a JobSpec."""
