@@ -127,7 +127,8 @@ def _after_waiting(client: Client, prepared: Prepared, status: int) -> int:
     from computeai_hpc.cli.follow import wait_for
 
     try:
-        if status in (0, 130) or len(client.jobs.status(prepared.id).slurm_ids) < 2:
+        # It may give 0 for a job that was preempted.
+        if status == 130 or ((now := client.jobs.status(prepared.id)).is_over and len(now.slurm_ids) < 2):
             return status
     except ComputeAIError:  # it was refused
         return status
@@ -143,7 +144,11 @@ def _on_the_cluster(words: list[str]) -> NoReturn:
     from computeai_hpc.spec.job import JobSpec
 
     client, (given, count) = cast(RemoteClient, connect()), batch_script.read_options(words, os.path.isfile)
-    with client.project_sent(current_folder(), JobSpec(command=words[count:]), in_place=True) as (folder, moved, notes):
+    with client.sender.project(current_folder(), JobSpec(command=words[count:]), in_place=True) as (
+        folder,
+        moved,
+        notes,
+    ):
         for note in (*notes, f"It runs in {folder} on {client.link.cluster.name}."):
             tell(f"computeai-sbatch: {note}")
     argv = ["computeai", "sbatch", *words[:count], *(moved.command or [])]

@@ -78,7 +78,8 @@ def _of_csv(text: str, wanted: list[Tensor]) -> Any:
         raise ValueError("it has no rows")
     while width > 2 and len(rows) > 1 and not any(rows[0][1:]) and not _is_number(rows[0][0]):  # a title
         rows.pop(0)
-    rows = [(row + [""] * width)[:width] for row in rows]
+    used = sorted({at for row in rows for at, cell in enumerate(row) if cell})
+    rows, width = [[row[at] if at < len(row) else "" for at in used] for row in rows], len(used)
     header, by_name = _header(rows, wanted)
     rows = rows[bool(header) :]
     kept = [at for at in range(width) if not header or header[at] or at]  # pandas saves its index under no name

@@ -139,6 +139,9 @@ class Schema:
         if any("shared_memory_region" in tensor.parameters for tensor in request.outputs):
             raise Refusal(400, _SHARED_MEMORY)
         self.check(given, (tensor.name for tensor in request.outputs))
+        for tensor, found in zip(request.inputs, given, strict=True):
+            if found.values:
+                _check_values(tensor, bytes(tensor.data))
         if (declared := sum(tensor.size or 0 for tensor in given)) != len(body) - split:
             raise Refusal(400, f"expected {declared} bytes of binary data after the JSON, got {len(body) - split}")
 
@@ -175,8 +178,8 @@ def _count(tensor: Message) -> int:
 def _check_values(tensor: _Input, data: bytes) -> None:
     """Triton would wrap 300 round to 44."""
     flat, bits = b"[%b]" % data.translate(None, b"[]"), 8 * width_of(tensor.datatype)
-    if tensor.datatype not in DTYPES or (tensor.datatype[0] in "FB" and tensor.datatype != "BOOL"):
-        if b"t" not in data and b"f" not in data:
+    if tensor.datatype[0] in "FB" and tensor.datatype != "BOOL":
+        if tensor.datatype == "BYTES" or (b"t" not in data and b"f" not in data):
             return
         raise Refusal(400, f'input "{tensor.name}": expected numbers of {tensor.datatype}, got true or false')
     least = -(2 ** (bits - 1)) if tensor.datatype.startswith("INT") else 0
@@ -205,5 +208,4 @@ def _of_json(tensor: _Input) -> Given:
         raise Refusal(400, f'input "{tensor.name}": expected numbers of {tensor.datatype}, got text, null or an object')
     else:
         count = data.count(b",") + 1 if data.strip(b"[] \t\r\n") else 0  # however they are nested
-        _check_values(tensor, data)
     return Given(tensor.name, tensor.datatype, tensor.shape, values=count)

@@ -1,4 +1,4 @@
-"""From a JobSpec to a Plan. Nothing is written, so what --dry-run shows is what a submit does."""
+"""From a JobSpec to a Plan. Only images are written, so what --dry-run shows is what a submit does."""
 
 import math
 import os
@@ -26,11 +26,8 @@ from computeai_hpc.spec.plan import (
     CheckpointRules,
     Code,
     Container,
-    Inputs,
     Pin,
     Plan,
-    PlannedRole,
-    Program,
     Recovery,
     Sweep,
     by_need,
@@ -160,16 +157,20 @@ def make(
     pinned, on_data = inputs.pin(spec, profile, site.workspace, earlier.shared_code if earlier else None)
     notes += [*on_data, *on_resources, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     notes += [f"Ignored: {line}." for line in settings.ignored]
-    containers: list[Container | None] = [None] * len(own_specs)
+    images: list[Container | None] = [None] * len(own_specs)
     if any(own.image for own in own_specs):
-        seen = [str(project), *prefixes.values(), *_outside(site, frozen, pinned, spec)]
-        containers = _containers(site, own_specs, folder, seen, earlier.containers if earlier else [], dry_run, notes)
+        from computeai_hpc.jobs import containers
+
+        for own in own_specs:  # a role may name its own
+            settings.policy.check_options(JobSpec(image=own.image), settings.defaults)
+        seen = [str(project), *prefixes.values(), *containers.outside(site, frozen, pinned, spec)]
+        images = containers.of(site, own_specs, folder, seen, earlier.containers if earlier else [], dry_run, notes)
     plan = Plan(
         name=name,
         scheduler=site.scheduler,
         allocation=allocation,
-        program=what if spec.roles else msgspec.structs.replace(what, container=containers[0]),
-        roles=_planned_roles(spec, [own for own, _, _ in resolved], containers),
+        program=what if spec.roles else msgspec.structs.replace(what, container=images[0]),
+        roles=roles.planned(spec, [own for own, _, _ in resolved], images),
         components=components,
         end_after=int(spec.end_after) if spec.end_after and spec.end_after.isdecimal() else 0,
         code=frozen.code,
@@ -186,7 +187,8 @@ def make(
         offline=profile.offline,
         notes=[note.encode(errors="backslashreplace").decode() for note in dict.fromkeys(notes)],
     )
-    settings.policy.check_plan(plan)
+    for part in (allocation, *components):
+        settings.policy.check_plan(msgspec.structs.replace(plan, allocation=part))
     template = expand(profile.template, environ) or Path(profile.template) if profile.template else None
     return Planned(
         plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None, rows
@@ -198,63 +200,6 @@ def _check_launcher(launcher: str, on_slurm: bool, components: int) -> None:
         raise InputError("--launcher mpi needs Slurm", fix="--launcher none mpirun -n 2 PROGRAM")
     if launcher == "mpi" and components > 1:
         raise InputError("--launcher mpi needs roles with the same resources", "Its ranks must be one Slurm step.")
-
-
-def _outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec) -> list[str]:
-    """What a container must see."""
-    workspace, linked = site.workspace, [entry.target for entry in frozen.entries or [] if os.path.isabs(entry.target)]
-    linked += [
-        os.path.realpath(path)
-        for path in (*(pin.path for pin in pinned.datasets), *map(str, workspace.datasets.glob("*")))
-    ]
-    named = [text for name, text in (spec.env or {}).items() if re.fullmatch(r"PAI_\w+_DIR", name)]
-    disks = [str(expand(text, site.environ) or "") for text in (*site.profile.container_mounts, *pinned.local_disks)]
-    every = [str(workspace.root), str(workspace.durable), *linked, *named, *disks, spec.checkpoint_dir or ""]
-    return [path for path in every if os.path.isabs(path)]
-
-
-def _containers(
-    site: Site,
-    specs: list[JobSpec],
-    folder: Path,
-    seen: list[str],
-    earlier: list[Container],
-    dry_run: bool,
-    notes: list[str],
-) -> list[Container | None]:
-    from computeai_hpc.jobs.images import Images
-
-    seen = sorted({*seen, *(path for container in earlier for path in container.mounts)})
-    mounts = [path for path in seen if not any(path.startswith(f"{other}/") for other in seen)]
-    images, found, kept = Images(site), list[Container | None](), iter(earlier)
-    for spec in specs:
-        container = next(kept, None) if spec.image else None
-        if container and not os.path.exists(container.path):
-            raise InputError(
-                f"the job's copy of {container.reference} is gone",
-                fix=f"--image {container.reference}, to pull it anew",
-            )
-        if spec.image and container is None:
-            container, more = images.for_job(spec.image, folder, spec.registry_auth, mounts, dry_run)
-            notes += more
-        found.append(container and msgspec.structs.replace(container, mounts=mounts))
-    return found
-
-
-def _planned_roles(spec: JobSpec, programs: list[Program], containers: list[Container | None]) -> list[PlannedRole]:
-    return [
-        PlannedRole(
-            name=role.name,
-            ranks=role.ranks,
-            gpus=role.gpus,
-            command=own.command,
-            container=container,
-            ports=role.ports,
-            min_succeeded=role.ranks if spec.end_after == role.name else role.min_succeeded,
-            min_failed=role.min_failed,
-        )
-        for role, own, container in zip(spec.roles or [], programs, containers, strict=False)
-    ]
 
 
 def supervisor_of(site: Site, job: JobFolder, request: int) -> tuple[Path, list[str]]:

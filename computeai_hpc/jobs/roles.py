@@ -10,7 +10,7 @@ from computeai_hpc.jobs.resources import Resources
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec import roles
 from computeai_hpc.spec.job import JobSpec, flag
-from computeai_hpc.spec.plan import Allocation
+from computeai_hpc.spec.plan import Allocation, Container, PlannedRole, Program
 from computeai_hpc.spec.problems import Problems
 from computeai_hpc.spec.roles import Role
 from computeai_hpc.spec.units import MEGABYTE, Gpus, parse_size, plural
@@ -149,3 +149,19 @@ def whole(parts: list[Allocation]) -> Allocation:
         seconds=seconds,
         cpus_per_task=cpus,
     )
+
+
+def planned(spec: JobSpec, programs: list[Program], containers: list[Container | None]) -> list[PlannedRole]:
+    return [
+        PlannedRole(
+            name=role.name,
+            ranks=role.ranks,
+            gpus=role.gpus,
+            command=own.command,
+            container=container,
+            ports=role.ports,
+            min_succeeded=role.ranks if spec.end_after == role.name else role.min_succeeded,
+            min_failed=role.min_failed,
+        )
+        for role, own, container in zip(spec.roles or [], programs, containers, strict=False)
+    ]

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from computeai_hpc.errors import UnreachableError, printable
 from computeai_hpc.remote import install
@@ -13,7 +13,7 @@ from computeai_hpc.remote.carriers import Carrier, SystemSsh
 from computeai_hpc.remote.clusters import Cluster, Clusters
 from computeai_hpc.remote.streams import LostError, Mux, Stream, read_marked
 from computeai_hpc.spec.units import format_size
-from computeai_hpc.store.progress import Progress
+from computeai_hpc.store.progress import Progress, Watcher
 
 T = TypeVar("T")
 _SILENT_AFTER = 30
@@ -112,6 +112,12 @@ class Link:
 
     def open(self, *request: object) -> Stream:
         return self._reconnect().open(*request)
+
+    def ask(self, *request: object, watcher: Watcher | None = None) -> Any:
+        with self.open(*request) as stream:
+            while isinstance(answer := stream.get(), Progress) and watcher:
+                watcher(answer)
+            return answer
 
     def persist(self, work: Callable[[], T]) -> T:
         """`work` must be safe to repeat."""

@@ -40,11 +40,10 @@ def test_host_keys(newcomer, world):
 def test_a_name_for_several_hosts(newcomer, world):
     """Whichever comes first, the one whose key is known is used; and both may be known."""
     newcomer.add(host="pool")
-    newcomer.write("../.ssh/known_hosts", "pool " + (world.root / "jump.key.pub").read_text())
-    newcomer("path", "nothing", status=2)
-    newcomer.add(host="pool")
-    assert len((newcomer.home / ".ssh/known_hosts").read_text().splitlines()) in (1, 2)
-    assert newcomer.json("jobs") == []
+    lines = ["pool " + (world.root / f"{host}.key.pub").read_text() for host in ("login", "jump", "authority")]
+    for known, status in ((lines[:1], 0), (lines[1:2], 0), (lines[::-1], 0), (lines[2:], 3)):
+        newcomer.write("../.ssh/known_hosts", "".join(known))
+        newcomer("data", "list", status=status)
 
 
 @pytest.mark.parametrize("host", ["cluster", "cluster:2223"], ids=["questions", "password"])

@@ -93,3 +93,15 @@ def test_a_shell_and_ssh_inside_a_running_job(laptop, world):
     other = ("-i", laptop.home / ".ssh/id_ed25519", "-oBatchMode=yes", "lab-job-0", "true")
     (laptop.home / ".config/computeai/ssh/id_ed25519").unlink()
     assert "Permission denied" in laptop.shell("ssh", *other, status=255).stderr
+
+
+def test_on_the_login_node_the_url_outlasts_a_preemption(newcomer, world):
+    user = newcomer.far
+    with notebook(user, "--python", world.python) as session:
+
+        def listing():
+            return user.shell("curl", "-s", session["url"].replace("/lab", "/api/contents"), status=None).stdout
+
+        assert "train.py" in listing()
+        world.preempt(session["node"])
+        until(lambda: len(user.status("notebook")["attempts"]) == 2 and "train.py" in listing())

@@ -137,3 +137,7 @@ def test_a_plain_job_can_end_after_some_ranks(user):
     assert (
         user.run("--wait", "-n", 3, "--end-after", 1, "sh", "-c", "test $RANK = 2 || sleep 600")["state"] == "COMPLETED"
     )
+
+
+def test_a_name_keeps_its_letters(tmp_path):
+    assert read(tmp_path / "a.json", V1.replace('"pets"', '"cafe\u0301 猫 ✅"')).spec.name == "café-猫"

@@ -1,6 +1,8 @@
 """What both versions share."""
 
+import re
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from computeai_hpc.spec import roles
 from computeai_hpc.spec.job import JobSpec, slug
@@ -37,7 +39,9 @@ def job(
     notes.append(_IN_A_CONTAINER)
     roles.check(every, None, problems)
     return JobSpec(
-        name=slug(name, keep="."),
+        name=slug(name)
+        if name.isdigit()
+        else re.sub(r"[^\w.]+", "-", normalize("NFC", name)).strip("-.")[:64] or "job",
         roles=every,
         pai_variables=True,
         launcher="none",
