@@ -22,7 +22,7 @@ WHEEL = "nvidia-pytriton==0.7.0"
 LIBRARIES = ("numpy<2", "onnxruntime")  # under numpy 2, this Triton answers with empty tensors
 _PYTHONS = ("3.12", "3.11", "3.10")  # those that numpy 1 is built for
 _GLIBC = (2, 35)
-_AN_IMAGE = 'triton = "docker://nvcr.io/nvidia/tritonserver:25.06-py3" in ~/.config/computeai/config.toml'
+_AN_IMAGE = "an NGC tritonserver image, as `triton` in ~/.config/computeai/config.toml"
 _ABOUT_PYTHON = "import sysconfig as s; print(*map(s.get_config_var, ['py_version_short', 'LIBDIR']), sep='\\n')"
 
 
