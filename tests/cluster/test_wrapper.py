@@ -153,7 +153,11 @@ def test_slips_are_named_by_line_and_windows_line_endings_work(alice):
 
 
 def test_exec_in_an_allocation_of_ones_own(alice):
-    show = "import json, os; print(json.dumps(dict(os.environ)))"
+    # Only a few, since srun mixes the lines of ranks once they pass 1,024 bytes.
+    names = json.dumps(
+        ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "resume_epoch"]
+    )
+    show = f"import json, os; print(json.dumps({{name: os.environ[name] for name in {names}}}))"
     steps = f"srun computeai exec python3 train.py >/dev/null; srun computeai exec python3 -c '{show}'"
     steps += "; srun -n1 -N1 computeai exec sh -c 'exit 5'"
     result = alice.shell("salloc", "--nodes=2", "--ntasks=3", "sh", "-c", steps, status=5)
