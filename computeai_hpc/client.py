@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.status import JobStatus
     from computeai_hpc.jobs.submit import Submitted
     from computeai_hpc.jobs.wrapper import Prepared, Request
+    from computeai_hpc.library.catalogue import Catalogue
     from computeai_hpc.library.code import SharedCode
     from computeai_hpc.library.datasets import Datasets
     from computeai_hpc.library.models import Models
@@ -40,6 +41,10 @@ if TYPE_CHECKING:
     from computeai_hpc.serving.deployments import Deployments
     from computeai_hpc.serving.keys import Keys
     from computeai_hpc.sessions.sessions import Sessions
+    from computeai_hpc.teams.admin import Admin
+    from computeai_hpc.teams.flavors import Offered
+    from computeai_hpc.teams.projects import Projects
+    from computeai_hpc.teams.usage import By, Report
 
 IDLE_INTERVAL = 300
 
@@ -103,6 +108,24 @@ class Client:
         from computeai_hpc.jobs.images import Images
 
         return Images(self._site)
+
+    @cached_property
+    def projects(self) -> Projects:
+        from computeai_hpc.teams.projects import Projects
+
+        return Projects(self._site)
+
+    @cached_property
+    def admin(self) -> Admin:
+        from computeai_hpc.teams.admin import Admin
+
+        return Admin(self._site)
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        from computeai_hpc.library.catalogue import Catalogue
+
+        return Catalogue(self._site)
 
     def locate(self, host: str, port: int) -> tuple[str, int]:
         """The address at which the caller reaches a node's port."""
@@ -280,6 +303,24 @@ class Cluster:
         from computeai_hpc.jobs import capacity
 
         return capacity.capacity(self._site, cached_only)
+
+    def flavors(self, folder: str) -> list[Offered]:
+        from computeai_hpc.teams import flavors
+
+        return flavors.offered(self._site, Path(folder).resolve())
+
+    def usage(
+        self,
+        by: By = "project",
+        since: str | None = None,
+        until: str | None = None,
+        project: str | None = None,
+        user: str | None = None,
+        everyones: bool = False,
+    ) -> Report:
+        from computeai_hpc.teams import usage
+
+        return usage.report(self._site, by, since, until, project, user, everyones)
 
     def submit_proof(self, changes: JobSpec, job_id: str) -> Submitted:
         from computeai_hpc.jobs import doctor, submit

@@ -50,7 +50,7 @@ class User:
 
     def command(self, *argv):
         argv = [word if isinstance(word, bytes) else str(word) for word in argv]
-        become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups"]
+        become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.uid}", "--init-groups"]
         return self.lab.command(*become, *argv, host=self.host) if self.lab else argv
 
     def start(self, *argv, env=None, cwd=None, **options):
@@ -73,9 +73,8 @@ class User:
         return result
 
     def json(self, command, *argv, **options):
-        words = (
-            [command, *argv, "--json"] if command in ("keys", "deployments", "clusters") else [command, "--json", *argv]
-        )
+        is_first = command in ("run", "resume", "serve", "shell")  # where what follows may be a program's
+        words = [command, "--json", *argv] if is_first else [command, *argv, "--json"]
         return json.loads(self(*words, **options).stdout)
 
     def peak_megabytes(self, *argv):

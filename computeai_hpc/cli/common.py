@@ -1,6 +1,7 @@
 """What all commands share: the client, the JOB argument, --json, and printing."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -81,3 +82,17 @@ def confirm(yes: bool) -> None:
 
 def clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+
+
+def _as_text(cell: object) -> object:
+    """So that a spreadsheet does not run it. A negative number is no formula."""
+    is_formula = (
+        isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell)
+    )
+    return f"'{cell}" if is_formula else cell
+
+
+def say_csv(rows: Sequence[Sequence[object]]) -> None:
+    import csv
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(_as_text, row) for row in rows)

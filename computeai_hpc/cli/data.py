@@ -8,7 +8,14 @@ import click
 
 from computeai_hpc.cli import shelves
 from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell
-from computeai_hpc.cli.shelves import description_option, name_option, only_option, progress, report_added
+from computeai_hpc.cli.shelves import (
+    description_option,
+    name_option,
+    only_option,
+    progress,
+    project_option,
+    report_added,
+)
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.library.collection import Item
 from computeai_hpc.spec.units import format_size, plural
@@ -36,9 +43,17 @@ shelves.Shelf(code, "code")
 @click.option("--link", is_flag=True, help="Register the files where they are, without a copy.")
 @only_option
 @description_option
+@project_option
 @json_option
 def add_data(
-    source: str, name: str | None, no_extract: bool, link: bool, only: tuple[str, ...], description: str, as_json: bool
+    source: str,
+    name: str | None,
+    no_extract: bool,
+    link: bool,
+    only: tuple[str, ...],
+    description: str,
+    project: str | None,
+    as_json: bool,
 ) -> None:
     """Add a file, a folder, an archive or a download. After an interruption, the same command goes on.
 
@@ -53,6 +68,7 @@ def add_data(
             link=link,
             only=list(only),
             description=description,
+            project=project,
             watcher=watcher,
         )
     report_added(item, as_json)
@@ -121,8 +137,9 @@ def edit(reference: str, file: str | None, put: tuple[str, ...], remove: tuple[s
 @click.argument("sources", nargs=-1, required=True, metavar="MODULE.py|PACKAGE...", type=click.Path(readable=False))
 @name_option
 @description_option
+@project_option
 @json_option
-def add_code(sources: tuple[str, ...], name: str | None, description: str, as_json: bool) -> None:
+def add_code(sources: tuple[str, ...], name: str | None, description: str, project: str | None, as_json: bool) -> None:
     """Put modules or packages in $CODE_DIR.
 
     \b
@@ -132,7 +149,7 @@ def add_code(sources: tuple[str, ...], name: str | None, description: str, as_js
         raise InputError("--name is for one module or package", fix="add them one at a time")
     shared, items = connect().code, []
     for source in sources:
-        items.append(shared.add(full_path(source), name, description))
+        items.append(shared.add(full_path(source), name, description, project))
         if not as_json or len(sources) == 1:
             report_added(items[-1], as_json)
     if as_json and len(sources) > 1:

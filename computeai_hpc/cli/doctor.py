@@ -25,6 +25,8 @@ from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.units import format_duration, slurm_size
 
 _TEST_OPTIONS = (
+    "project",
+    "flavor",
     "nodes",
     "gpus",
     "gpus_per_node",

@@ -58,6 +58,18 @@ def pull(image: str, registry_auth: Path | None, as_json: bool) -> None:
 
 @images.command()
 @click.argument("image")
+@click.option("--project", required=True, metavar="NAME", help="Whose members may use it.")
+@click.option("--name", metavar="NAME", help="Default: the image's own.")
+@json_option
+def publish(image: str, project: str, name: str | None, as_json: bool) -> None:
+    """Copy an image to a project, where it is project://PROJECT/NAME. It is pulled first, if need be."""
+    with progress() as watcher:
+        found = connect().images.publish(full_path(image) if is_path(image) else image, project, name, watcher)
+    say_json(found) if as_json else say(f"{found.reference}: {found.digest} ({format_size(found.size)})")
+
+
+@images.command()
+@click.argument("image")
 @json_option
 def rm(image: str, as_json: bool) -> None:
     """Remove an image that no unfinished job uses."""

@@ -1,5 +1,7 @@
 """keys."""
 
+from typing import Any
+
 import click
 
 from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell
@@ -14,13 +16,15 @@ def keys() -> None:
 
 @keys.command()
 @deployment_argument
-@click.option("--name", metavar="NAME", help="Whose it is. Default: key-1, key-2 and so on.")
+@click.option("--name", metavar="NAME", help="Default: key-1, key-2 and so on.")
+@click.option("--holder", metavar="NAME", help="Whose it is. Default: its name, or else you.")
+@click.option("--project", metavar="NAME", help="Who owes for its use. Default: the deployment's.")
 @click.option("--expires", metavar="TIME", help="After this long, as 30d. Default: never.")
 @click.option("--rate", metavar="N/s|min|h|d", help="Most requests to each replica. Default: any number.")
 @json_option
-def create(deployment: str, name: str | None, expires: str | None, rate: str | None, as_json: bool) -> None:
+def create(deployment: str, as_json: bool, **values: Any) -> None:
     """Make a key, and print it this once."""
-    made = connect().keys.create(deployment, name, expires, rate)
+    made = connect().keys.create(deployment, **values)
     say_json(made) if as_json else say(made.key)
     tell(f'That is "{made.name}" of {deployment}, and is not shown again. Send it as Authorization: Bearer KEY.')
 

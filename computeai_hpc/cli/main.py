@@ -56,6 +56,13 @@ COMMANDS = {
         "sbatch": ("sbatch", "Submit an sbatch script, with recovery and tracking."),
         "exec": ("sbatch", "Under srun: run a command with the rank and resume variables."),
     },
+    "Teams": {
+        "projects": ("teams", "Your projects and their quotas."),
+        "catalogue": ("catalogue", "Models that your projects and the site offer."),
+        "flavors": ("teams", "Presets of resources, with their prices."),
+        "usage": ("usage", "Where the hours went, and what they cost."),
+        "admin": ("teams", "For admins: tenants, projects and pools from a file."),
+    },
     "Cluster": {
         "doctor": ("doctor", "Show what was found about this cluster, and test it."),
         "clusters": ("clusters", "Use clusters from your own machine, over SSH."),

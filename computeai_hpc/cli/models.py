@@ -8,7 +8,14 @@ import msgspec
 
 from computeai_hpc.cli import shelves
 from computeai_hpc.cli.common import connect, current_folder, full_path, json_option, say, say_fields, say_json, tell
-from computeai_hpc.cli.shelves import description_option, name_option, only_option, progress, report_added
+from computeai_hpc.cli.shelves import (
+    description_option,
+    name_option,
+    only_option,
+    progress,
+    project_option,
+    report_added,
+)
 from computeai_hpc.errors import InputError
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Item
@@ -51,8 +58,17 @@ def calling_from(values: dict[str, Any]) -> Calling:
 @calling_options
 @only_option
 @description_option
+@project_option
 @json_option
-def add(source: str, name: str | None, only: tuple[str, ...], description: str, as_json: bool, **values: Any) -> None:
+def add(
+    source: str,
+    name: str | None,
+    only: tuple[str, ...],
+    description: str,
+    project: str | None,
+    as_json: bool,
+    **values: Any,
+) -> None:
     """Add a model of your own, or that of a job or task.
 
     \b
@@ -64,10 +80,18 @@ def add(source: str, name: str | None, only: tuple[str, ...], description: str, 
         if not os.path.lexists(source) and source.partition("/")[0] in client.jobs.names():
             if only:
                 raise InputError("--only is not for a job", fix=f"computeai models add $(computeai path {source})/FILE")
-            item = client.models.add_of_job(source, name, calling=calling, description=description, watcher=watcher)
+            item = client.models.add_of_job(
+                source, name, calling=calling, description=description, project=project, watcher=watcher
+            )
         else:
             item = client.models.add(
-                full_path(source), name, calling=calling, only=list(only), description=description, watcher=watcher
+                full_path(source),
+                name,
+                calling=calling,
+                only=list(only),
+                description=description,
+                project=project,
+                watcher=watcher,
             )
     report_added(item, as_json, more := _interface(item))
     say_fields(words.readiness(item, more), tell)

@@ -1,10 +1,7 @@
 """checkpoints and metrics."""
 
-import csv
 import os
-import re
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -12,7 +9,7 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_csv, say_json, say_table, tell
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError, nearest, printable
 from computeai_hpc.jobs.status import JobStatus
@@ -55,14 +52,6 @@ def checkpoints(job: str, as_json: bool) -> None:
     ]
     say_table(("EPOCH", "STEP", "SIZE", "AGE", "STATE", "LOSS", "ACCURACY", "FILE"), rows)
     return say(f"in {folder}")
-
-
-def _as_text(cell: object) -> object:
-    """So that a spreadsheet does not run it. A negative number is no formula."""
-    is_formula = (
-        isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell)
-    )
-    return f"'{cell}" if is_formula else cell
 
 
 def _latest(client: Client, job: JobStatus, parameters: set[str]) -> Iterator[Record]:
@@ -179,7 +168,7 @@ def metrics(
         return _plot(records, columns, plot.lower() or usual)
     if as_csv:
         rows: list[list[Any]] = [columns, *([record.get(name) for name in columns] for record in records)]
-        return csv.writer(sys.stdout, lineterminator="\n").writerows([map(_as_text, row) for row in rows])
+        return say_csv(rows)
     if len(found_jobs) == 1 and not ranking:
         columns.remove("job")
     sized = {"memory", "gpu_memory"} if usage else set()

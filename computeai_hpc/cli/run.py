@@ -25,9 +25,9 @@ from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.spec.command_line import F, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, check, overlay
-from computeai_hpc.spec.plan import Array
+from computeai_hpc.spec.plan import Array, Cost
 from computeai_hpc.spec.toml import job_file_text, read_job_file
-from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.spec.units import format_duration, format_size, money, plural
 
 
 def _ways_to_submit(function: F) -> F:
@@ -164,6 +164,11 @@ def _tasks(array: Array, on_slurm: bool) -> str:
     return ", ".join(parts + ([f"at most {array.max_parallel} at once"] if array.max_parallel else []))
 
 
+def _cost(cost: Cost) -> str:
+    most, hourly = money(cost.most, cost.currency), money(cost.hourly, cost.currency)
+    return f"at most {most}: {hourly} an hour, for up to {format_duration(cost.hours * 3600)} in all"
+
+
 def _describe(submitted: Submitted) -> None:
     plan, code = submitted.plan, submitted.plan.code
     frozen = f"{plural(code.files, 'file')} ({format_size(code.size)}) frozen" if code.snapshot else "runs in place"
@@ -176,6 +181,8 @@ def _describe(submitted: Submitted) -> None:
             ", ".join(f"{role.name} ({role.ranks})" for role in plan.roles)
             + ", as a heterogeneous job" * (len(plan.components) > 1),
         ),
+        ("charged to", (plan.components or [plan.allocation])[0].account),
+        ("costs", plan.cost and _cost(plan.cost)),
         ("code", f"{code.project}: {frozen}{commit}"),
         ("data", ", ".join(map(str, plan.inputs.datasets))),
         ("linked", _some(code.linked)),

@@ -32,6 +32,8 @@ from computeai_hpc.spec.command_line import F, job_options, spec_from
 from computeai_hpc.spec.text import is_url
 
 _RESOURCES = (
+    "project",
+    "flavor",
     "cpus_per_task",
     "mem",
     "mem_per_cpu",
@@ -160,12 +162,36 @@ def _list(as_json: bool) -> None:
         tell("None yet. Try: computeai serve MODEL")
 
 
+def _of_project(project: str, as_json: bool) -> None:
+    found = connect().deployments.of_project(project)
+    rows = [
+        (
+            d.name,
+            d.owner,
+            d.state,
+            d.model,
+            " ".join(d.urls) or None,
+            ", ".join(f"{who} {n:,}" for who, n in d.holders.items()),
+        )
+        for d in found
+    ]
+    if as_json:
+        say_json(found)
+    elif found:
+        say_table(("NAME", "OWNER", "STATE", "MODEL", "URL", "REQUESTS"), rows)
+    else:
+        tell(f"{project} has none.")
+
+
 @click.group(invoke_without_command=True)
+@click.option("--project", metavar="NAME", help="Those of all its members.")
 @json_option
 @click.pass_context
-def deployments(context: click.Context, as_json: bool) -> None:
+def deployments(context: click.Context, project: str | None, as_json: bool) -> None:
     """List deployments, with their requests, errors, latency and mean batch size."""
-    if context.invoked_subcommand is None:
+    if context.invoked_subcommand is None and project is not None:
+        _of_project(project, as_json)
+    elif context.invoked_subcommand is None:
         _list(as_json)
     elif as_json:
         context.default_map = {context.invoked_subcommand: {"as_json": True}}

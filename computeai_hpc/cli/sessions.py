@@ -26,8 +26,8 @@ from computeai_hpc.spec.job import JobSpec, flag, said, slug
 from computeai_hpc.spec.units import format_duration
 
 _OPTIONS = (
-    "name", "gpus", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu", "time", "partition", "account", "qos",
-    "constraint", "sbatch", "python", "conda", "module", "setup", "env", "data",
+    "name", "project", "flavor", "gpus", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu", "time",
+    "partition", "account", "qos", "constraint", "sbatch", "python", "conda", "module", "setup", "env", "data",
 )  # fmt: skip
 
 

@@ -20,6 +20,7 @@ from computeai_hpc.store.progress import Progress, Watcher
 _PLAIN_EVERY = 10
 name_option = click.option("--name", metavar="NAME", help="Default: the source's own. Again makes the next version.")
 description_option = click.option("--description", default="", metavar="TEXT", help="What it is.")
+project_option = click.option("--project", metavar="NAME", help="Add it for all of a project's members.")
 only_option = click.option("--only", multiple=True, metavar="GLOB", help="Only these files or folders. Repeatable.")
 
 
@@ -77,6 +78,7 @@ class Shelf:
             self._check,
             self._describe,
             self._alias,
+            self._publish,
             self._rm,
         ):
             define()
@@ -109,7 +111,7 @@ class Shelf:
             else:
                 rows = [
                     (
-                        i.name,
+                        i.full_name,
                         words.version(i),
                         f"{i.files:,}",
                         format_size(i.size),
@@ -202,6 +204,18 @@ class Shelf:
             """Point NAME@ALIAS, such as resnet@prod, at a version."""
             item = self._collection.alias(reference, alias := alias.removeprefix("@"), remove)
             say_json(item) if as_json else say(f"{item.name}@{alias} is {'no longer ' * remove}{item.reference}")
+
+    def _publish(self) -> None:
+        @self._group.command("publish")
+        @self.argument
+        @click.option("--project", required=True, metavar="NAME", help="Whose members may use it.")
+        @name_option
+        @json_option
+        def _(reference: str, project: str, name: str | None, as_json: bool) -> None:
+            """Copy a version to a project, where it is PROJECT:NAME."""
+            with progress() as watcher:
+                item = self._collection.publish(reference, project, name, watcher)
+            report_added(item, as_json)
 
     def _rm(self) -> None:
         @self._group.command("rm")

@@ -55,14 +55,28 @@ def _note(job: JobStatus) -> str:
 @click.command()
 @click.option("--active", is_flag=True, help="Only those that wait or run.")
 @click.option("--all-clusters", is_flag=True, help="Of every cluster, each as soon as it answers.")
+@click.option("--project", metavar="NAME", help="Those of all its members that wait or run.")
 @json_option
-def jobs(active: bool, all_clusters: bool, as_json: bool) -> None:
+def jobs(active: bool, all_clusters: bool, project: str | None, as_json: bool) -> None:
     """List your jobs, newest first."""
+    if project is not None:
+        return _of_project(project, as_json)
     if all_clusters:
         return _of_all_clusters(active, as_json)
     found = connect().jobs.all(active)
     say_json(found) if as_json else _say_jobs(found, active)
     return _check_query(found)
+
+
+def _of_project(project: str, as_json: bool) -> None:
+    found = connect().projects.jobs(project)
+    rows = [(j.name, j.user, j.state, j.slurm_ids[0], j.gpus, format_duration(j.seconds), j.reason) for j in found]
+    if as_json:
+        say_json(found)
+    elif found:
+        say_table(("NAME", "USER", "STATE", "SLURM ID", "GPUS", "TIME", "NOTE"), rows)
+    else:
+        tell(f"No job of {project} waits or runs.")
 
 
 def _of_all_clusters(active: bool, as_json: bool) -> None:

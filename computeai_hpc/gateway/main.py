@@ -6,6 +6,7 @@ import signal
 import socket
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import uvloop
 from computeai_hpc.gateway import rpc, wire
 from computeai_hpc.gateway.front import Front, bind, in_background
 from computeai_hpc.gateway.kserve import KServe
-from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Server
+from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Notice, Server, Tally
 from computeai_hpc.gateway.triton import LoadError, Triton
 from computeai_hpc.schedulers.slurm.discovery import node_address
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
@@ -53,6 +54,8 @@ class Gateway:
         )
         self._app = KServe(deployment, self._server)
         self._others: list[Server] = []
+        self._holders: dict[str, str] = {}
+        self._model = ""
         self._usable: list[int] = []
         self._crashes: list[float] = []
         self._stopped, self._reporting = asyncio.Event(), asyncio.Lock()
@@ -76,6 +79,31 @@ class Gateway:
         async with self._reporting:
             tally = msgspec.structs.replace(self._server.tally, errors=self._server.tally.errors - self._app.under_way)
             await asyncio.to_thread(self._beat, msgspec.json.encode(msgspec.structs.replace(self._server, tally=tally)))
+            if self._deployment.project_folder:
+                await asyncio.to_thread(self._tell_members, self._notice(tally))
+
+    def _notice(self, tally: Tally) -> Notice:
+        deployment, server, holders = self._deployment, self._server, Counter[str]()
+        # Kept, since a key may be revoked.
+        self._holders |= {digest: key.holder for digest, key in self._app.admission.keys.items()}
+        for caller, use in tally.keys.items():
+            holders[self._holders.get(caller, deployment.owner)] += use.requests
+        return Notice(
+            name=deployment.name,
+            owner=deployment.owner,
+            model=self._model,
+            state=server.state,
+            url=server.url,
+            time=server.time,
+            requests=tally.requests,
+            errors=tally.errors,
+            holders=holders,
+        )
+
+    def _tell_members(self, notice: Notice) -> None:
+        folder = Path(self._deployment.project_folder or "", "deployments", self._deployment.id)
+        with suppress(OSError):
+            files.replace(folder / f"{self._server.id}.json", notice, shared=True)
 
     async def _keep_looking(self) -> None:
         while True:
@@ -98,7 +126,9 @@ class Gateway:
         """Beside the one that serves, which takes no more requests once this one is ready."""
         revision, workspace = self._folder.revision(number), self._folder.workspace
         say(f"loading {revision.model}")
-        triton = Triton(self._deployment, revision, list(dict.fromkeys(map(str, (workspace.root, workspace.durable)))))
+        seen = [workspace.root, workspace.durable]
+        seen += [] if any(map(Path(revision.path).is_relative_to, seen)) else [Path(revision.path).parent]
+        triton = Triton(self._deployment, revision, list(dict.fromkeys(map(str, seen))))
         try:
             await triton.start()
         except BaseException:
@@ -107,6 +137,7 @@ class Gateway:
         old, self._app.triton, server = self._app.triton, triton, self._server
         server.active = time.time() - (0 if old else self._idle_so_far())
         server.state, server.revision, server.warnings = "ready", number, triton.warnings
+        self._model = revision.model
         self._folder.judge(number, None)
         await self._report()
         say(f"{revision.model} is ready at {server.url}")

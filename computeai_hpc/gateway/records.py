@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.store.records import Usage
+from computeai_hpc.store.records import Price, Usage
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 
@@ -41,6 +41,9 @@ class Deployment(Record, frozen=True, kw_only=True):
     tls: Literal["own", "site"] | None = None
     site_certificate: tuple[str, str] | None = None  # its file, and its key's
     on_slurm: bool = True
+    owner: str = ""
+    project: str | None = None
+    project_folder: str | None = None
 
 
 class Batching(Record, frozen=True, kw_only=True):
@@ -61,6 +64,7 @@ class Revision(Record, frozen=True, kw_only=True):
     spare_python: str | None = None  # for ONNX, should the job's own have no onnxruntime
     batching: Batching = Batching()
     example: tuple[str, bytes] | None = None  # a file's name and content, for the test inference
+    price: Price = Price()
 
 
 class Key(Record, frozen=True, kw_only=True):
@@ -72,6 +76,8 @@ class Key(Record, frozen=True, kw_only=True):
     expires: float | None = None
     requests: int | None = None  # at most so many
     per_seconds: int = 1
+    holder: str = ""
+    project: str | None = None  # that owes for its use
 
 
 class Use(msgspec.Struct):
@@ -121,6 +127,25 @@ class Server(msgspec.Struct, kw_only=True):
     @property
     def url(self) -> str:
         return f"http{'s' * bool(self.certificate)}://{self.host}:{self.port}"
+
+
+class Notice(Record, frozen=True, kw_only=True):
+    """deployments/ID/REPLICA-ATTEMPT.json in a project's folder: what members may know of a server."""
+
+    format: int = FORMAT
+    name: str
+    owner: str
+    model: str
+    state: str
+    url: str
+    time: float
+    requests: int
+    errors: int
+    holders: dict[str, int]
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state != "gone" and time.time() - self.time < SILENT_AFTER
 
 
 class Directory(Record, frozen=True, kw_only=True):

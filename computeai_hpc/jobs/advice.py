@@ -49,7 +49,7 @@ _REASONS = {
     "Reservation": "its reservation has not begun",
     "Licenses": "it needs a licence that is in use",
     "QOS": "a limit of its quality of service is reached",
-    "Assoc": "a limit of your account is reached",
+    "Assoc": "the quota of its project is used up for now",
     "Max": "a limit on your jobs or your account's is reached",
 }
 

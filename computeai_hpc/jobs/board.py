@@ -18,6 +18,7 @@ from computeai_hpc.runtime.decision import INTERRUPTIONS
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.schedulers.slurm.states import State, translate
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
 from computeai_hpc.workspace import files, index
 from computeai_hpc.workspace.history import History
@@ -56,6 +57,7 @@ class Live(msgspec.Struct, frozen=True, kw_only=True):
     cluster: str
     answered: float | None  # when Slurm last did
     error: str | None
+    project: str | None = None
 
 
 class Past(msgspec.Struct, frozen=True):
@@ -169,6 +171,7 @@ class Board:
             cluster=site.cluster().name,
             answered=view.answered if view else None,
             error=view.error if view else None,
+            project=projects.chosen(site),
         )
 
     def past(self, check: bool) -> Past:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs import advice, batch_file, plan, status
+from computeai_hpc.jobs import advice, batch_file, flavors, plan, quota, status
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.status import AttemptStatus, FailureGroup, JobStatus, TaskStatus
 from computeai_hpc.schedulers.slurm import commands
@@ -56,6 +56,9 @@ def explain(site: Site, address: Address) -> Explanation:
         findings.append(
             Finding("No attempt began." + hint, history.dead_end.detail if history.dead_end else _last_lines(log))
         )
+    if now.state is State.PENDING and (now.reason or "").startswith("Assoc") and not history.plan.wrapped:
+        with suppress(ComputeAIError):
+            findings += map(Finding, quota.in_the_way(site, history.plan.components or [history.plan.allocation]))
     fields = msgspec.structs.asdict(now)
     sooner: list[Sooner] = []
     if (
@@ -139,13 +142,13 @@ def _sooner(site: Site, history: History, now: JobStatus) -> tuple[int | None, l
     """By Slurm's own estimates, for jobs that only wait their turn."""
     if now.reason and not now.reason.startswith(("Priority", "Resources", "ReqNodeNotAvail", "Nodes required")):
         return None, []
-    settings = plan.settings_for(Path(history.job.folder), site.environ)
+    settings = plan.settings_for(site, Path(history.job.folder), site.environ)
     spec = msgspec.structs.replace(history.submission.spec, launcher=history.plan.program.launcher)
 
     def estimate(change: JobSpec) -> int | None:
         with suppress(ComputeAIError):
             settings.policy.check_options(change, settings.defaults)
-            allocation = plan.resources(site, settings, overlay(overlay(settings.defaults, spec), change)).allocation
+            allocation = plan.resources(site, settings, overlay(flavors.combined(settings, spec), change)).allocation
             flags = batch_file.resource_flags(allocation, settings.profile)
             return commands.estimate_start([f"--{name}={value}" for name, value in flags.items()], site.environ)
         return None

@@ -54,7 +54,7 @@ class Examination(msgspec.Struct, frozen=True, kw_only=True):
 def examine(site: Site, folder: Path) -> Examination:
     cluster = site.cluster(max_age=0)
     site.remember_facts()
-    settings = plan.settings_for(folder, site.environ)
+    settings = plan.settings_for(site, folder, site.environ)
     profile, workspace = settings.profile, site.workspace
     warnings = [f"Ignored: {line}." for line in settings.ignored]
     if profile.untried:

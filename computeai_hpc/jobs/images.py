@@ -15,13 +15,17 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
+from computeai_hpc.jobs.shelves import within_reach
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.plan import Container
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files
 
 Credentials = tuple[str, str]
 _REFERENCE = re.compile(r"((docker|oras|library)://)?\w[\w.:/-]*(@sha256:[0-9a-f]{64})?")
+_SHARED = re.compile(r"project://([^/]+)/(\w[\w.+-]{0,63})")
 _FILES = (".sif", ".sqsh", ".simg")
 
 
@@ -76,6 +80,8 @@ class Images:
             if not (path := Path(os.path.abspath(folder / os.path.expanduser(typed)))).exists():
                 raise InputError(f"there is no image {path}", fix="a Docker reference, a SIF file or a folder")
             return str(path)
+        if _SHARED.fullmatch(typed):
+            return typed
         if not _REFERENCE.fullmatch(typed := typed.strip()):
             raise InputError(
                 f'"{typed}" is not an image', fix="a Docker reference such as python:3.12, a SIF file or a folder"
@@ -84,6 +90,8 @@ class Images:
         return ("" if "://" in typed else "docker://") + typed + tag
 
     def _record(self, reference: str) -> Path:
+        if shared := _SHARED.fullmatch(reference):
+            return projects.folder(self._site, projects.checked_name(shared[1])) / "images/refs" / f"{shared[2]}.json"
         return (
             self._folder
             / "refs"
@@ -96,6 +104,8 @@ class Images:
 
     def _cached(self, reference: str) -> Image | None:
         image = files.read(self._record(reference), Image)
+        if _SHARED.fullmatch(reference) and not (image and os.path.exists(image.path)):
+            raise InputError(f'there is no image "{reference}"', fix="computeai images")
         return (
             image
             if image and files.size(Path(image.path)) == image.size and image.stamp == self._stamp(reference)
@@ -152,7 +162,7 @@ class Images:
             raise InputError(
                 f"{reference} is a folder, which is used where it lies", fix=f"computeai run --image {reference}"
             )
-        if not again and (image := self._cached(reference)):
+        if (not again or _SHARED.fullmatch(reference)) and (image := self._cached(reference)):
             return image
         Meter(watcher).announce(f"pulling {reference}")
         self._site.settle()
@@ -176,6 +186,22 @@ class Images:
         files.replace(self._record(reference), image)
         return image
 
+    def publish(self, typed: str, project: str, name: str | None = None, watcher: Watcher | None = None) -> Image:
+        """It is pulled first, if need be."""
+        top = projects.folder(self._site, project := projects.checked_name(project), to_write=True)
+        name = name or slug(Path(typed).name.removesuffix(":latest").removesuffix(".sif"), keep=".")
+        if not _SHARED.fullmatch(reference := f"project://{project}/{name}"):
+            raise InputError(f"{name!r} cannot be an image's name", fix=f"--name {slug(name)}")
+        own = self.pull(typed, watcher=watcher)
+        files.make_shared(top / "images/refs", top)
+        if not (path := top / "images" / os.path.basename(own.path)).exists():
+            with files.draft(path) as draft:
+                shutil.copyfile(own.path, draft).chmod(0o444)
+                draft.replace(path)
+        image = msgspec.structs.replace(own, reference=reference, path=str(path), stamp="")
+        files.replace(self._record(reference), image, shared=True)
+        return image
+
     def for_job(
         self, typed: str, folder: Path, auth: str | None, mounts: list[str], dry_run: bool
     ) -> tuple[Container, list[str]]:
@@ -196,7 +222,8 @@ class Images:
         ), notes
 
     def all(self) -> list[Image]:
-        found = (files.read(self._folder / "refs" / name, Image) for name in files.names_in(self._folder / "refs"))
+        tops = [self._site.workspace.root, *(projects.folder(self._site, name) for name in within_reach(self._site))]
+        found = (files.read(path, Image) for top in tops for path in top.glob("images/refs/[!.]*.json"))
         return sorted(
             (image for image in found if image and os.path.exists(image.path)), key=lambda image: image.reference
         )
@@ -231,6 +258,8 @@ class Images:
                 f'there is no image "{typed}"',
                 fix=nearest(reference, (one.reference for one in every)) or "computeai images",
             )
+        if os.stat(image.path).st_uid != os.getuid():
+            raise InputError(f"{image.reference} can be removed only by the member who published it")
         if user := self.users().get(image.path):
             raise InputError(
                 f"{image.reference} is in use by {user}", "Nothing was removed.", "again once it has ended"

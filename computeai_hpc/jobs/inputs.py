@@ -1,7 +1,9 @@
 """Pin the datasets and the shared code that a job is submitted with."""
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.profile import Profile
+from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Inputs, Pin, Registry
 from computeai_hpc.spec.units import parse_size
@@ -17,35 +19,45 @@ def registry(spec: JobSpec, profile: Profile, workspace: Workspace) -> Registry 
     return None if spec.catalogue is False else Registry(durable=str(workspace.durable), copy_limit=limit)
 
 
-def shared_code(workspace: Workspace) -> list[Pin]:
-    if not files.names_in(workspace.durable / "catalogue" / "code"):  # the usual submit imports no more
+def shared_code(site: Site, project: str | None) -> list[Pin]:
+    """The user's own, and that of the project that the job is charged to by name."""
+    project = project if project and projects.readable(site, projects.checked_name(project)) else None
+    if not project and not files.names_in(
+        site.workspace.durable / "catalogue" / "code"
+    ):  # the usual submit imports no more
         return []
-    from computeai_hpc.store.shelf import Shelf
+    from computeai_hpc.jobs.shelves import Shelves
 
-    shelf = Shelf(workspace, "code")
-    return list(map(shelf.pin, shelf.all_latest()))
+    shelves = Shelves(site, "code")
+    return list(
+        {
+            one.name: shelf.pin(one) for shelf in (shelves.of(project), shelves.own) for one in shelf.all_latest()
+        }.values()
+    )
 
 
-def pin(spec: JobSpec, profile: Profile, workspace: Workspace, code: list[Pin] | None) -> tuple[Inputs, list[str]]:
+def pin(spec: JobSpec, profile: Profile, site: Site, code: list[Pin] | None) -> tuple[Inputs, list[str]]:
     """And notes. `code` is what a resumed job keeps."""
     if code is None:
-        code = shared_code(workspace)
+        code = shared_code(site, spec.project)
     if not spec.data:
         if spec.local_copy:
             raise InputError("--local-copy copies the datasets that --data names", fix="add --data NAME")
         return Inputs(code=code), []
+    from computeai_hpc.jobs.shelves import Shelves
     from computeai_hpc.store import purge
-    from computeai_hpc.store.shelf import Shelf
 
-    shelf, notes = Shelf(workspace, "datasets"), []
+    shelves, notes = Shelves(site, "datasets"), []
     # Of one name, the last counts: so an option replaces a file's, and `resume` the job's.
-    references = {reference.strip().partition("@")[0]: reference for reference in spec.data}
-    versions = list(map(shelf.find, references.values()))
+    references = {reference.strip().rpartition(":")[2].partition("@")[0]: reference for reference in spec.data}
+    versions = list(map(shelves.find, references.values()))
     for version in versions:
-        state = purge.examine(shelf, version, profile.purge_days, _SAMPLE)
+        state = purge.examine(shelves.of(version.project), version, profile.purge_days, _SAMPLE)
         if state.damage and (state.health.missing or not version.linked):
             raise InputError(f"{version} is not whole", state.damage, state.fix)
         notes += [f"{version}: {text}" for text in (state.damage, state.warning) if text]
     disks = ([profile.local_disk] if profile.local_disk else _LOCAL_DISKS) if spec.local_copy else []
     size = sum(version.size for version in versions)
-    return Inputs(datasets=list(map(shelf.pin, versions)), code=code, local_disks=disks, size=size), notes
+    return Inputs(
+        datasets=[shelves.of(v.project).pin(v) for v in versions], code=code, local_disks=disks, size=size
+    ), notes

@@ -12,14 +12,15 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, inputs, paths, program, roles, sweeps
+from computeai_hpc.jobs import batch_file, code, flavors, inputs, paths, program, roles, sweeps
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.policy import Policy
 from computeai_hpc.sites.profile import Profile
 from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
 from computeai_hpc.spec.goals import parse_goal
-from computeai_hpc.spec.job import JobSpec, check, flag, overlay, said
+from computeai_hpc.spec.job import JobSpec, check, flag, said
 from computeai_hpc.spec.plan import (
     LAUNCHERS,
     Allocation,
@@ -78,8 +79,8 @@ def _check_text(spec: JobSpec, folder: Path) -> None:
         raise InputError(f"the path {str(folder)!r} has a control character", fix="rename the folder")
 
 
-def settings_for(folder: Path, environ: Mapping[str, str]) -> Settings:
-    return Settings(environ, (code.project_of(folder, home(environ).resolve()), folder))
+def settings_for(site: Site, folder: Path, environ: Mapping[str, str]) -> Settings:
+    return Settings(environ, (code.project_of(folder, home(environ).resolve()), folder), project=projects.chosen(site))
 
 
 def resources(site: Site, settings: Settings, spec: JobSpec) -> Resources:
@@ -106,11 +107,12 @@ def make(
     _check_text(given, folder)
     own_home, kept = home(environ).resolve(), earlier.code if earlier else None
     project = Path(kept.project) if kept else code.project_of(folder, own_home)
-    settings = settings_for(folder, environ)
+    settings = settings_for(site, folder, environ)
     profile = settings.profile
     settings.policy.check_options(given, settings.defaults)
-    spec = overlay(settings.defaults, given)
+    spec = flavors.combined(settings, given)
     check(spec)
+    spec = roles.with_flavors(spec, profile)
     roles.check(given, spec)
     prefixes = paths.mapping(spec, profile, environ)
     spec = paths.translate(spec, prefixes)
@@ -127,6 +129,7 @@ def make(
     else:
         asked = resources(site, settings, spec)
         allocation, components, on_resources = asked.allocation, [], asked.notes
+    _check_charging(site, spec, components or [allocation])
     _check_launcher(what.launcher, site.scheduler == "slurm", len(components))
     recovery = _recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
     copy, supervisor = supervisor_of(site, job, request)
@@ -154,7 +157,7 @@ def make(
     frozen = (
         code.Frozen(kept) if kept else code.freeze(spec, folder, project, scripts, profile, site.workspace, own_home)
     )
-    pinned, on_data = inputs.pin(spec, profile, site.workspace, earlier.shared_code if earlier else None)
+    pinned, on_data = inputs.pin(spec, profile, site, earlier.shared_code if earlier else None)
     notes += [*on_data, *on_resources, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     notes += [f"Ignored: {line}." for line in settings.ignored]
     images: list[Container | None] = [None] * len(own_specs)
@@ -189,10 +192,30 @@ def make(
     )
     for part in (allocation, *components):
         settings.policy.check_plan(msgspec.structs.replace(plan, allocation=part))
+    if profile.prices:
+        from computeai_hpc.jobs import costs
+
+        plan = msgspec.structs.replace(plan, cost=costs.most(site, plan))
     template = expand(profile.template, environ) or Path(profile.template) if profile.template else None
     return Planned(
         plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None, rows
     )
+
+
+def _check_charging(site: Site, spec: JobSpec, parts: list[Allocation]) -> None:
+    cluster = site.cluster()
+    is_guarded = any(part.partition for part in parts) and not all(
+        partition.open and not partition.denied_accounts for partition in cluster.partitions
+    )
+    if site.scheduler != "slurm" or not (spec.project or cluster.enforces_limits or is_guarded):
+        return
+    from computeai_hpc.jobs import quota
+
+    if spec.project:
+        quota.require_member(site, projects.checked_name(parts[0].account or spec.project))
+    for part in parts:
+        quota.check_partitions(site, part)
+    quota.check(site, parts)
 
 
 def _check_launcher(launcher: str, on_slurm: bool, components: int) -> None:

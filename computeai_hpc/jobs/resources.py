@@ -8,7 +8,7 @@ from collections.abc import Callable
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.schedulers.slurm.discovery import Cluster, NodeKind, Partition
 from computeai_hpc.sites.policy import Policy
-from computeai_hpc.sites.profile import GpuType, Profile
+from computeai_hpc.sites.profile import Flavor, GpuType, Profile
 from computeai_hpc.spec.job import JobSpec, flag, split_gres
 from computeai_hpc.spec.plan import LAUNCHERS, Allocation
 from computeai_hpc.spec.units import (
@@ -35,6 +35,7 @@ class Resources:
         self.notes: list[str] = []
         self._spec, self._launcher, self._profile, self._policy = spec, launcher, profile, policy
         self._cluster = cluster
+        self._flavor = profile.flavors.get(spec.flavor or "", Flavor())
         self._known = bool(cluster.nodes)  # false without Slurm
         self._read_gpus()
         self._apply_site_rules()
@@ -86,14 +87,16 @@ class Resources:
         self._type = None if profile.gpu_types else self._type or named or None
         self._partition = spec.partition or rule.partition
         wanted = [spec.constraint, rule.constraint, profile.gpu_constraint if self._wants_gpus else None]
+        if any(self._flavor.architecture in kind.features for kind in self._cluster.nodes):
+            wanted.append(self._flavor.architecture)
         # A constraint of the user's own that already names the site's is left as it is.
         extra = [c for c in wanted[1:] if c and c not in re.split(r"[^\w.-]+", spec.constraint or "")]
         own = f"({spec.constraint})" if extra and "|" in (spec.constraint or "") else spec.constraint
         self._constraint = "&".join(filter(None, [own, *extra])) or None
-        self._account = spec.account
-        if spec.account and "@" not in spec.account:
-            self._account = spec.account + rule.account_suffix
-        if profile.account_required and not spec.account:
+        self._account = spec.account or (spec.project and spec.project.strip().lower())
+        if self._account and "@" not in self._account:
+            self._account += rule.account_suffix
+        if profile.account_required and not self._account:
             raise InputError(f"{profile.site} needs an account for every job", fix="--account PROJECT")
 
     def _fitting(self, partitions: list[Partition]) -> list[NodeKind]:
@@ -224,7 +227,7 @@ class Resources:
 
     def _cpus(self) -> int | None:
         ranks = self._ranks_per_node or 1
-        if asked := self._spec.cpus_per_task:
+        if asked := self._spec.cpus_per_task or (self._flavor.cpus and max(1, self._flavor.cpus // ranks)):
             most = max((kind.cpus for kind in self._kinds), default=None)
             if most and asked * ranks > most:
                 title = f"no node in {self._where} has {asked * ranks} CPUs"

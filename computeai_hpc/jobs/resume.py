@@ -87,6 +87,9 @@ def resume(
         return wrapper.resume(site, history, tasks, changes, fresh_code or dry_run, _conditions(site, chosen, queue))
     words = [*map(os.fsdecode, history.submission.words), *(changes.command or [])]
     spec = msgspec.structs.replace(overlay(history.submission.spec, changes), command=words, name=history.job.name)
+    charged = (history.plan.components or [history.plan.allocation])[0].account
+    if charged and not spec.account and not spec.project:  # whichever project is in use by now
+        spec = msgspec.structs.replace(spec, account=charged)
     if not changes.after:  # by id, since a name may be another job's by now; and not at all once they have completed
         cleared = job.request(history.number, "cleared").exists()
         spec = msgspec.structs.replace(spec, after=None if cleared else history.plan.after or None)

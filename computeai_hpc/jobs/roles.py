@@ -6,16 +6,19 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.jobs import flavors
 from computeai_hpc.jobs.resources import Resources
+from computeai_hpc.sites.profile import Flavor, Profile
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec import roles
 from computeai_hpc.spec.job import JobSpec, flag
 from computeai_hpc.spec.plan import Allocation, Container, PlannedRole, Program
 from computeai_hpc.spec.problems import Problems
 from computeai_hpc.spec.roles import Role
-from computeai_hpc.spec.units import MEGABYTE, Gpus, parse_size, plural
+from computeai_hpc.spec.units import MEGABYTE, Gpus, parse_gpus, parse_size, plural
 
 _OF_EACH_ROLE = (
+    "flavor",
     "nodes",
     "gpus",
     "gpus_per_node",
@@ -46,6 +49,22 @@ def check(given: JobSpec, spec: JobSpec) -> None:
         if spec.launcher == "tensorflow" and role.name not in _TENSORFLOW:
             problems.add(role.field("name", at), f"TensorFlow knows only {', '.join(_TENSORFLOW)}")
     problems.check()
+
+
+def with_flavors(spec: JobSpec, profile: Profile) -> JobSpec:
+    """A role's flavor is for each of its ranks."""
+
+    def filled(role: Role) -> Role:
+        if not role.flavor:
+            return role
+        flavor = flavors.named(role.flavor, profile)
+        if flavor.share:
+            raise InputError(f'the role {role.name} cannot have the flavor "{role.flavor}"', "Roles get whole GPUs.")
+        gpus = parse_gpus(str(flavor.gpus or 0), "gpus")
+        own = {"cpus": flavor.cpus or role.cpus, "mem": str(flavor.mem or role.mem)}
+        return replace(role, **own, gpus=gpus.number, gpu_type=gpus.type or "")
+
+    return replace(spec, roles=spec.roles and list(map(filled, spec.roles)))
 
 
 def spec_of(spec: JobSpec, role: Role) -> JobSpec:
@@ -90,10 +109,19 @@ def allocations(
     for at, role in enumerate(spec.roles or []):
         gpus = str(Gpus(role.gpus, role.gpu_type or None)) if role.gpus else None
         mem, megabytes = role.mem if site.profile.memory_flags else None, math.ceil(parse_size(role.mem, "") / MEGABYTE)
+        flavor = site.profile.flavors.get(role.flavor, Flavor())
+        where = {name: getattr(flavor, name) or getattr(spec, name) for name in ("partition", "constraint", "qos")}
         try:
             asked = resources(
                 replace(
-                    spec_of(spec, role), launcher="none", nodes=1, gpus_per_node=gpus, cpus_per_task=role.cpus, mem=mem
+                    spec_of(spec, role),
+                    **where,
+                    flavor=role.flavor or None,
+                    launcher="none",
+                    nodes=1,
+                    gpus_per_node=gpus,
+                    cpus_per_task=role.cpus,
+                    mem=mem,
                 )
             )
         except InputError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from computeai_hpc.jobs import plan
+from computeai_hpc.jobs import flavors, plan
 from computeai_hpc.sites.policy import measure
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay, split_gres
@@ -20,9 +20,10 @@ def idle_seconds(text: str) -> int | None:
 
 def job_spec(site: Site, given: JobSpec, folder: Path, name: str, on_recovery: dict[str, Any]) -> JobSpec:
     """One process on one node. Our own defaults give way to the user's and to the site's policy."""
-    settings = plan.settings_for(folder, site.environ)
-    known, policy, on_slurm = overlay(settings.defaults, given), settings.policy, site.scheduler == "slurm"
+    settings = plan.settings_for(site, folder, site.environ)
+    known, policy, on_slurm = flavors.combined(settings, given), settings.policy, site.scheduler == "slurm"
     has_gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
+    has_cpus = known.cpus_per_task or (known.flavor and flavors.named(known.flavor, site.profile).cpus)
     has_memory = known.mem or known.mem_per_cpu or known.mem_per_gpu or not site.profile.memory_flags
     shortest = min(
         parse_duration(text or "1h", option)
@@ -32,7 +33,7 @@ def job_spec(site: Site, given: JobSpec, folder: Path, name: str, on_recovery: d
         **(on_recovery if known.requeue is not False else {}),
         "save_time": f"{max(1, min(_ENDING_TAKES, shortest // 5))}s",
         # With GPUs, their share of the node is the default.
-        "cpus_per_task": on_slurm and not has_gpus and not known.cpus_per_task and 2,
+        "cpus_per_task": on_slurm and not has_gpus and not has_cpus and 2,
         "mem": on_slurm and not has_gpus and not has_memory and "4G",
     }
     allowed: dict[str, Any] = {
@@ -45,5 +46,5 @@ def job_spec(site: Site, given: JobSpec, folder: Path, name: str, on_recovery: d
     }
     nodes = 1 if (known.nodes or 1) > 1 or has_gpus else None
     return msgspec.structs.replace(
-        overlay(JobSpec(**allowed), given), command=["true"], name=name, nodes=nodes, launcher="none"
+        overlay(JobSpec(**allowed), given, same_flavor=True), command=["true"], name=name, nodes=nodes, launcher="none"
     )

@@ -14,6 +14,7 @@ from computeai_hpc.jobs.plan import Planned
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.schedulers.slurm.directives import directive
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec import batch_script
 from computeai_hpc.spec.job import JobSpec, flag, said
@@ -56,9 +57,10 @@ class Prepared(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
 
 
-def _batch_file(script: str, name: str, recovery: Recovery, supervisor: list[str]) -> str:
+def _batch_file(script: str, name: str, recovery: Recovery, supervisor: list[str], account: str | None) -> str:
     """Ours come first, so that the script's own directives override them."""
     ours = [directive("job-name", name), directive("open-mode", "append"), *(["--requeue"] if recovery.enabled else [])]
+    ours += [directive("account", account)] if account else []
     lines = [f"#SBATCH {line}" for line in ours] + batch_script.read_header(script).lines
     return "\n".join(["#!/bin/bash", *lines, f"exec {shlex.join(supervisor)}", ""])
 
@@ -94,16 +96,17 @@ def prepare(site: Site, request: Request, job_id: str) -> Prepared:
     job = site.workspace.job(job_id)
     copy, supervisor = plan.supervisor_of(site, job, 1)
     where = Code(project=os.path.realpath(folder / options.get("chdir", ".")))
+    project = None if "account" in options else projects.chosen(site) or site.settings.defaults.project
     while True:
         planned_job = Plan(
             name=naming.free(options.get("job-name") or request.file_name, site.workspace),
             scheduler="slurm",
-            allocation=Allocation(ranks=1, nodes=None, ranks_per_node=None),
+            allocation=Allocation(ranks=1, nodes=None, ranks_per_node=None, account=project),
             program=Program(command=[os.fsencode(request.file_name), *request.arguments], launcher="script"),
             code=where,
             recovery=recovery,
             checkpoints=CheckpointRules(copy_limit=parse_size(site.profile.checkpoint_copy_max, "checkpoint_copy_max")),
-            inputs=Inputs(code=inputs.shared_code(site.workspace)),
+            inputs=Inputs(code=inputs.shared_code(site, project)),
             registry=inputs.registry(site.settings.defaults, site.profile, site.workspace),
             sweep=Sweep(tasks=tasks.runs) if tasks else None,
             array=Array(runs=tasks.runs) if tasks else None,
@@ -115,7 +118,7 @@ def prepare(site: Site, request: Request, job_id: str) -> Prepared:
             code.Frozen(where),
             copy,
             supervisor,
-            _batch_file(script, request.file_name, recovery, supervisor),
+            _batch_file(script, request.file_name, recovery, supervisor, project),
         )
         try:
             submit.create(site, job, JobSpec(), planned, folder, site.environ, request.script)
@@ -138,6 +141,8 @@ def resume(
     site: Site, history: History, tasks: TaskSet, changes: JobSpec, more: bool, conditions: list[str]
 ) -> Submitted:
     job, earlier, values = history.folder, history.plan, said(changes)
+    if "project" in values:
+        values["account"] = values.pop("project")
     if more or earlier.wrapped is None or values.keys() - set(_SBATCH_OPTIONS.split()):
         detail = "It runs its own sbatch script, so it takes only options that sbatch has."
         raise InputError(f"{history.name} cannot be resumed with these options", detail, "computeai-sbatch SCRIPT")
@@ -151,7 +156,13 @@ def resume(
     )
     number = max(history.records.requests) + 1
     copy, supervisor = plan.supervisor_of(site, job, number)
-    text = _batch_file(os.fsdecode(job.script.read_bytes()), earlier.program.argv[0], earlier.recovery, supervisor)
+    text = _batch_file(
+        os.fsdecode(job.script.read_bytes()),
+        earlier.program.argv[0],
+        earlier.recovery,
+        supervisor,
+        earlier.allocation.account,
+    )
     planned = Planned(again, code.Frozen(earlier.code), copy, supervisor, text)
     submit.write_later_request(job, number, JobSpec(), planned)
     job.marker(number).touch()

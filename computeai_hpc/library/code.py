@@ -44,16 +44,23 @@ class SharedCode(Collection):
         name, at, which = reference.partition("@")
         return super()._find(name.removesuffix(".py").rstrip("/") + at + which)
 
-    def add(self, source: str, name: str | None = None, description: str = "", watcher: Watcher | None = None) -> Item:
+    def add(
+        self,
+        source: str,
+        name: str | None = None,
+        description: str = "",
+        project: str | None = None,
+        watcher: Watcher | None = None,
+    ) -> Item:
         path = sources.existing(source)
         is_module = path.suffix == ".py" and not path.is_dir()
         name = (path.name if name is None else name).removesuffix(".py" * is_module)
         if is_module or path.is_dir():  # anything else is a file for scripts to open
             _check_importable(path, name)
         main = name + ".py" * is_module
-        self._shelf.check_name(name)
-        self._shelf.check_free(main)
-        if (latest := self._shelf.latest(name)) and latest.main != main:
+        (shelf := self._shelves.of(project)).check_name(name)
+        shelf.check_free(main)
+        if (latest := shelf.latest(name)) and latest.main != main:
             raise InputError(
                 f"{name} is {latest.main} so far, not {main}", fix=f"computeai code rm {name}, or another --name"
             )
@@ -61,6 +68,6 @@ class SharedCode(Collection):
         if (size := sum(item.status.st_size for item in found)) > parse_size(limit, "snapshot_max_size"):
             detail = f"It is {format_size(size)}, and snapshot_max_size is {limit}."
             raise InputError(f"{path} is too large for code", detail, "computeai data add, for the data in it")
-        with self._draft(name, source, watcher) as draft:
+        with self._draft(shelf, name, source, watcher) as draft:
             folders.copy(draft, found, source)
             return self._item(draft.commit(source=printable(source), main=main, description=printable(description)))

@@ -12,9 +12,12 @@ import msgspec
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.formats import preview
 from computeai_hpc.formats.preview import Preview
+from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.library import export, live, sources
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
-from computeai_hpc.store import manifest, purge, summary
+from computeai_hpc.spec.plan import qualified
+from computeai_hpc.store import folders, manifest, purge, summary
 from computeai_hpc.store.draft import Draft
 from computeai_hpc.store.manifest import FOLDER, Entry
 from computeai_hpc.store.progress import Meter, Watcher
@@ -45,10 +48,16 @@ class Item(msgspec.Struct, frozen=True, kw_only=True):
     warnings: Texts
     lineage: Lineage | None = None
     metrics: dict[str, float | None] = {}
+    project: str = ""
+    author: str = ""
+
+    @property
+    def full_name(self) -> str:
+        return qualified(self.project, self.name)
 
     @property
     def reference(self) -> str:
-        return f"{self.name}@{self.version}"
+        return f"{self.full_name}@{self.version}"
 
 
 class FileLine(msgspec.Struct, frozen=True):
@@ -80,7 +89,7 @@ def _text(raw: bytes) -> str:
 
 
 class Collection:
-    """A version is given as NAME, NAME@3 or NAME@ALIAS. Paths are full ones."""
+    """A version is given as NAME, NAME@3 or NAME@ALIAS, and a project's after "PROJECT:". Paths are full ones."""
 
     KIND: ClassVar[Kind]
 
@@ -88,19 +97,22 @@ class Collection:
         self._site = site
 
     @property
-    def _shelf(self) -> Shelf:
-        return Shelf(self._site.workspace, self.KIND)
+    def _shelves(self) -> Shelves:
+        return Shelves(self._site, self.KIND)
+
+    def _at(self, version: Version) -> Shelf:
+        return self._shelves.of(version.project)
 
     def _find(self, reference: str) -> Version:
-        return self._shelf.find(reference)
+        return self._shelves.find(reference)
 
-    def _draft(self, name: str, key: str, watcher: Watcher | None, fresh_for: float = 0) -> Draft:
-        self._shelf.check_name(name)
+    def _draft(self, shelf: Shelf, name: str, key: str, watcher: Watcher | None, fresh_for: float = 0) -> Draft:
+        shelf.check_name(name)
         self._site.settle()
-        return Draft(self._shelf, name, key, watcher, fresh_for)
+        return Draft(self._shelves.of(shelf.project, to_write=True), name, key, watcher, fresh_for)
 
     def _item(self, version: Version, most: int | None = _SAMPLE_TO_LIST, by_content: bool = False) -> Item:
-        shelf = self._shelf
+        shelf = self._at(version)
         state = purge.examine(shelf, version, self._site.profile.purge_days, most, by_content)
         return Item(
             name=version.name,
@@ -120,26 +132,46 @@ class Collection:
             warnings=list(filter(None, (state.damage and f"{state.damage} Try: {state.fix}", state.warning))),
             lineage=version.lineage,
             metrics=version.metrics,
+            project=version.project,
+            author=version.author,
         )
 
     def _entries(self, version: Version) -> Iterator[Entry]:
-        listing = self._shelf.content(version) / manifest.NAME
+        listing = self._at(version).content(version) / manifest.NAME
         if not listing.exists():
-            state = purge.examine(self._shelf, version, None, 1)
+            state = purge.examine(self._at(version), version, None, 1)
             raise ComputeAIError(f"{version} is not whole", state.damage or "", state.fix)
         return manifest.read(listing)
 
+    def _latest(self) -> list[Version]:
+        shelves = self._shelves
+        return [version for shelf in (shelves.own, *shelves.shared) for version in shelf.all_latest()]
+
     def names(self) -> Texts:
-        return [version.name for version in self._shelf.all_latest()]
+        return [qualified(version.project, version.name) for version in self._latest()]
 
     def all(self, name: str | None = None, every_version: bool = False) -> Items:
-        shelf = self._shelf
-        names = [self._find(name).name] if name else self.names()
-        for known in names:
+        found = [self._find(name)] if name else self._latest()
+        for latest in found:
             with suppress(OSError):  # a kill, or a purge, may have left its link behind
-                shelf.publish(known)
+                self._at(latest).publish(latest.name)
         most = None if name or every_version else 1
-        return [self._item(version) for known in names for version in islice(shelf.versions(known), most)]
+        return [self._item(version) for one in found for version in islice(self._at(one).versions(one.name), most)]
+
+    def publish(self, reference: str, project: str, name: str | None = None, watcher: Watcher | None = None) -> Item:
+        """A copy that is the project's own, whatever becomes of the original."""
+        version = self._find(reference)
+        source, target = self._at(version), self._shelves.of(projects.checked_name(project), to_write=True)
+        if (state := purge.examine(source, version, None, None)).damage:
+            raise InputError(f"{version} is not whole", state.damage, state.fix)
+        if name not in (None, version.name) and self.KIND == "code":
+            raise InputError("code is imported by its name", fix="leave out --name")
+        with self._draft(target, name or version.name, f"{version} {version.content}", watcher) as draft:
+            folders.copy(draft, folders.walk(source.root(version), "", lambda _: False), str(version))
+            said = {key: getattr(version, key) for key in ("main", "description", "metrics", "usage", "price")}
+            # The author's environment is not the members', and its set-up lines would run as them.
+            lineage = version.lineage and msgspec.structs.replace(version.lineage, python=None, setup=[])
+            return self._item(draft.commit(source=f"{version}, as published", lineage=lineage, **said))
 
     def item(self, reference: str) -> Item:
         return self._item(self._find(reference), _SAMPLE_TO_SHOW)
@@ -148,7 +180,7 @@ class Collection:
         return self._item(self._find(reference), None, by_content)
 
     def contents(self, reference: str, file: str | None = None, rows: int = 5) -> Contents:
-        version, shelf = self._find(reference), self._shelf
+        shelf = self._at(version := self._find(reference))
         content, root = shelf.content(version), shelf.root(version)
         counted = files.read(content / summary.NAME, summary.Summary) or summary.Summary()
         chosen = [self._file(version, file)] if file else [os.fsdecode(kind.first) for kind in counted.kinds]
@@ -171,17 +203,17 @@ class Collection:
 
     def _file(self, version: Version, typed: str) -> str:
         path = os.path.normpath(typed)
-        if path.split("/")[0] in ("", "..") or not (self._shelf.root(version) / path).is_file():
+        if path.split("/")[0] in ("", "..") or not (self._at(version).root(version) / path).is_file():
             meant = nearest(path, (entry.path for entry in islice(self._entries(version), 2000)))
             raise InputError(
-                f'{version} has no file "{typed}"', fix=meant or f"computeai {self._shelf.command} show {version}"
+                f'{version} has no file "{typed}"', fix=meant or f"computeai {self._at(version).command} show {version}"
             )
         return path
 
     def diff(self, before: str, after: str | None = None) -> Changes:
         """With one version, against the one before it."""
         new = self._find(after or before)
-        earlier = (version for version in self._shelf.versions(new.name) if version.number < new.number)
+        earlier = (version for version in self._at(new).versions(new.name) if version.number < new.number)
         if (old := self._find(before) if after else next(earlier, None)) is None:
             raise InputError(f"{new} has no earlier version", fix="give two versions")
         left, right = ({entry.path: entry for entry in self._entries(v) if entry.digest != FOLDER} for v in (old, new))
@@ -199,7 +231,7 @@ class Collection:
         if was.size != now.size or (old.linked and new.linked and old.source == new.source):
             return (was.size, was.stamp) == (now.size, now.stamp)
         pairs = ((old, was), (new, now))
-        first, second = (e.digest or files.digest_of(self._shelf.root(v) / e.path) for v, e in pairs)
+        first, second = (e.digest or files.digest_of(self._at(v).root(v) / e.path) for v, e in pairs)
         return first == second
 
     def get(
@@ -213,7 +245,7 @@ class Collection:
         """The paths of the files, within `folder`."""
         version = self._find(reference)
         entries = self._matching(version, only)
-        export.copy_out(version, self._shelf.root(version), entries, Path(folder), force, Meter(watcher))
+        export.copy_out(version, self._at(version).root(version), entries, Path(folder), force, Meter(watcher))
         return [printable(entry.path) for entry in entries if entry.digest != FOLDER]
 
     def _matching(self, version: Version, only: Texts | None) -> list[Entry]:
@@ -224,27 +256,37 @@ class Collection:
 
     def listing(self, reference: str, only: Texts | None) -> tuple[str, list[Entry]]:
         """Its folder, and its files with their checksums, for a copy to another machine."""
-        root = self._shelf.root(version := self._find(reference))
+        root = self._at(version := self._find(reference)).root(version)
         entries = self._matching(version, only)
         return str(root), [e if e.digest else e._replace(digest=files.digest_of(root / e.path)) for e in entries]
 
+    def _amend(self, reference: str, **changes: object) -> Version:
+        version = self._find(reference)
+        return self._shelves.of(version.project, to_write=True).amend(version, **changes)
+
     def set_source(self, reference: str, source: str) -> Item:
-        return self._item(self._shelf.amend(self._find(reference), source=printable(source)))
+        return self._item(self._amend(reference, source=printable(source)))
 
     def describe(self, reference: str, description: str) -> Item:
-        return self._item(self._shelf.amend(self._find(reference), description=printable(description)))
+        return self._item(self._amend(reference, description=printable(description)))
 
     def alias(self, reference: str, alias: str, remove: bool = False) -> Item:
         version = self._find(f"{reference.partition('@')[0]}@{alias}" if remove else reference)
-        self._shelf.set_alias(version.name, alias, None if remove else version.number)
+        self._shelves.of(version.project, to_write=True).set_alias(
+            version.name, alias, None if remove else version.number
+        )
         return self._item(version)
 
     def remove(self, reference: str, dry_run: bool = False) -> Items:
         """A name alone is all of its versions."""
-        shelf, found = self._shelf, self._find(reference)
+        shelf = self._at(found := self._find(reference))
         doomed = [found] if "@" in reference else list(shelf.versions(found.name))
         users = live.users(self._site, self.KIND)
         for version in doomed:
+            if version.project and version.author != self._site.user:
+                raise InputError(
+                    f"{version} was added by {version.author}, who alone can remove it", "Nothing was removed."
+                )
             if jobs := users.get(str(version)):
                 raise InputError(
                     f"{version} is in use by {', '.join(jobs[:10])}", "Nothing was removed.", "again once it has ended"

@@ -1,6 +1,7 @@
 """Add and edit datasets."""
 
 import os
+from itertools import islice
 from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError, InputError, printable
@@ -10,6 +11,18 @@ from computeai_hpc.spec.text import is_url
 from computeai_hpc.store import folders, manifest, purge
 from computeai_hpc.store.progress import Watcher
 from computeai_hpc.workspace import files
+
+
+def _check_open(path: Path, store: Path, project: str) -> None:
+    """Linked files keep their own permissions."""
+    group, sample = store.stat().st_gid, islice(path.rglob("*"), 1000)
+    for one, needs in (
+        *((above, 0o1) for above in path.parents),
+        *((p, 0o5 if p.is_dir() else 0o4) for p in (path, *sample)),
+    ):
+        found = one.stat()
+        if (found.st_mode >> 3 if found.st_gid == group else found.st_mode) & needs != needs:
+            raise InputError(f"the members of {project} cannot read {one}", fix="leave out --link, or open it to them")
 
 
 class Datasets(Collection):
@@ -24,18 +37,21 @@ class Datasets(Collection):
         link: bool = False,
         only: list[str] | None = None,
         description: str = "",
+        project: str | None = None,
         watcher: Watcher | None = None,
     ) -> Item:
         name = sources.name_for(source) if name is None else name
-        self._shelf.check_free(name)
+        (shelf := self._shelves.of(project)).check_free(name)
         if link and (only or is_url(source)):
             raise InputError("--link takes a whole file or folder that is on the cluster", fix="leave out --link")
         key = f"{sources.key_of(source)} {extract} {link} {only}"
         # A file that is about to be purged is not shared: whoever adds it again wants it for longer.
-        with self._draft(name, key, watcher, purge.fresh_for(self._site.profile.purge_days)) as draft:
+        with self._draft(shelf, name, key, watcher, purge.fresh_for(self._site.profile.purge_days)) as draft:
             elsewhere = None
             if link:
                 path = Path(source).resolve()
+                if shelf.project:
+                    _check_open(path, shelf.store, shelf.project)
                 elsewhere = path if path.is_dir() else None
                 folders.refer(
                     draft, sources.walk(self._site, path, "" if elsewhere else Path(source).name), not elsewhere
@@ -63,12 +79,12 @@ class Datasets(Collection):
             inner = os.path.normpath(os.path.join(typed, os.path.basename(source)) if typed.endswith("/") else typed)
             if inner.split("/")[0] in ("", "..") or (inner == "." and not os.path.isdir(source)):
                 raise InputError(f'"{typed}" is not a path inside the dataset', fix=f"--add {source}=folder/name")
-            if os.path.isfile(source) and (self._shelf.root(base) / inner).is_dir():
+            if os.path.isfile(source) and (self._at(base).root(base) / inner).is_dir():
                 raise InputError(f'"{typed}" is a folder in {base}', fix=f"--add {source}={inner}/")
             found += sources.walk(self._site, sources.existing(source), "" if inner == "." else inner)
-        replaced, root = {item.path for item in found}, self._shelf.root(base)
-        stored = root, (self._shelf.content(base) / manifest.NAME).stat().st_mtime
-        with self._draft(base.name, f"{base} {put} {remove}", watcher) as draft:
+        replaced, root = {item.path for item in found}, self._at(base).root(base)
+        stored = root, (self._at(base).content(base) / manifest.NAME).stat().st_mtime
+        with self._draft(self._at(base), base.name, f"{base} {put} {remove}", watcher) as draft:
             draft.meter.begin("linking", base.size)
             kept = [e for e in entries if e.path not in replaced and not (remove and sources.matches(e.path, remove))]
             for entry in (entry for entry in kept if entry.is_file and not draft.carry(entry, stored)):
@@ -84,7 +100,7 @@ class Datasets(Collection):
             version = draft.commit(source=f"an edit of {base}", description=base.description)
         item = self._item(version)
         if passed := [
-            str(other) for other in self._shelf.versions(base.name) if base.number < other.number < item.version
+            str(other) for other in self._at(base).versions(base.name) if base.number < other.number < item.version
         ]:
             item.warnings.append(f"It was made from {base}, so it lacks what {', '.join(passed[:5])} changed.")
         return item

@@ -56,19 +56,19 @@ class Models(Collection):
         catalogue.catch_up(self._site)
         return super()._find(reference)
 
-    def names(self) -> list[str]:
+    def _latest(self) -> list[Version]:
         catalogue.catch_up(self._site)
-        return super().names()
+        return super()._latest()
 
     def interface(self, reference: str) -> Interface:
         version = self._find(reference)
-        return readiness.interface(self._shelf.path(version), version.usage, str(version))
+        return readiness.interface(self._at(version).path(version), version.usage, str(version))
 
     def set_calling(self, reference: str, calling: Calling) -> Item:
         version = self._find(reference)
         usage = calling.over(version.usage)
-        readiness.interface(self._shelf.path(version), usage, str(version), strict=True)
-        return self._item(self._shelf.amend(version, usage=usage))
+        readiness.interface(self._at(version).path(version), usage, str(version), strict=True)
+        return self._item(self._amend(str(version), usage=usage))
 
     def add(
         self,
@@ -78,11 +78,12 @@ class Models(Collection):
         calling: Calling | None = None,
         only: list[str] | None = None,
         description: str = "",
+        project: str | None = None,
         watcher: Watcher | None = None,
     ) -> Item:
         usage = calling.over(Usage()) if calling else Usage()
         name = sources.name_for(source) if name is None else name
-        with self._draft(name, f"{sources.key_of(source)} {only}", watcher) as draft:
+        with self._draft(self._shelves.of(project), name, f"{sources.key_of(source)} {only}", watcher) as draft:
             is_packed = archives.SUFFIX.search(source) and not os.path.isdir(source)
             if only or is_packed or is_url(source):
                 source = sources.fill(self._site, draft, source, True, only or [])
@@ -126,6 +127,7 @@ class Models(Collection):
         *,
         calling: Calling | None = None,
         description: str = "",
+        project: str | None = None,
         watcher: Watcher | None = None,
     ) -> Item:
         """Whatever its state, and whatever the cap."""
@@ -138,7 +140,11 @@ class Models(Collection):
             detail = f"It has no intact checkpoint, and has written none of {_KNOWN}."
             raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")
         self._site.settle()
-        version = entry.add(self._shelf, as_name(best[0].job.name) if name is None else name, *best, None, watcher)
+        self._shelves.of(project, to_write=True)  # before a long copy
+        version = entry.add(
+            self._shelves.own, as_name(best[0].job.name) if name is None else name, *best, None, watcher
+        )
         with suppress(OSError):
             catalogue.supersede(best[0].folder, str(version))
-        return self._item(self._shelf.amend(version, usage=usage, description=printable(description)))
+        version = self._shelves.own.amend(version, usage=usage, description=printable(description))
+        return self.publish(str(version), project, watcher=watcher) if project else self._item(version)

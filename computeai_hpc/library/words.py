@@ -40,7 +40,7 @@ def note(item: Item, more: dict[str, Any]) -> str:
 
 def removal(items: list[Item]) -> str:
     kept = "the record alone, not the linked files"
-    return "\n".join(f"{i.name}@{version(i)}: {kept if i.linked else _amount(i.files, i.size)}" for i in items)
+    return "\n".join(f"{i.full_name}@{version(i)}: {kept if i.linked else _amount(i.files, i.size)}" for i in items)
 
 
 def changes(found: list[Change]) -> str:
@@ -107,6 +107,7 @@ def details(item: Item, contents: Contents, more: dict[str, Any], most_rows: int
     kinds = ", ".join(f"{count:,} .{extension}" for extension, count in list(contents.kinds.items())[:8] if extension)
     fields = [
         ("about", item.description),
+        ("by", item.author),
         ("aliases", ", ".join(item.aliases)),
         *(readiness(item, more) if more else []),
         *_lineage(item),

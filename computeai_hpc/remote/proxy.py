@@ -25,11 +25,12 @@ _TOPICS = {
     "datasets": "library.datasets.Datasets", "code": "library.code.SharedCode", "models": "library.models.Models",
     "deployments": "serving.deployments.Deployments", "keys": "serving.keys.Keys",
     "sessions": "sessions.sessions.Sessions", "images": "jobs.images.Images",
+    "projects": "teams.projects.Projects", "admin": "teams.admin.Admin", "catalogue": "library.catalogue.Catalogue",
 }  # fmt: skip
 # Those that a second run would not leave as the first did.
 _ONCE = {
-    "add", "add_of_job", "alias", "clean", "edit", "remove", "requeue", "resume", "revoke", "roll_back", "serve",
-    "start", "submit", "submit_proof", "update",
+    "add", "add_of_job", "alias", "apply", "clean", "edit", "remove", "requeue", "resume", "revoke", "roll_back",
+    "enter", "publish", "withdraw", "serve", "start", "submit", "submit_proof", "update",
 }  # fmt: skip
 Arguments = dict[str, Any]
 
@@ -160,6 +161,8 @@ class RemoteClient:
 
     def _cluster_examine(self, method: str, named: Arguments) -> Any:
         return self.call(method, ".")
+
+    _cluster_flavors = _cluster_examine
 
     def _jobs_submit(self, method: str, named: Arguments) -> Any:
         if not os.path.isdir(named["folder"]):  # of a job that was submitted on the cluster itself

@@ -230,7 +230,7 @@ class Ranked(Attempt):
             local_copy=plan.inputs if plan.inputs.local_disks else None,
             launcher=plan.program.launcher,
             container=plan.program.container,
-            has_gpus=bool(plan.allocation.gpus),
+            has_gpus=plan.allocation.has_gpu,
             roles=plan.roles,
             peers=[self._peer(rank, hello, addresses) for rank, hello in enumerate(hellos)] if needs_all else [],
             pai_variables=plan.program.pai_variables,

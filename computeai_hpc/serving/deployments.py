@@ -10,7 +10,7 @@ from computeai_hpc.gateway.records import DeploymentFolder, Directory, Revision
 from computeai_hpc.jobs import control, program, remove, resume
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.library.models import Calling
-from computeai_hpc.serving import folders, launch, revisions, status
+from computeai_hpc.serving import folders, launch, revisions, status, team
 from computeai_hpc.serving.launch import Launched
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.serving.status import DeploymentStatus
@@ -50,6 +50,9 @@ class Deployments:
     def all(self) -> list[DeploymentStatus]:
         found = (folders.named(self._site.workspace, name) for name in self.names())
         return [status.of(self._site, folder) for folder in found if folder and folder.spec.exists()]
+
+    def of_project(self, project: str) -> list[team.TeamDeployment]:
+        return team.of_project(self._site, project)
 
     def status(self, name: str) -> DeploymentStatus:
         return status.of(self._site, self._find(name))

@@ -1,8 +1,9 @@
 """Deployments by name."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.errors import ComputeAIError, InputError, nearest
 from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
@@ -35,5 +36,8 @@ def find(workspace: Workspace, name: str) -> DeploymentFolder:
 def discard(folder: DeploymentFolder, name: str) -> None:
     if (holder := named(folder.workspace, name)) and holder.id == folder.id:
         (links(folder.workspace) / name).unlink(missing_ok=True)
+    with suppress(ComputeAIError, OSError):
+        if shared := folder.read().project_folder:
+            files.delete_tree(Path(shared, "deployments", folder.id))
     for path in (folder.path, folder.state):
         files.delete_tree(path)

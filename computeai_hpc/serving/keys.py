@@ -12,6 +12,7 @@ from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.admission import digest_of
 from computeai_hpc.gateway.records import DeploymentFolder, Key
 from computeai_hpc.serving import folders
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.units import parse_duration
 from computeai_hpc.workspace import files
@@ -22,6 +23,8 @@ _PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 class KeyStatus(msgspec.Struct, frozen=True, kw_only=True):
     deployment: str
     name: str
+    holder: str
+    project: str | None
     start: str
     created: float
     expires: float | None
@@ -55,6 +58,8 @@ def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> 
             KeyStatus(
                 deployment=deployment,
                 name=key.name,
+                holder=key.holder,
+                project=key.project,
                 start=key.start,
                 created=key.time,
                 expires=key.expires,
@@ -72,21 +77,41 @@ class Keys:
         self._site = site
 
     def create(
-        self, deployment: str, name: str | None = None, expires: str | None = None, rate: str | None = None
+        self,
+        deployment: str,
+        name: str | None = None,
+        expires: str | None = None,
+        rate: str | None = None,
+        *,
+        holder: str | None = None,
+        project: str | None = None,
     ) -> NewKey:
         folder = folders.find(self._site.workspace, deployment)
         taken = {key.name for key in folder.read_keys().values()}
+        holder = (holder or name or self._site.user).strip()
         name = next(f"key-{n}" for n in count(1) if f"key-{n}" not in taken) if name is None else name.strip()
         if not 0 < len(name) <= 64 or not name.isprintable():
             raise InputError(
                 f"{name!r} cannot be a key's name", "A name is a line of up to 64 characters.", "--name laptop"
             )
+        if not 0 < len(holder) <= 64 or not holder.isprintable():
+            raise InputError(f"{holder!r} cannot be a key's holder", "That is a line of up to 64 characters.")
+        project = projects.checked_name(project) if project else folder.read().project
         if name in taken:
             raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")
         requests, period = (None, 1) if rate is None else _rate(rate)
         ends = None if expires is None else time.time() + parse_duration(expires, "--expires")
         secret = "cai_" + base64.b32encode(secrets.token_bytes(32)).decode().rstrip("=").lower()
-        key = Key(name=name, start=secret[:10], time=time.time(), expires=ends, requests=requests, per_seconds=period)
+        key = Key(
+            name=name,
+            start=secret[:10],
+            time=time.time(),
+            expires=ends,
+            requests=requests,
+            per_seconds=period,
+            holder=holder,
+            project=project,
+        )
         files.create(folder.keys / f"{(digest := digest_of(secret.encode()))}.json", key)
         return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)
 

@@ -14,7 +14,7 @@ from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder
 from computeai_hpc.jobs import naming, plan, program, services, submit
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library.models import Calling
-from computeai_hpc.serving import engine, folders, revisions, status
+from computeai_hpc.serving import engine, folders, revisions, status, team
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
@@ -122,7 +122,9 @@ def launch(
         site, msgspec.structs.replace(given, setup=trained.setup or None) if trained else given, where, name, replicas
     )
     tried = submit.submit(site, spec, where, deployment_id, True, service(folder))
-    active = program.python_of(overlay(plan.settings_for(where, site.environ).defaults, spec), where, site.environ)
+    active = program.python_of(
+        overlay(plan.settings_for(site, where, site.environ).defaults, spec), where, site.environ
+    )
     pythons = [trained.python, active] if trained and trained.python else [active]
     revision = revisions.with_python(site, found.revision, pythons, chosen, bool(tried.plan.program.setup))
     launched = Launched(name=name, model=revision.model, submitted=tried, notes=[*found.notes, *tried.plan.notes])
@@ -137,12 +139,15 @@ def launch(
         secret=secrets.token_urlsafe(32),
         engine=engine.prepare(site, chosen, Meter(watcher)),
         replicas=replicas,
-        gpus=tried.plan.allocation.gpus,
+        gpus=tried.plan.allocation.gpus or tried.plan.allocation.has_gpu * 1,
         idle_seconds=idle,
         request_limit=limit,
         tls=tls,
         site_certificate=certificate,
         on_slurm=site.scheduler == "slurm",
+        owner=site.user,
+        project=tried.plan.allocation.account,
+        project_folder=team.folder_for(site, tried.plan.allocation.account, deployment_id),
     )
     _make_way(site, name, dry_run=False)
     try:

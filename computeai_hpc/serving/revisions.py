@@ -11,6 +11,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import repository
 from computeai_hpc.gateway.records import Batching, Engine, Revision
 from computeai_hpc.jobs import addresses, catalogue
+from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.library import readiness
 from computeai_hpc.library.models import Calling, Models
 from computeai_hpc.serving.options import Serving
@@ -20,7 +21,7 @@ from computeai_hpc.spec.text import is_url
 from computeai_hpc.store import purge
 from computeai_hpc.store.progress import Watcher
 from computeai_hpc.store.records import Lineage, Usage, Version
-from computeai_hpc.store.shelf import Shelf, as_name
+from computeai_hpc.store.shelf import as_name
 
 _NEEDS = {"onnx": "onnxruntime", "torchscript": "torch", "pt2": "torch", "keras": "keras", "savedmodel": "tensorflow"}
 _HAS = "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))"
@@ -38,23 +39,25 @@ def _is_repository(path: Path) -> bool:
 
 
 def _version(site: Site, source: str, calling: Calling, dry_run: bool, watcher: Watcher | None) -> Version:
-    shelf, models = Shelf(site.workspace, "models"), Models(site)
+    shelves, models = Shelves(site, "models"), Models(site)
     catalogue.catch_up(site)
     if os.path.isabs(source) or is_url(source):
         if dry_run:
             raise InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
-        return shelf.find(models.add(source, calling=calling, watcher=watcher).reference)
+        return shelves.find(models.add(source, calling=calling, watcher=watcher).reference)
     job = source.partition("/")[0]
-    if shelf.latest(source.partition("@")[0]) or not (site.workspace.named(job) or job.partition("_")[0].isdecimal()):
-        return shelf.find(source)
+    if shelves.own.latest(source.partition("@")[0]) or not (
+        site.workspace.named(job) or job.partition("_")[0].isdecimal()
+    ):
+        return shelves.find(source)
     address = addresses.find(site, source)
     name = as_name(next(address.histories()).job.name)
-    for version in shelf.versions(name):
+    for version in shelves.own.versions(name):
         if version.lineage and version.lineage.attempt.startswith(f"{address.id}/"):
             return version
     if dry_run:
         raise InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
-    return shelf.find(models.add_of_job(source, watcher=watcher).reference)
+    return shelves.find(models.add_of_job(source, watcher=watcher).reference)
 
 
 def find(
@@ -82,7 +85,8 @@ def find(
             as_name(Path(source).name),
             Revision(model=source, path=source, format="repository", batching=batching, example=example),
         )
-    version, shelf = _version(site, source, calling, dry_run, watcher), Shelf(site.workspace, "models")
+    version = _version(site, source, calling, dry_run, watcher)
+    shelf = Shelves(site, "models").of(version.project)
     if (state := purge.examine(shelf, version, None, 100)).damage:
         raise InputError(f"{version} is not whole", state.damage, state.fix)
     path, usage = (
@@ -112,12 +116,13 @@ def find(
         usage=usage,
         batching=batching,
         example=example,
+        price=version.price,
     )
     fixed = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
     return Found(
         version.name,
         revision,
-        version.lineage,
+        None if version.project else version.lineage,  # a member's record chooses no program for us to run
         (fixed,) * bool(batching.max_batch_size and not repository.is_batched(revision)),
     )
 

@@ -9,7 +9,7 @@ from computeai_hpc.spec.text import labelled
 from computeai_hpc.spec.units import format_duration, plural
 
 COLUMNS = ("NAME", "STATE", "MODEL", "URL", "REQUESTS", "ERRORS", "P50/P90/P99 MS", "BATCH")
-KEY_COLUMNS = ("DEPLOYMENT", "NAME", "KEY", "EXPIRES", "RATE", "REQUESTS", "LAST USE")
+KEY_COLUMNS = ("DEPLOYMENT", "NAME", "HOLDER", "KEY", "EXPIRES", "RATE", "REQUESTS", "LAST USE")
 
 
 def row(now: DeploymentStatus) -> list[str]:
@@ -34,6 +34,7 @@ def key_row(key: KeyStatus) -> list[str]:
     return [
         key.deployment,
         key.name,
+        key.holder,
         f"{key.start}…",
         expires,
         key.rate or "-",

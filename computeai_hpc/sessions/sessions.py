@@ -78,7 +78,7 @@ class Sessions:
         spec = services.job_spec(site, spec, where, spec.name or naming.free(_NAMES[kind], site.workspace), {})
         tried = submit.submit(site, spec, where, job_id, True, service)
         python = (
-            program.python_of(overlay(plan.settings_for(where, site.environ).defaults, spec), where, site.environ)
+            program.python_of(overlay(plan.settings_for(site, where, site.environ).defaults, spec), where, site.environ)
             if kind == "jupyter"
             else ""
         )

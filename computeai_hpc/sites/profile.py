@@ -13,6 +13,24 @@ class GpuType(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     account_suffix: str = ""
 
 
+class Flavor(msgspec.Struct, frozen=True, kw_only=True):
+    """What a job gets on each node."""
+
+    description: str = ""
+    cpus: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    mem: int | str | None = None
+    gpus: int | str | None = None  # as for --gpus-per-node; a MIG slice is a type
+    share: Annotated[str, msgspec.Meta(pattern=r"^(shard|mps)(:[\w.+-]+)?:\d+$")] | None = None
+    gpu_memory: str | None = None
+    architecture: str | None = None
+    partition: str | None = None
+    constraint: str | None = None
+    qos: str | None = None
+
+
+Priced = Annotated[str, msgspec.Meta(pattern=r"^(cpu|mem|shard|mps|gpu(:[a-z0-9_.+-]+)?)$")]
+
+
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
     site: str = "generic"
     description: str = ""
@@ -36,6 +54,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     master_addr: str = "{address}"
     srun_flags: list[str] = []
     template: str | None = None
+
+    project_folder: Annotated[str, msgspec.Meta(pattern=r"^[/~$].*\{project\}")] | None = None
+    site_catalogue: Annotated[str, msgspec.Meta(pattern=r"^[/~$]")] | None = None
+    flavors: dict[str, Flavor] = {}
+    prices: dict[Priced, Annotated[float, msgspec.Meta(ge=0)]] = {}
+    currency: str = ""
 
     query_interval: Annotated[float, msgspec.Meta(ge=0)] = 30
     snapshot_max_size: str = "200M"

@@ -10,7 +10,7 @@ import msgspec
 from computeai_hpc.bundled import bundled
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.sites.policy import Policy
-from computeai_hpc.sites.profile import Profile
+from computeai_hpc.sites.profile import Flavor, GpuType, Profile
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.toml import TomlFile
 
@@ -18,6 +18,7 @@ ADMIN_FILE = Path("/etc/computeai/site.toml")
 PROJECT_FILE = "computeai.toml"
 # A project cannot move the workspace: `status` must find a job from any folder.
 _PROJECT_KEYS = ("defaults", "snapshot_max_size", "link_over", "checkpoint_copy_max")
+_TABLES: dict[str, type[msgspec.Struct]] = {"flavors": Flavor, "gpu_types": GpuType}
 _SBATCH_VARIABLES = {
     "SBATCH_ACCOUNT": "account",
     "SBATCH_CONSTRAINT": "constraint",
@@ -64,6 +65,7 @@ class Settings:
         environ: Mapping[str, str],
         project_folders: tuple[Path, ...] = (),
         admin_file: Path = ADMIN_FILE,
+        project: str | None = None,
     ) -> None:
         self.profile = Profile()
         self.defaults = JobSpec()
@@ -80,6 +82,8 @@ class Settings:
         self.sources["site"] = source
         for file in filter(None, (admin, user)):
             self._add_file(file)
+        if project:
+            self._add_defaults({"project": project}, "computeai projects use")
         for folder in dict.fromkeys(project_folders):
             if (folder / PROJECT_FILE).exists():
                 self._add_file(TomlFile(folder / PROJECT_FILE), _PROJECT_KEYS)
@@ -112,6 +116,9 @@ class Settings:
         values.pop("site", None)
         policy = values.pop("policy", {})
         self._add_defaults(file.job_options(values.pop("defaults", {})), str(file.path))
+        for key in values.keys() & _TABLES.keys():
+            tables = file.convert(key, values[key], dict[str, Any])
+            values[key] = {name: file.known(one, _TABLES[key].__struct_fields__, name) for name, one in tables.items()}
         values = {key: file.convert(key, value, Profile.__annotations__[key]) for key, value in values.items()}
         self.profile = msgspec.structs.replace(self.profile, **self._allowed(values, self.profile, str(file.path)))
         self.policy.add(file, policy)

@@ -48,7 +48,8 @@ class Site:
         self.environ = environ
         self.settings = Settings(environ)
         self.profile = self.settings.profile
-        self._variables = {"USER": pwd.getpwuid(os.getuid()).pw_name, **environ, "HOME": str(home(environ))}
+        self.user = pwd.getpwuid(os.getuid()).pw_name
+        self._variables = {"USER": self.user, **environ, "HOME": str(home(environ))}
         self._moved = expand("$COMPUTEAI_WORKSPACE", environ)
         self._facts: _Facts | None = None
         self.facts_are_fresh = False

@@ -29,6 +29,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     roles: list[Role] | None = None
     name: Annotated[Text, Option("NAME", "Unique in your workspace. Default: a made-up one.", "-J")] = None
 
+    project: Annotated[Text, Option("NAME", "Project to charge. Default: that of `projects use`.")] = None
+    flavor: Annotated[Text, Option("NAME", "A preset of resources for each node: see `computeai flavors`.")] = None
     nodes: Annotated[Count, Option("N", "Number of nodes.", "-N")] = None
     gpus: Annotated[Text, Option("[TYPE:]N", "GPUs in total.", "-G")] = None
     gpus_per_node: Annotated[Text, Option("[TYPE:]N", "GPUs on each node.")] = None
@@ -111,19 +113,23 @@ ALTERNATIVES = (
     ("gpus", "gpus_per_node"),
     ("mem", "mem_per_cpu", "mem_per_gpu"),
     ("ntasks", "ntasks_per_node"),
+    ("account", "project"),
 )
+_OF_A_FLAVOR = ("gpus", "gpus_per_node", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
 _ACCUMULATING = ("module", "setup", "sbatch", "srun", "link", "data", "map_path")
 
 
-def overlay(base: JobSpec, top: JobSpec) -> JobSpec:
-    """What `top` says wins; lists and variables add up."""
+def overlay(base: JobSpec, top: JobSpec, same_flavor: bool = False) -> JobSpec:
+    """What `top` says wins; lists and variables add up. A new flavor replaces the resources said before."""
+    if top.flavor and not same_flavor:
+        base = msgspec.structs.replace(base, **dict.fromkeys(_OF_A_FLAVOR))
     values, changes = said(base), said(top)
     for group in ALTERNATIVES:
         if changes.keys() & set(group):
             values = {name: value for name, value in values.items() if name not in group}
     if changes.keys() & {"gpus", "gpus_per_node"} and base.gres:
-        values["gres"] = ",".join(split_gres(base.gres)[1]) or None
-    if top.gres and split_gres(top.gres)[0]:
+        values["gres"] = ",".join(item for item in split_gres(base.gres)[1] if not is_share(item)) or None
+    if top.gres and (split_gres(top.gres)[0] or any(map(is_share, split_gres(top.gres)[1]))):
         values["gpus"] = values["gpus_per_node"] = None
     if top.sweep and base.sweep:
         replaced = {text.partition("=")[0] for text in top.sweep}
@@ -135,6 +141,11 @@ def overlay(base: JobSpec, top: JobSpec) -> JobSpec:
     if top.env:
         changes["env"] = (base.env or {}) | top.env
     return JobSpec(**values | changes)
+
+
+def is_share(gres: str) -> bool:
+    """Whether it is a part of a GPU."""
+    return gres.split(":")[0] in ("shard", "mps")
 
 
 def split_gres(gres: str) -> tuple[str | None, list[str]]:
@@ -170,6 +181,8 @@ def check(spec: JobSpec) -> None:
             raise InputError(f"{flag(name)} {value} is out of range", limits, f"{flag(name)} 1")
         if value == "":
             raise InputError(f"{flag(name)} is empty", "If it comes from a shell variable, that may be unset.")
+    if spec.project and spec.account and spec.project.lower() != spec.account.lower():
+        raise InputError("--project and --account both say what to charge", fix="keep one of them")
     for name in spec.env or {}:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(f'--env "{name}" is not a variable name', fix="--env NAME=VALUE")

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from computeai_hpc.spec.job import is_share
 from computeai_hpc.spec.tasks import Runs, TaskSet
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 
@@ -51,11 +52,16 @@ class Allocation(Part, frozen=True, kw_only=True):
     qos: str | None = None
     constraint: str | None = None
 
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.gpus) or any(map(is_share, self.other_gres))
+
     def describe(self) -> str:
         parts = [plural(self.ranks, "rank") + (f" on {plural(self.nodes, 'node')}" if self.nodes else "")]
         if self.gpus:
             gpus = plural(self.gpus_per_node or self.gpus, f"{self.gpu_type or ''} GPU".strip())
             parts.append(f"{gpus} per node" if self.gpus_per_node and self.nodes != 1 else gpus)
+        parts += filter(is_share, self.other_gres)
         if self.cpus_per_task:
             parts.append(f"{plural(self.cpus_per_task, 'CPU')} per rank")
         if self.memory_mb:
@@ -202,15 +208,20 @@ class Wrapped(Part, frozen=True, kw_only=True):
     truncates: bool  # whether sbatch would have emptied the logs at the start
 
 
+def qualified(project: str, name: str) -> str:
+    return f"{project}:{name}" if project else name
+
+
 class Pin(Part, frozen=True, kw_only=True):
     name: str
     version: int
     entry: str  # its name in DATASET_DIR or CODE_DIR
     path: str
     linked: bool = False
+    project: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name}@{self.version}"
+        return f"{qualified(self.project, self.name)}@{self.version}"
 
 
 class Inputs(Part, frozen=True, kw_only=True):
@@ -225,6 +236,13 @@ class Registry(Part, frozen=True, kw_only=True):
 
     durable: str
     copy_limit: int
+
+
+class Cost(Part, frozen=True, kw_only=True):
+    hourly: float
+    hours: float  # of all tasks and attempts
+    most: float
+    currency: str
 
 
 class Plan(Part, frozen=True, kw_only=True):
@@ -248,6 +266,7 @@ class Plan(Part, frozen=True, kw_only=True):
     srun_flags: list[str] = []
     master_addr: str = "{address}"
     offline: bool = False
+    cost: Cost | None = None
     notes: list[str] = []
 
     def role_of(self, rank: int) -> tuple[PlannedRole, int]:

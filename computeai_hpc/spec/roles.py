@@ -23,6 +23,7 @@ class Role(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     mem: str = "2G"
     gpus: int = 0
     gpu_type: str = ""
+    flavor: str = ""  # in place of those four
     command: list[str] = []
     shell: str = ""  # in place of a command
     image: str = ""
@@ -99,7 +100,9 @@ def of_table(given: Any, prefix: str, problems: Problems) -> Role:
     if isinstance(table.get("ports"), list):
         table["ports"] = dict.fromkeys(map(str, table["ports"]), 1)
     ports, usual = problems.take(table, prefix, "ports", dict, {}), Role(name="")
-    plain = ("ranks", "cpus", "mem", "gpus", "gpu_type", "shell", "image", "min_succeeded", "min_failed")
+    for name in table.keys() & {"cpus", "mem", "gpus", "gpu-type"} if table.get("flavor") else ():
+        problems.add(prefix + name, "its flavor says that")
+    plain = ("ranks", "cpus", "mem", "gpus", "gpu_type", "flavor", "shell", "image", "min_succeeded", "min_failed")
     role = Role(
         name=problems.take(table, prefix, "name", str),
         command=_words(table, prefix, problems),

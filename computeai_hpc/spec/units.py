@@ -77,6 +77,12 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def money(amount: float | None, currency: str) -> str:
+    if amount is None:
+        return "-"
+    return f"{amount:,.{2 if amount >= 0.1 or not amount else 4 if amount >= 0.001 else 6}f} {currency}".strip()
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

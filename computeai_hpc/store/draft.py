@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pwd
 import shutil
 import time
 from collections.abc import Callable
@@ -50,7 +51,7 @@ class Draft:
         shelf.check_name(name)
         self.shelf, self.name, self.meter = shelf, name, Meter(watcher)
         self.entries: dict[str, Entry] = {}
-        self._prefix = ".draft-" + hashlib.sha256(os.fsencode(f"{name} {key}")).hexdigest()[:16]
+        self._prefix = ".draft-" + hashlib.sha256(os.fsencode(f"{os.getuid()} {name} {key}")).hexdigest()[:16]
         self._place = shelf.store / f"{self._prefix}-{os.urandom(4).hex()}@{os.uname().nodename}@{os.getpid()}"
         self.incoming = self._place / "incoming"  # for downloads
         self.root = self._place / "files"
@@ -60,6 +61,7 @@ class Draft:
         self._by_path: dict[str, Entry] = {}
 
     def __enter__(self) -> "Draft":
+        self.shelf.make(self.shelf.store)
         for earlier in self.shelf.store.glob(f"{self._prefix}-*"):
             with suppress(OSError):  # of those who want it, one wins the rename
                 if not self._place.exists() and is_abandoned(earlier):
@@ -278,9 +280,18 @@ class Draft:
             files.delete_tree(self._place / name)
         for path in self._folders:  # so that a job cannot leave its caches in a version
             (self.root / path).chmod(0o555)
+        if self.shelf.project:
+            self._open_to_members(entries)
         if elsewhere:
             self.root.rmdir()
             self.root.symlink_to(elsewhere)
+
+    def _open_to_members(self, entries: list[Entry]) -> None:
+        """Whatever the umask. Strangers are kept out further up."""
+        for entry in (e for e in entries if e.is_file and e.digest and e.path not in self._shared):
+            os.chmod(entry.path, 0o555 if entry.executable else 0o444, dir_fd=self._fd)
+        for name, mode in ((manifest.NAME, 0o644), (summary.NAME, 0o644), (".", 0o755)):
+            (self._place / name).chmod(mode)
 
     def commit(self, elsewhere: Path | None = None, **fields: Any) -> Version:
         """`elsewhere` is the folder of the files that were referred to without links."""
@@ -299,6 +310,7 @@ class Draft:
             new_files=len(new),
             new_size=sum(entry.size for entry in new),
             oldest=self._oldest,
+            author=pwd.getpwuid(os.getuid()).pw_name if self.shelf.project else "",
             **fields,
         )
         content = self._place.rename(self.shelf.content(version))

@@ -34,7 +34,7 @@ def examine(
         f"{count:,} {what}" for what, count in (("missing", health.missing), ("changed", health.changed)) if count
     ]
     checked = plural(health.checked, "file") + (" sampled" if health.checked < version.files else "")
-    on_scratch = shelf.kind == "datasets" or version.linked
+    on_scratch = (shelf.kind == "datasets" and not shelf.project) or version.linked
     cause = " A scratch purge may be the cause." if health.missing and on_scratch else ""
     damage = f"Of {checked}: {' and '.join(problems)}, such as {health.example}.{cause}" if problems else None
     if not (shelf.content(version) / manifest.NAME).exists():
@@ -52,5 +52,8 @@ def examine(
         in_place = "It was left in its job's folder, since a copy would pass model_copy_max."
         warning = f"{warning or ''} {in_place} Try: computeai models add {version.lineage.job}".strip()
     source = "SOURCE" if version.source.startswith("an edit") else shlex.quote(version.source)
+    project = f" --project {shelf.project}" * bool(shelf.project)
     link = " --link" * (version.linked and shelf.kind == "datasets")
-    return State(health, damage, date, warning, f"computeai {shelf.command} add {source} --name {version.name}{link}")
+    return State(
+        health, damage, date, warning, f"computeai {shelf.command} add {source} --name {version.name}{link}{project}"
+    )

@@ -1,9 +1,10 @@
 """The record of a version. docs/files.md describes it; new fields need defaults."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
+from computeai_hpc.spec.plan import qualified
 from computeai_hpc.spec.tensors import Tensor
 
 FORMAT = 1
@@ -36,12 +37,21 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     loader_files: dict[str, bytes] = {}  # its module, and what that imports from beside it
 
 
+class Price(msgspec.Struct, frozen=True):
+    input: float = 0  # for a million tokens
+    output: float = 0
+    requests: float = 0  # for a thousand
+
+    def of(self, tokens_in: int, tokens_out: int) -> float:
+        return (tokens_in * self.input + tokens_out * self.output) / 1e6 + self.requests / 1000
+
+
 class Version(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
     number: int = 0
     time: float
-    content: str  # the folder's name in the store
+    content: Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # the folder's name in the store
     files: int
     size: int
     new_files: int  # those not shared with an earlier version
@@ -56,6 +66,9 @@ class Version(msgspec.Struct, frozen=True, kw_only=True):
     lineage: Lineage | None = None
     metrics: dict[str, float | None] = {}
     usage: Usage = Usage()
+    project: str = ""  # on whose shelf it was found
+    author: str = ""
+    price: Price = Price()
 
     def __str__(self) -> str:
-        return f"{self.name}@{self.number}"
+        return f"{qualified(self.project, self.name)}@{self.number}"

@@ -14,7 +14,7 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, nearest
 from computeai_hpc.spec.job import slug
-from computeai_hpc.spec.plan import Pin
+from computeai_hpc.spec.plan import Pin, qualified
 from computeai_hpc.store.records import FORMAT, Kind, Version
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
@@ -28,12 +28,17 @@ def as_name(text: str) -> str:
 
 
 class Shelf:
-    def __init__(self, workspace: Workspace, kind: Kind) -> None:
+    def __init__(self, workspace: Workspace, kind: Kind, shared: tuple[str, Path] | None = None) -> None:
+        """`shared` is a project, and our part of its folder."""
         self.kind = kind
         self.noun, self.command = _WORDS[kind]
-        self.records = workspace.durable / "catalogue" / kind
-        self.store = (workspace.root if kind == "datasets" else workspace.durable) / "store" / kind
-        self.links = {"datasets": workspace.datasets, "code": workspace.code}.get(kind)
+        self.project, self._top = shared or ("", workspace.durable)
+        self.records = self._top / "catalogue" / kind
+        self.store = (workspace.root if kind == "datasets" and not shared else self._top) / "store" / kind
+        self.links = None if shared else {"datasets": workspace.datasets, "code": workspace.code}.get(kind)
+
+    def make(self, folder: Path) -> None:
+        files.make_shared(folder, self._top) if self.project else folder.mkdir(parents=True, exist_ok=True)
 
     def check_name(self, name: str) -> None:
         if not _NAME.fullmatch(name):
@@ -56,7 +61,7 @@ class Shelf:
             raise ComputeAIError(f"{name}@{number} was written by a newer computeai", fix="upgrade computeai")
         if (version := files.read(path, Version)) is None:
             raise ComputeAIError(f"the record of {name}@{number} is damaged", fix=f"restore or delete {path}")
-        return version
+        return msgspec.structs.replace(version, project=self.project)
 
     def history(self, name: str) -> Iterator[Version]:
         """Newest first, the removed ones too."""
@@ -76,7 +81,10 @@ class Shelf:
         name, at, which = reference.strip().partition("@")
         if (latest := self.latest(name)) is None:
             meant = nearest(name, (version.name for version in self.all_latest()))
-            raise InputError(f'there is no {self.noun} "{name}"', fix=meant or f"computeai {self.command} list")
+            raise InputError(
+                f'there is no {self.noun} "{qualified(self.project, name)}"',
+                fix=meant or f"computeai {self.command} list",
+            )
         if not at or which == "latest":
             return latest
         aliases = self.aliases(name)
@@ -98,18 +106,25 @@ class Shelf:
 
     def pin(self, version: Version) -> Pin:
         entry, path = version.main or version.name, str(self.path(version))
-        return Pin(name=version.name, version=version.number, entry=entry, path=path, linked=version.linked)
+        return Pin(
+            name=version.name,
+            version=version.number,
+            entry=entry,
+            path=path,
+            linked=version.linked,
+            project=self.project,
+        )
 
     def commit(self, version: Version) -> Version:
         """Under the next number; or the earlier version, if one is of the same attempt of a job."""
-        (self.records / version.name).mkdir(parents=True, exist_ok=True)
+        self.make(self.records / version.name)
         while True:
             number = max(self._numbers(version.name), default=0) + 1
             if version.unasked and version.lineage and (twin := self.of_attempt(version.name, version.lineage.attempt)):
                 return twin
             with suppress(FileExistsError):  # another add took the number
-                version = msgspec.structs.replace(version, number=number)
-                files.create(self._record(version.name, number), version)
+                version = msgspec.structs.replace(version, number=number, project=self.project)
+                files.create(self._record(version.name, number), version, bool(self.project))
                 return version
 
     def of_attempt(self, name: str, attempt: str) -> Version | None:
@@ -118,7 +133,7 @@ class Shelf:
     def amend(self, version: Version, **changes: object) -> Version:
         """What is said about it. Its files never change."""
         changed = msgspec.structs.replace(version, **changes)
-        files.replace(self._record(version.name, version.number), changed)
+        files.replace(self._record(version.name, version.number), changed, bool(self.project))
         return changed
 
     def remove(self, version: Version) -> None:
@@ -147,7 +162,7 @@ class Shelf:
             detail = "An alias is a word, other than latest or a version's number."
             raise InputError(f'"{alias}" cannot be an alias', detail, "prod")
         path = self.records / name / f"@{alias}"
-        path.unlink(missing_ok=True) if number is None else files.replace(path, number)
+        path.unlink(missing_ok=True) if number is None else files.replace(path, number, bool(self.project))
 
     def _is_ours(self, link: Path) -> bool:
         return link.is_symlink() and link.readlink().is_relative_to(self.store)

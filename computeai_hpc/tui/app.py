@@ -38,10 +38,7 @@ class ComputeAI(App[str]):
         Binding("question_mark", "keys", "Keys", key_display="?"),
         Binding("q", "quit", "Quit", show=False, tooltip="Jobs go on"),
         Binding("ctrl+p,colon", "command_palette", "Commands", show=False, priority=True),
-        *(
-            Binding(str(n % 10), f"page({name!r})", f"Go to {page.title}", show=False)
-            for n, (name, page) in enumerate(pages().items(), 1)
-        ),
+        *(Binding(page.key, f"page({name!r})", f"Go to {page.title}", show=False) for name, page in pages().items()),
     ]
 
     def __init__(self, environ: Mapping[str, str], folder: str) -> None:

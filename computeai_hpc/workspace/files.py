@@ -24,16 +24,31 @@ def draft(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def replace(path: Path, record: Any) -> None:
+def _write(path: Path, record: Any, shared: bool) -> None:
+    path.write_bytes(msgspec.json.encode(record))
+    if shared:  # whatever the umask: it is the folder that keeps strangers out
+        path.chmod(0o644)
+
+
+def make_shared(folder: Path, top: Path) -> None:
+    """Make the folders down from `top`, each as open as that is."""
+    mode, path = stat.S_IMODE(top.stat().st_mode), top
+    for name in folder.relative_to(top).parts:
+        with suppress(FileExistsError):
+            (path := path / name).mkdir()
+            path.chmod(mode)
+
+
+def replace(path: Path, record: Any, shared: bool = False) -> None:
     with draft(path) as temporary:
-        temporary.write_bytes(msgspec.json.encode(record))
+        _write(temporary, record, shared)
         temporary.replace(path)
 
 
-def create(path: Path, record: Any) -> None:
+def create(path: Path, record: Any, shared: bool = False) -> None:
     """Write a whole file or none; raises FileExistsError for all but the first writer."""
     with draft(path) as temporary:
-        temporary.write_bytes(msgspec.json.encode(record))
+        _write(temporary, record, shared)
         os.link(temporary, path)
 
 

@@ -25,6 +25,7 @@ _CLIENT_ONLY = (
     "sessions",
     "serving",
     "sites",
+    "teams",
     "tui",
 )
 

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from tests.support import CHECKOUT, until
 
-USERS = {"alice": 61001, "bob": 61002}
+USERS = {"alice": 61001, "bob": 61002, "carol": 61003}
+GROUPS = "vision:x:61100:alice,bob\nspeech:x:61101:carol\n"
 NODES = {"n1": "a100", "n2": "a100", "n3": "v100", "n4": "v100"}
 GRACE = 6
 _HOSTS = ["login", *(f"node{name[1]}" for name in NODES)]
@@ -48,7 +49,7 @@ JobAcctGatherType=jobacct_gather/linux
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=512
-GresTypes=gpu
+GresTypes=gpu,shard
 KillWait=5
 ReturnToService=2
 PreemptType=preempt/partition_prio
@@ -67,7 +68,7 @@ _ACCOUNTING = """\
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=login
 AccountingStoragePass={root}/munge.sock
-AccountingStorageTRES=gres/gpu
+AccountingStorageTRES=gres/gpu,gres/gpu:a100,gres/gpu:v100,gres/shard
 """
 
 _SLURMDBD_CONF = """\
@@ -197,20 +198,23 @@ class Lab:
             os.mknod(root / f"dev/gpu{number}", 0o020666, os.makedev(240, number))
         nodes = "\n".join(
             f"NodeName={node} NodeHostname=node{node[1]} NodeAddr={_address('node' + node[1])} "
-            f"CPUs=16 RealMemory=65536 Gres=gpu:{gpu}:4"
+            f"CPUs=16 RealMemory=65536 Gres=gpu:{gpu}:4{',shard:16' * (node == 'n4')}"
             for node, gpu in NODES.items()
         )
         texts = {
             "hosts": "127.0.0.1 localhost\n" + "".join(f"{_address(host)} {host}\n" for host in _HOSTS),
             "passwd": Path("/etc/passwd").read_text()
             + "".join(f"{name}:x:{uid}:{uid}::{root}/home:/bin/bash\n" for name, uid in USERS.items()),
-            "group": Path("/etc/group").read_text() + "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items()),
+            "group": Path("/etc/group").read_text()
+            + "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items())
+            + GROUPS,
             "slurm.conf": _SLURM_CONF.format(root=root, nodes=nodes, grace=GRACE)
             + (_ACCOUNTING.format(root=root) if self._accounting else "")
             + f"{self._extra}\n",
             "gres.conf": "".join(
                 f"NodeName={node} Name=gpu Type={gpu} File={root}/dev/gpu[0-3]\n" for node, gpu in NODES.items()
-            ),
+            )
+            + "NodeName=n4 Name=shard Count=16\n",
             "slurmdbd.conf": _SLURMDBD_CONF.format(root=root),
         }
         for name, text in texts.items():

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.schedulers.slurm import commands, tres
 from computeai_hpc.spec.units import slurm_seconds
 
 
@@ -19,6 +19,7 @@ class NodeKind(msgspec.Struct, frozen=True, kw_only=True):
     cpus: int
     memory_mb: int
     gpus: tuple[tuple[str, int], ...] = ()  # the type is "" where the site names none
+    shards: int = 0
     features: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()
 
@@ -40,6 +41,15 @@ class Partition(msgspec.Struct, frozen=True, kw_only=True):
     preempt_mode: str = "OFF"
     grace_seconds: int = 0
     qos: str | None = None
+    allowed_accounts: tuple[str, ...] = ()  # none for all
+    denied_accounts: tuple[str, ...] = ()
+    whole_nodes: bool = False
+    default_memory_per_cpu: int | None = None
+
+    def admits(self, accounts: set[str]) -> bool:
+        if self.allowed_accounts:
+            return not accounts.isdisjoint(self.allowed_accounts)
+        return accounts.isdisjoint(self.denied_accounts)
 
 
 class Cluster(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,9 +62,15 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
     max_array_size: int = 1001
     max_job_count: int = 10_000
     enforces_limits: bool = False
+    counts_hours_ahead: bool = False
+    counted: tuple[str, ...] = ()  # the resources that accounting records
     appends_logs: bool = False
     partitions: list[Partition] = []
     nodes: list[NodeKind] = []
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
     def partition(self, name: str) -> Partition | None:
         return next((partition for partition in self.partitions if partition.name == name), None)
@@ -77,7 +93,7 @@ def node_addresses(template: str, hosts: dict[str, str], environ: Mapping[str, s
     if "{address}" in template:
         with suppress(ComputeAIError):
             shown = commands.run(["scontrol", "--oneliner", "show", "node", ",".join(hosts)], environ, timeout=15)
-            known = {row["NodeName"]: row.get("NodeAddr") for row in _rows(shown, "NodeName")}
+            known = {row["NodeName"]: row.get("NodeAddr") for row in rows_of(shown, "NodeName")}
     return {
         node: template.replace("{address}", known.get(node) or host).replace("{hostname}", host.split(".")[0])
         for node, host in hosts.items()
@@ -88,9 +104,13 @@ def node_address(template: str, node_name: str, host_name: str, environ: Mapping
     return node_addresses(template, {node_name: host_name}, environ)[node_name]
 
 
+def settings_of(config_text: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= (.*)$", config_text, re.M))
+
+
 def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:
-    config = dict(re.findall(r"^(\w+) *= (.*)$", config_text, re.M))
-    kinds = Counter(map(_node, _rows(nodes_text, "NodeName")))
+    config = settings_of(config_text)
+    kinds = Counter(map(node_kind, rows_of(nodes_text, "NodeName")))
     array_tasks = re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     return Cluster(
         name=config.get("ClusterName", "cluster"),
@@ -102,13 +122,15 @@ def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:
         max_array_size=min(int(size) for size in (config.get("MaxArraySize", "1001"), *array_tasks)),
         max_job_count=_number(config.get("MaxJobCount")) or 10_000,
         enforces_limits=bool(re.search("limits|safe", config.get("AccountingStorageEnforce", ""))),
+        counts_hours_ahead="safe" in config.get("AccountingStorageEnforce", ""),
+        counted=tuple(map(tres.short, _names(config.get("AccountingStorageTRES")))),
         appends_logs=config.get("JobFileAppend", "0").lower() in ("1", "yes"),
-        partitions=[_partition(row, config) for row in _rows(partitions_text, "PartitionName")],
+        partitions=[_partition(row, config) for row in rows_of(partitions_text, "PartitionName")],
         nodes=[msgspec.structs.replace(kind, count=count) for kind, count in kinds.items()],
     )
 
 
-def _rows(text: str, key: str) -> list[dict[str, str]]:
+def rows_of(text: str, key: str) -> list[dict[str, str]]:
     # Reversed, so that a real field wins over a look-alike in the free text of Reason or Comment.
     lines = (line for line in text.splitlines() if line.startswith(f"{key}="))
     return [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))) for line in lines]
@@ -122,13 +144,18 @@ def _names(text: str | None) -> tuple[str, ...]:
     return tuple(text.split(",")) if text and text != "(null)" else ()
 
 
-def _node(row: dict[str, str]) -> NodeKind:
-    gres = re.sub(r"\([^)]*\)|:no_consume", "", row.get("Gres", ""))
-    gpus = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=,|$)", gres)
+def gres_of(text: str, name: str) -> list[tuple[str, int]]:
+    """The types and counts of one kind in a node's list. The type is "" where the site names none."""
+    plain = re.sub(r"\(null\):|\([^)]*\)|:no_consume", "", text)
+    return [(kind, int(count)) for kind, count in re.findall(rf"(?:^|,){name}:(?:([^:,]+):)?(\d+)(?=,|$)", plain)]
+
+
+def node_kind(row: dict[str, str]) -> NodeKind:
     return NodeKind(
         cpus=_number(row.get("CPUEfctv")) or _number(row.get("CPUTot")) or 1,
         memory_mb=(_number(row.get("RealMemory")) or 1) - (_number(row.get("MemSpecLimit")) or 0),
-        gpus=tuple((name, int(count)) for name, count in gpus),
+        gpus=tuple(gres_of(row.get("Gres", ""), "gpu")),
+        shards=sum(count for _, count in gres_of(row.get("Gres", ""), "shard")),
         features=_names(row.get("AvailableFeatures")),
         partitions=_names(row.get("Partitions")),
     )
@@ -151,4 +178,8 @@ def _partition(row: dict[str, str], config: dict[str, str]) -> Partition:
         preempt_mode=row.get("PreemptMode", "OFF"),
         qos=None if row.get("QoS", "N/A") == "N/A" else row["QoS"],
         grace_seconds=_number(row.get("GraceTime")) or 0,
+        allowed_accounts=() if row.get("AllowAccounts") == "ALL" else _names(row.get("AllowAccounts", "").lower()),
+        denied_accounts=_names(row.get("DenyAccounts", "").lower()),
+        whole_nodes=row.get("OverSubscribe") == "EXCLUSIVE" or row.get("Exclusive") == "NODE",
+        default_memory_per_cpu=_number(row.get("DefMemPerCPU")) or _number(config.get("DefMemPerCPU")),
     )

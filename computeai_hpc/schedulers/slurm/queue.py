@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from computeai_hpc.schedulers.slurm import commands
+from computeai_hpc.schedulers.slurm import commands, tres
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import slurm_seconds
 
@@ -111,3 +111,35 @@ def dependents(slurm_id: str, environ: Mapping[str, str]) -> dict[str, str]:
     lines = commands.run(["squeue", "--noheader", "--all", "--states=PD", f"--user={os.getuid()}", fields], environ)
     pairs = (re.sub(r"\(\w+\)|_\*", "", line).strip().partition("|")[::2] for line in lines.splitlines())
     return {job: text for job, text in pairs if slurm_id in re.split("[:,?+]", text)}
+
+
+class TeamJob(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    state: str
+    slurm_ids: list[str]
+    attempts: list[object] = []  # known only to its owner
+    user: str
+    project: str
+    gpus: int
+    seconds: int
+    reason: str
+
+
+def of_accounts(accounts: list[str], environ: Mapping[str, str]) -> list[TeamJob]:
+    fields = ("JobArrayID", "UserName", "Account", "State", "TimeUsed", "tres-alloc", "Reason", "Name")
+    command = ["squeue", "--noheader", "--all", f"--account={','.join(accounts)}"]
+    lines = commands.run([*command, "--Format=" + ",".join(f"{name}:{_SEPARATOR}" for name in fields)], environ)
+    rows = (line.removesuffix(_SEPARATOR).split(_SEPARATOR, len(fields) - 1) for line in lines.split("\n"))
+    return [
+        TeamJob(
+            name=name,
+            state="PENDING" if state == "PENDING" else "RUNNING",
+            slurm_ids=[slurm_id],
+            user=user,
+            project=account,
+            gpus=int(tres.parse(resources).get("gpu", 0)),
+            seconds=slurm_seconds(used) or 0,
+            reason="" if reason == "None" else reason,
+        )
+        for slurm_id, user, account, state, used, resources, reason, name in (r for r in rows if len(r) == len(fields))
+    ]

@@ -16,6 +16,7 @@ QUESTIONS = (
     Question("mem", "2G"),
     Question("gpus", "0"),
     Question("gpu-type", "any"),
+    Question("flavor", "in place of those four"),
     Question("ports", "names, such as grpc"),
 )
 

@@ -56,7 +56,10 @@ class TopBar(Widget):
             right = Text(f"! {'Slurm is silent' if live and live.error else 'no news'}{since} ", style("top--stale"))
         else:
             where = "" if live is None else "no Slurm: local" if live.answered is None else printable(live.cluster)
-            right = Text(f"{(live and app.cluster) or where} ", style("top--muted"))
+            project = f"{printable(live.project)} on " if live and live.project else ""
+            right = Text(
+                f"{project}{(live and app.cluster) or where} ", style("top--muted") + on_click("app.page('projects')")
+            )
         room = max(0, self.size.width - right.cell_len)
         left = next((tabs for brevity in range(2) if (tabs := self._tabs(brevity)).cell_len <= room), self._tabs(2))
         left.truncate(room, pad=True)
@@ -66,11 +69,11 @@ class TopBar(Widget):
         """Short of room, the brand goes first, and then the other screens' titles."""
         style, tabs = self.get_component_rich_style, Text()
         tabs.append("" if brevity else " computeai ", style("top--brand"))
-        for number, (name, page) in enumerate(pages().items(), 1):
+        for name, page in pages().items():
             current = name == app_of(self).current_mode
-            title = f" {page.title}" if current or brevity < 2 else ""
+            title = f" {page.title}" if current or brevity < (2 if page.key.isdigit() else 0) else ""
             look = style("top--current" if current else "top--muted") + on_click(f"app.page({name!r})")
-            tabs.append(f" {number % 10}{title}{' ' if current or not brevity else ''}", look)
+            tabs.append(f" {page.key}{title}{' ' if current or not brevity else ''}", look)
         return tabs
 
 

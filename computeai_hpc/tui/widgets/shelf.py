@@ -34,6 +34,7 @@ class ShelfScreen(Listing):
         Binding("o", "get", "Copy out", tooltip="To a folder of yours"),
         Binding("c", "diff", "Changes", tooltip="Since the version before"),
         Binding("n", "name", "Alias", tooltip="Set an alias or the description"),
+        Binding("p", "publish", "Publish", show=False, tooltip="Copy it to a project"),
         Binding("D", "remove", "Remove", tooltip="This version"),
     ]
     _every_version = False
@@ -56,7 +57,7 @@ class ShelfScreen(Listing):
     def cells(self, row: Item) -> Sequence[Cell]:
         day, note = time.strftime("%Y-%m-%d", time.localtime(row.added)), words.note(row, {})
         tone = "bad" if not row.whole else "warn" if row.warnings else "muted"
-        return [row.name, words.version(row), f"{row.files:,}", format_size(row.size), day, (note, tone)]
+        return [row.full_name, words.version(row), f"{row.files:,}", format_size(row.size), day, (note, tone)]
 
     def describe(self, row: Item) -> str:
         details = words.details(row, self.collection.contents(row.reference), self.more(row))
@@ -95,6 +96,13 @@ class ShelfScreen(Listing):
             self.inquire(
                 item.reference, [Question("Alias", "prod"), Question("About")], name, {"About": item.description}
             )
+
+    def action_publish(self) -> None:
+        def publish(answers: Answers) -> str:
+            return words.added(self.collection.publish(item.reference, answers["Project"], watcher=self.watch_progress))
+
+        if item := self.current:
+            self.inquire(f"Publish {item.reference}", [Question("Project")], publish)
 
     def action_remove(self) -> None:
         if item := self.current:

@@ -1,0 +1,69 @@
+"""catalogue."""
+
+from typing import Any
+
+import click
+
+from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.shelves import progress
+from computeai_hpc.errors import InputError
+from computeai_hpc.spec.command_line import F
+from computeai_hpc.spec.units import format_size
+from computeai_hpc.store.records import Price
+
+
+def price_options(function: F) -> F:
+    for name, unit in (("requests", "1,000 requests"), ("out", "a million tokens out"), ("in", "a million tokens in")):
+        function = click.option(f"--price-{name}", type=float, metavar="AMOUNT", help=f"For {unit}.")(function)
+    return function
+
+
+def price_from(values: dict[str, Any]) -> Price | None:
+    given = [values.pop(f"price_{name}") for name in ("in", "out", "requests")]
+    return None if given == [None] * 3 else Price(*(amount or 0 for amount in given))
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def catalogue(context: click.Context, as_json: bool) -> None:
+    """List the models that your projects and the site offer. `serve` takes any of them.
+
+    \b
+      computeai catalogue add resnet --project vision --description "Flowers" --price-requests 0.5
+    """
+    if context.invoked_subcommand is not None:
+        return
+    found = connect().catalogue.all()
+    if as_json:
+        say_json(found)
+    elif found:
+        rows = [(i.reference, i.format, format_size(i.size), i.author, i.charges, i.description) for i in found]
+        say_table(("MODEL", "FORMAT", "SIZE", "BY", "PRICE", "ABOUT"), rows)
+    else:
+        tell("Nothing is listed. Try: computeai catalogue add MODEL --project NAME")
+
+
+@catalogue.command()
+@click.argument("model", metavar="MODEL[@VERSION]")
+@click.option("--project", metavar="NAME", help="For its members. Default: the project that has the model.")
+@click.option("--site", is_flag=True, help="For everybody.")
+@click.option("--description", metavar="TEXT", help="What it is.")
+@price_options
+@json_option
+def add(model: str, project: str | None, site: bool, description: str | None, as_json: bool, **values: Any) -> None:
+    """List a model, or change its listing. It is published first, if need be."""
+    if site and project:
+        raise InputError("--site and --project cannot be used together", fix="keep one of them")
+    with progress() as watcher:
+        one = connect().catalogue.enter(model, "site" if site else project, description, price_from(values), watcher)
+    say_json(one) if as_json else say(f"Listed {one.reference}: {one.charges}")
+
+
+@catalogue.command()
+@click.argument("model")
+@json_option
+def rm(model: str, as_json: bool) -> None:
+    """Take a model off the list. It is not deleted."""
+    one = connect().catalogue.withdraw(model)
+    say_json(one) if as_json else say(f"{one.reference} is no longer listed")

@@ -1,0 +1,62 @@
+"""usage."""
+
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import msgspec
+
+from computeai_hpc.cli.common import clock, connect, json_option, say, say_csv, say_json, say_table, tell
+from computeai_hpc.errors import InputError
+from computeai_hpc.spec.text import aligned
+from computeai_hpc.teams import words
+from computeai_hpc.teams.usage import Line
+
+
+def _export(by: str, lines: Sequence[Any], fields: Sequence[str], as_json: bool) -> None:
+    columns = [by, *fields[1:]]
+    rows = [msgspec.structs.astuple(line) for line in lines]
+    say_json([dict(zip(columns, row, strict=True)) for row in rows]) if as_json else say_csv([columns, *rows])
+
+
+def _plot(title: str, amounts: dict[str, float]) -> None:
+    width = max(10, min(shutil.get_terminal_size().columns, 120) - max(map(len, amounts)) - 20)
+    say("\n".join([title, *aligned(words.bars(amounts, width))]))
+
+
+@click.command()
+@click.option(
+    "--by", type=click.Choice(["project", "user", "job", "month"]), default="project", help="Default: project."
+)
+@click.option("--since", metavar="DATE", help="2026-03, 2026-03-15 or 30d. Default: the start of the month.")
+@click.option("--until", metavar="DATE", help="Up to the end of that day or month. Default: now.")
+@click.option("--project", metavar="NAME", help="One project, or a tenant's. Default: all of yours.")
+@click.option("--user", metavar="NAME", help="One user's jobs.")
+@click.option("--all", "everyones", is_flag=True, help="Every project that Slurm lets you see.")
+@click.option("--plot", is_flag=True, help="Draw bars.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_option
+def usage(plot: bool, as_csv: bool, as_json: bool, **query: Any) -> None:
+    """Show GPU and CPU hours and their cost, for every attempt of every job.
+
+    Lost hours are those of interrupted attempts: for your own jobs, the part after the checkpoint from which they
+    went on; for others, all.
+
+    \b
+      computeai usage --project vision --by user --since 2026-01
+    """
+    if plot + as_csv + as_json > 1:
+        raise InputError("--plot, --csv and --json cannot be used together", fix="keep one of them")
+    report, by = connect().cluster.usage(**query), query["by"]
+    tell(f"From {clock(report.since)} to {clock(report.until)}" + ": no job ran." * (not report.lines))
+    for note in report.notes:
+        tell(f"note: {note}")
+    if as_csv or as_json:
+        _export(by, report.lines, Line.__struct_fields__, as_json)
+    elif report.lines and plot:
+        _plot(*words.to_plot(report.lines, by))
+    elif report.lines:
+        say_table(
+            (by.upper(), *words.USAGE_COLUMNS), [words.usage_cells(line, report.currency) for line in report.lines]
+        )

@@ -1,0 +1,100 @@
+"""Models that a project, or the site, offers: each a version with the alias "listed", a description and a price."""
+
+import math
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs.shelves import Shelves
+from computeai_hpc.library.models import Models
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.units import money
+from computeai_hpc.store import model_files
+from computeai_hpc.store.progress import Watcher
+from computeai_hpc.store.records import Price, Version
+from computeai_hpc.store.shelf import Shelf
+
+_ALIAS = "listed"
+
+
+class Listed(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    project: str
+    reference: str
+    format: str
+    size: int
+    author: str
+    description: str
+    price: Price
+    currency: str
+
+    @property
+    def charges(self) -> str:
+        units = {"input": "a million tokens in", "output": "a million out", "requests": "1,000 requests"}
+        amounts = msgspec.structs.asdict(self.price)
+        return ", ".join(f"{money(amounts[k], self.currency)} for {units[k]}" for k in units if amounts[k]) or "free"
+
+
+def check_price(price: Price) -> None:
+    if not all(math.isfinite(amount) and amount >= 0 for amount in msgspec.structs.astuple(price)):
+        raise InputError("a price must be a number, and not below 0")
+
+
+class Catalogue:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def _listed(self, shelf: Shelf, version: Version) -> Listed:
+        return Listed(
+            name=version.name,
+            project=version.project,
+            reference=str(version),
+            format=model_files.format_of(shelf.path(version)) or "",
+            size=version.size,
+            author=version.author,
+            description=version.description,
+            price=version.price,
+            currency=self._site.profile.currency,
+        )
+
+    def all(self) -> list[Listed]:
+        return [
+            self._listed(shelf, shelf.find(f"{name}@{_ALIAS}"))
+            for shelf in Shelves(self._site, "models").shared
+            for name in shelf.names()
+            if _ALIAS in shelf.aliases(name)
+        ]
+
+    def enter(
+        self,
+        model: str,
+        project: str | None,
+        description: str | None,
+        price: Price | None,
+        watcher: Watcher | None = None,
+    ) -> Listed:
+        """It is published there first, if it is not there yet."""
+        check_price(price or Price())
+        shelves, models = Shelves(self._site, "models"), Models(self._site)
+        item = models.item(model)
+        if not (project := project or item.project):
+            raise InputError(f"{item.reference} is yours alone", fix="--project NAME, or --site")
+        shelf = shelves.of(project, to_write=True)
+        if item.project != shelf.project:
+            item = models.publish(item.reference, project, watcher=watcher)
+        version = shelves.find(item.reference)
+        before = shelf.find(f"{item.name}@{_ALIAS}") if _ALIAS in shelf.aliases(item.name) else version
+        about = version.description or before.description if description is None else description
+        version = shelf.amend(version, description=about, price=price or before.price)
+        shelf.set_alias(version.name, _ALIAS, version.number)
+        return self._listed(shelf, version)
+
+    def withdraw(self, model: str) -> Listed:
+        """The model stays, and so does whatever serves it."""
+        typed = model.strip().partition("@")[0]
+        found = [one for one in self.all() if typed in (one.name, f"{one.project}:{one.name}")]
+        if len(found) != 1:
+            fix = " or ".join(f"{one.project}:{one.name}" for one in found) or "computeai catalogue"
+            raise InputError(f'"{typed}" is listed {"more than once" if found else "nowhere"}', fix=fix)
+        Shelves(self._site, "models").of(found[0].project, to_write=True).set_alias(found[0].name, _ALIAS, None)
+        return found[0]

@@ -1,0 +1,47 @@
+"""Every run of every job in a period, from one call of sacct."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from computeai_hpc.schedulers.slurm import commands, tres
+
+# Free text is last, so that a line break in it spoils nothing else.
+_FIELDS = "JobID,User,Account,State,Start,End,ElapsedRaw,AllocTRES,WorkDir,JobName"
+_SEPARATOR = "\x1f"
+
+
+class Run(NamedTuple):
+    """A requeued job has several."""
+
+    job: str
+    user: str
+    account: str
+    state: str
+    start: int
+    end: int | None
+    seconds: int
+    resources: tres.Amounts
+    folder: str
+    name: str
+
+
+def parse(text: str) -> Iterator[Run]:
+    for line in text.split("\n"):
+        values = line.split(_SEPARATOR, 9)
+        if len(values) >= 8 and values[4].isdecimal() and values[6].isdecimal() and values[7]:
+            job, user, account, state, start, end, seconds, resources, folder, name = [*values, "", ""][:10]
+            ended = int(end) if end.isdecimal() else None
+            yield Run(job, user, account, state, int(start), ended, int(seconds), tres.parse(resources), folder, name)
+
+
+def runs(
+    since: float, until: float, users: list[str], accounts: list[str], environ: Mapping[str, str]
+) -> Iterator[Run]:
+    """No users means all, and so for accounts."""
+    first, last = (time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(moment)) for moment in (since, until))
+    command = ["sacct", "--noheader", "--parsable2", f"--delimiter={_SEPARATOR}", "--allocations", "--duplicates"]
+    command += [f"--format={_FIELDS}", f"--starttime={first}", f"--endtime={last}"]
+    command += [f"--user={','.join(users)}" if users else "--allusers"]
+    command += [f"--accounts={','.join(accounts)}"] * bool(accounts)
+    return parse(commands.run(command, environ, timeout=600))

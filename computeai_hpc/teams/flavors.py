@@ -1,0 +1,73 @@
+"""The site's flavors, each with its price and how many could start now."""
+
+import math
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs import costs, flavors, plan, quota, recent
+from computeai_hpc.schedulers.slurm import load
+from computeai_hpc.schedulers.slurm.load import FreeNode
+from computeai_hpc.sites.profile import Flavor
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Allocation
+
+
+class Offered(Flavor, frozen=True, kw_only=True):
+    name: str
+    price: float | None = None  # for an hour
+    currency: str = ""
+    could_start: int | None = None
+    note: str = ""
+
+
+def _on_free_nodes(site: Site, asked: Allocation) -> int:
+    cluster, names = site.cluster(), (asked.partition or "").split(",")
+    partitions = [p for p in cluster.partitions if p.name in names or (p.default and not asked.partition)]
+    features = {name for name in (asked.constraint or "").split("&") if any(name in k.features for k in cluster.nodes)}
+    needs = {name: amount for name, amount in quota.needs([asked]).items() if amount and name not in ("jobs", "node")}
+    if not cluster.tracks_memory:
+        needs.pop("mem", None)
+    counts = [
+        (node, int(min(node.free.get(name, 0) // amount for name, amount in needs.items())))
+        for node in recent.answer(site, "free-nodes", list[FreeNode], lambda: load.free_nodes(site.environ))
+        if any(p.name in node.partitions for p in partitions) and features <= set(node.features)
+    ]
+    if partitions and all(partition.whole_nodes for partition in partitions):
+        return sum(node.is_idle and count > 0 for node, count in counts)
+    return sum(count for _, count in counts)
+
+
+def _within_quota(site: Site, asked: Allocation) -> float:
+    if not site.cluster().enforces_limits:
+        return math.inf
+    every, needs = quota.known(site), quota.needs([asked])
+    limits = quota.of_account(every, asked.account or quota.default_account(every) or "", asked.partition)
+    return min(
+        (one.left // needs[one.resource] for one in limits if one.kind == "at once" and needs.get(one.resource)),
+        default=math.inf,
+    )
+
+
+def offered(site: Site, folder: Path) -> list[Offered]:
+    settings, found = plan.settings_for(site, folder, site.environ), []
+    site.settle()
+    for name, flavor in site.profile.flavors.items():
+        one = Offered(name=name, **msgspec.structs.asdict(flavor))
+        try:
+            spec = flavors.combined(settings, JobSpec(flavor=name, nodes=1, command=["true"]))
+            asked = plan.resources(site, settings, spec).allocation
+            quota.check_partitions(site, asked)
+        except InputError as error:
+            found.append(msgspec.structs.replace(one, could_start=0, note=error.title))
+            continue
+        if site.scheduler == "slurm":
+            free, allowed = _on_free_nodes(site, asked), _within_quota(site, asked)
+            note = f"there is room for {free}, but not in your quota" * (allowed < free)
+            one = msgspec.structs.replace(one, could_start=int(min(free, allowed)), note=note)
+        if site.profile.prices:
+            one = msgspec.structs.replace(one, price=costs.most_hourly(site, asked), currency=site.profile.currency)
+        found.append(one)
+    return found

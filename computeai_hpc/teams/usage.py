@@ -1,0 +1,126 @@
+"""Where the hours went, from Slurm's own accounting."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Literal
+
+import msgspec
+
+from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.jobs import costs, quota
+from computeai_hpc.schedulers.slurm import accounting
+from computeai_hpc.schedulers.slurm.accounting import Run
+from computeai_hpc.sites import projects
+from computeai_hpc.sites.site import FACTS_LIFETIME, Site
+from computeai_hpc.teams.period import Period
+from computeai_hpc.teams.projects import accounts_under
+from computeai_hpc.workspace.history import Attempt, JobRecords, read_attempts
+
+By = Literal["project", "user", "job", "month"]
+_INTERRUPTED = ("REQUEUED", "PREEMPTED", "NODE_FAIL")
+
+
+class Line(msgspec.Struct, kw_only=True):
+    key: str
+    name: str = ""  # of a job
+    jobs: int = 0
+    attempts: int = 0
+    gpu_hours: float = 0
+    cpu_hours: float = 0
+    lost_gpu_hours: float = 0
+    lost_cpu_hours: float = 0
+    cost: float | None = None
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    since: float
+    until: float
+    currency: str
+    lines: list[Line]
+    notes: list[str]
+
+
+def _progress(site: Site) -> Callable[[Run], float]:
+    """The seconds of an interrupted run that the next attempt built on. Known only for the user's own jobs."""
+    jobs = str(site.workspace.jobs)
+
+    @cache
+    def of_job(job_id: str) -> dict[str, list[tuple[Attempt, float]]]:
+        found, job = defaultdict(list), site.workspace.job(job_id)
+        with suppress(ComputeAIError, OSError):
+            records = JobRecords(job)
+            is_service = records.submissions[min(records.submissions)].plan.recovery.service
+            for index in filter(str.isdecimal, records.begun):
+                attempts = read_attempts(job.task(int(index)))
+                for attempt, later in zip(attempts, [*attempts[1:], None], strict=False):
+                    point = later and later.resumed_from
+                    saved = max(0, point.modified - attempt.started.file_time) if point else 0
+                    is_whole = is_service or (attempt.ended and attempt.ended.outcome == "done")
+                    found[attempt.started.slurm_id or ""].append((attempt, float("inf") if is_whole else saved))
+        return found
+
+    def kept(run: Run) -> float:
+        top, job_id = os.path.split(run.folder)
+        own = of_job(job_id).get(run.job.partition("+")[0], []) if top == jobs else []
+        within = [pair for pair in own if run.start - 1 <= pair[0].started.time <= (run.end or run.start)]
+        # Packed tasks run in turn, and all before the last have ended.
+        last = max(within, key=lambda pair: pair[0].started.time, default=None)
+        return last[0].started.time - run.start + last[1] if last and (last[1] or len(within) > 1) else 0
+
+    return kept
+
+
+def _overlap(run: Run, period: Period, after: float = 0) -> float:
+    """Seconds, of those from `after` on. Time spent suspended is in no run's seconds."""
+    end = run.end or run.start + run.seconds
+    if not after and period.since <= run.start and end <= period.until:
+        return run.seconds
+    inside = min(end, period.until) - max(run.start + after, period.since)
+    return max(0, inside) * run.seconds / max(1, end - run.start)
+
+
+def report(
+    site: Site, by: By, since: str | None, until: str | None, project: str | None, user: str | None, everyones: bool
+) -> Report:
+    quota.require_accounting(site, "records of usage")
+    period, cluster, prices = Period.of(since, until), site.cluster(FACTS_LIFETIME), site.profile.prices
+    if user is not None and not projects.NAME.fullmatch(user):
+        raise InputError(f"{user!r} cannot be a user's name", fix=f"--user {site.user}")
+    site.settle()
+    accounts = accounts_under(site, project) if project else [] if everyones or user else quota.mine(quota.known(site))
+    users = [user] if user else [] if accounts or everyones else [site.user]
+    shards = max((kind.shards / kind.gpus_of(None) for kind in cluster.nodes if kind.shards and kind.gpus), default=1)
+    parts = list(period.months()) if by == "month" else [("", period)]
+    lines: dict[str, Line] = {}
+    jobs, kept = defaultdict[str, set[str]](set), _progress(site)
+    for run in accounting.runs(*period, users, accounts, site.environ):
+        has, job = run.resources, run.job.partition("+")[0]
+        gpus = has.get("gpu") or has.get("shard", 0) / shards + has.get("mps", 0) / 100
+        for month, part in parts:
+            if not (hours := _overlap(run, part) / 3600) and not part.since <= run.start < part.until:
+                continue
+            key = {"project": run.account, "user": run.user, "job": job.partition("_")[0], "month": month}[by]
+            line = lines.get(key) or lines.setdefault(key, Line(key=key, name=run.name if by == "job" else ""))
+            jobs[key].add(job)
+            line.attempts += run.job == job or run.job.endswith("+0")
+            line.gpu_hours += gpus * hours
+            line.cpu_hours += has.get("cpu", 0) * hours
+            if prices:
+                line.cost = (line.cost or 0) + costs.hourly(has, prices) * hours
+            if run.state.startswith(_INTERRUPTED):
+                lost = _overlap(run, part, kept(run)) / 3600
+                line.lost_gpu_hours += gpus * lost
+                line.lost_cpu_hours += has.get("cpu", 0) * lost
+    for key, line in lines.items():
+        line.jobs = len(jobs[key])
+    uncounted = [name for name in ("gpu", *prices) if name.startswith("gpu") and name not in cluster.counted]
+    return Report(
+        since=period.since,
+        until=period.until,
+        currency=site.profile.currency,
+        lines=sorted(lines.values(), key=lambda one: one.key if by == "month" else (-one.gpu_hours, -one.cpu_hours)),
+        notes=[f"Slurm does not record gres/{name} here (AccountingStorageTRES)." for name in uncounted],
+    )
