@@ -23,7 +23,7 @@ demo: .venv/ready
 test: .venv/ready .venv/triton cluster-packages
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-test-heavy: .venv/ready .venv/triton .venv-heavy/ready cluster-packages
+test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-packages
 	$(call debian,$(HEAVY_PACKAGES))
 	$(BIN)/pytest -n 2 -m heavy
 
@@ -33,13 +33,14 @@ check: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/ready .venv/triton cluster-packages
+bench: .venv/ready .venv/triton .venv-tools/ready cluster-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.screens
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.remote
+	$(BIN)/python -m benchmarks.language
 
 docs: .venv/ready
 	$(BIN)/python -m tests.reference > docs/commands.md
@@ -64,4 +65,9 @@ cluster-packages:
 .venv-heavy/ready: tests/heavy/requirements.txt | .venv/ready
 	$(PYTHON) -m venv .venv-heavy
 	.venv-heavy/bin/pip install --quiet --requirement $<
+	touch $@
+
+# The language models' tools, each in its own environment, and one small model.
+.venv-tools/ready: computeai_hpc/library/tools.toml | .venv/ready
+	$(BIN)/python -m tests.heavy.tools
 	touch $@

@@ -37,13 +37,17 @@ if TYPE_CHECKING:
     from computeai_hpc.library.datasets import Datasets
     from computeai_hpc.library.models import Models
     from computeai_hpc.library.space import Cleaning
+    from computeai_hpc.recipes.topic import Recipes
     from computeai_hpc.runtime.metrics.lines import Row
     from computeai_hpc.serving.deployments import Deployments
     from computeai_hpc.serving.keys import Keys
+    from computeai_hpc.serving.routes import Providers, Routes
     from computeai_hpc.sessions.sessions import Sessions
     from computeai_hpc.teams.admin import Admin
     from computeai_hpc.teams.flavors import Offered
     from computeai_hpc.teams.projects import Projects
+    from computeai_hpc.teams.tokens import By as TokensBy
+    from computeai_hpc.teams.tokens import TokenReport
     from computeai_hpc.teams.usage import By, Report
 
 IDLE_INTERVAL = 300
@@ -126,6 +130,24 @@ class Client:
         from computeai_hpc.library.catalogue import Catalogue
 
         return Catalogue(self._site)
+
+    @cached_property
+    def providers(self) -> Providers:
+        from computeai_hpc.serving.routes import Providers
+
+        return Providers(self._site)
+
+    @cached_property
+    def routes(self) -> Routes:
+        from computeai_hpc.serving.routes import Routes
+
+        return Routes(self._site)
+
+    @cached_property
+    def recipes(self) -> Recipes:
+        from computeai_hpc.recipes.topic import Recipes
+
+        return Recipes(self._site)
 
     def locate(self, host: str, port: int) -> tuple[str, int]:
         """The address at which the caller reaches a node's port."""
@@ -321,6 +343,18 @@ class Cluster:
         from computeai_hpc.teams import usage
 
         return usage.report(self._site, by, since, until, project, user, everyones)
+
+    def tokens(
+        self,
+        by: TokensBy = "model",
+        since: str | None = None,
+        until: str | None = None,
+        project: str | None = None,
+        user: str | None = None,
+    ) -> TokenReport:
+        from computeai_hpc.teams import tokens
+
+        return tokens.report(self._site, by, since, until, project, user)
 
     def submit_proof(self, changes: JobSpec, job_id: str) -> Submitted:
         from computeai_hpc.jobs import doctor, submit

@@ -80,6 +80,11 @@ def predict(deployment: str, inputs: tuple[str, ...], output: Path | None, model
     if (now := client.deployments.status(deployment)).state != "READY":
         fix = f"computeai deployments {'start' if now.is_over else 'show'} {deployment} --wait"
         raise ComputeAIError(f"{deployment} is {now.state}", now.summary, fix)
+    if now.kind != "triton":
+        raise InputError(
+            f"{deployment} takes no tensors",
+            fix=f"computeai {'connect' if now.kind == 'http' else 'chat'} {deployment}",
+        )
     look = partial(client.deployments.directory, deployment)
     results = predict.predict(look, client.locate, model or deployment, list(map(_named, inputs)))
     if output:

@@ -21,6 +21,8 @@ def keys() -> None:
 @click.option("--project", metavar="NAME", help="Who owes for its use. Default: the deployment's.")
 @click.option("--expires", metavar="TIME", help="After this long, as 30d. Default: never.")
 @click.option("--rate", metavar="N/s|min|h|d", help="Most requests to each replica. Default: any number.")
+@click.option("--tokens", metavar="N[/min|h|day|month]", help="Most tokens of a language model, as 2M/day.")
+@click.option("--spend", metavar="AMOUNT[/day|month]", help="The most that its holder may come to owe.")
 @json_option
 def create(deployment: str, as_json: bool, **values: Any) -> None:
     """Make a key, and print it this once."""

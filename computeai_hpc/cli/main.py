@@ -42,11 +42,18 @@ COMMANDS = {
         "clean": ("data", "Report the workspace's size, and free what nothing uses."),
     },
     "Serving": {
-        "serve": ("serving", "Serve a model with Triton, behind API keys."),
+        "serve": ("serving", "Serve a model or any HTTP service, behind API keys."),
         "deployments": ("serving", "List, update and stop what is served."),
         "keys": ("keys", "API keys of deployments."),
         "predict": ("calls", "Run a file through a deployment."),
         "connect": ("calls", "Offer one local URL for a deployment."),
+    },
+    "Language models": {
+        "finetune": ("recipes", "Fine-tune a model with LLaMA-Factory."),
+        "eval": ("recipes", "Evaluate a model beside its base model."),
+        "chat": ("chat", "Talk to a served model."),
+        "routes": ("routes", "One endpoint for many models, with fallback."),
+        "providers": ("routes", "Outside channels for routes."),
     },
     "Interactive": {
         "notebook": ("sessions", "Open JupyterLab or VS Code on a compute node."),

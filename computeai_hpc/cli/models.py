@@ -1,6 +1,7 @@
 """models."""
 
 import os
+import re
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ from computeai_hpc.cli.shelves import (
     project_option,
     report_added,
 )
+from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Item
@@ -45,6 +47,14 @@ def calling_options(function: F) -> F:
     ):
         function = option(function)
     return function
+
+
+def model_source(client: Client, typed: str) -> str:
+    """A name in the registry or a job's goes before a file of that name."""
+    if typed.partition("@")[0] in client.models.names() or typed.partition("/")[0] in client.jobs.names():
+        return typed
+    is_hub_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", typed) and not os.path.lexists(typed.partition("/")[0])
+    return full_path(typed) if os.path.lexists(typed) or ("/" in typed and not is_hub_name) or not typed else typed
 
 
 def calling_from(values: dict[str, Any]) -> Calling:

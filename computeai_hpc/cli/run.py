@@ -30,7 +30,7 @@ from computeai_hpc.spec.toml import job_file_text, read_job_file
 from computeai_hpc.spec.units import format_duration, format_size, money, plural
 
 
-def _ways_to_submit(function: F) -> F:
+def ways_to_submit(function: F) -> F:
     for option in (
         json_option,
         click.option("--follow", "-f", is_flag=True, help="Print the output until the job ends. Ctrl-C detaches."),
@@ -67,7 +67,7 @@ def _from_file(path: Path, arguments: list[str]) -> JobSpec:
     metavar="JOB.toml",
     help="Write it as a job file, and submit nothing.",
 )
-@_ways_to_submit
+@ways_to_submit
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT|COMMAND|JOB_FILE [ARGS]...")
 def run(
     command: tuple[str, ...], save: Path | None, dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any
@@ -97,7 +97,7 @@ def run(
         client.images.pull(image, login)
     if not dry_run and (spec.image or any(role.image for role in spec.roles or [])):
         tell("Looking for its image, which is pulled if this is the first time.")
-    return _report(client, _submit(client, spec, dry_run), dry_run, wait, follow, as_json)
+    return report(client, _submit(client, spec, dry_run), dry_run, wait, follow, as_json)
 
 
 def _submit(client: Client, spec: JobSpec, dry_run: bool) -> Submitted:
@@ -130,7 +130,7 @@ def _save(spec: JobSpec, path: Path, has_login: bool) -> None:
 @click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
 @click.option("--failed", "only_failed", is_flag=True, help="Of a sweep, only the tasks that failed.")
 @job_options(without=["name", "sweep", "sweep_file", "array"])
-@_ways_to_submit
+@ways_to_submit
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS...]")
 def resume(
     job: str,
@@ -150,7 +150,7 @@ def resume(
     """
     client = connect()
     submitted = client.jobs.resume(job, spec_from(values, arguments), fresh_code, only_failed, dry_run)
-    _report(client, submitted, dry_run, wait, follow, as_json)
+    report(client, submitted, dry_run, wait, follow, as_json)
 
 
 def _some(paths: list[str], most: int = 12) -> str:
@@ -185,6 +185,7 @@ def _describe(submitted: Submitted) -> None:
         ("costs", plan.cost and _cost(plan.cost)),
         ("code", f"{code.project}: {frozen}{commit}"),
         ("data", ", ".join(map(str, plan.inputs.datasets))),
+        ("model", ", ".join(map(str, plan.inputs.models))),
         ("linked", _some(code.linked)),
         ("left out", _some(code.left_out) and f"{_some(code.left_out)} (--link PATH brings one in)"),
     ]
@@ -193,7 +194,7 @@ def _describe(submitted: Submitted) -> None:
         tell(f"note: {note}")
 
 
-def _report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, follow: bool, as_json: bool) -> None:
+def report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, follow: bool, as_json: bool) -> None:
     name, on_slurm = submitted.name, submitted.plan.scheduler == "slurm"
     array = submitted.plan.array
     stays = (wait or follow) and not dry_run

@@ -9,10 +9,10 @@ from typing import Any
 import click
 import msgspec
 
+from computeai_hpc.cli.catalogue import price_from, price_options
 from computeai_hpc.cli.common import (
     confirm,
     connect,
-    full_path,
     json_option,
     say,
     say_fields,
@@ -20,18 +20,18 @@ from computeai_hpc.cli.common import (
     say_table,
     tell,
 )
-from computeai_hpc.cli.models import calling_from, calling_options
+from computeai_hpc.cli.models import calling_from, calling_options, model_source
 from computeai_hpc.cli.shelves import progress
 from computeai_hpc.client import Client
-from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.serving import words
+from computeai_hpc.serving import words as wording
+from computeai_hpc.serving.launch import Launched
 from computeai_hpc.serving.options import LARGEST_EXAMPLE, Serving
 from computeai_hpc.serving.status import DeploymentStatus
 from computeai_hpc.spec.command_line import F, job_options, spec_from
-from computeai_hpc.spec.text import is_url
 
-_RESOURCES = (
+RESOURCES = (
     "project",
     "flavor",
     "cpus_per_task",
@@ -47,7 +47,7 @@ _RESOURCES = (
     "sbatch",
 )
 _ENVIRONMENT = ("python", "conda", "module", "setup", "env")
-_wait_option = click.option("--wait", "-W", is_flag=True, help="Wait until it is ready. Ctrl-C detaches.")
+wait_option = click.option("--wait", "-W", is_flag=True, help="Wait until it is ready. Ctrl-C detaches.")
 
 
 def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
@@ -76,18 +76,12 @@ def _batching_options(function: F) -> F:
 def _serving_from(values: dict[str, Any]) -> Serving:
     if file := values["example"]:
         values["example"] = (os.path.basename(file.name), file.read(LARGEST_EXAMPLE + 1))
+    values["price"] = price_from(values)
     return Serving(**{name: values.pop(name) for name in Serving.__struct_fields__ if name in values})
 
 
-def _source(client: Client, typed: str) -> str:
-    """A name in the registry or a job's goes before a file of that name."""
-    is_known = typed.partition("@")[0] in client.models.names() or typed.partition("/")[0] in client.jobs.names()
-    is_path = os.path.lexists(typed) or is_url(typed) or "/" in typed or not typed
-    return full_path(typed) if is_path and not is_known else typed
-
-
 def _report(now: DeploymentStatus, as_json: bool) -> None:
-    say_json(now) if as_json else say(words.details(now))
+    say_json(now) if as_json else say(wording.details(now))
     for warning in now.warnings:
         tell(f"warning: {warning}")
 
@@ -108,29 +102,44 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
 
 
 @click.command(no_args_is_help=True)
-@click.argument("model", metavar="MODEL[@VERSION]|JOB|PATH")
+@click.argument("words", nargs=-1, metavar="MODEL[@VERSION]|JOB|PATH [-- ENGINE ARGS...]")
 @click.option("--name", metavar="NAME", help="The deployment's, and the model's in requests. Default: the model's own.")
 @click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1.")
+@click.option("--engine", metavar="NAME", help="For a language model: vllm, sglang, llama.cpp, transformers, and more.")
+@click.option("--health", metavar="/PATH", help="Serve a command of your own, which answers here once it is ready.")
+@click.option("--host-network", is_flag=True, help="Let that command reach the network, and the node's users reach it.")
+@price_options
 @_batching_options
 @click.option("--idle-timeout", metavar="TIME|never", help="End after this long with no request. Default: the site's.")
 @click.option("--max-request-size", metavar="SIZE", help="Default: 64M.")
 @click.option("--tls/--no-tls", default=None, help="Default: on where the site has a certificate.")
 @calling_options
-@job_options(only=("gpus", "gres", *_RESOURCES, *_ENVIRONMENT))
+@job_options(only=("gpus", "gres", *RESOURCES, *_ENVIRONMENT, "image"))
 @click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing.")
-@_wait_option
+@wait_option
 @json_option
-def serve(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) -> None:
-    """Serve a model, what a job trained, a model's file or a Triton repository, behind API keys.
+def serve(words: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **values: Any) -> None:
+    """Serve a model, what a job trained, a model's file, a Triton repository or any HTTP service, behind API keys.
+
+    A language model gets an endpoint for OpenAI's and Anthropic's clients.
 
     \b
       computeai serve resnet --name vision --gpus 1 --wait
+      computeai serve hf://Qwen/Qwen3-8B --gpus 1 -- --max-model-len 8192
+      computeai serve --name demo --health /health -- python app.py --port {port}
     """
+    is_own = values["health"] is not None
+    if not words and not is_own:
+        raise InputError("there is nothing to serve", fix="computeai serve MODEL")
+    values["arguments"] = list(words if is_own else words[1:])
     client, options, calling = connect(), _serving_from(values), calling_from(values)
     with progress() as watcher:
-        launched = client.deployments.serve(
-            _source(client, model), spec_from(values), options, calling, new_id(), dry_run, watcher
-        )
+        source = None if is_own else model_source(client, words[0])
+        launched = client.deployments.serve(source, spec_from(values), options, calling, new_id(), dry_run, watcher)
+    announce(client, launched, dry_run, wait, as_json)
+
+
+def announce(client: Client, launched: Launched, dry_run: bool, wait: bool, as_json: bool) -> None:
     submitted = launched.submitted
     where = f"as Slurm job {', '.join(submitted.slurm_ids)}" if submitted.slurm_ids else "as local processes"
     tell(f"{launched.name} would serve {launched.model}" if dry_run else f"Submitted {launched.name} {where}")
@@ -157,7 +166,7 @@ def _list(as_json: bool) -> None:
     if as_json:
         say_json(found)
     elif found:
-        say_table(words.COLUMNS, list(map(words.row, found)))
+        say_table(wording.COLUMNS, list(map(wording.row, found)))
     else:
         tell("None yet. Try: computeai serve MODEL")
 
@@ -206,7 +215,7 @@ def list_deployments(as_json: bool) -> None:
 
 @deployments.command()
 @deployment_argument
-@_wait_option
+@wait_option
 @json_option
 def show(deployment: str, wait: bool, as_json: bool) -> None:
     """Show one deployment."""
@@ -216,10 +225,11 @@ def show(deployment: str, wait: bool, as_json: bool) -> None:
 @deployments.command()
 @deployment_argument
 @click.argument("model", required=False, metavar="[MODEL[@VERSION]|JOB|PATH]")
+@price_options
 @_batching_options
 @calling_options
 @job_options(only=["python"])
-@_wait_option
+@wait_option
 @json_option
 def update(deployment: str, model: str | None, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
     """Roll to another model or other options; with neither, to the latest version. No request is lost.
@@ -229,14 +239,14 @@ def update(deployment: str, model: str | None, python: str | None, wait: bool, a
     client, options = connect(), _serving_from(values)
     with progress() as watcher:
         client.deployments.update(
-            deployment, model and _source(client, model), options, calling_from(values), python, watcher
+            deployment, model and model_source(client, model), options, calling_from(values), python, watcher
         )
     _conclude(client, deployment, wait, as_json, was_updated=True)
 
 
 @deployments.command()
 @deployment_argument
-@_wait_option
+@wait_option
 @json_option
 def rollback(deployment: str, wait: bool, as_json: bool) -> None:
     """Roll back to what it served before."""
@@ -256,8 +266,8 @@ def stop(deployment: str, as_json: bool) -> None:
 
 @deployments.command()
 @deployment_argument
-@job_options(only=_RESOURCES)
-@_wait_option
+@job_options(only=RESOURCES)
+@wait_option
 @json_option
 def start(deployment: str, wait: bool, as_json: bool, **values: Any) -> None:
     """Start one that has ended, with the same keys."""

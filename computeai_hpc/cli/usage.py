@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import click
 import msgspec
@@ -11,7 +11,8 @@ from computeai_hpc.cli.common import clock, connect, json_option, say, say_csv, 
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.text import aligned
 from computeai_hpc.teams import words
-from computeai_hpc.teams.usage import Line
+from computeai_hpc.teams.tokens import TokenLine
+from computeai_hpc.teams.usage import By, Line
 
 
 def _export(by: str, lines: Sequence[Any], fields: Sequence[str], as_json: bool) -> None:
@@ -27,8 +28,10 @@ def _plot(title: str, amounts: dict[str, float]) -> None:
 
 @click.command()
 @click.option(
-    "--by", type=click.Choice(["project", "user", "job", "month"]), default="project", help="Default: project."
+    "--by", metavar="WHAT", help="project (the default), user, job or month. Tokens: model, key too, and no job."
 )
+@click.option("--tokens", is_flag=True, help="What the callers of language models owe.")
+@click.option("--providers", is_flag=True, help="What outside providers cost, by their models.")
 @click.option("--since", metavar="DATE", help="2026-03, 2026-03-15 or 30d. Default: the start of the month.")
 @click.option("--until", metavar="DATE", help="Up to the end of that day or month. Default: now.")
 @click.option("--project", metavar="NAME", help="One project, or a tenant's. Default: all of yours.")
@@ -37,8 +40,8 @@ def _plot(title: str, amounts: dict[str, float]) -> None:
 @click.option("--plot", is_flag=True, help="Draw bars.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
-def usage(plot: bool, as_csv: bool, as_json: bool, **query: Any) -> None:
-    """Show GPU and CPU hours and their cost, for every attempt of every job.
+def usage(tokens: bool, providers: bool, plot: bool, as_csv: bool, as_json: bool, **query: Any) -> None:
+    """Show GPU and CPU hours and their cost, for every attempt of every job; or tokens.
 
     Lost hours are those of interrupted attempts: for your own jobs, the part after the checkpoint from which they
     went on; for others, all.
@@ -48,15 +51,28 @@ def usage(plot: bool, as_csv: bool, as_json: bool, **query: Any) -> None:
     """
     if plot + as_csv + as_json > 1:
         raise InputError("--plot, --csv and --json cannot be used together", fix="keep one of them")
-    report, by = connect().cluster.usage(**query), query["by"]
-    tell(f"From {clock(report.since)} to {clock(report.until)}" + ": no job ran." * (not report.lines))
+    ways = ["provider"] if providers else ["model", "project", "key", "user", "month"] if tokens else list(get_args(By))
+    if (by := query["by"] or ways[0]) not in ways or (tokens and providers):
+        raise InputError(
+            "that usage cannot be shown in this way",
+            fix=f"--by {' or '.join(ways)}, with one of --tokens and --providers at most",
+        )
+    query["by"], cluster = by, connect().cluster
+    if tokens or providers:
+        report: Any = cluster.tokens(**{name: value for name, value in query.items() if name != "everyones"})
+        fields, columns = TokenLine.__struct_fields__, words.token_columns(providers)
+        rows = [words.token_cells(line, report.currency, providers) for line in report.lines]
+        bars = f"Tokens by {by}", {line.key: line.tokens_in + line.tokens_out for line in report.lines}
+    else:
+        report, fields, columns = cluster.usage(**query), Line.__struct_fields__, words.USAGE_COLUMNS
+        rows, bars = (
+            [words.usage_cells(line, report.currency) for line in report.lines],
+            words.to_plot(report.lines, by),
+        )
+    tell(f"From {clock(report.since)} to {clock(report.until)}" + ": nothing was used." * (not report.lines))
     for note in report.notes:
         tell(f"note: {note}")
     if as_csv or as_json:
-        _export(by, report.lines, Line.__struct_fields__, as_json)
-    elif report.lines and plot:
-        _plot(*words.to_plot(report.lines, by))
-    elif report.lines:
-        say_table(
-            (by.upper(), *words.USAGE_COLUMNS), [words.usage_cells(line, report.currency) for line in report.lines]
-        )
+        _export(by, report.lines, fields, as_json)
+    elif rows:
+        _plot(*bars) if plot else say_table((by.upper(), *columns), rows)

@@ -19,6 +19,8 @@ from typing import Any, Protocol, cast
 import httptools
 
 from computeai_hpc.gateway import wire
+from computeai_hpc.gateway.outlet import Outlet
+from computeai_hpc.gateway.records import Kind
 from computeai_hpc.gateway.refusal import Refusal, too_large
 
 _PORTS = range(10_000, 20_000)
@@ -55,6 +57,8 @@ class Request:
     body: bytes = b""
     caller: str = ""
     keep_alive: bool = True
+    is_upgrade: bool = False
+    outlet: Outlet = field(init=False)
 
     def header_lines(self, *names: bytes) -> bytes:
         return b"".join([b"%b: %b\r\n" % (name, self.headers[name]) for name in names if name in self.headers])
@@ -62,6 +66,7 @@ class Request:
 
 class App(Protocol):
     limit: int
+    kind: Kind
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
         """The caller. Like `answer`, it raises Refusal."""
@@ -70,7 +75,9 @@ class App(Protocol):
 
 
 class Front:
-    def __init__(self, app: App, rpc: wire.Dial, prove: Callable[[bytes], bytes | None] = lambda _: None) -> None:
+    def __init__(
+        self, app: App, rpc: wire.Dial | None, prove: Callable[[bytes], bytes | None] = lambda _: None
+    ) -> None:
         self.app, self.rpc, self.prove = app, rpc, prove
         self.connections: set[Connection] = set()
         self.buffered: dict[str, int] = {}
@@ -106,6 +113,7 @@ class Connection(asyncio.Protocol):
         self._request: Request | None = None  # the one being read
         self._body: list[bytes] = []
         self._held = 0
+        self._outlet: Outlet | None = None
         self._waiting = deque[Request | Refusal]()
         self._answering = self._refused = self._hopeless = False
         self._writable = asyncio.Event()
@@ -124,6 +132,8 @@ class Connection(asyncio.Protocol):
         self._front.connections.discard(self)
         self._release()
         self._writable.set()
+        if self._outlet and self._outlet.work:
+            self._outlet.work.cancel()
 
     def abort(self) -> None:
         self._front.connections.discard(self)
@@ -157,7 +167,7 @@ class Connection(asyncio.Protocol):
     def _open(self, data: bytes) -> None:
         """The first bytes tell what is spoken."""
         self._opening = data
-        if data.startswith(_HTTP2):  # gRPC has its own time limits
+        if data.startswith(_HTTP2) and self._front.rpc:  # gRPC has its own time limits
             self.deadline = float("inf")
             self._transport.pause_reading()
             in_background(wire.splice(self._transport, self._front.rpc, data, lambda: self.connection_lost(None)))
@@ -178,7 +188,10 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._request and not self._request.method:  # not the trailers of a chunked body
-            self._request.headers[name.lower()] = value
+            headers, name = self._request.headers, name.lower()
+            headers[name] = (
+                headers[name] + (b"; " if name == b"cookie" else b", ") + value if name in headers else value
+            )
 
     def on_headers_complete(self) -> None:
         request, app = self._request, self._front.app
@@ -186,9 +199,16 @@ class Connection(asyncio.Protocol):
             return
         request.method = self._parser.get_method()
         request.keep_alive = self._parser.should_keep_alive() and self._parser.get_http_version() == "1.1"
+        if app.kind != "triton":
+            request.outlet = Outlet(self._transport, self._writable, self._parser.get_http_version() == "1.1")
         try:
-            request.caller = app.admit(request.headers.get(b"authorization", b""), request.method == b"POST")
-            if self._parser.should_upgrade():
+            key = request.headers.get(b"x-api-key")  # as Anthropic's clients send it
+            authorization = b"Bearer " + key if key else request.headers.get(b"authorization", b"")
+            request.caller = app.admit(authorization, request.method == b"POST")
+            request.is_upgrade = self._parser.should_upgrade()
+            if request.is_upgrade and (
+                app.kind != "http" or request.headers.get(b"upgrade", b"").lower() != b"websocket"
+            ):
                 raise Refusal(400, "an upgrade is not supported: use plain HTTP/1.1, or gRPC")
             if int(request.headers.get(b"content-length", 0)) > app.limit:
                 raise too_large(app.limit)
@@ -247,7 +267,11 @@ class Connection(asyncio.Protocol):
         transport = self._transport
         while self._waiting and not transport.is_closing():
             item, self.deadline = self._waiting.popleft(), float("inf")
-            pieces = [item.as_http(closing=True)] if isinstance(item, Refusal) else await self._answer(item)
+            pieces = (
+                [item.as_http(self._front.app.kind, closing=True)]
+                if isinstance(item, Refusal)
+                else await self._answer(item)
+            )
             if transport.is_closing():
                 break
             transport.writelines(pieces)
@@ -261,10 +285,21 @@ class Connection(asyncio.Protocol):
             transport.resume_reading()
 
     async def _answer(self, request: Request) -> list[bytes]:
+        app = self._front.app
+        self._outlet = outlet = None if app.kind == "triton" else request.outlet
         try:
-            return await self._front.app.answer(request)
-        except Refusal as refusal:
-            return [refusal.as_http()]
+            return await app.answer(request)
+        except Refusal as error:
+            refusal = error
         except Exception:  # a fault of ours costs one request
             traceback.print_exc()
-            return [Refusal(500, "the gateway failed: see the deployment's log").as_http()]
+            refusal = Refusal(500, "the gateway failed: see the deployment's log")
+        finally:
+            self._outlet = None
+            if request.is_upgrade:  # the connection has been handed on, or can carry nothing more
+                self._front.connections.discard(self)
+                request.keep_alive = False
+        if outlet and outlet.has_begun:
+            self._transport.close()
+            return []
+        return [refusal.as_http(app.kind)]

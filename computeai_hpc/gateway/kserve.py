@@ -1,23 +1,20 @@
 """The routes of the KServe v2 protocol that are open, and what is checked on the way to Triton."""
 
-import math
 import re
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 from urllib.parse import quote, unquote
 
 import grpc
 
 from computeai_hpc.formats.protobuf import Message
 from computeai_hpc.gateway import rpc
-from computeai_hpc.gateway.admission import Admission
 from computeai_hpc.gateway.front import Request
-from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, Server, Use
-from computeai_hpc.gateway.refusal import Refusal, not_ready, response, too_large
+from computeai_hpc.gateway.gate import Gate
+from computeai_hpc.gateway.records import Revision
+from computeai_hpc.gateway.refusal import Refusal, response, too_large
 from computeai_hpc.gateway.triton import Triton
-from computeai_hpc.gateway.wire import Unsent
 
 _ROUTE = re.compile(
     rb"/v2(?:/health/(?:live|ready)|/models/([^/?]+)(/versions/\d{1,9})?(/infer|/ready|/config|/stats)?)?/?(?:\?.*)?"
@@ -29,53 +26,12 @@ _BINARY = b"inference-header-content-length"
 _LARGEST_PARSED = 20_000  # fields: a request of millions would hold up the others
 
 
-class KServe:
-    def __init__(self, deployment: Deployment, server: Server) -> None:
-        self.limit = deployment.request_limit
-        self.admission = Admission(deployment.secret)
-        self.triton: Triton | None = None
-        self.under_way = 0  # inferences that Triton has, and which are no errors yet
-        self._name, self._server, self._tally = deployment.name, server, server.tally
+class KServe(Gate[Triton]):
+    def backend_for(self, revision: Revision, seen: list[str]) -> Triton:
+        return Triton(self._deployment, revision, seen)
 
-    def admit(self, authorization: bytes, is_inference: bool) -> str:
-        try:
-            caller = self.admission.caller(authorization)
-        except Refusal:
-            self._tally.refused += 1
-            raise
-        if is_inference:
-            # Counted as an error until it has its answer, so that every way of failing is.
-            self._tally.requests += 1
-            self._tally.errors += 1
-            use = self._tally.keys.get(caller) or self._tally.keys.setdefault(caller, Use())
-            use.requests += 1
-            use.last = self._server.active = time.time()
-            self.admission.charge(caller)
-        return caller
-
-    def _succeeded(self, began: float) -> None:
-        bucket = int(math.log2((time.perf_counter() - began) * 1e6 + 1) * BUCKETS_PER_DOUBLING)
-        self._tally.latencies[bucket] = self._tally.latencies.get(bucket, 0) + 1
-        self._tally.errors -= 1
-
-    @contextmanager
-    def _using_triton(self, is_inference: bool = False) -> Iterator[Triton]:
-        if (triton := self.triton) is None:
-            raise not_ready(f"{self._name} is starting")
-        triton.calls += 1
-        self.under_way += is_inference
-        try:
-            yield triton
-        except Unsent:
-            raise not_ready(f"{self._name} is restarting") from None
-        except ConnectionError:
-            raise Refusal(502, "Triton ended during the request") from None
-        except grpc.aio.AioRpcError as error:
-            triton.is_suspect |= rpc.status_of(error) >= 500
-            raise
-        finally:
-            triton.calls -= 1
-            self.under_way -= is_inference
+    def _note(self, backend: Triton, error: Exception) -> None:
+        backend.is_suspect |= isinstance(error, grpc.aio.AioRpcError) and rpc.status_of(error) >= 500
 
     def _model(self, triton: Triton, asked: str) -> str:
         if (name := triton.main if asked == self._name else asked) not in triton.schemas:
@@ -92,7 +48,7 @@ class KServe:
             raise Refusal(405, f"expected {expected.decode()}, got {request.method.decode()}")
         if request.target.startswith(b"/v2/health/live"):
             return [response(200)]
-        with self._using_triton(is_inference) as triton:
+        with self._using(is_inference) as triton:
             target, body = request.target.partition(b"?")[0].rstrip(b"/"), b""
             if route[1]:
                 model = self._model(triton, unquote(route[1]))
@@ -133,7 +89,7 @@ class KServe:
         began = time.perf_counter()
         if method not in (*_OF_A_MODEL, *_OF_THE_SERVER):
             raise Refusal(403, _CLOSED)
-        with self._using_triton(method == rpc.INFER) as triton:
+        with self._using(method == rpc.INFER) as triton:
             if method in _OF_A_MODEL and (message or method != "ModelStatistics"):
                 message = self._checked(triton, message, method == rpc.INFER)
             reply = await triton.rpc.call(method, message)
@@ -149,6 +105,6 @@ class KServe:
                 self._tally.errors -= 1
                 yield message
 
-        with self._using_triton() as triton:
+        with self._using() as triton:
             async for reply in triton.rpc.stream(checked()):
                 yield reply

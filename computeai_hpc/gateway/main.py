@@ -6,23 +6,26 @@ import signal
 import socket
 import tempfile
 import time
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import uvloop
 
-from computeai_hpc.gateway import rpc, wire
+from computeai_hpc.gateway import wire
 from computeai_hpc.gateway.front import Front, bind, in_background
-from computeai_hpc.gateway.kserve import KServe
-from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Notice, Server, Tally
-from computeai_hpc.gateway.triton import LoadError, Triton
+from computeai_hpc.gateway.gate import Backend, Gate, LoadError
+from computeai_hpc.gateway.notices import Notices
+from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Server
 from computeai_hpc.schedulers.slurm.discovery import node_address
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
+
+if TYPE_CHECKING:
+    from computeai_hpc.gateway.kserve import KServe
 
 _LOOK_EVERY = 0.5
 _NOTICE = 3  # seconds for which a server that is leaving still answers, until every `connect` has heard
@@ -34,27 +37,48 @@ def say(text: str) -> None:
     print(f"computeai: {text}", flush=True)
 
 
+def _app_for(folder: DeploymentFolder, server: Server) -> Gate[Any]:
+    """Each kind imports only what it needs."""
+    deployment = folder.read()
+    if deployment.kind == "triton":
+        from computeai_hpc.gateway.kserve import KServe
+
+        return KServe(deployment, server)
+    if deployment.kind == "http":
+        from computeai_hpc.gateway.passthrough import Passthrough
+
+        return Passthrough(deployment, server)
+    from computeai_hpc.gateway.language.app import Language
+
+    return Language(deployment, server, folder.workspace)
+
+
 class Gateway:
     def __init__(self, folder: DeploymentFolder, private: Path) -> None:
         self._folder, self._private, self._deployment = folder, private, folder.read()
         deployment, node = self._deployment, os.uname().nodename
         host = "127.0.0.1"
-        if deployment.on_slurm:
+        if deployment.on_slurm and deployment.in_foreground:
+            host = socket.getfqdn()
+        elif deployment.on_slurm:
             own_name = os.environ.get("SLURMD_NODENAME", node)
             host = (
                 socket.getfqdn() if deployment.tls == "site" else node_address("{address}", own_name, node, os.environ)
             )
         self._socket = bind("" if deployment.on_slurm else host, deployment.name + deployment.id)
+        earlier = folder.read_servers(recent=False)
+        own = {"COMPUTEAI_ATTEMPT": str(len(earlier) + 1)} if deployment.in_foreground else os.environ
         self._server = Server(
-            replica=int(os.environ.get("COMPUTEAI_TASK", 0)),
-            attempt=int(os.environ["COMPUTEAI_ATTEMPT"]),
+            replica=int(own.get("COMPUTEAI_TASK", 0)),
+            attempt=int(own["COMPUTEAI_ATTEMPT"]),
             host=host,
             port=self._socket.getsockname()[1],
-            slurm_id=os.environ.get("SLURM_JOB_ID"),
+            slurm_id=own.get("SLURM_JOB_ID"),
         )
-        self._app = KServe(deployment, self._server)
+        self._app = _app_for(folder, self._server)
+        self._app.heard_of(earlier)
         self._others: list[Server] = []
-        self._holders: dict[str, str] = {}
+        self._notices = Notices(deployment)
         self._model = ""
         self._usable: list[int] = []
         self._crashes: list[float] = []
@@ -72,6 +96,7 @@ class Gateway:
         with suppress(OSError):
             self._folder.servers.mkdir(parents=True, exist_ok=True)
             files.replace(self._folder.servers / f"{self._server.id}.json", msgspec.Raw(record))
+            self._notices.leave(msgspec.json.decode(record, type=Server), self._model, self._app.admission.keys)
             self._others = [other for other in self._folder.read_servers() if other.id != self._server.id]
 
     async def _report(self) -> None:
@@ -79,31 +104,7 @@ class Gateway:
         async with self._reporting:
             tally = msgspec.structs.replace(self._server.tally, errors=self._server.tally.errors - self._app.under_way)
             await asyncio.to_thread(self._beat, msgspec.json.encode(msgspec.structs.replace(self._server, tally=tally)))
-            if self._deployment.project_folder:
-                await asyncio.to_thread(self._tell_members, self._notice(tally))
-
-    def _notice(self, tally: Tally) -> Notice:
-        deployment, server, holders = self._deployment, self._server, Counter[str]()
-        # Kept, since a key may be revoked.
-        self._holders |= {digest: key.holder for digest, key in self._app.admission.keys.items()}
-        for caller, use in tally.keys.items():
-            holders[self._holders.get(caller, deployment.owner)] += use.requests
-        return Notice(
-            name=deployment.name,
-            owner=deployment.owner,
-            model=self._model,
-            state=server.state,
-            url=server.url,
-            time=server.time,
-            requests=tally.requests,
-            errors=tally.errors,
-            holders=holders,
-        )
-
-    def _tell_members(self, notice: Notice) -> None:
-        folder = Path(self._deployment.project_folder or "", "deployments", self._deployment.id)
-        with suppress(OSError):
-            files.replace(folder / f"{self._server.id}.json", notice, shared=True)
+        self._app.heard_of(self._others)
 
     async def _keep_looking(self) -> None:
         while True:
@@ -113,12 +114,12 @@ class Gateway:
     async def _keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(BEAT_EVERY)
-            if self._app.triton:
-                await self._count(self._app.triton)
+            if self._app.backend:
+                await self._count(self._app.backend)
             await self._report()
 
-    async def _count(self, triton: Triton) -> None:
-        inferences, batches = await triton.news()
+    async def _count(self, backend: Backend) -> None:
+        inferences, batches = await backend.news()
         self._server.tally.inferences += inferences
         self._server.tally.batches += batches
 
@@ -128,15 +129,15 @@ class Gateway:
         say(f"loading {revision.model}")
         seen = [workspace.root, workspace.durable]
         seen += [] if any(map(Path(revision.path).is_relative_to, seen)) else [Path(revision.path).parent]
-        triton = Triton(self._deployment, revision, list(dict.fromkeys(map(str, seen))))
+        backend = self._app.backend_for(revision, list(dict.fromkeys(map(str, seen))))
         try:
-            await triton.start()
+            await backend.start()
         except BaseException:
-            await triton.stop()
+            await backend.stop()
             raise
-        old, self._app.triton, server = self._app.triton, triton, self._server
+        old, self._app.backend, server = self._app.backend, backend, self._server
         server.active = time.time() - (0 if old else self._idle_so_far())
-        server.state, server.revision, server.warnings = "ready", number, triton.warnings
+        server.state, server.revision, server.warnings = "ready", number, backend.warnings
         self._model = revision.model
         self._folder.judge(number, None)
         await self._report()
@@ -151,35 +152,36 @@ class Gateway:
         latest = max(served, key=lambda server: server.time, default=None)
         return max(0, latest.time - max(server.active for server in served)) if latest else 0
 
-    async def _retire(self, triton: Triton) -> None:
+    async def _retire(self, backend: Backend) -> None:
         deadline = time.monotonic() + _DRAINING_TAKES
         try:
-            while triton.calls and triton.is_running and time.monotonic() < deadline:
+            while backend.calls and backend.is_running and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
-            await self._count(triton)
+            await self._count(backend)
         finally:
-            await triton.stop()
+            await backend.stop()
 
     async def _tend(self) -> int:
         """Keeps the newest revision that loads in service. Returns only to give up."""
         while True:
-            triton = self._app.triton
-            if triton and triton.is_suspect and triton.is_running:
-                triton.is_suspect = bool(await triton.probe())
-            if triton and (triton.is_suspect or not triton.is_running):
-                self._app.triton, self._server.state = None, "starting"
+            backend = self._app.backend
+            if backend and backend.is_suspect and backend.is_running:
+                backend.is_suspect = bool(await backend.probe())
+            if backend and (backend.is_suspect or not backend.is_running):
+                self._app.backend, self._server.state = None, "starting"
                 await self._report()
-                await triton.stop()
+                await backend.stop()
                 self._crashes = [
                     *(t for t in self._crashes if time.monotonic() - t < _CRASHES_WITHIN),
                     time.monotonic(),
                 ]
-                say(f"Triton has crashed{', again and again' * (len(self._crashes) > _MOST_CRASHES)}")
+                what = "Triton" if self._deployment.kind == "triton" else "the server"
+                say(f"{what} has crashed{', again and again' * (len(self._crashes) > _MOST_CRASHES)}")
                 if len(self._crashes) > _MOST_CRASHES:
                     return 1
-            if not self._usable and self._app.triton is None:
+            if not self._usable and self._app.backend is None:
                 return NOT_WORTH_A_RETRY
-            if self._usable and (self._app.triton is None or self._usable[0] != self._server.revision):
+            if self._usable and (self._app.backend is None or self._usable[0] != self._server.revision):
                 wanted = self._usable[0]
                 try:
                     await self._load(wanted)
@@ -187,7 +189,7 @@ class Gateway:
                     say(f"{self._folder.revision(wanted).model} cannot be served: {error}")
                     # An update that fails on one replica is undone on all.
                     self._folder.judge(
-                        wanted, str(error), overrules=bool(self._app.triton) and wanted > self._server.revision
+                        wanted, str(error), overrules=bool(self._app.backend) and wanted > self._server.revision
                     )
                     self._usable = self._folder.usable_revisions()
                     if (
@@ -210,10 +212,10 @@ class Gateway:
                 await self._report()
                 await asyncio.sleep(_NOTICE)
                 return 0
-            triton, last = self._app.triton, max(other.active for other in (server, *self._others))
+            backend, last = self._app.backend, max(other.active for other in (server, *self._others))
             # Another replica's last request is heard of a little late.
             slack = 2 * BEAT_EVERY * any(other.is_alive for other in self._others)
-            if patience and triton and not triton.calls and time.time() - last > patience + slack:
+            if patience and backend and not backend.calls and time.time() - last > patience + slack:
                 say("no request has come within --idle-timeout")
                 with suppress(OSError):
                     self._folder.idle.touch()
@@ -227,16 +229,21 @@ class Gateway:
         if self._folder.idle.exists():
             return 0
         loop, deployment, context = asyncio.get_running_loop(), self._deployment, None
-        loop.add_signal_handler(signal.SIGTERM, self._stopped.set)
+        for number in (signal.SIGTERM, *(signal.SIGINT, signal.SIGHUP) * deployment.in_foreground):
+            loop.add_signal_handler(number, self._stopped.set)
         if deployment.tls:
             from computeai_hpc.gateway import tls
 
             pair = deployment.site_certificate or tls.issue(self._folder, self._server.host, self._private)
             context, self._server.certificate = tls.context(*pair)
         self._look()
-        rpc_server = await rpc.listen(self._app, f"{self._private}/rpc")
-        proof = partial(wire.prove, deployment.secret, self._server.id)
-        front = Front(self._app, partial(wire.dial_socket, f"{self._private}/rpc"), proof)
+        rpc_server, dial_rpc = None, None
+        if deployment.kind == "triton":
+            from computeai_hpc.gateway import rpc
+
+            rpc_server = await rpc.listen(cast("KServe", self._app), f"{self._private}/rpc")
+            dial_rpc = partial(wire.dial_socket, f"{self._private}/rpc")
+        front = Front(self._app, dial_rpc, partial(wire.prove, deployment.secret, self._server.id))
         listener = await loop.create_server(
             front, sock=self._socket, ssl=context, ssl_handshake_timeout=10 if context else None
         )
@@ -252,15 +259,17 @@ class Gateway:
         listener.close()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._drain(front)
-        await rpc_server.stop(1)
+        await self._app.close()
+        if rpc_server:
+            await rpc_server.stop(1)
         self._server.state = "gone"
         await self._report()
         return done.pop().result()
 
     async def _drain(self, front: Front) -> None:
-        triton, self._app.triton = self._app.triton, None
-        if triton:
-            await self._retire(triton)
+        backend, self._app.backend = self._app.backend, None
+        if backend:
+            await self._retire(backend)
         for _ in range(100):  # for the last answers to be sent
             if front.is_busy:
                 await asyncio.sleep(0.05)
@@ -270,4 +279,8 @@ def main(root: str, durable: str, deployment_id: str) -> int:
     folder = DeploymentFolder(Workspace(Path(root), Path(durable)), deployment_id)
     folder.verdicts.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="computeai-", dir="/tmp") as private:
-        return uvloop.run(Gateway(folder, Path(private)).run())
+
+        async def run() -> int:
+            return await Gateway(folder, Path(private)).run()
+
+        return uvloop.run(run())

@@ -3,11 +3,13 @@
 import re
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec.plan import Container
 from computeai_hpc.store.records import Price, Usage
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
@@ -16,6 +18,9 @@ FORMAT = 1
 BUCKETS_PER_DOUBLING = 8  # of a latency in microseconds
 BEAT_EVERY = 2
 SILENT_AFTER = 30  # also what the clocks of two hosts may differ by
+
+
+Kind = Literal["triton", "language", "http", "router"]
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,7 +38,8 @@ class Deployment(Record, frozen=True, kw_only=True):
     id: str  # its job's too
     time: float
     secret: str  # the owner's own key, and how a server proves itself to `connect`
-    engine: Engine
+    kind: Kind = "triton"
+    engine: Engine | None = None  # Triton
     replicas: int = 1
     gpus: int = 0
     idle_seconds: int | None = None
@@ -41,6 +47,7 @@ class Deployment(Record, frozen=True, kw_only=True):
     tls: Literal["own", "site"] | None = None
     site_certificate: tuple[str, str] | None = None  # its file, and its key's
     on_slurm: bool = True
+    in_foreground: bool = False  # it has no job
     owner: str = ""
     project: str | None = None
     project_folder: str | None = None
@@ -50,6 +57,22 @@ class Batching(Record, frozen=True, kw_only=True):
     max_batch_size: int = 32
     queue_delay_microseconds: int = 0
     instances: int = 1
+
+
+class Command(Record, frozen=True, kw_only=True):
+    """How to start a server other than Triton. process.py fills in {port} and the like."""
+
+    words: list[str]
+    health: str = "/"
+    variables: dict[str, str] = {}
+    engine: str = ""
+    extra: list[str] = []  # those of its words that the user added
+    model_name: str = "{name}"  # what the engine calls the model
+    base: str = ""  # the path of an adapter's model
+    programs: str | None = None  # goes first on PATH
+    container: Container | None = None
+    folder: str | None = None  # of a user's own service
+    host_network: bool = False
 
 
 class Revision(Record, frozen=True, kw_only=True):
@@ -65,6 +88,16 @@ class Revision(Record, frozen=True, kw_only=True):
     batching: Batching = Batching()
     example: tuple[str, bytes] | None = None  # a file's name and content, for the test inference
     price: Price = Price()
+    command: Command | None = None
+    base: str = ""  # of an adapter
+
+
+class Allowance(msgspec.Struct, frozen=True):
+    amount: float
+    per: Literal["", "s", "min", "h", "day", "month"] = ""
+
+    def __str__(self) -> str:
+        return f"{self.amount:,.10g}{f'/{self.per}' if self.per else ' in all'}"
 
 
 class Key(Record, frozen=True, kw_only=True):
@@ -78,11 +111,19 @@ class Key(Record, frozen=True, kw_only=True):
     per_seconds: int = 1
     holder: str = ""
     project: str | None = None  # that owes for its use
+    tokens: Allowance | None = None
+    spend: Allowance | None = None
+
+
+class Spent(msgspec.Struct, frozen=True):
+    until: float  # the end of its period
+    amount: float
 
 
 class Use(msgspec.Struct):
     requests: int = 0
     last: float = 0
+    spent: dict[str, Spent] = {}
 
 
 class Tally(msgspec.Struct, kw_only=True):
@@ -155,6 +196,7 @@ class Directory(Record, frozen=True, kw_only=True):
     servers: list[Server]  # those that are ready
     keys: dict[str, Key]
     is_over: bool
+    price: Price = Price()
 
 
 class Verdict(Record, frozen=True, kw_only=True):
@@ -175,6 +217,23 @@ class DeploymentFolder:
         self.state = workspace.services / deployment_id
         self.servers, self.verdicts = self.state / "servers", self.state / "verdicts"
         self.idle, self.restarted = self.state / "idle", self.state / "restarted"
+
+    @staticmethod
+    def links(workspace: Workspace) -> Path:
+        """Making a link there is what claims a name."""
+        return workspace.durable / "deployments" / "names"
+
+    @classmethod
+    def named(cls, workspace: Workspace, name: str) -> "DeploymentFolder | None":
+        try:
+            return cls(workspace, (cls.links(workspace) / name).readlink().name) if "/" not in name else None
+        except (OSError, ValueError):
+            return None
+
+    def directory(self, is_over: bool = False) -> Directory:
+        deployment, ready = self.read(), [server for server in self.read_servers() if server.is_ready]
+        price = self.revision(ready[0].revision).price if ready and deployment.kind == "language" else Price()
+        return Directory(deployment=deployment, servers=ready, keys=self.read_keys(), is_over=is_over, price=price)
 
     def read(self) -> Deployment:
         if files.format_of(self.spec) > FORMAT:

@@ -10,15 +10,38 @@ def response(status: int, body: bytes = b"", more: str = "") -> bytes:
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
+_TYPES = {
+    401: "authentication",
+    403: "permission",
+    404: "not_found",
+    429: "rate_limit",
+    502: "api",
+    503: "api",
+    504: "api",
+}
+UNSENT = "X-Computeai-Unsent"  # tells our own 503 from a service's
+
+
+def error_body(status: int, message: str) -> bytes:
+    """As both OpenAI's clients and Anthropic's read it."""
+    error = {"type": f"{_TYPES.get(status, 'invalid_request')}_error", "message": message}
+    return msgspec.json.encode({"type": "error", "error": error})
+
+
 class Refusal(Exception):
     def __init__(self, status: int, message: str, retry_after: int | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.retry_after = status, message[:1000], retry_after
+        self.is_unsent = False
 
-    def as_http(self, closing: bool = False) -> bytes:
+    def as_http(self, kind: str, closing: bool = False) -> bytes:
         more = f"Retry-After: {self.retry_after}\r\n" * bool(self.retry_after) + "Connection: close\r\n" * closing
         more += "WWW-Authenticate: Bearer\r\n" * (self.status == 401)
-        return response(self.status, msgspec.json.encode({"error": self.message}), more)
+        more += f"{UNSENT}: 1\r\n" * self.is_unsent
+        plain = msgspec.json.encode({"error": self.message})
+        return response(
+            self.status, error_body(self.status, self.message) if kind in ("language", "router") else plain, more
+        )
 
 
 def too_large(limit: int) -> Refusal:
@@ -27,4 +50,6 @@ def too_large(limit: int) -> Refusal:
 
 def not_ready(why: str) -> Refusal:
     """The model has not run, so the request can be sent again."""
-    return Refusal(503, why, retry_after=2)
+    refusal = Refusal(503, why, retry_after=2)
+    refusal.is_unsent = True
+    return refusal

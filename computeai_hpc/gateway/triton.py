@@ -21,6 +21,7 @@ from urllib.parse import quote
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.formats import arrays
 from computeai_hpc.gateway import engines, repository, wire
+from computeai_hpc.gateway.gate import Backend, LoadError
 from computeai_hpc.gateway.records import Deployment, Revision
 from computeai_hpc.gateway.rpc import Channel
 from computeai_hpc.gateway.schema import Schema, width_of
@@ -35,16 +36,11 @@ _SHARED_SHM = (
 )
 
 
-class LoadError(Exception):
-    pass
-
-
-class Triton:
+class Triton(Backend):
     def __init__(self, deployment: Deployment, revision: Revision, seen: list[str]) -> None:
+        super().__init__()
         self.schemas: dict[str, Schema] = {}
         self.main: str | None = None  # the model that answers to the deployment's name
-        self.warnings: list[str] = []
-        self.calls, self.is_suspect = 0, False
         self._deployment, self._revision, self._seen = deployment, revision, seen
         self._folder = Path(tempfile.mkdtemp(prefix="computeai-", dir="/tmp"))  # a socket's path must be short
         self._said = deque[str](maxlen=400)
@@ -60,6 +56,7 @@ class Triton:
     def _spawn(self) -> engines.Start:
         deployment, revision, folder = self._deployment, self._revision, self._folder
         is_given, models = revision.format == "repository", folder / "models"
+        assert deployment.engine
         start = engines.start(deployment.engine, deployment.gpus, folder, [*self._seen, *[revision.path] * is_given])
         if not os.path.exists(revision.path):
             raise LoadError(f"{revision.path} is missing")
@@ -228,7 +225,7 @@ class Triton:
         await self.rpc.close()
         if self._process:
             with suppress(ProcessLookupError):
-                if self._deployment.engine.kind == "pyxis":  # srun must pass it on
+                if self._deployment.engine and self._deployment.engine.kind == "pyxis":  # srun must pass it on
                     self._process.terminate()
                     await asyncio.sleep(2)
                 os.killpg(self._process.pid, signal.SIGKILL)  # it has nothing to save

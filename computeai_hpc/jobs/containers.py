@@ -20,7 +20,10 @@ def outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec) -> l
     workspace, linked = site.workspace, [entry.target for entry in frozen.entries or [] if os.path.isabs(entry.target)]
     linked += [
         os.path.realpath(path)
-        for path in (*(pin.path for pin in (*pinned.datasets, *pinned.code)), *map(str, workspace.datasets.glob("*")))
+        for path in (
+            *(pin.path for pin in (*pinned.datasets, *pinned.code, *pinned.models)),
+            *map(str, workspace.datasets.glob("*")),
+        )
     ]
     named = [text for name, text in (spec.env or {}).items() if re.fullmatch(r"PAI_\w+_DIR", name)]
     disks = [str(expand(text, site.environ) or "") for text in (*site.profile.container_mounts, *pinned.local_disks)]

@@ -36,14 +36,22 @@ def shared_code(site: Site, project: str | None) -> list[Pin]:
     )
 
 
+def _models(site: Site, references: list[str]) -> list[Pin]:
+    from computeai_hpc.jobs.shelves import Shelves
+
+    shelves = Shelves(site, "models")
+    return [shelves.of(version.project).pin(version) for version in map(shelves.find, references)]
+
+
 def pin(spec: JobSpec, profile: Profile, site: Site, code: list[Pin] | None) -> tuple[Inputs, list[str]]:
     """And notes. `code` is what a resumed job keeps."""
     if code is None:
         code = shared_code(site, spec.project)
+    models = _models(site, spec.model) if spec.model else []
     if not spec.data:
         if spec.local_copy:
             raise InputError("--local-copy copies the datasets that --data names", fix="add --data NAME")
-        return Inputs(code=code), []
+        return Inputs(code=code, models=models), []
     from computeai_hpc.jobs.shelves import Shelves
     from computeai_hpc.store import purge
 
@@ -59,5 +67,9 @@ def pin(spec: JobSpec, profile: Profile, site: Site, code: list[Pin] | None) -> 
     disks = ([profile.local_disk] if profile.local_disk else _LOCAL_DISKS) if spec.local_copy else []
     size = sum(version.size for version in versions)
     return Inputs(
-        datasets=[shelves.of(v.project).pin(v) for v in versions], code=code, local_disks=disks, size=size
+        datasets=[shelves.of(v.project).pin(v) for v in versions],
+        code=code,
+        models=models,
+        local_disks=disks,
+        size=size,
     ), notes

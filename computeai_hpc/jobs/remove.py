@@ -39,12 +39,13 @@ def remove(site: Site, address: Address, dry_run: bool) -> Removal:
         with suppress(DamagedJobError):
             duty.carry_out(JobRecords(job))
     warnings = advice.on_model(job, now.name)[1]
-    folders = [folder for folder in (job.path, job.checkpoints) if os.path.lexists(folder)]
+    folders = [folder for folder in (job.path, job.checkpoints, job.recipe) if os.path.lexists(folder)]
     if not dry_run:
         _wait_for_the_ranks(site, job)
     sizes = [size for folder in folders for size in _sizes(folder)]
     if not dry_run:
         files.delete_tree(job.checkpoints)
+        files.delete_tree(job.recipe)
         submit.discard(job, now.name) if job.path.exists() else submit.release_name(job, now.name)
     return Removal(
         name=now.name,

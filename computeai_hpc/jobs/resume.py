@@ -95,6 +95,7 @@ def resume(
         spec = msgspec.structs.replace(spec, after=None if cleared else history.plan.after or None)
     environ = submit.job_environment(site.environ) | history.job.environ
     spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
+    spec = msgspec.structs.replace(spec, model=changes.model or list(map(str, history.plan.inputs.models)) or None)
     code, shared = (None, None) if fresh_code else (history.plan.code, history.plan.inputs.code)
     earlier = plan.Earlier(
         code,

@@ -8,7 +8,6 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.library.models import Models
 from computeai_hpc.sites.site import Site
-from computeai_hpc.spec.units import money
 from computeai_hpc.store import model_files
 from computeai_hpc.store.progress import Watcher
 from computeai_hpc.store.records import Price, Version
@@ -22,6 +21,7 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
     project: str
     reference: str
     format: str
+    is_language_model: bool
     size: int
     author: str
     description: str
@@ -30,9 +30,7 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def charges(self) -> str:
-        units = {"input": "a million tokens in", "output": "a million out", "requests": "1,000 requests"}
-        amounts = msgspec.structs.asdict(self.price)
-        return ", ".join(f"{money(amounts[k], self.currency)} for {units[k]}" for k in units if amounts[k]) or "free"
+        return self.price.shown(self.currency)
 
 
 def check_price(price: Price) -> None:
@@ -50,6 +48,7 @@ class Catalogue:
             project=version.project,
             reference=str(version),
             format=model_files.format_of(shelf.path(version)) or "",
+            is_language_model=model_files.is_language_model(shelf.path(version)),
             size=version.size,
             author=version.author,
             description=version.description,

@@ -33,5 +33,6 @@ def users(site: Site, kind: Kind) -> dict[str, list[str]]:
             folder = DeploymentFolder(site.workspace, history.folder.id)
             served = (server.revision for server in folder.read_servers() if server.is_ready)
             for number in {*folder.usable_revisions()[:1], *served}:
-                found[folder.revision(number).model].append(history.job.name)
+                for model in (folder.revision(number).model, folder.revision(number).base):
+                    found[model].append(history.job.name)
     return found

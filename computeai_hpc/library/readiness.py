@@ -65,6 +65,8 @@ def interface(path: Path, usage: Usage, label: str, strict: bool = False) -> Int
         if strict:
             raise
         lacks.append(f"a whole file: {error.detail}")
+    if not lacks and usage == Usage() and path.exists() and model_files.is_language_model(path):
+        return Interface(format=kind, inputs=[], outputs=[], loader=None, loader_is_kept=False, ready=True, lacks=[])
     inputs, outputs = usage.inputs or stored.inputs, usage.outputs or stored.outputs
     if kind in ("onnx", "savedmodel") and not usage.loader:  # these are called by name
         if strict:

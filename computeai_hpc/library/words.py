@@ -96,6 +96,7 @@ def _lineage(item: Item) -> list[tuple[str, object]]:
         ("command", " ".join(origin.command)),
         ("parameters", " ".join(f"{name}={value}" for name, value in origin.parameters.items())),
         ("commit", origin.commit and origin.commit[:12] + " with changes" * origin.dirty),
+        ("base model", origin.base),
         ("data", ", ".join(origin.datasets)),
         ("shared code", ", ".join(origin.code)),
         ("metrics", ", ".join(f"{name} {value:.4g}" for name, value in item.metrics.items() if value is not None)),

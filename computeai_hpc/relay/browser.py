@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.gateway import session, wire
-from computeai_hpc.relay.balancer import Locate
+from computeai_hpc.gateway.balancer import Locate
 from computeai_hpc.sessions.sessions import Door
 
 

@@ -13,9 +13,9 @@ import uvloop
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import rpc, wire
+from computeai_hpc.gateway.balancer import Balancer, Locate
 from computeai_hpc.gateway.front import Front, bind, in_background
 from computeai_hpc.gateway.records import Directory
-from computeai_hpc.relay.balancer import Balancer, Locate
 
 
 def listen(port: int | None, seed: str) -> socket.socket:

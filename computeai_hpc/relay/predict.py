@@ -12,11 +12,11 @@ import numpy
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.formats import arrays
 from computeai_hpc.formats.arrays import Array
+from computeai_hpc.gateway.balancer import Balancer, Locate
 from computeai_hpc.gateway.front import in_background
 from computeai_hpc.gateway.records import Directory
 from computeai_hpc.gateway.refusal import Refusal
 from computeai_hpc.gateway.schema import DTYPES, Schema
-from computeai_hpc.relay.balancer import Balancer, Locate
 
 _AT_ONCE = 4
 _WAITS_FOR = 60  # a restart, in the middle of a file

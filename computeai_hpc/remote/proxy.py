@@ -26,11 +26,13 @@ _TOPICS = {
     "deployments": "serving.deployments.Deployments", "keys": "serving.keys.Keys",
     "sessions": "sessions.sessions.Sessions", "images": "jobs.images.Images",
     "projects": "teams.projects.Projects", "admin": "teams.admin.Admin", "catalogue": "library.catalogue.Catalogue",
+    "providers": "serving.routes.Providers", "routes": "serving.routes.Routes", "recipes": "recipes.topic.Recipes",
 }  # fmt: skip
 # Those that a second run would not leave as the first did.
 _ONCE = {
     "add", "add_of_job", "alias", "apply", "clean", "edit", "remove", "requeue", "resume", "revoke", "roll_back",
     "enter", "publish", "withdraw", "serve", "start", "submit", "submit_proof", "update",
+    "evaluate", "finetune", "route",
 }  # fmt: skip
 Arguments = dict[str, Any]
 
@@ -151,13 +153,26 @@ class RemoteClient:
 
     def _with_calling(self, method: str, named: Arguments) -> Any:
         self._calling(named)
+        named |= {"folder": "."} if "folder" in named else {}
         source = named.get("source") or ""
         # A Triton repository is served from where it lies.
         upload = partial(self.sender.upload_of, source, stays=(stays := os.path.isdir(source)))
         with self.sender.sent(source, upload, named.get("watcher"), stays) as there:
             return self.call(method, **named | ({"source": there} if source else {}))
 
-    _models_set_calling = _models_add_of_job = _deployments_serve = _deployments_update = _with_calling
+    _models_set_calling = _models_add_of_job = _deployments_update = _deployments_route = _with_calling
+    _recipes_finetune = _recipes_evaluate = _with_calling
+
+    def _deployments_serve(self, method: str, named: Arguments) -> Any:
+        if (options := named["options"]).health is None:
+            return self._with_calling(method, named)
+        asked = replace(named["spec"], command=options.arguments)
+        with self.sender.project(named["calling"].folder, asked, not named.get("dry_run")) as (folder, spec, _):
+            own = {
+                "options": replace(options, arguments=spec.command or []),
+                "calling": replace(named["calling"], folder=folder),
+            }
+            return self.call(method, **named | own)
 
     def _cluster_examine(self, method: str, named: Arguments) -> Any:
         return self.call(method, ".")

@@ -63,6 +63,8 @@ def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, 
     variables = {name: value for name, value in defaults.items() if name not in given} | own
     if plan.program.python_folder:
         variables["PATH"] = _joined(plan.program.python_folder, given.get("PATH", os.defpath))
+    if plan.inputs.models:
+        variables["MODEL_PATH"] = plan.inputs.models[0].path
     if plan.code.snapshot:
         variables |= {"COMPUTEAI_PROJECT": plan.code.project, "COMPUTEAI_FROZEN": str(history.task.cwd)}
     if history.records.sweep:  # Slurm's own numbers start again in each part, and a pack shares one

@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.engines import wheel_server
 from computeai_hpc.gateway.records import Engine
 from computeai_hpc.jobs.images import Images
+from computeai_hpc.library import tools
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.progress import Meter
@@ -76,15 +76,10 @@ def _draft(target: Path) -> Iterator[Path]:
 
 
 def _run(argv: Sequence[str | Path], environ: dict[str, str]) -> str:
-    own = {name: value for name, value in environ.items() if name not in ("PYTHONPATH", "PYTHONHOME", "PIP_USER")}
-    try:
-        done = subprocess.run(argv, env=own, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    except FileNotFoundError:
-        raise ComputeAIError(f"{argv[0]} is not on PATH", fix="load its module first") from None
-    if done.returncode:
-        said = "\n".join((done.stderr or done.stdout).strip().splitlines()[-6:])
+    status, said = tools.run(argv, environ)
+    if status:
         raise ComputeAIError("Triton could not be set up", said, "again; offline, set PIP_FIND_LINKS to its wheels")
-    return done.stdout
+    return said
 
 
 def _python(environ: dict[str, str]) -> tuple[str, str, Path]:

@@ -8,21 +8,11 @@ from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 
-
-def links(workspace: Workspace) -> Path:
-    """Making a link there is what claims a name."""
-    return workspace.durable / "deployments" / "names"
+links, named = DeploymentFolder.links, DeploymentFolder.named
 
 
 def names(workspace: Workspace) -> list[str]:
     return sorted(files.names_in(links(workspace)))
-
-
-def named(workspace: Workspace, name: str) -> DeploymentFolder | None:
-    try:
-        return DeploymentFolder(workspace, (links(workspace) / name).readlink().name) if "/" not in name else None
-    except (OSError, ValueError):
-        return None
 
 
 def find(workspace: Workspace, name: str) -> DeploymentFolder:

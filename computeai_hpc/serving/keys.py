@@ -10,7 +10,7 @@ import msgspec
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.admission import digest_of
-from computeai_hpc.gateway.records import DeploymentFolder, Key
+from computeai_hpc.gateway.records import Allowance, DeploymentFolder, Key
 from computeai_hpc.serving import folders
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
@@ -30,6 +30,8 @@ class KeyStatus(msgspec.Struct, frozen=True, kw_only=True):
     expires: float | None
     expired: bool
     rate: str | None
+    tokens: str | None
+    spend: str | None
     requests: int
     last_used: float | None
 
@@ -49,6 +51,32 @@ def _rate(text: str) -> tuple[int, int]:
     return int(found[1]), _PERIODS[found[2][0]]
 
 
+def _allowance(text: str | None, option: str) -> Allowance | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)\s*([km]?)(?:\s*/\s*(\w+))?", text.strip().lower())
+    periods = {
+        "": "",
+        "s": "s",
+        "m": "min",
+        "min": "min",
+        "minute": "min",
+        "h": "h",
+        "hour": "h",
+        "d": "day",
+        "day": "day",
+        "month": "month",
+    }
+    if found is None or (found[3] or "") not in periods:
+        detail = "It is an amount in all, or in a minute, hour, day or month, with no separator of thousands."
+        raise InputError(
+            f'{option} "{text}" is not a limit', detail, f"{option} {'2M/day' if option == '--tokens' else '20/month'}"
+        )
+    return msgspec.convert(
+        {"amount": float(found[1]) * {"k": 1e3, "m": 1e6}.get(found[2], 1), "per": periods[found[3] or ""]}, Allowance
+    )
+
+
 def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> list[KeyStatus]:
     tallies, units = [server.tally for server in folder.read_servers(recent=False)], {n: u for u, n in _PERIODS.items()}
     found = []
@@ -65,6 +93,8 @@ def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> 
                 expires=key.expires,
                 expired=key.expires is not None and key.expires <= time.time(),
                 rate=f"{key.requests}/{units[key.per_seconds]}" if key.requests else None,
+                tokens=str(key.tokens) if key.tokens else None,
+                spend=str(key.spend) if key.spend else None,
                 requests=sum(use.requests for use in uses),
                 last_used=max((use.last for use in uses), default=None),
             )
@@ -85,6 +115,8 @@ class Keys:
         *,
         holder: str | None = None,
         project: str | None = None,
+        tokens: str | None = None,
+        spend: str | None = None,
     ) -> NewKey:
         folder = folders.find(self._site.workspace, deployment)
         taken = {key.name for key in folder.read_keys().values()}
@@ -99,6 +131,8 @@ class Keys:
         project = projects.checked_name(project) if project else folder.read().project
         if name in taken:
             raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")
+        if (tokens or spend) and folder.read().kind not in ("language", "router"):
+            raise InputError(f"{deployment} counts no tokens", fix="--rate")
         requests, period = (None, 1) if rate is None else _rate(rate)
         ends = None if expires is None else time.time() + parse_duration(expires, "--expires")
         secret = "cai_" + base64.b32encode(secrets.token_bytes(32)).decode().rstrip("=").lower()
@@ -111,6 +145,8 @@ class Keys:
             per_seconds=period,
             holder=holder,
             project=project,
+            tokens=_allowance(tokens, "--tokens"),
+            spend=_allowance(spend, "--spend"),
         )
         files.create(folder.keys / f"{(digest := digest_of(secret.encode()))}.json", key)
         return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)

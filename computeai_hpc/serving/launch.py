@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Revision
-from computeai_hpc.jobs import naming, plan, program, services, submit
+from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Kind, Revision
+from computeai_hpc.jobs import flavors, naming, plan, program, services, submit
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library.models import Calling
-from computeai_hpc.serving import engine, folders, revisions, status, team
+from computeai_hpc.serving import commands, engine, folders, revisions, status, team
 from computeai_hpc.serving.options import Serving
+from computeai_hpc.serving.revisions import Found
+from computeai_hpc.sites import projects
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay, slug
@@ -24,6 +27,8 @@ from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")  # it is part of URLs, and of the job's name
+_ROUTES = Revision(model="routes", path="/", format="routes")
+_OFFLINE = "This site's nodes are offline, so only `routes serve --foreground` reaches providers."
 
 
 class Launched(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +49,7 @@ def _job_spec(site: Site, given: JobSpec, where: Path, name: str, replicas: int)
     ceiling = site.settings.policy.ceiling("total_time") or 10**9
     total = min(parse_duration(site.profile.service_total_time, "service_total_time"), ceiling)
     on_recovery = {"total_time": format_duration(total), "retries": 3}
-    return msgspec.structs.replace(
+    return replace(
         services.job_spec(site, given, where, naming.free(f"serve-{name}", site.workspace), on_recovery),
         array=f"0-{replicas - 1}" if replicas > 1 else None,
         max_parallel=replicas if replicas > 1 and site.scheduler == "local" else None,
@@ -86,9 +91,61 @@ def _create(folder: DeploymentFolder, deployment: Deployment, revision: Revision
         raise InputError(f"another command has just made {deployment.name}", fix="another --name") from None
 
 
+def _checked(site: Site, given: JobSpec, options: Serving, deployment_id: str) -> Deployment:
+    """As far as the options alone say it. Whatever can be refused is, before a long download."""
+    if given.name is not None and not _NAME.fullmatch(given.name):
+        detail = "A name has up to 48 letters, digits and . _ -, and starts with a letter or digit."
+        raise InputError(f"{given.name!r} cannot be a deployment's name", detail, f"--name {slug(given.name)}")
+    if given.name == "stats":
+        raise InputError('"stats" is a route of Triton\'s own', fix="another --name")
+    options.check()
+    idle = site.profile.service_idle_timeout if options.idle_timeout is None else options.idle_timeout
+    tls, certificate = _tls(site, options.tls)
+    deployment = Deployment(
+        name=given.name or "",
+        id=deployment_id,
+        time=time.time(),
+        secret=secrets.token_urlsafe(32),
+        replicas=options.replicas or 1,
+        idle_seconds=services.idle_seconds(idle),
+        request_limit=options.request_limit(),
+        tls=tls,
+        site_certificate=certificate,
+        on_slurm=site.scheduler == "slurm",
+        owner=site.user,
+    )
+    return deployment
+
+
+def _found(
+    site: Site,
+    source: str | None,
+    given: JobSpec,
+    options: Serving,
+    calling: Calling,
+    dry_run: bool,
+    watcher: Watcher | None,
+) -> tuple[Kind, Found]:
+    where = Path(calling.folder).resolve()
+    if options.health is not None:
+        if not given.name or options.engine:
+            raise InputError(
+                "a service of your own takes --name, and no --engine", fix="--name NAME --health /path -- COMMAND"
+            )
+        return "http", Found(given.name, commands.for_service(site, options.arguments, options, given, where))
+    if source is None:
+        return "router", Found("router", _ROUTES, None, (_OFFLINE,) * site.profile.offline)
+    known = flavors.combined(plan.settings_for(site, where, site.environ), given)
+    has_gpu = bool(known.gpus or known.gpus_per_node or known.gres)
+    found = revisions.find(site, source, calling, options, Batching(), dry_run, watcher, has_gpu=has_gpu)
+    if given.image and not found.revision.command:
+        raise InputError("Triton's image is the profile's `triton`", fix="leave out --image")
+    return "language" if found.revision.command else "triton", found
+
+
 def launch(
     site: Site,
-    source: str,
+    source: str | None,
     given: JobSpec,
     options: Serving,
     calling: Calling,
@@ -96,66 +153,76 @@ def launch(
     dry_run: bool,
     watcher: Watcher | None,
 ) -> Launched:
+    """With no source it is a router; or, with `options.health`, a user's own service."""
     where, folder = Path(calling.folder).resolve(), DeploymentFolder(site.workspace, deployment_id)
     if site.workspace.job(deployment_id).path.exists():  # the same call, repeated
         again = submit.submit(site, given, where, deployment_id, False)
         return Launched(name=folder.read().name, model=folder.revision(1).model, submitted=again, notes=[])
-    if given.name is not None and not _NAME.fullmatch(given.name):
-        detail = "A name has up to 48 letters, digits and . _ -, and starts with a letter or digit."
-        raise InputError(f"{given.name!r} cannot be a deployment's name", detail, f"--name {slug(given.name)}")
-    idle = services.idle_seconds(
-        site.profile.service_idle_timeout if options.idle_timeout is None else options.idle_timeout
-    )
-    limit = options.request_limit()
-    if given.name == "stats":
-        raise InputError('"stats" is a route of Triton\'s own', fix="another --name")
+    deployment = _checked(site, given, options, deployment_id)
     if given.name:
         _make_way(site, given.name, dry_run=True)
-    found, chosen = revisions.find(site, source, calling, options, Batching(), dry_run, watcher), engine.choose(site)
-    name, replicas = (
-        given.name or (found.name if _NAME.fullmatch(found.name) else slug(found.name).strip("_")),
-        options.replicas or 1,
-    )
+    kind, found = _found(site, source, given, options, calling, dry_run, watcher)
+    triton = engine.choose(site) if kind == "triton" else None
+    name = given.name or (found.name if _NAME.fullmatch(found.name) else slug(found.name).strip("_"))
     _make_way(site, name, dry_run=True)
     trained = None if revisions.names_an_environment(given) else found.lineage
+    own = replace(given, setup=trained.setup or None) if trained else given
+    # The gateway stays on the host: an image is its server's alone.
     spec = _job_spec(
-        site, msgspec.structs.replace(given, setup=trained.setup or None) if trained else given, where, name, replicas
+        site, replace(own, image=None, python=None if given.image else own.python), where, name, deployment.replicas
     )
     tried = submit.submit(site, spec, where, deployment_id, True, service(folder))
-    active = program.python_of(
-        overlay(plan.settings_for(site, where, site.environ).defaults, spec), where, site.environ
-    )
-    pythons = [trained.python, active] if trained and trained.python else [active]
-    revision = revisions.with_python(site, found.revision, pythons, chosen, bool(tried.plan.program.setup))
+    revision = commands.placed(site, found.revision, given, where, None if dry_run else Meter(watcher))
+    if triton:
+        active = program.python_of(
+            overlay(plan.settings_for(site, where, site.environ).defaults, spec), where, site.environ
+        )
+        pythons = [trained.python, active] if trained and trained.python else [active]
+        revision = revisions.with_python(site, revision, pythons, triton, bool(tried.plan.program.setup))
     launched = Launched(name=name, model=revision.model, submitted=tried, notes=[*found.notes, *tried.plan.notes])
     if dry_run:
         return launched
     site.settle()
-    tls, certificate = _tls(site, options.tls)
-    deployment = Deployment(
+    asked = tried.plan.allocation
+    deployment = replace(
+        deployment,
         name=name,
-        id=deployment_id,
-        time=time.time(),
-        secret=secrets.token_urlsafe(32),
-        engine=engine.prepare(site, chosen, Meter(watcher)),
-        replicas=replicas,
-        gpus=tried.plan.allocation.gpus or tried.plan.allocation.has_gpu * 1,
-        idle_seconds=idle,
-        request_limit=limit,
-        tls=tls,
-        site_certificate=certificate,
-        on_slurm=site.scheduler == "slurm",
-        owner=site.user,
-        project=tried.plan.allocation.account,
-        project_folder=team.folder_for(site, tried.plan.allocation.account, deployment_id),
+        kind=kind,
+        engine=triton and engine.prepare(site, triton, Meter(watcher)),
+        gpus=asked.gpus or int(asked.has_gpu),
+        project=asked.account,
+        project_folder=team.folder_for(site, asked.account, deployment_id),
     )
     _make_way(site, name, dry_run=False)
     try:
         _create(folder, deployment, revision)
-        return msgspec.structs.replace(
-            launched, submitted=submit.submit(site, spec, where, deployment_id, False, service(folder))
-        )
+        return replace(launched, submitted=submit.submit(site, spec, where, deployment_id, False, service(folder)))
     except (ComputeAIError, OSError):
         if not os.path.exists(site.workspace.job(deployment_id).path):
             folders.discard(folder, name)
         raise
+
+
+def in_foreground(site: Site, given: JobSpec, options: Serving, deployment_id: str) -> DeploymentFolder:
+    """A router with no job. It takes over from one under the same name, with its keys."""
+    if source := site.settings.policy.disabled.get("local"):
+        raise InputError(
+            "nothing may be served from the login node here", f"{source} says so.", "leave out --foreground"
+        )
+    deployment, project = (
+        _checked(site, given, options, deployment_id),
+        given.project or given.account or projects.chosen(site),
+    )
+    folder = folders.named(site.settle(), deployment.name)
+    if folder and folder.spec.exists() and folder.read().in_foreground:
+        files.replace(folder.spec, replace(folder.read(), idle_seconds=deployment.idle_seconds))
+        folder.spec.chmod(0o600)
+        folder.state.mkdir(parents=True, exist_ok=True)
+        folder.idle.unlink(missing_ok=True)
+        folder.restarted.touch()
+        return folder
+    _make_way(site, deployment.name, dry_run=False)
+    shared = team.folder_for(site, project := project and projects.checked_name(project), deployment_id)
+    own = replace(deployment, kind="router", in_foreground=True, replicas=1, project=project, project_folder=shared)
+    _create(folder := DeploymentFolder(site.workspace, deployment_id), own, _ROUTES)
+    return folder

@@ -9,18 +9,17 @@ import msgspec
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import repository
-from computeai_hpc.gateway.records import Batching, Engine, Revision
-from computeai_hpc.jobs import addresses, catalogue
+from computeai_hpc.gateway.records import Batching, Command, Engine, Revision
 from computeai_hpc.jobs.shelves import Shelves
-from computeai_hpc.library import readiness
-from computeai_hpc.library.models import Calling, Models
+from computeai_hpc.library import finding, readiness, tools
+from computeai_hpc.library.models import Calling
+from computeai_hpc.serving import commands
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.text import is_url
 from computeai_hpc.store import purge
 from computeai_hpc.store.progress import Watcher
-from computeai_hpc.store.records import Lineage, Usage, Version
+from computeai_hpc.store.records import Lineage, Price, Usage
 from computeai_hpc.store.shelf import as_name
 
 _NEEDS = {"onnx": "onnxruntime", "torchscript": "torch", "pt2": "torch", "keras": "keras", "savedmodel": "tensorflow"}
@@ -38,28 +37,6 @@ def _is_repository(path: Path) -> bool:
     return path.is_dir() and any(next(path.glob(pattern), None) for pattern in ("*/config.pbtxt", "*/[0-9]*/model.*"))
 
 
-def _version(site: Site, source: str, calling: Calling, dry_run: bool, watcher: Watcher | None) -> Version:
-    shelves, models = Shelves(site, "models"), Models(site)
-    catalogue.catch_up(site)
-    if os.path.isabs(source) or is_url(source):
-        if dry_run:
-            raise InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
-        return shelves.find(models.add(source, calling=calling, watcher=watcher).reference)
-    job = source.partition("/")[0]
-    if shelves.own.latest(source.partition("@")[0]) or not (
-        site.workspace.named(job) or job.partition("_")[0].isdecimal()
-    ):
-        return shelves.find(source)
-    address = addresses.find(site, source)
-    name = as_name(next(address.histories()).job.name)
-    for version in shelves.own.versions(name):
-        if version.lineage and version.lineage.attempt.startswith(f"{address.id}/"):
-            return version
-    if dry_run:
-        raise InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
-    return shelves.find(models.add_of_job(source, watcher=watcher).reference)
-
-
 def find(
     site: Site,
     source: str,
@@ -69,8 +46,13 @@ def find(
     dry_run: bool = False,
     watcher: Watcher | None = None,
     like: Revision | None = None,
+    has_gpu: bool = False,
+    engine: Command | None = None,
 ) -> Found:
-    """`source` is a model, a job, or a full path. `like` is what serves now, if that is a version of the same model."""
+    """`source` is a model, a job, or a full path. `like` is what serves now, if that is a version of the same model.
+
+    `engine` is the one that serves now, for a language model.
+    """
     batching, example = options.batching(before), options.example or (like.example if like else None)
     if os.path.isabs(source) and (Path(source) / "config.pbtxt").exists():
         raise InputError(
@@ -85,7 +67,7 @@ def find(
             as_name(Path(source).name),
             Revision(model=source, path=source, format="repository", batching=batching, example=example),
         )
-    version = _version(site, source, calling, dry_run, watcher)
+    version = finding.model(site, source, calling, dry_run, watcher)
     shelf = Shelves(site, "models").of(version.project)
     if (state := purge.examine(shelf, version, None, 100)).damage:
         raise InputError(f"{version} is not whole", state.damage, state.fix)
@@ -94,6 +76,27 @@ def find(
         calling.over(like.usage if like and like.model == str(version) else version.usage),
     )
     interface = readiness.interface(path, usage, str(version), strict=True)
+    price = options.price or (like.price if like and version.price == Price() else version.price)
+    named = (options.engine or "").lower()
+    if named != "triton" and (named or engine or (interface.ready and not interface.inputs)):
+        if batching != before or options.example or calling.over(Usage()) != Usage():
+            raise InputError("batching, tensors and --example are for Triton", fix="the engine's own flags, after --")
+        command, base = commands.for_model(site, version, interface.format, options, has_gpu, engine)
+        untried = f"The command for {command.engine} is written from its documents, and has not been run by us."
+        revision = Revision(
+            model=str(version),
+            path=str(path),
+            format=interface.format,
+            version=version.number,
+            price=price,
+            command=command,
+            base=base,
+        )
+        return Found(version.name, revision, None, (untried,) * tools.known(site)[command.engine].untried)
+    if options.arguments or options.host_network or (interface.ready and not interface.inputs):
+        raise InputError(
+            "Triton takes no further arguments, and needs tensors and a loader for a language model", fix="--engine"
+        )
     if not interface.ready and like:
         usage = calling.over(like.usage)
         interface = readiness.interface(path, usage, str(version), strict=True)
@@ -116,7 +119,7 @@ def find(
         usage=usage,
         batching=batching,
         example=example,
-        price=version.price,
+        price=price,
     )
     fixed = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
     return Found(
@@ -131,8 +134,10 @@ def names_an_environment(spec: JobSpec) -> bool:
     return bool(spec.python or spec.conda or spec.module or spec.setup)
 
 
-def with_python(site: Site, revision: Revision, pythons: list[str], engine: Engine, is_set_up: bool) -> Revision:
+def with_python(site: Site, revision: Revision, pythons: list[str], engine: Engine | None, is_set_up: bool) -> Revision:
     """The first of `pythons` with the model's framework. After set-up lines, only the job can tell."""
+    if engine is None:
+        return revision
     needed = "numpy" if revision.usage.loader else _NEEDS.get(revision.format)
     is_native = revision.format in ("onnx", "torchscript") and engine.kind != "wheel" and not revision.usage.loader
     pythons = [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.gateway import repository
-from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, DeploymentFolder, Server
+from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, DeploymentFolder, Kind, Server
 from computeai_hpc.jobs import advice
 from computeai_hpc.jobs import status as job_status
 from computeai_hpc.jobs.addresses import Address
@@ -16,6 +16,7 @@ from computeai_hpc.spec.tensors import Tensor
 from computeai_hpc.workspace.records import Limit
 
 State = Literal["PENDING", "STARTING", "READY", "FAILED", "STOPPED"]
+_NOT_LOADED = ("Its model cannot be loaded.", "Its command does not come up.")
 
 
 class ServerStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +30,8 @@ class ServerStatus(msgspec.Struct, frozen=True, kw_only=True):
 class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     id: str
+    kind: Kind
+    engine: str
     state: State
     summary: str
     url: str | None
@@ -72,14 +75,23 @@ def percentiles(buckets: Counter[int]) -> dict[str, float]:
 def _state(
     folder: DeploymentFolder, job: JobStatus | None, alive: list[Server], problem: str | None
 ) -> tuple[State, str]:
+    if folder.read().in_foreground:
+        return (
+            ("READY", "It answers requests.")
+            if any(s.is_ready for s in alive)
+            else ("STOPPED", "It runs only in the foreground.")
+        )
     if job is None:
         return "STOPPED", "Its job has been removed."
     if not job.is_over and any(server.is_ready for server in alive):
         return "READY", "It answers requests."
     if problem and not folder.usable_revisions():
-        return "FAILED", "Its model cannot be loaded."
+        return "FAILED", _NOT_LOADED[folder.read().kind == "http"]
     if job.state == "RUNNING":
-        return "STARTING", "Triton is loading the model."
+        return (
+            "STARTING",
+            "Triton is loading the model." if folder.read().kind == "triton" else "Its server is starting.",
+        )
     if not job.is_over:
         return "PENDING", f"It waits: {advice.waiting_for(job.reason)}." if job.reason else "Its job is about to start."
     if folder.idle.exists():
@@ -96,7 +108,11 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
     attempts = ({task.task: task.attempts for task in job.tasks} or {0: job.attempts}) if job else {}
     # Only the last attempt is known to run, or else the one whose successor it is.
     ended = {f"{i}-{a.number}" for i, own in attempts.items() for a in own if a.cause not in (None, "lost")}
-    alive = [s for s in servers if s.is_alive and s.id not in ended and job and not job.is_over]
+    alive = [
+        s
+        for s in servers
+        if s.is_alive and s.id not in ended and (not job.is_over if job else deployment.in_foreground)
+    ]
     ready = sorted(
         (server for server in alive if server.is_ready), key=lambda server: (server.replica, -server.attempt)
     )
@@ -107,9 +123,12 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
     )
     revision, (state, summary) = folder.revision(in_service), _state(folder, job, alive, problem)
     if state == "FAILED" and servers and (last := max(servers, key=lambda server: server.time)).problem:
-        problem, summary = last.problem, "Its model cannot be loaded."
+        problem, summary = last.problem, _NOT_LOADED[folder.read().kind == "http"]
     tallies = [server.tally for server in servers]
-    batches, is_given = sum(tally.batches for tally in tallies), revision.format == "repository"
+    batches, is_given = (
+        sum(tally.batches for tally in tallies),
+        revision.format == "repository" or deployment.kind != "triton",
+    )
     failed = [f"{problem and folder.revision(numbers[0]).model} cannot be served: {problem}"] * bool(
         problem and state != "FAILED"
     )
@@ -122,6 +141,8 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
     return DeploymentStatus(
         name=deployment.name,
         id=deployment.id,
+        kind=deployment.kind,
+        engine=revision.command.engine if revision.command else "triton" * (deployment.kind == "triton"),
         state=state,
         summary=summary,
         url=ready[0].url if ready else None,

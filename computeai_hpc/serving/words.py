@@ -9,7 +9,7 @@ from computeai_hpc.spec.text import labelled
 from computeai_hpc.spec.units import format_duration, plural
 
 COLUMNS = ("NAME", "STATE", "MODEL", "URL", "REQUESTS", "ERRORS", "P50/P90/P99 MS", "BATCH")
-KEY_COLUMNS = ("DEPLOYMENT", "NAME", "HOLDER", "KEY", "EXPIRES", "RATE", "REQUESTS", "LAST USE")
+KEY_COLUMNS = ("DEPLOYMENT", "NAME", "HOLDER", "KEY", "EXPIRES", "LIMITS", "REQUESTS", "LAST USE")
 
 
 def row(now: DeploymentStatus) -> list[str]:
@@ -37,7 +37,8 @@ def key_row(key: KeyStatus) -> list[str]:
         key.holder,
         f"{key.start}…",
         expires,
-        key.rate or "-",
+        ", ".join(filter(None, (key.rate, key.tokens and f"tokens {key.tokens}", key.spend and f"spend {key.spend}")))
+        or "-",
         f"{key.requests:,}",
         _clock(key.last_used),
     ]
@@ -57,7 +58,12 @@ def details(now: DeploymentStatus) -> str:
     fields = [
         ("reason", now.state == "FAILED" and now.problem),
         ("model", row(now)[2]),
+        ("engine", now.kind == "language" and now.engine),
         ("url", now.url),
+        (
+            "chat",
+            now.kind == "language" and now.url and f"computeai chat {now.name}; OpenAI's base URL is {now.url}/v1",
+        ),
         ("servers", len(servers) > 1 and "\n".join(servers)),
         ("authority", now.ca_certificate),
         ("inputs", "\n".join(map(str, now.inputs))),

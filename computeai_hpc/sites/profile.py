@@ -28,6 +28,23 @@ class Flavor(msgspec.Struct, frozen=True, kw_only=True):
     qos: str | None = None
 
 
+class Tool(msgspec.Struct, frozen=True, kw_only=True):
+    """A program of the field's own. With a command, it is an engine that speaks OpenAI's protocol.
+
+    A command may use {model}, {name}, {gpus}, {cpus}, and {port} or {socket}.
+    """
+
+    requirements: list[str] = []  # for pip
+    conda: str = ""  # or else this, from conda-forge
+    command: list[str] = []
+    adapter_command: list[str] = []  # for an adapter, {model}, on the model {base}
+    health: str = "/health"
+    variables: dict[str, str] = {}
+    model_name: str = "{name}"  # what requests to it must call the model
+    formats: list[str] = msgspec.field(default_factory=lambda: ["huggingface"])
+    untried: bool = False
+
+
 Priced = Annotated[str, msgspec.Meta(pattern=r"^(cpu|mem|shard|mps|gpu(:[a-z0-9_.+-]+)?)$")]
 
 
@@ -68,6 +85,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     model_copy_max: str = "5G"
     local_disk: str | None = None
     triton: str | None = None
+    tools: dict[str, str] = {}
+    engines: dict[str, Tool] = {}
     container_runtime: Literal["apptainer", "pyxis"] = "apptainer"
     container_mounts: list[str] = []
     path_map: dict[str, str] = {}

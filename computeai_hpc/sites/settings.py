@@ -10,7 +10,7 @@ import msgspec
 from computeai_hpc.bundled import bundled
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.sites.policy import Policy
-from computeai_hpc.sites.profile import Flavor, GpuType, Profile
+from computeai_hpc.sites.profile import Flavor, GpuType, Profile, Tool
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.toml import TomlFile
 
@@ -18,7 +18,7 @@ ADMIN_FILE = Path("/etc/computeai/site.toml")
 PROJECT_FILE = "computeai.toml"
 # A project cannot move the workspace: `status` must find a job from any folder.
 _PROJECT_KEYS = ("defaults", "snapshot_max_size", "link_over", "checkpoint_copy_max")
-_TABLES: dict[str, type[msgspec.Struct]] = {"flavors": Flavor, "gpu_types": GpuType}
+_TABLES: dict[str, type[msgspec.Struct]] = {"flavors": Flavor, "gpu_types": GpuType, "engines": Tool}
 _SBATCH_VARIABLES = {
     "SBATCH_ACCOUNT": "account",
     "SBATCH_CONSTRAINT": "constraint",

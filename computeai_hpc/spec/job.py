@@ -71,6 +71,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     in_place: Annotated[Switch, Option("", "Run in this folder, not in a frozen copy.")] = None
 
     data: Annotated[Texts, Option("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
+    model: Annotated[Texts, Option("NAME[@VERSION]", "A model to start from, pinned; it is in $MODEL_PATH.")] = None
     local_copy: Annotated[Switch, Option("", "Copy those datasets to each node's own disk first.")] = None
     catalogue: Annotated[Switch, Option("", "Put its model in the registry when it completes. Default: on.")] = None
 

@@ -227,6 +227,7 @@ class Pin(Part, frozen=True, kw_only=True):
 class Inputs(Part, frozen=True, kw_only=True):
     datasets: list[Pin] = []
     code: list[Pin] = []
+    models: list[Pin] = []  # the first is the one that the job starts from
     local_disks: list[str] = []  # for --local-copy: the first of these that a node has
     size: int = 0  # of the datasets
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from computeai_hpc.errors import InputError
 from computeai_hpc.store import folders
 from computeai_hpc.store.folders import Found
+from computeai_hpc.workspace import files
 
 # Those that serve with the least help come first.
 FORMATS = ("onnx", "savedmodel", "pt2", "keras", "torchscript", "huggingface", "gguf", "safetensors", "weights")
@@ -44,6 +45,16 @@ def format_of(path: Path) -> str | None:
                 return "pt2"
         return None if name.endswith(".ts") else "weights"
     return "safetensors" if name.endswith(".safetensors") else _BY_SUFFIX.get(os.path.splitext(name)[1])
+
+
+def is_language_model(path: Path) -> bool:
+    """One that generates text, and so is served by an engine."""
+    if path.suffix.lower() == ".gguf":
+        return True
+    described = (
+        files.read_text(path / "config.json") + files.read_text(path / "adapter_config.json") if path.is_dir() else ""
+    )
+    return re.search(r'(ForCausalLM|LMHeadModel|CAUSAL_LM)"', described) is not None
 
 
 def find(folder: Path, passes_over: Callable[[Path], bool] = lambda _: False) -> list[Path]:

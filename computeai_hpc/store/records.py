@@ -6,6 +6,7 @@ import msgspec
 
 from computeai_hpc.spec.plan import qualified
 from computeai_hpc.spec.tensors import Tensor
+from computeai_hpc.spec.units import money
 
 FORMAT = 1
 Kind = Literal["datasets", "code", "models"]
@@ -19,6 +20,7 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     dirty: bool = False
     datasets: list[str] = []
     code: list[str] = []
+    base: str | None = None  # the model that it was trained from
     parameters: dict[str, str] = {}
     epoch: int | None = None
     step: int | None = None
@@ -41,6 +43,10 @@ class Price(msgspec.Struct, frozen=True):
     input: float = 0  # for a million tokens
     output: float = 0
     requests: float = 0  # for a thousand
+
+    def shown(self, currency: str = "") -> str:
+        parts = ((self.input, "a million tokens in"), (self.output, "a million out"), (self.requests, "1,000 requests"))
+        return ", ".join(f"{money(amount, currency)} for {unit}" for amount, unit in parts if amount) or "free"
 
     def of(self, tokens_in: int, tokens_out: int) -> float:
         return (tokens_in * self.input + tokens_out * self.output) / 1e6 + self.requests / 1000

@@ -3,9 +3,10 @@
 from computeai_hpc.jobs.quota import Quota
 from computeai_hpc.spec.units import money
 from computeai_hpc.teams.projects import Project
+from computeai_hpc.teams.tokens import TokenLine
 from computeai_hpc.teams.usage import Line
 
-USAGE_COLUMNS = ("JOBS", "ATTEMPTS", "GPU HOURS", "CPU HOURS", "LOST GPU H", "LOST CPU H", "COST")
+USAGE_COLUMNS: tuple[str, ...] = ("JOBS", "ATTEMPTS", "GPU HOURS", "CPU HOURS", "LOST GPU H", "LOST CPU H", "COST")
 
 
 def quota_cells(project: Project, quota: Quota) -> tuple[str, ...]:
@@ -29,3 +30,12 @@ def to_plot(lines: list[Line], by: str) -> tuple[str, dict[str, float]]:
     if any(line.gpu_hours for line in lines):
         return f"GPU hours by {by}", {line.key: line.gpu_hours for line in lines}
     return f"CPU hours by {by}", {line.key: line.cpu_hours for line in lines}
+
+
+def token_columns(of_providers: bool) -> tuple[str, ...]:
+    return ("REQUESTS", "UNFINISHED", "TOKENS IN", "TOKENS OUT", "COST" if of_providers else "OWED")
+
+
+def token_cells(line: TokenLine, currency: str, of_providers: bool) -> tuple[str, ...]:
+    counts = (f"{count:,}" for count in (line.requests, line.unfinished, line.tokens_in, line.tokens_out))
+    return (line.key, *counts, money(line.cost if of_providers else line.owed, currency))

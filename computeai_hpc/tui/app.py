@@ -48,6 +48,7 @@ class ComputeAI(App[str]):
         self.store = Store(self)
         self.compared: list[Line] = []
         self.template: Line | None = None  # the job to start the form from
+        self.to_chat_with: str | None = None
         self._touched = time.monotonic()
         self.animation_level = "none"  # frames cost a shared login node, and a slow link
         for name in pages():

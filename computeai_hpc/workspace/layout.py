@@ -79,6 +79,7 @@ class JobFolder:
         self.handovers = path / "handovers"
         self.tasks = path / "tasks"
         self.checkpoints = self.workspace.checkpoints / self.id
+        self.recipe = self.workspace.root / "recipes" / self.id  # what a fine-tune or an evaluation was made of
         self.catalogued = path / "catalogued.json"
         self.uncatalogued = self.workspace.uncatalogued / self.id
 

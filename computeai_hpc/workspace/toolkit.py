@@ -20,6 +20,7 @@ _CLIENT_ONLY = (
     "executor",
     "jobs",
     "library",
+    "recipes",
     "relay",
     "remote",
     "sessions",

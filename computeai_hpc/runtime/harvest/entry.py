@@ -25,6 +25,7 @@ def lineage(history: History, pick: Pick) -> Lineage:
         commit=plan.code.commit,
         dirty=plan.code.dirty,
         datasets=list(map(str, plan.inputs.datasets)),
+        base=next(map(str, plan.inputs.models), None),
         code=list(map(str, plan.inputs.code)),
         parameters=history.records.parameters(history.index),
         epoch=pick.checkpoint.epoch if pick.checkpoint else None,

@@ -9,6 +9,7 @@ from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.library.catalogue import Listed
 from computeai_hpc.library.models import Calling
 from computeai_hpc.serving.options import Serving
+from computeai_hpc.serving.status import DeploymentStatus
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.text import labelled
 from computeai_hpc.spec.units import format_size
@@ -46,17 +47,22 @@ class CatalogueScreen(Listing):
         )
 
     def action_open(self) -> None:
-        def serve() -> str:
-            deployments = self.main.actor().deployments
+        def serve() -> DeploymentStatus:
+            deployments, calling = self.main.actor().deployments, Calling(folder=self.main.project)
             if now := next((d for d in deployments.all() if d.model == row.reference and not d.is_over), None):
-                return now.name
-            calling = Calling(folder=self.main.project)
-            return deployments.serve(
-                row.reference, JobSpec(), Serving(), calling, new_id(), watcher=self.watch_progress
-            ).name
+                return now
+            has_gpus = row.is_language_model and any(self.main.actor().cluster.offer().gpu_types.values())
+            spec = JobSpec(gpus="1" if has_gpus else None)
+            return deployments.status(
+                deployments.serve(row.reference, spec, Serving(), calling, new_id(), watcher=self.watch_progress).name
+            )
+
+        def show(now: DeploymentStatus) -> None:
+            self.main.to_chat_with = now.name if (now.kind, now.state) == ("language", "READY") else None
+            self.main.action_page("chat" if self.main.to_chat_with else "serve")
 
         if row := self.current:
-            self.act(serve, lambda name: self.main.action_page("serve"))
+            self.act(serve, show)
 
     def action_deploy(self) -> None:
         if row := self.current:

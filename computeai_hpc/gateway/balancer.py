@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.gateway import wire
+from computeai_hpc.gateway import replies, wire
 from computeai_hpc.gateway.admission import Admission
 from computeai_hpc.gateway.front import Request
+from computeai_hpc.gateway.outlet import Headers
 from computeai_hpc.gateway.records import Directory, Server
-from computeai_hpc.gateway.refusal import Refusal, not_ready
+from computeai_hpc.gateway.refusal import UNSENT, Refusal, not_ready
+from computeai_hpc.gateway.replies import Reply
 from computeai_hpc.gateway.wire import Answer
 
 T = TypeVar("T")
@@ -21,23 +24,36 @@ _LOOK_EVERY = 0.5
 _SHUNNED_FOR = 1
 _PATIENCE = 5  # while the directory names servers that do not answer
 _MOST_LOST = 2  # a request that crashes one server must not go on to crash them all
-_PASSED_ON = (b"authorization", b"inference-header-content-length", b"content-encoding", b"accept-encoding")
+_PASSED_ON = (
+    b"authorization",
+    b"x-api-key",
+    b"inference-header-content-length",
+    b"content-encoding",
+    b"accept-encoding",
+)
 
 
 @dataclass
 class _Link:
     server: Server
-    http: wire.Pool
+    dial: wire.Dial
     calls: int = 0
     last_used: float = 0
     shunned_until: float = 0
     rpc: "asyncio.Future[tuple[Any, asyncio.Server]] | None" = None
 
+    @cached_property
+    def http(self) -> wire.Pool:
+        return wire.Pool(self.dial)
+
 
 class Balancer:
-    def __init__(self, look: Callable[[], Directory], locate: Locate, private: str = "") -> None:
+    def __init__(
+        self, look: Callable[[], Directory], locate: Locate, private: str = "", patience: float = _PATIENCE
+    ) -> None:
         """`private` is a folder for the sockets that gRPC needs."""
         self._look, self._locate, self._private = look, locate, private
+        self._patience = patience
         self._links: dict[str, _Link] = {}
         self._leaving: list[_Link] = []
         self._secret = ""
@@ -48,10 +64,11 @@ class Balancer:
         if deployment.secret != self._secret:  # a new deployment under the name
             self._secret, self._admission = deployment.secret, Admission(deployment.secret)
         self.directory, self.limit, self._admission.keys = directory, deployment.request_limit, directory.keys
+        self.kind = deployment.kind
         links = {}
         for server in directory.servers:
             key, dial = f"{deployment.id}-{server.id}", partial(self._dial, server, deployment.secret)
-            links[key] = self._links.pop(key) if key in self._links else _Link(server, wire.Pool(dial))
+            links[key] = self._links.pop(key) if key in self._links else _Link(server, dial)
         self._leaving += self._links.values()
         self._links = links
 
@@ -98,15 +115,17 @@ class Balancer:
         raise not_ready(f"{self.directory.deployment.name} {'has ended' if self.directory.is_over else 'is starting'}")
 
     async def _persist(self, send: Callable[[_Link], Awaitable[T]]) -> T:
-        lost, deadline = 0, time.monotonic() + _PATIENCE
+        lost, deadline = 0, time.monotonic() + self._patience
         while True:
             link = await self._choose(deadline)
             link.calls += 1
             try:
                 return await send(link)
             except Refusal as refusal:
+                if refusal.status not in (502, 503):
+                    raise
                 lost += refusal.status == 502
-                if lost >= _MOST_LOST or time.monotonic() > deadline + _PATIENCE * lost:
+                if lost >= _MOST_LOST or time.monotonic() > deadline + _PATIENCE * lost + (not self._patience):
                     raise
                 link.shunned_until = time.monotonic() + _SHUNNED_FOR
             finally:
@@ -124,13 +143,57 @@ class Balancer:
                 raise (
                     not_ready("the server is restarting")
                     if answer.status == 503
-                    else Refusal(502, "Triton ended during the request")
+                    else Refusal(502, "the model's server ended during the request")
                 )
             return answer
 
         return await self._persist(once)
 
+    @property
+    def as_owner(self) -> tuple[bytes, bytes]:
+        return b"authorization", f"Bearer {self._secret}".encode()
+
+    @asynccontextmanager
+    async def _held(self, begin: Callable[[_Link, AsyncExitStack], Awaitable[T]]) -> AsyncIterator[T]:
+        """A request goes to another server only if the first has certainly not acted on it."""
+
+        async def once(link: _Link) -> T:
+            try:
+                begun = await begin(link, stack)
+            except wire.Unsent as error:
+                raise not_ready(f"{link.server.url} cannot be reached: {error}") from None
+            link.calls += 1
+            stack.callback(lambda: setattr(link, "calls", link.calls - 1))
+            return begun
+
+        async with AsyncExitStack() as stack:
+            yield await self._persist(once)
+
+    def ask(self, method: bytes, target: bytes, headers: Headers, body: bytes) -> AbstractAsyncContextManager[Reply]:
+        async def begin(link: _Link, stack: AsyncExitStack) -> Reply:
+            reply = await stack.enter_async_context(replies.ask(link.dial, method, target, headers, body))
+            if reply.header(UNSENT.lower().encode()):
+                await stack.aclose()
+                raise not_ready("the server is restarting")
+            return reply
+
+        return self._held(begin)
+
+    async def _relay(self, request: Request) -> list[bytes]:
+        request.outlet.end_with_the_caller()
+        headers = replies.passed_on(request.headers.items())
+        try:
+            if request.is_upgrade:
+                async with self._held(lambda link, _: replies.upgraded(link.dial, request, headers)) as far:
+                    return await request.outlet.join(far)
+            async with self.ask(request.method, request.target, headers, request.body) as reply:
+                return await replies.relay(reply, request)
+        except ConnectionError:
+            raise Refusal(502, "the server went during the request") from None
+
     async def answer(self, request: Request) -> list[bytes]:
+        if self.kind != "triton":
+            return await self._relay(request)
         return (await self.send(request.method, request.target, request.header_lines(*_PASSED_ON), request.body)).pieces
 
     async def _channel(self, link: _Link) -> Any:
@@ -140,7 +203,7 @@ class Balancer:
         async def open_channel() -> tuple[Channel, asyncio.Server]:
             path = f"{self._private}/{id(link)}"
             return Channel(path), await asyncio.get_running_loop().create_unix_server(
-                partial(wire.Splicing, link.http.dial), path
+                partial(wire.Splicing, link.dial), path
             )
 
         link.rpc = link.rpc or asyncio.ensure_future(open_channel())
@@ -165,7 +228,7 @@ class Balancer:
 
     async def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]:
         """It stays with one server, and ends with it."""
-        link = await self._choose(time.monotonic() + _PATIENCE)
+        link = await self._choose(time.monotonic() + self._patience)
         link.calls += 1
         try:
             async for reply in (await self._channel(link)).stream(messages, authorization):

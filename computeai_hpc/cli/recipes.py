@@ -1,0 +1,125 @@
+"""finetune and eval."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import msgspec
+
+from computeai_hpc.cli.common import connect, current_folder, full_path, json_option, say_json, say_table, tell
+from computeai_hpc.cli.follow import until_over
+from computeai_hpc.cli.models import model_source
+from computeai_hpc.cli.run import report, ways_to_submit
+from computeai_hpc.cli.shelves import progress
+from computeai_hpc.client import Client
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.recipes.evaluation import Testing
+from computeai_hpc.recipes.finetune import Method, Stage, Tuning
+from computeai_hpc.spec.command_line import job_options, spec_from
+from computeai_hpc.spec.units import plural
+
+_ON_ONE_NODE = (
+    "name", "project", "flavor", "gpus", "gres", "cpus_per_task", "mem", "time", "total_time", "partition", "account",
+    "qos", "constraint", "sbatch", "after", "python", "conda", "module", "setup", "env", "image",
+)  # fmt: skip
+
+
+@click.command(no_args_is_help=True)
+@click.argument("model", metavar="MODEL|JOB|PATH|hf://ORG/NAME")
+@click.option("--data", multiple=True, metavar="NAME[@VERSION][/PATH]", help="A dataset to learn from. Repeatable.")
+@click.option("--method", type=click.Choice(get_args(Method), False), default="lora", help="Default: lora.")
+@click.option("--stage", type=click.Choice(get_args(Stage), False), default="sft", help="Default: sft.")
+@click.option("--merge", is_flag=True, help="Make a whole model of the adapter. With no --data, only that.")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting of LLaMA-Factory. Repeatable.")
+@job_options(only=(*_ON_ONE_NODE, "nodes", "gpus_per_node", "ntasks", "ntasks_per_node", "retries", "save_time"))
+@ways_to_submit
+def finetune(model: str, dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any) -> None:
+    """Fine-tune a language model with LLaMA-Factory, by default on one GPU. Its result takes the job's name.
+
+    \b
+      computeai finetune hf://Qwen/Qwen3-0.6B --data support --name helper --merge --set num_train_epochs=2
+    """
+    own = {name: values.pop(name) for name in Tuning.__struct_fields__}
+    client, tuning = connect(), msgspec.convert(own, Tuning)
+    with progress() as watcher:
+        tuned = client.recipes.finetune(
+            model_source(client, model), tuning, spec_from(values), current_folder(), new_id(), dry_run, watcher
+        )
+    tell(f"{plural(tuned.rows, 'row')} to learn from" + f", with this configuration:\n{tuned.configuration}" * dry_run)
+    report(client, tuned.submitted, dry_run, wait, follow, as_json)
+
+
+def _show(client: Client, model: str, as_json: bool) -> None:
+    found = client.recipes.evaluations(model)
+    if as_json:
+        return say_json(found)
+    if not found:
+        return tell(f"{model} has no evaluation yet. Try: computeai eval {model} --tasks hellaswag")
+    rows: list[tuple[object, ...]] = []
+    for one in found:
+        names = list(one.scores) + [f"not complete: computeai status {one.job}"] * (not one.is_complete)
+        for at, name in enumerate(names):
+            values = (scores.get(name) for scores in (one.scores, one.base_scores)[: 1 + bool(one.base)])
+            rows.append(
+                (
+                    "" if at else one.title,
+                    name,
+                    *(None if v is None else f"{v:.4g}" if v % 1 else int(v) for v in values),
+                )
+            )
+    return say_table(("EVALUATION", "METRIC", found[0].model, *filter(None, [found[0].base])), rows)
+
+
+def _rubric(typed: str | None) -> str | None:
+    if not typed or not (os.path.isfile(typed) or re.fullmatch(r"\S+\.(txt|md)", typed)):
+        return typed
+    try:
+        return Path(typed).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {typed}", f"{getattr(error, 'strerror', 'It is not UTF-8 text')}.") from None
+
+
+@click.command("eval", no_args_is_help=True)
+@click.argument("model", metavar="MODEL|JOB")
+@click.option("--tasks", multiple=True, metavar="NAME,NAME", help="Tasks of lm-evaluation-harness.")
+@click.option("--include-path", metavar="FOLDER", help="With the YAML files of your own tasks, on the cluster.")
+@click.option("--fewshot", type=click.IntRange(0, 1000), metavar="N", help="Examples before each question of a task.")
+@click.option("--data", metavar="NAME[@VERSION][/PATH]", help="Score its answers on a dataset.")
+@click.option("--judge", metavar="ROUTE", help="A route or deployment that grades those answers from 1 to 5.")
+@click.option("--rubric", metavar="TEXT|FILE", help="What the judge looks for.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N questions.")
+@click.option("--max-tokens", type=click.IntRange(1), default=256, metavar="N", help="Of an answer. Default: 256.")
+@job_options(only=_ON_ONE_NODE)
+@click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing.")
+@click.option("--wait", "-W", is_flag=True, help="Wait, and show the results. Ctrl-C detaches.")
+@json_option
+def eval(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) -> None:
+    """Evaluate a language model beside the one that it was trained from. With no --tasks or --data, show the results.
+
+    \b
+      computeai eval helper --tasks hellaswag,arc_easy --wait
+    """
+    own, client = {name: values.pop(name) for name in Testing.__struct_fields__}, connect()
+    own["tasks"] = [name for text in own["tasks"] for name in text.replace(",", " ").split()]
+    own |= {"rubric": _rubric(own["rubric"]), "include_path": own["include_path"] and full_path(own["include_path"])}
+    if (testing := Testing(**own)) == Testing():
+        return _show(client, model, as_json)
+    with progress() as watcher:
+        begun = client.recipes.evaluate(
+            model_source(client, model), testing, spec_from(values), current_folder(), new_id(), dry_run, watcher
+        )
+    for submitted in begun.jobs[1:]:
+        tell(f"{submitted.name} grades the answers afterwards")
+    if dry_run or not wait:
+        tell(f"The results will be in: computeai eval {begun.model}")
+        return report(client, begun.jobs[0], dry_run, False, False, as_json)
+    tell(f"Submitted {begun.jobs[0].name}")
+    for submitted in begun.jobs:
+        if (now := until_over(client, submitted.id, submitted.name)).state != "COMPLETED":
+            tell(f"{now.name}: {now.state}. {now.summary}\n  Try: computeai why {now.name}")
+            sys.exit(1)
+    return _show(client, begun.model, as_json)

@@ -1,0 +1,158 @@
+"""providers and routes."""
+
+import os
+import sys
+from getpass import getpass
+from typing import Any, get_args
+
+import click
+
+from computeai_hpc.cli.catalogue import price_from, price_options
+from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.serving import RESOURCES, announce, wait_option
+from computeai_hpc.client import Client
+from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.language.routing import Protocol
+from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.serving.options import Serving
+from computeai_hpc.spec.command_line import job_options, spec_from
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def providers(context: click.Context, as_json: bool) -> None:
+    """List the outside channels that routes can use, with their cost.
+
+    \b
+      computeai providers add anthropic --price-in 3 --price-out 15 < secret.txt
+    """
+    if context.invoked_subcommand is not None:
+        return
+    found = connect().providers.all()
+    rows = [
+        (p.name, p.protocol, p.url, "; ".join(f"{model}: {cost.shown()}" for model, cost in p.costs.items()))
+        for p in found
+    ]
+    if as_json:
+        say_json(found)
+    else:
+        say_table(("NAME", "PROTOCOL", "URL", "COST"), rows) if rows else tell("None yet. Try: computeai providers add")
+
+
+@providers.command("add")
+@click.argument("name")
+@click.option("--protocol", type=click.Choice(get_args(Protocol), False), help="Default: its name, or openai.")
+@click.option("--url", metavar="URL", help="Its base URL. Default: that of the protocol's maker.")
+@price_options
+@json_option
+def add_provider(name: str, protocol: Protocol | None, url: str | None, as_json: bool, **values: Any) -> None:
+    """Add a provider, or change one. Its secret is asked for, or read from stdin; an empty one keeps the last."""
+    secret = getpass(f"The secret key of {name}: ") if sys.stdin.isatty() else sys.stdin.read(5000)
+    one = connect().providers.set(name, protocol, url, secret, price_from(values))
+    say_json(one) if as_json else say(
+        f"{one.name}: {one.protocol} at {one.url}{', with no secret' * (not one.has_secret)}"
+    )
+
+
+@providers.command()
+@click.argument("name")
+@click.argument("model", metavar="MODEL|PATTERN")
+@price_options
+@json_option
+def price(name: str, model: str, as_json: bool, **values: Any) -> None:
+    """Say what one of a provider's models costs from now on."""
+    if (cost := price_from(values)) is None:
+        raise InputError("there is nothing to set", fix="--price-in and --price-out")
+    one = connect().providers.set_cost(name, model, cost)
+    say_json(one) if as_json else say(f"{name}/{model}: {cost.shown()}")
+
+
+@providers.command("rm")
+@click.argument("name")
+@json_option
+def remove_provider(name: str, as_json: bool) -> None:
+    """Forget a provider and its secret. Its past use is kept."""
+    one = connect().providers.remove(name)
+    say_json(one) if as_json else say(f"Removed {one.name}")
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def routes(context: click.Context, as_json: bool) -> None:
+    """List the models that your router offers, and where each leads.
+
+    \b
+      computeai routes add helper --to helper --to anthropic/claude-sonnet-4-5=0
+      computeai routes serve --wait
+    """
+    if context.invoked_subcommand is not None:
+        return
+    found = connect().routes.all()
+    rows = [
+        (r.name, r.model, r.path, " ".join(map(str, r.targets)), r.price.shown() if r.price else "the upstream's")
+        for r in found
+    ]
+    if as_json:
+        say_json(found)
+    else:
+        say_table(("NAME", "MODEL", "PATH", "TO", "PRICE"), rows) if rows else tell(
+            "None yet. Try: computeai routes add"
+        )
+
+
+@routes.command("add")
+@click.argument("model", metavar="MODEL|PATTERN")
+@click.option(
+    "--to",
+    multiple=True,
+    metavar="UPSTREAM[=WEIGHT]",
+    help="DEPLOYMENT or PROVIDER[/MODEL]. Weight 0 is only a fallback. Repeatable.",
+)
+@click.option("--path", default="*", metavar="PATTERN", help="Only requests to such a path, as /v1/embeddings.")
+@click.option("--name", metavar="NAME", help="Default: after its patterns.")
+@click.option("--timeout", metavar="TIME", help="Of silence, before the next upstream is tried. Default: 120s.")
+@price_options
+@json_option
+def add_route(
+    model: str, to: tuple[str, ...], path: str, name: str | None, timeout: str | None, as_json: bool, **values: Any
+) -> None:
+    """Add a route, or replace one. The price is what its callers owe; by default, the upstream's."""
+    one = connect().routes.set(model, list(to), path, name, timeout, price_from(values))
+    say_json(one) if as_json else say(f"{one.model} leads to {', '.join(map(str, one.targets))}")
+
+
+@routes.command("rm")
+@click.argument("name")
+@json_option
+def remove_route(name: str, as_json: bool) -> None:
+    """Remove a route."""
+    one = connect().routes.remove(name)
+    say_json(one) if as_json else say(f"Removed {one.name}")
+
+
+@routes.command()
+@click.option("--name", default="router", metavar="NAME", help="The deployment's. Default: router.")
+@click.option("--foreground", is_flag=True, help="Run here until Ctrl-C, for nodes that cannot reach the providers.")
+@click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1.")
+@click.option("--idle-timeout", metavar="TIME|never", help="End after this long with no request. Default: the site's.")
+@click.option("--tls/--no-tls", default=None, help="Default: on where the site has a certificate.")
+@job_options(only=(*RESOURCES, "env"))
+@wait_option
+@json_option
+def serve(foreground: bool, wait: bool, as_json: bool, **values: Any) -> None:
+    """Start a router: a deployment that answers for every route, behind keys of its own."""
+    client = connect()
+    options = Serving(**{name: values.pop(name) for name in ("replicas", "idle_timeout", "tls")})
+    if not foreground:
+        launched = client.deployments.route(spec_from(values), options, current_folder(), new_id())
+        return announce(client, launched, False, wait, as_json)
+    if not isinstance(client, Client):
+        raise InputError("a router in the foreground runs on the login node", fix="the same command there")
+    from computeai_hpc.gateway.main import main
+
+    words = client.deployments.route_here(spec_from(values), options, new_id())
+    tell(f"Ctrl-C ends it. Callers need a key: computeai keys create {values['name']}")
+    os.environ.update(spec_from(values).env or {})
+    sys.exit(main(*words))

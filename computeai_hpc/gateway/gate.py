@@ -1,0 +1,111 @@
+"""What every kind of deployment does with a request: check its key, count it, and lend it the engine."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from computeai_hpc.gateway.admission import Admission
+from computeai_hpc.gateway.front import Request
+from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, Revision, Server, Use
+from computeai_hpc.gateway.refusal import Refusal, not_ready
+from computeai_hpc.gateway.wire import Unsent
+
+
+class LoadError(Exception):
+    pass
+
+
+class Backend:
+    """What answers behind the gateway, for one revision."""
+
+    def __init__(self) -> None:
+        self.calls, self.is_suspect = 0, False
+        self.warnings: list[str] = []
+
+    @property
+    def is_running(self) -> bool:
+        return True
+
+    async def start(self) -> None:
+        """Returns once it answers, or raises LoadError."""
+
+    async def probe(self) -> str | None:
+        """What is wrong with it, if anything."""
+        return None
+
+    async def news(self) -> tuple[int, int]:
+        """Inferences and batches since it was last asked."""
+        return 0, 0
+
+    async def stop(self) -> None:
+        pass
+
+
+B = TypeVar("B", bound=Backend)
+
+
+class Gate(Generic[B]):
+    def __init__(self, deployment: Deployment, server: Server) -> None:
+        self.limit, self.kind = deployment.request_limit, deployment.kind
+        self.admission = Admission(deployment.secret)
+        self.backend: B | None = None
+        self.under_way = 0  # requests that the backend has, and which are no errors yet
+        self._deployment, self._name, self._server, self._tally = deployment, deployment.name, server, server.tally
+
+    def backend_for(self, revision: Revision, seen: list[str]) -> B:
+        """A container sees the folders in `seen`."""
+        raise NotImplementedError
+
+    async def answer(self, request: Request) -> list[bytes]:
+        raise NotImplementedError
+
+    def heard_of(self, others: list[Server]) -> None:
+        """The deployment's other servers, past and present."""
+
+    async def close(self) -> None:
+        pass
+
+    def admit(self, authorization: bytes, is_inference: bool) -> str:
+        try:
+            caller = self.admission.caller(authorization)
+        except Refusal:
+            self._tally.refused += 1
+            raise
+        if is_inference:
+            # Counted as an error until it has its answer, so that every way of failing is.
+            self._tally.requests += 1
+            self._tally.errors += 1
+            use = self._tally.keys.get(caller) or self._tally.keys.setdefault(caller, Use())
+            use.requests += 1
+            use.last = self._server.active = time.time()
+            self.admission.charge(caller)
+        return caller
+
+    def _succeeded(self, began: float) -> None:
+        bucket = int(math.log2((time.perf_counter() - began) * 1e6 + 1) * BUCKETS_PER_DOUBLING)
+        self._tally.latencies[bucket] = self._tally.latencies.get(bucket, 0) + 1
+        self._tally.errors -= 1
+
+    @contextmanager
+    def _using(self, is_inference: bool = False) -> Iterator[B]:
+        if (backend := self.backend) is None:
+            raise not_ready(f"{self._name} is starting")
+        backend.calls += 1
+        self.under_way += is_inference
+        try:
+            yield backend
+        except Unsent:
+            raise not_ready(f"{self._name} is restarting") from None
+        except ConnectionError:
+            raise Refusal(502, "the model's server ended during the request") from None
+        except Exception as error:
+            self._note(backend, error)
+            raise
+        finally:
+            backend.calls -= 1
+            self.under_way -= is_inference
+
+    def _note(self, backend: B, error: Exception) -> None:
+        """Any other failure of a request."""

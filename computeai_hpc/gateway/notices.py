@@ -1,0 +1,37 @@
+"""What a server leaves in its project's folder, for the members."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.gateway.records import Deployment, Key, Notice, Server
+from computeai_hpc.workspace import files
+
+
+class Notices:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._holders: dict[str, str] = {}  # kept, since a key may be revoked
+
+    def leave(self, server: Server, model: str, keys: dict[str, Key]) -> None:
+        deployment, holders = self._deployment, Counter[str]()
+        if not deployment.project_folder:
+            return
+        self._holders |= {digest: key.holder for digest, key in keys.items()}
+        for caller, use in server.tally.keys.items():
+            holders[self._holders.get(caller, deployment.owner)] += use.requests
+        notice = Notice(
+            name=deployment.name,
+            owner=deployment.owner,
+            model=model,
+            state=server.state,
+            url=server.url,
+            time=server.time,
+            requests=server.tally.requests,
+            errors=server.tally.errors,
+            holders=holders,
+        )
+        with suppress(OSError):
+            files.replace(
+                Path(deployment.project_folder, "deployments", deployment.id, f"{server.id}.json"), notice, True
+            )

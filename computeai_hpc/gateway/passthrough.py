@@ -1,0 +1,38 @@
+"""Any HTTP service, behind keys. Requests and answers are passed on as they are, less the key."""
+
+import time
+
+from computeai_hpc.gateway import replies
+from computeai_hpc.gateway.front import Request
+from computeai_hpc.gateway.gate import Gate
+from computeai_hpc.gateway.process import Process
+from computeai_hpc.gateway.records import Revision
+
+_HOLDER = b"x-computeai-holder"
+
+
+class Passthrough(Gate[Process]):
+    def backend_for(self, revision: Revision, seen: list[str]) -> Process:
+        return Process(self._deployment, revision)
+
+    def admit(self, authorization: bytes, is_inference: bool) -> str:
+        return super().admit(authorization, True)
+
+    async def answer(self, request: Request) -> list[bytes]:
+        began, key = time.perf_counter(), self.admission.keys.get(request.caller)
+        headers = replies.passed_on(request.headers.items(), b"authorization", b"x-api-key", _HOLDER)
+        headers.append((_HOLDER, (key.holder if key else self._deployment.owner).encode()))
+        request.outlet.end_with_the_caller()
+        try:
+            with self._using() as process:
+                if request.is_upgrade:
+                    far = await replies.upgraded(process.dial, request, headers)
+                    self._succeeded(began)
+                    return await request.outlet.join(far)
+                async with replies.ask(process.dial, request.method, request.target, headers, request.body) as reply:
+                    process.is_suspect |= reply.status >= 500
+                    if reply.status < 400:
+                        self._succeeded(began)
+                    return await replies.relay(reply, request)
+        finally:
+            self._server.active = time.time()

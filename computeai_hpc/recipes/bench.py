@@ -1,0 +1,79 @@
+"""What a fine-tune and an evaluation share: a folder of files for a tool, which becomes an ordinary job."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.bundled import PACKAGE
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs import flavors, plan
+from computeai_hpc.jobs.shelves import Shelves
+from computeai_hpc.library import tools
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec, overlay, split_gres
+from computeai_hpc.store import model_files
+from computeai_hpc.store.progress import Meter
+from computeai_hpc.store.records import Version
+from computeai_hpc.workspace import files
+
+_OF_THE_PROJECT = ("project", "account", "partition", "qos", "constraint")
+
+
+def path_of(site: Site, version: Version) -> str:
+    path = Shelves(site, "models").of(version.project).path(version)
+    if not path.exists() or model_files.format_of(path) != "huggingface":
+        raise InputError(
+            f"{version} is not a whole Hugging Face model", fix="a folder with config.json, or hf://ORG/NAME"
+        )
+    return str(path)
+
+
+@contextmanager
+def folder_for(site: Site, job_id: str, script: str | None) -> Iterator[Path]:
+    """It stays only if the job comes to be."""
+    job = site.settle().job(job_id)
+    job.recipe.mkdir(parents=True, exist_ok=True)
+    try:
+        for source in (f"recipes/scripts/{script}", "runtime/inject/computeai.py") if script else ():
+            shutil.copyfile(PACKAGE / source, job.recipe / Path(source).name)
+        yield job.recipe
+    finally:
+        if not job.path.exists():
+            files.delete_tree(job.recipe)
+
+
+def charged_as(site: Site, given: JobSpec, folder: Path) -> JobSpec:
+    """With the project and partition that a script in the user's folder would get."""
+    known, usual = (
+        plan.settings_for(site, folder, site.environ).defaults,
+        plan.settings_for(site, Path("/"), site.environ).defaults,
+    )
+    own = {name: getattr(known, name) for name in _OF_THE_PROJECT if getattr(known, name) != getattr(usual, name)}
+    return overlay(JobSpec(**own), given)
+
+
+def in_tool(site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | None) -> JobSpec:
+    """In the tool's environment, unless the user names one. Without a meter, nothing is set up."""
+    spec = charged_as(site, given, folder)
+    if not (given.python or given.conda or given.module or given.setup or given.image):
+        place = tools.prepare(site, tool, meter) if meter else tools.find(site, tool)
+        python = f"{place.programs}/python" if place.programs and not place.is_due else None
+        spec = msgspec.structs.replace(spec, python=python, image=place.image)
+    elif given.python and (folder / given.python).exists() and not given.image:
+        spec = msgspec.structs.replace(spec, python=str(folder / given.python))
+    known = flavors.combined(plan.settings_for(site, folder, site.environ), spec)
+    has_resources = known.flavor or known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
+    if site.scheduler == "slurm" and not has_resources and not (known.cpus_per_task or known.mem):
+        has_gpus = any(kind.gpus for kind in site.cluster().nodes)
+        spec = overlay(JobSpec(gpus_per_node="1") if has_gpus else JobSpec(cpus_per_task=4), spec)
+    return spec
+
+
+def python_here(spec: JobSpec) -> str | None:
+    """The tool's Python, if it can be run on the login node as it is."""
+    if not spec.python or spec.image or spec.conda or spec.module or spec.setup:
+        return None
+    return f"{spec.python}/bin/python" if Path(spec.python).is_dir() else spec.python

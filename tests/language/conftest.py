@@ -1,0 +1,90 @@
+import json
+import socket
+import subprocess
+import sys
+import urllib.request
+from types import SimpleNamespace
+
+import anthropic
+import gguf
+import numpy
+import openai
+import pytest
+
+from tests.scripts.provider import SECRET
+from tests.serving.support import new_key, serve
+from tests.support import SCRIPTS, User, until
+
+HI = [{"role": "user", "content": "Hi there"}]
+ENGINE = f"""
+currency = "EUR"
+[engines.scripted]
+command = ["{sys.executable}", "{SCRIPTS / "provider.py"}", "{{port}}"]
+formats = ["gguf"]
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        return held.getsockname()[1]
+
+
+def clients(url, key):
+    return SimpleNamespace(
+        openai=openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0),
+        anthropic=anthropic.Anthropic(base_url=url, api_key=key, max_retries=0),
+    )
+
+
+def serve_scripted(user, *argv, name="own"):
+    writer = gguf.GGUFWriter(user.project / "tiny.gguf", "llama")
+    writer.add_tensor("w", numpy.zeros(4, "float32"))
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        step()
+    return serve(user, "tiny.gguf", "--engine", "scripted", *argv, name=name)
+
+
+def tokens(user, by="model", *argv):
+    return {line[by]: line for line in user.json("usage", "--tokens", "--by", by, *argv)}
+
+
+@pytest.fixture(scope="module")
+def outside():
+    port = free_port()
+    with subprocess.Popen(
+        [sys.executable, SCRIPTS / "provider.py", str(port), "--keyed"], stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        url, opener = f"http://127.0.0.1:{port}", urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        yield SimpleNamespace(url=url, seen=lambda: json.load(opener.open(f"{url}/seen")))
+        process.terminate()
+
+
+@pytest.fixture(scope="module")
+def router(tmp_path_factory, outside):
+    user = User(tmp_path_factory.mktemp("router"))
+    user.configure(ENGINE)
+    for protocol, path in (("openai", "/v1/"), ("anthropic", ""), ("zhipu", "/api/paas/v4/chat/completions")):
+        user(
+            "providers",
+            "add",
+            protocol,
+            "--url",
+            outside.url + path,
+            "--price-in",
+            1000,
+            "--price-out",
+            2000,
+            typed=f"{SECRET}\r\n",
+        )
+        user("routes", "add", f"{protocol}-*", "--to", protocol)
+    url = user.json("routes", "serve", "--wait")["url"]
+    own = clients(url, new_key(user, "--name", "app", name="router"))
+
+    def route(model, *targets, more=()):
+        user("routes", "add", model, *(f"--to={target}" for target in targets), *more)
+        until(lambda: model in [one.id for one in own.openai.models.list()])
+
+    yield SimpleNamespace(user=user, url=url, route=route, **vars(own))
+    for job in user.json("jobs", "--active"):
+        user("cancel", job["name"])

@@ -1,0 +1,100 @@
+"""Data for a fine-tune, as people have it; and a judge's verdicts."""
+
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from computeai_hpc.client import Client
+from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.language.judge import score_in
+from computeai_hpc.recipes import conversations
+from computeai_hpc.sites.site import Site
+
+ALPACA = {"instruction": "Grüße?", "input": "", "output": "42"}
+TURNS = [{"from": "human", "value": "Grüße?"}, {"from": "gpt", "value": "42"}]
+MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "Grüße?"}]}, {"role": "assistant", "content": "42"}]
+
+
+def lines(*rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def parquet(row):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), sink := pyarrow.BufferOutputStream())
+    return sink.getvalue().to_pybytes()
+
+
+def read(user, files, stage="sft", inner=""):
+    for name, content in files.items():
+        user.write(f"talk/{name}", content if isinstance(content, bytes) else content.encode())
+    Client(user.environ).datasets.add(str(user.project / "talk"))
+    site = Site(user.environ)
+    return list(conversations.read(site, *conversations.find(site, f"talk/{inner}"), stage))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.json": json.dumps([ALPACA], indent=2), "README.md": "About", "dataset_info.json": "{}"},
+        {"a.jsonl": ("\n" + lines(ALPACA | {"output": 42}) + "\n").replace("\n", "\r\n").encode("utf-8-sig")},
+        {"a.JSON": lines({"conversations": TURNS, "id": 7})},
+        {"a.jsonl.gz": gzip.compress(lines({"messages": MESSAGES}).encode())},
+        {"a.csv": "Instruction;Input;Output\r\nGrüße?;;42\r\n".encode("utf-8-sig")},
+        {"data/train-0000.parquet": parquet(ALPACA), "data/test-0000.parquet": parquet(ALPACA | {"output": "no"})},
+    ],
+)
+def test_every_form_gives_the_same_rows(user, files):
+    assert read(user, files) == [{"conversations": TURNS, "system": "", "tools": ""}]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (lines(ALPACA, ALPACA | {"output": " "}), 'a.jsonl, line 2: "output" is missing or empty'),
+        (lines(ALPACA) + '\n{"instruction": \n', "a.jsonl, line 3: it is not valid JSON"),
+        (lines({"conversations": TURNS[::-1]}), "must take turns"),
+        (lines({"messages": MESSAGES[:1]}), "no answer to learn from"),
+        (lines({"messages": [{"role": "bot", "content": "x"}]}), 'unknown role "bot"'),
+        (lines({"question": "a", "answer": "b"}), "it has only question, answer"),
+        (lines(ALPACA).encode("utf-16"), "not UTF-8"),
+        ("\n", "no rows"),
+    ],
+)
+def test_a_bad_row_is_named(user, text, named):
+    with pytest.raises(InputError, match=named):
+        read(user, {"a.jsonl": text})
+
+
+def test_pairs_and_tool_calls():
+    for row in (
+        {"instruction": "Grüße?", "chosen": "42", "rejected": "no"},
+        {"messages": MESSAGES, "chosen": MESSAGES, "rejected": {"role": "assistant", "content": "no"}},
+    ):
+        made = conversations.normalised(row, "dpo")
+        assert (made["conversations"], made["chosen"], made["rejected"]["value"]) == (TURNS[:1], TURNS[1], "no")
+    asks = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
+    made = conversations.normalised(
+        {"messages": [MESSAGES[0], asks, *[{"role": "tool", "content": "1"}] * 2, MESSAGES[1]]}, "sft"
+    )
+    assert [turn["from"] for turn in made["conversations"]] == ["human", "function_call", "observation", "gpt"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "score"),
+    [
+        ("Fine.\nScore: 4", 4),
+        ("**Score:** 5.", 5),
+        ("score = 2/5\r\n", 2),
+        ("Score: 4/10", None),
+        ("Score: 4.5", None),
+        ("Score: 0", None),
+        ("Score: 2\nOn reflection:\nScore: 4", None),
+        ("It deserves 3 points", None),
+        ("", None),
+    ],
+)
+def test_only_a_clear_verdict_is_a_score(verdict, score):
+    assert score_in(verdict) == score
