@@ -101,7 +101,7 @@ def _checked(site: Site, given: JobSpec, options: Serving, deployment_id: str) -
     options.check()
     idle = site.profile.service_idle_timeout if options.idle_timeout is None else options.idle_timeout
     tls, certificate = _tls(site, options.tls)
-    deployment = Deployment(
+    return Deployment(
         name=given.name or "",
         id=deployment_id,
         time=time.time(),
@@ -114,7 +114,6 @@ def _checked(site: Site, given: JobSpec, options: Serving, deployment_id: str) -
         on_slurm=site.scheduler == "slurm",
         owner=site.user,
     )
-    return deployment
 
 
 def _found(
