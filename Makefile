@@ -3,7 +3,7 @@ PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (
 	&& echo /usr/bin/python3 || echo python3)
 BIN = .venv/bin
 CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium curl openssl \
-	openssh-server openssh-client libpam-oath tcsh
+	openssh-server openssh-client libpam-oath tcsh libfaketime
 HEAVY_PACKAGES = openmpi-bin libopenmpi-dev libpmix2 docker-registry busybox-static g++
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4
@@ -15,7 +15,7 @@ define debian
 		apt-get install -y -qq --no-install-recommends $(1); fi
 endef
 
-.PHONY: demo test test-heavy check bench docs screenshot cluster-packages
+.PHONY: demo test test-heavy test-releases check bench docs screenshot cluster-packages
 
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/demo.py
@@ -26,6 +26,12 @@ test: .venv/ready .venv/triton cluster-packages
 test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-packages
 	$(call debian,$(HEAVY_PACKAGES))
 	$(BIN)/pytest -n 2 -m heavy
+	$(MAKE) test-releases
+
+test-releases: .venv/ready .venv/triton .venv-slurm/ready cluster-packages
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal tests/cluster
+	TEST_SLURM=24.11 $(BIN)/pytest -n $(WORKERS) --dist worksteal tests/cluster
+	TEST_SLURM=26.05 $(BIN)/pytest -n $(WORKERS) --dist worksteal tests/cluster
 
 check: .venv/ready
 	$(BIN)/ruff check .
@@ -70,4 +76,9 @@ cluster-packages:
 # The language models' tools, each in its own environment, and one small model.
 .venv-tools/ready: computeai_hpc/library/tools.toml | .venv/ready
 	$(BIN)/python -m tests.heavy.tools
+	touch $@
+
+.venv-slurm/ready: | .venv/ready
+	$(call debian,debootstrap patchelf)
+	$(BIN)/python -m tests.cluster.releases
 	touch $@

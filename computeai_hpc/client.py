@@ -182,21 +182,23 @@ class Jobs:
         """What each task finds in COMPUTEAI_JOB_ID."""
         return [history.lasting_id for history in self._find(job).histories()]
 
-    def all(self, active: bool = False) -> list[JobStatus]:
-        """Newest first."""
+    def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
+        """Newest first. Unfinished jobs are listed however old they are."""
         from computeai_hpc.jobs import catalogue, status
 
         catalogue.catch_up(self._site, patient=True)
         workspace = self._site.workspace
-        folders = workspace.unfinished_jobs() if active else workspace.all_jobs()
+        folders = (
+            workspace.unfinished_jobs() if active else workspace.recent_jobs(last) if last else workspace.all_jobs()
+        )
         self._site.remember_facts()
-        return [job for job in status.of_jobs(self._site, folders) if not (active and job.is_over)]
+        return [job for job in status.of_jobs(self._site, folders, brief) if not (active and job.is_over)]
 
-    def status(self, job: str) -> JobStatus:
+    def status(self, job: str, brief: bool = False) -> JobStatus:
         from computeai_hpc.jobs import catalogue, status
 
         catalogue.catch_up(self._site, patient=True)
-        return status.of(self._site, self._find(job))
+        return status.of(self._site, self._find(job), brief=brief)
 
     def _log(self, job: str, attempt: int, rank: int) -> Log:
         from computeai_hpc.jobs import logs

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+# Spaces and joiners that scripts and emoji need.
+_HARMLESS = "\n\t\u00a0\u2009\u200c\u200d\u202f\u3000"
+
 
 class ComputeAIError(Exception):
     """An operation failed."""
@@ -35,7 +38,7 @@ class UnreachableError(ComputeAIError):
 
 def printable(text: str) -> str:
     """Text that a terminal will show rather than obey."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in _HARMLESS else ascii(c)[1:-1] for c in text)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

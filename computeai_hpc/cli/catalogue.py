@@ -9,7 +9,7 @@ from computeai_hpc.cli.shelves import progress
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.units import format_size
-from computeai_hpc.store.records import Price
+from computeai_hpc.store.records import Repricing
 
 
 def price_options(function: F) -> F:
@@ -18,9 +18,8 @@ def price_options(function: F) -> F:
     return function
 
 
-def price_from(values: dict[str, Any]) -> Price | None:
-    given = [values.pop(f"price_{name}") for name in ("in", "out", "requests")]
-    return None if given == [None] * 3 else Price(*(amount or 0 for amount in given))
+def price_from(values: dict[str, Any]) -> Repricing:
+    return Repricing(*(values.pop(f"price_{name}") for name in ("in", "out", "requests")))
 
 
 @click.group(invoke_without_command=True)
@@ -52,7 +51,7 @@ def catalogue(context: click.Context, as_json: bool) -> None:
 @price_options
 @json_option
 def add(model: str, project: str | None, site: bool, description: str | None, as_json: bool, **values: Any) -> None:
-    """List a model, or change its listing. It is published first, if need be."""
+    """List a model, or change its listing. It is published first, if need be; a later version, only by its number."""
     if site and project:
         raise InputError("--site and --project cannot be used together", fix="keep one of them")
     with progress() as watcher:

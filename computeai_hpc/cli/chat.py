@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, say_json, tell
+from computeai_hpc.cli.common import connect, json_option, piped_text, say_json, tell
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.relay.chat import Conversation, Sampling, Turn
 
@@ -50,13 +50,15 @@ def _turn(conversation: Conversation, text: str, sampling: Sampling, is_one_of_t
 def chat(name: str, words: tuple[str, ...], other: str | None, as_json: bool, **values: Any) -> None:
     """Talk to a language model. With a prompt, or with text on stdin, there is one answer.
 
+    While a router runs, a route comes before a deployment of the same name. ROUTER/MODEL picks among routers.
+
     \b
       computeai chat helper --with base "What is a shard?"
     """
     client, sampling = connect(), Sampling(**values)
     conversations = [Conversation(client, one) for one in filter(None, (name, other))]
     if words or not sys.stdin.isatty():
-        if not (text := " ".join(words) or sys.stdin.read()).strip():
+        if not (text := " ".join(words) or piped_text()).strip():
             raise InputError("there is nothing to ask", fix=f'computeai chat {name} "Hello"')
         turns = [_turn(one, text, sampling, bool(other), as_json) for one in conversations]
         return say_json(turns) if as_json else None

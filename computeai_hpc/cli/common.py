@@ -96,3 +96,12 @@ def say_csv(rows: Sequence[Sequence[object]]) -> None:
     import csv
 
     csv.writer(sys.stdout, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+
+
+def piped_text(most: int = -1) -> str:
+    from computeai_hpc.formats.tables import text_of
+
+    try:
+        return text_of(sys.stdin.buffer.read(most))
+    except ValueError:
+        raise InputError("what comes from stdin is not text", fix="save it as UTF-8") from None

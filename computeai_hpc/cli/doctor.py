@@ -53,6 +53,7 @@ def _show(found: Examination) -> None:
     say_fields(
         [
             ("scheduler", slurm or "none: jobs run as local processes, without Slurm"),
+            ("queries", found.queries and f"by {found.queries.value} ({found.queries.source})"),
             ("site", f"{site.value} ({site.source})"),
             ("workspace", f"{found.workspace.value} ({found.workspace.source})"),
             ("durable", found.durable),

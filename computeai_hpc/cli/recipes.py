@@ -107,7 +107,9 @@ def eval(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) ->
     own["tasks"] = [name for text in own["tasks"] for name in text.replace(",", " ").split()]
     own |= {"rubric": _rubric(own["rubric"]), "include_path": own["include_path"] and full_path(own["include_path"])}
     if (testing := Testing(**own)) == Testing():
-        return _show(client, model, as_json)
+        return _show(
+            client, os.path.basename(full_path(model)) if model.startswith(("/", ".", "~")) else model, as_json
+        )
     with progress() as watcher:
         begun = client.recipes.evaluate(
             model_source(client, model), testing, spec_from(values), current_folder(), new_id(), dry_run, watcher

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from computeai_hpc.cli.catalogue import price_from, price_options
-from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, current_folder, json_option, piped_text, say, say_json, say_table, tell
 from computeai_hpc.cli.serving import RESOURCES, announce, wait_option
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
@@ -16,6 +16,7 @@ from computeai_hpc.gateway.language.routing import Protocol
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.spec.command_line import job_options, spec_from
+from computeai_hpc.store.records import Repricing
 
 
 @click.group(invoke_without_command=True)
@@ -48,7 +49,7 @@ def providers(context: click.Context, as_json: bool) -> None:
 @json_option
 def add_provider(name: str, protocol: Protocol | None, url: str | None, as_json: bool, **values: Any) -> None:
     """Add a provider, or change one. Its secret is asked for, or read from stdin; an empty one keeps the last."""
-    secret = getpass(f"The secret key of {name}: ") if sys.stdin.isatty() else sys.stdin.read(5000)
+    secret = getpass(f"The secret key of {name}: ") if sys.stdin.isatty() else piped_text(5000)
     one = connect().providers.set(name, protocol, url, secret, price_from(values))
     say_json(one) if as_json else say(
         f"{one.name}: {one.protocol} at {one.url}{', with no secret' * (not one.has_secret)}"
@@ -62,10 +63,10 @@ def add_provider(name: str, protocol: Protocol | None, url: str | None, as_json:
 @json_option
 def price(name: str, model: str, as_json: bool, **values: Any) -> None:
     """Say what one of a provider's models costs from now on."""
-    if (cost := price_from(values)) is None:
+    if (cost := price_from(values)) == Repricing():
         raise InputError("there is nothing to set", fix="--price-in and --price-out")
     one = connect().providers.set_cost(name, model, cost)
-    say_json(one) if as_json else say(f"{name}/{model}: {cost.shown()}")
+    say_json(one) if as_json else say(f"{name}/{model}: {one.costs[model].shown()}")
 
 
 @providers.command("rm")
@@ -144,6 +145,7 @@ def remove_route(name: str, as_json: bool) -> None:
 def serve(foreground: bool, wait: bool, as_json: bool, **values: Any) -> None:
     """Start a router: a deployment that answers for every route, behind keys of its own."""
     client = connect()
+    values["idle_timeout"] = values["idle_timeout"] or ("never" if foreground else None)
     options = Serving(**{name: values.pop(name) for name in ("replicas", "idle_timeout", "tls")})
     if not foreground:
         launched = client.deployments.route(spec_from(values), options, current_folder(), new_id())

@@ -213,9 +213,12 @@ def report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, foll
     elif as_json:
         plan = msgspec.to_builtins(submitted.plan)
         plan["program"]["command"] = [word.decode(errors="replace") for word in submitted.plan.program.command]
+        for shown, role in zip(plan.get("roles", ()), submitted.plan.roles, strict=True):
+            shown["command"] = [word.decode(errors="replace") for word in role.command]
         plan["program"]["variables"] = sorted(plan["program"]["variables"])  # values may be secrets
         say_json(msgspec.structs.asdict(submitted) | {"plan": plan})
     elif dry_run:
-        say((submitted.script or shlex.join(submitted.plan.program.argv)).rstrip("\n"))
+        each = "\n".join(f"{role.name}: {shlex.join(map(os.fsdecode, role.command))}" for role in submitted.plan.roles)
+        say((submitted.script or each or shlex.join(submitted.plan.program.argv)).rstrip("\n"))
     else:
         say_fields([("follow  ", f"computeai {'status' if array else 'logs -f'} {name}")], tell)

@@ -25,6 +25,7 @@ from computeai_hpc.spec.text import indented
 from computeai_hpc.spec.units import format_duration
 
 _FEW_TASKS = 20
+_NEWEST = 30
 
 
 def _check_query(found: Sequence[JobStatus]) -> None:
@@ -54,17 +55,19 @@ def _note(job: JobStatus) -> str:
 
 @click.command()
 @click.option("--active", is_flag=True, help="Only those that wait or run.")
+@click.option("--all", "whole", is_flag=True, help=f"Also ended ones before the newest {_NEWEST}, as --json does.")
 @click.option("--all-clusters", is_flag=True, help="Of every cluster, each as soon as it answers.")
 @click.option("--project", metavar="NAME", help="Those of all its members that wait or run.")
 @json_option
-def jobs(active: bool, all_clusters: bool, project: str | None, as_json: bool) -> None:
+def jobs(active: bool, whole: bool, all_clusters: bool, project: str | None, as_json: bool) -> None:
     """List your jobs, newest first."""
     if project is not None:
         return _of_project(project, as_json)
+    last = None if whole or as_json else _NEWEST
     if all_clusters:
-        return _of_all_clusters(active, as_json)
-    found = connect().jobs.all(active)
-    say_json(found) if as_json else _say_jobs(found, active)
+        return _of_all_clusters(active, last, as_json)
+    found = connect().jobs.all(active, last, brief=not as_json)
+    say_json(found) if as_json else _say_jobs(found, active, last)
     return _check_query(found)
 
 
@@ -79,11 +82,11 @@ def _of_project(project: str, as_json: bool) -> None:
         tell(f"No job of {project} waits or runs.")
 
 
-def _of_all_clusters(active: bool, as_json: bool) -> None:
+def _of_all_clusters(active: bool, last: int | None, as_json: bool) -> None:
     from computeai_hpc.remote import everywhere
 
     every, silent = [], []
-    for cluster, found in everywhere.ask(os.environ, lambda client: client.jobs.all(active)):
+    for cluster, found in everywhere.ask(os.environ, lambda client: client.jobs.all(active, last, brief=not as_json)):
         if isinstance(found, ComputeAIError) or any(job.query_error for job in found):
             silent.append(cluster)
         if isinstance(found, ComputeAIError):
@@ -92,14 +95,14 @@ def _of_all_clusters(active: bool, as_json: bool) -> None:
             every += [{"cluster": cluster, **msgspec.structs.asdict(job)} for job in found]
         else:
             say(f"{cluster}:")
-            _say_jobs(found, active)
+            _say_jobs(found, active, last)
     if as_json:
         say_json(every)
     if silent:
         raise UnreachableError(f"there is no news from {', '.join(silent)}")
 
 
-def _say_jobs(found: list[JobStatus], active: bool) -> None:
+def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
     if not found:
         tell("No jobs wait or run." if active else "No jobs yet. Try: computeai run train.py")
     else:
@@ -117,6 +120,8 @@ def _say_jobs(found: list[JobStatus], active: bool) -> None:
             for job in found
         ]
         say_table(("NAME", "STATE", "SLURM ID", "ATTEMPTS", "GPUS", "TIME", "SUBMITTED", "NOTE"), rows)
+    if last and not active and len(found) >= last:
+        tell(f"These are the newest {last}, and all that wait or run. For older ones: computeai jobs --all")
 
 
 def _attempt(attempt: AttemptStatus) -> str:
@@ -154,7 +159,7 @@ def _purge(job: JobStatus) -> str | None:
 @json_option
 def status(job: str, list_tasks: bool, as_json: bool) -> None:
     """Show a job: its state, its attempts, and where it writes."""
-    now = connect().jobs.status(job)
+    now = connect().jobs.status(job, brief=not (list_tasks or as_json))
     if as_json:
         say_json(now)
     else:
@@ -186,7 +191,7 @@ def status(job: str, list_tasks: bool, as_json: bool) -> None:
             say(indented(failure.tail))
         if now.failures:
             say("\n".join(["Failures, by cause:", *failure_lines(now)]))
-        if now.tasks and (list_tasks or len(now.tasks) <= _FEW_TASKS):
+        if now.tasks and (list_tasks or sum(now.counts.values()) <= _FEW_TASKS):
             rows = [(t.name, t.state, len(t.attempts), *t.parameters.values()) for t in now.tasks]
             say_table(("TASK", "STATE", "ATTEMPTS", *now.tasks[0].parameters), rows)
         _close(now)
@@ -228,7 +233,7 @@ def path(job: str, which: str | None, as_json: bool) -> None:
 
     There, job-output and job-checkpoints lead to its other two folders.
     """
-    now = connect().jobs.status(job)
+    now = connect().jobs.status(job, brief=True)
     if not now.folders:
         raise ComputeAIError(now.summary, fix=now.next or "")
     folder = now.folders[which or "work"]

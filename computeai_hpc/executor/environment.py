@@ -11,6 +11,8 @@ from typing import ClassVar
 from submitit.core import utils
 from submitit.slurm.slurm import SlurmJobEnvironment
 
+from computeai_hpc.workspace import files
+
 
 def saved_state() -> Path:
     """Among the checkpoints, where a newer one counts as progress; named so that the function's own come first."""
@@ -55,8 +57,9 @@ class ComputeaiJobEnvironment(SlurmJobEnvironment):
             if self.global_rank:  # it goes on, since rank 0's checkpoint() may need it to
                 return threading.Thread(target=leave_once_saved, daemon=True).start()
             following = submission._checkpoint_function() or utils.DelayedSubmission(_declined)
-            with utils.temporary_save_path(saved_state()) as draft:
+            with files.draft(saved_state()) as draft:  # submitit's own way fails for good once it has been killed
                 following.dump(draft)
+                draft.replace(saved_state())
             saved.touch()
             sys.exit(128 + signal.SIGTERM)
 

@@ -7,7 +7,7 @@ import msgspec
 from submitit.slurm.slurm import SlurmExecutor
 
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.spec.job import JobSpec, options, overlay
+from computeai_hpc.spec.job import JobSpec, options, overlay, split_gres
 from computeai_hpc.spec.units import parse_duration, parse_gpus
 
 _ALIASES = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node", "num_gpus": "gpus_per_node"}
@@ -58,8 +58,10 @@ def to_spec(parameters: dict[str, Any], slices: int) -> JobSpec:
         values["gpus_per_node"] = gpus._replace(number=gpus.number * ranks)
         values["env"] = {"COMPUTEAI_GPUS_PER_TASK": str(gpus.number)} | values.get("env", {})
     if per_gpu := values.pop("cpus_per_gpu", None):
-        count = parse_gpus(str(values.get("gpus_per_node", 1)), "gpus_per_node").number
-        values.setdefault("cpus_per_task", max(1, per_gpu * count // ranks))
+        on_node = values.get("gpus_per_node") or split_gres(values.get("gres", ""))[0]
+        count = parse_gpus(str(on_node or values.get("gpus", 1)), "gpus_per_node").number
+        sharing = ranks * (int(values.get("nodes", 1)) if "gpus" in values and not on_node else 1)
+        values.setdefault("cpus_per_task", max(1, int(per_gpu) * count // sharing))
     seconds = parse_duration(str(values["time"]), "timeout_min")
     if 0 < values.get("signal_delay_s", 0) < seconds:
         values.setdefault("save_time", f"{values['signal_delay_s']}s")

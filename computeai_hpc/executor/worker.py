@@ -34,7 +34,8 @@ def _copied_to(stream: int, path: Path) -> Iterator[None]:
 
 def _lay_out(paths: utils.JobPaths, pickles: Path) -> None:
     paths.folder.mkdir(parents=True, exist_ok=True)
-    paths.result_pickle.unlink(missing_ok=True)  # of an earlier attempt
+    for suffix in ("", ".save_tmp"):  # of an earlier attempt
+        Path(f"{paths.result_pickle}{suffix}").unlink(missing_ok=True)
     with files.draft(paths.submitted_pickle) as draft:
         if saved_state().exists():
             draft.symlink_to(saved_state())

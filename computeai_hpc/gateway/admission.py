@@ -3,6 +3,8 @@
 import hashlib
 import math
 import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from computeai_hpc.gateway.records import Key
 from computeai_hpc.gateway.refusal import Refusal
@@ -16,6 +18,8 @@ def digest_of(key: bytes) -> str:
 
 class Admission:
     def __init__(self, secret: str) -> None:
+        self.look_up: Callable[[str], Key | None] = lambda _: None  # for a key that is newer than `keys`
+        self._next_look = 0.0
         self.keys: dict[str, Key] = {}
         self._owner = digest_of(secret.encode())
         self._buckets: dict[str, tuple[float, float]] = {}  # requests in hand, and since when
@@ -28,11 +32,21 @@ class Admission:
         digest = digest_of(key.strip())
         if digest == self._owner:
             return OWNER
-        if (found := self.keys.get(digest)) is None:
+        if (found := self.keys.get(digest) or self._just_made(digest)) is None:
             raise Refusal(401, "the API key is not one of this deployment's")
         if found.expires and time.time() >= found.expires:
             raise Refusal(401, "the API key has expired")
         return digest
+
+    def _just_made(self, digest: str) -> Key | None:
+        """After a miss the file system is left alone for a while, so that strangers cannot load it."""
+        if time.monotonic() >= self._next_look:
+            with suppress(OSError):
+                if key := self.look_up(digest):
+                    self.keys = self.keys | {digest: key}
+                    return key
+            self._next_look = time.monotonic() + 1
+        return None
 
     def charge(self, caller: str) -> None:
         if (key := self.keys.get(caller)) is None or key.requests is None:

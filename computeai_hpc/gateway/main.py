@@ -18,7 +18,7 @@ from computeai_hpc.gateway import wire
 from computeai_hpc.gateway.front import Front, bind, in_background
 from computeai_hpc.gateway.gate import Backend, Gate, LoadError
 from computeai_hpc.gateway.notices import Notices
-from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Server
+from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Key, Server
 from computeai_hpc.schedulers.slurm.discovery import node_address
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from computeai_hpc.workspace import files
@@ -77,6 +77,7 @@ class Gateway:
         )
         self._app = _app_for(folder, self._server)
         self._app.heard_of(earlier)
+        self._app.admission.look_up = lambda digest: files.read(folder.keys / f"{digest}.json", Key)
         self._others: list[Server] = []
         self._notices = Notices(deployment)
         self._model = ""

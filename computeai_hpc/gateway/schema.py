@@ -27,6 +27,7 @@ class Slot(NamedTuple):
     shape: list[int]  # with the batch
     width: int
     optional: bool = False
+    is_batched: bool = False
 
 
 class Given(NamedTuple):
@@ -37,9 +38,12 @@ class Given(NamedTuple):
     values: int | None = None
 
 
+_Parameters = dict[str, bool | int | float | str]
+
+
 class _Tensor(msgspec.Struct):
     name: str
-    parameters: dict[str, Any] = {}
+    parameters: _Parameters = {}
 
 
 class _Input(_Tensor, kw_only=True):
@@ -51,6 +55,8 @@ class _Input(_Tensor, kw_only=True):
 class _Inference(msgspec.Struct):
     inputs: list[_Input]
     outputs: list[_Tensor] = []
+    id: str = ""
+    parameters: _Parameters = {}
 
 
 _DECODER = msgspec.json.Decoder(_Inference)
@@ -64,6 +70,7 @@ class Schema:
     def __init__(self, config: dict[str, Any]) -> None:
         self.max_batch_size: int = config.get("max_batch_size", 0)
         self.inputs, self.outputs = (self._slots(config.get(side, [])) for side in ("input", "output"))
+        self.steps = [step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", [])]
         self.is_stateful = "sequence_batching" in config or config.get("model_transaction_policy", {}).get("decoupled")
 
     @property
@@ -82,8 +89,9 @@ class Schema:
         slots = {}
         for tensor in tensors:
             datatype = tensor["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES")
-            shape = [-1] * bool(self.max_batch_size) + [int(size) for size in tensor["dims"]]
-            slots[tensor["name"]] = Slot(datatype, shape, width_of(datatype), tensor.get("optional", False))
+            is_batched = bool(self.max_batch_size) and not tensor.get("is_shape_tensor")
+            shape = [-1] * is_batched + [int(size) for size in tensor["dims"]]
+            slots[tensor["name"]] = Slot(datatype, shape, width_of(datatype), tensor.get("optional", False), is_batched)
         return slots
 
     def check(self, given: list[Given], wanted: Iterable[str]) -> None:
@@ -94,11 +102,10 @@ class Schema:
                 raise Refusal(400, f"expected the inputs {_listed(self.inputs)}, got {_listed(names)}")
         for tensor in given:
             self._check_tensor(tensor, self.inputs[tensor.name])
-        if self.max_batch_size and given:
-            sizes = {tensor.shape[0] for tensor in given}
-            if len(sizes) > 1 or not 1 <= max(sizes) <= self.max_batch_size:
-                got = " and ".join(map(str, sorted(sizes)))
-                raise Refusal(400, f"expected one batch size from 1 to {self.max_batch_size}, got {got}")
+        sizes = {tensor.shape[0] for tensor in given if self.inputs[tensor.name].is_batched}
+        if sizes and (len(sizes) > 1 or not 1 <= max(sizes) <= self.max_batch_size):
+            got = " and ".join(map(str, sorted(sizes)))
+            raise Refusal(400, f"expected one batch size from 1 to {self.max_batch_size}, got {got}")
         for name in wanted:
             if name not in self.outputs:
                 raise Refusal(400, f'expected outputs among {_listed(self.outputs)}, got "{name}"')

@@ -142,11 +142,15 @@ class Triton(Backend):
     def _regions(self) -> list[Path]:
         return list(Path("/dev/shm").glob(f"*{self._folder.name}*"))
 
+    def _is_stateful(self, name: str) -> bool:
+        schema = self.schemas.get(name)
+        return schema is not None and (schema.is_stateful or any(map(self._is_stateful, schema.steps)))
+
     async def probe(self) -> str | None:
         """What is wrong, unless a model answers made-up inputs. Its own inferences are left out of the counts."""
         problem, before = None if self.schemas else "the repository has no model", await self._counts()
         for name in [self.main] if self.main else self.schemas:
-            if self.schemas[name].is_stateful:  # made-up inputs could not be answered, or would leave a trace
+            if self._is_stateful(name):  # made-up inputs could not be answered, or would leave a trace
                 continue
             if self._revision.example:
                 if found := await self._infer(name, None):

@@ -51,7 +51,9 @@ def _find_job(site: Site, name: str, typed: str) -> Address:
         return Address(job)
     if name[:1].isalnum() and name.isprintable() and len(name) < 99 and workspace.job(name).path.exists():
         return Address(workspace.job(name))
-    for job in workspace.all_jobs():
+    names = files.names_in(workspace.names)
+    # Reading every job is for a Slurm id, or for a job whose name a purge has taken.
+    for job in workspace.all_jobs() if name[:1].isdecimal() or len(names) < len(files.names_in(workspace.jobs)) else ():
         with suppress(DamagedJobError):
             records = JobRecords(job)
             if name == records.job.name or name in records.slurm_ids:
@@ -59,5 +61,5 @@ def _find_job(site: Site, name: str, typed: str) -> Address:
             if name.partition("_")[0] in records.slurm_ids or not records.sweep:
                 for history in (history for history in records.histories() if name in history.slurm_ids):
                     return Address(job, history.index if records.sweep else None)
-    meant = nearest(name, files.names_in(workspace.names))
+    meant = nearest(name, names)
     raise InputError(f'there is no job "{typed}"', f"Looked in {workspace.root}.", meant or "computeai jobs")

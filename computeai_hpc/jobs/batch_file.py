@@ -72,18 +72,19 @@ def render(plan: Plan, supervisor: list[str], template: Path | None) -> str:
     import jinja2
 
     path = template or bundled("sbatch_templates") / "job.sbatch.j2"
+    start = shlex.join(supervisor) + ' "$@"' * bool(plan.array and plan.array.parts > 1)  # the number of its part
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     try:
         text = environment.from_string(path.read_text(encoding="utf-8-sig")).render(
             directives=plan.directives,
             summary=f"{plan.name}: {plan.allocation.describe()}",
             command=one_line(plan.program.argv),
-            supervisor=shlex.join(supervisor),
+            supervisor=start,
         )
     except (OSError, ValueError, jinja2.TemplateError) as error:
         raise InputError(
             f"the template {path} cannot be used", f"{error}.", "correct it, or unset `template`"
         ) from None
-    if f"exec {shlex.join(supervisor)}" not in text:
+    if f"exec {start}" not in text:
         raise InputError(f"the template {path} does not start the job", fix="end it with: exec {{ supervisor }}")
     return text

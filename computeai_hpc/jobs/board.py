@@ -118,14 +118,16 @@ class Board:
 
     def _of_job(self, job: JobFolder, queue: Queue) -> Line:
         try:
-            found = status.standings(Address(job), queue)
+            return self._of_whole(job, status.standings(Address(job), queue, brief=True))
         except ComputeAIError:
             return Line(id=job.id, name=status.name_of(job), state=State.UNKNOWN, note="records damaged")
+
+    def _of_whole(self, job: JobFolder, found: list[tuple[History, Standing]]) -> Line:
         records = found[0][0].records
         if not records.sweep:
             return self._of_task(*found[0], with_curve=True)
         begun = [self._of_task(history, now, with_curve=False) for history, now in found if history.attempts]
-        counts = status.count_states(now.state for _, now in found)
+        counts = status.count_states(now for _, now in found)
         waiting = next((now.entry.reason for _, now in found if now.entry and now.state is State.PENDING), "")
         notes = [f"{counts[state]:,} {state.lower()}" for state in (State.FAILED, State.RUNNING) if state in counts]
         hit = [
@@ -146,8 +148,8 @@ class Board:
             attempts=sum(line.attempts for line in begun),
             interruptions=len(hit),
             interrupted_by=max(hit, default=(0, ""))[1],
-            tasks=len(found),
-            tasks_ended=len(found) - counts.get(State.PENDING, 0) - counts.get(State.RUNNING, 0),
+            tasks=len(records.tasks),
+            tasks_ended=len(records.tasks) - counts.get(State.PENDING, 0) - counts.get(State.RUNNING, 0),
         )
 
     def tasks(self, job: str) -> list[Line]:
@@ -176,6 +178,13 @@ class Board:
 
     def past(self, check: bool) -> Past:
         """Ended jobs, newest first. Without `check`, those in the index as they stand."""
+        try:
+            return self._past(check)
+        except index.DAMAGE:
+            index.discard(self._site.workspace, self._site.environ)
+            return self._past(check)
+
+    def _past(self, check: bool) -> Past:
         workspace, decoder = self._site.workspace, msgspec.msgpack.Decoder(Line)
         with index.opened(workspace, self._site.environ) as database:
             known = {job_id: (stamp, summary) for job_id, stamp, summary in database.execute("select * from jobs")}
@@ -220,12 +229,13 @@ def _foreign(entries: list[QueueEntry], answered: float) -> list[Line]:
     for entry in entries:
         groups[entry.id if entry.batch_host else entry.id.partition("_")[0]].append(entry)
     lines = []
-    for slurm_id, (entry, *more) in groups.items():
+    for slurm_id, members in groups.items():
+        entry, count = members[0], sum(member.count for member in members)
         state = translate(entry.state)[0]
         since = time.time() - answered if state is State.RUNNING else 0
         line = Line(
             id=f"slurm:{slurm_id}",
-            name=entry.name + (f" ({len(more) + 1:,} tasks)" if more else ""),
+            name=entry.name + (f" ({count:,} tasks)" if count > 1 else ""),
             state=state,
             note=entry.reason if state is State.PENDING else entry.state.lower() if entry.state != state else "",
             slurm_id=slurm_id,

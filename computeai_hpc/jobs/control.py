@@ -23,7 +23,7 @@ from computeai_hpc.workspace.records import Cancellation, Cause
 def in_queue(site: Site, job: JobFolder, queue: Queue | None = None) -> list[str]:
     """The job's Slurm jobs and elements that have not ended."""
     ours = (entry for entry in (queue or asked_now(site)).view.entries if entry.script.startswith(f"{job.path}/"))
-    return [entry.id for entry in ours if translate(entry.state)[1] is None]
+    return [slurm_id for entry in ours if translate(entry.state)[1] is None for slurm_id in entry.ids]
 
 
 def _record_cancellation(address: Address) -> None:

@@ -17,7 +17,7 @@ def hourly(amounts: Mapping[str, float], prices: Mapping[str, float]) -> float:
     return sum(amount * prices.get(name, 0) for name, amount in counted.items())
 
 
-def most_hourly(site: Site, asked: Allocation) -> float:
+def most_hourly(site: Site, asked: Allocation, whole_nodes: bool = False) -> float:
     """Whatever the request leaves to Slurm is taken at its dearest."""
     cluster, prices, amounts = site.cluster(), site.profile.prices, quota.needs([asked])
     names = (asked.partition or "").split(",")
@@ -27,7 +27,7 @@ def most_hourly(site: Site, asked: Allocation) -> float:
     per_cpu = max((partition.default_memory_per_cpu or 0 for partition in partitions), default=0)
     for kind in kinds:
         own: tres.Amounts = {name: amount for name, amount in amounts.items() if not name.startswith("gpu:")}
-        if any(partition.whole_nodes for partition in partitions):
+        if whole_nodes or any(partition.whole_nodes for partition in partitions):
             own |= {"cpu": kind.cpus * nodes, "gpu": kind.gpus_of(None) * nodes}
         own["mem"] = own["mem"] or own["cpu"] * per_cpu or kind.memory_mb * nodes
         types = [asked.gpu_type] if asked.gpu_type else [name for name, _ in kind.gpus] or [""]
@@ -40,6 +40,8 @@ def most(site: Site, plan: Plan) -> Cost | None:
     seconds = plan.recovery.total_seconds if plan.recovery.enabled else plan.allocation.seconds
     if not site.profile.prices or not seconds or plan.scheduler != "slurm":
         return None
-    rate = sum(most_hourly(site, part) for part in plan.components or [plan.allocation])
+    rate = sum(
+        most_hourly(site, part, "--exclusive" in plan.directives) for part in plan.components or [plan.allocation]
+    )
     hours = math.ceil(seconds / 60) / 60 * (len(plan.array.tasks) if plan.array else 1)
     return Cost(hourly=rate, hours=hours, most=rate * hours, currency=site.profile.currency)

@@ -41,6 +41,7 @@ class Setting(msgspec.Struct, frozen=True):
 class Examination(msgspec.Struct, frozen=True, kw_only=True):
     version: str
     scheduler: str
+    queries: Setting | None  # what answers them, and why
     workspace: Setting
     durable: str
     cluster: Cluster | None
@@ -65,6 +66,8 @@ def examine(site: Site, folder: Path) -> Examination:
                 warnings.append(f"There is a profile for this cluster. Try: export COMPUTEAI_SITE={name}")
     if site.scheduler == "slurm" and workspace.root == workspace.durable and "COMPUTEAI_WORKSPACE" not in site.environ:
         warnings.append("No scratch folder was found, so jobs write to your home. Set `scratch` in your settings.")
+    if site.scheduler == "slurm" and not (cluster.nodes and cluster.partitions):
+        warnings.append("This site keeps its nodes or partitions private, so only Slurm checks what you ask for.")
     existing = next(path for path in (workspace.root, *workspace.root.parents) if path.exists())
     if not os.access(existing, os.W_OK):
         warnings.append(f"You cannot write to {existing}. Try: export COMPUTEAI_WORKSPACE=/a/folder/of/yours")
@@ -78,6 +81,7 @@ def examine(site: Site, folder: Path) -> Examination:
     return Examination(
         version=__version__,
         scheduler=site.scheduler,
+        queries=Setting(*site.queries.examined(site.environ)) if site.scheduler == "slurm" else None,
         workspace=Setting(str(workspace.root), site.workspace_source),
         durable=str(workspace.durable),
         cluster=cluster if site.scheduler == "slurm" else None,

@@ -48,7 +48,7 @@ def is_path(typed: str) -> bool:
 def _registry(reference: str) -> str:
     first, slash, _ = re.sub(r"^\w+://", "", reference).partition("/")
     host = first if (slash or "://" in reference) and re.search(r"[.:]|^localhost$", first) else "docker.io"
-    return "docker.io" if host.endswith("docker.io") else host
+    return "docker.io" if f".{host}".endswith(".docker.io") else host
 
 
 def credentials_in(path: Path, reference: str) -> Credentials | None:
@@ -192,6 +192,8 @@ class Images:
         name = name or slug(Path(typed).name.removesuffix(":latest").removesuffix(".sif"), keep=".")
         if not _SHARED.fullmatch(reference := f"project://{project}/{name}"):
             raise InputError(f"{name!r} cannot be an image's name", fix=f"--name {slug(name)}")
+        if self._record(reference).exists() and self._record(reference).stat().st_uid != os.getuid():
+            raise InputError(f"{reference} was published by another member", fix="another --name")
         own = self.pull(typed, watcher=watcher)
         files.make_shared(top / "images/refs", top)
         if not (path := top / "images" / os.path.basename(own.path)).exists():
@@ -231,10 +233,12 @@ class Images:
     def unnamed(self) -> Iterator[Path]:
         """Those that a later pull has replaced."""
         named = {image.path for image in self.all()}
+        shared = (projects.folder(self._site, name) / "images" for name in within_reach(self._site))
         return (
             path
-            for path in self._folder.glob("*.s*")
-            if re.fullmatch(r"[0-9a-f]{64}", path.stem) and str(path) not in named
+            for folder in (self._folder, *shared)
+            for path in folder.glob("*.s*")
+            if re.fullmatch(r"[0-9a-f]{64}", path.stem) and str(path) not in named and path.stat().st_uid == os.getuid()
         )
 
     def users(self) -> dict[str, str]:
@@ -247,7 +251,11 @@ class Images:
         found, queue = dict[str, str](), Queue(self._site, fresh=True)
         for job in self._site.workspace.unfinished_jobs():
             with suppress(DamagedJobError):
-                live = (h for h, now in status.standings(Address(job), queue) if now.state in ("PENDING", "RUNNING"))
+                live = (
+                    h
+                    for h, now in status.standings(Address(job), queue, brief=True)
+                    if now.state in ("PENDING", "RUNNING")
+                )
                 found |= {container.path: history.job.name for history in live for container in history.plan.containers}
         return found
 

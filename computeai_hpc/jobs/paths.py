@@ -44,7 +44,9 @@ def translate(spec: JobSpec, prefixes: dict[str, str]) -> JobSpec:
     user, problems = pwd.getpwuid(os.getuid()).pw_name, Problems("the job names paths that this cluster does not have")
 
     def path(text: str, field: str | None) -> str:
-        text = _mapped(re.sub(r"\$\{?PAI_USER_?NAME\}?", user, text) if field else text, prefixes)
+        for variable, value in (("PAI_USER_?NAME", user), ("PAI_JOB_NAME", spec.name or "")) if field else ():
+            text = re.sub(rf"\$\{{?{variable}\}}?", value.replace("\\", r"\\"), text)
+        text = _mapped(text, prefixes)
         if field and "://" in text:
             problems.add(field, f"{text} is not mapped. Try: --map-path {text.partition('://')[0]}://=/a/folder")
         return text

@@ -7,10 +7,10 @@ from functools import cached_property
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, UnreachableError
-from computeai_hpc.schedulers.slurm import queue
 from computeai_hpc.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.plan import Scheduler
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import JobRecords
 
@@ -18,6 +18,7 @@ from computeai_hpc.workspace.history import JobRecords
 class QueueView(msgspec.Struct, frozen=True, kw_only=True):
     time: float = 0.0  # of the last question
     answered: float | None = None
+    file_time: float = 0.0  # of the question that was answered, by the file server's clock
     entries: list[QueueEntry] = []
     # Only of what existed before the query does absence say anything: ids of jobs and arrays, and sbatch files.
     asked: set[str] = set()
@@ -61,13 +62,26 @@ class Queue:
             with suppress(ComputeAIError):
                 records = JobRecords(job)
                 asked.update(records.slurm_ids, (str(job.request(number, "sbatch")) for number in records.submissions))
-        entries = queue.my_jobs(self._site.environ)
-        return QueueView(time=time.time(), answered=time.time(), entries=entries, asked=asked)
+        file_time = 0.0
+        with suppress(OSError):
+            file_time = self._path.stat().st_mtime
+        entries = self._site.queries.my_jobs(self._site.environ)
+        return QueueView(time=time.time(), answered=time.time(), file_time=file_time, entries=entries, asked=asked)
 
     @cached_property
     def by_id(self) -> dict[str, QueueEntry]:
         ours = f"{self._site.workspace.jobs}/"  # Slurm gives an id out again in time
         return {entry.id: entry for entry in self.view.entries if entry.script.startswith(ours)}
+
+    @cached_property
+    def _together(self) -> dict[str, TaskSet]:
+        return {entry.id: TaskSet(entry.elements) for entry in self.by_id.values() if entry.elements}
+
+    def entry(self, slurm_id: str) -> QueueEntry | None:
+        array, _, element = slurm_id.partition("_")
+        if slurm_id not in self.by_id and element and int(element) in self._together.get(f"{array}_*", ()):
+            return self.by_id[f"{array}_*"]
+        return self.by_id.get(slurm_id)
 
     @cached_property
     def by_script(self) -> dict[str, list[str]]:
@@ -83,7 +97,8 @@ class Queue:
             return self.view.accounted
         states: dict[str, str] = {}
         with suppress(ComputeAIError):  # accounting may be down, or absent
-            states = queue.accounted_states(sorted(filter(str.isdecimal, self.view.asked)), self._site.environ)
+            ids = sorted(filter(str.isdecimal, self.view.asked))
+            states = self._site.queries.accounted_states(ids, self._site.environ)
         self._store(msgspec.structs.replace(self.view, accounted=states))
         return states
 

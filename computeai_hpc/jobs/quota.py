@@ -157,7 +157,8 @@ def check_partitions(site: Site, asked: Allocation) -> None:
         account = (asked.account or default_account(every) or "").lower()
         # From 23.02 on, an account's place in the list is its children's too.
         above = [one.account for one in associations.lineage(every, account)] * (cluster.release >= (23, 2))
-        return None if not account or any(p.admits({account, *above}) for p in named) else account
+        is_hidden = cluster.release >= (23, 2) and "root" not in above  # by PrivateData
+        return None if not account or is_hidden or any(p.admits({account, *above}) for p in named) else account
 
     if site.scheduler == "slurm" and asked.partition and closed(FACTS_LIFETIME) and (account := closed(0)):
         pool = site.cluster().partition(asked.partition.split(",")[0])

@@ -36,7 +36,9 @@ class Resources:
         self._spec, self._launcher, self._profile, self._policy = spec, launcher, profile, policy
         self._cluster = cluster
         self._flavor = profile.flavors.get(spec.flavor or "", Flavor())
-        self._known = bool(cluster.nodes)  # false without Slurm
+        self._known = bool(
+            cluster.nodes and cluster.partitions
+        )  # false without Slurm, and where the site keeps them private
         self._read_gpus()
         self._apply_site_rules()
         self._choose_partitions()
@@ -170,6 +172,9 @@ class Resources:
                 raise InputError("--gpus, --gpus-per-node and --nodes do not agree", fix="leave out --gpus")
             nodes = total // per_node
         elif total:
+            if not self._known and self._cluster.version and not nodes and total > 1:
+                detail = "This site keeps its nodes private, so it is not known how many GPUs one has."
+                raise InputError(f"--gpus {total} needs a number of nodes here", detail, "--nodes N")
             largest = max((kind.gpus_of(self._type) for kind in self._kinds), default=total) or total
             nodes = nodes or math.ceil(total / largest)
             if not nodes <= total <= nodes * largest:
@@ -200,7 +205,7 @@ class Resources:
 
     def _check_nodes(self) -> None:
         if not self._known:
-            if self._ranks > MAX_LOCAL_RANKS:
+            if self._ranks > MAX_LOCAL_RANKS and not self._cluster.version:
                 detail = f"Without Slurm the limit is {MAX_LOCAL_RANKS}."
                 raise InputError(f"{self._ranks} ranks are too many for one machine", detail, "--ntasks 2")
             return

@@ -48,6 +48,10 @@ def check(given: JobSpec, spec: JobSpec) -> None:
     for at, role in enumerate(spec.roles):
         if spec.launcher == "tensorflow" and role.name not in _TENSORFLOW:
             problems.add(role.field("name", at), f"TensorFlow knows only {', '.join(_TENSORFLOW)}")
+        if given.resume_args and not role.command:
+            problems.add(
+                role.field("shell", at), "--resume-args cannot be added to it; use $COMPUTEAI_RESUME_CHECKPOINT"
+            )
     problems.check()
 
 
@@ -130,7 +134,8 @@ def allocations(
             problems.add(role.field(field, at), f"{error.title}. {error.detail}")
             continue
         one, notes = asked.allocation, notes + asked.notes
-        room = _room(site, one, megabytes) if site.scheduler == "slurm" else 256
+        is_known = site.cluster().nodes and site.cluster().partitions
+        room = _room(site, one, megabytes) if is_known else 256 if site.scheduler == "local" else role.ranks
         if role.ranks > room:
             problems.add(
                 role.field("ranks", at),
@@ -186,6 +191,7 @@ def planned(spec: JobSpec, programs: list[Program], containers: list[Container |
             ranks=role.ranks,
             gpus=role.gpus,
             command=own.command,
+            launcher=own.launcher,
             container=container,
             ports=role.ports,
             min_succeeded=role.ranks if spec.end_after == role.name else role.min_succeeded,

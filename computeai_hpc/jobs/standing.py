@@ -25,6 +25,7 @@ class Standing(NamedTuple):
     entry: QueueEntry | None = None
     settled: bool = False  # no later query can change it
     slurm_state: str | None = None  # an ending that only Slurm knows, and will forget
+    tasks: int = 1  # that stand so, where one speaks for those that wait with it
 
 
 def needs_slurm(history: History) -> bool:
@@ -66,6 +67,22 @@ def confirm(records: JobRecords, queue: Queue) -> None:
             receipt = Receipt(slurm_ids=[*records.receipt(number).slurm_ids, strangers[0]], given_up=True)
             with suppress(OSError):
                 files.replace(records.folder.request(number, "receipt.json"), receipt)
+
+
+def waiting_together(records: JobRecords, queue: Queue) -> list[tuple[set[int], QueueEntry]]:
+    """Tasks that never began, and that Slurm holds as one record. They stand alike, so one look does for all."""
+    groups, begun = [], {int(name) for name in records.begun if name.isdecimal()}
+    moved = {slurm_id.partition("_")[0] for slurm_id in records.handovers}
+    for number, submission in records.submissions.items():
+        later = [records.covered[other] for other in records.requests if other > number]
+        if not submission.plan.array or None in later:
+            continue
+        apart = begun.union(records.epitaphs(number), *filter(None, later))
+        for part, slurm_id in enumerate(records.receipt(number).slurm_ids):
+            entry = queue.by_id.get(f"{slurm_id}_*")
+            if entry and entry.elements and entry.state == "PENDING" and slurm_id not in moved:
+                groups.append((submission.plan.array.tasks_in(part, entry.elements) - apart, entry))
+    return [group for group in groups if group[0]]
 
 
 def of_task(history: History, queue: Queue) -> Standing:
@@ -115,17 +132,21 @@ def _in_slurm(history: History, queue: Queue, by_records: Standing) -> Standing:
         ):
             return by_records
         return Standing(State.FAILED, Cause.NOT_SUBMITTED, settled=time.time() - history.submission.time > SUBMIT_TAKES)
-    entry, (array, _, element) = queue.by_id.get(ids[-1]), ids[-1].partition("_")
+    entry, (array, _, element) = queue.entry(ids[-1]), ids[-1].partition("_")
     if history.plan.recovery.service and last and not last.ended and not (entry and translate(entry.state)[1] is None):
-        own = queue.by_id.get(last.started.slurm_id or "")  # it is only the successor that has gone
+        own = queue.entry(last.started.slurm_id or "")  # it is only the successor that has gone
         entry = own if own and translate(own.state)[1] is None else entry
     if entry is None and (array not in view.asked or view.error):
         return by_records
     slurm_state = entry.state if entry else queue.accounted.get(ids[-1], "")
     state, cause = translate(slurm_state)
     if entry and cause is None:
-        restarted = last and (entry.restarts > last.started.restarts or entry.id != last.started.slurm_id)
-        has_successor = last and history.plan.recovery.service and entry.id != last.started.slurm_id
+        is_another = last and (ids[-1] if entry.elements else entry.id) != last.started.slurm_id
+        # A record of many elements counts no restarts, so there it is enough that the query is the later.
+        is_later = last and (
+            view.file_time > last.started.file_time if entry.elements else entry.restarts > last.started.restarts
+        )
+        restarted, has_successor = is_another or is_later, is_another and history.plan.recovery.service
         waits = by_records.state is State.PENDING or (restarted and state is State.PENDING and not has_successor)
         return Standing(State.PENDING if waits else State.RUNNING, entry=entry)
     # An element that is cancelled while it waits leaves no trace in squeue, in sacct, or as a log.

@@ -26,6 +26,7 @@ from computeai_hpc.workspace.records import Cause, Epitaph, Limit, RankExit, Res
 
 # A sweep is in the first of these that any of its tasks is in.
 _PRECEDENCE = (State.RUNNING, State.PENDING, State.FAILED, State.UNKNOWN, State.CANCELLED, State.COMPLETED)
+_ALWAYS_LISTED = 100  # tasks
 
 
 class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,18 +106,19 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
         return self.state not in (State.PENDING, State.RUNNING)
 
 
-def of(site: Site, address: Address, fresh: bool = False) -> JobStatus:
+def of(site: Site, address: Address, fresh: bool = False, brief: bool = False) -> JobStatus:
+    """If `brief`, a large sweep counts all its tasks, but lists only one of those that wait together."""
     try:
-        return _report(site, address, Queue(site, fresh))
+        return _report(site, address, Queue(site, fresh), brief)
     except DamagedJobError as error:
         return _damaged(address.job, error)
 
 
-def of_jobs(site: Site, jobs: list[JobFolder]) -> list[JobStatus]:
+def of_jobs(site: Site, jobs: Iterable[JobFolder], brief: bool = False) -> list[JobStatus]:
     found, queue = [], Queue(site)
     for job in jobs:
         try:
-            found.append(_report(site, Address(job), queue))
+            found.append(_report(site, Address(job), queue, brief))
         except DamagedJobError as error:
             if job.path.exists():  # else it was removed just now
                 found.append(_damaged(job, error))
@@ -133,13 +135,15 @@ def _damaged(job: JobFolder, error: DamagedJobError) -> JobStatus:
     return JobStatus(name=name_of(job), id=job.id, state=State.UNKNOWN, summary=error.title, next=error.fix)
 
 
-def count_states(states: Iterable[State]) -> dict[State, int]:
+def count_states(found: Iterable[Standing]) -> dict[State, int]:
     """The first is the state of the whole."""
-    tally = Counter(states)
+    tally = Counter[State]()
+    for now in found:
+        tally[now.state] += now.tasks
     return {state: tally[state] for state in _PRECEDENCE if tally[state]}
 
 
-def standings(address: Address, queue: Queue) -> list[tuple[History, Standing]]:
+def standings(address: Address, queue: Queue, brief: bool = False) -> list[tuple[History, Standing]]:
     if not queue.is_loaded and any(map(standing.needs_slurm, address.histories())):
         records = JobRecords(address.job)
         # Worth a query out of turn, for a short while: the user is deciding whether to submit again.
@@ -151,10 +155,21 @@ def standings(address: Address, queue: Queue) -> list[tuple[History, Standing]]:
     if queue.is_loaded:
         standing.confirm(JobRecords(address.job), queue)
     # Read after the query: records that are older than the queue would make a finished job look lost.
-    found = [(history, standing.of_task(history, queue)) for history in address.histories()]
+    if brief and queue.is_loaded and address.task is None:
+        found = _in_brief(JobRecords(address.job), queue)
+    else:
+        found = [(history, standing.of_task(history, queue)) for history in address.histories()]
     with suppress(OSError):
         _remember(found, whole=address.task is None)
     return found
+
+
+def _in_brief(records: JobRecords, queue: Queue) -> list[tuple[History, Standing]]:
+    groups = standing.waiting_together(records, queue) if len(records.tasks) > _ALWAYS_LISTED else []
+    known = {min(tasks): Standing(State.PENDING, entry=entry, tasks=len(tasks)) for tasks, entry in groups}
+    others = set(records.tasks).difference(*(tasks for tasks, _ in groups))
+    histories = (History(records, index) for index in sorted(others | known.keys()))
+    return [(history, known.get(history.index) or standing.of_task(history, queue)) for history in histories]
 
 
 def _remember(found: list[tuple[History, Standing]], whole: bool) -> None:
@@ -219,8 +234,8 @@ def _roles(history: History, state: State) -> list[RoleStatus]:
     return found
 
 
-def _report(site: Site, address: Address, queue: Queue) -> JobStatus:
-    found = standings(address, queue)
+def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatus:
+    found = standings(address, queue, brief)
     history, now = found[0]
     waiting = next(
         (s.entry for _, s in found if s.state is State.PENDING and s.entry and s.entry.state == "PENDING"), None
@@ -286,7 +301,7 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
         )
         for history, now in found
     ]
-    counts = count_states(task.state for task in tasks)
+    counts = count_states(now for _, now in found)
     state, name = next(iter(counts)), records.job.name
     why = f" They wait: {advice.waiting_for(report.reason)}." if report.reason and state is State.PENDING else ""
     next_command = {State.COMPLETED: f"computeai metrics {name}", State.FAILED: f"computeai resume {name} --failed"}
@@ -305,7 +320,7 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
         command=one_line(records.submissions[min(records.submissions)].plan.program.argv, 2000),
         state=state,
         slurm_ids=records.slurm_ids,
-        summary=f"Of {len(tasks):,} tasks: {', '.join(f'{n:,} {s.lower()}' for s, n in counts.items())}.{why}",
+        summary=f"Of {len(records.tasks):,} tasks: {', '.join(f'{n:,} {s.lower()}' for s, n in counts.items())}.{why}",
         next=next_command.get(state, usual),
         warnings=[f"{warned[0]}: {warning}" for warning in warned[1]] + report.warnings,
         tasks=tasks,

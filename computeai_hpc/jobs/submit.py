@@ -186,8 +186,8 @@ def hand_over(site: Site, job: JobFolder, number: int, planned: Planned, environ
     job.marker(number).touch()
     array, on_slurm = planned.plan.array, planned.plan.scheduler == "slurm"
     receipt, said = Receipt(slurm_ids=[], processes=[]), ""
+    own = commands.without_slurm_variables(environ)
     for part in range(array.parts if array else 1):
-        own = {**commands.without_slurm_variables(environ), "COMPUTEAI_PART": str(part)}
         try:
             if on_slurm:
                 slurm_id, said = _sbatch(site, job.request(number, "sbatch"), planned.plan, own, receipt.slurm_ids)
@@ -230,16 +230,16 @@ def _sbatch(site: Site, script: Path, plan: Plan, environ: Mapping[str, str], ea
     if "dependency" in flags:
         flags["dependency"] = ",".join([*own_conditions[-1:], flags["dependency"]])
     try:
-        return commands.sbatch(script, environ, *(f"--{name}={value}" for name, value in flags.items()))
+        return commands.sbatch(
+            script, environ, *(f"--{name}={value}" for name, value in flags.items()), part=len(earlier)
+        )
     except commands.SlurmRefusal as refusal:
         if plan.array and not earlier and "limit" in refusal.detail.lower():
             sweeps.check_room(site, plan.allocation, len(plan.array.tasks), plan.array.elements, refused=True)
         raise InputError("Slurm refused the job", refusal.detail, "--dry-run shows what was asked for") from None
     except commands.NoAnswer as silence:
-        from computeai_hpc.schedulers.slurm import queue
-
         with suppress(UnreachableError):
-            for entry in queue.my_jobs(site.environ):
+            for entry in site.queries.my_jobs(site.environ):
                 if entry.script == str(script) and (slurm_id := entry.id.partition("_")[0]) not in earlier:
                     return slurm_id, ""
         detail = f"{silence.detail}\nThe job may yet appear. It will not run twice, even if you repeat this command."

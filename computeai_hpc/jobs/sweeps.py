@@ -15,6 +15,7 @@ from computeai_hpc.spec.plan import Allocation, Array, Sweep
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import plural
 
+_LONGEST_ARRAY = 4000  # Slurm takes 4,096 characters, with the throttle
 MAX_LOCAL_PARALLEL = 64
 
 
@@ -69,7 +70,7 @@ def lay_out(site: Site, spec: JobSpec, tasks: TaskSet, asked: Allocation) -> Arr
     check_room(site, asked, len(tasks), elements)
     # Parts of equal size, so that a throttle divides fairly among them.
     part_size = math.ceil(elements / math.ceil(elements / cluster.max_array_size))
-    own_numbers = pack == 1 and tasks[len(tasks) - 1] < cluster.max_array_size
+    own_numbers = pack == 1 and tasks[len(tasks) - 1] < cluster.max_array_size and len(str(tasks)) < _LONGEST_ARRAY
     partitions = (
         p
         for p in cluster.partitions
@@ -90,9 +91,10 @@ def check_room(site: Site, asked: Allocation, tasks: int, elements: int, refused
     if cluster.enforces_limits and not site.is_watching:
         with suppress(ComputeAIError):  # Slurm has the last word
             if (own := limits.submit_limit(cluster, asked, site.environ)) is not None and own <= room:
-                from computeai_hpc.schedulers.slurm import queue, states
+                from computeai_hpc.schedulers.slurm import states
 
-                queued = sum(states.translate(entry.state)[1] is None for entry in queue.my_jobs(site.environ))
+                mine = site.queries.my_jobs(site.environ)
+                queued = sum(entry.count for entry in mine if states.translate(entry.state)[1] is None)
                 room, limit, whose = own - queued, own, f"You may have {{limit:,}} jobs submitted, and have {queued:,}."
     if elements > room:
         fix = (

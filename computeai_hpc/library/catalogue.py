@@ -1,7 +1,5 @@
 """Models that a project, or the site, offers: each a version with the alias "listed", a description and a price."""
 
-import math
-
 import msgspec
 
 from computeai_hpc.errors import InputError
@@ -10,7 +8,7 @@ from computeai_hpc.library.models import Models
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store import model_files
 from computeai_hpc.store.progress import Watcher
-from computeai_hpc.store.records import Price, Version
+from computeai_hpc.store.records import Price, Repricing, Version
 from computeai_hpc.store.shelf import Shelf
 
 _ALIAS = "listed"
@@ -31,11 +29,6 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def charges(self) -> str:
         return self.price.shown(self.currency)
-
-
-def check_price(price: Price) -> None:
-    if not all(math.isfinite(amount) and amount >= 0 for amount in msgspec.structs.astuple(price)):
-        raise InputError("a price must be a number, and not below 0")
 
 
 class Catalogue:
@@ -69,22 +62,24 @@ class Catalogue:
         model: str,
         project: str | None,
         description: str | None,
-        price: Price | None,
+        price: Repricing,
         watcher: Watcher | None = None,
     ) -> Listed:
-        """It is published there first, if it is not there yet."""
-        check_price(price or Price())
+        """It is published there first, if need be. A listing moves to another version only by its number."""
+        price.over()
         shelves, models = Shelves(self._site, "models"), Models(self._site)
         item = models.item(model)
         if not (project := project or item.project):
             raise InputError(f"{item.reference} is yours alone", fix="--project NAME, or --site")
         shelf = shelves.of(project, to_write=True)
-        if item.project != shelf.project:
+        if "@" not in model and _ALIAS in shelf.aliases(item.name):
+            item = models.item(f"{shelf.project}:{item.name}@{_ALIAS}")
+        elif item.project != shelf.project:
             item = models.publish(item.reference, project, watcher=watcher)
         version = shelves.find(item.reference)
         before = shelf.find(f"{item.name}@{_ALIAS}") if _ALIAS in shelf.aliases(item.name) else version
         about = version.description or before.description if description is None else description
-        version = shelf.amend(version, description=about, price=price or before.price)
+        version = shelf.amend(version, description=about, price=price.over(before.price))
         shelf.set_alias(version.name, _ALIAS, version.number)
         return self._listed(shelf, version)
 

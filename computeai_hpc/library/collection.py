@@ -170,7 +170,8 @@ class Collection:
             folders.copy(draft, folders.walk(source.root(version), "", lambda _: False), str(version))
             said = {key: getattr(version, key) for key in ("main", "description", "metrics", "usage", "price")}
             # The author's environment is not the members', and its set-up lines would run as them.
-            lineage = version.lineage and msgspec.structs.replace(version.lineage, python=None, setup=[])
+            # A command may hold a token.
+            lineage = version.lineage and msgspec.structs.replace(version.lineage, python=None, setup=[], command=[])
             return self._item(draft.commit(source=f"{version}, as published", lineage=lineage, **said))
 
     def item(self, reference: str) -> Item:

@@ -18,7 +18,7 @@ def tasks(site: Site) -> Iterator[History]:
     queue = Queue(site, fresh=True)
     for job in site.workspace.unfinished_jobs():
         with suppress(DamagedJobError):
-            found = status.standings(Address(job), queue)
+            found = status.standings(Address(job), queue, brief=True)
             # The ranks of a cancelled task may still be saving, but read nothing new.
             yield from {h.number: h for h, now in found if now.state in ("PENDING", "RUNNING")}.values()
 

@@ -4,6 +4,7 @@ LLaMA-Factory passes over a bad row with a warning, hours later and in a log.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,7 +56,16 @@ def _turn(message: Any, what: str) -> Row:
         except (KeyError, TypeError, ValueError):
             raise _Bad(f"{what} has a tool call without a name, or without arguments in JSON") from None
         return {"from": "function_call", "value": json.dumps(made, ensure_ascii=False)}
-    return {"from": role, "value": _text(message.get("value", message.get("content")), what, role == "system")}
+    value = _text(message.get("value", message.get("content")), what, role == "system")
+    return {"from": role, "value": _json(value, what) if role == "function_call" else value}
+
+
+def _json(text: str, what: str) -> str:
+    try:
+        json.loads(re.sub(r"(?s)^\s*<think>.*?</think>", "", text))
+    except (ValueError, RecursionError):
+        raise _Bad(f"{what} is not JSON") from None
+    return text
 
 
 def _turns(messages: Any, key: str) -> list[Row]:
@@ -101,6 +111,10 @@ def normalised(given: Any, stage: str) -> Row:
     if not key and not row.keys() & {"instruction", "prompt"}:
         raise _Bad(f"it has only {', '.join(map(str, row))[:100] or 'empty values'}")
     turns = _turns(row[key], key) if key else _of_alpaca(row)
+    if key == "prompt" and isinstance(row.get("completion"), list):
+        turns += _turns(row["completion"], "completion")
+    if stage in ("dpo", "rm") and isinstance(chosen := row.get("chosen"), list) and len(chosen) > 1:
+        turns = _turns(chosen, "chosen")  # it repeats the prompt, and may go on for more turns
     system = (
         turns.pop(0)["value"] if turns and turns[0]["from"] == "system" else _text(row.get("system"), '"system"', True)
     )
@@ -111,7 +125,7 @@ def normalised(given: Any, stage: str) -> Row:
     made: Row = {
         "conversations": turns,
         "system": system,
-        "tools": tools if isinstance(tools, str) else json.dumps(tools),
+        "tools": tools and _json(tools, '"tools"') if isinstance(tools, str) else json.dumps(tools),
     }
     if stage in ("dpo", "rm"):
         del turns[len(turns) - 1 + len(turns) % 2 :]
@@ -151,8 +165,7 @@ def find(site: Site, typed: str) -> tuple[Version, str]:
 def read(site: Site, version: Version, inner: str, stage: str) -> Iterator[Row]:
     """Raises at the end, or after a few bad rows, naming them."""
     root, bad, count = Shelves(site, "datasets").of(version.project).root(version), [], 0
-    wanted = "test val(id|idation)?|dev|eval" if stage == "eval" else "train(ing)?"
-    paths = rows.files_of(root, str(version), inner, " ".join(f"({word})" for word in wanted.split()))
+    paths = rows.files_of(root, str(version), inner, to_train=stage != "eval")
     for where, row in (pair for path in paths for pair in rows.of(path, str(path.relative_to(root)))):
         try:
             yield normalised(row, stage)

@@ -125,6 +125,8 @@ def start(
             if status:
                 raise InputError("the tasks cannot be loaded", said, "check their names with: lm-eval ls tasks")
             environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+        elif testing.tasks and not dry_run:
+            meter.announce("an image, a module or conda runs only in the job, so the node will fetch the tasks' data")
         own = JobSpec(
             command=["python", "evaluate.py", "run"],
             name=given.name or naming.free(f"eval-{version.name}", workspace),

@@ -1,6 +1,7 @@
 """A fine-tune: LLaMA-Factory's configuration, and the job that runs it."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -152,7 +153,7 @@ def start(
         for key in (key for key in _MODELS if key in settings and not str(settings[key]).startswith(("/", "http"))):
             models.append(finding.model(site, str(settings[key]), None, dry_run, watcher))
             settings[key] = bench.path_of(site, models[-1])
-        if "deepspeed" in settings and (where / str(settings["deepspeed"])).is_file():
+        if "deepspeed" in settings and os.path.isfile(where / str(settings["deepspeed"])):
             (folder / "deepspeed.json").write_bytes((where / settings["deepspeed"]).read_bytes())
             settings["deepspeed"] = "deepspeed.json"
         (folder / "llamafactory.yaml").write_text(text := yaml.safe_dump(configuration | settings, sort_keys=False))

@@ -13,23 +13,33 @@ from computeai_hpc.formats import tables
 from computeai_hpc.formats.preview import reading
 
 _DATA = re.compile(r"(?i)(?!dataset_infos?\.json$|state\.json$).*\.((jsonl?|ndjson|[ct]sv)(\.gz)?|parquet)")
+_TRAINING, _TESTING, _VALIDATION = "train(ing)?", "test", "val(id|idation)?|dev|eval"
 _LARGEST_AT_ONCE = 2**30
 
 
-def files_of(root: Path, label: str, inner: str, wanted: str) -> list[Path]:
-    """`inner` is a file or folder in it. Of a dataset with splits, those whose path has `wanted`."""
+def _named(paths: list[Path], root: Path, split: str) -> list[Path]:
+    """By the files' own names; or, where none of those says a split, by their folders'."""
+    by_name = any(_says(path.name, f"{_TRAINING}|{_TESTING}|{_VALIDATION}") for path in paths)
+    return [path for path in paths if _says(path.name if by_name else str(path.relative_to(root)), split)]
+
+
+def _says(name: str, split: str) -> bool:
+    return re.search(rf"(?i)(?<![a-z])({split})(?![a-z])", name) is not None
+
+
+def files_of(root: Path, label: str, inner: str, to_train: bool) -> list[Path]:
+    """`inner` is a file or folder in it. Of a dataset with splits, those of the right one."""
     top = root / inner
     if ".." in Path(inner).parts or inner.startswith("/") or not top.exists():
         raise InputError(f'{label} has no "{inner}"', fix=f"computeai data show {label}")
-    found = [path for path in ([top] if top.is_file() else sorted(top.rglob("*"))) if _DATA.fullmatch(path.name)]
+    visible = (path for path in top.rglob("*") if "/." not in f"/{path.relative_to(top)}")
+    found = [path for path in ([top] if top.is_file() else sorted(visible)) if _DATA.fullmatch(path.name)]
     if not found:
         raise InputError(f"{label} has no JSON, JSON lines, CSV or Parquet file", fix=f"computeai data show {label}")
-    for pattern in wanted.split() if len(found) > 1 else ():
-        if split := [
-            path for path in found if re.search(rf"(?i)(?<![a-z]){pattern}(?![a-z])", str(path.relative_to(root)))
-        ]:
-            return split
-    return found
+    held_out = _named(found, root, _TESTING), _named(found, root, _VALIDATION)
+    if to_train:
+        return _named(found, root, _TRAINING) or sorted(set(found).difference(*held_out)) or found
+    return held_out[0] or held_out[1] or found
 
 
 def _lines(path: Path, name: str) -> Iterator[tuple[str, Any]]:

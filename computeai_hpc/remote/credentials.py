@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import paramiko
+from cryptography.exceptions import UnsupportedAlgorithm
 
 from computeai_hpc.remote.asking import Asker, LoginError
 from computeai_hpc.remote.carriers import Settings
@@ -105,7 +106,16 @@ class Login:
     @staticmethod
     def _load(path: Path, phrase: str | None) -> paramiko.PKey | None:
         if path not in _unlocked:
-            with suppress(paramiko.SSHException, paramiko.UnknownKeyType, ValueError, TypeError, OSError):
+            # The last two are for a security key, and for ciphers that only OpenSSH knows.
+            with suppress(
+                paramiko.SSHException,
+                paramiko.UnknownKeyType,
+                ValueError,
+                TypeError,
+                OSError,
+                KeyError,
+                UnsupportedAlgorithm,
+            ):
                 _unlocked[path] = paramiko.PKey.from_path(path, phrase.encode() if phrase else None)
         return _unlocked.get(path)
 

@@ -24,6 +24,7 @@ def verdict(plan: Plan, exits: list[RankExit]) -> bool | None:
     # A role that the job waits for, and that can no longer succeed, would leave its servers running for ever.
     awaited = [role for role in plan.roles if role.min_succeeded]
     is_hopeless = all(role.ranks - tally[role.name, False] < role.min_succeeded for role in awaited)
-    if awaited and is_hopeless and not plan.end_after:
+    is_out_of_reach = not plan.end_after or succeeded + plan.allocation.ranks - len(own) < plan.end_after
+    if (awaited or plan.end_after) and is_hopeless and is_out_of_reach:
         return False
     return succeeded > 0 if len(own) == plan.allocation.ranks else None

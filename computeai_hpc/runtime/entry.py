@@ -11,10 +11,10 @@ from computeai_hpc.workspace.layout import AttemptFolder, JobFolder
 
 def main(arguments: list[str]) -> int:
     match arguments:
-        case ["supervise", job, request]:
+        case ["supervise", job, *numbers]:
             from computeai_hpc.runtime.supervisor import supervise
 
-            return supervise(JobFolder(Path(job)), int(request))
+            return supervise(JobFolder(Path(job)), *map(int, numbers))
         case ["launch", attempt]:
             from computeai_hpc.runtime.launcher import launch
 

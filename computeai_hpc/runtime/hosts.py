@@ -44,8 +44,8 @@ class Host(ABC):
     successor: str | None = None  # of a service, submitted while it still runs
     left = False  # nothing more is to run in this allocation
 
-    def __init__(self, plan: Plan, job: JobFolder, request: int) -> None:
-        self.nodes = os.uname().nodename
+    def __init__(self, plan: Plan, job: JobFolder, request: int, part: int) -> None:
+        self.nodes, self.part = os.uname().nodename, part
         self._plan, self._job, self._request = plan, job, request
         self._began = time.monotonic()
         self._log, self._log_start = job.scheduler_log(self.slurm_id), 0
@@ -133,14 +133,14 @@ def _undisturbed() -> Iterator[None]:
 
 
 class SlurmHost(Host):
-    def __init__(self, plan: Plan, job: JobFolder, request: int) -> None:
+    def __init__(self, plan: Plan, job: JobFolder, request: int, part: int) -> None:
         # One element's own job id is the whole array's, and requeueing that would requeue its siblings.
         self._id = self._own_id = os.environ["SLURM_JOB_ID"]
         if plan.array:
             self.element = int(os.environ["SLURM_ARRAY_TASK_ID"])
             self._id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{self.element}"
         self.slurm_id, self._successors = self._id, 0
-        super().__init__(plan, job, request)
+        super().__init__(plan, job, request, part)
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         parts = [os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{group}") for group in range(len(plan.components))]
         self.nodes = ",".join(dict.fromkeys(filter(None, parts))) or os.environ.get("SLURM_JOB_NODELIST", "")
@@ -168,7 +168,8 @@ class SlurmHost(Host):
 
     def alive(self, histories: list[History]) -> list[str]:
         wanted = {slurm_id for other in histories for slurm_id in other.slurm_ids_of(other.number)[-1:]}
-        return [e.id for e in queue.my_jobs(os.environ) if e.id in wanted and translate(e.state)[1] is None]
+        live = (entry for entry in queue.my_jobs(os.environ) if translate(entry.state)[1] is None)
+        return [slurm_id for entry in live for slurm_id in entry.ids if slurm_id in wanted]
 
     def addresses(self, hosts: dict[str, str]) -> dict[str, str]:
         with _undisturbed():
@@ -243,12 +244,12 @@ class SlurmHost(Host):
         wrapped, suffix = self._plan.wrapped, f"_{self.element}" if self._plan.array else ""
         flags = [*map(os.fsdecode, wrapped.options)] if wrapped else []
         flags += [*more, *([f"--array={self.element}"] if suffix else [])]
-        kept = {name: value for name, value in os.environ.items() if name.startswith(("COMPUTEAI_PART", "SBATCH_"))}
+        kept = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
         kept.pop("SBATCH_WAIT", None)
         script, folder = self._job.request(self._request, "sbatch"), os.environ["SLURM_SUBMIT_DIR"] if wrapped else None
         with _undisturbed():
             environ = commands.without_job_variables(os.environ) | kept
-            return commands.sbatch(script, environ, *flags, cwd=folder)[0] + suffix
+            return commands.sbatch(script, environ, *flags, cwd=folder, part=self.part)[0] + suffix
 
     def is_queued(self, slurm_id: str) -> bool:
         """In doubt it is, since two successors would be one too many."""

@@ -1,6 +1,5 @@
 """One per allocation: runs its tasks in turn, each for as many attempts as fit, and sees to the way back."""
 
-import os
 import signal
 
 from computeai_hpc.runtime import attempt, local_copy, prerequisites
@@ -16,21 +15,20 @@ from computeai_hpc.workspace.records import Cause, Ended, Outcome
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGCHLD)
 
 
-def supervise(job: JobFolder, request: int) -> int:
+def supervise(job: JobFolder, request: int, part: int = 0) -> int:
     """The exit status: 0 only on completion, so that `afterok` means what it says."""
     signals = Signals(*_HANDLED)
     plan = JobRecords(job).submissions[request].plan
     with local_copy.held(plan.inputs):  # from one attempt or task to the next
-        status = _run(job, request, plan, signals)
+        status = _run(job, request, part, plan, signals)
     if not signals.terminated:
         duty.in_job(job)
     return status
 
 
-def _run(job: JobFolder, request: int, plan: Plan, signals: Signals) -> int:
-    host: Host = SlurmHost(plan, job, request) if plan.scheduler == "slurm" else LocalHost(plan, job, request)
-    place = int(os.environ.get("COMPUTEAI_PART", 0)), host.element
-    tasks = plan.array.tasks_at(*place) if plan.array else [0]
+def _run(job: JobFolder, request: int, part: int, plan: Plan, signals: Signals) -> int:
+    host: Host = (SlurmHost if plan.scheduler == "slurm" else LocalHost)(plan, job, request, part)
+    tasks = plan.array.tasks_at(part, host.element) if plan.array else [0]
     if plan.wrapped:
         from computeai_hpc.runtime import wrapped
 

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -130,12 +131,12 @@ def for_rank(launch: Launch, rank: int) -> dict[str, str]:
     # A role's rank sees only its own GPUs, as if it had a node to itself.
     nodes = list(range(len(launch.places))) if launch.roles else [node for node, _ in launch.places]
     node, counts = nodes[rank], [count for _, count in sorted(Counter(nodes).items())]
-    inner = {}
-    if launch.inner_ranks is not None:  # torchrun reads its defaults from these
+    inner, role = {}, launch.role_of(rank)
+    if role.launcher == "none" if role else launch.inner_ranks is not None:  # torchrun reads its defaults from these
         inner = {
             "PET_NNODES": str(len(counts)),
             "PET_NODE_RANK": str(node),
-            "PET_NPROC_PER_NODE": str(role.gpus or 1 if (role := launch.role_of(rank)) else launch.inner_ranks),
+            "PET_NPROC_PER_NODE": str(role.gpus or 1 if role else launch.inner_ranks),
             "PET_MASTER_ADDR": launch.variables["MASTER_ADDR"],
             "PET_MASTER_PORT": launch.variables["MASTER_PORT"],
         }
@@ -144,7 +145,7 @@ def for_rank(launch: Launch, rank: int) -> dict[str, str]:
         from computeai_hpc.runtime import peers
 
         inner |= peers.variables(launch.peers, rank)
-        inner |= _own_gpus(role.gpus if (role := launch.role_of(rank)) else 0, os.environ)
+        inner |= _own_gpus(role.gpus if role else 0, os.environ)
         if launch.pai_variables:
             inner |= peers.of_openpai(launch.peers, rank, launch.cwd) | {
                 "PAI_OUTPUT_DIR": launch.variables["JOB_OUTPUT_DIR"]
@@ -160,9 +161,11 @@ def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[
     """And all of its variables."""
     role = launch.role_of(rank)
     argv = [os.fsdecode(word) for word in (role.command if role else launch.argv)]
-    told, argv = launchers.TELLS[launch.launcher](launchers.Rank(rank, launch.peers, variables, argv))
+    told, argv = launchers.TELLS[role.launcher if role else launch.launcher](
+        launchers.Rank(rank, launch.peers, variables, argv)
+    )
     variables = variables | told
-    if launch.inner_ranks is not None:
+    if "PET_NNODES" in variables:
         argv = _with_accelerate_flags(argv, variables)
     if point := launch.point:
         values = {"checkpoint": point.shards.get(rank, point.path), "epoch": point.epoch}
@@ -172,6 +175,9 @@ def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[
     if container := role.container if role else launch.container:
         from computeai_hpc.runtime import containers
 
+        if launch.pai_variables:  # only what exists can be mounted
+            with suppress(OSError):
+                os.makedirs(variables["PAI_OUTPUT_DIR"], exist_ok=True)
         # The copy's place is known only once it is made.
         fixed = {name: value for name, value in variables.items() if name != "DATASET_DIR" or not launch.local_copy}
         argv, added = containers.wrap(container, argv, launch.cwd, bool(role.gpus) if role else launch.has_gpus, fixed)

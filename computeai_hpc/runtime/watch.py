@@ -18,6 +18,7 @@ from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import AttemptFolder
 from computeai_hpc.workspace.records import Cause, Event, Pulse, RankExit, Rendezvous, Stopping
 
+SRUN_PATIENCE = 20
 AFTER_FAILURE = 5  # seconds from SIGTERM to SIGKILL for the other ranks
 LOCAL_KILL_WAIT = 30  # as Slurm's default
 RENDEZVOUS_PATIENCE = 30
@@ -134,6 +135,8 @@ class Watch:
                 self._active_at = time.monotonic()
             case RankExit():
                 self.exits.append(report)
+                if len(self.exits) == self._plan.allocation.ranks:
+                    self._after(SRUN_PATIENCE, self._check_on_srun)
                 if self.cause is None:
                     self._judge(report)
 
@@ -180,6 +183,14 @@ class Watch:
     def _order_kill(self) -> None:
         self._tell(Order(what="kill"))
         self._after(3, self._abandon)
+
+    def _check_on_srun(self) -> None:
+        """Launchers may still be tidying up. Or srun waits for a controller that is down, as that of 26.05 does."""
+        self._host.interruption()
+        if self._host.answered:
+            self._after(10 * SRUN_PATIENCE, self._check_on_srun)
+        else:
+            self._abandon()
 
     def _abandon(self) -> None:
         """For launchers on a node that no longer answers."""

@@ -21,7 +21,7 @@ def start(command: list[str], job: JobFolder, request: int, part: int, environ: 
     with job.request(request, f"{part}.lock").open("wb") as lock, job.scheduler_log(None).open("ab") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)
         supervisor = subprocess.Popen(
-            command,
+            [*command, str(part)],
             cwd=job.path,
             env=environ,
             stdin=subprocess.DEVNULL,

@@ -6,10 +6,9 @@ import msgspec
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.records import Batching
-from computeai_hpc.library.catalogue import check_price
 from computeai_hpc.spec.job import flag
 from computeai_hpc.spec.units import parse_size
-from computeai_hpc.store.records import Price
+from computeai_hpc.store.records import Repricing
 
 LARGEST_EXAMPLE = 2**23
 _MOST = {"replicas": 64, "max_batch_size": 65_536, "instances": 64}
@@ -31,10 +30,10 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
     arguments: list[str] = []  # for the engine; or, with `health`, the command
     health: str | None = None
     host_network: bool = False
-    price: Price | None = None
+    price: Repricing = Repricing()
 
     def check(self) -> None:
-        check_price(self.price or Price())
+        self.price.over()
         if self.example and len(self.example[1]) > LARGEST_EXAMPLE:
             raise InputError("--example is over 8 MB", fix="a file with one example")
         for name, most in _MOST.items():

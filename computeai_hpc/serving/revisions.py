@@ -76,7 +76,7 @@ def find(
         calling.over(like.usage if like and like.model == str(version) else version.usage),
     )
     interface = readiness.interface(path, usage, str(version), strict=True)
-    price = options.price or (like.price if like and version.price == Price() else version.price)
+    price = options.price.over(like.price if like and version.price == Price() else version.price)
     named = (options.engine or "").lower()
     if named != "triton" and (named or engine or (interface.ready and not interface.inputs)):
         if batching != before or options.example or calling.over(Usage()) != Usage():

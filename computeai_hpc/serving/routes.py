@@ -12,12 +12,11 @@ from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.language import routing
 from computeai_hpc.gateway.language.routing import Protocol, Provider, Route, Target
 from computeai_hpc.gateway.records import Record
-from computeai_hpc.library.catalogue import check_price
 from computeai_hpc.serving import folders
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.units import parse_duration
-from computeai_hpc.store.records import Price
+from computeai_hpc.store.records import Price, Repricing
 from computeai_hpc.workspace import files
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
@@ -85,10 +84,9 @@ class Providers:
         return _status(provider)
 
     def set(
-        self, name: str, protocol: Protocol | None, url: str | None, secret: str, cost: Price | None
+        self, name: str, protocol: Protocol | None, url: str | None, secret: str, cost: Repricing
     ) -> ProviderStatus:
         """What is not said stays as it was."""
-        check_price(cost or Price())
         before = routing.read_all(self._site.workspace, Provider).get(name)
         named = next((one for one in get_args(Protocol) if one == name.lower()), None)
         if not (protocol := protocol or (before and before.protocol) or named or ("openai" if url else None)):
@@ -97,13 +95,15 @@ class Providers:
             raise InputError("the secret has a space, a line break or another odd character", fix="paste only the key")
         address = _url(url) if url else before.url if before and before.protocol == protocol else _HOMES[protocol]
         secret = secret or (before.secret if before and before.url == address else "")
-        costs = (before.costs if before else {}) | ({"*": cost} if cost else {})
+        costs = before.costs if before else {}
+        costs |= {"*": cost.over(costs.get("*"))} if cost != Repricing() else {}
         return self._keep(Provider(name=name, protocol=protocol, url=address, secret=secret, costs=costs))
 
-    def set_cost(self, name: str, model: str, cost: Price) -> ProviderStatus:
-        check_price(cost)
+    def set_cost(self, name: str, model: str, cost: Repricing) -> ProviderStatus:
         provider = _one(self._site, Provider, name)
-        return self._keep(msgspec.structs.replace(provider, costs=provider.costs | {model: cost}))
+        return self._keep(
+            msgspec.structs.replace(provider, costs=provider.costs | {model: cost.over(provider.cost_of(model))})
+        )
 
     def remove(self, name: str) -> ProviderStatus:
         provider, routes = _one(self._site, Provider, name), routing.read_all(self._site.workspace, Route)
@@ -143,9 +143,8 @@ class Routes:
         path: str = "*",
         name: str | None = None,
         timeout: str | None = None,
-        price: Price | None = None,
+        price: Repricing | None = None,
     ) -> Route:
-        check_price(price or Price())
         if not re.fullmatch(r"[!-~]{1,200}", model) or not re.fullmatch(r"[/*][!-~]{0,200}", path):
             raise InputError("the model or --path is not a pattern", fix="'gpt-*' --path '/v1/chat/*'")
         if not targets:
@@ -162,13 +161,20 @@ class Routes:
             path=path,
             targets=list(map(self._target, targets)),
             timeout=parse_duration(timeout or "120s", "--timeout"),
-            price=price,
+            price=price.over() if price and price != Repricing() else None,
         )
         files.replace(_file(self._site, Route, route.name), route)
         return route
 
     def remove(self, name: str) -> Route:
-        route = _one(self._site, Route, next((one.name for one in self.all() if one.model == name), name))
+        """By its name, or by a model that only it has."""
+        by_model = [one.name for one in self.all() if one.model == name]
+        is_name = any(one.name == name for one in self.all())
+        if len(by_model) > 1 and not is_name:
+            raise InputError(
+                f"{len(by_model)} routes are for {name}", fix=f"computeai routes rm {' or '.join(by_model)}"
+            )
+        route = _one(self._site, Route, name if is_name or not by_model else by_model[0])
         _file(self._site, Route, route.name).unlink(missing_ok=True)
         return route
 
@@ -179,9 +185,13 @@ class Routes:
             name: folder.read().kind for name in folders.names(workspace) if (folder := folders.named(workspace, name))
         }
         first, _, rest = typed.partition("/")
+        routes = routing.read_all(workspace, Route)
+        routers = [name for name, kind in kinds.items() if kind == "router"]
+        ready = [name for name in routers if folders.find(workspace, name).directory().servers]
+        if ready and any(route.model == typed for route in routes.values()):  # it has the deployment's fallbacks
+            return ready[0], typed
         if kinds.get(typed) == "language" or (rest and kinds.get(first) == "router"):
             return first, rest or first
-        routes = routing.read_all(workspace, Route)
         model = routes[typed].model if typed in routes else typed
         if typed in kinds or not routing.route_for(routes, model, "/v1/chat/completions"):
             choices = [
@@ -194,7 +204,6 @@ class Routes:
                 detail,
                 nearest(typed, choices) or "computeai serve MODEL",
             )
-        routers = [name for name, kind in kinds.items() if kind == "router"]
-        if not (ready := [name for name in routers if folders.find(workspace, name).directory().servers]):
+        if not ready:
             raise InputError(f"{typed} is a route, and no router is running", fix="computeai routes serve --wait")
         return ready[0], model

@@ -78,6 +78,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     prices: dict[Priced, Annotated[float, msgspec.Meta(ge=0)]] = {}
     currency: str = ""
 
+    pyslurm: bool = True
     query_interval: Annotated[float, msgspec.Meta(ge=0)] = 30
     snapshot_max_size: str = "200M"
     link_over: str = "10M"

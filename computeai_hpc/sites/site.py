@@ -14,7 +14,8 @@ import msgspec
 
 from computeai_hpc import __version__
 from computeai_hpc.errors import InputError, UnreachableError
-from computeai_hpc.schedulers.slurm.discovery import Cluster, discover
+from computeai_hpc.schedulers.slurm.discovery import Cluster, NodeKind, discover
+from computeai_hpc.schedulers.slurm.queries import Queries
 from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.spec.plan import Scheduler
 from computeai_hpc.workspace import files
@@ -76,12 +77,19 @@ class Site:
         outdated = facts is None or facts.version != __version__ or abs(time.time() - facts.time) >= max_age
         if facts is None or (outdated and not self.facts_are_fresh):
             try:
-                facts = self._facts = _Facts(__version__, time.time(), discover(self.environ))
+                facts = self._facts = _Facts(__version__, time.time(), discover(self.environ, self._node_kinds))
                 self.facts_are_fresh = True
             except UnreachableError:
                 if facts is None or max_age == 0:
                     raise
         return facts.cluster
+
+    def _node_kinds(self, version: str) -> list[NodeKind]:
+        return Queries(version, self.profile.pyslurm).node_kinds(self.environ)
+
+    @property
+    def queries(self) -> Queries:
+        return Queries(self.cluster().version, self.profile.pyslurm)
 
     @cached_property
     def _durable(self) -> Path:
@@ -126,7 +134,9 @@ class Site:
                 "It has a backslash, a colon or a control character.",
                 "export COMPUTEAI_WORKSPACE=/a/plainer/path",
             )
-        return Workspace(root, durable)
+        workspace = Workspace(root, durable)
+        workspace.check_format()
+        return workspace
 
     def settle(self) -> Workspace:
         """Make the workspace, and remember what was discovered."""

@@ -87,7 +87,7 @@ def read_header(script: str) -> Header:
     lines, options, line_of, warnings = [], Options(), {}, []
     first_command, heterogeneous = None, False
     for number, line in enumerate(script.split("\n"), 1):
-        directive = re.match(r"(\s*)#SBATCH(?=\s|$)(.*)", line)
+        directive = re.match(r"(\s*)#(?:SBATCH|SLURM(?=\s+-))(.*)", line)
         if first_command is None and line.strip() and not line.lstrip().startswith("#"):
             first_command = number
         if first_command is None and re.match("#[A-Z]", line):  # with #PBS, #BSUB and #DW

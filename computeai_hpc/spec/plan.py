@@ -92,6 +92,7 @@ class PlannedRole(Part, frozen=True, kw_only=True):
     ranks: int
     gpus: int  # of each
     command: list[bytes]
+    launcher: str
     container: Container | None
     ports: dict[str, int]
     min_succeeded: int
@@ -194,6 +195,23 @@ class Array(Part, frozen=True, kw_only=True, dict=True):
             return [index]
         first = (part * self.part_size + index) * self.pack
         return [self.tasks[position] for position in range(first, min(first + self.pack, len(self.tasks)))]
+
+    @cached_property
+    def _in_order(self) -> list[int]:
+        return list(self.tasks)
+
+    def tasks_in(self, part: int, elements: Runs) -> set[int]:
+        """As `tasks_at`, for many elements at once."""
+        if not self.part_size:
+            return set(TaskSet(elements))
+        first, pack = part * self.part_size, self.pack
+        return set[int]().union(
+            *(
+                self._in_order[(first + start) * pack + turn : (first + stop) * pack : step * pack]
+                for start, stop, step in elements
+                for turn in range(pack)
+            )
+        )
 
     def indexes(self, part: int) -> str:
         if not self.part_size:

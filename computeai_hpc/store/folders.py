@@ -1,6 +1,7 @@
 """Bring files and folders on this machine into a draft."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.store.draft import Draft
 
 _LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
+_PRIVATE = re.compile(r"(?<![^/])\.(env(\.\w+)?|git|git-credentials|netrc|ssh|aws|kaggle|docker)(?![^/])")
 
 
 def is_litter(name: str) -> bool:
@@ -51,6 +53,9 @@ def walk(source: Path | str, path: str, skips: Callable[[str], bool] = is_litter
 
 def copy(draft: Draft, found: Iterable[Found], what: str) -> None:
     listed = list(found)
+    if draft.shelf.project and (private := {m[0] for item in listed if (m := _PRIVATE.search(item.path))}):
+        draft.meter.announce(f"not shared, as they may hold credentials: {', '.join(sorted(private))}")
+        listed = [item for item in listed if not _PRIVATE.search(item.path)]
     size = sum(item.status.st_size for item in listed if not item.is_folder)
     draft.check_room(size, what)
     draft.meter.begin("copying", size)

@@ -1,9 +1,11 @@
 """The record of a version. docs/files.md describes it; new fields need defaults."""
 
+import math
 from typing import Annotated, Literal
 
 import msgspec
 
+from computeai_hpc.errors import InputError
 from computeai_hpc.spec.plan import qualified
 from computeai_hpc.spec.tensors import Tensor
 from computeai_hpc.spec.units import money
@@ -50,6 +52,20 @@ class Price(msgspec.Struct, frozen=True):
 
     def of(self, tokens_in: int, tokens_out: int) -> float:
         return (tokens_in * self.input + tokens_out * self.output) / 1e6 + self.requests / 1000
+
+
+class Repricing(msgspec.Struct, frozen=True):
+    """A price as typed: what is not said stays as it was."""
+
+    input: float | None = None
+    output: float | None = None
+    requests: float | None = None
+
+    def over(self, before: Price | None = None) -> Price:
+        said = {name: amount for name, amount in msgspec.structs.asdict(self).items() if amount is not None}
+        if not all(math.isfinite(amount) and amount >= 0 for amount in said.values()):
+            raise InputError("a price must be a number, and not below 0")
+        return msgspec.structs.replace(before or Price(), **said)
 
 
 class Version(msgspec.Struct, frozen=True, kw_only=True):

@@ -13,10 +13,12 @@ from computeai_hpc.schedulers.slurm import tres
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.problems import Problems
+from computeai_hpc.spec.units import slurm_seconds
 from computeai_hpc.teams.actual import Actual
 from computeai_hpc.teams.declared import Account, Limits, Pool, Teams
 
 _SACCTMGR = ["sacctmgr", "--immediate"]
+_ALWAYS_COUNTED = ("", "cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages")
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -58,16 +60,18 @@ class Changes:
         self._problems.check()
 
     def _quota(self, name: str, has: Limits, wants: Limits, modify: list[str], needs: str) -> Iterator[Step]:
-        counted = [tres.short(one) for one in self._actual.config.get("AccountingStorageTRES", "").split(",")]
+        counted = self._actual.config.get("AccountingStorageTRES", "").split(",")
+        missing = [
+            tres.long(resource) for _, resource in wants if resource and resource not in map(tres.short, counted)
+        ]
+        if missing := list(dict.fromkeys(missing)):
+            line = ",".join(one for one in (*counted, *missing) if one not in _ALWAYS_COUNTED)
+            what = ", ".join(map(tres.short, missing))
+            self._problems.add(
+                f"{name}.quota", f"Slurm does not count {what}; in slurm.conf, AccountingStorageTRES={line}"
+            )
         for key in (key for key in {**wants, **has} if has.get(key) != wants.get(key) and _is_declarable(key)):
             (field, resource), value = key, wants.get(key)
-            if resource and resource not in counted:
-                line = ",".join(
-                    [*(tres.long(one) for one in counted if "gpu" in one or "shard" in one), tres.long(resource)]
-                )
-                self._problems.add(
-                    f"{name}.quota", f"Slurm does not count {resource}; in slurm.conf, AccountingStorageTRES={line}"
-                )
             setting = f"{field}={tres.long(resource) + '=' if resource else ''}{-1 if value is None else value}"
             what = f"{name}: {_limit_name(key)} from {_limit_text(key, has.get(key))} to {_limit_text(key, value)}"
             yield Step("remove" if value is None else "change", what, [*_SACCTMGR, *modify, "set", setting], needs)
@@ -90,9 +94,10 @@ class Changes:
         described = (account.description or "").strip().lower()
         if described and actual.descriptions.get(name, described).lower() != described:
             yield Step("change", f"{name}: description", [*_SACCTMGR, *modify, "set", f"description={described}"])
-        has = actual.limits.get(name, {})
-        yield from self._quota(name, has, account.quota.limits(), [*modify, self._here], "Operator")
-        for member in (member for member in account.members if member not in actual.members[name]):
+        if account.quota is not None:
+            has = actual.limits.get(name, {})
+            yield from self._quota(name, has, account.quota.limits(), [*modify, self._here], "Operator")
+        for member in (member for member in account.members or () if member not in actual.members[name]):
             try:
                 pwd.getpwnam(member)
             except KeyError:
@@ -108,10 +113,10 @@ class Changes:
     def _folder(self, name: str, account: Account, group: str) -> Iterator[Step]:
         try:
             number = grp.getgrnam(group).gr_gid
-        except KeyError:
+        except (KeyError, ValueError):
             self._problems.add(f"{name}.group", f'there is no Unix group "{group}"')
             return
-        for member in account.members:
+        for member in account.members or ():
             with suppress(KeyError):
                 if number not in os.getgrouplist(member, pwd.getpwnam(member).pw_gid):
                     self.warnings.append(f"{member} is not in the Unix group {group}, so cannot share in {name}.")
@@ -159,10 +164,18 @@ class Changes:
             self._problems.add(f"{name}.accounts", f'there is no account "{account}"')
         # Before 23.02 a tenant's place in the list is not its projects'.
         accounts = self._teams.with_projects(pool.accounts)
-        sharing = "EXCLUSIVE" if pool.whole_nodes else f"FORCE:{pool.oversubscribe}" if pool.oversubscribe > 1 else "NO"
+        was = "NO" if has is None else "EXCLUSIVE" if has.get("Exclusive") == "NODE" else has.get("OverSubscribe", "NO")
+        sharing = (
+            "EXCLUSIVE"
+            if pool.whole_nodes
+            else f"FORCE:{pool.oversubscribe}"
+            if (pool.oversubscribe or 1) > 1
+            else "NO"
+        )
+        sharing = was if pool.whole_nodes is None and pool.oversubscribe is None else sharing
         wants = {"Nodes": pool.nodes, "AllowAccounts": ",".join(accounts) or "ALL", "OverSubscribe": sharing}
         line = [f"PartitionName={name}", *(f"{key}={value}" for key, value in wants.items())]
-        self.conf.append(" ".join(line))
+        self.conf.append(" ".join(line) + "  # and whatever else its line has" * (has is not None))
         others = {
             other: row
             for other, row in actual.partitions.items()
@@ -174,7 +187,6 @@ class Changes:
             yield Step("add", f"partition {name}", ["scontrol", "create", *line], "Administrator")
             return
         update = ["scontrol", "update", line[0]]
-        was = "EXCLUSIVE" if has.get("Exclusive") == "NODE" else has.get("OverSubscribe", "NO")
         if was != sharing:
             yield Step("change", f"{name}: OverSubscribe from {was} to {sharing}", [*update, line[3]], "Administrator")
         allowed = set(has.get("AllowAccounts", "ALL").split(",")) - {"ALL"}
@@ -187,6 +199,10 @@ class Changes:
                     "remove", f"{name}: its limit to {', '.join(sorted(old))}", [*update, f"{key}=ALL"], "Administrator"
                 )
                 continue
+            if key == "AllowAccounts" and new and not old:
+                what = f"all but {', '.join(sorted(new))} from the pool {name}"
+                yield Step("remove", what, [*update, f"{key}={wants[key]}"], "Administrator")
+                continue
             if new - old:
                 command = [*update, f"{key}={','.join(sorted(old | new))}"]
                 yield Step("add", f"{', '.join(sorted(new - old))} to the pool {name}", command, "Administrator")
@@ -197,16 +213,16 @@ class Changes:
     def _departures(self, live: dict[str, Account]) -> Iterator[Step]:
         actual, declared = self._actual, self._teams.accounts
         leaving = {
-            name: actual.members[name] - set(live[name].members if name in live else ())
-            for name in declared
-            if name in actual.parents
+            name: actual.members[name] - set(account.members or () if name in live else ())
+            for name, account in declared.items()
+            if name in actual.parents and (account.retired or account.members is not None)
         }
         # Slurm will not take a user's default account while they have others; so that goes last, or is changed.
         pairs = [(member, name) for name, members in leaving.items() for member in sorted(members)]
         for member, name in sorted(pairs, key=lambda pair: actual.default_accounts.get(pair[0]) == pair[1]):
-            staying = [other for other, account in live.items() if member in account.members]
+            staying = [other for other, account in live.items() if member in (account.members or ())]
             staying += [
-                other for other, members in actual.members.items() if member in members and other not in declared
+                other for other, members in actual.members.items() if member in members and other not in leaving
             ]
             if actual.default_accounts.get(member) == name and staying:
                 command = [*_SACCTMGR, "modify", "user", "where", f"name={member}", self._here, "set"]
@@ -221,15 +237,18 @@ class Changes:
                 [*_SACCTMGR, "delete", "user", f"name={member}", f"account={name}", self._here],
             )
         for name in reversed([name for name in leaving if name not in live]):
-            if below := [other for other, parent in actual.parents.items() if parent == name and other not in declared]:
+            held = (other for other, parent in actual.parents.items() if parent == name)
+            if below := [one for one in held if one not in declared or (one in live and not live[one].tenant)]:
                 self._problems.add(
-                    name, f"it cannot be retired while it holds {below[0]}, which the file does not name"
+                    name, f"it cannot be retired while it holds {below[0]}, which is not retired or moved"
                 )
             yield Step("remove", f"account {name}", [*_SACCTMGR, "delete", "account", f"name={name}", self._here])
 
     def _enforcement(self) -> None:
         teams = self._teams
-        quotas = [one.quota for one in teams.accounts.values()] + [one.quota for one in teams.pools.values()]
+        quotas = [one.quota for one in teams.accounts.values() if one.quota] + [
+            one.quota for one in teams.pools.values()
+        ]
         limits = [key for quota in quotas for key in quota.limits()]
         needed = [
             "associations",
@@ -237,6 +256,12 @@ class Changes:
             *["qos"] * any(p.kind == "qos" for p in teams.pools.values()),
         ]
         needed += ["safe"] * any(field == "GrpTRESMins" for field, _ in limits)
+        decay = self._actual.config.get("PriorityDecayHalfLife", "")
+        if "safe" in needed and slurm_seconds(decay):
+            self.warnings.append(
+                f"Used gpu-hours are halved every {decay}. For a budget that runs out, set PriorityDecayHalfLife=0 "
+                "and a PriorityUsageResetPeriod."
+            )
         has = [
             word
             for word in self._actual.config.get("AccountingStorageEnforce", "").split(",")

@@ -37,13 +37,13 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Account(msgspec.Struct, frozen=True, kw_only=True):
-    """A tenant, or a project."""
+    """A tenant, or a project. What is None is left as the cluster has it."""
 
     tenant: str | None = None
     description: str | None = None
-    members: list[str] = []
+    members: list[str] | None = None
     group: str | None = None
-    quota: Quota = Quota()
+    quota: Quota | None = None
     retired: bool = False
 
 
@@ -51,8 +51,8 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
     kind: Literal["partition", "qos"] = "partition"
     nodes: str | None = None
     accounts: list[str] = []  # with any, it is dedicated to them
-    oversubscribe: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 1
-    whole_nodes: bool = False
+    oversubscribe: Annotated[int, msgspec.Meta(ge=1, le=1000)] | None = None
+    whole_nodes: bool | None = None
     quota: Quota = Quota()
     retired: bool = False
 
@@ -112,13 +112,13 @@ def _section(file: TomlFile, title: str, kind: type[S], without: tuple[str, ...]
 
 
 def _check_pool(file: TomlFile, name: str, pool: Pool, teams: Teams) -> None:
-    if pool.kind == "qos" and (pool.nodes or pool.whole_nodes or pool.oversubscribe > 1):
+    if pool.kind == "qos" and (pool.nodes or pool.whole_nodes or (pool.oversubscribe or 1) > 1):
         raise file.error(name, f"{name} is a QOS, which has no nodes of its own", 'kind = "partition"')
     if pool.kind == "partition" and pool.quota != Quota():
         raise file.error(name, f"{name} is a partition, which has no quota", 'kind = "qos"')
     if pool.kind == "partition" and not pool.retired and not re.fullmatch(r"[\w.,\[\]-]+", pool.nodes or ""):
         raise file.error(name, f"{name} needs its nodes", 'nodes = "gpu[01-04]"')
-    if pool.whole_nodes and pool.oversubscribe > 1:
+    if pool.whole_nodes and (pool.oversubscribe or 1) > 1:
         raise file.error(name, f"{name} cannot both give whole nodes and oversubscribe them")
     for account in pool.accounts if pool.kind == "qos" else ():
         if account not in teams.accounts:

@@ -15,6 +15,7 @@ from computeai_hpc.jobs.shelves import within_reach
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
 from computeai_hpc.teams.period import Period
+from computeai_hpc.teams.projects import accounts_under
 from computeai_hpc.workspace import files
 
 By = Literal["model", "project", "key", "user", "month", "provider"]
@@ -65,13 +66,17 @@ def _entries(site: Site, period: Period) -> Iterator[tuple[Entry, bool]]:
                 yield from ((e, name in own) for e in ledger.read(log) if period.since <= e.time < period.until)
 
 
+def _projects_under(site: Site, typed: str) -> list[str]:
+    return accounts_under(site, typed) if site.cluster().accounting else [projects.checked_name(typed)]
+
+
 def report(
     site: Site, by: By, since: str | None, until: str | None, project: str | None, user: str | None
 ) -> TokenReport:
     period, lines = Period.of(since, until), dict[str, TokenLine]()
-    project = project and projects.checked_name(project)
+    wanted = None if project is None else _projects_under(site, project)
     for entry, is_own in _entries(site, period):
-        if project not in (None, entry.project) or user not in (None, entry.holder):
+        if (wanted is not None and entry.project not in wanted) or user not in (None, entry.holder):
             continue
         if by == "provider" and not (entry.provider and is_own):
             continue

@@ -115,12 +115,12 @@ class JobRecords:
         self.job = job
         self.sweep = self.submissions[min(self.submissions)].plan.sweep
         self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
-        self._covered = {number: _covered(request) for number, request in self.requests.items()}
+        self.covered = {number: _covered(request) for number, request in self.requests.items()}
         self.receipt = cache(lambda number: files.read(folder.request(number, "receipt.json"), Receipt) or Receipt())
         self.epitaphs = cache(lambda number: files.read(folder.request(number, "epitaph.json"), _EPITAPHS) or {})
 
     def requests_for(self, task: int) -> list[int]:
-        return [number for number, tasks in self._covered.items() if tasks is None or task in tasks]
+        return [number for number, tasks in self.covered.items() if tasks is None or task in tasks]
 
     @cached_property
     def begun(self) -> set[str]:
@@ -146,7 +146,10 @@ class JobRecords:
     def parameters(self, task: int) -> dict[str, str]:
         if self.sweep is None or not self.sweep.names:
             return {}
-        row = msgspec.json.decode(self._rows[sweep.row_of(self.sweep, task)]) if self.sweep.columns else []
+        try:
+            row = msgspec.json.decode(self._rows[sweep.row_of(self.sweep, task)]) if self.sweep.columns else []
+        except (FileNotFoundError, IndexError, msgspec.DecodeError):
+            raise DamagedJobError(self.folder) from None
         return sweep.values(self.sweep, task, row)
 
     def histories(self) -> Iterator["History"]:

@@ -10,11 +10,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import msgspec
+
 from computeai_hpc import __version__
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.workspace.layout import Workspace, make_private
 
 _SCHEMA = "create table if not exists jobs (id text primary key, stamp integer, summary blob)"
+DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError, TypeError, UnicodeError)
 
 
 def _connect(path: Path | str) -> sqlite3.Connection:
@@ -24,11 +27,19 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     return database
 
 
-@contextmanager
-def opened(workspace: Workspace, environ: Mapping[str, str]) -> Iterator[sqlite3.Connection]:
+def _path(workspace: Workspace, environ: Mapping[str, str]) -> Path:
     """Named by the version too, so that it never needs a migration."""
     folder = Path(environ.get("XDG_RUNTIME_DIR") or "/tmp", f"computeai-{os.getuid()}")
-    path = folder / f"{hashlib.sha256(os.fsencode(f'{workspace.root} {__version__}')).hexdigest()[:16]}.db"
+    return folder / f"{hashlib.sha256(os.fsencode(f'{workspace.root} {__version__}')).hexdigest()[:16]}.db"
+
+
+def discard(workspace: Workspace, environ: Mapping[str, str]) -> None:
+    _path(workspace, environ).unlink(missing_ok=True)
+
+
+@contextmanager
+def opened(workspace: Workspace, environ: Mapping[str, str]) -> Iterator[sqlite3.Connection]:
+    folder = (path := _path(workspace, environ)).parent
     try:
         if folder.is_symlink():  # another user's doing, in /tmp
             raise ComputeAIError(f"{folder} is a link")
@@ -36,8 +47,5 @@ def opened(workspace: Workspace, environ: Mapping[str, str]) -> Iterator[sqlite3
         database = _connect(path)
     except (OSError, ComputeAIError):
         database = _connect(":memory:")
-    except sqlite3.DatabaseError:
-        path.unlink(missing_ok=True)
-        database = _connect(path)
     with closing(database), database:
         yield database

@@ -1,11 +1,17 @@
 """Where everything is in a workspace."""
 
+import heapq
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.workspace import files
 from computeai_hpc.workspace.files import names_in
+
+FORMAT = 1
 
 
 def make_private(folder: Path) -> None:
@@ -39,9 +45,21 @@ class Workspace:
         self.cache = root / "cache"
         self.toolkits = self.durable / "toolkits"
 
+    def check_format(self) -> None:
+        for folder in {self.root, self.durable}:
+            with suppress(OSError):  # whoever goes on to use it says what is wrong with it
+                if (found := files.format_of(folder / "format.json")) > FORMAT:
+                    raise ComputeAIError(
+                        f"the workspace {folder} was written by a newer computeai",
+                        f"It has format {found}; this version reads format {FORMAT}. Nothing was changed.",
+                        "upgrade computeai, or export COMPUTEAI_WORKSPACE=/another/folder",
+                    )
+
     def prepare(self) -> None:
         for folder in {self.root, self.durable}:
             make_private(folder)
+            if not (folder / "format.json").exists():
+                files.replace(folder / "format.json", {"format": FORMAT})
         shared = (self.datasets, self.code, self.jobs, self.checkpoints)
         for folder in (*shared, self.snapshots, self.names, self.unfinished, self.cache):
             folder.mkdir(exist_ok=True)
@@ -57,9 +75,14 @@ class Workspace:
         except OSError:
             return None
 
-    def all_jobs(self) -> list["JobFolder"]:
+    def all_jobs(self) -> Iterator["JobFolder"]:
         """Newest first: an id starts with its time."""
-        return [self.job(job_id) for job_id in sorted(names_in(self.jobs), reverse=True)]
+        return map(self.job, sorted(names_in(self.jobs), reverse=True))
+
+    def recent_jobs(self, count: int) -> list["JobFolder"]:
+        """The newest, and all that are unfinished."""
+        ids = {*heapq.nlargest(count, names_in(self.jobs)), *(job.id for job in self.unfinished_jobs())}
+        return [self.job(job_id) for job_id in sorted(ids, reverse=True)]
 
     def unfinished_jobs(self) -> list["JobFolder"]:
         ids = {name.partition("@")[0] for name in names_in(self.unfinished)}

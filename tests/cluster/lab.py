@@ -14,6 +14,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from tests.cluster import releases
 from tests.support import CHECKOUT, until
 
 USERS = {"alice": 61001, "bob": 61002, "carol": 61003}
@@ -27,7 +28,7 @@ SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # The checkout may stand where only root can go, so users see it at a second place.
 _ENTER = """\
 hostname "$1" && for file in hosts passwd group; do mount --bind "$2/$file" "/etc/$file" || exit; done &&
-mount --bind "$3" "$2/checkout" && shift 3 && exec "$@"
+mount --bind "$3" "$2/checkout" && {overlay} shift 4 && exec "$@"
 """
 
 _SLURM_CONF = """\
@@ -98,15 +99,16 @@ def _address(host):
 class Lab:
     HOSTS = _HOSTS
 
-    def __init__(self, accounting=True, extra=""):
+    def __init__(self, accounting=True, extra="", files=None):
         self.root = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.root.chmod(0o755)
         self.environ = {"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.root / "slurm.conf"), "LANG": "C.UTF-8"}
         self.checkout = self.root / "checkout"
         self.tool = self.root / "tool"
         self.small_disk = self.root / "small"
+        self._files = files or {}
         self.python = f"{self.checkout}/.venv/bin/python"  # has torch
-        self._accounting, self._extra = accounting, extra
+        self._accounting, self._extra, self._slurm = accounting, extra, releases.chosen()
 
     def __enter__(self):
         try:
@@ -132,7 +134,8 @@ class Lab:
 
     def command(self, *argv, host="login"):
         namespaces = ["nsenter", f"--net=/run/netns/{self._namespace(host)}", "unshare", "--uts", "--mount"]
-        return [*namespaces, "sh", "-c", _ENTER, "sh", host, str(self.root), str(CHECKOUT), *argv]
+        enter = _ENTER.format(overlay=releases.OVERLAY if self._slurm else "")
+        return [*namespaces, "sh", "-c", enter, "sh", host, str(self.root), str(CHECKOUT), str(self._slurm), *argv]
 
     def admin(self, *argv, host="login", check=True):
         result = subprocess.run(self.command(*argv, host=host), env=self.environ, capture_output=True, text=True)
@@ -204,7 +207,7 @@ class Lab:
         texts = {
             "hosts": "127.0.0.1 localhost\n" + "".join(f"{_address(host)} {host}\n" for host in _HOSTS),
             "passwd": Path("/etc/passwd").read_text()
-            + "".join(f"{name}:x:{uid}:{uid}::{root}/home:/bin/bash\n" for name, uid in USERS.items()),
+            + "".join(f"{name}:*:{uid}:{uid}::{root}/home:/bin/bash\n" for name, uid in USERS.items()),
             "group": Path("/etc/group").read_text()
             + "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items())
             + GROUPS,
@@ -217,7 +220,9 @@ class Lab:
             + "NodeName=n4 Name=shard Count=16\n",
             "slurmdbd.conf": _SLURMDBD_CONF.format(root=root),
         }
-        for name, text in texts.items():
+        if self._slurm:  # 22.05 knows no such value, and looks for no cgroup unless asked
+            texts["cgroup.conf"] = "CgroupPlugin=disabled\n"
+        for name, text in (texts | self._files).items():
             (root / name).write_text(text)
         (root / "slurmdbd.conf").chmod(0o600)
 

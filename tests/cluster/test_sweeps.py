@@ -177,3 +177,11 @@ def test_a_large_sweep_writes_no_more_files_and_its_status_is_one_query(alice, l
     before = lab.queries()
     job = json.loads(alice("status", "large", "--json").stdout)
     assert (job["counts"], len(job["slurm_ids"]), lab.queries() - before) == ({"PENDING": 5000}, 5, 1)
+
+
+def test_scattered_tasks_past_the_length_of_an_array_option(own_cluster):
+    alice = own_cluster(accounting=False, extra="MaxArraySize=100000")
+    scattered = ",".join(str(n * 30 + n * n % 7) for n in range(1500))
+    alice.run("--sbatch=--hold", "--array", scattered, "true")
+    assert alice.status()["counts"] == {"PENDING": 1500}
+    assert "1,500 pending" in alice("jobs").stdout

@@ -29,6 +29,7 @@ quota = { gpus = ["6", "a100:2"], cpus = 48, mem = "200G", jobs = 20, gpu-hours 
 tenant = "acme"
 group = "speech"
 members = ["carol"]
+quota = {}
 
 [pools.sight]
 nodes = "n[1-2]"
@@ -127,6 +128,41 @@ def test_an_admin_declares_teams(team):
     accounts = lab.admin("sacctmgr", "-nP", "show", "assoc", "format=Account,GrpJobs")
     assert "brief" not in accounts
     assert "other|7" in accounts
+
+
+def test_what_the_file_does_not_say_is_kept(team):
+    bare = (
+        '[tenants.acme]\n[projects.vision]\ntenant = "acme"\n[pools.sight]\nnodes = "n[1-2]"\naccounts = ["vision"]\n'
+    )
+    check_a_second_run_changes_nothing(team.root, bare, "--prune")
+    closing = apply(team.root, '[pools.spot]\nnodes = "n[1-4]"\naccounts = ["vision"]\n')
+    assert (closing["steps"], [step["what"] for step in closing["withheld"]]) == (
+        [],
+        ["all but vision from the pool spot"],
+    )
+    team.root.write("teams.toml", "[tenants.acme]\nretired = true\n[projects.vision]\n[projects.speech]\n")
+    assert "cannot be retired while it holds" in team.root("admin", "plan", "teams.toml", "--prune", status=2).stderr
+    assert any("PriorityDecayHalfLife" in warning for warning in team.first["warnings"])
+
+
+def test_nothing_private_is_shared_by_the_way(team):
+    alice = team.alice
+    for name in ("notes/a.txt", "notes/.zattrs", "notes/.env", "notes/.git/config"):
+        alice.write(name, "x")
+    assert ".env, .git" in alice("data", "add", "notes", "--project", "vision").stderr
+    assert [file["path"] for file in team.bob.json("data", "show", "vision:notes")["first_files"]] == [
+        ".zattrs",
+        "a.txt",
+    ]
+    alice.run("train.py", "--lr", "0.123456", name="bird")
+    alice.wait("bird")
+    until(lambda: alice.json("models", "list"))
+    first = alice.json("catalogue", "add", "bird", "--project", "vision", "--price-in", 1, "--price-out", 2)
+    assert "0.123456" not in team.bob("models", "show", "vision:bird", "--json").stdout
+    alice("models", "add", alice.folder("checkpoints", "bird") / "epoch_0.pt", "--name", "bird")
+    again = alice.json("catalogue", "add", "bird", "--project", "vision", "--price-in", 3)
+    assert (again["reference"], again["price"]) == (first["reference"], {"input": 3, "output": 2, "requests": 0})
+    alice("catalogue", "rm", "vision:bird")
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,7 @@ def test_a_script_with_checkpoints_comes_back(alice, lab, partition, line):
 
 @pytest.mark.parametrize(("partition", "runs"), [("gpu", 1), ("cancel", 1), ("spot", 2)])
 def test_a_script_without_checkpoints_is_rerun_only_where_sbatch_would(alice, lab, partition, runs):
+    runs += partition == "gpu" and "22.05" not in lab.admin("sbatch", "--version")  # later ones requeue after grace too
     script = '#!/bin/bash\necho ran >> runs\n[ -n "$SLURM_RESTART_COUNT" ] || srun sh -c "touch in-step; sleep 999"\n'
     slurm_id = submit(alice, script, "-wn1", "-p", partition)
     until((alice.project / "in-step").exists)

@@ -98,4 +98,4 @@ def test_passed_flags():
 
 def test_gres_as_real_nodes_list_it():
     node = "NodeName=g CPUTot=64 Gres=gpu:a100:3(S:0-1),gpu:1g.5gb:7(S:0),shard:8 RealMemory=9 Reason=Gres=gpu:9"
-    assert discovery.parse("", "", node).nodes[0].gpus == (("a100", 3), ("1g.5gb", 7))
+    assert discovery.node_kind(discovery.rows_of(node, "NodeName")[0]).gpus == (("a100", 3), ("1g.5gb", 7))

@@ -11,6 +11,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.language.judge import score_in
 from computeai_hpc.recipes import conversations
+from computeai_hpc.recipes.scripts import evaluate
 from computeai_hpc.sites.site import Site
 
 ALPACA = {"instruction": "Grüße?", "input": "", "output": "42"}
@@ -44,6 +45,9 @@ def read(user, files, stage="sft", inner=""):
         {"a.jsonl.gz": gzip.compress(lines({"messages": MESSAGES}).encode())},
         {"a.csv": "Instruction;Input;Output\r\nGrüße?;;42\r\n".encode("utf-8-sig")},
         {"data/train-0000.parquet": parquet(ALPACA), "data/test-0000.parquet": parquet(ALPACA | {"output": "no"})},
+        {"training_data/train.jsonl": lines(ALPACA), "training_data/test.jsonl": lines(ALPACA)},
+        {"data.jsonl": lines(ALPACA), "test.jsonl": lines(ALPACA), ".ipynb_checkpoints/data.jsonl": lines(ALPACA)},
+        {"a.jsonl": lines({"prompt": MESSAGES[:1], "completion": MESSAGES[1:]})},
     ],
 )
 def test_every_form_gives_the_same_rows(user, files):
@@ -55,6 +59,7 @@ def test_every_form_gives_the_same_rows(user, files):
     [
         (lines(ALPACA, ALPACA | {"output": " "}), 'a.jsonl, line 2: "output" is missing or empty'),
         (lines(ALPACA) + '\n{"instruction": \n', "a.jsonl, line 3: it is not valid JSON"),
+        (lines(ALPACA | {"tools": "nope"}), '"tools" is not JSON'),
         (lines({"conversations": TURNS[::-1]}), "must take turns"),
         (lines({"messages": MESSAGES[:1]}), "no answer to learn from"),
         (lines({"messages": [{"role": "bot", "content": "x"}]}), 'unknown role "bot"'),
@@ -98,3 +103,25 @@ def test_pairs_and_tool_calls():
 )
 def test_only_a_clear_verdict_is_a_score(verdict, score):
     assert score_in(verdict) == score
+
+
+def test_a_preference_keeps_its_whole_conversation(user):
+    longer = [*MESSAGES, *MESSAGES]
+    (row,) = read(user, {"a.jsonl": lines({"prompt": "Grüße?", "chosen": longer, "rejected": longer})}, "dpo")
+    assert row["conversations"] == [*TURNS, TURNS[0]]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "expected"),
+    [
+        ("<", ">", 0),
+        ("", "+", 0),
+        ("C++", "C#", 0),
+        ("दिन", "दान", 0),
+        ("-3", "3", 0),
+        ("**Paris**.", "paris", 1),
+        ("42个", "42只", 0.5),
+    ],
+)
+def test_the_overlap_of_answers(answer, reference, expected):
+    assert evaluate.overlap(answer, reference) == expected

@@ -13,6 +13,7 @@ import anthropic
 import openai
 import pytest
 
+from computeai_hpc.gateway.language import anthropic as translation
 from tests.language.conftest import ENGINE, HI, clients, free_port, serve_scripted, tokens
 from tests.scripts.provider import SECRET
 from tests.serving.support import call, connected, new_key, show
@@ -156,7 +157,7 @@ def test_a_new_price_leaves_the_past_and_a_key_has_limits(router):
     assert tokens(user, "user")["bob"]["owed"] == 6
     assert list(tokens(user, "key", "--project", "birds")) == ["router/key-2"]
     (line,) = (one for one in user.json("usage", "--providers") if one["provider"] == "openai/dear")
-    assert line["cost"] == pytest.approx(0.33)
+    assert line["cost"] == pytest.approx(0.348)
     assert "9.00 EUR" in user("usage", "--tokens").stdout
 
 
@@ -244,3 +245,48 @@ async def test_the_playground_shows_two_models_side_by_side(router):
         await window.until(lambda: window.text.count("11 tokens in, 3 out") == 2)
         assert any(line.count(TEXT) == 2 for line in window.text.splitlines())
         assert "> [b]Hi" in window.text
+
+
+def test_an_error_that_quotes_a_large_request(router):
+    router.route("quoting", "openai/422")
+    with pytest.raises(openai.UnprocessableEntityError, match="secret"):
+        router.openai.chat.completions.create(
+            model="quoting", messages=[{"role": "user", "content": "x" * 900_000}], timeout=60
+        )
+
+
+def test_what_only_one_protocol_has_reaches_it(router, outside):
+    router.route("mixed", "anthropic/a", "openai/b=0")
+    answer = router.openai.chat.completions.create(model="mixed", messages=HI, response_format={"type": "json_object"})
+    assert answer.choices[0].message.content == TEXT
+    router.anthropic.beta.messages.create(model="anthropic-c", messages=HI, max_tokens=9, betas=["new-thing"])
+    assert outside.seen()[-1]["betas"] == "new-thing"
+
+
+def test_tool_calls_that_are_cut_off_or_have_no_arguments():
+    call = {"id": "c", "function": {"name": "f", "arguments": '{"a":'}}
+    answer = {"model": "m", "usage": {}, "choices": [{"message": {"tool_calls": [call]}, "finish_reason": "length"}]}
+    assert translation.answer_from_openai(answer)["stop_reason"] == "max_tokens"
+    reader, use = translation.EventsToChunks(), {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+    reader.feed({"type": "content_block_start", "index": 0, "content_block": use})
+    (chunk,) = reader.feed({"type": "content_block_stop", "index": 0})
+    assert chunk["choices"][0]["delta"]["tool_calls"][0]["function"]["arguments"] == "{}"
+
+
+def test_a_change_touches_only_what_it_names(user):
+    user("providers", "add", "zhipu", "--price-in", 3, "--price-out", 15)
+    assert user.json("providers", "add", "zhipu", "--price-out", 20)["costs"]["*"] == {
+        "input": 3,
+        "output": 20,
+        "requests": 0,
+    }
+    user("routes", "add", "helper", "--to", "zhipu")
+    user("routes", "add", "helper", "--to", "zhipu", "--path", "/v1/embeddings")
+    assert user.json("routes", "rm", "helper")["path"] == "*"
+
+
+def test_chat_reads_what_windows_pipes(router, outside):
+    text = "Grüße, 你\u3000好"
+    with router.user.write("question.txt", text.encode("utf-16")).open("rb") as piped:
+        router.user("chat", "openai-piped", stdin=piped, typed=None)
+    assert outside.seen()[-1]["body"]["messages"][-1]["content"] == text

@@ -37,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(server.body[start:], 206 if start else 200, ETag=tag)
         if url.path == "/api/datasets/org/set":
             return self.answer({"id": "org/set", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]})
+        if server.is_failing:
+            return self.answer(b"busy", 503)
         if url.path == f"/api/datasets/org/set/revision/{COMMIT}":
             return self.answer({"id": "org/set", "sha": COMMIT})
         if url.path.startswith("/api/datasets/org/set/tree/"):
@@ -65,6 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(user):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.cuts, server.starts = f"http://127.0.0.1:{server.server_port}", [], []
+        server.is_failing = False
         user.environ |= {"HF_ENDPOINT": server.url, "MODELSCOPE_ENDPOINT": server.url, "HF_HUB_DISABLE_TELEMETRY": "1"}
         threading.Thread(target=server.serve_forever).start()
         yield server
@@ -97,6 +100,16 @@ def test_two_halves_of_different_files_are_never_joined(user, server):
 def test_hubs(user, server, hub, revision):
     item = add(user, f"{hub}://org/set")
     assert tree(item["path"]) == FILES and item["source"] == f"{hub}://org/set@{revision}"
-    again = add(user, f"{hub}://datasets/org/set", "--only", "data/*")
+    again = add(user, f"{hub}://datasets/org/set", "--only", "./data")
     assert (list(tree(again["path"])), again["new_files"]) == (["data/train.csv"], 0)
     assert "does not give out" in user("data", "add", f"{hub}://org/none", status=2).stderr
+
+
+def test_a_hub_that_fails_in_the_middle_leaves_no_version(user, server):
+    server.is_failing = True
+    assert "goes on from here" in user("data", "add", "hf://org/set", status=1).stderr
+    (partial,) = user.home.rglob("repository")
+    (partial / "README.md").write_bytes(FILES["README.md"])
+    assert "goes on from here" in user("data", "add", "hf://org/set", status=1).stderr
+    server.is_failing = False
+    assert tree(add(user, "hf://org/set")["path"]) == FILES

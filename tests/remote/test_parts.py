@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.remote import transfer, values
+from computeai_hpc.remote import credentials, transfer, values
 from computeai_hpc.remote.clusters import parse_host
 from computeai_hpc.remote.transfer import Item
 
@@ -61,3 +61,9 @@ for package in ("cli", "relay", "remote", "tui"):
         print(importlib.import_module(found.name).__name__)
 """
     assert "computeai_hpc.remote.proxy" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.parametrize("cipher", ["aes256-gcm@openssh.com", "chacha20-poly1305@openssh.com"])
+def test_a_key_that_only_openssh_can_read_is_passed_over(tmp_path, cipher):
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "phrase", "-Z", cipher, "-f", tmp_path / "key"], check=True)
+    assert credentials.Login._load(tmp_path / "key", None) is None

@@ -17,11 +17,11 @@ def last_text(body):
 
 
 async def trouble(request, body, key):
-    seen.append({"path": request.path, "body": body})
+    seen.append({"path": request.path, "body": body, "betas": request.headers.get("anthropic-beta")})
     if request.app["secret"] and key != request.app["secret"]:
         return web.json_response({"error": {"message": f"Incorrect API key {key}"}}, status=401)
     if body["model"].isdecimal():
-        error = {"error": {"message": f"Something about {key}, or {key[:8]}***"}}
+        error = {"error": {"message": f"Something about {key}, or {key[:8]}*** in {last_text(body)}"}}
         return web.json_response(error, status=int(body["model"]), headers={"Retry-After": "7"})
     if body["model"] == "silent":
         await asyncio.Event().wait()

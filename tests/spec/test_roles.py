@@ -141,3 +141,18 @@ def test_a_plain_job_can_end_after_some_ranks(user):
 
 def test_a_name_keeps_its_letters(tmp_path):
     assert read(tmp_path / "a.json", V1.replace('"pets"', '"cafe\u0301 猫 ✅"')).spec.name == "café-猫"
+
+
+def test_too_few_successes_are_a_failure(user):
+    role = "[[roles]]\nname = 'a'\nranks = 3\nmin-failed = 0\nshell = 'exit $RANK'"
+    user.run("--end-after", 2, user.write("job.toml", role))
+    user.wait(state="FAILED")
+
+
+def test_each_role_has_its_own_launcher_and_is_shown(user):
+    user.write("t.py", "import sys; assert sys.argv[1] == '--local_rank' + '=1', sys.argv")
+    user.write("job.toml", "[[roles]]\nname = 'a'\nshell = 'true'\n[[roles]]\nname = 'b'\ncommand = 'deepspeed t.py'")
+    assert "t.py" in user.run("--dry-run", "job.toml")["plan"]["roles"][1]["command"]
+    assert "COMPUTEAI_RESUME_CHECKPOINT" in user("run", "--resume-args", "-r {checkpoint}", "job.toml", status=2).stderr
+    user.run("job.toml")
+    user.wait()

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 Json = dict[str, Any]
@@ -10,6 +11,10 @@ _DEFAULT_MOST = 4096  # Anthropic requires a number
 _TO_STOP = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal", "sensitive": "refusal"}
 _TO_FINISH = {"max_tokens": "length", "tool_use": "tool_calls", "refusal": "content_filter"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class Untranslatable(ValueError):
+    """The other protocol has no such thing."""
 
 
 def _blocks(content: Any) -> list[Json]:
@@ -30,7 +35,9 @@ def _call_of(block: Json) -> Json:
 
 
 def _use_of(call: Json) -> Json:
-    given = json.loads(call["function"].get("arguments") or "{}")
+    given = {}
+    with suppress(json.JSONDecodeError):  # max_tokens may have cut it off
+        given = json.loads(call["function"].get("arguments") or "{}")
     return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": given}
 
 
@@ -38,7 +45,7 @@ def _part_of(block: Json) -> Json:
     if block["type"] == "text":
         return {"type": "text", "text": block["text"]}
     if block["type"] != "image":
-        raise ValueError(f'a block of type "{block["type"]}" cannot be sent to this model')
+        raise Untranslatable(f'a block of type "{block["type"]}" cannot be sent to this model')
     source = block["source"]
     url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
     return {"type": "image_url", "image_url": {"url": url}}
@@ -48,7 +55,7 @@ def _block_of(part: Json) -> Json:
     if part["type"] == "text":
         return {"type": "text", "text": part["text"]}
     if part["type"] != "image_url":
-        raise ValueError(f'a part of type "{part["type"]}" cannot be sent to this model')
+        raise Untranslatable(f'a part of type "{part["type"]}" cannot be sent to this model')
     url = part["image_url"]["url"]
     kind, _, data = url.removeprefix("data:").partition(";base64,")
     source = (
@@ -86,7 +93,7 @@ def request_to_openai(body: Json) -> Json:
 
 def request_from_openai(body: Json) -> Json:
     if (body.get("n") or 1) != 1 or (body.get("response_format") or {}).get("type", "text") != "text":
-        raise ValueError("n and response_format cannot be sent to this model")
+        raise Untranslatable("n and response_format cannot be sent to this model")
     system, messages = [], list[Json]()
     for message in body["messages"]:
         role, content = message["role"], message.get("content")
@@ -153,10 +160,17 @@ class EventsToChunks:
     def __init__(self) -> None:
         self._own: Json = {"object": "chat.completion.chunk", "created": int(time.time())}
         self._calls: dict[int, int] = {}  # by block
+        self._with_arguments: set[int] = set()
         self.usage: Json = {}
 
     def _chunk(self, delta: Json, finish: str | None = None) -> Json:
         return self._own | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+    def _arguments(self, block: int, text: str) -> list[Json]:
+        if block not in self._calls:
+            return []
+        self._with_arguments.add(block)
+        return [self._chunk({"tool_calls": [{"index": self._calls[block], "function": {"arguments": text}}]})]
 
     def feed(self, event: Json) -> list[Json]:
         match event:
@@ -171,10 +185,10 @@ class EventsToChunks:
                 return [self._chunk({"content": text})]
             case {"type": "content_block_delta", "delta": {"thinking": text}}:
                 return [self._chunk({"reasoning_content": text})]
-            case {"type": "content_block_delta", "index": block, "delta": {"partial_json": text}} if (
-                block in self._calls
-            ):
-                return [self._chunk({"tool_calls": [{"index": self._calls[block], "function": {"arguments": text}}]})]
+            case {"type": "content_block_delta", "index": block, "delta": {"partial_json": text}} if text:
+                return self._arguments(block, text)
+            case {"type": "content_block_stop", "index": block} if block not in self._with_arguments:
+                return self._arguments(block, "{}")
             case {"type": "message_delta", "delta": delta}:
                 self.usage |= _kept(event.get("usage") or {}, *event.get("usage") or ())
                 last = self._chunk({}, _TO_FINISH.get(delta.get("stop_reason"), "stop"))

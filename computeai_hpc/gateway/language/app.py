@@ -103,7 +103,7 @@ class Language(Gate[Upstreams]):
             self._ledger.begin(entry)
         for upstream in choices:
             try:
-                return await Exchange(path, body, upstream, entry, request.outlet).run()
+                return await Exchange(path, body, upstream, entry, request).run()
             except Failed as failure:
                 print(f"computeai: {upstream.name} failed: {failure}", flush=True)
                 upstreams.failed(upstream, failure.seconds)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
 from computeai_hpc.gateway.language.anthropic import Json
+from computeai_hpc.gateway.language.exchange import CALLERS_FAULT
 from computeai_hpc.gateway.refusal import Refusal
 
 
@@ -37,7 +38,8 @@ async def complete(balancer: Balancer, request: Json, hear: Callable[[str], obje
                             text += piece
                             hear(piece)
             if usage is None:
-                raise ComputeAIError(msgspec.json.decode(rest)["error"]["message"] if reply.status != 200 else silent)
+                kind = InputError if reply.status in CALLERS_FAULT else ComputeAIError
+                raise kind(msgspec.json.decode(rest)["error"]["message"] if reply.status != 200 else silent)
     except Refusal as refusal:
         raise ComputeAIError(silent, f"{refusal.message}.", "computeai deployments") from None
     except ConnectionError:

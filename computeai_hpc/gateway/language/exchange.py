@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
+from computeai_hpc.gateway.front import Request
 from computeai_hpc.gateway.language import anthropic
 from computeai_hpc.gateway.language.anthropic import Json
 from computeai_hpc.gateway.language.upstreams import CHAT, Answer, Upstream
 from computeai_hpc.gateway.ledger import Entry
-from computeai_hpc.gateway.outlet import Outlet
 from computeai_hpc.gateway.refusal import Refusal, error_body, response
 
 MESSAGES = "/v1/messages"
 MALFORMED = (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError)
-_CALLERS_FAULT = (400, 413, 422)
+CALLERS_FAULT = (400, 413, 422)
 _LARGEST_ANSWER = 2**28
 _BYTES_IN_A_TOKEN = 4
 _SHUNNED_FOR = 5
@@ -51,8 +51,9 @@ def _as_events(events: list[Json]) -> bytes:
 
 
 class Exchange:
-    def __init__(self, path: str, body: Json, upstream: Upstream, entry: Entry, outlet: Outlet) -> None:
-        self._path, self._body, self._upstream, self._entry, self._outlet = path, body, upstream, entry, outlet
+    def __init__(self, path: str, body: Json, upstream: Upstream, entry: Entry, request: Request) -> None:
+        self._path, self._body, self._upstream, self._entry, self._outlet = path, body, upstream, entry, request.outlet
+        self._betas = request.headers.get(b"anthropic-beta", b"").decode(errors="replace") * (path == MESSAGES)
         self._to_anthropic, self._from_anthropic = path == MESSAGES, upstream.protocol == "anthropic"
         self._reader, self._writer = anthropic.EventsToChunks(), anthropic.ChunksToEvents(entry.model)
         self._usage: Json = {}
@@ -81,6 +82,8 @@ class Exchange:
             texts = [self._body.get(name) for name in ("system", "messages", "prompt", "input", "tools")]
             self._guessed_in = math.ceil(_size_of_text(texts) / _BYTES_IN_A_TOKEN)
             return path, _encode(body)
+        except anthropic.Untranslatable as error:  # another upstream may speak the caller's protocol
+            raise Failed(str(error), 400, 0) from None
         except MALFORMED as error:
             raise Refusal(
                 400, f"the request cannot be read: {'it lacks ' * isinstance(error, KeyError)}{error}"
@@ -105,9 +108,8 @@ class Exchange:
     def _without_secrets(self, text: str) -> str:
         secret = self._upstream.provider.secret if self._upstream.provider else ""
         # Providers quote a key whole, or by its two ends.
-        return (
-            re.sub(rf"\S*({re.escape(secret[:8])}|{re.escape(secret[-8:])})\S*", "[secret]", text) if secret else text
-        )
+        ends = (secret[:8], secret[-8:]) if secret else ()
+        return re.sub(r"\S+", lambda word: "[secret]" if any(end in word[0] for end in ends) else word[0], text)
 
     async def _whole(self, answer: Answer) -> bytes:
         data = bytearray()
@@ -118,7 +120,7 @@ class Exchange:
         return bytes(data)
 
     async def _refusal(self, answer: Answer) -> Exception:
-        if answer.status not in _CALLERS_FAULT:
+        if answer.status not in CALLERS_FAULT:
             after = answer.header(b"retry-after")
             seconds = min(300, int(after[:6])) if after.isdigit() else _SHUNNED_FOR
             status = answer.status if answer.status in (404, 429, 503) else 502
@@ -136,7 +138,7 @@ class Exchange:
         entry.provider, entry.upstream = upstream.name * bool(upstream.provider), upstream.model
         self._count()  # so that a request that is abandoned before its answer is counted too
         try:
-            async with asyncio.timeout(upstream.timeout) as limit, upstream.ask(path, body) as answer:
+            async with asyncio.timeout(upstream.timeout) as limit, upstream.ask(path, body, self._betas) as answer:
                 if answer.status != 200:
                     raise await self._refusal(answer)
                 if self._body.get("stream"):
@@ -145,7 +147,7 @@ class Exchange:
         except TimeoutError:
             failure = Failed(f"it was silent for {upstream.timeout:g} s", 504)
         except Refusal as refusal:
-            if refusal.status in _CALLERS_FAULT:
+            if refusal.status in CALLERS_FAULT:
                 self._uncount()
                 raise
             failure = Failed(refusal.message, refusal.status)
@@ -214,6 +216,7 @@ class Exchange:
     async def _stream(self, answer: Answer, limit: asyncio.Timeout) -> list[bytes]:
         loop, outlet, rest, out = asyncio.get_running_loop(), self._outlet, b"", b""
         while data := await answer.read():
+            limit.reschedule(loop.time() + self._upstream.timeout)
             *lines, rest = (rest + data).split(b"\n")
             if len(rest) > _LARGEST_ANSWER:
                 raise ValueError

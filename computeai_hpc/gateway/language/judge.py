@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
 from computeai_hpc.gateway.language.asking import complete
 from computeai_hpc.gateway.records import DeploymentFolder
@@ -62,6 +62,9 @@ async def _grade(judging: Judging, log: Path) -> list[_Verdict]:
             for number in range(1, _TRIES + 1):
                 try:
                     text = (await complete(balancer, request | {"temperature": 0})).text
+                    break
+                except InputError as error:  # such as a row that is too long, which would be refused each time
+                    text = f"The judge refused it: {error.title!r}"
                     break
                 except ComputeAIError as error:
                     if number == _TRIES:

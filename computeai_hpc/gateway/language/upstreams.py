@@ -40,7 +40,7 @@ class Answer(Protocol):
 class Upstream(NamedTuple):
     name: str
     model: str
-    ask: Callable[[str, bytes], AbstractAsyncContextManager[Answer]]  # with a path and a body
+    ask: Callable[[str, bytes, str], AbstractAsyncContextManager[Answer]]  # with a path, a body, and Anthropic's betas
     timeout: float
     price: Price
     provider: Provider | None = None
@@ -69,7 +69,7 @@ class Engine(Process, Upstreams):
     def models(self) -> list[str]:
         return [self._deployment.name]
 
-    def _ask(self, path: str, body: bytes) -> AbstractAsyncContextManager[Answer]:
+    def _ask(self, path: str, body: bytes, betas: str = "") -> AbstractAsyncContextManager[Answer]:
         return replies.ask(self.dial, b"POST", path.encode(), [_JSON], body)
 
     def choices(self, model: str, path: str) -> list[Upstream]:
@@ -158,12 +158,13 @@ class Router(Upstreams):
         await self._session.close()
 
     @asynccontextmanager
-    async def _ask_provider(self, provider: Provider, path: str, body: bytes) -> AsyncIterator[Answer]:
+    async def _ask_provider(self, provider: Provider, path: str, body: bytes, betas: str) -> AsyncIterator[Answer]:
         import aiohttp
 
         headers, url = {"Content-Type": "application/json"}, provider.url + path.removeprefix("/v1")
         if provider.protocol == "anthropic":
             headers |= {"x-api-key": provider.secret, "anthropic-version": "2023-06-01"}
+            headers |= {"anthropic-beta": betas} if betas else {}
             url = provider.url.removesuffix("/v1") + path
         elif provider.secret:
             headers["Authorization"] = f"Bearer {provider.secret}"
@@ -171,10 +172,10 @@ class Router(Upstreams):
             # A redirect would take the secret along.
             async with self._session.post(url, data=body, headers=headers, allow_redirects=False) as response:
                 yield _OfProvider(response)
-        except (aiohttp.ClientError, ValueError) as error:
+        except aiohttp.ClientError as error:
             raise ConnectionError(type(error).__name__) from None
 
-    def _ask_deployment(self, name: str, path: str, body: bytes) -> AbstractAsyncContextManager[Answer]:
+    def _ask_deployment(self, name: str, path: str, body: bytes, betas: str) -> AbstractAsyncContextManager[Answer]:
         if (balancer := self._balancers.get(name)) is None:
             raise ConnectionError("there is no such deployment")
         return balancer.ask(b"POST", path.encode(), [_JSON, balancer.as_owner, (ROUTED, b"1")], body)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,11 @@ def on_tasks(asked: Json, model: Json, record: Path) -> Json:
 
 def _words(text: str) -> list[str]:
     """Chinese and Japanese have no spaces, so each of their characters is a word."""
-    return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|(?:(?<!\w)-(?=\d))?\w+(?:[.,]\d+)*", text.casefold())
+    spaced = re.sub(r"([\u3040-\u30ff\u4e00-\u9fff])", r" \1 ", unicodedata.normalize("NFKC", text).casefold())
+    words = (
+        word.strip(".,;:!?\"'`*()\u3001\u3002\u201c\u201d") or word.strip(".,\u3001\u3002") for word in spaced.split()
+    )
+    return list(filter(None, words))
 
 
 def overlap(answer: str, reference: str) -> float:

@@ -17,6 +17,7 @@ _SLURM_PREFIXES = (
     "SRUN_",
     "SALLOC_",
     "SQUEUE_",
+    "SINFO_",
     "SACCT_",
     "SCANCEL_",
     "SCONTROL_",
@@ -30,9 +31,9 @@ _NO_ANSWER = (
 _RESUME = r"COMPUTEAI_RESUME_|resume_epoch$"
 _OF_A_JOB = (
     r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|PMIX?_|PET_|TORCHELASTIC_"
-    r"|COMPUTEAI_(ATTEMPT|PROJECT|FROZEN|PART|TASK|JOB_ID)|MASTER_(ADDR|PORT)$|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)$"
+    r"|COMPUTEAI_(ATTEMPT|PROJECT|FROZEN|TASK|JOB_ID)|MASTER_(ADDR|PORT)$|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)$"
 )
-_PLAIN_OUTPUT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+PLAIN_OUTPUT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 TIMEOUT = 60
 
 
@@ -60,12 +61,14 @@ def without_job_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(command: list[str], environ: Mapping[str, str], timeout: float = TIMEOUT) -> str:
-    return _run(command, without_slurm_variables(environ) | _PLAIN_OUTPUT, timeout).stdout
+    return _run(command, without_slurm_variables(environ) | PLAIN_OUTPUT, timeout).stdout
 
 
-def sbatch(script: Path, environ: Mapping[str, str], *flags: str, cwd: str | None = None) -> tuple[str, str]:
-    """The new job's id, and whatever else sbatch said. `environ` becomes the job's."""
-    result = _run(["sbatch", "--parsable", *flags, str(script)], dict(environ), TIMEOUT, cwd)
+def sbatch(
+    script: Path, environ: Mapping[str, str], *flags: str, cwd: str | None = None, part: int = 0
+) -> tuple[str, str]:
+    """The new job's id, and whatever else sbatch said. `environ` becomes the job's, unless the site forbids that."""
+    result = _run(["sbatch", "--parsable", *flags, str(script), *[str(part)] * bool(part)], dict(environ), TIMEOUT, cwd)
     if (slurm_id := submitted_id(result.stdout)) is None:
         raise NoAnswer("sbatch gave no job id", result.stdout + result.stderr)
     return slurm_id, result.stderr.strip()
@@ -77,6 +80,11 @@ def submitted_id(output: str) -> str | None:
     return ids[-1] if ids else None
 
 
+def is_private(said: str) -> bool:
+    """Whether a refusal is the work of PrivateData."""
+    return "permission denied" in said.lower()
+
+
 def is_in_doubt(status: int, said: str) -> bool:
     """Whether a request that failed may have reached Slurm all the same."""
     return not re.search(_NEVER_SENT, said) and (status < 0 or re.search(_NO_ANSWER, said) is not None)
@@ -84,7 +92,7 @@ def is_in_doubt(status: int, said: str) -> bool:
 
 def estimate_start(flags: list[str], environ: Mapping[str, str]) -> int | None:
     """When Slurm would start such a job. None if it would refuse it, or preempt others for it."""
-    environ = without_slurm_variables(environ) | _PLAIN_OUTPUT
+    environ = without_slurm_variables(environ) | PLAIN_OUTPUT
     try:
         said = _run(["sbatch", "--test-only", *flags, "--wrap=true"], environ, 20).stderr
     except SlurmRefusal:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -79,12 +79,24 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
         return [kind for kind in self.nodes if any(p.name in kind.partitions for p in partitions)]
 
 
-def discover(environ: Mapping[str, str]) -> Cluster:
-    config = commands.run(["scontrol", "show", "config"], environ)
-    partitions, nodes = (
-        commands.run(["scontrol", "--all", "--oneliner", "show", what], environ) for what in ("partition", "node")
-    )
-    return parse(config, partitions, nodes)
+def _shown(what: str, environ: Mapping[str, str]) -> str:
+    try:
+        return commands.run(["scontrol", "--all", "--oneliner", "show", what], environ)
+    except commands.SlurmRefusal as refusal:
+        if not commands.is_private(refusal.detail):
+            raise
+        return ""
+
+
+def node_kinds(environ: Mapping[str, str]) -> list[NodeKind]:
+    """One for each node."""
+    return list(map(node_kind, rows_of(_shown("node", environ), "NodeName")))
+
+
+def discover(environ: Mapping[str, str], nodes_of: Callable[[str], list[NodeKind]]) -> Cluster:
+    """`nodes_of` is told the version of Slurm."""
+    config = settings_of(commands.run(["scontrol", "show", "config"], environ))
+    return _cluster(config, _shown("partition", environ), nodes_of(config.get("SLURM_VERSION", "")))
 
 
 def node_addresses(template: str, hosts: dict[str, str], environ: Mapping[str, str]) -> dict[str, str]:
@@ -108,9 +120,8 @@ def settings_of(config_text: str) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= (.*)$", config_text, re.M))
 
 
-def parse(config_text: str, partitions_text: str, nodes_text: str) -> Cluster:
-    config = settings_of(config_text)
-    kinds = Counter(map(node_kind, rows_of(nodes_text, "NodeName")))
+def _cluster(config: dict[str, str], partitions_text: str, nodes: list[NodeKind]) -> Cluster:
+    kinds = Counter(nodes)
     array_tasks = re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     return Cluster(
         name=config.get("ClusterName", "cluster"),

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from computeai_hpc.schedulers.slurm import commands, tres
-from computeai_hpc.spec.tasks import TaskSet
+from computeai_hpc.spec.tasks import Runs, TaskSet
 from computeai_hpc.spec.units import slurm_seconds
 
 # The name is last, because it is the likeliest to hold the separator.
@@ -20,15 +20,15 @@ _SQUEUE = [
     "squeue",
     "--noheader",
     "--all",
-    "--array",
     "--states=all",
     "--Format=" + ",".join(f"{f}:{_SEPARATOR}" for f in _FIELDS),
 ]
 
 
 class QueueEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    id: str  # ARRAY_N for an element
+    id: str  # ARRAY_N for an element, and ARRAY_* for those that Slurm keeps as one record
     state: str
+    elements: Runs | None = None  # of ARRAY_*
     own_id: str = ""
     name: str = ""
     restarts: int = 0
@@ -45,6 +45,24 @@ class QueueEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     script: str = ""
     output: str = ""
 
+    @property
+    def count(self) -> int:
+        return len(TaskSet(self.elements)) if self.elements else 1
+
+    @property
+    def ids(self) -> Iterator[str]:
+        return (f"{self.id[:-1]}{n}" for n in TaskSet(self.elements)) if self.elements else iter([self.id])
+
+
+def script_of(command: str) -> str:
+    """Some releases add the script's arguments."""
+    return re.sub(r"(/requests/\d+\.sbatch) .*", r"\1", command, count=1, flags=re.S)
+
+
+def _identity(text: str) -> tuple[str, Runs | None]:
+    several = re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", text)
+    return (f"{several[1]}_*", TaskSet.parse(several[2]).runs) if several else (text, None)
+
 
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
@@ -60,8 +78,12 @@ def parse(output: str) -> list[QueueEntry]:
             slurm_id, _, part = field["JobArrayID"].partition("+")
             if part.strip("0"):  # a heterogeneous job goes by its first part
                 continue
+            slurm_id, elements = _identity(slurm_id)
+            # squeue takes requeued elements back into their array's record, and adds their reasons to its own.
+            reason = re.sub(r"(,[A-Z][A-Za-z]+)+$", "", field["Reason"]) if elements else field["Reason"]
             entry = QueueEntry(
                 id=slurm_id,
+                elements=elements,
                 own_id=field["JobID"],
                 name=field["Name"],
                 state=field["State"],
@@ -75,8 +97,8 @@ def parse(output: str) -> list[QueueEntry]:
                 limit=slurm_seconds(field["TimeLimit"]),
                 gpus=int(gpus[1]) if gpus else 0,
                 batch_host="" if field["BatchHost"] == "n/a" else field["BatchHost"],
-                reason="" if field["Reason"] == "None" else field["Reason"],
-                script=field["Command"],
+                reason="" if reason == "None" else reason,
+                script=script_of(field["Command"]),
                 output=field["STDOUT"],
             )
             entries.append(entry)
@@ -88,7 +110,7 @@ def my_jobs(environ: Mapping[str, str]) -> list[QueueEntry]:
 
 
 def one_job(slurm_id: str, environ: Mapping[str, str], timeout: float) -> QueueEntry | None:
-    entries = parse(commands.run([*_SQUEUE, f"--jobs={slurm_id}"], environ, timeout))
+    entries = parse(commands.run([*_SQUEUE, "--array", f"--jobs={slurm_id}"], environ, timeout))
     return next((entry for entry in entries if entry.id == slurm_id), None)
 
 
@@ -96,12 +118,12 @@ def accounted_states(slurm_ids: list[str], environ: Mapping[str, str]) -> dict[s
     """The state of each job's latest run. An array's own id stands for its elements."""
     command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
     states: dict[str, str] = {}
-    for line in commands.run([*command, "--jobs=" + ",".join(slurm_ids)], environ, timeout=20).splitlines():
+    # One argument holds 128 KB.
+    batches = (",".join(slurm_ids[at : at + 10_000]) for at in range(0, len(slurm_ids), 10_000))
+    for line in "".join(commands.run([*command, f"--jobs={ids}"], environ, timeout=20) for ids in batches).splitlines():
         slurm_id, _, state = line.replace("+0|", "|", 1).partition("|")
-        if unstarted := re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", slurm_id):
-            states |= {f"{unstarted[1]}_{index}": state for index in TaskSet.parse(unstarted[2])}
-        else:
-            states[slurm_id] = state
+        slurm_id, elements = _identity(slurm_id)
+        states |= dict.fromkeys(QueueEntry(id=slurm_id, elements=elements, state=state).ids, state)
     return states
 
 
