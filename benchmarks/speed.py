@@ -50,7 +50,7 @@ def submit(user):
     user.lab.admin("scontrol", "update", "PartitionName=gpu", "State=DOWN")  # so that no job competes for the cores
     python = f"{user.lab.tool}/bin/python"
     ours, theirs = medians(user, 40, ["computeai", "run", "--gpus", "1", "train.py"], [python, "-c", SUBMITIT])
-    row("One submit, beside submitit's", ours, theirs, f"{ours / theirs:.2f} times", "1.1")
+    row("One submit, beside submitit's", ours, theirs, f"{ours / theirs:.2f} times", "0.8")
     ours, bare = medians(user, 40, ["computeai", "--help"], [python, "-c", "pass"])
     row("`--help`, beside a bare Python start", ours, bare, f"{ours / bare:.1f} times", "6")
     user.lab.reset()

@@ -29,7 +29,7 @@ def text():
         context = click.Context(command, root, name)
         sections.append(f"## {name}\n\n```\n{command.get_help(context)}\n```\n")
         for word, inner in sorted(getattr(command, "commands", {}).items()):
-            if inner.help not in seen:  # data, code and models share most of theirs
+            if not inner.hidden and inner.help not in seen:  # data, code and models share most of theirs
                 seen.add(inner.help)
                 sections.append(f"```\n{inner.get_help(click.Context(inner, context, word))}\n```\n")
     return "\n".join(sections)

@@ -26,11 +26,7 @@ def price_from(values: dict[str, Any]) -> Repricing:
 @json_option
 @click.pass_context
 def catalogue(context: click.Context, as_json: bool) -> None:
-    """List the models that your projects and the site offer. `serve` takes any of them.
-
-    \b
-      computeai catalogue add resnet --project vision --description "Flowers" --price-requests 0.5
-    """
+    """List the models that your projects and the site offer. `serve` takes any of them."""
     if context.invoked_subcommand is not None:
         return
     found = connect().catalogue.all()

@@ -51,9 +51,6 @@ def chat(name: str, words: tuple[str, ...], other: str | None, as_json: bool, **
     """Talk to a language model. With a prompt, or with text on stdin, there is one answer.
 
     While a router runs, a route comes before a deployment of the same name. ROUTER/MODEL picks among routers.
-
-    \b
-      computeai chat helper --with base "What is a shard?"
     """
     client, sampling = connect(), Sampling(**values)
     conversations = [Conversation(client, one) for one in filter(None, (name, other))]

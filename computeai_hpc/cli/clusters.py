@@ -76,11 +76,7 @@ def add(
     env: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Connect, and install computeai in your home there. That needs neither root nor internet on the cluster.
-
-    \b
-      computeai clusters add lumi me@login.example.org
-    """
+    """Connect, and install computeai in your home there. That needs neither root nor internet on the cluster."""
     from computeai_hpc.remote.link import Link, carrier_for
     from computeai_hpc.remote.proxy import RemoteClient
 

@@ -22,12 +22,12 @@ from computeai_hpc.spec.units import format_size, plural
 from computeai_hpc.workspace import files
 
 
-@click.group()
+@shelves.group
 def data() -> None:
     """Datasets, in versions that never change. A job finds the latest in $DATASET_DIR/NAME."""
 
 
-@click.group()
+@shelves.group
 def code() -> None:
     """Modules and packages that every job can import. A waiting job keeps the versions it was submitted with."""
 
@@ -55,11 +55,7 @@ def add_data(
     project: str | None,
     as_json: bool,
 ) -> None:
-    """Add a file, a folder, an archive or a download. After an interruption, the same command goes on.
-
-    \b
-      computeai data add flowers.zip --name flowers
-    """
+    """Add a file, a folder, an archive or a download. After an interruption, the same command goes on."""
     with progress() as watcher:
         item = connect().datasets.add(
             full_path(source),
@@ -111,11 +107,7 @@ def edit_in_editor(reference: str, file: str) -> Item | None:
 @click.option("--remove", multiple=True, metavar="GLOB", help="Remove files or folders. Repeatable.")
 @json_option
 def edit(reference: str, file: str | None, put: tuple[str, ...], remove: tuple[str, ...], as_json: bool) -> None:
-    """Make the next version from this one: with FILE changed in $EDITOR, or with files added or removed.
-
-    \b
-      computeai data edit flowers --add fixed.csv=train/labels.csv --remove 'train/*.tmp'
-    """
+    """Make the next version from this one: with FILE changed in $EDITOR, or with files added or removed."""
     if bool(file) == bool(put or remove):
         raise InputError(
             "give either a file to open in $EDITOR, or --add and --remove", fix="computeai data edit --help"
@@ -140,11 +132,7 @@ def edit(reference: str, file: str | None, put: tuple[str, ...], remove: tuple[s
 @project_option
 @json_option
 def add_code(sources: tuple[str, ...], name: str | None, description: str, project: str | None, as_json: bool) -> None:
-    """Put modules or packages in $CODE_DIR.
-
-    \b
-      computeai code add augment.py src/mylib
-    """
+    """Put modules or packages in $CODE_DIR."""
     if name is not None and len(sources) > 1:
         raise InputError("--name is for one module or package", fix="add them one at a time")
     shared, items = connect().code, []

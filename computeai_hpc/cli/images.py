@@ -35,7 +35,7 @@ def images(context: click.Context, as_json: bool) -> None:
 @images.command("list")
 @json_option
 def list_images(as_json: bool) -> None:
-    """As `images` alone."""
+    """List them."""
     _list(as_json)
 
 

@@ -4,32 +4,32 @@ import atexit
 import gc
 import os
 import sys
+from copy import copy
 from importlib import import_module
 
 import click
 
 from computeai_hpc import __version__
+from computeai_hpc.cli import examples
 from computeai_hpc.errors import ComputeAIError, printable
 
 # The module of each command, and its line in --help.
 COMMANDS = {
     "Start": {
-        "tui": ("screens", "Open the terminal UI, as `computeai` alone does."),
-        "web": ("screens", "Serve the terminal UI to your browser."),
+        "doctor": ("doctor", "Show what was found about this cluster, and test it."),
         "run": ("run", "Run a script, a command or a job.toml."),
-        "resume": ("run", "Continue an ended job from its checkpoint."),
-    },
-    "Follow": {
         "jobs": ("status", "List your jobs."),
-        "status": ("status", "Show one job."),
-        "why": ("status", "Explain why a job waits, or why each attempt ended."),
         "logs": ("follow", "Print a job's output."),
+        "why": ("status", "Explain why a job waits, or why each attempt ended."),
+        "serve": ("serving", "Serve a model or any HTTP service, behind API keys."),
+    },
+    "Jobs": {
+        "status": ("status", "Show one job."),
         "wait": ("follow", "Wait for jobs to end."),
         "metrics": ("results", "Show the metrics of jobs."),
         "checkpoints": ("results", "List a job's checkpoints."),
         "path": ("status", "Print the folder that a job works in."),
-    },
-    "Manage": {
+        "resume": ("run", "Continue an ended job from its checkpoint."),
         "cancel": ("manage", "Stop jobs for good."),
         "requeue": ("manage", "Stop a job, and let it go on from its checkpoint."),
         "rm": ("manage", "Delete ended jobs and their files."),
@@ -42,7 +42,6 @@ COMMANDS = {
         "clean": ("data", "Report the workspace's size, and free what nothing uses."),
     },
     "Serving": {
-        "serve": ("serving", "Serve a model or any HTTP service, behind API keys."),
         "deployments": ("serving", "List, update and stop what is served."),
         "keys": ("keys", "API keys of deployments."),
         "predict": ("calls", "Run a file through a deployment."),
@@ -56,6 +55,8 @@ COMMANDS = {
         "providers": ("routes", "Outside channels for routes."),
     },
     "Interactive": {
+        "tui": ("screens", "Open the terminal UI, as `computeai` alone does."),
+        "web": ("screens", "Serve the terminal UI to your browser."),
         "notebook": ("sessions", "Open JupyterLab or VS Code on a compute node."),
         "shell": ("sessions", "Open a terminal on a compute node, or inside a job."),
     },
@@ -70,12 +71,21 @@ COMMANDS = {
         "usage": ("usage", "Where the hours went, and what they cost."),
         "admin": ("teams", "For admins: tenants, projects and pools from a file."),
     },
-    "Cluster": {
-        "doctor": ("doctor", "Show what was found about this cluster, and test it."),
+    "From a laptop": {
         "clusters": ("clusters", "Use clusters from your own machine, over SSH."),
     },
 }
 _BY_NAME = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+_SYNONYMS = {"keys": {"add": "create", "rm": "revoke"}, "images": {"add": "pull"}}
+
+
+def _add_usual_words(name: str, topic: click.Group) -> None:
+    """Every topic has `list`, which it also does alone; and takes `add` and `rm` for its own words."""
+    if topic.invoke_without_command and "list" not in topic.commands:
+        topic.add_command(click.Command("list", callback=topic.callback, params=topic.params, help="List them."))
+    for usual, own in _SYNONYMS.get(name, {}).items():
+        topic.commands[usual] = synonym = copy(topic.commands[own])
+        synonym.hidden = True
 
 
 class Commands(click.Group):
@@ -94,13 +104,20 @@ class Commands(click.Group):
             )
         module, summary = _BY_NAME[cmd_name]
         command: click.Command = getattr(import_module(f"computeai_hpc.cli.{module}"), cmd_name)
-        command.short_help = summary
+        command.short_help, command.epilog = summary, examples.epilog(cmd_name)
+        if isinstance(command, click.Group):
+            _add_usual_words(cmd_name, command)
+            for word, inner in command.commands.items():
+                inner.epilog = examples.epilog(f"{cmd_name} {word}")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, group in COMMANDS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(11), summary) for name, (_, summary) in group.items()])
+            if title == "Start":
+                with formatter.section("For example"):
+                    formatter.write("".join(f"  {line}\n" for name in group for line in examples.of(name, 1)))
 
 
 @click.group(

@@ -25,7 +25,7 @@ from computeai_hpc.library.models import Calling
 from computeai_hpc.spec.command_line import F
 
 
-@click.group()
+@shelves.group
 def models() -> None:
     """The model registry. A completed job's model is put there by itself, under the job's name."""
 
@@ -79,12 +79,7 @@ def add(
     as_json: bool,
     **values: Any,
 ) -> None:
-    """Add a model of your own, or that of a job or task.
-
-    \b
-      computeai models add resnet.onnx --name resnet
-      computeai models add best.pt --loader net:load --input-tensor x:float32:-1,784 --output-tensor y:float32:-1,10
-    """
+    """Add a model of your own, or that of a job or task."""
     client, calling = connect(), calling_from(values)
     with progress() as watcher:
         if not os.path.lexists(source) and source.partition("/")[0] in client.jobs.names():

@@ -38,11 +38,7 @@ _ON_ONE_NODE = (
 @job_options(only=(*_ON_ONE_NODE, "nodes", "gpus_per_node", "ntasks", "ntasks_per_node", "retries", "save_time"))
 @ways_to_submit
 def finetune(model: str, dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any) -> None:
-    """Fine-tune a language model with LLaMA-Factory, by default on one GPU. Its result takes the job's name.
-
-    \b
-      computeai finetune hf://Qwen/Qwen3-0.6B --data support --name helper --merge --set num_train_epochs=2
-    """
+    """Fine-tune a language model with LLaMA-Factory, by default on one GPU. Its result takes the job's name."""
     own = {name: values.pop(name) for name in Tuning.__struct_fields__}
     client, tuning = connect(), msgspec.convert(own, Tuning)
     with progress() as watcher:
@@ -98,11 +94,7 @@ def _rubric(typed: str | None) -> str | None:
 @click.option("--wait", "-W", is_flag=True, help="Wait, and show the results. Ctrl-C detaches.")
 @json_option
 def eval(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) -> None:
-    """Evaluate a language model beside the one that it was trained from. With no --tasks or --data, show the results.
-
-    \b
-      computeai eval helper --tasks hellaswag,arc_easy --wait
-    """
+    """Evaluate a language model beside the one that it was trained from. Without --tasks or --data, show results."""
     own, client = {name: values.pop(name) for name in Testing.__struct_fields__}, connect()
     own["tasks"] = [name for text in own["tasks"] for name in text.replace(",", " ").split()]
     own |= {"rubric": _rubric(own["rubric"]), "include_path": own["include_path"] and full_path(own["include_path"])}

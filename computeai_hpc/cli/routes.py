@@ -23,11 +23,7 @@ from computeai_hpc.store.records import Repricing
 @json_option
 @click.pass_context
 def providers(context: click.Context, as_json: bool) -> None:
-    """List the outside channels that routes can use, with their cost.
-
-    \b
-      computeai providers add anthropic --price-in 3 --price-out 15 < secret.txt
-    """
+    """List the outside channels that routes can use, with their cost."""
     if context.invoked_subcommand is not None:
         return
     found = connect().providers.all()
@@ -82,12 +78,7 @@ def remove_provider(name: str, as_json: bool) -> None:
 @json_option
 @click.pass_context
 def routes(context: click.Context, as_json: bool) -> None:
-    """List the models that your router offers, and where each leads.
-
-    \b
-      computeai routes add helper --to helper --to anthropic/claude-sonnet-4-5=0
-      computeai routes serve --wait
-    """
+    """List the models that your router offers, and where each leads."""
     if context.invoked_subcommand is not None:
         return
     found = connect().routes.all()

@@ -75,9 +75,6 @@ def run(
     """Run a script, a command, a job.toml or an OpenPAI job file, and bring it back after every interruption.
 
     What follows the script belongs to the script.
-
-    \b
-      computeai run --name resnet --nodes 2 --gpus-per-node a100:4 --time 4h train.py --epochs 90
     """
     spec = spec_from(values, command)
     if command[0].lower().endswith(".toml"):

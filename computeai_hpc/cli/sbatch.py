@@ -181,11 +181,7 @@ def sbatch(words: list[str]) -> None:
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def exec(command: tuple[str, ...], checkpoint_dir: str | None) -> None:
-    """Run a command with the rank and resume variables, inside any allocation.
-
-    \b
-      srun computeai exec python train.py
-    """
+    """Run a command with the rank and resume variables, inside any allocation."""
     environ = Client(os.environ).scripts.step_environment(checkpoint_dir and os.path.abspath(checkpoint_dir))
     try:
         os.execvpe(command[0], command, environ)

@@ -122,11 +122,6 @@ def serve(words: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **va
     """Serve a model, what a job trained, a model's file, a Triton repository or any HTTP service, behind API keys.
 
     A language model gets an endpoint for OpenAI's and Anthropic's clients.
-
-    \b
-      computeai serve resnet --name vision --gpus 1 --wait
-      computeai serve hf://Qwen/Qwen3-8B --gpus 1 -- --max-model-len 8192
-      computeai serve --name demo --health /health -- python app.py --port {port}
     """
     is_own = values["health"] is not None
     if not words and not is_own:

@@ -82,11 +82,7 @@ def notebook(
     as_json: bool,
     **values: Any,
 ) -> None:
-    """Start JupyterLab or VS Code as a job, or go back to one, and offer its URL until Ctrl-C.
-
-    \b
-      computeai notebook --gpus 1 --time 4h
-    """
+    """Start JupyterLab or VS Code as a job, or go back to one, and offer its URL until Ctrl-C."""
     from computeai_hpc.relay import browser
     from computeai_hpc.relay.local import listen
 
@@ -180,13 +176,7 @@ def shell(
     idle_timeout: str | None,
     **values: Any,
 ) -> None:
-    """Open a terminal inside a running job, with its variables; or in a new allocation, which ends with it.
-
-    \b
-      computeai shell --gpus 1
-      computeai shell resnet -- nvidia-smi
-      computeai shell --gpus 1 --ssh-config >> ~/.ssh/config
-    """
+    """Open a terminal inside a running job, with its variables; or in a new allocation, which ends with it."""
     client, spec, has_terminal = connect(), spec_from(values), os.isatty(0) and os.isatty(1) and not stdio
     if job and (said(spec) or folder or idle_timeout):
         raise InputError(f"{job} has its resources already", fix="leave out JOB, for a new allocation")

@@ -47,6 +47,19 @@ def progress() -> Iterator[Watcher]:
             click.echo("\r\x1b[K", nl=False, err=True)
 
 
+def group(described: Callable[[], None]) -> click.Group:
+    """One that lists, when it is given no command."""
+
+    @click.group(described.__name__, help=described.__doc__, invoke_without_command=True)
+    @json_option
+    @click.pass_context
+    def topic(context: click.Context, as_json: bool) -> None:
+        if context.invoked_subcommand is None:
+            context.invoke(topic.commands["list"], as_json=as_json)
+
+    return topic
+
+
 def warn(items: list[Item]) -> None:
     for item in items:
         for warning in item.warnings:

@@ -22,11 +22,7 @@ if TYPE_CHECKING:
 @json_option
 @click.pass_context
 def projects(context: click.Context, everyones: bool, as_json: bool) -> None:
-    """List your projects, with the quota used and left. Jobs are charged to the one with a *.
-
-    \b
-      computeai projects use vision
-    """
+    """List your projects, with the quota used and left. Jobs are charged to the one with a *."""
     if context.invoked_subcommand is not None:
         return
     found = connect().projects.all(everyones)
@@ -60,11 +56,7 @@ def use(project: str | None, none: bool, as_json: bool) -> None:
 @click.command()
 @json_option
 def flavors(as_json: bool) -> None:
-    """List the site's presets of resources, each for one node.
-
-    \b
-      computeai run --flavor small train.py
-    """
+    """List the site's presets of resources, each for one node."""
     found = connect().cluster.flavors(current_folder())
     if as_json:
         say_json(found)
@@ -83,11 +75,7 @@ def flavors(as_json: bool) -> None:
 
 @click.group()
 def admin() -> None:
-    """Keep tenants, projects, members, quotas and pools as a file declares them.
-
-    \b
-      computeai admin plan teams.toml
-    """
+    """Keep tenants, projects, members, quotas and pools as a file declares them."""
 
 
 def _declaration(function: F) -> F:

@@ -45,9 +45,6 @@ def usage(tokens: bool, providers: bool, plot: bool, as_csv: bool, as_json: bool
 
     Lost hours are those of interrupted attempts: for your own jobs, the part after the checkpoint from which they
     went on; for others, all.
-
-    \b
-      computeai usage --project vision --by user --since 2026-01
     """
     if plot + as_csv + as_json > 1:
         raise InputError("--plot, --csv and --json cannot be used together", fix="keep one of them")

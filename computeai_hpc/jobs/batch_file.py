@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.bundled import bundled
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.jobs import sweeps
 from computeai_hpc.schedulers.slurm.directives import directive, passed_through
@@ -17,6 +16,7 @@ from computeai_hpc.spec.units import Gpus, slurm_size, slurm_time
 from computeai_hpc.workspace.layout import JobFolder
 
 Flags = dict[str, object]
+_ABOUT = "The supervisor picks the checkpoint, starts the ranks with srun, and goes on after an interruption."
 
 
 def resource_flags(asked: Allocation, profile: Profile) -> Flags:
@@ -69,22 +69,22 @@ def one_line(words: list[str], most: int = 200) -> str:
 
 
 def render(plan: Plan, supervisor: list[str], template: Path | None) -> str:
+    start = shlex.join(supervisor) + ' "$@"' * bool(plan.array and plan.array.parts > 1)  # the number of its part
+    summary, command = f"{plan.name}: {plan.allocation.describe()}", one_line(plan.program.argv)
+    if template is None:  # as job.sbatch.j2 gives it, without the fifth of a submit's time that importing Jinja takes
+        header = "".join(f"#SBATCH {line}\n" for line in plan.directives)
+        return f"#!/bin/bash\n{header}\n# {summary}\n#   {command}\n# {_ABOUT}\nexec {start}\n"
     import jinja2
 
-    path = template or bundled("sbatch_templates") / "job.sbatch.j2"
-    start = shlex.join(supervisor) + ' "$@"' * bool(plan.array and plan.array.parts > 1)  # the number of its part
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     try:
-        text = environment.from_string(path.read_text(encoding="utf-8-sig")).render(
-            directives=plan.directives,
-            summary=f"{plan.name}: {plan.allocation.describe()}",
-            command=one_line(plan.program.argv),
-            supervisor=start,
+        text = environment.from_string(template.read_text(encoding="utf-8-sig")).render(
+            directives=plan.directives, summary=summary, command=command, supervisor=start
         )
     except (OSError, ValueError, jinja2.TemplateError) as error:
         raise InputError(
-            f"the template {path} cannot be used", f"{error}.", "correct it, or unset `template`"
+            f"the template {template} cannot be used", f"{error}.", "correct it, or unset `template`"
         ) from None
     if f"exec {start}" not in text:
-        raise InputError(f"the template {path} does not start the job", fix="end it with: exec {{ supervisor }}")
+        raise InputError(f"the template {template} does not start the job", fix="end it with: exec {{ supervisor }}")
     return text

@@ -1,8 +1,6 @@
 """One line for each job, cheap enough to keep on a screen all day."""
 
 import os
-import pwd
-import re
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -212,17 +210,6 @@ def _stamp(jobs: os.PathLike[str], job_id: str) -> int:
     return 0
 
 
-def _log_of(entry: QueueEntry) -> str:
-    array, _, element = entry.id.partition("_")
-    user = pwd.getpwuid(os.getuid()).pw_name
-    values = {"%": "%", "j": entry.own_id, "A": array, "a": element, "x": entry.name, "u": user, "N": entry.batch_host}
-
-    def fill(match: re.Match[str]) -> str:
-        return values[match[2]].zfill(int(match[1] or 0) if match[2] in "jAa" else 0)
-
-    return re.sub(r"%(\d?)([%jAaxuN])", fill, entry.output) if entry.output.startswith("/") else ""
-
-
 def _foreign(entries: list[QueueEntry], answered: float) -> list[Line]:
     """The elements of an array that have not started are one line."""
     groups = defaultdict[str, list[QueueEntry]](list)
@@ -245,7 +232,7 @@ def _foreign(entries: list[QueueEntry], answered: float) -> list[Line]:
             gpus=entry.gpus,
             attempts=entry.restarts + bool(entry.batch_host),
             foreign=True,
-            log=_log_of(entry),
+            log=entry.output,
         )
         lines.append(line)
     return lines

@@ -163,8 +163,9 @@ def _after_the_end(history: History, slurm_state: str) -> Standing:
     if last and last.ended:
         if cause is None and history.plan.scheduler == "slurm":  # it may have been cancelled while it waited
             return Standing(State.UNKNOWN)
-        if state is not State.CANCELLED:
-            return Standing(State.FAILED, last.ended.cause, Limit.NO_WAY_BACK, settled=True)
+        is_slurms_to_say = state is State.COMPLETED and last.ended.limit  # a wrapped script that ended in grace time
+        if state is not State.CANCELLED and not is_slurms_to_say:
+            return Standing(State.FAILED, last.ended.cause, last.ended.limit or Limit.NO_WAY_BACK, settled=True)
     elif last and state is not State.COMPLETED:
         stopping, logged = last.last(Stopping), causes.in_slurm_log(history.scheduler_log(last))
         known = cause if cause is not Cause.LOST and logged is not Cause.OUT_OF_MEMORY else None

@@ -14,6 +14,7 @@ from computeai_hpc.runtime.attempt import Attempt
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.decision import INTERRUPTIONS
 from computeai_hpc.runtime.hosts import Host
+from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import Cause, Limit, Outcome, Pulse, RankExit, Stopping
@@ -105,12 +106,14 @@ def _conclude(attempt: Attempt, code: int | None, has_checkpoint: bool, signals:
             host.come_back(signals)
         host.left = True
         return cause
+    limit = Limit.NO_CHECKPOINT if attempt.plan.recovery.enabled else Limit.RECOVERY_OFF
+    if cause is Cause.PREEMPTED and not signals.terminated and commands.requeues_after_grace(os.environ):
+        return attempt.end(cause, (Outcome.AGAIN, limit)).cause  # so that Slurm has the last word
     if code == 0 and (cause is None or (cause is Cause.PREEMPTED and not signals.terminated)):
         return attempt.end(Cause.COMPLETED, (Outcome.DONE, None)).cause
     if cause is Cause.CANCELLED:
         return attempt.end(cause, (Outcome.CANCELLED, None)).cause
     if cause is not None:
-        limit = Limit.NO_CHECKPOINT if attempt.plan.recovery.enabled else Limit.RECOVERY_OFF
         return attempt.end(cause, (Outcome.FAILED, limit if cause in INTERRUPTIONS else None)).cause
     started = history.again().attempts[-1].started
     tail = files.read_end(Path(started.stderr or os.devnull), started.log_start)

@@ -56,7 +56,8 @@ def test_completion_has_job_names(user):
 
 
 @pytest.mark.parametrize(
-    ("line", "unwanted"), [("--help", {"msgspec", "jinja2", "rich"}), ("run true", {"rich", "plotext", "h5py"})]
+    ("line", "unwanted"),
+    [("--help", {"msgspec", "jinja2", "rich"}), ("run true", {"jinja2", "rich", "plotext", "h5py"})],
 )
 def test_start_up_imports_little(user, line, unwanted):
     listed = user(*line.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr

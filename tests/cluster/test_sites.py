@@ -2,11 +2,10 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support import User, causes, resumed_at, until
+from tests.support import SCRIPTS, User, causes, resumed_at, until
 
 FILTER = """
 function slurm_job_submit(job, partitions, uid)
@@ -21,7 +20,6 @@ function slurm_job_submit(job, partitions, uid)
 end
 function slurm_job_modify() return slurm.SUCCESS end
 """
-(FAKETIME,) = [*Path("/usr/lib").glob("*/faketime/libfaketime.so.1")] or [None]
 
 
 def check_it_comes_back(user, *options, reader=None, **more):
@@ -45,6 +43,10 @@ def on_the_nodes(lab, *command):
 
 def test_private_data(own_cluster):
     alice = own_cluster(extra="PrivateData=accounts,events,jobs,nodes,partitions,reservations,usage,users")
+    alice.lab.admin("sacctmgr", "-i", "add", "account", "birds")
+    alice.lab.admin("sacctmgr", "-i", "add", "user", "alice", "account=birds")
+    until(lambda: [project["name"] for project in alice.json("projects")] == ["birds"])
+    alice("projects", "use", "birds")
     assert "private" in alice("doctor").stdout
     check_it_comes_back(alice)
     alice.run("--gpus-per-node", "v100:4", "--ntasks", 300, "--nodes", 2, "--dry-run", "train.py", name="large")
@@ -53,7 +55,7 @@ def test_private_data(own_cluster):
     assert "Slurm refused" in alice("run", "--gpus-per-node", "h100:1", "train.py", status=2).stderr
     alice.run("--sbatch=--hold", "train.py", name="held")
     assert "held" in alice("why", "held").stdout
-    until(lambda: sum(line["attempts"] for line in alice.json("usage")) == 3)
+    until(lambda: sum(line["attempts"] for line in alice.json("usage", "--project", "birds")) == 3)
 
 
 def test_a_submit_filter_that_rewrites_or_rejects(own_cluster):
@@ -96,13 +98,12 @@ def test_no_sbatch_and_a_read_only_home_on_the_nodes(own_cluster):
     assert resumed_at(alice.wait("stuck")) == [None, 1]
 
 
-@pytest.mark.parametrize(("nodes", "login"), [("-2h", "+2h"), ("+2h", "-2h")])
+@pytest.mark.parametrize(("nodes", "login"), [("-7200", "7200"), ("7200", "-7200")])
 def test_clocks_that_disagree(alice, nodes, login):
     """The nodes' and the login host's, with each other and with the file server's."""
-    settings = f"LD_PRELOAD={FAKETIME} NO_FAKE_STAT=1 DONT_FAKE_MONOTONIC=1"
-    alice.write("../bin/computeai", f'#!/bin/sh\n{settings} exec {alice.lab.tool}/bin/computeai "$@"\n').chmod(0o755)
-    alice.environ |= {"PATH": f"{alice.home}/bin:{alice.environ['PATH']}", "FAKETIME": login}
-    job = check_it_comes_back(alice, env={"FAKETIME": nodes})
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", alice.home / "skew.so", SCRIPTS / "skew.c"], check=True)
+    alice.environ |= {"LD_PRELOAD": str(alice.home / "skew.so"), "SKEW": login}
+    job = check_it_comes_back(alice, env={"SKEW": nodes})
     assert all(0 <= attempt["seconds"] < 200 for attempt in job["attempts"])
     assert abs(job["attempts"][0]["started"] - alice.folder("job").stat().st_mtime) > 3600
 

@@ -223,3 +223,14 @@ def test_why_names_a_request_that_would_start_sooner(alice, bob):
     assert why["next"] == "computeai cancel job && computeai resume job --nodes 1 --gpus-per-node v100:4"
     alice.shell("sh", "-c", why["next"])
     assert alice.wait()["attempts"][0]["nodes"] in ("n3", "n4")
+
+
+def test_the_template_that_sites_copy_gives_the_usual_file(alice, lab):
+    def script():
+        return re.sub(r"\d{8}-\d{6}-\w{7}", "ID", alice.run("--dry-run", "--array", "0-1999", "train.py")["script"])
+
+    usual = script()
+    alice.configure(f'template = "{lab.checkout}/sbatch_templates/job.sbatch.j2"')
+    assert script() == usual
+    alice.configure(f'template = "{alice.write("own.j2", "#!/bin/bash")}"')
+    assert "does not start the job" in alice("run", "train.py", status=2).stderr

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cluster.conftest import alice, lab, shared_lab  # noqa: F401
+from tests.cluster.conftest import alice, bob, lab, shared_lab  # noqa: F401
 from tests.runtime.conftest import task  # noqa: F401
 
 

@@ -26,7 +26,11 @@ def answers(user, ids, pyslurm):
     jobs, nodes, states = json.loads(user.shell(f"{user.lab.tool}/bin/python", "-c", ASK, *ids).stdout)
     for job in jobs:  # these move on between two questions
         job.update({name: name in job for name in ("seconds_used", "seconds_left")})
-    return {job["id"]: job for job in jobs}, nodes, {name: state.split()[0] for name, state in states.items()}
+    return (
+        {(job["id"], name): value for job in jobs for name, value in job.items()},
+        nodes,
+        {name: state.split()[0] for name, state in states.items()},
+    )
 
 
 def test_both_give_the_same_values(alice, bob):
@@ -49,14 +53,11 @@ def test_both_give_the_same_values(alice, bob):
 
     def settled():
         queue, _, states = found = answers(alice, ids, "false")
-        is_steady = sum(job["state"] == "RUNNING" and job["seconds_used"] for job in queue.values()) == 4
-        return (
-            is_steady
-            and len(states) == 20
-            and all(states.get(i, job["state"]) == job["state"] for i, job in queue.items())
-            and found
-        )
+        running = [name for (name, field), value in queue.items() if value == "RUNNING" and queue[name, "seconds_used"]]
+        is_accounted = len(states) == 20 and all(states[name] == "RUNNING" for name in running)
+        return len(running) == 4 and is_accounted and {"COMPLETED", "FAILED"} <= set(states.values()) and found
 
     by_commands = until(settled)
-    assert answers(alice, ids, "true") == by_commands
+    for ours, theirs in zip(answers(alice, ids, "true"), by_commands, strict=True):
+        assert ours == theirs
     assert len(by_commands[1]) == 4

@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from computeai_hpc.schedulers.slurm import commands, tres
-from computeai_hpc.schedulers.slurm.discovery import rows_of
+from computeai_hpc.schedulers.slurm import commands, limits, tres
+from computeai_hpc.schedulers.slurm.discovery import rows_of, settings_of
 
 Kind = Literal["at once", "hours", "each job"]
 _LISTS: dict[str, Kind] = {"GrpTRES": "at once", "GrpTRESMins": "hours", "MaxTRESPJ": "each job"}
@@ -56,10 +56,21 @@ def parse(text: str) -> list[Association]:
 
 
 def of_user(user: str, environ: Mapping[str, str]) -> list[Association]:
-    """The user's own, and every account's."""
-    found = parse(
-        commands.run(["scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc", f"users={user}"], environ)
-    )
+    """The user's own, and every account's that PrivateData does not hide."""
+    try:
+        found = parse(
+            commands.run(["scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc", f"users={user}"], environ)
+        )
+    except commands.SlurmRefusal:  # under PrivateData, 22.05 sends a malformed reply
+        cluster = settings_of(commands.run(["scontrol", "show", "config"], environ))["ClusterName"]
+        default = limits.show(environ, "user", user, f"cluster={cluster}", "format=DefaultAccount")
+        rows = limits.show(environ, "assoc", f"user={user}", f"cluster={cluster}", "format=Account,Partition")
+        return [
+            Association(
+                account=account, user=user, parent="", partition=partition, is_default=[account] in default, limits=[]
+            )
+            for account, partition in rows
+        ]
     return [one for one in found if one.user in ("", user)]
 
 

@@ -24,6 +24,11 @@ def _identity(job: Any) -> tuple[str, Runs | None]:
     return f"{job.array_id}_*", TaskSet.parse(waiting).runs
 
 
+def _leads(job: Any) -> bool:
+    """A heterogeneous job goes by its first part."""
+    return job.heterogeneous_id in (None, job.id)
+
+
 def _entry(job: Any) -> QueueEntry:
     (slurm_id, elements), limit = _identity(job), job.time_limit and job.time_limit * 60
     gpus = {name: gpu.count for name, gpu in job.gpus.items()}
@@ -45,19 +50,19 @@ def _entry(job: Any) -> QueueEntry:
         batch_host=job.batch_host or "",
         reason="" if job.state_reason == "None" else job.state_reason,
         script=script_of(job.command or ""),
-        output=job.standard_output or "",
+        output=job.standard_output or "" if job.batch_host else "",
     )
 
 
 def _queue() -> list[QueueEntry]:
     jobs = pyslurm.Jobs.load().values()
-    return [_entry(job) for job in jobs if job.user_id == os.getuid() and not job.heterogeneous_offset]
+    return [_entry(job) for job in jobs if job.user_id == os.getuid() and _leads(job)]
 
 
 def _states(slurm_ids: list[str]) -> dict[str, str]:
     states: dict[str, str] = {}
     jobs = pyslurm.db.Jobs.load(pyslurm.db.JobFilter(ids=list(map(int, slurm_ids)))).values() if slurm_ids else []
-    for job in (job for job in jobs if not job.heterogeneous_offset):
+    for job in (job for job in jobs if _leads(job)):
         slurm_id, elements = _identity(job)
         states |= dict.fromkeys(QueueEntry(id=slurm_id, elements=elements, state=job.state).ids, job.state)
     return states

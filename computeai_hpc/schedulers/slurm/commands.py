@@ -80,6 +80,14 @@ def submitted_id(output: str) -> str | None:
     return ids[-1] if ids else None
 
 
+def requeues_after_grace(environ: Mapping[str, str]) -> bool:
+    """Whether this release may requeue a preempted job that exits in its grace time."""
+    try:
+        return " 22." not in run(["scontrol", "--version"], environ)
+    except ComputeAIError:
+        return True
+
+
 def is_private(said: str) -> bool:
     """Whether a refusal is the work of PrivateData."""
     return "permission denied" in said.lower()

@@ -1,6 +1,7 @@
 """Ask squeue and sacct about jobs, always for explicit fields."""
 
 import os
+import pwd
 import re
 from collections.abc import Iterator, Mapping
 
@@ -64,6 +65,19 @@ def _identity(text: str) -> tuple[str, Runs | None]:
     return (f"{several[1]}_*", TaskSet.parse(several[2]).runs) if several else (text, None)
 
 
+def with_its_log(entry: QueueEntry) -> QueueEntry:
+    """From the pattern of its output to the file, once it has one."""
+    array, _, element = entry.id.partition("_")
+    values = {"%": "%", "j": entry.own_id, "A": array, "a": element, "x": entry.name, "N": entry.batch_host}
+
+    def fill(match: re.Match[str]) -> str:
+        value = pwd.getpwuid(os.getuid()).pw_name if match[2] == "u" else values[match[2]]
+        return value.zfill(int(match[1] or 0) if match[2] in "jAa" else 0)
+
+    has_one = entry.batch_host and entry.output.startswith("/")
+    return msgspec.structs.replace(entry, output=re.sub(r"%(\d?)([%jAaxuN])", fill, entry.output) if has_one else "")
+
+
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
@@ -101,7 +115,7 @@ def parse(output: str) -> list[QueueEntry]:
                 script=script_of(field["Command"]),
                 output=field["STDOUT"],
             )
-            entries.append(entry)
+            entries.append(with_its_log(entry))
     return entries
 
 
@@ -122,6 +136,8 @@ def accounted_states(slurm_ids: list[str], environ: Mapping[str, str]) -> dict[s
     batches = (",".join(slurm_ids[at : at + 10_000]) for at in range(0, len(slurm_ids), 10_000))
     for line in "".join(commands.run([*command, f"--jobs={ids}"], environ, timeout=20) for ids in batches).splitlines():
         slurm_id, _, state = line.replace("+0|", "|", 1).partition("|")
+        if "+" in slurm_id:  # a heterogeneous job goes by its first part
+            continue
         slurm_id, elements = _identity(slurm_id)
         states |= dict.fromkeys(QueueEntry(id=slurm_id, elements=elements, state=state).ids, state)
     return states

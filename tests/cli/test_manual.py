@@ -1,0 +1,66 @@
+"""The examples of --help and of the manual are ones that the product takes."""
+
+import re
+import shlex
+import tomllib
+
+import click
+import pytest
+
+from computeai_hpc.cli import examples
+from computeai_hpc.cli.main import computeai
+from tests.support import CHECKOUT
+
+PAGES = [CHECKOUT / "README.md", *(page for page in (CHECKOUT / "docs").glob("*.md") if page.name != "commands.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def parse(line):
+    words = shlex.split(re.split(r" [|<>]| -- ", line)[0], comments=True)[1:]
+    context = computeai.make_context("computeai", [], resilient_parsing=True)
+    command, words = computeai, words[2:] if words[:1] == ["--cluster"] else words
+    while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+        command = command.get_command(context, words.pop(0))
+    # Only the parser, since the files that examples name do not exist.
+    found, surplus, _ = command.make_parser(click.Context(command, **command.context_settings)).parse_args(words)
+    assert not surplus or command.name == "sbatch", line
+    assert all(found[one.name] for one in command.params if one.required), line
+
+
+def every_command(group, path=""):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
+        yield f"{path}{name}", command
+        if isinstance(command, click.Group):
+            yield from every_command(command, f"{path}{name} ")
+
+
+def test_every_command_has_an_example():
+    for path, command in every_command(computeai):
+        assert command.hidden or f"  computeai {path}" in command.get_help(click.Context(command)), path
+    for line in examples.LINES:
+        parse(f"computeai {line}")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page(page):
+    for block in (*blocks(page, "sh"), *blocks(page, "console")):
+        for line in re.findall(r"^(?:\$ )?(computeai (?!run \[).*)", block.replace("\\\n", ""), re.M):
+            parse(line)
+    for block in blocks(page, "toml"):
+        assert tomllib.loads(block)
+    for block in blocks(page, "python"):
+        compile(block, page, "exec")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize(
+    "topic", ["data", "code", "models", "images", "deployments", "routes", "providers", "catalogue"]
+)
+def test_every_topic_is_listed_alike(user, topic):
+    assert user.json(topic) == user.json(topic, "list") == []

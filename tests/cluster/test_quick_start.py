@@ -1,0 +1,26 @@
+"""The quick start, line by line as it is printed."""
+
+import re
+import shutil
+
+from tests.cli.test_manual import blocks
+from tests.serving.support import with_triton
+from tests.support import CHECKOUT, causes
+
+
+def test_it_runs_as_written(alice, lab):
+    shutil.copytree(CHECKOUT / "examples", alice.project / "examples")
+    with_triton(alice)
+    alice.write("../bin/python", f'#!/bin/sh\nexec {lab.python} "$@"\n').chmod(0o755)  # has torch
+    alice.environ["PATH"] = f"{alice.home}/bin:{alice.environ['PATH']}"
+    lines = [line for block in blocks(CHECKOUT / "docs/start.md", "sh") for line in block.splitlines()]
+    said = {}
+    for line in lines:
+        said[line.split()[1]] = alice.shell("timeout", 120, "bash", "-c", line).stdout
+        if " run --name rings" in line:
+            alice.until_logged("epoch 1", name="rings")
+    assert causes(alice.status("rings")) == ["requeued", "completed"]
+    assert re.search(r"\bloss\b", said["metrics"])
+    near, far = (list(map(float, re.findall(r"-?\d+\.\d+", row))) for row in said["predict"].splitlines()[-2:])
+    assert near[1] > near[0] and far[0] > far[1]
+    assert alice.json("deployments", "show", "classifier")["state"] != "READY"
