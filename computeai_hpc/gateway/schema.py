@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +13,7 @@ from computeai_hpc.gateway.refusal import Refusal
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 
 DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
+_LONGEST_REMEMBERED, _MOST_REMEMBERED = 1000, 32
 _SHARED_MEMORY = "shared memory is closed: send the tensors in the request"
 # The field of a gRPC request's contents that holds each type's values, and the width of each where that is fixed.
 _CONTENTS = {"BOOL": (1, 0), "INT64": (3, 0), "UINT64": (5, 0), "FP32": (6, 4), "FP64": (7, 8)}
@@ -70,6 +72,7 @@ class Schema:
     def __init__(self, config: dict[str, Any]) -> None:
         self.max_batch_size: int = config.get("max_batch_size", 0)
         self.inputs, self.outputs = (self._slots(config.get(side, [])) for side in ("input", "output"))
+        self._passed: set[tuple[bytes, int]] = set()
         self.steps = [step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", [])]
         self.is_stateful = "sequence_batching" in config or config.get("model_transaction_policy", {}).get("decoupled")
 
@@ -136,6 +139,13 @@ class Schema:
         ):
             raise Refusal(400, f"expected Inference-Header-Content-Length from 1 to {len(body)}, the size of the body")
         split = int(header_length) if header_length else len(body)
+        if split >= min(_LONGEST_REMEMBERED, len(body)):
+            self._check_json(body, split)
+        elif (head := (body[:split], len(body))) not in self._passed:  # binary tensors mostly come under the same one
+            self._check_json(body, split)
+            self._passed = {*islice(self._passed, _MOST_REMEMBERED), head}
+
+    def _check_json(self, body: bytes, split: int) -> None:
         try:
             request = _DECODER.decode(memoryview(body)[:split])
             given = list(map(_of_json, request.inputs))
