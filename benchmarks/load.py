@@ -80,7 +80,7 @@ def main():
         time.sleep(180)
         with meter.row("Its fifth minute"):
             time.sleep(60)
-        with meter.row("`jobs`"):
+        with meter.row("`jobs`, with four jobs and no cached answer"):
             meter.command("jobs")
         meter.user("cancel", "idle")
         meter.command("run", "--name", "sweep", "--array", f"1-{TASKS}", "--gpus", 1, "sh", "-c", SLEEPER, 999)

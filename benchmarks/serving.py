@@ -128,7 +128,7 @@ def main():
         print("| What | Measured | Target |\n|---|---|---|")
         for title, model, shape, requests, target in (
             ("ResNet-50", "resnet", (3, 224, 224), 64, 0.95),
-            ("A tiny model", "net", (4,), 6400, 0.5),
+            ("A tiny model", "net", (4,), 6400, 0.7),
         ):
             ours, direct, ratio, _ = compare(user, model, shape, requests)
             measured = f"{ours:,.1f} / {direct:,.1f} a second: {ratio:.2f} times"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
+from computeai_hpc.errors import InputError
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.workspace import files
@@ -155,7 +156,7 @@ class Client:
 
 
 class Jobs:
-    """A job is given by its name, its Slurm id or its id, and one task of a sweep as JOB/3."""
+    """A job is given by its name, its Slurm id, its id or its deployment's name, and one task of a sweep as JOB/3."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -163,7 +164,14 @@ class Jobs:
     def _find(self, job: str) -> Address:
         from computeai_hpc.jobs import addresses
 
-        return addresses.find(self._site, job)
+        try:
+            return addresses.find(self._site, job)
+        except InputError:
+            from computeai_hpc.serving import folders
+
+            if (deployment := folders.named(self._site.workspace, job)) is None:
+                raise
+            return addresses.find(self._site, deployment.id)
 
     def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
         from computeai_hpc.jobs import submit

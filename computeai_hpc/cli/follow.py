@@ -112,7 +112,13 @@ def see_through(client: Client, job: str, name: str, log_from: int | None, as_js
 @click.command()
 @job_argument()
 @click.option("--follow", "-f", is_flag=True, help="Go on printing until the job ends. Ctrl-C detaches.")
-@click.option("--rank", type=click.IntRange(0), default=0, metavar="N", help="With --role, within that. Default: 0.")
+@click.option(
+    "--rank",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Whose output; with --role, counted within that role. Default: 0.",
+)
 @click.option("--role", metavar="NAME", help="Of a job with roles.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Default: each in turn.")
 @json_option

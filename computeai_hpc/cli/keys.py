@@ -26,9 +26,11 @@ def keys() -> None:
 @json_option
 def create(deployment: str, as_json: bool, **values: Any) -> None:
     """Make a key, and print it this once."""
-    made = connect().keys.create(deployment, **values)
+    made = (client := connect()).keys.create(deployment, **values)
     say_json(made) if as_json else say(made.key)
     tell(f'That is "{made.name}" of {deployment}, and is not shown again. Send it as Authorization: Bearer KEY.')
+    if not as_json and (call := words.curl(client.deployments.status(deployment))):
+        tell(f"  Try: {call}")
 
 
 @keys.command("list")

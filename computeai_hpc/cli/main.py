@@ -30,7 +30,7 @@ COMMANDS = {
         "checkpoints": ("results", "List a job's checkpoints."),
         "path": ("status", "Print the folder that a job works in."),
         "resume": ("run", "Continue an ended job from its checkpoint."),
-        "cancel": ("manage", "Stop jobs for good."),
+        "cancel": ("manage", "Stop jobs, until you resume them."),
         "requeue": ("manage", "Stop a job, and let it go on from its checkpoint."),
         "rm": ("manage", "Delete ended jobs and their files."),
     },
@@ -76,11 +76,16 @@ COMMANDS = {
     },
 }
 _BY_NAME = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
-_SYNONYMS = {"keys": {"add": "create", "rm": "revoke"}, "images": {"add": "pull"}}
+_SYNONYMS = {
+    "keys": {"add": "create", "rm": "revoke"},
+    "images": {"add": "pull"},
+    "deployments": {"status": "show", "cancel": "stop"},
+}
+_MEANT = {"stop": "cancel", "kill": "cancel", "submit": "run", "list": "jobs", "ls": "jobs", "show": "status"}
 
 
 def _add_usual_words(name: str, topic: click.Group) -> None:
-    """Every topic has `list`, which it also does alone; and takes `add` and `rm` for its own words."""
+    """Every topic has `list`, which it also does alone; and takes the other topics' words for its own."""
     if topic.invoke_without_command and "list" not in topic.commands:
         topic.add_command(click.Command("list", callback=topic.callback, params=topic.params, help="List them."))
     for usual, own in _SYNONYMS.get(name, {}).items():
@@ -98,7 +103,7 @@ class Commands(click.Group):
                 return None
             from computeai_hpc.errors import nearest
 
-            meant = nearest(cmd_name, _BY_NAME)
+            meant = _MEANT.get(cmd_name) or nearest(cmd_name, _BY_NAME)
             raise click.UsageError(
                 f"No such command {cmd_name!r}." + (f" Did you mean {meant!r}?" if meant else ""), ctx
             )

@@ -10,7 +10,7 @@ from computeai_hpc.spec.units import format_size, plural
 @job_argument(many=True)
 @json_option
 def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
-    """Stop jobs for good. Their ranks get SIGTERM, and their files stay."""
+    """Stop jobs, until you resume them. Their ranks get SIGTERM, and their files stay."""
     client, done = connect(), []
     for found in [client.jobs.status(job) for job in jobs]:
         done.append(now := client.jobs.cancel(found.id))

@@ -147,6 +147,8 @@ def resume(
     """
     client = connect()
     submitted = client.jobs.resume(job, spec_from(values, arguments), fresh_code, only_failed, dry_run)
+    if submitted.plan.code.snapshot and not fresh_code:
+        tell("It runs the code as it was frozen. --fresh-code takes your changes since.")
     report(client, submitted, dry_run, wait, follow, as_json)
 
 
@@ -172,6 +174,7 @@ def _describe(submitted: Submitted) -> None:
     commit = f", at commit {code.commit[:8]}{' with changes' * code.dirty}" if code.commit else ""
     fields = [
         ("tasks", plan.array and _tasks(plan.array, plan.scheduler == "slurm")),
+        ("appends", plan.sweep and " ".join(f"--{name}={{{name}}}" for name in plan.sweep.appended)),
         ("each has" if plan.array else "asks for", not plan.wrapped and plan.allocation.describe()),
         (
             "roles",

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import click
-import msgspec
 
 from computeai_hpc.cli.catalogue import price_from, price_options
 from computeai_hpc.cli.common import (
@@ -204,7 +203,7 @@ def deployments(context: click.Context, project: str | None, as_json: bool) -> N
 @deployments.command("list")
 @json_option
 def list_deployments(as_json: bool) -> None:
-    """As `deployments` alone."""
+    """List them."""
     _list(as_json)
 
 
@@ -227,9 +226,9 @@ def show(deployment: str, wait: bool, as_json: bool) -> None:
 @wait_option
 @json_option
 def update(deployment: str, model: str | None, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
-    """Roll to another model or other options; with neither, to the latest version. No request is lost.
+    """Roll to another model or other options.
 
-    If the new one does not load, the old one goes on serving.
+    With neither, to the latest version. No request is lost. If the new one does not load, the old one goes on serving.
     """
     client, options = connect(), _serving_from(values)
     with progress() as watcher:
@@ -274,12 +273,17 @@ def start(deployment: str, wait: bool, as_json: bool, **values: Any) -> None:
 @deployments.command()
 @deployment_argument
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @json_option
-def rm(deployment: str, yes: bool, as_json: bool) -> None:
+def rm(deployment: str, yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete one that has ended, with its keys and logs."""
-    client = connect()
-    if client.deployments.status(deployment).is_over:
-        tell(f"This deletes {deployment}, with its keys and logs. Its model stays.")
-        confirm(yes)
-    now = client.deployments.remove(deployment)
-    say_json(msgspec.structs.asdict(now)) if as_json else say(f"Removed {now.name}")
+    now = (client := connect()).deployments.status(deployment)
+    if now.is_over or dry_run:
+        tell(f"This would delete {deployment}, with its keys and logs. Its model stays.")
+        confirm(yes or dry_run)
+    if not dry_run:
+        now = client.deployments.remove(deployment)
+    if as_json:
+        say_json(now)
+    elif not dry_run:
+        say(f"Removed {now.name}")

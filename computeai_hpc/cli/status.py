@@ -58,6 +58,7 @@ def _note(job: JobStatus) -> str:
 @click.option("--all", "whole", is_flag=True, help=f"Also ended ones before the newest {_NEWEST}, as --json does.")
 @click.option("--all-clusters", is_flag=True, help="Of every cluster, each as soon as it answers.")
 @click.option("--project", metavar="NAME", help="Those of all its members that wait or run.")
+@click.argument("word", type=click.Choice(["list"]), required=False, expose_value=False, metavar="")
 @json_option
 def jobs(active: bool, whole: bool, all_clusters: bool, project: str | None, as_json: bool) -> None:
     """List your jobs, newest first."""

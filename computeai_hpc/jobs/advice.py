@@ -1,9 +1,11 @@
 """Plain words for what happened to a job, and the command to type next."""
 
+import re
 import signal
 from contextlib import suppress
 
 from computeai_hpc.schedulers.slurm.states import State
+from computeai_hpc.spec.job import options
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 from computeai_hpc.workspace import files
@@ -85,11 +87,16 @@ def _limit(limit: Limit | None, plan: Plan) -> str:
     }[limit]
 
 
-def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan) -> str:
+def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan, said: str) -> str:
     resume, asked = f"computeai resume {name}", plan.allocation
     seconds = asked.seconds or 3600
     if plan.wrapped:
         return resume
+    if cause is Cause.CRASHED and re.search(r"No module named \S+\s*$", said):
+        return f"install that for {plan.program.argv[0]}, or give another: {resume} --python PATH, or --conda ENV"
+    unknown = re.search(r"unrecognized arguments: .*?--([\w-]+)", said)
+    if cause is Cause.CRASHED and unknown and unknown[1].replace("-", "_") in options():
+        return f"a new run with --{unknown[1]} before the script, since whatever follows the script goes to it"
     if cause is Cause.OUT_OF_MEMORY:
         option = "--mem" if asked.memory_per == "node" else f"--mem-per-{asked.memory_per}"
         more = slurm_size(2 * asked.memory_mb) if asked.memory_mb else "SIZE"
@@ -127,7 +134,8 @@ def on_job(
     summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
     if history.plan.recovery.service:
         return summary, "computeai deployments" if history.plan.recovery.service == "deployment" else None
-    return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan)
+    said = ended.failure.tail if ended and ended.failure else ""
+    return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan, said)
 
 
 def warnings(history: History) -> list[str]:

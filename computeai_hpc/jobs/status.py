@@ -304,7 +304,10 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
     counts = count_states(now for _, now in found)
     state, name = next(iter(counts)), records.job.name
     why = f" They wait: {advice.waiting_for(report.reason)}." if report.reason and state is State.PENDING else ""
-    next_command = {State.COMPLETED: f"computeai metrics {name}", State.FAILED: f"computeai resume {name} --failed"}
+    again = f"computeai resume {name} --failed"
+    if any(task.cause is Cause.CRASHED for task in tasks) and not found[0][0].plan.wrapped:
+        again = f"correct the script, then {again} --fresh-code"
+    next_command = {State.COMPLETED: f"computeai metrics {name}", State.FAILED: again}
     usual = f"computeai wait {name}" if state in _PRECEDENCE[:2] else f"computeai resume {name}"
     warned = next(
         (

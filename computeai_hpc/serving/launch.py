@@ -22,7 +22,7 @@ from computeai_hpc.sites import projects
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay, slug
-from computeai_hpc.spec.units import format_duration, parse_duration
+from computeai_hpc.spec.units import format_duration, parse_duration, plural
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files
 
@@ -71,6 +71,9 @@ def _make_way(site: Site, name: str, dry_run: bool) -> None:
         if now and not now.is_over:
             fix = f"computeai deployments update {name} MODEL, or another --name"
             raise InputError(f"{name} is already {now.state}", f"It serves {now.model}.", fix)
+        if now and now.keys:
+            fix = f"computeai deployments start {name}, which keeps them; or computeai deployments rm {name}, first"
+            raise InputError(f"{name} has ended, and its {plural(now.keys, 'key')} would be lost", fix=fix)
         if not dry_run:
             folders.discard(holder, name)
 

@@ -1,15 +1,20 @@
 """Deployments and keys, as the command line and the terminal UI put them."""
 
+import json
+import math
+import shlex
 import time
 
 from computeai_hpc.errors import printable
 from computeai_hpc.serving.keys import KeyStatus
 from computeai_hpc.serving.status import DeploymentStatus
+from computeai_hpc.spec.tensors import TRITON_TYPES
 from computeai_hpc.spec.text import labelled
 from computeai_hpc.spec.units import format_duration, plural
 
 COLUMNS = ("NAME", "STATE", "MODEL", "URL", "REQUESTS", "ERRORS", "P50/P90/P99 MS", "BATCH")
 KEY_COLUMNS = ("DEPLOYMENT", "NAME", "HOLDER", "KEY", "EXPIRES", "LIMITS", "REQUESTS", "LAST USE")
+_MOST_TYPED = 32  # values
 
 
 def row(now: DeploymentStatus) -> list[str]:
@@ -47,6 +52,24 @@ def key_row(key: KeyStatus) -> list[str]:
 def ending(now: DeploymentStatus) -> str:
     limits = [f"after {format_duration(now.total_time)}"] if now.total_time else []
     return ", or ".join(limits + ([f"when idle for {format_duration(now.idle_timeout)}"] if now.idle_timeout else []))
+
+
+def curl(now: DeploymentStatus) -> str | None:
+    """A request that works on the cluster as it stands, with the key in $KEY."""
+    if not now.url or now.kind == "http":
+        return None
+    words = ["--cacert", now.ca_certificate] if now.ca_certificate else []
+    shapes = [[abs(size) for size in tensor.shape] for tensor in now.inputs]
+    if not shapes or sum(map(math.prod, shapes)) > _MOST_TYPED:
+        words.append(f"{now.url}/v2/models/{now.name}" if shapes else f"{now.url}/v1/models")
+    else:
+        inputs = [
+            {"name": tensor.name, "datatype": TRITON_TYPES[tensor.dtype], "shape": shape}
+            | {"data": [{"bool": False, "string": ""}.get(tensor.dtype, 0)] * math.prod(shape)}
+            for tensor, shape in zip(now.inputs, shapes, strict=True)
+        ]
+        words += [f"{now.url}/v2/models/{now.name}/infer", "-d", json.dumps({"inputs": inputs})]
+    return f'curl -H "Authorization: Bearer $KEY" {shlex.join(words)}'
 
 
 def details(now: DeploymentStatus) -> str:

@@ -85,11 +85,11 @@ class Site:
         return facts.cluster
 
     def _node_kinds(self, version: str) -> list[NodeKind]:
-        return Queries(version, self.profile.pyslurm).node_kinds(self.environ)
+        return Queries(lambda: version, self.profile.pyslurm).node_kinds(self.environ)
 
     @property
     def queries(self) -> Queries:
-        return Queries(self.cluster().version, self.profile.pyslurm)
+        return Queries(lambda: self.cluster().version, self.profile.pyslurm)
 
     @cached_property
     def _durable(self) -> Path:

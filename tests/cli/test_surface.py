@@ -67,3 +67,15 @@ def test_start_up_imports_little(user, line, unwanted):
 
 def test_the_reference_is_current():
     assert (CHECKOUT / "docs/commands.md").read_text() == reference.text(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["python", "-c", "import torch_of_mine"], "resume job --python PATH"),
+        (["train.py", "--time", "5m"], "--time before the script"),
+        (["--sweep", "at=0,1", "train.py", "--do", "crash"], "resume job --failed --fresh-code"),
+    ],
+)
+def test_the_hint_fits_the_crash(user, words, hint):
+    assert hint in user.run("--wait", *words, status=1)["next"]

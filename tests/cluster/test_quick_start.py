@@ -16,7 +16,10 @@ def test_it_runs_as_written(alice, lab):
     lines = [line for block in blocks(CHECKOUT / "docs/start.md", "sh") for line in block.splitlines()]
     said = {}
     for line in lines:
-        said[line.split()[1]] = alice.shell("timeout", 120, "bash", "-c", line).stdout
+        said[line.split()[1]] = (result := alice.shell("timeout", 200, "bash", "-c", line)).stdout
+        if " keys create" in line:
+            curl = result.stderr.partition("Try: ")[2]
+            assert '"outputs"' in alice.shell("bash", "-c", curl, env={"KEY": result.stdout.strip()}).stdout
         if " run --name rings" in line:
             alice.until_logged("epoch 1", name="rings")
     assert causes(alice.status("rings")) == ["requeued", "completed"]
@@ -24,3 +27,5 @@ def test_it_runs_as_written(alice, lab):
     near, far = (list(map(float, re.findall(r"-?\d+\.\d+", row))) for row in said["predict"].splitlines()[-2:])
     assert near[1] > near[0] and far[0] > far[1]
     assert alice.json("deployments", "show", "classifier")["state"] != "READY"
+    assert "is ready at" in alice.log(name="classifier")
+    assert "1 key would be lost" in alice("serve", "rings", "--name", "classifier", status=2).stderr

@@ -203,3 +203,15 @@ def test_commands_at_once(laptop):
     lines = ("data add rows --name all", "data add rows --name half --only 0", "run true", "run true")
     assert [process.wait() for process in [laptop.start("computeai", *line.split()) for line in lines]] == [0] * 4
     assert [item["files"] for item in json.loads(laptop("data", "list", "--json").stdout)] == [3000, 1500]
+
+
+def test_routes_and_recipes_are_the_clusters(laptop):
+    laptop("providers", "add", "zhipu", "--price-in", 2, typed="sk-0123456789")
+    laptop("routes", "add", "talk", "--to", "zhipu/glm", "--price-out", 3)
+    for line in ("providers", "routes", "catalogue", "flavors", "usage --tokens"):
+        assert laptop.json(*line.split()) == laptop.far.json(*line.split())
+    assert laptop.json("routes")[0]["price"]["output"] == 3
+    laptop.write("rows.jsonl", '{"instruction": "Hi"}')
+    laptop("data", "add", "rows.jsonl")
+    assert "no answer to learn from" in laptop("finetune", "hf://a/b", "--data", "rows", status=2).stderr
+    assert "keeps no accounts" in laptop("projects", status=2).stderr

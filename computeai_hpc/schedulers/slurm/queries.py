@@ -32,8 +32,8 @@ def _installed() -> str | None:
 
 
 class Queries:
-    def __init__(self, slurm_version: str, allowed: bool) -> None:
-        self._slurm, self._allowed = slurm_version, allowed
+    def __init__(self, slurm_version: Callable[[], str], allowed: bool) -> None:
+        self._slurm_version, self._allowed = slurm_version, allowed
 
     @property
     def choice(self) -> tuple[str, str]:
@@ -42,9 +42,10 @@ class Queries:
             return "commands", "the setting pyslurm is false"
         if (own := _installed()) is None:
             return "commands", "pyslurm is not installed"
-        if [int(n) for n in own.split(".")[:2]] != [int(n) for n in self._slurm.split(".")[:2] if n.isdecimal()]:
-            return "commands", f"pyslurm {own} does not match Slurm {self._slurm}"
-        return "pyslurm", f"pyslurm {own} matches Slurm {self._slurm}"
+        slurm = self._slurm_version()
+        if [int(n) for n in own.split(".")[:2]] != [int(n) for n in slurm.split(".")[:2] if n.isdecimal()]:
+            return "commands", f"pyslurm {own} does not match Slurm {slurm}"
+        return "pyslurm", f"pyslurm {own} matches Slurm {slurm}"
 
     def examined(self, environ: Mapping[str, str]) -> tuple[str, str]:
         """The choice, after a trial."""
