@@ -14,6 +14,7 @@ from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 
 DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
 _LONGEST_REMEMBERED, _MOST_REMEMBERED = 1000, 32
+_EMPTY_ROW = re.compile(rb"\[\s*\]")
 _SHARED_MEMORY = "shared memory is closed: send the tensors in the request"
 # The field of a gRPC request's contents that holds each type's values, and the width of each where that is fixed.
 _CONTENTS = {"BOOL": (1, 0), "INT64": (3, 0), "UINT64": (5, 0), "FP32": (6, 4), "FP64": (7, 8)}
@@ -219,6 +220,8 @@ def _of_json(tensor: _Input) -> Given:
     data = bytes(tensor.data)
     if not data.startswith(b"["):
         raise Refusal(400, f'input "{tensor.name}": expected a list as "data", or binary_data_size')
+    if tensor.datatype != "BYTES" and math.prod(tensor.shape[:32]) and _EMPTY_ROW.search(data, 1):
+        raise Refusal(400, f'input "{tensor.name}": expected values, got an empty list among them')
     if tensor.datatype == "BYTES":
         count = data.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') // 2
     elif b'"' in data or b"n" in data or b"{" in data:

@@ -40,7 +40,9 @@ def note(item: Item, more: dict[str, Any]) -> str:
 
 def removal(items: list[Item]) -> str:
     kept = "the record alone, not the linked files"
-    return "\n".join(f"{i.full_name}@{version(i)}: {kept if i.linked else _amount(i.files, i.size)}" for i in items)
+    return "\n".join(
+        f"{i.full_name}@{version(i)}: {kept if i.linked else _amount(i.files, i.size)} to remove" for i in items
+    )
 
 
 def changes(found: list[Change]) -> str:

@@ -122,8 +122,9 @@ def test_a_users_own_formats_and_filters(alice):
         "SLURM_BITSTR_LEN": "4",
     }
     alice.run("--sbatch=--begin=now+1hour", "--array", "1,3,4,9,20-150", "train.py", name="later")
-    later = until(lambda: (now := alice.status("later"))["expected_start"] and now)
+    later = until(lambda: (now := alice.status("later"))["reason"] and now)
     assert (later["counts"], later["reason"]) == ({"PENDING": 135}, "BeginTime")
+    assert 3000 < later["expected_start"] - later["submitted"] < 4000
     check_it_comes_back(alice)
 
 

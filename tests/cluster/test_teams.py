@@ -142,7 +142,10 @@ def test_what_the_file_does_not_say_is_kept(team):
     )
     team.root.write("teams.toml", "[tenants.acme]\nretired = true\n[projects.vision]\n[projects.speech]\n")
     assert "cannot be retired while it holds" in team.root("admin", "plan", "teams.toml", "--prune", status=2).stderr
-    assert any("PriorityDecayHalfLife" in warning for warning in team.first["warnings"])
+    decays = "PriorityDecayHalfLife" in team.lab.admin(
+        "scontrol", "show", "config"
+    )  # not with 22.05's default priority
+    assert any("are halved" in warning for warning in team.first["warnings"]) == decays
 
 
 def test_nothing_private_is_shared_by_the_way(team):
@@ -159,7 +162,7 @@ def test_nothing_private_is_shared_by_the_way(team):
     until(lambda: alice.json("models", "list"))
     first = alice.json("catalogue", "add", "bird", "--project", "vision", "--price-in", 1, "--price-out", 2)
     assert "0.123456" not in team.bob("models", "show", "vision:bird", "--json").stdout
-    alice("models", "add", alice.folder("checkpoints", "bird") / "epoch_0.pt", "--name", "bird")
+    add_linear(alice, name="bird")
     again = alice.json("catalogue", "add", "bird", "--project", "vision", "--price-in", 3)
     assert (again["reference"], again["price"]) == (first["reference"], {"input": 3, "output": 2, "requests": 0})
     alice("catalogue", "rm", "vision:bird")
@@ -341,7 +344,7 @@ def test_the_screens_switch_projects_and_show_usage(team):
     team.bob.run("--gpus", "1", "sleep", "600", name="bobs-run")
     team.bob.until_logged("", name="bobs-run")
     with Terminal(team.alice, size=(120, 30)) as terminal:
-        terminal.sees("Welcome")
+        terminal.sees("Keys")
         terminal.press("P")
         terminal.sees("vision", "acme", "bobs-run", "GPU hours")
         terminal.press("Enter")

@@ -55,7 +55,7 @@ class World(Lab):
         root = self.root
         with (root / "hosts").open("a") as hosts:
             hosts.writelines(f"{address} {names}\n" for address, names in _NAMES.items())
-        self._accounts = re.sub(r"(?m)^alice:.*\n", "", (root / "passwd").read_text())
+        self._accounts = re.sub(r"(?m)^(alice|carol):.*\n", "", (root / "passwd").read_text())
         self._hash = subprocess.check_output(["openssl", "passwd", "-6", PASSWORD], text=True).strip()
         (root / "banner").write_text("Authorised use only\n")
         (root / "installed").mkdir()

@@ -150,7 +150,7 @@ def test_too_few_successes_are_a_failure(user):
 
 
 def test_each_role_has_its_own_launcher_and_is_shown(user):
-    user.write("t.py", "import sys; assert sys.argv[1] == '--local_rank' + '=1', sys.argv")
+    user.write("t.py", "import sys; assert sys.argv[1] == '--local_rank' + '=0', sys.argv")
     user.write("job.toml", "[[roles]]\nname = 'a'\nshell = 'true'\n[[roles]]\nname = 'b'\ncommand = 'deepspeed t.py'")
     assert "t.py" in user.run("--dry-run", "job.toml")["plan"]["roles"][1]["command"]
     assert "COMPUTEAI_RESUME_CHECKPOINT" in user("run", "--resume-args", "-r {checkpoint}", "job.toml", status=2).stderr
