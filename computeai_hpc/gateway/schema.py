@@ -220,7 +220,7 @@ def _of_json(tensor: _Input) -> Given:
     data = bytes(tensor.data)
     if not data.startswith(b"["):
         raise Refusal(400, f'input "{tensor.name}": expected a list as "data", or binary_data_size')
-    if tensor.datatype != "BYTES" and math.prod(tensor.shape[:32]) and _EMPTY_ROW.search(data, 1):
+    if tensor.datatype != "BYTES" and all(tensor.shape) and _EMPTY_ROW.search(data, 1):
         raise Refusal(400, f'input "{tensor.name}": expected values, got an empty list among them')
     if tensor.datatype == "BYTES":
         count = data.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') // 2

@@ -99,6 +99,7 @@ def test_idle_timeout_start_and_a_new_deployment_under_the_name(owner):
     assert "idle" in until(lambda: (now := show(owner))["state"] == "STOPPED" and now)["summary"]
     assert call(owner.json("deployments", "start", "vision", "--wait")["url"], key)[0] == 200
     assert owner.json("deployments", "stop", "vision")["state"] == "STOPPED"
+    owner("deployments", "rm", "vision", "--yes")
     assert call(serve(owner, "net", "--total-time", "20s")["url"], key)[0] == 401
     assert "total time" in until(lambda: (now := show(owner))["state"] == "STOPPED" and now)["summary"]
     owner("deployments", "rm", "vision", "-y")
