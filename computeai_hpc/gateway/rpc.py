@@ -1,7 +1,8 @@
 """gRPC, passed on as bytes. The front splices its connections to this server's private socket."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Protocol
 
 import grpc
@@ -87,11 +88,23 @@ class Channel:
         options = {"max_receive_message_length": -1, "enable_http_proxy": 0, "max_reconnect_backoff_ms": 1000}
         self._channel = grpc.aio.insecure_channel(f"unix:{path}", [(f"grpc.{k}", v) for k, v in options.items()])
         self._methods: dict[str, Callable[..., Awaitable[bytes]]] = {}
+        self._is_closed = False
 
-    def call(self, method: str, message: bytes, authorization: bytes = b"") -> Awaitable[bytes]:
+    @contextmanager
+    def _until_closed(self) -> Iterator[None]:
+        """Closing cancels the calls under way, and a handler that is cancelled leaves its caller waiting."""
+        try:
+            yield
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            if self._is_closed and not ((task := asyncio.current_task()) and task.cancelling()):
+                raise Refusal(502, "the server went during the request") from None
+            raise
+
+    async def call(self, method: str, message: bytes, authorization: bytes = b"") -> bytes:
         if method not in self._methods:
             self._methods[method] = self._channel.unary_unary(SERVICE + method)
-        return self._methods[method](message, metadata=_metadata(authorization))
+        with self._until_closed():
+            return await self._methods[method](message, metadata=_metadata(authorization))
 
     async def stream(self, messages: AsyncIterator[bytes], authorization: bytes = b"") -> AsyncIterator[bytes]:
         refusals = []
@@ -105,14 +118,16 @@ class Channel:
 
         call = self._channel.stream_stream(SERVICE + STREAM)(until_refused(), metadata=_metadata(authorization))
         try:
-            async for reply in call:
-                yield reply
+            with self._until_closed():
+                async for reply in call:
+                    yield reply
         finally:
             call.cancel()
         if refusals:
             raise refusals[0]
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close()
 
 

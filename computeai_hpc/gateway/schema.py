@@ -14,6 +14,8 @@ from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 
 DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
 _LONGEST_REMEMBERED, _MOST_REMEMBERED = 1000, 32
+_TYPED: dict[str, type] = dict.fromkeys(("priority", "timeout", "classification"), int)
+_TYPED |= dict.fromkeys(("binary_data", "binary_data_output", "sequence_start", "sequence_end"), bool)
 _EMPTY_ROW = re.compile(rb"\[\s*\]")
 _SHARED_MEMORY = "shared memory is closed: send the tensors in the request"
 # The field of a gRPC request's contents that holds each type's values, and the width of each where that is fixed.
@@ -154,6 +156,12 @@ class Schema:
             raise Refusal(
                 400, f'expected JSON with "inputs", each with a name, shape, datatype and data: {error}'
             ) from None
+        for own in (request.parameters, *(tensor.parameters for tensor in request.outputs)):
+            for name in own.keys() & _TYPED:  # Triton would answer 500
+                if type(value := own[name]) is not _TYPED[name] or not 0 <= int(value) < 2**63:
+                    raise Refusal(
+                        400, f'expected "{name}" to be {"a count" if _TYPED[name] is int else "true or false"}'
+                    )
         if any("shared_memory_region" in tensor.parameters for tensor in request.outputs):
             raise Refusal(400, _SHARED_MEMORY)
         self.check(given, (tensor.name for tensor in request.outputs))

@@ -22,7 +22,10 @@ print(net(x).tolist())
 def caller(user, url, key):
     script = user.write("caller.py", (SCRIPTS / "caller.py").read_text())
     with user.start(user.lab.python, script, url, key) as process:
-        yield process
+        try:
+            yield process
+        finally:
+            process.kill()  # one that hangs must fail the test, and not hold it
 
 
 def test_train_serve_and_come_back_from_a_preemption(alice, bob, lab):

@@ -1,5 +1,6 @@
 """One real server, and everything that callers may send it."""
 
+import asyncio
 import gzip
 import json
 import socket
@@ -13,6 +14,8 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from computeai_hpc.gateway import rpc
+from computeai_hpc.gateway.refusal import Refusal
 from tests.models import WEIGHTS
 from tests.serving.support import (
     X,
@@ -197,3 +200,19 @@ def test_the_python_call(served, protocol, monkeypatch):
     assert (infer(triton_client("vision", protocol=protocol)) == X @ WEIGHTS).all()
     with pytest.raises(InferenceServerException, match="not one of"):
         infer(triton_client("vision", "cai_0", protocol=protocol))
+
+
+def test_a_call_whose_channel_is_closed_under_it_gets_an_answer(tmp_path_factory):
+    async def call_and_close():
+        accepted = asyncio.Queue()
+        await asyncio.start_unix_server(
+            lambda *ends: accepted.put_nowait(ends), path := f"{tmp_path_factory.mktemp('s')}/s"
+        )
+        pending = asyncio.ensure_future((channel := rpc.Channel(path)).call(rpc.INFER, b""))
+        held = await accepted.get()
+        await channel.close()
+        with pytest.raises(Refusal, match="went during the request"):
+            await pending
+        held[1].close()
+
+    asyncio.run(call_and_close())
