@@ -342,7 +342,7 @@ def test_usage_agrees_with_slurm_to_the_second(team):
 
 def test_the_screens_switch_projects_and_show_usage(team):
     team.bob.run("--gpus", "1", "sleep", "600", name="bobs-run")
-    team.bob.until_logged("", name="bobs-run")
+    until(lambda: "bob" in team.alice("usage", "--by", "user").stdout)  # accounting lags behind the queue
     with Terminal(team.alice, size=(120, 30)) as terminal:
         terminal.sees("Keys")
         terminal.press("P")
