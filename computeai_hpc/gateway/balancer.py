@@ -69,6 +69,7 @@ class Balancer:
         for server in directory.servers:
             key, dial = f"{deployment.id}-{server.id}", partial(self._dial, server, deployment.secret)
             links[key] = self._links.pop(key) if key in self._links else _Link(server, dial)
+            links[key].server = server  # by an old record it would seem dead, and its last calls would be cut off
         self._leaving += self._links.values()
         self._links = links
 
@@ -101,6 +102,9 @@ class Balancer:
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
         return self._admission.caller(authorization)
+
+    def failed(self, is_inference: bool) -> None:
+        """The servers keep the count."""
 
     async def _choose(self, deadline: float) -> _Link:
         while self._links:

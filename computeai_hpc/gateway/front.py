@@ -58,6 +58,7 @@ class Request:
     caller: str = ""
     keep_alive: bool = True
     is_upgrade: bool = False
+    has_succeeded: bool = False  # set by whatever answers it
     outlet: Outlet = field(init=False)
 
     def header_lines(self, *names: bytes) -> bytes:
@@ -72,6 +73,9 @@ class App(Protocol):
         """The caller. Like `answer`, it raises Refusal."""
 
     async def answer(self, request: Request) -> list[bytes]: ...
+
+    def failed(self, is_inference: bool) -> None:
+        """A request that was admitted has ended without success."""
 
 
 class Front:
@@ -252,6 +256,8 @@ class Connection(asyncio.Protocol):
         """The rest of the request is read and dropped, since most clients look for an answer only after sending."""
         if not self._refused:
             self._refused = True
+            if self._request and self._request.caller:
+                self._front.app.failed(self._request.method == b"POST")
             self._release()
             self._enqueue(refusal)
 
@@ -296,6 +302,8 @@ class Connection(asyncio.Protocol):
             refusal = Refusal(500, "the gateway failed: see the deployment's log")
         finally:
             self._outlet = None
+            if not request.has_succeeded:
+                app.failed(request.method == b"POST")
             if request.is_upgrade:  # the connection has been handed on, or can carry nothing more
                 self._front.connections.discard(self)
                 request.keep_alive = False

@@ -51,7 +51,6 @@ class Gate(Generic[B]):
         self.limit, self.kind = deployment.request_limit, deployment.kind
         self.admission = Admission(deployment.secret)
         self.backend: B | None = None
-        self.under_way = 0  # requests that the backend has, and which are no errors yet
         self._deployment, self._name, self._server, self._tally = deployment, deployment.name, server, server.tally
 
     def backend_for(self, revision: Revision, seen: list[str]) -> B:
@@ -74,26 +73,31 @@ class Gate(Generic[B]):
             self._tally.refused += 1
             raise
         if is_inference:
-            # Counted as an error until it has its answer, so that every way of failing is.
+            if self.backend is None and self._server.state == "leaving":  # it is for the successor to count
+                raise not_ready(f"{self._name} has moved")
             self._tally.requests += 1
-            self._tally.errors += 1
             use = self._tally.keys.get(caller) or self._tally.keys.setdefault(caller, Use())
             use.requests += 1
             use.last = self._server.active = time.time()
-            self.admission.charge(caller)
+            try:
+                self.admission.charge(caller)
+            except Refusal:
+                self.failed(True)
+                raise
         return caller
+
+    def failed(self, is_inference: bool) -> None:
+        self._tally.errors += is_inference
 
     def _succeeded(self, began: float) -> None:
         bucket = int(math.log2((time.perf_counter() - began) * 1e6 + 1) * BUCKETS_PER_DOUBLING)
         self._tally.latencies[bucket] = self._tally.latencies.get(bucket, 0) + 1
-        self._tally.errors -= 1
 
     @contextmanager
-    def _using(self, is_inference: bool = False) -> Iterator[B]:
+    def _using(self) -> Iterator[B]:
         if (backend := self.backend) is None:
             raise not_ready(f"{self._name} is starting")
         backend.calls += 1
-        self.under_way += is_inference
         try:
             yield backend
         except Unsent:
@@ -105,7 +109,6 @@ class Gate(Generic[B]):
             raise
         finally:
             backend.calls -= 1
-            self.under_way -= is_inference
 
     def _note(self, backend: B, error: Exception) -> None:
         """Any other failure of a request."""

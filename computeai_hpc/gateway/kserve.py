@@ -48,7 +48,7 @@ class KServe(Gate[Triton]):
             raise Refusal(405, f"expected {expected.decode()}, got {request.method.decode()}")
         if request.target.startswith(b"/v2/health/live"):
             return [response(200)]
-        with self._using(is_inference) as triton:
+        with self._using() as triton:
             target, body = request.target.partition(b"?")[0].rstrip(b"/"), b""
             if route[1]:
                 model = self._model(triton, unquote(route[1]))
@@ -60,6 +60,7 @@ class KServe(Gate[Triton]):
                 request.method, target, request.header_lines(_BINARY, b"accept-encoding"), body
             )
             if is_inference and answer.status == 200:
+                request.has_succeeded = True
                 self._succeeded(began)
             triton.is_suspect |= answer.status >= 500
             return answer.pieces
@@ -89,21 +90,27 @@ class KServe(Gate[Triton]):
         began = time.perf_counter()
         if method not in (*_OF_A_MODEL, *_OF_THE_SERVER):
             raise Refusal(403, _CLOSED)
-        with self._using(method == rpc.INFER) as triton:
-            if method in _OF_A_MODEL and (message or method != "ModelStatistics"):
-                message = self._checked(triton, message, method == rpc.INFER)
-            reply = await triton.rpc.call(method, message)
-            if method == rpc.INFER:
-                self._succeeded(began)
-            return reply
+        try:
+            with self._using() as triton:
+                if method in _OF_A_MODEL and (message or method != "ModelStatistics"):
+                    message = self._checked(triton, message, method == rpc.INFER)
+                reply = await triton.rpc.call(method, message)
+        except Exception:  # not a caller's cancelling
+            self.failed(method == rpc.INFER)
+            raise
+        if method == rpc.INFER:
+            self._succeeded(began)
+        return reply
 
     async def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]:
         async def checked() -> AsyncIterator[bytes]:
             async for message in messages:
                 self.admit(authorization, True)  # each time, since a key may be revoked
-                message = self._checked(triton, message, True)
-                self._tally.errors -= 1
-                yield message
+                try:
+                    yield self._checked(triton, message, True)
+                except Refusal:
+                    self.failed(True)
+                    raise
 
         with self._using() as triton:
             async for reply in triton.rpc.stream(checked()):

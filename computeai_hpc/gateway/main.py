@@ -103,8 +103,7 @@ class Gateway:
     async def _report(self) -> None:
         self._server.time = time.time()
         async with self._reporting:
-            tally = msgspec.structs.replace(self._server.tally, errors=self._server.tally.errors - self._app.under_way)
-            await asyncio.to_thread(self._beat, msgspec.json.encode(msgspec.structs.replace(self._server, tally=tally)))
+            await asyncio.to_thread(self._beat, msgspec.json.encode(self._server))
         self._app.heard_of(self._others)
 
     async def _keep_looking(self) -> None:

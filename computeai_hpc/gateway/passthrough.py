@@ -18,6 +18,9 @@ class Passthrough(Gate[Process]):
     def admit(self, authorization: bytes, is_inference: bool) -> str:
         return super().admit(authorization, True)
 
+    def failed(self, is_inference: bool) -> None:
+        super().failed(True)
+
     async def answer(self, request: Request) -> list[bytes]:
         began, key = time.perf_counter(), self.admission.keys.get(request.caller)
         headers = replies.passed_on(request.headers.items(), b"authorization", b"x-api-key", _HOLDER)
@@ -27,11 +30,13 @@ class Passthrough(Gate[Process]):
             with self._using() as process:
                 if request.is_upgrade:
                     far = await replies.upgraded(process.dial, request, headers)
+                    request.has_succeeded = True
                     self._succeeded(began)
                     return await request.outlet.join(far)
                 async with replies.ask(process.dial, request.method, request.target, headers, request.body) as reply:
                     process.is_suspect |= reply.status >= 500
                     if reply.status < 400:
+                        request.has_succeeded = True
                         self._succeeded(began)
                     return await replies.relay(reply, request)
         finally:

@@ -12,9 +12,12 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import tritonclient.grpc
+from msgspec.structs import replace
 from tritonclient.utils import InferenceServerException
 
 from computeai_hpc.gateway import rpc
+from computeai_hpc.gateway.balancer import Balancer
+from computeai_hpc.gateway.records import SILENT_AFTER, Deployment, Directory, Server
 from computeai_hpc.gateway.refusal import Refusal
 from tests.models import WEIGHTS
 from tests.serving.support import (
@@ -216,3 +219,44 @@ def test_a_call_whose_channel_is_closed_under_it_gets_an_answer(tmp_path_factory
         held[1].close()
 
     asyncio.run(call_and_close())
+
+
+def test_only_what_has_failed_counts_as_an_error(served):
+    def errors_after(requests):
+        until(lambda: [one for one in served.user.json("keys") if (one["name"], one["requests"]) == ("new", requests)])
+        return show(served.user)["errors"]
+
+    key = new_key(served.user, "--name", "new")
+    assert call(served.url, key)[0] == 200
+    before = errors_after(1)
+    with socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2]))) as under_way:
+        head = b"POST /v2/models/vision/infer HTTP/1.1\r\nAuthorization: Bearer %b\r\nContent-Length: 9\r\n\r\n{"
+        under_way.sendall(head % key.encode())
+        assert [call(served.url, key, body)[0] for body in (b"{", bytes(2**21))] == [400, 413]
+        with pytest.raises(InferenceServerException):
+            infer(stock(served.url, "grpc"), key, X.T.copy())
+        assert call(served.url, key)[0] == 200
+        assert errors_after(6) == before + 3
+
+
+def test_a_server_that_leaves_is_not_cut_off_for_the_age_of_its_first_record():
+    deployment = Deployment(name="a", id="a", time=0, secret="s", request_limit=1)
+    first = Server(replica=0, attempt=1, host="localhost", port=1, state="ready", time=time.time() - 2 * SILENT_AFTER)
+    lists = [[], [replace(first, time=time.time())], [first]]
+
+    def look():
+        servers = lists.pop() if lists else looked.append(1) or []
+        return Directory(deployment=deployment, servers=servers, keys={}, is_over=False)
+
+    async def leave_during_a_call():
+        balancer = Balancer(look, lambda *address: address)
+        (link,) = balancer._links.values()
+        link.calls, following = 1, asyncio.create_task(balancer.follow())
+        await asyncio.to_thread(until, lambda: looked)
+        assert balancer._leaving == [link]
+        link.calls = 0
+        await asyncio.to_thread(until, lambda: not balancer._leaving)
+        following.cancel()
+
+    looked = []
+    asyncio.run(leave_during_a_call())

@@ -80,7 +80,7 @@ class Language(Gate[Upstreams]):
         )
         began = time.perf_counter()
         try:
-            with self._using(True) as upstreams:
+            with self._using() as upstreams:
                 return await self._through(upstreams, path, model, body, entry, request)
         except asyncio.CancelledError:
             entry.outcome = "answered" if entry.outcome == "answered" else "abandoned"
@@ -90,6 +90,7 @@ class Language(Gate[Upstreams]):
             self._ledger.end(entry)
             self._server.active = time.time()
             if entry.outcome != "failed":
+                request.has_succeeded = True
                 self._succeeded(began)
             if key:
                 allowance.charge(self._tally.keys[request.caller], key, entry.tokens_in + entry.tokens_out, entry.owed)
