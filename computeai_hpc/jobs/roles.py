@@ -62,9 +62,7 @@ def with_flavors(spec: JobSpec, profile: Profile) -> JobSpec:
         if not role.flavor:
             return role
         flavor = flavors.named(role.flavor, profile)
-        if flavor.share:
-            raise InputError(f'the role {role.name} cannot have the flavor "{role.flavor}"', "Roles get whole GPUs.")
-        gpus = parse_gpus(str(flavor.gpus or 0), "gpus")
+        gpus = parse_gpus(str(flavor.gpus or int(bool(flavor.share))), "gpus")  # a share is of one GPU
         own = {"cpus": flavor.cpus or role.cpus, "mem": str(flavor.mem or role.mem)}
         return replace(role, **own, gpus=gpus.number, gpu_type=gpus.type or "")
 
@@ -111,9 +109,10 @@ def allocations(
     """And notes."""
     found, notes, problems = [], list[str](), Problems("this cluster cannot run the job's roles")
     for at, role in enumerate(spec.roles or []):
-        gpus = str(Gpus(role.gpus, role.gpu_type or None)) if role.gpus else None
-        mem, megabytes = role.mem if site.profile.memory_flags else None, math.ceil(parse_size(role.mem, "") / MEGABYTE)
         flavor = site.profile.flavors.get(role.flavor, Flavor())
+        whole_gpus = 0 if flavor.share else role.gpus
+        gpus = str(Gpus(whole_gpus, role.gpu_type or None)) if whole_gpus else None
+        mem, megabytes = role.mem if site.profile.memory_flags else None, math.ceil(parse_size(role.mem, "") / MEGABYTE)
         where = {name: getattr(flavor, name) or getattr(spec, name) for name in ("partition", "constraint", "qos")}
         try:
             asked = resources(
@@ -124,6 +123,7 @@ def allocations(
                     launcher="none",
                     nodes=1,
                     gpus_per_node=gpus,
+                    gres=flavor.share or spec.gres,
                     cpus_per_task=role.cpus,
                     mem=mem,
                 )
@@ -141,16 +141,16 @@ def allocations(
                 role.field("ranks", at),
                 f"{role.ranks:,} must start together, and there is room for {plural(room, 'such rank')}",
             )
-        # Where GPUs cannot be asked for by the rank, each rank gets a node.
-        by_node = bool(role.gpus) and site.profile.gpu_request in ("srun", "none")
+        # Where GPUs or their shares cannot be asked for by the rank, each rank gets a node.
+        by_node = bool(flavor.share or (role.gpus and site.profile.gpu_request in ("srun", "none")))
         found.append(
             replace(
                 one,
                 ranks=role.ranks,
                 nodes=role.ranks if by_node else None,
                 ranks_per_node=1 if by_node else None,
-                gpus=role.gpus * role.ranks,
-                gpus_per_node=role.gpus if by_node else None,
+                gpus=whole_gpus * role.ranks,
+                gpus_per_node=whole_gpus if by_node and whole_gpus else None,
                 memory_mb=math.ceil(megabytes / role.cpus) if mem else None,
                 memory_per="cpu",
             )

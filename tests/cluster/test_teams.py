@@ -241,6 +241,16 @@ def test_flavors_and_two_jobs_on_one_gpu(team):
     assert (offered["sliver"], offered["pair"]) == (6, 3)
 
 
+def test_roles_take_flavors(team):
+    role = '[[roles]]\nname = "{0}"\nflavor = "{0}"\nshell = "echo $SLURMD_NODENAME sees $CUDA_VISIBLE_DEVICES"\n'
+    team.carol.write("job.toml", role.format("fast") + role.format("sliver"))
+    planned = team.carol.run("--time", "1h", "--no-requeue", "job.toml")["plan"]
+    assert planned["cost"]["hourly"] == 21 + 4.5
+    team.carol.wait()
+    assert team.carol.log("--role", "fast") in ("n1 sees 0\n", "n2 sees 0\n")
+    assert team.carol.log("--role", "sliver") == "n4 sees 0\n"
+
+
 def test_a_member_shares_and_a_stranger_is_refused(team):
     alice, bob, carol = team.alice, team.bob, team.carol
     alice.write("birds/train/a.txt", "wren")
