@@ -74,6 +74,18 @@ def test_the_hugging_face_trainer_with_a_torn_newest_folder(alice, lab, python):
     ]
 
 
+def test_the_hugging_face_trainer_on_two_nodes(alice, lab, python):
+    script = [example(alice, "hf_trainer.py"), "--output_dir", "out", "--use_cpu", "--max_steps", 600]
+    script += ["--save_steps", 50, "--ddp_backend", "gloo"]
+    options = ["--nodes", 2, "--gpus-per-node", 1, "--resume-args", "--resume_from_checkpoint {checkpoint}"]
+    alice.run("--python", python, *options, *ONE_THREAD, *script)
+    preempt_after(alice, lab, 50)
+    assert re.search(r"checkpoint-\d+$", finished(alice)["resume_checkpoint"])
+    last = alice.folder("work") / "out/checkpoint-600"
+    assert json.loads((last / "trainer_state.json").read_text())["epoch"] == 600 * 8 * 2 / 512  # both ranks' batches
+    assert (last / "rng_state_1.pth").exists()
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate launch --multi_gpu"])
 def test_launchers_of_their_own(alice, python, launcher):
     alice.write(

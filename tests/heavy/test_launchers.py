@@ -37,8 +37,9 @@ def interrupted(user, *argv):
         ("--launcher tensorflow --gpus-per-node 2 tf_workers.py", "2 replicas"),
         ("--launcher mpi --ntasks 4 mpi_sgd.py", "4 ranks"),
         ("--env DS_ACCELERATOR=cpu deepspeed --num_gpus 1 deepspeed_zero.py", "2 ranks"),
+        ("--ntasks 2 --env ACCELERATE_USE_CPU=true accelerate_loop.py", "2 ranks"),
     ],
-    ids=["tensorflow", "mpi", "deepspeed"],
+    ids=["tensorflow", "mpi", "deepspeed", "accelerate"],
 )
 def test_it_ends_as_if_undisturbed(alice, python, line, size):
     copy(alice, line.split()[-1])
