@@ -16,7 +16,7 @@ COMMANDS = (["jobs"], ["status", "one"])
 def beginner(lab, name="alice"):
     """With one job that has ended and one that waits, so that there is something to ask Slurm about."""
     user = log_in(lab, name)
-    user.run("--wait", "--in-place", "--no-catalogue", "train.py", "--epochs", 20, name="old")
+    user.run("--wait", "--in-place", "--no-register", "train.py", "--epochs", 20, name="old")
     user.run("--sbatch=--hold", "train.py", name="one")
     user.workspace = user.folder("job", "old").parent.parent
     return user

@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -78,10 +77,6 @@ def confirm(yes: bool) -> None:
         raise InputError("nothing was deleted, since there is nobody to ask", fix="--yes")
     if answer.strip().lower() not in ("y", "yes"):
         raise ComputeAIError("nothing was deleted")
-
-
-def clock(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def _as_text(cell: object) -> object:

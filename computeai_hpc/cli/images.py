@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from computeai_hpc.cli.common import clock, connect, full_path, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell
 from computeai_hpc.cli.shelves import progress
 from computeai_hpc.jobs.images import credentials_in, is_path
-from computeai_hpc.spec.units import format_size
+from computeai_hpc.spec.units import format_moment, format_size
 
 
 def _list(as_json: bool) -> None:
@@ -17,7 +17,7 @@ def _list(as_json: bool) -> None:
     elif found:
         say_table(
             ("IMAGE", "DIGEST", "SIZE", "PULLED"),
-            [(i.reference, i.digest[:19], format_size(i.size), clock(i.pulled)) for i in found],
+            [(i.reference, i.digest[:19], format_size(i.size), format_moment(i.pulled)) for i in found],
         )
     else:
         tell("None yet. Try: computeai images pull python:3.12")

@@ -6,10 +6,11 @@ import click
 
 from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell
 from computeai_hpc.cli.serving import deployment_argument
+from computeai_hpc.cli.shelves import group
 from computeai_hpc.serving import words
 
 
-@click.group()
+@group
 def keys() -> None:
     """API keys. Each belongs to one deployment, and only its hash is stored."""
 

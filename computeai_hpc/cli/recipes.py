@@ -19,7 +19,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.recipes.evaluation import Testing
 from computeai_hpc.recipes.finetune import Method, Stage, Tuning
-from computeai_hpc.spec.command_line import job_options, spec_from
+from computeai_hpc.spec.command_line import InSections, job_options, spec_from
 from computeai_hpc.spec.units import plural
 
 _ON_ONE_NODE = (
@@ -28,7 +28,7 @@ _ON_ONE_NODE = (
 )  # fmt: skip
 
 
-@click.command(no_args_is_help=True)
+@click.command(cls=InSections, no_args_is_help=True)
 @click.argument("model", metavar="MODEL|JOB|PATH|hf://ORG/NAME")
 @click.option("--data", multiple=True, metavar="NAME[@VERSION][/PATH]", help="A dataset to learn from. Repeatable.")
 @click.option("--method", type=click.Choice(get_args(Method), False), default="lora", help="Default: lora.")
@@ -79,7 +79,7 @@ def _rubric(typed: str | None) -> str | None:
         raise InputError(f"cannot read {typed}", f"{getattr(error, 'strerror', 'It is not UTF-8 text')}.") from None
 
 
-@click.command("eval", no_args_is_help=True)
+@click.command("eval", cls=InSections, no_args_is_help=True)
 @click.argument("model", metavar="MODEL|JOB")
 @click.option("--tasks", multiple=True, metavar="NAME,NAME", help="Tasks of lm-evaluation-harness.")
 @click.option("--include-path", metavar="FOLDER", help="With the YAML files of your own tasks, on the cluster.")

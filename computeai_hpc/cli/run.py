@@ -23,7 +23,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.submit import Submitted
-from computeai_hpc.spec.command_line import F, job_options, spec_from
+from computeai_hpc.spec.command_line import F, InSections, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, check, overlay
 from computeai_hpc.spec.plan import Array, Cost
 from computeai_hpc.spec.toml import job_file_text, read_job_file
@@ -59,7 +59,7 @@ def _from_file(path: Path, arguments: list[str]) -> JobSpec:
     )
 
 
-@click.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
+@click.command(cls=InSections, context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
 @job_options()
 @click.option(
     "--save",
@@ -122,7 +122,7 @@ def _save(spec: JobSpec, path: Path, has_login: bool) -> None:
     say(f"Saved {path}" + ". The registry's login is not in it: give --registry-auth" * has_login)
 
 
-@click.command()
+@click.command(cls=InSections)
 @job_argument()
 @click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
 @click.option("--failed", "only_failed", is_flag=True, help="Of a sweep, only the tasks that failed.")

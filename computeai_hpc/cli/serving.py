@@ -28,7 +28,7 @@ from computeai_hpc.serving import words as wording
 from computeai_hpc.serving.launch import Launched
 from computeai_hpc.serving.options import LARGEST_EXAMPLE, Serving
 from computeai_hpc.serving.status import DeploymentStatus
-from computeai_hpc.spec.command_line import F, job_options, spec_from
+from computeai_hpc.spec.command_line import F, InSections, job_options, spec_from
 
 RESOURCES = (
     "project",
@@ -100,7 +100,7 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
     sys.exit(int(wait and (now.is_over or (was_updated and now.problem is not None))))
 
 
-@click.command(no_args_is_help=True)
+@click.command(cls=InSections, no_args_is_help=True)
 @click.argument("words", nargs=-1, metavar="MODEL[@VERSION]|JOB|PATH [-- ENGINE ARGS...]")
 @click.option("--name", metavar="NAME", help="The deployment's, and the model's in requests. Default: the model's own.")
 @click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1.")

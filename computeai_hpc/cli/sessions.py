@@ -21,7 +21,7 @@ from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.relay import terminal
 from computeai_hpc.remote.clusters import HERE, Clusters
 from computeai_hpc.sessions.sessions import SessionStatus
-from computeai_hpc.spec.command_line import F, job_options, spec_from
+from computeai_hpc.spec.command_line import F, InSections, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, flag, said, slug
 from computeai_hpc.spec.units import format_duration
 
@@ -65,7 +65,7 @@ def _when_ready(client: Client, name: str) -> SessionStatus:
     return now
 
 
-@click.command()
+@click.command(cls=InSections)
 @click.option("--kind", type=click.Choice(["jupyter", "vscode"]), help="JupyterLab, the default, or code-server.")
 @_session_options
 @click.option("--new", is_flag=True, help="Start another, though one is running.")
@@ -152,7 +152,7 @@ def _host_entry(client: Client, job: str, node: str | None) -> str:
     return "\n".join([f"Host {alias}", *(f"  {name} {value.replace('%', '%%')}" for name, value in lines.items())])
 
 
-class _WithCommand(click.Command):
+class _WithCommand(InSections):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         rest = super().parse_args(ctx, args[:cut])

@@ -10,11 +10,11 @@ from typing import Any
 import click
 import msgspec
 
-from computeai_hpc.cli.common import clock, confirm, connect, full_path, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import confirm, connect, full_path, json_option, say, say_json, say_table, tell
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Collection, Item
-from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.spec.units import format_moment, format_size, plural
 from computeai_hpc.store.progress import Progress, Watcher
 
 _PLAIN_EVERY = 10
@@ -128,7 +128,7 @@ class Shelf:
                         words.version(i),
                         f"{i.files:,}",
                         format_size(i.size),
-                        clock(i.added),
+                        format_moment(i.added),
                         words.note(i, self._more(i)),
                     )
                     for i in items

@@ -8,7 +8,6 @@ import click
 import msgspec
 
 from computeai_hpc.cli.common import (
-    clock,
     connect,
     job_argument,
     json_option,
@@ -22,7 +21,7 @@ from computeai_hpc.errors import ComputeAIError, UnreachableError
 from computeai_hpc.jobs.status import AttemptStatus, JobStatus, RoleStatus
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.text import indented
-from computeai_hpc.spec.units import format_duration
+from computeai_hpc.spec.units import format_day, format_duration, format_moment
 
 _FEW_TASKS = 20
 _NEWEST = 30
@@ -115,7 +114,7 @@ def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
                 len(_all_attempts(job)),
                 job.resources and job.resources.gpus,
                 format_duration(sum(attempt.seconds for attempt in _all_attempts(job))),
-                job.submitted and clock(job.submitted),
+                job.submitted and format_moment(job.submitted),
                 _note(job),
             )
             for job in found
@@ -138,7 +137,7 @@ def _role(role: RoleStatus) -> str:
 def _expected(job: JobStatus) -> str | None:
     if not job.expected_start:
         return None
-    return f"{clock(job.expected_start)}, in {format_duration(max(0, job.expected_start - time.time()))}"
+    return f"{format_moment(job.expected_start)}, in {format_duration(max(0, job.expected_start - time.time()))}"
 
 
 def _close(job: JobStatus) -> None:
@@ -150,7 +149,7 @@ def _close(job: JobStatus) -> None:
 
 def _purge(job: JobStatus) -> str | None:
     if job.purge_from:
-        return f"after {job.purge_days} days, so from {clock(job.purge_from)[:10]} for this job's first files"
+        return f"after {job.purge_days} days, so from {format_day(job.purge_from)} for this job's first files"
     return "no purge period is known for this site (purge_days)" if job.scheduler == "slurm" else None
 
 
@@ -218,7 +217,7 @@ def why(job: str, as_json: bool) -> None:
                 else "  Slurm has no estimate of its start."
             )
         for option in now.sooner:
-            say(f"  With {option.options} it would start at {clock(option.start)}.")
+            say(f"  With {option.options} it would start at {format_moment(option.start)}.")
         _close(now)
     _check_query([now])
 

@@ -7,9 +7,10 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from computeai_hpc.cli.common import clock, connect, json_option, say, say_csv, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, json_option, say, say_csv, say_json, say_table, tell
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.text import aligned
+from computeai_hpc.spec.units import format_moment
 from computeai_hpc.teams import words
 from computeai_hpc.teams.tokens import TokenLine
 from computeai_hpc.teams.usage import By, Line
@@ -66,7 +67,10 @@ def usage(tokens: bool, providers: bool, plot: bool, as_csv: bool, as_json: bool
             [words.usage_cells(line, report.currency) for line in report.lines],
             words.to_plot(report.lines, by),
         )
-    tell(f"From {clock(report.since)} to {clock(report.until)}" + ": nothing was used." * (not report.lines))
+    tell(
+        f"From {format_moment(report.since)} to {format_moment(report.until)}"
+        + ": nothing was used." * (not report.lines)
+    )
     for note in report.notes:
         tell(f"note: {note}")
     if as_csv or as_json:

@@ -16,7 +16,7 @@ _SAMPLE = 300
 
 def registry(spec: JobSpec, profile: Profile, workspace: Workspace) -> Registry | None:
     limit = parse_size(profile.model_copy_max, "model_copy_max")
-    return None if spec.catalogue is False else Registry(durable=str(workspace.durable), copy_limit=limit)
+    return None if spec.register is False else Registry(durable=str(workspace.durable), copy_limit=limit)
 
 
 def shared_code(site: Site, project: str | None) -> list[Pin]:

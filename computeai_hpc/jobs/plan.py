@@ -159,6 +159,8 @@ def make(
     )
     pinned, on_data = inputs.pin(spec, profile, site, earlier.shared_code if earlier else None)
     notes += [*on_data, *on_resources, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
+    if not on_slurm and (allocation.has_gpu or allocation.memory_mb):
+        notes.append("Without Slurm, no GPU or memory is set aside for it.")
     notes += [f"Ignored: {line}." for line in settings.ignored]
     images: list[Container | None] = [None] * len(own_specs)
     if any(own.image for own in own_specs):

@@ -1,13 +1,12 @@
 """Reports as text, the same on the command line and in the terminal UI."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from computeai_hpc.errors import printable
 from computeai_hpc.library.collection import Change, Contents, Item
 from computeai_hpc.spec.text import aligned, labelled
-from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.spec.units import format_day, format_size, plural
 from computeai_hpc.store.progress import Progress
 
 _WIDEST_CELL, _MOST_CLASSES = 60, 20
@@ -70,10 +69,6 @@ def previews(contents: Contents, most: int | None = None) -> str:
     )
 
 
-def _day(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.localtime(moment))
-
-
 def readiness(item: Item, more: dict[str, Any]) -> list[tuple[str, object]]:
     lacks = "\n".join(f"it lacks {lack}" for lack in more["lacks"])
     elsewhere = "\nIts module was not in the current folder, so it must be installed, or in shared code."
@@ -114,10 +109,10 @@ def details(item: Item, contents: Contents, more: dict[str, Any], most_rows: int
         ("aliases", ", ".join(item.aliases)),
         *(readiness(item, more) if more else []),
         *_lineage(item),
-        ("added", _day(item.added)),
+        ("added", format_day(item.added)),
         ("versions", ", ".join(map(str, contents.versions))),
         ("path", item.path),
-        ("purge", item.purge_date and f"from {_day(item.purge_date)}"),
+        ("purge", item.purge_date and f"from {format_day(item.purge_date)}"),
         ("kinds", item.files > 1 and kinds),
     ]
     rest = [(f"and {item.files - len(contents.first_files):,} more", "")] * (item.files > len(contents.first_files))

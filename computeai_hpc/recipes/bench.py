@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from computeai_hpc.bundled import PACKAGE
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import flavors, plan
+from computeai_hpc.jobs import flavors, plan, program
+from computeai_hpc.jobs.images import Images
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.library import tools
+from computeai_hpc.runtime import containers
+from computeai_hpc.runtime.variables import setup_script
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay, split_gres
 from computeai_hpc.store import model_files
@@ -61,9 +64,9 @@ def in_tool(site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | 
     if not (given.python or given.conda or given.module or given.setup or given.image):
         place = tools.prepare(site, tool, meter) if meter else tools.find(site, tool)
         python = f"{place.programs}/python" if place.programs and not place.is_due else None
-        spec = msgspec.structs.replace(spec, python=python, image=place.image)
+        spec = replace(spec, python=python, image=place.image)
     elif given.python and (folder / given.python).exists() and not given.image:
-        spec = msgspec.structs.replace(spec, python=str(folder / given.python))
+        spec = replace(spec, python=str(folder / given.python))
     known = flavors.combined(plan.settings_for(site, folder, site.environ), spec)
     has_resources = known.flavor or known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
     if site.scheduler == "slurm" and not has_resources and not (known.cpus_per_task or known.mem):
@@ -72,8 +75,23 @@ def in_tool(site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | 
     return spec
 
 
-def python_here(spec: JobSpec) -> str | None:
-    """The tool's Python, if it can be run on the login node as it is."""
-    if not spec.python or spec.image or spec.conda or spec.module or spec.setup:
+def run_here(
+    site: Site, spec: JobSpec, folder: Path, words: list[str], variables: dict[str, str]
+) -> tuple[int, str] | None:
+    """A script of `folder` in the tool's environment, on the login node; None if only a job can enter that."""
+    if spec.setup or (spec.image and site.profile.container_runtime == "pyxis"):
         return None
-    return f"{spec.python}/bin/python" if Path(spec.python).is_dir() else spec.python
+    python = program.resolve(replace(spec, command=["python"]), folder, folder, site.environ, frozen=True)[0]
+    argv, variables = python.argv, python.variables | variables
+    if spec.image:
+        seen = [str(site.workspace.root), str(site.workspace.durable)]
+        container = Images(site).for_job(spec.image, folder, spec.registry_auth, seen, False)[0]
+        argv, added = containers.wrap(container, argv, str(folder), False, variables)
+        variables |= added
+    if python.setup:
+        argv = ["bash", "-c", setup_script(python.setup, folder), "bash", *argv]
+    environ = {**site.environ, **variables}
+    # A module may exist only on the nodes, and so may Apptainer.
+    if (python.setup or spec.image) and tools.run(["env", *argv, "-c", ""], environ, str(folder))[0]:
+        return None
+    return tools.run([*argv, *words], environ, str(folder))

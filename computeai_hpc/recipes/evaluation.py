@@ -11,7 +11,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.language.judge import Judging
 from computeai_hpc.jobs import naming, submit
 from computeai_hpc.jobs.submit import Submitted
-from computeai_hpc.library import finding, tools
+from computeai_hpc.library import finding
 from computeai_hpc.recipes import bench, conversations, scores
 from computeai_hpc.recipes.scores import Evaluation
 from computeai_hpc.serving import folders
@@ -70,6 +70,17 @@ def _title(testing: Testing, data: str) -> str:
     return ", ".join(filter(None, [*parts, f"judged by {testing.judge}" * bool(testing.judge)]))
 
 
+def _fetch_tasks(site: Site, spec: JobSpec, folder: Path, caches: dict[str, str], meter: Meter) -> dict[str, str]:
+    """The variables that keep the job from fetching them again."""
+    meter.announce("fetching the tasks' data, since the nodes may be offline")
+    if (done := bench.run_here(site, spec, folder, ["evaluate.py", "fetch"], caches)) is None:
+        meter.announce("its environment cannot be entered here, so the job will fetch them")
+        return {}
+    if done[0]:
+        raise InputError("the tasks cannot be loaded", done[1], "check their names with: lm-eval ls tasks")
+    return {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+
+
 def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where: Path, dry_run: bool) -> Submitted:
     """A job of its own, so that no GPU waits for the judge."""
     job_id = f"{first.id}j"
@@ -82,7 +93,7 @@ def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where
             after=None if dry_run else [first.id],
             project=given.project,
             account=given.account,
-            catalogue=False,
+            register=False,
         )
         return submit.submit(site, bench.charged_as(site, own, where), folder, job_id, dry_run)
 
@@ -119,14 +130,8 @@ def start(
         )
         spec = bench.in_tool(site, "lm-eval", given, where, None if dry_run else meter)
         environ = {f"HF_{kind}_CACHE": str(workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
-        if testing.tasks and not dry_run and (python := bench.python_here(spec)):
-            meter.announce("fetching the tasks' data, since the nodes may be offline")
-            status, said = tools.run([python, "evaluate.py", "fetch"], {**site.environ, **environ}, str(folder))
-            if status:
-                raise InputError("the tasks cannot be loaded", said, "check their names with: lm-eval ls tasks")
-            environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-        elif testing.tasks and not dry_run:
-            meter.announce("an image, a module or conda runs only in the job, so the node will fetch the tasks' data")
+        if testing.tasks and not dry_run:
+            environ |= _fetch_tasks(site, spec, folder, environ, meter)
         own = JobSpec(
             command=["python", "evaluate.py", "run"],
             name=given.name or naming.free(f"eval-{version.name}", workspace),
@@ -134,7 +139,7 @@ def start(
             data=[pinned] if pinned else None,
             env=environ,
             launcher="none",
-            catalogue=False,
+            register=False,
         )
         jobs = [submit.submit(site, overlay(spec, own), folder, job_id, dry_run)]
     models = list(map(str, subjects))

@@ -13,7 +13,7 @@ from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.jobs import naming, submit
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.jobs.submit import Submitted
-from computeai_hpc.library import finding, tools
+from computeai_hpc.library import finding
 from computeai_hpc.recipes import bench, conversations
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay
@@ -112,10 +112,12 @@ def _configuration(tuning: Tuning) -> dict[str, Any]:
     }
 
 
-def _check_keys(site: Site, python: str, folder: Path, keys: list[str]) -> None:
-    status, said = tools.run([python, folder / "finetune.py", "keys"], site.environ)
+def _check_keys(site: Site, spec: JobSpec, folder: Path, keys: list[str]) -> None:
+    if (done := bench.run_here(site, spec, folder, ["finetune.py", "keys"], {})) is None:
+        return
+    status, said = done
     if status:
-        raise InputError(f"LLaMA-Factory does not start in {python}", said)
+        raise InputError("LLaMA-Factory does not start", said)
     known = said.strip().rpartition("\n")[2].split()
     if unknown := [key for key in keys if key not in known]:
         raise InputError(f'LLaMA-Factory has no setting "{unknown[0]}"', fix=nearest(unknown[0], known) or "its manual")
@@ -158,9 +160,9 @@ def start(
             settings["deepspeed"] = "deepspeed.json"
         (folder / "llamafactory.yaml").write_text(text := yaml.safe_dump(configuration | settings, sort_keys=False))
         spec = bench.in_tool(site, "llamafactory", given, where, None if dry_run else meter)
-        if settings.keys() - configuration.keys() and (python := bench.python_here(spec)):
+        if settings.keys() - configuration.keys() and (not dry_run or (spec.python and not spec.image)):
             meter.announce("checking --set")
-            _check_keys(site, python, folder, list(settings))
+            _check_keys(site, spec, folder, list(settings))
         own = JobSpec(
             command=["python", "finetune.py", "train", *["merge"] * tuning.merge],
             name=given.name

@@ -77,21 +77,14 @@ def find(
     )
     interface = readiness.interface(path, usage, str(version), strict=True)
     price = options.price.over(like.price if like and version.price == Price() else version.price)
+    plain = Revision(model=str(version), path=str(path), format=interface.format, version=version.number, price=price)
     named = (options.engine or "").lower()
     if named != "triton" and (named or engine or (interface.ready and not interface.inputs)):
         if batching != before or options.example or calling.over(Usage()) != Usage():
             raise InputError("batching, tensors and --example are for Triton", fix="the engine's own flags, after --")
         command, base = commands.for_model(site, version, interface.format, options, has_gpu, engine)
         untried = f"The command for {command.engine} is written from its documents, and has not been run by us."
-        revision = Revision(
-            model=str(version),
-            path=str(path),
-            format=interface.format,
-            version=version.number,
-            price=price,
-            command=command,
-            base=base,
-        )
+        revision = msgspec.structs.replace(plain, command=command, base=base)
         return Found(version.name, revision, None, (untried,) * tools.known(site)[command.engine].untried)
     if options.arguments or options.host_network or (interface.ready and not interface.inputs):
         raise InputError(
@@ -111,16 +104,7 @@ def find(
             fix="export it with float32 inputs and outputs",
         )
     usage = msgspec.structs.replace(usage, inputs=interface.inputs, outputs=interface.outputs)
-    revision = Revision(
-        model=str(version),
-        path=str(path),
-        format=interface.format,
-        version=version.number,
-        usage=usage,
-        batching=batching,
-        example=example,
-        price=price,
-    )
+    revision = msgspec.structs.replace(plain, usage=usage, batching=batching, example=example)
     fixed = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
     return Found(
         version.name,

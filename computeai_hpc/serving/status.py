@@ -98,7 +98,11 @@ def _state(
         return "STOPPED", "No request came within its idle timeout."
     if job.state == "COMPLETED" or job.limit is Limit.TOTAL_TIME:
         return "STOPPED", "It has used its total time."
-    return ("STOPPED", "It was stopped.") if job.state == "CANCELLED" else ("FAILED", job.summary)
+    return (
+        ("STOPPED", "Its job was cancelled, as `deployments stop` does.")
+        if job.state == "CANCELLED"
+        else ("FAILED", job.summary)
+    )
 
 
 def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentStatus:

@@ -3,14 +3,13 @@
 import json
 import math
 import shlex
-import time
 
 from computeai_hpc.errors import printable
 from computeai_hpc.serving.keys import KeyStatus
 from computeai_hpc.serving.status import DeploymentStatus
 from computeai_hpc.spec.tensors import TRITON_TYPES
 from computeai_hpc.spec.text import labelled
-from computeai_hpc.spec.units import format_duration, plural
+from computeai_hpc.spec.units import format_duration, format_moment, plural
 
 COLUMNS = ("NAME", "STATE", "MODEL", "URL", "REQUESTS", "ERRORS", "P50/P90/P99 MS", "BATCH")
 KEY_COLUMNS = ("DEPLOYMENT", "NAME", "HOLDER", "KEY", "EXPIRES", "LIMITS", "REQUESTS", "LAST USE")
@@ -30,12 +29,8 @@ def row(now: DeploymentStatus) -> list[str]:
     ]
 
 
-def _clock(moment: float | None) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)) if moment else "-"
-
-
 def key_row(key: KeyStatus) -> list[str]:
-    expires = "expired" if key.expired else _clock(key.expires)
+    expires = "expired" if key.expired else format_moment(key.expires)
     return [
         key.deployment,
         key.name,
@@ -45,7 +40,7 @@ def key_row(key: KeyStatus) -> list[str]:
         ", ".join(filter(None, (key.rate, key.tokens and f"tokens {key.tokens}", key.spend and f"spend {key.spend}")))
         or "-",
         f"{key.requests:,}",
-        _clock(key.last_used),
+        format_moment(key.last_used),
     ]
 
 

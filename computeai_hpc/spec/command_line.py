@@ -10,6 +10,36 @@ from computeai_hpc.spec.job import Count, JobSpec, Switch, Text, flag, options, 
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Each runs from this field of JobSpec up to the next section's.
+_SECTIONS = {
+    "project": "Resources",
+    "sweep": "Sweeps and chains",
+    "python": "Environment",
+    "data": "Data and models",
+    "requeue": "Recovery and checkpoints",
+}
+
+
+class _JobOption(click.Option):
+    """Told apart from a command's own option of the same name."""
+
+
+class InSections(click.Command):
+    """Its help has its own options first, and then the job's by topic."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        titles, title = {}, "Options"
+        for name in options():
+            titles[name] = title = _SECTIONS.get(name, title)
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in titles.values()}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                sections[titles[parameter.name or ""] if isinstance(parameter, _JobOption) else "Options"].append(row)
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
 
 def job_options(only: Collection[str] | None = None, without: Collection[str] = ()) -> Callable[[F], F]:
     def decorate(function: F) -> F:
@@ -25,7 +55,7 @@ def job_options(only: Collection[str] | None = None, without: Collection[str] = 
                 settings["type"] = int
             elif kind not in (Switch, Text):
                 settings["multiple"] = True
-            function = click.option(*names, help=option.help, **settings)(function)
+            function = click.option(*names, cls=_JobOption, help=option.help, **settings)(function)
         return function
 
     return decorate

@@ -73,7 +73,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     data: Annotated[Texts, Option("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
     model: Annotated[Texts, Option("NAME[@VERSION]", "A model to start from, pinned; it is in $MODEL_PATH.")] = None
     local_copy: Annotated[Switch, Option("", "Copy those datasets to each node's own disk first.")] = None
-    catalogue: Annotated[Switch, Option("", "Put its model in the registry when it completes. Default: on.")] = None
+    register: Annotated[Switch, Option("", "Put its model in the registry when it completes. Default: on.")] = None
 
     requeue: Annotated[Switch, Option("", "Go on after an interruption. Default: on.")] = None
     retries: Annotated[Count, Option("N", "Go on after this many failures. Default: 0.", least=0)] = None

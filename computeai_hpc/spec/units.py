@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -55,6 +56,14 @@ def format_duration(seconds: float) -> str:
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
     return "".join(parts[:2]) or "0s"
+
+
+def format_day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+def format_moment(moment: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)) if moment else "-"
 
 
 def parse_size(text: str, option: str) -> int:

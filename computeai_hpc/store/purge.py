@@ -4,7 +4,7 @@ import shlex
 import time
 from typing import NamedTuple
 
-from computeai_hpc.spec.units import plural
+from computeai_hpc.spec.units import format_day, plural
 from computeai_hpc.store import manifest
 from computeai_hpc.store.manifest import Health
 from computeai_hpc.store.records import Version
@@ -44,7 +44,7 @@ def examine(
     date = version.oldest + purge_days * _DAY if purge_days and is_purged else None
     warning = None
     if date and time.time() > version.oldest + fresh_for(purge_days):
-        day = time.strftime("%Y-%m-%d", time.localtime(date))
+        day = format_day(date)
         warning = f"The site may purge its files from {day}. `computeai {shelf.command} get {version}` copies them out."
     if version.linked and version.lineage and not health.is_whole:
         return State(health, damage, date, None, f"computeai models rm {version}")

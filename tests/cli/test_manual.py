@@ -60,7 +60,7 @@ def test_a_page(page):
 
 
 @pytest.mark.parametrize(
-    "topic", ["jobs", "data", "code", "models", "images", "deployments", "routes", "providers", "catalogue"]
+    "topic", ["jobs", "data", "code", "models", "images", "deployments", "keys", "routes", "providers", "catalogue"]
 )
 def test_every_topic_is_listed_alike(user, topic):
     assert user.json(topic) == user.json(topic, "list") == []

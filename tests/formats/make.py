@@ -26,7 +26,7 @@ def fill(user):
     user.wait("preempted")
     user.run("--wait", "train.py", "--at", 1, "--do", "crash", name="crashed", status=1)
     user.write("rates.csv", "lr\n1\n2\n")
-    user.run("--wait", "--sweep-file", "rates.csv", "--no-catalogue", "train.py", name="sweep")
+    user.run("--wait", "--sweep-file", "rates.csv", "--no-register", "train.py", name="sweep")
     user.run("--sbatch=--hold", "train.py", name="cancelled")
     user("cancel", "cancelled")
     user.write("provider.py", (SCRIPTS / "provider.py").read_text())

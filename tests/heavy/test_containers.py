@@ -123,6 +123,29 @@ def test_a_folder_a_sif_and_our_own_sigterm(ann):
     assert causes(ann.wait(state="FAILED")) == ["time-limit"] and ann.log().count("saving") == 1
 
 
+def test_a_member_runs_a_projects_image(ann, bob, lab):
+    folder = lab.root / "shared-images"
+    subprocess.run(["install", "-d", "-m", "2770", "-g", "61100", folder / "vision"], check=True)
+    for user in (ann, bob):
+        user.configure(f'project_folder = "{folder}/{{project}}"')
+    bob.environ["PATH"] = ann.environ["PATH"]
+    ann.shell("apptainer", "build", "tiny.sif", push(ann, "shared"))
+    ann.shell("sh", "-c", "umask 077; computeai images publish tiny.sif --project vision")
+    assert bob("run", "-f", "--image", "project://vision/tiny", "cat", "/version").stdout == "shared"
+
+
+def test_a_tool_in_an_image_fetches_its_tasks_on_the_login_node(ann, lab):
+    """The image borrows this machine's libraries."""
+    (root := ann.home / "image").mkdir()
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    ann.own()
+    tools = f"{lab.checkout}/.venv-tools"
+    ann.environ |= {"APPTAINER_BIND": f"/usr,{lab.checkout}", "APPTAINERENV_PREPEND_PATH": f"{tools}/transformers/bin"}
+    ann("models", "add", f"{tools}/smol")
+    assert "no task brids" in ann("eval", "smol", "--tasks", "brids", "--image", root, status=2).stderr
+
+
 def test_openpai_files_run(ann):
     push(ann, "pai")
     ann.write(

@@ -113,6 +113,33 @@ def test_dpo_on_two_nodes_then_qlora_and_a_later_merge(alice, lab):
         assert expected in [file["path"] for file in alice.json("models", "show", name)["first_files"]]
 
 
+def test_the_other_stages_and_full_weights(alice, lab):
+    asked = [{"role": "user", "content": "Name a bird."}]
+    row = {"messages": [*asked, {"role": "assistant", "content": "Wren"}], "chosen": "Wren", "rejected": "Cod"}
+    prepared(alice, lab.checkout, [row | {"label": n % 2 == 0, "text": "The wren is small."} for n in range(4)])
+    for name, *words in (
+        ("whole", "--method", "full"),
+        ("frozen", "--method", "freeze", "--stage", "pt"),
+        ("liked", "--stage", "kto"),
+        ("reward", "--stage", "rm"),
+        ("policy", "--stage", "ppo", "--set=reward_model=reward", "--set=max_new_tokens=4"),
+    ):
+        alice("finetune", "smol", "--data", "talk", "--name", name, "--set=max_steps=2", "-c", 1, *QUICK, *words)
+        assert len(finished(alice, name)["attempts"]) == 1
+        files = [file["path"] for file in alice.json("models", "show", name)["first_files"]]
+        assert ("model.safetensors" if "--method" in words else "adapter_model.safetensors") in files
+        assert any(row.get("loss") is not None for row in alice.json("metrics", name))
+
+
+def test_a_tool_in_a_module_fetches_its_tasks_on_the_login_node(alice, lab):
+    prepared(alice, lab.checkout, [{"instruction": "a", "output": "b"}])
+    alice.write("../modules/harness", f"#%Module\nprepend-path PATH {lab.checkout}/.venv-tools/transformers/bin\n")
+    alice.environ["MODULEPATH"] = f"{alice.home}/modules"
+    assert "no task brids" in alice("eval", "smol", "--tasks", "brids", "--module", "harness", status=2).stderr
+    said = alice("eval", "smol", "--tasks", "brids", "--module", "only-on-nodes").stderr
+    assert "so the job will fetch them" in said
+
+
 @pytest.mark.parametrize(("file", "engine"), [("smol", "transformers"), ("smol.gguf", "llama.cpp")])
 def test_the_stock_clients_against_a_real_engine(user, file, engine):
     if not (tools.FOLDER / engine).exists():

@@ -162,7 +162,7 @@ def test_past_the_cap_a_model_is_recorded_in_place(user):
     user.configure("model_copy_max = '0.3K'")
     for name in ("first", "second"):
         user.run("--wait", "train.py", name=name)
-    user.run("--wait", "--no-catalogue", "train.py", name="unwanted")
+    user.run("--wait", "--no-register", "train.py", name="unwanted")
     user.run("--wait", "train.py", "--at", 2, "--do", "crash", name="failed", status=1)
     first, second = models(user, "list")
     assert (first["linked"], second["linked"]) == (False, True) and "model_copy_max" in second["warnings"][0]

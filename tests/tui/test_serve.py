@@ -24,3 +24,22 @@ async def test_deploy_keys_and_a_test_request(user):
         await ui.until(lambda: call(url, key)[0] == 401)
         await ui.press("x", "y")
         await ui.sees("vision: STOPPED")
+
+
+@run_async
+async def test_one_key_deploys_a_listed_model_and_then_opens_it(user):
+    (user.home / "listed").mkdir()
+    add_linear(with_triton(user, f'site_catalogue = "{user.home}/listed"'))
+    user("catalogue", "add", "net", "--site", "--description", "[b]Lines")
+    async with opened(user, size=(100, 40)) as ui:
+        for _ in range(2):
+            await ui.press("L")
+            await ui.sees("site:net@1", "[b]Lines")
+            await ui.press("enter")
+            await ui.sees("net: READY")
+        assert [one["model"] for one in user.json("deployments")] == ["site:net@1"]
+        await ui.press("L")
+        await ui.sees("[b]Lines")
+        await ui.press("D", "y")
+        await ui.sees("Nothing is listed")
+    user("deployments", "stop", "net")

@@ -63,12 +63,10 @@ def of_user(user: str, environ: Mapping[str, str]) -> list[Association]:
         )
     except commands.SlurmRefusal:  # under PrivateData, 22.05 sends a malformed reply
         cluster = settings_of(commands.run(["scontrol", "show", "config"], environ))["ClusterName"]
-        default = limits.show(environ, "user", user, f"cluster={cluster}", "format=DefaultAccount")
+        default = limits.default_account(user, cluster, environ)
         rows = limits.show(environ, "assoc", f"user={user}", f"cluster={cluster}", "format=Account,Partition")
         return [
-            Association(
-                account=account, user=user, parent="", partition=partition, is_default=[account] in default, limits=[]
-            )
+            Association(account=account, user=user, partition=partition, is_default=account == default)
             for account, partition in rows
         ]
     return [one for one in found if one.user in ("", user)]

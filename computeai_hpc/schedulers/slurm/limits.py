@@ -14,6 +14,10 @@ def show(environ: Mapping[str, str], *query: str) -> list[list[str]]:
     return [line.split("|") for line in output.splitlines()]
 
 
+def default_account(user: str, cluster: str, environ: Mapping[str, str]) -> str:
+    return next((row[0] for row in show(environ, "user", user, f"cluster={cluster}", "format=DefaultAccount")), "")
+
+
 def _by_qos(
     cluster: Cluster, asked: Allocation, environ: Mapping[str, str], fields: str
 ) -> tuple[list[list[str]], list[str]]:
@@ -22,7 +26,7 @@ def _by_qos(
     partition = next(
         (p for p in cluster.partitions if p.name == asked.partition or (p.default and not asked.partition)), None
     )
-    account = asked.account or next((row[0] for row in show(environ, "user", user, "format=DefaultAccount")), "")
+    account = asked.account or default_account(user, cluster.name, environ)
     where = (f"user={user}", f"cluster={cluster.name}", f"account={account}")
     rows = show(environ, "assoc", *where, "format=Partition,MaxSubmit,GrpSubmit,DefaultQOS")
     own = max((row for row in rows if row[0] in ("", partition and partition.name)), default=[""] * 4)

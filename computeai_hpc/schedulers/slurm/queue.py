@@ -17,13 +17,18 @@ _FIELDS = (
     "TimeLeft", "TimeLimit", "tres-alloc", "BatchHost", "Reason", "Command", "STDOUT", "Name",
 )  # fmt: skip
 _SEPARATOR = "|~"
-_SQUEUE = [
-    "squeue",
-    "--noheader",
-    "--all",
-    "--states=all",
-    "--Format=" + ",".join(f"{f}:{_SEPARATOR}" for f in _FIELDS),
-]
+
+
+def _format(fields: tuple[str, ...]) -> str:
+    return "--Format=" + ",".join(f"{name}:{_SEPARATOR}" for name in fields)
+
+
+def _rows(output: str, fields: tuple[str, ...]) -> Iterator[dict[str, str]]:
+    lines = (line.removesuffix(_SEPARATOR).split(_SEPARATOR, len(fields) - 1) for line in output.split("\n"))
+    return (dict(zip(fields, values, strict=True)) for values in lines if len(values) == len(fields))
+
+
+_SQUEUE = ["squeue", "--noheader", "--all", "--states=all", _format(_FIELDS)]
 
 
 class QueueEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -84,38 +89,35 @@ def _number(text: str) -> int | None:
 
 def parse(output: str) -> list[QueueEntry]:
     entries = []
-    for line in output.split("\n"):
-        values = line.removesuffix(_SEPARATOR).split(_SEPARATOR, len(_FIELDS) - 1)
-        if len(values) == len(_FIELDS):
-            field = dict(zip(_FIELDS, values, strict=True))
-            gpus = re.search(r"gres/gpu=(\d+)", field["tres-alloc"])
-            slurm_id, _, part = field["JobArrayID"].partition("+")
-            if part.strip("0"):  # a heterogeneous job goes by its first part
-                continue
-            slurm_id, elements = _identity(slurm_id)
-            # squeue takes requeued elements back into their array's record, and adds their reasons to its own.
-            reason = re.sub(r"(,[A-Z][A-Za-z]+)+$", "", field["Reason"]) if elements else field["Reason"]
-            entry = QueueEntry(
-                id=slurm_id,
-                elements=elements,
-                own_id=field["JobID"],
-                name=field["Name"],
-                state=field["State"],
-                restarts=_number(field["RestartCnt"]) or 0,
-                submit_time=_number(field["SubmitTime"]),
-                start_time=_number(field["StartTime"]),
-                end_time=_number(field["EndTime"]),
-                preempt_time=_number(field["PreemptTime"]),
-                seconds_used=slurm_seconds(field["TimeUsed"]) or 0,
-                seconds_left=slurm_seconds(field["TimeLeft"]),
-                limit=slurm_seconds(field["TimeLimit"]),
-                gpus=int(gpus[1]) if gpus else 0,
-                batch_host="" if field["BatchHost"] == "n/a" else field["BatchHost"],
-                reason="" if reason == "None" else reason,
-                script=script_of(field["Command"]),
-                output=field["STDOUT"],
-            )
-            entries.append(with_its_log(entry))
+    for field in _rows(output, _FIELDS):
+        gpus = re.search(r"gres/gpu=(\d+)", field["tres-alloc"])
+        slurm_id, _, part = field["JobArrayID"].partition("+")
+        if part.strip("0"):  # a heterogeneous job goes by its first part
+            continue
+        slurm_id, elements = _identity(slurm_id)
+        # squeue takes requeued elements back into their array's record, and adds their reasons to its own.
+        reason = re.sub(r"(,[A-Z][A-Za-z]+)+$", "", field["Reason"]) if elements else field["Reason"]
+        entry = QueueEntry(
+            id=slurm_id,
+            elements=elements,
+            own_id=field["JobID"],
+            name=field["Name"],
+            state=field["State"],
+            restarts=_number(field["RestartCnt"]) or 0,
+            submit_time=_number(field["SubmitTime"]),
+            start_time=_number(field["StartTime"]),
+            end_time=_number(field["EndTime"]),
+            preempt_time=_number(field["PreemptTime"]),
+            seconds_used=slurm_seconds(field["TimeUsed"]) or 0,
+            seconds_left=slurm_seconds(field["TimeLeft"]),
+            limit=slurm_seconds(field["TimeLimit"]),
+            gpus=int(gpus[1]) if gpus else 0,
+            batch_host="" if field["BatchHost"] == "n/a" else field["BatchHost"],
+            reason="" if reason == "None" else reason,
+            script=script_of(field["Command"]),
+            output=field["STDOUT"],
+        )
+        entries.append(with_its_log(entry))
     return entries
 
 
@@ -165,19 +167,17 @@ class TeamJob(msgspec.Struct, frozen=True, kw_only=True):
 
 def of_accounts(accounts: list[str], environ: Mapping[str, str]) -> list[TeamJob]:
     fields = ("JobArrayID", "UserName", "Account", "State", "TimeUsed", "tres-alloc", "Reason", "Name")
-    command = ["squeue", "--noheader", "--all", f"--account={','.join(accounts)}"]
-    lines = commands.run([*command, "--Format=" + ",".join(f"{name}:{_SEPARATOR}" for name in fields)], environ)
-    rows = (line.removesuffix(_SEPARATOR).split(_SEPARATOR, len(fields) - 1) for line in lines.split("\n"))
+    command = ["squeue", "--noheader", "--all", f"--account={','.join(accounts)}", _format(fields)]
     return [
         TeamJob(
-            name=name,
-            state="PENDING" if state == "PENDING" else "RUNNING",
-            slurm_ids=[slurm_id],
-            user=user,
-            project=account,
-            gpus=int(tres.parse(resources).get("gpu", 0)),
-            seconds=slurm_seconds(used) or 0,
-            reason="" if reason == "None" else reason,
+            name=row["Name"],
+            state="PENDING" if row["State"] == "PENDING" else "RUNNING",
+            slurm_ids=[row["JobArrayID"]],
+            user=row["UserName"],
+            project=row["Account"],
+            gpus=int(tres.parse(row["tres-alloc"]).get("gpu", 0)),
+            seconds=slurm_seconds(row["TimeUsed"]) or 0,
+            reason="" if row["Reason"] == "None" else row["Reason"],
         )
-        for slurm_id, user, account, state, used, resources, reason, name in (r for r in rows if len(r) == len(fields))
+        for row in _rows(commands.run(command, environ), fields)
     ]

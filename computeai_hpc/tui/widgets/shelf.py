@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from textual.binding import Binding, BindingType
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Collection, Item
 from computeai_hpc.spec.text import located
-from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.spec.units import format_day, format_size, plural
 from computeai_hpc.tui.widgets.form import Answers, Notice, Question
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column
@@ -55,7 +54,7 @@ class ShelfScreen(Listing):
         return row.reference
 
     def cells(self, row: Item) -> Sequence[Cell]:
-        day, note = time.strftime("%Y-%m-%d", time.localtime(row.added)), words.note(row, {})
+        day, note = format_day(row.added), words.note(row, {})
         tone = "bad" if not row.whole else "warn" if row.warnings else "muted"
         return [row.full_name, words.version(row), f"{row.files:,}", format_size(row.size), day, (note, tone)]
 
