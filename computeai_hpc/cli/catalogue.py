@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell, topic
 from computeai_hpc.cli.shelves import progress
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import F
@@ -22,13 +22,9 @@ def price_from(values: dict[str, Any]) -> Repricing:
     return Repricing(*(values.pop(f"price_{name}") for name in ("in", "out", "requests")))
 
 
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def catalogue(context: click.Context, as_json: bool) -> None:
+@topic
+def catalogue(as_json: bool) -> None:
     """List the models that your projects and the site offer. `serve` takes any of them."""
-    if context.invoked_subcommand is not None:
-        return
     found = connect().catalogue.all()
     if as_json:
         say_json(found)

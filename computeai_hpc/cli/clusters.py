@@ -6,7 +6,7 @@ import shutil
 import click
 import msgspec
 
-from computeai_hpc.cli.common import json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import json_option, say, say_json, say_table, tell, topic
 from computeai_hpc.errors import InputError
 from computeai_hpc.remote import carriers, install
 from computeai_hpc.remote.clusters import HERE, Cluster, Clusters, check_name, parse_host
@@ -25,7 +25,9 @@ def _fields(cluster: Cluster, default: str) -> dict[str, object]:
     }
 
 
-def _list(as_json: bool) -> None:
+@topic
+def clusters(as_json: bool) -> None:
+    """Clusters that you use from this machine, over SSH. `computeai --cluster NAME ...` picks one; * is the default."""
     known = Clusters(os.environ)
     rows = [_fields(cluster, known.default) for cluster in known.all()]
     if as_json:
@@ -37,22 +39,6 @@ def _list(as_json: bool) -> None:
         )
     else:
         tell("None yet, so commands act on this machine. Try: computeai clusters add NAME me@login.example.org")
-
-
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def clusters(context: click.Context, as_json: bool) -> None:
-    """Clusters that you use from this machine, over SSH. `computeai --cluster NAME ...` picks one."""
-    if context.invoked_subcommand is None:
-        _list(as_json)
-
-
-@clusters.command("list")
-@json_option
-def list_clusters(as_json: bool) -> None:
-    """As `clusters` alone. The default has a star."""
-    _list(as_json)
 
 
 @clusters.command()

@@ -1,5 +1,6 @@
 """What all commands share: the client, the JOB argument, --json, and printing."""
 
+import functools
 import os
 import re
 import sys
@@ -43,6 +44,31 @@ def job_argument(many: bool = False) -> Callable[[F], F]:
     if many:
         return click.argument("jobs", nargs=-1, required=True, metavar="JOB...", shell_complete=_complete)
     return click.argument("job", shell_complete=_complete)
+
+
+def topic(listing: Callable[..., None]) -> click.Group:
+    """A group of commands that lists when it is given none."""
+
+    @functools.wraps(listing)
+    def alone_or_first(**values: object) -> None:
+        context = click.get_current_context()
+        if (command := context.invoked_subcommand) is None:
+            listing(**values)
+        else:
+            context.default_map = {command: values if command == "list" else {"as_json": values["as_json"]}}
+
+    return click.group(invoke_without_command=True)(json_option(alone_or_first))
+
+
+def topic_with_list(described: Callable[[], None]) -> click.Group:
+    """For one that has a `list` of its own."""
+
+    @functools.wraps(described)
+    def listing(as_json: bool) -> None:
+        click.get_current_context().invoke(group.commands["list"], as_json=as_json)
+
+    group = topic(listing)
+    return group
 
 
 def say(text: str = "") -> None:

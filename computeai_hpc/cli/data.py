@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from computeai_hpc.cli import shelves
-from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell, topic_with_list
 from computeai_hpc.cli.shelves import (
     description_option,
     name_option,
@@ -22,12 +22,12 @@ from computeai_hpc.spec.units import format_size, plural
 from computeai_hpc.workspace import files
 
 
-@shelves.group
+@topic_with_list
 def data() -> None:
     """Datasets, in versions that never change. A job finds the latest in $DATASET_DIR/NAME."""
 
 
-@shelves.group
+@topic_with_list
 def code() -> None:
     """Modules and packages that every job can import. A waiting job keeps the versions it was submitted with."""
 

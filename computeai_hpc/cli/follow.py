@@ -88,11 +88,6 @@ def wait_for(client: Client, job: str, name: str, deadline: float = float("inf")
         return deque(_updates(client, job, deadline), maxlen=1)[0]
 
 
-def until_over(client: Client, job: str, name: str) -> JobStatus:
-    with _detachable(name):
-        return deque(_updates(client, job), maxlen=1)[0]
-
-
 def see_through(client: Client, job: str, name: str, log_from: int | None, as_json: bool) -> None:
     """For --wait and --follow."""
     tail = _Tail(client, 0, log_from, _to("stderr" if as_json else "stdout")) if log_from else None

@@ -4,13 +4,15 @@ from pathlib import Path
 
 import click
 
-from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell, topic
 from computeai_hpc.cli.shelves import progress
 from computeai_hpc.jobs.images import credentials_in, is_path
 from computeai_hpc.spec.units import format_moment, format_size
 
 
-def _list(as_json: bool) -> None:
+@topic
+def images(as_json: bool) -> None:
+    """Container images. `run --image` pulls one once, and keeps to it until `images pull` is asked again."""
     found = connect().images.all()
     if as_json:
         say_json(found)
@@ -21,22 +23,6 @@ def _list(as_json: bool) -> None:
         )
     else:
         tell("None yet. Try: computeai images pull python:3.12")
-
-
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def images(context: click.Context, as_json: bool) -> None:
-    """Container images. `run --image` pulls one once, and keeps to it until `images pull` is asked again."""
-    if context.invoked_subcommand is None:
-        _list(as_json)
-
-
-@images.command("list")
-@json_option
-def list_images(as_json: bool) -> None:
-    """List them."""
-    _list(as_json)
 
 
 @images.command()

@@ -4,13 +4,12 @@ from typing import Any
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell, topic_with_list
 from computeai_hpc.cli.serving import deployment_argument
-from computeai_hpc.cli.shelves import group
 from computeai_hpc.serving import words
 
 
-@group
+@topic_with_list
 def keys() -> None:
     """API keys. Each belongs to one deployment, and only its hash is stored."""
 

@@ -112,8 +112,8 @@ class Commands(click.Group):
         command.short_help, command.epilog = summary, examples.epilog(cmd_name)
         if isinstance(command, click.Group):
             _add_usual_words(cmd_name, command)
-            for word, inner in command.commands.items():
-                inner.epilog = examples.epilog(f"{cmd_name} {word}")
+            for inner in command.commands.values():  # a synonym keeps its original's name
+                inner.epilog = examples.epilog(f"{cmd_name} {inner.name}")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -1,14 +1,23 @@
 """models."""
 
 import os
-import re
 from typing import Any
 
 import click
 import msgspec
 
 from computeai_hpc.cli import shelves
-from computeai_hpc.cli.common import connect, current_folder, full_path, json_option, say, say_fields, say_json, tell
+from computeai_hpc.cli.common import (
+    connect,
+    current_folder,
+    full_path,
+    json_option,
+    say,
+    say_fields,
+    say_json,
+    tell,
+    topic_with_list,
+)
 from computeai_hpc.cli.shelves import (
     description_option,
     name_option,
@@ -22,10 +31,11 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Item
 from computeai_hpc.library.models import Calling
+from computeai_hpc.spec import text
 from computeai_hpc.spec.command_line import F
 
 
-@shelves.group
+@topic_with_list
 def models() -> None:
     """The model registry. A completed job's model is put there by itself, under the job's name."""
 
@@ -50,11 +60,7 @@ def calling_options(function: F) -> F:
 
 
 def model_source(client: Client, typed: str) -> str:
-    """A name in the registry or a job's goes before a file of that name."""
-    if typed.partition("@")[0] in client.models.names() or typed.partition("/")[0] in client.jobs.names():
-        return typed
-    is_hub_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", typed) and not os.path.lexists(typed.partition("/")[0])
-    return full_path(typed) if os.path.lexists(typed) or ("/" in typed and not is_hub_name) or not typed else typed
+    return text.model_source(typed, current_folder(), client.models.names(), client.jobs.names())
 
 
 def calling_from(values: dict[str, Any]) -> Calling:

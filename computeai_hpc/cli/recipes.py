@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from computeai_hpc.cli.common import connect, current_folder, full_path, json_option, say_json, say_table, tell
-from computeai_hpc.cli.follow import until_over
+from computeai_hpc.cli.follow import wait_for
 from computeai_hpc.cli.models import model_source
 from computeai_hpc.cli.run import report, ways_to_submit
 from computeai_hpc.cli.shelves import progress
@@ -113,7 +113,7 @@ def eval(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) ->
         return report(client, begun.jobs[0], dry_run, False, False, as_json)
     tell(f"Submitted {begun.jobs[0].name}")
     for submitted in begun.jobs:
-        if (now := until_over(client, submitted.id, submitted.name)).state != "COMPLETED":
+        if (now := wait_for(client, submitted.id, submitted.name)).state != "COMPLETED":
             tell(f"{now.name}: {now.state}. {now.summary}\n  Try: computeai why {now.name}")
             sys.exit(1)
     return _show(client, begun.model, as_json)

@@ -84,7 +84,7 @@ def _ranked(records: list[Record], sort: str | None) -> list[Record]:
     return sorted(records, key=lambda r: (r.get(metric) is None, (r.get(metric) or 0) * (1 if lowest else -1)))
 
 
-def _plot(records: list[Record], columns: list[str], metric: str) -> None:
+def _plot(records: list[Record], columns: list[str], metric: str, is_usage: bool) -> None:
     import plotext
 
     if metric not in columns or metric in _KEYS:
@@ -94,7 +94,7 @@ def _plot(records: list[Record], columns: list[str], metric: str) -> None:
     points = [record for record in records if record.get(metric) is not None]
     epochs = [(record["job"], record.get("epoch")) for record in points]
     by_epoch = len(set(epochs)) == len(epochs) and all(epoch is not None for _, epoch in epochs)
-    axis = next(name for name in ("seconds", "epoch" if by_epoch else "step", "epoch") if name in columns)
+    axis = "seconds" if is_usage else "step" if not by_epoch and "step" in columns else "epoch"
     names = list(dict.fromkeys(record["job"] for record in points))
     for number, name in enumerate(names):
         own = [record for record in points if record["job"] == name and record.get(axis) is not None]
@@ -165,7 +165,7 @@ def metrics(
         )
     if plot is not None:
         usual = next((name for name in columns if "loss" in name), "memory" if usage else columns[-1])
-        return _plot(records, columns, plot.lower() or usual)
+        return _plot(records, columns, plot.lower() or usual, usage)
     if as_csv:
         rows: list[list[Any]] = [columns, *([record.get(name) for name in columns] for record in records)]
         return say_csv(rows)

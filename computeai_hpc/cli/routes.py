@@ -8,7 +8,17 @@ from typing import Any, get_args
 import click
 
 from computeai_hpc.cli.catalogue import price_from, price_options
-from computeai_hpc.cli.common import connect, current_folder, json_option, piped_text, say, say_json, say_table, tell
+from computeai_hpc.cli.common import (
+    connect,
+    current_folder,
+    json_option,
+    piped_text,
+    say,
+    say_json,
+    say_table,
+    tell,
+    topic,
+)
 from computeai_hpc.cli.serving import RESOURCES, announce, wait_option
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
@@ -19,13 +29,9 @@ from computeai_hpc.spec.command_line import job_options, spec_from
 from computeai_hpc.store.records import Repricing
 
 
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def providers(context: click.Context, as_json: bool) -> None:
+@topic
+def providers(as_json: bool) -> None:
     """List the outside channels that routes can use, with their cost."""
-    if context.invoked_subcommand is not None:
-        return
     found = connect().providers.all()
     rows = [
         (p.name, p.protocol, p.url, "; ".join(f"{model}: {cost.shown()}" for model, cost in p.costs.items()))
@@ -74,13 +80,9 @@ def remove_provider(name: str, as_json: bool) -> None:
     say_json(one) if as_json else say(f"Removed {one.name}")
 
 
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def routes(context: click.Context, as_json: bool) -> None:
+@topic
+def routes(as_json: bool) -> None:
     """List the models that your router offers, and where each leads."""
-    if context.invoked_subcommand is not None:
-        return
     found = connect().routes.all()
     rows = [
         (r.name, r.model, r.path, " ".join(map(str, r.targets)), r.price.shown() if r.price else "the upstream's")

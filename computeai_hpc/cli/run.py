@@ -24,9 +24,9 @@ from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.spec.command_line import F, InSections, job_options, spec_from
-from computeai_hpc.spec.job import JobSpec, check, overlay
+from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.plan import Array, Cost
-from computeai_hpc.spec.toml import job_file_text, read_job_file
+from computeai_hpc.spec.toml import read_job_file, save_job_file
 from computeai_hpc.spec.units import format_duration, format_size, money, plural
 
 
@@ -110,15 +110,8 @@ def _submit(client: Client, spec: JobSpec, dry_run: bool) -> Submitted:
 
 
 def _save(spec: JobSpec, path: Path, has_login: bool) -> None:
-    check(spec)
-    try:
-        text = job_file_text(spec).encode()
-        path.touch(0o600 if any("SECRET" in name for name in spec.env or {}) else 0o666, exist_ok=False)
-    except FileExistsError:
-        raise InputError(f"{path} exists", fix="another name, or delete it") from None
-    except UnicodeError:
-        raise InputError("an argument is not UTF-8 text, which a job file cannot hold") from None
-    path.write_bytes(text)
+    if not save_job_file(spec, path):
+        raise InputError(f"{path} exists", fix="another name, or delete it")
     say(f"Saved {path}" + ". The registry's login is not in it: give --registry-auth" * has_login)
 
 

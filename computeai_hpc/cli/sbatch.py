@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -50,10 +51,12 @@ def _warn(label: str, header: Header, options: Options) -> None:
         tell(f"computeai-sbatch: warning: {f'{label}, line {line}' if line else 'on the command line'}: {text}")
 
 
-def _spelt(options: Options) -> list[str]:
+def _without(names: Collection[str], words: list[str]) -> list[str]:
+    """The other options, each as one word. An empty one stays so, and one that is repeated may add up."""
     return [
-        f"-{name}{value}" if len(name) == 1 else f"--{name}={value}" if value else f"--{name}"
-        for name, value in options.items()
+        f"-{name}{value or ''}" if len(name) == 1 else f"--{name}" if value is None else f"--{name}={value}"
+        for name, value in batch_script.each_option(words, os.path.isfile)[0]
+        if name not in names
     ]
 
 
@@ -84,7 +87,7 @@ def stand_in(words: list[str]) -> NoReturn:
         _stand_aside(words, stdin)
     if not script.startswith(b"#!") or b"\0" in script:  # sbatch has its own words for these
         _stand_aside(words, stdin)
-    lasting = _spelt({name: value for name, value in given.items() if name not in _OF_THIS_CALL})
+    lasting = _without(_OF_THIS_CALL, words)
     request = Request(
         script=script,
         file_name=re.sub(r"[^\x20-\x7e\xa0-\ud7ff]", "_", name),
@@ -97,7 +100,7 @@ def stand_in(words: list[str]) -> NoReturn:
     for note in prepared.notes:
         tell(f"computeai-sbatch: {note}")
     # With --quiet, sbatch would keep the job's id from us too.
-    flags = _spelt({name: value for name, value in given.items() if name not in ("wrap", "quiet")})
+    flags = _without(("wrap", "quiet"), words)
     status = _submit(client, prepared, [program, *flags, prepared.file], quiet="quiet" in given)
     sys.exit(_after_waiting(client, prepared, status) if "wait" in options else status)
 

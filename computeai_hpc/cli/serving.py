@@ -18,6 +18,7 @@ from computeai_hpc.cli.common import (
     say_json,
     say_table,
     tell,
+    topic,
 )
 from computeai_hpc.cli.models import calling_from, calling_options, model_source
 from computeai_hpc.cli.shelves import progress
@@ -186,25 +187,11 @@ def _of_project(project: str, as_json: bool) -> None:
         tell(f"{project} has none.")
 
 
-@click.group(invoke_without_command=True)
+@topic
 @click.option("--project", metavar="NAME", help="Those of all its members.")
-@json_option
-@click.pass_context
-def deployments(context: click.Context, project: str | None, as_json: bool) -> None:
+def deployments(project: str | None, as_json: bool) -> None:
     """List deployments, with their requests, errors, latency and mean batch size."""
-    if context.invoked_subcommand is None and project is not None:
-        _of_project(project, as_json)
-    elif context.invoked_subcommand is None:
-        _list(as_json)
-    elif as_json:
-        context.default_map = {context.invoked_subcommand: {"as_json": True}}
-
-
-@deployments.command("list")
-@json_option
-def list_deployments(as_json: bool) -> None:
-    """List them."""
-    _list(as_json)
+    _list(as_json) if project is None else _of_project(project, as_json)
 
 
 @deployments.command()
@@ -278,9 +265,11 @@ def start(deployment: str, wait: bool, as_json: bool, **values: Any) -> None:
 def rm(deployment: str, yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete one that has ended, with its keys and logs."""
     now = (client := connect()).deployments.status(deployment)
-    if now.is_over or dry_run:
+    if now.is_over:
         tell(f"This would delete {deployment}, with its keys and logs. Its model stays.")
         confirm(yes or dry_run)
+    elif dry_run:
+        raise InputError(f"{deployment} is still {now.state}", fix=f"computeai deployments stop {deployment}")
     if not dry_run:
         now = client.deployments.remove(deployment)
     if as_json:

@@ -47,19 +47,6 @@ def progress() -> Iterator[Watcher]:
             click.echo("\r\x1b[K", nl=False, err=True)
 
 
-def group(described: Callable[[], None]) -> click.Group:
-    """One that lists, when it is given no command."""
-
-    @click.group(described.__name__, help=described.__doc__, invoke_without_command=True)
-    @json_option
-    @click.pass_context
-    def topic(context: click.Context, as_json: bool) -> None:
-        if context.invoked_subcommand is None:
-            context.invoke(topic.commands["list"], as_json=as_json)
-
-    return topic
-
-
 def warn(items: list[Item]) -> None:
     for item in items:
         for warning in item.warnings:
@@ -243,8 +230,9 @@ class Shelf:
             (say if dry_run and not as_json else tell)(words.removal(items))
             if not dry_run:
                 confirm(yes)
-                for item in reversed(items):  # those that were shown, whatever has been added since
-                    collection.remove(item.reference)
+                # Those that were shown, whatever has been added since.
+                shown = items[0].reference if len(items) == 1 else reference
+                collection.remove(shown, up_to=max(item.version for item in items))
                 tell(f"Removed {', '.join(item.reference for item in items)}")
             if as_json:
                 say_json(items)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_json, say_table, tell, topic
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.text import indented
@@ -17,14 +17,10 @@ if TYPE_CHECKING:
     from computeai_hpc.teams.admin import Outcome
 
 
-@click.group(invoke_without_command=True)
+@topic
 @click.option("--all", "everyones", is_flag=True, help="Every project that Slurm lets you see.")
-@json_option
-@click.pass_context
-def projects(context: click.Context, everyones: bool, as_json: bool) -> None:
+def projects(everyones: bool, as_json: bool) -> None:
     """List your projects, with the quota used and left. Jobs are charged to the one with a *."""
-    if context.invoked_subcommand is not None:
-        return
     found = connect().projects.all(everyones)
     if as_json:
         say_json(found)

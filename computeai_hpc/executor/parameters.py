@@ -1,5 +1,6 @@
 """From submitit's parameters to a JobSpec."""
 
+import math
 import shlex
 from typing import Any
 
@@ -52,6 +53,8 @@ def to_spec(parameters: dict[str, Any], slices: int) -> JobSpec:
     if extra.get("export") == "ALL":  # as it is anyway
         del extra["export"]
     values: dict[str, Any] = {"time": 5, "ntasks_per_node": 1, "in_place": True} | parameters | extra
+    if isinstance(values["time"], float):
+        values["time"] = math.ceil(values["time"])
     ranks = int(values["ntasks_per_node"])
     if per_task := values.pop("gpus_per_task", None):
         gpus = parse_gpus(str(per_task), "gpus_per_task")

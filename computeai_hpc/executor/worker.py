@@ -13,6 +13,7 @@ from submitit.core import submission, utils
 
 from computeai_hpc.executor import bundle
 from computeai_hpc.executor.environment import ComputeaiJobEnvironment, saved_state
+from computeai_hpc.runtime.variables import own_gpus
 from computeai_hpc.workspace import files
 
 
@@ -58,11 +59,8 @@ def _keep_our_rendezvous() -> None:
 
 
 def _bind_gpus() -> None:
-    if (each := int(os.environ.get("COMPUTEAI_GPUS_PER_TASK", 0))) and "CUDA_VISIBLE_DEVICES" in os.environ:
-        first = int(os.environ["LOCAL_RANK"]) * each
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(
-            os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first : first + each]
-        )
+    if each := int(os.environ.get("COMPUTEAI_GPUS_PER_TASK", 0)):
+        os.environ |= own_gpus(each, int(os.environ["LOCAL_RANK"]), os.environ)
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import re
 import struct
 from collections import Counter
@@ -33,9 +34,11 @@ def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
 def text_of(data: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    if (match := from_bytes(data, cp_isolation=_SAVED_AS, threshold=1).best()) is None:
+    readings = from_bytes(data, cp_isolation=_SAVED_AS, threshold=math.inf)
+    if not readings:
         raise ValueError("it is not text")
-    return str(match)
+    # Its ranking would take a short text with one accent for Chinese.
+    return str(min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset))
 
 
 def _head(path: Path) -> str:

@@ -69,9 +69,12 @@ class Balancer:
         for server in directory.servers:
             key, dial = f"{deployment.id}-{server.id}", partial(self._dial, server, deployment.secret)
             links[key] = self._links.pop(key) if key in self._links else _Link(server, dial)
-            links[key].server = server  # by an old record it would seem dead, and its last calls would be cut off
         self._leaving += self._links.values()
         self._links = links
+        # By an old record a server would seem dead, and its last calls would be cut off.
+        news = {(server.id, server.port): server for server in (*directory.servers, *directory.leaving)}
+        for link in (*links.values(), *self._leaving):
+            link.server = news.get((link.server.id, link.server.port), link.server)
 
     async def _dial(self, server: Server, secret: str) -> asyncio.Transport:
         return await wire.dial_server(server, secret, self._locate(server.host, server.port))
@@ -213,7 +216,7 @@ class Balancer:
         link.rpc = link.rpc or asyncio.ensure_future(open_channel())
         return (await link.rpc)[0]
 
-    async def call(self, method: str, message: bytes, authorization: bytes, caller: str) -> bytes:
+    async def call(self, method: str, message: bytes, authorization: bytes) -> bytes:
         import grpc
 
         async def once(link: _Link) -> bytes:

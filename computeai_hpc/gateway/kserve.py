@@ -86,7 +86,7 @@ class KServe(Gate[Triton]):
             raise Refusal(400, f"the message cannot be read: {error}") from None
         return message if model == asked else message + Message.field(1, model.encode())  # the last of a field counts
 
-    async def call(self, method: str, message: bytes, authorization: bytes, caller: str) -> bytes:
+    async def call(self, method: str, message: bytes, authorization: bytes) -> bytes:
         began = time.perf_counter()
         if method not in (*_OF_A_MODEL, *_OF_THE_SERVER):
             raise Refusal(403, _CLOSED)

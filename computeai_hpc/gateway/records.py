@@ -194,6 +194,7 @@ class Directory(Record, frozen=True, kw_only=True):
 
     deployment: Deployment
     servers: list[Server]  # those that are ready
+    leaving: list[Server] = []  # those that still finish their calls
     keys: dict[str, Key]
     is_over: bool
     price: Price = Price()
@@ -231,13 +232,19 @@ class DeploymentFolder:
             return None
 
     def directory(self, is_over: bool = False) -> Directory:
-        deployment, ready = self.read(), [server for server in self.read_servers() if server.is_ready]
-        price = self.revision(ready[0].revision).price if ready and deployment.kind == "language" else Price()
-        return Directory(deployment=deployment, servers=ready, keys=self.read_keys(), is_over=is_over, price=price)
+        deployment, servers = self.read(), self.read_servers()
+        ready = [server for server in servers if server.is_ready]
+        return Directory(
+            deployment=deployment,
+            servers=ready,
+            leaving=[server for server in servers if server.state == "leaving"],
+            keys=self.read_keys(),
+            is_over=is_over,
+            price=self.revision(ready[0].revision).price if ready and deployment.kind == "language" else Price(),
+        )
 
     def read(self) -> Deployment:
-        if files.format_of(self.spec) > FORMAT:
-            raise ComputeAIError(f"{self.path} was written by a newer computeai", fix="upgrade computeai")
+        files.refuse_if_newer(self.spec, FORMAT)
         if (found := files.read(self.spec, Deployment)) is None:
             raise ComputeAIError(f"{self.spec} is missing or damaged", fix=f"restore it, or delete {self.path}")
         return found
@@ -265,6 +272,9 @@ class DeploymentFolder:
 
     def usable_revisions(self) -> list[int]:
         return [n for n in self.revision_numbers() if not ((verdict := self.verdict(n)) and verdict.problem)]
+
+    def wanted_revision(self) -> int:
+        return (self.usable_revisions() or self.revision_numbers())[0]
 
     def read_keys(self, known: dict[str, Key] | None = None) -> dict[str, Key]:
         digests = (name.removesuffix(".json") for name in files.names_in(self.keys))

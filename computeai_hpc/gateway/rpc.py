@@ -23,7 +23,7 @@ class App(Protocol):
 
     def admit(self, authorization: bytes, is_inference: bool) -> str: ...
 
-    async def call(self, method: str, message: bytes, authorization: bytes, caller: str) -> bytes: ...
+    async def call(self, method: str, message: bytes, authorization: bytes) -> bytes: ...
 
     def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]: ...
 
@@ -49,7 +49,7 @@ class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
 
         async def unary(message: bytes, context: Any) -> bytes:
             async with _errors_to(context):
-                return await app.call(method, message, authorization, caller)
+                return await app.call(method, message, authorization)
 
         async def streaming(messages: AsyncIterator[bytes], context: Any) -> None:
             async with _errors_to(context):
@@ -59,7 +59,8 @@ class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
                     await context.write(reply)
 
         try:
-            caller, refused = app.admit(authorization, method == INFER), None
+            app.admit(authorization, method == INFER)
+            refused = None
         except Refusal as refusal:
             refused = refusal
         # As a stream, a refused call has its message left unread.

@@ -15,7 +15,7 @@ from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Container, Inputs
 
 
-def outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec) -> list[str]:
+def outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec, checkpoints: str | None) -> list[str]:
     """What a container must see."""
     workspace, linked = site.workspace, [entry.target for entry in frozen.entries or [] if os.path.isabs(entry.target)]
     linked += [
@@ -27,7 +27,7 @@ def outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec) -> l
     ]
     named = [text for name, text in (spec.env or {}).items() if re.fullmatch(r"PAI_\w+_DIR", name)]
     disks = [str(expand(text, site.environ) or "") for text in (*site.profile.container_mounts, *pinned.local_disks)]
-    every = [str(workspace.root), str(workspace.durable), *linked, *named, *disks, spec.checkpoint_dir or ""]
+    every = [str(workspace.root), str(workspace.durable), *linked, *named, *disks, checkpoints or ""]
     return [path for path in every if os.path.isabs(path)]
 
 

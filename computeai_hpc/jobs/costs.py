@@ -20,8 +20,7 @@ def hourly(amounts: Mapping[str, float], prices: Mapping[str, float]) -> float:
 def most_hourly(site: Site, asked: Allocation, whole_nodes: bool = False) -> float:
     """Whatever the request leaves to Slurm is taken at its dearest."""
     cluster, prices, amounts = site.cluster(), site.profile.prices, quota.needs([asked])
-    names = (asked.partition or "").split(",")
-    partitions = [p for p in cluster.partitions if p.name in names or (p.default and not asked.partition)]
+    partitions = cluster.partitions_for(asked.partition)
     kinds = [kind for kind in cluster.nodes_in(partitions) if not asked.gpus or kind.gpus_of(asked.gpu_type)]
     nodes, costs = asked.nodes or asked.ranks, []
     per_cpu = max((partition.default_memory_per_cpu or 0 for partition in partitions), default=0)

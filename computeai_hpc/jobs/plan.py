@@ -1,9 +1,6 @@
 """From a JobSpec to a Plan. Only images are written, so what --dry-run shows is what a submit does."""
 
-import math
 import os
-import re
-import shlex
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -12,29 +9,22 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, flavors, inputs, paths, program, roles, sweeps
+from computeai_hpc.jobs import batch_file, code, flavors, inputs, paths, program, roles, rules, sweeps
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
 from computeai_hpc.sites import projects
-from computeai_hpc.sites.policy import Policy
-from computeai_hpc.sites.profile import Profile
 from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
-from computeai_hpc.spec.goals import parse_goal
 from computeai_hpc.spec.job import JobSpec, check, flag, said
 from computeai_hpc.spec.plan import (
-    LAUNCHERS,
     Allocation,
-    CheckpointRules,
     Code,
     Container,
     Pin,
     Plan,
-    Recovery,
     Sweep,
     by_need,
 )
 from computeai_hpc.spec.tasks import TaskSet
-from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
 from computeai_hpc.workspace import toolkit
 from computeai_hpc.workspace.layout import JobFolder
 
@@ -84,13 +74,13 @@ def settings_for(site: Site, folder: Path, environ: Mapping[str, str]) -> Settin
 
 
 def resources(site: Site, settings: Settings, spec: JobSpec) -> Resources:
-    rules = (spec, program.launcher_of(spec), settings.profile, settings.policy)
+    terms = (spec, program.launcher_of(spec), settings.profile, settings.policy)
     try:
-        return Resources(*rules, site.cluster(FACTS_LIFETIME))
+        return Resources(*terms, site.cluster(FACTS_LIFETIME))
     except ImpossibleError:
         if site.facts_are_fresh:
             raise
-    return Resources(*rules, site.cluster(max_age=0))
+    return Resources(*terms, site.cluster(max_age=0))
 
 
 def make(
@@ -131,7 +121,7 @@ def make(
         allocation, components, on_resources = asked.allocation, [], asked.notes
     _check_charging(site, spec, components or [allocation])
     _check_launcher(what.launcher, site.scheduler == "slurm", len(components))
-    recovery = _recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
+    recovery = rules.recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
     copy, supervisor = supervisor_of(site, job, request)
     if service:
         words = [*toolkit.command(copy), "service", *service.words]
@@ -142,7 +132,7 @@ def make(
         recovery = msgspec.structs.replace(
             recovery, service=service.kind, max_attempts=settings.policy.ceiling("max_attempts") or 1000
         )
-    rules = _checkpoint_rules(spec, folder, project, parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"))
+    checkpoints = rules.checkpoints(spec, folder, project, profile, environ)
     array = (
         sweeps.lay_out(site, spec, earlier.tasks if earlier else TaskSet(sweep.tasks), allocation) if sweep else None
     )
@@ -168,7 +158,7 @@ def make(
 
         for own in own_specs:  # a role may name its own
             settings.policy.check_options(JobSpec(image=own.image), settings.defaults)
-        seen = [str(project), *prefixes.values(), *containers.outside(site, frozen, pinned, spec)]
+        seen = [str(project), *prefixes.values(), *containers.outside(site, frozen, pinned, spec, checkpoints.folder)]
         images = containers.of(site, own_specs, folder, seen, earlier.containers if earlier else [], dry_run, notes)
     plan = Plan(
         name=name,
@@ -180,14 +170,14 @@ def make(
         end_after=int(spec.end_after) if spec.end_after and spec.end_after.isdecimal() else 0,
         code=frozen.code,
         recovery=recovery,
-        checkpoints=rules,
+        checkpoints=checkpoints,
         inputs=pinned,
         registry=None if service else inputs.registry(spec, profile, site.workspace),
         sweep=sweep,
         array=array,
         after=after_ids,
         directives=directives,
-        srun_flags=_srun_flags(spec, profile, allocation, what.launcher),
+        srun_flags=rules.srun_flags(spec, profile, allocation, what.launcher),
         master_addr=profile.master_addr,
         offline=profile.offline,
         notes=[note.encode(errors="backslashreplace").decode() for note in dict.fromkeys(notes)],
@@ -240,87 +230,3 @@ def _after(site: Site, spec: JobSpec, earlier: Earlier | None) -> tuple[list[str
 
     ids, slurm_ids = after.resolve(site, spec.after)
     return ids, [*conditions, *([f"afterany:{':'.join(slurm_ids)}"] if slurm_ids else [])]
-
-
-def _srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation, launcher: str) -> list[str]:
-    for text in spec.srun or []:
-        # The supervisor speaks to the ranks through srun's own input and output.
-        if not re.fullmatch(r"--[a-z][\w-]*(=.*)?", text) or re.match(
-            r"--(inp|out|err|pty|unb|multi|test|ntasks\b)", text
-        ):
-            raise InputError(
-                f'--srun "{text}" cannot be used',
-                "It must be one long flag, which leaves the ranks and their output alone.",
-                "--srun=--cpu-bind=cores",
-            )
-    on_srun = profile.gpu_request == "srun" and allocation.gpus_per_node
-    return [
-        *LAUNCHERS[launcher].srun_flags,
-        *profile.srun_flags,
-        *([f"--gpus-per-node={allocation.gpus_per_node}"] if on_srun else []),
-        *(spec.srun or []),
-    ]
-
-
-def _recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nodes: bool) -> Recovery:
-    total, save, stall = (
-        parse_duration(text, flag(name)) if (text := getattr(spec, name)) else None
-        for name in ("total_time", "save_time", "stall_timeout")
-    )
-    shortest = min(filter(None, (seconds, total)), default=None)
-    if save and shortest and save >= shortest:
-        raise InputError(
-            f"--save-time {spec.save_time} leaves no time to train",
-            f"The limit is {format_duration(shortest)}. As in sbatch, a bare number is minutes.",
-            f"--save-time {format_duration(max(1, min(120, shortest // 5)))}",
-        )
-    if spec.requeue is False and (spec.retries or total):
-        other = "--retries" if spec.retries else "--total-time"
-        raise InputError(f"--no-requeue turns recovery off, which {other} needs", fix="keep one of them")
-    slices = math.ceil(total / seconds) if total and seconds else 0
-    usual_total = seconds and min(3 * seconds, policy.ceiling("total_time") or 3 * seconds)
-    usual_save = max(1, min(120, (shortest or 600) // 5, policy.ceiling("save_time") or 120))
-    usual_attempts = max(100, 2 * slices, (spec.retries or 0) + 1)
-    return Recovery(
-        enabled=spec.requeue is not False and "requeue" not in policy.disabled,
-        retries=spec.retries or 0,
-        slices=total is not None,
-        total_seconds=total or usual_total,
-        save_seconds=save or usual_save,
-        stall_seconds=stall,
-        max_attempts=spec.max_attempts or min(usual_attempts, policy.ceiling("max_attempts") or usual_attempts),
-        may_resubmit=submit_from_nodes and "resubmit" not in policy.disabled,
-    )
-
-
-def _checkpoint_rules(spec: JobSpec, folder: Path, project: Path, copy_limit: int) -> CheckpointRules:
-    try:
-        resume_args = shlex.split(spec.resume_args or "")
-    except ValueError as error:
-        raise InputError("--resume-args cannot be split into words", f"{error}.", "close the quote") from None
-    _check_fields("--resume-args", spec.resume_args, ("checkpoint", "epoch", "next_epoch"))
-    pattern = spec.checkpoint_pattern
-    fields = _check_fields("--checkpoint-pattern", pattern, ("epoch", "step", "rank"))
-    if pattern and ("/" in pattern or len(fields) > len(set(fields)) or re.search(r"\{\w+:", pattern)):
-        detail = "It is one name, with each of {epoch}, {step} and {rank} at most once, and no format after a colon."
-        raise InputError(f'--checkpoint-pattern "{pattern}" cannot be used', detail, "--checkpoint-dir for the folder")
-    metric, lowest = parse_goal(spec.keep_best, "--keep-best") if spec.keep_best else (None, True)
-    place = spec.checkpoint_dir
-    if place and not Path(os.path.abspath(folder / place)).is_relative_to(project):
-        place = os.path.abspath(folder / place)
-    return CheckpointRules(
-        resume_args=resume_args,
-        folder=place,
-        pattern=pattern,
-        keep_last=spec.keep_last,
-        keep_best=metric,
-        best_is_lowest=lowest,
-        copy_limit=copy_limit,
-    )
-
-
-def _check_fields(option: str, text: str | None, known: tuple[str, ...]) -> list[str]:
-    fields: list[str] = re.findall(r"(?<!\$)\{(\w+)\}", text or "")
-    if unknown := [field for field in fields if field not in known]:
-        raise InputError(f"{option} has no {{{unknown[0]}}}", fix=", ".join(f"{{{field}}}" for field in known))
-    return fields

@@ -134,9 +134,11 @@ def resolve(
     setup = _setup(spec, folder)
     words = _for_deepspeed(words, folder, notes) if launcher_of(spec) == "deepspeed" else words
     position = _script_position(words, folder)
-    moves = any(re.search(r"\b(cd|pushd)\b", line) for line in spec.setup or [])
-    moves |= position is not None and bool(spec.sweep or spec.sweep_file) and bool(placeholders(words[position]))
-    if position is not None and not moves:
+    is_unchecked = any(re.search(r"\b(cd|pushd)\b", line) for line in spec.setup or [])
+    is_unchecked |= position is not None and bool(spec.sweep or spec.sweep_file) and bool(placeholders(words[position]))
+    if spec.image and position is not None and os.path.isabs(words[position]):
+        is_unchecked |= not os.path.exists(words[position])  # the image may have it
+    if position is not None and not is_unchecked:
         path = folder / words[position]
         if not frozen:
             _check_script(words[position], path)
@@ -159,7 +161,7 @@ def resolve(
     elif position == 0 and words[0].endswith(".sh") and not _runs_by_itself(folder / words[0]):
         words.insert(0, "bash")
     elif position == 0:
-        if not frozen and not moves and not os.access(folder / words[0], os.X_OK):
+        if not frozen and not is_unchecked and not os.access(folder / words[0], os.X_OK):
             raise InputError(f"{words[0]} is not executable", fix=f"chmod +x {shlex.quote(words[0])}")
         words[0] = words[0] if "/" in words[0] else f"./{words[0]}"
     if words[0] in ("python", "python3"):

@@ -84,10 +84,12 @@ def resume(
     if history.plan.wrapped:
         from computeai_hpc.jobs import wrapper
 
-        return wrapper.resume(site, history, tasks, changes, fresh_code or dry_run, _conditions(site, chosen, queue))
+        return wrapper.resume(site, history, tasks, changes, _conditions(site, chosen, queue), fresh_code, dry_run)
     words = [*map(os.fsdecode, history.submission.words), *(changes.command or [])]
     spec = msgspec.structs.replace(overlay(history.submission.spec, changes), command=words, name=history.job.name)
     charged = (history.plan.components or [history.plan.allocation])[0].account
+    for rule in site.profile.gpu_types.values():  # it may go on with another type
+        charged = charged and charged.removesuffix(rule.account_suffix)
     if charged and not spec.account and not spec.project:  # whichever project is in use by now
         spec = msgspec.structs.replace(spec, account=charged)
     if not changes.after:  # by id, since a name may be another job's by now; and not at all once they have completed

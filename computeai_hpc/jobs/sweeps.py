@@ -71,11 +71,7 @@ def lay_out(site: Site, spec: JobSpec, tasks: TaskSet, asked: Allocation) -> Arr
     # Parts of equal size, so that a throttle divides fairly among them.
     part_size = math.ceil(elements / math.ceil(elements / cluster.max_array_size))
     own_numbers = pack == 1 and tasks[len(tasks) - 1] < cluster.max_array_size and len(str(tasks)) < _LONGEST_ARRAY
-    partitions = (
-        p
-        for p in cluster.partitions
-        if p.name in (asked.partition or "").split(",") or (p.default and not asked.partition)
-    )
+    partitions = cluster.partitions_for(asked.partition)
     longest = max((partition.max_seconds or math.inf for partition in partitions), default=math.inf)
     seconds = asked.seconds and int(max(asked.seconds, min(asked.seconds * pack, longest)))
     return Array(

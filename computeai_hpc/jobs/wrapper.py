@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import code, inputs, naming, plan, submit
+from computeai_hpc.jobs import code, inputs, naming, plan, rules, submit
 from computeai_hpc.jobs.plan import Planned
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.schedulers.slurm import commands
@@ -76,7 +76,7 @@ def _recovery(site: Site, script: str, options: batch_script.Options) -> tuple[R
     )
     recovery = Recovery(
         enabled=last_word == "requeue" and not resubmits and "requeue" not in policy.disabled,
-        total_seconds=3 * seconds if seconds else policy.ceiling("total_time"),
+        total_seconds=rules.usual_total(seconds, policy) or policy.ceiling("total_time"),
         save_seconds=0,
         max_attempts=min(100, policy.ceiling("max_attempts") or 100),
         may_resubmit=site.profile.submit_from_nodes and "resubmit" not in policy.disabled,
@@ -84,12 +84,18 @@ def _recovery(site: Site, script: str, options: batch_script.Options) -> tuple[R
     return recovery, ["The script calls sbatch to go on, so bringing it back is left to it."] if resubmits else []
 
 
-def prepare(site: Site, request: Request, job_id: str) -> Prepared:
-    script, folder = os.fsdecode(request.script), Path(request.folder)
-    given = batch_script.read_options(list(map(os.fsdecode, request.options)))[0]
+def _options(site: Site, script: str, words: list[bytes]) -> batch_script.Options:
+    """Those that hold, in the order in which they were said."""
+    given = batch_script.read_options(list(map(os.fsdecode, words)))[0]
     options: batch_script.Options = {}
     for layer in (batch_script.read_header(script).options, batch_script.of_variables(site.environ), given):
         options = {name: value for name, value in options.items() if name not in layer} | layer
+    return options
+
+
+def prepare(site: Site, request: Request, job_id: str) -> Prepared:
+    script, folder = os.fsdecode(request.script), Path(request.folder)
+    options = _options(site, script, request.options)
     tasks = TaskSet.parse(options["array"].partition("%")[0]) if options.get("array") else None
     recovery, notes = _recovery(site, script, options)
     truncates = "open-mode" not in options and not site.cluster().appends_logs
@@ -138,12 +144,18 @@ def conclude(job: JobFolder, status: int | None, stdout: str, stderr: str) -> bo
 
 
 def resume(
-    site: Site, history: History, tasks: TaskSet, changes: JobSpec, more: bool, conditions: list[str]
+    site: Site,
+    history: History,
+    tasks: TaskSet,
+    changes: JobSpec,
+    conditions: list[str],
+    fresh_code: bool,
+    dry_run: bool,
 ) -> Submitted:
     job, earlier, values = history.folder, history.plan, said(changes)
     if "project" in values:
         values["account"] = values.pop("project")
-    if more or earlier.wrapped is None or values.keys() - set(_SBATCH_OPTIONS.split()):
+    if fresh_code or earlier.wrapped is None or values.keys() - set(_SBATCH_OPTIONS.split()):
         detail = "It runs its own sbatch script, so it takes only options that sbatch has."
         raise InputError(f"{history.name} cannot be resumed with these options", detail, "computeai-sbatch SCRIPT")
     if changes.time:
@@ -156,20 +168,24 @@ def resume(
     )
     number = max(history.records.requests) + 1
     copy, supervisor = plan.supervisor_of(site, job, number)
+    script = os.fsdecode(job.script.read_bytes())
+    throttle = "".join(_options(site, script, options).get("array", "").partition("%")[1:])
     text = _batch_file(
-        os.fsdecode(job.script.read_bytes()),
+        script,
         earlier.program.argv[0],
         earlier.recovery,
         supervisor,
         earlier.allocation.account,
     )
+    if dry_run:
+        return Submitted(name=earlier.name, id=job.id, plan=again, script=text)
     planned = Planned(again, code.Frozen(earlier.code), copy, supervisor, text)
     submit.write_later_request(job, number, JobSpec(), planned)
     job.marker(number).touch()
     flags = [
         *map(os.fsdecode, options),
         f"--dependency={','.join(conditions)}",
-        *([f"--array={tasks}"] if earlier.array else []),
+        *([f"--array={tasks}{throttle}"] if earlier.array else []),
     ]
     try:
         slurm_id, _ = commands.sbatch(

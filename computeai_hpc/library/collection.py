@@ -250,7 +250,10 @@ class Collection:
         return [printable(entry.path) for entry in entries if entry.digest != FOLDER]
 
     def _matching(self, version: Version, only: Texts | None) -> list[Entry]:
-        entries = [entry for entry in self._entries(version) if not only or sources.matches(entry.path, only)]
+        entries = list(self._entries(version))
+        if only:
+            wanted = sources.select([entry.path for entry in entries], only)
+            entries = [entry for entry in entries if entry.path in wanted]
         if not entries:
             raise InputError(f"no file of {version} matches {', '.join(only or [])}", fix="check --only")
         return entries
@@ -278,10 +281,12 @@ class Collection:
         )
         return self._item(version)
 
-    def remove(self, reference: str, dry_run: bool = False) -> Items:
-        """A name alone is all of its versions."""
+    def remove(self, reference: str, dry_run: bool = False, up_to: int | None = None) -> Items:
+        """A name alone is all of its versions, or those `up_to` this number."""
         shelf = self._at(found := self._find(reference))
-        doomed = [found] if "@" in reference else list(shelf.versions(found.name))
+        doomed = (
+            [found] if "@" in reference else [v for v in shelf.versions(found.name) if v.number <= (up_to or v.number)]
+        )
         users = live.users(self._site, self.KIND)
         for version in doomed:
             if version.project and version.author != self._site.user:

@@ -71,10 +71,11 @@ class Datasets(Collection):
         if base.linked:
             fix = f"edit them there, then: computeai data add --link {base.source} --name {base.name}"
             raise InputError(f"the files of {base} are not ours to change", f"They are in {base.source}.", fix)
-        entries, found = list(self._entries(base)), []
+        entries, found, removed = list(self._entries(base)), [], set[str]()
         for pattern in remove:
-            if not any(sources.matches(entry.path, [pattern]) for entry in entries):
+            if not (matching := sources.select([entry.path for entry in entries], [pattern])):
                 raise InputError(f'nothing in {base} matches "{pattern}"', fix=f"computeai data show {base}")
+            removed |= matching
         for source, typed in put:
             inner = os.path.normpath(os.path.join(typed, os.path.basename(source)) if typed.endswith("/") else typed)
             if inner.split("/")[0] in ("", "..") or (inner == "." and not os.path.isdir(source)):
@@ -86,7 +87,7 @@ class Datasets(Collection):
         stored = root, (self._at(base).content(base) / manifest.NAME).stat().st_mtime
         with self._draft(self._at(base), base.name, f"{base} {put} {remove}", watcher) as draft:
             draft.meter.begin("linking", base.size)
-            kept = [e for e in entries if e.path not in replaced and not (remove and sources.matches(e.path, remove))]
+            kept = [e for e in entries if e.path not in replaced and e.path not in removed]
             for entry in (entry for entry in kept if entry.is_file and not draft.carry(entry, stored)):
                 path = root / entry.path
                 if not path.exists() or files.digest_of(path) != entry.digest:

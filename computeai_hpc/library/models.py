@@ -146,5 +146,8 @@ class Models(Collection):
         )
         with suppress(OSError):
             catalogue.supersede(best[0].folder, str(version))
-        version = self._shelves.own.amend(version, usage=usage, description=printable(description))
+        version = self._shelves.own.amend(version, description=printable(description))
+        if usage != Usage():
+            readiness.interface(self._shelves.own.path(version), usage, str(version), strict=True)
+            version = self._shelves.own.amend(version, usage=usage)
         return self.publish(str(version), project, watcher=watcher) if project else self._item(version)

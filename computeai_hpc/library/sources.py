@@ -44,6 +44,15 @@ def matches(path: str, patterns: list[str]) -> bool:
     return any(f"{path}/".startswith(f"{pattern}/") or fnmatchcase(path, pattern) for pattern in tidy)
 
 
+def select(paths: list[str], patterns: list[str]) -> set[str]:
+    """A pattern that is the name of a file, such as x[1].csv, is no glob."""
+    found = set[str]()
+    for pattern in map(os.path.normpath, patterns):
+        named = {path for path in paths if f"{path}/".startswith(f"{pattern}/")}
+        found |= named or {path for path in paths if fnmatchcase(path, pattern)}
+    return found
+
+
 def walk(site: Site, path: Path, inner: str, skips: Callable[[str], bool] = folders.is_litter) -> list[folders.Found]:
     for ours in (site.workspace.root, site.workspace.durable):
         if ours.is_relative_to(path.resolve()):
@@ -74,6 +83,7 @@ def fill(site: Site, draft: Draft, source: str, extract: bool, only: list[str]) 
         draft.take(name, path)
     else:
         found = walk(site, path, "" if path.is_dir() else name)
-        folders.copy(draft, (f for f in found if not only or (not f.is_folder and matches(f.path, only))), source)
+        wanted = select([f.path for f in found if not f.is_folder], only)
+        folders.copy(draft, (f for f in found if not only or f.path in wanted), source)
     draft.finish_writing()
     return printable(source)

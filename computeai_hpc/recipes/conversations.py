@@ -108,6 +108,8 @@ def normalised(given: Any, stage: str) -> Row:
         ),
         None,
     )
+    if not key and stage in ("dpo", "rm") and isinstance(row.get("chosen"), list) and len(row["chosen"]) > 1:
+        key = "chosen"  # which holds the prompt too
     if not key and not row.keys() & {"instruction", "prompt"}:
         raise _Bad(f"it has only {', '.join(map(str, row))[:100] or 'empty values'}")
     turns = _turns(row[key], key) if key else _of_alpaca(row)
@@ -147,7 +149,11 @@ def normalised(given: Any, stage: str) -> Row:
         if label not in ("true", "false", "1", "0"):
             raise _Bad('"label" is not true or false')
         made["label"] = label in ("true", "1")
-    return made | {kind: row[kind] if isinstance(row[kind], list) else [row[kind]] for kind in MEDIA if row.get(kind)}
+    media = {kind: row[kind] if isinstance(row[kind], list) else [row[kind]] for kind in MEDIA if row.get(kind)}
+    for kind, names in media.items():
+        if not all(isinstance(name, str) and "://" not in name for name in names):
+            raise _Bad(f'"{kind}" must be the paths of files in the dataset')
+    return made | media
 
 
 def find(site: Site, typed: str) -> tuple[Version, str]:

@@ -22,6 +22,7 @@ from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files, toolkit
 
 _RUBRIC = "The answer is correct, complete and to the point, and agrees with the reference where there is one."
+_FETCHES = "Its environment cannot be entered on the login node, so the job will fetch the tasks' data."
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 
 
@@ -71,10 +72,9 @@ def _title(testing: Testing, data: str) -> str:
 
 
 def _fetch_tasks(site: Site, spec: JobSpec, folder: Path, caches: dict[str, str], meter: Meter) -> dict[str, str]:
-    """The variables that keep the job from fetching them again."""
+    """The variables that keep the job from fetching them again; none if only the job can."""
     meter.announce("fetching the tasks' data, since the nodes may be offline")
     if (done := bench.run_here(site, spec, folder, ["evaluate.py", "fetch"], caches)) is None:
-        meter.announce("its environment cannot be entered here, so the job will fetch them")
         return {}
     if done[0]:
         raise InputError("the tasks cannot be loaded", done[1], "check their names with: lm-eval ls tasks")
@@ -142,6 +142,8 @@ def start(
             register=False,
         )
         jobs = [submit.submit(site, overlay(spec, own), folder, job_id, dry_run)]
+    if testing.tasks and not dry_run and "HF_HUB_OFFLINE" not in environ:
+        jobs[0] = msgspec.structs.replace(jobs[0], said=f"{jobs[0].said}\n{_FETCHES}".strip())
     models = list(map(str, subjects))
     if not dry_run:
         scores.begin(

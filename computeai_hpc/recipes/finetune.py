@@ -155,7 +155,9 @@ def start(
         for key in (key for key in _MODELS if key in settings and not str(settings[key]).startswith(("/", "http"))):
             models.append(finding.model(site, str(settings[key]), None, dry_run, watcher))
             settings[key] = bench.path_of(site, models[-1])
-        if "deepspeed" in settings and os.path.isfile(where / str(settings["deepspeed"])):
+        if isinstance(settings.get("deepspeed"), str):
+            if not os.path.isfile(where / settings["deepspeed"]):
+                raise InputError(f"there is no file {settings['deepspeed']}", fix="its path on the cluster")
             (folder / "deepspeed.json").write_bytes((where / settings["deepspeed"]).read_bytes())
             settings["deepspeed"] = "deepspeed.json"
         (folder / "llamafactory.yaml").write_text(text := yaml.safe_dump(configuration | settings, sort_keys=False))

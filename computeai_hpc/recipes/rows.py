@@ -33,7 +33,9 @@ def files_of(root: Path, label: str, inner: str, to_train: bool) -> list[Path]:
     if ".." in Path(inner).parts or inner.startswith("/") or not top.exists():
         raise InputError(f'{label} has no "{inner}"', fix=f"computeai data show {label}")
     visible = (path for path in top.rglob("*") if "/." not in f"/{path.relative_to(top)}")
-    found = [path for path in ([top] if top.is_file() else sorted(visible)) if _DATA.fullmatch(path.name)]
+    found = [
+        path for path in ([top] if top.is_file() else sorted(visible)) if _DATA.fullmatch(path.name) and path.is_file()
+    ]
     if not found:
         raise InputError(f"{label} has no JSON, JSON lines, CSV or Parquet file", fix=f"computeai data show {label}")
     held_out = _named(found, root, _TESTING), _named(found, root, _VALIDATION)

@@ -68,7 +68,7 @@ def needs_system_ssh(settings: Settings) -> bool:
     return (
         any(
             settings.get(name, ["none"]) != ["none"]
-            for name in ("certificatefile", "controlpath", "proxycommand", "pkcs11provider")
+            for name in ("certificatefile", "controlpath", "proxycommand", "pkcs11provider", "identityagent")
         )
         or settings.get("gssapidelegatecredentials") == ["yes"]
         or any(

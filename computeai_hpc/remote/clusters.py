@@ -69,8 +69,7 @@ class Clusters:
     def _read(self) -> _Saved:
         if not self._path.exists():
             return _Saved()
-        if files.format_of(self._path) > FORMAT:
-            raise ComputeAIError(f"{self._path} was written by a newer computeai", fix="upgrade computeai")
+        files.refuse_if_newer(self._path, FORMAT)
         if (saved := files.read(self._path, _Saved)) is None:
             raise ComputeAIError(f"{self._path} is damaged", fix="delete it, and add your clusters again")
         return saved

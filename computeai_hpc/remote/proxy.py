@@ -17,7 +17,7 @@ from computeai_hpc.remote.agent import Call
 from computeai_hpc.remote.link import Link, tell
 from computeai_hpc.remote.sender import Sender
 from computeai_hpc.remote.streams import LostError
-from computeai_hpc.store import folders
+from computeai_hpc.store import folders, model_files
 from computeai_hpc.store.progress import Meter
 
 _TOPICS = {
@@ -28,7 +28,7 @@ _TOPICS = {
     "projects": "teams.projects.Projects", "admin": "teams.admin.Admin", "catalogue": "library.catalogue.Catalogue",
     "providers": "serving.routes.Providers", "routes": "serving.routes.Routes", "recipes": "recipes.topic.Recipes",
 }  # fmt: skip
-# Those that a second run would not leave as the first did.
+# The methods, of whichever topic, that a second run would not leave as the first did.
 _ONCE = {
     "add", "add_of_job", "alias", "apply", "clean", "edit", "remove", "requeue", "resume", "revoke", "roll_back",
     "enter", "publish", "withdraw", "serve", "start", "submit", "submit_proof", "update",
@@ -156,7 +156,11 @@ class RemoteClient:
         named |= {"folder": "."} if "folder" in named else {}
         source = named.get("source") or ""
         # A Triton repository is served from where it lies.
-        upload = partial(self.sender.upload_of, source, stays=(stays := os.path.isdir(source)))
+        upload = partial(
+            self.sender.upload_of,
+            source,
+            stays=(stays := os.path.isabs(source) and model_files.is_repository(Path(source))),
+        )
         with self.sender.sent(source, upload, named.get("watcher"), stays) as there:
             return self.call(method, **named | ({"source": there} if source else {}))
 

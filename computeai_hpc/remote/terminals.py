@@ -1,9 +1,7 @@
 """A command on the login node, with the laptop's terminal or its standard streams."""
 
-import fcntl
 import os
 import signal
-import struct
 import subprocess
 import sys
 import termios
@@ -19,7 +17,7 @@ Size = tuple[int, int]
 
 
 def _resize(fd: int, size: Size) -> None:
-    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))
+    termios.tcsetwinsize(fd, (size[1], size[0]))
 
 
 def _write_all(fd: int, data: bytes) -> None:

@@ -70,6 +70,7 @@ def _data(path: Path, inner: str, room: list[float], is_asked_for: bool) -> list
     for top, subfolders, names in (
         os.walk(path, followlinks=True) if path.is_dir() else [(str(path.parent), [], [path.name])]
     ):
+        subfolders[:] = [name for name in subfolders if not folders.is_litter(name)]
         for source in (os.path.join(top, name) for name in (*subfolders, *names) if not folders.is_litter(name)):
             name = os.path.normpath(f"{inner}/{os.path.relpath(source, path)}")
             if not os.path.exists(source):  # it may be meant for the cluster

@@ -168,7 +168,7 @@ class Ranked(Attempt):
             keeper = self.prepare()
             watch = self._watch = self._start(keeper)
         except (OSError, ComputeAIError) as error:
-            cause = Cause.DISK_FULL if isinstance(error, OSError) and error.errno in files.FULL else Cause.NOT_STARTED
+            cause = causes.of_no_start(error)
             return self.end(cause, self.decide(cause, False), detail=str(error))
         keeper.start()
         # Once Slurm is ending the job, the way back must be asked for before it kills us.

@@ -5,6 +5,7 @@ import signal
 
 from computeai_hpc.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.schedulers.slurm.states import translate
+from computeai_hpc.workspace import files
 from computeai_hpc.workspace.records import Cause, RankExit
 
 _TRACEBACK = "Traceback (most recent call last)"
@@ -96,3 +97,7 @@ def of_interruption(entry: QueueEntry | None, restarts: int, log: str) -> Cause 
     if entry.preempt_time and entry.end_time == entry.preempt_time:
         return logged or Cause.PREEMPTED
     return logged or Cause.CANCELLED
+
+
+def of_no_start(error: Exception) -> Cause:
+    return Cause.DISK_FULL if isinstance(error, OSError) and error.errno in files.FULL else Cause.NOT_STARTED

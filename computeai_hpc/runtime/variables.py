@@ -113,11 +113,9 @@ def for_resuming(point: ResumePoint | None, rank: int) -> dict[str, str]:
     return {"COMPUTEAI_RESUME_CHECKPOINT": point.shards.get(rank, point.path)} | dict.fromkeys(names, str(point.epoch))
 
 
-def _own_gpus(count: int, environ: Mapping[str, str]) -> dict[str, str]:
+def own_gpus(count: int, local_rank: int, environ: Mapping[str, str]) -> dict[str, str]:
     """Of those that its step has on this node. Slurm 22.05's own binding leaves some ranks with none."""
-    if "SLURM_LOCALID" not in environ:
-        return {}
-    first = int(environ["SLURM_LOCALID"]) * count
+    first = local_rank * count
     names = [name for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK") if name in environ]
     own = {name: ",".join(environ[name].split(",")[first : first + count]) for name in names}
     # AMD's runtime applies ROCR's list, and then these two to what is left.
@@ -145,7 +143,8 @@ def for_rank(launch: Launch, rank: int) -> dict[str, str]:
         from computeai_hpc.runtime import peers
 
         inner |= peers.variables(launch.peers, rank)
-        inner |= _own_gpus(role.gpus if role else 0, os.environ)
+        if "SLURM_LOCALID" in os.environ:
+            inner |= own_gpus(role.gpus if role else 0, int(os.environ["SLURM_LOCALID"]), os.environ)
         if launch.pai_variables:
             inner |= peers.of_openpai(launch.peers, rank, launch.cwd) | {
                 "PAI_OUTPUT_DIR": launch.variables["JOB_OUTPUT_DIR"]

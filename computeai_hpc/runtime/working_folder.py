@@ -28,6 +28,8 @@ def prepare(history: History) -> None:
     task, snapshot = history.task, history.plan.code.snapshot
     for folder in (task.output, task.checkpoints):
         folder.mkdir(parents=True, exist_ok=True)
+    if history.plan.containers and os.path.isabs(named := history.plan.checkpoints.folder or "") and "{" not in named:
+        os.makedirs(named, exist_ok=True)  # only what exists can be mounted
     if snapshot is None:
         _mark_neighbours(history)
     unpacked = files.read(task.unpacked, str)

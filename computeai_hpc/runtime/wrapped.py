@@ -40,8 +40,8 @@ def run(history: History, request: int, host: Host, signals: Signals) -> int:
     attempt = Attempt(history, host)
     try:
         keeper = attempt.prepare()
-    except ComputeAIError as error:
-        attempt.end(Cause.NOT_STARTED, (Outcome.FAILED, None), detail=str(error))
+    except (OSError, ComputeAIError) as error:
+        attempt.end(causes.of_no_start(error), (Outcome.FAILED, None), detail=str(error))
         return 1
     with rendezvous.reserve_port() as claim:
         script = _start(attempt, claim.getsockname()[1])

@@ -38,7 +38,7 @@ def for_model(
         raise InputError(
             f"{version} is an adapter, which {name} cannot serve", fix=f"computeai finetune {version} --merge"
         )
-    extra = options.arguments or (like.extra if like else [])
+    extra = options.arguments or (like.extra if like and like.engine == name else [])
     command = Command(
         words=[*(tool.adapter_command if base else tool.command), *extra],
         health=tool.health,

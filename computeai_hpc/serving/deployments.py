@@ -57,6 +57,7 @@ class Deployments:
             and before.read().kind == "router"
             and (job := self._job(before)).job.path.exists()
         ):
+            launch.check_kept(self._site, spec, options, before)
             now = self.start(spec.name or "", spec)
             history = next(job.histories())
             submitted = Submitted(
@@ -108,7 +109,7 @@ class Deployments:
     ) -> DeploymentStatus:
         """With no source: to the latest version of its model; or, if options are given, to the same with those."""
         folder, site = self._find(name), self._site
-        now = folder.revision((folder.usable_revisions() or folder.revision_numbers())[0])
+        now = folder.revision(folder.wanted_revision())
         if (kind := folder.read().kind) in ("http", "router"):
             if source or options != Serving():
                 raise InputError(
@@ -187,9 +188,7 @@ class Deployments:
         if not now.is_over and now.ready == now.replicas:
             raise InputError(f"{name} is already {now.state}")
         folder.verdicts.mkdir(parents=True, exist_ok=True)
-        if not Path(
-            (wanted := folder.revision((folder.usable_revisions() or folder.revision_numbers())[0])).path
-        ).exists():
+        if not Path((wanted := folder.revision(folder.wanted_revision())).path).exists():
             raise InputError(
                 f"{wanted.model} has been removed", fix=f"computeai deployments update {name} MODEL, first"
             )

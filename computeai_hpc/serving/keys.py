@@ -58,6 +58,8 @@ def _allowance(text: str | None, option: str) -> Allowance | None:
     periods = {
         "": "",
         "s": "s",
+        "sec": "s",
+        "second": "s",
         "m": "min",
         "min": "min",
         "minute": "min",
@@ -133,8 +135,8 @@ class Keys:
             raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")
         if (tokens or spend) and folder.read().kind not in ("language", "router"):
             raise InputError(f"{deployment} counts no tokens", fix="--rate")
-        requests, period = (None, 1) if rate is None else _rate(rate)
-        ends = None if expires is None else time.time() + parse_duration(expires, "--expires")
+        requests, period = (None, 1) if rate is None or rate == "any" else _rate(rate)
+        ends = None if expires is None or expires == "never" else time.time() + parse_duration(expires, "--expires")
         secret = "cai_" + base64.b32encode(secrets.token_bytes(32)).decode().rstrip("=").lower()
         key = Key(
             name=name,

@@ -21,7 +21,7 @@ from computeai_hpc.serving.revisions import Found
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
-from computeai_hpc.spec.job import JobSpec, overlay, slug
+from computeai_hpc.spec.job import JobSpec, flag, overlay, slug
 from computeai_hpc.spec.units import format_duration, parse_duration, plural
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files
@@ -205,6 +205,15 @@ def launch(
         raise
 
 
+def check_kept(site: Site, given: JobSpec, options: Serving, folder: DeploymentFolder) -> None:
+    """A router that comes back has the options that it was made with."""
+    before, asked = folder.read(), _checked(site, given, options, folder.id)
+    for option, field in (("tls", "tls"), ("replicas", "replicas"), ("idle_timeout", "idle_seconds")):
+        if getattr(options, option) is not None and getattr(asked, field) != getattr(before, field):
+            fix = f"another --name; or computeai deployments rm {before.name}, which deletes its keys"
+            raise InputError(f"{before.name} was made with another {flag(option)}", fix=fix)
+
+
 def in_foreground(site: Site, given: JobSpec, options: Serving, deployment_id: str) -> DeploymentFolder:
     """A router with no job. It takes over from one under the same name, with its keys."""
     if source := site.settings.policy.disabled.get("local"):
@@ -217,6 +226,7 @@ def in_foreground(site: Site, given: JobSpec, options: Serving, deployment_id: s
     )
     folder = folders.named(site.settle(), deployment.name)
     if folder and folder.spec.exists() and folder.read().in_foreground:
+        check_kept(site, given, Serving(tls=options.tls), folder)
         files.replace(folder.spec, replace(folder.read(), idle_seconds=deployment.idle_seconds))
         folder.spec.chmod(0o600)
         folder.state.mkdir(parents=True, exist_ok=True)

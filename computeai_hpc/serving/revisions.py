@@ -17,7 +17,7 @@ from computeai_hpc.serving import commands
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.store import purge
+from computeai_hpc.store import model_files, purge
 from computeai_hpc.store.progress import Watcher
 from computeai_hpc.store.records import Lineage, Price, Usage
 from computeai_hpc.store.shelf import as_name
@@ -31,10 +31,6 @@ class Found(NamedTuple):
     revision: Revision
     lineage: Lineage | None = None
     notes: tuple[str, ...] = ()
-
-
-def _is_repository(path: Path) -> bool:
-    return path.is_dir() and any(next(path.glob(pattern), None) for pattern in ("*/config.pbtxt", "*/[0-9]*/model.*"))
 
 
 def find(
@@ -58,7 +54,7 @@ def find(
         raise InputError(
             f"{source} is one model of a Triton repository", fix=f"the folder above it, {Path(source).parent}"
         )
-    if os.path.isabs(source) and _is_repository(Path(source)):
+    if os.path.isabs(source) and model_files.is_repository(Path(source)):
         if batching != before or calling.over(Usage()) != Usage():
             raise InputError(
                 "a Triton repository is taken as it is", fix="set batching and tensors in its config.pbtxt"

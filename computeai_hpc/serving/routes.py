@@ -152,7 +152,10 @@ class Routes:
         same = next((one.name for one in self.all() if (one.model, one.path) == (model, path)), None)
         if name and same not in (None, name):
             raise InputError(f"the route {same} has these patterns", fix=f"--name {same}")
-        made_up, taken = slug(f"{model}{path}".replace("*", "") or "all", keep="."), {one.name for one in self.all()}
+        made_up, taken = (
+            slug(f"{model}{path}".replace("*", "").lstrip("_.-") or "all", keep="."),
+            {one.name for one in self.all()},
+        )
         route = Route(
             name=name
             or same

@@ -56,7 +56,8 @@ def curl(now: DeploymentStatus) -> str | None:
     words = ["--cacert", now.ca_certificate] if now.ca_certificate else []
     shapes = [[abs(size) for size in tensor.shape] for tensor in now.inputs]
     if not shapes or sum(map(math.prod, shapes)) > _MOST_TYPED:
-        words.append(f"{now.url}/v2/models/{now.name}" if shapes else f"{now.url}/v1/models")
+        route = "v1/models" if now.kind != "triton" else f"v2/models/{now.name}" if shapes else "v2/health/ready"
+        words.append(f"{now.url}/{route}")
     else:
         inputs = [
             {"name": tensor.name, "datatype": TRITON_TYPES[tensor.dtype], "shape": shape}

@@ -46,29 +46,36 @@ def _long_name(typed: str) -> str:
     return starting[0] if len(starting) == 1 and typed not in known else typed
 
 
-def read_options(words: list[str], is_script: Callable[[str], bool] = lambda _: False) -> tuple[Options, int]:
-    """The options by long name, and how many words they take. An unknown one takes the next word, if it can."""
-    options: Options = {}
+def each_option(words: list[str], is_script: Callable[[str], bool]) -> tuple[list[tuple[str, str | None]], int]:
+    """Their long names and values, and how many words they take. An unknown one takes the next word, if it can."""
+    options: list[tuple[str, str | None]] = []
     at = 0
     while at < len(words) and words[at].startswith("-") and words[at] != "-":
         word, at = words[at], at + 1
         if word == "--":
             break
         if word.startswith("--"):
-            typed, equals, value = word[2:].partition("=")
-            name = _long_name(typed)
-            wants = not equals and name not in _SWITCHES
+            typed, equals, rest = word[2:].partition("=")
+            name, value = _long_name(typed), rest if equals else None
         else:
             letters = word[1:]
             while len(letters) > 1 and SHORT.get(letters[0]) in _SWITCHES - {"no-kill"}:
-                options[SHORT[letters[0]]], letters = "", letters[1:]
-            name, value = SHORT.get(letters[0], letters[0]), letters[1:]
-            wants = not value and name not in _SWITCHES
+                options.append((SHORT[letters[0]], None))
+                letters = letters[1:]
+            name, value = SHORT.get(letters[0], letters[0]), letters[1:] or None
+        wants = value is None and name not in _SWITCHES
         if wants and at < len(words) and (name in _VALUED or not (words[at].startswith("-") or is_script(words[at]))):
             value, at = words[at], at + 1
-        options.pop(name, None)  # the last one wins, also of --requeue and --no-requeue
-        options[name] = value
+        options.append((name, value))
     return options, at
+
+
+def read_options(words: list[str], is_script: Callable[[str], bool] = lambda _: False) -> tuple[Options, int]:
+    options, (every, count) = Options(), each_option(words, is_script)
+    for name, value in every:
+        options.pop(name, None)  # the last one wins, also of --requeue and --no-requeue
+        options[name] = value or ""
+    return options, count
 
 
 def of_variables(environ: Mapping[str, str]) -> Options:

@@ -4,14 +4,14 @@ import re
 
 from computeai_hpc.errors import InputError
 
-_LOWER = r"loss|err|ppl|perplexity|mae|mse|[wc]er$|fid"
-_HIGHER = r"acc|auc|f1|bleu|rouge|iou|map|reward|precision|recall|score|dice|psnr"
+_LOWER = r"loss|err|ppl|perplexity|mae|mse|mape|(?<![a-z])([wc]er|fid)(?![a-z])"
+_HIGHER = r"acc|auc|f1|bleu|rouge|iou|map(?!e)|reward|precision|recall|score|dice|psnr"
 
 
 def lower_is_better(metric: str) -> bool | None:
     """None where the name does not tell."""
     lower, higher = (bool(re.search(words, metric)) for words in (_LOWER, _HIGHER))
-    return None if lower == higher else lower
+    return True if "loss" in metric else None if lower == higher else lower  # as in dice_loss
 
 
 def parse_goal(text: str, option: str) -> tuple[str, bool]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from computeai_hpc.errors import InputError, printable
 
@@ -16,6 +16,16 @@ def located(text: str, folder: str) -> str:
     if not text:
         raise InputError("a path is empty", "If it comes from a shell variable, that may be unset.")
     return text if is_url(text) else os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
+
+
+def model_source(typed: str, folder: str, models: Collection[str], jobs: Collection[str]) -> str:
+    """A name in the registry, or a job's, goes before a file of that name. A path is made whole."""
+    first, slash, rest = typed.partition("/")
+    if typed.partition("@")[0] in models or (first in jobs and (not slash or rest.isdecimal())):
+        return typed
+    is_hub_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", typed) and not os.path.lexists(os.path.join(folder, first))
+    is_path = os.path.lexists(os.path.join(folder, typed)) or (slash and not is_hub_name)
+    return located(typed, folder) if is_path else typed
 
 
 def indented(text: str, by: int = 4) -> str:

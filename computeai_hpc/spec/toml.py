@@ -10,7 +10,7 @@ import msgspec
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec import roles
-from computeai_hpc.spec.job import JobSpec, Text, Texts, options, parse_variables, said
+from computeai_hpc.spec.job import JobSpec, Text, Texts, check, options, parse_variables, said
 from computeai_hpc.spec.problems import Problems
 
 FORMAT = 1
@@ -129,3 +129,19 @@ def job_file_text(spec: JobSpec) -> str:
     table = {name.replace("_", "-"): value for name, value in said(spec).items() if value != []}
     table |= {"roles": list(map(roles.as_table, spec.roles))} if spec.roles else {}
     return tomli_w.dumps({"format": FORMAT} | table, multiline_strings=True)
+
+
+def save_job_file(spec: JobSpec, path: Path, replace: bool = False) -> bool:
+    """False if there is such a file. One with variables is private, since they may be secrets."""
+    check(spec)
+    try:
+        text = job_file_text(spec).encode()
+        path.touch(exist_ok=replace)
+    except FileExistsError:
+        return False
+    except UnicodeError:
+        raise InputError("an argument is not UTF-8 text, which a job file cannot hold") from None
+    if spec.env:
+        path.chmod(0o600)
+    path.write_bytes(text)
+    return True

@@ -114,3 +114,8 @@ def side_files(model: Path, path: str) -> Iterator[Found]:
             is_small = len(found) <= _MOST_SIDE_FILES and sum(item.status.st_size for item in found) <= _SIDE_SIZE
             if is_small and not any(format_of(Path(item.source)) for item in found):
                 yield from found
+
+
+def is_repository(path: Path) -> bool:
+    """Triton's."""
+    return path.is_dir() and any(next(path.glob(pattern), None) for pattern in ("*/config.pbtxt", "*/[0-9]*/model.*"))

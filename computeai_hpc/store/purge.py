@@ -1,5 +1,6 @@
 """What a purge has taken of a version, and when it may come."""
 
+import re
 import shlex
 import time
 from typing import NamedTuple
@@ -53,6 +54,8 @@ def examine(
         warning = f"{warning or ''} {in_place} Try: computeai models add {version.lineage.job}".strip()
     source = "SOURCE" if version.source.startswith("an edit") else shlex.quote(version.source)
     project = f" --project {shelf.project}" * bool(shelf.project)
+    if original := re.fullmatch(r"(.*), as published", version.source):
+        return State(health, damage, date, warning, f"computeai {shelf.command} publish {original[1]}{project}")
     link = " --link" * (version.linked and shelf.kind == "datasets")
     return State(
         health, damage, date, warning, f"computeai {shelf.command} add {source} --name {version.name}{link}{project}"

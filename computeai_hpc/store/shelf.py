@@ -57,8 +57,7 @@ class Shelf:
 
     def _read(self, name: str, number: int) -> Version:
         path = self._record(name, number)
-        if files.format_of(path) > FORMAT:
-            raise ComputeAIError(f"{name}@{number} was written by a newer computeai", fix="upgrade computeai")
+        files.refuse_if_newer(path, FORMAT)
         if (version := files.read(path, Version)) is None:
             raise ComputeAIError(f"the record of {name}@{number} is damaged", fix=f"restore or delete {path}")
         return msgspec.structs.replace(version, project=self.project)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from computeai_hpc.store.manifest import Entry
+from computeai_hpc.store.manifest import FOLDER, Entry
 
 NAME = "summary.json"
 _IMAGES = {"jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm"}
@@ -32,7 +32,7 @@ def of(entries: Iterable[Entry]) -> Summary:
     kinds: dict[str, FileKind] = {}
     images = Counter[str]()
     for entry in entries:
-        if entry.digest == "/":
+        if entry.digest == FOLDER:
             continue
         folder, _, name = entry.path.rpartition("/")
         stem, _, extension = name.lower().removesuffix(".gz").rpartition(".")

@@ -24,8 +24,8 @@ class Offered(Flavor, frozen=True, kw_only=True):
 
 
 def _on_free_nodes(site: Site, asked: Allocation) -> int:
-    cluster, names = site.cluster(), (asked.partition or "").split(",")
-    partitions = [p for p in cluster.partitions if p.name in names or (p.default and not asked.partition)]
+    cluster = site.cluster()
+    partitions = cluster.partitions_for(asked.partition)
     features = {name for name in (asked.constraint or "").split("&") if any(name in k.features for k in cluster.nodes)}
     needs = {name: amount for name, amount in quota.needs([asked]).items() if amount and name not in ("jobs", "node")}
     if not cluster.tracks_memory:

@@ -27,7 +27,7 @@ def _names(lines: list[Line]) -> str:
 
 class WithJobs(Base):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("x", "cancel", "Cancel", tooltip="Stop for good"),
+        Binding("x", "cancel", "Cancel", tooltip="Stop, until you resume it"),
         Binding("R", "requeue", "Requeue", show=False, tooltip="Stop, and go on from the checkpoint"),
         Binding("r", "resume", "Resume", tooltip="Continue what has ended"),
         Binding("D", "remove", "Remove", show=False, tooltip="Delete with all its files"),

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from computeai_hpc.errors import ComputeAIError
+
 T = TypeVar("T")
 FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -141,3 +143,8 @@ def digest_of(path: Path | str) -> str:
 
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def refuse_if_newer(path: Path, known: int) -> None:
+    if format_of(path) > known:
+        raise ComputeAIError(f"{path} was written by a newer computeai", fix="upgrade computeai")

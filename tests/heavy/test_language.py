@@ -116,7 +116,7 @@ def test_dpo_on_two_nodes_then_qlora_and_a_later_merge(alice, lab):
 def test_the_other_stages_and_full_weights(alice, lab):
     asked = [{"role": "user", "content": "Name a bird."}]
     row = {"messages": [*asked, {"role": "assistant", "content": "Wren"}], "chosen": "Wren", "rejected": "Cod"}
-    prepared(alice, lab.checkout, [row | {"label": n % 2 == 0, "text": "The wren is small."} for n in range(4)])
+    prepared(alice, lab.checkout, [row | {"label": n % 2 == 0, "text": "The wren is small. " * 40} for n in range(4)])
     for name, *words in (
         ("whole", "--method", "full"),
         ("frozen", "--method", "freeze", "--stage", "pt"),
@@ -137,7 +137,7 @@ def test_a_tool_in_a_module_fetches_its_tasks_on_the_login_node(alice, lab):
     alice.environ["MODULEPATH"] = f"{alice.home}/modules"
     assert "no task brids" in alice("eval", "smol", "--tasks", "brids", "--module", "harness", status=2).stderr
     said = alice("eval", "smol", "--tasks", "brids", "--module", "only-on-nodes").stderr
-    assert "so the job will fetch them" in said
+    assert "so the job will fetch" in said
 
 
 @pytest.mark.parametrize(("file", "engine"), [("smol", "transformers"), ("smol.gguf", "llama.cpp")])

@@ -242,21 +242,21 @@ def test_only_what_has_failed_counts_as_an_error(served):
 def test_a_server_that_leaves_is_not_cut_off_for_the_age_of_its_first_record():
     deployment = Deployment(name="a", id="a", time=0, secret="s", request_limit=1)
     first = Server(replica=0, attempt=1, host="localhost", port=1, state="ready", time=time.time() - 2 * SILENT_AFTER)
-    lists = [[], [replace(first, time=time.time())], [first]]
+    looked = []
 
     def look():
-        servers = lists.pop() if lists else looked.append(1) or []
-        return Directory(deployment=deployment, servers=servers, keys={}, is_over=False)
+        ready, leaving = ([], [replace(first, state="leaving", time=time.time())]) if looked else ([first], [])
+        looked.append(ready)
+        return Directory(deployment=deployment, servers=ready, leaving=leaving, keys={}, is_over=False)
 
     async def leave_during_a_call():
         balancer = Balancer(look, lambda *address: address)
         (link,) = balancer._links.values()
         link.calls, following = 1, asyncio.create_task(balancer.follow())
-        await asyncio.to_thread(until, lambda: looked)
+        await asyncio.to_thread(until, lambda: len(looked) > 2)
         assert balancer._leaving == [link]
         link.calls = 0
         await asyncio.to_thread(until, lambda: not balancer._leaving)
         following.cancel()
 
-    looked = []
     asyncio.run(leave_during_a_call())

@@ -74,13 +74,20 @@ def request_to_openai(body: Json) -> Json:
             if block["type"] == "tool_result"
         ]
         calls = [_call_of(block) for block in blocks if block["type"] == "tool_use"]
-        parts = [_part_of(block) for block in blocks if block["type"] not in ("tool_use", "tool_result")]
+        # OpenAI's tool messages hold only text, so a result's images follow as the user's.
+        results = (
+            inner for block in blocks if block["type"] == "tool_result" for inner in _blocks(block.get("content"))
+        )
+        parts = [_part_of(inner) for inner in results if inner["type"] != "text"]
+        parts += [_part_of(block) for block in blocks if block["type"] not in ("tool_use", "tool_result")]
         if parts or calls:
             content = parts if any(part["type"] != "text" for part in parts) else _text(parts)
             messages.append({"role": message["role"], "content": content} | ({"tool_calls": calls} if calls else {}))
     made = _kept(body, "max_tokens", "temperature", "top_p", "stream") | {"messages": messages}
     if body.get("stop_sequences"):
         made["stop"] = body["stop_sequences"]
+    if any(tool.get("type", "custom") != "custom" for tool in body.get("tools") or ()):
+        raise Untranslatable("a tool of Anthropic's own cannot be sent to this model")
     if body.get("tools"):
         functions = (
             _kept(tool, "name", "description") | {"parameters": tool["input_schema"]} for tool in body["tools"]

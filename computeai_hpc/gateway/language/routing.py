@@ -6,7 +6,6 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.gateway.records import FORMAT, Record
 from computeai_hpc.store.records import Price
 from computeai_hpc.workspace import files
@@ -64,8 +63,7 @@ def folder_of(workspace: Workspace, kind: type[Record]) -> Path:
 def read_all(workspace: Workspace, kind: type[R]) -> dict[str, R]:
     folder, found = folder_of(workspace, kind), {}
     for name in sorted(files.names_in(folder)):
-        if files.format_of(folder / name) > FORMAT:
-            raise ComputeAIError(f"{folder / name} was written by a newer computeai", fix="upgrade computeai")
+        files.refuse_if_newer(folder / name, FORMAT)
         if record := files.read(folder / name, kind):
             found[name.removesuffix(".json")] = record
     return found

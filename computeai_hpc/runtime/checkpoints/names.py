@@ -48,7 +48,7 @@ _NEVER = re.compile(
     r"|out|err|html|py|ya?ml|onnx)$|\.data-/-of-/"
 )
 _NOT_A_MODEL = re.compile(
-    r"(?<![a-z])(pred|sample|embed|feat|logit|cache|result|metric|stats|histor|config|args)|^(loss|output|attention)"
+    r"(?<![a-z])(pred(?!ictor)|sample|embed|feat|logit|cache|result|metric|stats|histor|config|args)|^(loss|output|attention)"
 )
 _STAGE = re.compile(r"(?<![a-z])(?:(?:fold|seed|trial|stage|phase|task|round)[-_=]?(/)|pretrain|finetun|warmup)")
 # A folder that a script makes anew each time that it starts.
@@ -125,6 +125,14 @@ def is_result(name: str) -> bool:
     return bool(_NOT_A_MODEL.search(stem) or _DATA.match(stem)) and not says_model(stem)
 
 
+def _holds_results(stem: str) -> bool:
+    """model_preds_3 does; embedding_model_3 and model_3_metric_0.9 do not."""
+    if (word := _NOT_A_MODEL.search(stem)) is None:
+        return False
+    rest = stem[word.end() :]
+    return not (says_model(rest) or (says_model(stem) and re.match(r"[a-z]*[-_=]?/\./", rest)))
+
+
 def of_file(name: str, dedicated: bool) -> Shape | None:
     """`name` is a template. A dedicated folder is one that was named as the place for checkpoints."""
     name = name.lower()
@@ -133,7 +141,7 @@ def of_file(name: str, dedicated: bool) -> Shape | None:
         return None
     stem = re.sub(r"-v/$", "", name[: suffix.start()] if suffix else re.sub(r"\.[a-z]+$", "", name))
     is_model = bool(re.search(_MODEL, stem)) or name.endswith(_ONLY_MODELS)
-    if _NOT_A_MODEL.search(stem) and not re.search(_CHECKPOINT, stem) and not name.endswith(_ONLY_MODELS):
+    if _holds_results(stem) and not re.search(_CHECKPOINT, stem) and not name.endswith(_ONLY_MODELS):
         return None
     counts = name.endswith(".index") or stem.startswith("hpc_ckpt")
     shape = _numbered(stem, Tier.SURE, stem + (suffix[0] if suffix else ""), "counter" if counts else "epoch")

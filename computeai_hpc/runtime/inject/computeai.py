@@ -24,7 +24,7 @@ _stop: bool | None = None  # None until we listen
 
 def log(epoch: int | None = None, step: int | None = None, **metrics: SupportsFloat) -> None:
     """Record numbers for `computeai metrics`: log(epoch=3, loss=0.41)."""
-    numbers = {name: float(value) for name, value in metrics.items()}
+    numbers = {name.lower(): float(value) for name, value in metrics.items()}
     folder = os.environ.get("COMPUTEAI_ATTEMPT_DIR")
     if folder:
         row = {
@@ -53,6 +53,8 @@ def checkpoint(name: str | os.PathLike[str]) -> Iterator[Path]:
     draft = staging / final.name
     try:
         yield draft
+        if not draft.exists() and os.environ.get("RANK", "0") != "0":  # many libraries save only on rank 0
+            return
         for path in [draft, *draft.rglob("*")] if draft.is_dir() else [draft]:
             if path.is_file():
                 with path.open("rb") as file:

@@ -12,6 +12,7 @@ class Row(msgspec.Struct, frozen=True):
     values: dict[str, float | None] = {}  # None for NaN and infinity, which JSON cannot hold
 
 
+_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|-?inf"
 _COUNT = r"""['"]?\s*[:=#]?\s*[\[('"]?\s*(\d{1,12}(?:\.\d+)?)"""
@@ -53,7 +54,7 @@ class LineReader:
     def read(self, line: str) -> Row | None:
         if not _WORTH_READING.search(line.lower()):
             return None
-        line = _COLOUR.sub("", line)
+        line = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _COLOUR.sub("", line))
         epoch, step = _EPOCH.search(line), _STEP.search(line)
         if epoch:
             self._epoch = math.ceil(float(epoch[1]))  # the Hugging Face Trainer's 0.5 is in the first

@@ -75,6 +75,9 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
     def partition(self, name: str) -> Partition | None:
         return next((partition for partition in self.partitions if partition.name == name), None)
 
+    def partitions_for(self, asked: str | None) -> list[Partition]:
+        return [p for p in self.partitions if (p.name in asked.split(",") if asked else p.default)]
+
     def nodes_in(self, partitions: list[Partition]) -> list[NodeKind]:
         return [kind for kind in self.nodes if any(p.name in kind.partitions for p in partitions)]
 

@@ -23,9 +23,7 @@ def _by_qos(
 ) -> tuple[list[list[str]], list[str]]:
     """These fields of the partition's QOS and of the job's; and the association's limits on submitting."""
     user = pwd.getpwuid(os.getuid()).pw_name
-    partition = next(
-        (p for p in cluster.partitions if p.name == asked.partition or (p.default and not asked.partition)), None
-    )
+    partition = next(iter(cluster.partitions_for(asked.partition)), None)
     account = asked.account or default_account(user, cluster.name, environ)
     where = (f"user={user}", f"cluster={cluster.name}", f"account={account}")
     rows = show(environ, "assoc", *where, "format=Partition,MaxSubmit,GrpSubmit,DefaultQOS")

@@ -18,7 +18,7 @@ class DataScreen(ShelfScreen):
     EMPTY = "No datasets yet. Press a to add one."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("e", "edit", "Edit", tooltip="Add, replace or remove files, as a new version"),
-        Binding("p", "preview", "Preview", show=False, tooltip="Of any one file"),
+        Binding("f", "preview", "Preview", show=False, tooltip="Of any one file"),
     ]
 
     def action_add(self) -> None:

@@ -124,7 +124,7 @@ class ServeScreen(Listing):
 
     def action_update(self) -> None:
         def update(answers: Answers) -> str:
-            source = source_of(answers["Model"], self.main.project) if answers["Model"] else None
+            source = source_of(answers["Model"], self.main.project, self.main.actor()) if answers["Model"] else None
             now = self.main.actor().deployments.update(row.name, source, Serving(), Calling(folder=self.main.project))
             return f"{row.name} rolls to {now.updating_to or now.model}"
 

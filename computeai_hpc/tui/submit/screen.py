@@ -20,7 +20,7 @@ from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.roles import Role
-from computeai_hpc.spec.toml import job_file_text
+from computeai_hpc.spec.toml import save_job_file
 from computeai_hpc.spec.units import format_duration, plural
 from computeai_hpc.tui.submit import form, roles
 from computeai_hpc.tui.widgets.base import Base, plain
@@ -252,14 +252,6 @@ class SubmitScreen(Base):
             return
         path = Path(self.folder, "job.toml")
 
-        def write() -> bool:
-            try:
-                with path.open("w" if replace else "x", encoding="utf-8") as file:
-                    file.write(job_file_text(spec))
-            except FileExistsError:
-                return False
-            return True
-
         def written(done: bool) -> None:
             if done:
                 return self.main.tell(f"Saved {path}")
@@ -267,7 +259,7 @@ class SubmitScreen(Base):
             self.app.push_screen(question, lambda yes: self.action_save(replace=True) if yes else None)
             return None
 
-        self.ask("save", write, written)
+        self.ask("save", lambda: save_job_file(spec, path, replace), written)
 
 
 SCREEN = SubmitScreen

@@ -1,14 +1,13 @@
 """The form that deploys a model."""
 
-import os
-
+from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.library.models import Calling
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec, overlay
-from computeai_hpc.spec.text import located
+from computeai_hpc.spec.text import model_source
 from computeai_hpc.tui.widgets.form import Answers, Question
 from computeai_hpc.tui.widgets.listing import Listing, words_of
 
@@ -22,9 +21,8 @@ _QUESTIONS = (
 )
 
 
-def source_of(typed: str, folder: str) -> str:
-    path = located(typed, folder)
-    return path if os.path.isfile(path) or ("/" in typed and os.path.exists(path)) or "://" in typed else typed
+def source_of(typed: str, folder: str, client: Client) -> str:
+    return model_source(typed, folder, client.models.names(), client.jobs.names())
 
 
 def deploy(screen: Listing, model: str = "") -> None:
@@ -37,7 +35,7 @@ def deploy(screen: Listing, model: str = "") -> None:
             JobSpec(name=answers["Name"] or None, gpus=answers["GPUs"] or None),
         )
         options = Serving(replicas=int(replicas), idle_timeout=answers["Idle time"] or None)
-        source, calling = source_of(answers["Model"], app.project), Calling(folder=app.project)
+        source, calling = source_of(answers["Model"], app.project, app.actor()), Calling(folder=app.project)
         return (
             app.actor().deployments.serve(source, spec, options, calling, new_id(), watcher=screen.watch_progress).name
         )

@@ -1,0 +1,113 @@
+"""How a job is started, brought back and saved: the parts of a plan that follow from its options alone."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.sites.policy import Policy
+from computeai_hpc.sites.profile import Profile
+from computeai_hpc.sites.settings import expand
+from computeai_hpc.spec.goals import parse_goal
+from computeai_hpc.spec.job import JobSpec, flag
+from computeai_hpc.spec.plan import (
+    LAUNCHERS,
+    Allocation,
+    CheckpointRules,
+    Recovery,
+)
+from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
+
+
+def srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation, launcher: str) -> list[str]:
+    for text in spec.srun or []:
+        # The supervisor speaks to the ranks through srun's own input and output.
+        if not re.fullmatch(r"--[a-z][\w-]*(=.*)?", text) or re.match(
+            r"--(inp|out|err|pty|unb|multi|test|ntasks\b)", text
+        ):
+            raise InputError(
+                f'--srun "{text}" cannot be used',
+                "It must be one long flag, which leaves the ranks and their output alone.",
+                "--srun=--cpu-bind=cores",
+            )
+    on_srun = profile.gpu_request == "srun" and allocation.gpus_per_node
+    return [
+        *LAUNCHERS[launcher].srun_flags,
+        *profile.srun_flags,
+        *([f"--gpus-per-node={allocation.gpus_per_node}"] if on_srun else []),
+        *(spec.srun or []),
+    ]
+
+
+def usual_total(seconds: int | None, policy: Policy) -> int | None:
+    return seconds and min(3 * seconds, policy.ceiling("total_time") or 3 * seconds)
+
+
+def recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nodes: bool) -> Recovery:
+    total, save, stall = (
+        parse_duration(text, flag(name)) if (text := getattr(spec, name)) else None
+        for name in ("total_time", "save_time", "stall_timeout")
+    )
+    shortest = min(filter(None, (seconds, total)), default=None)
+    if save and shortest and save >= shortest:
+        raise InputError(
+            f"--save-time {spec.save_time} leaves no time to train",
+            f"The limit is {format_duration(shortest)}. As in sbatch, a bare number is minutes.",
+            f"--save-time {format_duration(max(1, min(120, shortest // 5)))}",
+        )
+    if spec.requeue is False and (spec.retries or total):
+        other = "--retries" if spec.retries else "--total-time"
+        raise InputError(f"--no-requeue turns recovery off, which {other} needs", fix="keep one of them")
+    slices = math.ceil(total / seconds) if total and seconds else 0
+    usual_save = max(1, min(120, (shortest or 600) // 5, policy.ceiling("save_time") or 120))
+    usual_attempts = max(100, 2 * slices, (spec.retries or 0) + 1)
+    return Recovery(
+        enabled=spec.requeue is not False and "requeue" not in policy.disabled,
+        retries=spec.retries or 0,
+        slices=total is not None,
+        total_seconds=total or usual_total(seconds, policy),
+        save_seconds=save or usual_save,
+        stall_seconds=stall,
+        max_attempts=spec.max_attempts or min(usual_attempts, policy.ceiling("max_attempts") or usual_attempts),
+        may_resubmit=submit_from_nodes and "resubmit" not in policy.disabled,
+    )
+
+
+def checkpoints(
+    spec: JobSpec, folder: Path, project: Path, profile: Profile, environ: Mapping[str, str]
+) -> CheckpointRules:
+    try:
+        resume_args = shlex.split(spec.resume_args or "")
+    except ValueError as error:
+        raise InputError("--resume-args cannot be split into words", f"{error}.", "close the quote") from None
+    _check_fields("--resume-args", spec.resume_args, ("checkpoint", "epoch", "next_epoch"))
+    pattern = spec.checkpoint_pattern
+    fields = _check_fields("--checkpoint-pattern", pattern, ("epoch", "step", "rank"))
+    if pattern and ("/" in pattern or len(fields) > len(set(fields)) or re.search(r"\{\w+:", pattern)):
+        detail = "It is one name, with each of {epoch}, {step} and {rank} at most once, and no format after a colon."
+        raise InputError(f'--checkpoint-pattern "{pattern}" cannot be used', detail, "--checkpoint-dir for the folder")
+    metric, lowest = parse_goal(spec.keep_best, "--keep-best") if spec.keep_best else (None, True)
+    place = spec.checkpoint_dir
+    if place and place.startswith(("~", "$")):  # from a file, where no shell has filled it in
+        place = str(expand(place, environ) or place)
+    if place and not Path(os.path.abspath(folder / place)).is_relative_to(project):
+        place = os.path.abspath(folder / place)
+    return CheckpointRules(
+        resume_args=resume_args,
+        folder=place,
+        pattern=pattern,
+        keep_last=spec.keep_last,
+        keep_best=metric,
+        best_is_lowest=lowest,
+        copy_limit=parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"),
+    )
+
+
+def _check_fields(option: str, text: str | None, known: tuple[str, ...]) -> list[str]:
+    fields: list[str] = re.findall(r"(?<!\$)\{(\w+)\}", text or "")
+    if unknown := [field for field in fields if field not in known]:
+        raise InputError(f"{option} has no {{{unknown[0]}}}", fix=", ".join(f"{{{field}}}" for field in known))
+    return fields
