@@ -157,7 +157,7 @@ import time, computeai
 print("from", computeai.resume_epoch(), computeai.resume_checkpoint() and computeai.resume_checkpoint().name)
 epoch = (computeai.resume_epoch() or 0) + 1
 computeai.stop_requested()
-computeai.log(epoch=epoch, loss=1 / epoch, **{"=cmd()": float("nan") if epoch == 1 else 2})
+computeai.log(epoch=epoch, Loss=1 / epoch, **{"=cmd()": float("nan") if epoch == 1 else 2})
 print("waiting")
 while epoch == 1 and not computeai.stop_requested() and "COMPUTEAI_ATTEMPT" in __import__("os").environ:
     time.sleep(0.05)
@@ -217,3 +217,19 @@ def test_ranks_write_one_checkpoint_folder_together(user):
     )
     user.run("--wait", "--ntasks", 3, "python", "-c", script)
     assert sorted(os.listdir(user.folder("checkpoints") / "epoch_1")) == ["0", "1", "2"]
+
+
+def test_one_rank_may_write_the_checkpoint_alone(user):
+    script = "import computeai, os\nwith computeai.checkpoint('epoch_1.json') as p: "
+    user.run("--wait", "--ntasks", 2, "python", "-c", script + "int(os.environ['RANK']) or p.write_text('{}')")
+    assert os.listdir(user.folder("checkpoints")) == ["epoch_1.json"]
+
+
+def test_a_checkpoint_folder_under_a_tilde_that_no_shell_has_seen(user):
+    user.run("--wait", "--checkpoint-dir", "~/kept", "train.py", "--file", f"{user.home}/kept/epoch_{{epoch}}.pt")
+    assert user.json("checkpoints", "job")[0]["path"] == f"{user.home}/kept/epoch_4.pt"
+
+
+def test_a_saved_job_file_with_variables_is_private(user):
+    user("run", "--save", "job.toml", "--env", "HF_TOKEN=x", "train.py")
+    assert (user.project / "job.toml").stat().st_mode & 0o777 == 0o600

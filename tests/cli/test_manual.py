@@ -64,3 +64,5 @@ def test_a_page(page):
 )
 def test_every_topic_is_listed_alike(user, topic):
     assert user.json(topic) == user.json(topic, "list") == []
+    if topic != "jobs":  # which has no commands under it
+        assert user(topic, "--json", "list").stdout.strip() == "[]"

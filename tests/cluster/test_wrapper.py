@@ -28,6 +28,7 @@ def ended(lab, slurm_id):
         (["-W", "--wrap", SHOW], {"SBATCH_PARTITION": "cancel", "SBATCH_JOB_NAME": "named", "KEPT": "1"}),
         (["-Q", "--export=NONE", "job.sh"], {"SBATCH_WAIT": "1", "KEPT": "1"}),
         (["-W", "-J", "piped"], {}),
+        (["-W", "--exclude=", "job.sh"], {}),
         (["-W", "--array=1,3", "--wrap", "echo $SLURM_ARRAY_TASK_ID; exit $SLURM_ARRAY_TASK_ID"], {}),
         (["-W", "-o", "old.txt", "--wrap", "echo new; kill -9 $$"], {}),
         (["-W", "-o", "old.txt", "--open-mode=append", "--wrap", "echo new"], {}),
@@ -188,11 +189,14 @@ def test_the_templates(alice, lab, name):
         assert [checkpoint["epoch"] for checkpoint in alice.json("checkpoints", task["name"])] == [0, 1]
 
 
-def test_a_resumed_element_sees_the_whole_array(alice):
+def test_a_resumed_element_sees_the_whole_array(alice, lab):
     shown = " ".join(f"$SLURM_ARRAY_TASK_{name}" for name in ("COUNT", "MIN", "MAX"))
-    submit(alice, f"#!/bin/bash\necho {shown}; [ $SLURM_ARRAY_TASK_ID$COMPUTEAI_ATTEMPT != 11 ]\n", "--array=0-2")
-    alice.wait(state="FAILED")
-    alice("resume", "job", "--failed")
+    submit(alice, f"#!/bin/bash\necho {shown}; [ $SLURM_ARRAY_TASK_ID$COMPUTEAI_ATTEMPT != 11 ]\n", "-a0-2%2")
+    before = alice.wait(state="FAILED")["slurm_ids"]
+    alice("resume", "job", "--failed", "--dry-run")
+    assert alice.status()["slurm_ids"] == before
+    again = alice.json("resume", "job", "--failed")["slurm_ids"][-1]
+    assert lab.job(again)["ArrayTaskThrottle"] == "2"
     alice.wait()
     assert alice.log(name="job/1") == "3 0 2\n" * 2
 

@@ -48,6 +48,7 @@ def read(user, files, stage="sft", inner=""):
         {"training_data/train.jsonl": lines(ALPACA), "training_data/test.jsonl": lines(ALPACA)},
         {"data.jsonl": lines(ALPACA), "test.jsonl": lines(ALPACA), ".ipynb_checkpoints/data.jsonl": lines(ALPACA)},
         {"a.jsonl": lines({"prompt": MESSAGES[:1], "completion": MESSAGES[1:]})},
+        {"a.parquet/part-0.parquet": parquet(ALPACA), "a.parquet/_SUCCESS": ""},
     ],
 )
 def test_every_form_gives_the_same_rows(user, files):
@@ -66,6 +67,7 @@ def test_every_form_gives_the_same_rows(user, files):
         (lines({"question": "a", "answer": "b"}), "it has only question, answer"),
         (lines(ALPACA).encode("utf-16"), "not UTF-8"),
         ("\n", "no rows"),
+        (lines(ALPACA | {"images": ["https://example.org/a.png"]}), '"images" must be the paths'),
     ],
 )
 def test_a_bad_row_is_named(user, text, named):
@@ -76,6 +78,7 @@ def test_a_bad_row_is_named(user, text, named):
 def test_pairs_and_tool_calls():
     for row in (
         {"instruction": "Grüße?", "chosen": "42", "rejected": "no"},
+        {"chosen": MESSAGES, "rejected": [MESSAGES[0], {"role": "assistant", "content": "no"}]},
         {"messages": MESSAGES, "chosen": MESSAGES, "rejected": {"role": "assistant", "content": "no"}},
     ):
         made = conversations.normalised(row, "dpo")

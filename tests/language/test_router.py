@@ -201,6 +201,7 @@ def test_a_killed_router_keeps_its_records_and_its_limits(user, outside):
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0
+    assert "made with another --tls" in user("routes", "serve", "--foreground", "--tls", status=2).stderr
     assert {model: (line["requests"], line["unfinished"]) for model, line in tokens(user).items()} == {
         "a": (3, 0),
         "b": (1, 1),
@@ -271,6 +272,16 @@ def test_tool_calls_that_are_cut_off_or_have_no_arguments():
     reader.feed({"type": "content_block_start", "index": 0, "content_block": use})
     (chunk,) = reader.feed({"type": "content_block_stop", "index": 0})
     assert chunk["choices"][0]["delta"]["tool_calls"][0]["function"]["arguments"] == "{}"
+
+
+def test_an_image_in_a_tools_result_is_kept_and_anthropics_own_tools_are_refused():
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Seen"}, image]}
+    body = {"model": "a", "messages": [{"role": "user", "content": [result]}]}
+    tool, follows = translation.request_to_openai(body)["messages"]
+    assert (tool["content"], follows["content"][0]["image_url"]["url"]) == ("Seen", "data:image/png;base64,AAAA")
+    with pytest.raises(translation.Untranslatable):
+        translation.request_to_openai(body | {"tools": [{"type": "web_search_20250305", "name": "web_search"}]})
 
 
 def test_a_change_touches_only_what_it_names(user):

@@ -231,3 +231,12 @@ def test_an_edit_says_what_it_has_passed_over(user, client):
     assert "lacks what pets@2 changed" in client.datasets.edit("pets@1", [(source, "c.txt")], []).warnings[0]
     assert "=cat/" in user("data", "edit", "pets", "--add", "b.txt=cat", status=2).stderr
     assert "inside a file" in user("data", "get", "pets", "b.txt", status=2).stderr
+
+
+def test_a_files_name_is_no_glob(user):
+    for name in ("x[1].csv", "x1.csv"):
+        user.write(f"set/{name}", name)
+    data(user, "add", "set")
+    user("data", "get", "set", "copy", "--only", "x[1].csv")
+    assert os.listdir(user.project / "copy") == ["x[1].csv"]
+    assert os.listdir(data(user, "edit", "set", "--remove", "x[1].csv")["path"]) == ["x1.csv"]

@@ -128,8 +128,9 @@ def test_show_counts_classes_and_keeps_text_as_text(user):
         ("a.csv", "text\none; two\nthree\n", ["one; two"]),
         ("a.tsv", 'text\tlabel\n"Well, he said\t1\nno\t0\n', ['"Well, he said', "1"]),
         ("a.json", '{\n "images": [\n' + "  1,\n" * 100_000 + "1]}", ["{"]),
+        ("a.csv", "a\né\n", ["é"]),
     ],
-    ids=["long field", "one column", "loose quote", "one large object"],
+    ids=["long field", "one column", "loose quote", "one large object", "one accent"],
 )
 def test_awkward_tables(user, name, text, first):
     assert preview.of(user.write(name, text.encode()), name, 5).rows[0] == first

@@ -170,3 +170,7 @@ def test_directives_that_sbatch_takes(line):
 @pytest.mark.parametrize("gpus", [{"gpus_per_node": 4}, {"gres": "gpu:a100:4"}, {"gpus": 8, "nodes": 2}])
 def test_submitits_cpus_per_gpu(gpus):
     assert to_spec(gpus | {"cpus_per_gpu": "8"}, 1).cpus_per_task == 32
+
+
+def test_submitits_fraction_of_a_minute_is_rounded_up():
+    assert to_spec({"time": 1.5}, 1).time == to_spec({"time": 2}, 1).time

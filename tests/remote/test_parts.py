@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.remote import credentials, transfer, values
+from computeai_hpc.remote import carriers, credentials, transfer, values
 from computeai_hpc.remote.clusters import parse_host
 from computeai_hpc.remote.transfer import Item
 
@@ -67,3 +67,8 @@ for package in ("cli", "relay", "remote", "tui"):
 def test_a_key_that_only_openssh_can_read_is_passed_over(tmp_path, cipher):
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "phrase", "-Z", cipher, "-f", tmp_path / "key"], check=True)
     assert credentials.Login._load(tmp_path / "key", None) is None
+
+
+@pytest.mark.parametrize(("agent", "needed"), [("~/.1password/agent.sock", True), ("none", False)])
+def test_an_agent_that_only_ssh_config_names_needs_the_systems_ssh(agent, needed):
+    assert carriers.needs_system_ssh({"identityagent": [agent]}) is needed

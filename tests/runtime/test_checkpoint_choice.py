@@ -22,6 +22,9 @@ from tests.runtime.task import Task
         ("checkpoint_3_{}.pt", None, 10),
         ("unet_{}.pth", 10, None),
         ("run{0}/model_epoch_{0}.npz", 10, None),
+        ("embedding_model_epoch_{}.pt", 10, None),
+        ("predictor_epoch_{}.pt", 10, None),
+        ("model_epoch_{}_metric_0.9.pt", 10, None),
     ],
 )
 def test_by_number_and_not_by_spelling_or_time(task, pattern, epoch, step):

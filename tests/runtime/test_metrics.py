@@ -27,6 +27,7 @@ def read(text):
         ("epoch=1 loss=nan", Row(1, None, {"loss": None})),
         ("epoch 1 loss tensor(0.25, grad_fn=<Mean>)", Row(1, None, {"loss": 0.25})),
         ("Epoch 1\nTest set: Accuracy: 9800/10000, Loss: 0.05", Row(1, None, {"loss": 0.05})),
+        ("step 1,000: loss=0.5", Row(None, 1000, {"loss": 0.5})),
     ],
 )
 def test_lines(text, row):

@@ -149,6 +149,8 @@ def test_rates_and_expiry(served):
     assert status == 429 and 1700 < int(headers["Retry-After"]) <= 1800 and call(served.url, served.key)[0] == 200
     until(lambda: "expired" in call(served.url, brief)[1].get("error", ""))
     assert "--rate 100/min" in served.user("keys", "create", "vision", "--rate", "5", status=2).stderr
+    free = new_key(served.user, "--rate", "any", "--expires", "never")
+    until(lambda: call(served.url, free)[0] == 200)
 
 
 def test_slow_and_broken_callers_disturb_nobody(served):
