@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from computeai_hpc.runtime.metrics.lines import Row
     from computeai_hpc.serving.deployments import Deployments
     from computeai_hpc.serving.keys import Keys
-    from computeai_hpc.serving.routes import Providers, Routes
+    from computeai_hpc.serving.providers import Providers
+    from computeai_hpc.serving.routes import Routes
     from computeai_hpc.sessions.sessions import Sessions
     from computeai_hpc.teams.admin import Admin
     from computeai_hpc.teams.flavors import Offered
@@ -134,7 +135,7 @@ class Client:
 
     @cached_property
     def providers(self) -> Providers:
-        from computeai_hpc.serving.routes import Providers
+        from computeai_hpc.serving.providers import Providers
 
         return Providers(self._site)
 
@@ -192,9 +193,9 @@ class Jobs:
 
     def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
         """Newest first. Unfinished jobs are listed however old they are."""
-        from computeai_hpc.jobs import catalogue, status
+        from computeai_hpc.jobs import harvest, status
 
-        catalogue.catch_up(self._site, patient=True)
+        harvest.catch_up(self._site, patient=True)
         workspace = self._site.workspace
         folders = (
             workspace.unfinished_jobs() if active else workspace.recent_jobs(last) if last else workspace.all_jobs()
@@ -203,9 +204,9 @@ class Jobs:
         return [job for job in status.of_jobs(self._site, folders, brief) if not (active and job.is_over)]
 
     def status(self, job: str, brief: bool = False) -> JobStatus:
-        from computeai_hpc.jobs import catalogue, status
+        from computeai_hpc.jobs import harvest, status
 
-        catalogue.catch_up(self._site, patient=True)
+        harvest.catch_up(self._site, patient=True)
         return status.of(self._site, self._find(job), brief=brief)
 
     def _log(self, job: str, attempt: int, rank: int) -> Log:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell, topic
-from computeai_hpc.cli.shelves import progress
+from computeai_hpc.cli.progress import progress
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.units import format_size

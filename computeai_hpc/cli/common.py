@@ -17,6 +17,7 @@ from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.text import aligned, labelled, located
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 
 
 def connect() -> Client:
@@ -34,16 +35,21 @@ def full_path(text: str) -> str:
     return located(text, current_folder())
 
 
-def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    with suppress(ComputeAIError, OSError):
-        return [name for name in connect().jobs.names() if name.startswith(start)]
-    return []
+def completing(topic: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """For the shell, with the names of one of the client's topics."""
+
+    def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+        with suppress(ComputeAIError, OSError):
+            return [name for name in getattr(connect(), topic).names() if name.startswith(start)]
+        return []
+
+    return complete
 
 
 def job_argument(many: bool = False) -> Callable[[F], F]:
     if many:
-        return click.argument("jobs", nargs=-1, required=True, metavar="JOB...", shell_complete=_complete)
-    return click.argument("job", shell_complete=_complete)
+        return click.argument("jobs", nargs=-1, required=True, metavar="JOB...", shell_complete=completing("jobs"))
+    return click.argument("job", shell_complete=completing("jobs"))
 
 
 def topic(listing: Callable[..., None]) -> click.Group:

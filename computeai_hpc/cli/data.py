@@ -8,11 +8,11 @@ import click
 
 from computeai_hpc.cli import shelves
 from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell, topic_with_list
+from computeai_hpc.cli.progress import progress
 from computeai_hpc.cli.shelves import (
     description_option,
     name_option,
     only_option,
-    progress,
     project_option,
     report_added,
 )
@@ -32,8 +32,8 @@ def code() -> None:
     """Modules and packages that every job can import. A waiting job keeps the versions it was submitted with."""
 
 
-_datasets = shelves.Shelf(data, "datasets")
-shelves.Shelf(code, "code")
+_datasets = shelves.ShelfCommands(data, "datasets")
+shelves.ShelfCommands(code, "code")
 
 
 @data.command("add")

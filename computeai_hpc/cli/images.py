@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell, topic
-from computeai_hpc.cli.shelves import progress
+from computeai_hpc.cli.progress import progress
 from computeai_hpc.jobs.images import credentials_in, is_path
 from computeai_hpc.spec.units import format_moment, format_size
 

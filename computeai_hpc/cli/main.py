@@ -91,6 +91,8 @@ def _add_usual_words(name: str, topic: click.Group) -> None:
     for usual, own in _SYNONYMS.get(name, {}).items():
         topic.commands[usual] = synonym = copy(topic.commands[own])
         synonym.hidden = True
+    if (rm := topic.commands.get("rm")) and all(option.name != "yes" for option in rm.params):  # one that never asks
+        rm.params.append(click.Option(["--yes", "-y"], is_flag=True, hidden=True, expose_value=False))
 
 
 class Commands(click.Group):

@@ -2,7 +2,7 @@
 
 import click
 
-from computeai_hpc.cli.common import confirm, connect, job_argument, json_option, say, say_json, tell
+from computeai_hpc.cli.common import confirm, connect, job_argument, json_option, say, say_json, tell, yes_option
 from computeai_hpc.spec.units import format_size, plural
 
 
@@ -35,7 +35,7 @@ def requeue(job: str, as_json: bool) -> None:
 
 @click.command()
 @job_argument(many=True)
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@yes_option
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @json_option
 def rm(jobs: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:

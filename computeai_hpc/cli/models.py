@@ -18,11 +18,11 @@ from computeai_hpc.cli.common import (
     tell,
     topic_with_list,
 )
+from computeai_hpc.cli.progress import progress
 from computeai_hpc.cli.shelves import (
     description_option,
     name_option,
     only_option,
-    progress,
     project_option,
     report_added,
 )
@@ -44,7 +44,7 @@ def _interface(item: Item) -> dict[str, Any]:
     return msgspec.structs.asdict(connect().models.interface(item.reference))
 
 
-_models = shelves.Shelf(models, "models", _interface)
+_models = shelves.ShelfCommands(models, "models", _interface)
 
 
 def calling_options(function: F) -> F:

@@ -12,8 +12,8 @@ import msgspec
 from computeai_hpc.cli.common import connect, current_folder, full_path, json_option, say_json, say_table, tell
 from computeai_hpc.cli.follow import wait_for
 from computeai_hpc.cli.models import model_source
-from computeai_hpc.cli.run import report, ways_to_submit
-from computeai_hpc.cli.shelves import progress
+from computeai_hpc.cli.progress import progress
+from computeai_hpc.cli.submitted import report, ways_to_submit
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.naming import new_id

@@ -3,13 +3,13 @@
 import os
 import sys
 import time
-from contextlib import suppress
 from typing import Any
 
 import click
 
 from computeai_hpc.cli.catalogue import price_from, price_options
 from computeai_hpc.cli.common import (
+    completing,
     confirm,
     connect,
     json_option,
@@ -19,11 +19,12 @@ from computeai_hpc.cli.common import (
     say_table,
     tell,
     topic,
+    yes_option,
 )
 from computeai_hpc.cli.models import calling_from, calling_options, model_source
-from computeai_hpc.cli.shelves import progress
+from computeai_hpc.cli.progress import progress
 from computeai_hpc.client import Client
-from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.serving import words as wording
 from computeai_hpc.serving.launch import Launched
@@ -50,14 +51,8 @@ _ENVIRONMENT = ("python", "conda", "module", "setup", "env")
 wait_option = click.option("--wait", "-W", is_flag=True, help="Wait until it is ready. Ctrl-C detaches.")
 
 
-def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    with suppress(ComputeAIError, OSError):
-        return [name for name in connect().deployments.names() if name.startswith(start)]
-    return []
-
-
 def deployment_argument(function: F) -> F:
-    return click.argument("deployment", shell_complete=_complete)(function)
+    return click.argument("deployment", shell_complete=completing("deployments"))(function)
 
 
 def _batching_options(function: F) -> F:
@@ -259,7 +254,7 @@ def start(deployment: str, wait: bool, as_json: bool, **values: Any) -> None:
 
 @deployments.command()
 @deployment_argument
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@yes_option
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @json_option
 def rm(deployment: str, yes: bool, dry_run: bool, as_json: bool) -> None:

@@ -2,49 +2,33 @@
 
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from typing import Any
 
 import click
 import msgspec
 
-from computeai_hpc.cli.common import confirm, connect, full_path, json_option, say, say_json, say_table, tell
-from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.cli.common import (
+    completing,
+    confirm,
+    connect,
+    full_path,
+    json_option,
+    say,
+    say_json,
+    say_table,
+    tell,
+    yes_option,
+)
+from computeai_hpc.cli.progress import progress
 from computeai_hpc.library import words
 from computeai_hpc.library.collection import Collection, Item
 from computeai_hpc.spec.units import format_moment, format_size, plural
-from computeai_hpc.store.progress import Progress, Watcher
 
-_PLAIN_EVERY = 10
 name_option = click.option("--name", metavar="NAME", help="Default: the source's own. Again makes the next version.")
 description_option = click.option("--description", default="", metavar="TEXT", help="What it is.")
 project_option = click.option("--project", metavar="NAME", help="Add it for all of a project's members.")
 only_option = click.option("--only", multiple=True, metavar="GLOB", help="Only these files or folders. Repeatable.")
-
-
-@contextmanager
-def progress() -> Iterator[Watcher]:
-    """One line that is rewritten; or, into a file, a line now and then."""
-    live, due = sys.stderr.isatty(), 0.0
-
-    def watch(now: Progress) -> None:
-        nonlocal due
-        if live:
-            click.echo(f"\r\x1b[K{words.progress(now)}", nl=False, err=True)
-        elif time.monotonic() >= due:
-            due = time.monotonic() + _PLAIN_EVERY
-            tell(words.progress(now))
-
-    try:
-        yield watch
-    except KeyboardInterrupt:
-        tell("\nInterrupted. The same command goes on from here.")
-        sys.exit(130)
-    finally:
-        if live:
-            click.echo("\r\x1b[K", nl=False, err=True)
 
 
 def warn(items: list[Item]) -> None:
@@ -65,11 +49,11 @@ def _nothing_more(item: Item) -> dict[str, Any]:
     return {}
 
 
-class Shelf:
+class ShelfCommands:
     def __init__(self, group: click.Group, topic: str, more: Callable[[Item], dict[str, Any]] = _nothing_more) -> None:
         """`topic` is the client's. `more` gives the fields that only this kind has."""
         self._group, self._topic, self._more = group, topic, more
-        self.argument = click.argument("reference", metavar="NAME[@VERSION]", shell_complete=self._complete)
+        self.argument = click.argument("reference", metavar="NAME[@VERSION]", shell_complete=completing(topic))
         for define in (
             self._list,
             self._show,
@@ -88,17 +72,12 @@ class Shelf:
         collection: Collection = getattr(connect(), self._topic)
         return collection
 
-    def _complete(self, context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-        with suppress(ComputeAIError, OSError):
-            return [name for name in self._collection.names() if name.startswith(start)]
-        return []
-
     def _fields(self, item: Item) -> dict[str, Any]:
         return msgspec.structs.asdict(item) | self._more(item)
 
     def _list(self) -> None:
         @self._group.command("list")
-        @click.argument("name", required=False, shell_complete=self._complete)
+        @click.argument("name", required=False, shell_complete=completing(self._topic))
         @click.option("--all", "every", is_flag=True, help="Every version, not only the latest.")
         @json_option
         def _(name: str | None, every: bool, as_json: bool) -> None:
@@ -220,7 +199,7 @@ class Shelf:
     def _rm(self) -> None:
         @self._group.command("rm")
         @self.argument
-        @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+        @yes_option
         @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
         @json_option
         def _(reference: str, yes: bool, dry_run: bool, as_json: bool) -> None:

@@ -4,49 +4,28 @@ It is written on httptools' callbacks, since a web framework would cost a small 
 """
 
 import asyncio
-import errno
 import resource
-import socket
 import time
 import traceback
-import zlib
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import httptools
 
 from computeai_hpc.gateway import wire
+from computeai_hpc.gateway.listening import in_background
 from computeai_hpc.gateway.outlet import Outlet
 from computeai_hpc.gateway.records import Kind
 from computeai_hpc.gateway.refusal import Refusal, too_large
 
-_PORTS = range(10_000, 20_000)
 _HTTP2 = b"PRI "
 _LONGEST_HEAD = 2**16
 _FOR_A_HEAD, _BETWEEN_BYTES, _KEPT_ALIVE = 10, 60, 600
 _MOST_CONNECTIONS = 4096
 _MOST_BUFFERED = 16  # times the limit of one request, for each key
-_tasks: set[asyncio.Task[Any]] = set()
-
-
-def in_background(work: Coroutine[Any, Any, Any]) -> None:
-    _tasks.add(task := asyncio.create_task(work))
-    task.add_done_callback(_tasks.discard)
-
-
-def bind(host: str, seed: str) -> socket.socket:
-    """The same port each time, if it is free."""
-    first = zlib.crc32(seed.encode())
-    for step in range(200):
-        try:
-            return socket.create_server((host, _PORTS[(first + step) % len(_PORTS)]), backlog=1024)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-    return socket.create_server((host, 0), backlog=1024)
 
 
 @dataclass(slots=True)

@@ -15,8 +15,9 @@ import msgspec
 import uvloop
 
 from computeai_hpc.gateway import wire
-from computeai_hpc.gateway.front import Front, bind, in_background
+from computeai_hpc.gateway.front import Front
 from computeai_hpc.gateway.gate import Backend, Gate, LoadError
+from computeai_hpc.gateway.listening import bind, in_background
 from computeai_hpc.gateway.notices import Notices
 from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Key, Server
 from computeai_hpc.schedulers.slurm.discovery import node_address

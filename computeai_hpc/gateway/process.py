@@ -3,21 +3,16 @@
 import asyncio
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
-import threading
-from collections import deque
 from contextlib import suppress
-from pathlib import Path
-from typing import IO
 
 from computeai_hpc.errors import printable
 from computeai_hpc.gateway import enclosure, replies, wire
-from computeai_hpc.gateway.gate import Backend, LoadError
+from computeai_hpc.gateway.child import Child
+from computeai_hpc.gateway.gate import LoadError
 from computeai_hpc.gateway.records import Command, Deployment, Revision
 from computeai_hpc.runtime import containers
 
@@ -30,19 +25,13 @@ def _free_port() -> int:
         return int(held.getsockname()[1])
 
 
-class Process(Backend):
+class Process(Child):
     def __init__(self, deployment: Deployment, revision: Revision) -> None:
         super().__init__()
         self._deployment, self.revision, self._command = deployment, revision, revision.command or Command(words=[])
-        self._folder = Path(tempfile.mkdtemp(prefix="computeai-", dir="/tmp"))  # a socket's path must be short
         self._socket = f"{self._folder}/http.sock" if any("{socket}" in word for word in self._command.words) else None
-        self._port, self._said = _free_port(), deque[str](maxlen=15)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._port = _free_port()
         self._enclosure: socket.socket | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
 
     def filled(self, text: str) -> str:
         gpus = max(1, self._deployment.gpus)
@@ -78,21 +67,9 @@ class Process(Backend):
         self.warnings += [_ON_LOOPBACK] * (not self._socket and command.host_network)
         # A tool has its own libraries; a user's service has the user's.
         environ = {k: v for k, v in os.environ.items() if command.folder or k not in ("PYTHONPATH", "PYTHONHOME")}
-        self._process = subprocess.Popen(
-            argv, env=environ | own, cwd=command.folder or self._folder, stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0,
-            pass_fds=[inner.fileno()] if inner else [],
-        )  # fmt: skip
+        self._run(argv, environ | own, command.folder or self._folder, [inner.fileno()] if inner else [])
         if inner:
             inner.close()
-        self._reader = threading.Thread(target=self._pass_on_output, args=(self._process.stdout,), daemon=True)
-        self._reader.start()
-
-    def _pass_on_output(self, stream: IO[bytes]) -> None:
-        for raw in stream:
-            self._said.append(raw.decode(errors="replace").rstrip()[-300:])
-            sys.stdout.buffer.write(raw)
-            sys.stdout.buffer.flush()
 
     async def dial(self) -> asyncio.Transport:
         if self._socket:
@@ -127,14 +104,14 @@ class Process(Backend):
         return await self._health()
 
     def _reason(self) -> str:
-        self._reader.join(2)
-        if any(line.startswith(enclosure.NO_NAMESPACE) for line in self._said):
+        said = [line[-300:] for line in self._last_lines()]
+        if any(line.startswith(enclosure.NO_NAMESPACE) for line in said):
             return (
                 "This node allows no user namespace, so others on it could reach the service without a key. "
                 "Serve it with --host-network and --sbatch=--exclusive, or let it listen on the Unix socket {socket}."
             )
         status = self._process and self._process.returncode
-        return printable("\n".join([f"It ended with status {status}:", *list(self._said)[-6:]]))
+        return printable("\n".join([f"It ended with status {status}:", *said[-6:]]))
 
     async def start(self) -> None:
         try:
@@ -157,7 +134,6 @@ class Process(Backend):
                 with suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(process.wait, _ENDING_TAKES)
                 os.killpg(process.pid, signal.SIGKILL)
-            await asyncio.to_thread(process.wait)
+        await self._clear_up()
         if self._enclosure:
             self._enclosure.close()
-        shutil.rmtree(self._folder, ignore_errors=True)

@@ -19,7 +19,7 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.gateway import wire
-from computeai_hpc.gateway.front import bind
+from computeai_hpc.gateway.listening import bind
 from computeai_hpc.gateway.records import Server
 from computeai_hpc.runtime import enter, processes
 from computeai_hpc.schedulers.slurm.discovery import node_address

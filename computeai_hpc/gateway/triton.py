@@ -5,13 +5,7 @@ import json
 import math
 import os
 import re
-import shutil
 import signal
-import subprocess
-import sys
-import tempfile
-import threading
-from collections import deque
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,7 +15,8 @@ from urllib.parse import quote
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.formats import arrays
 from computeai_hpc.gateway import engines, repository, wire
-from computeai_hpc.gateway.gate import Backend, LoadError
+from computeai_hpc.gateway.child import Child
+from computeai_hpc.gateway.gate import LoadError
 from computeai_hpc.gateway.records import Deployment, Revision
 from computeai_hpc.gateway.rpc import Channel
 from computeai_hpc.gateway.schema import Schema, width_of
@@ -36,22 +31,15 @@ _SHARED_SHM = (
 )
 
 
-class Triton(Backend):
+class Triton(Child):
     def __init__(self, deployment: Deployment, revision: Revision, seen: list[str]) -> None:
         super().__init__()
         self.schemas: dict[str, Schema] = {}
         self.main: str | None = None  # the model that answers to the deployment's name
         self._deployment, self._revision, self._seen = deployment, revision, seen
-        self._folder = Path(tempfile.mkdtemp(prefix="computeai-", dir="/tmp"))  # a socket's path must be short
-        self._said = deque[str](maxlen=400)
-        self._process: subprocess.Popen[bytes] | None = None
         self._counted = (0, 0)
         self.http = wire.Pool(partial(wire.dial_socket, f"{self._folder}/http"))
         self.rpc = Channel(f"{self._folder}/grpc:8001")
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
 
     def _spawn(self) -> engines.Start:
         deployment, revision, folder = self._deployment, self._revision, self._folder
@@ -73,25 +61,16 @@ class Triton(Backend):
             "--exit-timeout-secs=5",
         ]
         environ = {name: value for name, value in {**os.environ, **start.environ}.items() if value is not None}
-        self._process = subprocess.Popen(
-            [*start.argv, *flags], env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT, process_group=0,
-        )  # fmt: skip
-        self._reader = threading.Thread(target=self._pass_on_output, args=(self._process.stdout,), daemon=True)
-        self._reader.start()
+        self._run([*start.argv, *flags], environ)
         return start
 
-    def _pass_on_output(self, stream: Any) -> None:
-        for raw in stream:
-            self._said.append(line := raw.decode(errors="replace").rstrip())
-            if line.startswith(_WARNING) and line[len(_WARNING) :] not in self.warnings:
-                self.warnings.append(line[len(_WARNING) :])
-            sys.stdout.buffer.write(raw)
-            sys.stdout.buffer.flush()
+    def _hear(self, line: str) -> None:
+        super()._hear(line)
+        if line.startswith(_WARNING) and line[len(_WARNING) :] not in self.warnings:
+            self.warnings.append(line[len(_WARNING) :])
 
     def _reason(self) -> str:
-        self._reader.join(2)
-        said = "\n".join(self._said)
+        said = "\n".join(self._last_lines())
         if found := re.search(r'^E.*?\] "?(failed to load .*|Poll failed for model .*?)"?$', said, re.M):
             return found[1].partition("\\n\\nAt:")[0].replace("\\n", "\n").replace('\\"', '"')[:2000]
         status = self._process and self._process.returncode
@@ -233,7 +212,6 @@ class Triton(Backend):
                     self._process.terminate()
                     await asyncio.sleep(2)
                 os.killpg(self._process.pid, signal.SIGKILL)  # it has nothing to save
-            await asyncio.to_thread(self._process.wait)
+        await self._clear_up()
         for path in self._regions():
             path.unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs import results, status
+from computeai_hpc.jobs import results, status, survey
 from computeai_hpc.jobs.addresses import Address, find
 from computeai_hpc.jobs.queue_cache import Queue
 from computeai_hpc.jobs.standing import Standing
@@ -116,7 +116,7 @@ class Board:
 
     def _of_job(self, job: JobFolder, queue: Queue) -> Line:
         try:
-            return self._of_whole(job, status.standings(Address(job), queue, brief=True))
+            return self._of_whole(job, survey.standings(Address(job), queue, brief=True))
         except ComputeAIError:
             return Line(id=job.id, name=status.name_of(job), state=State.UNKNOWN, note="records damaged")
 
@@ -125,7 +125,7 @@ class Board:
         if not records.sweep:
             return self._of_task(*found[0], with_curve=True)
         begun = [self._of_task(history, now, with_curve=False) for history, now in found if history.attempts]
-        counts = status.count_states(now for _, now in found)
+        counts = survey.count_states(now for _, now in found)
         waiting = next((now.entry.reason for _, now in found if now.entry and now.state is State.PENDING), "")
         notes = [f"{counts[state]:,} {state.lower()}" for state in (State.FAILED, State.RUNNING) if state in counts]
         hit = [
@@ -151,7 +151,7 @@ class Board:
         )
 
     def tasks(self, job: str) -> list[Line]:
-        found = status.standings(find(self._site, job), Queue(self._site))
+        found = survey.standings(find(self._site, job), Queue(self._site))
         return [
             self._of_task(history, now, at < _MOST_CURVES or now.state is State.RUNNING)
             for at, (history, now) in enumerate(found)

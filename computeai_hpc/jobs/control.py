@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
-from computeai_hpc.jobs import status, submit
+from computeai_hpc.jobs import status, submit, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue, asked_now
 from computeai_hpc.jobs.status import JobStatus
@@ -86,7 +86,7 @@ def abandon_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:
     if records.begun or len(records.requests) > 1 or records.slurm_ids or records.receipt(1).processes:
         return False
     queue = asked_now(site, records.submissions[1].plan.scheduler)
-    never = all(now.cause is Cause.NOT_SUBMITTED for _, now in status.standings(Address(job), queue))
+    never = all(now.cause is Cause.NOT_SUBMITTED for _, now in survey.standings(Address(job), queue))
     if never and not dry_run:
         # Should its sbatch get through after all, the job finds no folder and never starts.
         with suppress(FileNotFoundError):
@@ -97,7 +97,7 @@ def abandon_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:
 def requeue(site: Site, address: Address) -> JobStatus:
     scheduler = next(address.histories()).plan.scheduler
     on_slurm = scheduler == "slurm"
-    found = status.standings(address, asked_now(site, scheduler))
+    found = survey.standings(address, asked_now(site, scheduler))
     name = found[0][0].name if address.task is not None else found[0][0].job.name
     if not any(now.state in (State.PENDING, State.RUNNING) for _, now in found):
         raise InputError(f"{name} has ended", fix=f"computeai resume {name}")

@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -243,21 +242,9 @@ class Images:
 
     def users(self) -> dict[str, str]:
         """An unfinished job's name, by the path of its image."""
-        from computeai_hpc.jobs import status
-        from computeai_hpc.jobs.addresses import Address
-        from computeai_hpc.jobs.queue_cache import Queue
-        from computeai_hpc.workspace.history import DamagedJobError
+        from computeai_hpc.jobs import survey
 
-        found, queue = dict[str, str](), Queue(self._site, fresh=True)
-        for job in self._site.workspace.unfinished_jobs():
-            with suppress(DamagedJobError):
-                live = (
-                    h
-                    for h, now in status.standings(Address(job), queue, brief=True)
-                    if now.state in ("PENDING", "RUNNING")
-                )
-                found |= {container.path: history.job.name for history in live for container in history.plan.containers}
-        return found
+        return {one.path: task.job.name for task in survey.live_tasks(self._site) for one in task.plan.containers}
 
     def remove(self, typed: str) -> Image:
         every, reference = self.all(), typed if is_path(typed) else self._reference(typed, Path())

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import control, plan, status, submit
+from computeai_hpc.jobs import control, plan, status, submit, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue, asked_now
 from computeai_hpc.jobs.submit import Submitted
@@ -20,7 +20,7 @@ from computeai_hpc.workspace.history import History
 
 
 def _chosen(address: Address, queue: Queue, only_failed: bool, is_service: bool) -> list[History]:
-    found = status.standings(address, queue)
+    found = survey.standings(address, queue)
     first, now = found[0]
     several = address.task is None and first.records.sweep
     name = first.job.name if several else first.name

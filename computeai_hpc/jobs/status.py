@@ -3,13 +3,12 @@
 import os
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 
 import msgspec
 
-from computeai_hpc.jobs import advice, standing
+from computeai_hpc.jobs import advice, standing, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.batch_file import one_line
 from computeai_hpc.jobs.queue_cache import Queue
@@ -20,13 +19,9 @@ from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.plan import Allocation, Code
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import Attempt, DamagedJobError, History, JobRecords
+from computeai_hpc.workspace.history import Attempt, DamagedJobError, History
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Cause, Epitaph, Limit, RankExit, Resuming, Stopping
-
-# A sweep is in the first of these that any of its tasks is in.
-_PRECEDENCE = (State.RUNNING, State.PENDING, State.FAILED, State.UNKNOWN, State.CANCELLED, State.COMPLETED)
-_ALWAYS_LISTED = 100  # tasks
+from computeai_hpc.workspace.records import Cause, Limit, RankExit, Resuming, Stopping
 
 
 class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -135,55 +130,6 @@ def _damaged(job: JobFolder, error: DamagedJobError) -> JobStatus:
     return JobStatus(name=name_of(job), id=job.id, state=State.UNKNOWN, summary=error.title, next=error.fix)
 
 
-def count_states(found: Iterable[Standing]) -> dict[State, int]:
-    """The first is the state of the whole."""
-    tally = Counter[State]()
-    for now in found:
-        tally[now.state] += now.tasks
-    return {state: tally[state] for state in _PRECEDENCE if tally[state]}
-
-
-def standings(address: Address, queue: Queue, brief: bool = False) -> list[tuple[History, Standing]]:
-    if not queue.is_loaded and any(map(standing.needs_slurm, address.histories())):
-        records = JobRecords(address.job)
-        # Worth a query out of turn, for a short while: the user is deciding whether to submit again.
-        recent = (
-            time.time() - records.submissions[n].time < standing.SUBMIT_TAKES for n in standing.unconfirmed(records)
-        )
-        queue.fresh |= any(recent)
-        _ = queue.view
-    if queue.is_loaded:
-        standing.confirm(JobRecords(address.job), queue)
-    # Read after the query: records that are older than the queue would make a finished job look lost.
-    if brief and queue.is_loaded and address.task is None:
-        found = _in_brief(JobRecords(address.job), queue)
-    else:
-        found = [(history, standing.of_task(history, queue)) for history in address.histories()]
-    with suppress(OSError):
-        _remember(found, whole=address.task is None)
-    return found
-
-
-def _in_brief(records: JobRecords, queue: Queue) -> list[tuple[History, Standing]]:
-    groups = standing.waiting_together(records, queue) if len(records.tasks) > _ALWAYS_LISTED else []
-    known = {min(tasks): Standing(State.PENDING, entry=entry, tasks=len(tasks)) for tasks, entry in groups}
-    others = set(records.tasks).difference(*(tasks for tasks, _ in groups))
-    histories = (History(records, index) for index in sorted(others | known.keys()))
-    return [(history, known.get(history.index) or standing.of_task(history, queue)) for history in histories]
-
-
-def _remember(found: list[tuple[History, Standing]], whole: bool) -> None:
-    records, learnt = found[0][0].records, defaultdict[int, dict[int, Epitaph]](dict)
-    for history, now in found:
-        if now.slurm_state:
-            learnt[history.number][history.index] = Epitaph(slurm_state=now.slurm_state, attempts=len(history.attempts))
-    for number, epitaphs in learnt.items():
-        files.replace(records.folder.request(number, "epitaph.json"), records.epitaphs(number) | epitaphs)
-    if whole and all(now.settled for _, now in found):
-        for number in records.submissions:
-            records.folder.marker(number).unlink(missing_ok=True)
-
-
 def _attempt(attempt: Attempt, cause: Cause | None, running: bool) -> AttemptStatus:
     point, resuming, started = attempt.resumed_from, attempt.last(Resuming), attempt.started
     stopping = attempt.last(Stopping)
@@ -235,7 +181,7 @@ def _roles(history: History, state: State) -> list[RoleStatus]:
 
 
 def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatus:
-    found = standings(address, queue, brief)
+    found = survey.standings(address, queue, brief)
     history, now = found[0]
     waiting = next(
         (s.entry for _, s in found if s.state is State.PENDING and s.entry and s.entry.state == "PENDING"), None
@@ -301,14 +247,14 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
         )
         for history, now in found
     ]
-    counts = count_states(now for _, now in found)
+    counts = survey.count_states(now for _, now in found)
     state, name = next(iter(counts)), records.job.name
     why = f" They wait: {advice.waiting_for(report.reason)}." if report.reason and state is State.PENDING else ""
     again = f"computeai resume {name} --failed"
     if any(task.cause is Cause.CRASHED for task in tasks) and not found[0][0].plan.wrapped:
         again = f"correct the script, then {again} --fresh-code"
     next_command = {State.COMPLETED: f"computeai metrics {name}", State.FAILED: again}
-    usual = f"computeai wait {name}" if state in _PRECEDENCE[:2] else f"computeai resume {name}"
+    usual = f"computeai wait {name}" if state in (State.RUNNING, State.PENDING) else f"computeai resume {name}"
     warned = next(
         (
             (history.name, warnings)

@@ -4,7 +4,7 @@ import os
 import re
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import addresses, catalogue
+from computeai_hpc.jobs import addresses, harvest
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.library import hubs
 from computeai_hpc.library.models import Calling, Models
@@ -24,7 +24,7 @@ def _fetched(shelves: Shelves, source: str) -> Version | None:
 def model(site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None) -> Version:
     """`source` is a model, a job, a full path or a URL. The last three are added first."""
     shelves, models = Shelves(site, "models"), Models(site)
-    catalogue.catch_up(site)
+    harvest.catch_up(site)
     not_yet = InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
     if hubs.is_hub(source) and (version := _fetched(shelves, source)):
         return version

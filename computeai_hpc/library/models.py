@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-from computeai_hpc.jobs import addresses, catalogue
+from computeai_hpc.jobs import addresses, harvest
 from computeai_hpc.library import archives, loaders, readiness, sources
 from computeai_hpc.library.collection import Collection, Item
 from computeai_hpc.library.readiness import Interface
@@ -53,11 +53,11 @@ class Models(Collection):
     KIND = "models"
 
     def _find(self, reference: str) -> Version:
-        catalogue.catch_up(self._site)
+        harvest.catch_up(self._site)
         return super()._find(reference)
 
     def _latest(self) -> list[Version]:
-        catalogue.catch_up(self._site)
+        harvest.catch_up(self._site)
         return super()._latest()
 
     def interface(self, reference: str) -> Interface:
@@ -131,7 +131,7 @@ class Models(Collection):
         watcher: Watcher | None = None,
     ) -> Item:
         """Whatever its state, and whatever the cap."""
-        catalogue.catch_up(self._site)
+        harvest.catch_up(self._site)
         usage = calling.over(Usage()) if calling else Usage()
         histories = list(addresses.find(self._site, job).histories())
         begun = [history for history in histories if history.attempts]
@@ -145,7 +145,7 @@ class Models(Collection):
             self._shelves.own, as_name(best[0].job.name) if name is None else name, *best, None, watcher
         )
         with suppress(OSError):
-            catalogue.supersede(best[0].folder, str(version))
+            harvest.supersede(best[0].folder, str(version))
         version = self._shelves.own.amend(version, description=printable(description))
         if usage != Usage():
             readiness.interface(self._shelves.own.path(version), usage, str(version), strict=True)

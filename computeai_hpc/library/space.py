@@ -11,8 +11,8 @@ import msgspec
 
 from computeai_hpc.errors import printable
 from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.jobs import survey
 from computeai_hpc.jobs.images import Images
-from computeai_hpc.library import live
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store import draft, sent
 from computeai_hpc.store.records import Kind
@@ -103,7 +103,7 @@ def _unused(site: Site) -> Iterator[tuple[str, Path]]:
         with suppress(FileNotFoundError):
             if path.stat().st_nlink == 1:
                 yield "frozen code that no job has", path
-    needed = {history.submission.toolkit for history in live.tasks(site)} | {toolkit.locate(workspace).name}
+    needed = {history.submission.toolkit for history in survey.live_tasks(site)} | {toolkit.locate(workspace).name}
     for name in files.names_in(workspace.toolkits) if None not in needed else ():
         if name not in needed and _is_settled(workspace.toolkits / name):
             yield "another version of computeai", workspace.toolkits / name

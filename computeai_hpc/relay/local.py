@@ -14,7 +14,8 @@ import uvloop
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import rpc, wire
 from computeai_hpc.gateway.balancer import Balancer, Locate
-from computeai_hpc.gateway.front import Front, bind, in_background
+from computeai_hpc.gateway.front import Front
+from computeai_hpc.gateway.listening import bind, in_background
 from computeai_hpc.gateway.records import Directory
 
 

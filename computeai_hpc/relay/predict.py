@@ -13,7 +13,7 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.formats import arrays
 from computeai_hpc.formats.arrays import Array
 from computeai_hpc.gateway.balancer import Balancer, Locate
-from computeai_hpc.gateway.front import in_background
+from computeai_hpc.gateway.listening import in_background
 from computeai_hpc.gateway.records import Directory
 from computeai_hpc.gateway.refusal import Refusal
 from computeai_hpc.gateway.schema import DTYPES, Schema

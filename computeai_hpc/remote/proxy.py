@@ -26,7 +26,8 @@ _TOPICS = {
     "deployments": "serving.deployments.Deployments", "keys": "serving.keys.Keys",
     "sessions": "sessions.sessions.Sessions", "images": "jobs.images.Images",
     "projects": "teams.projects.Projects", "admin": "teams.admin.Admin", "catalogue": "library.catalogue.Catalogue",
-    "providers": "serving.routes.Providers", "routes": "serving.routes.Routes", "recipes": "recipes.topic.Recipes",
+    "providers": "serving.providers.Providers", "routes": "serving.routes.Routes",
+    "recipes": "recipes.topic.Recipes",
 }  # fmt: skip
 # The methods, of whichever topic, that a second run would not leave as the first did.
 _ONCE = {

@@ -66,3 +66,8 @@ def test_every_topic_is_listed_alike(user, topic):
     assert user.json(topic) == user.json(topic, "list") == []
     if topic != "jobs":  # which has no commands under it
         assert user(topic, "--json", "list").stdout.strip() == "[]"
+
+
+@pytest.mark.parametrize("topic", ["data", "images", "deployments", "routes", "providers", "clusters"])
+def test_every_rm_takes_yes(user, topic):
+    assert '"nothing"' in user(topic, "rm", "nothing", "-y", status=2).stderr

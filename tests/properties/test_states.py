@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from computeai_hpc.jobs import status
+from computeai_hpc.jobs import survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue, QueueView
 from computeai_hpc.schedulers.slurm.queue import QueueEntry
@@ -93,7 +93,7 @@ class World:
     def read(self, brief=False):
         queue = Queue(self.site)
         queue.view = self.view
-        return [now for _, now in status.standings(Address(self.job), queue, brief)]
+        return [now for _, now in survey.standings(Address(self.job), queue, brief)]
 
     def truth(self):
         return [state.replace("OUT_OF_MEMORY", "FAILED") for state in self.states.values()]
@@ -110,4 +110,4 @@ def test_the_state_under_any_order_of_events(original, events):
                 assert now.state == true or now.state in LIVE
         world.query()
         assert [now.state for now in world.read()] == world.truth()
-        assert status.count_states(world.read(brief=True)) == Counter(world.truth())
+        assert survey.count_states(world.read(brief=True)) == Counter(world.truth())

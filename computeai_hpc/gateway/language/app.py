@@ -7,13 +7,14 @@ import time
 import msgspec
 
 from computeai_hpc.gateway.admission import OWNER
-from computeai_hpc.gateway.front import Request, in_background
+from computeai_hpc.gateway.front import Request
 from computeai_hpc.gateway.gate import Gate
 from computeai_hpc.gateway.language import allowance
 from computeai_hpc.gateway.language.anthropic import Json
 from computeai_hpc.gateway.language.exchange import MESSAGES, Exchange, Failed
 from computeai_hpc.gateway.language.upstreams import CHAT, ROUTED, Engine, Router, Upstreams
 from computeai_hpc.gateway.ledger import Entry, Ledger
+from computeai_hpc.gateway.listening import in_background
 from computeai_hpc.gateway.records import FORMAT, Deployment, Revision, Server
 from computeai_hpc.gateway.refusal import Refusal, response
 from computeai_hpc.workspace.layout import Workspace

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from computeai_hpc.runtime.checkpoints import containers, folders, names
+from computeai_hpc.runtime.checkpoints import folders, integrity, names
 from computeai_hpc.runtime.checkpoints.names import Kind, Shape, Tier
 from computeai_hpc.runtime.checkpoints.scan import Found, Scan
 from computeai_hpc.workspace.records import ResumePoint
@@ -107,14 +107,14 @@ class Checkpoint:
             return folders.problem(part.path, part.inside, earlier, number, is_newest)
         if part.path.endswith(".index"):
             return folders.tensorflow_problem(part.path, number, is_newest)
-        verdict = containers.check(part.path)
+        verdict = integrity.check(part.path)
         if verdict.checked or verdict.problem:
             return verdict.problem
         # Of a format that we do not know, all that can be said is how it differs from those before it.
         alike = [p for other in self._earlier() for p in other.parts if p.shape.series == part.shape.series]
         copy = part.path + names.COPY_SUFFIX
         known = [p.path for p in alike[:1]] or ([copy] if os.path.exists(copy) else [])
-        if known and containers.check(known[0]) == containers.Verdict():
+        if known and integrity.check(known[0]) == integrity.Verdict():
             return "not in the format of the one before"
         sizes = {p.size for p in alike}
         return (

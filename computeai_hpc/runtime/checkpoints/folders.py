@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from computeai_hpc.runtime.checkpoints import containers, names
+from computeai_hpc.runtime.checkpoints import integrity, names
 from computeai_hpc.workspace import files
 
 _MARKS = {"trainer_state.json", ".metadata", "_CHECKPOINT_METADATA", "commit_success.txt", "default"}
@@ -61,7 +61,7 @@ def problem(folder: str, inside: list[str], earlier: list[str], number: int | No
         *(path for paths in weights.values() for path in paths),
         *{"trainer_state.json"} & set(inside),
     ]:
-        if not path.endswith((".distcp", ".index")) and (torn := containers.check(f"{folder}/{path}").problem):
+        if not path.endswith((".distcp", ".index")) and (torn := integrity.check(f"{folder}/{path}").problem):
             return f"{path} is {torn}" if torn.startswith(("cut", "empty")) else f"{path} {torn}"
     if _MARKS & set(os.listdir(folder)):
         return None

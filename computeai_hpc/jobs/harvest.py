@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from computeai_hpc.jobs import status
+from computeai_hpc.jobs import survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue
 from computeai_hpc.runtime.harvest import duty
@@ -24,7 +24,7 @@ def catch_up(site: Site, patient: bool = False) -> None:
             recent = time.time() - job.uncatalogued.stat().st_mtime < _A_JOB_TAKES
             if patient and recent and not (files.read(job.catalogued, Catalogued) or Catalogued()).problem:
                 continue
-            found = status.standings(Address(job), queue, brief=True)
+            found = survey.standings(Address(job), queue, brief=True)
             if not any(now.state in ("PENDING", "RUNNING") for _, now in found):
                 duty.carry_out(found[0][0].records)
 

@@ -10,7 +10,7 @@ import numpy
 import pytest
 import torch
 
-from computeai_hpc.runtime.checkpoints.containers import Verdict, check
+from computeai_hpc.runtime.checkpoints.integrity import Verdict, check
 
 STATE = {"epoch": 3, "a": torch.ones(300_000), "b": torch.zeros(7, dtype=torch.int64), "c": torch.ones(5).half()}
 

@@ -1,0 +1,28 @@
+"""What every server of ours needs from its event loop: a port, and tasks that are not collected."""
+
+import asyncio
+import errno
+import socket
+import zlib
+from collections.abc import Coroutine
+from typing import Any
+
+_PORTS = range(10_000, 20_000)
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def in_background(work: Coroutine[Any, Any, Any]) -> None:
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+
+
+def bind(host: str, seed: str) -> socket.socket:
+    """The same port each time, if it is free."""
+    first = zlib.crc32(seed.encode())
+    for step in range(200):
+        try:
+            return socket.create_server((host, _PORTS[(first + step) % len(_PORTS)]), backlog=1024)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    return socket.create_server((host, 0), backlog=1024)
