@@ -130,7 +130,7 @@ def make(
             Code(project=str(service.folder)),
         )
         recovery = msgspec.structs.replace(
-            recovery, service=service.kind, max_attempts=settings.policy.ceiling("max_attempts") or 1000
+            recovery, service=service.kind, max_attempts=settings.policy.within("max_attempts", 1000)
         )
     checkpoints = rules.checkpoints(spec, folder, project, profile, environ)
     array = (

@@ -43,7 +43,7 @@ def srun_flags(spec: JobSpec, profile: Profile, allocation: Allocation, launcher
 
 
 def usual_total(seconds: int | None, policy: Policy) -> int | None:
-    return seconds and min(3 * seconds, policy.ceiling("total_time") or 3 * seconds)
+    return seconds and policy.within("total_time", 3 * seconds)
 
 
 def recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nodes: bool) -> Recovery:
@@ -62,7 +62,8 @@ def recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nod
         other = "--retries" if spec.retries else "--total-time"
         raise InputError(f"--no-requeue turns recovery off, which {other} needs", fix="keep one of them")
     slices = math.ceil(total / seconds) if total and seconds else 0
-    usual_save = max(1, min(120, (shortest or 600) // 5, policy.ceiling("save_time") or 120))
+    usual_save = policy.within("save_time", min(120, (shortest or 600) // 5))
+    usual_save = max(1, min(usual_save, shortest // 2 if shortest else usual_save))
     usual_attempts = max(100, 2 * slices, (spec.retries or 0) + 1)
     return Recovery(
         enabled=spec.requeue is not False and "requeue" not in policy.disabled,
@@ -71,7 +72,7 @@ def recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nod
         total_seconds=total or usual_total(seconds, policy),
         save_seconds=save or usual_save,
         stall_seconds=stall,
-        max_attempts=spec.max_attempts or min(usual_attempts, policy.ceiling("max_attempts") or usual_attempts),
+        max_attempts=spec.max_attempts or policy.within("max_attempts", usual_attempts),
         may_resubmit=submit_from_nodes and "resubmit" not in policy.disabled,
     )
 

@@ -78,7 +78,7 @@ def _recovery(site: Site, script: str, options: batch_script.Options) -> tuple[R
         enabled=last_word == "requeue" and not resubmits and "requeue" not in policy.disabled,
         total_seconds=rules.usual_total(seconds, policy) or policy.ceiling("total_time"),
         save_seconds=0,
-        max_attempts=min(100, policy.ceiling("max_attempts") or 100),
+        max_attempts=policy.within("max_attempts", 100),
         may_resubmit=site.profile.submit_from_nodes and "resubmit" not in policy.disabled,
     )
     return recovery, ["The script calls sbatch to go on, so bringing it back is left to it."] if resubmits else []

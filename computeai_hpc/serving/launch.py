@@ -46,8 +46,9 @@ def service(folder: DeploymentFolder) -> plan.Service:
 
 
 def _job_spec(site: Site, given: JobSpec, where: Path, name: str, replicas: int) -> JobSpec:
-    ceiling = site.settings.policy.ceiling("total_time") or 10**9
-    total = min(parse_duration(site.profile.service_total_time, "service_total_time"), ceiling)
+    total = site.settings.policy.within(
+        "total_time", parse_duration(site.profile.service_total_time, "service_total_time")
+    )
     on_recovery = {"total_time": format_duration(total), "retries": 3}
     return replace(
         services.job_spec(site, given, where, naming.free(f"serve-{name}", site.workspace), on_recovery),

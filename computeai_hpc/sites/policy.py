@@ -1,5 +1,6 @@
 """Locks, bounds and switched-off features. A layer's policy binds every later layer."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from computeai_hpc.errors import InputError
@@ -87,6 +88,20 @@ class Policy:
         """For values that we choose ourselves, and should not choose so as to be refused."""
         limits = [measure(key, bound.typed) for bound in self.bounds if bound.key == key and bound.is_max]
         return int(min(limits)) if limits else None
+
+    def within(self, key: str, amount: int) -> int:
+        """The nearest that is allowed to an amount that we chose."""
+        for bound in self.bounds:
+            if bound.key == key and not bound.allows(amount):
+                amount = int(measure(key, bound.typed))
+        return amount
+
+    def bounded(self, profile: Profile) -> Iterator[tuple[Bound, str | float]]:
+        """The settings that were out of bounds before the bound was made, as a built-in one may be."""
+        for bound in self.bounds:
+            now = getattr(profile, bound.key, None)
+            if now is not None and not bound.allows(measure(bound.key, now)):
+                yield bound, bound.typed if bound.key in _SIZES else float(bound.typed)
 
     def check_plan(self, plan: Plan) -> None:
         """Bounds apply to what is asked of Slurm, by whichever options it was said."""

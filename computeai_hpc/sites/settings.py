@@ -1,5 +1,6 @@
 """Lay settings over one another: built-in, the admin's, the user's, the project's."""
 
+import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -121,7 +122,13 @@ class Settings:
             values[key] = {name: file.known(one, _TABLES[key].__struct_fields__, name) for name, one in tables.items()}
         values = {key: file.convert(key, value, Profile.__annotations__[key]) for key, value in values.items()}
         self.profile = msgspec.structs.replace(self.profile, **self._allowed(values, self.profile, str(file.path)))
+        earlier = copy.deepcopy(self.policy)
         self.policy.add(file, policy)
+        for bound, value in list(self.policy.bounded(self.profile)):
+            # A later layer's bound is no way round an earlier layer's rules.
+            if not earlier.objection(bound.key, value, getattr(self.profile, bound.key)):
+                self.profile = msgspec.structs.replace(self.profile, **{bound.key: value})
+                self.sources[bound.key] = bound.source
 
     def _add_defaults(self, values: dict[str, Any], source: str) -> None:
         self.defaults = overlay(self.defaults, JobSpec(**self._allowed(values, self.defaults, source)))

@@ -7,6 +7,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.sites.profile import Profile
 from computeai_hpc.sites.settings import Settings, bundled_profiles
 from computeai_hpc.spec.job import JobSpec
+from tests.guides import printed
 
 
 def settings(tmp_path, admin="", user="", project="", **environ):
@@ -60,6 +61,17 @@ def test_bounds_hold_however_the_amount_is_said(user):
     assert user.json("run", "--dry-run", "--time", "12h", "train.py")["plan"]["recovery"]["total_seconds"] == 86400
 
 
+def test_what_nobody_chose_keeps_to_the_bounds(tmp_path, user):
+    admin = '[policy]\nlocked = ["link_over"]\nmin = {query-interval = 60}\nmax = {link-over = "1M"}'
+    way_round = '[policy]\nmax = {query-interval = 1}\nmin = {link-over = "1G"}'
+    for own in ("", way_round):
+        found = settings(tmp_path, admin, own)
+        assert (found.profile.query_interval, found.profile.link_over) == (60, "1M")
+    user.configure('[policy]\nmin = {save-time = "5m", max-attempts = 200, total-time = "1d"}')
+    recovery = user.json("run", "--dry-run", "--time", "1h", "train.py")["plan"]["recovery"]
+    assert [recovery[key] for key in ("save_seconds", "max_attempts", "total_seconds")] == [300, 200, 86400]
+
+
 def test_mistakes_are_named(tmp_path):
     with pytest.raises(InputError, match=r'config.toml, line 2: unknown key "scrach"\s+Try: scratch'):
         settings(tmp_path, user='\nscrach = "/x"')
@@ -71,3 +83,9 @@ def test_the_generic_profile_explains_every_setting():
     text = bundled_profiles()["generic"].read_text()
     uncommented = "\n".join(re.findall(r"^# ([a-z_]+ = .*|\[\w+\])$", text, re.M))
     assert tomllib.loads(uncommented).keys() == {*Profile.__struct_fields__, "defaults", "policy"}
+
+
+def test_the_policy_of_the_admins_guide(tmp_path):
+    found = settings(tmp_path, admin=printed("admin", "toml")[0], user='scratch = "/mine"\nquery_interval = 1')
+    assert found.profile.scratch.startswith("/lustre/scratch/")
+    assert (found.profile.query_interval, found.defaults) == (60, JobSpec(time="2h"))
