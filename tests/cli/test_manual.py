@@ -9,13 +9,10 @@ import pytest
 
 from computeai_hpc.cli import examples
 from computeai_hpc.cli.main import computeai
+from tests.guides import blocks
 from tests.support import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *(page for page in (CHECKOUT / "docs").glob("*.md") if page.name != "commands.md")]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 def parse(line):

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from tests.cli.test_manual import blocks
+from tests.guides import blocks
 from tests.serving.support import with_triton
 from tests.support import CHECKOUT, causes
 

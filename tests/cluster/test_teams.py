@@ -11,6 +11,8 @@ import pytest
 from tests.cluster.conftest import log_in
 from tests.cluster.lab import Lab, obstacle
 from tests.cluster.terminal import Terminal
+from tests.guides import enter, lines, newest, printed
+from tests.library.conftest import zip_of
 from tests.serving.support import add_linear, body_of, new_key, serve, with_triton
 from tests.support import User, until
 
@@ -128,6 +130,22 @@ def test_an_admin_declares_teams(team):
     accounts = lab.admin("sacctmgr", "-nP", "show", "assoc", "format=Account,GrpJobs")
     assert "brief" not in accounts
     assert "other|7" in accounts
+
+
+def test_the_guide(team):
+    alice = with_triton(team.alice, PROFILE.format(root=team.lab.root))
+    add_linear(alice, name="resnet")
+    alice.write("birds.zip", zip_of({"a.txt": b"wren"}))
+    said = [enter(alice, line.replace("small", "fast")) for line in lines("teams")]
+    assert "vision" in said[0] and "fast" in said[2] and "--account=vision" in said[3]
+    enter(alice, *lines("teams", 1)[:3])
+    assert alice.wait(newest(alice))["state"] == "COMPLETED"
+    enter(alice, *lines("teams", 1)[3:])
+    assert [one["reference"] for one in team.bob.json("catalogue") if one["description"] == "Birds"]
+    alice("deployments", "stop", "resnet")
+    alice("catalogue", "rm", "vision:resnet")
+    team.root.write("teams.toml", printed("teams", "toml")[0].replace("dana", "carol").replace("gpu[01-02]", "n[1-2]"))
+    assert "PartitionName=vision" in team.root("admin", "plan", "teams.toml").stdout
 
 
 def test_what_the_file_does_not_say_is_kept(team):

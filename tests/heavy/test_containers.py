@@ -11,6 +11,7 @@ from pathlib import Path
 import bcrypt
 import pytest
 
+from tests.guides import enter, lines, newest
 from tests.models import WEIGHTS
 from tests.serving.support import X, add_linear, serve
 from tests.support import causes, until
@@ -114,6 +115,16 @@ def test_a_private_image_is_pinned_through_interruptions(ann, lab):
     assert ann.json("images") == []
 
 
+def test_the_guide(ann):
+    """The image has no Python, so its script is the shell's."""
+    push(ann, "guide")
+    ann.write("../.docker/config.json", (ann.project / "auth.json").read_text())
+    ann.write("train.sh", "cat /version")
+    _public, private = lines("containers")
+    enter(ann, private.replace("registry.example.org/lab/net", f"{REGISTRY}/tiny").replace("train.py", "sh train.sh"))
+    assert ann.log(name=ann.wait(newest(ann))["name"]) == "guide"
+
+
 def test_a_folder_a_sif_and_our_own_sigterm(ann):
     root = push(ann, "own")
     ann.shell("apptainer", "build", "tiny.sif", root)
@@ -178,7 +189,10 @@ def test_openpai_files_run(ann):
         "taskRoles": roles,
         "killAllOnCompletedTaskNumber": 2,
     }
-    ann("run", "--wait", "--map-path", "hdfs://=~/hdfs", ann.write("job.json", json.dumps(job | folders)))
+    first, second, convert = lines("openpai")
+    ann.write("job.json", json.dumps(job | folders))
+    enter(ann, first.replace("/scratch/me", "~"))
+    ann.wait("first")
     assert all(
         path.read_text().startswith("worker 10.214.0.") and "rows" in path.read_text()
         for path in (ann.home / "hdfs/out" / name for name in "01")
@@ -197,7 +211,15 @@ def test_openpai_files_run(ann):
             resourcePerInstance: {{cpu: 1, memoryMB: 200}}
             commands: [echo '<% $secrets.word %>' $(cat /version), 'false', echo never]
         """
-    assert ann("run", "-f", ann.write("job.yaml", text), status=1).stdout == "hidden pai\n"
+    ann.write("job.yaml", text)
+    enter(ann, second)
+    ann.wait("second", "FAILED")
+    assert ann.log(name="second") == "hidden pai\n"
+    enter(ann, convert)
+    assert (
+        "[roles.main]" in (ann.project / "job.toml").read_text()
+        or 'name = "main"' in (ann.project / "job.toml").read_text()
+    )
 
 
 def test_triton_in_an_image(ann, lab):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.guides import enter, lines
 from tests.heavy import tools
 from tests.language.conftest import HI, clients, tokens
 from tests.scripts.provider import SECRET
@@ -92,6 +93,19 @@ def test_from_a_dataset_to_the_tokens_in_usage(alice, lab):
         if job["name"].startswith("eval"):
             alice("rm", job["name"], "--yes")
     assert re.search(r"tuned@1 +smol@1.*judged score.*birds acc +[01] +0\n", alice("eval", "tuned").stdout, re.S)
+
+
+def test_the_guide(alice, lab):
+    """With a model and a task that need no hub."""
+    alice.configure(tools.profile(lab.checkout))
+    alice.write("support.jsonl", json.dumps({"instruction": "Name a bird.", "output": "Wren"}))
+    alice.write("choices.jsonl", json.dumps({"question": "Name bird 1.", "choices": ["Quorble", "Sparrow"]}))
+    alice.write("tasks/birds.yaml", TASK)
+    add, finetune, evaluate, deploy, chat = lines("language-models")
+    enter(alice, add, finetune.replace("hf://Qwen/Qwen3-0.6B", f"{lab.checkout}/.venv-tools/smol"))
+    assert "birds acc" in enter(alice, evaluate.replace("hellaswag", "birds --include-path tasks"))
+    enter(alice, deploy.replace(" --gpus 1", ""))  # the cluster's GPUs have no hardware
+    assert "Paris" in enter(alice, chat, typed="What is the capital of France?\n")
 
 
 def test_dpo_on_two_nodes_then_qlora_and_a_later_merge(alice, lab):
