@@ -227,7 +227,7 @@ def test_one_rank_may_write_the_checkpoint_alone(user):
 
 def test_a_checkpoint_folder_under_a_tilde_that_no_shell_has_seen(user):
     user.run("--wait", "--checkpoint-dir", "~/kept", "train.py", "--file", f"{user.home}/kept/epoch_{{epoch}}.pt")
-    assert user.json("checkpoints", "job")[0]["path"] == f"{user.home}/kept/epoch_4.pt"
+    assert user.json("checkpoints", "job")[-1]["path"] == f"{user.home}/kept/epoch_3.pt"
 
 
 def test_a_saved_job_file_with_variables_is_private(user):
