@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 
 SAVE_EVERY = 900  # seconds, whatever save_steps says
 _MODEL = ("model_name_or_path", "adapter_name_or_path", "template", "trust_remote_code")
+_HALVES = {"bf16", "fp16", "pure_bf16"}
 
 
 class Steward(TrainerCallback):  # type: ignore[misc]
@@ -48,7 +49,17 @@ class Steward(TrainerCallback):  # type: ignore[misc]
             computeai.log(step=state.global_step, **numbers)
 
 
+class SinglePrecision(TrainerCallback):  # type: ignore[misc]
+    """LLaMA-Factory leaves frozen weights in the file's 16 bits. Most CPUs emulate those, and cannot mix the two."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        for weight in model.parameters():
+            if weight.dtype in (torch.bfloat16, torch.float16):
+                weight.data = weight.data.float()
+
+
 def train(settings: dict[str, Any], folder: Path) -> None:
+    callbacks: list[TrainerCallback] = [Steward()]
     if torch.accelerator.is_available():
         usual = (
             {"bf16": True} if not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False) else {"fp16": True}
@@ -57,8 +68,10 @@ def train(settings: dict[str, Any], folder: Path) -> None:
         print("computeai: no GPU is found, so this trains on the CPU", flush=True)
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # or a checkpoint cannot be loaded
         usual = {"use_cpu": True, **({"ddp_backend": "gloo"} if os.environ["WORLD_SIZE"] != "1" else {})}  # type: ignore[dict-item]
-    if settings.keys() & {"bf16", "fp16", "pure_bf16"}:
+    if settings.keys() & _HALVES:
         usual = {key: value for key, value in usual.items() if not key.endswith("16")}
+    if "use_cpu" in usual and not any(map(settings.get, _HALVES)):
+        callbacks.append(SinglePrecision())
     # Its own search would take a torn checkpoint.
     own: dict[str, Any] = {
         "output_dir": str(folder),
@@ -68,7 +81,7 @@ def train(settings: dict[str, Any], folder: Path) -> None:
     if (last := computeai.resume_checkpoint()) and last.name.startswith("checkpoint-") and settings["stage"] != "ppo":
         print(f"computeai: going on from {last.name}", flush=True)
         own["resume_from_checkpoint"] = str(last)
-    run_exp(usual | own | settings, [Steward()])
+    run_exp(usual | own | settings, callbacks)
 
 
 def main(words: list[str]) -> None:
