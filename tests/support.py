@@ -98,9 +98,9 @@ class User:
     def folder(self, which, name="job"):
         return Path(self.status(name)["folders"][which])
 
-    def until_logged(self, text, attempt=1, rank=0, name="job"):
+    def until_logged(self, text, attempt=1, rank=0, name="job", timeout=120):
         log = self.folder("job", name) / f"tasks/{name.partition('/')[2] or 0}/attempts/{attempt}/rank-{rank}.log"
-        until(lambda: log.exists() and text in log.read_text(errors="replace"))
+        until(lambda: log.exists() and text in log.read_text(errors="replace"), timeout)
 
 
 def causes(job):

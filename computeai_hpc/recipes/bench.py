@@ -58,10 +58,14 @@ def charged_as(site: Site, given: JobSpec, folder: Path) -> JobSpec:
     return overlay(JobSpec(**own), given)
 
 
+def names_environment(given: JobSpec) -> bool:
+    return bool(given.python or given.conda or given.module or given.setup or given.image)
+
+
 def in_tool(site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | None) -> JobSpec:
     """In the tool's environment, unless the user names one. Without a meter, nothing is set up."""
     spec = charged_as(site, given, folder)
-    if not (given.python or given.conda or given.module or given.setup or given.image):
+    if not names_environment(given):
         place = tools.prepare(site, tool, meter) if meter else tools.find(site, tool)
         python = f"{place.programs}/python" if place.programs and not place.is_due else None
         spec = replace(spec, python=python, image=place.image)

@@ -123,6 +123,15 @@ def _check_keys(site: Site, spec: JobSpec, folder: Path, keys: list[str]) -> Non
         raise InputError(f'LLaMA-Factory has no setting "{unknown[0]}"', fix=nearest(unknown[0], known) or "its manual")
 
 
+def _check_for_ppo(site: Site, models: list[Version]) -> None:
+    """Transformers 4 would skip the newer layout's position settings in silence, and train a different model."""
+    for model in models:
+        path = Path(bench.path_of(site, model), "config.json")
+        if path.is_file() and b'"rope_parameters"' in path.read_bytes():
+            detail = "LLaMA-Factory's ppo needs Transformers 4, which misreads its config.json."
+            raise InputError(f"{model} was saved by Transformers 5", detail, "the adapter, in place of a merged model")
+
+
 def start(
     site: Site,
     source: str,
@@ -161,7 +170,10 @@ def start(
             (folder / "deepspeed.json").write_bytes((where / settings["deepspeed"]).read_bytes())
             settings["deepspeed"] = "deepspeed.json"
         (folder / "llamafactory.yaml").write_text(text := yaml.safe_dump(configuration | settings, sort_keys=False))
-        spec = bench.in_tool(site, "llamafactory", given, where, None if dry_run else meter)
+        tool = "llamafactory-ppo" if tuning.stage == "ppo" else "llamafactory"
+        if tuning.stage == "ppo" and not bench.names_environment(given):
+            _check_for_ppo(site, models)
+        spec = bench.in_tool(site, tool, given, where, None if dry_run else meter)
         if settings.keys() - configuration.keys() and (not dry_run or (spec.python and not spec.image)):
             meter.announce("checking --set")
             _check_keys(site, spec, folder, list(settings))

@@ -143,6 +143,8 @@ def test_the_other_stages_and_full_weights(alice, lab):
         files = [file["path"] for file in alice.json("models", "show", name)["first_files"]]
         assert ("model.safetensors" if "--method" in words else "adapter_model.safetensors") in files
         assert any(row.get("loss") is not None for row in alice.json("metrics", name))
+    refused = alice("finetune", "whole", "--data", "talk", "--stage", "ppo", "--set=reward_model=reward", status=2)
+    assert "whole@1 was saved by Transformers 5" in refused.stderr
 
 
 def test_a_tool_in_a_module_fetches_its_tasks_on_the_login_node(alice, lab):

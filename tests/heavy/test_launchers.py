@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import CHECKOUT, causes
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 # The first attempt waits at the end of its third epoch, so that the preemption meets it there.
 HOLD = """
 import builtins, os, time
@@ -22,7 +22,7 @@ def copy(user, name):
 
 def interrupted(user, *argv):
     user.run("--env", "HOLD=1", "--partition", "spot", *argv)
-    user.until_logged("epoch 2")
+    user.until_logged("epoch 2", timeout=400)  # DeepSpeed compiles first
     user.lab.preempt("n[1-4]")
     job = user.wait()
     assert causes(job) == ["preempted", "completed"] and job["warnings"] == []

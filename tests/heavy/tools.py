@@ -11,7 +11,7 @@ from tests.support import CHECKOUT
 
 FOLDER = CHECKOUT / ".venv-tools"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SHARING = {"llamafactory": ["llamafactory"], "transformers": ["transformers", "lm-eval"]}
+_SHARING = {"llamafactory": ["llamafactory"], "ppo": ["llamafactory-ppo"], "transformers": ["transformers", "lm-eval"]}
 
 
 def profile(checkout):
