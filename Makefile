@@ -23,7 +23,7 @@ demo: .venv/ready
 test: .venv/ready .venv/triton cluster-packages
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-packages
+test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-old/ready .venv-tools/ready cluster-packages
 	$(call debian,$(HEAVY_PACKAGES))
 	$(BIN)/pytest -n 2 -m heavy
 	$(MAKE) test-releases
@@ -73,6 +73,12 @@ cluster-packages:
 .venv-heavy/ready: tests/heavy/requirements.txt | .venv/ready
 	$(PYTHON) -m venv .venv-heavy
 	.venv-heavy/bin/pip install --quiet --requirement $<
+	touch $@
+
+# The same with releases that are two years old, for the probe.
+.venv-old/ready: tests/heavy/requirements-old.txt
+	$(PYTHON) -m venv .venv-old
+	.venv-old/bin/pip install --quiet --requirement $<
 	touch $@
 
 # The language models' tools, each in its own environment, and one small model.
