@@ -7,6 +7,7 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 
+_OLDEST_PYTHON = (3, 8)
 _PROJECT = os.environ.get("COMPUTEAI_PROJECT", "")
 _FROZEN = os.environ.get("COMPUTEAI_FROZEN", "")
 
@@ -45,9 +46,20 @@ def _run_the_one_we_hide() -> None:
         spec.loader.exec_module(module_from_spec(spec))
 
 
+def _start_the_probe() -> None:
+    try:
+        import computeai_probe
+
+        computeai_probe.install()
+    except Exception as error:
+        print(f"computeai: the probe did not start: {error!r}", file=sys.stderr)
+
+
 if _PROJECT and _FROZEN:
     sys.path[:] = [_frozen(entry) for entry in sys.path]
     sys.meta_path.insert(sys.meta_path.index(PathFinder) + 1, _FrozenFinder)  # type: ignore[arg-type]
 # For --stall-timeout. A process that has no handler for SIGURG ignores it, so it can be sent to all.
 faulthandler.register(signal.SIGURG, file=2, all_threads=True)
 _run_the_one_we_hide()
+if os.environ.get("COMPUTEAI_PROBE") and sys.version_info[:2] >= _OLDEST_PYTHON:
+    _start_the_probe()

@@ -1,0 +1,44 @@
+"""The probe: an observer inside the user's Python, which reports facts and carries out the supervisor's orders.
+
+It needs only the standard library of Python 3.8. Every Python of a job loads it, so the modules that are imported
+here put off their own slower imports until they need them.
+"""
+
+from . import files, hooking, variables
+
+# Each module of a library, with the function that hooks it just after its import.
+_HOOKS = {
+    "accelerate.accelerator": "accelerate:hook_accelerator",
+    "argparse": "argparse:hook_parser",
+    "click.core": "click:hook_command",
+    "deepspeed.runtime.engine": "deepspeed:hook_engine",
+    "keras.src.backend.jax.trainer": "keras:hook_fit",
+    "keras.src.backend.tensorflow.trainer": "keras:hook_fit",
+    "keras.src.backend.torch.trainer": "keras:hook_fit",
+    "keras.src.callbacks.callback_list": "keras:hook_callbacks",
+    "keras.src.saving.saving_api": "keras:hook_saving",
+    "lightning.fabric.fabric": "lightning:hook_fabric",
+    "lightning.pytorch.trainer.trainer": "lightning:hook_trainer",
+    "lightning_fabric.fabric": "lightning:hook_fabric",
+    "orbax.checkpoint._src.checkpointers.async_checkpointer": "orbax:hook_async_checkpointer",
+    "orbax.checkpoint._src.checkpointers.checkpointer": "orbax:hook_checkpointer",
+    "pathlib": "pathlib:hook_path",
+    "pytorch_lightning.trainer.trainer": "lightning:hook_trainer",
+    "safetensors.flax": "safetensors:hook_files",
+    "safetensors.numpy": "safetensors:hook_files",
+    "safetensors.tensorflow": "safetensors:hook_files",
+    "safetensors.torch": "safetensors:hook_files",
+    "torch.distributed.checkpoint.state_dict_loader": "distributed:hook_loader",
+    "torch.distributed.checkpoint.state_dict_saver": "distributed:hook_saver",
+    "torch.optim.optimizer": "pytorch:hook_optimizers",
+    "torch.serialization": "pytorch:hook_serialization",
+    "torch.utils.data._utils.signal_handling": "pytorch:hook_loader_workers",
+    "transformers.modeling_utils": "transformers:hook_models",
+    "transformers.trainer": "transformers:hook_trainer",
+}
+
+
+def install() -> None:
+    hooking.hook_after_import(_HOOKS)
+    files.watch()
+    variables.watch()

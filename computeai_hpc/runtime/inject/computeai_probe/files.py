@@ -1,0 +1,180 @@
+"""Watch the file operations that Python audits.
+
+They show the names that a save gets by rename or link, the parts of a folder that is being saved, and the saves and
+loads that a script makes by other means than a library that we know, such as pickle.
+"""
+
+from __future__ import annotations
+
+import functools
+import genericpath
+import os
+import sys
+import time
+from _thread import get_ident
+
+from . import events, previous, saves, searches
+from .hooking import Library
+from .rounds import ROUNDS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+LIBRARY = Library("file operations")
+_SUFFIXES = (
+    *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".keras", ".h5"),
+    *(".pkl", ".pickle", ".npz", ".msgpack", ".pdparams", ".joblib"),
+)
+_busy_threads: set[int] = set()
+
+
+def _is_our_own(path: str) -> bool:
+    """Say whether this is a safety copy, which the probe itself is moving."""
+    orders = events.orders()
+    own = (f"{orders['task']}/previous/", f"{orders['task']}/kept/", f"{orders['task']}/autosaves/")
+    return path.startswith(own) or f"/{orders['beside']}/" in path
+
+
+def _real_name(name: Any) -> str:
+    """Resolve the folder but not the name, since a rename acts on a link and not on its target."""
+    folder, leaf = os.path.split(os.fsdecode(name).rstrip("/"))
+    return os.path.join(os.path.realpath(folder), leaf)
+
+
+def _opened(name: Any, mode: str | None, flags: int) -> None:
+    # A name that is given to os.open has no mode, and may be relative to a folder that we are not told.
+    if mode is None or isinstance(name, int):
+        return
+    name = os.fsdecode(name)
+    if name.endswith((".py", ".pyc", ".jsonl")):
+        return
+    if flags & os.O_TRUNC:
+        _opened_to_write(name)
+    elif not flags & (os.O_WRONLY | os.O_RDWR) and not (ROUNDS.steps or ROUNDS.has_saved or saves.is_loader_worker):
+        _opened_to_read(name)
+
+
+def _opened_to_read(name: str) -> None:
+    if "-packages/" in name or name.startswith(("/proc/", "/sys/")):
+        return
+    searches.note_file(name)
+    if events.orders()["earlier"]:
+        path = os.path.realpath(name)
+        earlier = saves.earlier_checkpoint(path)
+        if earlier and earlier not in saves.loaded:
+            saves.report_load(path, None, time.time())
+
+
+def _opened_to_write(name: str) -> None:
+    if not ROUNDS.saves_under_way and not name.endswith(_SUFFIXES):
+        return
+    path = saves.path_of(name)
+    if path is None or _is_our_own(path):
+        return
+    if saves.enclosing(path, ROUNDS.saves_under_way):
+        ROUNDS.protect(path, vacate=True, writers=events.world_size())
+    elif name.endswith(_SUFFIXES) and not saves.is_loader_worker:
+        replaces = previous.stamp(path)
+        ROUNDS.join(path)
+        if replaces or saves.is_worth_an_event(path):
+            saves.report_begun(path, None, set(), replaces)
+        ROUNDS.protect(path, vacate=True)
+
+
+def _named(how: str, source: Any, name: Any, source_folder: int = -1, folder: int = -1) -> None:
+    if source_folder != -1 or folder != -1 or saves.is_loader_worker:
+        return
+    is_checkpoint = os.fsdecode(name).endswith(_SUFFIXES)
+    if not is_checkpoint and not ROUNDS.has_saved:
+        return
+    source, path = _real_name(source), _real_name(name)
+    if _is_our_own(source) or _is_our_own(path):
+        return
+    if saves.enclosing(path, ROUNDS.saves_under_way):
+        _protect_from_rename(how, path)
+    elif is_checkpoint or os.path.isdir(source) or source.endswith(_SUFFIXES):
+        _report_name(how, source, path)
+
+
+def _protect_from_rename(how: str, path: str) -> None:
+    if how == "rename" and not os.path.islink(path):
+        ROUNDS.protect(path, vacate=False)
+
+
+def _report_name(how: str, source: str, path: str) -> None:
+    replaces = previous.stamp(path)
+    if how == "rename":
+        ROUNDS.leave(source)
+    # A copy joins the round when it is opened.
+    if how != "copy":
+        ROUNDS.join(path)
+    if replaces or saves.is_worth_an_event(path):
+        ROUNDS.report("named", how=how, source=source, path=path, replaces=replaces)
+    _protect_from_rename(how, path)
+
+
+def _symlinked(target: Any, name: Any, folder: int = -1) -> None:
+    source = os.path.join(os.path.dirname(os.fsdecode(name)), os.fsdecode(target))
+    _named("symlink", source, name, folder=folder)
+
+
+def _removed(name: Any, folder: int = -1) -> None:
+    """Keep a part that a library removes from the folder that it is saving over."""
+    if ROUNDS.saves_under_way and folder == -1:
+        path = _real_name(name)
+        if saves.enclosing(path, ROUNDS.saves_under_way) and not _is_our_own(path):
+            _protect_from_rename("rename", path)
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "open": _opened,
+    "os.rename": functools.partial(_named, "rename"),
+    "os.link": functools.partial(_named, "link"),
+    "shutil.copyfile": functools.partial(_named, "copy"),
+    "os.symlink": _symlinked,
+    "os.remove": _removed,
+    "os.listdir": searches.note_listing,
+    "os.scandir": searches.note_listing,
+    "glob.glob": lambda pattern, _: searches.note_pattern(pattern),
+    "pathlib.Path.glob": lambda folder, pattern: searches.note_pattern(f"{folder}/{pattern}"),
+}
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _HANDLERS:
+        return
+    thread = get_ident()
+    if thread in _busy_threads or sys.is_finalizing() or not LIBRARY.is_hooked():
+        return
+    _busy_threads.add(thread)
+    try:
+        _HANDLERS[event](*arguments)
+    except (OSError, ValueError):
+        pass  # The script's own operation is about to fail too, with a better message.
+    except Exception as error:
+        LIBRARY.step_aside(repr(error))
+    finally:
+        _busy_threads.discard(thread)
+
+
+def noting_misses(exists: Callable[..., bool]) -> Callable[..., bool]:
+    """Wrap a function such as os.path.exists, which Python does not audit."""
+
+    @functools.wraps(exists)
+    def wrapper(*args: Any, **kwargs: Any) -> bool:
+        found = exists(*args, **kwargs)
+        if not found and args:
+            searches.note_file(args[0])
+        return found
+
+    return wrapper
+
+
+def watch() -> None:
+    for name in ("exists", "isfile"):
+        wrapper = noting_misses(getattr(os.path, name))
+        # Pickle finds a function by the module that defines it.
+        setattr(genericpath, name, wrapper)
+        setattr(os.path, name, wrapper)
+    sys.addaudithook(_audit)

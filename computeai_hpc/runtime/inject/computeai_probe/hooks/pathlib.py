@@ -1,0 +1,13 @@
+"""pathlib: see the files that a script looks for."""
+
+from __future__ import annotations
+
+from .. import files
+
+LIBRARY = files.LIBRARY
+
+
+def hook_path(module: object) -> None:
+    path = vars(module)["Path"]
+    path.exists = files.noting_misses(path.exists)
+    path.is_file = files.noting_misses(path.is_file)

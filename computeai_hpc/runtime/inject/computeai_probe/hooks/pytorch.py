@@ -1,0 +1,60 @@
+"""PyTorch: torch.save, torch.load, optimizer steps and data loader workers."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .. import contents, saves, stop
+from ..hooking import Library
+from ..rounds import ROUNDS
+
+if TYPE_CHECKING:
+    from ..hooking import Call, Steps
+
+LIBRARY = Library("PyTorch", "torch", oldest=(2, 0), newest_major=2)
+
+
+def hook_serialization(module: Any) -> None:
+    LIBRARY.wrap(module, "save", _save)
+    LIBRARY.wrap(module, "load", _load)
+
+
+def _save(call: Call) -> Steps:
+    target = call.argument(1, "f")
+    # Pickling a tensor also calls torch.save, into memory.
+    if saves.path_of(target):
+        yield from saves.saving_file(call, target, "PyTorch", contents.holds(call.argument(0, "obj")))
+
+
+def _load(call: Call) -> Steps:
+    yield from saves.loading(call, call.argument(0, "f"), "PyTorch", is_model=contents.holds)
+
+
+def hook_optimizers(module: Any) -> None:
+    module.register_optimizer_step_post_hook(_count_step)
+
+
+def _is_compiling() -> bool:
+    compiler = getattr(sys.modules["torch"], "compiler", None)
+    return hasattr(compiler, "is_compiling") and compiler.is_compiling()  # type: ignore[union-attr]
+
+
+def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    # A counter would make torch.compile compile the step anew each time.
+    if _is_compiling() or not LIBRARY.is_hooked():
+        return
+    try:
+        ROUNDS.step()
+    except OSError as error:
+        LIBRARY.step_aside(repr(error))
+
+
+def hook_loader_workers(module: Any) -> None:
+    LIBRARY.wrap(module, "_set_worker_signal_handlers", _start_worker)
+
+
+def _start_worker(call: Call) -> Steps:
+    saves.is_loader_worker = True
+    yield
+    stop.shield_worker()

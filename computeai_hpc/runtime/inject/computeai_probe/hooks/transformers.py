@@ -1,0 +1,223 @@
+"""Transformers: record the Trainer's saves, and save and resume `Trainer.train`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Iterator
+
+from .. import events, fit, program, randomness, saves
+from ..hooking import Library
+
+if TYPE_CHECKING:
+    from ..hooking import Call, Steps
+
+LIBRARY = Library("Transformers", "transformers", oldest=(4, 30), newest_major=5)
+# Its loop has called get_batch_samples between steps since 4.46.
+_LOOP = Library("the Trainer's loop", "transformers", oldest=(4, 46), newest_major=5)
+_SETTINGS = ("learning_rate", "weight_decay", "per_device_train_batch_size")
+_runs: list[Run] = []
+
+
+def hook_models(module: Any) -> None:
+    LIBRARY.wrap(module.PreTrainedModel, "save_pretrained", _save_pretrained)
+
+
+def _save_pretrained(call: Call) -> Steps:
+    """Protect the shards and the configuration of a model that is saved over another."""
+    folder = saves.path_of(call.argument(1, "save_directory"))
+    if folder and not os.path.exists(f"{folder}/trainer_state.json"):
+        yield from saves.saving(call, folder, "save_pretrained", {"weights"})
+
+
+def hook_trainer(module: Any) -> None:
+    _LOOP.on_step_aside = _let_go
+    LIBRARY.wrap(module.Trainer, "_save_checkpoint", _save)
+    LIBRARY.wrap(module.Trainer, "_load_optimizer_and_scheduler", _load)
+    _LOOP.wrap(module.Trainer, "train", _train)
+    _LOOP.wrap(sys.modules["torch.utils.data._utils.fetch"]._MapDatasetFetcher, "fetch", _fetch)
+
+
+def _let_go() -> None:
+    while _runs:
+        _runs.pop().fit.end(failed=True)
+
+
+def _save(call: Call) -> Steps:
+    trainer = call.args[0]
+    folder = f"{trainer._get_output_dir(trial=call.argument(2, 'trial'))}/checkpoint-{trainer.state.global_step}"
+    holds = {"weights"} if trainer.args.save_only_model else saves.EVERYTHING
+    yield from saves.saving(call, folder, "the Trainer", holds)
+
+
+def _load(call: Call) -> Steps:
+    yield from saves.loading(call, call.argument(1, "checkpoint"), "the Trainer")
+
+
+@contextmanager
+def _changed(owner: Any, **values: object) -> Iterator[None]:
+    """Set attributes of one object for a while."""
+    own = vars(owner)
+    earlier = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(earlier)
+
+
+def _train(call: Call) -> Steps:
+    trainer, origin = call.args[0], call.argument(1, "resume_from_checkpoint")
+    if call.argument(2, "trial") is not None or not events.orders()["manages_fits"] or _runs:
+        return
+    if origin is True:
+        origin = sys.modules["transformers.trainer"].get_last_checkpoint(trainer.args.output_dir) or "none"
+    run = Run(trainer, saves.path_of(origin) if origin else None)
+    _runs.append(run)
+    run.fit.begin()
+    if "output" in run.fit.notes:
+        call.instead = run.restore_finished
+    elif run.fit.checkpoint:
+        call.replace(1, "resume_from_checkpoint", run.fit.checkpoint)
+    # The trainer itself is changed rather than its class, so that a subclass's own method is wrapped too.
+    with _changed(trainer, get_batch_samples=trainer.get_batch_samples, _load_rng_state=run.load_random_state):
+        _LOOP.wrap(trainer, "get_batch_samples", run.get_batches)
+        yield
+    if run in _runs:
+        if not call.failed:
+            run.finish(call.result)
+        _runs.remove(run)
+        call.afterwards = run.fit.end(call.failed)
+
+
+def _fetch(call: Call) -> Steps:
+    if _runs and _runs[0].is_fetching and not saves.is_loader_worker:
+        yield from _runs[0].fetch()
+
+
+class Run:
+    """One call of `Trainer.train`.
+
+    It is saved when a step's batches have been fetched and before they are used. The loader works one batch ahead, so
+    a random collator needs the generators as they were before that batch, and before the step's other batches.
+    """
+
+    def __init__(self, trainer: Any, origin: str | None) -> None:
+        self._trainer = trainer
+        self._load_rng_state = trainer._load_rng_state
+        settings = {name: getattr(trainer.args, name) for name in _SETTINGS}
+        shapes = fit.torch_shapes(trainer.model)[0]
+        model = fit.Model(shapes, settings, origin, self._size, lambda: trainer.state.global_step)
+        self.fit = fit.Fit("the Trainer", program.name_call(), model, trainer.args.device)
+        self.is_fetching = False
+        self._is_first_step = True
+        self._is_due = False
+        self._iterator: Any = None
+        self._at_epoch_start: dict[str, Any] | None = None
+        self._at_last_fetch: dict[str, Any] | None = None
+        self._to_replay: dict[str, Any] | None = None
+
+    def _is_sharded(self) -> bool:
+        return bool(self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled)
+
+    def _size(self) -> int:
+        model = self._trainer.model
+        is_adapter = hasattr(model, "peft_config")
+        saved = [weight for weight in model.parameters() if weight.requires_grad or not is_adapter]
+        return fit.torch_size(saved, [self._trainer.optimizer], self.fit.ranks.count if self._is_sharded() else 1)
+
+    def load_random_state(self, checkpoint: str) -> None:
+        if not self.fit.notes:
+            self._load_rng_state(checkpoint)
+
+    def fetch(self) -> Steps:
+        replay, self._to_replay = self._to_replay, None
+        if replay:
+            randomness.restore(replay["at_last_fetch"])
+        self._at_last_fetch = randomness.of_the_host()
+        yield
+        if replay:
+            randomness.restore(replay["at_step_start"])
+
+    def get_batches(self, call: Call) -> Steps:
+        is_new_epoch = call.args[0] is not self._iterator
+        self._iterator = call.args[0]
+        notes = self.fit.notes if self._is_first_step else {}
+        if self._is_first_step:
+            self._is_first_step = False
+            self._resume(notes)
+        if is_new_epoch:
+            self._at_epoch_start = randomness.of_the_host()
+            self._at_last_fetch = None
+        self._is_due = self._is_due or self.fit.is_due()
+        before = self._fetch_state() if self._is_due else {}
+        self.is_fetching = True
+        yield
+        self.is_fetching = False
+        self._to_replay = None
+        if notes:
+            randomness.restore(notes["random"])
+        # Some releases ask once more at the end of an epoch, and get nothing.
+        if self._is_due and not call.failed and call.result[0]:
+            self._is_due = False
+            self._save(**before)
+            if self.fit.is_stopping:
+                call.afterwards = self.fit.pass_on_stop
+
+    def _fetch_state(self) -> dict[str, Any]:
+        return {
+            "at_epoch_start": self._at_epoch_start,
+            "at_last_fetch": self._at_last_fetch,
+            "at_step_start": randomness.of_the_host(),
+        }
+
+    def _resume(self, notes: dict[str, Any]) -> None:
+        self.fit.report_resumed()
+        if not notes:
+            return
+        self._trainer.state.best_global_step = notes["best_global_step"]
+        for callback in self._stateful_callbacks():
+            vars(callback).update(notes["callbacks"].get(type(callback).__name__, {}))
+        randomness.restore(notes["at_epoch_start"])
+        if notes["at_last_fetch"]:
+            self._to_replay = notes
+
+    def _stateful_callbacks(self) -> list[Any]:
+        exportable = sys.modules["transformers.trainer_callback"].ExportableState
+        return [callback for callback in self._trainer.callback_handler.callbacks if isinstance(callback, exportable)]
+
+    def _save(self, **notes: Any) -> None:
+        state = self._trainer.state
+        callbacks = {type(one).__name__: one.state().get("attributes", {}) for one in self._stateful_callbacks()}
+        best_step = getattr(state, "best_global_step", None)
+        notes.update(callbacks=callbacks, best_global_step=best_step, random=randomness.of_everything())
+        self.fit.save(f"checkpoint-{state.global_step}", self._write, notes)
+
+    def _write(self, path: str) -> None:
+        trainer = self._trainer
+        elsewhere = _changed(trainer, _get_output_dir=lambda trial=None: os.path.dirname(path))
+        whole_and_private = _changed(trainer.args, save_only_model=False, push_to_hub=False)
+        # The Trainer would otherwise take our folder, which does not last, for its best checkpoint.
+        never_the_best = _changed(trainer.state, best_global_step=None)
+        with elsewhere, whole_and_private, never_the_best:
+            trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+        if trainer.args.should_save and not os.path.exists(f"{path}/trainer_state.json"):
+            raise FileNotFoundError(f"{type(trainer).__name__} saves in a way of its own")
+
+    def finish(self, output: Any) -> None:
+        if self._is_first_step:
+            self.fit.report_resumed()
+        can_be_restored = not self._is_sharded() and self._trainer.model_init is None
+        if can_be_restored and self.fit.is_worth_a_last_save():
+            self._save(output=output)
+
+    def restore_finished(self) -> Any:
+        """Give the script what this call gave it in an earlier attempt, without entering the loop."""
+        trainer, path = self._trainer, self.fit.checkpoint
+        trainer._load_from_checkpoint(path)
+        trainer.state = type(trainer.state).load_from_json(f"{path}/trainer_state.json")
+        randomness.restore(self.fit.notes["random"])
+        return self.fit.notes["output"]

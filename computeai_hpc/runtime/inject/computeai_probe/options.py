@@ -1,0 +1,54 @@
+"""Find the script's own resume option, and fill it in when the supervisor says so."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from . import events, program
+
+_THING = r"(checkpoint|ckpt|chkpt)"
+_PLAINLY = re.compile(
+    rf"(auto_?)?resume(_training)?|resume(_from)?(_{_THING})?(_(path|file|dir))?|{_THING}_(to_)?resume(_path)?"
+    rf"|(continue|restart|restore)_from(_{_THING})?|(continue|restore)_{_THING}"
+)
+_UNSET = ("", "none", "None", "null", "False")
+_reported: set[str] = set()
+
+
+def means_resume(flag: str) -> bool:
+    return flag.startswith("--") and _PLAINLY.fullmatch(flag[2:].replace("-", "_").lower()) is not None
+
+
+def _is_starting_point(value: str) -> bool:
+    """Say whether a value names a checkpoint from before the job, which the job's own should replace."""
+    if "://" in value:
+        return True
+    return os.path.exists(value) and os.path.getmtime(value) < events.orders()["first_started"]
+
+
+def offer(flag: str, takes: str | None, value: object) -> str | bool | None:
+    """Report a resume option, and return the value to give it, if any.
+
+    `takes` is "path", "nothing" for a switch, or None for an option that we could not fill. `value` is its value now.
+    """
+    is_set = bool(value) and str(value) not in _UNSET
+    is_used = is_set and not (takes == "path" and _is_starting_point(str(value)))
+    if flag not in _reported and events.rank() == 0:
+        _reported.add(flag)
+        events.write("option", program=program.name(), flag=flag, takes=takes, is_used=is_used)
+    order = events.orders()["fill"]
+    if not order or is_used or takes is None or (order["program"], order["flag"]) != (program.name(), flag):
+        return None
+    if takes == "nothing":
+        return True
+    path: str = order["shards"].get(str(events.rank()), order["path"])
+    return path
+
+
+def report_filled(flag: str, value: str | bool) -> None:
+    words = [flag] if value is True else [flag, str(value)]
+    if events.rank() == 0 and "filled" not in _reported:
+        _reported.add("filled")
+        events.log(f"adding {' '.join(words)} to the script's arguments")
+        events.write("filled", words=words)
