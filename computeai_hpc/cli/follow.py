@@ -77,6 +77,8 @@ def _conclude(now: JobStatus, show: Callable[[str], None]) -> None:
         tell(indented(failure.tail))
     for line in failure_lines(now):
         tell(line)
+    if now.drill:
+        tell(f"drill: {now.drill}")
     for warning in now.warnings:
         tell(f"warning: {warning}")
     if now.next:
@@ -92,8 +94,11 @@ def see_through(client: Client, job: str, name: str, log_from: int | None, as_js
     """For --wait and --follow."""
     tail = _Tail(client, 0, log_from, _to("stderr" if as_json else "stdout")) if log_from else None
     with _detachable(name):
-        shown = ""
+        shown, drill = "", None
         for now in _updates(client, job):
+            if now.drill and now.drill != drill and not now.is_over:
+                drill = now.drill
+                tell(f"drill: {drill}")
             if tail and now.tasks and now.summary != shown and not now.is_over:
                 tell(shown := now.summary)
             elif tail:

@@ -30,7 +30,10 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 def requeue(job: str, as_json: bool) -> None:
     """Stop a running job and queue it again, to go on from its checkpoint. This uses up no retry."""
     now = connect().jobs.requeue(job)
-    say_json(now) if as_json else say(f"{now.name} will go on from its checkpoint")
+    if as_json:
+        say_json(now)
+    else:
+        say(f"{now.name} is queued again. {now.restart or 'It is not known to have saved anything yet.'}")
 
 
 @click.command()

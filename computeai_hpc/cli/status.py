@@ -1,6 +1,7 @@
 """jobs, status, why and path."""
 
 import os
+import shlex
 import time
 from collections.abc import Sequence
 
@@ -25,6 +26,7 @@ from computeai_hpc.spec.units import format_day, format_duration, format_moment
 
 _FEW_TASKS = 20
 _NEWEST = 30
+_FEW_FILES = 5
 
 
 def _check_query(found: Sequence[JobStatus]) -> None:
@@ -125,8 +127,14 @@ def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
 
 
 def _attempt(attempt: AttemptStatus) -> str:
-    origin = os.path.basename(attempt.resume_checkpoint) if attempt.resume_checkpoint else "the start"
-    return f"{attempt.cause or 'running'}, {format_duration(attempt.seconds)} on {attempt.nodes}, from {origin}"
+    lines = [f"{attempt.cause or 'running'}, {format_duration(attempt.seconds)} on {attempt.nodes}, {attempt.origin}"]
+    if attempt.added:
+        lines.append(f"added {shlex.join(attempt.added)}")
+    for what, paths in (("set aside", attempt.set_aside), ("put back", attempt.put_back)):
+        lines += [f"{what} {path}" for path in paths[:_FEW_FILES]]
+        if len(paths) > _FEW_FILES:
+            lines.append(f"{what} {len(paths) - _FEW_FILES:,} more, which --json lists")
+    return "\n".join(lines)
 
 
 def _role(role: RoleStatus) -> str:
@@ -181,6 +189,8 @@ def status(job: str, list_tasks: bool, as_json: bool) -> None:
                 ("shared code", ", ".join(now.shared_code)),
                 ("model", now.model),
                 *((f"attempt {attempt.number}", _attempt(attempt)) for attempt in now.attempts[-10:]),
+                ("restart", now.restart),
+                ("drill", now.drill),
                 ("works in", now.folders.get("work")),
                 ("output", now.folders.get("output")),
                 ("checkpoints", now.folders.get("checkpoints")),

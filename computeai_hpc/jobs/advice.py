@@ -4,6 +4,7 @@ import re
 import signal
 from contextlib import suppress
 
+from computeai_hpc.jobs import restarts
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.spec.job import options
 from computeai_hpc.spec.plan import Plan
@@ -11,13 +12,14 @@ from computeai_hpc.spec.units import format_duration, plural, slurm_size
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Catalogued, Cause, Limit, RankExit, Rendezvous, Resuming, StartedOver
+from computeai_hpc.workspace.records import Catalogued, Cause, Limit, RankExit, Rendezvous, StartedOver
 
 _CAUSES = {
     Cause.COMPLETED: "completed",
     Cause.CANCELLED: "was cancelled",
     Cause.PREEMPTED: "was preempted by a job of higher priority",
     Cause.REQUEUED: "was requeued by you or an admin",
+    Cause.DRILL: "was interrupted for its drill",
     Cause.NODE_FAILURE: "lost a node",
     Cause.TIME_LIMIT: "reached its time limit",
     Cause.HANDED_OVER: "made way for its successor",
@@ -102,7 +104,10 @@ def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan, said: str)
         more = slurm_size(2 * asked.memory_mb) if asked.memory_mb else "SIZE"
         return f"{resume} {option} {more}, or use fewer data loader workers"
     if limit is Limit.NO_PROGRESS:
-        return f"save more often and {resume} --fresh-code, or {resume} --time {format_duration(2 * seconds)}"
+        return (
+            f"save more often and {resume} --fresh-code, or {resume} --time {format_duration(2 * seconds)}. "
+            "If it did save, say where with --checkpoint-dir"
+        )
     if limit is Limit.NO_SLICES:
         return f"{resume} --total-time {format_duration(3 * seconds)}"
     return {
@@ -134,6 +139,10 @@ def on_job(
     summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
     if history.plan.recovery.service:
         return summary, "computeai deployments" if history.plan.recovery.service == "deployment" else None
+    if limit is Limit.NO_PROGRESS and isinstance(attempts[-1].verdict, StartedOver):
+        longer = format_duration(history.plan.recovery.total_seconds or 0)
+        remedy = f"make the script resume, as the warning says, or computeai resume {name} --time {longer}"
+        return f"{summary} It made no progress: the script started over, so another slice would not help.", remedy
     said = ended.failure.tail if ended and ended.failure else ""
     return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan, said)
 
@@ -148,31 +157,7 @@ def warnings(history: History) -> list[str]:
             f"The {history.plan.allocation.ranks} ranks have not met at MASTER_PORT, so they are independent copies. "
             "For a script that is not distributed, or starts its own ranks, use --launcher none."
         )
-    for attempt in history.attempts:
-        if over := attempt.last(StartedOver):
-            kept = f" The earlier checkpoints are kept in {over.kept_in}." if over.kept_in else ""
-            found.append(
-                f"In attempt {attempt.number} the script ignored its checkpoint and started over.{kept} "
-                "Add --resume-args '--resume {checkpoint}', with your script's own flag, or these lines:\n"
-                '    if path := os.environ.get("COMPUTEAI_RESUME_CHECKPOINT"):\n'
-                '        model.load_state_dict(torch.load(path)["model"])\n'
-                '    first_epoch = int(os.environ.get("COMPUTEAI_RESUME_EPOCH", -1)) + 1'
-            )
-            break
-    if not history.plan.checkpoints.folder and len(history.attempts) > 1 and history.task.shares_folder.exists():
-        found.append(
-            "Other jobs or tasks ran in place in the same folder, so no checkpoint was looked for there. "
-            "Save to $CHECKPOINT_DIR, or give each its own --checkpoint-dir."
-        )
-    resumings = [(attempt, resuming) for attempt in attempts if (resuming := attempt.last(Resuming))]
-    if any(resuming.args_unfilled for _, resuming in resumings):
-        found.append("--resume-args was left off, since the checkpoint's name has no epoch. Use {checkpoint} alone.")
-    if resumings and resumings[-1][1].point is None and resumings[-1][0].number > 1:
-        found.append(
-            f"Attempt {resumings[-1][0].number} found no checkpoint, and began afresh. "
-            "If the script saves any, say where with --checkpoint-dir or --checkpoint-pattern."
-        )
-    return found
+    return found + restarts.warnings(history)
 
 
 def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:

@@ -1,6 +1,5 @@
 """`why`: the reason that a job waits, or that each attempt ended, with the evidence."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs import advice, batch_file, flavors, plan, quota, status
+from computeai_hpc.jobs import advice, batch_file, flavors, plan, quota, restarts, status
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.status import AttemptStatus, FailureGroup, JobStatus, TaskStatus
 from computeai_hpc.schedulers.slurm import commands
@@ -92,8 +91,7 @@ def _last_lines(text: str, count: int = 8) -> str:
 
 
 def _of_attempt(history: History, attempt: Attempt, seen: AttemptStatus) -> Finding:
-    point = attempt.resumed_from
-    origin = f", from {os.path.basename(point.path)}," if point else ""
+    origin = "" if seen.origin == restarts.THE_START else f" ({seen.origin})"
     if seen.cause is None:
         return Finding(f"Attempt {seen.number}{origin} has run for {format_duration(seen.seconds)} on {seen.nodes}.")
     happened = advice.what_happened(seen.cause, seen.failure)
@@ -105,7 +103,8 @@ def _of_attempt(history: History, attempt: Attempt, seen: AttemptStatus) -> Find
         text += f" Slurm would not requeue it, so it was resubmitted as {handover.successor}."
     log = history.scheduler_log(attempt)
     evidence = [
-        *(f"Torn, and set aside first: {path}" for path in seen.set_aside),
+        *(f"Set aside, since its save was cut short: {path}" for path in seen.set_aside),
+        *(f"Put back as it was before that save: {path}" for path in seen.put_back),
         seen.failure.tail if seen.failure else "",
         _stacks(attempt) if seen.cause is Cause.STALLED else "",
         ""

@@ -133,6 +133,10 @@ def make(
             recovery, service=service.kind, max_attempts=settings.policy.within("max_attempts", 1000)
         )
     checkpoints = rules.checkpoints(spec, folder, project, profile, environ)
+    if service:
+        checkpoints = msgspec.structs.replace(checkpoints, probe=False)
+    if sweep and not earlier:
+        rules.refuse_shared_folder(checkpoints, sweep, rows, bool(spec.in_place))
     array = (
         sweeps.lay_out(site, spec, earlier.tasks if earlier else TaskSet(sweep.tasks), allocation) if sweep else None
     )

@@ -5,18 +5,20 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.scan import of_task
+from computeai_hpc.runtime.checkpoints.scan import logs_of, of_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.runtime.metrics.lines import Row
+from computeai_hpc.runtime.resuming import fits, outlook
+from computeai_hpc.runtime.seen.ledger import Ledger
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.records import Resuming, Usage
+from computeai_hpc.workspace.records import Usage
 
 
 class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,6 +30,7 @@ class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
     intact: bool
     problem: str | None = None
     resumes: bool = False  # the one that the next attempt would be given
+    by_probe: bool = False  # The probe saved it, and removes it when the job completes.
     loss: float | None = None
     accuracy: float | None = None
     metrics: dict[str, float | None] = {}
@@ -65,10 +68,14 @@ def headline(metrics: Mapping[str, object], kind: Literal["loss", "accuracy"]) -
 
 def checkpoints(history: History) -> list[CheckpointReport]:
     """Oldest first."""
-    scan = of_task(history)
+    ledger = Ledger(history.task)
+    scan = of_task(history, ledger)
     catalog = Catalog(scan)
-    found, chosen = catalog.all(), catalog.choose().chosen
-    scores, reports = Scores(history, scan.logs, found), []
+    found = catalog.all()
+    chosen = catalog.choose(outlook.needs_epoch(history, ledger)).chosen
+    starred = outlook.of(history, scan.search, ledger, chosen).path
+    scores = Scores(history, scan.logs, found)
+    reports = []
     for checkpoint in found:
         with suppress(FileNotFoundError):  # pruned as we look
             metrics = scores.of(checkpoint)
@@ -80,7 +87,7 @@ def checkpoints(history: History) -> list[CheckpointReport]:
                 modified=checkpoint.modified,
                 intact=checkpoint.problem is None,
                 problem=checkpoint.problem,
-                resumes=checkpoint is chosen,
+                resumes=checkpoint.path == starred,
                 loss=metrics.get(headline(metrics, "loss") or ""),
                 accuracy=metrics.get(headline(metrics, "accuracy") or ""),
                 metrics=metrics,
@@ -94,24 +101,24 @@ def checkpoints(history: History) -> list[CheckpointReport]:
             report.modified,
         )
     )
-    return reports + _set_aside(history)
-
-
-def _set_aside(history: History) -> list[CheckpointReport]:
-    reports = []
-    for resuming in filter(None, (attempt.last(Resuming) for attempt in history.attempts)):
-        for path in map(Path, resuming.set_aside):
-            with suppress(FileNotFoundError):
-                size = sum(part.lstat().st_size for part in (path.rglob("*") if path.is_dir() else [path]))
-                modified = path.stat().st_mtime
-                reports.append(
-                    CheckpointReport(path=str(path), size=size, modified=modified, intact=False, problem="set aside")
-                )
+    for write in fits.autosaves(ledger):
+        reports += _by_size(write.path, intact=True, resumes=write.path == starred, by_probe=True)
+    for path in (path for attempt in history.attempts for path in attempt.set_aside):
+        reports += _by_size(path, intact=False, problem="set aside")
     return reports
 
 
+def _by_size(name: str, **fields: Any) -> list[CheckpointReport]:
+    """Report a file or folder that is not among the script's own, unless it is gone."""
+    path = Path(name)
+    with suppress(FileNotFoundError):
+        size = sum(part.lstat().st_size for part in (path.rglob("*") if path.is_dir() else [path]))
+        return [CheckpointReport(path=name, size=size, modified=path.stat().st_mtime, **fields)]
+    return []
+
+
 def metrics(history: History, by: table.By | None) -> list[Row]:
-    return table.of_task(history, of_task(history).logs, by)
+    return table.of_task(history, logs_of(history), by)
 
 
 def latest_metrics(histories: Iterable[History]) -> list[TaskMetrics]:
@@ -138,7 +145,7 @@ def curves(history: History, most: int = 400) -> Curves:
     ends = []
     for before, after in pairwise(history.attempts):
         seen = table.of_attempt(before.folder, "logged") or table.of_attempt(before.folder, "parsed")
-        ends.append(getattr(seen[-1] if seen else after.resumed_from, axis, None))
+        ends.append(getattr(seen[-1] if seen else after.offered, axis, None))
     return Curves(
         name=history.name,
         parameters=history.records.parameters(history.index),

@@ -7,10 +7,13 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from computeai_hpc.errors import InputError
 from computeai_hpc.sites.policy import Policy
 from computeai_hpc.sites.profile import Profile
 from computeai_hpc.sites.settings import expand
+from computeai_hpc.spec import sweep
 from computeai_hpc.spec.goals import parse_goal
 from computeai_hpc.spec.job import JobSpec, flag
 from computeai_hpc.spec.plan import (
@@ -18,7 +21,9 @@ from computeai_hpc.spec.plan import (
     Allocation,
     CheckpointRules,
     Recovery,
+    Sweep,
 )
+from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import format_duration, parse_duration, parse_size
 
 
@@ -58,9 +63,9 @@ def recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nod
             f"The limit is {format_duration(shortest)}. As in sbatch, a bare number is minutes.",
             f"--save-time {format_duration(max(1, min(120, shortest // 5)))}",
         )
-    if spec.requeue is False and (spec.retries or total):
-        other = "--retries" if spec.retries else "--total-time"
-        raise InputError(f"--no-requeue turns recovery off, which {other} needs", fix="keep one of them")
+    for name in ("retries", "total_time", "drill"):
+        if spec.requeue is False and getattr(spec, name):
+            raise InputError(f"--no-requeue turns recovery off, which {flag(name)} needs", fix="keep one of them")
     slices = math.ceil(total / seconds) if total and seconds else 0
     usual_save = policy.within("save_time", min(120, (shortest or 600) // 5))
     usual_save = max(1, min(usual_save, shortest // 2 if shortest else usual_save))
@@ -74,6 +79,7 @@ def recovery(spec: JobSpec, seconds: int | None, policy: Policy, submit_from_nod
         stall_seconds=stall,
         max_attempts=spec.max_attempts or policy.within("max_attempts", usual_attempts),
         may_resubmit=submit_from_nodes and "resubmit" not in policy.disabled,
+        drill=bool(spec.drill),
     )
 
 
@@ -104,7 +110,26 @@ def checkpoints(
         keep_best=metric,
         best_is_lowest=lowest,
         copy_limit=parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"),
+        probe=spec.probe is not False,
+        save_every=parse_duration(spec.save_every or "15m", "--save-every"),
     )
+
+
+def refuse_shared_folder(rules: CheckpointRules, tasks: Sweep, rows: bytes, in_place: bool) -> None:
+    """Refuse a sweep in which two tasks would have the same --checkpoint-dir."""
+    if rules.folder is None or not (in_place or os.path.isabs(rules.folder)):
+        return
+    lines = rows.splitlines()
+    owners: dict[str, int] = {}
+    for task in TaskSet(tasks.tasks):
+        row = msgspec.json.decode(lines[sweep.row_of(tasks, task)]) if tasks.columns else []
+        folder = sweep.fill(rules.folder, {sweep.TASK: str(task)} | sweep.values(tasks, task, row), shell=False)
+        if owners.setdefault(folder, task) != task:
+            raise InputError(
+                f"tasks {owners[folder]} and {task} would share the checkpoint folder {folder}",
+                "One could resume from the other's weights.",
+                f"--checkpoint-dir '{rules.folder}/{{task}}', and give the script the same folder",
+            )
 
 
 def _check_fields(option: str, text: str | None, known: tuple[str, ...]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from computeai_hpc.jobs import advice, standing, survey
+from computeai_hpc.jobs import advice, restarts, standing, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.batch_file import one_line
 from computeai_hpc.jobs.queue_cache import Queue
@@ -21,7 +21,7 @@ from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import Attempt, DamagedJobError, History
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Cause, Limit, RankExit, Resuming, Stopping
+from computeai_hpc.workspace.records import Added, Cause, Limit, RankExit, Stopping
 
 
 class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,9 +32,13 @@ class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
     started: float
     seconds: float
     cause: Cause | None  # None while it runs
-    resume_epoch: int | None
+    resume_epoch: int | None  # These two are what the script was offered.
     resume_checkpoint: str | None
+    origin: str  # In words, what it was seen to start from.
+    loaded: str | None  # The checkpoint that it was seen to load.
+    added: list[str]  # The arguments that the probe gave the script.
     set_aside: list[str]
+    put_back: list[str]
     failure: RankExit | None
 
 
@@ -76,6 +80,8 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     reason: str | None = None  # Slurm's, while it waits
     expected_start: int | None = None
     warnings: list[str] = []
+    restart: str | None = None  # What a restart would do, while the job is not over.
+    drill: str | None = None
     query_error: str | None = None  # set when the state is only the last one known
     scheduler: str | None = None
     submitted: float | None = None
@@ -131,7 +137,7 @@ def _damaged(job: JobFolder, error: DamagedJobError) -> JobStatus:
 
 
 def _attempt(attempt: Attempt, cause: Cause | None, running: bool) -> AttemptStatus:
-    point, resuming, started = attempt.resumed_from, attempt.last(Resuming), attempt.started
+    point, added, started = attempt.offered, attempt.last(Added), attempt.started
     stopping = attempt.last(Stopping)
     return AttemptStatus(
         number=attempt.number,
@@ -147,7 +153,11 @@ def _attempt(attempt: Attempt, cause: Cause | None, running: bool) -> AttemptSta
         else cause or (stopping and stopping.cause) or Cause.LOST,
         resume_epoch=point.epoch if point else None,
         resume_checkpoint=point.path if point else None,
-        set_aside=resuming.set_aside if resuming else [],
+        origin=restarts.origin(attempt),
+        loaded=restarts.loaded(attempt),
+        added=added.words if added else [],
+        set_aside=attempt.set_aside,
+        put_back=attempt.put_back,
         failure=attempt.ended.failure if attempt.ended else None,
     )
 
@@ -227,6 +237,8 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
         cause=now.cause,
         limit=now.limit,
         warnings=advice.warnings(history) + on_model,
+        restart=restarts.forecast(history),
+        drill=restarts.drill(history),
         command=one_line(history.argv, 2000),
         parameters=history.records.parameters(history.index),
         folders={name: str(path) for name, path in (folders | {"job": history.folder.path}).items()},

@@ -111,7 +111,10 @@ def prepare(site: Site, request: Request, job_id: str) -> Prepared:
             program=Program(command=[os.fsencode(request.file_name), *request.arguments], launcher="script"),
             code=where,
             recovery=recovery,
-            checkpoints=CheckpointRules(copy_limit=parse_size(site.profile.checkpoint_copy_max, "checkpoint_copy_max")),
+            checkpoints=CheckpointRules(
+                copy_limit=parse_size(site.profile.checkpoint_copy_max, "checkpoint_copy_max"),
+                probe=site.settings.defaults.probe is not False,
+            ),
             inputs=Inputs(code=inputs.shared_code(site, project)),
             registry=inputs.registry(site.settings.defaults, site.profile, site.workspace),
             sweep=Sweep(tasks=tasks.runs) if tasks else None,

@@ -183,6 +183,7 @@ def start(
             or naming.free(f"{version.name}-{tuning.stage if tuning.data else 'merged'}", site.workspace),
             model=list(map(str, models)),
             data=list(map(str, datasets)) or None,
+            probe=False,  # The recipe's own script saves when it is told to stop, and resumes.
         )
         return Tuned(
             submitted=submit.submit(site, overlay(spec, own), folder, job_id, dry_run), configuration=text, rows=count

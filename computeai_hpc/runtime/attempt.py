@@ -12,10 +12,10 @@ from computeai_hpc import __version__
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime import causes, completion, inputs, variables, working_folder
 from computeai_hpc.runtime.channel import Hello, Launch, Peer, Signals
-from computeai_hpc.runtime.checkpoints.keeper import Keeper
 from computeai_hpc.runtime.decision import INTERRUPTIONS, Tally, decide, is_failure
 from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host
+from computeai_hpc.runtime.monitor import Monitor
 from computeai_hpc.runtime.watch import Watch
 from computeai_hpc.spec.plan import LAUNCHERS, NOT_WORTH_A_RETRY
 from computeai_hpc.workspace import files
@@ -28,7 +28,6 @@ from computeai_hpc.workspace.records import (
     Outcome,
     RankExit,
     ResumePoint,
-    Resuming,
     Started,
     Stopping,
 )
@@ -40,7 +39,9 @@ def _decide(
     history: History, request: int, cause: Cause, seconds: float, progressed: bool
 ) -> tuple[Outcome, Limit | None]:
     earlier = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended and not attempt.is_spare]
-    tally = Tally([*(e.cause for e in earlier), cause], sum(e.seconds for e in earlier) + seconds, progressed)
+    # What we brought about ourselves is not held against the job.
+    counted = [ended.cause for ended in earlier if ended.cause is not Cause.DRILL and not ended.option_crashed]
+    tally = Tally([*counted, cause], sum(ended.seconds for ended in earlier) + seconds, progressed)
     return decide(tally, history.submissions[request].plan.recovery)
 
 
@@ -97,15 +98,14 @@ class Attempt:
         with suppress(OSError):
             files.append(self.folder.events, event)
 
-    def prepare(self) -> Keeper:
+    def prepare(self) -> Monitor:
         self._reserve.write_bytes(os.urandom(_RESERVE))
         working_folder.prepare(self.history)
         inputs.prepare(self.history)
-        keeper = Keeper(self.history.again(), self.folder, self.record)
-        self.point, set_aside = keeper.choose()
-        unfilled = self.point is not None and not variables.can_fill(self.plan.checkpoints.resume_args, self.point)
-        self.record(Resuming(point=self.point, set_aside=set_aside, args_unfilled=unfilled))
-        return keeper
+        monitor = Monitor(self.history.again(), self.folder.number, self.record)
+        self.point = monitor.beginning.resuming.point
+        self.record(monitor.beginning.resuming)
+        return monitor
 
     def is_cancelled(self) -> bool:
         """Any later request for this task counts: only one that has ended can be resumed."""
@@ -134,7 +134,12 @@ class Attempt:
         )
 
     def end(
-        self, cause: Cause, decision: tuple[Outcome, Limit | None], failure: RankExit | None = None, detail: str = ""
+        self,
+        cause: Cause,
+        decision: tuple[Outcome, Limit | None],
+        failure: RankExit | None = None,
+        detail: str = "",
+        option_crashed: bool = False,
     ) -> Ended:
         self._reserve.unlink(missing_ok=True)
         spare = decision[0] is not Outcome.DONE and cause is not Cause.HANDED_OVER and self._predecessor_serves()
@@ -143,6 +148,7 @@ class Attempt:
             outcome=Outcome.AGAIN if spare else decision[0],
             limit=None if spare else decision[1],
             spare=spare,
+            option_crashed=option_crashed,
             time=time.time(),
             file_time=self.folder.path.stat().st_mtime,
             seconds=time.monotonic() - self.began,
@@ -162,38 +168,55 @@ class Ranked(Attempt):
         super().__init__(history, host)
         self._signals = signals
         self._watch: Watch | None = None
+        self._monitor: Monitor | None = None
+        self._ended: Ended | None = None
 
     def __enter__(self) -> Ended:
         try:
-            keeper = self.prepare()
-            watch = self._watch = self._start(keeper)
+            monitor = self.prepare()
+            watch = self._watch = self._start(monitor)
         except (OSError, ComputeAIError) as error:
             cause = causes.of_no_start(error)
             return self.end(cause, self.decide(cause, False), detail=str(error))
-        keeper.start()
+        self._monitor = monitor
+        monitor.start()
         # Once Slurm is ending the job, the way back must be asked for before it kills us.
         while watch.running and not (self._signals.terminated and watch.cause is not Cause.CANCELLED):
             watch.step()
         watch.take_signals()
-        progressed = keeper.finish()
+        monitor.stop()
+        self._ended = self._conclude(watch, monitor)
+        return self._ended
+
+    def _conclude(self, watch: Watch, monitor: Monitor) -> Ended:
         cause, failure = self._diagnose(watch)
         if cause is Cause.COMPLETED:
             watch.note_if_apart()
         detail = watch.said.strip() if failure is None and is_failure(cause) else ""
         if self.plan.recovery.service and failure and failure.code == NOT_WORTH_A_RETRY:
             return self.end(cause, (Outcome.FAILED, None), failure)
-        return self.end(cause, self.decide(cause, progressed), failure, detail)
+        if cause is Cause.CRASHED and monitor.crashed_on_our_option():
+            return self.end(cause, (Outcome.AGAIN, None), failure, option_crashed=True)
+        decision = self.decide(cause, cause is Cause.TIME_LIMIT and monitor.has_progressed())
+        # Whoever waits for the job finds its files in order. Where time is short, that comes after the ending.
+        if decision[0] is not Outcome.AGAIN and cause is not Cause.TIME_LIMIT and not self._signals.terminated:
+            monitor.conclude(decision[0])
+        return self.end(cause, decision, failure, detail)
 
     def __exit__(self, *_: object) -> None:
         if self._watch:
             self._watch.close()
+        if self._monitor and self._ended:
+            self._monitor.conclude(self._ended.outcome)
 
-    def _start(self, keeper: Keeper) -> Watch:
+    def _start(self, monitor: Monitor) -> Watch:
         if self.plan.program.setup:
             lines = [self.history.fill(line, shell=True) for line in self.plan.program.setup]
             script = variables.setup_script(lines, self.history.inputs[1])
             self.folder.setup.write_text(script, encoding="utf-8")
         total, earlier = self.plan.recovery.total_seconds, self.history.attempts_of(self.history.number)
+        has_had_drill = any(one.ended and one.ended.cause is Cause.DRILL for one in earlier)
+        wants_drill = self.plan.recovery.drill and not has_had_drill
         return Watch(
             self.plan,
             self.host,
@@ -203,7 +226,8 @@ class Ranked(Attempt):
             budget=total and total - sum(attempt.seconds for attempt in earlier),
             record=self.record,
             launch=self._launch,
-            last_saved=keeper.last_sign_of_life,
+            last_saved=monitor.last_sign_of_life,
+            is_drill_due=(lambda: monitor.is_ready_for_drill) if wants_drill else None,
             is_cancelled=self.is_cancelled,
         )
 
@@ -259,8 +283,10 @@ class Ranked(Attempt):
             or self.is_cancelled()
         ):
             return Cause.CANCELLED, None
+        if watch.cause in (Cause.REQUEUED, Cause.DRILL):
+            return by_slurm or watch.cause, None
         if watch.cause in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.STALLED):
-            return (by_slurm if watch.cause is Cause.REQUEUED and by_slurm else watch.cause), None
+            return watch.cause, None
         failure = causes.first_failure(watch.exits)
         if by_slurm or failure is None:
             unexplained = Cause.LOST if watch.launched else Cause.NOT_STARTED

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from computeai_hpc.spec.plan import Container
 
+_ADD_OUR_PATH = Path(__file__).parent / "inject" / "python_path.sh"
+
 
 def _can_mount(container: Container) -> bool:
     beside = Path(container.program).resolve().parent.parent
@@ -26,11 +28,15 @@ def wrap(
             f"--container-env={','.join(own)}",
         ]
         return [*step, "--container-mounts=" + ",".join(f"{path}:{path}" for path in mounts), *argv], added
-    # An image's own ENV would win over a plain variable. For PYTHONPATH that is right.
+    # An image's own ENV would win over a plain variable. Its PYTHONPATH must, and _ADD_OUR_PATH then adds to that.
     prefix = "SINGULARITYENV_" if container.program.endswith("singularity") else "APPTAINERENV_"
     added |= {prefix + name: value for name, value in own.items() if name not in ("PATH", "PYTHONPATH", "PWD")}
     flags = ["--no-eval", f"--pwd={cwd}", *["--rocm" if os.path.exists("/dev/kfd") else "--nv"] * has_gpus]
     flags += ["--unsquash"] * (os.path.isfile(container.path) and not _can_mount(container))
     quoted = (path.replace('"', '""') for path in mounts)
     flags += [f'--mount=type=bind,"source={path}","destination={path}"' for path in quoted]
+    if own.get("COMPUTEAI_PROBE"):
+        source = str(_ADD_OUR_PATH).replace('"', '""')
+        flags.append(f'--mount=type=bind,"source={source}",destination=/.singularity.d/env/99-zz-computeai.sh,ro')
+        added[f"{prefix}COMPUTEAI_INJECTED"] = str(_ADD_OUR_PATH.parent)
     return [container.program, "--silent", "exec", *flags, container.path, *argv], added

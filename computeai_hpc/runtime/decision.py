@@ -15,11 +15,12 @@ class Tally(NamedTuple):
 
     causes: list[Cause]
     seconds: float
-    progressed: bool  # the last one left a newer checkpoint than it started from
+    progressed: bool  # The last one went on from earlier work, and left a newer checkpoint.
 
 
 def is_failure(cause: Cause) -> bool:
-    return cause not in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.HANDED_OVER, Cause.COMPLETED, Cause.CANCELLED)
+    harmless = (Cause.DRILL, Cause.TIME_LIMIT, Cause.HANDED_OVER, Cause.COMPLETED, Cause.CANCELLED)
+    return cause not in (*INTERRUPTIONS, *harmless)
 
 
 def decide(tally: Tally, recovery: Recovery) -> tuple[Outcome, Limit | None]:
@@ -28,6 +29,8 @@ def decide(tally: Tally, recovery: Recovery) -> tuple[Outcome, Limit | None]:
         return Outcome.DONE, None
     if cause is Cause.CANCELLED:
         return Outcome.CANCELLED, None
+    if cause is Cause.DRILL:
+        return Outcome.AGAIN, None
     # What is left must hold more than the time set aside for saving.
     spent = recovery.total_seconds is not None and recovery.total_seconds - tally.seconds <= recovery.save_seconds + 1
     if recovery.service and (spent or (cause is Cause.TIME_LIMIT and not recovery.slices)):

@@ -10,8 +10,9 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime import rendezvous, variables
-from computeai_hpc.runtime.checkpoints import rescue
-from computeai_hpc.runtime.checkpoints.scan import Scan, Search
+from computeai_hpc.runtime.checkpoints.aside import Shelf
+from computeai_hpc.runtime.checkpoints.rescue import Rescue
+from computeai_hpc.runtime.checkpoints.search import Place, Search
 from computeai_hpc.schedulers.slurm.discovery import node_address
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
@@ -71,14 +72,14 @@ def _lead(master_addr: str, folder: str | None, environ: Mapping[str, str], coun
     checkpoints, output = Path(environ["CHECKPOINT_DIR"]), Path(environ["JOB_OUTPUT_DIR"])
     for path in (checkpoints, output):
         path.mkdir(parents=True, exist_ok=True)
-    places = [(Path(folder).resolve(), True)] if folder else [(checkpoints, True), (output, False)]
+    places = [Place(Path(folder).resolve(), True)] if folder else [Place(checkpoints, True), Place(output, False)]
     search = Search(places=places, own=("/",), ranks=sum(counts))
     aside = (
         output.with_name(f"{output.name}-set-aside")
         if "COMPUTEAI_ATTEMPT_DIR" not in environ
         else output.with_name("set-aside")
     )
-    choice, _ = rescue.choose(lambda: Scan(search), [path for path, _ in places], aside)
+    _, choice = Rescue(search, Shelf(aside, [place.folder for place in places], ".computeai-set-aside")).choose()
     claim = rendezvous.reserve_port()
     port = claim.getsockname()[1]
     os.set_inheritable(claim.detach(), True)  # so that the command holds it

@@ -77,6 +77,8 @@ def _must_leave(history: History, ended: Ended, host: Host, signals: Signals) ->
         return begun or ended.outcome is not Outcome.AGAIN or not is_failure(ended.cause)
     if ended.cause is Cause.CANCELLED:  # by Slurm, unless it was this task alone that was asked to stop
         return not history.again().cancelled
+    if ended.cause is Cause.DRILL:
+        return False
     if host.slurm_id and ended.cause in INTERRUPTIONS:
         return True
     # After a failure, keeping the nodes beats queueing again while most of their time is left.

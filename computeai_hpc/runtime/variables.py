@@ -46,6 +46,8 @@ def for_task(history: "History", attempt: AttemptFolder, environ: Mapping[str, s
         "CHECKPOINT_DIR": str(history.task.checkpoints),
         "COMPUTEAI_ATTEMPT": str(attempt.number),
         "COMPUTEAI_ATTEMPT_DIR": str(attempt.path),
+        # It is always set, since a job that was submitted from inside another inherits that one's.
+        "COMPUTEAI_PROBE": str(attempt.orders) if history.plan.checkpoints.probe else "",
     }
 
 

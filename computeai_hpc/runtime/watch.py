@@ -42,6 +42,7 @@ class Watch:
         launch: Callable[[list[Hello]], Launch],
         last_saved: Callable[[], float],
         is_cancelled: Callable[[], bool],
+        is_drill_due: Callable[[], bool] | None = None,
     ) -> None:
         """`budget` is what is left of the total time, counted from `began`."""
         self.cause: Cause | None = None
@@ -51,6 +52,7 @@ class Watch:
         self._began, self._budget = began, budget
         self._record, self._launch, self._last_saved = record, launch, last_saved
         self._is_cancelled = is_cancelled
+        self._is_drill_due = is_drill_due
         self._hellos: dict[int, Hello] = {}
         self._reports = Reports()
         self._timers: dict[Callable[[], None], float] = {}
@@ -157,6 +159,14 @@ class Watch:
         self._after(RENDEZVOUS_PATIENCE, self.note_if_apart)
         if self._plan.recovery.stall_seconds:
             self._after(0, self._check_stall)
+        if self._is_drill_due:
+            self._after(0, self._check_drill)
+
+    def _check_drill(self) -> None:
+        if self.cause is None and self._is_drill_due and self._is_drill_due():
+            self._stop(Cause.DRILL, self._plan.recovery.save_seconds)
+        elif self.cause is None:
+            self._after(0.2, self._check_drill)
 
     def _interrupted(self) -> None:
         """With no other explanation, a SIGTERM is somebody's `scancel --signal` or `kill`."""

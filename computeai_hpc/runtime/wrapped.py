@@ -14,10 +14,11 @@ from computeai_hpc.runtime.attempt import Attempt
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.decision import INTERRUPTIONS
 from computeai_hpc.runtime.hosts import Host
+from computeai_hpc.runtime.monitor import Monitor
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.records import Cause, Limit, Outcome, Pulse, RankExit, Stopping
+from computeai_hpc.workspace.records import Cause, Ended, Limit, Outcome, Pulse, RankExit, Stopping
 
 # What a script may ask for with --signal=B:, or be sent with scancel --batch.
 _PASSED_ON = {
@@ -39,17 +40,19 @@ def run(history: History, request: int, host: Host, signals: Signals) -> int:
                 os.ftruncate(stream, 0)
     attempt = Attempt(history, host)
     try:
-        keeper = attempt.prepare()
+        monitor = attempt.prepare()
     except (OSError, ComputeAIError) as error:
         attempt.end(causes.of_no_start(error), (Outcome.FAILED, None), detail=str(error))
         return 1
     with rendezvous.reserve_port() as claim:
         script = _start(attempt, claim.getsockname()[1])
-        keeper.start()
+        monitor.start()
         _attend(script, attempt, signals)
-        keeper.finish()
-        cause = _conclude(attempt, script.returncode, keeper.has_checkpoint, signals)
+        monitor.stop()
+        ended = _conclude(attempt, script.returncode, monitor, signals)
         _attend(script, attempt, signals, to_the_end=True)
+        monitor.conclude(ended.outcome)
+    cause = ended.cause
     if script.returncode < 0 and cause is not Cause.CANCELLED:
         with suppress(OSError):  # as the script died, for sacct and --wait
             signal.signal(-script.returncode, signal.SIG_DFL)
@@ -96,28 +99,34 @@ def _attend(script: "subprocess.Popen[bytes]", attempt: Attempt, signals: Signal
     witness.dismiss()
 
 
-def _conclude(attempt: Attempt, code: int | None, has_checkpoint: bool, signals: Signals) -> Cause:
+def _conclude(attempt: Attempt, code: int | None, monitor: Monitor, signals: Signals) -> Ended:
     host, history = attempt.host, attempt.history
     cause = Cause.CANCELLED if attempt.is_cancelled() else host.interruption()
     if host.requeued and cause in INTERRUPTIONS:
-        return attempt.end(cause, (Outcome.AGAIN, None)).cause
-    if cause in INTERRUPTIONS and has_checkpoint and attempt.plan.recovery.enabled:
-        if attempt.end(cause, attempt.decide(cause, True)).outcome is Outcome.AGAIN:
+        return attempt.end(cause, (Outcome.AGAIN, None))
+    if cause in INTERRUPTIONS and attempt.plan.recovery.enabled and monitor.has_checkpoint():
+        ended = attempt.end(cause, attempt.decide(cause, True))
+        if ended.outcome is Outcome.AGAIN:
             host.come_back(signals)
         host.left = True
-        return cause
+        return ended
     limit = Limit.NO_CHECKPOINT if attempt.plan.recovery.enabled else Limit.RECOVERY_OFF
     if cause is Cause.PREEMPTED and not signals.terminated and commands.requeues_after_grace(os.environ):
-        return attempt.end(cause, (Outcome.AGAIN, limit)).cause  # so that Slurm has the last word
+        return attempt.end(cause, (Outcome.AGAIN, limit))  # so that Slurm has the last word
     if code == 0 and (cause is None or (cause is Cause.PREEMPTED and not signals.terminated)):
-        return attempt.end(Cause.COMPLETED, (Outcome.DONE, None)).cause
+        monitor.conclude(Outcome.DONE)
+        return attempt.end(Cause.COMPLETED, (Outcome.DONE, None))
     if cause is Cause.CANCELLED:
-        return attempt.end(cause, (Outcome.CANCELLED, None)).cause
+        return attempt.end(cause, (Outcome.CANCELLED, None))
     if cause is not None:
-        return attempt.end(cause, (Outcome.FAILED, limit if cause in INTERRUPTIONS else None)).cause
+        return attempt.end(cause, (Outcome.FAILED, limit if cause in INTERRUPTIONS else None))
     started = history.again().attempts[-1].started
     tail = files.read_end(Path(started.stderr or os.devnull), started.log_start)
     failure = RankExit(rank=0, host=os.uname().nodename, code=code or 0, tail=tail)
-    return attempt.end(
-        causes.of_failure(failure, working_folder.is_full(history)), (Outcome.FAILED, None), failure
-    ).cause
+    cause = causes.of_failure(failure, working_folder.is_full(history))
+    if cause is Cause.CRASHED and attempt.plan.recovery.enabled and monitor.crashed_on_our_option():
+        ended = attempt.end(cause, (Outcome.AGAIN, None), failure, option_crashed=True)
+        host.come_back(signals)
+        host.left = True
+        return ended
+    return attempt.end(cause, (Outcome.FAILED, None), failure)

@@ -81,6 +81,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     save_time: Annotated[Text, Option("TIME", "Send SIGTERM this long before the time limit.")] = None
     stall_timeout: Annotated[Text, Option("TIME", "Fail after this long with no sign of progress.")] = None
     max_attempts: Annotated[Count, Option("N", "Cap on attempts of any kind. Default: 100.")] = None
+    probe: Annotated[Switch, Option("", "Observe the script's saves and loads, and resume it. Default: on.")] = None
+    save_every: Annotated[Text, Option("TIME", "Save Lightning, the Trainer or Keras this often. Default: 15m.")] = None
+    drill: Annotated[Switch, Option("", "Interrupt it once after its first save, to prove that it resumes.")] = None
     resume_args: Annotated[
         Text, Option("ARGS", "Appended on resuming; may use {checkpoint}, {epoch} and {next_epoch}.")
     ] = None

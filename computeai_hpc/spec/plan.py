@@ -134,6 +134,7 @@ class Recovery(Part, frozen=True, kw_only=True):
     stall_seconds: int | None = None
     max_attempts: int = 100
     may_resubmit: bool = True
+    drill: bool = False
     service: Literal["deployment", "session"] | None = None  # neither has checkpoints; the first has successors
 
 
@@ -145,6 +146,8 @@ class CheckpointRules(Part, frozen=True, kw_only=True):
     keep_best: str | None = None
     best_is_lowest: bool = True
     copy_limit: int = 0  # bytes
+    probe: bool = False
+    save_every: int = 900  # Seconds between the probe's saves of a training loop.
 
 
 class Axis(Part, frozen=True, kw_only=True):

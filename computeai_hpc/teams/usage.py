@@ -56,8 +56,7 @@ def _progress(site: Site) -> Callable[[Run], float]:
             for index in filter(str.isdecimal, records.begun):
                 attempts = read_attempts(job.task(int(index)))
                 for attempt, later in zip(attempts, [*attempts[1:], None], strict=False):
-                    point = later and later.resumed_from
-                    saved = max(0, point.modified - attempt.started.file_time) if point else 0
+                    saved = max(0, later.went_on_from - attempt.started.file_time) if later else 0
                     is_whole = is_service or (attempt.ended and attempt.ended.outcome == "done")
                     found[attempt.started.slurm_id or ""].append((attempt, float("inf") if is_whole else saved))
         return found

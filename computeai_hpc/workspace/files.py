@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,11 +79,11 @@ def append(path: Path, record: Any) -> None:
         file.write(b"\n" + msgspec.json.encode(record))
 
 
-def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]") -> list[T]:
+def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]", most: int | None = None) -> list[T]:
     """Every whole record; torn lines and kinds from a later release are passed over."""
     records = []
     with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
+        for line in islice(file, most):
             with suppress(msgspec.DecodeError):
                 records.append(decoder.decode(line))
     return records

@@ -14,11 +14,13 @@ from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import AttemptFolder, JobFolder, TaskFolder
 from computeai_hpc.workspace.records import (
     FORMAT,
+    Continued,
     Ended,
     Epitaph,
     Event,
     Handover,
     Job,
+    Mended,
     Outcome,
     Pulse,
     Receipt,
@@ -27,6 +29,7 @@ from computeai_hpc.workspace.records import (
     Resuming,
     Saved,
     Started,
+    StartedOver,
     Submission,
 )
 
@@ -60,9 +63,33 @@ class Attempt:
         return self.ended is not None and self.ended.spare
 
     @property
-    def resumed_from(self) -> ResumePoint | None:
+    def verdict(self) -> Continued | StartedOver | None:
+        """Return whether the script went on from earlier work, or None if nothing has shown that."""
+        return next((event for event in reversed(self.events) if isinstance(event, Continued | StartedOver)), None)
+
+    @property
+    def offered(self) -> ResumePoint | None:
         resuming = self.last(Resuming)
         return resuming.point if resuming else None
+
+    @property
+    def went_on_from(self) -> float:
+        """Return the time of the checkpoint that it built on, as far as is known, or 0."""
+        verdict = self.verdict
+        if isinstance(verdict, StartedOver):
+            return 0
+        if verdict and verdict.modified:
+            return verdict.modified
+        return self.offered.modified if self.offered else 0
+
+    @property
+    def set_aside(self) -> list[str]:
+        """Return where the files are that were moved before or after it."""
+        return [path for event in self.events if isinstance(event, Resuming | Mended) for path in event.set_aside]
+
+    @property
+    def put_back(self) -> list[str]:
+        return [path for event in self.events if isinstance(event, Resuming | Mended) for path in event.put_back]
 
     @property
     def first_epochs_saved(self) -> list[int]:

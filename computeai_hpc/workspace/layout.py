@@ -139,6 +139,10 @@ class TaskFolder:
         self.set_aside = self.path / "set-aside"
         self.shares_folder = self.path / "shares-folder"  # left by any job that runs in place in the same folder
         self.kept = self.path / "kept"
+        self.previous = self.path / "previous"
+        self.autosaves = self.path / "autosaves"
+        # A file on another file system cannot be renamed to those folders, and gets a hidden one of this name.
+        self.beside = f".computeai-{job.id}-{index}"
 
     def attempt(self, number: int) -> "AttemptFolder":
         return AttemptFolder(self.attempts / str(number))
@@ -155,6 +159,9 @@ class AttemptFolder:
         self.closed = path / "closed.json"  # the ending, where a later supervisor had to write it
         self.pulse = path / "pulse.json"
         self.setup = path / "setup.sh"
+        self.orders = path / "orders.json"
+        self.probe = path / "probe"
+        self.outlook = path / "outlook.json"
 
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"

@@ -18,6 +18,7 @@ class Cause(StrEnum):
     CANCELLED = "cancelled"
     PREEMPTED = "preempted"
     REQUEUED = "requeued"
+    DRILL = "drill"
     NODE_FAILURE = "node-failure"
     TIME_LIMIT = "time-limit"
     HANDED_OVER = "handed-over"
@@ -50,6 +51,26 @@ class Limit(StrEnum):
     NO_PROGRESS = "no-progress"
     NO_CHECKPOINT = "no-checkpoint"
     NO_WAY_BACK = "no-way-back"
+
+
+class Way(StrEnum):
+    """How a restart gets back to the job's work, or why it does not."""
+
+    FIT = "fit"  # The probe resumes a library's training loop.
+    ARGS = "args"  # --resume-args is appended.
+    OPTION = "option"  # The probe fills in the script's own option.
+    VARIABLE = "variable"  # The script reads the resume variables.
+    ITSELF = "itself"  # The script looks for its checkpoint.
+    UNSEEN = "unseen"  # The probe cannot see into the program.
+    NO_SAVE = "no-save"
+    NO_OPTION = "no-option"
+    SEVERAL_OPTIONS = "several-options"
+    NO_OPTIMIZER = "no-optimizer"
+    OPTION_CRASHED = "option-crashed"
+
+    @property
+    def starts_over(self) -> bool:
+        return self in (Way.NO_OPTION, Way.SEVERAL_OPTIONS, Way.NO_OPTIMIZER, Way.OPTION_CRASHED)
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, omit_defaults=True):
@@ -143,10 +164,39 @@ class Started(Record, frozen=True, kw_only=True):
     stderr: str | None = None
 
 
+class Outlook(Record, frozen=True, kw_only=True):
+    """outlook.json: what a restart would do."""
+
+    way: Way
+    path: str | None = None
+    library: str | None = None  # For Way.FIT.
+    flags: list[str] = []  # The script's resume options.
+    is_switch: bool = False  # Its one option takes no path.
+    has_failed: bool = False  # An attempt that was started in this way has started over.
+    unprotected: dict[str, str] = {}  # Each file that is overwritten with no copy, and the reason.
+    unsaved: str | None = None  # Why the probe's last save of a training loop failed.
+
+
 class Resuming(Record, frozen=True, kw_only=True):
     point: ResumePoint | None = None
+    outlook: Outlook | None = None
     set_aside: list[str] = []
+    put_back: list[str] = []  # Files whose previous version was restored.
+    incomplete: dict[str, float] = {}  # Checkpoints that have lost a part to set_aside, each with its time.
     args_unfilled: bool = False  # --resume-args needs an epoch that this checkpoint does not name
+
+
+class Mended(Record, frozen=True, kw_only=True):
+    """The task has ended in the middle of a save, which was then undone."""
+
+    set_aside: list[str]
+    put_back: list[str]
+
+
+class Added(Record, frozen=True, kw_only=True):
+    """The probe gave these arguments to the script's parser."""
+
+    words: list[str]
 
 
 class Rendezvous(Record, frozen=True, kw_only=True):
@@ -160,11 +210,16 @@ class Saved(Record, frozen=True, kw_only=True):
 
 
 class Continued(Record, frozen=True, kw_only=True):
-    """The script was seen to go on from its checkpoint."""
+    """The script was seen to go on. Of this record and StartedOver, an attempt's last one counts."""
+
+    path: str | None = None  # What it was seen to load, if anything.
+    modified: float | None = None
+    is_new_stage: bool = False  # It loaded nothing, and began a later fold or stage.
 
 
 class StartedOver(Record, frozen=True, kw_only=True):
     kept_in: str | None = None
+    loaded: str | None = None  # It loaded this, and yet counted from its beginning.
 
 
 class Stopping(Record, frozen=True, kw_only=True):
@@ -181,6 +236,7 @@ class Ended(Record, frozen=True, kw_only=True):
     file_time: float | None = None
     limit: Limit | None = None
     spare: bool = False  # a successor that ended while its predecessor still served
+    option_crashed: bool = False  # It crashed before its first step, with an option that the probe had added.
     failure: RankExit | None = None
     detail: str = ""
 
@@ -219,4 +275,4 @@ class Usage(Record, frozen=True, kw_only=True):
 
 
 Request = Submission | Cancellation
-Event = Started | Resuming | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended
+Event = Started | Resuming | Added | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended | Mended

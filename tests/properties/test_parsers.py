@@ -55,8 +55,8 @@ PARSERS = {
     "sbatch's options": lambda text: batch_script.read_options(text.split(" ")),
     "--sbatch": directives.passed_through,
     "checkpoint": lambda text: [
-        (names.of_file(name, dedicated), names.of_folder(name))
-        for name in [names.template(names.DIGITS.split(text.replace("/", "")))]
+        (names.of_file(name, dedicated), names.of_folder(name), names.of_marked_folder(name))
+        for name in [names.template(text.replace("/", ""))]
         for dedicated in (False, True)
     ],
     "metric": lambda text: LineReader().read(text),
@@ -128,7 +128,7 @@ def test_no_value_escapes_its_directive(value):
 )
 def test_checkpoint_names(pattern, prefix, epoch, width):
     parts = names.DIGITS.split(prefix + pattern.format(str(epoch).zfill(width)))
-    shape = names.of_file(names.template(parts), dedicated=False)
+    shape = names.of_file(names.template("".join(parts)), is_dedicated=False)
     assert (shape.kind, int(parts[shape.epoch])) == ("epoch", epoch)
 
 

@@ -35,8 +35,11 @@ class Task:
             self._clock += 1
             os.utime(path, (self._clock, self._clock))
 
+    def catalog(self):
+        return Catalog(of_task(History(self.job)))
+
     def choice(self):
-        return Catalog(of_task(History(self.job))).choose()
+        return self.catalog().choose()
 
     def resumes_from(self):
         point = self.choice().point

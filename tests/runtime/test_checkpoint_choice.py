@@ -21,7 +21,27 @@ from tests.runtime.task import Task
         ("checkpoint{}.pt", 10, None),
         ("checkpoint_3_{}.pt", None, 10),
         ("unet_{}.pth", 10, None),
-        ("run{0}/model_epoch_{0}.npz", 10, None),
+        ("model_epoch_{}.npz", 10, None),
+        ("opt-125m_epoch_{}.pt", 10, None),
+        ("model_and_optimizer_epoch_{}.pt", 10, None),
+        ("resnet_opt_adam_epoch_{}.pt", 10, None),
+        ("model_sched_cosine_epoch_{}.pt", 10, None),
+        ("simclr_temp_0.5_epoch_{}.pt", 10, None),
+        ("simclr_temp0.1_epoch_{}.pt", 10, None),
+        ("attention_unet_epoch_{}.pt", 10, None),
+        ("embedding_epoch_{}.pt", 10, None),
+        ("feature_extractor_epoch_{}.pt", 10, None),
+        ("partial_conv_epoch_{}.pt", 10, None),
+        ("ema_epoch_{}.pt", 10, None),
+        ("epoch_{}_of_10.pt", 10, None),
+        ("epoch_{0}_metric_0.{0}.pt", 10, None),
+        ("epoch_{0}_9{0}.5.pt", 10, None),
+        ("model_epoch_{}_lora_rank8.pt", 10, None),
+        ("model_epoch_{}_rank8.pt", 10, None),
+        ("model_20260101_1011{0:02}_epoch{0}.pt", 10, None),
+        ("model_{:07}.pth", None, 10),
+        ("rl_model_{}_steps.zip", None, 10),
+        ("recovery-2-{}.pth.tar", None, None),
         ("embedding_model_epoch_{}.pt", 10, None),
         ("predictor_epoch_{}.pt", 10, None),
         ("model_epoch_{}_metric_0.9.pt", 10, None),
@@ -35,7 +55,19 @@ def test_by_number_and_not_by_spelling_or_time(task, pattern, epoch, step):
 @pytest.mark.parametrize(
     ("names", "chosen"),
     [
-        ("epoch_3.pt last.ckpt", ("last.ckpt", 3, None)),
+        ("epoch_3.pt last.ckpt", ("last.ckpt", None, None)),
+        ("run0/epoch_9.pt run1/epoch_2.pt", ("run1/epoch_2.pt", 2, None)),
+        ("vae_epoch_1.pt vae_epoch_9.pt unet_epoch_0.pt unet_epoch_1.pt", ("unet_epoch_1.pt", 1, None)),
+        ("resnet18_epoch_9.pt resnet50_epoch_2.pt", ("resnet50_epoch_2.pt", 2, None)),
+        ("model_lr0.1_epoch_9.pt model_lr0.01_epoch_2.pt", ("model_lr0.01_epoch_2.pt", 2, None)),
+        ("activations_epoch_8.pt epoch_8.pt ema_epoch_8.pt", ("epoch_8.pt", 8, None)),
+        ("saliency_epoch_8.pt epoch_8.pt", ("epoch_8.pt", 8, None)),
+        ("models/model_1.pt optim/optimizer_1.pt models/model_2.pt", ("models/model_1.pt", 1, None)),
+        ("checkpoint-800/pytorch_model.bin", ("checkpoint-800", None, 800)),
+        ("checkpoint-500/model.bin checkpoint-500/training_args.bin", None),
+        ("fold0/epoch_2.pt done0", None),
+        ("fold0/epoch_2.pt done0 fold1/epoch_0.pt", ("fold1/epoch_0.pt", 0, None)),
+        ("optimizer_3.pt scaler_3.pkl", None),
         ("last.ckpt epoch_3.pt", ("epoch_3.pt", 3, None)),
         ("last.ckpt last-v1.ckpt", ("last-v1.ckpt", None, None)),
         ("checkpoint.pth.tar model_best.pth.tar", ("checkpoint.pth.tar", None, None)),
@@ -56,7 +88,7 @@ def test_by_number_and_not_by_spelling_or_time(task, pattern, epoch, step):
         ("ckpt_200.pt ckpt_400.pt", ("ckpt_400.pt", None, 400)),
         ("ckpt_1999.pt ckpt_2000.pt", ("ckpt_2000.pt", 2000, None)),
         ("ep1_step50.pt ep2_step75.pt ep2_step99.pt", ("ep2_step99.pt", 1, 99)),
-        ("netG_epoch_1.pth netD_epoch_1.pth netG_epoch_2.pth", ("netD_epoch_1.pth", 1, None)),
+        ("netG_epoch_1.pth netD_epoch_1.pth netG_epoch_2.pth", ("netG_epoch_1.pth", 1, None)),
         ("checkpoint-100/model.bin checkpoint-200/model.bin", ("checkpoint-200", None, 200)),
         ("ckpt-2.index ckpt-2.data-00000-of-00001.tempstate1", None),
         ("best.pt", ("best.pt", None, None)),
@@ -77,8 +109,9 @@ def test_choice(task, names, chosen):
 def test_torn_ones_are_passed_over(task):
     task.put("G_epoch1.pt", "D_epoch1.pt", "G_epoch2.pt")
     task.put("D_epoch2.pt", "last.pt", torn=True)
-    assert task.resumes_from() == ("D_epoch1.pt", 1, None)
-    assert sum(len(checkpoint.paths) for checkpoint in task.choice().torn) == 3
+    assert task.resumes_from() == ("G_epoch1.pt", 1, None)
+    damaged = {os.path.basename(path) for one in task.catalog().flawed() for path in one.flaw.damaged}
+    assert damaged == {"D_epoch2.pt", "last.pt"}
 
 
 def test_deepspeed_folders_count_once_latest_names_them(task):
@@ -119,6 +152,9 @@ def test_formats_that_cannot_be_checked(task):
     for epoch, text in enumerate(["1234567", "1234567", "12"]):
         (task.checkpoints / f"state-epoch{epoch}.txt").write_text(text)
     assert task.choice().point.epoch == 1
+
+
+def test_a_file_that_is_not_in_the_format_of_the_one_before(task):
     task.put("epoch_1.pt")
     (task.cwd / "epoch_2.pt").write_text("garbage")
     assert task.resumes_from() == ("epoch_1.pt", 1, None)

@@ -1,4 +1,4 @@
-"""Whether a checkpoint file is whole, by its container. Nothing is unpickled, and no tensor is read."""
+"""Whether a checkpoint file is whole, by its container. Nothing is unpickled."""
 
 import json
 import os
@@ -21,14 +21,26 @@ class Verdict(NamedTuple):
     checked: bool = True  # False for a format that we do not know
 
 
-def check(path: str) -> Verdict:
-    """Raises OSError where the file cannot be read: that is no proof that it is torn."""
+def is_known(path: str) -> bool:
+    """Say whether a file begins like one of the formats that we can check."""
+    with open(path, "rb") as file:
+        return file.read(8).startswith((_ZIP, _HDF5, _PICKLE)) or path.endswith((".safetensors", ".json"))
+
+
+def check(path: str, checksums: bool = False) -> Verdict:
+    """Check a file's structure, and with `checksums` read all of a zip.
+
+    Raises OSError where the file cannot be read, since that is no proof that it is torn.
+    """
     with open(path, "rb") as file:
         head = file.read(64)
         file.seek(0)
         size = os.fstat(file.fileno()).st_size
         try:
-            return _check(path, file, head, size)
+            verdict = _check(path, file, head, size)
+            if checksums and head.startswith(_ZIP) and not verdict.problem:
+                return Verdict(_zip_checksums(file))
+            return verdict
         except ImportError:  # the environment that had h5py is gone
             return Verdict(checked=False)
         except Exception as error:  # parsers of broken files raise nearly anything
@@ -88,6 +100,22 @@ def _zip(path: str, file: IO[bytes]) -> str | None:
                     return "lacks some of its tensors"
         elif not members or (not index and any(re.fullmatch(r"[^/]+/version", name) for name in members)):
             return "has no contents"
+    return None
+
+
+def _zip_checksums(file: IO[bytes]) -> str | None:
+    """Find holes, which a node that dies can leave in a file of the right size."""
+    import zipfile
+
+    with zipfile.ZipFile(file) as archive:
+        # PyTorch can be told to write no checksums, and then leaves zeros.
+        for member in (member for member in archive.infolist() if member.CRC):
+            try:
+                with archive.open(member) as data:
+                    while data.read(2**20):
+                        pass
+            except zipfile.BadZipFile:
+                return "fails its checksums"
     return None
 
 

@@ -1,48 +1,71 @@
-"""Before a script starts: move torn checkpoints out of its sight, and put intact copies back."""
+"""Before a script starts: put whole versions back, and move torn checkpoints out of its sight."""
 
 import os
-import shutil
-from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 
-from computeai_hpc.runtime.checkpoints.catalog import Catalog, Checkpoint, Choice
+from computeai_hpc.runtime.checkpoints import flaws, rollback
+from computeai_hpc.runtime.checkpoints.aside import Shelf
+from computeai_hpc.runtime.checkpoints.catalog import Catalog, Choice
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import COPY_SUFFIX
 from computeai_hpc.runtime.checkpoints.scan import Scan
+from computeai_hpc.runtime.checkpoints.search import Search
+from computeai_hpc.runtime.seen.writes import stamp_of
+
+_MOST_PASSES = 10
 
 
-def destination(path: str, roots: list[Path], folder: Path) -> Path:
-    root = next((root for root in roots if Path(path).is_relative_to(root)), Path(path).parent)
-    target = folder / Path(path).relative_to(root)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target
+class Rescue:
+    """A file that cannot be moved is only passed over, so that the job still goes on."""
 
+    def __init__(self, search: Search, aside: Shelf, checksums: bool = False) -> None:
+        self.set_aside: list[str] = []
+        self.put_back: list[str] = []
+        self.incomplete: dict[str, float] = {}
+        self._search = search
+        self._aside = aside
+        self._checksums = checksums
 
-def move(checkpoint: Checkpoint, roots: list[Path], folder: Path) -> list[str]:
-    moved = []
-    for path in checkpoint.paths:
-        target = destination(path, roots, folder)
-        while target.exists():
-            target = target.with_name(target.name + "~")
-        moved.append(str(shutil.move(path, target)))
-    return moved
+    def roll_back(self) -> None:
+        """Undo the saves that the probe saw being cut short."""
+        for one, held in list(rollback.held_versions(self._search.writes)):
+            for kept in rollback.to_put_back(self._search, one, held, self._checksums):
+                self._restore(kept.copy, kept.path)
 
+    def choose(self, needs_epoch: bool = False) -> tuple[Catalog, Choice]:
+        for _ in range(_MOST_PASSES):
+            moves = len(self.set_aside)
+            catalog = Catalog(Scan(self._search))
+            choice = catalog.choose(needs_epoch)
+            for checkpoint in catalog.flawed():
+                self._mend(checkpoint, checkpoint.flaw)
+            if self._checksums and choice.chosen and len(self.set_aside) == moves:
+                self._mend(choice.chosen, flaws.damage(choice.chosen, checksums=True))
+            if len(self.set_aside) == moves:
+                break
+        return catalog, choice
 
-def _restore(scan: Scan) -> bool:
-    """Moved rather than copied, so that it happens once and needs no space."""
-    lost = [copy for copy in scan.copies if not os.path.lexists(copy.removesuffix(COPY_SUFFIX))]
-    ours = [copy for copy in lost if scan.is_ours(copy, os.path.getmtime(copy))]
-    for copy in ours:
-        os.rename(copy, copy.removesuffix(COPY_SUFFIX))
-    return bool(ours)
+    def _mend(self, checkpoint: Checkpoint, flaw: flaws.Flaw | None) -> None:
+        if flaw is None or not flaw.damaged:
+            return
+        paths = [part.path for part in checkpoint.parts]
+        if all(os.path.isfile(path + COPY_SUFFIX) for path in paths):
+            for path in paths:
+                if path in flaw.damaged or stamp_of(path) != stamp_of(path + COPY_SUFFIX):
+                    self._restore(path + COPY_SUFFIX, path)
+            return
+        for path in flaw.damaged:
+            self._set_aside(path)
+        if checkpoint.main.path not in flaw.damaged:
+            self.incomplete[checkpoint.path] = self._search.incomplete[checkpoint.path] = checkpoint.modified
 
+    def _set_aside(self, path: str) -> None:
+        with suppress(OSError):
+            self.set_aside.append(self._aside.take(path))
 
-def choose(look: Callable[[], Scan], roots: list[Path], aside: Path) -> tuple[Choice, list[str]]:
-    """Where to resume, and what was set aside."""
-    set_aside = []
-    while True:  # a second round finds what was restored
-        scan = look()
-        choice = Catalog(scan).choose()
-        for checkpoint in choice.torn:
-            set_aside += move(checkpoint, roots, aside)
-        if not _restore(scan):
-            return choice, set_aside
+    def _restore(self, copy: str, path: str) -> None:
+        self._set_aside(path)
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.replace(copy, path)
+            self.put_back.append(path)

@@ -1,156 +1,237 @@
-"""List what might be a task's checkpoints and metric logs. Only names are read, so 10,000 cost little."""
+"""List what might be a task's checkpoints and metric logs. Only names are read, and only so many are kept."""
 
+import heapq
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection
+from contextlib import suppress
+from operator import itemgetter
 from typing import NamedTuple
 
-from computeai_hpc.runtime import working_folder
-from computeai_hpc.runtime.checkpoints import names
-from computeai_hpc.runtime.checkpoints.names import Kind, Shape, Tier
+from computeai_hpc.runtime.checkpoints import folders, names, search, trackers
+from computeai_hpc.runtime.checkpoints.names import Shape, Tier
+from computeai_hpc.runtime.checkpoints.search import Search
+from computeai_hpc.runtime.seen.ledger import Ledger
+from computeai_hpc.runtime.seen.writes import Write
 from computeai_hpc.workspace.history import History
 
 _SKIPPED = {"__pycache__", "node_modules", "site-packages", "wandb", "pretrained", "hub", "cache", "conda-meta", "pkgs"}
-_ORBAX_MARKS = ("_CHECKPOINT_METADATA", "commit_success.txt", "default")
+_DRAFT = re.compile(r"^\.|(?<![a-z])tmp(?![a-z])")
+_END_MARK = re.compile(r"(?<![a-z])(done|finished|completed?)(?![a-z])", re.IGNORECASE)
 _DEPTH = 8
-_MOST_FOLDERS = 20_000  # a job may run in place in a whole home
-_DATASET = 5000  # a folder that begins with so many other files is not listed to its end
+_MOST_FOLDERS = 20_000  # A job may run in place in a whole home.
+_DATASET = 5000  # Outside the task's own folders, one that begins with so many other files is not listed to its end.
+_MOST_FILES = 20_000
+_MOST_MODELS = 1000
+_MOST_NOTES = 2000
 
-# The number to order by, the folder, the name, its shape, and the name split at its digits.
-Found = tuple[tuple[int, ...], str, str, Shape, list[str]]
-
-
-class Span(NamedTuple):
-    """When an attempt ran, by the file server's clock."""
-
-    start: float
-    end: float
-    ranks: int
+Found = tuple[tuple[int, ...], str, Shape]  # The numbers to order by, the name, and its shape.
 
 
-class Search(NamedTuple):
-    places: list[tuple[Path, bool]]  # each with whether it is there for checkpoints alone
-    own: tuple[str, ...]  # where nobody else writes
-    born: float = 0
-    spans: Sequence[Span] = ()
-    ranks: int = 1  # where no span says
-    pattern: str | None = None
-    skip: str = ""
+class Model(NamedTuple):
+    """Names the checkpoints of one model in one folder."""
+
+    folder: str
+    name: str
+    is_dedicated: bool
 
 
-def of_task(history: History) -> "Scan":
-    rules, task = history.plan.checkpoints, history.task
-    places = [(task.checkpoints, True), (task.output, False)]
-    if history.plan.code.snapshot or not task.shares_folder.exists():
-        places.append((working_folder.root(history), False))
-    if rules.folder:
-        places.insert(0, (Path(os.path.realpath(working_folder.of(history) / history.fill(rules.folder))), True))
-    own, born = (f"{task.path}/", f"{task.checkpoints}/"), task.job.spec.stat().st_mtime
-    return Scan(Search(places, own, born, _spans(history), pattern=rules.pattern, skip=str(task.job.workspace.root)))
+def of_task(history: History, ledger: Ledger | None = None) -> "Scan":
+    return Scan(search.of_task(history, ledger or Ledger(history.task)))
+
+
+def logs_of(history: History) -> list[str]:
+    return of_task(history, Ledger()).logs
 
 
 class Scan:
-    def __init__(self, search: Search) -> None:
-        self.found: defaultdict[tuple[Tier, Kind, str], list[Found]] = defaultdict(list)  # by lineage too
+    def __init__(self, where: Search) -> None:
+        self.search = where
+        self.found: dict[Model, list[Found]] = {}
         self.copies: list[str] = []
+        self.trackers: list[str] = []
+        self.end_marks: list[str] = []  # Files such as fold0.done.
         self._logs: list[str] = []
-        self._search, self._pattern = search, search.pattern
-        self._shapes: dict[bool, dict[str, Shape | None]] = {True: {}, False: {}}
-        self._seen = {search.skip}
-        for folder, dedicated in search.places:
-            self._room = len(self._seen) + _MOST_FOLDERS
-            self._visit(str(folder), dedicated, _DEPTH)
-
-    def is_ours(self, path: str, modified: float) -> bool:
-        """Outside the task's own folders, others write too: there it must have been running at the time."""
-        if path.startswith(self._search.own):
-            return modified >= self._search.born
-        return any(span.start <= modified <= span.end for span in self._search.spans)
-
-    def ranks_at(self, modified: float) -> int:
-        return next((span.ranks for span in reversed(self._search.spans) if span.start <= modified), self._search.ranks)
+        self._room_for_files = _MOST_FILES
+        self._visited = set(where.skip)
+        self._seen = _by_folder(where)
+        for place in where.places:
+            self._room_for_folders = len(self._visited) + _MOST_FOLDERS
+            self._visit(str(place.folder), place.is_dedicated, _DEPTH)
+        for folder in self._seen.keys() - self._visited:
+            if not self._is_in_a_checkpoint(folder):
+                self._list(folder, is_dedicated=False, only=self._seen[folder])
 
     @property
     def logs(self) -> list[str]:
-        return [path for path in self._logs if os.path.exists(path) and self.is_ours(path, os.path.getmtime(path))]
+        present = filter(os.path.exists, self._logs)
+        return [path for path in present if self.search.is_ours(path, os.path.getmtime(path))]
 
-    def _visit(self, folder: str, dedicated: bool, depth: int) -> None:
-        if folder in self._seen or len(self._seen) > self._room or not folder.isprintable():
+    def _is_in_a_checkpoint(self, folder: str) -> bool:
+        while len(folder) > 1:
+            folder, name = os.path.split(folder)
+            if (folder in self._visited or name in self._seen.get(folder, ())) and _is_named_so(name):
+                return True
+        return False
+
+    def _visit(self, folder: str, is_dedicated: bool, depth: int) -> None:
+        if folder in self._visited or len(self._visited) > self._room_for_folders or not folder.isprintable():
             return
-        self._seen.add(folder)
-        try:
-            with os.scandir(folder) as listing:
-                subfolders = self._list(folder, listing, dedicated)
-        except OSError:
-            return
+        self._visited.add(folder)
+        subfolders = self._list(folder, is_dedicated)
         for name in subfolders if depth else ():
-            self._visit(f"{folder}/{name}", dedicated, depth - 1)
+            self._visit(f"{folder}/{name}", is_dedicated, depth - 1)
 
-    def _list(self, folder: str, listing: "os._ScandirIterator[str]", dedicated: bool) -> list[str]:
-        shapes, split, join = self._shapes[dedicated], names.DIGITS.split, names.NUMBER.join
-        subfolders, others, matched = [], 0, False
-        lineage, all_best = names.lineage(folder), names.is_best(os.path.basename(folder)) and not self._pattern
-        for entry in listing:
-            name = entry.name
-            parts = split(name)
-            template = join(parts[::2])
-            if name[0] == "." or not name.isprintable():
-                continue
-            shape = names.of_pattern(self._pattern, name) if self._pattern else None
-            if entry.is_file(follow_symlinks=False):
-                if template not in shapes:
-                    shapes[template] = None if self._pattern else names.of_file(template, dedicated)
-                if not (shape := shape or shapes[template]):
-                    self._note(folder, name)
-            elif entry.is_dir(follow_symlinks=False):
-                if not (shape := shape or self._folder_shape(entry.path, template)) and name not in _SKIPPED:
-                    subfolders.append(name)
-                elif template == "checkpoint-/":
-                    self._logs.append(f"{entry.path}/trainer_state.json")
-            else:
-                continue
-            if shape:
-                matched = True
-                order = shape.order
-                number = (int(parts[order[0]]),) if len(order) == 1 else tuple(int(parts[at]) for at in order)
-                stage = shape.stage and shape.stage + "".join(parts[at] + "." for at in shape.stage_numbers)
-                tier = max(shape.tier, Tier.BEST) if all_best else shape.tier
-                self.found[tier, shape.kind, lineage + stage if order else ""].append(
-                    (number, folder, name, shape, parts)
-                )
-            elif (others := others + 1) > _DATASET and not matched and not dedicated:
-                break
-        return [name for name in subfolders if not re.search(r"(?<![a-z])tmp(?![a-z])", name)]
+    def _list(self, folder: str, is_dedicated: bool, only: Collection[str] | None = None) -> list[str]:
+        """Note the checkpoints in a folder, and return the subfolders to go on with."""
+        listing = _Listing(folder, is_dedicated, self._seen.get(folder, {}), self.search.pattern)
+        may_give_up = not (is_dedicated or only or f"{folder}/".startswith(self.search.own))
+        with suppress(OSError), os.scandir(folder) as entries:
+            for count, entry in enumerate(entries):
+                if only is None or entry.name in only or entry.name in trackers.NAMES:
+                    self._take(entry, listing)
+                if may_give_up and count > _DATASET and not listing.models and not listing.seen:
+                    break
+        if only is None and not self.search.pattern and folders.is_one_save(listing.marks):
+            self._take_as_one_save(listing)
+            return []
+        return listing.subfolders
 
-    def _folder_shape(self, path: str, template: str) -> Shape | None:
-        if self._pattern:
-            return None
-        if template == names.NUMBER and any(os.path.exists(f"{path}/{mark}") for mark in _ORBAX_MARKS):
-            return names.ORBAX
-        return names.of_folder(template)
+    def _take(self, entry: "os.DirEntry[str]", listing: "_Listing") -> None:
+        name = entry.name
+        if name[0] == "." or not name.isprintable():
+            return
+        parts = names.DIGITS.split(name)
+        template = names.NUMBER.join(parts[::2])
+        if template in folders.TELLING:
+            listing.marks.add(template)
+        if entry.is_file(follow_symlinks=False):
+            shape = listing.shape_of_file(name, template)
+            if shape is None:
+                self._note(entry.path, name)
+        elif entry.is_dir(follow_symlinks=False):
+            shape = listing.shape_of_folder(name, template)
+            if template == "checkpoint-/":
+                self._note(f"{entry.path}/trainer_state.json", "trainer_state.json")
+        else:
+            return
+        if shape:
+            listing.models.add(self._add(listing.folder, listing.is_dedicated, name, parts, shape))
 
-    def _note(self, folder: str, name: str) -> None:
+    def _add(self, folder: str, is_dedicated: bool, name: str, parts: list[str], shape: Shape) -> Model:
+        is_plain = shape.order and not shape.identity
+        model = Model(folder, shape.template if is_plain else names.model_of(shape, parts), is_dedicated)
+        order = tuple([int(parts[at]) for at in shape.order])
+        self.found.setdefault(model, []).append((order, name, shape))
+        self._room_for_files -= 1
+        if self._room_for_files == 0 or len(self.found) > 2 * _MOST_MODELS:
+            self._make_room()
+        return model
+
+    def _take_as_one_save(self, listing: "_Listing") -> None:
+        for model in listing.models & self.found.keys():
+            if not self.found[model][0][0] or any(shape.rank for _, _, shape in self.found[model]):
+                del self.found[model]
+        parent, name = os.path.split(listing.folder)
+        if not _is_folder_save(self._seen.get(parent, {}).get(name)):
+            shape = names.of_marked_folder(names.template(name))
+            self._add(parent, listing.is_dedicated, name, names.DIGITS.split(name), shape)
+
+    def _note(self, path: str, name: str) -> None:
         if name.endswith(".csv") or name == "trainer_state.json":
-            self._logs.append(f"{folder}/{name}")
+            notes = self._logs
         elif name.endswith(names.COPY_SUFFIX):
-            self.copies.append(f"{folder}/{name}")
-        elif name.endswith(".distcp") and not self._pattern:  # torch's distributed format, in a folder of any name
-            parent, own = os.path.split(folder)
-            parts = names.DIGITS.split(own)
-            found: Found = ((), parent, own, Shape(Tier.SURE, "none", names.template(parts)), parts)
-            if found not in (unnumbered := self.found[Tier.SURE, "none", ""]):
-                unnumbered.append(found)
+            notes = self.copies
+        elif name in trackers.NAMES:
+            notes = self.trackers
+        elif _END_MARK.search(name):
+            notes = self.end_marks
+        else:
+            return
+        if len(notes) < _MOST_NOTES:
+            notes.append(path)
+
+    def _make_room(self) -> None:
+        """Keep the likeliest and newest models, and the highest numbers of each, in half of the room."""
+        if len(self.found) > _MOST_MODELS:
+            self.found = {model: self.found[model] for model in heapq.nsmallest(_MOST_MODELS, self.found, self._rank)}
+        each = _MOST_FILES // 2
+        while sum(min(len(files), each) for files in self.found.values()) > _MOST_FILES // 2:
+            each = each * 3 // 4
+        for model, files in self.found.items():
+            if len(files) > each:
+                self.found[model] = heapq.nlargest(each, files, key=itemgetter(0))
+        self._room_for_files = _MOST_FILES - sum(map(len, self.found.values()))
+
+    def _rank(self, model: Model) -> tuple[bool, Tier, float]:
+        _, name, shape = max(self.found[model], key=itemgetter(0))
+        modified = 0.0
+        with suppress(OSError):
+            modified = os.lstat(f"{model.folder}/{name}").st_mtime
+        return not model.is_dedicated, shape.tier, -modified
 
 
-def _spans(history: History) -> list[Span]:
-    spans = []
-    for attempt in history.attempts:
-        start, ended = attempt.started.file_time, attempt.ended
-        # Ranks may go on saving for as long as Slurm lets them, after the ending is recorded.
-        end = (ended.file_time or start + ended.seconds) + 90 if ended else float("inf")
-        inner = history.submissions[attempt.started.request].plan
-        ranks = inner.allocation.gpus if inner.program.launcher == "none" else attempt.started.ranks
-        spans.append(Span(start, end, ranks))
-    return spans
+class _Listing:
+    """What has been found so far in one folder."""
+
+    def __init__(self, folder: str, is_dedicated: bool, seen: dict[str, Write | None], pattern: str | None) -> None:
+        self.folder = folder
+        self.is_dedicated = is_dedicated
+        self.seen = seen
+        self.models: set[Model] = set()
+        self.marks: set[str] = set()
+        self.subfolders: list[str] = []
+        self._pattern = pattern
+
+    def shape_of_file(self, name: str, template: str) -> Shape | None:
+        if self._pattern:
+            return names.of_pattern(self._pattern, name)
+        write = self.seen.get(name)
+        if write and write.holds:
+            return names.of_seen_model(template)
+        return names.of_file(template, self.is_dedicated)
+
+    def shape_of_folder(self, name: str, template: str) -> Shape | None:
+        shape = self._shape_of_folder(name, template)
+        is_worth_a_visit = name not in _SKIPPED and not _DRAFT.search(name) and len(self.subfolders) < _MOST_FOLDERS
+        # A script may save its last state into the folder that has its numbered ones.
+        if is_worth_a_visit and (shape is None or not shape.order) and not name.endswith(".ckpt"):
+            self.subfolders.append(name)
+        return shape
+
+    def _shape_of_folder(self, name: str, template: str) -> Shape | None:
+        if self._pattern:
+            return names.of_pattern(self._pattern, name)
+        if shape := names.of_folder(template):
+            return shape
+        is_seen = _is_folder_save(self.seen.get(name)) and not _DRAFT.search(name)
+        if is_seen or (template == names.NUMBER and folders.is_numbered_save(f"{self.folder}/{name}")):
+            return names.of_marked_folder(template)
+        return None
+
+
+def _is_folder_save(write: Write | None) -> bool:
+    # A model is often exported into the folder that holds the checkpoints.
+    return write is not None and write.save.library not in (None, "save_pretrained")
+
+
+def _is_named_so(folder_name: str) -> bool:
+    return names.of_folder(names.template(folder_name)) is not None
+
+
+def _by_folder(where: Search) -> dict[str, dict[str, Write | None]]:
+    """Index the saves that the probe saw. A file in a folder such as epoch_3 is a part of that folder."""
+    seen: defaultdict[str, dict[str, Write | None]] = defaultdict(dict)
+    for path, write in where.writes.by_path.items():
+        folder, name = os.path.split(path)
+        parent, folder_name = os.path.split(folder)
+        is_download = not write.holds and {".cache", *_SKIPPED} & set(folder.split("/"))
+        is_draft = _DRAFT.search(folder_name) and folder != "/tmp"
+        if write.round is None or is_download or is_draft:
+            continue
+        if _is_named_so(folder_name) and not where.pattern:
+            seen[parent].setdefault(folder_name, None)
+        else:
+            seen[folder][name] = write
+    return seen

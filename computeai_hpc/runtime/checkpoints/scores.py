@@ -1,6 +1,6 @@
 """The metrics that go with a checkpoint."""
 
-from computeai_hpc.runtime.checkpoints.catalog import Checkpoint
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.workspace.history import History
 
@@ -23,6 +23,20 @@ class Scores:
         # A script that saves from its second epoch on looks the same, until its last epoch is one too high.
         every_epoch = {1, 2} <= saved and min(logged) == 0
         return -1 if every_epoch and max(saved) >= max(logged) else 0
+
+    def is_loss_finite(self, checkpoint: Checkpoint, exactly: bool = False) -> bool | None:
+        """Judge the last loss that was logged at or before a checkpoint, or return None if there is none."""
+        rows, at = self._steps, checkpoint.step
+        if checkpoint.epoch is not None:
+            rows, at = self._epochs, checkpoint.epoch + self._shift
+        for place in reversed(rows):
+            if at is None or place is None or place > at:
+                continue
+            if exactly and place < at:
+                return None
+            if losses := [value for name, value in rows[place].items() if "loss" in name]:
+                return None not in losses
+        return None
 
     def of(self, checkpoint: Checkpoint) -> dict[str, float | None]:
         if checkpoint.epoch is not None:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from computeai_hpc.runtime import working_folder
 from computeai_hpc.runtime.checkpoints import names as file_names
-from computeai_hpc.runtime.checkpoints.catalog import Catalog, Checkpoint
+from computeai_hpc.runtime.checkpoints.catalog import Catalog
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scan import of_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
@@ -111,20 +112,20 @@ class Result:
         found = [path for path in pickled if file_names.says_model(path.stem.lower())]
         if not found and work.is_dir() and (self.history.plan.code.snapshot or not task.shares_folder.exists()):
             written = (
-                p for p in work.iterdir() if not p.is_symlink() and self._scan.is_ours(str(p), p.stat().st_mtime)
+                p for p in work.iterdir() if not p.is_symlink() and self._scan.search.is_ours(str(p), p.stat().st_mtime)
             )
             found = [path for path in written if model_files.format_of(path) and not _is_result(path)]
         newest = max((path for path in found if path.name.isprintable()), key=os.path.getmtime, default=None)
         return Pick([newest], newest.parent, "the last model that it wrote", self.final_metrics) if newest else None
 
     def _checkpoint(self, catalog: Catalog) -> Pick | None:
-        if (last := catalog.choose().chosen) is None:
+        last = catalog.choose().chosen
+        if last is None or (last.tier is Tier.UNLIKELY and file_names.is_result(os.path.basename(last.path))):
             return None
-        finals = (
-            save for save in catalog.all() if save.tier is Tier.PLAIN and file_names.says_model(save.main.shape.series)
-        )
+        plain = (save for save in catalog.all() if save.tier is Tier.PLAIN)
+        finals = (save for save in plain if file_names.says_model(save.main.shape.template))
         last = max((last, *(save for save in finals if not save.problem)), key=lambda save: save.modified)
-        every = [save for save in catalog.all() if save.tier is not Tier.COMPANION]
+        every = [save for save in catalog.all() if save.tier <= max(last.tier, Tier.BEST)]
         scores, rules = Scores(self.history, self._scan.logs, every), self.history.plan.checkpoints
         goal = goal_of(rules, self.final_metrics, held_out_only=True)
 

@@ -18,14 +18,26 @@ from computeai_hpc.workspace.layout import AttemptFolder
 
 By = Literal["epoch", "step"]
 MAX_FILE = 64 * 2**20
+_BEGINNING = 2**18
 _ROWS = msgspec.json.Decoder(Row)
 
 
 def of_attempt(attempt: AttemptFolder, source: Literal["logged", "parsed"]) -> list[Row]:
     """From the lowest rank that has any: some scripts print from their last rank."""
+    path = _file_of(attempt, source)
+    return files.read_lines(path, _ROWS) if path else []
+
+
+def _file_of(attempt: AttemptFolder, source: str) -> Path | None:
     matches = (re.fullmatch(rf"{source}-(\d+)\.jsonl", name) for name in files.names_in(attempt.path))
     first = min(filter(None, matches), key=lambda match: int(match[1]), default=None)
-    return files.read_lines(attempt.path / first[0], _ROWS) if first else []
+    return attempt.path / first[0] if first else None
+
+
+def first_rows(attempt: Attempt, count: int) -> list[Row]:
+    """Return the first rows that an attempt logged or printed, without reading the rest."""
+    path = _file_of(attempt.folder, "logged") or _file_of(attempt.folder, "parsed")
+    return files.read_lines(path, _ROWS, count) if path else _printed(attempt, _BEGINNING)[:count]
 
 
 def _row(record: dict[str, Any]) -> Row:
@@ -83,12 +95,12 @@ def _sources(history: History, logs: list[str]) -> Iterator[list[list[Row]]]:
     yield [_printed(attempt) for attempt in history.attempts]
 
 
-def _printed(attempt: Attempt) -> list[Row]:
+def _printed(attempt: Attempt, most: int = MAX_FILE) -> list[Row]:
     started, reader = attempt.started, LineReader()
     if started.stdout is None:
         return of_attempt(attempt.folder, "parsed")
     # A wrapped script's output does not pass through us.
-    lines = files.read_text(Path(started.stdout), started.stdout_start, MAX_FILE).splitlines()
+    lines = files.read_text(Path(started.stdout), started.stdout_start, most).splitlines()
     return [row for line in lines if (row := reader.read(line[:4000]))]
 
 

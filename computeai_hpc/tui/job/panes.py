@@ -72,7 +72,7 @@ def attempt_rows(attempts: list[AttemptStatus]) -> list[list[Cell]]:
         start = min(TIMELINE - 1, int((one.started - first) / whole * TIMELINE))
         span = ("·" * start + "━" * max(1, round(one.seconds / whole * TIMELINE))).ljust(TIMELINE, "·")[:TIMELINE]
         tone = {None: "accent", "completed": "good"}.get(one.cause, "bad" if one.failure else "warn")
-        origin = os.path.basename(one.resume_checkpoint) if one.resume_checkpoint else "the start"
+        origin = one.origin.removeprefix("from ")
         began = time.strftime("%H:%M", time.localtime(one.started))
         ending = (one.cause or "running", tone)
         rows.append(

@@ -1,0 +1,184 @@
+"""One save: its files, its numbers, and what was seen of it."""
+
+import os
+import stat
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from computeai_hpc.runtime.checkpoints import flaws, folders, names
+from computeai_hpc.runtime.checkpoints.names import Shape, Tier
+from computeai_hpc.runtime.checkpoints.scan import Found, Model
+from computeai_hpc.runtime.checkpoints.search import Search
+from computeai_hpc.runtime.seen.writes import Write
+from computeai_hpc.workspace.records import ResumePoint
+
+if TYPE_CHECKING:
+    from computeai_hpc.runtime.checkpoints.series import Series
+
+_STRIDE = 100  # Hardly anyone saves only every hundredth epoch.
+_STEP_DIGITS = 6  # Nobody pads an epoch to so many digits.
+_TIMESTAMP = 10**7  # No epoch is so high.
+
+
+class Part(NamedTuple):
+    """A file, or a folder with all that it holds."""
+
+    path: str
+    model: Model
+    shape: Shape
+    size: int
+    modified: float
+    inside: folders.Contents | None
+    writes: list[Write]  # The saves of it, or of its files, that the probe saw.
+
+    def digits(self, position: int) -> str:
+        return names.DIGITS.split(os.path.basename(self.path))[position]
+
+    def number(self, position: int | None) -> int | None:
+        return None if position is None else int(self.digits(position))
+
+    @property
+    def rank(self) -> int | None:
+        return self.number(self.shape.rank)
+
+    @property
+    def holds(self) -> set[str]:
+        return {what for write in self.writes for what in write.holds}
+
+    @property
+    def is_named_as_a_model(self) -> bool:
+        return names.says_model(self.shape.template) or names.says_nothing(self.shape.template)
+
+
+def read_part(search: Search, model: Model, found: Found) -> Part | None:
+    """Return None for what is gone, is not this task's, or turns out to be no checkpoint."""
+    order, name, shape = found
+    path = f"{model.folder}/{name}"
+    try:
+        status = os.lstat(path)
+        inside = folders.contents(path) if stat.S_ISDIR(status.st_mode) else None
+    except FileNotFoundError:  # The script prunes too.
+        return None
+    size, modified = status.st_size, status.st_mtime
+    if inside:
+        size = sum(size for size, _ in inside.values())
+        modified = max(modified for _, modified in inside.values())
+    if not search.is_our_checkpoint(path, modified, list(inside or ())):
+        return None
+    paths = [path, *(f"{path}/{name}" for name in inside or ())]
+    writes = list(filter(None, map(search.writes.of, paths)))
+    if inside is not None and order and not (search.pattern or writes or folders.is_checkpoint(path, inside)):
+        return None
+    return Part(path, model, shape, size, modified, inside, writes)
+
+
+def _prominence(part: Part) -> tuple[object, ...]:
+    """Sort the file to hand to the script first. Scripts mostly write that one first."""
+    holds = part.holds
+    seen = ("weights" not in holds, part.shape.role == "ema", "optimizer" not in holds)
+    guessed = (part.shape.role != "model", part.shape.tier, not part.is_named_as_a_model)
+    return *seen, *guessed, part.rank or 0, part.modified, part.path
+
+
+class Checkpoint:
+    """The files of one save: often one, else a part for each rank, or a model and its optimizer."""
+
+    def __init__(self, series: "Series", index: int, order: tuple[int, ...], parts: list[Part]) -> None:
+        self.series = series
+        self.index = index  # The newest of its series has 0.
+        self.order = order
+        self.parts = sorted(parts, key=_prominence)
+        self.main = self.parts[0]
+        self.path = self.main.path.removesuffix(".index")  # TensorFlow is given the prefix.
+        self.modified = max(part.modified for part in parts)
+        self.writes = [write for part in parts for write in part.writes]
+        self.holds = {what for part in parts for what in part.holds}
+
+    @property
+    def tier(self) -> Tier:
+        return self.series.tier
+
+    @property
+    def lineage(self) -> str:
+        """Return a name that this model's checkpoints share, also across the folders of a script's starts."""
+        return f"{names.lineage(self.main.model.folder)}/{self.main.model.name}"
+
+    @cached_property
+    def earlier(self) -> list["Checkpoint"]:
+        """Return the two saves before it."""
+        following = self.series.slice(self.index + 1, self.index + 9) if self.order else []
+        found = []
+        for other in following:
+            if other.order < self.order:
+                found.append(other)
+            if len(found) == 2:
+                break
+        return found
+
+    @cached_property
+    def _counts_steps(self) -> bool:
+        """Say whether a number with no word is a step: that of ckpt_10000.pt is, and that of ckpt_3.pt is not."""
+        shape = self.main.shape
+        if not shape.is_bare or len(self.order) != 1:
+            return False
+        if len(self.main.digits(shape.order[0])) >= _STEP_DIGITS:
+            return True
+        if self.order[0] < _STRIDE:
+            return False
+        if self.earlier:
+            return self.order[0] - self.earlier[0].order[0] >= _STRIDE
+        return self.order[0] >= 10 * _STRIDE - 1
+
+    @property
+    def epoch(self) -> int | None:
+        epoch = self.main.number(self.main.shape.epoch)
+        return None if epoch is None or epoch >= _TIMESTAMP or self._counts_steps else epoch
+
+    @property
+    def step(self) -> int | None:
+        if self._counts_steps and self.order[0] < _TIMESTAMP:
+            return self.order[0]
+        return self.main.number(self.main.shape.step)
+
+    @property
+    def completed_epoch(self) -> int | None:
+        """Return the last epoch that is done. A script that saves several times in an epoch names the one under way."""
+        if len(self.order) < 2 or self.epoch is None or not self.earlier:
+            return self.epoch
+        is_midway = len({other.epoch for other in (self, *self.earlier)}) <= len(self.earlier)
+        if not is_midway:
+            return self.epoch
+        return self.epoch - 1 if self.epoch else None
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for part in self.parts for path in paths_of(part)]
+
+    @property
+    def size(self) -> int:
+        data = [path for part in self.parts for path in paths_of(part)[1:]]
+        return sum(part.size for part in self.parts) + sum(map(os.path.getsize, data))
+
+    @cached_property
+    def flaw(self) -> flaws.Flaw | None:
+        """Return what is wrong with it, which opens its files. Raises OSError where one cannot be read."""
+        return flaws.of(self)
+
+    @property
+    def problem(self) -> str | None:
+        return self.flaw.text if self.flaw else None
+
+    def point(self) -> ResumePoint:
+        own = [part for part in self.parts if part.model == self.main.model and not part.shape.total]
+        shards = {part.rank: part.path for part in own if part.rank is not None}
+        return ResumePoint(
+            path=self.path, epoch=self.completed_epoch, step=self.step, modified=self.modified, shards=shards
+        )
+
+
+def paths_of(part: Part) -> list[str]:
+    """Return a part's path, and then those of the data files that TensorFlow keeps beside an index."""
+    if not part.path.endswith(".index"):
+        return [part.path]
+    folder, prefix = os.path.split(part.path.removesuffix(".index"))
+    return [part.path, *(f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{prefix}.data-"))]

@@ -1,0 +1,130 @@
+"""Where a task's checkpoints may be, and which of the files there are its own."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from computeai_hpc.runtime import working_folder
+from computeai_hpc.runtime.seen.ledger import Ledger
+from computeai_hpc.runtime.seen.writes import Writes, stamp_of
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.records import Resuming
+
+_LATE_SAVES = 90  # Ranks may go on saving for as long as Slurm lets them, after the ending is recorded.
+
+
+class Span(NamedTuple):
+    """When an attempt ran, by the file server's clock."""
+
+    start: float
+    end: float
+    ranks: int
+
+
+class Place(NamedTuple):
+    folder: Path
+    is_dedicated: bool  # It is there for checkpoints alone.
+
+
+@dataclass
+class Search:
+    places: list[Place]
+    own: tuple[str, ...]  # Nobody else writes under these.
+    born: float = 0
+    spans: Sequence[Span] = ()
+    ranks: int = 1  # This holds where no span says.
+    pattern: str | None = None
+    skip: tuple[str, ...] = ()
+    writes: Writes = field(default_factory=Writes)
+    has_neighbours: bool = False  # Other tasks run the same script, and may write the same paths.
+    private: tuple[str, ...] = ()  # Paths in the command that no other task of the sweep is given.
+    incomplete: dict[str, float] = field(default_factory=dict)
+
+    def is_ours(self, path: str, modified: float) -> bool:
+        if f"{path}/".startswith(self.own):
+            return modified >= self.born
+        return any(span.start <= modified <= span.end for span in self.spans)
+
+    def is_our_checkpoint(self, path: str, modified: float, inside: Sequence[str] = ()) -> bool:
+        """Say whether this task wrote a file or folder. Outside its own folders, others write too."""
+        if not self.is_ours(path, modified):
+            return False
+        if f"{path}/".startswith(self.own):
+            return True
+        write = self.writes.of(path) or next(filter(None, (self.writes.of(f"{path}/{name}") for name in inside)), None)
+        if write and write.stamp:
+            return write.stamp == stamp_of(write.path)
+        if not write and os.path.dirname(path) in self._folders_written:
+            return False
+        return not self.has_neighbours or path.startswith(self.private) or self.place_of(path) is not None
+
+    @cached_property
+    def _folders_written(self) -> set[str]:
+        return {os.path.dirname(path) for path in self.writes.by_path}
+
+    def place_of(self, path: str) -> Place | None:
+        return next((place for place in self.places if f"{path}/".startswith(f"{place.folder}/")), None)
+
+    def attempt_at(self, modified: float) -> int:
+        """Count the attempts that had begun at this time."""
+        return sum(span.start <= modified for span in self.spans)
+
+    def ranks_at(self, modified: float) -> int:
+        begun = self.attempt_at(modified)
+        return self.spans[begun - 1].ranks if begun else self.ranks
+
+
+def of_task(history: History, ledger: Ledger) -> Search:
+    task = history.task
+    places = [Place(task.checkpoints, True), Place(task.output, False)]
+    shares_folder = not history.plan.code.snapshot and task.shares_folder.exists()
+    if not shares_folder:
+        places.append(Place(working_folder.root(history), False))
+    if told := _told_folder(history):
+        places.insert(0, Place(told, True))
+    resumings = filter(None, (attempt.last(Resuming) for attempt in history.attempts))
+    return Search(
+        places=places,
+        own=(f"{task.path}/", f"{task.checkpoints}/"),
+        born=task.job.spec.stat().st_mtime,
+        spans=_spans(history),
+        pattern=history.plan.checkpoints.pattern,
+        skip=(str(task.job.workspace.root), str(task.autosaves)),
+        writes=ledger.writes,
+        has_neighbours=shares_folder or len(history.records.tasks) > 1,
+        private=_private_paths(history),
+        incomplete={path: time for resuming in resumings for path, time in resuming.incomplete.items()},
+    )
+
+
+def _told_folder(history: History) -> Path | None:
+    folder = history.plan.checkpoints.folder
+    if folder is None:
+        return None
+    path = Path(os.path.realpath(working_folder.of(history) / history.fill(folder)))
+    # It may lead out of the frozen code by a link, to a folder that all of a sweep's tasks reach.
+    is_shared = len(history.records.tasks) > 1 and history.fill(folder) == folder
+    is_own = path.is_relative_to(history.task.path) or path.is_relative_to(history.task.checkpoints)
+    return None if is_shared and not is_own else path
+
+
+def _private_paths(history: History) -> tuple[str, ...]:
+    common = set(history.plan.program.argv)
+    values = [word.rpartition("=")[2] for word in history.argv if word not in common and "/" in word]
+    return tuple(os.path.realpath(working_folder.of(history) / value) for value in values)
+
+
+def _spans(history: History) -> list[Span]:
+    spans = []
+    for attempt in history.attempts:
+        start, ended = attempt.started.file_time, attempt.ended
+        end = float("inf")
+        if ended:
+            end = (ended.file_time or start + ended.seconds) + _LATE_SAVES
+        plan = history.submissions[attempt.started.request].plan
+        ranks = plan.allocation.gpus if plan.program.launcher == "none" else attempt.started.ranks
+        spans.append(Span(start, end, ranks or 1))
+    return spans

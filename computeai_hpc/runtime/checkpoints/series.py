@@ -1,0 +1,172 @@
+"""Sort what a scan has found into series: the saves of one model, or of models that are saved together."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby, islice
+from operator import itemgetter
+
+from computeai_hpc.runtime.checkpoints import names
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, Part, read_part
+from computeai_hpc.runtime.checkpoints.names import Tier
+from computeai_hpc.runtime.checkpoints.scan import Found, Model, Scan
+from computeai_hpc.runtime.checkpoints.trackers import Tracker
+
+_LONGEST_SAVE = 600  # Files that are more seconds apart are not of one save.
+_MOST_PARTNERS = 12
+
+
+class Series:
+    """Saves that are numbered in one way, highest first. A name with no number is a series of one."""
+
+    def __init__(self, scan: Scan, models: list[Model], trackers: list[Tracker]) -> None:
+        self.search = scan.search
+        self.models = models
+        self.shape = scan.found[models[0]][0][2]
+        self.is_dedicated = models[0].is_dedicated
+        self._trackers = [tracker for tracker in trackers if any(tracker.folder == one.folder for one in models)]
+        self._made: list[Checkpoint] = []
+        self._rest = self._saves([(found, model) for model in models for found in scan.found[model]])
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        return self.slice(0, None)
+
+    def slice(self, start: int, stop: int | None) -> Iterator[Checkpoint]:
+        """Make the saves as they are needed, since each costs a look at its files."""
+        index = start
+        while stop is None or index < stop:
+            while index >= len(self._made):
+                save = next(self._rest, None)
+                if save is None:
+                    return
+                self._made.append(Checkpoint(self, len(self._made), *save))
+            yield self._made[index]
+            index += 1
+
+    @property
+    def head(self) -> Checkpoint | None:
+        return next(iter(self), None)
+
+    @cached_property
+    def tracked(self) -> Checkpoint | None:
+        """Return the save that the project's own tracker file names. One that is two saves behind is out of use."""
+        for checkpoint in self.slice(0, 2) if self._trackers else ():
+            name = os.path.basename(checkpoint.path)
+            if any(tracker.names(name, checkpoint.order) for tracker in self._trackers):
+                return checkpoint
+        return None
+
+    @cached_property
+    def tier(self) -> Tier:
+        """Return the tier of its name, as corrected by what we were told and what the probe saw."""
+        tier, saves = self.shape.tier, list(self.slice(0, 2))
+        if self.tracked or self.search.pattern:
+            return Tier.SURE
+        if tier is Tier.BEST or names.is_best(os.path.basename(self.models[0].folder)):
+            return max(tier, Tier.BEST)
+        holds = {what for save in saves for what in save.holds}
+        if "weights" not in holds or self.shape.role == "ema":
+            return tier
+        if self.shape.order or "optimizer" in holds:
+            return Tier.SURE
+        return min(tier, Tier.PLAIN)
+
+    def _saves(self, entries: list[tuple[Found, Model]]) -> Iterator[tuple[tuple[int, ...], list[Part]]]:
+        entries.sort(key=lambda entry: entry[0][0], reverse=True)
+        for order, group in groupby(entries, key=lambda entry: entry[0][0]):
+            parts = filter(None, (read_part(self.search, model, found) for found, model in group))
+            saves: list[dict[object, Part]] = []
+            # A number comes twice where a script has started over in another folder, or under another score.
+            for part in sorted(parts, key=lambda part: part.modified, reverse=True):
+                slot = (part.model.name, part.rank)
+                save = next((save for save in saves if slot not in save), None)
+                if save is None:
+                    saves.append({slot: part})
+                else:
+                    save[slot] = part
+            for save in saves:
+                yield order, list(save.values())
+
+
+def of_scan(scan: Scan) -> list[Series]:
+    trackers = [Tracker(path) for path in scan.trackers if os.path.isfile(path)]
+    alone = [Series(scan, [model], trackers) for model in scan.found]
+    starts = [_joined(scan, group, trackers) for group in _of_each_start([one for one in alone if one.head])]
+    return [_joined(scan, group, trackers) for group in _partners(starts)]
+
+
+def _joined(scan: Scan, group: list[Series], trackers: list[Tracker]) -> Series:
+    if len(group) == 1:
+        return group[0]
+    return Series(scan, [model for series in group for model in series.models], trackers)
+
+
+def _modified(series: Series) -> float:
+    return series.head.modified if series.head else 0
+
+
+def _of_each_start(every: list[Series]) -> Iterator[list[Series]]:
+    """Group the folders, such as version_0 and version_1, in which each attempt saved the same model."""
+    alike = defaultdict(list)
+    for series in every:
+        model = series.models[0]
+        alike[names.lineage(model.folder), model.name].append(series)
+    for group in alike.values():
+        attempts = {series.search.attempt_at(_modified(series)) for series in group}
+        # Several folders from one attempt are several runs.
+        if len(attempts) == len(group) and group[0].shape.order:
+            yield group
+        else:
+            yield from ([series] for series in group)
+
+
+def _partners(every: list[Series]) -> list[list[Series]]:
+    """Group the series whose files are written together, with the most prominent first."""
+    groups: list[list[Series]] = []
+    leaders: defaultdict[str, list[list[Series]]] = defaultdict(list)  # By the folder above their own.
+    for series in sorted(every, key=lambda one: (one.shape.role != "model", one.tier, -_modified(one))):
+        near = leaders[os.path.dirname(series.models[0].folder)]
+        inside = leaders[os.path.dirname(os.path.dirname(series.models[0].folder))]
+        fitting = [group for group in near + inside if _is_saved_with(series, group)]
+        if fitting:
+            min(fitting, key=lambda group: abs(_modified(group[0]) - _modified(series))).append(series)
+            continue
+        groups.append([series])
+        if len(near) < _MOST_PARTNERS and series.tier <= Tier.PLAIN:
+            near.append(groups[-1])
+    return groups
+
+
+def _is_saved_with(series: Series, group: list[Series]) -> bool:
+    leader, shape = group[0], series.shape
+    is_beside = series.models[0].folder in [model.folder for model in leader.models]
+    # The same name with other settings is another run of the same code.
+    if any(shape.template == other.shape.template for other in group) or len(shape.order) != len(leader.shape.order):
+        return False
+    if not shape.order:
+        is_optimizer = shape.role.startswith(("opt", "sched")) and not names.is_best(shape.template)
+        return is_optimizer and is_beside and abs(_modified(series) - _modified(leader)) < _LONGEST_SAVE
+    if shape.role == "model" and (not is_beside or series.tier is not leader.tier):
+        return False
+    return _alternate(list(islice(leader, 12)), list(islice(series, 12)))
+
+
+def _alternate(ours: list[Checkpoint], theirs: list[Checkpoint]) -> bool:
+    """Say whether two series reached each number together, rather than one after the other."""
+    by_order = {save.order: save for save in theirs}
+    pairs = [(save, by_order[save.order]) for save in ours if save.order in by_order]
+    if not pairs or any(abs(one.modified - other.modified) > _LONGEST_SAVE for one, other in pairs):
+        return False
+    if len(pairs) == 1 and not _have_one_round(*pairs[0]):
+        return False
+    # A script that has started over has written low numbers last, in both series alike.
+    in_time = sorted(((save.modified, save.order) for save in ours + theirs), key=itemgetter(0))
+    runs = [order for order, _ in groupby(in_time, key=itemgetter(1))]
+    return sum(runs.count(one.order) == 1 for one, _ in pairs) * 2 > len(pairs)
+
+
+def _have_one_round(one: Checkpoint, other: Checkpoint) -> bool:
+    """Say whether two files may be of one save, as far as optimizer steps show."""
+    steps = [{write.round.name.steps for write in save.writes if write.round} for save in (one, other)]
+    return not all(steps) or bool(steps[0] & steps[1])

@@ -1,0 +1,77 @@
+"""Judge whether an attempt went on from the work of those before it. No checkpoint is opened for that."""
+
+from typing import NamedTuple
+
+from computeai_hpc.runtime.checkpoints import names
+from computeai_hpc.runtime.checkpoints.catalog import Catalog
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
+from computeai_hpc.runtime.checkpoints.names import Tier
+from computeai_hpc.runtime.resuming import printed
+from computeai_hpc.runtime.resuming.start import Start
+from computeai_hpc.runtime.seen.ledger import Doings
+from computeai_hpc.workspace.history import History
+
+_MOST_SAVES = 1000
+
+
+class Verdict(NamedTuple):
+    went_on: bool
+    loaded: str | None = None
+    is_new_stage: bool = False
+    is_final: bool = False  # Otherwise later signs may change it.
+
+
+def of(history: History, start: Start, doings: Doings, catalog: Catalog) -> Verdict | None:
+    """Weigh the signs, from the strongest down. Return None while there are none."""
+    if doings.resumed:
+        return Verdict(True, doings.resumed, is_final=True)
+    loaded = _loaded(start, doings)
+    began = history.attempts[-1].started.file_time
+    new = [save for head in catalog.heads for save in head.series.slice(0, _MOST_SAVES) if save.modified > began]
+    new = [save for save in new if save.tier < Tier.UNLIKELY or save.lineage in start.reached]
+    by_numbers = _by_numbers(start, new)
+    if by_numbers is not None:
+        return Verdict(by_numbers, loaded, is_final=True)
+    by_prints = printed.went_on(history.attempts, has_loaded=loaded is not None)
+    if by_prints:
+        return Verdict(True, loaded, is_final=True)
+    if not start.earlier:
+        return Verdict(False) if by_prints is False and not doings.fits else None
+    if start.reached and _is_new_stage(start, new):
+        return Verdict(True, loaded, is_new_stage=loaded is None)
+    if by_prints is False:
+        return Verdict(False, loaded)
+    if loaded:
+        return Verdict(True, loaded)
+    # The probe would have seen a load, since it sees this script step or save.
+    return Verdict(False) if doings.has_stepped or any(save.writes for save in new) else None
+
+
+def _loaded(start: Start, doings: Doings) -> str | None:
+    """Return the earlier checkpoint that the script loaded before it began to train."""
+    found = [
+        earlier
+        for path in doings.loads
+        for earlier in start.earlier
+        if path == earlier or path.startswith((f"{earlier}/", f"{earlier}."))
+    ]
+    offered = start.resuming.point
+    if offered and offered.path in found:
+        return offered.path
+    return found[-1] if found else None
+
+
+def _by_numbers(start: Start, new: list[Checkpoint]) -> bool | None:
+    """Compare the numbers that the attempt has saved with those that the same model had reached."""
+    for lineage, reached in start.reached.items():
+        orders = {save.order for save in new if save.lineage == lineage}
+        if orders - {reached}:
+            return min(orders) >= reached
+    return None
+
+
+def _is_new_stage(start: Start, new: list[Checkpoint]) -> bool:
+    """Say whether all that the attempt has saved is of a model that no earlier attempt saved."""
+    # The first file called best, or a final export, is no new stage.
+    regular = [save for save in new if save.tier is Tier.SURE or names.stages(save.path)]
+    return bool(regular) and start.reached.keys().isdisjoint(save.lineage for save in new)

@@ -1,0 +1,97 @@
+"""Everything that the probe has reported of a task, over all of its attempts."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from computeai_hpc.runtime.seen.events import (
+    Aside,
+    Event,
+    Filled,
+    Fit,
+    Fitted,
+    Load,
+    Option,
+    Process,
+    Reader,
+    Resumed,
+    Save,
+    Step,
+    Unsaved,
+    Variable,
+)
+from computeai_hpc.runtime.seen.writes import Writes
+from computeai_hpc.workspace.layout import TaskFolder
+
+_MOST_LOADS = 200
+_MOST_FITS = 200
+
+
+@dataclass
+class Doings:
+    """What the script did in one attempt, apart from saving."""
+
+    has_stepped: bool = False
+    has_saved: bool = False
+    loads: list[str] = field(default_factory=list)  # Those that a process made before it stepped or saved.
+    options: dict[tuple[str, str], Option] = field(default_factory=dict)
+    variables: set[str] = field(default_factory=set)  # The resume variables that it asked for.
+    filled: list[str] = field(default_factory=list)
+    fits: dict[str, Fit] = field(default_factory=dict)
+    running_fit: Fit | None = None
+    resumed: str | None = None  # What the probe last resumed a training loop from.
+    unsaved: str | None = None
+
+
+class Ledger:
+    def __init__(self, task: TaskFolder | None = None) -> None:
+        """Read what there is of `task`. With no task, the ledger stays empty."""
+        self.writes = Writes()
+        self.attempts: defaultdict[int, Doings] = defaultdict(Doings)
+        self.count = 0
+        numbers = task.attempt_numbers() if task else []
+        self._readers = [Reader(task.attempt(number).probe, number) for number in numbers if task]
+        self.catch_up()
+        # Only the last attempt can still be running.
+        self._readers = self._readers[-1:]
+
+    @property
+    def variables(self) -> set[str]:
+        """Return the resume variables that the script asked for in the attempts in which it saved."""
+        return {name for doings in self.attempts.values() if doings.has_saved for name in doings.variables}
+
+    def catch_up(self) -> None:
+        for reader in self._readers:
+            for process, event in reader.news():
+                self.count += 1
+                self.writes.add(process, event)
+                self._add(process, event)
+
+    def _add(self, process: Process, event: Event) -> None:
+        doings = self.attempts[process.attempt]
+        match event:
+            case Save():
+                doings.has_saved = True
+                if event.round is None:
+                    doings.unsaved = None
+            case Step():
+                doings.has_stepped = True
+            case Load(steps=0, after_save=False) if event.path not in doings.loads:
+                doings.loads = [*doings.loads[-_MOST_LOADS:], event.path]
+            case Option():
+                doings.options[event.program, event.flag] = event
+            case Filled():
+                doings.filled = event.words
+            case Variable():
+                doings.variables.add(event.name)
+            case Fit():
+                doings.running_fit = doings.fits[event.call] = event
+                if len(doings.fits) > _MOST_FITS:
+                    del doings.fits[next(iter(doings.fits))]
+            case Fitted():
+                doings.running_fit = None
+            case Aside() if doings.running_fit and doings.running_fit.library in event.library:
+                doings.running_fit = None
+            case Resumed():
+                doings.resumed = event.path
+            case Unsaved():
+                doings.unsaved = event.reason
