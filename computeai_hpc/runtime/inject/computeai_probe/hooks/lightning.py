@@ -154,7 +154,7 @@ class Run:
 
     def _loaders(self) -> list[Any]:
         combined = self.trainer.fit_loop._combined_loader
-        return combined.flattened if combined else []
+        return [] if combined is None else combined.flattened
 
     def _generators(self) -> list[Any]:
         owners = [owner for loader in self._loaders() for owner in (loader, getattr(loader, "sampler", None))]
@@ -205,7 +205,7 @@ class Run:
 
     def _read_again(self, fetcher: Any, epoch: dict[str, Any], batches: int) -> None:
         for loader, starts_workers in zip(self._loaders(), epoch["starts_workers"]):
-            if starts_workers and getattr(loader, "_iterator", None):
+            if starts_workers and getattr(loader, "_iterator", None) is not None:
                 loader._iterator = None
         randomness.restore(epoch["at_iter"], self._generators())
         iter(fetcher)
