@@ -39,8 +39,9 @@ check: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/ready .venv/triton .venv-tools/ready cluster-packages
+bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-packages
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.screens
 	$(BIN)/python -m benchmarks.scale

@@ -85,7 +85,7 @@ def test_each_call_of_fit_gets_only_its_own_checkpoint(user, script):
     submit(user, script, "--folds", 3, pauses=[108])
     job = requeue_at_each(user, [108])
     again = trained(user, "--attempt", 2)
-    assert [step for step in again if step > 100][0] == 109 and 201 in again
+    assert next(step for step in again if step > 100) == 109 and 201 in again
     assert weights(user) == expected and job["warnings"] == []
 
 
