@@ -1,6 +1,6 @@
 """The Hugging Face Trainer, unchanged, on a tiny model with random weights.
 
-computeai run --resume-args '--resume_from_checkpoint {checkpoint}' examples/hf_trainer.py --output_dir out
+computeai run examples/hf_trainer.py --output_dir out
 """
 
 import torch

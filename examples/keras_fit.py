@@ -1,6 +1,9 @@
-"""Keras, unchanged. It numbers files from 1, so the epoch of the last file is the initial_epoch.
+"""Keras, unchanged. The probe resumes it, or else its own options do.
 
-computeai run --resume-args '--resume {checkpoint} --initial-epoch {epoch}' examples/keras_fit.py
+It numbers files from 1, so the epoch of the last file is the initial_epoch.
+
+    computeai run examples/keras_fit.py
+    computeai run --resume-args '--resume {checkpoint} --initial-epoch {epoch}' examples/keras_fit.py
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """Lightning with Hydra, unchanged. Each attempt writes to a new timestamped folder.
 
-    computeai run --nodes 2 --gpus-per-node 4 --resume-args 'ckpt_path={checkpoint}' \
-        examples/lightning_fit.py nodes=2 devices=4
+computeai run --nodes 2 --gpus-per-node 4 examples/lightning_fit.py nodes=2 devices=4
 """
 
 import hydra

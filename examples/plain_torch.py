@@ -1,6 +1,8 @@
 """A script that has never heard of computeai, and overwrites one checkpoint file.
 
-computeai run --resume-args '--resume {checkpoint}' examples/plain_torch.py
+After an interruption its --resume is filled in, since the file holds the optimizer's state.
+
+    computeai run examples/plain_torch.py
 """
 
 import argparse
@@ -16,11 +18,12 @@ torch.manual_seed(0)
 inputs = torch.randn(32768, 16)
 targets = inputs.sum(1, keepdim=True).sin()
 model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 done = 0
 if arguments.resume:
     state = torch.load(arguments.resume)
     model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
     done = state["epoch"]
 
 for epoch in range(done + 1, arguments.epochs + 1):
@@ -30,4 +33,5 @@ for epoch in range(done + 1, arguments.epochs + 1):
         loss.backward()
         optimizer.step()
     print(f"Epoch {epoch}/{arguments.epochs} loss: {loss:.4f}")
-    torch.save({"model": model.state_dict(), "epoch": epoch}, "checkpoint.pth.tar")
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
+    torch.save(state, "checkpoint.pth.tar")

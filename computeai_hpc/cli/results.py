@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 import msgspec
@@ -15,6 +15,9 @@ from computeai_hpc.errors import InputError, nearest, printable
 from computeai_hpc.jobs.status import JobStatus
 from computeai_hpc.spec.goals import lower_is_better, parse_goal, plottable
 from computeai_hpc.spec.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from computeai_hpc.jobs.results import CheckpointReport
 
 Record = dict[str, Any]
 _KEYS = ("job", "epoch", "step")
@@ -43,7 +46,7 @@ def checkpoints(job: str, as_json: bool) -> None:
             checkpoint.step,
             format_size(checkpoint.size),
             format_duration(max(0, time.time() - checkpoint.modified)),
-            f"torn: {checkpoint.problem}" if checkpoint.problem else "intact *" if checkpoint.resumes else "intact",
+            _state(checkpoint),
             _shown(checkpoint.loss),
             _shown(checkpoint.accuracy),
             os.path.relpath(checkpoint.path, folder),
@@ -52,6 +55,13 @@ def checkpoints(job: str, as_json: bool) -> None:
     ]
     say_table(("EPOCH", "STEP", "SIZE", "AGE", "STATE", "LOSS", "ACCURACY", "FILE"), rows)
     return say(f"in {folder}")
+
+
+def _state(checkpoint: "CheckpointReport") -> str:
+    if checkpoint.problem:
+        return f"torn: {checkpoint.problem}"
+    state = "the probe's" if checkpoint.by_probe else "intact"
+    return f"{state} *" if checkpoint.resumes else state
 
 
 def _latest(client: Client, job: JobStatus, parameters: set[str]) -> Iterator[Record]:

@@ -111,8 +111,12 @@ def checkpoints(
         best_is_lowest=lowest,
         copy_limit=parse_size(profile.checkpoint_copy_max, "checkpoint_copy_max"),
         probe=spec.probe is not False,
-        save_every=parse_duration(spec.save_every or "15m", "--save-every"),
+        save_every=save_every(spec),
     )
+
+
+def save_every(spec: JobSpec) -> int:
+    return parse_duration(spec.save_every or "15m", "--save-every")
 
 
 def refuse_shared_folder(rules: CheckpointRules, tasks: Sweep, rows: bytes, in_place: bool) -> None:

@@ -114,6 +114,7 @@ def prepare(site: Site, request: Request, job_id: str) -> Prepared:
             checkpoints=CheckpointRules(
                 copy_limit=parse_size(site.profile.checkpoint_copy_max, "checkpoint_copy_max"),
                 probe=site.settings.defaults.probe is not False,
+                save_every=rules.save_every(site.settings.defaults),
             ),
             inputs=Inputs(code=inputs.shared_code(site, project)),
             registry=inputs.registry(site.settings.defaults, site.profile, site.workspace),

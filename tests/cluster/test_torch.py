@@ -43,7 +43,7 @@ def test_torchrun_starts_its_own_ranks(alice, lab):
 
 
 def test_an_unchanged_script_resumes_by_its_own_flag(alice, lab):
-    options = ["--python", lab.python, "--resume-args", "--resume {checkpoint}", "--env", "OMP_NUM_THREADS=1"]
+    options = ["--python", lab.python, "--env", "OMP_NUM_THREADS=1"]
     alice.run(*options, example(alice, "plain_torch.py"), "--epochs", 30)
     alice.until_logged("Epoch 4/")
     alice("requeue", "job")
@@ -51,4 +51,4 @@ def test_an_unchanged_script_resumes_by_its_own_flag(alice, lab):
     before, after = (re.findall(r"Epoch (\d+)/", alice.log("--attempt", attempt)) for attempt in (1, 2))
     assert int(before[-1]) <= int(after[0]) <= int(before[-1]) + 1
     assert [row["epoch"] for row in alice.json("metrics", "job")] == list(range(1, 31))
-    assert job["warnings"] == []
+    assert job["warnings"] == [] and job["attempts"][1]["added"][0] == "--resume"

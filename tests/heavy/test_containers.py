@@ -14,7 +14,7 @@ import pytest
 from tests.guides import enter, lines, newest
 from tests.models import WEIGHTS
 from tests.serving.support import X, add_linear, serve
-from tests.support import causes, until
+from tests.support import CHECKOUT, causes, until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 REGISTRY, SECRET = "localhost:5000", "s3cret-word"
@@ -145,12 +145,30 @@ def test_a_member_runs_a_projects_image(ann, bob, lab):
     assert bob("run", "-f", "--image", "project://vision/tiny", "cat", "/version").stdout == "shared"
 
 
-def test_a_tool_in_an_image_fetches_its_tasks_on_the_login_node(ann, lab):
-    """The image borrows this machine's libraries."""
-    (root := ann.home / "image").mkdir()
+def borrowing_image(user):
+    """An image that has this machine's programs, once /usr is bound into it."""
+    root = user.home / "image"
+    root.mkdir()
     for name in ("bin", "lib", "lib64"):
         (root / name).symlink_to(f"usr/{name}")
-    ann.own()
+    user.own()
+    return root
+
+
+def test_the_probe_resumes_a_script_in_an_image_that_sets_pythonpath(ann, lab):
+    root = borrowing_image(ann)
+    ann.write(root / ".singularity.d/env/90-environment.sh", "export PYTHONPATH=/opt/own\n")
+    ann.environ["APPTAINER_BIND"] = f"/usr,{lab.checkout}"
+    source = (CHECKOUT / "examples/plain_torch.py").read_text()
+    script = ann.write("plain.py", source + "import os; print(os.environ['PYTHONPATH'])")
+    ann.run("--image", root, "--python", lab.python, "--env", "OMP_NUM_THREADS=1", "--drill", script.name)
+    job = ann.wait()
+    assert job["drill"].startswith("passed") and job["attempts"][1]["added"][0] == "--resume"
+    assert ann.log().rstrip().endswith(":/opt/own")
+
+
+def test_a_tool_in_an_image_fetches_its_tasks_on_the_login_node(ann, lab):
+    root = borrowing_image(ann)
     tools = f"{lab.checkout}/.venv-tools"
     ann.environ |= {"APPTAINER_BIND": f"/usr,{lab.checkout}", "APPTAINERENV_PREPEND_PATH": f"{tools}/transformers/bin"}
     ann("models", "add", f"{tools}/smol")

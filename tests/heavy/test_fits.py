@@ -6,7 +6,9 @@ import shutil
 import signal
 
 import pytest
+import torch
 
+from tests.guides import blocks
 from tests.support import CHECKOUT, SCRIPTS, causes, until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
@@ -158,3 +160,21 @@ def test_a_drill_needs_no_save_of_the_scripts_own(user):
     until(lambda: user.status()["drill"].startswith("passed"), 300)
     user("cancel", "job")
     assert causes(user.wait(state="CANCELLED")) == ["drill", "cancelled"]
+
+
+def test_the_readmes_first_example(alice, lab, python):
+    source = blocks(CHECKOUT / "README.md", "python")[0]
+    assert "computeai" not in source
+    alice.write("train.py", source)
+    alice.environ["OMP_NUM_THREADS"] = "1"
+    alice.run("--python", python, "--gpus", 1, "--no-probe", "train.py", name="calm")
+    alice.run("--python", python, "--gpus", 1, "train.py", name="net")
+    until(lambda: alice.json("checkpoints", "net"), 300)
+    lab.preempt(alice.status("net")["attempts"][0]["nodes"])
+    job = alice.wait("net")
+    assert causes(job) == ["preempted", "completed"] and "/autosaves/" in job["attempts"][1]["loaded"]
+    alice.wait("calm")
+    ours, calm = (torch.load(alice.json("checkpoints", name)[-1]["path"]) for name in ("net", "calm"))
+    assert ours["global_step"] == calm["global_step"]
+    torch.testing.assert_close(ours["state_dict"], calm["state_dict"], rtol=0, atol=0)
+    print(alice("status", "net").stdout)

@@ -232,7 +232,7 @@ def test_after_a_lost_node_a_file_with_a_hole_is_not_chosen(alice, lab):
                 archive.writestr("weights", os.urandom(9000))
         pause()
         """
-    start(alice, script, "--sbatch=--nodelist=n1", "--sbatch=--partition=spot")
+    start(alice, script, "--sbatch=--nodelist=n1", "--partition", "spot")
     alice.until_logged("pausing")
     with (alice.folder("checkpoints") / "epoch_1.pt").open("r+b") as file:
         file.seek(2000)
