@@ -3,6 +3,7 @@
 import os
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -20,20 +21,17 @@ _TORCH = (".pt", ".pth", ".ckpt", ".pth.tar", ".torchscript", ".ts")
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|training_args).*\.(pth?|bin)|random_states.*|.*optim_states.pt|.*\.intact"
 )
+_HUB_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
 _OF_THE_RUN = re.compile(r"checkpoints?(-\d+)?|global_step\d+|runs|wandb|(lightning_)?logs|tensorboard|tb")
 _SIDE_SIZE, _MOST_SIDE_FILES = 40 * 2**20, 100  # a tokenizer can be that large
 _DEPTH, _MOST_FOLDERS = 4, 2000
+_MOST_ALIKE = 1000  # More files of one kind than this are results.
 
 
 def format_of(path: Path) -> str | None:
     name = path.name.lower()
     if path.is_dir():
-        names = os.listdir(path)
-        has_weights = any(re.fullmatch(r".*\.safetensors|(pytorch|adapter)_model.*\.bin", name) for name in names)
-        is_described = {"config.json", "adapter_config.json"} & set(names)
-        if "model_index.json" in names:  # a diffusers pipeline
-            return "huggingface"
-        return "savedmodel" if "saved_model.pb" in names else "huggingface" if has_weights and is_described else None
+        return _format_of_folder(path)
     if name.endswith(".weights.h5") or re.fullmatch(r".*model.*\.bin", name):
         return "weights"
     if name.endswith(_TORCH):
@@ -47,6 +45,19 @@ def format_of(path: Path) -> str | None:
     return "safetensors" if name.endswith(".safetensors") else _BY_SUFFIX.get(os.path.splitext(name)[1])
 
 
+def _format_of_folder(folder: Path) -> str | None:
+    if (folder / "model_index.json").exists():  # This marks a diffusers pipeline.
+        return "huggingface"
+    if (folder / "saved_model.pb").exists():
+        return "savedmodel"
+    if not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return None
+    # The names are not kept, since a job may leave very many results here.
+    with os.scandir(folder) as listing:
+        has_weights = any(_HUB_WEIGHTS.fullmatch(entry.name) for entry in listing)
+    return "huggingface" if has_weights else None
+
+
 def is_language_model(path: Path) -> bool:
     """One that generates text, and so is served by an engine."""
     if path.suffix.lower() == ".gguf":
@@ -58,21 +69,41 @@ def is_language_model(path: Path) -> bool:
 
 
 def find(folder: Path, passes_over: Callable[[Path], bool] = lambda _: False) -> list[Path]:
-    """The models in a folder, the best to serve first."""
-    found, pending = [], [(folder, 0)]
+    """Return the models in a folder, the best to serve first."""
+    found = []
+    # Files are grouped by their depth and suffix.
+    alike: dict[tuple[int, str], list[Path]] = defaultdict(list)
+    pending = [(folder, 0)]
     for path, depth in pending:
-        if kind := format_of(path):
-            found.append((FORMATS.index(kind), depth, "best" not in path.name, -path.stat().st_mtime, path))
-        if path.is_dir() and depth < _DEPTH and (not kind or depth == 0) and not (path / "model_index.json").exists():
-            with os.scandir(path) as listing:
-                for entry in listing:
-                    wanted = entry.name[0] != "." and entry.name.isprintable() and not passes_over(Path(entry.path))
-                    if not wanted or _TRAINING_STATE.fullmatch(entry.name):
-                        continue
-                    is_folder = entry.is_dir(follow_symlinks=False) and len(pending) < _MOST_FOLDERS
-                    if is_folder or (entry.is_file() and kind != "huggingface" and format_of(Path(entry.path))):
-                        pending.append((Path(entry.path), depth + 1))
+        kind = format_of(path)
+        if kind:
+            found.append(_preference(path, kind, depth))
+        if not path.is_dir() or depth >= _DEPTH or (kind and depth > 0) or (path / "model_index.json").exists():
+            continue
+        for entry in _candidates(path):
+            if entry.is_dir(follow_symlinks=False):
+                if len(pending) < _MOST_FOLDERS and not passes_over(Path(entry)):
+                    pending.append((Path(entry), depth + 1))
+                continue
+            group = (depth + 1, os.path.splitext(entry.name)[1])
+            is_wanted = kind != "huggingface" and len(alike.get(group, ())) <= _MOST_ALIKE and entry.is_file()
+            if is_wanted and not passes_over(Path(entry)) and format_of(Path(entry)):
+                alike[group].append(Path(entry))
+    for (depth, _), paths in alike.items():
+        if len(paths) <= _MOST_ALIKE:
+            found += [_preference(path, kind, depth) for path in paths if (kind := format_of(path))]
     return [item[-1] for item in sorted(found)]
+
+
+def _preference(path: Path, kind: str, depth: int) -> tuple[int, int, bool, float, Path]:
+    return FORMATS.index(kind), depth, "best" not in path.name, -path.stat().st_mtime, path
+
+
+def _candidates(folder: Path) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            if entry.name[0] != "." and entry.name.isprintable() and not _TRAINING_STATE.fullmatch(entry.name):
+                yield entry
 
 
 def _is_surplus(name: str) -> bool:
@@ -104,9 +135,9 @@ def _weight_files(model: Path) -> Iterator[str]:
 
 def side_files(model: Path, path: str) -> Iterator[Found]:
     """Labels, a vocabulary or a configuration, left beside it. What is large, or one of very many, is a result."""
-    names = [
-        name for name in sorted(os.listdir(model.parent)) if not _is_surplus(name) and not _OF_THE_RUN.fullmatch(name)
-    ]
+    with os.scandir(model.parent) as listing:
+        wanted = (one.name for one in listing if not _is_surplus(one.name) and not _OF_THE_RUN.fullmatch(one.name))
+        names = sorted(islice(wanted, _MOST_SIDE_FILES + 1))
     for name in names if len(names) <= _MOST_SIDE_FILES else ():
         with suppress(InputError):
             every = folders.walk(model.parent / name, os.path.join(os.path.dirname(path), name), _is_surplus)

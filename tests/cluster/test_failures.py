@@ -143,11 +143,10 @@ def test_a_torn_checkpoint_is_set_aside(alice, lab):
 
 def test_a_file_overwritten_in_place_comes_back_intact(alice, lab):
     work = about_to_tear(alice, "--resume-args", "--resume {checkpoint}", file="out/ckpt.pt")
-    copy = work / "out/ckpt.pt.intact"
-    until(lambda: copy.exists() and copy.read_bytes() == (work / "out/ckpt.pt").read_bytes())
     job = preempt_in_mid_write(alice, lab)
     assert job["attempts"][1]["resume_checkpoint"] == str(work / "out/ckpt.pt")
     assert "starting at 2" in alice.log("--attempt", 2)
+    assert [path.name for path in (work / "out").iterdir()] == ["ckpt.pt"]
 
 
 def test_a_script_that_starts_over_loses_no_checkpoint(alice):

@@ -91,9 +91,11 @@ def test_each_call_of_fit_gets_only_its_own_checkpoint(user, script):
     assert weights(user) == expected and job["warnings"] == []
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-def test_keras_repeats_at_most_one_epoch(user, backend):
-    submit(user, "with_keras.py", pauses=[6, 12], options=["--env", f"KERAS_BACKEND={backend}"])
+@pytest.mark.parametrize(
+    ("backend", "release"), [("tensorflow", "heavy"), ("jax", "heavy"), ("torch", "heavy"), ("torch", "old")]
+)
+def test_keras_repeats_at_most_one_epoch(user, backend, release):
+    submit(user, "with_keras.py", release=release, pauses=[6, 12], options=["--env", f"KERAS_BACKEND={backend}"])
     job = requeue_at_each(user, [6, 12])
     assert trained(user) == [*range(1, 7), *range(5, 17)]
     assert "history of 4, after 18 steps" in user.log() and job["warnings"] == []

@@ -118,6 +118,8 @@ class Scan:
             return
         if shape:
             listing.models.add(self._add(listing.folder, listing.is_dedicated, name, parts, shape))
+        if len(listing.models) > _MOST_FILES // 2:
+            listing.models &= self.found.keys()
 
     def _add(self, folder: str, is_dedicated: bool, name: str, parts: list[str], shape: Shape) -> Model:
         is_plain = shape.order and not shape.identity

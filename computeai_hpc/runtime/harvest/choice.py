@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +66,16 @@ def _is_result(path: Path) -> bool:
     return not weights.is_keras(path) if path.suffix in (".h5", ".hdf5") else file_names.is_result(path.name)
 
 
+def _paths_in(folder: Path) -> Iterator[Path]:
+    """Yield what a folder holds. Path.iterdir would keep all the names in memory, and there may be very many."""
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
+        yield from map(Path, listing)
+
+
+def _newest(paths: Iterator[Path]) -> Path | None:
+    return max((path for path in paths if path.name.isprintable()), key=os.path.getmtime, default=None)
+
+
 class Result:
     """What one task has left."""
 
@@ -83,19 +94,19 @@ class Result:
 
     def _exported(self, catalog: Catalog) -> Pick | None:
         output = self.history.task.output
-        if not output.is_dir() or not os.listdir(output):
+        if not output.is_dir() or next(_paths_in(output), None) is None:
             return None
         from computeai_hpc.store import model_files
 
         # Many scripts are given one folder, and put their checkpoints there too.
         saves = (save for save in catalog.all() if save.tier is not Tier.PLAIN or save.problem)
         passed_over = {
-            Path(path)
+            path
             for save in saves
             for path in save.paths
             if save.problem or model_files.format_of(Path(path)) in _PLAIN
         }
-        found = model_files.find(output, lambda path: path in passed_over or _is_result(path))
+        found = model_files.find(output, lambda path: str(path) in passed_over or _is_result(path))
         has_best = any(
             save.tier is Tier.BEST and save.path.startswith(f"{output}/") and not save.problem for save in catalog.all()
         )
@@ -108,14 +119,12 @@ class Result:
         from computeai_hpc.store import model_files
 
         task, work = self.history.task, working_folder.of(self.history)
-        pickled = (path for path in task.output.glob("*") if path.suffix in (".joblib", ".pkl", ".pickle", ".skops"))
-        found = [path for path in pickled if file_names.says_model(path.stem.lower())]
-        if not found and work.is_dir() and (self.history.plan.code.snapshot or not task.shares_folder.exists()):
-            written = (
-                p for p in work.iterdir() if not p.is_symlink() and self._scan.search.is_ours(str(p), p.stat().st_mtime)
-            )
-            found = [path for path in written if model_files.format_of(path) and not _is_result(path)]
-        newest = max((path for path in found if path.name.isprintable()), key=os.path.getmtime, default=None)
+        pickled = (path for path in _paths_in(task.output) if path.suffix in (".joblib", ".pkl", ".pickle", ".skops"))
+        newest = _newest(path for path in pickled if file_names.says_model(path.stem.lower()))
+        if not newest and (self.history.plan.code.snapshot or not task.shares_folder.exists()):
+            own = (path for path in _paths_in(work) if not path.is_symlink())
+            written = (path for path in own if self._scan.search.is_ours(str(path), path.stat().st_mtime))
+            newest = _newest(path for path in written if model_files.format_of(path) and not _is_result(path))
         return Pick([newest], newest.parent, "the last model that it wrote", self.final_metrics) if newest else None
 
     def _checkpoint(self, catalog: Catalog) -> Pick | None:

@@ -41,9 +41,10 @@ def _save(call: Call) -> Steps:
 
 def hook_fit(module: Any) -> None:
     LIBRARY.on_step_aside = _let_go
-    for name in ("TensorFlowTrainer", "JAXTrainer", "TorchTrainer"):
-        if hasattr(module, name):
-            LIBRARY.wrap(getattr(module, name), "fit", _fit)
+    # The class has another name in each backend and release.
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    (trainer,) = (kind for kind in classes if kind.__module__ == module.__name__ and "fit" in vars(kind))
+    LIBRARY.wrap(trainer, "fit", _fit)
 
 
 def _let_go() -> None:
