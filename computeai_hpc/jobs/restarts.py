@@ -44,6 +44,12 @@ def _planned(attempt: Attempt) -> Outlook | None:
     return resuming.outlook if resuming else None
 
 
+def _way_after(history: History, attempt: Attempt) -> Way | None:
+    following = next((one for one in history.attempts if one.number > attempt.number), None)
+    planned = _planned(following) if following else None
+    return planned.way if planned else None
+
+
 def _latest_outlook(history: History) -> Outlook | None:
     for attempt in reversed(history.attempts[-2:]):
         if found := files.read(attempt.folder.outlook, Outlook):
@@ -122,6 +128,11 @@ def _fix(history: History, outlook: Outlook | None) -> str:
         return "It crashed with its own resume option. Correct that, or give other words with --resume-args."
     if way is Way.SEVERAL_OPTIONS:
         return f"It has {' and '.join(flags)}. Say which to use: --resume-args '{words}'"
+    if way is Way.SEVERAL_MODELS:
+        return (
+            "It trains several models, and none may be given another's checkpoint. "
+            "Run each as a task of a sweep, or as a command with an argument of its own."
+        )
     if way is Way.NO_OPTIMIZER:
         return f"Its save was not seen to hold an optimizer's state. To use it anyway: --resume-args '{words}'"
     if way is Way.VARIABLE:
@@ -179,8 +190,11 @@ def warnings(history: History) -> list[str]:
     for attempt in attempts:
         added = attempt.last(Added)
         if added and attempt.ended and attempt.ended.option_crashed:
+            what = "crashed before its first step"
+            if _way_after(history, attempt) is Way.SEVERAL_MODELS:
+                what = "was about to resume two models from one checkpoint"
             found.append(
-                f"Attempt {attempt.number} crashed before its first step when it was given {shlex.join(added.words)}, "
+                f"Attempt {attempt.number} {what} when it was given {shlex.join(added.words)}, "
                 f"so the script was run once more without that. See: computeai logs {history.name} "
                 f"--attempt {attempt.number}"
             )

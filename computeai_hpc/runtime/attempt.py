@@ -195,8 +195,8 @@ class Ranked(Attempt):
         detail = watch.said.strip() if failure is None and is_failure(cause) else ""
         if self.plan.recovery.service and failure and failure.code == NOT_WORTH_A_RETRY:
             return self.end(cause, (Outcome.FAILED, None), failure)
-        if cause is Cause.CRASHED and monitor.crashed_on_our_option():
-            return self.end(cause, (Outcome.AGAIN, None), failure, option_crashed=True)
+        if monitor.has_failed_on_our_option(cause):
+            return self.end(Cause.CRASHED, (Outcome.AGAIN, None), failure, option_crashed=True)
         decision = self.decide(cause, cause is Cause.TIME_LIMIT and monitor.has_progressed())
         # Whoever waits for the job finds its files in order. Where time is short, that comes after the ending.
         if decision[0] is not Outcome.AGAIN and cause is not Cause.TIME_LIMIT and not self._signals.terminated:

@@ -220,11 +220,18 @@ class Monitor(threading.Thread):
             return False
         return before[0].offered == self.beginning.resuming.point
 
-    def crashed_on_our_option(self) -> bool:
-        """Say whether the script was given its resume option by the probe, and then never stepped or saved."""
+    def has_failed_on_our_option(self, cause: Cause) -> bool:
+        """Say whether the script must run once more, without the resume option that the probe filled in."""
+        planned = self.beginning.resuming.outlook
+        if cause not in (Cause.CRASHED, Cause.COMPLETED) or planned is None or planned.way is not Way.OPTION:
+            return False
         with suppress(OSError):
             self._take_over()
-        return bool(self._doings.filled) and not (self._doings.has_stepped or self._doings.has_saved)
+        # A shell script may go on after the probe has stopped one of its programs, and end well.
+        if self._doings.is_stopped:
+            return True
+        has_trained = self._doings.has_stepped or self._doings.has_saved
+        return cause is Cause.CRASHED and bool(self._doings.filled) and not has_trained
 
     def conclude(self, outcome: Outcome) -> None:
         """Once the ranks have ended, record whether the attempt resumed, and tidy up. A second call does nothing."""

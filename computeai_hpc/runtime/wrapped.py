@@ -113,7 +113,8 @@ def _conclude(attempt: Attempt, code: int | None, monitor: Monitor, signals: Sig
     limit = Limit.NO_CHECKPOINT if attempt.plan.recovery.enabled else Limit.RECOVERY_OFF
     if cause is Cause.PREEMPTED and not signals.terminated and commands.requeues_after_grace(os.environ):
         return attempt.end(cause, (Outcome.AGAIN, limit))  # so that Slurm has the last word
-    if code == 0 and (cause is None or (cause is Cause.PREEMPTED and not signals.terminated)):
+    has_ended_well = code == 0 and (cause is None or (cause is Cause.PREEMPTED and not signals.terminated))
+    if has_ended_well and not monitor.has_failed_on_our_option(Cause.COMPLETED):
         monitor.conclude(Outcome.DONE)
         return attempt.end(Cause.COMPLETED, (Outcome.DONE, None))
     if cause is Cause.CANCELLED:
@@ -124,7 +125,7 @@ def _conclude(attempt: Attempt, code: int | None, monitor: Monitor, signals: Sig
     tail = files.read_end(Path(started.stderr or os.devnull), started.log_start)
     failure = RankExit(rank=0, host=os.uname().nodename, code=code or 0, tail=tail)
     cause = causes.of_failure(failure, working_folder.is_full(history))
-    if cause is Cause.CRASHED and attempt.plan.recovery.enabled and monitor.crashed_on_our_option():
+    if attempt.plan.recovery.enabled and monitor.has_failed_on_our_option(cause):
         ended = attempt.end(cause, (Outcome.AGAIN, None), failure, option_crashed=True)
         host.come_back(signals)
         host.left = True

@@ -65,12 +65,13 @@ class Way(StrEnum):
     NO_SAVE = "no-save"
     NO_OPTION = "no-option"
     SEVERAL_OPTIONS = "several-options"
+    SEVERAL_MODELS = "several-models"
     NO_OPTIMIZER = "no-optimizer"
     OPTION_CRASHED = "option-crashed"
 
     @property
     def starts_over(self) -> bool:
-        return self in (Way.NO_OPTION, Way.SEVERAL_OPTIONS, Way.NO_OPTIMIZER, Way.OPTION_CRASHED)
+        return self in (Way.NO_OPTION, Way.SEVERAL_OPTIONS, Way.SEVERAL_MODELS, Way.NO_OPTIMIZER, Way.OPTION_CRASHED)
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, omit_defaults=True):

@@ -91,6 +91,16 @@ def test_each_call_of_fit_gets_only_its_own_checkpoint(user, script):
     assert weights(user) == expected and job["warnings"] == []
 
 
+def test_a_command_that_is_repeated_is_not_given_the_others_checkpoint(user):
+    commands = 'for pauses in "" 6; do PAUSES=$pauses python with_lightning.py --checkpoints; done'
+    user.write("twice.sh", commands)
+    submit(user, "twice.sh")
+    user.until_logged("pausing", timeout=300)
+    until(lambda: any("It trains several models" in warning for warning in user.status()["warnings"]))
+    requeue_at_each(user, [6])
+    assert trained(user, "--attempt", 2) == [*range(1, 13)] * 2
+
+
 @pytest.mark.parametrize(
     ("backend", "release"), [("tensorflow", "heavy"), ("jax", "heavy"), ("torch", "heavy"), ("torch", "old")]
 )

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import gguf
@@ -208,6 +209,18 @@ def test_what_scripts_leave_behind(user, script, kept):
         file["scores"] = [1]
     user.run("--wait", "sh", "-c", script)
     assert [sorted(tree(Path(model["path"]).parent)) for model in models(user, "list")] == [kept] * bool(kept)
+
+
+def test_a_heap_of_results_is_no_part_of_the_model(user):
+    script = """
+        import os, torch
+        os.chdir(os.environ["JOB_OUTPUT_DIR"])
+        torch.save(torch.nn.Linear(2, 1).state_dict(), "model.pt")
+        for number in range(1200):
+            torch.save(torch.ones(1), f"case_{number}.pt")
+        """
+    user.run("--wait", "python", "-c", textwrap.dedent(script))
+    assert [sorted(tree(Path(model["path"]).parent)) for model in models(user, "list")] == [["model.pt"]]
 
 
 def test_a_sweep_goes_by_test_metrics_before_those_of_training(user):

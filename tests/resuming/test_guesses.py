@@ -180,6 +180,34 @@ def test_keep_last_deletes_nothing_but_checkpoints(user):
     assert len(left) == 16 and len(names_in(user.folder("output"))) == 14
 
 
+def test_keep_last_keeps_what_a_link_leads_to(user):
+    script = """
+        for epoch in range(5):
+            save(epoch, f"{CK}/epoch_{epoch}.pt")
+            if epoch == 1:
+                os.symlink("epoch_1.pt", f"{CK}/best.pt")
+        """
+    start(user, script, "--wait", "--keep-last", 1)
+    assert names_in(user.folder("checkpoints")) == ["best.pt", "epoch_1.pt", "epoch_4.pt"]
+
+
+@pytest.mark.parametrize("last_epoch", [3, 5])
+def test_numbers_that_are_used_in_turn_are_no_epochs(user, last_epoch):
+    script = f"""
+        first = load(given()[0]) + 1 if given()[0] else 0
+        print("begins at", first)
+        for epoch in range(first, 8):
+            print(f"epoch {{epoch}} loss=1.0")
+            save(epoch, f"{{CK}}/checkpoint_{{epoch % 3}}.pt")
+            if epoch == {last_epoch}:
+                pause()
+        """
+    job = interrupted(user, script)
+    attempt = job["attempts"][1]
+    assert f"begins at {last_epoch + 1}" in user.log() and job["warnings"] == []
+    assert (attempt["origin"], attempt["resume_epoch"]) == (f"from checkpoint_{last_epoch % 3}.pt", None)
+
+
 def test_keep_last_keeps_the_last_one_whose_loss_was_finite(user):
     script = """
         for epoch in range(8):

@@ -88,6 +88,29 @@ def test_a_script_that_resumes_by_itself_wins(user):
     assert (attempt["added"], attempt["origin"]) == ([], "from mnist_cnn.pt")
 
 
+def test_a_switch_is_set_although_the_script_looks_for_its_file(user):
+    script = trains(
+        'parser.add_argument("--resume", action="store_true")',
+        'first = torch.load("net.pt")["epoch"] + 1 if os.path.exists("net.pt") and arguments.resume else 0',
+        'torch.save(state, "net.pt")',
+    )
+    assert interrupted(user, script)["attempts"][1]["added"] == ["--resume"]
+
+
+def test_a_starting_point_that_the_job_fetches_is_replaced_too(user):
+    fetch = 'parser.add_argument("--resume"); os.system("echo weights > ~/base.pt")'
+    loading = 'first = 0 if "base" in arguments.resume else torch.load(arguments.resume)["epoch"] + 1'
+    job = interrupted(user, trains(fetch, loading), words=["--resume", user.home / "base.pt"])
+    assert job["attempts"][1]["origin"] == "from mnist_cnn.pt"
+
+
+@pytest.mark.parametrize(("reads_copy", "origin"), [(False, "started over"), (True, "from mnist_cnn.pt")])
+def test_copying_a_checkpoint_is_not_loading_it(user, reads_copy, origin):
+    loading = f'ATTEMPT > 1 and shutil.copy("mnist_cnn.pt", "copy.pt") and {reads_copy} and torch.load("copy.pt")'
+    script = trains("import shutil", loading).replace('print(f"epoch {epoch} loss=1.0")', "")
+    assert interrupted(user, script)["attempts"][1]["origin"] == origin
+
+
 def test_a_crash_on_the_filled_option_costs_one_more_run_without_it(user):
     job = interrupted(user, trains(loading='arguments.resume and sys.exit("--resume takes a folder")'))
     assert causes(job) == ["requeued", "crashed", "completed"] and job["attempts"][2]["added"] == []

@@ -1,11 +1,13 @@
 """The probe keeps the previous version of whatever is saved over, until the new one is whole."""
 
 import os
+import pickle
 import shutil
+import textwrap
 
 import pytest
 
-from tests.resuming.support import interrupt, interrupted, names_in, start
+from tests.resuming.support import PRELUDE, interrupt, interrupted, names_in, start
 from tests.support import until
 
 
@@ -63,6 +65,19 @@ def test_a_model_and_its_optimizer_stay_of_one_epoch(user, last_act):
         """
     interrupted(user, script)
     assert "loaded 1 1" in user.log()
+
+
+@pytest.mark.parametrize("beside", ["optimizer.pt", "scaler.pkl"])
+def test_a_final_save_of_the_model_alone_stays(user, beside):
+    script = f"""
+        for epoch in range(4):
+            save(epoch, f"{{CK}}/model.pt")
+            save(epoch, f"{{CK}}/{beside}")
+        save("final", f"{{CK}}/model.pt")
+        """
+    user.write("script.py", PRELUDE + textwrap.dedent(script))
+    user.run("--wait", "--no-register", "sh", "-c", "python script.py; exit 1", status=1)
+    assert pickle.loads((user.folder("checkpoints") / "model.pt").read_bytes()) == "final"
 
 
 def test_the_parts_of_two_ranks_stay_of_one_epoch(user):

@@ -51,6 +51,21 @@ def test_loading_the_weights_and_counting_from_zero_is_starting_over(user):
     assert "loaded ckpt.pt, and yet started over" in warning
 
 
+def test_an_earlier_stage_that_is_trained_again_is_not_starting_over(user):
+    script = """
+        for epoch in range(3):
+            save(epoch, f"{CK}/teacher_epoch_{epoch}.pt")
+            time.sleep(0.5)
+        first = load(given()[0]) + 1 if given()[0] else 0
+        for epoch in range(first, 5):
+            save(epoch, f"{CK}/student_epoch_{epoch}.pt")
+            if epoch == 2:
+                pause()
+        """
+    job = interrupted(user, script)
+    assert job["attempts"][1]["origin"] == "from student_epoch_2.pt" and job["warnings"] == []
+
+
 def test_nothing_is_claimed_of_a_program_that_shows_nothing(user):
     user.write("job.sh", 'echo weights > "$CHECKPOINT_DIR/last.pt"; [ "$COMPUTEAI_ATTEMPT" = 2 ]')
     assert user.run("--wait", "--retries", 1, "job.sh")["attempts"][1]["origin"] == "was offered last.pt"

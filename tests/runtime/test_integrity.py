@@ -6,6 +6,7 @@ import pickle
 import zipfile
 
 import h5py
+import joblib
 import numpy
 import pytest
 import torch
@@ -28,6 +29,11 @@ WRITERS = {
     "plain.pkl": lambda path: path.write_bytes(pickle.dumps({"a": numpy.ones(300_000)})),
     "state.json": lambda path: path.write_text(json.dumps({"step": 5})),
     "model.h5": write_hdf5,
+    "torch.h5": lambda path: torch.save(STATE, path),
+    "torch.safetensors": lambda path: torch.save(STATE, path),
+    "torch.keras": lambda path: torch.save(STATE, path),
+    "framed.pt": lambda path: torch.save([torch.ones(1) for _ in range(9000)], path, pickle_protocol=4),
+    "late.joblib": lambda path: joblib.dump([list(range(50_000)), numpy.ones(300_000)], path),
 }
 
 
@@ -49,6 +55,11 @@ def test_a_zip_that_was_closed_in_mid_save(tmp_path):
             if not name.endswith("data/2"):
                 cut.writestr(name, whole.read(name))
     assert check(str(tmp_path / "cut.pt")).problem == "lacks some of its tensors"
+
+
+def test_raw_numbers_may_begin_with_zeros(tmp_path):
+    numpy.arange(-20, 20).clip(0).tofile(tmp_path / "weights.bin")
+    assert check(str(tmp_path / "weights.bin")) == Verdict(checked=False)
 
 
 def test_nothing_is_unpickled(tmp_path):

@@ -131,7 +131,7 @@ class Checkpoint:
 
     @property
     def epoch(self) -> int | None:
-        epoch = self.main.number(self.main.shape.epoch)
+        epoch = self.main.number(self.main.shape.epoch) if self.order else None
         return None if epoch is None or epoch >= _TIMESTAMP or self._counts_steps else epoch
 
     @property

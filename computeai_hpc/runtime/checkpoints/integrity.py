@@ -13,6 +13,7 @@ _LEGACY_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 _ITEM_BYTES |= {"ComplexFloat": 8, "ComplexDouble": 16}
 _ALWAYS_ZIP = (".keras", ".npz")
+_NEVER_RAW = (".pt", ".pth", ".ckpt", ".tar", ".zip", ".pkl", ".pickle", "pytorch_model.bin")
 _LARGEST_INDEX = 100 * 2**20
 
 
@@ -52,19 +53,26 @@ def check(path: str, checksums: bool = False) -> Verdict:
 def _check(path: str, file: IO[bytes], head: bytes, size: int) -> Verdict:
     if size == 0:
         return Verdict("empty")
-    if path.endswith(".safetensors"):
-        return Verdict(_safetensors(file, size))
-    if head.startswith(_HDF5) or path.endswith((".h5", ".hdf5")):
+    # The first bytes count for more than the name, since torch.save writes its own format under any name.
+    if head.startswith(_HDF5):
         return Verdict(_hdf5(path))
-    if head.startswith(_ZIP) or _ZIP.startswith(head) or path.endswith(_ALWAYS_ZIP):
+    if head.startswith(_ZIP) or _ZIP.startswith(head):
         return Verdict(_zip(path, file))
+    # A safetensors file begins with a length, which may look like a pickle's first bytes.
+    if path.endswith(".safetensors") and _LEGACY_TORCH not in head[:24]:
+        return Verdict(_safetensors(file, size))
     if head.startswith(_PICKLE) and head[1:2] in (b"", b"\x02", b"\x03", b"\x04", b"\x05"):
         return Verdict(_pickle(file, _LEGACY_TORCH in head[:24], size))
+    if path.endswith((".h5", ".hdf5")):
+        return Verdict(_hdf5(path))
+    if path.endswith(_ALWAYS_ZIP):
+        return Verdict(_zip(path, file))
     if path.endswith(".json") and size < _LARGEST_INDEX:
         json.load(file)
         return Verdict()
-    # A crash of the file server leaves zeros.
-    return Verdict("holds only zeros") if len(head) == 64 and not any(head) else Verdict(checked=False)
+    # A crash of the file server leaves zeros. A file of raw numbers may well begin with some.
+    is_zeroed = len(head) == 64 and not any(head) and path.endswith(_NEVER_RAW)
+    return Verdict("holds only zeros") if is_zeroed else Verdict(checked=False)
 
 
 def _storages(file: IO[bytes]) -> dict[str, int]:
@@ -80,7 +88,7 @@ def _storages(file: IO[bytes]) -> dict[str, int]:
             if len(values) >= 4 and isinstance(values[-1], int):
                 kind = re.search(r"(\w+)Storage", str(values[-4]))
                 storages[str(values[-3])] = values[-1] * _ITEM_BYTES.get(kind[1] if kind else "", 1)
-        else:
+        elif opcode.name != "FRAME":
             recent.append(memo.get(argument) if opcode.name in ("BINGET", "LONG_BINGET") else argument)
     return storages
 
@@ -91,9 +99,9 @@ def _zip(path: str, file: IO[bytes]) -> str | None:
 
     with zipfile.ZipFile(file) as archive:
         members = set(archive.namelist())
-        if path.endswith(".keras") and not any(name.startswith("model.weights") for name in members):
-            return "has no weights"
         index = next((name for name in members if re.fullmatch(r"[^/]+/data\.pkl", name)), None)
+        if path.endswith(".keras") and not index and not any(name.startswith("model.weights") for name in members):
+            return "has no weights"
         if index and archive.getinfo(index).file_size < _LARGEST_INDEX:
             with archive.open(index) as pickled:
                 if {f"{index[:-4]}/{key}" for key in _storages(pickled)} - members:
@@ -137,11 +145,10 @@ def _pickle(file: IO[bytes], is_torch: bool, size: int) -> str | None:
     stream: Any = _Skipping(file, size)
     if not is_torch:
         # joblib puts raw arrays between the opcodes; what can be seen is that the pickle ends.
-        if b"joblib" in file.read(2**16):
-            file.seek(-1, os.SEEK_END)
-            return None if file.read() == b"." else "cut short"
-        file.seek(0)
-        deque(pickletools.genops(stream), maxlen=0)
+        for _, argument, _ in pickletools.genops(stream):
+            if isinstance(argument, str) and argument.startswith("joblib.numpy_pickle"):
+                file.seek(-1, os.SEEK_END)
+                return None if file.read() == b"." else "cut short"
         return None
     # Five pickles: a magic number, a version, the system, the object and its keys. Then each storage, after its length.
     storages = [_storages(stream) for _ in range(5)][3]

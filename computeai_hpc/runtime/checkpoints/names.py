@@ -54,7 +54,7 @@ _NEVER = re.compile(
 )
 _RESULT = re.compile(
     r"pred(?!ictor).*|samples?|embs?|embed.*|feat.*|logits?|cached?|results?|metrics?|stats|histor.*|config|args"
-    rf"|loss(es)?|outputs?|attentions?|activations?|probs?|hidden|buffer|{_DRAFT}"
+    rf"|loss(es)?|outputs?|attentions?|activations?|probs?|hidden|buffer|vocab.*|{_DRAFT}"
 )
 _STAGE = re.compile(r"(?<![a-z])(?:fold|seed|trial|stage|phase|task|round|split|cv)[-_=]?([0-9]+)")
 # A script makes a folder of such a name anew each time that it starts.

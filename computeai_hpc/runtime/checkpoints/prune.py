@@ -20,6 +20,7 @@ METRICS_LAG = 2  # A launcher may hold back a printed loss for this many seconds
 
 def surplus(catalog: Catalog, rules: CheckpointRules, scores: Scores, is_running: bool) -> Iterator[Part]:
     """Yield the files and folders to delete. They are whole, numbered checkpoints, counted for each model."""
+    linked = {os.path.realpath(link) for link in catalog.scan.links}
     for series in _prunable(catalog):
         by_model = defaultdict(list)
         for save in (save for save in series if save.flaw is None):
@@ -27,6 +28,8 @@ def surplus(catalog: Catalog, rules: CheckpointRules, scores: Scores, is_running
                 by_model[name].append(save)
         for name, own in by_model.items():
             for save in _surplus_of_model(own, rules, scores, is_running):
+                if _is_linked(save, linked):
+                    continue
                 yield from (part for part in save.parts if part.model.name == name and _is_checkpoint(part, save))
 
 
@@ -35,6 +38,11 @@ def _prunable(catalog: Catalog) -> list[Series]:
     sure = [one for one in catalog.series if one.shape.order and catalog.rank(one).tier is Tier.SURE]
     best_place = catalog.rank(catalog.series[0]).is_elsewhere if catalog.series else None
     return [one for one in sure if catalog.rank(one).is_elsewhere == best_place or (one.head and one.head.holds)]
+
+
+def _is_linked(save: Checkpoint, linked: set[str]) -> bool:
+    """Say whether a link such as best.pt leads to this save, or into it."""
+    return any(f"{target}/".startswith(f"{part.path}/") for part in save.parts for target in linked)
 
 
 def _is_checkpoint(part: Part, save: Checkpoint) -> bool:

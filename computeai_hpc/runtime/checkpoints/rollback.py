@@ -9,6 +9,8 @@ from computeai_hpc.runtime.checkpoints.search import Search
 from computeai_hpc.runtime.seen.events import Previous
 from computeai_hpc.runtime.seen.writes import Round, Writes, stamp_of
 
+_LONGEST_PAUSE = 60  # Seconds between two files of one save.
+
 
 def held_versions(writes: Writes) -> Iterator[tuple[Round, list[Previous]]]:
     """Yield each round of which previous versions are still on disk, with those versions."""
@@ -23,7 +25,7 @@ def held_versions(writes: Writes) -> Iterator[tuple[Round, list[Previous]]]:
 def to_put_back(search: Search, one: Round, held: list[Previous], checksums: bool) -> list[Previous]:
     """Choose the versions that make the round's files whole, and of one save, again."""
     torn = {path for path in one.paths if _is_torn(search.writes, path, checksums)}
-    is_broken = not one.is_settled and (any(map(_is_part_of_a_save, torn)) or _lacks_a_file(search.writes, one))
+    is_broken = not one.is_settled and (any(map(_is_part_of_a_save, torn)) or _lacks_a_file(search, one))
     chosen = []
     for kept in held:
         folder = next((path for path in one.paths if kept.path.startswith(f"{path}/")), None)
@@ -47,8 +49,9 @@ def _is_part_of_a_save(path: str) -> bool:
     return not names.is_result(os.path.basename(path))
 
 
-def _lacks_a_file(writes: Writes, one: Round) -> bool:
-    """Say whether the round ended before a file that the script has always written together with these."""
+def _lacks_a_file(search: Search, one: Round) -> bool:
+    """Say whether the round was cut short before a rank's part or an optimizer that has always come with its files."""
+    writes = search.writes
     earlier = [
         other.paths
         for other in writes.rounds.values()
@@ -67,9 +70,18 @@ def _lacks_a_file(writes: Writes, one: Round) -> bool:
         if alike or is_self_contained or names.is_best(name) or names.is_result(name):
             continue
         shape = names.of_file(names.template(name), True)
-        if "optimizer" in missing.holds or (shape and shape.role.startswith("opt")) or len(earlier) > 1:
+        is_optimizer = "optimizer" in missing.holds or (shape and shape.role.startswith("opt"))
+        if is_optimizer and not _has_gone_on(search, one):
             return True
     return False
+
+
+def _has_gone_on(search: Search, one: Round) -> bool:
+    """Say whether the script was done with the round, as with a final save of the weights alone."""
+    written = max((stamp[1] / 1e9 for stamp in map(stamp_of, one.paths) if stamp), default=0)
+    ended = search.end_of_attempt_at(written)
+    is_writing = any(map(search.writes.is_unfinished, one.paths))
+    return one.is_followed_by_exit or (not is_writing and ended - written > _LONGEST_PAUSE)
 
 
 def _may_replace(search: Search, kept: Previous, folder: str | None) -> bool:

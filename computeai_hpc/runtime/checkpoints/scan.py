@@ -52,6 +52,7 @@ class Scan:
         self.copies: list[str] = []
         self.trackers: list[str] = []
         self.end_marks: list[str] = []  # Files such as fold0.done.
+        self.links: list[str] = []
         self._logs: list[str] = []
         self._room_for_files = _MOST_FILES
         self._visited = set(where.skip)
@@ -115,6 +116,8 @@ class Scan:
             if template == "checkpoint-/":
                 self._note(f"{entry.path}/trainer_state.json", "trainer_state.json")
         else:
+            if len(self.links) < _MOST_NOTES and _may_name_a_model(name, template):
+                self.links.append(entry.path)
             return
         if shape:
             listing.models.add(self._add(listing.folder, listing.is_dedicated, name, parts, shape))
@@ -216,6 +219,11 @@ class _Listing:
 def _is_folder_save(write: Write | None) -> bool:
     # A model is often exported into the folder that holds the checkpoints.
     return write is not None and write.save.library not in (None, "save_pretrained")
+
+
+def _may_name_a_model(name: str, template: str) -> bool:
+    """Tell a link such as `best` or final.pt from the many that a folder of data may have."""
+    return "." not in name or names.is_best(name) or names.WEIGHTS.search(template) is not None
 
 
 def _is_named_so(folder_name: str) -> bool:

@@ -1,5 +1,6 @@
 """Where a task's checkpoints may be, and which of the files there are its own."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -72,6 +73,12 @@ class Search:
         """Count the attempts that had begun at this time."""
         return sum(span.start <= modified for span in self.spans)
 
+    def end_of_attempt_at(self, modified: float) -> float:
+        """Return when the attempt that ran at this time ended, or the time itself if that was not recorded."""
+        begun = self.attempt_at(modified)
+        end = self.spans[begun - 1].end if begun else math.inf
+        return modified if end == math.inf else end - _LATE_SAVES
+
     def ranks_at(self, modified: float) -> int:
         begun = self.attempt_at(modified)
         return self.spans[begun - 1].ranks if begun else self.ranks
@@ -121,7 +128,7 @@ def _spans(history: History) -> list[Span]:
     spans = []
     for attempt in history.attempts:
         start, ended = attempt.started.file_time, attempt.ended
-        end = float("inf")
+        end = math.inf
         if ended:
             end = (ended.file_time or start + ended.seconds) + _LATE_SAVES
         plan = history.submissions[attempt.started.request].plan

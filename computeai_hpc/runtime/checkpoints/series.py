@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from operator import itemgetter
 
 from computeai_hpc.runtime.checkpoints import names
@@ -15,6 +15,9 @@ from computeai_hpc.runtime.checkpoints.trackers import Tracker
 
 _LONGEST_SAVE = 600  # Files that are more seconds apart are not of one save.
 _MOST_PARTNERS = 12
+_LARGEST_RING = 10
+
+Save = tuple[tuple[int, ...], list[Part]]  # The numbers to order by, and the parts.
 
 
 class Series:
@@ -72,7 +75,30 @@ class Series:
             return Tier.SURE
         return min(tier, Tier.PLAIN)
 
-    def _saves(self, entries: list[tuple[Found, Model]]) -> Iterator[tuple[tuple[int, ...], list[Part]]]:
+    def _saves(self, entries: list[tuple[Found, Model]]) -> Iterator[Save]:
+        saves = self._by_number(entries)
+        if not self.shape.is_bare or len({found[0] for found, _ in entries}) > _LARGEST_RING:
+            yield from saves
+            return
+        few = list(saves)
+        if self._is_ring(few):
+            few.sort(key=lambda save: max(part.modified for part in save[1]), reverse=True)
+            few = [((), parts) for _, parts in few]
+        yield from few
+
+    def _is_ring(self, saves: list[Save]) -> bool:
+        """Say whether the numbers are places that the script uses in turn, since they went down within an attempt."""
+        times = []
+        for order, (part, *_) in saves:
+            times.append((part.modified, order))
+            times += [(write.replaces[1] / 1e9, order) for write in part.writes if write.replaces]
+        attempt_at = self.search.attempt_at
+        return any(
+            later_order < order and attempt_at(time) == attempt_at(later)
+            for (time, order), (later, later_order) in pairwise(sorted(times))
+        )
+
+    def _by_number(self, entries: list[tuple[Found, Model]]) -> Iterator[Save]:
         entries.sort(key=lambda entry: entry[0][0], reverse=True)
         for order, group in groupby(entries, key=lambda entry: entry[0][0]):
             parts = filter(None, (read_part(self.search, model, found) for found, model in group))

@@ -101,10 +101,7 @@ class Result:
         # Many scripts are given one folder, and put their checkpoints there too.
         saves = (save for save in catalog.all() if save.tier is not Tier.PLAIN or save.problem)
         passed_over = {
-            path
-            for save in saves
-            for path in save.paths
-            if save.problem or model_files.format_of(Path(path)) in _PLAIN
+            path for save in saves for path in save.paths if save.problem or model_files.format_of(Path(path)) in _PLAIN
         }
         found = model_files.find(output, lambda path: str(path) in passed_over or _is_result(path))
         has_best = any(

@@ -47,8 +47,10 @@ def _is_whole(search: Search, write: Write, checksums: bool) -> bool:
 def _newest(search: Search, ledger: Ledger, writes: list[Write], checksums: bool) -> tuple[Write, Fit] | None:
     for write in writes:
         fit = fit_of(ledger, write)
-        is_full = fit and write.save.library == fit.library and "optimizer" in write.holds
-        if fit and is_full and _is_whole(search, write, checksums):
+        if fit is None or ledger.runs.is_repeated(fit.program):
+            continue
+        is_full = write.save.library == fit.library and "optimizer" in write.holds
+        if is_full and _is_whole(search, write, checksums):
             return write, fit
     return None
 

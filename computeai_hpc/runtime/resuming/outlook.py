@@ -30,7 +30,10 @@ def program_of(checkpoint: Checkpoint) -> str | None:
 
 def of(history: History, search: Search, ledger: Ledger, chosen: Checkpoint | None) -> Outlook:
     """Forecast a restart, given the script's own checkpoint that it would be offered."""
-    if fit := _managed_fit(history, ledger, chosen):
+    fit = _managed_fit(history, ledger, chosen)
+    if fit and ledger.runs.is_repeated(fit.program):
+        found = Outlook(way=Way.SEVERAL_MODELS)
+    elif fit:
         found = Outlook(way=Way.FIT, library=fit.library, path=fits.newest_of(search, ledger, fit.call))
     elif chosen is None:
         return Outlook(way=Way.NO_SAVE)
@@ -79,11 +82,14 @@ def _has_failed(history: History, way: Way) -> bool:
 def _way(history: History, ledger: Ledger, chosen: Checkpoint, options: list[Option]) -> Way:
     if history.plan.checkpoints.resume_args:
         return Way.ARGS
+    has_several_models = ledger.runs.has_several_models(program_of(chosen) or "")
     if any(one.ended and one.ended.option_crashed for one in history.attempts_of(history.number)):
-        return Way.OPTION_CRASHED
+        return Way.SEVERAL_MODELS if has_several_models else Way.OPTION_CRASHED
     own_way = _own_way(history, ledger, chosen, options)
     if own_way and not _has_failed(history, own_way):
         return own_way
+    if options and has_several_models:
+        return Way.SEVERAL_MODELS
     if len(options) > 1:
         return Way.SEVERAL_OPTIONS
     if options and options[0].takes and not options[0].is_used:
@@ -101,7 +107,9 @@ def _own_way(history: History, ledger: Ledger, chosen: Checkpoint, options: list
     # Once it has been given its checkpoint, a script opens that as if it had looked for it.
     was_helped = any(_way_of(one) in (Way.OPTION, Way.ARGS, Way.FIT) for one in history.attempts)
     has_gone_on = any(isinstance(one.verdict, Continued) and not one.verdict.is_new_stage for one in history.attempts)
-    if not was_helped and (has_gone_on or _sought(chosen) == "file"):
+    # A script may look for its checkpoint, and then load it only if its switch is set.
+    has_switch = any(option.takes == "nothing" for option in options) and _has_optimizer(chosen)
+    if not was_helped and (has_gone_on or (_sought(chosen) == "file" and not has_switch)):
         return Way.ITSELF
     is_left_to_script = any(fit.by_script for doings in ledger.attempts.values() for fit in doings.fits.values())
     return Way.ITSELF if is_left_to_script or any(option.is_used for option in options) else None

@@ -29,10 +29,11 @@ def of(history: History, start: Start, doings: Doings, catalog: Catalog) -> Verd
     began = history.attempts[-1].started.file_time
     new = [save for head in catalog.heads for save in head.series.slice(0, _MOST_SAVES) if save.modified > began]
     new = [save for save in new if save.tier < Tier.UNLIKELY or save.lineage in start.reached]
-    by_numbers = _by_numbers(start, new)
-    if by_numbers is not None:
-        return Verdict(by_numbers, loaded, is_final=True)
+    by_numbers = _by_numbers(start, new, loaded)
     by_prints = printed.went_on(history.attempts, has_loaded=loaded is not None)
+    # A low number may be a place in a ring of files, and no epoch.
+    if by_numbers is not None and not (loaded and by_prints):
+        return by_numbers
     if by_prints:
         return Verdict(True, loaded, is_final=True)
     if not start.earlier:
@@ -61,12 +62,15 @@ def _loaded(start: Start, doings: Doings) -> str | None:
     return found[-1] if found else None
 
 
-def _by_numbers(start: Start, new: list[Checkpoint]) -> bool | None:
+def _by_numbers(start: Start, new: list[Checkpoint], loaded: str | None) -> Verdict | None:
     """Compare the numbers that the attempt has saved with those that the same model had reached."""
-    for lineage, reached in start.reached.items():
+    for index, (lineage, reached) in enumerate(start.reached.items()):
         orders = {save.order for save in new if save.lineage == lineage}
         if orders - {reached}:
-            return min(orders) >= reached
+            went_on = min(orders) >= reached
+            may_yet_print = not went_on and loaded is not None and len(orders) == 1
+            # A script may train an earlier stage again, and then resume the one that was interrupted.
+            return Verdict(went_on, loaded, is_final=index == 0 and not may_yet_print)
     return None
 
 

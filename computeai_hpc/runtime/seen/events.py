@@ -74,6 +74,19 @@ class Settled(Event, frozen=True, kw_only=True):
     by_step: bool
 
 
+class Exited(Event, frozen=True, kw_only=True):
+    """A process has ended in good order after a round of saves."""
+
+    round: RoundName
+
+
+class Another(Event, frozen=True, kw_only=True):
+    """A program has gone on to train another model."""
+
+    program: str
+    is_stopped: bool  # The probe has ended it, since that model was about to resume from the first one's checkpoint.
+
+
 class Load(Event, frozen=True, kw_only=True):
     path: str
     steps: int
@@ -107,6 +120,7 @@ class Fit(Event, frozen=True, kw_only=True):
     """A call of a library's training loop has begun."""
 
     call: str
+    program: str
     library: str
     is_saved: bool  # The probe saves it.
     by_script: bool  # The script resumes it.
@@ -134,8 +148,8 @@ class Aside(Event, frozen=True, kw_only=True):
     library: str
 
 
-_OfSaves = Save | Saved | Named | Previous | Unprotected | Settled
-_OfTheScript = Load | Step | Option | Filled | Variable | Aside
+_OfSaves = Save | Saved | Named | Previous | Unprotected | Settled | Exited
+_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another
 _OfFits = Fit | Resumed | Fitted | Unsaved
 _DECODER: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(_OfSaves | _OfTheScript | _OfFits)
 

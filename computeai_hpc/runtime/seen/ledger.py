@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from computeai_hpc.runtime.seen.events import (
+    Another,
     Aside,
     Event,
     Filled,
@@ -19,6 +20,7 @@ from computeai_hpc.runtime.seen.events import (
     Unsaved,
     Variable,
 )
+from computeai_hpc.runtime.seen.runs import Runs
 from computeai_hpc.runtime.seen.writes import Writes
 from computeai_hpc.workspace.layout import TaskFolder
 
@@ -36,6 +38,7 @@ class Doings:
     options: dict[tuple[str, str], Option] = field(default_factory=dict)
     variables: set[str] = field(default_factory=set)  # The resume variables that it asked for.
     filled: list[str] = field(default_factory=list)
+    is_stopped: bool = False  # The probe ended it, since it used the filled option for a second model.
     fits: dict[str, Fit] = field(default_factory=dict)
     running_fit: Fit | None = None
     resumed: str | None = None  # What the probe last resumed a training loop from.
@@ -46,6 +49,7 @@ class Ledger:
     def __init__(self, task: TaskFolder | None = None) -> None:
         """Read what there is of `task`. With no task, the ledger stays empty."""
         self.writes = Writes()
+        self.runs = Runs()
         self.attempts: defaultdict[int, Doings] = defaultdict(Doings)
         self.count = 0
         numbers = task.attempt_numbers() if task else []
@@ -64,6 +68,7 @@ class Ledger:
             for process, event in reader.news():
                 self.count += 1
                 self.writes.add(process, event)
+                self.runs.add(process, event)
                 self._add(process, event)
 
     def _add(self, process: Process, event: Event) -> None:
@@ -81,6 +86,8 @@ class Ledger:
                 doings.options[event.program, event.flag] = event
             case Filled():
                 doings.filled = event.words
+            case Another(is_stopped=True):
+                doings.is_stopped = True
             case Variable():
                 doings.variables.add(event.name)
             case Fit():

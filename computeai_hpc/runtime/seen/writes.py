@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from computeai_hpc.runtime.seen.events import (
     Event,
+    Exited,
     Named,
     Previous,
     Process,
@@ -39,6 +40,7 @@ class Round:
     is_protected: bool = True  # Every file that it replaced has a previous version.
     is_settled: bool = False
     is_followed_by_step: bool = False
+    is_followed_by_exit: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -100,6 +102,8 @@ class Writes:
                 settled = self._round(process, event.round)
                 settled.is_settled = True
                 settled.is_followed_by_step |= event.by_step
+            case Exited():
+                self._round(process, event.round).is_followed_by_exit = True
 
     def _round(self, process: Process, name: RoundName) -> Round:
         key = (process.attempt, name)

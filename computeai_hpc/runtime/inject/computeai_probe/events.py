@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ORDERS = os.environ.get("COMPUTEAI_PROBE", "")
-_FOLDER = os.path.join(os.path.dirname(_ORDERS), "probe")
+FOLDER = os.path.join(os.path.dirname(_ORDERS), "probe")
 
 
 def _number(*names: str) -> int | None:
@@ -48,7 +48,7 @@ def write(event: str, **fields: object) -> None:
     import json
 
     line = json.dumps({"event": event, "time": time.time(), **fields})
-    path = f"{_FOLDER}/{rank()}-{os.uname().nodename}-{os.getpid()}.jsonl"
+    path = f"{FOLDER}/{rank()}-{os.uname().nodename}-{os.getpid()}.jsonl"
     try:
         with open(path, "ab", buffering=0) as file:
             # The first newline keeps a line that a full disk cut short from spoiling this one.

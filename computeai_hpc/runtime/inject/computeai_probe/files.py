@@ -14,6 +14,7 @@ import time
 from _thread import get_ident
 
 from . import events, previous, saves, searches
+from .given import GIVEN
 from .hooking import Library
 from .rounds import ROUNDS
 
@@ -27,6 +28,8 @@ _SUFFIXES = (
     *(".pkl", ".pickle", ".npz", ".msgpack", ".pdparams", ".joblib"),
 )
 _busy_threads: set[int] = set()
+_copied_from: dict[str, str] = {}  # The copies of earlier checkpoints that the script has made before it trains.
+_opens_of_a_copy: set[str] = set()
 
 
 def _is_our_own(path: str) -> bool:
@@ -49,10 +52,18 @@ def _opened(name: Any, mode: str | None, flags: int) -> None:
     name = os.fsdecode(name)
     if name.endswith((".py", ".pyc", ".jsonl")):
         return
-    if flags & os.O_TRUNC:
+    if name in _opens_of_a_copy:
+        _opens_of_a_copy.remove(name)
+    elif flags & os.O_TRUNC:
         _opened_to_write(name)
-    elif not flags & (os.O_WRONLY | os.O_RDWR) and not (ROUNDS.steps or ROUNDS.has_saved or saves.is_loader_worker):
-        _opened_to_read(name)
+    elif not flags & (os.O_WRONLY | os.O_RDWR):
+        GIVEN.note_read(name)
+        if _is_starting():
+            _opened_to_read(name)
+
+
+def _is_starting() -> bool:
+    return not (ROUNDS.steps or ROUNDS.has_saved or saves.is_loader_worker)
 
 
 def _opened_to_read(name: str) -> None:
@@ -61,6 +72,7 @@ def _opened_to_read(name: str) -> None:
     searches.note_file(name)
     if events.orders()["earlier"]:
         path = os.path.realpath(name)
+        path = _copied_from.get(path, path)
         earlier = saves.earlier_checkpoint(path)
         if earlier and earlier not in saves.loaded:
             saves.report_load(path, None, time.time())
@@ -114,6 +126,17 @@ def _report_name(how: str, source: str, path: str) -> None:
     _protect_from_rename(how, path)
 
 
+def _copied(source: Any, name: Any) -> None:
+    """A new copy of an earlier checkpoint is no save. It is no load either, until the script reads the copy."""
+    source, name = os.fsdecode(source), os.fsdecode(name)
+    original = os.path.realpath(source)
+    if _is_starting() and saves.earlier_checkpoint(original) and not os.path.exists(name):
+        _copied_from[os.path.realpath(name)] = original
+        _opens_of_a_copy.update((source, name))
+    else:
+        _named("copy", source, name)
+
+
 def _symlinked(target: Any, name: Any, folder: int = -1) -> None:
     source = os.path.join(os.path.dirname(os.fsdecode(name)), os.fsdecode(target))
     _named("symlink", source, name, folder=folder)
@@ -131,7 +154,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _opened,
     "os.rename": functools.partial(_named, "rename"),
     "os.link": functools.partial(_named, "link"),
-    "shutil.copyfile": functools.partial(_named, "copy"),
+    "shutil.copyfile": _copied,
     "os.symlink": _symlinked,
     "os.remove": _removed,
     "os.listdir": searches.note_listing,

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 
-from . import events, program
+from . import events, program, saves
+from .given import GIVEN
 
 _THING = r"(checkpoint|ckpt|chkpt)"
 _PLAINLY = re.compile(
     rf"(auto_?)?resume(_training)?|resume(_from)?(_{_THING})?(_(path|file|dir))?|{_THING}_(to_)?resume(_path)?"
     rf"|(continue|restart|restore)_from(_{_THING})?|(continue|restore)_{_THING}"
 )
-_UNSET = ("", "none", "None", "null", "False")
+_UNSET = ("", "none", "None", "null", "False", "-1")
 _reported: set[str] = set()
 
 
@@ -21,9 +22,11 @@ def means_resume(flag: str) -> bool:
 
 
 def _is_starting_point(value: str) -> bool:
-    """Say whether a value names a checkpoint from before the job, which the job's own should replace."""
+    """Say whether a value names a checkpoint that the job did not save, which the job's own should replace."""
     if "://" in value:
         return True
+    if os.path.isfile(value):
+        return saves.earlier_checkpoint(os.path.realpath(value)) is None
     return os.path.exists(value) and os.path.getmtime(value) < events.orders()["first_started"]
 
 
@@ -40,10 +43,12 @@ def offer(flag: str, takes: str | None, value: object) -> str | bool | None:
     order = events.orders()["fill"]
     if not order or is_used or takes is None or (order["program"], order["flag"]) != (program.name(), flag):
         return None
-    if takes == "nothing":
-        return True
     path: str = order["shards"].get(str(events.rank()), order["path"])
-    return path
+    # An earlier stage of this attempt may have saved another model over it.
+    if os.path.isfile(path) and os.path.getmtime(path) > events.orders()["started"]:
+        return None
+    GIVEN.path = path
+    return True if takes == "nothing" else path
 
 
 def report_filled(flag: str, value: str | bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import time
 
 from . import events
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 # These change at each start, or from rank to rank.
 _DATE = r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_T/ ]?\d\d[-_:.]?\d\d([-_:.]?\d\d)?)?|\b1\d{9}\b"
 _OF_A_LAUNCHER = ("--local_rank", "--local-rank", "hydra.")
+_STARTED = time.time_ns()
 
 
 def digest(value: object) -> str:
@@ -29,8 +31,25 @@ def digest(value: object) -> str:
 def name() -> str:
     """Name this program among those that a job's shell script may run.
 
-    The words of the job's own command are left out, since `resume` may add to them.
+    One that has already trained with the same words, as in a loop over `SEED=$s python train.py`, gets "+" and a count.
     """
+    ends = [mark[len(_mark()) :] for mark in os.listdir(events.FOLDER) if mark.startswith(_mark())]
+    repeats = sum(int(end) < _STARTED for end in ends)
+    return f"{_words()}+{repeats}" if repeats else _words()
+
+
+def mark_ended() -> None:
+    with open(f"{events.FOLDER}/{_mark()}{time.time_ns()}", "wb"):
+        pass
+
+
+def _mark() -> str:
+    return f"ended-{_words()}-{events.rank()}-"
+
+
+@functools.lru_cache(maxsize=None)
+def _words() -> str:
+    """Digest the program's arguments. Those of the job's own command are left out, since `resume` may add to them."""
     script, *arguments = getattr(sys, "argv", None) or [""]
     own = [word for word in arguments if not word.startswith(_OF_A_LAUNCHER)]
     command = list(events.orders()["command"])

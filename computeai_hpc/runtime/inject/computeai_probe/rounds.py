@@ -7,8 +7,11 @@ the other ranks have finished their parts. Where no steps are seen, saving the s
 
 from __future__ import annotations
 
+import atexit
 import os
+import sys
 from _thread import RLock
+from contextlib import suppress
 
 from . import events, previous, program
 
@@ -31,6 +34,7 @@ class Rounds:
         self._held: dict[str, previous.Previous] = {}
         self._is_open = False
         self._is_reported = False
+        self._has_failed_save = False
         self._lock = RLock()
 
     def step(self) -> None:
@@ -102,6 +106,7 @@ class Rounds:
     def abandon(self, folder: str) -> None:
         """Leave the previous versions of a folder whose save has failed for the supervisor to put back."""
         with self._lock:
+            self._has_failed_save = True
             self._held = {path: held for path, held in self._held.items() if not path.startswith(f"{folder}/")}
 
     def holds_room(self) -> bool:
@@ -125,7 +130,19 @@ class Rounds:
             self._templates.clear()
             self._is_open = False
             self._is_reported = False
+            self._has_failed_save = False
+
+    def note_exit(self) -> None:
+        # Python sets this after an exception that nothing caught.
+        if hasattr(sys, "last_value") or self._has_failed_save:
+            return
+        if self._is_reported:
+            self.report("exited")
+        if self.steps:
+            with suppress(OSError):
+                program.mark_ended()
 
 
 ROUNDS = Rounds()
+atexit.register(ROUNDS.note_exit)
 os.register_at_fork(after_in_child=ROUNDS.forget)

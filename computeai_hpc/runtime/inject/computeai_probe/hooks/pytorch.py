@@ -6,7 +6,9 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import contents, saves, stop
+from ..given import GIVEN
 from ..hooking import Library
+from ..optimizers import OPTIMIZERS
 from ..rounds import ROUNDS
 
 if TYPE_CHECKING:
@@ -23,8 +25,13 @@ def hook_serialization(module: Any) -> None:
 def _save(call: Call) -> Steps:
     target = call.argument(1, "f")
     # Pickling a tensor also calls torch.save, into memory.
-    if saves.path_of(target):
-        yield from saves.saving_file(call, target, "PyTorch", contents.holds(call.argument(0, "obj")))
+    if not saves.path_of(target):
+        return
+    state = call.argument(0, "obj")
+    holds = contents.holds(state)
+    if "optimizer" in holds:
+        OPTIMIZERS.note_save(state)
+    yield from saves.saving_file(call, target, "PyTorch", holds)
 
 
 def _load(call: Call) -> Steps:
@@ -33,6 +40,13 @@ def _load(call: Call) -> Steps:
 
 def hook_optimizers(module: Any) -> None:
     module.register_optimizer_step_post_hook(_count_step)
+    LIBRARY.wrap(module.Optimizer, "load_state_dict", _restore)
+
+
+def _restore(call: Call) -> Steps:
+    if not OPTIMIZERS.has_stepped(call.args[0]):
+        GIVEN.note_new_optimizer_restored()
+    yield
 
 
 def _is_compiling() -> bool:
@@ -46,7 +60,8 @@ def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         return
     try:
         ROUNDS.step()
-    except OSError as error:
+        OPTIMIZERS.since_save.add(optimizer)
+    except (OSError, TypeError) as error:
         LIBRARY.step_aside(repr(error))
 
 
