@@ -189,4 +189,3 @@ def test_the_readmes_first_example(alice, lab, python):
     ours, calm = (torch.load(alice.json("checkpoints", name)[-1]["path"]) for name in ("net", "calm"))
     assert ours["global_step"] == calm["global_step"]
     torch.testing.assert_close(ours["state_dict"], calm["state_dict"], rtol=0, atol=0)
-    print(alice("status", "net").stdout)

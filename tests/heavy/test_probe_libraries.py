@@ -31,10 +31,10 @@ SAVES_OVER = """
 MODEL = """
     model = torch.nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.Adam(model.parameters(), 0)
-    weight = lambda: model.weight.detach()
+    weight = model.weight.detach
 
     def train(step):
-        model.weight.data.fill_(step)
+        weight().fill_(step)
         model(torch.ones(1)).backward()
         optimizer.step()
     """

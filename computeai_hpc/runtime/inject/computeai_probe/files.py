@@ -57,7 +57,9 @@ def _opened(name: Any, mode: str | None, flags: int) -> None:
     elif flags & os.O_TRUNC:
         _opened_to_write(name)
     elif not flags & (os.O_WRONLY | os.O_RDWR):
-        GIVEN.note_read(name)
+        # One load by a library may open a file many times.
+        if not saves.loads_under_way:
+            GIVEN.note_read(name)
         if _is_starting():
             _opened_to_read(name)
 

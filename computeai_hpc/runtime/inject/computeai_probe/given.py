@@ -24,6 +24,11 @@ class Given:
     def note_read(self, name: str) -> None:
         if self.path is None or os.path.basename(self.path) not in name:
             return
+        import threading
+
+        # The stack of a pool's thread is the same, whoever has asked for the file.
+        if threading.current_thread() is not threading.main_thread():
+            return
         path = os.path.realpath(name)
         if not f"{path}/".startswith(f"{self.path}/"):
             return

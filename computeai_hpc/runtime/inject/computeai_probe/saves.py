@@ -6,6 +6,7 @@ import os
 import time
 
 from . import events, previous, searches
+from .given import GIVEN
 from .rounds import ROUNDS
 
 TYPE_CHECKING = False
@@ -22,7 +23,7 @@ loaded: set[str] = set()  # Those of the job's earlier checkpoints that this pro
 position_in_fit: Callable[[], dict[str, object]] = dict  # A call of `fit` replaces this while it runs.
 is_loader_worker = False
 _holdings: dict[str, set[str]] = {}  # What each save under way has turned out to hold.
-_loads_under_way: list[str] = []
+loads_under_way: list[str] = []
 _unsure_events = {True: 0, False: 0}
 _last_unsure_event = {True: 0.0, False: 0.0}
 
@@ -164,11 +165,12 @@ def report_load(path: str, library: str | None, began: float) -> None:
 def loading(call: Call, target: object, library: str, is_model: Callable[[Any], object] = lambda _: True) -> Steps:
     """Observe a load. Tensors that are no model are left out, since a dataset may load one for each sample."""
     path = None if is_loader_worker else path_of(target)
-    if path is None or enclosing(path, _loads_under_way):
+    if path is None or enclosing(path, loads_under_way):
         return
+    GIVEN.note_read(path)
     began = time.time()
-    _loads_under_way.append(path)
+    loads_under_way.append(path)
     yield
-    _loads_under_way.remove(path)
+    loads_under_way.remove(path)
     if not call.failed and (earlier_checkpoint(path) or is_model(call.result)):
         report_load(path, library, began)
