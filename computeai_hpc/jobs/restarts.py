@@ -6,7 +6,7 @@ import shlex
 from computeai_hpc.spec.units import format_duration
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.records import Added, Cause, Continued, Outlook, Resuming, StartedOver, Way
+from computeai_hpc.workspace.records import Added, Cause, Continued, Outlook, Resuming, StartedOver, Unloaded, Way
 
 THE_START = "from the start"
 _LINES = (
@@ -17,6 +17,8 @@ _LINES = (
 
 
 def loaded(attempt: Attempt) -> str | None:
+    if attempt.last(Unloaded):
+        return None
     verdict = attempt.verdict
     if isinstance(verdict, StartedOver):
         return verdict.loaded
@@ -26,6 +28,8 @@ def loaded(attempt: Attempt) -> str | None:
 def origin(attempt: Attempt) -> str:
     """Say what an attempt started from, and no more than was seen."""
     verdict, offered = attempt.verdict, attempt.offered
+    if unloaded := attempt.last(Unloaded):
+        return f"was loading {os.path.basename(unloaded.path)}"
     if isinstance(verdict, StartedOver):
         return "started over"
     if verdict and verdict.is_new_stage:
@@ -162,6 +166,17 @@ def _on_starting_over(history: History) -> list[str]:
     return []
 
 
+def _on_loading(history: History) -> list[str]:
+    last = history.attempts[-1] if history.attempts else None
+    unloaded = last.last(Unloaded) if last else None
+    if not (last and unloaded and last.ended and last.ended.cause is Cause.CRASHED):
+        return []
+    return [
+        f"Attempt {last.number} crashed while the probe was resuming it from {unloaded.path}, which is kept. "
+        f"If the script cannot load that, this starts it over: computeai resume {history.name} --no-probe"
+    ]
+
+
 def _on_protection(history: History) -> list[str]:
     outlook = _current_outlook(history)
     if outlook is None:
@@ -205,4 +220,4 @@ def warnings(history: History) -> list[str]:
             f"Attempt {last.number} found no checkpoint, and began afresh. "
             "If the script saves any, say where with --checkpoint-dir or --checkpoint-pattern."
         )
-    return found + _on_starting_over(history) + _on_protection(history)
+    return found + _on_starting_over(history) + _on_loading(history) + _on_protection(history)

@@ -25,6 +25,7 @@ from computeai_hpc.workspace.records import (
     Outlook,
     Saved,
     StartedOver,
+    Unloaded,
     Way,
 )
 
@@ -240,7 +241,9 @@ class Monitor(threading.Thread):
         self._is_concluded = True
         with suppress(OSError):
             catalog = self._take_over()
-            if self._verdict and self._verdict.went_on:
+            if self._doings.loading:
+                self._record(Unloaded(path=self._doings.loading))
+            elif self._verdict and self._verdict.went_on:
                 self._drop_kept()
             if outcome is Outcome.AGAIN:
                 return

@@ -194,6 +194,12 @@ class Mended(Record, frozen=True, kw_only=True):
     put_back: list[str]
 
 
+class Unloaded(Record, frozen=True, kw_only=True):
+    """The attempt ended while a training loop was loading this checkpoint, which the probe had given it."""
+
+    path: str
+
+
 class Added(Record, frozen=True, kw_only=True):
     """The probe gave these arguments to the script's parser."""
 
@@ -276,4 +282,4 @@ class Usage(Record, frozen=True, kw_only=True):
 
 
 Request = Submission | Cancellation
-Event = Started | Resuming | Added | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended | Mended
+Event = Started | Resuming | Unloaded | Added | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended | Mended

@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -155,16 +156,22 @@ def borrowing_image(user):
     return root
 
 
-def test_the_probe_resumes_a_script_in_an_image_that_sets_pythonpath(ann, lab):
-    root = borrowing_image(ann)
-    ann.write(root / ".singularity.d/env/90-environment.sh", "export PYTHONPATH=/opt/own\n")
+@pytest.mark.parametrize(
+    ("own", "expected"), [("export PYTHONPATH=/opt/own", r"/inject:/opt/own$"), ("", r"/inject:/opt/given:.*/code$")]
+)
+def test_the_probe_resumes_a_script_whether_or_not_the_image_sets_pythonpath(ann, lab, own, expected):
+    root = ann.home / "built"
+    ann.shell("apptainer", "build", "--sandbox", root, borrowing_image(ann))
+    ann.write(root / ".singularity.d/env/90-environment.sh", own)
     ann.environ["APPTAINER_BIND"] = f"/usr,{lab.checkout}"
     source = (CHECKOUT / "examples/plain_torch.py").read_text()
-    script = ann.write("plain.py", source + "import os; print(os.environ['PYTHONPATH'])")
-    ann.run("--image", root, "--python", lab.python, "--env", "OMP_NUM_THREADS=1", "--drill", script.name)
+    ann.write("plain.py", source + "import os; print(os.environ['PYTHONPATH'])")
+    variables = ["--env", "OMP_NUM_THREADS=1", "--env", "PYTHONPATH=/opt/given"]
+    ann.run("--image", root, "--python", lab.python, *variables, "--drill", "plain.py")
     job = ann.wait()
-    assert job["drill"].startswith("passed") and job["attempts"][1]["added"][0] == "--resume"
-    assert ann.log().rstrip().endswith(":/opt/own")
+    assert job["drill"].startswith("passed"), ann.log()
+    assert job["attempts"][1]["added"][0] == "--resume"
+    assert re.search(expected, ann.log().rstrip())
 
 
 def test_a_tool_in_an_image_fetches_its_tasks_on_the_login_node(ann, lab):

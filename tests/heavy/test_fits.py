@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -13,6 +14,10 @@ from tests.support import CHECKOUT, SCRIPTS, causes, until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 RELEASES = ["heavy", "old"]
+# These run on the old PyTorch, as they do for those who install them beside a cluster's module.
+OTHER_RELEASES = {
+    "2025": "transformers==4.57.6 tokenizers==0.22.1 accelerate==1.10.1 pytorch-lightning==2.5.5",
+}
 EXACT = ["with_lightning.py", "with_trainer.py"]
 
 
@@ -45,7 +50,17 @@ def undisturbed(user, script, *words, release="heavy", options=()):
     return weights(user, "calm")
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.fixture(scope="module", params=[*RELEASES, *OTHER_RELEASES])
+def libraries(request, tmp_path_factory):
+    """The environment's name, and the options that put other releases before its own."""
+    if request.param in RELEASES:
+        return request.param, []
+    folder = tmp_path_factory.mktemp("libraries")
+    install = [CHECKOUT / ".venv-old/bin/pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*install, *OTHER_RELEASES[request.param].split()], check=True)
+    return "old", ["--env", f"PYTHONPATH={folder}"]
+
+
 @pytest.mark.parametrize(
     ("script", "words", "pauses", "steps"),
     [
@@ -57,9 +72,10 @@ def undisturbed(user, script, *words, release="heavy", options=()):
         ("with_trainer.py", "--accumulate 2", [1, 2, 3], 6),
     ],
 )
-def test_no_step_is_repeated_and_the_weights_are_the_same(user, release, script, words, pauses, steps):
-    expected = undisturbed(user, script, *words.split(), release=release)
-    submit(user, script, *words.split(), release=release, pauses=pauses)
+def test_no_step_is_repeated_and_the_weights_are_the_same(user, libraries, script, words, pauses, steps):
+    release, options = libraries
+    expected = undisturbed(user, script, *words.split(), release=release, options=options)
+    submit(user, script, *words.split(), release=release, pauses=pauses, options=options)
     job = requeue_at_each(user, pauses)
     assert trained(user) == list(range(1, steps + 1))
     assert weights(user) == expected
@@ -158,6 +174,21 @@ def test_an_older_checkpoint_is_only_the_starting_point(user):
     submit(user, "with_lightning.py", "--start-from", older["path"], pauses=[7])
     requeue_at_each(user, [7])
     assert trained(user) == list(range(5, 13))
+
+
+def test_a_script_that_cannot_load_the_save_keeps_it_and_is_told_how_to_start_over(user):
+    submit(user, "with_lightning.py", "--cannot-load", pauses=[6])
+    user.until_logged("pausing", timeout=300)
+    user("requeue", "job")
+    job = user.wait(state="FAILED")
+    (save,) = user.json("checkpoints", "job")
+    assert job["attempts"][1]["origin"] == "was loading epoch=1-step=6.ckpt"
+    assert job["attempts"][1]["loaded"] is None
+    (warning,) = job["warnings"]
+    assert save["path"] in warning and warning.endswith("computeai resume job --no-probe")
+    user("resume", "job", "--no-probe")
+    user.wait()
+    assert trained(user, "--attempt", 3) == list(range(1, 13))
 
 
 def test_resume_args_win_over_the_probe(user):

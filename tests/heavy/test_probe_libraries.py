@@ -11,17 +11,11 @@ from tests.support import CHECKOUT
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
-# Each library's lines define put(), take() and `weight`. The third save stops once it has opened its last file.
+# Each library's lines define put(), take() and `weight`. The third save stops before its last file.
 SAVES_OVER = """
     import torch
     {library}
-
-    def pause_in_the_save(event, arguments):
-        if event == "open" and step == 3 and {last_file!r} in str(arguments[0]) and arguments[2] & os.O_TRUNC:
-            pause()
-
     step = 0
-    sys.addaudithook(pause_in_the_save)
     for step in (1, 2, 3) * (ATTEMPT == 1):
         train(step)
         put()
@@ -39,25 +33,29 @@ MODEL = """
         optimizer.step()
     """
 LIBRARIES = {
-    "Accelerate": (
-        "random_states",
-        MODEL
-        + """
+    "Accelerate": """
     import accelerate
+
+    class Pause:
+        state_dict = lambda self: step == 3 and pause() or {}
+        load_state_dict = lambda self, state: None
+
     accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.register_for_checkpointing(Pause())
     model, optimizer = accelerator.prepare(model, optimizer)
     put, take = lambda: accelerator.save_state("state"), accelerator.load_state
     """,
-    ),
-    "distributed checkpoints": (
-        ".metadata",
-        MODEL
-        + """
+    "distributed checkpoints": """
     import torch.distributed.checkpoint as dcp
-    put = lambda: dcp.save(model.state_dict(), checkpoint_id="state")
+
+    class Pausing(dcp.FileSystemWriter):
+        def finish(self, metadata, results):
+            step == 3 and pause()
+            super().finish(metadata, results)
+
+    put = lambda: dcp.save(model.state_dict(), storage_writer=Pausing("state"))
     take = lambda path: dcp.load(model.state_dict(), checkpoint_id=path)
     """,
-    ),
 }
 
 
@@ -68,8 +66,7 @@ def python(release):
 @pytest.mark.parametrize("release", ["heavy", "old"])
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_folder_that_is_saved_over_comes_back(user, library, release):
-    last_file, lines = LIBRARIES[library]
-    job = interrupted(user, SAVES_OVER.format(library=lines, last_file=last_file), *python(release))
+    job = interrupted(user, SAVES_OVER.format(library=MODEL + LIBRARIES[library]), *python(release))
     assert "loaded 2.0" in user.log() and "probe leaves" not in user.log()
     assert job["attempts"][1]["origin"] == "from state" and job["attempts"][1]["put_back"]
 

@@ -1,5 +1,5 @@
 # Apptainer reads this after the image's own variables, which may have replaced the PYTHONPATH that leads to the probe.
-case ":$PYTHONPATH:" in
-*":$COMPUTEAI_INJECTED:"*) ;;
-*) export PYTHONPATH="$COMPUTEAI_INJECTED${PYTHONPATH:+:$PYTHONPATH}" ;;
-esac
+# If the image sets none, it is unset here, and Apptainer puts ours back afterwards.
+if [ -n "${PYTHONPATH:-}" ]; then
+    export PYTHONPATH="$COMPUTEAI_INJECTED:$PYTHONPATH"
+fi

@@ -124,6 +124,7 @@ class Fit(Event, frozen=True, kw_only=True):
     library: str
     is_saved: bool  # The probe saves it.
     by_script: bool  # The script resumes it.
+    checkpoint: str | None  # The probe resumes it from this.
     shapes: str
     settings: str
     origin: str | None

@@ -44,6 +44,12 @@ class Doings:
     resumed: str | None = None  # What the probe last resumed a training loop from.
     unsaved: str | None = None
 
+    @property
+    def loading(self) -> str | None:
+        """Return the checkpoint that the probe has given to a training loop, until the loop has taken it."""
+        given = self.running_fit.checkpoint if self.running_fit else None
+        return None if given == self.resumed else given
+
 
 class Ledger:
     def __init__(self, task: TaskFolder | None = None) -> None:

@@ -20,6 +20,7 @@ parser.add_argument("--folds", type=int, default=1)
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--ballast", type=int, default=0, help="megabytes of weights that are not trained")
 parser.add_argument("--start-from")
+parser.add_argument("--cannot-load", action="store_true")
 arguments = parser.parse_args()
 
 
@@ -44,8 +45,12 @@ class Net(lightning.LightningModule):
     def on_before_optimizer_step(self, optimizer):
         pauses.at(self.first_step + self.global_step + 1)
 
-    def validation_step(self, batch):
+    def validation_step(self, batch, index):
         self.log("val_loss", self.net(batch).pow(2).mean())
+
+    def on_load_checkpoint(self, checkpoint):
+        if arguments.cannot_load:
+            raise KeyError("a key that was never saved")
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.01)

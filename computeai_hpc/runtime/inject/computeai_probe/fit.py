@@ -71,7 +71,7 @@ class Fit:
         stop.is_training = self.is_saved
         saves.position_in_fit = lambda: {"call": self.call, "step": self._model.step()}
         fields = {"shapes": self._shapes, "settings": self._settings, "origin": self._model.origin}
-        how = {"is_saved": self.is_saved, "by_script": self._is_left_to_script}
+        how = {"is_saved": self.is_saved, "by_script": self._is_left_to_script, "checkpoint": self.checkpoint}
         self._report("fit", program=program.name(), library=self._library, **how, **fields)
         if self.checkpoint and self.ranks.rank == 0:
             events.log(f"resuming {self._library} from {self.checkpoint}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Iterator
 
 from .. import events, fit, program, randomness, saves
@@ -69,6 +69,29 @@ def _changed(owner: Any, **values: object) -> Iterator[None]:
         own.update(earlier)
 
 
+@contextmanager
+def _mended_for_resuming() -> Iterator[None]:
+    """Mend what keeps some releases from going on exactly from a checkpoint that this job wrote."""
+    module = sys.modules["transformers.trainer"]
+    serialization = sys.modules["torch.serialization"]
+    # From 4.52, the Trainer takes any optimizer's file for a stranger's, and refuses it under a PyTorch before 2.6.
+    trusting = _changed(module, check_torch_load_is_safe=lambda: None)
+    # With several ranks on CPUs, older releases ask torch.load for the device "cpu:0", which it does not know.
+    numbered_cpu = (0, lambda storage: None, lambda storage, device: storage if device.startswith("cpu:") else None)
+    devices = _changed(serialization, _package_registry=[*serialization._package_registry, numbered_cpu])
+    with trusting, devices, _changed(module, skip_first_batches=module.skip_first_batches):
+        _LOOP.wrap(module, "skip_first_batches", _keep_epoch)
+        yield
+
+
+def _keep_epoch(call: Call) -> Steps:
+    """Keep the rest of the interrupted epoch from being shuffled as the first was, as some Accelerates do."""
+    yield
+    loader = call.argument(0, "dataloader")
+    if not call.failed and hasattr(loader, "iteration"):
+        call.result.iteration = loader.iteration
+
+
 def _train(call: Call) -> Steps:
     trainer, origin = call.args[0], call.argument(1, "resume_from_checkpoint")
     if call.argument(2, "trial") is not None or not events.orders()["manages_fits"] or _runs:
@@ -83,8 +106,11 @@ def _train(call: Call) -> Steps:
     elif run.fit.checkpoint:
         call.replace(1, "resume_from_checkpoint", run.fit.checkpoint)
     # The trainer itself is changed rather than its class, so that a subclass's own method is wrapped too.
-    with _changed(trainer, get_batch_samples=trainer.get_batch_samples, _load_rng_state=run.load_random_state):
+    hooked = _changed(trainer, get_batch_samples=trainer.get_batch_samples, _load_rng_state=run.load_random_state)
+    with hooked, run.until_resumed:
         _LOOP.wrap(trainer, "get_batch_samples", run.get_batches)
+        if run.fit.checkpoint:
+            run.until_resumed.enter_context(_mended_for_resuming())
         yield
     if run in _runs:
         if not call.failed:
@@ -112,6 +138,7 @@ class Run:
         shapes = fit.torch_shapes(trainer.model)[0]
         model = fit.Model(shapes, settings, origin, self._size, lambda: trainer.state.global_step)
         self.fit = fit.Fit("the Trainer", program.name_call(), model, trainer.args.device)
+        self.until_resumed = ExitStack()
         self.is_fetching = False
         self._is_first_step = True
         self._is_due = False
@@ -175,6 +202,7 @@ class Run:
         }
 
     def _resume(self, notes: dict[str, Any]) -> None:
+        self.until_resumed.close()
         self.fit.report_resumed()
         if not notes:
             return
