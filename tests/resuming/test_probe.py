@@ -76,7 +76,7 @@ def test_a_checkpoint_older_than_the_job_is_only_its_starting_point(user):
 )
 def test_nothing_is_filled_in_on_a_guess(user, change, fix):
     start(user, trains(**change))
-    assert fix in forecast(user, "would start over")["warnings"][0]
+    assert fix in forecast(user, "A restart would start over")["warnings"][0]
     interrupt(user)
     attempt = user.wait()["attempts"][1]
     assert (attempt["added"], attempt["origin"]) == ([], "started over")

@@ -48,7 +48,7 @@ EACH_ITS_OWN = [f"fold {fold} ends with the model of fold {fold}" for fold in (0
 def test_once_a_second_model_has_saved_nothing_is_filled_in(user, calls):
     start(user, TRAIN + calls, "--env", "STOP=1/1")
     user.until_logged("pausing")
-    assert "It trains several models" in forecast(user, "would start over")["warnings"][0]
+    assert "It trains several models" in forecast(user, "A restart would start over")["warnings"][0]
     interrupt(user)
     assert user.wait()["attempts"][1]["added"] == [] and ends(user) == EACH_ITS_OWN
 

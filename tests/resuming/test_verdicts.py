@@ -29,7 +29,7 @@ def test_a_script_that_counts_steps_and_overwrites_one_file_is_seen_to_start_ove
 
 def test_the_user_is_told_before_the_interruption(user):
     start(user, COUNTS_STEPS)
-    (warning,) = forecast(user, "would start over")["warnings"]
+    (warning,) = forecast(user, "A restart would start over")["warnings"]
     assert "--resume-args" in warning and "would start over" in user("requeue", "job").stdout
 
 

@@ -62,6 +62,15 @@ def test_raw_numbers_may_begin_with_zeros(tmp_path):
     assert check(str(tmp_path / "weights.bin")) == Verdict(checked=False)
 
 
+@pytest.mark.parametrize("name", ["model.h5", "model.keras", "model.npz"])
+def test_another_format_under_a_known_name_is_not_damaged_but_zeros_are(tmp_path, name):
+    path = tmp_path / name
+    joblib.dump(numpy.ones(99), path, compress=3)
+    assert check(str(path)) == Verdict(checked=False)
+    path.write_bytes(bytes(4096))
+    assert check(str(path)).problem
+
+
 def test_nothing_is_unpickled(tmp_path):
     class Trap:
         def __reduce__(self):

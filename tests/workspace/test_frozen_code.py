@@ -128,7 +128,7 @@ def test_a_job_needs_neither_the_project_nor_the_users_python_variables(user):
 
 
 def test_models_that_a_script_saves_again_are_safe_on_both_sides(user):
-    names = ["models/model_1.pt", "models/model_2.pt", "model.h5", "mine/model.safetensors"]
+    names = ["models/model_1.pt", "models/model_2.pt", "model.h5", "mine/model.ckpt"]
     for name in names:
         user.write(name, LARGE)
     user.run("--wait", "sh", "-c", '[ $COMPUTEAI_ATTEMPT = 2 ] || for name; do echo new > "$name"; done', "sh", *names)

@@ -12,7 +12,6 @@ _ZIP, _HDF5, _PICKLE = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n", b"\x80"
 _LEGACY_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 _ITEM_BYTES |= {"ComplexFloat": 8, "ComplexDouble": 16}
-_ALWAYS_ZIP = (".keras", ".npz")
 _NEVER_RAW = (".pt", ".pth", ".ckpt", ".tar", ".zip", ".pkl", ".pickle", "pytorch_model.bin")
 _LARGEST_INDEX = 100 * 2**20
 
@@ -63,9 +62,10 @@ def _check(path: str, file: IO[bytes], head: bytes, size: int) -> Verdict:
         return Verdict(_safetensors(file, size))
     if head.startswith(_PICKLE) and head[1:2] in (b"", b"\x02", b"\x03", b"\x04", b"\x05"):
         return Verdict(_pickle(file, _LEGACY_TORCH in head[:24], size))
-    if path.endswith((".h5", ".hdf5")):
+    # Other bytes under these names are another format, such as a compressed joblib file, and no sign of damage.
+    if path.endswith((".h5", ".hdf5")) and (_HDF5.startswith(head) or not any(head)):
         return Verdict(_hdf5(path))
-    if path.endswith(_ALWAYS_ZIP):
+    if path.endswith((".keras", ".npz")) and not any(head):
         return Verdict(_zip(path, file))
     if path.endswith(".json") and size < _LARGEST_INDEX:
         json.load(file)

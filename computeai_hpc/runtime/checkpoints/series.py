@@ -88,6 +88,10 @@ class Series:
 
     def _is_ring(self, saves: list[Save]) -> bool:
         """Say whether the numbers are places that the script uses in turn, since they went down within an attempt."""
+        # Copying and `touch` shuffle the times too, so unseen saves must also be numbered as places are, from 0 or 1.
+        is_seen = all(parts[0].writes for _, parts in saves)
+        if not is_seen and any(max(order) > len(saves) + 1 for order, _ in saves):
+            return False
         times = []
         for order, (part, *_) in saves:
             times.append((part.modified, order))
