@@ -321,8 +321,13 @@ def test_a_listed_model_is_deployed_and_members_see_its_use(team):
     key = new_key(bob, "--holder", "alice")
     curl = ["curl", "-fs", "-H", f"Authorization: Bearer {key}", "-d", json.dumps(body_of())]
     until(lambda: alice.shell(*curl, f"{now['url']}/v2/models/vision/infer", status=None).returncode == 0)
-    until(lambda: alice.json("deployments", "--project", "vision")[0]["holders"].get("alice"))
-    (seen,) = alice.json("deployments", "--project", "vision")
+
+    def used_by_alice():
+        # The project also lists the stopped deployments of earlier tests.
+        listed = alice.json("deployments", "--project", "vision")
+        return [one for one in listed if one["name"] == "vision" and one["holders"].get("alice")]
+
+    (seen,) = until(used_by_alice)
     assert (seen["owner"], seen["state"], seen["urls"]) == ("bob", "READY", [now["url"]])
     assert "Unix group vision" in carol("deployments", "--project", "vision", status=2).stderr
     alice("catalogue", "rm", "site:linear")
