@@ -7,40 +7,65 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 from tests.support import CHECKOUT, User
 
 STEP = 0.005
-# One job runs a script in turn with the probe and without. Each run prints the seconds that it measured.
-IN_TURN = """
+# Each of these two runs as a job, and prints pairs of times: with the probe, and without.
+STARTS_IN_TURN = """
 import json, os, subprocess, sys, time
-rounds, *command = sys.argv[1:]
-times = {"probe": [], "bare": []}
-for _ in range(int(rounds)):
-    for name, variables in (("probe", {}), ("bare", {"COMPUTEAI_PROBE": ""})):
-        began = time.perf_counter()
-        printed = subprocess.run(command, env=os.environ | variables, check=True, capture_output=True).stdout.split()
-        times[name].append(float(printed[-1]) if printed else time.perf_counter() - began)
-print(json.dumps(times))
+
+def timed(variables):
+    began = time.perf_counter()
+    subprocess.run(sys.argv[1:], env=os.environ | variables, check=True)
+    return time.perf_counter() - began
+
+print(json.dumps([(timed({}), timed({"COMPUTEAI_PROBE": ""})) for _ in range(100)]))
+"""
+# The machine's speed drifts by more than the probe costs, so two live scripts take turns on one core.
+STEPS_IN_TURN = """
+import json, os, sys
+from subprocess import DEVNULL, PIPE, Popen
+
+def start(variables):
+    return Popen(sys.argv[1:], env=os.environ | variables, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, bufsize=0)
+
+def timed(script):
+    script.stdin.write(b"\\n")
+    return float(script.stdout.readline())
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+pairs = []
+for _ in range(5):
+    with start({}) as ours, start({"COMPUTEAI_PROBE": ""}) as bare:
+        blocks = [(timed(ours), timed(bare)) for _ in range(140)]
+        ours.kill()
+        bare.kill()
+    pairs += blocks[20:]
+print(json.dumps(pairs))
 """
 # The model is tiny, so that the machine's noise does not hide microseconds.
 TIMED = """
 import time, torch
-marks = []
 
-def report():
-    blocks = [(later - earlier) / 20 for earlier, later in zip(marks[::20], marks[20::20])]
-    print(sorted(blocks)[len(blocks) // 10])
+def blocks_of_steps():
+    while True:
+        input()
+        began = time.perf_counter()
+        yield from range(20)
+        print((time.perf_counter() - began) / 20, flush=True)
+
+steps = blocks_of_steps()
 """
 LOOPS = {
     "PyTorch": """
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.Adam(model.parameters())
 for _ in range(5000):
-    marks.append(time.perf_counter())
+    next(steps)
     model(torch.ones(4)).backward()
     optimizer.step()
-report()
 """,
     "Lightning": """
 import lightning
@@ -49,30 +74,29 @@ class Net(lightning.LightningModule):
         super().__init__()
         self.net = torch.nn.Linear(4, 1)
     def training_step(self, batch):
-        marks.append(time.perf_counter())
+        next(steps)
         return self.net(batch).sum()
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
-trainer = lightning.Trainer(max_epochs=1, enable_progress_bar=False, enable_checkpointing=False, logger=False)
+trainer = lightning.Trainer(max_epochs=1, enable_progress_bar=False, enable_checkpointing=False, logger=False,
+                            enable_model_summary=False)
 trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(4000, 4)))
-report()
 """,
     "the Trainer": """
 import transformers
 class Net(torch.nn.Linear):
     def forward(self, x):
-        marks.append(time.perf_counter())
+        next(steps)
         return {"loss": super().forward(x).sum()}
 settings = transformers.TrainingArguments("out", per_device_train_batch_size=1, num_train_epochs=1, use_cpu=True,
                                           save_strategy="no", logging_strategy="no", disable_tqdm=True)
 transformers.Trainer(Net(4, 1), settings, train_dataset=[{"x": torch.ones(4)}] * 3000).train()
-report()
 """,
 }
 MANY_FILES = """
 import os, pickle, sys
 is_first = os.environ["COMPUTEAI_ATTEMPT"] == "1"
-for number in range(200_000 if is_first else 0):
+for number in range(100_000) if is_first else range(100_000, 200_000):
     path = os.environ["JOB_OUTPUT_DIR"] + "/" + sys.argv[1].format(number, number // 1000)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "wb") as file:
@@ -81,28 +105,31 @@ sys.exit(is_first)
 """
 
 
-def in_turn(user, rounds, *command):
-    """Return the least time with the probe, and without."""
-    user.write("in_turn.py", IN_TURN)
-    name = user.run("--wait", "--env", "OMP_NUM_THREADS=1", "in_turn.py", rounds, *command, name=f"j{time.time_ns()}")
-    times = json.loads(user.log(name=name["name"]))
-    return min(times["probe"]), min(times["bare"])
+def in_turn(user, driver, *command):
+    """Return the median time with the probe and without, and the median of the pairs' differences."""
+    name = f"j{time.time_ns()}"
+    user.write("in_turn.py", driver)
+    user.run("--wait", "--env", "OMP_NUM_THREADS=1", "in_turn.py", *command, name=name)
+    pairs = json.loads(user.log(name=name))
+    with_probe, without = zip(*pairs, strict=True)
+    return median(with_probe), median(without), median(ours - bare for ours, bare in pairs)
 
 
 def steps(user):
     for library, loop in LOOPS.items():
         user.write("loop.py", TIMED + loop)
-        ours, bare = in_turn(user, 5, CHECKOUT / ".venv-heavy/bin/python", "loop.py")
-        measured = f"{(ours - bare) * 1e6:.0f} µs more: {(ours - bare) / STEP:.2%} of 5 ms"
+        ours, bare, more = in_turn(user, STEPS_IN_TURN, CHECKOUT / ".venv-heavy/bin/python", "loop.py")
+        measured = f"{more * 1e6:.0f} µs more: {more / STEP:.2%} of 5 ms"
         print(f"| A step of {library} | {ours * 1e6:.0f} µs | {bare * 1e6:.0f} µs | {measured} | 1% |", flush=True)
 
 
 def starts(user):
     parses = "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('--resume'); parser.parse_args()"
     for what, code in (("Python's start", "pass"), ("The same, and parsing a resume option", parses)):
-        ours, bare = in_turn(user, 40, sys.executable, "-c", code)
-        measured = f"{(ours - bare) * 1000:.1f} ms more"
-        print(f"| {what} | {ours * 1000:.1f} ms | {bare * 1000:.1f} ms | {measured} | 20 ms |", flush=True)
+        ours, bare, more = in_turn(user, STARTS_IN_TURN, sys.executable, "-c", code)
+        print(
+            f"| {what} | {ours * 1000:.1f} ms | {bare * 1000:.1f} ms | {more * 1000:.1f} ms more | 20 ms |", flush=True
+        )
 
 
 def memory(user):

@@ -1,9 +1,11 @@
 """Follow a task's checkpoints during one attempt, and tidy up after it."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 
@@ -33,6 +35,7 @@ _QUICKEST = 0.1  # Seconds between looks.
 _SLOWEST = 30.0
 _QUIET = 2  # A save is taken to be over once none of its files has changed for this many seconds.
 _MOST_UNPROTECTED = 5
+_COLLECT_EVERY = 700  # This is Python's own default.
 
 
 class Monitor(threading.Thread):
@@ -65,6 +68,8 @@ class Monitor(threading.Thread):
         return self._ledger.attempts[self._attempt.number]
 
     def run(self) -> None:
+        # Garbage was left to pile up for a quick start. Each look now leaves a catalog, which refers to itself.
+        gc.set_threshold(_COLLECT_EVERY)
         began, pause = time.monotonic(), 0.0
         while not self._stopped.wait(pause):
             before = time.monotonic()
@@ -207,8 +212,8 @@ class Monitor(threading.Thread):
             if self._verdict and not self._verdict.went_on:
                 return False
             began, writes = self._attempt.started.file_time, self._ledger.writes
-            saves = [save for head in catalog.heads for save in head.series.slice(0, None) if save.modified > began]
-            ended = [save for save in saves if not writes.is_unfinished(save.path)]
+            saves = (save for head in catalog.heads for save in head.series.since(began))
+            ended = list(islice((save for save in saves if not writes.is_unfinished(save.path)), 2))
             if any(write.process.attempt == self._attempt.number for write in fits.autosaves(self._ledger)):
                 return True
             return len(ended) > 1 or (bool(ended) and not self._was_last_slice_in_vain())

@@ -30,7 +30,8 @@ class Series:
         self.is_dedicated = models[0].is_dedicated
         self._trackers = [tracker for tracker in trackers if any(tracker.folder == one.folder for one in models)]
         self._made: list[Checkpoint] = []
-        self._rest = self._saves([(found, model) for model in models for found in scan.found[model]])
+        self._entries = [(found, model) for model in models for found in scan.found[model]]
+        self._rest = self._saves(self._entries)
 
     def __iter__(self) -> Iterator[Checkpoint]:
         return self.slice(0, None)
@@ -46,6 +47,13 @@ class Series:
                 self._made.append(Checkpoint(self, len(self._made), *save))
             yield self._made[index]
             index += 1
+
+    def since(self, time: float, most: int | None = None) -> Iterator[Checkpoint]:
+        """Yield those of the first `most` saves that are newer than a time. None is kept, to spare memory."""
+        for index, save in enumerate(islice(self._saves(self._entries), most)):
+            checkpoint = Checkpoint(self, index, *save)
+            if checkpoint.modified > time:
+                yield checkpoint
 
     @property
     def head(self) -> Checkpoint | None:
@@ -103,8 +111,8 @@ class Series:
         )
 
     def _by_number(self, entries: list[tuple[Found, Model]]) -> Iterator[Save]:
-        entries.sort(key=lambda entry: entry[0][0], reverse=True)
-        for order, group in groupby(entries, key=lambda entry: entry[0][0]):
+        highest_first = sorted(entries, key=lambda entry: entry[0][0], reverse=True)
+        for order, group in groupby(highest_first, key=lambda entry: entry[0][0]):
             parts = filter(None, (read_part(self.search, model, found) for found, model in group))
             saves: list[dict[object, Part]] = []
             # A number comes twice where a script has started over in another folder, or under another score.

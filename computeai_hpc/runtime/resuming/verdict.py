@@ -27,7 +27,7 @@ def of(history: History, start: Start, doings: Doings, catalog: Catalog) -> Verd
         return Verdict(True, doings.resumed, is_final=True)
     loaded = _loaded(start, doings)
     began = history.attempts[-1].started.file_time
-    new = [save for head in catalog.heads for save in head.series.slice(0, _MOST_SAVES) if save.modified > began]
+    new = [save for head in catalog.heads for save in head.series.since(began, _MOST_SAVES)]
     new = [save for save in new if save.tier < Tier.UNLIKELY or save.lineage in start.reached]
     by_numbers = _by_numbers(start, new, loaded)
     by_prints = printed.went_on(history.attempts, has_loaded=loaded is not None)
