@@ -26,10 +26,12 @@ print(json.dumps([(timed({}), timed({"COMPUTEAI_PROBE": ""})) for _ in range(100
 # The machine's speed drifts by more than the probe costs, so two live scripts take turns on one core.
 STEPS_IN_TURN = """
 import json, os, sys
-from subprocess import DEVNULL, PIPE, Popen
+from subprocess import PIPE, Popen
 
 def start(variables):
-    return Popen(sys.argv[1:], env=os.environ | variables, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, bufsize=0)
+    # The two scripts cannot both listen on the job's port.
+    variables["MASTER_PORT"] = "0"
+    return Popen(sys.argv[1:], env=os.environ | variables, stdin=PIPE, stdout=PIPE, bufsize=0)
 
 def timed(script):
     script.stdin.write(b"\\n")
@@ -47,14 +49,17 @@ print(json.dumps(pairs))
 """
 # The model is tiny, so that the machine's noise does not hide microseconds.
 TIMED = """
-import time, torch
+import sys, time, torch
+
+# What the libraries log must not mix with the times.
+times, sys.stdout = sys.stdout, sys.stderr
 
 def blocks_of_steps():
     while True:
         input()
         began = time.perf_counter()
         yield from range(20)
-        print((time.perf_counter() - began) / 20, flush=True)
+        print((time.perf_counter() - began) / 20, file=times, flush=True)
 
 steps = blocks_of_steps()
 """
@@ -110,7 +115,7 @@ def in_turn(user, driver, *command):
     name = f"j{time.time_ns()}"
     user.write("in_turn.py", driver)
     user.run("--wait", "--env", "OMP_NUM_THREADS=1", "in_turn.py", *command, name=name)
-    pairs = json.loads(user.log(name=name))
+    pairs = json.loads(user.log(name=name).splitlines()[-1])
     with_probe, without = zip(*pairs, strict=True)
     return median(with_probe), median(without), median(ours - bare for ours, bare in pairs)
 
