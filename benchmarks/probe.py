@@ -21,6 +21,7 @@ def timed(variables):
     subprocess.run(sys.argv[1:], env=os.environ | variables, check=True)
     return time.perf_counter() - began
 
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 print(json.dumps([(timed({}), timed({"COMPUTEAI_PROBE": ""})) for _ in range(100)]))
 """
 # The machine's speed drifts by more than the probe costs, so two live scripts take turns on one core.

@@ -70,6 +70,8 @@ def libraries(request, tmp_path_factory):
         ("with_trainer.py", "", [2, 4, 5, 11], 12),
         ("with_trainer.py", "--validate --checkpoints", [3, 4, 8, 10], 12),
         ("with_trainer.py", "--accumulate 2", [1, 2, 3], 6),
+        ("with_trainer.py", "--quick", [5, 10], 12),
+        ("with_trainer.py", "--quick --accumulate 2", [4], 6),
     ],
 )
 def test_no_step_is_repeated_and_the_weights_are_the_same(user, libraries, script, words, pauses, steps):
@@ -84,11 +86,11 @@ def test_no_step_is_repeated_and_the_weights_are_the_same(user, libraries, scrip
 
 
 @pytest.mark.parametrize("release", RELEASES)
-@pytest.mark.parametrize("script", EXACT)
-def test_two_nodes_agree_on_the_step_at_a_preemption(alice, lab, script, release):
+@pytest.mark.parametrize("command", [*EXACT, "with_trainer.py --quick"])
+def test_two_nodes_agree_on_the_step_at_a_preemption(alice, lab, command, release):
     options = ["--nodes", 2, "--gpus-per-node", "a100:1"]
-    expected = undisturbed(alice, script, release=release, options=options)
-    submit(alice, script, release=release, pauses=[6], options=options)
+    expected = undisturbed(alice, *command.split(), release=release, options=options)
+    submit(alice, *command.split(), release=release, pauses=[6], options=options)
     for rank in range(2):
         alice.until_logged("pausing", rank=rank, timeout=300)
     lab.preempt("n2")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 
 import pauses
 import torch
@@ -11,6 +12,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--validate", action="store_true")
 parser.add_argument("--checkpoints", action="store_true")
+parser.add_argument("--quick", action="store_true")
 parser.add_argument("--folds", type=int, default=1)
 arguments = parser.parse_args()
 rows = [[(row + place) % 19 + 1 for place in range(8)] for row in range(16 * int(os.environ["WORLD_SIZE"]))]
@@ -23,6 +25,9 @@ def masked(batch):
 
 class Pauses(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
+        # Quick steps are saved one step later than slow ones.
+        if not arguments.quick:
+            time.sleep(0.11)
         pauses.at(100 * fold + state.global_step)
 
 

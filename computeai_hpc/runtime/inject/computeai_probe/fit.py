@@ -12,6 +12,7 @@ from .ranks import Ranks
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _MOST_STEPS_BETWEEN_POLLS = 100
+_SECONDS_OF_A_SLOW_STEP = 0.1
 _MOST_FINISHED_CALLS = 20  # A script that calls `fit` once for each epoch must not fill the disk.
 _VARIES = re.compile(r"seed|port|time|rank|pid|(^|_)id$")
 
@@ -40,6 +41,7 @@ class Fit:
         self.call, self.checkpoint, self._is_left_to_script = self.ranks.of_the_first((call, *self._decide(call)))
         self.autosaves = autosaves.Autosaves(self.call, library, self.ranks, model.estimate_size)
         self.is_saved = self._can_be_saved()
+        self.has_slow_steps = self.is_saved  # Until a step has been timed, a save must not wait for one.
         self.notes: dict[str, Any] = {}
         if self.checkpoint and self.checkpoint.startswith(self.autosaves.folder):
             self.notes = autosaves.read_notes(autosaves.notes_path(self.checkpoint, 0))
@@ -94,19 +96,27 @@ class Fit:
             self.signal.hold()
             return False
         is_first = self.ranks.rank == 0
-        stride = self._next_stride() if is_first else 0
-        answers = self.ranks.largest(self.signal.has_come, is_first and self._has_timer_run_out(), stride)
-        self.is_stopping = bool(answers[0])
-        self._stride = self._countdown = answers[2]
-        return self.is_stopping or bool(answers[1])
+        seconds_a_step = self._time_steps()
+        is_stopping, is_time, is_slow, stride = self.ranks.largest(
+            self.signal.has_come,
+            is_first and self._has_timer_run_out(),
+            seconds_a_step > _SECONDS_OF_A_SLOW_STEP,
+            self._next_stride(seconds_a_step) if is_first else 0,
+        )
+        self.is_stopping = bool(is_stopping)
+        self.has_slow_steps = bool(is_slow)
+        self._stride = self._countdown = stride
+        return bool(is_stopping or is_time)
 
-    def _next_stride(self) -> int:
+    def _time_steps(self) -> float:
+        """Return the mean seconds of a step since the ranks last asked each other."""
+        earlier, self._polled_at = self._polled_at, time.monotonic()
+        return max(self._polled_at - earlier, 1e-6) / self._stride
+
+    def _next_stride(self, seconds_a_step: float) -> int:
         """Return the number of steps until the ranks next ask each other, which quick steps must not wait for."""
         if self.ranks.count == 1:
             return 1
-        now = time.monotonic()
-        seconds_a_step = max(now - self._polled_at, 1e-6) / self._stride
-        self._polled_at = now
         return max(1, min(int(_SECONDS_BETWEEN_POLLS / seconds_a_step), 2 * self._stride, _MOST_STEPS_BETWEEN_POLLS))
 
     def _has_timer_run_out(self) -> bool:

@@ -120,7 +120,7 @@ def _train(call: Call) -> Steps:
 
 
 def _fetch(call: Call) -> Steps:
-    if _runs and _runs[0].is_fetching and not saves.is_loader_worker:
+    if _runs and _runs[0].watches_fetches and not saves.is_loader_worker:
         yield from _runs[0].fetch()
 
 
@@ -129,6 +129,7 @@ class Run:
 
     It is saved when a step's batches have been fetched and before they are used. The loader works one batch ahead, so
     a random collator needs the generators as they were before that batch, and before the step's other batches.
+    Taking them would slow quick steps. So there, they are taken only once a save is due, and the save is a step later.
     """
 
     def __init__(self, trainer: Any, origin: str | None) -> None:
@@ -139,7 +140,8 @@ class Run:
         model = fit.Model(shapes, settings, origin, self._size, lambda: trainer.state.global_step)
         self.fit = fit.Fit("the Trainer", program.name_call(), model, trainer.args.device)
         self.until_resumed = ExitStack()
-        self.is_fetching = False
+        self.watches_fetches = False
+        self._has_watched_last_step = False
         self._is_first_step = True
         self._is_due = False
         self._iterator: Any = None
@@ -180,15 +182,16 @@ class Run:
             self._at_epoch_start = randomness.of_the_host()
             self._at_last_fetch = None
         self._is_due = self._is_due or self.fit.is_due()
-        before = self._fetch_state() if self._is_due else {}
-        self.is_fetching = True
+        before = self._fetch_state() if self._is_due and self._has_watched_last_step else {}
+        self.watches_fetches = self._is_due or self.fit.has_slow_steps or bool(notes)
         yield
-        self.is_fetching = False
+        self._has_watched_last_step = self.watches_fetches
+        self.watches_fetches = False
         self._to_replay = None
         if notes:
             randomness.restore(notes["random"])
         # Some releases ask once more at the end of an epoch, and get nothing.
-        if self._is_due and not call.failed and call.result[0]:
+        if before and not call.failed and call.result[0]:
             self._is_due = False
             self._save(**before)
             if self.fit.is_stopping:
