@@ -1,5 +1,6 @@
 """Every run of every job in a period, from one call of sacct."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -39,7 +40,9 @@ def runs(
     since: float, until: float, users: list[str], accounts: list[str], environ: Mapping[str, str]
 ) -> Iterator[Run]:
     """No users means all, and so for accounts."""
-    first, last = (time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(moment)) for moment in (since, until))
+    # sacct counts in whole seconds, and leaves out a run that became eligible in the second at which the period ends.
+    moments = (since, math.ceil(until))
+    first, last = (time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(moment)) for moment in moments)
     command = ["sacct", "--noheader", "--parsable2", f"--delimiter={_SEPARATOR}", "--allocations", "--duplicates"]
     command += [f"--format={_FIELDS}", f"--starttime={first}", f"--endtime={last}"]
     command += [f"--user={','.join(users)}" if users else "--allusers"]
