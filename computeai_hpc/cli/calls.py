@@ -65,8 +65,16 @@ def _save(results: dict[str, Any], path: Path) -> None:
     help="Save to a .npy, .npz or .json file.",
 )
 @click.option("--model", metavar="NAME", help="One of a Triton repository's models.")
+@common.encoding_option
 @json_option
-def predict(deployment: str, inputs: tuple[str, ...], output: Path | None, model: str | None, as_json: bool) -> None:
+def predict(
+    deployment: str,
+    inputs: tuple[str, ...],
+    output: Path | None,
+    model: str | None,
+    encoding: str | None,
+    as_json: bool,
+) -> None:
     """Run a file through your deployment. No key is needed, and a large file goes in batches."""
     import numpy
 
@@ -86,7 +94,7 @@ def predict(deployment: str, inputs: tuple[str, ...], output: Path | None, model
             fix=f"computeai {'connect' if now.kind == 'http' else 'chat'} {deployment}",
         )
     look = partial(client.deployments.directory, deployment)
-    results = predict.predict(look, client.locate, model or deployment, list(map(_named, inputs)))
+    results = predict.predict(look, client.locate, model or deployment, list(map(_named, inputs)), encoding)
     if output:
         _save(results, output)
     if as_json:

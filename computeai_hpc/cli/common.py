@@ -17,6 +17,7 @@ from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.text import aligned, labelled, located
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+encoding_option = click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, such as cp1252.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 
 
@@ -111,24 +112,25 @@ def confirm(yes: bool) -> None:
         raise ComputeAIError("nothing was deleted")
 
 
-def _as_text(cell: object) -> object:
-    """So that a spreadsheet does not run it. A negative number is no formula."""
-    is_formula = (
-        isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell)
-    )
-    return f"'{cell}" if is_formula else cell
+def _as_csv_cell(value: object) -> str:
+    """Spell a value so that a spreadsheet neither runs it nor splits it. A negative number is no formula."""
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    if re.match(r"\s*[-=+@]", value) and not re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", value):
+        value = f"'{value}"
+    # A spreadsheet that expects semicolons begins a cell after one, and a row after a line break, quotes or not.
+    value = re.sub(r"(?<=[\r\n;\t])(?=[ \"]*[-=+@])", "'", value)
+    if sys.stdout.isatty():
+        value = printable(value)
+    # The csv module leaves a carriage return unquoted where lines end with a newline alone.
+    return '"' + value.replace('"', '""') + '"' if re.search(r'[",\r\n]', value) else value
 
 
 def say_csv(rows: Sequence[Sequence[object]]) -> None:
-    import csv
-
-    csv.writer(sys.stdout, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+    sys.stdout.writelines(",".join(map(_as_csv_cell, row)) + "\n" for row in rows)
 
 
 def piped_text(most: int = -1) -> str:
-    from computeai_hpc.formats.tables import text_of
+    from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 
-    try:
-        return text_of(sys.stdin.buffer.read(most))
-    except ValueError:
-        raise InputError("what comes from stdin is not text", fix="save it as UTF-8") from None
+    return text_of(sys.stdin.buffer.read(most), "what comes from stdin", fix=SAVE_AS_UTF8)

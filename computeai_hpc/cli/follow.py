@@ -13,6 +13,7 @@ from computeai_hpc.cli.status import failure_lines
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.status import JobStatus
+from computeai_hpc.spec.terminal import ColourFilter
 from computeai_hpc.spec.text import indented
 from computeai_hpc.spec.units import parse_duration
 
@@ -68,7 +69,12 @@ class _Tail:
 
 
 def _to(stream: str) -> Callable[[int, bytes], None]:
-    return lambda _, data: click.echo(data, nl=False, err=stream == "stderr")
+    """Return a writer that gives a file or a pipe the log's own bytes, and a terminal only text and colours."""
+    is_stderr = stream == "stderr"
+    if not getattr(sys, stream).isatty():
+        return lambda _, data: click.echo(data, nl=False, err=is_stderr)
+    colours = ColourFilter()
+    return lambda _, data: click.echo(colours.feed(data), nl=False, err=is_stderr)
 
 
 def _conclude(now: JobStatus, show: Callable[[str], None]) -> None:

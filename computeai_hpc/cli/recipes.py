@@ -9,7 +9,16 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from computeai_hpc.cli.common import connect, current_folder, full_path, json_option, say_json, say_table, tell
+from computeai_hpc.cli.common import (
+    connect,
+    current_folder,
+    encoding_option,
+    full_path,
+    json_option,
+    say_json,
+    say_table,
+    tell,
+)
 from computeai_hpc.cli.follow import wait_for
 from computeai_hpc.cli.models import model_source
 from computeai_hpc.cli.progress import progress
@@ -20,6 +29,7 @@ from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.recipes.evaluation import Testing
 from computeai_hpc.recipes.finetune import Method, Stage, Tuning
 from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.units import plural
 
 _ON_ONE_NODE = (
@@ -35,6 +45,7 @@ _ON_ONE_NODE = (
 @click.option("--stage", type=click.Choice(get_args(Stage), False), default="sft", help="Default: sft.")
 @click.option("--merge", is_flag=True, help="Make a whole model of the adapter. With no --data, only that.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting of LLaMA-Factory. Repeatable.")
+@encoding_option
 @job_options(only=(*_ON_ONE_NODE, "nodes", "gpus_per_node", "ntasks", "ntasks_per_node", "retries", "save_time"))
 @ways_to_submit
 def finetune(model: str, dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any) -> None:
@@ -74,9 +85,9 @@ def _rubric(typed: str | None) -> str | None:
     if not typed or not (os.path.isfile(typed) or re.fullmatch(r"\S+\.(txt|md)", typed)):
         return typed
     try:
-        return Path(typed).read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {typed}", f"{getattr(error, 'strerror', 'It is not UTF-8 text')}.") from None
+        return text_of(Path(typed).read_bytes(), typed, fix=SAVE_AS_UTF8)
+    except OSError as error:
+        raise InputError(f"cannot read {typed}", f"{error.strerror}.") from None
 
 
 @click.command("eval", cls=InSections, no_args_is_help=True)
@@ -89,6 +100,7 @@ def _rubric(typed: str | None) -> str | None:
 @click.option("--rubric", metavar="TEXT|FILE", help="What the judge looks for.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N questions.")
 @click.option("--max-tokens", type=click.IntRange(1), default=256, metavar="N", help="Of an answer. Default: 256.")
+@encoding_option
 @job_options(only=_ON_ONE_NODE)
 @click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing.")
 @click.option("--wait", "-W", is_flag=True, help="Wait, and show the results. Ctrl-C detaches.")

@@ -103,7 +103,7 @@ def _save(spec: JobSpec, path: Path, has_login: bool) -> None:
 @job_argument()
 @click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
 @click.option("--failed", "only_failed", is_flag=True, help="Of a sweep, only the tasks that failed.")
-@job_options(without=["name", "sweep", "sweep_file", "array"])
+@job_options(without=["name", "sweep", "sweep_file", "encoding", "array"])
 @ways_to_submit
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS...]")
 def resume(

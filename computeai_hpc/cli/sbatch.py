@@ -14,6 +14,7 @@ import click
 from computeai_hpc.cli.common import connect, current_folder, tell
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, UnreachableError
+from computeai_hpc.jobs import environment
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.jobs.wrapper import Prepared, Request
 from computeai_hpc.remote.clusters import Clusters
@@ -107,7 +108,12 @@ def stand_in(words: list[str]) -> NoReturn:
 
 def _submit(client: Client, prepared: Prepared, command: list[str], quiet: bool) -> int:
     said, taken = "", False
-    with tempfile.TemporaryFile() as errors, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as sbatch:
+    # Inside a job, srun would take that job's variables for the new one's requests.
+    environ = environment.for_job(os.environ)
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environ) as sbatch,
+    ):
         try:
             for line in sbatch.stdout or ():
                 said += os.fsdecode(line)

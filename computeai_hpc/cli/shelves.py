@@ -12,6 +12,7 @@ from computeai_hpc.cli.common import (
     completing,
     confirm,
     connect,
+    encoding_option,
     full_path,
     json_option,
     say,
@@ -109,12 +110,13 @@ class ShelfCommands:
         @click.option(
             "--rows", default=5, type=click.IntRange(1, 1000), metavar="N", help="Rows to preview. Default: 5."
         )
+        @encoding_option
         @json_option
-        def _(reference: str, file: str | None, rows: int, as_json: bool) -> None:
+        def _(reference: str, file: str | None, rows: int, encoding: str | None, as_json: bool) -> None:
             """Show a version, with a preview of one file of each kind, or of FILE."""
             collection = self._collection
             item = collection.item(reference)
-            contents = collection.contents(item.reference, file, rows)
+            contents = collection.contents(item.reference, file, rows, encoding)
             if as_json:
                 say_json(self._fields(item) | msgspec.structs.asdict(contents))
             else:

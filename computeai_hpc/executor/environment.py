@@ -1,4 +1,4 @@
-"""What submitit.JobEnvironment() is inside a job, and what SIGTERM does there."""
+"""What submitit.JobEnvironment() is inside a job, and what SIGTERM and SIGUSR2 do there."""
 
 import os
 import signal
@@ -6,20 +6,21 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
 from submitit.core import utils
 from submitit.slurm.slurm import SlurmJobEnvironment
 
 from computeai_hpc.workspace import files
+from computeai_hpc.workspace.layout import PICKLED_STATE, AttemptFolder
 
 
 def saved_state() -> Path:
     """Among the checkpoints, where a newer one counts as progress; named so that the function's own come first."""
-    return Path(os.environ["CHECKPOINT_DIR"], "submitit_state.pkl")
+    return Path(os.environ["CHECKPOINT_DIR"], PICKLED_STATE)
 
 
-def _declined() -> None:
+def _declined() -> NoReturn:
     raise utils.UncompletedJobError("Job not requeued because: checkpoint function returned None.")
 
 
@@ -43,24 +44,57 @@ class ComputeaiJobEnvironment(SlurmJobEnvironment):
 
     def _handle_signals(self, paths: utils.JobPaths, submission: utils.DelayedSubmission) -> None:
         """submitit ignores SIGTERM, which at most sites is all the notice that a preemption gives."""
-        if not any(hasattr(submission.function, name) for name in ("checkpoint", "__submitit_checkpoint__")):
+        handlers = _Handlers(submission, self.global_rank)
+        if handlers.can_save:
+            signal.signal(signal.SIGTERM, handlers.on_sigterm)
+        signal.signal(self._usr_sig(), handlers.on_requeue_signal)
+
+
+class _Handlers:
+    """Forked workers inherit these, with a stale copy of the function, so only its own process acts on them."""
+
+    def __init__(self, submission: utils.DelayedSubmission, rank: int) -> None:
+        self.can_save = any(hasattr(submission.function, name) for name in ("checkpoint", "__submitit_checkpoint__"))
+        self._submission = submission
+        self._rank = rank
+        self._pid = os.getpid()
+        self._attempt = AttemptFolder(Path(os.environ["COMPUTEAI_ATTEMPT_DIR"]))
+        self._saved = self._attempt.path / "checkpointed"
+        self._is_leaving = False
+
+    def on_sigterm(self, *_: object) -> None:
+        if os.getpid() != self._pid:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        if self._is_leaving:
             return
-        saved = Path(os.environ["COMPUTEAI_ATTEMPT_DIR"], "checkpointed")
+        self._is_leaving = True
+        if self._rank:  # It goes on, since rank 0's checkpoint() may need it to.
+            threading.Thread(target=self._leave_once_saved, daemon=True).start()
+            return
+        self._save_and_leave(self._submission._checkpoint_function() or utils.DelayedSubmission(_declined))
 
-        def leave_once_saved() -> None:
-            while not saved.exists():
-                time.sleep(0.2)
-            os._exit(128 + signal.SIGTERM)
+    def on_requeue_signal(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid or self._rank or self._is_leaving:
+            return
+        self._is_leaving = True
+        following = self._submission._checkpoint_function() if self.can_save else self._submission
+        if following is None:
+            _declined()
+        self._attempt.requeue_asked.touch()
+        if not self.can_save:
+            sys.exit(128 + number)
+        self._save_and_leave(following)
 
-        def on_sigterm(*_: object) -> None:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if self.global_rank:  # it goes on, since rank 0's checkpoint() may need it to
-                return threading.Thread(target=leave_once_saved, daemon=True).start()
-            following = submission._checkpoint_function() or utils.DelayedSubmission(_declined)
-            with files.draft(saved_state()) as draft:  # submitit's own way fails for good once it has been killed
-                following.dump(draft)
-                draft.replace(saved_state())
-            saved.touch()
-            sys.exit(128 + signal.SIGTERM)
+    def _save_and_leave(self, following: utils.DelayedSubmission) -> NoReturn:
+        with files.draft(saved_state()) as draft:  # submitit's own way fails for good once it has been killed.
+            following.dump(draft)
+            draft.replace(saved_state())
+        self._saved.touch()
+        sys.exit(128 + signal.SIGTERM)
 
-        signal.signal(signal.SIGTERM, on_sigterm)
+    def _leave_once_saved(self) -> None:
+        # NFS would remember that the name is missing, while a listing is always fresh.
+        while self._saved.name not in files.names_in(self._attempt.path):
+            time.sleep(0.2)
+        os._exit(128 + signal.SIGTERM)

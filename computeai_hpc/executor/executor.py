@@ -84,7 +84,7 @@ class Executor(submitit.Executor):
         python = shlex.split(self.python) if self.python else [sys.executable]
         command = [*python, "-u", "-m", "computeai_hpc.executor.worker", str(self.folder), str(path)]
         command += ["--merge"] * bool(self.parameters.get("stderr_to_stdout"))
-        command += [f"--teardown={line}" for line in self.parameters.get("teardown", [])]
+        command += [f"--imports={folder}" for folder in _folder_of_the_script()]
         spec = overlay(spec, JobSpec(command=command, launcher="torch"))
         if count > 1:
             spec = overlay(JobSpec(max_parallel=min(count, self.parameters.get("array_parallelism", 256))), spec)
@@ -105,6 +105,13 @@ class Executor(submitit.Executor):
         for index, lasting_id in enumerate(client.jobs.lasting_ids(job_id)):
             jobs.append(Job[Any](self.folder, lasting_id, ranks).attach(job_id, index if count > 1 else None, path))
         return jobs
+
+
+def _folder_of_the_script() -> list[str]:
+    """Return the folder that Python put on its path for the submitting script, whose modules a pickle may name."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    folder = script and os.path.dirname(os.path.realpath(script))
+    return [folder] if folder and folder in sys.path else []
 
 
 def _let_slurm_parameters_through() -> None:

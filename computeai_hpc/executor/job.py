@@ -1,9 +1,9 @@
 """A submitit job whose state comes from the job's own records, so that it needs no accounting."""
 
 import os
-import pickle
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,6 +12,7 @@ from submitit.core import core, utils
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.executor import bundle
+from computeai_hpc.workspace import files
 
 R = TypeVar("R", covariant=True)
 _UNFINISHED = ("PENDING", "RUNNING")
@@ -74,6 +75,7 @@ def _read(job: str) -> dict[int | None, dict[str, str]]:
 
 class Job(submitit.Job[R]):
     watcher: _Watcher = _Watcher()
+    _has_files = False
 
     def __init__(self, folder: Path | str, job_id: str, tasks: Sequence[int] = (0,)) -> None:
         self._place: tuple[str, int | None] = (job_id, None)
@@ -109,17 +111,43 @@ class Job(submitit.Job[R]):
             raise utils.UncompletedJobError(f"{title} Try: computeai why {name}\n{log}")
         return super()._get_outcome_and_result()
 
-    def cancel(self, check: bool = True) -> None:
+    @property
+    def _address(self) -> str:
         job, task = self._place
+        return job if task is None else f"{job}/{task}"
+
+    def cancel(self, check: bool = True) -> None:
         try:
-            _client().jobs.cancel(job if task is None else f"{job}/{task}")
+            _client().jobs.cancel(self._address)
         except ComputeAIError:
             if check:
                 raise
         self.watcher.forget(self.job_id)
 
-    def submission(self) -> utils.DelayedSubmission:
-        if self._bundle is None or self.paths.submitted_pickle.exists():
-            return super().submission()
-        submission: utils.DelayedSubmission = pickle.loads(bundle.read(self._bundle, self._place[1] or 0))
-        return submission
+    def _interrupt(self, timeout: bool = False) -> None:
+        """Interrupt the job as a preemption would, so that its checkpoint() can be tested."""
+        _client().jobs.requeue(self._address)
+
+    @property
+    def paths(self) -> utils.JobPaths:
+        """Make the files of the submission when they are first asked for, so that a large array costs none."""
+        if self._bundle and not self._has_files:
+            self._has_files = True
+            with suppress(OSError, ComputeAIError):  # The folder may be read-only by now, or the job removed.
+                self._write_files(self._bundle)
+        return self._paths
+
+    def _write_files(self, pickles: Path) -> None:
+        paths = self._paths
+        paths.folder.mkdir(parents=True, exist_ok=True)
+        if not paths.submitted_pickle.exists():
+            _create(paths.submitted_pickle, bundle.read(pickles, self._place[1] or 0))
+        if not paths.submission_file.exists():
+            _create(paths.submission_file, _client().jobs.original(self._address)[2].encode())
+
+
+def _create(path: Path, content: bytes) -> None:
+    """Write a whole file, unless the job itself has just done so."""
+    with files.draft(path) as draft, suppress(FileExistsError):
+        draft.write_bytes(content)
+        os.link(draft, path)

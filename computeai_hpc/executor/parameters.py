@@ -15,9 +15,8 @@ _ALIASES = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks
 _SBATCH_FLAGS = ("comment", "exclude", "mail_type", "mail_user", "nodelist", "dependency", "exclusive", "wckey")
 _SLURM = SlurmExecutor._valid_parameters()
 # The options of `computeai run` that make sense here, and that submitit has no name for.
-OWN = (
-    options().keys() - _SLURM - {"name", "sweep", "sweep_file", "array", "launcher", "ntasks", "resume_args", "python"}
-)
+_ONLY_FOR_SCRIPTS = {"sweep", "sweep_file", "encoding", "array", "launcher", "ntasks", "resume_args", "python"}
+OWN = options().keys() - _SLURM - _ONLY_FOR_SCRIPTS - {"name"}
 _KNOWN = {*_SLURM, *OWN, "mem_gb", *_ALIASES}
 
 
@@ -55,6 +54,8 @@ def to_spec(parameters: dict[str, Any], slices: int) -> JobSpec:
     values: dict[str, Any] = {"time": 5, "ntasks_per_node": 1, "in_place": True} | parameters | extra
     if isinstance(values["time"], float):
         values["time"] = math.ceil(values["time"])
+    if "setup" in values:  # submitit runs these lines once, before srun.
+        values["setup_once"] = values.pop("setup")
     ranks = int(values["ntasks_per_node"])
     if per_task := values.pop("gpus_per_task", None):
         gpus = parse_gpus(str(per_task), "gpus_per_task")

@@ -63,11 +63,19 @@ def _bind_gpus() -> None:
         os.environ |= own_gpus(each, int(os.environ["LOCAL_RANK"]), os.environ)
 
 
+def _as_frozen(folder: Path) -> Path:
+    project = os.environ.get("COMPUTEAI_PROJECT")
+    if project and folder.is_relative_to(project):
+        return os.environ["COMPUTEAI_FROZEN"] / folder.relative_to(project)
+    return folder
+
+
 def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder")
     parser.add_argument("pickles", type=Path)
     parser.add_argument("--merge", action="store_true")
+    parser.add_argument("--imports", type=Path)
     parser.add_argument("--teardown", action="append", default=[])
     arguments = parser.parse_args()
     os.environ |= {"SUBMITIT_EXECUTOR": ComputeaiJobEnvironment.name(), "SUBMITIT_FOLDER": arguments.folder}
@@ -75,6 +83,8 @@ def main() -> int:
     _lay_out(paths, arguments.pickles)
     _keep_our_rendezvous()
     _bind_gpus()
+    if arguments.imports:
+        sys.path.insert(0, str(_as_frozen(arguments.imports)))
     with _copied_to(1, paths.stdout), _copied_to(2, paths.stdout if arguments.merge else paths.stderr):
         try:
             submission.process_job(arguments.folder)
@@ -82,6 +92,7 @@ def main() -> int:
             sys.excepthook(*sys.exc_info())  # while the copy is still being made
             return 1
         finally:
+            # The stored commands of format 1 have these lines, and such a job can still be resumed.
             if arguments.teardown and os.environ["RANK"] == "0":
                 subprocess.run(["bash", "-c", "\n".join(arguments.teardown)], check=False)
     return 0

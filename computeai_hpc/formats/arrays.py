@@ -1,7 +1,5 @@
 """A file of inputs, as the arrays that a model takes."""
 
-import csv
-import io
 import json
 import math
 import re
@@ -12,8 +10,9 @@ from typing import Any
 import numpy
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.formats import tables
 from computeai_hpc.formats.preview import reading
+from computeai_hpc.spec.csv_file import CsvFile
+from computeai_hpc.spec.encoding import text_of
 from computeai_hpc.spec.tensors import Tensor
 from computeai_hpc.spec.units import format_size
 
@@ -22,10 +21,10 @@ _LARGEST_TEXT = 2**28
 _KINDS = ".npy, .npz, .json, .csv or .tsv"
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, encoding: str | None) -> str:
     if (size := path.stat().st_size) > _LARGEST_TEXT:
         raise ValueError(f"it has {format_size(size)}, and text may have {format_size(_LARGEST_TEXT)}: save it as .npy")
-    return tables.text_of(path.read_bytes())
+    return text_of(path.read_bytes(), str(path), encoding)
 
 
 def _of_json(value: Any) -> Any:
@@ -44,10 +43,12 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"(?i)[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false", cell) is not None
 
 
-def _of_texts(text: str, name: str) -> Array | None:
-    """A single column, in which a comma or an empty row is no separator."""
-    rows = [",".join(row) for row in csv.reader(io.StringIO(text, newline="")) if row]
-    return numpy.array(rows[1:], object) if rows and rows[0].strip() == name else None
+def _of_texts(text: str, file_name: str, name: str) -> Array | None:
+    """Read a single column, in which a comma is no separator."""
+    if next(iter(text.split(maxsplit=1)), "").strip('"') != name:
+        return None
+    rows = [",".join(row.cells) for row in CsvFile(text, file_name, ",").rows(keep_spaces=True)]
+    return numpy.array(rows[1:], object) if rows[0].strip() == name else None
 
 
 def _header(rows: list[list[str]], wanted: list[Tensor]) -> tuple[list[str] | None, bool]:
@@ -65,19 +66,18 @@ def _header(rows: list[list[str]], wanted: list[Tensor]) -> tuple[list[str] | No
     return first if (numbered and (not first[0] or has_fractions)) or not any(map(_is_number, first)) else None, False
 
 
-def _of_csv(text: str, wanted: list[Tensor]) -> Any:
+def _of_csv(text: str, file_name: str, wanted: list[Tensor]) -> Any:
     names = [tensor.name for tensor in wanted]
-    if [tensor.dtype for tensor in wanted] == ["string"] and (texts := _of_texts(text, names[0])) is not None:
+    if [tensor.dtype for tensor in wanted] == ["string"] and (
+        texts := _of_texts(text, file_name, names[0])
+    ) is not None:
         return texts
     if not re.search(r"[,;|\t]", text):  # as numpy.savetxt writes
         text = re.sub(r"(?<=\d) +(?=[-+.\d])", "\t", re.sub(r"(?m)^#.*$", "", text))
-    split, delimiter = tables.csv_rows(text)
-    rows = list(split)
-    width = max((at for row in rows for at, cell in enumerate(row, 1) if cell), default=0)
-    if not width:
+    file = CsvFile(text, file_name)
+    rows = [row.cells for row in file.rows()]
+    if not rows:
         raise ValueError("it has no rows")
-    while width > 2 and len(rows) > 1 and not any(rows[0][1:]) and not _is_number(rows[0][0]):  # a title
-        rows.pop(0)
     used = sorted({at for row in rows for at, cell in enumerate(row) if cell})
     rows, width = [[row[at] if at < len(row) else "" for at in used] for row in rows], len(used)
     header, by_name = _header(rows, wanted)
@@ -88,14 +88,14 @@ def _of_csv(text: str, wanted: list[Tensor]) -> Any:
         for at in numeric:
             if not _is_number(row[at]):
                 raise ValueError(f'column {at + 1} of data row {number} has "{row[at][:40]}", which is not a number')
-            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", row[at]) and delimiter != ";":
+            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", row[at]) and file.delimiter != ";":
                 raise ValueError(f'"{row[at]}" in data row {number} may have a decimal comma or a thousands separator')
             row[at] = {"true": "1", "false": "0"}.get(row[at].lower(), row[at].replace(",", "."))
     table = numpy.array(rows, object).reshape(len(rows), width)
     return {name: table[:, header.index(name)] for name in names} if header and by_name else table[:, kept]
 
 
-def _load(path: Path, wanted: list[Tensor]) -> Any:
+def _load(path: Path, wanted: list[Tensor], encoding: str | None) -> Any:
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"there is no file {path}", fix=f"--input with a {_KINDS} file")
@@ -105,9 +105,10 @@ def _load(path: Path, wanted: list[Tensor]) -> Any:
         if suffix in (".npy", ".npz"):
             loaded = numpy.load(path, mmap_mode="r", allow_pickle=False)
             return loaded if isinstance(loaded, numpy.ndarray) else dict(loaded)
+        text = _text(path, encoding)
         if suffix == ".txt" and [tensor.dtype for tensor in wanted] == ["string"]:
-            return numpy.array(_text(path).splitlines(), object)
-        return _of_json(json.loads(_text(path))) if suffix == ".json" else _of_csv(_text(path), wanted)
+            return numpy.array(text.splitlines(), object)
+        return _of_json(json.loads(text)) if suffix == ".json" else _of_csv(text, str(path), wanted)
 
 
 def _typed(value: Any, tensor: Tensor) -> Array:
@@ -150,13 +151,16 @@ def _shaped(array: Array, tensor: Tensor, is_table: bool) -> Array:
 
 
 def read(
-    typed: list[tuple[str | None, Path]], wanted: list[Tensor], optional: frozenset[str] = frozenset()
+    typed: list[tuple[str | None, Path]],
+    wanted: list[Tensor],
+    optional: frozenset[str] = frozenset(),
+    encoding: str | None = None,
 ) -> dict[str, Array]:
     """Each file comes with the name of its input, or with None."""
     by_name, found = {tensor.name: tensor for tensor in wanted}, {}
     example = " ".join(f"--input {name}=FILE" for name in by_name)
     for name, path in typed:
-        loaded = _load(path, [by_name[name]] if name in by_name else wanted)
+        loaded = _load(path, [by_name[name]] if name in by_name else wanted, encoding)
         if not isinstance(loaded, Mapping):
             loaded = {name or "": loaded}
         if len(loaded) == 1 and (name or len(wanted) - len(optional) == 1) and next(iter(loaded)) not in optional:

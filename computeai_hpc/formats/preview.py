@@ -29,6 +29,8 @@ class Preview(msgspec.Struct, frozen=True, kw_only=True):
 def reading(what: str, fix: str = "check that it was copied whole") -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # parsers of broken files raise nearly anything
         told = isinstance(error, ValueError | OSError) and str(error)
         detail = f"{told[0].upper()}{told[1:300]}." if told else "It is cut short, damaged, or of another format."
@@ -42,29 +44,31 @@ def _arrays(read: Callable[[Path], Iterable[Tensor]], path: Path, most: int) -> 
     return Table(["name", "type", "shape"], rows, f"the first {most:,}" if len(found) > most else "")
 
 
-_READERS: list[tuple[str, str, Callable[[Path, int], Table]]] = [
-    (r"\.[ct]sv(\.gz)?", "CSV", tables.delimited),
-    (r"\.(jsonl?|ndjson)(\.gz)?", "JSON", tables.json_records),
-    (r"\.(parquet|pq)", "Parquet", tables.parquet),
-    (r"\.tfrec(ords?)?([-.].*)?", "TFRecord", tables.tfrecord),
-    (r"\.(h5|hdf5?)", "HDF5", partial(_arrays, weights.hdf5)),
-    (r"\.npy", "NumPy", partial(_arrays, weights.npy)),
-    (r"\.npz", "NumPy", partial(_arrays, weights.npz)),
-    (r"\.safetensors", "safetensors", partial(_arrays, weights.safetensors)),
-    (r"\.gguf", "GGUF", partial(_arrays, weights.gguf)),
-    (r"\.(pth?|ckpt|pth\.tar)|model[^/]*\.bin", "PyTorch", partial(_arrays, pytorch.tensors)),
-]
+def _readers(encoding: str | None) -> list[tuple[str, str, Callable[[Path, int], Table]]]:
+    return [
+        (r"\.[ct]sv(\.gz)?", "CSV", partial(tables.delimited, encoding=encoding)),
+        (r"\.(jsonl?|ndjson)(\.gz)?", "JSON", partial(tables.json_records, encoding=encoding)),
+        (r"\.(parquet|pq)", "Parquet", tables.parquet),
+        (r"\.tfrec(ords?)?([-.].*)?", "TFRecord", tables.tfrecord),
+        (r"\.(h5|hdf5?)", "HDF5", partial(_arrays, weights.hdf5)),
+        (r"\.npy", "NumPy", partial(_arrays, weights.npy)),
+        (r"\.npz", "NumPy", partial(_arrays, weights.npz)),
+        (r"\.safetensors", "safetensors", partial(_arrays, weights.safetensors)),
+        (r"\.gguf", "GGUF", partial(_arrays, weights.gguf)),
+        (r"\.(pth?|ckpt|pth\.tar)|model[^/]*\.bin", "PyTorch", partial(_arrays, pytorch.tensors)),
+    ]
 
 
-def of(path: Path, label: str, most: int) -> Preview | None:
+def of(path: Path, label: str, most: int, encoding: str | None = None) -> Preview | None:
     """None for a kind of file that we do not know."""
-    for pattern, kind, read in _READERS:
+    for pattern, kind, read in _readers(encoding):
         if re.search(rf"({pattern})$", path.name.lower()):
             try:
                 with reading(label):
                     table = read(path, most)
             except InputError as error:
-                return Preview(path=printable(label), kind=kind, note=f"cannot be read: {printable(error.detail)}")
+                why = error.detail or f"{error.title}. Try: {error.fix}"
+                return Preview(path=printable(label), kind=kind, note=f"cannot be read: {printable(why)}")
             columns, *rows = (
                 [cell[:_WIDEST].encode(errors="backslashreplace").decode() for cell in row[:_MOST_COLUMNS]]
                 for row in (table.columns, *table.rows)

@@ -1,24 +1,20 @@
 """Rows of CSV, JSON lines, Parquet and TFRecord files."""
 
-import csv
 import gzip
-import io
 import json
-import math
 import re
 import struct
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from computeai_hpc.formats.protobuf import Message
+from computeai_hpc.spec import encoding as encodings
+from computeai_hpc.spec.csv_file import CsvFile, QuoteError, Row
 
 _HEAD = 2**18
 _LARGEST_RECORD = 64 * 2**20
-_SAVED_AS = ["utf_8", "utf_16", "cp1252", "gb18030"]
 
 
 class Table(NamedTuple):
@@ -27,62 +23,23 @@ class Table(NamedTuple):
     note: str = ""
 
 
-def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
+def open_bytes(path: Path) -> IO[bytes] | gzip.GzipFile:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def text_of(data: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    readings = from_bytes(data, cp_isolation=_SAVED_AS, threshold=math.inf)
-    if not readings:
-        raise ValueError("it is not text")
-    # Its ranking would take a short text with one accent for Chinese.
-    return str(min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset))
+def _head(path: Path, encoding: str | None) -> str:
+    with open_bytes(path) as raw, encodings.opened(raw, "it", encoding) as file:
+        return file.read(_HEAD) + file.readline(_LARGEST_RECORD)
 
 
-def _head(path: Path) -> str:
-    with _open(path) as file:
-        data = file.read(_HEAD)
-        if len(data) == _HEAD:
-            data = data.rpartition(b"\n")[0] or data.rpartition(b"\r")[0] or data + file.readline(_LARGEST_RECORD)
-    return text_of(data)
-
-
-def _split(text: str, delimiter: str, quoted: bool = True) -> Iterator[list[str]]:
-    csv.field_size_limit(_LARGEST_RECORD)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t", quoting=quoting
-    )
-    return ([cell.strip() for cell in cells] for cells in reader if "".join(cells).strip())
-
-
-def csv_rows(text: str) -> tuple[Iterator[list[str]], str]:
-    """And the delimiter: the one that gives the most rows the same several columns. TSV may have no quoting."""
-
-    def merit(way: tuple[str, bool]) -> tuple[int, int]:
-        with suppress(csv.Error):
-            widths = Counter(map(len, islice(_split(text[:_HEAD], *way), 30)))
-            return max(
-                ((count, width) for width, count in widths.items() if width > 1 and count > widths[1]), default=(0, 0)
-            )
-        return 0, 0
-
-    text = re.sub(r'\A"?sep=."?(?=[\r\n])', "", text)  # Excel's hint
-    way = max((("\t", True), (";", True), ("|", True), (",", True)), key=merit)
-    if way[0] == "\t" and merit(("\t", False))[0] > merit(way)[0] and not re.search(r'"(\t|\r?$)', text[:_HEAD], re.M):
-        way = ("\t", False)
-    return _split(text, *way), way[0]
-
-
-def delimited(path: Path, most: int) -> Table:
-    rows = list(islice(csv_rows(_head(path))[0], most + 10))
-    widths = [max(at for at, cell in enumerate(row, 1) if cell) for row in rows]
-    width = max(widths, default=0)
-    # A title above the header fills one cell.
-    first = next((at for at, used in enumerate(widths) if used > 1), 0) if width > 2 else 0
-    padded = [(row + [""] * width)[:width] for row in rows[first : first + most + 1]]
+def delimited(path: Path, most: int, encoding: str | None = None) -> Table:
+    text = _head(path, encoding)
+    rows: list[Row] = []
+    # The beginning of a long file may end inside a value.
+    with suppress(QuoteError) if len(text) >= _HEAD else nullcontext():
+        rows.extend(islice(CsvFile(text, path.name).rows(), most + 1))
+    width = max((row.width for row in rows), default=0)
+    padded = [(row.cells + [""] * width)[:width] for row in rows]
     return Table(padded[0] if padded else [], padded[1:])
 
 
@@ -100,9 +57,9 @@ def _cell(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=other) if is_json else other(value)
 
 
-def json_records(path: Path, most: int) -> Table:
+def json_records(path: Path, most: int, encoding: str | None = None) -> Table:
     """JSON lines, or one array."""
-    text, decoder, records = _head(path), json.JSONDecoder(), list[Any]()
+    text, decoder, records = _head(path, encoding), json.JSONDecoder(), list[Any]()
     at = text.index("[") + 1 if re.match(r"\s*\[\s*\{", text) else 0
     while len(records) < most and (start := re.compile(r"[^\s,\]]").search(text, at)):
         try:

@@ -10,6 +10,7 @@ from computeai_hpc.errors import InputError, printable
 from computeai_hpc.jobs import sweeps
 from computeai_hpc.schedulers.slurm.directives import directive, passed_through
 from computeai_hpc.sites.profile import Profile
+from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Allocation, Array, Plan
 from computeai_hpc.spec.units import Gpus, slurm_size, slurm_time
@@ -78,7 +79,7 @@ def render(plan: Plan, supervisor: list[str], template: Path | None) -> str:
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     try:
-        text = environment.from_string(template.read_text(encoding="utf-8-sig")).render(
+        text = environment.from_string(text_of(template.read_bytes(), str(template), fix=SAVE_AS_UTF8)).render(
             directives=plan.directives, summary=summary, command=command, supervisor=start
         )
     except (OSError, ValueError, jinja2.TemplateError) as error:

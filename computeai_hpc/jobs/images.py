@@ -17,6 +17,7 @@ from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.jobs.shelves import within_reach
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.plan import Container
 from computeai_hpc.store.progress import Meter, Watcher
@@ -53,7 +54,7 @@ def _registry(reference: str) -> str:
 def credentials_in(path: Path, reference: str) -> Credentials | None:
     """Docker's config.json; or OpenPAI's three lines of registry, user and password. Messages never quote it."""
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = text_of(path.read_bytes(), str(path), fix=SAVE_AS_UTF8)
         if not text.lstrip().startswith("{"):
             registry, user, password = text.strip().splitlines()
             known = {registry.strip(): (user.strip(), password)}

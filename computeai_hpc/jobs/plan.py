@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, flavors, inputs, paths, program, roles, rules, sweeps
+from computeai_hpc.jobs import batch_file, code, environment, flavors, inputs, paths, program, roles, rules, sweeps
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.settings import Settings, expand, home
@@ -55,6 +55,7 @@ class Earlier(NamedTuple):
     wait_for: list[str]  # conditions, as for sbatch's --dependency
     shared_code: list[Pin] | None  # None to take the latest
     containers: list[Container]  # to keep to
+    notes: list[str]
 
 
 def _check_text(spec: JobSpec, folder: Path) -> None:
@@ -102,12 +103,16 @@ def make(
     settings.policy.check_options(given, settings.defaults)
     spec = flavors.combined(settings, given)
     check(spec)
+    if not earlier:
+        environment.refuse_our_names(spec)
     spec = roles.with_flavors(spec, profile)
     roles.check(given, spec)
     prefixes = paths.mapping(spec, profile, environ)
     spec = paths.translate(spec, prefixes)
     sweep, rows = (earlier.sweep, b"") if earlier else sweeps.read(spec, folder)
     sweep = sweep and sweeps.with_appended(sweep, spec)
+    if sweep:
+        sweeps.check_values(sweep, spec, job.rows.read_bytes() if earlier and sweep.columns else rows)
     own_specs = [roles.spec_of(spec, role) for role in spec.roles] if spec.roles else [spec]
     resolved = [program.resolve(own, folder, project, environ, frozen=kept is not None) for own in own_specs]
     what, scripts = resolved[0][0], [script for _, script, _ in resolved if script]
@@ -155,6 +160,7 @@ def make(
     notes += [*on_data, *on_resources, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     if not on_slurm and (allocation.has_gpu or allocation.memory_mb):
         notes.append("Without Slurm, no GPU or memory is set aside for it.")
+    notes += earlier.notes if earlier else []
     notes += [f"Ignored: {line}." for line in settings.ignored]
     images: list[Container | None] = [None] * len(own_specs)
     if any(own.image for own in own_specs):

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.job import JobSpec, shell_lines
 from computeai_hpc.spec.plan import LAUNCHERS, Program
 from computeai_hpc.spec.sweep import placeholders
 from computeai_hpc.workspace import files
@@ -111,13 +111,25 @@ def _chosen_python(text: str, folder: Path, environ: Mapping[str, str], set_up: 
     return found
 
 
-def _setup(spec: JobSpec, folder: Path) -> list[str]:
-    lines = [_MODULE_INIT] if spec.module or any("module " in line for line in spec.setup or []) else []
+def _loads(spec: JobSpec, folder: Path) -> list[str]:
+    """Return the shell lines for --module and --conda."""
+    lines = [_MODULE_INIT] if spec.module or any("module " in line for line in shell_lines(spec)) else []
     lines += [shlex.join(["module", "load", *re.split(r"[\s,]+", name.strip())]) for name in spec.module or []]
     if spec.conda:
         environment = os.path.abspath(folder / spec.conda) if "/" in spec.conda else spec.conda
         lines.append(_CONDA.format(shlex.quote(environment)))
-    return lines + (spec.setup or [])
+    return lines
+
+
+def _with_shell_lines(program: Program, spec: JobSpec, loads: list[str]) -> Program:
+    own = spec.setup or []
+    if not (spec.setup_once or spec.teardown):
+        return msgspec.structs.replace(program, setup=loads + own)
+    # The ranks inherit what was loaded, but `module` is a function of each shell.
+    for_ranks = [_MODULE_INIT, *own] if any("module " in line for line in own) else own
+    return msgspec.structs.replace(
+        program, setup=for_ranks, loads=loads, setup_once=spec.setup_once or [], teardown=spec.teardown or []
+    )
 
 
 def resolve(
@@ -131,10 +143,11 @@ def resolve(
         raise InputError(
             "an image has its own environment", fix="leave out --conda; --python takes a path in the image"
         )
-    setup = _setup(spec, folder)
+    loads = _loads(spec, folder)
+    setup = [*loads, *(spec.setup_once or []), *(spec.setup or [])]
     words = _for_deepspeed(words, folder, notes) if launcher_of(spec) == "deepspeed" else words
     position = _script_position(words, folder)
-    is_unchecked = any(re.search(r"\b(cd|pushd)\b", line) for line in spec.setup or [])
+    is_unchecked = any(re.search(r"\b(cd|pushd)\b", line) for line in setup)
     is_unchecked |= position is not None and bool(spec.sweep or spec.sweep_file) and bool(placeholders(words[position]))
     if spec.image and position is not None and os.path.isabs(words[position]):
         is_unchecked |= not os.path.exists(words[position])  # the image may have it
@@ -175,12 +188,11 @@ def resolve(
     program = Program(
         command=[os.fsencode(word) for word in words],
         launcher=launcher_of(spec),
-        setup=setup,
         variables=spec.env or {},
         python_folder=python_folder,
         pai_variables=bool(spec.pai_variables),
     )
-    return program, script, notes
+    return _with_shell_lines(program, spec, loads), script, notes
 
 
 def _runs_by_itself(path: Path) -> bool:

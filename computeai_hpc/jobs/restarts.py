@@ -177,6 +177,17 @@ def _on_loading(history: History) -> list[str]:
     ]
 
 
+def _on_pickled_state(history: History) -> list[str]:
+    for attempt in reversed(history.attempts):
+        resuming = attempt.last(Resuming)
+        if resuming and resuming.newer_than_pickle:
+            return [
+                f"Attempt {attempt.number} was given what checkpoint() had returned in an earlier attempt, which is "
+                f"older than {resuming.newer_than_pickle}. Let the function load $COMPUTEAI_RESUME_CHECKPOINT."
+            ]
+    return []
+
+
 def _on_protection(history: History) -> list[str]:
     outlook = _current_outlook(history)
     if outlook is None:
@@ -220,4 +231,6 @@ def warnings(history: History) -> list[str]:
             f"Attempt {last.number} found no checkpoint, and began afresh. "
             "If the script saves any, say where with --checkpoint-dir or --checkpoint-pattern."
         )
-    return found + _on_starting_over(history) + _on_loading(history) + _on_protection(history)
+    return (
+        found + _on_starting_over(history) + _on_loading(history) + _on_pickled_state(history) + _on_protection(history)
+    )

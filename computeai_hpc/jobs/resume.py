@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import control, plan, status, submit, survey
+from computeai_hpc.jobs import control, environment, plan, status, submit, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue, asked_now
 from computeai_hpc.jobs.submit import Submitted
@@ -38,6 +38,7 @@ def _chosen(address: Address, queue: Queue, only_failed: bool, is_service: bool)
 
 def _check(history: History, changes: JobSpec, fresh_code: bool) -> None:
     code, folder = history.plan.code, Path(history.job.folder)
+    environment.refuse_our_names(changes)
     if (changes.link or changes.in_place is not None) and not fresh_code:
         raise InputError("--link and --in-place change how the code is frozen", fix="add --fresh-code")
     if not fresh_code and code.snapshot and not snapshots.archive(history.folder, code.snapshot).exists():
@@ -95,7 +96,7 @@ def resume(
     if not changes.after:  # by id, since a name may be another job's by now; and not at all once they have completed
         cleared = job.request(history.number, "cleared").exists()
         spec = msgspec.structs.replace(spec, after=None if cleared else history.plan.after or None)
-    environ = submit.job_environment(site.environ) | history.job.environ
+    environ = environment.for_job(site.environ) | history.job.environ
     spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
     spec = msgspec.structs.replace(spec, model=changes.model or list(map(str, history.plan.inputs.models)) or None)
     code, shared = (None, None) if fresh_code else (history.plan.code, history.plan.inputs.code)
@@ -106,6 +107,7 @@ def resume(
         _conditions(site, chosen, queue),
         shared,
         [] if changes.image else history.plan.containers,
+        environment.notes_on_secrets(history.job, site.environ),
     )
     planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier, service, dry_run)
     if dry_run:

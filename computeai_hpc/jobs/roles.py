@@ -43,7 +43,9 @@ def check(given: JobSpec, spec: JobSpec) -> None:
     roles.check(spec.roles, spec.end_after, problems)
     for name in (name for name in _OF_EACH_ROLE if getattr(given, name)):
         problems.add(flag(name), "each role has its own resources")
-    for name in (name for name in ("sweep", "sweep_file", "array", "command") if getattr(given, name)):
+    for name in (
+        name for name in ("sweep", "sweep_file", "array", "setup_once", "teardown", "command") if getattr(given, name)
+    ):
         problems.add("arguments" if name == "command" else flag(name), "a job with roles cannot have that")
     for at, role in enumerate(spec.roles):
         if spec.launcher == "tensorflow" and role.name not in _TENSORFLOW:

@@ -1,7 +1,6 @@
 """Hand a job to the scheduler, such that it exists once or not at all, wherever we are killed."""
 
 import os
-import re
 import shutil
 import time
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
-from computeai_hpc.jobs import naming, plan, sweeps
+from computeai_hpc.jobs import environment, naming, plan, sweeps
 from computeai_hpc.jobs.plan import Planned
 from computeai_hpc.schedulers import local
 from computeai_hpc.schedulers.slurm import commands
@@ -24,12 +23,6 @@ from computeai_hpc.workspace import files, snapshots, toolkit
 from computeai_hpc.workspace.history import JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import FORMAT, Job, Receipt, Submission
-
-# Not stored for `resume`: secrets, and what belongs to one login.
-_NOT_STORED = re.compile(
-    r"(?i).*(token|secret|passw|credential|cookie|auth|jwt|key|_pat$|_pass$|_dsn$).*"
-    r"|(SSH|XDG|KRB5|TMUX|DBUS|SLURM|COMPUTEAI).*|DISPLAY|TMPDIR|STY|HOSTNAME"
-)
 
 
 class Submitted(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,23 +38,10 @@ class Submitted(msgspec.Struct, frozen=True, kw_only=True):
     said: str = ""  # by sbatch
 
 
-def _storable(environ: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environ.items()
-        if not _NOT_STORED.fullmatch(name) and not re.search(r"://[^/\s]*@|[\ud800-\udfff]", name + value)
-    }
-
-
-def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    # SBATCH_ACCOUNT and its kind are settings here, read before they are dropped.
-    return commands.without_job_variables(environ) | {k: v for k, v in environ.items() if k.startswith("SBATCH_")}
-
-
 def submit(
     site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool, service: plan.Service | None = None
 ) -> Submitted:
-    workspace, environ = site.workspace, job_environment(site.environ)
+    workspace, environ = site.workspace, environment.for_job(site.environ)
     job = workspace.job(job_id)
     if job.path.exists():
         return _again(site, job)
@@ -96,7 +76,8 @@ def create(
     name, draft = planned.plan.name, site.settle().job(f".tmp-{job.id}")
     try:
         draft.requests.mkdir(parents=True)
-        record = Job(format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=_storable(environ))
+        stored, secrets = environment.to_store(environ)
+        record = Job(format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=stored, secrets=secrets)
         files.create(draft.spec, record)
         for path, content in ((draft.rows, planned.rows), (draft.script, script)):
             if content:

@@ -10,7 +10,7 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.schedulers.slurm import limits
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec import sweep
-from computeai_hpc.spec.job import JobSpec, flag
+from computeai_hpc.spec.job import JobSpec, flag, shell_lines
 from computeai_hpc.spec.plan import Allocation, Array, Sweep
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.units import plural
@@ -35,7 +35,7 @@ def read(spec: JobSpec, folder: Path) -> tuple[Sweep | None, bytes]:
     if spec.sweep_file:
         from computeai_hpc.spec import sweep_file
 
-        columns, rows = sweep_file.read(folder / spec.sweep_file)
+        columns, rows = sweep_file.read(folder / spec.sweep_file, spec.encoding)
     every = Sweep(tasks=[(0, sweep.count(axes, len(rows)), 1)], axes=axes, columns=columns)
     return every, msgspec.json.Encoder().encode_lines(rows)
 
@@ -45,10 +45,24 @@ def with_appended(every: Sweep, spec: JobSpec) -> Sweep:
         return every
     texts = [*(spec.command or []), *(spec.env or {}).values()]
     sweep.unplaced(every.names, [*texts, spec.checkpoint_dir or ""])
-    in_setup = set[str]().union(*map(sweep.placeholders, spec.setup or []))
+    in_setup = set[str]().union(*map(sweep.placeholders, shell_lines(spec)))
     appended = [name for name in sweep.unplaced(every.names, texts) if name not in in_setup]
     sweep.check_appending(spec.command or [], appended)
     return msgspec.structs.replace(every, appended=appended)
+
+
+def check_values(every: Sweep, spec: JobSpec, stored_rows: bytes) -> None:
+    """Refuse a value that a shell would run as code, or would not fill in."""
+    at_risk = sweep.unfit_for_any_text(spec.command or [], shell_lines(spec), every.appended)
+    if not at_risk:
+        return
+    odd = sweep.odd_values(every, msgspec.json.Decoder().decode_lines(stored_rows))
+    for name in sorted(at_risk & odd.keys()):
+        raise InputError(
+            f"the value {odd[name][:60]!r} of {{{name}}} would not stay text there",
+            "A shell would run it as code, or would not fill it in.",
+            f"--env VALUE={{{name}}}, and let the program read that variable",
+        )
 
 
 def _throttle(spec: JobSpec) -> int | None:

@@ -1,7 +1,6 @@
 """Track a user's own sbatch script. The front end calls the real sbatch, so that its words and status are sbatch's."""
 
 import os
-import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import code, inputs, naming, plan, rules, submit
+from computeai_hpc.jobs import code, environment, inputs, naming, plan, rules, submit
 from computeai_hpc.jobs.plan import Planned
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.schedulers.slurm import commands
@@ -68,12 +67,7 @@ def _batch_file(script: str, name: str, recovery: Recovery, supervisor: list[str
 def _recovery(site: Site, script: str, options: batch_script.Options) -> tuple[Recovery, list[str]]:
     policy, seconds = site.settings.policy, slurm_seconds(options.get("time", ""))
     last_word = next((name for name in reversed(options) if name in ("requeue", "no-requeue")), "requeue")
-    resubmits = re.search(
-        r"^[^#\n]*(?<![\w./])sbatch\s[^\n]*(\$0|\$\{0|BASH_SOURCE)|^[^#\n]*\btrap\b[^\n]*\bsbatch\s", script, re.M
-    )
-    resubmits = resubmits or (
-        re.search(r"^[^#\n]*\btrap\b", script, re.M) and re.search(r"^[^#\n]*(?<![\w./])sbatch\s", script, re.M)
-    )
+    resubmits = batch_script.submits_itself(script)
     recovery = Recovery(
         enabled=last_word == "requeue" and not resubmits and "requeue" not in policy.disabled,
         total_seconds=rules.usual_total(seconds, policy) or policy.ceiling("total_time"),
@@ -169,6 +163,7 @@ def resume(
         earlier,
         wrapped=Wrapped(options=options, truncates=earlier.wrapped.truncates),
         array=earlier.array and Array(runs=tasks.runs),
+        notes=environment.notes_on_secrets(history.job, site.environ),
     )
     number = max(history.records.requests) + 1
     copy, supervisor = plan.supervisor_of(site, job, number)

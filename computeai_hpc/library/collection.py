@@ -180,12 +180,13 @@ class Collection:
     def check(self, reference: str, by_content: bool = False) -> Item:
         return self._item(self._find(reference), None, by_content)
 
-    def contents(self, reference: str, file: str | None = None, rows: int = 5) -> Contents:
+    def contents(self, reference: str, file: str | None = None, rows: int = 5, encoding: str | None = None) -> Contents:
         shelf = self._at(version := self._find(reference))
         content, root = shelf.content(version), shelf.root(version)
         counted = files.read(content / summary.NAME, summary.Summary) or summary.Summary()
         chosen = [self._file(version, file)] if file else [os.fsdecode(kind.first) for kind in counted.kinds]
-        previews = list(islice(filter(None, (preview.of(root / path, path, rows) for path in chosen)), _MOST_PREVIEWS))
+        made = (preview.of(root / path, path, rows, encoding) for path in chosen)
+        previews = list(islice(filter(None, made), _MOST_PREVIEWS))
         if file and not previews:
             raise InputError(f"there is no preview of such a file as {file}", fix=f"less {root / chosen[0]}")
         first = islice(manifest.read(content / manifest.NAME), _FIRST_FILES)

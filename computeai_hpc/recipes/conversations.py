@@ -168,11 +168,11 @@ def find(site: Site, typed: str) -> tuple[Version, str]:
     return Shelves(site, "datasets").find(reference), inner
 
 
-def read(site: Site, version: Version, inner: str, stage: str) -> Iterator[Row]:
+def read(site: Site, version: Version, inner: str, stage: str, encoding: str | None) -> Iterator[Row]:
     """Raises at the end, or after a few bad rows, naming them."""
     root, bad, count = Shelves(site, "datasets").of(version.project).root(version), [], 0
     paths = rows.files_of(root, str(version), inner, to_train=stage != "eval")
-    for where, row in (pair for path in paths for pair in rows.of(path, str(path.relative_to(root)))):
+    for where, row in (pair for path in paths for pair in rows.of(path, str(path.relative_to(root)), encoding)):
         try:
             yield normalised(row, stage)
             count += 1

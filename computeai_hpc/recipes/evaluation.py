@@ -35,6 +35,7 @@ class Testing(msgspec.Struct, frozen=True, kw_only=True):
     rubric: str | None = None
     limit: int | None = None
     max_tokens: int = 256
+    encoding: str | None = None
 
 
 class Begun(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,12 +58,19 @@ def _write_questions(site: Site, testing: Testing, path: Path) -> tuple[str, str
     """The dataset's version, and the same with the path in it."""
     version, inner = conversations.find(site, testing.data or "")
     with path.open("w", encoding="ascii") as file:
-        for row in islice(list(conversations.read(site, version, inner, "eval")), testing.limit):
+        for row in islice(list(conversations.read(site, version, inner, "eval", testing.encoding)), testing.limit):
             *turns, last = row["conversations"]
             messages = [{"role": "system", "content": row["system"]}] * bool(row["system"])
             messages += [{"role": _ROLES[turn["from"]], "content": turn["value"]} for turn in turns]
             file.write(json.dumps({"conversation": messages, "reference": last["value"]}) + "\n")
     return str(version), f"{version}/{inner}".rstrip("/")
+
+
+def _method(testing: Testing, data: str) -> str:
+    """Name what makes two evaluations comparable. How the questions' file is encoded is no part of that."""
+    fields = msgspec.structs.asdict(testing) | {"data": data}
+    del fields["encoding"]
+    return msgspec.json.encode(fields).decode()
 
 
 def _title(testing: Testing, data: str) -> str:
@@ -114,7 +122,7 @@ def start(
     with bench.folder_for(site, job_id, "evaluate.py") as folder:
         pinned, data = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else ("", "")
         version = finding.model(site, source, None, dry_run, watcher)
-        method = msgspec.json.encode(msgspec.structs.replace(testing, data=data)).decode()
+        method = _method(testing, data)
         base = finding.base_of(site, version)
         subjects = [version, *([base] if base and not scores.has(site, str(base), method) else [])]
         wholes = [finding.under_adapter(site, one) for one in subjects]

@@ -40,6 +40,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     stage: Stage = "sft"
     merge: bool = False
     settings: list[str] = []  # KEY=VALUE
+    encoding: str | None = None
 
 
 class Tuned(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,7 +71,7 @@ def _write_data(site: Site, tuning: Tuning, folder: Path, meter: Meter) -> tuple
         meter.announce(f"checking {version}")
         keys, root = set[str](), Shelves(site, "datasets").of(version.project).root(version)
         with (folder / f"rows-{number}.jsonl").open("w", encoding="utf-8") as file:
-            for row in conversations.read(site, version, inner, tuning.stage):
+            for row in conversations.read(site, version, inner, tuning.stage, tuning.encoding):
                 row |= {
                     kind: [str(root / str(name)) for name in row[kind]] for kind in conversations.MEDIA if kind in row
                 }

@@ -1,16 +1,16 @@
 """The rows of a dataset's files, each with where it is."""
 
-import csv
-import gzip
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.formats import tables
 from computeai_hpc.formats.preview import reading
+from computeai_hpc.spec import encoding as encodings
+from computeai_hpc.spec.csv_file import CsvFile
 
 _DATA = re.compile(r"(?i)(?!dataset_infos?\.json$|state\.json$).*\.((jsonl?|ndjson|[ct]sv)(\.gz)?|parquet)")
 _TRAINING, _TESTING, _VALIDATION = "train(ing)?", "test", "val(id|idation)?|dev|eval"
@@ -44,51 +44,58 @@ def files_of(root: Path, label: str, inner: str, to_train: bool) -> list[Path]:
     return held_out[0] or held_out[1] or found
 
 
-def _lines(path: Path, name: str) -> Iterator[tuple[str, Any]]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as file:
-        first = next((line for line in file if line.strip()), "")
-        file.seek(0)
-        if first.lstrip().startswith("[") or first.strip() == "{":
-            if len(text := file.read(_LARGEST_AT_ONCE + 1)) > _LARGEST_AT_ONCE:
-                raise InputError(f"{name} is one JSON value of over 1 GB", fix="JSON lines")
-            try:
-                whole = json.loads(text)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{name}, line {error.lineno}: it is not valid JSON", f"{error.msg}.") from None
-            yield from (
-                (f"{name}, row {n}", row) for n, row in enumerate(whole if isinstance(whole, list) else [whole], 1)
-            )
-            return
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield f"{name}, line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{name}, line {number}: it is not valid JSON", f"{error.msg}.") from None
+def _json(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+    first = next((line.strip() for line in file if line.strip()), "")
+    file.seek(0)
+    if first.startswith("[") or first == "{":
+        yield from _one_json_value(file, name)
+        return
+    for number, line in enumerate(file, 1):
+        try:
+            if line.strip():
+                yield f"{name}, line {number}", json.loads(line)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{name}, line {number}: it is not valid JSON", f"{error.msg}.") from None
 
 
-def _table(path: Path, name: str) -> Iterator[tuple[str, Any]]:
-    data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    rows = tables.csv_rows(tables.text_of(data))[0]
-    columns = [column.lower() for column in next(rows, [])]
-    for number, cells in enumerate(rows, 2):
-        if "".join(cells[len(columns) :]):
-            raise InputError(f"{name}, row {number}: it has more values than there are columns", fix="check its quotes")
-        yield f"{name}, row {number}", dict(zip(columns, cells, strict=False))
-
-
-def of(path: Path, name: str) -> Iterator[tuple[str, Any]]:
+def _one_json_value(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+    text = file.read(_LARGEST_AT_ONCE + 1)
+    if len(text) > _LARGEST_AT_ONCE:
+        raise InputError(f"{name} is one JSON value of over 1 GB", fix="JSON lines")
     try:
-        if path.suffix.lower() == ".parquet":
-            import pyarrow.parquet
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name}, line {error.lineno}: it is not valid JSON", f"{error.msg}.") from None
+    for number, row in enumerate(whole if isinstance(whole, list) else [whole], 1):
+        yield f"{name}, row {number}", row
 
-            with reading(name):
-                rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
-                yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-        else:
-            yield from (_table if re.search(r"(?i)\.[ct]sv(\.gz)?$", path.name) else _lines)(path, name)
-    except UnicodeDecodeError:
-        raise InputError(f"{name} is not UTF-8 text", fix="save it as UTF-8") from None
-    except (OSError, EOFError, ValueError, RecursionError, csv.Error) as error:
+
+def _table(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+    rows = CsvFile(file.read(), name).rows(keep_spaces=True)
+    header = next(rows, None)
+    columns = [column.strip().lower() for column in header.cells] if header else []
+    for row in rows:
+        where = f"{name}, line {row.line}"
+        if row.width > len(columns):
+            raise InputError(f"{where}: it has more values than there are columns", fix="check its quotes")
+        yield where, dict(zip(columns, row.cells, strict=False))
+
+
+def _parquet(path: Path, name: str) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet
+
+    with reading(name):
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
+        yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def of(path: Path, name: str, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    if path.suffix.lower() == ".parquet":
+        yield from _parquet(path, name)
+        return
+    read = _table if re.search(r"(?i)\.[ct]sv(\.gz)?$", path.name) else _json
+    try:
+        with tables.open_bytes(path) as raw, encodings.opened(raw, name, encoding) as file:
+            yield from read(file, name)
+    except (OSError, EOFError, ValueError, RecursionError) as error:
         raise InputError(f"{name} cannot be read", f"{error}.") from None

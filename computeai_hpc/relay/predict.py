@@ -113,7 +113,11 @@ def _parts(given: dict[str, Array], schema: Schema, limit: int) -> list[dict[str
 
 
 def predict(
-    look: Callable[[], Directory], locate: Locate, model: str, files: list[tuple[str | None, Path]]
+    look: Callable[[], Directory],
+    locate: Locate,
+    model: str,
+    files: list[tuple[str | None, Path]],
+    encoding: str | None = None,
 ) -> dict[str, Array]:
     """With no files, zeros are sent."""
 
@@ -125,7 +129,10 @@ def predict(
             if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
                 raise InputError(f"{model} takes bfloat16, which no such file holds", fix="tritonclient")
             wanted, optional = schema.tensors, schema.optional
-            given = await asyncio.to_thread(arrays.read, files, wanted, optional) if files else arrays.made_up(wanted)
+            if files:
+                given = await asyncio.to_thread(arrays.read, files, wanted, optional, encoding)
+            else:
+                given = arrays.made_up(wanted)
             return await asyncio.gather(*(caller.infer(part, schema) for part in _parts(given, schema, balancer.limit)))
         finally:
             await balancer.close()

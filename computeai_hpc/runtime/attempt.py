@@ -10,7 +10,7 @@ import msgspec
 
 from computeai_hpc import __version__
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.runtime import causes, completion, inputs, variables, working_folder
+from computeai_hpc.runtime import batch_shell, causes, completion, inputs, variables, working_folder
 from computeai_hpc.runtime.channel import Hello, Launch, Peer, Signals
 from computeai_hpc.runtime.decision import INTERRUPTIONS, Tally, decide, is_failure
 from computeai_hpc.runtime.harvest import duty
@@ -211,8 +211,7 @@ class Ranked(Attempt):
 
     def _start(self, monitor: Monitor) -> Watch:
         if self.plan.program.setup:
-            lines = [self.history.fill(line, shell=True) for line in self.plan.program.setup]
-            script = variables.setup_script(lines, self.history.inputs[1])
+            script = variables.setup_script(self._filled(self.plan.program.setup), self.history.inputs[1])
             self.folder.setup.write_text(script, encoding="utf-8")
         total, earlier = self.plan.recovery.total_seconds, self.history.attempts_of(self.history.number)
         has_had_drill = any(one.ended and one.ended.cause is Cause.DRILL for one in earlier)
@@ -222,6 +221,7 @@ class Ranked(Attempt):
             self.host,
             self.folder,
             self._signals,
+            launchers=self._launchers(),
             began=self.began,
             budget=total and total - sum(attempt.seconds for attempt in earlier),
             record=self.record,
@@ -230,6 +230,20 @@ class Ranked(Attempt):
             is_drill_due=(lambda: monitor.is_ready_for_drill) if wants_drill else None,
             is_cancelled=self.is_cancelled,
         )
+
+    def _filled(self, lines: list[str]) -> list[str]:
+        return [self.history.fill(line, shell=True) for line in lines]
+
+    def _launchers(self) -> list[batch_shell.Command]:
+        launchers = self.host.launchers(self.folder)
+        program, history = self.plan.program, self.history.again()
+        if not program.has_batch_shell:
+            return launchers
+        setup, teardown = self._filled(program.setup_once), self._filled(program.teardown)
+        script = batch_shell.script(program.loads, setup, teardown, working_folder.of(history), history.inputs[1])
+        self.folder.batch_shell.write_text(script, encoding="utf-8")
+        job_variables = variables.for_ranks(history, self.folder, os.environ)
+        return [batch_shell.around(launchers, self.folder.batch_shell, job_variables)]
 
     def _launch(self, hellos: list[Hello]) -> Launch:
         plan, stall, point = self.plan, self.plan.recovery.stall_seconds, self.point
@@ -258,6 +272,7 @@ class Ranked(Attempt):
             roles=plan.roles,
             peers=[self._peer(rank, hello, addresses) for rank, hello in enumerate(hellos)] if needs_all else [],
             pai_variables=plan.program.pai_variables,
+            is_set_up=plan.program.has_batch_shell,
         )
 
     def _peer(self, rank: int, hello: Hello, addresses: dict[str, str]) -> Peer:

@@ -59,6 +59,7 @@ class Launch(Message, frozen=True, kw_only=True):
     roles: list[PlannedRole] = []
     peers: list[Peer] = []  # by rank, where they have roles or ports
     pai_variables: bool = False
+    is_set_up: bool = False  # The launchers were started by the shell of --setup-once.
 
     def role_of(self, rank: int) -> PlannedRole | None:
         return next((role for role in self.roles if role.name == self.peers[rank].role), None)

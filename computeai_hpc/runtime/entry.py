@@ -19,6 +19,10 @@ def main(arguments: list[str]) -> int:
             from computeai_hpc.runtime.launcher import launch
 
             return launch(AttemptFolder(Path(attempt)))
+        case ["fan-out", count, *argv]:
+            from computeai_hpc.runtime import batch_shell
+
+            return batch_shell.fan_out(int(count), argv)
         case ["copy", inputs, *argv]:
             from computeai_hpc.runtime import local_copy
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime import causes
+from computeai_hpc.runtime.batch_shell import Command
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.schedulers import local
 from computeai_hpc.schedulers.slurm import commands, queue
@@ -23,7 +24,6 @@ from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import AttemptFolder, JobFolder
 from computeai_hpc.workspace.records import Cause, Handover
 
-Command = tuple[list[str], dict[str, str]]
 # They would show each task only its own GPU, and then set_device(LOCAL_RANK) fails.
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _MOST_SUCCESSORS = 3

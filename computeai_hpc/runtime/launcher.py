@@ -153,6 +153,8 @@ class Launcher:
                     processes.send(self._descendants(), signal.SIGURG)
 
     def _start(self, launch: Launch) -> None:
+        if launch.is_set_up:
+            launch = variables.as_set_up(launch)
         self._launch = launch
         if launch.local_copy:
             from computeai_hpc.runtime import local_copy

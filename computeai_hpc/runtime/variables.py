@@ -78,21 +78,35 @@ def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, 
     return variables | for_task(history, attempt, given)
 
 
-def setup_script(lines: list[str], code: Path) -> str:
-    steps = [
+def strict_steps(lines: list[str]) -> list[str]:
+    """Make each shell line end the shell if it fails."""
+    return [
         f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'computeai: this set-up line failed: {line}')}; exit 1; }}"
         for line in lines
     ]
-    first, last = (shlex.quote(str(path)) for path in (INJECTED, code))
+
+
+def python_path_line(code: Path) -> str:
+    """Put our folders back on PYTHONPATH, which a set-up line may have replaced."""
+    return f'export PYTHONPATH={shlex.quote(str(INJECTED))}"${{PYTHONPATH:+:$PYTHONPATH}}":{shlex.quote(str(code))}'
+
+
+def setup_script(lines: list[str], code: Path) -> str:
     return "\n".join(
         [
             # A script that is sourced would see the command as its own arguments.
             'computeai_command=("$@"); set --',
-            *steps,
-            f'export PYTHONPATH={first}"${{PYTHONPATH:+:$PYTHONPATH}}":{last}',
+            *strict_steps(lines),
+            python_path_line(code),
             'exec "${computeai_command[@]}"\n',
         ]
     )
+
+
+def as_set_up(launch: Launch) -> Launch:
+    """Take over the folder and the variables as --setup-once has left them."""
+    changed = {name: os.environ.get(name, value) for name, value in launch.variables.items()}
+    return msgspec.structs.replace(launch, cwd=os.getcwd(), variables=changed)
 
 
 def for_place(rank: int, local_rank: int, node: int, ranks_per_node: list[int]) -> dict[str, str]:

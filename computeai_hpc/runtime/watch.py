@@ -11,6 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from computeai_hpc.runtime import completion
+from computeai_hpc.runtime.batch_shell import Command
 from computeai_hpc.runtime.channel import Hello, Launch, Lines, Note, Order, Report, Reports, Signals
 from computeai_hpc.runtime.hosts import Host
 from computeai_hpc.spec.plan import LAUNCHERS, Plan
@@ -36,6 +37,7 @@ class Watch:
         attempt: AttemptFolder,
         signals: Signals,
         *,
+        launchers: list[Command],
         began: float,
         budget: float | None,
         record: Callable[[Event], None],
@@ -62,7 +64,7 @@ class Watch:
         )
         self._selector = selectors.DefaultSelector()
         self._selector.register(signals.fd, selectors.EVENT_READ)
-        self._children = [self._spawn(*command) for command in host.launchers(attempt)]
+        self._children = [self._spawn(*command) for command in launchers]
         self._after(0, self._check_time)
         self._after(1, self._pulse)
 
@@ -149,9 +151,13 @@ class Watch:
             self._stop(Cause.COMPLETED, LOCAL_KILL_WAIT)
         elif last.code or verdict is False:
             # A rank may die of a peer's preemption before it hears of its own.
-            cause = self._host.interruption() or (Cause.CRASHED if verdict is False else None)
+            cause = self._host.interruption()
             if cause:
-                self._stop(cause, AFTER_FAILURE if cause is Cause.CRASHED else None)
+                self._stop(cause, None)
+            elif self._attempt.requeue_asked.exists():
+                self._stop(Cause.REQUEUED, AFTER_FAILURE)
+            elif verdict is False:
+                self._stop(Cause.CRASHED, AFTER_FAILURE)
 
     def _start_ranks(self) -> None:
         self._tell(self._launch([self._hellos[rank] for rank in sorted(self._hellos)]))
@@ -205,7 +211,8 @@ class Watch:
     def _abandon(self) -> None:
         """For launchers on a node that no longer answers."""
         for child in self._children:
-            child.terminate()
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGTERM)
         for key in list(self._selector.get_map().values()):
             if key.data:
                 self._selector.unregister(key.fileobj)

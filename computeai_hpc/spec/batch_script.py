@@ -4,7 +4,10 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
+
+from computeai_hpc.spec.shell_code import ShellCode
 
 SHORT = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint", "c": "cpus-per-task",
@@ -93,13 +96,17 @@ class Header(NamedTuple):
 def read_header(script: str) -> Header:
     lines, options, line_of, warnings = [], Options(), {}, []
     first_command, heterogeneous = None, False
+    code = cache(lambda: ShellCode(script))
+    end = 0
     for number, line in enumerate(script.split("\n"), 1):
+        start, end = end, end + len(line) + 1
         directive = re.match(r"(\s*)#(?:SBATCH|SLURM(?=\s+-))(.*)", line)
         if first_command is None and line.strip() and not line.lstrip().startswith("#"):
             first_command = number
         if first_command is None and re.match("#[A-Z]", line):  # with #PBS, #BSUB and #DW
             lines.append(line)
-        if directive is None:
+        # A directive in a here-document belongs to the script that this one writes.
+        if directive is None or (first_command and code().is_text(start)):
             continue
         if first_command:
             warnings.append(
@@ -120,3 +127,13 @@ def read_header(script: str) -> Header:
                 options.pop(name, None)
                 options[name], line_of[name] = value, number
     return Header(lines, options, line_of, warnings, heterogeneous)
+
+
+def submits_itself(script: str) -> bool:
+    """Say whether a script calls sbatch on itself, or calls it at all and has a trap."""
+    if "sbatch" not in script:
+        return False
+    code = ShellCode(script)
+    calls = list(code.calls_of("sbatch"))
+    names_itself = any(re.search(r"\$0|\$\{0|BASH_SOURCE", call) for call in calls)
+    return names_itself or bool(calls and next(code.calls_of("trap"), None))

@@ -53,6 +53,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     sweep: Annotated[Texts, Option("NAME=A,B|1..5", "A task for each value. Several make a grid.")] = None
     sweep_file: Annotated[Text, Option("FILE", "A task for each row of a CSV or JSON lines file.")] = None
+    encoding: Annotated[Text, Option("NAME", "Of a sweep file that is not UTF-8, such as cp1252.")] = None
     array: Annotated[Text, Option("INDEXES", "A task for each index, as in sbatch: 0-9%2.", "-a")] = None
     max_parallel: Annotated[Count, Option("N", "Run at most this many tasks at once.")] = None
     pack: Annotated[Count, Option("N", "Run this many tasks in turn in each Slurm job.")] = None
@@ -62,6 +63,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     conda: Annotated[Text, Option("ENV", "Conda environment to activate, by name or path.")] = None
     module: Annotated[Texts, Option("NAME", "Module to load. Repeatable.")] = None
     setup: Annotated[Texts, Option("LINE", "Shell line to run before the command. Repeatable.")] = None
+    setup_once: Annotated[Texts, Option("LINE", "Shell line to run once, before all ranks. Repeatable.")] = None
+    teardown: Annotated[Texts, Option("LINE", "Shell line to run once, after all ranks. Repeatable.")] = None
     env: Annotated[dict[str, str] | None, Option("K=V", "Variable to set. Repeatable.")] = None
     image: Annotated[Text, Option("IMAGE", "Run in a container: a Docker reference, a SIF or a folder.")] = None
     registry_auth: Annotated[Text, Option("FILE", "The login for a private registry.")] = None
@@ -104,6 +107,10 @@ def options() -> dict[str, tuple[Any, Option]]:
     }
 
 
+def shell_lines(spec: JobSpec) -> list[str]:
+    return [*(spec.setup or []), *(spec.setup_once or []), *(spec.teardown or [])]
+
+
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
@@ -120,7 +127,7 @@ ALTERNATIVES = (
     ("account", "project"),
 )
 _OF_A_FLAVOR = ("gpus", "gpus_per_node", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
-_ACCUMULATING = ("module", "setup", "sbatch", "srun", "link", "data", "map_path")
+_ACCUMULATING = ("module", "setup", "setup_once", "teardown", "sbatch", "srun", "link", "data", "map_path")
 
 
 def overlay(base: JobSpec, top: JobSpec, same_flavor: bool = False) -> JobSpec:

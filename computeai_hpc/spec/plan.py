@@ -103,6 +103,9 @@ class Program(Part, frozen=True, kw_only=True):
     command: list[bytes]  # bytes, because an argument need not be text
     launcher: str
     setup: list[str] = []
+    loads: list[str] = []  # These load modules and conda for the next two, which run once for all ranks.
+    setup_once: list[str] = []
+    teardown: list[str] = []
     variables: dict[str, str] = {}
     python_folder: str | None = None  # goes first on PATH, so that torchrun is the chosen Python's
     container: Container | None = None
@@ -111,6 +114,10 @@ class Program(Part, frozen=True, kw_only=True):
     @property
     def argv(self) -> list[str]:
         return [os.fsdecode(word) for word in self.command]
+
+    @property
+    def has_batch_shell(self) -> bool:
+        return bool(self.setup_once or self.teardown)
 
 
 class Code(Part, frozen=True, kw_only=True):

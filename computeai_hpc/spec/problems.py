@@ -33,9 +33,11 @@ class Problems:
                 self.add(prefix + key, "it is missing")
             return kind() if default is None else default
         try:
-            return msgspec.convert(
-                str(value) if kind is str and type(value) in (int, float) else value, kind, strict=False
-            )
+            if isinstance(value, float):
+                value = str(value) if kind is str else float(value)
+            elif kind is str and type(value) is int:
+                value = str(value)
+            return msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError:
             self.add(prefix + key, f"it must be {_KINDS[kind]}, not {str(value)[:40]!r}")
             return kind() if default is None else default

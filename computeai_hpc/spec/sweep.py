@@ -2,11 +2,11 @@
 
 import math
 import re
-import shlex
 from collections.abc import Mapping
-from pathlib import PurePath
+from itertools import chain
 
 from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.spec import shell_code
 from computeai_hpc.spec.plan import Axis, Sweep
 from computeai_hpc.spec.tasks import MAX_TASKS, too_many
 
@@ -86,6 +86,13 @@ def values(sweep: Sweep, task: int, row: list[str]) -> dict[str, str]:
     return dict(zip(sweep.columns, row, strict=True)) | dict(reversed(chosen.items()))
 
 
+def odd_values(sweep: Sweep, rows: list[list[str]]) -> dict[str, str]:
+    """Return a value that is no plain word, for each parameter that has one."""
+    listed = ((axis.name, item) for axis in sweep.axes for item in axis.items if isinstance(item, str))
+    in_rows = (pair for row in rows for pair in zip(sweep.columns, row, strict=True))
+    return {name: value for name, value in chain(listed, in_rows) if not shell_code.is_plain(value)}
+
+
 def placeholders(text: str) -> set[str]:
     return {match[2] for match in _PLACEHOLDER.finditer(text) if match[2]}
 
@@ -105,42 +112,52 @@ def unplaced(names: list[str], texts: list[str]) -> list[str]:
     return [name for name in names if name not in used]
 
 
-def _open_quote(code: str) -> str:
-    unclosed = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(['"]).*""", r"\1", code, flags=re.S)
-    return unclosed[-1:] if unclosed.endswith(("'", '"')) else ""
-
-
 def fill(text: str, given: Mapping[str, str], shell: bool = False) -> str:
-    """In the code of `sh -c`, a value is quoted to suit its place, so that it stays text."""
+    """Replace the placeholders. In shell code, a value that is not a plain word is passed as a variable."""
+    variables: dict[str, str] = {}
 
     def value(match: re.Match[str]) -> str:
-        if match[2] not in given:
+        name = match[2]
+        if name not in given:
             return match[1] or match[0]
-        found = given[match[2]]
-        if not shell:
-            return found
-        quote = _open_quote(text[: match.start()])
-        return f"{quote}{shlex.quote(found)}{quote}"
+        if not shell or shell_code.is_plain(given[name]):
+            return given[name]
+        variable = f"computeai_{list(given).index(name)}"
+        variables[variable] = given[name]
+        return shell_code.ShellCode(text).reference(variable, match.start())
 
-    return _PLACEHOLDER.sub(value, text)
+    filled = _PLACEHOLDER.sub(value, text)
+    return shell_code.with_variables(filled, variables)
 
 
-def _code_position(argv: list[str]) -> int:
-    shells = [at for at, word in enumerate(argv) if PurePath(word).name in ("sh", "bash", "zsh", "dash", "ksh")]
-    flags = (at for at, word in enumerate(argv) if shells and at > shells[0] and re.fullmatch("-[a-z]*c", word))
-    return next(flags, len(argv)) + 1
+def unfit_for_any_text(argv: list[str], setup: list[str], appended: list[str]) -> set[str]:
+    """Return the parameters that stand where only a plain word is safe."""
+    at_risk = set[str]()
+    foreign = shell_code.words_for_another_shell(argv)
+    if foreign:
+        at_risk.update(appended, *map(placeholders, foreign))
+    position = shell_code.code_position(argv)
+    codes = setup if position is None else [*setup, _with_appended(argv, position, appended)[position]]
+    for text in codes:
+        code = shell_code.ShellCode(text)
+        placed = (match for match in _PLACEHOLDER.finditer(text) if match[2])
+        at_risk.update(match[2] for match in placed if not code.takes_any_text(match.start()))
+    return at_risk
 
 
 def check_appending(argv: list[str], appended: list[str]) -> None:
-    if appended and _code_position(argv) == len(argv) - 1 and re.search(r"[;|&#\n]", argv[-1].strip()):
+    if appended and shell_code.code_position(argv) == len(argv) - 1 and re.search(r"[;|&#\n]", argv[-1].strip()):
         title = f'it is not clear which command in the shell code should get "{appended[0]}"'
         raise InputError(title, fix=f"--{appended[0]} {{{appended[0]}}} in its place")
 
 
+def _with_appended(argv: list[str], code: int | None, appended: list[str]) -> list[str]:
+    extra = [f"--{name}={{{name}}}" for name in appended]
+    if extra and code == len(argv) - 1:  # After the code they would be the shell's own $0.
+        return [*argv[:-1], " ".join([argv[-1].rstrip(), *extra])]
+    return argv + extra
+
+
 def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str]) -> list[str]:
-    code = _code_position(argv)
-    words = [fill(word, given, shell=at == code) for at, word in enumerate(argv)]
-    extra = [f"--{name}={given[name]}" for name in appended]
-    if code == len(words) - 1 and extra:  # after the code they would be the shell's own $0
-        return [*words[:-1], f"{words[-1].rstrip()} {shlex.join(extra)}"]
-    return words + extra
+    code = shell_code.code_position(argv)
+    return [fill(word, given, shell=at == code) for at, word in enumerate(_with_appended(argv, code, appended))]

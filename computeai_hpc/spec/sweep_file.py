@@ -1,6 +1,5 @@
 """Read --sweep-file: CSV or JSON lines, as a spreadsheet or an editor saves them."""
 
-import csv
 import io
 import re
 from collections.abc import Iterator
@@ -9,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.spec.csv_file import CsvFile
+from computeai_hpc.spec.encoding import text_of
 from computeai_hpc.spec.sweep import check_name
 from computeai_hpc.spec.tasks import MAX_TASKS, too_many
 from computeai_hpc.spec.units import plural
@@ -17,20 +18,18 @@ MAX_BYTES = 256 * 2**20
 Table = tuple[list[str], list[list[str]]]
 
 
-def read(path: Path) -> Table:
+def read(path: Path, encoding: str | None = None) -> Table:
     """The parameters' names, and each row's values as typed."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is over 256 MB", "That is the limit for a sweep file.")
-        text = data.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
+    text = text_of(data, str(path), encoding)
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text", fix='save it as "CSV UTF-8"')
+        raise InputError(f"{path} is not text", fix='save it as "CSV UTF-8"')
     if text.count("\n") > 2 * MAX_TASKS + 2:
         raise too_many(f"over {MAX_TASKS:,}")
     is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("{", "["))
@@ -44,34 +43,22 @@ def read(path: Path) -> Table:
     return names, rows
 
 
-def _lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True
-    )
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"{path}, row {reader.line_num}: {error}", fix="check its quotes") from None
-
-
 def _csv(path: Path, text: str) -> Table:
-    text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # Excel's hint, which the header makes needless
-    delimiter = max(",;\t", key=re.split(r"[\r\n]", text.lstrip()[:100_000])[0].count)
-    lines = _lines(path, text, delimiter)
-    names = [name.strip() for name in next(lines, (0, []))[1]]
-    while names and not names[-1]:
-        names.pop()
+    file = CsvFile(text, str(path))
+    lines = file.rows()
+    header = next(lines, None)
+    names = [name.strip() for name in header.cells[: header.width]] if header else []
     rows = []
-    for number, cells in lines:
-        if len(cells) != len(names) and (len(cells) < len(names) or "".join(cells[len(names) :]).strip()):
-            title = f"{path}, row {number}: {plural(len(cells), 'value')} for {plural(len(names), 'column')}"
+    for row in lines:
+        where = f"{path}, row {row.line}"
+        if len(row.cells) < len(names) or "".join(row.cells[len(names) :]):
+            title = f"{where}: {plural(len(row.cells), 'value')} for {plural(len(names), 'column')}"
             raise InputError(title, f"The columns are: {', '.join(names)}.", "put values with commas in quotes")
-        if delimiter != "," and (odd := next((c for c in cells if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", c)), None)):
-            title = f'{path}, row {number}: "{odd}" may be a number with a decimal comma, or a list'
-            raise InputError(title, fix=f"{odd.replace(',', '.')} for a number, or JSON lines for a list")
-        rows.append([cell.strip() for cell in cells[: len(names)]])
+        for cell in row.cells if file.delimiter != "," else ():
+            if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", cell):
+                title = f'{where}: "{cell}" may be a number with a decimal comma, or a list'
+                raise InputError(title, fix=f"{cell.replace(',', '.')} for a number, or JSON lines for a list")
+        rows.append(row.cells[: len(names)])
         if len(rows) > MAX_TASKS:
             raise too_many(f"over {MAX_TASKS:,}")
     return names, rows

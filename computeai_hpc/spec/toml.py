@@ -10,11 +10,31 @@ import msgspec
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec import roles
+from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.job import JobSpec, Text, Texts, check, options, parse_variables, said
 from computeai_hpc.spec.problems import Problems
 
 FORMAT = 1
 MAX_BYTES = 2**20
+
+
+class AsTyped(float):
+    """A number that remembers its spelling, since 1.10 on a command line may be a version."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _plain(value: Any) -> Any:
+    """Give msgspec the plain floats that it insists on."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return float(value) if isinstance(value, float) else value
 
 
 class TomlFile:
@@ -27,12 +47,10 @@ class TomlFile:
                 data = file.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise InputError(f"{path} is over 1 MB", "That is the limit for a job or settings file.")
-            self.text = data.decode("utf-8-sig")
-            self.table = tomllib.loads(self.text)
+            self.text = text_of(data, str(path), fix=SAVE_AS_UTF8)
+            self.table = tomllib.loads(self.text, parse_float=AsTyped)
         except OSError as error:
             raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
         except (ValueError, RecursionError) as error:
             at = re.search(r"at line (\d+)", str(error))
             line = f"\nThat line reads {self.text.split(chr(10))[int(at[1]) - 1][:80]!a}." if at else ""
@@ -66,12 +84,12 @@ class TomlFile:
 
     def convert(self, key: str, value: Any, kind: Any) -> Any:
         # TOML reads an unquoted 4, 1.5 or 04:00:00 as a number or a clock time; on a command line all are text.
-        if kind in (Text, str) and type(value).__name__ in ("int", "float", "time"):
+        if kind in (Text, str) and type(value).__name__ in ("int", "AsTyped", "time", "date"):
             value = str(value)
         elif kind == Texts and isinstance(value, str):
             value = [value]
         try:
-            return msgspec.convert(value, kind, strict=False)
+            return msgspec.convert(_plain(value), kind, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).replace(" | null", "")
             raise self.error(key, f'"{key}" has the wrong kind of value. {problem}') from None

@@ -15,6 +15,8 @@ from computeai_hpc.schedulers.slurm import accounting
 from computeai_hpc.schedulers.slurm.accounting import Run
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
+from computeai_hpc.spec.units import plural
+from computeai_hpc.teams.gpu_types import GpuTypes
 from computeai_hpc.teams.period import Period
 from computeai_hpc.teams.projects import accounts_under
 from computeai_hpc.workspace.history import Attempt, JobRecords, read_attempts
@@ -95,8 +97,9 @@ def report(
     parts = list(period.months()) if by == "month" else [("", period)]
     lines: dict[str, Line] = {}
     jobs, kept = defaultdict[str, set[str]](set), _progress(site)
+    gpu_types = GpuTypes(site)
     for run in accounting.runs(*period, users, accounts, site.environ):
-        has, job = run.resources, run.job.partition("+")[0]
+        has, job = gpu_types.resources_of(run), run.job.partition("+")[0]
         gpus = has.get("gpu") or has.get("shard", 0) / shards + has.get("mps", 0) / 100
         for month, part in parts:
             if not (hours := _overlap(run, part) / 3600) and not part.since <= run.start < part.until:
@@ -115,11 +118,15 @@ def report(
                 line.lost_cpu_hours += has.get("cpu", 0) * lost
     for key, line in lines.items():
         line.jobs = len(jobs[key])
-    uncounted = [name for name in ("gpu", *prices) if name.startswith("gpu") and name not in cluster.counted]
+    notes = []
+    if "gpu" not in cluster.counted:
+        notes.append("Slurm does not record gres/gpu here (AccountingStorageTRES), so only your own jobs' GPUs count.")
+    if gpu_types.doubtful:
+        notes.append(f"{plural(gpu_types.doubtful, 'run')} had GPUs of an unknown type, and got the dearest price.")
     return Report(
         since=period.since,
         until=period.until,
         currency=site.profile.currency,
         lines=sorted(lines.values(), key=lambda one: one.key if by == "month" else (-one.gpu_hours, -one.cpu_hours)),
-        notes=[f"Slurm does not record gres/{name} here (AccountingStorageTRES)." for name in uncounted],
+        notes=notes,
     )

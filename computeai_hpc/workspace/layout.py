@@ -12,6 +12,7 @@ from computeai_hpc.workspace import files
 from computeai_hpc.workspace.files import names_in
 
 FORMAT = 1
+PICKLED_STATE = "submitit_state.pkl"  # In $CHECKPOINT_DIR, this is what a function's checkpoint() has returned.
 
 
 def make_private(folder: Path) -> None:
@@ -159,6 +160,8 @@ class AttemptFolder:
         self.closed = path / "closed.json"  # the ending, where a later supervisor had to write it
         self.pulse = path / "pulse.json"
         self.setup = path / "setup.sh"
+        self.batch_shell = path / "setup-once.sh"
+        self.requeue_asked = path / "requeue-asked"  # A function of the Executor has saved itself on SIGUSR2.
         self.orders = path / "orders.json"
         self.probe = path / "probe"
         self.outlook = path / "outlook.json"

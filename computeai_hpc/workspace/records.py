@@ -86,6 +86,7 @@ class Job(Record, frozen=True, kw_only=True):
     time: float
     folder: str
     environ: dict[str, str] = {}  # the submitting shell's, less whatever looks like a secret
+    secrets: list[str] = []  # The names of those.
 
 
 class Process(msgspec.Struct, frozen=True):
@@ -185,6 +186,7 @@ class Resuming(Record, frozen=True, kw_only=True):
     put_back: list[str] = []  # Files whose previous version was restored.
     incomplete: dict[str, float] = {}  # Checkpoints that have lost a part to set_aside, each with its time.
     args_unfilled: bool = False  # --resume-args needs an epoch that this checkpoint does not name
+    newer_than_pickle: str | None = None  # A later attempt saved this, and its checkpoint() was not called.
 
 
 class Mended(Record, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.support import CHECKOUT, causes
+from tests.support import CHECKOUT, causes, until
 
 WAYS = {
     "ours": "computeai_hpc.Executor('logs/%j')",
@@ -140,3 +140,107 @@ def test_a_hydra_multirun(alice, lab):
     job = alice.status("hydra_app")
     assert (job["counts"], job["resources"]["gpus"], job["resources"]["partition"]) == ({"COMPLETED": 2}, 1, "spot")
     assert [row["job"] for row in alice.json("metrics", "hydra_app")] == ["hydra_app/1", "hydra_app/0"]
+
+
+def test_forked_workers_never_call_checkpoint(alice):
+    code = """
+        import multiprocessing, pathlib
+
+        class Train:
+            epoch = 0
+
+            def __call__(self):
+                with multiprocessing.Pool(2) as pool:  # Leaving the block sends SIGTERM to its busy workers.
+                    pool.map(abs, range(50))
+                    pool.map_async(time.sleep, [600, 600])
+                    self.epoch = 5
+                    self.save()
+
+            def save(self):
+                pathlib.Path("model.txt").write_text(str(self.epoch))
+
+            def checkpoint(self):
+                self.save()
+                return submitit.helpers.DelayedSubmission(self)
+
+        executor.submit(Train()).result()
+        print(open("model.txt").read())
+        """
+    assert output(alice, code) == 5
+
+
+@pytest.mark.parametrize("way", ["ours", "original"])
+def test_setup_runs_once_and_teardown_after_all_ranks(alice, way):
+    code = """
+        def work():
+            rank = submitit.JobEnvironment().global_rank
+            time.sleep(rank)
+            open(f"{os.environ['STAGE']}/{rank}", "w").close()
+
+        setup = ["echo once >> setups", "if true; then", "place=staged", "fi", "mkdir $place", "export STAGE=$place"]
+        executor.update_parameters(nodes=2, tasks_per_node=2, slurm_setup=setup, slurm_teardown=["ls $place > seen"])
+        executor.submit(work).results()
+        print(0)
+        """
+    output(alice, code, way)
+    seen = alice.project / "seen"
+    assert until(lambda: seen.exists() and seen.read_text().split()) == ["0", "1", "2", "3"]
+    assert (alice.project / "setups").read_text() == "once\n"
+
+
+@pytest.mark.parametrize("how", ["job._interrupt()", "os.system(f'scancel --signal=USR2 {job.job_id}')"])
+def test_an_interruption_on_request_calls_checkpoint_and_requeues(alice, how):
+    code = f"""
+executor.update_parameters(name="job", tasks_per_node=2, setup=["true"])
+job = executor.submit(Counter())
+while not all("waiting" in (job.task(rank).stdout() or "") for rank in (0, 1)):
+    time.sleep(0.1)
+{how}
+print([saves for saves, _ in job.results()])
+"""
+    assert output(alice, COUNTER + code) == [1, 1]
+    assert causes(alice.status()) == ["requeued", "completed"]
+
+
+def test_the_files_of_a_job_that_waits(alice):
+    code = """
+        executor.update_parameters(slurm_additional_parameters={"begin": "now+1hour"})
+        job = executor.map_array(abs, [-1, -2])[1]
+        arguments = pickle.loads(job.paths.submitted_pickle.read_bytes()).args
+        print(json.dumps([arguments, "#SBATCH --begin" in job.paths.submission_file.read_text()]))
+        """
+    assert output(alice, code) == [[-2], True]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_module_beside_the_submitting_script_can_be_imported(alice, lab, in_place):
+    alice.write("helper.py", "")
+    alice.write("tools/helper.py", "def where():\n    return __file__\n")
+    script = "import computeai_hpc, helper\nexecutor = computeai_hpc.Executor('logs')\n"
+    script += f"executor.update_parameters(name='job', in_place={in_place})\n"
+    alice.write("tools/go.py", script + "print(executor.submit(helper.where).result())")
+    found = alice.shell(f"{lab.tool}/bin/python", "tools/go.py").stdout.strip()
+    assert found == str(alice.folder("work") / "tools/helper.py")
+
+
+def test_a_pickled_state_that_is_older_than_the_newest_checkpoint_is_reported(alice, lab):
+    code = """
+        class Run(submitit.helpers.Checkpointable):
+            def __call__(self):
+                attempt = os.environ["COMPUTEAI_ATTEMPT"]
+                with open(f"{os.environ['CHECKPOINT_DIR']}/step_{attempt}00.pkl", "wb") as file:
+                    pickle.dump(attempt, file)
+                print("waiting")
+                if attempt == "2":
+                    os.kill(os.getpid(), 9)
+                time.sleep(600 * (attempt == "1"))
+
+        executor.update_parameters(name="job", retries=1)
+        executor.submit(Run())
+        print(0)
+        """
+    output(alice, code)
+    alice.until_logged("waiting")
+    alice("requeue", "job")
+    (warning,) = (text for text in alice.wait()["warnings"] if "checkpoint()" in text)
+    assert "Attempt 3" in warning and "step_200.pkl" in warning

@@ -428,3 +428,18 @@ def test_without_accounting_these_commands_say_why(own_cluster):
     assert [one["could_start"] for one in user.json("flavors")] == [4, 8, 8]
     user.run("--flavor", "fast", "true")
     user.wait()
+
+
+def test_usage_prices_a_job_as_its_quote_did_where_slurm_records_no_type(own_cluster):
+    user = configured(own_cluster(extra="AccountingStorageTRES=gres/gpu"))
+    quote = user.run("--gpus", "a100:1", "--cpus-per-task", 2, "sleep", "2")["plan"]["cost"]["hourly"]
+    user.shell("sbatch", "--wait", "-J", "plain", "-N2", "-w", "n[2-3]", "--gres=gpu:1", "--wrap", "sleep 2")
+    user.wait()
+
+    def hourly():
+        lines = [line for line in user.json("usage", "--by", "job") if line["cpu_hours"]]
+        return len(lines) == 2 and {line["name"]: 2 * line["cost"] / line["cpu_hours"] for line in lines}
+
+    assert "a100" not in user.lab.admin("sacct", "--allusers", "--parsable2", "--format=AllocTRES")
+    assert quote == 21
+    assert until(hourly) == pytest.approx({"job": 21, "plain": 31})

@@ -207,3 +207,10 @@ def test_linked_under_the_name_sbatch(alice, lab):
     alice.shell("sbatch", "--wait", "--wrap", "true")
     alice.run("--wait", "true")
     assert [job["name"] for job in alice.json("jobs")] == ["job", "wrap"]
+
+
+def test_submitting_from_inside_a_job(alice):
+    alice.write("inner.sh", "#!/bin/bash\n#SBATCH --mem=2G\nsrun echo inner ran\n")
+    inner = "computeai-sbatch --wait --output inner.out inner.sh"
+    alice.shell("sbatch", "--wait", "--mem-per-cpu=1G", "--output=outer.out", "--wrap", inner)
+    assert (alice.project / "inner.out").read_text() == "inner ran\n"

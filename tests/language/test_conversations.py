@@ -28,12 +28,12 @@ def parquet(row):
     return sink.getvalue().to_pybytes()
 
 
-def read(user, files, stage="sft", inner=""):
+def read(user, files, stage="sft", inner="", encoding=None):
     for name, content in files.items():
         user.write(f"talk/{name}", content if isinstance(content, bytes) else content.encode())
     Client(user.environ).datasets.add(str(user.project / "talk"))
     site = Site(user.environ)
-    return list(conversations.read(site, *conversations.find(site, f"talk/{inner}"), stage))
+    return list(conversations.read(site, *conversations.find(site, f"talk/{inner}"), stage, encoding))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,8 @@ def read(user, files, stage="sft", inner=""):
         {"a.JSON": lines({"conversations": TURNS, "id": 7})},
         {"a.jsonl.gz": gzip.compress(lines({"messages": MESSAGES}).encode())},
         {"a.csv": "Instruction;Input;Output\r\nGrüße?;;42\r\n".encode("utf-8-sig")},
+        {"a.csv": "instruction, output\nGrüße?, 42".encode("utf-16")},
+        {"a.jsonl": lines(ALPACA).encode("utf-16")},
         {"data/train-0000.parquet": parquet(ALPACA), "data/test-0000.parquet": parquet(ALPACA | {"output": "no"})},
         {"training_data/train.jsonl": lines(ALPACA), "training_data/test.jsonl": lines(ALPACA)},
         {"data.jsonl": lines(ALPACA), "test.jsonl": lines(ALPACA), ".ipynb_checkpoints/data.jsonl": lines(ALPACA)},
@@ -65,7 +67,7 @@ def test_every_form_gives_the_same_rows(user, files):
         (lines({"messages": MESSAGES[:1]}), "no answer to learn from"),
         (lines({"messages": [{"role": "bot", "content": "x"}]}), 'unknown role "bot"'),
         (lines({"question": "a", "answer": "b"}), "it has only question, answer"),
-        (lines(ALPACA).encode("utf-16"), "not UTF-8"),
+        (lines(ALPACA).encode("cp1252"), "not UTF-8"),
         ("\n", "no rows"),
         (lines(ALPACA | {"images": ["https://example.org/a.png"]}), '"images" must be the paths'),
     ],
@@ -128,3 +130,25 @@ def test_a_preference_keeps_its_whole_conversation(user):
 )
 def test_the_overlap_of_answers(answer, reference, expected):
     assert evaluate.overlap(answer, reference) == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1250", "Zażółć gęślą jaźń"), ("cp1251", "Это кошка"), ("cp932", "猫は小さな動物です"), ("cp1252", "Größe")],
+)
+def test_a_code_page_is_refused_until_it_is_named(user, encoding, text):
+    files = {"a.csv": f"instruction,output\nSay it,{text}\n".encode(encoding)}
+    with pytest.raises(InputError, match=r"(?s)a.csv is not UTF-8 text.*--encoding"):
+        read(user, files)
+    assert read(user, files, encoding=encoding)[0]["conversations"][1]["value"] == text
+
+
+def test_a_row_keeps_its_indentation(user):
+    rows = read(user, {"a.csv": 'instruction,output\ndef f(x):,"    y = x\n    return y\n"\ndef g():,    pass\n'})
+    assert [row["conversations"][1]["value"] for row in rows] == ["    y = x\n    return y\n", "    pass"]
+
+
+@pytest.mark.parametrize("later", ["Add 2 and 3,5", 'Say it,"hello"'])
+def test_an_unclosed_quote_is_an_error_with_its_line(user, later):
+    with pytest.raises(InputError, match="line 3: a quote is not closed"):
+        read(user, {"a.csv": f'instruction,output\nHello,Hi\nQuote him,"To be\n{later}\n'})

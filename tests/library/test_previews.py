@@ -29,7 +29,7 @@ def spelt(delimiter=",", end="\n", rows=ROWS):
         spelt().encode(),
         spelt(end="\r\n").encode("utf-8-sig"),
         spelt(end="\r").encode(),
-        spelt(";", "\r\n").encode("cp1252"),
+        spelt(";", "\r\n").encode(),
         spelt("\t", "\r\n").encode("utf-16"),
         f"sep=;\r\n{spelt(';')}".encode(),
         f"Scores,,\n,,\n{spelt(end=',,' + chr(10))}\n,,,,\n".encode(),
@@ -40,13 +40,19 @@ def test_csv_as_spreadsheets_save_it(tmp_path, content):
     assert shown(tmp_path / "a.CSV") == ROWS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_only_the_beginning_of_a_large_file_is_read(tmp_path, encoding):
     rows = [["姓名", "城市"], *[["张三", "北京"]] * 40_000]
     with (tmp_path / "a.csv").open("wb") as file:
         file.write(spelt(rows=rows).encode(encoding))
         file.truncate(2**40)
     assert shown(tmp_path / "a.csv", 2) == rows[:3]
+
+
+def test_a_code_page_is_never_guessed(tmp_path):
+    (tmp_path / "a.csv").write_bytes("name\nDvořák\n".encode("cp1250"))
+    assert "not UTF-8 text. Try: --encoding" in preview.of(tmp_path / "a.csv", "a.csv", 5).note
+    assert preview.of(tmp_path / "a.csv", "a.csv", 5, "cp1250").rows == [["Dvořák"]]
 
 
 def test_json_and_parquet(tmp_path):

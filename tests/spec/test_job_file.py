@@ -33,7 +33,7 @@ def test_files_as_people_write_them(tmp_path, text):
         (CLEAN + 'nodes = "two"', 'line 6: "nodes" has the wrong kind'),
         (CLEAN + "gpus_per_node = 2", "given twice"),
         (CLEAN.replace('"04:00:00"', "\u201c4h\u201d"), r"line 4(.|\n)*straight quotes"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (f"{CLEAN}# é".encode("cp1252"), "not UTF-8"),
         ("nodes = 2", 'either "script" or "command"'),
         ("format = 2\n" + CLEAN, "only format 1"),
         pytest.param("#" * 2**20 + "\n", "over 1 MB", id="huge"),
@@ -49,3 +49,9 @@ def test_a_later_layer_replaces_other_ways_to_say_the_same():
     top = JobSpec(gpus="2", mem_per_cpu="1G", module=["gcc"], env={"B": "2"})
     both = JobSpec(gres="nvme:1", gpus="2", mem_per_cpu="1G", module=["cuda", "gcc"], env={"A": "1", "B": "2"})
     assert overlay(base, top) == both
+
+
+def test_numbers_stay_as_they_are_typed(tmp_path):
+    spec = read(tmp_path, 'command = ["echo", 1.10, 1e-5]\nenv = {V = 3.10}\nmodule = "a"\nconstraint = 2.50')
+    assert (spec.command, spec.env, spec.constraint) == (["echo", "1.10", "1e-5"], {"V": "3.10"}, "2.50")
+    assert read(tmp_path, '[[roles]]\nname = "a"\ncommand = ["echo", 1.10]').roles[0].command == ["echo", "1.10"]

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import subprocess
 
 import pytest
@@ -24,6 +25,8 @@ def read(tmp_path, content):
         'lr,seed,note\n1e-3,007,"a, b"\n0.10,8,é',
         '\ufeff"lr","seed","note",\r\n1e-3,007,"a, b",\r\n0.10,8,é,\r\n,,,\r\n\r\n',
         'lr, seed, note\r1e-3, 007, "a, b"\r0.10 , 8, é\r',
+        'lr,seed,note\n1e-3,007,"a, b"\n0.10,8,é'.encode("utf-16"),
+        'My runs\n\nlr,seed,note\n1e-3,007,"a, b"\n0.10,8,é',
         "sep=;\nlr;seed;note\n1e-3;007;a, b\n0.10;8;é\n",
         "lr\tseed\tnote\n1e-3\t007\ta, b\n0.10\t8\té\n",
         '{"lr": 1e-3, "seed": "007", "note": "a, b"}\r\n\r\n{"note": "\\u00e9", "seed": 8, "lr": 0.10}',
@@ -42,11 +45,11 @@ def test_files_as_they_are_saved(tmp_path, text):
         ("lr,seed\n1,2\n\n3\n", "row 4: 1 value for 2 columns"),
         ("lr\n0,001\n", "row 2: 2 values for 1 column"),
         ("lr;seed\n0,001;1\n", "row 2.*decimal comma"),
-        ('lr\n"open\n', "row 2"),
+        ('lr\n"open\n1\n2\n', "line 2: a quote is not closed"),
         ("0.1,1\n0.2,2\n", "cannot be a parameter's name"),
         ('{"a": 1}\n{"b": 1}', "row 2: its keys differ"),
         ('{"a": 1}\n{a: 1}', "row 2: not a JSON object"),
-        ("lr\n1\n".encode("utf-16"), "not UTF-8"),
+        ("name\nDvořák\n".encode("cp1250"), "(?s)not UTF-8.*--encoding"),
         pytest.param("n\n" + "1\n" * 1_000_001, "limit is 1,000,000", id="huge"),
     ],
 )
@@ -73,6 +76,64 @@ def test_values_stay_text_in_a_shell():
     code = """printf '%s\\n' {v} "{v}" 'x{v}' """
     command = sweep.fill_command(["bash", "-c", code], {"v": NASTY, "w": NASTY}, ["w"])
     assert subprocess.check_output(command, text=True).splitlines() == [NASTY, NASTY, f"x{NASTY}", f"--w={NASTY}"]
+
+
+@pytest.mark.parametrize("shell", ["bash", "dash"])
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("-c", "printf '%s\\n' {v}"),
+        ("-c -e", "printf '%s\\n' {v}"),
+        ("-c --", "printf '%s\\n' {v}"),
+        ("-co nounset", "printf '%s\\n' {v}"),
+        ("-o nounset -ec", "printf '%s\\n' '{v}'"),
+        ("-c", """printf '%s\\n' "$(printf %s {v})" """),
+        ("-c", """printf '%s\\n' "$(printf %s '{v}')" """),
+        ("-c", """printf '%s\\n' "`printf %s {v}`" """),
+        ("-c", "# don't forget\nprintf '%s\\n' {v}"),
+        ("-c", "cat <<END\n{v}\nEND"),
+        ("-c", "cat >/dev/null <<'END'\nit's\nEND\nprintf '%s\\n' {v}"),
+        ("-c", """eval "$(echo true)"; printf '%s\\n' {v}"""),
+    ],
+)
+def test_a_value_is_never_run(shell, flags, code):
+    argv = ["env", shell, *flags.split(), code]
+    value = f"two  words *\n{NASTY}"
+    assert sweep.unfit_for_any_text(argv, [], []) == set()
+    assert subprocess.check_output(sweep.fill_command(argv, {"v": value}, []), text=True) == f"{value}\n"
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["bash", "-c", "eval echo {v}"],
+        ["bash", "-c", "echo $(( {v} + 1 ))"],
+        ["bash", "-c", "cat <<'END'\n{v}\nEND"],
+        ["bash", "-c", "bash <<END\necho {v}\nEND"],
+        ["bash", "-c", "echo echo {v} | sh"],
+        ["bash", "-c", "bash -c 'echo {v}'"],
+        ["tcsh", "-c", "echo {v}"],
+    ],
+)
+def test_where_a_shell_would_read_a_value_twice_it_must_be_a_plain_word(user, argv):
+    refusal = user("run", "--dry-run", "--sweep", "v=1,a[$(id)]", *argv, status=2).stderr
+    assert "'a[$(id)]' of {v} would not stay text" in refusal
+    user("run", "--dry-run", "--sweep", "v=1,2", *argv)
+
+
+def test_spaces_in_quotes_are_kept_and_a_code_page_can_be_named(user):
+    user.write("rows.csv", 'prompt\n"  Dvořák "\n'.encode("cp1250"))
+    user.run("--wait", "--sweep-file", "rows.csv", "--encoding", "cp1250", "printf", "[%s]", "{prompt}")
+    assert user.log(name="job/0") == "[  Dvořák ]"
+
+
+def test_exported_csv_has_no_formula_after_any_break(user):
+    values = ["a\r=1+1", "a\n@SUM(A1)", "a;=1", "\t=1"]
+    user.write("rows.jsonl", "".join(json.dumps({"v": value}) + "\n" for value in values))
+    user.run("--wait", "--sweep-file", "rows.jsonl", "sh", "-c", "echo epoch 1 loss=1 # {v}")
+    user.shell("sh", "-c", "computeai metrics job --csv > table.csv")
+    with (user.project / "table.csv").open(newline="") as file:
+        assert [row["v"] for row in csv.DictReader(file)] == ["a\r'=1+1", "a\n'@SUM(A1)", "a;'=1", "'\t'=1"]
 
 
 def test_task_sets():

@@ -18,6 +18,7 @@ from computeai_hpc.workspace.history import History
 def lineage(history: History, pick: Pick) -> Lineage:
     plan = history.plan
     in_folder = plan.program.python_folder and f"{plan.program.python_folder}/python"
+    setup = [*plan.program.loads, *plan.program.setup_once, *plan.program.setup]
     return Lineage(
         job=history.name,
         attempt=f"{history.folder.id}/{history.index}/{history.attempts[-1].number}",
@@ -31,7 +32,7 @@ def lineage(history: History, pick: Pick) -> Lineage:
         epoch=pick.checkpoint.epoch if pick.checkpoint else None,
         step=pick.checkpoint.step if pick.checkpoint else None,
         python=history.argv[0] if re.fullmatch(r"python[\d.]*", os.path.basename(history.argv[0])) else in_folder,
-        setup=[history.fill(line, shell=True) for line in plan.program.setup],
+        setup=[history.fill(line, shell=True) for line in setup],
         chosen=pick.why,
         measured=pick.measured,
     )

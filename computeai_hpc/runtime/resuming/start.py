@@ -16,6 +16,7 @@ from computeai_hpc.runtime.seen.events import FillOrder, FitOrder, Orders
 from computeai_hpc.runtime.seen.ledger import Ledger
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import Attempt, History
+from computeai_hpc.workspace.layout import PICKLED_STATE
 from computeai_hpc.workspace.records import Cause, Continued, Outlook, Resuming, StartedOver, Way
 
 _MOST_EARLIER = 500
@@ -77,6 +78,7 @@ def prepare(history: History, ledger: Ledger) -> Start:
         put_back=rescue.put_back,
         incomplete=rescue.incomplete,
         args_unfilled=bool(choice.point and not variables.can_fill(history.plan.checkpoints.resume_args, choice.point)),
+        newer_than_pickle=_newer_than_pickle(history, catalog),
     )
     start = Start(resuming, _earlier(catalog, fit_orders), _reached(catalog))
     if choice.chosen and _may_start_over(history):
@@ -87,6 +89,16 @@ def prepare(history: History, ledger: Ledger) -> Start:
             files.delete_tree(kept.folder)
     _give_orders(history, start, _fill(how, choice), fit_orders)
     return start
+
+
+def _newer_than_pickle(history: History, catalog: Catalog) -> str | None:
+    """Find a checkpoint from a later attempt than the one that pickled the Executor's function."""
+    try:
+        pickled = (history.task.checkpoints / PICKLED_STATE).stat().st_mtime
+    except FileNotFoundError:
+        return None
+    attempt_at = catalog.scan.search.attempt_at
+    return next((head.path for head in catalog.heads if attempt_at(head.modified) > attempt_at(pickled)), None)
 
 
 def _may_start_over(history: History) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from computeai_hpc.schedulers.slurm import commands, tres
 
 # Free text is last, so that a line break in it spoils nothing else.
-_FIELDS = "JobID,User,Account,State,Start,End,ElapsedRaw,AllocTRES,WorkDir,JobName"
+_FIELDS = "JobID,User,Account,State,Start,End,ElapsedRaw,AllocTRES,NodeList,WorkDir,JobName"
 _SEPARATOR = "\x1f"
 
 
@@ -23,17 +23,18 @@ class Run(NamedTuple):
     end: int | None
     seconds: int
     resources: tres.Amounts
+    nodes: str
     folder: str
     name: str
 
 
 def parse(text: str) -> Iterator[Run]:
     for line in text.split("\n"):
-        values = line.split(_SEPARATOR, 9)
-        if len(values) >= 8 and values[4].isdecimal() and values[6].isdecimal() and values[7]:
-            job, user, account, state, start, end, seconds, resources, folder, name = [*values, "", ""][:10]
+        values = line.split(_SEPARATOR, 10)
+        if len(values) >= 9 and values[4].isdecimal() and values[6].isdecimal() and values[7]:
+            job, user, account, state, start, end, seconds, resources, *texts = [*values, "", ""][:11]
             ended = int(end) if end.isdecimal() else None
-            yield Run(job, user, account, state, int(start), ended, int(seconds), tres.parse(resources), folder, name)
+            yield Run(job, user, account, state, int(start), ended, int(seconds), tres.parse(resources), *texts)
 
 
 def runs(

@@ -96,6 +96,18 @@ def node_kinds(environ: Mapping[str, str]) -> list[NodeKind]:
     return list(map(node_kind, rows_of(_shown("node", environ), "NodeName")))
 
 
+def gpu_types_by_node(environ: Mapping[str, str]) -> dict[str, list[str]]:
+    rows = rows_of(_shown("node", environ), "NodeName")
+    return {row["NodeName"]: [name.lower() for name, _ in gres_of(row.get("Gres", ""), "gpu")] for row in rows}
+
+
+def host_names(node_list: str, environ: Mapping[str, str]) -> list[str]:
+    """Spell out a list such as n[1-4]. scontrol does that without asking the controller."""
+    if "[" not in node_list:
+        return node_list.split(",")
+    return commands.run(["scontrol", "show", "hostnames", node_list], environ).split()
+
+
 def discover(environ: Mapping[str, str], nodes_of: Callable[[str], list[NodeKind]]) -> Cluster:
     """`nodes_of` is told the version of Slurm."""
     config = settings_of(commands.run(["scontrol", "show", "config"], environ))

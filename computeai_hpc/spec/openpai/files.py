@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.openpai import v1, v2
 from computeai_hpc.spec.openpai.common import Converted
 from computeai_hpc.spec.problems import Problems
@@ -62,7 +63,7 @@ def _parse(path: Path) -> Any:
     with path.open("rb") as file:
         if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
             raise ValueError("it is over 1 MB")
-    text = data.decode(json.detect_encoding(data))
+    text = text_of(data, str(path), fix=SAVE_AS_UTF8)
     if path.suffix.lower() == ".json":
         plain = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
         return json.loads(plain, object_pairs_hook=_without_repeats, strict=False)
@@ -75,8 +76,6 @@ def read(path: Path) -> Converted:
         table = _parse(path)
     except OSError as error:
         raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         kind = "JSON" if path.suffix.lower() == ".json" else "YAML"
         raise InputError(

@@ -1,0 +1,168 @@
+"""Put a sweep's values into shell code. They go in as variables, so that the shell never reads them as code."""
+
+import re
+import shlex
+from bisect import bisect_right
+from collections.abc import Iterator
+from enum import Enum, auto
+from pathlib import PurePath
+from typing import NamedTuple
+
+_POSIX_SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "mksh"}
+_OTHER_SHELLS = {"csh", "tcsh", "fish"}
+_JOIN_THEIR_ARGUMENTS = {"ssh", "su", "watch", "parallel"}  # These hand their arguments to a shell.
+_PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+_TOKEN = re.compile(
+    r"""\\.|\$\(|[()`'"\n;#]|&&|\|\||(?<!<)<<(?P<tabs>-?)\s*(?P<quote>['"\\]?)(?P<end>[A-Za-z_][\w.-]*)['"]?""",
+    re.DOTALL,
+)
+_IN_A_MESSAGE = re.compile(r"(?<![\w.-])(?:echo|printf)\s[^|(`]*\Z")
+_SHELL = r"(?<![\w.-])(?:ba|z|da|k|t?c)?sh"
+_READS_TEXT_AS_CODE = re.compile(
+    r"(?<![\w./-])(?:eval|ssh|su|trap|let|watch|parallel)\s|\(\(|\[\[.*\s-(?:eq|ne|[lg][te])\s"
+    rf"|{_SHELL}\s+(?:[-+]\w*o\s+\w+\s+|-[\w-]+\s+)*(?:-\w*c|<<)|\|\s*(?:\S*/)?{_SHELL}(?!\S)",
+    re.DOTALL,
+)
+
+
+class _Context(Enum):
+    CODE = auto()
+    COMMENT = auto()
+    DOUBLE_QUOTES = auto()
+    SINGLE_QUOTES = auto()
+    DOCUMENT = auto()
+    LITERAL_DOCUMENT = auto()  # A here-document in which no variable is expanded.
+
+
+class _Span(NamedTuple):
+    end: int
+    context: _Context
+    command: int  # The command that it belongs to begins here.
+
+
+def is_plain(value: str) -> bool:
+    """Say whether a value means the same wherever it stands in shell code."""
+    return _PLAIN.fullmatch(value) is not None
+
+
+def code_position(argv: list[str]) -> int | None:
+    """Find the word that a POSIX shell in this command runs as code."""
+    shells = (at for at, word in enumerate(argv) if PurePath(word).name in _POSIX_SHELLS)
+    return next(filter(None, (_code_of_shell(argv, at) for at in shells)), None)
+
+
+def _code_of_shell(argv: list[str], shell: int) -> int | None:
+    has_code = False
+    at = shell + 1
+    while at < len(argv) and argv[at].startswith(("-", "+")) and not re.search(r"\s", argv[at]):
+        option = argv[at]
+        at += 1
+        if option in ("-", "--"):
+            break
+        if option.startswith("--"):
+            at += option in ("--rcfile", "--init-file")
+        else:
+            has_code |= "c" in option
+            at += option.lower().count("o")
+    return at if has_code and at < len(argv) else None
+
+
+def words_for_another_shell(argv: list[str]) -> list[str]:
+    """Return the words that a shell will read in which we cannot set a variable."""
+    for at, word in enumerate(argv):
+        name = PurePath(word).name
+        if (name in _OTHER_SHELLS and "-c" in argv[at:]) or (name in _JOIN_THEIR_ARGUMENTS and at == 0):
+            return argv[at + 1 :]
+    return []
+
+
+class ShellCode:
+    """Knows enough of the shell's quoting to spell a variable. A mistake here gives wrong text, and runs nothing."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._spans = list(self._scan())
+
+    def _scan(self) -> Iterator[_Span]:
+        text = self._text
+        opened: list[str] = []
+        due: list[re.Match[str]] = []  # These here-documents begin on the next line.
+        command = at = 0
+        while token := _TOKEN.search(text, at):
+            mark = token[0]
+            in_quotes = opened[-1:] == ['"']
+            yield _Span(token.start(), _Context.DOUBLE_QUOTES if in_quotes else _Context.CODE, command)
+            at = token.end()
+            if opened and opened[-1] == mark:
+                opened.pop()
+            elif mark in ('"', "`"):
+                opened.append(mark)
+            elif mark == "$(" or (mark == "(" and not in_quotes):
+                opened.append(")")
+            elif in_quotes:
+                continue
+            elif mark == "'":
+                at = self._find("'", at) + 1
+                yield _Span(at, _Context.SINGLE_QUOTES, command)
+            elif mark == "#" and text[: token.start()][-1:] in " \t\n;":
+                at = self._find("\n", at)
+                yield _Span(at, _Context.COMMENT, command)
+            elif token["end"]:
+                due.append(token)
+            elif mark in ("\n", ";", "&&", "||"):
+                while due and mark == "\n":
+                    span = self._document(due.pop(0), at, command)
+                    at = span.end
+                    yield span
+                command = command if opened else at
+        yield _Span(len(text), _Context.CODE, command)
+
+    def _find(self, mark: str, start: int) -> int:
+        found = self._text.find(mark, start)
+        return len(self._text) if found < 0 else found
+
+    def _document(self, opener: re.Match[str], start: int, command: int) -> _Span:
+        indent = r"\t*" if opener["tabs"] else ""
+        last_line = re.compile(rf"^{indent}{re.escape(opener['end'])}$\n?", re.MULTILINE).search(self._text, start)
+        end = last_line.end() if last_line else len(self._text)
+        return _Span(end, _Context.LITERAL_DOCUMENT if opener["quote"] else _Context.DOCUMENT, command)
+
+    def _span_at(self, position: int) -> _Span:
+        return self._spans[bisect_right(self._spans, position, key=lambda span: span.end)]
+
+    def is_text(self, position: int) -> bool:
+        """Say whether this is in quotes or in a here-document."""
+        return self._span_at(position).context not in (_Context.CODE, _Context.COMMENT)
+
+    def calls_of(self, program: str) -> Iterator[str]:
+        """Yield the commands that run a program, and not those that only mention it."""
+        for word in re.finditer(rf"(?<![\w.-]){program}\s", self._text):
+            span = self._span_at(word.start())
+            before = self._text[span.command : word.start()]
+            if span.context is _Context.CODE:
+                is_call = not _IN_A_MESSAGE.search(before)
+            else:
+                is_quoted = span.context in (_Context.SINGLE_QUOTES, _Context.DOUBLE_QUOTES)
+                is_call = is_quoted and _READS_TEXT_AS_CODE.search(before) is not None
+            if is_call:
+                yield self.command_at(word.start())
+
+    def command_at(self, position: int) -> str:
+        start = self._span_at(position).command
+        return self._text[start : max(span.end for span in self._spans if span.command == start)]
+
+    def takes_any_text(self, position: int) -> bool:
+        """Say whether a variable here is expanded, and is not then read as code once more."""
+        is_expanded = self._span_at(position).context is not _Context.LITERAL_DOCUMENT
+        return is_expanded and not _READS_TEXT_AS_CODE.search(self.command_at(position))
+
+    def reference(self, variable: str, position: int) -> str:
+        if self._span_at(position).context is _Context.SINGLE_QUOTES:
+            return f"""'"${variable}"'"""
+        # This form is one word outside quotes, and adds no quotes inside them or in a here-document.
+        return f'${{{variable}+"${variable}"}}'
+
+
+def with_variables(code: str, variables: dict[str, str]) -> str:
+    """Set the variables at the very beginning, where no quote can be open."""
+    return "".join(f"{name}={shlex.quote(value)}; " for name, value in variables.items()) + code
