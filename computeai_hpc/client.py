@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     from computeai_hpc.library.models import Models
     from computeai_hpc.library.space import Cleaning
     from computeai_hpc.recipes.topic import Recipes
-    from computeai_hpc.runtime.metrics.lines import Row
+    from computeai_hpc.runtime.metrics.merging import By as MetricsBy
+    from computeai_hpc.runtime.metrics.sources import Kind
+    from computeai_hpc.runtime.metrics.table import Table
     from computeai_hpc.serving.deployments import Deployments
     from computeai_hpc.serving.keys import Keys
     from computeai_hpc.serving.providers import Providers
@@ -228,11 +230,11 @@ class Jobs:
         own = files.read_text(history.folder.script)
         return spec, history.job.folder, own or files.read_text(history.folder.request(history.number, "sbatch"))
 
-    def curves(self, job: str, most_tasks: int = 500) -> list[Curves]:
+    def curves(self, job: str, with_standing: bool = False, most_tasks: int = 500) -> list[Curves]:
         from computeai_hpc.jobs import results
 
         begun = (history for history in self._find(job).histories() if history.attempts)
-        return list(map(results.curves, islice(begun, most_tasks)))
+        return [results.curves(history, with_standing) for history in islice(begun, most_tasks)]
 
     def cancel_foreign(self, slurm_id: str) -> None:
         from computeai_hpc.jobs import control
@@ -271,15 +273,18 @@ class Jobs:
 
         return results.checkpoints(self._find(job).one())
 
-    def metrics(self, job: str, by: Literal["epoch", "step"] | None = None) -> list[Row]:
+    def metrics(
+        self, job: str, by: MetricsBy | None = None, metric: str | None = None, source: Kind | None = None
+    ) -> Table:
+        """Of several sources, one that has `metric` is preferred."""
         from computeai_hpc.jobs import results
 
-        return results.metrics(self._find(job).one(), by)
+        return results.metrics(self._find(job).one(), by, metric, source)
 
-    def latest_metrics(self, job: str) -> list[TaskMetrics]:
+    def standings(self, job: str) -> list[TaskMetrics]:
         from computeai_hpc.jobs import results
 
-        return results.latest_metrics(self._find(job).histories())
+        return list(map(results.standing, self._find(job).histories()))
 
     def usage(self, job: str) -> list[NodeUsage]:
         from computeai_hpc.jobs import results

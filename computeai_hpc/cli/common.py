@@ -87,6 +87,11 @@ def tell(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
+def shown(value: object) -> object:
+    """Round a number for a table."""
+    return f"{value:.5g}".replace("nan", "NaN") if isinstance(value, float) else value
+
+
 def say_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 

@@ -26,7 +26,7 @@ COMMANDS = {
     "Jobs": {
         "status": ("status", "Show one job."),
         "wait": ("follow", "Wait for jobs to end."),
-        "metrics": ("results", "Show the metrics of jobs."),
+        "metrics": ("metrics", "Show the metrics of jobs."),
         "checkpoints": ("results", "List a job's checkpoints."),
         "path": ("status", "Print the folder that a job works in."),
         "resume": ("run", "Continue an ended job from its checkpoint."),

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from computeai_hpc.spec.tensors import Tensor
 
@@ -25,6 +25,11 @@ class _Call:
     function: Any
     arguments: Any
     items: dict[Any, Any] = field(default_factory=dict)
+
+
+class Stored(NamedTuple):
+    tensor: Tensor
+    key: str  # This names the member of the archive that holds its numbers.
 
 
 def _set_items(target: Any, flat: list[Any]) -> None:
@@ -71,7 +76,7 @@ def _outline(file: IO[bytes]) -> Any:
     raise ValueError("it is cut short")
 
 
-def _tensors(root: Any) -> Iterator[Tensor]:
+def _tensors(root: Any) -> Iterator[Stored]:
     pending, seen = [("", root)], set[int]()
     for _ in range(_MOST_VISITS):
         if not pending:
@@ -82,7 +87,7 @@ def _tensors(root: Any) -> Iterator[Tensor]:
             storage, _, shape, *rest = value.arguments
             kind = rest[3] if function.endswith("v3") else storage[1]
             dtype = kind.rpartition(" ")[2].removesuffix("Storage").lower()
-            yield Tensor(path or "(the file)", _TYPES.get(dtype, dtype), list(map(int, shape)))
+            yield Stored(Tensor(path or "(the file)", _TYPES.get(dtype, dtype), list(map(int, shape))), storage[2])
         elif "_rebuild_parameter" in function:
             pending.append((path, value.arguments[0]))
         elif isinstance(value, _Call | dict | list) and id(value) not in seen:
@@ -99,14 +104,27 @@ def _tensors(root: Any) -> Iterator[Tensor]:
                 pending.append((path if own else f"{path}.{key}".lstrip(".")[:500], item))
 
 
+def _index_of(archive: zipfile.ZipFile) -> str:
+    return next(name for name in archive.namelist() if re.fullmatch(r"[^/]+/data\.pkl", name))
+
+
+def in_archive(archive: zipfile.ZipFile) -> list[tuple[Tensor, str]]:
+    """Return each tensor with the name of the member that holds its numbers."""
+    index = _index_of(archive)
+    with archive.open(index) as pickled:
+        found = _tensors(_outline(io.BytesIO(pickled.read(_LARGEST_PICKLE))))
+        return [(one.tensor, f"{index.removesuffix('.pkl')}/{one.key}") for one in found]
+
+
 def tensors(path: Path) -> list[Tensor]:
     with path.open("rb") as file:
-        is_zip, _ = file.read(2) == b"PK", file.seek(0)
-        if not is_zip:  # before torch 1.6: a magic number, a version and the system come first
-            head = io.BytesIO(file.read(_LARGEST_PICKLE // 8))
-            first = _outline(head)
-            return list(_tensors([_outline(head) for _ in range(3)][-1] if isinstance(first, int) else first))
-        with zipfile.ZipFile(file) as archive:
-            index = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+/data\.pkl", name))
-            with archive.open(index) as pickled:
-                return list(_tensors(_outline(io.BytesIO(pickled.read(_LARGEST_PICKLE)))))
+        is_zip = file.read(2) == b"PK"
+        file.seek(0)
+        if is_zip:
+            with zipfile.ZipFile(file) as archive:
+                return [tensor for tensor, _ in in_archive(archive)]
+        # Before torch 1.6, a magic number, a version and the system come first.
+        head = io.BytesIO(file.read(_LARGEST_PICKLE // 8))
+        first = _outline(head)
+        root = [_outline(head) for _ in range(3)][-1] if isinstance(first, int) else first
+        return [one.tensor for one in _tensors(root)]

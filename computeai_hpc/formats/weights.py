@@ -68,6 +68,11 @@ def is_keras(path: Path) -> bool:
 
 
 def safetensors(path: Path) -> Iterator[Tensor]:
+    return (tensor for tensor, _ in in_safetensors(path))
+
+
+def in_safetensors(path: Path) -> Iterator[tuple[Tensor, int]]:
+    """Yield each tensor with the place in the file where its numbers begin."""
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(min(length, _LARGEST_HEADER)))
@@ -77,7 +82,7 @@ def safetensors(path: Path) -> Iterator[Tensor]:
     for name, entry in header.items():
         letters = entry["dtype"].rstrip("0123456789")
         dtype = _SAFETENSORS.get(letters, letters.lower()) + entry["dtype"].removeprefix(letters)
-        yield Tensor(name, dtype, list(map(int, entry["shape"])))
+        yield Tensor(name, dtype, list(map(int, entry["shape"]))), 8 + length + entry["data_offsets"][0]
 
 
 def gguf(path: Path) -> Iterator[Tensor]:

@@ -157,7 +157,16 @@ def warnings(history: History) -> list[str]:
             f"The {history.plan.allocation.ranks} ranks have not met at MASTER_PORT, so they are independent copies. "
             "For a script that is not distributed, or starts its own ranks, use --launcher none."
         )
-    return found + restarts.warnings(history)
+    return _on_loss(history) + found + restarts.warnings(history)
+
+
+def _on_loss(history: History) -> list[str]:
+    loss = history.loss
+    if loss.not_finite is None:
+        return []
+    places = [f"{name} {number}" for name, number in (("epoch", loss.epoch), ("step", loss.step)) if number is not None]
+    since = f" since {', '.join(places)}" if places else ""
+    return [f"Its {loss.not_finite} has been NaN or infinite{since}. See: computeai metrics {history.name}"]
 
 
 def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:
@@ -165,6 +174,8 @@ def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:
     found = files.read(job.catalogued, Catalogued) or Catalogued()
     if found.problem:
         return None, [f"Its model is not in the registry yet: {found.problem}. `computeai models list` tries again."]
+    if found.refusal:
+        return None, [f"No model was put in the registry: {found.refusal}"]
     past_the_cap = (
         f"Its model {found.model} was not copied, since that would pass model_copy_max, so it goes when the job's "
         f"files do. `computeai models add {name}` copies it."

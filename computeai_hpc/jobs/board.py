@@ -71,10 +71,11 @@ class Board:
     def _progress(self, history: History, running: bool) -> tuple[int | None, tuple[float, ...]]:
         """The epoch and the losses, read again only when there may be more."""
         last, key = history.attempts[-1], f"{history.folder.id}/{history.index}"
-        own = files.size(last.folder.parsed_metrics(0)) + files.size(last.folder.logged_metrics(0))
+        paths = (last.folder.parsed_metrics(0), last.folder.logged_metrics(0), last.folder.seen_metrics(0))
+        own = sum(map(files.size, paths))
         version = (last.number, running, own, time.time() // 60 if running and not own else 0)
         if self._curves.get(key, (None,))[0] != version:
-            rows = table.of_task(history, []) if own else results.metrics(history, None)
+            rows = (table.of_task(history, []) if own else results.metrics(history)).rows
             name = results.headline({name: None for row in rows for name in row.values}, "loss")
             losses = [loss for row in rows if name and (loss := row.values.get(name)) is not None]
             spread = (

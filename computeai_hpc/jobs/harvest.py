@@ -30,5 +30,5 @@ def catch_up(site: Site, patient: bool = False) -> None:
 
 
 def supersede(job: JobFolder, model: str) -> None:
-    if (found := files.read(job.catalogued, Catalogued)) and found.in_place:
+    if (found := files.read(job.catalogued, Catalogued)) and (found.in_place or found.refusal):
         files.replace(job.catalogued, Catalogued(model=model))

@@ -71,9 +71,4 @@ def of(history: History, attempt: int, rank: int) -> Log:
     own = found.started
     if own.stdout is None:
         return Log(found.folder.log(rank))
-    # A wrapped script's attempts follow each other in a file of its own choosing.
-    later = (other.started for other in history.attempts if other.number > attempt)
-    ends = (
-        other.stdout_start for other in later if other.stdout == own.stdout and other.stdout_start >= own.stdout_start
-    )
-    return Log(Path(own.stdout), own.stdout_start, next(ends, None))
+    return Log(Path(own.stdout), own.stdout_start, found.stdout_end)

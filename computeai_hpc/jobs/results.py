@@ -1,7 +1,7 @@
 """What a job has produced: its checkpoints and its metrics."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -12,10 +12,17 @@ import msgspec
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.scan import logs_of, of_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
-from computeai_hpc.runtime.metrics import table
-from computeai_hpc.runtime.metrics.lines import Row
+from computeai_hpc.runtime.harvest import winner
+from computeai_hpc.runtime.harvest.choice import Result
+from computeai_hpc.runtime.metrics import sources, table
+from computeai_hpc.runtime.metrics.merging import By
+from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.sources import Kind
+from computeai_hpc.runtime.metrics.table import Table
 from computeai_hpc.runtime.resuming import fits, outlook
 from computeai_hpc.runtime.seen.ledger import Ledger
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.goals import Standing
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import Usage
@@ -36,17 +43,22 @@ class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, float | None] = {}
 
 
-class TaskMetrics(msgspec.Struct, frozen=True):
+class TaskMetrics(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     parameters: dict[str, str]
-    last: Row
+    epoch: int | None = None
+    step: int | None = None
+    standing: Standing
+    source: str | None = None
+    notes: list[str] = []
 
 
 class Curves(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     parameters: dict[str, str]
-    axis: table.By
-    points: dict[str, list[tuple[int, float]]]  # by metric
+    axis: By
+    points: dict[str, list[tuple[int | float, float]]]  # by metric
+    standing: Standing | None
     loss: str | None  # which of them is that
     accuracy: str | None
     interruptions: list[int]  # where on the axis each attempt but the last ended
@@ -58,12 +70,12 @@ class NodeUsage(msgspec.Struct, frozen=True):
 
 
 def headline(metrics: Mapping[str, object], kind: Literal["loss", "accuracy"]) -> str | None:
-    """The name of the plain one if there is one, else the validation's."""
-    pattern = "loss" if kind == "loss" else r"(?<![a-z])acc(uracy)?(?![a-z])"
-    names = (name for name in metrics if re.search(pattern, name))
-    return min(
-        names, key=lambda name: (not re.fullmatch(pattern, name), not name.startswith(("val", "eval"))), default=None
-    )
+    """Name the one to show: a plain loss, or else one of held-out data."""
+    pattern = "loss" if kind == "loss" else r"(?<![a-z])(acc(uracy)?|top-?1)(?![a-z])"
+    names = [name for name in metrics if re.search(pattern, name) and goals.is_quality(name)]
+    if kind == "loss" and "loss" in names:
+        return "loss"
+    return min(names, key=lambda name: (goals.is_summary(name), not goals.is_held_out(name), name), default=None)
 
 
 def checkpoints(history: History) -> list[CheckpointReport]:
@@ -117,40 +129,53 @@ def _by_size(name: str, **fields: Any) -> list[CheckpointReport]:
     return []
 
 
-def metrics(history: History, by: table.By | None) -> list[Row]:
-    return table.of_task(history, logs_of(history), by)
+def metrics(history: History, by: By | None = None, metric: str | None = None, source: Kind | None = None) -> Table:
+    return table.of_task(history, logs_of(history), by, metric, source) if history.attempts else Table()
 
 
-def latest_metrics(histories: Iterable[History]) -> list[TaskMetrics]:
-    """For each task, the last value of each metric."""
-    found = []
-    for history in histories:
-        rows = metrics(history, None) if history.attempts else []
-        last = (
-            Row(rows[-1].epoch, rows[-1].step, {k: v for row in rows for k, v in row.values.items()}) if rows else Row()
-        )
-        found.append(TaskMetrics(history.name, history.records.parameters(history.index), last))
-    return found
+def standing(history: History) -> TaskMetrics:
+    """Return what a task is ranked by."""
+    parameters = history.records.parameters(history.index)
+    if not history.attempts:
+        return TaskMetrics(name=history.name, parameters=parameters, standing=Standing({}))
+    result = Result(history)
+    return TaskMetrics(
+        name=history.name,
+        parameters=parameters,
+        epoch=result.standing.epoch,
+        step=result.standing.step,
+        standing=winner.standing_of(result),
+        source=result.scores.source.label if result.scores.source else None,
+        notes=result.scores.notes,
+    )
 
 
-def curves(history: History, most: int = 400) -> Curves:
-    rows = metrics(history, None) if history.attempts else []
+def _axis(rows: list[Row]) -> By:
     epochs = [row.epoch for row in rows]
-    axis: table.By = "epoch" if None not in epochs and len(set(epochs)) == len(epochs) else "step"
-    points: dict[str, list[tuple[int, float]]] = {}
+    is_each_epoch = None not in epochs and len(set(epochs)) == len(epochs)
+    return "epoch" if is_each_epoch or all(row.step is None for row in rows) else "step"
+
+
+def curves(history: History, with_standing: bool, most: int = 400) -> Curves:
+    rows = metrics(history).rows
+    axis = _axis(rows)
+    points: dict[str, list[tuple[int | float, float]]] = {}
     for row in rows:
+        place = row.step if axis == "step" else row.epochs_done
         for name, value in row.values.items():
-            if value is not None and (place := getattr(row, axis)) is not None:
+            if value is not None and place is not None:
                 points.setdefault(name, []).append((place, value))
     ends = []
     for before, after in pairwise(history.attempts):
-        seen = table.of_attempt(before.folder, "logged") or table.of_attempt(before.folder, "parsed")
+        each = (list(sources.recorded(before.folder, stem)) for stem in ("logged", "seen", "parsed"))
+        seen = [row for row in next(filter(None, each), []) if row.values]
         ends.append(getattr(seen[-1] if seen else after.offered, axis, None))
     return Curves(
         name=history.name,
         parameters=history.records.parameters(history.index),
         axis=axis,
         points={name: line[:: -(len(line) // most + 1)][::-1] for name, line in points.items()},
+        standing=standing(history).standing if with_standing else None,
         loss=headline(points, "loss"),
         accuracy=headline(points, "accuracy"),
         interruptions=[end for end in ends if end is not None],

@@ -11,7 +11,7 @@ from computeai_hpc.jobs import addresses, harvest
 from computeai_hpc.library import archives, loaders, readiness, sources
 from computeai_hpc.library.collection import Collection, Item
 from computeai_hpc.library.readiness import Interface
-from computeai_hpc.runtime.harvest import choice, entry
+from computeai_hpc.runtime.harvest import entry, winner
 from computeai_hpc.spec.tensors import parse_tensors
 from computeai_hpc.spec.text import is_url
 from computeai_hpc.store import folders, model_files
@@ -136,7 +136,7 @@ class Models(Collection):
         histories = list(addresses.find(self._site, job).histories())
         begun = [history for history in histories if history.attempts]
         completed = [history for history in begun if history.ending and history.ending.outcome == "done"]
-        if (best := choice.best(completed or begun)) is None:
+        if (best := winner.best(completed or begun)) is None:
             detail = f"It has no intact checkpoint, and has written none of {_KNOWN}."
             raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")
         self._site.settle()

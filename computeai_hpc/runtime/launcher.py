@@ -19,6 +19,9 @@ from computeai_hpc.workspace.records import RankExit
 
 # The user's command may have a use for the last three, and they must not end us.
 _HANDLED = (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+# So many seconds are left for the metrics of a log that was printed faster than it could be read.
+_READING_AT_THE_END = 4
+_READING_WHEN_STOPPED = 0.5
 
 
 def launch(attempt: AttemptFolder) -> int:
@@ -76,7 +79,7 @@ class Launcher:
         self._kill()
         while self._pipe is not None and select.select([self._pipe], [], [], 1)[0]:
             self._read_output()
-        self._output.close()
+        self._output.metrics.finish(_READING_WHEN_STOPPED if self._stopping else _READING_AT_THE_END)
         self._look_for_rendezvous()
         code = -signal.SIGTERM if self._code is None else self._code
         return RankExit(
@@ -97,7 +100,7 @@ class Launcher:
         return not self._stopping or self._killed or self._pipe is None
 
     def _step(self) -> None:
-        ready = select.select(self._inputs, [], [], 1)[0]
+        ready = select.select(self._inputs, [], [], 0.1 if self._output.metrics.is_behind else 1)[0]
         if self._pipe in ready:
             self._read_output()
         self._reap()
@@ -110,7 +113,7 @@ class Launcher:
         if self._rank == 0 and now >= self._next_look:
             self._next_look = now + min(1 + (now - self._began) / 20, 45)
             self._look_for_rendezvous()
-        self._output.save_metrics()
+        self._output.metrics.read_some()
 
     def _signalled(self, number: int) -> None:
         if number == signal.SIGTERM:

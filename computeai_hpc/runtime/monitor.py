@@ -11,7 +11,9 @@ import msgspec
 
 from computeai_hpc.runtime.checkpoints import copies, prune, scan
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.scores import Scores
+from computeai_hpc.runtime.metrics.divergence import LossWatch
 from computeai_hpc.runtime.resuming import fits, outlook, start, verdict
 from computeai_hpc.runtime.resuming.verdict import Verdict
 from computeai_hpc.runtime.seen.ledger import Doings, Ledger
@@ -62,6 +64,7 @@ class Monitor(threading.Thread):
         self._logged_at = 0.0
         self._stopped = threading.Event()
         self._is_concluded = False
+        self._loss = LossWatch(history, self._attempt)
 
     @property
     def _doings(self) -> Doings:
@@ -110,6 +113,7 @@ class Monitor(threading.Thread):
         newest = [(head.path, head.modified, len(head.parts)) for head in catalog.heads]
         if newest != self._newest:
             self._newest = newest
+            self._note_first_epochs([save for head in catalog.heads[:1] for save in head.series.slice(0, 3)])
             self._gap = time.monotonic() - self._changed_at
             self._changed_at = time.monotonic()
 
@@ -132,6 +136,11 @@ class Monitor(threading.Thread):
         unprotected = copies.refresh(catalog, self._rules.copy_limit) | self._ledger.writes.unprotected
         self._forecast(catalog, unprotected)
         self._prune(catalog, is_running=True)
+        self._note_loss(catalog, is_running=True)
+
+    def _note_loss(self, catalog: Catalog, is_running: bool) -> None:
+        if not self._history.plan.recovery.service and (loss := self._loss.news(catalog.scan.logs, is_running)):
+            self._record(loss)
 
     def _drop_kept(self) -> None:
         for home in copies.homes(self._history.task, self._ledger.writes):
@@ -174,17 +183,21 @@ class Monitor(threading.Thread):
             return
         self._pruned_for = state
         checkpoints = catalog.all()
-        first = {one.epoch for one in checkpoints if one.epoch is not None and one.epoch <= 2}
-        if not first <= set(self._first_epochs):
-            self._first_epochs = sorted({*first, *self._first_epochs})
-            self._record(Saved(epochs=self._first_epochs))
+        self._note_first_epochs(checkpoints)
         scores = Scores(self._history.again(), catalog.scan.logs, checkpoints)
         for part in list(prune.surplus(catalog, self._rules, scores, is_running)):
             prune.delete(part)
 
+    def _note_first_epochs(self, checkpoints: list[Checkpoint]) -> None:
+        first = {one.epoch for one in checkpoints if one.epoch is not None and one.epoch <= 2}
+        if not first <= set(self._first_epochs):
+            self._first_epochs = sorted({*first, *self._first_epochs})
+            self._record(Saved(epochs=self._first_epochs))
+
     def _logged_bytes(self) -> int:
         ranks = {0, self._history.plan.allocation.ranks - 1}
-        return sum(files.size(self._attempt.folder.logged_metrics(rank)) for rank in ranks)
+        folder = self._attempt.folder
+        return sum(files.size(folder.logged_metrics(rank)) + files.size(folder.seen_metrics(rank)) for rank in ranks)
 
     def last_sign_of_life(self) -> float:
         """Return when a script that prints nothing last saved or logged. The supervisor's own thread calls this."""
@@ -246,6 +259,7 @@ class Monitor(threading.Thread):
         self._is_concluded = True
         with suppress(OSError):
             catalog = self._take_over()
+            self._note_loss(catalog, is_running=False)
             if self._doings.loading:
                 self._record(Unloaded(path=self._doings.loading))
             elif self._verdict and self._verdict.went_on:

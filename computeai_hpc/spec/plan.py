@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.job import is_share
 from computeai_hpc.spec.tasks import Runs, TaskSet
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
@@ -155,6 +156,10 @@ class CheckpointRules(Part, frozen=True, kw_only=True):
     copy_limit: int = 0  # bytes
     probe: bool = False
     save_every: int = 900  # Seconds between the probe's saves of a training loop.
+
+    @property
+    def goal(self) -> Goal | None:
+        return Goal(self.keep_best, self.best_is_lowest) if self.keep_best else None
 
 
 class Axis(Part, frozen=True, kw_only=True):

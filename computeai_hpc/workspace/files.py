@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,20 +72,22 @@ def format_of(path: Path) -> int:
     return versioned.format if versioned else 0
 
 
-def append(path: Path, record: Any) -> None:
+def append(path: Path, *records: Any) -> None:
     # Leading with the newline keeps a line torn by a full disk from spoiling this one.
     with path.open("ab") as file:
-        file.write(b"\n" + msgspec.json.encode(record))
+        file.write(b"".join(b"\n" + msgspec.json.encode(record) for record in records))
 
 
-def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]", most: int | None = None) -> list[T]:
-    """Every whole record; torn lines and kinds from a later release are passed over."""
-    records = []
+def each_line(path: Path, decoder: "msgspec.json.Decoder[T]") -> Iterator[T]:
+    """Yield every whole record. Torn lines, and kinds from a later release, are passed over."""
     with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in islice(file, most):
+        for line in file:
             with suppress(msgspec.DecodeError):
-                records.append(decoder.decode(line))
-    return records
+                yield decoder.decode(line)
+
+
+def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]") -> list[T]:
+    return list(each_line(path, decoder))
 
 
 def read_text(path: Path, offset: int = 0, most: int = 2**20) -> str:

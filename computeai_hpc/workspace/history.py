@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from computeai_hpc.workspace.records import (
     Event,
     Handover,
     Job,
+    Loss,
     Mended,
     Outcome,
     Pulse,
@@ -53,6 +55,7 @@ class Attempt:
         self.number = folder.number
         self.events = events
         self.started = started
+        self.stdout_end: int | None = None  # A later attempt of a wrapped script goes on in its log from here.
         self.ended = self.last(Ended) or files.read(folder.closed, Ended)
 
     def last(self, kind: type[E]) -> E | None:
@@ -92,11 +95,6 @@ class Attempt:
         return [path for event in self.events if isinstance(event, Resuming | Mended) for path in event.put_back]
 
     @property
-    def first_epochs_saved(self) -> list[int]:
-        saved = self.last(Saved)
-        return saved.epochs if saved else []
-
-    @property
     def seconds(self) -> float:
         record = self.ended or files.read(self.folder.pulse, Pulse)
         return record.seconds if record else 0.0
@@ -109,6 +107,10 @@ def read_attempts(task: TaskFolder) -> list[Attempt]:
         events = files.read_lines(folder.events, _EVENTS)
         if events and isinstance(events[0], Started):
             attempts.append(Attempt(folder, events, events[0]))
+    for attempt, later in pairwise(attempts):
+        own = attempt.started
+        if own.stdout and later.started.stdout == own.stdout and later.started.stdout_start >= own.stdout_start:
+            attempt.stdout_end = later.started.stdout_start
     return attempts
 
 
@@ -237,6 +239,20 @@ class History:
     @cached_property
     def attempts(self) -> list[Attempt]:
         return read_attempts(self.task) if str(self.index) in self.records.begun else []
+
+    @property
+    def first_epochs_saved(self) -> set[int]:
+        return {epoch for attempt in self.attempts if (saved := attempt.last(Saved)) for epoch in saved.epochs}
+
+    @property
+    def loss(self) -> Loss:
+        """Return what was last recorded of the loss."""
+        return next(filter(None, (attempt.last(Loss) for attempt in reversed(self.attempts))), Loss())
+
+    def attempt_at(self, modified: float) -> Attempt:
+        """Return the attempt that wrote a file of this time."""
+        begun = (attempt for attempt in reversed(self.attempts) if attempt.started.file_time <= modified)
+        return next(begun, self.attempts[0])
 
     def attempts_of(self, request: int) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.started.request == request]

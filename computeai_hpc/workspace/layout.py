@@ -178,5 +178,8 @@ class AttemptFolder:
     def logged_metrics(self, rank: int) -> Path:
         return self.path / f"logged-{rank}.jsonl"
 
+    def seen_metrics(self, rank: int) -> Path:
+        return self.path / f"seen-{rank}.jsonl"
+
     def usage(self, node: int) -> Path:
         return self.path / f"usage-{node}.jsonl"

@@ -218,6 +218,14 @@ class Saved(Record, frozen=True, kw_only=True):
     epochs: list[int]
 
 
+class Loss(Record, frozen=True, kw_only=True):
+    """A loss has become NaN or infinite at this place, or all are finite again."""
+
+    not_finite: str | None = None
+    epoch: int | None = None
+    step: int | None = None
+
+
 class Continued(Record, frozen=True, kw_only=True):
     """The script was seen to go on. Of this record and StartedOver, an attempt's last one counts."""
 
@@ -263,7 +271,8 @@ class Catalogued(Record, frozen=True, kw_only=True):
 
     model: str | None = None
     in_place: bool = False
-    problem: str | None = None
+    problem: str | None = None  # This is tried again.
+    refusal: str | None = None  # Why none of its models was taken.
 
 
 class Pulse(Record, frozen=True, kw_only=True):
@@ -284,4 +293,5 @@ class Usage(Record, frozen=True, kw_only=True):
 
 
 Request = Submission | Cancellation
-Event = Started | Resuming | Unloaded | Added | Rendezvous | Saved | Continued | StartedOver | Stopping | Ended | Mended
+_OfResuming = Resuming | Unloaded | Added | Continued | StartedOver | Mended
+Event = Started | Rendezvous | Saved | Loss | Stopping | Ended | _OfResuming

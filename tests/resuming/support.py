@@ -1,6 +1,8 @@
 """Small training scripts, which are interrupted where they call pause()."""
 
+import pickle
 import textwrap
+from pathlib import Path
 
 from tests.support import until
 
@@ -51,6 +53,10 @@ def interrupted(user, script, *options, words=()):
 def forecast(user, text):
     """Wait until the forecast has this text, and return the job."""
     return until(lambda: text in ((job := user.status())["restart"] or "") and job, 60)
+
+
+def load_model(path):
+    return pickle.loads(Path(path).read_bytes())
 
 
 def names_in(folder):

@@ -193,6 +193,16 @@ def says_nothing(name: str) -> bool:
     return not re.search("[a-z]", re.sub(f"{_EPOCH}|{_STEP}|{_RANK}", "", _SCORE.sub("", stem)))
 
 
+def is_training_state(name: str) -> bool:
+    """Say whether a name is that of an optimizer's or a scheduler's file, and no model's."""
+    shape = of_file(template(name), True)
+    if shape is None or shape.role in ("model", "ema"):
+        return False
+    words = _own_words(WEIGHTS.sub("", shape.template))
+    # model_optimizer.pt may hold both, and opt.pt is no more than an optimizer.
+    return len(words) == 1 or (words[-1:] == [shape.role] and not {"model", "and", "with"} & set(words))
+
+
 def is_result(name: str) -> bool:
     """Say whether a name suggests results or data: predictions.pt does, and embedding_model.pt does not."""
     stem = template(name.lower()).partition(".")[0]

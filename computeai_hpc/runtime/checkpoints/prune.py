@@ -13,6 +13,8 @@ from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, Part, paths
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.checkpoints.series import Series
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.plan import CheckpointRules
 
 METRICS_LAG = 2  # A launcher may hold back a printed loss for this many seconds.
@@ -59,13 +61,18 @@ def _surplus_of_model(
     kept.add(_last_finite(saves, scores, is_running))
     if is_running and scores.is_loss_finite(saves[0], exactly=True) is None:
         kept.update(save for save in saves if time.time() - save.modified < METRICS_LAG)
-    if rules.keep_best:
-        metric = rules.keep_best.lower()
-        values = {save: value for save in saves if (value := scores.of(save).get(metric)) is not None}
-        choose = min if rules.best_is_lowest else max
-        kept.add(choose(values, key=values.__getitem__, default=None))
-        kept.update(save for save in saves if save not in values)
+    if rules.goal:
+        kept.update(_best(saves, rules.goal, scores))
     return [save for save in saves if save not in kept]
+
+
+def _best(saves: list[Checkpoint], goal: Goal, scores: Scores) -> Iterator[Checkpoint]:
+    """Yield the best save by each metric that the name may mean, and those that cannot be judged."""
+    metrics = {save: scores.of(save) for save in saves}
+    for name in goals.meanings(goal.metric, scores.names) or [goal.metric]:
+        meant = goal._replace(metric=name)
+        yield min(saves, key=lambda save: meant.rank(metrics[save]))
+        yield from (save for save in saves if name not in metrics[save])
 
 
 def _last_finite(saves: list[Checkpoint], scores: Scores, is_running: bool) -> Checkpoint | None:

@@ -144,7 +144,7 @@ class Scan:
             self._add(parent, listing.is_dedicated, name, names.DIGITS.split(name), shape)
 
     def _note(self, path: str, name: str) -> None:
-        if name.endswith(".csv") or name == "trainer_state.json":
+        if name.endswith((".csv", ".tsv")) or name.startswith(("trainer_state.json", "events.out.tfevents.")):
             notes = self._logs
         elif name.endswith(names.COPY_SUFFIX):
             notes = self.copies

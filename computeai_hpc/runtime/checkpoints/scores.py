@@ -1,21 +1,80 @@
-"""The metrics that go with a checkpoint."""
+"""The metrics that go with a checkpoint: those of that very save, or none."""
+
+import filecmp
+import os
+from collections import defaultdict
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
 
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
-from computeai_hpc.runtime.metrics import table
+from computeai_hpc.runtime.checkpoints.names import Tier
+from computeai_hpc.runtime.metrics import merging, table
+from computeai_hpc.runtime.metrics.merging import By
+from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.sources import Source, Sources
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.goals import Goal, Metrics
 from computeai_hpc.workspace.history import History
+
+_NEAR = 0.1  # A save belongs to a row if it is within this share of the time to the next row.
+_SHORTEST_GAP = 0.25  # The times of rows that are closer together than so many seconds tell nothing.
+_COARSE_CLOCK = 1  # Lustre gives files whole seconds.
+
+
+class _Stretch:
+    """Rows that one attempt gave without going back in its count."""
+
+    def __init__(self, attempt: int | None, rows: list[Row]) -> None:
+        self.attempt = attempt
+        self.rows = rows
+
+    @cached_property
+    def places(self) -> dict[By, dict[int, Row]]:
+        steps = [row for row in self.rows if row.step is not None]
+        by_step = merging.table(steps, "step")
+        is_unique = len({row.step for row in by_step}) == len(by_step)
+        return {
+            "epoch": {row.epoch or 0: row for row in merging.table(self.rows, "epoch")},
+            "step": {row.step or 0: row for row in by_step} if is_unique else {},
+        }
+
+    @cached_property
+    def began(self) -> float | None:
+        return min((row.time for row in self.rows if row.time), default=None)
+
+    @cached_property
+    def measurements(self) -> list[Row]:
+        """Return the rows that a save may go with: those of the evaluations, if there are any."""
+        rows = merging.table(self.rows, None)
+        return [row for row in rows if any(map(goals.is_held_out, row.values))] or rows
 
 
 class Scores:
     def __init__(self, history: History, logs: list[str], checkpoints: list[Checkpoint]) -> None:
-        self._epochs = {row.epoch: row.values for row in table.of_task(history, logs, "epoch")}
-        self._steps = {row.step: row.values for row in table.of_task(history, logs, "step")}
-        self._shift = self._find_shift(history, checkpoints)
+        self._history = history
+        self._checkpoints = checkpoints
+        rules = history.plan.checkpoints
+        every = Sources(history, logs)
+        self.source = table.choose(every, self._axis(), rules.keep_best)
+        self.notes = table.notes_on(every, self.source)
+        self.rows = table.of_source(history, self.source) if self.source else []
+        self.names = self.source.names if self.source else set()
+        self.goal = goals.goal_of(self.names, rules.goal)
+        self._stretches = _stretches(self.source, len(history.attempts)) if self.source else []
+        self._shift = self._find_shift()
 
-    def _find_shift(self, history: History, checkpoints: list[Checkpoint]) -> int:
+    def _axis(self) -> By | None:
+        newest = max((one for one in self._checkpoints if one.order), key=lambda one: one.modified, default=None)
+        if newest is None:
+            return None
+        return "step" if newest.epoch is None else "epoch"
+
+    def _find_shift(self) -> int:
         """Scripts print epoch + 1 and save epoch, or the reverse; Keras counts its CSV from 0 and files from 1."""
-        saved = {checkpoint.epoch for checkpoint in checkpoints if checkpoint.epoch is not None}
-        saved |= {epoch for attempt in history.attempts for epoch in attempt.first_epochs_saved}
-        logged = [epoch for epoch in self._epochs if epoch is not None]
+        saved = {checkpoint.epoch for checkpoint in self._checkpoints if checkpoint.epoch is not None}
+        saved |= self._history.first_epochs_saved
+        logged = self.source.epochs if self.source else set()
         if not saved or not logged:
             return 0
         if min(saved) == 0:
@@ -24,21 +83,161 @@ class Scores:
         every_epoch = {1, 2} <= saved and min(logged) == 0
         return -1 if every_epoch and max(saved) >= max(logged) else 0
 
-    def is_loss_finite(self, checkpoint: Checkpoint, exactly: bool = False) -> bool | None:
-        """Judge the last loss that was logged at or before a checkpoint, or return None if there is none."""
-        rows, at = self._steps, checkpoint.step
-        if checkpoint.epoch is not None:
-            rows, at = self._epochs, checkpoint.epoch + self._shift
-        for place in reversed(rows):
-            if at is None or place is None or place > at:
+    def _on_node_clock(self, modified: float) -> float:
+        started = self._history.attempt_at(modified).started
+        return modified - started.file_time + started.time
+
+    def _stretch_at(self, modified: float) -> _Stretch | None:
+        """Return the rows of the run that wrote a file, since another attempt or fold has the same epochs."""
+        if not self._stretches:
+            return None
+        own = [one for one in self._stretches if one.attempt in (None, self._history.attempt_at(modified).number)]
+        if len(own) < 2:
+            return next(iter(own), None)
+        if any(one.began is None for one in own):
+            return None
+        return next((one for one in reversed(own) if (one.began or 0) <= self._on_node_clock(modified)), None)
+
+    def _place(self, checkpoint: Checkpoint) -> tuple[By, int] | None:
+        in_fit = next((write.save for write in checkpoint.writes if write.save.call), None)
+        if in_fit and self.source and self.source.label.startswith(in_fit.library or "\0"):
+            return ("epoch" if in_fit.library == "Keras" else "step"), in_fit.step
+        if checkpoint.epoch is not None and checkpoint.completed_epoch == checkpoint.epoch:
+            return "epoch", checkpoint.epoch + self._shift
+        return None if checkpoint.step is None else ("step", checkpoint.step)
+
+    def row_of(self, checkpoint: Checkpoint) -> Row | None:
+        stretch, place = self._stretch_at(checkpoint.modified), self._place(checkpoint)
+        if stretch is None:
+            return None
+        if place:
+            row = stretch.places[place[0]].get(place[1])
+            return row and _without_final(row)
+        if twin := self.twin_of(checkpoint.path, checkpoint):
+            return self.row_of(twin)
+        if checkpoint.order:
+            return None
+        if checkpoint.tier is Tier.PLAIN:
+            return self.row_of_export(checkpoint.modified)
+        row = self._row_near(stretch, checkpoint)
+        return row and _without_final(row)
+
+    def of(self, checkpoint: Checkpoint) -> Metrics:
+        row = self.row_of(checkpoint)
+        return row.values if row else {}
+
+    def twin_of(self, path: str, checkpoint: Checkpoint | None = None) -> Checkpoint | None:
+        """Find a numbered save of the same weights: one with the same bytes, or made with no step in between."""
+        rounds = {write.round for write in (checkpoint.writes if checkpoint else ()) if write.round}
+        rounds = {one for one in rounds if one.name.steps and not (checkpoint and checkpoint.tier is Tier.PLAIN)}
+        for other in self._checkpoints:
+            if other is checkpoint or not self._place(other):
                 continue
-            if exactly and place < at:
-                return None
-            if losses := [value for name, value in rows[place].items() if "loss" in name]:
-                return None not in losses
+            if _has_same_weights(path, other.path) or any(write.round in rounds for write in other.writes):
+                return other
         return None
 
-    def of(self, checkpoint: Checkpoint) -> dict[str, float | None]:
-        if checkpoint.epoch is not None:
-            return self._epochs.get(checkpoint.epoch + self._shift, {})
-        return self._steps.get(checkpoint.step, {}) if checkpoint.step is not None else {}
+    def _row_near(self, stretch: _Stretch, checkpoint: Checkpoint) -> Row | None:
+        """Find the measurement that a save with no number came just before or after."""
+        rows = stretch.measurements
+        times = [row.time for row in rows if row.time]
+        if not rows or len(times) < len(rows):
+            return None
+        saved = self._on_node_clock(checkpoint.modified)
+        has_trained_on = stretch.rows[-1].time != times[-1] and merging.table(stretch.rows, None)[-1] != rows[-1]
+        if saved >= times[-1] and not has_trained_on and checkpoint.tier is not Tier.BEST:
+            return rows[-1]
+        nearest = min(range(len(times)), key=lambda at: abs(times[at] - saved))
+        gaps = [later - time for time, later in pairwise(times[max(0, nearest - 1) : nearest + 2])]
+        slack = _COARSE_CLOCK if checkpoint.modified.is_integer() else 0
+        if not gaps:
+            return rows[0] if checkpoint.tier is Tier.BEST and not has_trained_on else None
+        is_near = min(gaps) > _SHORTEST_GAP and abs(times[nearest] - saved) + slack < _NEAR * min(gaps)
+        return rows[nearest] if is_near else None
+
+    def row_of_export(self, modified: float) -> Row | None:
+        """Return the metrics of a model that was written when training was over.
+
+        A script may go back to its best weights first. So the last row counts only if it is the best as well.
+        """
+        if not self.rows:
+            return None
+        last = table.Table(rows=self.rows).last
+        held_out = self.goal if self.goal and goals.is_held_out(self.goal.metric) else None
+        before = self.rows[-2].time if len(self.rows) > 1 else None
+        if before and self._on_node_clock(modified) + _COARSE_CLOCK < before:
+            return None
+        if held_out and held_out.rank(self.rows[-1].values) > held_out.rank(self.best_row(held_out).values):
+            return Row(values={name: value for name, value in last.values.items() if name.startswith(goals.FINAL)})
+        return self.rows[-1]
+
+    def best_row(self, goal: Goal, checkpoint: Checkpoint | None = None) -> Row:
+        """Return the best row of the whole task, or of the run that wrote a checkpoint."""
+        stretch = self._stretch_at(checkpoint.modified) if checkpoint else None
+        rows = merging.table(stretch.rows, None) if stretch else self.rows
+        return min(rows, key=lambda row: goal.rank(row.values), default=Row())
+
+    def is_loss_finite(self, checkpoint: Checkpoint, exactly: bool = False) -> bool | None:
+        """Judge the last loss that was logged at or before a checkpoint, or return None if there is none."""
+        stretch, place = self._stretch_at(checkpoint.modified), self._place(checkpoint)
+        if stretch is None:
+            return None
+        if place is None:
+            row = self.row_of(checkpoint)
+            return _is_finite(row) if row else None
+        by, at = place
+        for number, row in reversed(stretch.places[by].items()):
+            if exactly and number < at:
+                return None
+            if number <= at and (is_finite := _is_finite(row)) is not None:
+                return is_finite
+        return None
+
+    def was_diverged_at(self, modified: float) -> bool:
+        """Say whether the loss ended as NaN, unless a file of this time is known to be from before that."""
+        stretch = self._stretch_at(modified)
+        rows = [row for row in (stretch.rows if stretch else self.rows) if _is_finite(row) is not None]
+        if not rows or _is_finite(rows[-1]):
+            return False
+        last_finite = next((row for row in reversed(rows) if _is_finite(row)), None)
+        return not (last_finite and last_finite.time and self._on_node_clock(modified) < last_finite.time)
+
+
+def _without_final(row: Row) -> Row:
+    return Row(row.epoch, row.step, {name: x for name, x in row.values.items() if not name.startswith(goals.FINAL)})
+
+
+def _is_finite(row: Row) -> bool | None:
+    """Judge a row's losses. An empty validation set gives NaN too, so the training's count where there are any."""
+    losses = list(filter(goals.is_loss, row.values))
+    judged = [name for name in losses if not goals.is_held_out(name)] or losses
+    return all(row.values[name] is not None for name in judged) if judged else None
+
+
+def _stretches(source: Source, attempts: int) -> list[_Stretch]:
+    found = defaultdict[tuple[int | None, int], list[Row]](list)
+    for runs in source.series:
+        if attempts > 1 and any(run.attempt is None for run in runs):
+            # A file does not say which attempt wrote a row.
+            found[None, 0] += merging.surviving(runs)
+            continue
+        counts = defaultdict[int | None, int](int)
+        for run in runs:
+            for rows in merging.stretches(run):
+                found[run.attempt, counts[run.attempt]] += rows
+                counts[run.attempt] += 1
+    return [_Stretch(attempt, rows) for (attempt, _), rows in found.items() if rows]
+
+
+def _largest_file(path: str) -> str:
+    if not os.path.isdir(path):
+        return path
+    weights = [entry.path for entry in os.scandir(path) if entry.name.endswith((".safetensors", "model.bin"))]
+    return max(weights, key=os.path.getsize, default=path)
+
+
+def _has_same_weights(path: str, other: str) -> bool:
+    with suppress(OSError):
+        ours, theirs = _largest_file(path), _largest_file(other)
+        return os.path.isfile(ours) and (os.path.samefile(ours, theirs) or filecmp.cmp(ours, theirs, shallow=False))
+    return False

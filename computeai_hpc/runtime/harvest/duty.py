@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError, printable
-from computeai_hpc.runtime.harvest import choice
+from computeai_hpc.runtime.harvest import winner
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder, Workspace
@@ -33,7 +33,7 @@ def carry_out(records: JobRecords) -> None:
     job = records.folder
     try:
         completed = [h for h in records.histories() if h.ending and h.ending.outcome is Outcome.DONE]
-        if (best := choice.best(completed)) and (registry := best[0].plan.registry):
+        if (best := winner.best(completed)) and (registry := best[0].plan.registry):
             from computeai_hpc.runtime.harvest import entry
             from computeai_hpc.store.shelf import Shelf, as_name
 
@@ -41,6 +41,11 @@ def carry_out(records: JobRecords) -> None:
             version = entry.add(shelf, as_name(records.job.name), *best, registry.copy_limit)
             files.replace(job.catalogued, Catalogued(model=str(version), in_place=version.linked))
         job.uncatalogued.unlink(missing_ok=True)
+    except winner.NoWinnerError as error:
+        with suppress(OSError):
+            refusal = f"{error.title}. Try: {error.fix}" if error.fix else f"{error.title}."
+            files.replace(job.catalogued, Catalogued(refusal=printable(refusal)))
+            job.uncatalogued.unlink(missing_ok=True)
     except (OSError, ComputeAIError) as error:
         with suppress(OSError):
             problem = error.title if isinstance(error, ComputeAIError) else str(error)

@@ -34,7 +34,6 @@ def lineage(history: History, pick: Pick) -> Lineage:
         python=history.argv[0] if re.fullmatch(r"python[\d.]*", os.path.basename(history.argv[0])) else in_folder,
         setup=[history.fill(line, shell=True) for line in setup],
         chosen=pick.why,
-        measured=pick.measured,
     )
 
 

@@ -1,71 +1,263 @@
-"""Read metrics from the lines that training scripts print."""
+"""Read metrics from the lines that training scripts print. A value whose place or data is in doubt is left out."""
 
 import math
 import re
+from dataclasses import dataclass, field
 
-import msgspec
-
-
-class Row(msgspec.Struct, frozen=True):
-    epoch: int | None = None
-    step: int | None = None
-    values: dict[str, float | None] = {}  # None for NaN and infinity, which JSON cannot hold
-
+from computeai_hpc.runtime.metrics import pairs, places, rows
+from computeai_hpc.runtime.metrics.columns import Box, Columns
+from computeai_hpc.runtime.metrics.pairs import Pair
+from computeai_hpc.runtime.metrics.places import Count, Place
+from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.goals import Metrics
 
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|-?inf"
-_COUNT = r"""['"]?\s*[:=#]?\s*[\[('"]?\s*(\d{1,12}(?:\.\d+)?)"""
-_EPOCH = re.compile(rf"\bepoch{_COUNT}", re.I)
-_STEP = re.compile(rf"(?<![/\w])(?:global_step|step|iter(?:ation)?){_COUNT}", re.I)
-_KNOWN = r"loss|acc|ppl|perplexity|error|mae|mse|auc|f1|bleu|iou|reward|precision|recall"
-_PAIR = re.compile(
-    rf"""(?<![\w/.@-])(?:(train|training|val|valid|validation|test|eval)\s)?([a-z][\w/.@-]{{0,60}})['"]?"""
-    rf"""(\s*[:=]\s*|\s+)['"]?(?:tensor\()?({_NUMBER})(\s?%)?(?![\w/:|%-]|\.\d|\s?%)""",
-    re.I,
+_WORTH_READING = re.compile(
+    r"ep|step|iter|loss|acc|top|val|test|train|ppl|perplexity|err|mae|mse|auc|f1|bleu|iou|map|reward|prec|recall|dice"
 )
-_IS_KNOWN = re.compile(rf"(?<![a-z])(?:{_KNOWN})|^lr$")
-_WORTH_READING = re.compile(rf"epoch|step|iter|{_KNOWN}")
-_NOT_METRICS = {
-    "epoch",
-    "epochs",
-    "step",
-    "global_step",
-    "iter",
-    "iteration",
-    "batch",
-    "v_num",
-    "eta",
-    "rank",
-    "pid",
-}
+_MESSAGE = re.compile(
+    r"\w(?:Error|Exception|Warning)\b[:(]|\b(?:ERROR|FATAL|CRITICAL)\b(?![:=]? ?\d*\.\d)|^Traceback |Namespace\("
+    r"|^(?:computeai|srun|slurmstepd)\b|/micro_step="  # DeepSpeed's timer counts epochs of its own.
+)
+_OF_THE_PAST = re.compile(r"\b(?:resum(?:e|ed|ing)|load(?:ed|ing)|restor(?:ed|ing)|best|config\w*|args)\b", re.I)
+_REMARK = re.compile(r"\b(?:best|improved?|sav(?:ed|ing)|every|max(?:imum)?|initial|load(?:ed|ing))\b", re.I)
+_TRAINING_IS_OVER = re.compile(
+    r"(?:restor|load)\w* .{0,40}best|end of training|finished training|training (?:complete|finished|done)", re.I
+)
+_EPOCH_IS_OVER = re.compile(r"\b(?:finished|done|completed?|end|took)\b", re.I)
+_OF_THE_TRAINER = re.compile(r"""\{['"](?:loss|eval_\w+|train_runtime)['"]: .*['"]epoch['"]""")
 
 
-def finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+@dataclass
+class _Epoch:
+    """What has been read since the epoch or the step last changed."""
+
+    batches: int | None = None  # The training's count goes up to this.
+    batch: float = -1
+    placed: set[str] = field(default_factory=set)  # These came on a line that named its place.
+    held_out: Metrics = field(default_factory=dict)
+    has_rows: bool = False
 
 
 class LineReader:
-    """Remembers the epoch, since Keras names it on one line and gives its metrics on the next."""
+    """Remembers the epoch and the data in use, which many scripts name on one line and measure on the next."""
 
     def __init__(self) -> None:
         self._epoch: int | None = None
+        self._step: Count | None = None
+        self._now = _Epoch()
+        self._before = _Epoch()
+        self._heading: str | None = None  # A line has said that numbers on this held-out data follow.
+        self._has_named_an_epoch = False
+        self._has_trained_unplaced = False
+        self._names_epochs_afterwards = False
+        self._is_over = False
+        self._is_in_message = False
+        self._columns = Columns()
+        self._box = Box()
 
     def read(self, line: str) -> Row | None:
-        if not _WORTH_READING.search(line.lower()):
+        line = _COLOUR.sub("", line)
+        tabled = self._box.read(line) or self._columns.read(line)
+        if tabled:
+            return tabled
+        if self._is_message(line) or not _WORTH_READING.search(line.lower()):
             return None
-        line = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _COLOUR.sub("", line))
-        epoch, step = _EPOCH.search(line), _STEP.search(line)
-        if epoch:
-            self._epoch = math.ceil(float(epoch[1]))  # the Hugging Face Trainer's 0.5 is in the first
-        values = {}
-        for split, name, separator, number, percent in _PAIR.findall(line):
-            name = (f"{split}_{name}" if split else name).lower()
-            if name.removeprefix(f"{split}_".lower()) in _NOT_METRICS:
-                continue
-            if separator.strip() or _IS_KNOWN.search(name):
-                values[name] = finite(round(float(number) / 100, 12) if percent else float(number))
-        placed = epoch or step or (self._epoch is not None and any(_IS_KNOWN.search(name) for name in values))
-        if not values or not placed:
+        line = pairs.tidy(_THOUSANDS.sub(lambda number: number[0].replace(",", ""), line))
+        found = pairs.of_line(line)
+        place = places.of_line(line, [pair.span for pair in found])
+        found = [pair for pair in found if not _is_in_prefix(pair, place)]
+        self._is_over |= _TRAINING_IS_OVER.search(line) is not None
+        if self._is_of_the_past(line, place):
             return None
-        return Row(self._epoch, int(float(step[1])) if step else None, values)
+        if not found:
+            self._read_heading(line, place)
+            return None
+        if _OF_THE_TRAINER.search(line) and place.epoch:
+            return self._of_trainer(found, place, place.epoch.at)
+        return self._read_values(line, found, place)
+
+    def _is_message(self, line: str) -> bool:
+        """Say whether this is an error or a warning, or the source code that Python prints below one."""
+        if self._is_in_message and line.startswith("  ") and not re.search(r"\d/\d", line):
+            return True
+        is_message = _MESSAGE.search(line) is not None
+        self._is_in_message = is_message and (line.startswith("Traceback") or "Warning: " in line)
+        return is_message
+
+    def _is_of_the_past(self, line: str, place: Place) -> bool:
+        """Say whether this tells of an earlier epoch, as "best epoch: 1" and "resumed from step 100" do."""
+        count = place.epoch or place.step
+        remark = _OF_THE_PAST.search(line, 0, count.start) if count else None
+        if remark is None:
+            return False
+        is_present = place.epoch is not None and place.epoch.at == self._epoch
+        return not (remark[0].lower() == "best" and is_present)
+
+    def _read_heading(self, line: str, place: Place) -> None:
+        if _REMARK.search(line):
+            return
+        split = pairs.last_split(line[-120:])
+        if place.epoch:
+            self._enter_epoch(math.ceil(place.epoch.at), says_it_is_over=bool(_EPOCH_IS_OVER.search(line)))
+        elif place.step and not goals.split_in(split or ""):
+            self._enter_step(place.step)
+        if split or place.epoch:
+            self._heading = goals.split_in(split or "")
+
+    def _enter_epoch(self, epoch: int, says_it_is_over: bool) -> None:
+        if not self._has_named_an_epoch:
+            self._has_named_an_epoch = True
+            self._names_epochs_afterwards = self._has_trained_unplaced and says_it_is_over
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._step = None
+            self._begin_anew()
+
+    def _enter_step(self, step: Count) -> None:
+        if self._epoch is None and (self._step is None or step.at != self._step.at):
+            self._begin_anew()
+        self._step = step
+
+    def _begin_anew(self) -> None:
+        if self._now.has_rows:
+            self._before = self._now
+        self._now = _Epoch()
+        self._heading = None
+        self._is_over = False
+
+    def _of_trainer(self, found: list[Pair], place: Place, epochs_done: float) -> Row:
+        """Read one of the Trainer's dictionaries. A second evaluation at one place is of the best model."""
+        values = {pair.name: pair.value for pair in found}
+        if self._is_over and self._now.held_out.keys() & values.keys():
+            values = {goals.FINAL + name: value for name, value in values.items()}
+        self._is_over |= "train_runtime" in values
+        if not self._is_over:
+            self._now.held_out = {name: value for name, value in values.items() if goals.is_held_out(name)}
+        return rows.of_trainer(Row(None, int(place.step.at) if place.step else None, values), epochs_done)
+
+    def _read_values(self, line: str, found: list[Pair], place: Place) -> Row | None:
+        qualities = [pair for pair in found if goals.is_quality(pair.name)]
+        is_placed = bool(place.epoch or place.step)
+        if not is_placed and (not qualities or _REMARK.search(line, 0, qualities[0].span[1])):
+            return None
+        if place.epoch:
+            self._enter_epoch(math.ceil(place.epoch.at), says_it_is_over=not (place.step or place.counter))
+        judged = qualities or found
+        if not any(pair.is_labelled for pair in judged) and self._is_under_heading(judged, place):
+            found = [pair._replace(name=goals.on_split(pair.name, self._heading)) for pair in found]
+            return self._held_out(line, found, place)
+        if all(goals.is_held_out(pair.name) for pair in judged):
+            return self._held_out(line, found, place)
+        return self._training(line, found, place, is_labelled=any(pair.is_labelled for pair in judged))
+
+    def _is_under_heading(self, found: list[Pair], place: Place) -> bool:
+        counter = place.counter
+        is_training = counter and counter.total == self._now.batches and counter.at > self._now.batch
+        is_repeat = not counter and any(f"{self._heading}_{pair.name}" in self._now.placed for pair in found)
+        is_summary_of_epoch = place.epoch and not counter and not self._now.placed & {pair.name for pair in found}
+        if place.step or is_training or is_repeat or is_summary_of_epoch:
+            self._heading = None
+        return self._heading is not None
+
+    def _held_out(self, line: str, found: list[Pair], place: Place) -> Row | None:
+        counter, step = place.counter, place.step
+        if step and self._step and (step.total != self._step.total or step.at < self._step.at):
+            is_of_batches = step.total is not None or step.at < self._step.at
+            counter, step = (step, None) if is_of_batches else (counter, step)
+        if counter:
+            self._heading = next(filter(None, (goals.split_in(pair.name) for pair in found)), None)
+            values = _of_whole_split(found, counter)
+        else:
+            values = {pair.name: _mean_or_value(pair, "averaged" in line.lower()) for pair in found}
+        if step:
+            self._enter_step(step)
+        elif self._epoch is None:
+            step = self._step
+        if not values or (self._epoch is None and step is None):
+            return None
+        if self._is_over:
+            values = {goals.FINAL + name: value for name, value in values.items()}
+        if not counter:
+            self._now.placed.update(values)
+        return self._row(values, step, None)
+
+    def _training(self, line: str, found: list[Pair], place: Place, is_labelled: bool) -> Row | None:
+        counter, step = place.counter, place.step
+        if place.epoch is None:
+            self._has_trained_unplaced = True
+            if self._names_epochs_afterwards and self._epoch is not None and (step or counter):
+                self._epoch = None
+                self._begin_anew()
+        if step:
+            self._enter_step(step)
+        elif self._epoch is None and not counter and is_labelled:
+            step = self._step
+        if (self._epoch is None and step is None) or not self._is_training(found, place, is_labelled):
+            return None
+        self._heading = None
+        has_means = bool(counter or step) or "averaged" in line.lower()
+        values = {pair.name: _mean_or_value(pair, has_means) for pair in found}
+        if "v_num=" in line:
+            values = self._fresh_in_lightning(values, counter)
+        if place.epoch or place.step:
+            self._now.placed.update(values)
+        if counter:
+            self._now.batches, self._now.batch = counter.total, counter.at
+        return self._row(values, step, counter) if values else None
+
+    def _is_training(self, found: list[Pair], place: Place, is_labelled: bool) -> bool:
+        """Tell the training's numbers from those of an evaluation that does not say what it is."""
+        now, counter = self._now, place.counter
+        if is_labelled or place.step:
+            return True
+        if counter and now.batches is not None:
+            goes_on = counter.at > now.batch or (counter.at == now.batch and not now.held_out)
+            return counter.total == now.batches and (goes_on or place.epoch is not None)
+        if place.epoch:
+            return True
+        if self._is_over or self._names_epochs_afterwards:
+            return False
+        has_validated = bool(now.held_out) and not counter
+        return not has_validated and not now.placed.intersection(pair.name for pair in found)
+
+    def _fresh_in_lightning(self, values: Metrics, counter: Count | None) -> Metrics:
+        """Drop what Lightning's bar still shows of the epoch before."""
+        if counter and counter.at == 0:
+            return {}
+        earlier = self._before.held_out
+        self._now.held_out |= {name: value for name, value in values.items() if name in earlier}
+        return {name: value for name, value in values.items() if name not in earlier or earlier[name] != value}
+
+    def _row(self, values: Metrics, step: Count | None, counter: Count | None) -> Row:
+        self._now.has_rows = True
+        self._now.held_out |= {name: value for name, value in values.items() if goals.is_held_out(name)}
+        if step or counter is None:
+            return Row(self._epoch, int(step.at) if step else None, values)
+        batch = None if counter.is_of_samples else int(counter.at)
+        return Row(self._epoch, None, values, batch, round(counter.at / counter.total, 6) if counter.total else None)
+
+
+def _is_in_prefix(pair: Pair, place: Place) -> bool:
+    """Say whether this is a logger's own number, such as the line of train.py:140."""
+    count = place.epoch or place.step
+    is_before = count is not None and pair.span[0] < count.start
+    return is_before and pair.value is not None and pair.value.is_integer() and not goals.is_quality(pair.name)
+
+
+def _mean_or_value(pair: Pair, has_means: bool) -> float | None:
+    return pair.mean if has_means and pair.mean is not None and pair.value is not None else pair.value
+
+
+def _of_whole_split(found: list[Pair], counter: Count) -> Metrics:
+    """Take from a line of an evaluation in progress only what holds for all of its batches."""
+    if counter.total is None or counter.at < counter.total - 1:
+        return {}
+    if any(pair.mean is not None for pair in found):
+        return {pair.name: pair.mean for pair in found if pair.mean is not None}
+    # With no mean beside it, a loss is most often that of the last batch, and so are the numbers beside that.
+    if counter.at < counter.total or any(goals.is_loss(pair.name) for pair in found):
+        return {}
+    return {pair.name: pair.value for pair in found}

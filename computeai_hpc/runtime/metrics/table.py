@@ -1,112 +1,82 @@
-"""A task's metrics as one table, from whichever source has them."""
+"""A task's metrics as one table."""
 
-import csv
-import math
-import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, Literal
+from itertools import islice
 
 import msgspec
 
-from computeai_hpc.runtime.metrics.lines import LineReader, Row, finite
-from computeai_hpc.workspace import files
+from computeai_hpc.runtime.metrics import merging, sources
+from computeai_hpc.runtime.metrics.merging import By
+from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.sources import Kind, Source, Sources
+from computeai_hpc.spec import goals
 from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.layout import AttemptFolder
-
-By = Literal["epoch", "step"]
-MAX_FILE = 64 * 2**20
-_BEGINNING = 2**18
-_ROWS = msgspec.json.Decoder(Row)
+from computeai_hpc.workspace.records import Continued
 
 
-def of_attempt(attempt: AttemptFolder, source: Literal["logged", "parsed"]) -> list[Row]:
-    """From the lowest rank that has any: some scripts print from their last rank."""
-    path = _file_of(attempt, source)
-    return files.read_lines(path, _ROWS) if path else []
+class Table(msgspec.Struct, frozen=True, kw_only=True):
+    rows: list[Row] = []
+    source: str | None = None
+    notes: list[str] = []
 
-
-def _file_of(attempt: AttemptFolder, source: str) -> Path | None:
-    matches = (re.fullmatch(rf"{source}-(\d+)\.jsonl", name) for name in files.names_in(attempt.path))
-    first = min(filter(None, matches), key=lambda match: int(match[1]), default=None)
-    return attempt.path / first[0] if first else None
+    @property
+    def last(self) -> Row:
+        """Return the last place, with the last value of each metric."""
+        if not self.rows:
+            return Row()
+        values = {name: value for row in self.rows for name, value in row.values.items()}
+        return Row(self.rows[-1].epoch, self.rows[-1].step, values)
 
 
 def first_rows(attempt: Attempt, count: int) -> list[Row]:
     """Return the first rows that an attempt logged or printed, without reading the rest."""
-    path = _file_of(attempt.folder, "logged") or _file_of(attempt.folder, "parsed")
-    return files.read_lines(path, _ROWS, count) if path else _printed(attempt, _BEGINNING)[:count]
+    logged = list(islice(sources.recorded(attempt.folder, "logged"), count))
+    return logged or list(islice(sources.printed(attempt), count))
 
 
-def _row(record: dict[str, Any]) -> Row:
-    numbers = {}
-    for name, value in record.items():
-        with suppress(TypeError, ValueError, AttributeError):
-            numbers[name.strip().lower()] = finite(float(value))
-    epoch, global_step = numbers.pop("epoch", None), numbers.pop("global_step", None)
-    step = numbers.pop("step", global_step)
-    return Row(None if epoch is None else math.ceil(epoch), None if step is None else int(step), numbers)
+def choose(every: Sources, by: By | None = None, metric: str | None = None, kind: Kind | None = None) -> Source | None:
+    """Return the best source that has what is asked for, or else the best."""
+
+    def suits(source: Source) -> bool:
+        has_metric = metric is None or goals.meanings(metric, source.names)
+        return bool(has_metric and (by is None or any(getattr(row, by) is not None for row in source.rows)))
+
+    if kind:
+        return every.best(lambda source: source.kind == kind)
+    return every.best(suits) or every.best()
 
 
-def of_file(path: str) -> list[Row]:
-    """A CSV log or a trainer_state.json. Other tables, such as predictions, have no epoch or step column."""
-    with suppress(OSError, ValueError, csv.Error, KeyError, TypeError, AttributeError):
-        if os.path.getsize(path) > MAX_FILE:
-            return []
-        if path.endswith(".json"):
-            import json  # since the Trainer writes NaN
-
-            return [_row(entry) for entry in json.loads(Path(path).read_bytes())["log_history"]]
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            header = file.readline(2**16)
-            delimiter = max(",;\t", key=header.count)
-            names = [name.strip().lower() for name in next(csv.reader([header], delimiter=delimiter))]
-            if {"epoch", "step", "global_step"} & set(names):
-                whole_lines = (line for line in file if line.endswith(("\n", "\r")))
-                return [_row(record) for record in csv.DictReader(whole_lines, names, delimiter=delimiter)]
-    return []
+def notes_on(every: Sources, source: Source | None) -> list[str]:
+    return [*(source.notes if source else []), *(f"Not read: {problem}." for problem in every.unread)]
 
 
-def merge(runs: Iterable[list[Row]], by: By | None) -> list[Row]:
-    """One row for each epoch or step. Where a later run repeats one, its values win."""
-    rows = [row for run in runs for row in run if row.values]
-    if by is None:
-        several_epochs = len({row.epoch for row in rows} - {None}) > 1
-        by = "epoch" if several_epochs or all(row.step is None for row in rows) else "step"
-    if all(row.step is None and row.epoch is None for row in rows):
-        rows, by = [Row(None, number, row.values) for number, row in enumerate(rows)], "step"
-    merged: dict[int, Row] = {}
-    for row in rows:
-        if (key := getattr(row, by)) is not None:
-            earlier = merged.get(key, Row())
-            step = earlier.step if row.step is None else row.step
-            merged[key] = Row(earlier.epoch if row.epoch is None else row.epoch, step, earlier.values | row.values)
-    return [merged[key] for key in sorted(merged)]
+def of_source(history: History, source: Source, by: By | None = None) -> list[Row]:
+    return merging.table(_up_to_resume_point(history, source), by)
 
 
-def _sources(history: History, logs: list[str]) -> Iterator[list[list[Row]]]:
-    in_order = sorted(filter(os.path.exists, logs), key=os.path.getmtime)
-    yield [of_file(path) for path in in_order if path.endswith(".csv")]
-    # Each holds the whole history up to its own step.
-    states = (of_file(path) for path in reversed(in_order) if path.endswith(".json"))
-    yield [next(filter(None, states), [])]
-    yield [_printed(attempt) for attempt in history.attempts]
+def of_task(
+    history: History, logs: list[str], by: By | None = None, metric: str | None = None, kind: Kind | None = None
+) -> Table:
+    every = Sources(history, logs)
+    source = choose(every, by, metric or history.plan.checkpoints.keep_best, kind)
+    notes = notes_on(every, source)
+    if source is None:
+        return Table(notes=notes)
+    return Table(rows=of_source(history, source, by), source=source.label, notes=notes)
 
 
-def _printed(attempt: Attempt, most: int = MAX_FILE) -> list[Row]:
-    started, reader = attempt.started, LineReader()
-    if started.stdout is None:
-        return of_attempt(attempt.folder, "parsed")
-    # A wrapped script's output does not pass through us.
-    lines = files.read_text(Path(started.stdout), started.stdout_start, most).splitlines()
-    return [row for line in lines if (row := reader.read(line[:4000]))]
-
-
-def of_task(history: History, logs: list[str], by: By | None = None) -> list[Row]:
-    """Sources are not mixed, since they number epochs differently: Keras prints 1 where its CSV says 0."""
-    if logged := merge((of_attempt(attempt.folder, "logged") for attempt in history.attempts), by):
-        return logged
-    tables = [merge(runs, by) for runs in _sources(history, logs)]
-    return max(tables, key=lambda table: len({row.epoch for row in table} - {None}) or bool(table))
+def _up_to_resume_point(history: History, source: Source) -> list[Row]:
+    """Drop the rows that are lost with the last interruption, while the resumed script has given none of its own."""
+    last = history.attempts[-1] if history.attempts else None
+    point = last.offered if last and isinstance(last.verdict, Continued) else None
+    runs = [run for series in source.series for run in series if run.rows]
+    if not (last and point) or any(run.attempt in (None, last.number) for run in runs):
+        return source.rows
+    if isinstance(last.verdict, Continued) and last.verdict.path not in (None, point.path):
+        return source.rows
+    if point.step is not None:
+        return [row for row in source.rows if row.step is None or row.step <= point.step]
+    if point.epoch is None:
+        return source.rows
+    # A script may print epoch + 1 and save epoch.
+    shift = int(0 not in source.epochs and 0 in history.first_epochs_saved)
+    return [row for row in source.rows if row.epoch is None or row.epoch <= point.epoch + shift]

@@ -139,6 +139,12 @@ class Fitted(Event, frozen=True, kw_only=True):
     call: str
 
 
+class Best(Event, frozen=True, kw_only=True):
+    """A training loop holds this save to be its best so far."""
+
+    path: str
+
+
 class Unsaved(Event, frozen=True, kw_only=True):
     reason: str
 
@@ -151,7 +157,7 @@ class Aside(Event, frozen=True, kw_only=True):
 
 _OfSaves = Save | Saved | Named | Previous | Unprotected | Settled | Exited
 _OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another
-_OfFits = Fit | Resumed | Fitted | Unsaved
+_OfFits = Fit | Resumed | Fitted | Unsaved | Best
 _DECODER: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(_OfSaves | _OfTheScript | _OfFits)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from computeai_hpc.runtime.seen.events import (
     Another,
     Aside,
+    Best,
     Event,
     Filled,
     Fit,
@@ -58,6 +59,7 @@ class Ledger:
         self.runs = Runs()
         self.attempts: defaultdict[int, Doings] = defaultdict(Doings)
         self.count = 0
+        self.best: str | None = None  # The save that the training loop last held to be its best.
         numbers = task.attempt_numbers() if task else []
         self._readers = [Reader(task.attempt(number).probe, number) for number in numbers if task]
         self.catch_up()
@@ -106,5 +108,7 @@ class Ledger:
                 doings.running_fit = None
             case Resumed():
                 doings.resumed = event.path
+            case Best():
+                self.best = event.path
             case Unsaved():
                 doings.unsaved = event.reason

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from computeai_hpc.spec.goals import lower_is_better
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.goals import Goal, Standing
 from computeai_hpc.tui.widgets.base import Base
 from computeai_hpc.tui.widgets.plot import LETTERS, Curve, Plot, style_of
 from computeai_hpc.tui.widgets.states import number, sparkline
@@ -36,7 +37,7 @@ class CompareScreen(Base):
         self.table = Table([], self._cells, "Mark jobs with Space in the list, or stand on a sweep, and press c.")
         self.metric = ""
         self._found: list[Curves] = []
-        self._reversed = False
+        self._lowest_first: bool | None = None  # None while nothing tells which way is better.
         self._parameters: list[str] = []
         self._plotted: dict[str, int] = {}  # each one's colour, which it keeps as the ranking changes
 
@@ -50,7 +51,9 @@ class CompareScreen(Base):
 
         def read() -> list[Curves]:
             return list(
-                {one.name: one for line in lines[:_MOST_JOBS] for one in app.watcher.jobs.curves(line.id)}.values()
+                {
+                    one.name: one for line in lines[:_MOST_JOBS] for one in app.watcher.jobs.curves(line.id, True)
+                }.values()
             )
 
         self.ask("curves", read, self._got, lambda _: app.compared.clear())
@@ -59,21 +62,32 @@ class CompareScreen(Base):
     def _metrics(self) -> list[str]:
         return list(dict.fromkeys(name for one in self._found for name in one.points))
 
-    @property
-    def _lowest_first(self) -> bool:
-        return (lower_is_better(self.metric) is not False) != self._reversed
-
     def _got(self, found: list[Curves]) -> None:
         self._found = found
         if self.metric not in self._metrics:
-            self.metric = next((one.loss for one in found if one.loss), next(iter(self._metrics), ""))
+            goal = goals.goal_among([one.standing for one in found if one.standing])
+            if goal and goal.metric in self._metrics:
+                self.metric, self._lowest_first = goal
+            else:
+                self._choose(next(iter(self._metrics), ""))
         self._rank()
 
-    def _rank(self) -> None:
-        def score(one: Curves) -> tuple[bool, float]:
-            points = one.points.get(self.metric)
-            return not points, points[-1][1] * (1 if self._lowest_first else -1) if points else 0
+    def _choose(self, metric: str) -> None:
+        self.metric = metric
+        self._lowest_first = goals.lower_is_better(metric)
 
+    def _ranked(self) -> list[Curves]:
+        if self._lowest_first is None:
+            return self._found
+        goal = Goal(self.metric, self._lowest_first)
+        return sorted(self._found, key=lambda one: (one.standing or Standing({})).place(goal))
+
+    def _title(self, axis: str) -> str:
+        if self._lowest_first is None:
+            return f"{self.metric} by {axis}, not ranked until you press v"
+        return f"{self.metric} by {axis}, {'lowest' if self._lowest_first else 'highest'} first"
+
+    def _rank(self) -> None:
         self._parameters = list(dict.fromkeys(name for one in self._found for name in one.parameters))
         widths = {
             name: max(len(name), *(len(one.parameters.get(name, "")) for one in self._found))
@@ -83,13 +97,14 @@ class CompareScreen(Base):
             Column("#", 3, right=True),
             Column("", 3),
             Column("JOB", min(30, max((len(one.name) + 1 for one in self._found), default=8))),
+            Column("MODEL", 9, right=True),
             Column("LAST", 9, right=True),
             Column("BEST", 9, right=True),
             Column("AT", 11, right=True),
             Column("", 10),
             *(Column(name, min(width, 20) + 1) for name, width in widths.items()),
         ]
-        self.table.show(list(enumerate(sorted(self._found, key=score), 1)))
+        self.table.show(list(enumerate(self._ranked(), 1)))
         self.table.styles.height = max(4, min(len(self._found) + 1, 9))
         self.on_table_moved()
 
@@ -102,11 +117,7 @@ class CompareScreen(Base):
         self._plotted = {one.name: self._plotted[one.name] for one in shown if one.name in self._plotted}
         for one in shown:
             self._plotted.setdefault(one.name, min({*range(len(LETTERS))} - {*self._plotted.values()}, default=0))
-        title = (
-            f"{self.metric} by {shown[0].axis}, {'lowest' if self._lowest_first else 'highest'} first"
-            if self.metric
-            else "No metrics yet."
-        )
+        title = self._title(shown[0].axis) if self.metric else "No metrics yet."
         self.query_one(Plot).show(
             title, [Curve(one.points.get(self.metric, []), self._plotted[one.name]) for one in shown]
         )
@@ -116,11 +127,13 @@ class CompareScreen(Base):
         place, one = row
         points, colour = one.points.get(self.metric, []), self._plotted.get(one.name)
         values = [value for _, value in points]
-        best = (min if self._lowest_first else max)(values, default=None)
+        choose = min if self._lowest_first else max
+        best = None if self._lowest_first is None else choose(values, default=None)
         return [
             str(place),
             "" if colour is None else (f"━ {LETTERS[colour]}", style_of(colour)),
             one.name,
+            number(one.standing.values.get(self.metric) if one.standing else None),
             number(values[-1] if values else None),
             number(best),
             f"{one.axis} {points[-1][0]}" if points else "",
@@ -130,11 +143,11 @@ class CompareScreen(Base):
 
     def action_metric(self) -> None:
         if metrics := self._metrics:
-            self.metric, self._reversed = metrics[(metrics.index(self.metric) + 1) % len(metrics)], False
+            self._choose(metrics[(metrics.index(self.metric) + 1) % len(metrics)])
             self._rank()
 
     def action_reverse(self) -> None:
-        self._reversed = not self._reversed
+        self._lowest_first = not self._lowest_first
         self._rank()
 
     def action_open(self) -> None:

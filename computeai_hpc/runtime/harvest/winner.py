@@ -1,0 +1,49 @@
+"""Which task of a sweep is the best. `metrics` and the terminal UI rank by the same standings."""
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.runtime.harvest.choice import Pick, Result
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.goals import Standing
+from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.records import Outcome
+
+
+class NoWinnerError(ComputeAIError):
+    """The job has left models, and none of them can be named as its result."""
+
+
+def standing_of(result: Result) -> Standing:
+    history = result.history
+    has_failed = history.recorded_ending and not (history.ending and history.ending.outcome is Outcome.DONE)
+    return Standing(result.standing.values, has_failed, history.plan.checkpoints.goal)
+
+
+def best(histories: list[History]) -> tuple[History, Pick] | None:
+    entrants: list[tuple[History, Pick, Standing]] = []
+    has_diverged = False
+    for result in map(Result, histories):
+        if result.pick:
+            entrants.append((result.history, result.pick, standing_of(result)))
+        has_diverged |= result.has_diverged
+    if not entrants and has_diverged:
+        raise NoWinnerError("every model that it saved is NaN")
+    if len(entrants) < 2:
+        return entrants[0][:2] if entrants else None
+    goal = goals.goal_among([standing for _, _, standing in entrants])
+    if goal is None:
+        return _without_a_goal(entrants)
+    history, pick, _ = min(entrants, key=lambda entrant: entrant[2].place(goal))
+    return history, pick._replace(why=f"{pick.why}, of the task with {goal}")
+
+
+def _without_a_goal(entrants: list[tuple[History, Pick, Standing]]) -> tuple[History, Pick]:
+    history, pick, _ = entrants[0]
+    names = sorted({name for _, _, standing in entrants for name in standing.values})
+    if not names:
+        return history, pick._replace(why=f"{pick.why}, of the first task, since no task has metrics")
+    metric = next(filter(goals.is_held_out, names), names[0])
+    sweep = history.job.name
+    raise NoWinnerError(
+        f"it is not clear whether a lower or a higher {metric} makes the best task",
+        fix=f"computeai metrics {sweep} --sort {metric}:min, and then computeai models add {sweep}/N",
+    )

@@ -1,0 +1,62 @@
+"""Notice while a task runs that its loss has become NaN."""
+
+import os
+import time
+from collections.abc import Iterable
+
+from computeai_hpc.runtime.metrics import sources
+from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.spec import goals
+from computeai_hpc.workspace.history import Attempt, History
+from computeai_hpc.workspace.records import Loss
+
+_PAUSE = 50  # Reading takes one part of the time in so many.
+_LARGEST_WHILE_RUNNING = 2**22
+
+
+def _of_rows(rows: Iterable[Row]) -> Loss | None:
+    """Return the state of the losses after the last row, or None if there is no loss."""
+    since: dict[str, Row] = {}
+    has_loss = False
+    for row in rows:
+        for name in filter(goals.is_loss, row.values):
+            has_loss = True
+            if row.values[name] is None:
+                since.setdefault(name, row)
+            else:
+                since.pop(name, None)
+    for name, row in since.items():
+        return Loss(not_finite=name, epoch=row.epoch, step=row.step)
+    return Loss() if has_loss else None
+
+
+def of_attempt(history: History, attempt: Attempt, logs: list[str]) -> Loss | None:
+    for stem in ("logged", "seen"):
+        if found := _of_rows(sources.recorded(attempt.folder, stem)):
+            return found
+    if found := _of_rows(sources.printed(attempt)):
+        return found
+    in_files = sources.Sources(history, logs).best(lambda source: source.kind != "printed") if logs else None
+    return _of_rows(in_files.rows) if in_files else None
+
+
+class LossWatch:
+    def __init__(self, history: History, attempt: Attempt) -> None:
+        self._history = history
+        self._attempt = attempt
+        self._known = history.loss
+        self._due = 0.0
+
+    def news(self, logs: list[str], is_running: bool) -> Loss | None:
+        """Return the state of the loss, if that has changed."""
+        began = time.monotonic()
+        if is_running and began < self._due:
+            return None
+        if is_running:
+            logs = [path for path in logs if os.path.getsize(path) < _LARGEST_WHILE_RUNNING]
+        found = of_attempt(self._history, self._attempt, logs)
+        self._due = began + _PAUSE * (time.monotonic() - began)
+        if found is None or found == self._known:
+            return None
+        self._known = found
+        return found

@@ -1,0 +1,130 @@
+"""Read the metric logs that a job writes itself: CSV files, and the Trainer's state."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.runtime.metrics import rows
+from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.csv_file import CsvFile
+from computeai_hpc.spec.encoding import text_of
+
+MAX_FILE = 64 * 2**20
+_PLACES = {"epoch", "epochs", "step", "global_step", "iteration", "iter"}
+_MAY_BE_A_LOG = re.compile(rb"(?i)(?<![a-z_])(epochs?|(global_)?step|iter(ation)?)[\"' ]*[,;|\t\r\n]")
+_SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "set", "subset", "dataset")
+_NAME_COLUMNS = ("metric", "name", "tag", "key")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+(e[-+]?\d+)?%?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,)]+)[,)].*")
+
+
+def _read(path: str) -> bytes:
+    if os.path.getsize(path) > MAX_FILE:
+        raise InputError(f"{path} is over 64 MB")
+    return Path(path).read_bytes()
+
+
+def split_of_file(path: str) -> str | None:
+    """Say which held-out data a file such as val.csv or validation/log.csv is about."""
+    folder, name = os.path.split(path)
+    folder_name = os.path.basename(folder)
+    if goals.names_a_split(name):
+        return goals.split_in(name)
+    return goals.split_in(folder_name) if folder_name.isalpha() else None
+
+
+def _number(cell: str, has_decimal_commas: bool) -> float | None:
+    cell = _TENSOR.sub(r"\1", cell).replace(" ", "").replace("\u2212", "-")
+    if has_decimal_commas and _DECIMAL_COMMA.fullmatch(cell):
+        cell = cell.replace(".", "").replace(",", ".")
+    elif _THOUSANDS.fullmatch(cell):
+        cell = cell.replace(",", "")
+    try:
+        return round(float(cell[:-1]) / 100, 12) if cell.endswith("%") else float(cell)
+    except ValueError:
+        return None
+
+
+def _has_decimal_commas(path: str, file: CsvFile, records: list[dict[str, str]]) -> bool:
+    doubtful = None
+    for record in records:
+        for name, cell in record.items():
+            if "," not in cell or not _DECIMAL_COMMA.fullmatch(cell):
+                continue
+            if file.delimiter == ";" or not _THOUSANDS.fullmatch(cell):
+                return True
+            doubtful = doubtful or (cell if goals.is_quality(name) else None)
+    if doubtful:
+        raise InputError(f'{path}: "{doubtful}" may have a decimal comma or a thousands separator')
+    return False
+
+
+def _row(record: dict[str, str], split: str | None, has_decimal_commas: bool) -> Row:
+    named = next((record[column] for column in _SPLIT_COLUMNS if column in record), "")
+    split = goals.split_in(named) if goals.names_a_split(named) else split
+    numbers = {}
+    for name, cell in record.items():
+        number = _number(cell, has_decimal_commas and name not in _PLACES)
+        if number is not None:
+            numbers[name] = number
+    metric = next((record[column] for column in _NAME_COLUMNS if record.get(column)), None)
+    if metric and "value" in numbers:
+        numbers[metric.lower()] = numbers.pop("value")
+    row = rows.of_numbers(numbers)
+    return msgspec.structs.replace(row, values={goals.on_split(name, split): x for name, x in row.values.items()})
+
+
+def of_csv(path: str, is_closed: bool) -> list[Row]:
+    """Read a log. Other tables, such as predictions, have no column for the epoch or the step, and give nothing.
+
+    A last line with no newline may be half written, unless the file is known to be closed.
+    """
+    with open(path, "rb") as start:
+        if not _MAY_BE_A_LOG.search(start.read(2**14).replace(b"\0", b"")):
+            return []
+    text = text_of(_read(path), path)
+    if not is_closed:
+        text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
+    file = CsvFile(text, path)
+    lines = file.rows()
+    names: list[str] = []
+    while not _PLACES.intersection(names):
+        header = next(lines, None)
+        if header is None or header.line > 10:
+            return []
+        names = [cell.strip().lower() for cell in header.cells]
+    records = []
+    for line in lines:
+        if line.width > len(names):
+            raise InputError(f"{path}, line {line.line}: it has more values than there are columns")
+        records.append({name: cell for name, cell in zip(names, line.cells, strict=False) if name})
+    has_decimal_commas = _has_decimal_commas(path, file, records)
+    split = split_of_file(path)
+    return [_row(record, split, has_decimal_commas) for record in records]
+
+
+def trainer_state(path: str) -> dict[str, Any]:
+    # The json module reads the NaN that the Trainer writes.
+    try:
+        state = json.loads(_read(path))
+    except ValueError:
+        raise InputError(f"{path} is not valid JSON") from None
+    return state if isinstance(state, dict) else {}
+
+
+def of_trainer_state(path: str) -> list[Row]:
+    found = []
+    for entry in trainer_state(path).get("log_history") or []:
+        with suppress(AttributeError, ValueError, OverflowError):
+            numbers = {name.lower(): float(x) for name, x in entry.items() if isinstance(x, int | float)}
+            row = rows.of_numbers(numbers)
+            found.append(rows.of_trainer(row, numbers["epoch"]) if "epoch" in numbers else row)
+    return found

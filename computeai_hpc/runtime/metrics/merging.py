@@ -1,0 +1,156 @@
+"""Make one table of the rows of several runs, without those that a later run has taken back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Literal
+
+import msgspec
+
+from computeai_hpc.runtime.metrics.rows import Row, Run
+from computeai_hpc.spec import goals
+
+By = Literal["epoch", "step"]
+
+
+def _is_training(row: Row) -> bool:
+    qualities = list(filter(goals.is_quality, row.values))
+    return not all(map(goals.is_held_out, qualities or row.values))
+
+
+def _order(row: Row, other: Row) -> float | None:
+    """Return a positive number if `row` stands after `other`, or None if the two cannot be compared."""
+    if row.epoch is not None and other.epoch is not None and row.epoch != other.epoch:
+        return row.epoch - other.epoch
+    if row.step is not None and other.step is not None:
+        return row.step - other.step
+    if row.epoch is None or other.epoch is None:
+        return None
+    return 0 if row.progress is None or other.progress is None else row.progress - other.progress
+
+
+def _first_places(rows: list[Row], count: int) -> list[Row]:
+    found: list[Row] = []
+    for row in filter(_is_training, rows) if any(map(_is_training, rows)) else rows:
+        if (row.epoch, row.step) != (None, None) and (not found or _order(row, found[-1])):
+            found.append(row)
+        if len(found) == count:
+            break
+    return found
+
+
+def _joined(earlier: list[Row], later: list[Row]) -> list[Row]:
+    """Drop the earlier rows from where the later ones begin."""
+    own, old = _first_places(later, 2), _first_places(earlier, 2)
+    if not own:
+        return earlier + later
+    # A script may print a line for step 0 before it loads its checkpoint.
+    if len(own) == len(old) == 2 and _order(own[0], old[0]) == 0 and (_order(own[1], old[1]) or 0) > 0:
+        later = [row for row in later if _order(row, own[0]) != 0]
+        own = own[1:]
+    repeats = _is_training(own[0])
+
+    def is_taken_back(row: Row) -> bool:
+        order = _order(row, own[0])
+        return order is not None and (order > 0 or (order == 0 and repeats))
+
+    return [row for row in earlier if not is_taken_back(row)] + later
+
+
+def stretches(run: Run) -> list[list[Row]]:
+    """Cut a run where its count goes back: to its beginning for another fold, or in a file after a resume."""
+    found: list[list[Row]] = [[]]
+    places: list[int] = []
+    for row in run.rows:
+        place = row.step if row.epoch is None else row.epoch
+        is_comparable = bool(found[-1]) and (row.epoch is None) == (found[-1][-1].epoch is None)
+        if place is None or not _is_training(row):
+            found[-1].append(row)
+            continue
+        if places and is_comparable and place < places[-1]:
+            # The ranks that share one log may be an epoch apart.
+            has_begun_again = place <= places[0] and len(places) > 2
+            if has_begun_again or run.attempt is None:
+                found.append([])
+                places = []
+        if not places or place > places[-1]:
+            places.append(place)
+        found[-1].append(row)
+    return found
+
+
+def surviving(runs: Iterable[Run]) -> list[Row]:
+    rows: list[Row] = []
+    for run in runs:
+        for stretch in stretches(run):
+            rows = _joined(rows, stretch)
+    return rows
+
+
+def by_metric(runs: list[Run]) -> list[list[Run]]:
+    """Give each metric runs of its own, for a source where one counts steps and another counts epochs as steps."""
+    series = defaultdict[str, list[Run]](list)
+    for run in runs:
+        own = defaultdict[str, list[Row]](list)
+        for row in run.rows:
+            for name, value in row.values.items():
+                own[name].append(msgspec.structs.replace(row, values={name: value}))
+        for name, rows in own.items():
+            series[name].append(Run(rows, run.attempt))
+    return list(series.values())
+
+
+def _grouped(rows: list[Row], key: Callable[[Row], tuple[float, ...]]) -> list[Row]:
+    """Make one row for each key, with the last value of each metric."""
+    merged: dict[tuple[float, ...], Row] = {}
+    for row in rows:
+        earlier = merged.get(key(row), Row())
+        merged[key(row)] = Row(
+            earlier.epoch if row.epoch is None else row.epoch,
+            earlier.step if row.step is None else row.step,
+            earlier.values | row.values,
+            progress=row.progress,
+            time=row.time,
+        )
+    return [merged[place] for place in sorted(merged)]
+
+
+def _by_epoch(rows: list[Row]) -> list[Row]:
+    placed = [msgspec.structs.replace(row, progress=None) for row in rows if row.epoch is not None]
+    return _grouped(placed, lambda row: (row.epoch or 0,))
+
+
+def _by_step(rows: list[Row]) -> list[Row]:
+    placed = [msgspec.structs.replace(row, progress=None) for row in rows if row.step is not None]
+    both = [(row.epoch, row.step or 0) for row in placed if row.epoch is not None]
+    restarts = any(later[0] > row[0] and later[1] <= row[1] and later[0] - row[0] == 1 for row, later in pairwise(both))
+    if restarts and len({step for _, step in both}) < len(set(both)) - 1:
+        return _grouped(placed, lambda row: (row.epoch or 0, row.step or 0))
+    return _grouped(placed, lambda row: (row.step or 0,))
+
+
+def _within_one_epoch(rows: list[Row]) -> list[Row]:
+    """Make a curve of the steps, or else of the batches. What was measured after the epoch comes last."""
+    if all(row.step is None for row in rows):
+        rows = [msgspec.structs.replace(row, step=row.batch) for row in rows]
+    curve = _by_step(rows)
+    rest = [row for row in rows if row.step is None]
+    if not curve:
+        curve = _grouped([row for row in rest if row.progress is not None], lambda row: (row.progress or 0,))
+        rest = [row for row in rest if row.progress is None]
+    return curve + _by_epoch(rest) if len(curve) > 1 else []
+
+
+def table(rows: list[Row], by: By | None) -> list[Row]:
+    """Return one row for each epoch or step. By default that is each epoch, if there are several."""
+    rows = [row for row in rows if row.values]
+    if all(row.step is None and row.epoch is None for row in rows):
+        return [Row(None, number, row.values, time=row.time) for number, row in enumerate(rows) if by != "epoch"]
+    has_several_epochs = len({row.epoch for row in rows} - {None}) > 1
+    if by == "epoch" or (by is None and has_several_epochs):
+        return _by_epoch(rows)
+    if has_several_epochs:
+        return _by_step(rows)
+    if by == "step":
+        return _within_one_epoch(rows) or _by_step(rows)
+    return _within_one_epoch(rows) or _by_epoch(rows) or _by_step(rows)

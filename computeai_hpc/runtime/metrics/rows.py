@@ -1,0 +1,54 @@
+"""A row of metrics, and the run that it belongs to."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from computeai_hpc.spec.goals import Metrics
+
+
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
+    epoch: int | None = None
+    step: int | None = None
+    values: Metrics = {}
+    batch: int | None = None  # This is counted within its epoch.
+    progress: float | None = None  # The share of its epoch that was done.
+    time: float | None = None  # This is by the node's clock.
+    library: str | None = None  # The probe took it from this.
+    thinned: int = 0  # So many bytes of the log came too quickly to be read line by line.
+
+    @property
+    def epochs_done(self) -> float | None:
+        """Return the epoch, or for a row within it the point that the epoch had reached."""
+        if self.epoch is None or self.progress is None:
+            return self.epoch
+        return round(max(self.epoch - 1, 0) + self.progress, 6)
+
+
+class Run(NamedTuple):
+    """The rows that one attempt, or one file, holds."""
+
+    rows: list[Row]
+    attempt: int | None = None  # None where several attempts may have added to it.
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def of_numbers(numbers: Mapping[str, float]) -> Row:
+    """Make a row of a record that may name its epoch and step."""
+    values = {name: finite(value) for name, value in numbers.items()}
+    epochs = [values.pop(name, None) for name in ("epoch", "epochs", "train/epoch")]
+    steps = [values.pop(name, None) for name in ("step", "global_step", "train/global_step", "iteration", "iter")]
+    epoch = next((value for value in epochs if value is not None), None)
+    step = next((value for value in steps if value is not None), None)
+    return Row(None if epoch is None else math.ceil(epoch), None if step is None else int(step), values)
+
+
+def of_trainer(row: Row, epochs_done: float) -> Row:
+    """Place a row of the Trainer, whose epoch 0.0 or 0.5 is in the first."""
+    epoch = max(1, math.ceil(epochs_done))
+    return msgspec.structs.replace(row, epoch=epoch, progress=round(epochs_done - epoch + 1, 6))

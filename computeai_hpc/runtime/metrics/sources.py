@@ -1,0 +1,209 @@
+"""The places that a task's metrics may come from, the most trustworthy first."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.runtime.checkpoints import names as file_names
+from computeai_hpc.runtime.metrics import log_files, merging, tensorboard
+from computeai_hpc.runtime.metrics.log_reader import LogReader
+from computeai_hpc.runtime.metrics.rows import Row, Run
+from computeai_hpc.spec import goals
+from computeai_hpc.spec.units import format_size
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import Attempt, History
+from computeai_hpc.workspace.layout import AttemptFolder
+from computeai_hpc.workspace.records import Cause
+
+Kind = Literal["logged", "probe", "tensorboard", "csv", "trainer-state", "printed"]
+_LOOPS = ("Lightning", "the Trainer", "Keras")
+_LOGGERS = ("wandb.log", "SummaryWriter")
+_ROWS = msgspec.json.Decoder(Row)
+_READ_WHOLE = 2**21  # Of a wrapped script's log, all but so many bytes at each end are thinned.
+_BLOCK = 2**19
+_LARGEST_LOG = 2**28
+
+
+@dataclass
+class Source:
+    kind: Kind
+    label: str
+    series: list[list[Run]]  # Each is a sequence of runs that follow one another. The series stand side by side.
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return [row for runs in self.series for row in merging.surviving(runs) if row.values]
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {name for row in self.rows for name in row.values}
+
+    @cached_property
+    def epochs(self) -> set[int]:
+        return {row.epoch for row in self.rows if row.epoch is not None}
+
+    @property
+    def has_quality(self) -> bool:
+        return any(map(goals.is_quality, self.names))
+
+
+def file_of(attempt: AttemptFolder, stem: str) -> Path | None:
+    """Find the file of the lowest rank that has one, since some scripts print from their last rank."""
+    matches = (re.fullmatch(rf"{stem}-(\d+)\.jsonl", name) for name in files.names_in(attempt.path))
+    first = min(filter(None, matches), key=lambda match: int(match[1]), default=None)
+    return attempt.path / first[0] if first else None
+
+
+def recorded(attempt: AttemptFolder, stem: str) -> Iterator[Row]:
+    path = file_of(attempt, stem)
+    return files.each_line(path, _ROWS) if path else iter(())
+
+
+def printed(attempt: Attempt) -> Iterator[Row]:
+    if attempt.started.stdout is None:
+        return recorded(attempt.folder, "parsed")
+    return _of_wrapped_script(attempt)
+
+
+def _of_wrapped_script(attempt: Attempt) -> Iterator[Row]:
+    """Read a log that does not pass through a launcher."""
+    path, start = Path(attempt.started.stdout or ""), attempt.started.stdout_start
+    end = attempt.stdout_end or files.size(path)
+    if not path.is_file():
+        return
+    reader = LogReader()
+    with path.open("rb") as file:
+        at = start
+        while at < end:
+            if at - start >= _LARGEST_LOG and end - at > _READ_WHOLE:
+                at, reader = end - _READ_WHOLE, LogReader()
+            thin = at - start >= _READ_WHOLE and end - at > _READ_WHOLE
+            file.seek(at)
+            yield from reader.feed(file.read(min(_BLOCK, end - at)), thin)
+            at += _BLOCK
+    yield from reader.finish()
+    if end - start > 2 * _READ_WHOLE + _BLOCK:
+        yield Row(thinned=end - start - 2 * _READ_WHOLE)
+
+
+class Sources:
+    def __init__(self, history: History, logs: list[str]) -> None:
+        """`logs` are the files of the task that may hold metrics."""
+        self.unread: list[str] = []
+        self._history = history
+        self._logs = sorted(filter(os.path.exists, logs), key=os.path.getmtime)
+
+    def __iter__(self) -> Iterator[Source]:
+        """Yield those that have rows. Each is read only when it is reached."""
+        for group in ("_logged", "_seen", "_tensorboard", "_guessed"):
+            yield from (source for source in getattr(self, group) if source.rows)
+
+    def best(self, suits: Callable[[Source], object] = lambda _: True) -> Source | None:
+        """Return the first that suits. One that has only speeds and learning rates comes last."""
+        others = []
+        for source in filter(suits, self):
+            if source.has_quality or source.kind == "logged":
+                return source
+            others.append(source)
+        return next(iter(others), None)
+
+    def _of_attempts(self, read: Callable[[Attempt], Iterator[Row]]) -> list[Run]:
+        return [Run(list(read(attempt)), attempt.number) for attempt in self._history.attempts]
+
+    @cached_property
+    def _logged(self) -> list[Source]:
+        return [Source("logged", "computeai.log", [self._of_attempts(lambda one: recorded(one.folder, "logged"))])]
+
+    @cached_property
+    def _seen(self) -> list[Source]:
+        runs = self._of_attempts(lambda attempt: recorded(attempt.folder, "seen"))
+        found = []
+        for library in (*_LOOPS, *_LOGGERS):
+            own = [Run([row for row in run.rows if row.library == library], run.attempt) for run in runs]
+            series = merging.by_metric(own) if library == "SummaryWriter" else [own]
+            found.append(Source("probe", f"{library}, through the probe", series))
+        return found
+
+    def _read(self, path: str, read: Callable[[str], list[Row]]) -> list[Row]:
+        try:
+            return read(path)
+        except FileNotFoundError:  # The script has pruned it.
+            pass
+        except OSError as error:
+            self.unread.append(f"{path}: {error.strerror}")
+        except InputError as error:
+            self.unread.append(error.title)
+        return []
+
+    def _of_files(self, paths: list[str], read: Callable[[str], list[Row]]) -> tuple[list[list[Run]], list[str]]:
+        """Return the series of these files, and the files that were used.
+
+        The files that each start of a script makes anew follow one another. Others that give the same metrics are of
+        other runs, such as folds, and only the newest is used.
+        """
+        lineages = defaultdict[str, dict[str, Run]](dict)
+        for path in paths:
+            rows = self._read(path, read)
+            folder, name = os.path.split(path)
+            if any(row.values for row in rows):
+                lineage = file_names.lineage(f"{folder}/{name.partition('.')[0]}")
+                lineages[lineage][path] = Run(rows)
+        series, used, taken = [], list[str](), set[str]()
+        for runs in sorted(lineages.values(), key=lambda runs: -paths.index(next(reversed(runs)))):
+            names = {name for run in runs.values() for row in run.rows for name in row.values}
+            if repeated := sorted(name for name in taken & names if goals.is_quality(name)):
+                self.unread += [f"{path}: a newer file has {repeated[0]} too" for path in runs]
+                continue
+            series.append(
+                [Run(run.rows, self._attempt_of(path)) if len(runs) > 1 else run for path, run in runs.items()]
+            )
+            used += runs
+            taken |= names
+        return series[::-1], sorted(used)
+
+    def _attempt_of(self, path: str) -> int:
+        return self._history.attempt_at(os.path.getmtime(path)).number
+
+    @cached_property
+    def _tensorboard(self) -> list[Source]:
+        paths = [path for path in self._logs if os.path.basename(path).startswith(tensorboard.PREFIX)]
+        series, used = self._of_files(paths, tensorboard.of_file)
+        folders = ", ".join(dict.fromkeys(map(os.path.dirname, used)))
+        each = [own for runs in series for own in merging.by_metric(runs)]
+        return [Source("tensorboard", f"TensorBoard's files in {folders}", each)]
+
+    @cached_property
+    def _guessed(self) -> list[Source]:
+        """Of these, the one with the most epochs comes first. They count epochs differently, so are never mixed."""
+        found = [self._csv(), self._trainer_state(), self._printed()]
+        return sorted(found, key=lambda source: -len(source.epochs))
+
+    def _csv(self) -> Source:
+        ended = self._history.attempts[-1].ended if self._history.attempts else None
+        has_exited = ended and (ended.cause is Cause.COMPLETED or (ended.failure and ended.failure.code == 1))
+        paths = [path for path in self._logs if path.endswith((".csv", ".tsv"))]
+        series, used = self._of_files(paths, lambda path: log_files.of_csv(path, is_closed=bool(has_exited)))
+        return Source("csv", ", ".join(used), series)
+
+    def _trainer_state(self) -> Source:
+        # Each holds the whole history up to its own step.
+        for path in reversed(self._logs):
+            if path.endswith(".json") and (rows := self._read(path, log_files.of_trainer_state)):
+                return Source("trainer-state", path, [[Run(rows)]])
+        return Source("trainer-state", "", [])
+
+    def _printed(self) -> Source:
+        runs = self._of_attempts(printed)
+        source = Source("printed", "the lines that it printed", [runs])
+        if thinned := sum(row.thinned for run in runs for row in run.rows):
+            source.notes.append(f"Only some lines of {format_size(thinned)} of its output were read.")
+        return source
