@@ -3,7 +3,7 @@ PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (
 	&& echo /usr/bin/python3 || echo python3)
 BIN = .venv/bin
 CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-modules git procps tmux chromium curl openssl \
-	openssh-server openssh-client libpam-oath tcsh gcc libc6-dev strace
+	openssh-server openssh-client libpam-oath tcsh gcc libc6-dev strace python3-fusepy
 HEAVY_PACKAGES = openmpi-bin libopenmpi-dev libpmix2 docker-registry busybox-static g++
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4

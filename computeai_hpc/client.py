@@ -181,6 +181,9 @@ class Jobs:
 
         return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run)
 
+    def id_of(self, job: str) -> str:
+        return self._find(job).id
+
     def names(self) -> list[str]:
         return sorted(files.names_in(self._site.workspace.names))
 

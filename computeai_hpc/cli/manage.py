@@ -14,12 +14,16 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
     client, done = connect(), []
     for found in [client.jobs.status(job) for job in jobs]:
         done.append(now := client.jobs.cancel(found.id))
-        if not as_json:
-            say(
-                f"{now.name} is cancelled"
-                if now.state == "CANCELLED"
-                else f"{now.name} had already ended, as {now.state}"
-            )
+        if as_json:
+            continue
+        if now.state == "CANCELLED":
+            say(f"{now.name} is cancelled")
+        elif now.is_over:
+            say(f"{now.name} had already ended, as {now.state}")
+        else:
+            say(f"{now.name} is ending")
+            for warning in now.warnings:
+                tell(f"warning: {warning}")
     if as_json:
         say_json(done if len(jobs) > 1 else done[0])
 
@@ -44,7 +48,7 @@ def requeue(job: str, as_json: bool) -> None:
 def rm(jobs: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete ended jobs, with their logs, outputs and checkpoints. Linked data is never touched."""
     client = connect()
-    ids = list(dict.fromkeys(client.jobs.status(job).id for job in jobs))
+    ids = list(dict.fromkeys(client.jobs.id_of(job) for job in jobs))
     removals = [client.jobs.remove(job, dry_run=True) for job in ids]
     show = say if dry_run and not as_json else tell
     for removal in removals:
@@ -56,5 +60,7 @@ def rm(jobs: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
         confirm(yes)
         removals = [client.jobs.remove(job) for job in ids]
         tell(f"Deleted {', '.join(removal.name for removal in removals)}")
+        for removal in (removal for removal in removals if removal.left):
+            tell(f"note: a file in {removal.left} is still open somewhere. `computeai clean` deletes it later.")
     if as_json:
         say_json(removals)

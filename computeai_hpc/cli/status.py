@@ -42,12 +42,8 @@ def failure_lines(job: JobStatus) -> list[str]:
     return lines
 
 
-def _all_attempts(job: JobStatus) -> list[AttemptStatus]:
-    return [*job.attempts, *(attempt for task in job.tasks for attempt in task.attempts)]
-
-
 def _note(job: JobStatus) -> str:
-    if job.tasks and not job.query_error:
+    if job.counts and not job.query_error:
         return ", ".join(f"{count:,} {state.lower()}" for state, count in job.counts.items())
     if job.query_error:
         return "last known"
@@ -113,9 +109,9 @@ def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
                 job.name,
                 job.state,
                 job.slurm_ids[-1] if job.slurm_ids else "local" if job.scheduler == "local" else None,
-                len(_all_attempts(job)),
+                job.attempts_in_all,
                 job.resources and job.resources.gpus,
-                format_duration(sum(attempt.seconds for attempt in _all_attempts(job))),
+                format_duration(job.seconds_in_all),
                 job.submitted and format_moment(job.submitted),
                 _note(job),
             )
@@ -247,7 +243,7 @@ def path(job: str, which: str | None, as_json: bool) -> None:
     if not now.folders:
         raise ComputeAIError(now.summary, fix=now.next or "")
     folder = now.folders[which or "work"]
-    if not which and not _all_attempts(now):
+    if not which and not now.attempts_in_all:
         tell(f"{now.name} has no working folder until it starts. This is the folder of its records.")
         folder = now.folders["job"]
     say_json({"name": now.name, "path": folder, **now.folders}) if as_json else say(folder)

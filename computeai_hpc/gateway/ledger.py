@@ -42,7 +42,7 @@ _LINES = msgspec.json.Decoder(Entry)
 
 def read(log: Path) -> Iterator[Entry]:
     """With the requests that are under way, or were when the server was killed."""
-    unfinished = files.read(log.with_suffix(".open"), list[Entry]) or []
+    unfinished = files.read_if_whole(log.with_suffix(".open"), list[Entry]) or []
     yield from {entry.number: entry for entry in (*unfinished, *files.read_lines(log, _LINES))}.values()
 
 

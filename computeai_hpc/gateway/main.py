@@ -78,7 +78,7 @@ class Gateway:
         )
         self._app = _app_for(folder, self._server)
         self._app.heard_of(earlier)
-        self._app.admission.look_up = lambda digest: files.read(folder.keys / f"{digest}.json", Key)
+        self._app.admission.look_up = lambda digest: files.read_if_whole(folder.keys / f"{digest}.json", Key)
         self._others: list[Server] = []
         self._notices = Notices(deployment)
         self._model = ""

@@ -245,7 +245,7 @@ class DeploymentFolder:
 
     def read(self) -> Deployment:
         files.refuse_if_newer(self.spec, FORMAT)
-        if (found := files.read(self.spec, Deployment)) is None:
+        if (found := files.read_if_whole(self.spec, Deployment)) is None:
             raise ComputeAIError(f"{self.spec} is missing or damaged", fix=f"restore it, or delete {self.path}")
         return found
 
@@ -258,13 +258,13 @@ class DeploymentFolder:
         )
 
     def revision(self, number: int) -> Revision:
-        if (found := files.read(self.revisions / f"{number}.json", Revision)) is None:
+        if (found := files.read_if_whole(self.revisions / f"{number}.json", Revision)) is None:
             raise ComputeAIError(f"revision {number} in {self.path} is missing or damaged", fix="serve it again")
         return found
 
     def verdict(self, number: int) -> Verdict | None:
         name = f"{number}.json"
-        return files.read(self.verdicts / name, Verdict) if name in files.names_in(self.verdicts) else None
+        return files.read_if_whole(self.verdicts / name, Verdict) if name in files.names_in(self.verdicts) else None
 
     def judge(self, number: int, problem: str | None, overrules: bool = False) -> None:
         with suppress(OSError):
@@ -278,7 +278,7 @@ class DeploymentFolder:
 
     def read_keys(self, known: dict[str, Key] | None = None) -> dict[str, Key]:
         digests = (name.removesuffix(".json") for name in files.names_in(self.keys))
-        found = ((d, (known or {}).get(d) or files.read(self.keys / f"{d}.json", Key)) for d in digests)
+        found = ((d, (known or {}).get(d) or files.read_if_whole(self.keys / f"{d}.json", Key)) for d in digests)
         return {digest: key for digest, key in found if key}
 
     def read_servers(self, recent: bool = True) -> list[Server]:
@@ -288,4 +288,4 @@ class DeploymentFolder:
         for replica, _, name in sorted((int(found[1]), int(found[2]), found[0]) for found in ids if found):
             by_replica.setdefault(replica, []).append(name)
         names = (name for own in by_replica.values() for name in (own[-6:] if recent else own))
-        return [server for name in names if (server := files.read(self.servers / name, Server))]
+        return [server for name in names if (server := files.read_if_whole(self.servers / name, Server))]

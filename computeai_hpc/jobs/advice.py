@@ -1,8 +1,11 @@
 """Plain words for what happened to a job, and the command to type next."""
 
+import os
 import re
+import shlex
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 from computeai_hpc.jobs import restarts
 from computeai_hpc.schedulers.slurm.states import State
@@ -10,10 +13,11 @@ from computeai_hpc.spec.job import options
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import History
+from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Catalogued, Cause, Limit, RankExit, Rendezvous, StartedOver
+from computeai_hpc.workspace.records import Catalogued, Cause, Limit, Project, RankExit, Rendezvous, StartedOver
 
+_FEW = 8
 _CAUSES = {
     Cause.COMPLETED: "completed",
     Cause.CANCELLED: "was cancelled",
@@ -157,7 +161,66 @@ def warnings(history: History) -> list[str]:
             f"The {history.plan.allocation.ranks} ranks have not met at MASTER_PORT, so they are independent copies. "
             "For a script that is not distributed, or starts its own ranks, use --launcher none."
         )
-    return _on_loss(history) + found + restarts.warnings(history)
+    return _on_loss(history) + _on_changes(history) + _on_left_out(history) + found + restarts.warnings(history)
+
+
+def on_records(history: History, state: State, cause: Cause | None) -> list[str]:
+    """Warn of what a task could not write."""
+    found = []
+    last = history.last
+    add_model = f"`computeai models add {history.name}` catalogues its model."
+    if any(attempt.ended and attempt.ended.lost_output for attempt in history.attempts):
+        found.append("Part of its output and metrics is missing, since the disk or your quota was full.")
+    if last and last.ended and last.ended.uncatalogued and not history.folder.catalogued.exists():
+        found.append(f"It could not mark its model for the registry. {add_model}")
+    if last and not last.ended and state is State.COMPLETED:
+        found.append(f"Slurm says that it completed, but it could not record that. Was the disk full? {add_model}")
+    elif cause in (Cause.LOST, Cause.NOT_STARTED) and not history.ending and files.is_full(history.folder.path):
+        found.append(f"Nothing can be written in {history.folder.workspace.root}: the disk or your quota is full.")
+    return found
+
+
+def on_damage(records: JobRecords) -> list[str]:
+    return [f"The record {path} is damaged, so this report may be incomplete." for path in sorted(records.damaged)[:5]]
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(paths[:_FEW]) + (" and others" if len(paths) > _FEW else "")
+
+
+def _on_changes(history: History) -> list[str]:
+    seen = (attempt.last(Project) for attempt in history.attempts)
+    changed = sorted({path for project in seen if project for path in project.changed})
+    if not changed:
+        return []
+    return [f"While it ran, these changed in {history.plan.code.project}, to which it has links: {_some(changed)}."]
+
+
+def _missed(history: History) -> list[str]:
+    """Return the paths that were left out and that the script looked for, unless it has made them itself since."""
+    last, code = history.last, history.plan.code
+    seen = last.last(Project) if last else None
+    missed = set(seen.missed if seen else ())
+    failure = last.ended.failure if last and last.ended else None
+    for line in re.findall(r"(?im)^.*(?:no such file|not found|not exist).*$", failure.tail if failure else ""):
+        for path in (path.rstrip("/") for path in code.left_out):
+            typed = re.escape(os.path.relpath(path, code.subfolder))
+            if re.search(rf"(?:(?<![\w./-])|\./|/cwd/){typed}(?![\w.-])", line):
+                missed.add(path)
+    inner = missed - {str(folder) for path in missed for folder in Path(path).parents}
+    own = history.task.cwd
+    return sorted(path for path in inner if not (own / path).is_file() and not files.names_in(own / path))
+
+
+def _on_left_out(history: History) -> list[str]:
+    missed = [os.path.relpath(path, history.plan.code.subfolder) for path in _missed(history)]
+    if not missed:
+        return []
+    links = shlex.join(word for path in missed[:_FEW] for word in ("--link", path))
+    return [
+        f"It looked for {_some(missed)}, which your project has, and which was left out as an earlier output. "
+        f"If the script needs that, run it with {links}"
+    ]
 
 
 def _on_loss(history: History) -> list[str]:
@@ -171,7 +234,10 @@ def _on_loss(history: History) -> list[str]:
 
 def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:
     """The version that the job's model was catalogued as, and warnings."""
-    found = files.read(job.catalogued, Catalogued) or Catalogued()
+    try:
+        found = files.read(job.catalogued, Catalogued) or Catalogued()
+    except files.DamagedRecordError as error:
+        return None, [f"Its model is not known, since {error.title}. `computeai models list` may have it."]
     if found.problem:
         return None, [f"Its model is not in the registry yet: {found.problem}. `computeai models list` tries again."]
     if found.refusal:

@@ -1,10 +1,16 @@
 """Plan --after. The job itself judges whether the others completed: see runtime/prerequisites.py."""
 
+from contextlib import suppress
+
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs import addresses, standing
 from computeai_hpc.jobs.queue_cache import asked_now
+from computeai_hpc.runtime import prerequisites
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.sites.site import Site
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import DamagedJobError, JobRecords
+from computeai_hpc.workspace.layout import JobFolder
 
 
 def resolve(site: Site, references: list[str]) -> tuple[list[str], list[str]]:
@@ -21,3 +27,24 @@ def resolve(site: Site, references: list[str]) -> tuple[list[str], list[str]]:
             for slurm_id in history.slurm_ids_of(history.number)[-1:] if now.state is not State.COMPLETED else []:
                 slurm_ids[slurm_id if address.task is not None else slurm_id.partition("_")[0]] = None
     return [address.id for address in found], list(slurm_ids)
+
+
+def enrol(job: JobFolder, references: list[str]) -> None:
+    """Tell the jobs that this one comes after, so that removing them does not bar it."""
+    for reference in references:
+        followers = job.workspace.job(reference.partition("/")[0]).followers
+        followers.mkdir(exist_ok=True)
+        (followers / job.id).touch()
+
+
+def release_followers(job: JobFolder) -> None:
+    """Before a job is removed, tell those that come after it what it has completed."""
+    workspace = job.workspace
+    for follower in {*files.names_in(job.followers), *(other.id for other in workspace.unfinished_jobs())} - {job.id}:
+        with suppress(DamagedJobError):
+            records = JobRecords(workspace.job(follower))
+            references = {one for submission in records.submissions.values() for one in submission.plan.after}
+            for reference in references:
+                if reference.partition("/")[0] == job.id and not prerequisites.incomplete(workspace, [reference]):
+                    records.folder.met.mkdir(exist_ok=True)
+                    (records.folder.met / prerequisites.mark_of(reference)).touch()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from computeai_hpc.errors import InputError, printable
+from computeai_hpc.jobs import arguments
 from computeai_hpc.sites.profile import Profile
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Code
@@ -12,6 +13,8 @@ from computeai_hpc.spec.units import parse_size
 from computeai_hpc.workspace import git, snapshots
 from computeai_hpc.workspace.layout import Workspace
 from computeai_hpc.workspace.survey import Entry, Survey
+
+_FEW = 12
 
 
 class Frozen(NamedTuple):
@@ -24,11 +27,6 @@ def project_of(folder: Path, home: Path) -> Path:
     root = git.find_root(folder)
     # A repository of dotfiles does not make a whole home one project.
     return folder if root is None or root == home else root
-
-
-def _relative(path: Path, project: Path) -> str | None:
-    path = Path(os.path.realpath(path.parent), path.name) if path.name != ".." else Path(os.path.realpath(path))
-    return str(path.relative_to(project)) if path.is_relative_to(project) else None
 
 
 def not_code(spec: JobSpec, folder: Path) -> set[Path]:
@@ -45,7 +43,10 @@ def freeze(
     profile: Profile,
     workspace: Workspace,
     home: Path,
+    named: set[str],
+    own_environments: set[str],
 ) -> Frozen:
+    """`named` paths are brought in whatever they are. The job installs `own_environments` itself."""
     repository = git.Repository(project)
     commit = repository.commit()
     diff = repository.diff() if commit else b""
@@ -54,18 +55,20 @@ def freeze(
         return Frozen(Code(project=str(project), subfolder=subfolder, commit=commit, dirty=bool(diff)), None, diff)
     link = set()
     for text in spec.link or []:
-        relative = _relative(folder / text, project)
+        relative = arguments.relative(folder / text, project)
         if relative in (None, ".") or not os.path.lexists(folder / text):
             detail = f"It must be a file or folder in {project}."
             raise InputError(f'cannot link "{text}"', detail, "--in-place" if relative == "." else "check the path")
         link.add(str(relative))
     # A home's hidden entries are keys and caches, not code.
     hidden = {project / name for name in os.listdir(project) if name.startswith(".")} if project == home else set()
+    reinstalled = {top / name for top in (project, folder) for name in own_environments}
     survey = Survey(
         project,
         link=link,
         needed={subfolder, *(str(script.relative_to(project)) for script in scripts)},
-        skip={workspace.root, workspace.durable, *hidden, *not_code(spec, folder)},
+        named=named,
+        skip={workspace.root, workspace.durable, *hidden, *reinstalled, *not_code(spec, folder)},
         is_tracked=repository.is_tracked,
         link_over=parse_size(profile.link_over, "link_over"),
         max_size=parse_size(profile.snapshot_max_size, "snapshot_max_size"),
@@ -77,11 +80,23 @@ def freeze(
         files=survey.files,
         size=survey.size,
         linked=list(map(printable, survey.linked)),
+        guarded=list(map(printable, survey.guarded)),
+        environments=list(map(printable, survey.environments)),
         left_out=list(map(printable, survey.left_out)),
         commit=commit,
         dirty=bool(diff),
     )
     return Frozen(code, survey.entries, diff)
+
+
+def notes_on_links(code: Code, has_probe: bool) -> list[str]:
+    """Say which links a write may go through, although the user did not ask for them."""
+    if not code.guarded:
+        return []
+    paths = ", ".join(code.guarded[:_FEW]) + (f" and {len(code.guarded) - _FEW:,} more" if code.guarded[_FEW:] else "")
+    if has_probe:
+        return [f"Python gets its own copy when it writes to {paths}. Other programs write through to your originals."]
+    return [f"Without the probe, a write to {paths} changes your originals."]
 
 
 def notes_on_arguments(words: list[str], folder: Path, code: Code) -> list[str]:
@@ -90,7 +105,7 @@ def notes_on_arguments(words: list[str], folder: Path, code: Code) -> list[str]:
     for value in (word.rpartition("=")[2] for word in words[1:] if code.snapshot):
         if not value or os.path.isabs(value) or not os.path.exists(folder / value):
             continue
-        relative = _relative(folder / value, Path(code.project))
+        relative = arguments.relative(folder / value, Path(code.project))
         if relative is None:
             notes.append(f"{value} is outside the project, so the job will not find it. Give its full path.")
         elif any(f"{relative}/".startswith(path.rstrip("/") + "/") for path in code.left_out):

@@ -5,6 +5,8 @@ import signal
 import time
 from contextlib import suppress
 
+import msgspec
+
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs import status, submit, survey
 from computeai_hpc.jobs.addresses import Address
@@ -41,9 +43,12 @@ def cancel(site: Site, address: Address) -> JobStatus:
     if not open_tasks:
         return status.of(site, address)
     # First, so that a job which Slurm is requeueing at this moment ends itself when it starts.
+    unwritten = None
     if not failed_for_good and not all(history.cancelled for history in open_tasks):
-        with suppress(OSError):  # a full disk must not keep a job running
+        try:
             _record_cancellation(address)
+        except OSError as error:  # A full disk must not keep a job running.
+            unwritten = f"The cancellation could not be recorded: {error.strerror}."
     first = open_tasks[0]
     # The supervisor of a pack is only told to look at the requests, since it has other tasks to run.
     shares = address.task is not None and first.plan.array is not None and first.plan.array.pack > 1
@@ -53,9 +58,11 @@ def cancel(site: Site, address: Address) -> JobStatus:
         if any(history.plan.scheduler == "slurm" for history in open_tasks):
             _scancel(site, address, first, shares)
     except UnreachableError as error:
-        detail = f"{error.detail}\nThe cancellation is recorded: the job will end itself within a minute of running."
+        recorded = "The cancellation is recorded: the job will end itself within a minute of running."
+        detail = f"{error.detail}\n{unwritten or recorded}"
         raise UnreachableError(error.title, detail, f"computeai cancel {first.name} again later") from None
-    return status.of(site, address)
+    now = status.of(site, address, fresh=bool(unwritten))
+    return msgspec.structs.replace(now, warnings=[*now.warnings, unwritten]) if unwritten else now
 
 
 def _scancel(site: Site, address: Address, first: History, shares: bool) -> None:
@@ -115,11 +122,13 @@ def requeue(site: Site, address: Address) -> JobStatus:
 def wait_until_still(histories: list[History], patience: float = 40) -> None:
     """For local tasks that have been cancelled, and whose ranks have a while to save."""
     deadline = time.monotonic() + patience
-    for history in (history for history in histories if history.plan.scheduler == "local"):
+    for history in histories:
         alone = len(history.records.tasks) == 1
-        while (alone or (history.last and not history.again().attempts[-1].ended)) and local.is_alive(
-            history.folder, history.number, history.part(history.number)
-        ):
+        if history.plan.scheduler != "local" or not (alone or (history.last and not history.last.ended)):
+            continue
+        while local.is_alive(history.folder, history.number, history.part(history.number)):
+            if not alone and history.again().attempts[-1].ended:
+                break
             if time.monotonic() > deadline:
                 raise ComputeAIError(f"{history.name} is still ending", fix="again in a moment")
             time.sleep(0.05)

@@ -22,7 +22,7 @@ def catch_up(site: Site, patient: bool = False) -> None:
     for job in map(site.workspace.job, files.names_in(site.workspace.uncatalogued)):
         with suppress(DamagedJobError, FileNotFoundError):
             recent = time.time() - job.uncatalogued.stat().st_mtime < _A_JOB_TAKES
-            if patient and recent and not (files.read(job.catalogued, Catalogued) or Catalogued()).problem:
+            if patient and recent and not (files.read_if_whole(job.catalogued, Catalogued) or Catalogued()).problem:
                 continue
             found = survey.standings(Address(job), queue, brief=True)
             if not any(now.state in ("PENDING", "RUNNING") for _, now in found):
@@ -30,5 +30,5 @@ def catch_up(site: Site, patient: bool = False) -> None:
 
 
 def supersede(job: JobFolder, model: str) -> None:
-    if (found := files.read(job.catalogued, Catalogued)) and (found.in_place or found.refusal):
+    if (found := files.read_if_whole(job.catalogued, Catalogued)) and (found.in_place or found.refusal):
         files.replace(job.catalogued, Catalogued(model=model))

@@ -103,7 +103,7 @@ class Images:
         return f"{(found := os.stat(reference)).st_size} {found.st_mtime_ns}" if reference.startswith("/") else ""
 
     def _cached(self, reference: str) -> Image | None:
-        image = files.read(self._record(reference), Image)
+        image = files.read_if_whole(self._record(reference), Image)
         if _SHARED.fullmatch(reference) and not (image and os.path.exists(image.path)):
             raise InputError(f'there is no image "{reference}"', fix="computeai images")
         return (
@@ -225,7 +225,7 @@ class Images:
 
     def all(self) -> list[Image]:
         tops = [self._site.workspace.root, *(projects.folder(self._site, name) for name in within_reach(self._site))]
-        found = (files.read(path, Image) for top in tops for path in top.glob("images/refs/[!.]*.json"))
+        found = (files.read_if_whole(path, Image) for top in tops for path in top.glob("images/refs/[!.]*.json"))
         return sorted(
             (image for image in found if image and os.path.exists(image.path)), key=lambda image: image.reference
         )

@@ -1,6 +1,5 @@
 """Read logs by offset, since a shared file system sends no notice of changes."""
 
-import os
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.units import plural
+from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 
 PIECE = 2**20
@@ -36,7 +36,7 @@ class Log(NamedTuple):
         """A negative offset counts from the end."""
         # Opening a pipe or a terminal, which a job may name as its output, would never return.
         with suppress(FileNotFoundError):
-            if stat.S_ISREG((found := os.stat(self.path)).st_mode):
+            if stat.S_ISREG((found := files.status_of(self.path)).st_mode):
                 size = max(0, min(found.st_size, self.end or found.st_size) - self.start)
                 offset = max(0, size + offset) if offset < 0 else offset
                 with self.path.open("rb") as file:

@@ -9,12 +9,25 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs import batch_file, code, environment, flavors, inputs, paths, program, roles, rules, sweeps
+from computeai_hpc.jobs import (
+    arguments,
+    batch_file,
+    code,
+    environment,
+    flavors,
+    inputs,
+    paths,
+    program,
+    roles,
+    rules,
+    runners,
+    sweeps,
+)
 from computeai_hpc.jobs.resources import ImpossibleError, Resources
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.settings import Settings, expand, home
 from computeai_hpc.sites.site import FACTS_LIFETIME, Site
-from computeai_hpc.spec.job import JobSpec, check, flag, said
+from computeai_hpc.spec.job import JobSpec, check, flag, said, shell_lines
 from computeai_hpc.spec.plan import (
     Allocation,
     Code,
@@ -109,10 +122,10 @@ def make(
     roles.check(given, spec)
     prefixes = paths.mapping(spec, profile, environ)
     spec = paths.translate(spec, prefixes)
-    sweep, rows = (earlier.sweep, b"") if earlier else sweeps.read(spec, folder)
+    sweep, rows = _stored_sweep(job, earlier) if earlier else sweeps.read(spec, folder)
     sweep = sweep and sweeps.with_appended(sweep, spec)
     if sweep:
-        sweeps.check_values(sweep, spec, job.rows.read_bytes() if earlier and sweep.columns else rows)
+        sweeps.check_values(sweep, spec, rows)
     own_specs = [roles.spec_of(spec, role) for role in spec.roles] if spec.roles else [spec]
     resolved = [program.resolve(own, folder, project, environ, frozen=kept is not None) for own in own_specs]
     what, scripts = resolved[0][0], [script for _, script, _ in resolved if script]
@@ -153,9 +166,17 @@ def make(
         else []
     )
     directives += batch_file.of_components(in_slurm, directives, profile) if on_slurm else []
-    frozen = (
-        code.Frozen(kept) if kept else code.freeze(spec, folder, project, scripts, profile, site.workspace, own_home)
-    )
+    shell_text = runners.shell_text(spec.command or [], shell_lines(spec), scripts)
+    if kept:
+        frozen = code.Frozen(kept)
+    else:
+        named = set() if spec.in_place else arguments.inputs(spec, folder, project, sweep, rows)
+        reinstalled = runners.reinstalled(shell_text)
+        frozen = code.freeze(spec, folder, project, scripts, profile, site.workspace, own_home, named, reinstalled)
+    if frozen.code.snapshot:
+        of_runners = runners.variables(shell_text, frozen.code.linked, folder, environ)
+        what = msgspec.structs.replace(what, variables=of_runners | what.variables)
+    notes += code.notes_on_links(frozen.code, checkpoints.probe)
     pinned, on_data = inputs.pin(spec, profile, site, earlier.shared_code if earlier else None)
     notes += [*on_data, *on_resources, *code.notes_on_arguments(spec.command or [], folder, frozen.code)]
     if not on_slurm and (allocation.has_gpu or allocation.memory_mb):
@@ -202,6 +223,11 @@ def make(
     return Planned(
         plan, frozen, copy, supervisor, batch_file.render(plan, supervisor, template) if on_slurm else None, rows
     )
+
+
+def _stored_sweep(job: JobFolder, earlier: Earlier) -> tuple[Sweep | None, bytes]:
+    has_rows = earlier.sweep and earlier.sweep.columns
+    return earlier.sweep, job.rows.read_bytes() if has_rows else b""
 
 
 def _check_charging(site: Site, spec: JobSpec, parts: list[Allocation]) -> None:

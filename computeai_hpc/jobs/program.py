@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.jobs import runners
 from computeai_hpc.spec.job import JobSpec, shell_lines
 from computeai_hpc.spec.plan import LAUNCHERS, Program
 from computeai_hpc.spec.sweep import placeholders
@@ -36,6 +37,7 @@ def launcher_of(spec: JobSpec) -> str:
     if spec.launcher not in (None, *LAUNCHERS):
         raise InputError(f'there is no launcher "{spec.launcher}"', fix=f"one of {', '.join(LAUNCHERS)}")
     words = spec.command or [""]
+    words = words[runners.length(words) :]
     starts_its_own = (first := Path(words[0]).name) in _OWN_LAUNCHERS or _OWN_MODULES & set(words[1:4])
     if spec.launcher == "mpi" and first in ("mpirun", "mpiexec", "srun"):
         raise InputError(
@@ -46,6 +48,9 @@ def launcher_of(spec: JobSpec) -> str:
 
 def _for_deepspeed(words: list[str], folder: Path, notes: list[str]) -> list[str]:
     """Its own launcher would want a hostfile and SSH. Like that one, we pass --local_rank to a script that takes it."""
+    if runner := runners.length(words):
+        inner = _for_deepspeed(words[runner:], folder, notes)
+        return [*words[:runner], *(["python", *inner] if inner[0].endswith(".py") else inner)]
     position, wants_none = _script_position(words, folder), "--no_local_rank" in words
     if Path(words[0]).name == "deepspeed":
         if position is None:
@@ -58,6 +63,9 @@ def _for_deepspeed(words: list[str], folder: Path, notes: list[str]) -> list[str
 
 
 def _script_position(words: list[str], folder: Path) -> int | None:
+    if runner := runners.length(words):
+        inner = None if runners.changes_folder(words) else _script_position(words[runner:], folder)
+        return None if inner is None else runner + inner
     first = Path(words[0]).name
     if words[0].endswith((".py", ".sh", ".ipynb")):
         return 0

@@ -40,7 +40,7 @@ class Queue:
 
     @cached_property
     def view(self) -> QueueView:
-        cached = files.read(self._path, QueueView) or QueueView()
+        cached = files.read_if_whole(self._path, QueueView) or QueueView()
         if (self._site.is_watching or not self.fresh) and abs(time.time() - cached.time) < self._site.query_interval:
             return cached
         # So that other processes do not ask while we wait for the answer.

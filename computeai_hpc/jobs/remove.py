@@ -1,5 +1,6 @@
 """Delete a job's files. No link is ever followed."""
 
+import errno
 import os
 import stat
 import time
@@ -9,13 +10,16 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import advice, control, status, submit
+from computeai_hpc.jobs import advice, after, control, status, submit
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.runtime.harvest import duty
+from computeai_hpc.schedulers import local
 from computeai_hpc.sites.site import Site
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import DamagedJobError, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
+
+_PAUSES = (0, 1, 3)  # A job that has just ended takes a moment to leave the queue.
 
 
 class Removal(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,28 +29,27 @@ class Removal(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     deleted: bool
     warnings: list[str] = []
+    left: str | None = None  # NFS keeps a file that is open, and the folder that holds it.
 
 
 def remove(site: Site, address: Address, dry_run: bool) -> Removal:
-    now, job = status.of(site, address), address.job
+    job = address.job
+    (now,) = status.of_jobs(site, [job], brief=True) or [status.of(site, Address(job))]
     if address.task is not None:
-        raise InputError("a task cannot be removed alone", fix=f"computeai rm {now.name.partition('/')[0]}")
+        raise InputError("a task cannot be removed alone", fix=f"computeai rm {now.name}")
     if not now.is_over:
-        now = status.of(site, address, fresh=True)
+        now = status.of(site, address, fresh=True, brief=True)
     if not now.is_over:
         raise InputError(f"{now.name} is still {now.state}", fix=f"computeai cancel {now.name}")
-    if job.uncatalogued.exists():
+    if files.exists(job.uncatalogued):
         with suppress(DamagedJobError):
             duty.carry_out(JobRecords(job))
     warnings = advice.on_model(job, now.name)[1]
-    folders = [folder for folder in (job.path, job.checkpoints, job.recipe) if os.path.lexists(folder)]
+    folders = [folder for folder in (job.path, job.checkpoints, job.recipe) if files.exists(folder)]
     if not dry_run:
+        _refuse_if_alive(site, job, now.name)
         _wait_for_the_ranks(site, job)
     sizes = [size for folder in folders for size in _sizes(folder)]
-    if not dry_run:
-        files.delete_tree(job.checkpoints)
-        files.delete_tree(job.recipe)
-        submit.discard(job, now.name) if job.path.exists() else submit.release_name(job, now.name)
     return Removal(
         name=now.name,
         folders=list(map(str, folders)),
@@ -54,7 +57,44 @@ def remove(site: Site, address: Address, dry_run: bool) -> Removal:
         size=sum(sizes),
         deleted=not dry_run,
         warnings=warnings,
+        left=None if dry_run else _delete(job, now.name),
     )
+
+
+def _delete(job: JobFolder, name: str) -> str | None:
+    """Return a folder that could not be deleted yet."""
+    after.release_followers(job)
+    left = None
+    hidden = job.path.with_name(f".tmp-{job.id}")
+    for folder in (job.checkpoints, job.recipe, job.path):
+        try:
+            if folder != job.path:
+                files.delete_tree(folder)
+            elif job.path.exists():
+                submit.discard(job, name)
+            else:
+                submit.release_name(job, name)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EBUSY):
+                raise
+            left = (
+                hidden if folder == job.path else folder.rename(hidden.with_name(f"{hidden.name}-{folder.parent.name}"))
+            )
+    return str(left) if left else None
+
+
+def _refuse_if_alive(site: Site, job: JobFolder, name: str) -> None:
+    """Ask the scheduler itself, unless each task has recorded that it has ended or is to end."""
+    with suppress(DamagedJobError):
+        if all(history.ending or history.cancelled for history in JobRecords(job).histories()):
+            return
+    for pause in _PAUSES:
+        time.sleep(pause)
+        live = control.in_queue(site, job) if site.scheduler == "slurm" else []
+        if not live and not local.has_supervisor(job):
+            return
+    fix = f"scancel {' '.join(live[:10])}" if live else "again once it has ended"
+    raise InputError(f"{name} is still with the scheduler, whatever its records say", fix=fix)
 
 
 def _wait_for_the_ranks(site: Site, job: JobFolder) -> None:

@@ -56,7 +56,7 @@ def _way_after(history: History, attempt: Attempt) -> Way | None:
 
 def _latest_outlook(history: History) -> Outlook | None:
     for attempt in reversed(history.attempts[-2:]):
-        if found := files.read(attempt.folder.outlook, Outlook):
+        if found := files.read_if_whole(attempt.folder.outlook, Outlook, history.records.damaged):
             return found
     return None
 

@@ -10,12 +10,13 @@ from computeai_hpc.jobs import control, environment, plan, status, submit, surve
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.queue_cache import Queue, asked_now
 from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.runtime import prerequisites
 from computeai_hpc.schedulers.slurm import commands
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.tasks import TaskSet
-from computeai_hpc.workspace import snapshots
+from computeai_hpc.workspace import files, snapshots
 from computeai_hpc.workspace.history import History
 
 
@@ -94,8 +95,8 @@ def resume(
     if charged and not spec.account and not spec.project:  # whichever project is in use by now
         spec = msgspec.structs.replace(spec, account=charged)
     if not changes.after:  # by id, since a name may be another job's by now; and not at all once they have completed
-        cleared = job.request(history.number, "cleared").exists()
-        spec = msgspec.structs.replace(spec, after=None if cleared else history.plan.after or None)
+        cleared = files.exists(job.request(history.number, "cleared"))
+        spec = msgspec.structs.replace(spec, after=None if cleared else prerequisites.remaining(history) or None)
     environ = environment.for_job(site.environ) | history.job.environ
     spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
     spec = msgspec.structs.replace(spec, model=changes.model or list(map(str, history.plan.inputs.models)) or None)

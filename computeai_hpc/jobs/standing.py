@@ -99,11 +99,23 @@ def of_task(history: History, queue: Queue) -> Standing:
     if epitaph := history.epitaph:
         return _after_the_end(history, epitaph.slurm_state)
     by_records = Standing(State.RUNNING if last and not last.ended else State.PENDING)
-    return (
-        _locally(history, queue, by_records)
-        if history.plan.scheduler == "local"
-        else _in_slurm(history, queue, by_records)
-    )
+    ask = _locally if history.plan.scheduler == "local" else _in_slurm
+    now = ask(history, queue, by_records)
+    # These causes are concluded from what is absent, and a damaged record may hold it.
+    if history.records.damaged and (
+        now.cause in (Cause.NOT_SUBMITTED, Cause.NOT_STARTED) or now.limit is Limit.NO_WAY_BACK
+    ):
+        return Standing(State.UNKNOWN)
+    return now
+
+
+def _unrecorded_successor(history: History, queue: Queue) -> QueueEntry | None:
+    """Find a job that the supervisor submitted in its own place, where the record of that is lost."""
+    script = str(history.folder.request(history.number, "sbatch"))
+    ids = queue.by_script.get(script, [])
+    element = "".join(history.slurm_ids_of(history.number)[-1].partition("_")[1:])
+    strangers = (queue.entry(slurm_id + element) for slurm_id in ids if slurm_id not in history.records.slurm_ids)
+    return next((entry for entry in strangers if entry and translate(entry.state)[1] is None), None)
 
 
 def _locally(history: History, queue: Queue, by_records: Standing) -> Standing:
@@ -128,7 +140,7 @@ def _in_slurm(history: History, queue: Queue, by_records: Standing) -> Standing:
         if (
             is_being_submitted(history.records, history.number)
             or view.error
-            or (str(script) not in view.asked and marker.exists())
+            or (str(script) not in view.asked and files.exists(marker))
         ):
             return by_records
         return Standing(State.FAILED, Cause.NOT_SUBMITTED, settled=time.time() - history.submission.time > SUBMIT_TAKES)
@@ -149,9 +161,11 @@ def _in_slurm(history: History, queue: Queue, by_records: Standing) -> Standing:
         restarted, has_successor = is_another or is_later, is_another and history.plan.recovery.service
         waits = by_records.state is State.PENDING or (restarted and state is State.PENDING and not has_successor)
         return Standing(State.PENDING if waits else State.RUNNING, entry=entry)
+    if last and (successor := _unrecorded_successor(history, queue)):
+        return Standing(State.PENDING, entry=successor)
     # An element that is cancelled while it waits leaves no trace in squeue, in sacct, or as a log.
     never_ran = element and cause is None and not last and not history.plan.wrapped
-    if never_ran and array in queue.known_arrays and not history.folder.scheduler_log(ids[-1]).exists():
+    if never_ran and array in queue.known_arrays and not files.exists(history.folder.scheduler_log(ids[-1])):
         slurm_state, cause = "CANCELLED", Cause.CANCELLED
     return _after_the_end(history, slurm_state)._replace(slurm_state=slurm_state if cause else None)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from computeai_hpc.jobs import advice, restarts, standing, survey
+from computeai_hpc.jobs import advice, overview, restarts, standing, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.batch_file import one_line
 from computeai_hpc.jobs.queue_cache import Queue
@@ -73,6 +73,8 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     state: State
     slurm_ids: list[str] = []
     attempts: list[AttemptStatus] = []
+    attempts_in_all: int = 0  # These two are summed over a sweep's tasks.
+    seconds_in_all: float = 0
     summary: str = ""
     next: str | None = None  # the command to type
     cause: Cause | None = None
@@ -116,10 +118,12 @@ def of(site: Site, address: Address, fresh: bool = False, brief: bool = False) -
 
 
 def of_jobs(site: Site, jobs: Iterable[JobFolder], brief: bool = False) -> list[JobStatus]:
+    """If `brief`, a large sweep that has ended is reported without its tasks."""
     found, queue = [], Queue(site)
     for job in jobs:
         try:
-            found.append(_report(site, Address(job), queue, brief))
+            kept = overview.of(job, JobStatus) if brief else None
+            found.append(kept or _report(site, Address(job), queue, brief))
         except DamagedJobError as error:
             if job.path.exists():  # else it was removed just now
                 found.append(_damaged(job, error))
@@ -177,7 +181,9 @@ def _roles(history: History, state: State) -> list[RoleStatus]:
     def state_of(rank: int) -> str:
         if state is State.PENDING or last is None:
             return "waiting" if state is State.PENDING else "stopped"
-        if (end := files.read(path, RankExit) if (path := last.folder.exit(rank)).name in written else None) is None:
+        if (
+            end := files.read_if_whole(path, RankExit) if (path := last.folder.exit(rank)).name in written else None
+        ) is None:
             return "running" if state is State.RUNNING else "stopped"
         return "stopped" if end.stopped else "failed" if end.code else "succeeded"
 
@@ -221,7 +227,10 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
         purge_from=days and history.job.time + days * 86400,
     )
     if address.task is None and history.records.sweep:
-        return _as_sweep(report, found)
+        report = _as_sweep(report, found)
+        overview.keep(found, msgspec.structs.replace(report, tasks=[], failures=[]))
+        return report
+    attempts = attempts_of(history, now)
     summary, next_command = advice.on_job(history, now.state, now.cause, now.limit, reason)
     folders = {
         "work": working_folder.of(history),
@@ -231,18 +240,34 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
     return msgspec.structs.replace(
         report,
         slurm_ids=history.slurm_ids,
-        attempts=attempts_of(history, now),
+        attempts=attempts,
+        attempts_in_all=len(attempts),
+        seconds_in_all=sum(attempt.seconds for attempt in attempts),
         summary=summary,
         next=next_command,
         cause=now.cause,
         limit=now.limit,
-        warnings=advice.warnings(history) + on_model,
         restart=restarts.forecast(history),
+        warnings=_warnings(history, now) + on_model + advice.on_damage(history.records),
         drill=restarts.drill(history),
         command=one_line(history.argv, 2000),
         parameters=history.records.parameters(history.index),
         folders={name: str(path) for name, path in (folders | {"job": history.folder.path}).items()},
     )
+
+
+def _warnings(history: History, now: Standing) -> list[str]:
+    return advice.warnings(history) + advice.on_records(history, now.state, now.cause)
+
+
+def _warnings_of_sweep(found: list[tuple[History, Standing]]) -> list[str]:
+    """Give those of the first task that has any, and name the other tasks whose loss is NaN."""
+    each = ((history, _warnings(history, now)) for history, now in found if history.attempts)
+    first, warnings = next((pair for pair in each if pair[1]), (found[0][0], []))
+    warnings = [f"{first.name}: {warning}" for warning in warnings]
+    if diverged := [history.index for history, _ in found if history is not first and history.loss.not_finite]:
+        warnings.append(f"The loss is NaN or infinite in these tasks: {str(TaskSet.of(diverged))[:200]}.")
+    return warnings + advice.on_damage(first.records)
 
 
 def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobStatus:
@@ -267,14 +292,6 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
         again = f"correct the script, then {again} --fresh-code"
     next_command = {State.COMPLETED: f"computeai metrics {name}", State.FAILED: again}
     usual = f"computeai wait {name}" if state in (State.RUNNING, State.PENDING) else f"computeai resume {name}"
-    warned = next(
-        (
-            (history.name, warnings)
-            for history, _ in found
-            if history.attempts and (warnings := advice.warnings(history))
-        ),
-        ("", []),
-    )
     return msgspec.structs.replace(
         report,
         name=name,
@@ -283,7 +300,9 @@ def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobSt
         slurm_ids=records.slurm_ids,
         summary=f"Of {len(records.tasks):,} tasks: {', '.join(f'{n:,} {s.lower()}' for s, n in counts.items())}.{why}",
         next=next_command.get(state, usual),
-        warnings=[f"{warned[0]}: {warning}" for warning in warned[1]] + report.warnings,
+        warnings=_warnings_of_sweep(found) + report.warnings,
+        attempts_in_all=sum(len(task.attempts) for task in tasks),
+        seconds_in_all=sum(attempt.seconds for task in tasks for attempt in task.attempts),
         tasks=tasks,
         counts=counts,
         failures=_failures(tasks),

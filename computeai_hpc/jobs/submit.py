@@ -22,7 +22,7 @@ from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files, snapshots, toolkit
 from computeai_hpc.workspace.history import JobRecords
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import FORMAT, Job, Receipt, Submission
+from computeai_hpc.workspace.records import FORMAT, Cause, Job, Receipt, Submission
 
 
 class Submitted(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +44,7 @@ def submit(
     workspace, environ = site.workspace, environment.for_job(site.environ)
     job = workspace.job(job_id)
     if job.path.exists():
-        return _again(site, job)
+        return _again(site, job, service)
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.made_up(spec.command or [], workspace))
     planned = plan.make(site, spec, folder, job, 1, environ, service=service, dry_run=dry_run)
@@ -75,7 +75,9 @@ def create(
     """The job's folder, whole or not at all, and then its name."""
     name, draft = planned.plan.name, site.settle().job(f".tmp-{job.id}")
     try:
-        draft.requests.mkdir(parents=True)
+        # The job's own are made now, so that no host ever learns that they are missing.
+        for own in (draft.requests, draft.tasks, draft.handovers):
+            own.mkdir(parents=True)
         stored, secrets = environment.to_store(environ)
         record = Job(format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=stored, secrets=secrets)
         files.create(draft.spec, record)
@@ -122,7 +124,7 @@ def release_name(job: JobFolder, name: str) -> None:
 def discard(job: JobFolder, name: str) -> None:
     release_name(job, name)
     snapshots.release(job)
-    for marker in (*job.workspace.unfinished.glob(f"{job.id}@*"), job.uncatalogued):
+    for marker in (*job.workspace.unfinished.glob(f"{job.id}@*"), job.uncatalogued, job.overview):
         marker.unlink(missing_ok=True)
     # Renamed first, so that no reader meets half a job.
     files.delete_tree(job.path.rename(job.path.with_name(f".tmp-{job.id}")))
@@ -165,8 +167,13 @@ def withdraw(job: JobFolder, number: int) -> None:
 
 def hand_over(site: Site, job: JobFolder, number: int, planned: Planned, environ: Mapping[str, str]) -> Submitted:
     job.marker(number).touch()
+    if planned.plan.after:
+        from computeai_hpc.jobs import after
+
+        after.enrol(job, planned.plan.after)
     array, on_slurm = planned.plan.array, planned.plan.scheduler == "slurm"
-    receipt, said = Receipt(slurm_ids=[], processes=[]), ""
+    receipt = Receipt(slurm_ids=[], processes=[])
+    said = unwritten = ""
     own = commands.without_slurm_variables(environ)
     for part in range(array.parts if array else 1):
         try:
@@ -180,16 +187,21 @@ def hand_over(site: Site, job: JobFolder, number: int, planned: Planned, environ
             if array and receipt.slurm_ids:
                 raise _partly(planned.plan.name, array, receipt.slurm_ids, error) from None
             raise
-        write_receipt(job, number, receipt)
+        unwritten = write_receipt(job, number, receipt)
     plan = planned.plan
+    said = "\n".join(filter(None, (said, unwritten)))
     return Submitted(
         name=plan.name, id=job.id, slurm_ids=receipt.slurm_ids, plan=plan, script=planned.script, said=said
     )
 
 
-def write_receipt(job: JobFolder, number: int, receipt: Receipt) -> None:
-    with suppress(OSError):  # the job exists now, and can be found by its script
+def write_receipt(job: JobFolder, number: int, receipt: Receipt) -> str:
+    """Return a note if that fails. It is no error, since the job exists now and can be found by its script."""
+    try:
         files.replace(job.request(number, "receipt.json"), receipt)
+    except OSError as error:
+        return f"The job was submitted, but that could not be recorded in {job.path}: {error.strerror}."
+    return ""
 
 
 def _partly(name: str, array: Array, slurm_ids: list[str], error: Exception) -> PartlySubmittedError:
@@ -227,11 +239,19 @@ def _sbatch(site: Site, script: Path, plan: Plan, environ: Mapping[str, str], ea
         raise commands.NoAnswer(silence.title, detail.strip(), f"computeai status {plan.name}") from None
 
 
-def _again(site: Site, job: JobFolder) -> Submitted:
-    """A submit that is repeated with its id finds the same job."""
-    from computeai_hpc.jobs import status
+def _again(site: Site, job: JobFolder, service: plan.Service | None) -> Submitted:
+    """Repeat a submit. It finds the same job, and hands it to the scheduler if the first try never got there."""
+    from computeai_hpc.jobs import resume, status, survey
     from computeai_hpc.jobs.addresses import Address
+    from computeai_hpc.jobs.queue_cache import asked_now
 
-    found, script = status.of(site, Address(job), fresh=True), files.read_text(job.request(1, "sbatch")) or None
-    plan = JobRecords(job).submissions[1].plan
+    records = JobRecords(job)
+    plan = records.submissions[1].plan
+    if not records.slurm_ids:
+        tasks = survey.standings(Address(job), asked_now(site, plan.scheduler))
+        # As a new request, so that a first sbatch that gets through after all starts nothing.
+        if all(now.cause is Cause.NOT_SUBMITTED for _, now in tasks):
+            return resume.resume(site, Address(job), JobSpec(), False, False, False, service)
+    found = status.of(site, Address(job), fresh=True)
+    script = files.read_text(job.request(1, "sbatch")) or None
     return Submitted(name=found.name, id=job.id, state=found.state, slurm_ids=found.slurm_ids, plan=plan, script=script)

@@ -183,7 +183,7 @@ class Collection:
     def contents(self, reference: str, file: str | None = None, rows: int = 5, encoding: str | None = None) -> Contents:
         shelf = self._at(version := self._find(reference))
         content, root = shelf.content(version), shelf.root(version)
-        counted = files.read(content / summary.NAME, summary.Summary) or summary.Summary()
+        counted = files.read_if_whole(content / summary.NAME, summary.Summary) or summary.Summary()
         chosen = [self._file(version, file)] if file else [os.fsdecode(kind.first) for kind in counted.kinds]
         made = (preview.of(root / path, path, rows, encoding) for path in chosen)
         previews = list(islice(filter(None, made), _MOST_PREVIEWS))

@@ -44,7 +44,7 @@ def _open(url: str, headers: dict[str, str]) -> http.client.HTTPResponse:
 
 def _try(draft: Draft, url: str, body: Path) -> _Begun:
     note = body.with_name("begun.json")
-    begun, have = files.read(note, _Begun), files.size(body)
+    begun, have = files.read_if_whole(note, _Begun), files.size(body)
     headers = {"User-Agent": f"computeai/{__version__}"}
     if begun and begun.validator and have:
         have -= 1  # so that a finished download is confirmed rather than refused

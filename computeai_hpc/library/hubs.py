@@ -48,7 +48,7 @@ def _hugging_face(
     ignored = [f"*{suffix}" for suffix in _OTHER_FRAMEWORKS] if surplus else None
     chosen: dict[str, Any] = {"allow_patterns": only or None, "ignore_patterns": ignored}
     # What an earlier try left of another revision would be taken for part of this one.
-    if files.read(mark := into.with_name("revision.json"), str) != info.sha:
+    if files.read_if_whole(mark := into.with_name("revision.json"), str) != info.sha:
         files.delete_tree(into)
         into.mkdir(parents=True)
         files.replace(mark, info.sha)

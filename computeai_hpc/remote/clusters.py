@@ -70,7 +70,7 @@ class Clusters:
         if not self._path.exists():
             return _Saved()
         files.refuse_if_newer(self._path, FORMAT)
-        if (saved := files.read(self._path, _Saved)) is None:
+        if (saved := files.read_if_whole(self._path, _Saved)) is None:
             raise ComputeAIError(f"{self._path} is damaged", fix="delete it, and add your clusters again")
         return saved
 

@@ -75,5 +75,5 @@ def drop(workspace: Workspace, key: str) -> None:
 def origin_of(folder: str) -> tuple[git.Origin, str] | None:
     """And where in that project the folder is."""
     root = git.find_root(Path(folder))
-    origin = files.read(root / git.ORIGIN, git.Origin) if root else None
+    origin = files.read_if_whole(root / git.ORIGIN, git.Origin) if root else None
     return (origin, os.path.relpath(folder, root)) if origin and root else None

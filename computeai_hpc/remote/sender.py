@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.jobs import arguments
 from computeai_hpc.jobs.code import not_code, project_of
 from computeai_hpc.remote import transfer, uploads
 from computeai_hpc.remote.link import Link
@@ -89,6 +90,7 @@ class Sender:
             self._machine,
             project,
             needed,
+            arguments.inputs(spec, here, project),
             set(filter(None, map(inner, spec.link or []))),
             home,
             in_place,

@@ -35,7 +35,7 @@ def machine(config: Path) -> str:
     """A laptop's host name changes with its network."""
     with suppress(FileExistsError):
         files.create(config / "machine.json", uuid.uuid4().hex)
-    return files.read(config / "machine.json", str) or socket.gethostname()
+    return files.read_if_whole(config / "machine.json", str) or socket.gethostname()
 
 
 def _key(*parts: object) -> str:
@@ -85,7 +85,14 @@ def _data(path: Path, inner: str, room: list[float], is_asked_for: bool) -> list
 
 
 def of_project(
-    machine: str, project: Path, needed: set[str], link: set[str], home: Path, in_place: bool, skip: set[Path]
+    machine: str,
+    project: Path,
+    needed: set[str],
+    named: set[str],
+    link: set[str],
+    home: Path,
+    in_place: bool,
+    skip: set[Path],
 ) -> Upload:
     """What a submit there would freeze or link, but for environments, and data past a limit.
 
@@ -94,7 +101,7 @@ def of_project(
     repository = git.Repository(project)
     hidden = {project / name for name in os.listdir(project) if name.startswith(".")} if project == home else set()
     survey = Survey(
-        project, link=link, needed=needed, skip=hidden | skip, is_tracked=repository.is_tracked,
+        project, link=link, needed=needed, named=named, skip=hidden | skip, is_tracked=repository.is_tracked,
         link_over=parse_size(Profile().link_over, ""), max_size=MOST_DATA,
     )  # fmt: skip
     items, sources, notes, room = [], [], [], [float(MOST_DATA), MOST_DATA_FILES]

@@ -1,8 +1,8 @@
 """One attempt at a task: pick the checkpoint, run, and record how it ended."""
 
 import os
+import threading
 import time
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from computeai_hpc.workspace.records import (
     Stopping,
 )
 
+_PAUSES = (0.2, 0.8, 2)
 _RESERVE = 64 * 1024  # held through an attempt, so that its ending can be recorded on a full disk
 
 
@@ -72,6 +73,9 @@ class Attempt:
         self.folder = history.task.attempt(max(history.task.attempt_numbers(), default=0) + 1)
         self.folder.path.mkdir(parents=True)
         self.point: ResumePoint | None = None
+        self.unrecorded: list[Event] = []  # These are tried again with the next event.
+        self.has_lost_output = False
+        self._recording = threading.Lock()
         self._reserve = self.folder.path / ".reserve"
         self._seen_request = max(history.records.requests)
         log, log_start = host.begin_attempt()
@@ -94,9 +98,14 @@ class Attempt:
         )
         files.append(self.folder.events, started)
 
-    def record(self, event: Event) -> None:
-        with suppress(OSError):
-            files.append(self.folder.events, event)
+    def record(self, *events: Event) -> None:
+        with self._recording:
+            self.unrecorded += events
+            try:
+                files.append(self.folder.events, *self.unrecorded)
+                self.unrecorded.clear()
+            except OSError as error:
+                files.report_unwritten(self.folder.events, error)
 
     def prepare(self) -> Monitor:
         self._reserve.write_bytes(os.urandom(_RESERVE))
@@ -109,7 +118,7 @@ class Attempt:
 
     def is_cancelled(self) -> bool:
         """Any later request for this task counts: only one that has ended can be resumed."""
-        if not self.history.folder.request(self._seen_request + 1).exists():
+        if not files.exists(self.history.folder.request(self._seen_request + 1)):
             return False
         now = self.history.again()
         if now.cancelled or now.number != self.history.number:
@@ -154,10 +163,16 @@ class Attempt:
             seconds=time.monotonic() - self.began,
             failure=failure and msgspec.structs.replace(failure, tail=causes.excerpt(failure.tail)),
             detail=detail,
+            lost_output=self.has_lost_output,
         )
-        if cause is Cause.COMPLETED:
-            duty.note(self.history)
+        if cause is Cause.COMPLETED and not duty.note(self.history):
+            ended = msgspec.structs.replace(ended, uncatalogued=True)
         self.record(ended)
+        # Quotas are often counted with a delay, so the room that was just freed may take a moment.
+        for pause in _PAUSES:
+            if self.unrecorded:
+                time.sleep(pause)
+                self.record()
         return ended
 
 
@@ -190,6 +205,7 @@ class Ranked(Attempt):
 
     def _conclude(self, watch: Watch, monitor: Monitor) -> Ended:
         cause, failure = self._diagnose(watch)
+        self.has_lost_output = any(one.disk_full for one in watch.exits)
         if cause is Cause.COMPLETED:
             watch.note_if_apart()
         detail = watch.said.strip() if failure is None and is_failure(cause) else ""

@@ -61,9 +61,12 @@ class Host(ABC):
 
     def hand_over(self, handover: Handover) -> None:
         self.left = True
-        with suppress(OSError):
+        path = self._job.handover(self.slurm_id or f"local-{self._request}")
+        try:
             self._job.handovers.mkdir(exist_ok=True)
-            files.replace(self._job.handover(self.slurm_id or f"local-{self._request}"), handover)
+            files.replace(path, handover)
+        except OSError as error:
+            files.report_unwritten(path, error)
 
     @abstractmethod
     def launchers(self, attempt: AttemptFolder) -> list[Command]: ...
@@ -148,7 +151,7 @@ class SlurmHost(Host):
             self._log = Path(os.path.realpath("/proc/self/fd/2"))
         self._seconds = plan.array.seconds if plan.array else plan.allocation.seconds
         self._ends_at = self._seconds and time.monotonic() + self._seconds
-        if self.restarts and (earlier := files.read(job.handover(self._id), Handover)):
+        if self.restarts and (earlier := files.read_if_whole(job.handover(self._id), Handover)):
             self.successor = earlier.successor if plan.recovery.service else None
             if not earlier.successor:
                 job.handover(self._id).unlink()  # somebody has found it a way back

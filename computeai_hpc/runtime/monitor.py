@@ -1,6 +1,7 @@
 """Follow a task's checkpoints during one attempt, and tidy up after it."""
 
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from itertools import islice
 
 import msgspec
 
+from computeai_hpc.runtime import originals
 from computeai_hpc.runtime.checkpoints import copies, prune, scan
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
@@ -27,6 +29,7 @@ from computeai_hpc.workspace.records import (
     Mended,
     Outcome,
     Outlook,
+    Project,
     Saved,
     StartedOver,
     Unloaded,
@@ -37,6 +40,7 @@ _QUICKEST = 0.1  # Seconds between looks.
 _SLOWEST = 30.0
 _QUIET = 2  # A save is taken to be over once none of its files has changed for this many seconds.
 _MOST_UNPROTECTED = 5
+_MOST_PATHS = 50
 _COLLECT_EVERY = 700  # This is Python's own default.
 
 
@@ -64,6 +68,7 @@ class Monitor(threading.Thread):
         self._logged_at = 0.0
         self._stopped = threading.Event()
         self._is_concluded = False
+        self._project = Project()
         self._loss = LossWatch(history, self._attempt)
 
     @property
@@ -137,6 +142,16 @@ class Monitor(threading.Thread):
         self._forecast(catalog, unprotected)
         self._prune(catalog, is_running=True)
         self._note_loss(catalog, is_running=True)
+        self._note_project([])
+
+    def _note_project(self, newer: list[str]) -> None:
+        changed = {*self._doings.changed, *newer}
+        # A folder is newer whenever a file in it is.
+        changed -= {os.path.dirname(path) for path in changed}
+        found = Project(changed=sorted(changed)[:_MOST_PATHS], missed=sorted(self._doings.missed)[:_MOST_PATHS])
+        if found != self._project:
+            self._project = found
+            self._record(found)
 
     def _note_loss(self, catalog: Catalog, is_running: bool) -> None:
         if not self._history.plan.recovery.service and (loss := self._loss.news(catalog.scan.logs, is_running)):
@@ -260,6 +275,8 @@ class Monitor(threading.Thread):
         with suppress(OSError):
             catalog = self._take_over()
             self._note_loss(catalog, is_running=False)
+            code, tasks = self._history.plan.code, len(self._history.records.tasks)
+            self._note_project(originals.changed_since(code, self._attempt.started.file_time, tasks))
             if self._doings.loading:
                 self._record(Unloaded(path=self._doings.loading))
             elif self._verdict and self._verdict.went_on:

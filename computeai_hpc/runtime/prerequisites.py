@@ -6,9 +6,20 @@ afterok would not do: it fails for good when one task is cancelled by a preempti
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.hosts import Host
-from computeai_hpc.workspace.history import History, JobRecords
+from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import DamagedJobError, History, JobRecords
 from computeai_hpc.workspace.layout import Workspace
 from computeai_hpc.workspace.records import Handover, Outcome
+
+
+def mark_of(reference: str) -> str:
+    return reference.replace("/", "@")
+
+
+def remaining(history: History) -> list[str]:
+    """Return what a job comes after, less the jobs that had completed when they were removed."""
+    met = files.names_in(history.folder.met)
+    return [reference for reference in history.plan.after if mark_of(reference) not in met]
 
 
 def incomplete(workspace: Workspace, references: list[str]) -> list[History]:
@@ -19,14 +30,21 @@ def incomplete(workspace: Workspace, references: list[str]) -> list[History]:
     return [history for history in histories if not history.ending or history.ending.outcome is not Outcome.DONE]
 
 
+def _awaited(history: History) -> list[History]:
+    try:
+        return incomplete(history.folder.workspace, remaining(history))
+    except DamagedJobError:  # It may have been removed just now.
+        return incomplete(history.folder.workspace, remaining(history))
+
+
 def are_met(history: History, host: Host, signals: Signals) -> bool:
     """If not, the job has been sent back to wait, or barred."""
     cleared = history.folder.request(history.number, "cleared")  # so that a sweep's tasks do not each read them all
     while not cleared.exists():
         try:
-            waiting = incomplete(history.folder.workspace, history.plan.after)
+            waiting = _awaited(history)
             alive = waiting and not any(other.recorded_ending for other in waiting) and host.alive(waiting)
-            waiting = waiting if alive else incomplete(history.folder.workspace, history.plan.after)
+            waiting = waiting if alive else _awaited(history)
         except ComputeAIError as error:
             host.hand_over(Handover(barred=True, detail=error.title))
             return False

@@ -101,7 +101,9 @@ def _forget_old(folder: Path) -> None:
 def _await(meeting: Path) -> Agreement:
     began = time.monotonic()
     # Listed rather than opened, since NFS remembers for a minute that a name was missing.
-    while meeting.name not in files.names_in(meeting.parent) or (found := files.read(meeting, Agreement)) is None:
+    while (
+        meeting.name not in files.names_in(meeting.parent) or (found := files.read_if_whole(meeting, Agreement)) is None
+    ):
         if (waited := time.monotonic() - began) > _PATIENCE:
             raise ComputeAIError("rank 0 has not started", f"It should have written {meeting}.", "see rank 0's output")
         time.sleep(min(0.02 + waited / 10, 2))

@@ -46,7 +46,11 @@ def _run(job: JobFolder, request: int, part: int, plan: Plan, signals: Signals) 
                 host.come_back(signals)
                 return 1
             fresh = False
-            with attempt.Ranked(history, host, signals) as ended:
+            running = attempt.Ranked(history, host, signals)
+            with running as ended:
+                if running.unrecorded:  # By its records the task is still due, and must not be run twice here.
+                    _leave(ended, False, host, signals)
+                    return int(ended.outcome is not Outcome.DONE or position + 1 < len(tasks))
                 if ended.spare and host.requeued:
                     host.stay_away()
                 if ended.cause is Cause.HANDED_OVER or ended.spare:

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -205,7 +206,9 @@ def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[
 
 def _with_accelerate_flags(argv: list[str], variables: Mapping[str, str]) -> list[str]:
     """accelerate reads none of this from variables. The user's own flags come later, and so win."""
-    if [Path(argv[0]).name, *argv[1:2]] != ["accelerate", "launch"]:
+    pairs = enumerate(pairwise(argv))
+    at = next((at + 2 for at, (word, then) in pairs if (Path(word).name, then) == ("accelerate", "launch")), None)
+    if at is None:
         return argv
     flags = {"main_process_port": variables["MASTER_PORT"]}
     if (nodes := int(variables["PET_NNODES"])) > 1:
@@ -215,4 +218,4 @@ def _with_accelerate_flags(argv: list[str], variables: Mapping[str, str]) -> lis
             "machine_rank": variables["NODE_RANK"],
             "num_processes": str(nodes * int(variables["PET_NPROC_PER_NODE"])),
         }
-    return [*argv[:2], *(f"--{name}={value}" for name, value in flags.items()), *argv[2:]]
+    return [*argv[:at], *(f"--{name}={value}" for name, value in flags.items()), *argv[at:]]

@@ -13,8 +13,6 @@ from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import AttemptFolder
 from computeai_hpc.workspace.records import ResumePoint
 
-_PROBE = 256 * 1024
-
 
 def root(history: History) -> Path:
     return history.task.cwd if history.plan.code.snapshot else Path(history.plan.code.project)
@@ -32,7 +30,7 @@ def prepare(history: History) -> None:
         os.makedirs(named, exist_ok=True)  # only what exists can be mounted
     if snapshot is None:
         _mark_neighbours(history)
-    unpacked = files.read(task.unpacked, str)
+    unpacked = files.read_if_whole(task.unpacked, str)
     if snapshot is None or (unpacked == snapshot and task.cwd.exists()):
         return
     # Older than the job, so that no frozen file counts as its checkpoint; and different for each
@@ -64,17 +62,7 @@ def _mark_neighbours(history: History) -> None:
 
 
 def is_full(history: History) -> bool:
-    """Tried, since no call tells of every kind of quota."""
-    for folder in (history.task.checkpoints, of(history)):
-        try:
-            with files.draft(folder / "probe") as probe, probe.open("wb", buffering=0) as file:
-                for _ in range(2):  # the first write may be cut short without an error
-                    file.write(os.urandom(_PROBE))
-                os.fsync(file.fileno())
-        except OSError as error:
-            if error.errno in files.FULL:
-                return True
-    return False
+    return files.is_full(history.task.checkpoints) or files.is_full(of(history))
 
 
 def with_plain_paths(point: ResumePoint, attempt: AttemptFolder, resume_args: list[str]) -> ResumePoint:

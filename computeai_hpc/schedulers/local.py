@@ -5,6 +5,7 @@ import os
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.workspace.history import JobRecords
@@ -34,8 +35,16 @@ def start(command: list[str], job: JobFolder, request: int, part: int, environ: 
 
 
 def is_alive(job: JobFolder, request: int, part: int) -> bool:
+    return _is_locked(job.request(request, f"{part}.lock"))
+
+
+def has_supervisor(job: JobFolder) -> bool:
+    return any(map(_is_locked, job.requests.glob("*.lock")))
+
+
+def _is_locked(path: Path) -> bool:
     try:
-        with job.request(request, f"{part}.lock").open("rb") as lock:
+        with path.open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

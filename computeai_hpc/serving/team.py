@@ -36,7 +36,7 @@ def folder_for(site: Site, project: str | None, deployment_id: str) -> str | Non
 
 def _combined(folder: Path) -> TeamDeployment | None:
     with suppress(PermissionError):
-        notices = [one for name in files.names_in(folder) if (one := files.read(folder / name, Notice))]
+        notices = [one for name in files.names_in(folder) if (one := files.read_if_whole(folder / name, Notice))]
         if last := max(notices, key=lambda notice: notice.time, default=None):
             alive = [notice for notice in notices if notice.is_alive]
             urls = sorted(notice.url for notice in alive if notice.state == "ready")

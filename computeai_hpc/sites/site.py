@@ -73,7 +73,7 @@ class Site:
     def cluster(self, max_age: float = float("inf")) -> Cluster:
         if self.scheduler == "local":
             return Cluster(name="local")
-        facts = self._facts = self._facts or files.read(self._facts_file, _Facts)
+        facts = self._facts = self._facts or files.read_if_whole(self._facts_file, _Facts)
         outdated = facts is None or facts.version != __version__ or abs(time.time() - facts.time) >= max_age
         if facts is None or (outdated and not self.facts_are_fresh):
             try:

@@ -116,7 +116,7 @@ def meanings(metric: str, names: Collection[str]) -> list[str]:
 
 
 def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
-    """Choose what to rank by: --keep-best, or else validation, test and training in turn, a score before a loss."""
+    """Choose what to rank by: --keep-best, or else a metric of the validation, the test or the training."""
     if told and (meant := meanings(told.metric, names)):
         return Goal(meant[0], told.lowest)
     goals = [Goal(name, lowest) for name in names if (lowest := lower_is_better(name)) is not None]
@@ -129,8 +129,10 @@ def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
 def _preference(goal: Goal) -> tuple[object, ...]:
     words = _words(goal.metric)
     is_minor = any(re.fullmatch(r"(precision|recall)\d*", word) for word in words)
-    order = (not is_held_out(goal.metric), is_summary(goal.metric), not words & _VALIDATION, is_minor, goal.lowest)
-    return *order, len(words), goal.metric
+    split = (not is_held_out(goal.metric), is_summary(goal.metric), not words & _VALIDATION)
+    # On the training data, scores soon reach their top, and the loss still tells runs apart.
+    kind = (is_minor, goal.lowest) if is_held_out(goal.metric) else (not is_loss(goal.metric), is_minor)
+    return *split, *kind, len(words), goal.metric
 
 
 class Standing(NamedTuple):

@@ -128,6 +128,8 @@ class Code(Part, frozen=True, kw_only=True):
     files: int = 0
     size: int = 0
     linked: list[str] = []
+    guarded: list[str] = []  # Of those, the ones that the user did not ask for. A write must not go through.
+    environments: list[str] = []
     left_out: list[str] = []
     commit: str | None = None
     dirty: bool = False

@@ -58,7 +58,7 @@ class Shelf:
     def _read(self, name: str, number: int) -> Version:
         path = self._record(name, number)
         files.refuse_if_newer(path, FORMAT)
-        if (version := files.read(path, Version)) is None:
+        if (version := files.read_if_whole(path, Version)) is None:
             raise ComputeAIError(f"the record of {name}@{number} is damaged", fix=f"restore or delete {path}")
         return msgspec.structs.replace(version, project=self.project)
 

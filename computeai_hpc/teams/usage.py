@@ -56,7 +56,7 @@ def _progress(site: Site) -> Callable[[Run], float]:
             records = JobRecords(job)
             is_service = records.submissions[min(records.submissions)].plan.recovery.service
             for index in filter(str.isdecimal, records.begun):
-                attempts = read_attempts(job.task(int(index)))
+                attempts = read_attempts(job.task(int(index)), records.damaged)
                 for attempt, later in zip(attempts, [*attempts[1:], None], strict=False):
                     saved = max(0, later.went_on_from - attempt.started.file_time) if later else 0
                     is_whole = is_service or (attempt.ended and attempt.ended.outcome == "done")

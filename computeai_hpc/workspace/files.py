@@ -1,12 +1,15 @@
-"""Writes that are safe on a shared file system: replace by rename, claim by link, or append."""
+"""Reads and writes that are safe on a shared file system.
+
+A write replaces by rename, claims by link, or appends. A read does not believe NFS's memory of a missing name.
+"""
 
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -14,6 +17,61 @@ from computeai_hpc.errors import ComputeAIError
 
 T = TypeVar("T")
 FULL = (errno.ENOSPC, errno.EDQUOT)
+_PROBE = 256 * 1024
+
+
+class DamagedRecordError(ComputeAIError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"the record {path} is damaged", fix="restore it from a backup, or delete it")
+
+
+def _refresh_folder_of(path: Path) -> None:
+    """Make NFS ask its server again. It remembers a missing name for up to a minute, unless the folder is listed."""
+    try:
+        with os.scandir(path.parent) as listing:
+            next(listing, None)
+    except FileNotFoundError:
+        if path.parent != path.parent.parent:
+            _refresh_folder_of(path.parent)
+    except OSError:
+        pass
+
+
+def _fresh(path: Path, look: Callable[[Path], T]) -> T:
+    """Look at a file or folder that another host may just have made or replaced."""
+    try:
+        return look(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+    _refresh_folder_of(path)
+    return look(path)
+
+
+def opened(path: Path) -> BinaryIO:
+    return _fresh(path, lambda path: path.open("rb"))
+
+
+def read_bytes(path: Path) -> bytes:
+    return _fresh(path, Path.read_bytes)
+
+
+def status_of(path: Path) -> os.stat_result:
+    """Return a file's present size and time, which NFS asks for only when the file is opened."""
+    # A log may be a pipe, whose opening would otherwise never return.
+    descriptor = _fresh(path, lambda path: os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def exists(path: Path) -> bool:
+    try:
+        _fresh(path, os.lstat)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 @contextmanager
@@ -54,11 +112,29 @@ def create(path: Path, record: Any, shared: bool = False) -> None:
         os.link(temporary, path)
 
 
+def report_unwritten(path: Path, error: OSError) -> None:
+    """Say in a job's own log that a record is lost."""
+    with suppress(OSError):  # That log is often on the same disk.
+        os.write(2, os.fsencode(f"computeai: cannot write {path}: {error.strerror}\n"))
+
+
 def read(path: Path, kind: type[T]) -> T | None:
-    """None for a file that is missing or damaged."""
+    """Return None for a file that is missing. Raises DamagedRecordError."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(read_bytes(path), type=kind)
+    except FileNotFoundError:
+        return None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise DamagedRecordError(path) from None
+
+
+def read_if_whole(path: Path, kind: type[T], damaged: set[Path] | None = None) -> T | None:
+    """Read a cache, or a record whose damage the caller reports. Its path is then added to `damaged`."""
+    try:
+        return read(path, kind)
+    except DamagedRecordError:
+        if damaged is not None:
+            damaged.add(path)
         return None
 
 
@@ -68,7 +144,7 @@ class _Versioned(msgspec.Struct):
 
 def format_of(path: Path) -> int:
     """Readable even where the rest of a later release's record is not. 0 for a damaged file."""
-    versioned = read(path, _Versioned)
+    versioned = read_if_whole(path, _Versioned)
     return versioned.format if versioned else 0
 
 
@@ -78,21 +154,26 @@ def append(path: Path, *records: Any) -> None:
         file.write(b"".join(b"\n" + msgspec.json.encode(record) for record in records))
 
 
-def each_line(path: Path, decoder: "msgspec.json.Decoder[T]") -> Iterator[T]:
-    """Yield every whole record. Torn lines, and kinds from a later release, are passed over."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
+def each_line(path: Path, decoder: "msgspec.json.Decoder[T]", damaged: set[Path] | None = None) -> Iterator[T]:
+    """Yield every whole record. Kinds from a later release are passed over, and so are torn lines."""
+    with suppress(FileNotFoundError), opened(path) as file:
         for line in file:
-            with suppress(msgspec.DecodeError):
+            try:
                 yield decoder.decode(line)
+            except msgspec.ValidationError:
+                continue
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                if damaged is not None and line.strip():
+                    damaged.add(path)
 
 
-def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]") -> list[T]:
-    return list(each_line(path, decoder))
+def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]", damaged: set[Path] | None = None) -> list[T]:
+    return list(each_line(path, decoder, damaged))
 
 
 def read_text(path: Path, offset: int = 0, most: int = 2**20) -> str:
     """Part of a log, which may not exist yet."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with suppress(FileNotFoundError), opened(path) as file:
         file.seek(offset)
         return file.read(most).decode(errors="replace")
     return ""
@@ -105,16 +186,28 @@ def read_end(path: Path, start: int = 0, stop: int | None = None, most: int = 2*
 
 def size(path: Path) -> int:
     try:
-        return path.stat().st_size
+        return status_of(path).st_size
     except FileNotFoundError:
         return 0
 
 
 def names_in(folder: Path) -> list[str]:
     try:
-        return [name for name in os.listdir(folder) if not name.startswith(".")]
+        return [name for name in _fresh(folder, os.listdir) if not name.startswith(".")]
     except FileNotFoundError:
         return []
+
+
+def is_full(folder: Path) -> bool:
+    """Try to write, since no call tells of every kind of quota."""
+    try:
+        with draft(folder / "probe") as probe, probe.open("wb", buffering=0) as file:
+            for _ in range(2):  # The first write may be cut short without an error.
+                file.write(os.urandom(_PROBE))
+            os.fsync(file.fileno())
+    except OSError as error:
+        return error.errno in FULL
+    return False
 
 
 def unlock_tree(folder: Path) -> None:

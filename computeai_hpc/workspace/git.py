@@ -34,7 +34,7 @@ class Repository:
     """Answers are empty where there is no repository, no commit or no git: the snapshot needs none."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._origin = root, files.read(root / ORIGIN, Origin)
+        self._root, self._origin = root, files.read_if_whole(root / ORIGIN, Origin)
         self._git = shutil.which("git") if (root / ".git").exists() else None
 
     def _ask(self, *arguments: str) -> bytes:

@@ -35,6 +35,7 @@ from computeai_hpc.workspace.records import (
     Submission,
 )
 
+T = TypeVar("T")
 E = TypeVar("E", bound=Event)
 _EPITAPHS = dict[int, Epitaph]
 _EVENTS: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(Event)
@@ -50,13 +51,13 @@ class DamagedJobError(ComputeAIError):
 
 
 class Attempt:
-    def __init__(self, folder: AttemptFolder, events: list[Event], started: Started) -> None:
+    def __init__(self, folder: AttemptFolder, events: list[Event], started: Started, damaged: set[Path]) -> None:
         self.folder = folder
         self.number = folder.number
         self.events = events
         self.started = started
         self.stdout_end: int | None = None  # A later attempt of a wrapped script goes on in its log from here.
-        self.ended = self.last(Ended) or files.read(folder.closed, Ended)
+        self.ended = self.last(Ended) or files.read_if_whole(folder.closed, Ended, damaged)
 
     def last(self, kind: type[E]) -> E | None:
         return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
@@ -96,17 +97,17 @@ class Attempt:
 
     @property
     def seconds(self) -> float:
-        record = self.ended or files.read(self.folder.pulse, Pulse)
+        record = self.ended or files.read_if_whole(self.folder.pulse, Pulse)
         return record.seconds if record else 0.0
 
 
-def read_attempts(task: TaskFolder) -> list[Attempt]:
+def read_attempts(task: TaskFolder, damaged: set[Path]) -> list[Attempt]:
     attempts = []
     for number in task.attempt_numbers():
         folder = task.attempt(number)
-        events = files.read_lines(folder.events, _EVENTS)
+        events = files.read_lines(folder.events, _EVENTS, damaged)
         if events and isinstance(events[0], Started):
-            attempts.append(Attempt(folder, events, events[0]))
+            attempts.append(Attempt(folder, events, events[0], damaged))
     for attempt, later in pairwise(attempts):
         own = attempt.started
         if own.stdout and later.started.stdout == own.stdout and later.started.stdout_start >= own.stdout_start:
@@ -118,7 +119,7 @@ def read_requests(folder: JobFolder) -> dict[int, Request]:
     stems = (name.removesuffix(".json") for name in files.names_in(folder.requests))
     try:
         return {
-            number: msgspec.json.decode(folder.request(number).read_bytes(), type=Request)
+            number: msgspec.json.decode(files.read_bytes(folder.request(number)), type=Request)
             for number in sorted(int(stem) for stem in stems if stem.isdecimal())
         }
     except (FileNotFoundError, msgspec.DecodeError):
@@ -130,7 +131,8 @@ class JobRecords:
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
-        job = files.read(folder.spec, Job)
+        self.damaged: set[Path] = set()  # Those of the records read so far that could not be understood.
+        job = files.read_if_whole(folder.spec, Job)
         if (found := job.format if job else files.format_of(folder.spec)) > FORMAT:
             raise ComputeAIError(
                 f"the job in {folder.path} was written by a newer computeai",
@@ -145,8 +147,11 @@ class JobRecords:
         self.sweep = self.submissions[min(self.submissions)].plan.sweep
         self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
         self.covered = {number: _covered(request) for number, request in self.requests.items()}
-        self.receipt = cache(lambda number: files.read(folder.request(number, "receipt.json"), Receipt) or Receipt())
-        self.epitaphs = cache(lambda number: files.read(folder.request(number, "epitaph.json"), _EPITAPHS) or {})
+        self.receipt = cache(lambda number: self._read(folder.request(number, "receipt.json"), Receipt) or Receipt())
+        self.epitaphs = cache(lambda number: self._read(folder.request(number, "epitaph.json"), _EPITAPHS) or {})
+
+    def _read(self, path: Path, kind: type[T]) -> T | None:
+        return files.read_if_whole(path, kind, self.damaged)
 
     def requests_for(self, task: int) -> list[int]:
         return [number for number, tasks in self.covered.items() if tasks is None or task in tasks]
@@ -159,9 +164,9 @@ class JobRecords:
     @cached_property
     def handovers(self) -> dict[str, Handover]:
         ids = (name.removesuffix(".json") for name in files.names_in(self.folder.handovers))
-        return {slurm_id: found for slurm_id in ids if (found := files.read(self.folder.handover(slurm_id), Handover))}
+        return {slurm_id: found for slurm_id in ids if (found := self._read(self.folder.handover(slurm_id), Handover))}
 
-    @property
+    @cached_property
     def slurm_ids(self) -> list[str]:
         """Of whole jobs and arrays."""
         ids = [slurm_id for number in self.submissions for slurm_id in self.receipt(number).slurm_ids]
@@ -238,7 +243,7 @@ class History:
 
     @cached_property
     def attempts(self) -> list[Attempt]:
-        return read_attempts(self.task) if str(self.index) in self.records.begun else []
+        return read_attempts(self.task, self.records.damaged) if str(self.index) in self.records.begun else []
 
     @property
     def first_epochs_saved(self) -> set[int]:

@@ -62,7 +62,7 @@ class Workspace:
             if not (folder / "format.json").exists():
                 files.replace(folder / "format.json", {"format": FORMAT})
         shared = (self.datasets, self.code, self.jobs, self.checkpoints)
-        for folder in (*shared, self.snapshots, self.names, self.unfinished, self.cache):
+        for folder in (*shared, self.snapshots, self.names, self.unfinished, self.uncatalogued, self.cache):
             folder.mkdir(exist_ok=True)
 
     def job(self, job_id: str) -> "JobFolder":
@@ -106,6 +106,9 @@ class JobFolder:
         self.recipe = self.workspace.root / "recipes" / self.id  # what a fine-tune or an evaluation was made of
         self.catalogued = path / "catalogued.json"
         self.uncatalogued = self.workspace.uncatalogued / self.id
+        self.overview = self.workspace.cache / "sweeps" / f"{self.id}.json"
+        self.followers = path / "followers"  # It names the jobs that come after this one.
+        self.met = path / "met"  # It names what this one comes after, which had completed when it was removed.
 
     def inputs(self, request: int) -> Path:
         return self.path / "inputs" / str(request)

@@ -226,6 +226,13 @@ class Loss(Record, frozen=True, kw_only=True):
     step: int | None = None
 
 
+class Project(Record, frozen=True, kw_only=True):
+    """What the attempt has had to do with the user's own project so far, by paths within it."""
+
+    changed: list[str] = []
+    missed: list[str] = []  # It looked for these, which were left out.
+
+
 class Continued(Record, frozen=True, kw_only=True):
     """The script was seen to go on. Of this record and StartedOver, an attempt's last one counts."""
 
@@ -254,6 +261,8 @@ class Ended(Record, frozen=True, kw_only=True):
     limit: Limit | None = None
     spare: bool = False  # a successor that ended while its predecessor still served
     option_crashed: bool = False  # It crashed before its first step, with an option that the probe had added.
+    uncatalogued: bool = False  # The mark that has its model catalogued could not be made.
+    lost_output: bool = False  # A log could not be written, since the disk was full.
     failure: RankExit | None = None
     detail: str = ""
 
@@ -294,4 +303,4 @@ class Usage(Record, frozen=True, kw_only=True):
 
 Request = Submission | Cancellation
 _OfResuming = Resuming | Unloaded | Added | Continued | StartedOver | Mended
-Event = Started | Rendezvous | Saved | Loss | Stopping | Ended | _OfResuming
+Event = Started | Rendezvous | Saved | Loss | Project | Stopping | Ended | _OfResuming

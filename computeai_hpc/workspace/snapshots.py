@@ -112,7 +112,10 @@ def unpack(job: JobFolder, snapshot: str, folder: Path, modified: float, previou
             elif path.exists() and path.stat().st_mtime >= born and not member.name.endswith(SOURCE):
                 continue
             elif source := tar.extractfile(member):
-                with path.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                path.chmod(member.mode)
-                os.utime(path, (time.time(), modified))
+                # Half a file under its own name would pass for one that the job has written.
+                with files.draft(path) as draft:
+                    with draft.open("wb") as target:
+                        shutil.copyfileobj(source, target)
+                    draft.chmod(member.mode)
+                    os.utime(draft, (time.time(), modified))
+                    draft.replace(path)

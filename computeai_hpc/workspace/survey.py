@@ -4,6 +4,8 @@ import os
 import re
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -17,9 +19,12 @@ _CLUTTER = {
 SOURCE = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".jl", ".R", ".yaml", ".yml")
 _PROGRAMS = SOURCE[:-2]
 _DATA_FOLDER = r"(?i)(.*[-_])?(data|datasets?|pretrained)([-_].*)?"
-_OUTPUT_FOLDER = (
-    r"(?i)(.*[-_.])?(out|outputs?|runs|results|checkpoints?|ckpts?|logs?|wandb|mlruns|multirun|work_dirs"
-    r"|tensorboard|saved_models)([-_.]?\d[\d_.-]*)?|global_step\d+"
+_NUMBERED = r"([-_.]?\d[\d_.-]*)?"
+_OUTPUT_WORD = r"(out|outputs?|runs|results|logs?|wandb|mlruns|multirun|work_dirs|tensorboard|saved_models)"
+_OUTPUT_FOLDER = rf"(?i)({_OUTPUT_WORD}|(lightning|tb)_logs|(.*[-_.])?(checkpoints?|ckpts?)){_NUMBERED}|global_step\d+"
+# A name such as exp1_out or server_logs is an output's only if there are saves in it, and held_out never is.
+_MAYBE_OUTPUT_FOLDER = (
+    rf"(?i)(?!(.*[-_.])?(held|hold|left|leave|drop|opt|roll)[-_.]out).*[-_.]{_OUTPUT_WORD}{_NUMBERED}"
 )
 _OUTPUT_FILE = (
     r"(?i)slurm-[\d_]+\.out|events\.out\.tfevents\..*"
@@ -28,6 +33,14 @@ _OUTPUT_FILE = (
 # Writing through a link would destroy the original, and scripts overwrite such files as often as they read them.
 # A file such as 000123.pt is data.
 _WEIGHTS = r"(?i).*\.(pth|pth\.tar|ckpt|keras|safetensors)|.*\D\.pt|.*(model|weights|net).*\.(pt|h5|hdf5|bin|pkl|npz)"
+_SAVE = "(?i)" + "|".join(
+    [
+        _OUTPUT_FILE.removeprefix("(?i)"),
+        _WEIGHTS.removeprefix("(?i)"),
+        r".*(ckpt|checkpoint|epoch|step|iter|state|last|latest).*\.(pt|pkl|pickle|npz|msgpack|index|bin)",
+        r"(checkpoint|ckpt|epoch|(global_)?step)[-_]?\d+",
+    ]
+)
 BULK_FILES = 1000
 MAX_FILES = 50_000
 
@@ -47,21 +60,30 @@ class Survey:
         *,
         link: set[str],
         needed: set[str],
+        named: set[str],
         skip: set[Path],
         is_tracked: Callable[[str], bool],
         link_over: int,
         max_size: int,
     ) -> None:
-        """`needed` paths are frozen whatever their names; `skip` holds folders such as the workspace."""
+        """`needed` paths are copied whatever they are, and `named` ones are copied or linked, with all that they hold.
+
+        `skip` holds folders such as the workspace.
+        """
         self.project = project
         self.entries: list[Entry] = []
         self.linked: list[str] = []
+        self.guarded: list[str] = []
+        self.environments: list[str] = []
         self.left_out: list[str] = []
         self.kept_by_git: set[str] = set()
         self.files = 0
         self.size = 0
         self._link = link
-        self._needed = {str(folder) for path in needed | link for folder in (Path(path), *Path(path).parents)}
+        self._needed = {str(folder) for path in needed for folder in (Path(path), *Path(path).parents)}
+        self._named = named
+        self._on_the_way = {str(folder) for path in named | link for folder in Path(path).parents}
+        self._above_links = {str(folder) for path in link for folder in Path(path).parents}
         self._skip = set(map(str, skip))
         self._is_tracked = is_tracked
         self._link_over = link_over
@@ -69,7 +91,8 @@ class Survey:
         self._visit(str(project), "", is_data=False)
         self._check_limits(slack=1)
 
-    def _visit(self, folder: str, prefix: str, is_data: bool) -> None:
+    def _visit(self, folder: str, prefix: str, is_data: bool, is_output: bool = False) -> None:
+        """Go through a folder. Of one that `is_output`, only what was asked for is taken."""
         with os.scandir(folder) as listing:
             items = sorted(listing, key=lambda item: item.name)
         for item in items:
@@ -78,12 +101,14 @@ class Survey:
                 self._add_link(item, path)
             elif item.name in _CLUTTER or item.path in self._skip:
                 continue
+            elif is_output and path not in self._named and path not in self._on_the_way:
+                self.left_out.append(path + "/" * item.is_dir())
             elif item.is_symlink():
                 self._visit_symlink(item, path)
             elif not os.access(item.path, os.R_OK):
                 self.left_out.append(path)
             elif item.is_dir():
-                self._visit_folder(item, path, is_data)
+                self._visit_folder(item, path, is_data or path in self._named, is_output)
             elif item.is_file():
                 self._visit_file(item, path, is_data)
         # Going a little past the limits finds the largest folders, and still refuses a huge tree quickly.
@@ -93,31 +118,38 @@ class Survey:
         target = Path(os.path.realpath(item.path))
         if target.is_relative_to(self.project):
             self.entries.append(Entry(path, "link", target=os.path.relpath(target, Path(item.path).parent)))
-        elif self._is_output(path, _OUTPUT_FOLDER if item.is_dir() else _OUTPUT_FILE):
+        elif path not in self._on_the_way and self._is_output(item, path):
             self.left_out.append(path + "/" * item.is_dir())
         else:
             self._add_link(item, path)
 
-    def _visit_folder(self, item: os.DirEntry[str], path: str, is_data: bool) -> None:
+    def _visit_folder(self, item: os.DirEntry[str], path: str, is_data: bool, is_in_output: bool) -> None:
         is_data = is_data or bool(re.fullmatch(_DATA_FOLDER, item.name))
+        is_output = not is_data and (is_in_output or self._is_output(item, path))
+        must_be_a_folder = path in self._needed or path in self._above_links or is_output
         if any(os.path.exists(f"{item.path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
-            return self._add_link(item, path)
-        if not is_data and self._is_output(path, _OUTPUT_FOLDER) and not _holds_programs(item.path):
-            return self.left_out.append(path + "/")
-        if path not in self._needed and self._is_bulk(item.path, is_data):
-            return self._add_link(item, path)
-        self.entries.append(Entry(path, "folder"))
-        return self._visit(item.path, path + "/", is_data)
+            self._add_link(item, path)
+            self.environments.append(path)
+        elif is_output and path not in self._on_the_way:
+            self.left_out.append(path + "/")
+        elif not must_be_a_folder and self._is_bulk(item.path, is_data):
+            self._add_link(item, path)
+            self.guarded.append(path)
+        else:
+            self.entries.append(Entry(path, "folder"))
+            self._visit(item.path, path + "/", is_data, is_output)
 
     def _visit_file(self, item: os.DirEntry[str], path: str, is_data: bool) -> None:
         status = item.stat()
-        large = status.st_size > self._link_over and not item.name.endswith(SOURCE)
-        weights = not is_data and re.fullmatch(_WEIGHTS, item.name)
-        no_room = self.size + status.st_size > self._max_size / 2
-        if not is_data and (self._is_output(path, _OUTPUT_FILE) or (weights and no_room)):
+        is_large = status.st_size > self._link_over and not item.name.endswith(SOURCE)
+        is_weights = not is_data and re.fullmatch(_WEIGHTS, item.name)
+        has_no_room = self.size + status.st_size > self._max_size / 2
+        is_wanted = is_data or path in self._named
+        if not is_wanted and (self._is_output(item, path) or (is_weights and has_no_room)):
             self.left_out.append(path)
-        elif large and not weights and path not in self._needed:
+        elif is_large and (has_no_room or not is_weights) and path not in self._needed:
             self._add_link(item, path)
+            self.guarded.append(path)
         else:
             self.entries.append(Entry(path, "file", status.st_size, bool(status.st_mode & 0o100)))
             self.files += 1
@@ -127,12 +159,18 @@ class Survey:
         self.entries.append(Entry(path, "link", target=os.path.realpath(item.path)))
         self.linked.append(path + "/" * item.is_dir())
 
-    def _is_output(self, path: str, pattern: str) -> bool:
-        named_so = re.fullmatch(pattern, path.rpartition("/")[2])
-        if named_so and self._is_tracked(path):
+    def _is_output(self, item: os.DirEntry[str], path: str) -> bool:
+        if not item.is_dir():
+            looks_so = bool(re.fullmatch(_OUTPUT_FILE, item.name))
+        elif re.fullmatch(_OUTPUT_FOLDER, item.name):
+            looks_so = not _holds_programs(item.path)
+        else:
+            may_be = re.fullmatch(_MAYBE_OUTPUT_FOLDER, item.name) and not _holds_programs(item.path)
+            looks_so = bool(may_be) and holds_saves(item.path)
+        if looks_so and self._is_tracked(path):
             self.kept_by_git.add(printable(path))
             return False
-        return bool(named_so) and path not in self._needed
+        return looks_so and path not in self._needed and path not in self._named
 
     def _is_bulk(self, folder: str, is_data: bool) -> bool:
         """Whether it is a mass of files with no code or checkpoints among them. Stops as soon as it can tell."""
@@ -183,5 +221,12 @@ class Survey:
 
 def _holds_programs(folder: str) -> bool:
     """A package may well be called `checkpoint` or `logs`."""
-    with os.scandir(folder) as listing:
+    with suppress(PermissionError), os.scandir(folder) as listing:
         return any(item.name.endswith(".py") for item in listing)
+    return False
+
+
+def holds_saves(folder: str) -> bool:
+    """Say whether the first files of a folder show that a training has written there."""
+    names = (name for _, subfolders, files in os.walk(folder) for name in (*subfolders, *files))
+    return any(re.fullmatch(_SAVE, name) for name in islice(names, BULK_FILES))

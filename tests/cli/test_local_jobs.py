@@ -174,7 +174,7 @@ def test_the_helper_module(user):
     user.wait()
     assert user.log() == "from None None\nwaiting\nfrom 1 epoch_1.json\nwaiting\n"
     rows = list(csv.reader(io.StringIO(user("metrics", "job", "--csv").stdout)))
-    assert rows == [["job", "epoch", "loss", "'=cmd()"], ["job", "1", "1.0", ""], ["job", "2", "0.5", "2.0"]]
+    assert rows == [["job", "epoch", "loss", "'=cmd()"], ["job", "1", "1.0", "nan"], ["job", "2", "0.5", "2.0"]]
     assert "loss by epoch" in user("metrics", "job", "--plot").stdout
 
 

@@ -28,7 +28,8 @@ SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # The checkout may stand where only root can go, so users see it at a second place.
 _ENTER = """\
 hostname "$1" && for file in hosts passwd group; do mount --bind "$2/$file" "/etc/$file" || exit; done &&
-mount --bind "$3" "$2/checkout" && {overlay} shift 4 && exec "$@"
+mount --bind "$3" "$2/checkout" && {{ [ ! -d "$2/nfs/$1" ] || mount --bind "$2/nfs/$1" "$2/home"; }} &&
+{{ [ ! -d "$2/nfs" ] || cd "$PWD"; }} && {overlay} shift 4 && exec "$@"
 """
 
 _SLURM_CONF = """\
@@ -99,14 +100,18 @@ def _address(host):
 class Lab:
     HOSTS = _HOSTS
 
-    def __init__(self, accounting=True, extra="", files=None):
+    def __init__(self, accounting=True, extra="", files=None, nfs=False):
+        """With `nfs`, each host sees the users' folders through caches of its own."""
         self.root = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.root.chmod(0o755)
         self.environ = {"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.root / "slurm.conf"), "LANG": "C.UTF-8"}
         self.checkout = self.root / "checkout"
         self.tool = self.root / "tool"
         self.small_disk = self.root / "small"
+        self.quota = self.root / "quota"  # While this says "blocks" or "inodes", those are used up on NFS.
         self._files = files or {}
+        self._nfs = nfs
+        self._nfs_clients = []
         self.python = f"{self.checkout}/.venv/bin/python"  # has torch
         self._accounting, self._extra, self._slurm = accounting, extra, releases.chosen()
 
@@ -114,6 +119,8 @@ class Lab:
         try:
             self._make_network()
             self._write_files()
+            if self._nfs:
+                self._mount_nfs()
             self._start()
             self._install()
         except BaseException:
@@ -126,7 +133,11 @@ class Lab:
         for host in self.HOSTS:
             self.kill(self.processes(host))
             subprocess.run(["ip", "netns", "delete", self._namespace(host)], capture_output=True, env=self.environ)
-        subprocess.run(["umount", "--lazy", self.small_disk], capture_output=True, env=self.environ)
+        for mount in (self.small_disk, *self.root.glob("nfs/*")):
+            subprocess.run(["umount", "--lazy", mount], capture_output=True, env=self.environ)
+        for client in self._nfs_clients:
+            client.kill()
+            client.wait()
         shutil.rmtree(self.root, ignore_errors=True)
 
     def _namespace(self, host):
@@ -225,6 +236,14 @@ class Lab:
         for name, text in (texts | self._files).items():
             (root / name).write_text(text)
         (root / "slurmdbd.conf").chmod(0o600)
+
+    def _mount_nfs(self):
+        for host in _HOSTS:
+            view = self.root / "nfs" / host
+            view.mkdir(parents=True)
+            command = ["/usr/bin/python3", Path(__file__).with_name("nfs.py"), self.root / "home", view, self.quota]
+            self._nfs_clients.append(subprocess.Popen(command))
+        until(lambda: all(map(os.path.ismount, self.root.glob("nfs/*"))))
 
     def _start(self):
         root = self.root

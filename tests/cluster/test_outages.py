@@ -115,3 +115,65 @@ def test_a_controller_that_is_slow_at_a_preemption_loses_no_job(own_cluster):
     until(lambda: "stopping" in events.read_text())
     os.kill(lab.pid_of("slurmctld"), signal.SIGCONT)
     assert len(alice.wait()["attempts"]) == 2
+
+
+def test_an_error_from_squeue_is_no_sign_that_a_job_has_ended(own_cluster):
+    """When the user cannot be looked up, squeue says so, lists nothing, and exits with 0."""
+    alice = own_cluster(accounting=False)
+    alice.run("train.py", "--at", 0)
+    alice.until_logged("waiting")
+    work = alice.folder("work")
+    script = """
+        import os, sys
+        from computeai_hpc.client import Client
+
+        client = Client(dict(os.environ))
+        print(client.jobs.status("job").state, flush=True)
+        sys.stdin.readline()
+        try:
+            client.jobs.remove("job")
+        except Exception as error:
+            print(error)
+        print(client.jobs.status("job").state)
+        """
+    alice.write("watch.py", script)
+    watcher = alice.start(f"{alice.lab.tool}/bin/python", "watch.py")
+    assert watcher.stdout.readline() == "RUNNING\n"
+    passwd = alice.lab.root / "passwd"
+    users = passwd.read_text()
+    passwd.write_text("".join(line for line in users.splitlines(True) if not line.startswith("alice:")))
+    (cache,) = alice.scratch.rglob("queue.json")
+    cache.unlink()
+    said = watcher.communicate("\n")[0]
+    passwd.write_text(users)
+    assert said.startswith("job is still RUNNING") and said.endswith("RUNNING\n")
+    assert work.exists()
+
+
+def test_a_retried_submit_really_submits_again(own_cluster):
+    alice = own_cluster(accounting=False, extra=IMPATIENT)
+    lab = alice.lab
+    alice("doctor", "--test")
+    lab.kill([lab.pid_of("slurmctld")], signal.SIGSTOP)
+    submit = alice.start("computeai", "run", "--name=job", "--pai-variables", "--retries=5", "--wait", "echo", "ran")
+    assert "trying again" in submit.stderr.readline()
+    # The request that waits in its socket dies with it.
+    lab.kill([lab.pid_of("slurmctld")])
+    lab.start_controller()
+    assert "COMPLETED" in submit.communicate()[0]
+    assert alice.log() == "ran\n"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_removing_a_completed_job_does_not_bar_those_after_it(alice, lab, is_cancelled):
+    alice.run("sleep", "1", name="first")
+    (slurm_id,) = alice.run("--after", "first", "--sbatch=--begin=now+1hour", "true")["slurm_ids"]
+    alice.wait("first")
+    if is_cancelled:
+        alice("cancel", "job")
+    alice("rm", "--yes", "first")
+    if is_cancelled:
+        alice("resume", "job", "--sbatch=--begin=now")
+    else:
+        lab.admin("scontrol", "update", f"JobId={slurm_id}", "StartTime=now")
+    alice.wait()

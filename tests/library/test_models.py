@@ -126,7 +126,9 @@ def test_versions_aliases_and_descriptions(user):
 
 
 def save(epoch, name=None):
-    return f"python -m zipfile -c $CHECKPOINT_DIR/{name or f'epoch_{epoch}.pt'} train.py"
+    if name:
+        return f"cp $CHECKPOINT_DIR/epoch_{epoch}.pt $CHECKPOINT_DIR/{name}"
+    return f"echo {epoch} > weights; python -m zipfile -c $CHECKPOINT_DIR/epoch_{epoch}.pt weights"
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_a_completed_jobs_model_is_catalogued(user, metric, extra, file, why):
     user.run("--wait", "sh", "-c", "; ".join([*steps, extra]))
     (model,) = models(user, "list")
     assert (model["name"], Path(model["path"]).name, model["lineage"]["chosen"]) == ("job", file, why)
-    assert model["metrics"] == {metric: 0.2 if file in ("epoch_1.pt", "best.pt") else 0.5}
+    assert model["metrics"].get(metric) == {"epoch_1.pt": 0.2, "best.pt": 0.2, "epoch_2.pt": 0.5}.get(file)
     assert model["files"] == 1 + (file == "net.onnx") and user.status()["model"] == "job@1"
     user("rm", "job", "-y")
     assert models(user, "check", "job", "--checksums")["whole"]

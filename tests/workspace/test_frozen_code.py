@@ -37,7 +37,7 @@ def test_data_is_linked_outputs_are_left_out_and_originals_are_safe(user):
 
 def test_link_and_in_place_overrule_it(user):
     user.write("out/ckpt.pt", "old")
-    assert "add --link out/ckpt.pt" in user("run", "--dry-run", "cat", "out/ckpt.pt").stderr
+    assert "add --link out" in user("run", "--dry-run", "train.py", "--output-dir", "out").stderr
     assert user("run", "--follow", "--link", "out/ckpt.pt", "cat", "out/ckpt.pt").stdout == "old"
     assert user("run", "--follow", "--in-place", "pwd").stdout == f"{user.project}\n"
 

@@ -64,7 +64,7 @@ def read_all(workspace: Workspace, kind: type[R]) -> dict[str, R]:
     folder, found = folder_of(workspace, kind), {}
     for name in sorted(files.names_in(folder)):
         files.refuse_if_newer(folder / name, FORMAT)
-        if record := files.read(folder / name, kind):
+        if record := files.read_if_whole(folder / name, kind):
             found[name.removesuffix(".json")] = record
     return found
 

@@ -33,11 +33,16 @@ def refresh(catalog: Catalog, limit: int) -> dict[str, str]:
         stale = [part for part in head.parts if not _is_copied(part)]
         if reason := _obstacle(head, limit):
             unprotected[head.path] = reason
-        # While only some of a save's files are new, the script is still writing it.
-        elif len(stale) == len(head.parts) and head.flaw is None:
+        elif _is_saved_anew(head, stale) and head.flaw is None:
             for part in stale:
                 _copy(part)
     return unprotected
+
+
+def _is_saved_anew(checkpoint: Checkpoint, stale: list[Part]) -> bool:
+    """Say whether a save is over. While only some of the files that have copies are new, it is still being written."""
+    are_first_versions = not any(os.path.exists(part.path + COPY_SUFFIX) for part in stale)
+    return len(stale) == len(checkpoint.parts) or (bool(stale) and are_first_versions)
 
 
 def _is_overwritten_unseen(checkpoint: Checkpoint) -> bool:

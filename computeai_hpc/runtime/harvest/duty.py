@@ -11,16 +11,20 @@ from computeai_hpc.workspace.layout import JobFolder, Workspace
 from computeai_hpc.workspace.records import Catalogued, Outcome
 
 
-def note(history: History) -> None:
-    """Before the completion is recorded, so that nobody sees one without the other."""
+def note(history: History) -> bool:
+    """Mark the job before its completion is recorded, so that nobody sees one alone. Say whether that worked."""
     if history.plan.registry:
-        with suppress(OSError):
+        try:
             history.folder.uncatalogued.parent.mkdir(exist_ok=True)
             history.folder.uncatalogued.touch()
+        except OSError as error:
+            files.report_unwritten(history.folder.uncatalogued, error)
+            return False
+    return True
 
 
 def in_job(job: JobFolder) -> None:
-    if job.uncatalogued.exists():
+    if files.exists(job.uncatalogued):
         records = JobRecords(job)
         # From the end, where an unfinished task is soon met.
         last_first = (records.tasks[position] for position in reversed(range(len(records.tasks))))

@@ -159,6 +159,8 @@ def _give_orders(history: History, start: Start, fill: FillOrder | None, fit_ord
         manages_fits=not rules.resume_args,
         save_every=rules.save_every,
         fits=fit_orders,
+        guarded=history.plan.code.guarded,
+        left_out=[path.rstrip("/") for path in history.plan.code.left_out],
     )
     attempt.folder.probe.mkdir(exist_ok=True)
     files.replace(attempt.folder.orders, orders)

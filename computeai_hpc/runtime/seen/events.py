@@ -149,6 +149,18 @@ class Unsaved(Event, frozen=True, kw_only=True):
     reason: str
 
 
+class Changed(Event, frozen=True, kw_only=True):
+    """The script has written to this path of the user's project, which could not be copied first."""
+
+    path: str
+
+
+class Missed(Event, frozen=True, kw_only=True):
+    """The script has looked for this path of the project, which was left out of the frozen copy."""
+
+    path: str
+
+
 class Aside(Event, frozen=True, kw_only=True):
     """The probe has stopped observing a library."""
 
@@ -156,7 +168,7 @@ class Aside(Event, frozen=True, kw_only=True):
 
 
 _OfSaves = Save | Saved | Named | Previous | Unprotected | Settled | Exited
-_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another
+_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another | Changed | Missed
 _OfFits = Fit | Resumed | Fitted | Unsaved | Best
 _DECODER: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(_OfSaves | _OfTheScript | _OfFits)
 
@@ -193,6 +205,8 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     manages_fits: bool
     save_every: int
     fits: dict[str, FitOrder]
+    guarded: list[str]  # These two are paths in the project, as the plan has them.
+    left_out: list[str]
 
 
 class Process(NamedTuple):
@@ -216,7 +230,7 @@ class Reader:
         grown = []
         for name in files.names_in(self._folder):
             with suppress(FileNotFoundError):
-                status = (self._folder / name).stat()
+                status = files.status_of(self._folder / name)
                 if status.st_size > self._offsets.get(name, 0):
                     grown.append((status.st_mtime, name))
         # A shell script may run several programs in turn.

@@ -7,11 +7,13 @@ from computeai_hpc.runtime.seen.events import (
     Another,
     Aside,
     Best,
+    Changed,
     Event,
     Filled,
     Fit,
     Fitted,
     Load,
+    Missed,
     Option,
     Process,
     Reader,
@@ -44,6 +46,8 @@ class Doings:
     running_fit: Fit | None = None
     resumed: str | None = None  # What the probe last resumed a training loop from.
     unsaved: str | None = None
+    changed: set[str] = field(default_factory=set)
+    missed: set[str] = field(default_factory=set)
 
     @property
     def loading(self) -> str | None:
@@ -108,6 +112,10 @@ class Ledger:
                 doings.running_fit = None
             case Resumed():
                 doings.resumed = event.path
+            case Changed():
+                doings.changed.add(event.path)
+            case Missed():
+                doings.missed.add(event.path)
             case Best():
                 self.best = event.path
             case Unsaved():

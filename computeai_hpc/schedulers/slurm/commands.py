@@ -28,6 +28,8 @@ _NO_ANSWER = (
     r"|Communication (connection|shutdown) failure|Message (send|receive) failure|Unexpected message received"
     r"|Protocol authentication error|in standby mode|Transport endpoint is not connected"
 )
+# At some sites every command says this, and answers in full.
+_ABOUT_THE_CONFIGURATION = r"(?i)\.conf\b|ignor(ed|ing)|deprecated|defunct|unrecognized key|specified more than once"
 _RESUME = r"COMPUTEAI_RESUME_|resume_epoch$"
 _OF_A_JOB = (
     r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|PMIX?_|PET_|TORCHELASTIC_"
@@ -62,6 +64,18 @@ def without_job_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 def run(command: list[str], environ: Mapping[str, str], timeout: float = TIMEOUT) -> str:
     return _run(command, without_slurm_variables(environ) | PLAIN_OUTPUT, timeout).stdout
+
+
+def listing(command: list[str], environ: Mapping[str, str], timeout: float = TIMEOUT) -> str:
+    """Run a query whose silence about a job means that the job is gone.
+
+    squeue reports a failed look-up of the user as an error, lists no jobs, and exits with 0.
+    """
+    result = _run(command, without_slurm_variables(environ) | PLAIN_OUTPUT, timeout)
+    complaints = [line for line in result.stderr.splitlines() if re.search(r"error:|Invalid user", line)]
+    if any(not re.search(_ABOUT_THE_CONFIGURATION, line) for line in complaints):
+        raise NoAnswer(f"the answer of {command[0]} may be incomplete", result.stderr.strip())
+    return result.stdout
 
 
 def sbatch(

@@ -122,7 +122,7 @@ def parse(output: str) -> list[QueueEntry]:
 
 
 def my_jobs(environ: Mapping[str, str]) -> list[QueueEntry]:
-    return parse(commands.run([*_SQUEUE, f"--user={os.getuid()}"], environ))
+    return parse(commands.listing([*_SQUEUE, f"--user={os.getuid()}"], environ))
 
 
 def one_job(slurm_id: str, environ: Mapping[str, str], timeout: float) -> QueueEntry | None:
@@ -148,7 +148,7 @@ def accounted_states(slurm_ids: list[str], environ: Mapping[str, str]) -> dict[s
 def dependents(slurm_id: str, environ: Mapping[str, str]) -> dict[str, str]:
     """The user's waiting jobs that name this one, each with its --dependency."""
     fields = "--Format=ArrayJobID:|,Dependency:"
-    lines = commands.run(["squeue", "--noheader", "--all", "--states=PD", f"--user={os.getuid()}", fields], environ)
+    lines = commands.listing(["squeue", "--noheader", "--all", "--states=PD", f"--user={os.getuid()}", fields], environ)
     pairs = (re.sub(r"\(\w+\)|_\*", "", line).strip().partition("|")[::2] for line in lines.splitlines())
     return {job: text for job, text in pairs if slurm_id in re.split("[:,?+]", text)}
 

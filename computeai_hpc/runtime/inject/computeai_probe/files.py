@@ -13,7 +13,7 @@ import sys
 import time
 from _thread import get_ident
 
-from . import events, previous, saves, searches
+from . import events, previous, project, saves, searches
 from .given import GIVEN
 from .hooking import Library
 from .rounds import ROUNDS
@@ -46,6 +46,10 @@ def _real_name(name: Any) -> str:
 
 
 def _opened(name: Any, mode: str | None, flags: int) -> None:
+    if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        project.before_change(name, keeps_content=mode is None or not flags & os.O_TRUNC)
+    elif mode is not None:
+        project.note_sought(name)
     # A name that is given to os.open has no mode, and may be relative to a folder that we are not told.
     if mode is None or isinstance(name, int):
         return
@@ -97,7 +101,13 @@ def _opened_to_write(name: str) -> None:
 
 
 def _named(how: str, source: Any, name: Any, source_folder: int = -1, folder: int = -1) -> None:
-    if source_folder != -1 or folder != -1 or saves.is_loader_worker:
+    if source_folder != -1 or folder != -1:
+        return
+    if how != "copy":
+        project.before_change(name, follows_last=False)
+    if how == "rename":
+        project.before_change(source, follows_last=False)
+    if saves.is_loader_worker:
         return
     is_checkpoint = os.fsdecode(name).endswith(_SUFFIXES)
     if not is_checkpoint and not ROUNDS.has_saved:
@@ -146,10 +156,35 @@ def _symlinked(target: Any, name: Any, folder: int = -1) -> None:
 
 def _removed(name: Any, folder: int = -1) -> None:
     """Keep a part that a library removes from the folder that it is saving over."""
+    _entry_changed(name, folder)
     if ROUNDS.saves_under_way and folder == -1:
         path = _real_name(name)
         if saves.enclosing(path, ROUNDS.saves_under_way) and not _is_our_own(path):
             _protect_from_rename("rename", path)
+
+
+def _entry_changed(name: Any, folder: int = -1) -> None:
+    if folder == -1:
+        project.before_change(name, follows_last=False)
+
+
+def _folder_made(name: Any, mode: int, folder: int = -1) -> None:
+    if folder == -1 and not os.path.lexists(name):
+        project.before_change(name, follows_last=False)
+
+
+def _file_changed(name: Any, *_: object) -> None:
+    project.before_change(name)
+
+
+def _listed(folder: Any) -> None:
+    searches.note_listing(folder)
+    project.note_sought(folder)
+
+
+def _globbed(pattern: Any, *_: object) -> None:
+    searches.note_pattern(pattern)
+    project.note_pattern(pattern)
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
@@ -159,10 +194,17 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "shutil.copyfile": _copied,
     "os.symlink": _symlinked,
     "os.remove": _removed,
-    "os.listdir": searches.note_listing,
-    "os.scandir": searches.note_listing,
-    "glob.glob": lambda pattern, _: searches.note_pattern(pattern),
-    "pathlib.Path.glob": lambda folder, pattern: searches.note_pattern(f"{folder}/{pattern}"),
+    "os.rmdir": _entry_changed,
+    "os.mkdir": _folder_made,
+    "os.truncate": _file_changed,
+    "shutil.rmtree": _file_changed,
+    "os.listdir": _listed,
+    "os.scandir": _listed,
+    "glob.glob": _globbed,
+    "pathlib.Path.glob": lambda folder, pattern: _globbed(f"{folder}/{pattern}"),
+    # The probe raises these two itself: for a write by compiled code, and for a path that was not found.
+    "computeai.write": lambda name, keeps_content: project.before_change(name, keeps_content=keeps_content),
+    "computeai.miss": project.note_sought,
 }
 
 
@@ -183,22 +225,24 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         _busy_threads.discard(thread)
 
 
-def noting_misses(exists: Callable[..., bool]) -> Callable[..., bool]:
+def noting_misses(exists: Callable[..., bool], is_for_files: bool = True) -> Callable[..., bool]:
     """Wrap a function such as os.path.exists, which Python does not audit."""
 
     @functools.wraps(exists)
     def wrapper(*args: Any, **kwargs: Any) -> bool:
         found = exists(*args, **kwargs)
         if not found and args:
-            searches.note_file(args[0])
+            _audit("computeai.miss", args[:1])
+            if is_for_files:
+                searches.note_file(args[0])
         return found
 
     return wrapper
 
 
 def watch() -> None:
-    for name in ("exists", "isfile"):
-        wrapper = noting_misses(getattr(os.path, name))
+    for name in ("exists", "isfile", "isdir"):
+        wrapper = noting_misses(getattr(os.path, name), is_for_files=name != "isdir")
         # Pickle finds a function by the module that defines it.
         setattr(genericpath, name, wrapper)
         setattr(os.path, name, wrapper)

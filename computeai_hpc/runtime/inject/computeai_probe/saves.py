@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 
 from . import events, previous, searches
@@ -97,8 +98,14 @@ class Save:
             events.write("saved", path=self.path, holds=sorted(self._holds), stamp=stamp)
 
 
+def _leave_original(target: object) -> None:
+    """Replace a link into the user's project, before the save's real path is looked up."""
+    sys.audit("computeai.write", target, False)
+
+
 def saving(call: Call, target: object, library: str, holds: set[str]) -> Steps:
     """Observe a save whose files are opened by Python, or by other functions that we observe."""
+    _leave_original(target)
     path = path_of(target)
     if path is None:
         return
@@ -113,6 +120,7 @@ def saving(call: Call, target: object, library: str, holds: set[str]) -> Steps:
 
 def saving_file(call: Call, target: object, library: str, holds: set[str], by_rename: bool = False) -> Steps:
     """Observe a save by compiled code, whose opening of the file Python does not see."""
+    _leave_original(target)
     path = path_of(target)
     if path is None or not isinstance(target, (str, bytes, os.PathLike)):
         yield from _saving_to_open_file(call, path, library, holds)

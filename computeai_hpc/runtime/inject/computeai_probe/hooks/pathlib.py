@@ -11,3 +11,4 @@ def hook_path(module: object) -> None:
     path = vars(module)["Path"]
     path.exists = files.noting_misses(path.exists)
     path.is_file = files.noting_misses(path.is_file)
+    path.is_dir = files.noting_misses(path.is_dir, is_for_files=False)

@@ -1,0 +1,78 @@
+"""The paths in a project that a job's arguments name."""
+
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc.spec import sweep
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import Sweep
+from computeai_hpc.spec.tasks import TaskSet
+from computeai_hpc.workspace import survey
+
+_MOST_TASKS = 2000
+_WRITES = re.compile(
+    r"(?i)(?<![a-z])(out|output|save|export|dump|log|logging|results?|work|root|exp|run)s?(dir)?(?![a-z])"
+)
+_READS = re.compile(
+    r"(?i)(?<![a-z])(resume|load|init|pretrained|from|weights?|eval|test|input|data|teacher|base|adapter|lora)(?![a-z])"
+    r"|(model|ckpt|checkpoint)([-_.](name[-_]or[-_])?path)?$"
+)
+_ONE_SAVE = ("config.json", "adapter_config.json", "trainer_state.json", ".metadata", "saved_model.pb")
+
+
+def relative(path: Path, project: Path) -> str | None:
+    path = Path(os.path.realpath(path.parent), path.name) if path.name != ".." else Path(os.path.realpath(path))
+    return str(path.relative_to(project)) if path.is_relative_to(project) else None
+
+
+def _values(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield each value with the name of its option, which is empty for a positional one."""
+    option = ""
+    for word in words:
+        name, equals, value = word.partition("=")
+        if equals and "/" not in name:
+            yield name, value
+        if word.startswith("-"):
+            option = "" if equals else word
+        else:
+            yield option, word
+
+
+def _commands(spec: JobSpec, tasks: Sweep | None, rows: bytes) -> Iterator[list[str]]:
+    yield from (role.command for role in spec.roles or [])
+    if tasks is None:
+        yield spec.command or []
+        return
+    lines = rows.split(b"\n", _MOST_TASKS)
+    for task in islice(TaskSet(tasks.tasks), _MOST_TASKS):
+        row = msgspec.json.decode(lines[sweep.row_of(tasks, task)]) if tasks.columns else []
+        given = {sweep.TASK: str(task)} | sweep.values(tasks, task, row)
+        yield sweep.fill_command(spec.command or [], given, tasks.appended)
+
+
+def _is_input(option: str, path: Path) -> bool:
+    """Tell what the script is to read from where it is to write, and might resume an earlier run by accident."""
+    if _READS.search(option) and not re.search(r"(?i)out|save", option):
+        return True
+    if _WRITES.search(option):
+        return False
+    if not path.is_dir() or any((path / name).exists() for name in _ONE_SAVE):
+        return True
+    return not survey.holds_saves(str(path))
+
+
+def inputs(spec: JobSpec, folder: Path, project: Path, tasks: Sweep | None = None, rows: bytes = b"") -> set[str]:
+    """Return those that the script reads, relative to the project."""
+    values = {pair for words in _commands(spec, tasks, rows) for pair in _values(words[1:])}
+    found = set()
+    for option, value in values:
+        path = folder / value
+        if value and not os.path.isabs(value) and os.path.exists(path) and _is_input(option, path):
+            found.add(relative(path, project))
+    # The folder in which the user stands is named by ".", and that asks for none of its outputs.
+    return {path for path in found if path and not folder.is_relative_to(project / path)}

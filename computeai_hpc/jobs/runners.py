@@ -1,0 +1,71 @@
+"""uv, pixi and Poetry, which run a command in the project's environment and would tie that to the frozen copy."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.workspace import files
+
+_RUNNERS = {"uv", "pixi", "poetry", "pdm", "hatch", "pipenv", "conda", "mamba", "micromamba"}
+_COMMAND = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|bash|sh|.*\.(py|sh)")
+# A command that installs gets an environment of its own, in place of the link to this one.
+_INSTALLS = {
+    ".venv": r"\b(uv (sync|add|remove|venv|pip (install|sync))|poetry (install|sync|add|update))\b",
+    ".pixi": r"\bpixi (install|reinstall|add|update)\b",
+}
+_POETRY_TAKES = 30
+
+
+def length(words: list[str]) -> int:
+    """Count the words of a runner, such as `uv run --frozen`, that come before the command itself."""
+    if Path(words[0]).name not in _RUNNERS or "run" not in words[1:4]:
+        return 0
+    for at, word in enumerate(words):
+        if word in ("-m", "--module"):
+            return at - 1
+        if _COMMAND.fullmatch(Path(word).name) and words[at - 1] not in ("--python", "-p", "--with"):
+            return at
+    return 0
+
+
+def changes_folder(words: list[str]) -> bool:
+    return any(re.match(r"--directory|--cwd|-C$", word) for word in words[: length(words)])
+
+
+def shell_text(words: list[str], lines: list[str], scripts: list[Path]) -> str:
+    """Return all that a job gives to a shell, as far as can be seen, without comments."""
+    texts = [files.read_text(script) for script in scripts if script.suffix != ".py" and script.is_file()]
+    return re.sub(r"(?m)^\s*#.*", "", "\n".join([" ".join(words), *lines, *texts]))
+
+
+def reinstalled(text: str) -> set[str]:
+    """Return the names of the environments that this shell code installs into."""
+    return {name for name, pattern in _INSTALLS.items() if re.search(pattern, text)}
+
+
+def variables(text: str, linked: list[str], folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make each runner use the user's environment as it is."""
+    found = {}
+    is_elsewhere = os.path.isabs(environ.get("UV_PROJECT_ENVIRONMENT", "")) or "--active" in text
+    if is_elsewhere or any(Path(path).name == environ.get("UV_PROJECT_ENVIRONMENT", ".venv") for path in linked):
+        found["UV_NO_SYNC"] = "1"
+    if any(".pixi" in Path(path).parts for path in linked):
+        found |= {"PIXI_NO_INSTALL": "true", "PIXI_FROZEN": "true"}
+    if re.search(r"\bpoetry run\b", text) and ".venv" not in reinstalled(text) and "VIRTUAL_ENV" not in environ:
+        found |= _poetry_environment(folder, environ)
+    return found
+
+
+def _poetry_environment(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Ask for the project's environment. Poetry names it after the folder, so the copy would get an empty one."""
+    poetry = shutil.which("poetry", path=environ.get("PATH"))
+    with suppress(OSError, subprocess.SubprocessError):
+        if poetry:
+            command = [poetry, "env", "info", "--path"]
+            said = subprocess.check_output(command, cwd=folder, env=environ, timeout=_POETRY_TAKES, text=True)
+            return {"VIRTUAL_ENV": said.strip()}
+    return {}

@@ -1,0 +1,164 @@
+"""Keep the user's own project as it is, and notice what the script misses of it.
+
+Large files and folders of data are links in the frozen copy. A link is replaced before the script writes through it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from . import events
+
+_PROJECT = os.environ.get("COMPUTEAI_PROJECT", "")
+_FROZEN = os.environ.get("COMPUTEAI_FROZEN", "")
+_LARGEST_COPY = 2**30  # A larger file is opened for updating mostly to be read, as numpy.memmap does.
+_MOST_ENTRIES = 10_000
+_MOST_LINKS = 40
+_MOST_REPORTS = 20
+
+_too_large: set[str] = set()
+_reported: dict[str, set[str]] = {"changed": set(), "missed": set()}
+
+
+def _below(path: str, folder: str) -> str | None:
+    return path[len(folder) + 1 :] if path.startswith(f"{folder}/") else None
+
+
+@functools.lru_cache(maxsize=None)
+def _listed(kind: str) -> frozenset[str]:
+    return frozenset(events.orders()[kind] if _FROZEN else ())
+
+
+def _is_among(inner: str | None, kind: str) -> bool:
+    """Say whether a path within the project is one of those in the orders, or is inside one."""
+    while inner and inner not in _listed(kind):
+        inner = os.path.dirname(inner)
+    return bool(inner)
+
+
+def _report(event: str, inner: str) -> None:
+    if inner not in _reported[event] and len(_reported[event]) < _MOST_REPORTS:
+        _reported[event].add(inner)
+        events.write(event, path=inner.encode(errors="replace").decode())
+
+
+def _guarded_link(path: str, follows_last: bool) -> str | None:
+    """Return the link by which a path leaves the frozen copy for the project, if it does."""
+    for _ in range(_MOST_LINKS):
+        parts = path.split("/")
+        heads = ("/".join(parts[:count]) for count in range(2, len(parts) + follows_last))
+        link = next((head for head in heads if os.path.islink(head)), None)
+        if link is None:
+            return None
+        target = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+        is_in_copy = _below(link, os.path.realpath(_FROZEN)) is not None
+        if is_in_copy and _is_among(_below(target, _PROJECT), "guarded"):
+            return link
+        path = target + path[len(link) :]
+    return None
+
+
+def _beside(link: str) -> str:
+    return f"{os.path.dirname(link)}/.tmp-{os.urandom(6).hex()}"
+
+
+def _own_file(link: str, keeps_content: bool) -> bool:
+    import shutil
+
+    original = os.readlink(link)
+    if keeps_content and os.path.getsize(original) > _LARGEST_COPY:
+        return False
+    draft = _beside(link)
+    try:
+        if keeps_content:
+            shutil.copy2(original, draft)
+        else:
+            open(draft, "wb").close()
+        if os.path.islink(link):  # Another rank may have been quicker.
+            os.rename(draft, link)
+    finally:
+        if os.path.lexists(draft):
+            os.unlink(draft)
+    return True
+
+
+def _own_folder(link: str) -> bool:
+    """Make real folders with a link for each file. All levels are made, since os.walk follows no link to a folder."""
+    import shutil
+
+    original = os.readlink(link)
+    tree = []
+    count = 0
+    for folder, subfolders, names in os.walk(original):
+        names += [name for name in subfolders if os.path.islink(f"{folder}/{name}")]
+        count += len(names) + 1
+        if count > _MOST_ENTRIES:
+            return False
+        tree.append((folder, names))
+    draft = _beside(link)
+    try:
+        for folder, names in tree:
+            own = draft + folder[len(original) :]
+            os.mkdir(own)
+            for name in names:
+                os.symlink(f"{folder}/{name}", f"{own}/{name}")
+        if os.path.islink(link):
+            os.unlink(link)
+            os.rename(draft, link)
+    except OSError:
+        if os.path.islink(link) or not os.path.isdir(link):  # Otherwise another rank has done it.
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return True
+
+
+def before_change(name: object, follows_last: bool = True, keeps_content: bool = True) -> None:
+    """Give the task its own copy of what it is about to change, or else report the change."""
+    if not _listed("guarded") or not isinstance(name, (str, bytes, os.PathLike)):
+        return
+    path = os.path.abspath(os.fsdecode(name))
+    if "/__pycache__" in path:
+        return
+    while True:
+        link = _guarded_link(path, follows_last)
+        if link is None or link in _too_large:
+            break
+        if not (_own_folder(link) if os.path.isdir(link) else _own_file(link, keeps_content)):
+            _too_large.add(link)
+    folder, leaf = os.path.split(path)
+    inner = _below(os.path.realpath(path) if follows_last else f"{os.path.realpath(folder)}/{leaf}", _PROJECT)
+    if inner and _is_among(inner, "guarded"):
+        _report("changed", inner)
+
+
+@functools.lru_cache(maxsize=None)
+def _left_out_names() -> tuple[str, ...]:
+    return tuple({os.path.basename(path) for path in _listed("left_out")})
+
+
+def note_sought(name: object) -> None:
+    """Report a path that the project has, and that was left out of the frozen copy."""
+    if not _listed("left_out") or not isinstance(name, (str, os.PathLike)):
+        return
+    text = os.fsdecode(name)
+    if not any(map(text.__contains__, _left_out_names())):
+        return
+    inner = _below(os.path.abspath(text), _FROZEN) or _below(os.path.abspath(text), os.path.realpath(_FROZEN))
+    if inner and _is_among(inner, "left_out") and os.path.lexists(f"{_PROJECT}/{inner}"):
+        _report("missed", inner)
+
+
+def note_pattern(pattern: object) -> None:
+    if not _listed("left_out") or not isinstance(pattern, (str, os.PathLike)):
+        return
+    from fnmatch import fnmatchcase
+
+    parts = (_below(os.path.abspath(os.fsdecode(pattern)), os.path.realpath(_FROZEN)) or "").split("/")
+    for path in _listed("left_out"):
+        own = path.split("/")
+        # A pattern such as */*.py may match anything, and asks for no folder in particular.
+        is_named = len(parts) >= len(own) and parts[len(own) - 1].strip("*")
+        if is_named and all(map(fnmatchcase, own, parts)):
+            _report("missed", path)
