@@ -45,6 +45,7 @@ bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-pack
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.screens
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.output
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.serving

@@ -147,6 +147,8 @@ def on_job(
         longer = format_duration(history.plan.recovery.total_seconds or 0)
         remedy = f"make the script resume, as the warning says, or computeai resume {name} --time {longer}"
         return f"{summary} It made no progress: the script started over, so another slice would not help.", remedy
+    if cause is Cause.CRASHED and (missed := _missed(history)):
+        return summary, f"computeai resume {name} --fresh-code {_links(missed)}"
     said = ended.failure.tail if ended and ended.failure else ""
     return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan, said)
 
@@ -209,17 +211,21 @@ def _missed(history: History) -> list[str]:
                 missed.add(path)
     inner = missed - {str(folder) for path in missed for folder in Path(path).parents}
     own = history.task.cwd
-    return sorted(path for path in inner if not (own / path).is_file() and not files.names_in(own / path))
+    lacking = (path for path in inner if not (own / path).is_file() and not files.names_in(own / path))
+    return sorted(os.path.relpath(path, code.subfolder) for path in lacking)
+
+
+def _links(paths: list[str]) -> str:
+    return shlex.join(word for path in paths[:_FEW] for word in ("--link", path))
 
 
 def _on_left_out(history: History) -> list[str]:
-    missed = [os.path.relpath(path, history.plan.code.subfolder) for path in _missed(history)]
+    missed = _missed(history)
     if not missed:
         return []
-    links = shlex.join(word for path in missed[:_FEW] for word in ("--link", path))
     return [
         f"It looked for {_some(missed)}, which your project has, and which was left out as an earlier output. "
-        f"If the script needs that, run it with {links}"
+        f"If the script needs that, run it with {_links(missed)}"
     ]
 
 

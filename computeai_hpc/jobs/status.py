@@ -5,10 +5,11 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
 
-from computeai_hpc.jobs import advice, overview, restarts, standing, survey
+from computeai_hpc.jobs import advice, restarts, standing, survey
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.batch_file import one_line
 from computeai_hpc.jobs.queue_cache import Queue
@@ -18,8 +19,8 @@ from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.plan import Allocation, Code
 from computeai_hpc.spec.tasks import TaskSet
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import Attempt, DamagedJobError, History
+from computeai_hpc.workspace import files, overview
+from computeai_hpc.workspace.history import Attempt, DamagedJobError, History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Added, Cause, Limit, RankExit, Stopping
 
@@ -118,16 +119,38 @@ def of(site: Site, address: Address, fresh: bool = False, brief: bool = False) -
 
 
 def of_jobs(site: Site, jobs: Iterable[JobFolder], brief: bool = False) -> list[JobStatus]:
-    """If `brief`, a large sweep that has ended is reported without its tasks."""
+    """If `brief`, a large sweep that has ended is reported by its totals alone."""
     found, queue = [], Queue(site)
     for job in jobs:
         try:
-            kept = overview.of(job, JobStatus) if brief else None
+            kept = _of_overview(JobRecords(job)) if brief else None
             found.append(kept or _report(site, Address(job), queue, brief))
         except DamagedJobError as error:
             if job.path.exists():  # else it was removed just now
                 found.append(_damaged(job, error))
     return found
+
+
+def _of_overview(records: JobRecords) -> JobStatus | None:
+    kept = overview.of(records)
+    if kept is None:
+        return None
+    counts = survey.count_states(Standing(State(state), tasks=count) for state, count in kept.counts.items())
+    plan = records.submissions[max(records.submissions)].plan
+    with suppress(OSError):
+        survey.mark_finished(records)
+    return JobStatus(
+        name=records.job.name,
+        id=records.folder.id,
+        state=next(iter(counts)),
+        slurm_ids=records.slurm_ids,
+        attempts_in_all=kept.attempts,
+        seconds_in_all=kept.seconds,
+        scheduler=plan.scheduler,
+        submitted=records.job.time,
+        resources=None if plan.wrapped else plan.allocation,
+        counts=counts,
+    )
 
 
 def name_of(job: JobFolder) -> str:
@@ -227,9 +250,9 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
         purge_from=days and history.job.time + days * 86400,
     )
     if address.task is None and history.records.sweep:
-        report = _as_sweep(report, found)
-        overview.keep(found, msgspec.structs.replace(report, tasks=[], failures=[]))
-        return report
+        if all(now.settled for _, now in found):
+            overview.keep([(history, now.state) for history, now in found])
+        return _as_sweep(report, found)
     attempts = attempts_of(history, now)
     summary, next_command = advice.on_job(history, now.state, now.cause, now.limit, reason)
     folders = {

@@ -65,8 +65,12 @@ def _remember(found: list[tuple[History, Standing]], whole: bool) -> None:
     for number, epitaphs in learnt.items():
         files.replace(records.folder.request(number, "epitaph.json"), records.epitaphs(number) | epitaphs)
     if whole and all(now.settled for _, now in found):
-        for number in records.submissions:
-            records.folder.marker(number).unlink(missing_ok=True)
+        mark_finished(records)
+
+
+def mark_finished(records: JobRecords) -> None:
+    for number in records.submissions:
+        records.folder.marker(number).unlink(missing_ok=True)
 
 
 def live_tasks(site: Site) -> Iterator[History]:

@@ -20,13 +20,19 @@ def changed_since(code: Code, began: float, tasks: int) -> list[str]:
     found = []
     for inner in code.environments:
         with suppress(OSError):
-            if any(path.stat().st_mtime >= began for path in (project / inner).glob("lib/python*/site-packages")):
-                found.append(inner)
+            for packages in (project / inner).glob("lib/python*/site-packages"):
+                found += [inner] if _has_new_package(packages, began) else []
     looks = min(_MOST_LOOKS, _MOST_OF_A_SWEEP // tasks)
     each = looks // max(1, sum(path.endswith("/") for path in code.linked)) + 1
     for inner in code.guarded[:looks]:
         found += [os.path.relpath(path, project) for path in _newer(f"{project}/{inner}", began, each)]
     return list(map(printable, found))
+
+
+def _has_new_package(packages: Path, began: float) -> bool:
+    # The folder is also newer when Python has only made a __pycache__ there.
+    is_newer = packages.stat().st_mtime >= began
+    return is_newer and any(path.stat().st_mtime >= began for path in packages.glob("*.dist-info"))
 
 
 def _newer(top: str, began: float, most: int) -> Iterator[str]:

@@ -8,6 +8,7 @@ from computeai_hpc.runtime.decision import INTERRUPTIONS, is_failure
 from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host, LocalHost, SlurmHost
 from computeai_hpc.spec.plan import Plan
+from computeai_hpc.workspace import overview
 from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Cause, Ended, Outcome
@@ -22,6 +23,8 @@ def supervise(job: JobFolder, request: int, part: int = 0) -> int:
     with local_copy.held(plan.inputs):  # from one attempt or task to the next
         status = _run(job, request, part, plan, signals)
     if not signals.terminated:
+        if plan.array:
+            overview.keep_if_last(job)
         duty.in_job(job)
     return status
 

@@ -20,6 +20,7 @@ PROJECT = """
 
     [tool.pixi.workspace]
     channels = ["conda-forge"]
+    conda-pypi-map = {{ conda-forge = "names.json" }}
     platforms = ["linux-{machine}"]
 
     [tool.pixi.pypi-dependencies]
@@ -44,6 +45,7 @@ def owner(user, tools):
     user.environ["PATH"] += f":{tools}"
     machine = {"x86_64": "64"}.get(os.uname().machine, os.uname().machine)
     user.write("pyproject.toml", PROJECT.format(machine=machine))
+    user.write("names.json", "{}")  # Otherwise pixi asks a server of its own.
     user.write("src/toy/__init__.py", "WHO = 'as submitted'")
     user.write("who.py", "import toy; print(toy.WHO, toy.__file__)")
     return user

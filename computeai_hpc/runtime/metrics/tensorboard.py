@@ -70,7 +70,9 @@ def _events(path: str) -> Iterator[tuple[float, int, dict[str, float]]]:
 def _split_of_folder(folder: str) -> str | None:
     """Say which held-out data the writer of a folder such as runs/val is for. A run's own name may say "test"."""
     name = os.path.basename(folder)
-    return goals.split_in(name.rpartition("_")[2]) if not any(map(str.isdigit, name)) else None
+    split = None if any(map(str.isdigit, name)) else goals.split_in(name.rpartition("_")[2])
+    # Keras calls the folder "validation", and its metrics val_loss and so on.
+    return "val" if split == "validation" else split
 
 
 def of_file(path: str) -> list[Row]:

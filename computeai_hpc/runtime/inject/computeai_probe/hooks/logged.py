@@ -138,7 +138,7 @@ def _write_scalars(call: Call, scalars: dict[str, Any]) -> Steps:
     folder = os.path.basename(str(getattr(writer, "log_dir", None) or getattr(writer, "logdir", "")).rstrip("/"))
     held_out = _HELD_OUT_FOLDER.fullmatch(folder.lower())
     if held_out:
-        values = metrics.on_split(values, held_out[1])
+        values = metrics.on_split(values, "val" if held_out[1] == "validation" else held_out[1])
     step = metrics.take_count(metrics.numbers({"step": call.argument(3, "global_step")}), "step")
     metrics.record("SummaryWriter", values, step=step)
 
