@@ -22,6 +22,7 @@ Record = dict[str, Any]
 _KEYS = ("job", "epoch", "step", "epochs_done")
 _SOURCES = ("logged", "probe", "tensorboard", "csv", "trainer-state", "printed")
 _MOST_NOTES = 10
+_NONE_FOUND = 'No metrics were found. Print lines such as "epoch 3 loss=0.41", or use computeai.log.'
 
 
 def _numbers(values: Metrics) -> dict[str, float]:
@@ -115,7 +116,7 @@ def _has(record: Record, metric: str) -> bool:
 
 
 def _axis(points: list[Record], columns: list[str]) -> str:
-    if "seconds" in columns and "attempt" in columns:
+    if "host" in columns:
         return "seconds"
     epochs = [(record["job"], record.get("epoch")) for record in points]
     if len(set(epochs)) == len(epochs) and all(epoch is not None for _, epoch in epochs):
@@ -145,12 +146,23 @@ def _plot(records: list[Record], columns: list[str], metric: str) -> None:
 
 
 def _say_records(records: list[Record], columns: list[str]) -> None:
-    sized = {"memory", "gpu_memory"} if "attempt" in columns else set()
+    sized = {"memory", "gpu_memory"} if "host" in columns else set()
 
     def cell(record: Record, column: str) -> object:
         return format_size(record[column] or 0) if column in sized else shown(record.get(column))
 
     say_table(columns, [[cell(record, column) for column in columns] for record in records])
+
+
+def _show(records: list[Record], plot: str | None, as_csv: bool, names_job: bool) -> None:
+    columns = list(dict.fromkeys(name for record in records for name, value in record.items() if value is not None))
+    if plot is not None:
+        usual = next(filter(goals.is_loss, columns), "memory" if "host" in columns else columns[-1])
+        _plot(records, columns, plot.lower() or usual)
+    elif as_csv:
+        say_csv([columns, *([record.get(name) for name in columns] for record in records)])
+    else:
+        _say_records(records, columns if names_job else columns[1:])
 
 
 @click.command()
@@ -191,19 +203,9 @@ def metrics(
         records = _sorted(records, sort)
     for note in notes[:_MOST_NOTES] + notes[_MOST_NOTES:][-1:]:
         tell(note)
-    columns = list(dict.fromkeys(name for record in records for name, value in record.items() if value is not None))
     if as_json:
         say_json(records)
-    elif not records and usage:
-        tell("No samples yet.")
     elif not records:
-        tell('No metrics were found. Print lines such as "epoch 3 loss=0.41", or use computeai.log.')
-    elif plot is not None:
-        _plot(
-            records, columns, plot.lower() or next(filter(goals.is_loss, columns), "memory" if usage else columns[-1])
-        )
-    elif as_csv:
-        say_csv([columns, *([record.get(name) for name in columns] for record in records)])
+        tell("No samples yet." if usage else _NONE_FOUND)
     else:
-        has_one_job = len(_tasks_of(found)) == 1 and not is_ranking
-        _say_records(records, columns[1:] if has_one_job else columns)
+        _show(records, plot, as_csv, names_job=is_ranking or len(_tasks_of(found)) > 1)

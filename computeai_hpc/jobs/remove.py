@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs import advice, after, control, status, submit
+from computeai_hpc.jobs import after, control, status, submit, warnings
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.schedulers import local
@@ -44,7 +44,7 @@ def remove(site: Site, address: Address, dry_run: bool) -> Removal:
     if files.exists(job.uncatalogued):
         with suppress(DamagedJobError):
             duty.carry_out(JobRecords(job))
-    warnings = advice.on_model(job, now.name)[1]
+    on_model = warnings.on_model(job, now.name)[1]
     folders = [folder for folder in (job.path, job.checkpoints, job.recipe) if files.exists(folder)]
     if not dry_run:
         _refuse_if_alive(site, job, now.name)
@@ -56,7 +56,7 @@ def remove(site: Site, address: Address, dry_run: bool) -> Removal:
         files=len(sizes),
         size=sum(sizes),
         deleted=not dry_run,
-        warnings=warnings,
+        warnings=on_model,
         left=None if dry_run else _delete(job, now.name),
     )
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from computeai_hpc.jobs import advice, restarts, standing, survey
+from computeai_hpc.jobs import advice, restarts, standing, survey, warnings
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.batch_file import one_line
 from computeai_hpc.jobs.queue_cache import Queue
@@ -227,7 +227,7 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
     )
     reason, plan, days = waiting.reason if waiting else "", history.plan, site.profile.purge_days
     asked_slurm = queue.is_loaded and any(standing.needs_slurm(one) for one, _ in found)
-    model, on_model = advice.on_model(address.job, history.job.name) if now.settled else (None, [])
+    model, on_model = warnings.on_model(address.job, history.job.name) if now.settled else (None, [])
     report = JobStatus(
         name=history.name,
         id=address.id,
@@ -271,7 +271,7 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
         cause=now.cause,
         limit=now.limit,
         restart=restarts.forecast(history),
-        warnings=_warnings(history, now) + on_model + advice.on_damage(history.records),
+        warnings=_warnings(history, now) + on_model + warnings.on_damage(history.records),
         drill=restarts.drill(history),
         command=one_line(history.argv, 2000),
         parameters=history.records.parameters(history.index),
@@ -280,17 +280,17 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
 
 
 def _warnings(history: History, now: Standing) -> list[str]:
-    return advice.warnings(history) + advice.on_records(history, now.state, now.cause)
+    return warnings.on_task(history) + warnings.on_records(history, now.state, now.cause)
 
 
 def _warnings_of_sweep(found: list[tuple[History, Standing]]) -> list[str]:
     """Give those of the first task that has any, and name the other tasks whose loss is NaN."""
     each = ((history, _warnings(history, now)) for history, now in found if history.attempts)
-    first, warnings = next((pair for pair in each if pair[1]), (found[0][0], []))
-    warnings = [f"{first.name}: {warning}" for warning in warnings]
+    first, own = next((pair for pair in each if pair[1]), (found[0][0], []))
+    texts = [f"{first.name}: {warning}" for warning in own]
     if diverged := [history.index for history, _ in found if history is not first and history.loss.not_finite]:
-        warnings.append(f"The loss is NaN or infinite in these tasks: {str(TaskSet.of(diverged))[:200]}.")
-    return warnings + advice.on_damage(first.records)
+        texts.append(f"The loss is NaN or infinite in these tasks: {str(TaskSet.of(diverged))[:200]}.")
+    return texts + warnings.on_damage(first.records)
 
 
 def _as_sweep(report: JobStatus, found: list[tuple[History, Standing]]) -> JobStatus:
