@@ -108,7 +108,7 @@ def meanings(metric: str, names: Collection[str]) -> list[str]:
     alike = sorted(name for name in names if _words(name) - _VALIDATION - _TEST == words - _TRAINING)
     own = [metric] if metric in names else []
     if is_held_out(metric):
-        return own or [name for name in names if name == FINAL + metric]
+        return own or sorted(name for name in names if _words(name) - {"final"} == words)[:1]
     if names_a_split(metric):
         return own or [name for name in alike if not is_held_out(name)]
     held_out = sorted(filter(is_held_out, alike), key=lambda name: bool(_words(name) & _TEST))
