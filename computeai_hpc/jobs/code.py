@@ -109,5 +109,5 @@ def notes_on_arguments(words: list[str], folder: Path, code: Code) -> list[str]:
         if relative is None:
             notes.append(f"{value} is outside the project, so the job will not find it. Give its full path.")
         elif any(f"{relative}/".startswith(path.rstrip("/") + "/") for path in code.left_out):
-            notes.append(f"{value} is left out as an earlier output. If the script reads it, add --link {value}.")
+            notes.append(f"{value} is left out as an earlier output. If the script only reads it, add --link {value}.")
     return notes

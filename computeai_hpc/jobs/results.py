@@ -91,6 +91,7 @@ def checkpoints(history: History) -> list[CheckpointReport]:
     for checkpoint in found:
         with suppress(FileNotFoundError):  # pruned as we look
             metrics = scores.of(checkpoint)
+            held_out = dict.fromkeys(filter(goals.is_held_out, metrics))
             report = CheckpointReport(
                 path=checkpoint.path,
                 epoch=checkpoint.epoch,
@@ -100,7 +101,7 @@ def checkpoints(history: History) -> list[CheckpointReport]:
                 intact=checkpoint.problem is None,
                 problem=checkpoint.problem,
                 resumes=checkpoint.path == starred,
-                loss=metrics.get(headline(metrics, "loss") or ""),
+                loss=metrics.get(headline(held_out, "loss") or headline(metrics, "loss") or ""),
                 accuracy=metrics.get(headline(metrics, "accuracy") or ""),
                 metrics=metrics,
             )

@@ -10,7 +10,7 @@ from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Catalogued, Cause, Project, Rendezvous
+from computeai_hpc.workspace.records import Catalogued, Cause, Project, Rendezvous, Unjudged
 
 _FEW = 8
 
@@ -25,7 +25,8 @@ def on_task(history: History) -> list[str]:
             f"The {history.plan.allocation.ranks} ranks have not met at MASTER_PORT, so they are independent copies. "
             "For a script that is not distributed, or starts its own ranks, use --launcher none."
         )
-    return _on_loss(history) + _on_changes(history) + _on_left_out(history) + found + restarts.warnings(history)
+    of_results = _on_loss(history) + _on_keep_best(history)
+    return of_results + _on_changes(history) + _on_left_out(history) + found + restarts.warnings(history)
 
 
 def on_records(history: History, state: State, cause: Cause | None) -> list[str]:
@@ -87,7 +88,7 @@ def _on_left_out(history: History) -> list[str]:
         return []
     return [
         f"It looked for {_some(missed)}, which your project has, and which was left out as an earlier output. "
-        f"If the script needs that, run it with {link_options(missed)}"
+        f"If the script needs that, and may change your original, run it with {link_options(missed)}"
     ]
 
 
@@ -98,6 +99,15 @@ def _on_loss(history: History) -> list[str]:
     places = [f"{name} {number}" for name, number in (("epoch", loss.epoch), ("step", loss.step)) if number is not None]
     since = f" since {', '.join(places)}" if places else ""
     return [f"Its {loss.not_finite} has been NaN or infinite{since}. See: computeai metrics {history.name}"]
+
+
+def _on_keep_best(history: History) -> list[str]:
+    unjudged = history.last.last(Unjudged) if history.last else None
+    if unjudged is None:
+        return []
+    metric = history.plan.checkpoints.keep_best
+    others = _some(unjudged.metrics) or "none"
+    return [f"--keep-best has deleted nothing, since no metric is called {metric}. Its metrics are: {others}."]
 
 
 def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:

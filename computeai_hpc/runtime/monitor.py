@@ -19,6 +19,7 @@ from computeai_hpc.runtime.metrics.divergence import LossWatch
 from computeai_hpc.runtime.resuming import fits, outlook, start, verdict
 from computeai_hpc.runtime.resuming.verdict import Verdict
 from computeai_hpc.runtime.seen.ledger import Doings, Ledger
+from computeai_hpc.spec import goals
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import (
@@ -32,6 +33,7 @@ from computeai_hpc.workspace.records import (
     Project,
     Saved,
     StartedOver,
+    Unjudged,
     Unloaded,
     Way,
 )
@@ -202,6 +204,9 @@ class Monitor(threading.Thread):
         scores = Scores(self._history.again(), catalog.scan.logs, checkpoints)
         for part in list(prune.surplus(catalog, self._rules, scores, is_running)):
             prune.delete(part)
+        told = self._rules.keep_best
+        if told and checkpoints and not is_running and not goals.meanings(told, scores.names):
+            self._record(Unjudged(metrics=sorted(scores.names)[:_MOST_PATHS]))
 
     def _note_first_epochs(self, checkpoints: list[Checkpoint]) -> None:
         first = {one.epoch for one in checkpoints if one.epoch is not None and one.epoch <= 2}

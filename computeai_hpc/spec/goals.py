@@ -13,8 +13,9 @@ FINAL = "final_"  # This marks what was measured after training, perhaps on the 
 _LOWER = re.compile(r"err(or)?|ppl|perplexity|r?mse|mae|s?mape|[wc]er|fid|nll|lpips")
 _HIGHER = re.compile(
     r"(b?acc(uracy)?|top|prec(ision)?|recall|m?ap|f)\d*|(ro|pr)?auc|auroc|(sacre)?bleu\d*|rouge\w*|m?iou"
-    r"|rewards?|dice|psnr|ssim|ndcg\d*|mrr"
+    r"|rew|rewards?|returns?|dice|psnr|ssim|ndcg\d*|mrr"
 )
+_REWARD = {"rew", "reward", "rewards", "return", "returns"}
 _STATISTIC = re.compile(r"scale|scaler|weight|coef\w*|factor|lambda|std|stderr|var|steps|threshold|time|count|type")
 _SUMMARY = {"best", "final", "max", "min"}
 _TRAINING = {"train", "training", "trn"}
@@ -99,16 +100,23 @@ def parse_goal(text: str, option: str) -> Goal:
     return Goal(metric, lowest)
 
 
+def _sense(metric: str) -> set[str]:
+    """Return the words that tell a held-out metric from others, so that val_loss is valid/loss too."""
+    return {"val" if word in _VALIDATION else word for word in _words(metric) - {"final", "epoch"}}
+
+
 def meanings(metric: str, names: Collection[str]) -> list[str]:
     """Return the columns that a typed name may mean, the likeliest first.
 
     A script may print "loss" for its training and for its test. The best model is the one with the best test loss.
     """
+    if metric not in names and f"{metric}_epoch" in names:  # Lightning names the mean of an epoch so.
+        metric += "_epoch"
     words = _words(metric)
     alike = sorted(name for name in names if _words(name) - _VALIDATION - _TEST == words - _TRAINING)
     own = [metric] if metric in names else []
     if is_held_out(metric):
-        return own or sorted(name for name in names if _words(name) - {"final"} == words)[:1]
+        return own or sorted((name for name in sorted(names) if _sense(name) == _sense(metric)), key=is_summary)[:1]
     if names_a_split(metric):
         return own or [name for name in alike if not is_held_out(name)]
     held_out = sorted(filter(is_held_out, alike), key=lambda name: bool(_words(name) & _TEST))
@@ -130,9 +138,9 @@ def _preference(goal: Goal) -> tuple[object, ...]:
     words = _words(goal.metric)
     is_minor = any(re.fullmatch(r"(precision|recall)\d*", word) for word in words)
     split = (not is_held_out(goal.metric), is_summary(goal.metric), not words & _VALIDATION)
-    # On the training data, scores soon reach their top, and the loss still tells runs apart.
+    # On the training data, scores soon reach their top, and the loss still tells runs apart. An agent's loss does not.
     kind = (is_minor, goal.lowest) if is_held_out(goal.metric) else (not is_loss(goal.metric), is_minor)
-    return *split, *kind, len(words), goal.metric
+    return *split, not words & _REWARD, *kind, len(words), goal.metric
 
 
 class Standing(NamedTuple):

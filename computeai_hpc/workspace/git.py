@@ -11,6 +11,7 @@ import msgspec
 from computeai_hpc.workspace import files
 
 ORIGIN = ".computeai-origin"
+PLACEHOLDERS = (".gitkeep", ".gitignore", ".keep")
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -56,7 +57,7 @@ class Repository:
     def _tracked(self) -> set[str]:
         paths = os.fsdecode(self._ask("ls-files", "-z")).split("\0")
         # A placeholder that only keeps an output folder in git does not make it code.
-        kept = [path for path in paths if not path.endswith((".gitkeep", ".gitignore", ".keep"))]
+        kept = [path for path in paths if not path.endswith(PLACEHOLDERS)]
         folders = {path.rpartition("/")[0] for path in kept}
         return {*kept, *folders, *(str(parent) for folder in folders for parent in Path(folder).parents)}
 

@@ -226,6 +226,12 @@ class Loss(Record, frozen=True, kw_only=True):
     step: int | None = None
 
 
+class Unjudged(Record, frozen=True, kw_only=True):
+    """The attempt has ended with checkpoints, and none of its metrics is the one that --keep-best names."""
+
+    metrics: list[str] = []
+
+
 class Project(Record, frozen=True, kw_only=True):
     """What the attempt has had to do with the user's own project so far, by paths within it."""
 
@@ -303,4 +309,4 @@ class Usage(Record, frozen=True, kw_only=True):
 
 Request = Submission | Cancellation
 _OfResuming = Resuming | Unloaded | Added | Continued | StartedOver | Mended
-Event = Started | Rendezvous | Saved | Loss | Project | Stopping | Ended | _OfResuming
+Event = Started | Rendezvous | Saved | Loss | Unjudged | Project | Stopping | Ended | _OfResuming

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.workspace.git import PLACEHOLDERS
 
 _CLUTTER = {
     ".git", ".computeai-origin", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
@@ -99,7 +100,7 @@ class Survey:
             path = prefix + item.name
             if path in self._link:
                 self._add_link(item, path)
-            elif item.name in _CLUTTER or item.path in self._skip:
+            elif item.name in _CLUTTER or item.path in self._skip or (is_output and item.name in PLACEHOLDERS):
                 continue
             elif is_output and path not in self._named and path not in self._on_the_way:
                 self.left_out.append(path + "/" * item.is_dir())
@@ -130,7 +131,7 @@ class Survey:
         if any(os.path.exists(f"{item.path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
             self._add_link(item, path)
             self.environments.append(path)
-        elif is_output and path not in self._on_the_way:
+        elif is_output and path not in self._on_the_way and not _is_bare(item.path):
             self.left_out.append(path + "/")
         elif not must_be_a_folder and self._is_bulk(item.path, is_data):
             self._add_link(item, path)
@@ -223,6 +224,13 @@ def _holds_programs(folder: str) -> bool:
     """A package may well be called `checkpoint` or `logs`."""
     with suppress(PermissionError), os.scandir(folder) as listing:
         return any(item.name.endswith(".py") for item in listing)
+    return False
+
+
+def _is_bare(folder: str) -> bool:
+    """Say whether a folder is only there to be written to, with at most a file that keeps it in git."""
+    with suppress(PermissionError), os.scandir(folder) as listing:
+        return all(item.name in PLACEHOLDERS for item in listing)
     return False
 
 

@@ -134,7 +134,7 @@ def save(epoch, name=None):
 @pytest.mark.parametrize(
     ("metric", "extra", "file", "why"),
     [
-        ("loss", "true", "epoch_2.pt", "the last checkpoint"),
+        ("loss", "true", "epoch_2.pt", "the last checkpoint that it saved"),
         ("val_loss", "true", "epoch_1.pt", "the checkpoint with the lowest val_loss"),
         ("val_loss", save(1, "best.pt"), "best.pt", "the checkpoint called best"),
         ("val_loss", "cp net.onnx labels.json $JOB_OUTPUT_DIR", "net.onnx", "exported to $JOB_OUTPUT_DIR"),

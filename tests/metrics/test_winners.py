@@ -163,6 +163,65 @@ def test_one_rule_names_the_winner(user, metric, name, winner, value):
     assert user.json("models", "show", "job")["lineage"]["job"] == winner
 
 
+ON_IMPROVEMENT = """
+    import torch
+    curve, best = {"peaks": [3, 1, 4, 5], "late": [4, 3, 1, 5], "steady": [5, 4, 3, 2]}[sys.argv[1]], 9
+    net = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    log = open(sys.argv[3], "a", buffering=1)
+    log.write("epoch,valid_loss\\n")
+    for epoch, value in enumerate(curve):
+        optimizer.step()
+        time.sleep(float(sys.argv[4]))  # This is the epoch's length.
+        log.write(f"{epoch},{value}\\n" if log.name.endswith(".csv") else f"epoch {epoch} valid_loss={value}\\n")
+        if value < best:
+            best = value
+            torch.save(net.state_dict(), sys.argv[2].format(OUT=OUT))
+    """
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "log", "seconds", "metrics"),
+    [
+        ("peaks", "model.pt", "/dev/stdout", 1.5, {"valid_loss": 1}),
+        ("late", "{OUT}/model.pt", "/dev/stdout", 1.5, {"valid_loss": 1}),
+        ("late", "ckpt.pth", "/dev/stdout", 0.2, {}),
+        ("peaks", "net.pt", "history.csv", 0, {}),
+    ],
+)
+def test_one_file_that_is_saved_on_improvement_is_ranked_by_its_own_epoch(user, kind, name, log, seconds, metrics):
+    words = ["{kind}", name.replace("{OUT}", "{{OUT}}"), log, seconds]
+    run(user, ON_IMPROVEMENT, "--sweep", f"kind=steady,{kind}", "--wait", words=words)
+    model, first = user.json("models", "show", "job"), user.json("metrics", "job")[0]
+    assert (model["lineage"]["job"], first["job"], first["valid_loss"]) == ("job/1", "job/1", 1)
+    assert model["metrics"] in (metrics, {"valid_loss": 1})
+    assert metrics.items() <= model["metrics"].items()
+
+
+def test_an_agent_is_ranked_by_its_last_return(user):
+    script = """
+        import computeai
+        computeai.log(step=90, episodic_return=float(sys.argv[1]))
+        computeai.log(step=100, td_loss=float(sys.argv[1]))
+        save(1, "agent.pt")
+        """
+    run(user, script, "--sweep", "gain=10,200", "--wait", words=["{gain}"])
+    assert [task["episodic_return"] for task in user.json("metrics", "job")] == [200, 10]
+
+
+@pytest.mark.parametrize(("metric", "count"), [("valid_loss", 2), ("val_loss", 2), ("val_dice", 3)])
+def test_keep_best_finds_its_metric_or_warns(user, metric, count):
+    script = """
+        for epoch, value in enumerate([1, 3, 2]):
+            print(f"epoch {epoch} valid_loss_epoch={value}")
+            save(epoch, f"{CK}/epoch_{epoch}.pt")
+        """
+    run(user, script, "--keep-best", metric)
+    warning = "--keep-best has deleted nothing, since no metric is called val_dice. Its metrics are: valid_loss_epoch."
+    assert (warning in user.wait()["warnings"]) == (count == 3)
+    assert len(names_in(user.folder("checkpoints"))) == count
+
+
 def test_a_name_that_does_not_tell_its_direction_is_not_guessed(user):
     script = "print(f'epoch 1 loss=1 val_brier_score={sys.argv[1]}'); save(1, 'last.pt')"
     run(user, script, "--sweep", "score=0.9,0.1", words=["{score}"])

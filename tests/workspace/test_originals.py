@@ -130,6 +130,19 @@ def test_a_training_that_looks_for_its_own_checkpoint_is_not_warned(user):
     assert user.run("--wait", "python", "-c", script)["warnings"] == []
 
 
+def test_a_folder_that_the_script_expects_to_write_to_is_there(user):
+    for name in ("results/.gitignore", "out/figures/old.png", "logs/old.txt", "runs/old.txt"):
+        user.write(name)
+    user.write("main.py", "import os; open('out/figures/new.png', 'w'); os.mkdir('logs/today'); os.mkdir('runs')")
+    before = tree(user.project)
+    assert frozen(user, "sh", "-c", "touch results/a; python main.py") == {
+        "main.py",
+        "results/a",
+        "out/figures/new.png",
+    }
+    assert (tree(user.project), user.status()["warnings"]) == (before, [])
+
+
 def test_a_half_unpacked_file_is_never_kept(user):
     rows = "row\n" * 200_000
     user.write("rows.csv", rows)

@@ -49,6 +49,21 @@ class _Stretch:
         rows = merging.table(self.rows, None)
         return [row for row in rows if any(map(goals.is_held_out, row.values))] or rows
 
+    @cached_property
+    def times(self) -> list[float]:
+        """Return the time of each measurement, or nothing unless all are known."""
+        times = [row.time for row in self.measurements if row.time]
+        return times if len(times) == len(self.measurements) else []
+
+    @cached_property
+    def has_trained_on(self) -> bool:
+        """Say whether training went on after the last measurement."""
+        last = self.measurements[-1]
+        return self.rows[-1].time != last.time and merging.table(self.rows, None)[-1] != last
+
+    def nearest_to(self, time: float) -> int:
+        return min(reversed(range(len(self.times))), key=lambda at: abs(self.times[at] - time))
+
 
 class Scores:
     def __init__(self, history: History, logs: list[str], checkpoints: list[Checkpoint]) -> None:
@@ -119,7 +134,7 @@ class Scores:
             return None
         if checkpoint.tier is Tier.PLAIN:
             return self.row_of_export(checkpoint.modified)
-        row = self._row_near(stretch, checkpoint)
+        row = self._row_of_unnumbered(stretch, checkpoint)
         return row and _without_final(row)
 
     def of(self, checkpoint: Checkpoint) -> Metrics:
@@ -137,39 +152,58 @@ class Scores:
                 return other
         return None
 
-    def _row_near(self, stretch: _Stretch, checkpoint: Checkpoint) -> Row | None:
-        """Find the measurement that a save with no number came just before or after."""
+    def _row_of_unnumbered(self, stretch: _Stretch, checkpoint: Checkpoint) -> Row | None:
         rows = stretch.measurements
-        times = [row.time for row in rows if row.time]
-        if not rows or len(times) < len(rows):
+        if not stretch.times:
             return None
-        saved = self._on_node_clock(checkpoint.modified)
-        has_trained_on = stretch.rows[-1].time != times[-1] and merging.table(stretch.rows, None)[-1] != rows[-1]
-        if saved >= times[-1] and not has_trained_on and checkpoint.tier is not Tier.BEST:
+        is_best = checkpoint.tier is Tier.BEST
+        is_after_all = self._on_node_clock(checkpoint.modified) >= stretch.times[-1]
+        if not stretch.has_trained_on and (len(rows) == 1 if is_best else is_after_all):
             return rows[-1]
-        nearest = min(range(len(times)), key=lambda at: abs(times[at] - saved))
-        gaps = [later - time for time, later in pairwise(times[max(0, nearest - 1) : nearest + 2])]
-        slack = _COARSE_CLOCK if checkpoint.modified.is_integer() else 0
-        if not gaps:
-            return rows[0] if checkpoint.tier is Tier.BEST and not has_trained_on else None
-        is_near = min(gaps) > _SHORTEST_GAP and abs(times[nearest] - saved) + slack < _NEAR * min(gaps)
-        return rows[nearest] if is_near else None
+        return self._row_near(stretch, checkpoint.modified)
+
+    def _row_near(self, stretch: _Stretch, modified: float) -> Row | None:
+        """Find the measurement that a save with no number came just before or after."""
+        times, saved = stretch.times, self._on_node_clock(modified)
+        if len(times) < 2:
+            return None
+        nearest = stretch.nearest_to(saved)
+        gap = min(later - time for time, later in pairwise(times[max(0, nearest - 1) : nearest + 2]))
+        slack = _COARSE_CLOCK if modified.is_integer() else 0
+        is_near = gap > _SHORTEST_GAP and abs(times[nearest] - saved) + slack < _NEAR * gap
+        return stretch.measurements[nearest] if is_near else None
 
     def row_of_export(self, modified: float) -> Row | None:
-        """Return the metrics of a model that was written when training was over.
+        """Return the metrics of a model with a plain name, which was saved along the way or when training was over.
 
-        A script may go back to its best weights first. So the last row counts only if it is the best as well.
+        At the end, a script may go back to its best weights first. So the last row counts only if it is the best too.
         """
         if not self.rows:
             return None
+        stretch = self._stretch_at(modified)
+        near = self._row_near(stretch, modified) if stretch else None
+        if stretch and near and (near is not stretch.measurements[-1] or stretch.has_trained_on):
+            return _without_final(near)
+        if self._is_from_before_the_end(modified):
+            return None
         last = table.Table(rows=self.rows).last
         held_out = self.goal if self.goal and goals.is_held_out(self.goal.metric) else None
-        before = self.rows[-2].time if len(self.rows) > 1 else None
-        if before and self._on_node_clock(modified) + _COARSE_CLOCK < before:
-            return None
         if held_out and held_out.rank(self.rows[-1].values) > held_out.rank(self.best_row(held_out).values):
             return Row(values={name: value for name, value in last.values.items() if name.startswith(goals.FINAL)})
         return self.rows[-1]
+
+    def _is_from_before_the_end(self, modified: float) -> bool:
+        before = self.rows[-2].time if len(self.rows) > 1 else None
+        slack = _COARSE_CLOCK if modified.is_integer() else 0
+        return before is not None and self._on_node_clock(modified) + slack < before
+
+    def likeliest_row(self, goal: Goal, modified: float, is_followed_by_step: bool) -> Row | None:
+        """Guess the row of a save whose own is not known. This may rank a task, and is never shown with its model."""
+        stretch = self._stretch_at(modified)
+        if stretch and stretch.times:
+            return stretch.measurements[stretch.nearest_to(self._on_node_clock(modified))]
+        # A script that trains on, and leaves its one file as it is, saves only when it has improved.
+        return self.best_row(goal) if is_followed_by_step else None
 
     def best_row(self, goal: Goal, checkpoint: Checkpoint | None = None) -> Row:
         """Return the best row of the whole task, or of the run that wrote a checkpoint."""
@@ -200,7 +234,11 @@ class Scores:
         if not rows or _is_finite(rows[-1]):
             return False
         last_finite = next((row for row in reversed(rows) if _is_finite(row)), None)
-        return not (last_finite and last_finite.time and self._on_node_clock(modified) < last_finite.time)
+        if not (last_finite and last_finite.time and rows[-1].time):
+            return True
+        # Lines that reach a busy launcher together get one time, which is too late for all but the last.
+        is_timed = rows[-1].time - last_finite.time > _SHORTEST_GAP
+        return not (is_timed and self._on_node_clock(modified) < last_finite.time)
 
 
 def _without_final(row: Row) -> Row:

@@ -1,6 +1,7 @@
 """Which file of a task is its model."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -92,12 +93,26 @@ class Result:
         if pick is None or goal is None:
             return last
         row = pick.row
-        if (row is None or goal.metric not in row.values) and pick.checkpoint and pick.checkpoint.tier is Tier.BEST:
-            row = self.scores.best_row(goal, pick.checkpoint)
+        if row is None or goal.metric not in row.values:
+            row = self._likeliest_row(pick, goal)
         if row is None or goal.metric not in row.values:
             return last
+        if (row.epoch, row.step) == (last.epoch, last.step):
+            return Row(row.epoch, row.step, last.values | row.values)
         final = {name: value for name, value in last.values.items() if name.startswith(goals.FINAL)}
         return Row(row.epoch, row.step, row.values | final)
+
+    def _likeliest_row(self, pick: Pick, goal: Goal) -> Row | None:
+        save = pick.checkpoint
+        if save and save.tier is Tier.BEST:
+            return self.scores.best_row(goal, save)
+        if save and (save.order or re.search("last|latest", os.path.basename(save.path).lower())):
+            return None
+        write = self._scan.search.writes.of(str(pick.paths[0]))
+        is_followed_by_step = bool(write and write.round and write.round.is_followed_by_step)
+        with suppress(FileNotFoundError):
+            return self.scores.likeliest_row(goal, pick.paths[0].stat().st_mtime, is_followed_by_step)
+        return None
 
     def _is_optimizer(self, path: str) -> bool:
         write = self._scan.search.writes.of(path)
@@ -187,7 +202,7 @@ class Result:
             yield from self._by_goal(every, goal)
         finals = [save for save in every if save.tier is Tier.PLAIN and file_names.says_model(save.main.shape.template)]
         ends = sorted([*finals, *(save for save in every if save is last)], key=lambda save: -save.modified)
-        yield from ((save, "the last checkpoint") for save in ends)
+        yield from ((save, "the last checkpoint that it saved") for save in ends)
         yield from ((save, "the last checkpoint before it became NaN") for save in every if save.series is last.series)
 
     def _by_goal(self, saves: list[Checkpoint], goal: Goal) -> Iterator[tuple[Checkpoint, str]]:

@@ -39,6 +39,7 @@ class _Epoch:
     placed: set[str] = field(default_factory=set)  # These came on a line that named its place.
     held_out: Metrics = field(default_factory=dict)
     has_rows: bool = False
+    has_counted_again: bool = False  # A second loop has counted batches, and has not said what it is.
 
 
 class LineReader:
@@ -214,7 +215,10 @@ class LineReader:
         if is_labelled or place.step:
             return True
         if counter and now.batches is not None:
-            goes_on = counter.at > now.batch or (counter.at == now.batch and not now.held_out)
+            # A bar is drawn many times at one count, while the only batch of an epoch is followed by another loop's.
+            is_redrawn = counter.at == now.batch and not now.held_out and counter.total != 1
+            now.has_counted_again |= counter.at < now.batch
+            goes_on = (counter.at > now.batch or is_redrawn) and not now.has_counted_again
             return counter.total == now.batches and (goes_on or place.epoch is not None)
         if place.epoch:
             return True

@@ -116,10 +116,11 @@ def _own_folder(link: str) -> bool:
 
 def before_change(name: object, follows_last: bool = True, keeps_content: bool = True) -> None:
     """Give the task its own copy of what it is about to change, or else report the change."""
-    if not _listed("guarded") or not isinstance(name, (str, bytes, os.PathLike)):
+    if not (_listed("guarded") or _listed("left_out")) or not isinstance(name, (str, bytes, os.PathLike)):
         return
     path = os.path.abspath(os.fsdecode(name))
-    if "/__pycache__" in path:
+    _make_left_out_folder(os.path.dirname(path))
+    if not _listed("guarded") or "/__pycache__" in path:
         return
     while True:
         link = _guarded_link(path, follows_last)
@@ -138,15 +139,27 @@ def _left_out_names() -> tuple[str, ...]:
     return tuple({os.path.basename(path) for path in _listed("left_out")})
 
 
+def _left_out(path: str) -> str | None:
+    """Return a path's name within the project, if it is in a part that was left out."""
+    if not any(map(path.__contains__, _left_out_names())):
+        return None
+    inner = _below(os.path.abspath(path), _FROZEN) or _below(os.path.abspath(path), os.path.realpath(_FROZEN))
+    return inner if _is_among(inner, "left_out") else None
+
+
+def _make_left_out_folder(folder: str) -> None:
+    """Make a folder of outputs that the project has, since a script may write there without making it."""
+    inner = _left_out(folder)
+    if inner and not os.path.lexists(folder) and os.path.isdir(f"{_PROJECT}/{inner}"):
+        os.makedirs(folder, exist_ok=True)
+
+
 def note_sought(name: object) -> None:
     """Report a path that the project has, and that was left out of the frozen copy."""
     if not _listed("left_out") or not isinstance(name, (str, os.PathLike)):
         return
-    text = os.fsdecode(name)
-    if not any(map(text.__contains__, _left_out_names())):
-        return
-    inner = _below(os.path.abspath(text), _FROZEN) or _below(os.path.abspath(text), os.path.realpath(_FROZEN))
-    if inner and _is_among(inner, "left_out") and os.path.lexists(f"{_PROJECT}/{inner}"):
+    inner = _left_out(os.fsdecode(name))
+    if inner and os.path.lexists(f"{_PROJECT}/{inner}"):
         _report("missed", inner)
 
 
