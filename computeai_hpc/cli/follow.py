@@ -18,6 +18,7 @@ from computeai_hpc.spec.text import indented
 from computeai_hpc.spec.units import parse_duration
 
 DETACHED = 130  # as a shell reports Ctrl-C
+_WAIT_FOR_MODEL = 10  # So many seconds are enough to hear that there is none. A large one may take longer to copy.
 
 
 @contextmanager
@@ -40,7 +41,10 @@ def _updates(client: Client, job: str, deadline: float = float("inf")) -> Iterat
             tell(f"warning: Slurm cannot be reached; still waiting.\n{indented(now.query_error, 2)}")
         error = now.query_error
         yield now
-        if now.is_over or time.monotonic() >= deadline:
+        awaits_model = now.state == "COMPLETED" and now.awaits_model
+        if awaits_model:
+            deadline = min(deadline, time.monotonic() + _WAIT_FOR_MODEL)
+        if (now.is_over and not awaits_model) or time.monotonic() >= deadline:
             return
         time.sleep(max(min(0.1 + (time.monotonic() - began) / 100, 2), min(5 * took, 30)))
 

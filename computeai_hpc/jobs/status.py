@@ -96,6 +96,7 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     datasets: list[str] = []
     shared_code: list[str] = []
     model: str | None = None
+    awaits_model: bool = False  # Its last supervisor has yet to choose its model and copy it.
     folders: dict[str, str] = {}
     purge_days: int | None = None
     purge_from: float | None = None
@@ -227,6 +228,7 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
     )
     reason, plan, days = waiting.reason if waiting else "", history.plan, site.profile.purge_days
     asked_slurm = queue.is_loaded and any(standing.needs_slurm(one) for one, _ in found)
+    is_marked = now.settled and not brief and address.task is None and address.job.uncatalogued.exists()
     model, on_model = warnings.on_model(address.job, history.job.name) if now.settled else (None, [])
     report = JobStatus(
         name=history.name,
@@ -245,6 +247,7 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
         datasets=list(map(str, plan.inputs.datasets)),
         shared_code=list(map(str, plan.inputs.code)),
         model=model,
+        awaits_model=is_marked and not on_model,
         warnings=on_model,
         purge_days=days,
         purge_from=days and history.job.time + days * 86400,

@@ -168,7 +168,9 @@ class Scores:
         if len(times) < 2:
             return None
         nearest = stretch.nearest_to(saved)
-        gap = min(later - time for time, later in pairwise(times[max(0, nearest - 1) : nearest + 2]))
+        gaps = [later - time for time, later in pairwise(times)]
+        # One long gap among short ones is of a launcher that was held up, so the usual gap counts too.
+        gap = min(*gaps[max(0, nearest - 1) : nearest + 1], sorted(gaps)[(len(gaps) - 1) // 2])
         slack = _COARSE_CLOCK if modified.is_integer() else 0
         is_near = gap > _SHORTEST_GAP and abs(times[nearest] - saved) + slack < _NEAR * gap
         return stretch.measurements[nearest] if is_near else None
