@@ -11,7 +11,8 @@ from computeai_hpc.workspace.records import Job
 _OF_ONE_LOGIN = re.compile(r"(SSH|XDG|KRB5|TMUX|DBUS|SLURM|COMPUTEAI).*|DISPLAY|XAUTHORITY|TMPDIR|STY|HOSTNAME", re.I)
 _SECRET = re.compile(r"secret|passw|passphrase|credential|cookie|auth(?!or(?!i))|jwt|_pat$|_pass$|_dsn$", re.I)
 _SECRET_UNLESS_A_NUMBER = re.compile(r"token(?!i[sz])|key(?!point|word|frame|board|map)", re.I)
-_NUMBER = re.compile(r"-?\d{1,7}(\.\d{1,7})?([kmb]|e-?\d{1,2})?|true|false|", re.I)
+_COUNTS_TOKENS = re.compile(r"tokens|token_id", re.I)
+_NUMBER = re.compile(r"-?\d{1,5}(\.\d{1,7})?([kmb]|e-?\d{1,2})?|true|false|", re.I)
 _URL_WITH_A_LOGIN = re.compile(r"://[^/\s]*@")
 _NOT_TEXT = re.compile(r"[\ud800-\udfff]")
 
@@ -46,6 +47,8 @@ def for_job(environ: Mapping[str, str]) -> dict[str, str]:
 def _is_secret(name: str, value: str) -> bool:
     if _SECRET.search(name) or _URL_WITH_A_LOGIN.search(value):
         return True
+    if _COUNTS_TOKENS.search(name) and value.isdecimal() and len(value) < 15:
+        return False
     return bool(_SECRET_UNLESS_A_NUMBER.search(name)) and not _NUMBER.fullmatch(value)
 
 

@@ -166,15 +166,17 @@ def make(
         else []
     )
     directives += batch_file.of_components(in_slurm, directives, profile) if on_slurm else []
-    shell_text = runners.shell_text(spec.command or [], shell_lines(spec), scripts)
+    shell_texts = runners.shell_texts(spec.command or [], shell_lines(spec), scripts)
     if kept:
         frozen = code.Frozen(kept)
     else:
         named = set() if spec.in_place else arguments.inputs(spec, folder, project, sweep, rows)
-        reinstalled = runners.reinstalled(shell_text)
+        reinstalled = runners.reinstalled(shell_texts)
         frozen = code.freeze(spec, folder, project, scripts, profile, site.workspace, own_home, named, reinstalled)
+        if frozen.code.snapshot:
+            notes += [f"The job installs into {name}, so it gets one of its own." for name in sorted(reinstalled)]
     if frozen.code.snapshot:
-        of_runners = runners.variables(shell_text, frozen.code.linked, folder, environ)
+        of_runners = runners.variables(shell_texts, frozen.code.linked, folder, environ)
         what = msgspec.structs.replace(what, variables=of_runners | what.variables)
     notes += code.notes_on_links(frozen.code, checkpoints.probe)
     pinned, on_data = inputs.pin(spec, profile, site, earlier.shared_code if earlier else None)

@@ -2,20 +2,23 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from computeai_hpc.spec import shell_code
 from computeai_hpc.workspace import files
 
 _RUNNERS = {"uv", "pixi", "poetry", "pdm", "hatch", "pipenv", "conda", "mamba", "micromamba"}
 _COMMAND = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|bash|sh|.*\.(py|sh)")
 # A command that installs gets an environment of its own, in place of the link to this one.
 _INSTALLS = {
-    ".venv": r"\b(uv (sync|add|remove|venv|pip (install|sync))|poetry (install|sync|add|update))\b",
-    ".pixi": r"\bpixi (install|reinstall|add|update)\b",
+    "uv": (".venv", r"sync|add|remove|venv|pip (?:sync|install.* (?:-e|--editable))"),
+    "poetry": (".venv", r"install|sync|add|update"),
+    "pixi": (".pixi", r"install|reinstall|add|update"),
 }
 _POETRY_TAKES = 30
 
@@ -36,26 +39,33 @@ def changes_folder(words: list[str]) -> bool:
     return any(re.match(r"--directory|--cwd|-C$", word) for word in words[: length(words)])
 
 
-def shell_text(words: list[str], lines: list[str], scripts: list[Path]) -> str:
-    """Return all that a job gives to a shell, as far as can be seen, without comments."""
+def shell_texts(words: list[str], lines: list[str], scripts: list[Path]) -> list[str]:
+    """Return all that a job gives to a shell, as far as can be seen."""
     texts = [files.read_text(script) for script in scripts if script.suffix != ".py" and script.is_file()]
-    return re.sub(r"(?m)^\s*#.*", "", "\n".join([" ".join(words), *lines, *texts]))
+    code = shell_code.code_position(words)
+    return [shlex.join(words) if code is None else words[code], *lines, *texts]
 
 
-def reinstalled(text: str) -> set[str]:
+def reinstalled(texts: list[str]) -> set[str]:
     """Return the names of the environments that this shell code installs into."""
-    return {name for name, pattern in _INSTALLS.items() if re.search(pattern, text)}
+    found = set()
+    for runner, (environment, verbs) in _INSTALLS.items():
+        calls = (call for text in texts if runner in text for call in shell_code.ShellCode(text).calls_of(runner))
+        if any(re.search(rf"\b{runner}(?: +-\S+)* +(?:{verbs})\b", call) for call in calls):
+            found.add(environment)
+    return found
 
 
-def variables(text: str, linked: list[str], folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+def variables(texts: list[str], linked: list[str], folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that make each runner use the user's environment as it is."""
     found = {}
+    text = "\n".join(texts)
     is_elsewhere = os.path.isabs(environ.get("UV_PROJECT_ENVIRONMENT", "")) or "--active" in text
     if is_elsewhere or any(Path(path).name == environ.get("UV_PROJECT_ENVIRONMENT", ".venv") for path in linked):
         found["UV_NO_SYNC"] = "1"
     if any(".pixi" in Path(path).parts for path in linked):
         found |= {"PIXI_NO_INSTALL": "true", "PIXI_FROZEN": "true"}
-    if re.search(r"\bpoetry run\b", text) and ".venv" not in reinstalled(text) and "VIRTUAL_ENV" not in environ:
+    if re.search(r"\bpoetry run\b", text) and ".venv" not in reinstalled(texts) and "VIRTUAL_ENV" not in environ:
         found |= _poetry_environment(folder, environ)
     return found
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from computeai_hpc.jobs import restarts
 from computeai_hpc.schedulers.slurm.states import State
-from computeai_hpc.workspace import files
+from computeai_hpc.workspace import files, survey
 from computeai_hpc.workspace.history import History, JobRecords
 from computeai_hpc.workspace.layout import JobFolder
 from computeai_hpc.workspace.records import Catalogued, Cause, Project, Rendezvous, Unjudged
@@ -73,9 +73,15 @@ def missed_paths(history: History) -> list[str]:
             if re.search(rf"(?:(?<![\w./-])|\./|/cwd/){typed}(?![\w.-])", line):
                 missed.add(path)
     inner = missed - {str(folder) for path in missed for folder in Path(path).parents}
-    own = history.task.cwd
-    lacking = (path for path in inner if not (own / path).is_file() and not files.names_in(own / path))
+    lacking = (path for path in inner if not _is_made_anew(history.task.cwd / path, Path(code.project, path)))
     return sorted(os.path.relpath(path, code.subfolder) for path in lacking)
+
+
+def _is_made_anew(own: Path, original: Path) -> bool:
+    """Say whether the job has written the like of what was left out. A score does not stand in for weights."""
+    if not (own.is_dir() and files.names_in(own)):
+        return own.is_file()
+    return survey.holds_saves(str(own)) or not survey.holds_saves(str(original))
 
 
 def link_options(paths: list[str]) -> str:

@@ -255,7 +255,8 @@ class Ranked(Attempt):
         program, history = self.plan.program, self.history.again()
         if not program.has_batch_shell:
             return launchers
-        setup, teardown = self._filled(program.setup_once), self._filled(program.teardown)
+        # Each is one text, since a here-document may span its lines.
+        setup, teardown = self._filled(["\n".join(program.setup_once), "\n".join(program.teardown)])
         script = batch_shell.script(program.loads, setup, teardown, working_folder.of(history), history.inputs[1])
         self.folder.batch_shell.write_text(script, encoding="utf-8")
         job_variables = variables.for_ranks(history, self.folder, os.environ)

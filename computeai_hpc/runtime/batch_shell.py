@@ -14,18 +14,18 @@ from computeai_hpc.runtime import variables
 Command = tuple[list[str], dict[str, str]]
 
 
-def script(strict: list[str], setup: list[str], teardown: list[str], cwd: Path, code: Path) -> str:
+def script(strict: list[str], setup: str, teardown: str, cwd: Path, code: Path) -> str:
     """Write the shell's script. The launchers' command is its arguments, and they alone get its input and output."""
     lines = [
         'computeai_command=("$@"); set --',
         "exec 197<&0 198>&1 </dev/null >&2",
         f"cd {shlex.quote(str(cwd))} || exit",
         *variables.strict_steps(strict),
-        *setup,
+        setup,
         variables.python_path_line(code),
         '"${computeai_command[@]}" <&197 >&198 197<&- 198>&-',
         "computeai_status=$?",
-        *teardown,
+        teardown,
         'exit "$computeai_status"',
     ]
     return "\n".join(lines) + "\n"

@@ -15,6 +15,7 @@ _LARGEST_CELL = 64 * 2**20
 _SAMPLE = 2**18
 _SAMPLE_ROWS = 30
 _MOST_TITLES = 5
+_ONE_COLUMN = re.compile(r'"?[a-z][a-z\d_]*"?')  # A first line of this kind is a header, and no title.
 _EXCEL_HINT = re.compile(r'\A"?sep=."?(?=[\r\n])')
 
 
@@ -99,25 +100,29 @@ def _reader(lines: Iterator[str], dialect: _Dialect, skip_spaces: bool, strict: 
     return csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=skip_spaces, quoting=quoting, strict=strict)
 
 
-def _merit(sample: str, dialect: _Dialect) -> tuple[int, int]:
-    """Count the rows that agree on having several columns, and then those columns."""
+def _merit(sample: str, dialect: _Dialect) -> tuple[float, int]:
+    """Return the share of rows that agree on having several columns, and then the count of those columns."""
     widths = Counter[int]()
     with suppress(csv.Error):
         rows = _reader(io.StringIO(sample, newline=""), dialect, skip_spaces=True, strict=False)
         widths.update(len(row) for row in islice(filter(any, rows), _SAMPLE_ROWS))
-    agreeing = [(count, width) for width, count in widths.items() if width > 1 and count > widths[1]]
+    agreeing = [(count / widths.total(), width) for width, count in widths.items() if width > 1 and count > widths[1]]
     return max(agreeing, default=(0, 0))
 
 
 def _dialect_of(sample: str) -> _Dialect:
-    best = max(map(_Dialect, "\t;|,"), key=lambda dialect: _merit(sample, dialect))
+    header = next(iter(sample.lstrip().splitlines()), "")
+    if _ONE_COLUMN.fullmatch(header):
+        return _Dialect(",")
+    # Bars are common in text and in patterns, so they divide columns only if the first line has them.
+    delimiters = "\t;|," if "|" in header else "\t;,"
+    best = max(map(_Dialect, delimiters), key=lambda dialect: _merit(sample, dialect))
     if _merit(sample, best) == (0, 0):
-        header = next(iter(sample.lstrip().splitlines()), "")
         best = _Dialect(max(",;\t", key=header.count))
     # Many programs write TSV with no quoting, so that a value may begin with a quote that it never closes.
     bare = _Dialect("\t", has_quotes=False)
     has_closing_quotes = re.search(r'"(\t|\r?$)', sample, re.MULTILINE)
-    if not has_closing_quotes and '"' in sample and _merit(sample, bare) >= max(_merit(sample, best), (1, 2)):
+    if not has_closing_quotes and '"' in sample and (0, 0) < _merit(sample, bare) >= _merit(sample, best):
         return bare
     return best
 
@@ -125,7 +130,7 @@ def _dialect_of(sample: str) -> _Dialect:
 def _count_titles(first: list[Row]) -> int:
     """Count the rows above the header that fill only their first cell."""
     count = next((at for at, row in enumerate(first) if row.width > 1), 0)
-    if count == 0 or count + 1 == len(first):
+    if count == 0 or count + 1 == len(first) or _ONE_COLUMN.fullmatch(",".join(first[0].cells)):
         return 0
     is_header = not any(re.fullmatch(r"[-+.,\deE ]*\d", cell) for cell in first[count].cells)
     # Above numbers, only a sentence is a title. One word is the header of a single column.

@@ -9,20 +9,26 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 _POSIX_SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "mksh"}
-_OTHER_SHELLS = {"csh", "tcsh", "fish"}
+_OTHER_SHELLS = {"csh", "tcsh", "fish", "flock", "script", "sg"}  # These run the word after -c.
 _JOIN_THEIR_ARGUMENTS = {"ssh", "su", "watch", "parallel"}  # These hand their arguments to a shell.
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _TOKEN = re.compile(
     r"""\\.|\$\(|[()`'"\n;#]|&&|\|\||(?<!<)<<(?P<tabs>-?)\s*(?P<quote>['"\\]?)(?P<end>[A-Za-z_][\w.-]*)['"]?""",
     re.DOTALL,
 )
-_IN_A_MESSAGE = re.compile(r"(?<![\w.-])(?:echo|printf)\s[^|(`]*\Z")
-_SHELL = r"(?<![\w.-])(?:ba|z|da|k|t?c)?sh"
+_IN_A_MESSAGE = re.compile(r"(?<![\w.-])(?:echo|printf)\s[^|(`]*\Z|\$\{\w+:?\?[^}]*\Z")
+_SHELL = r"""(?:(?<![\w.-])(?:ba|z|da|k|t?c)?sh|\$\{?(?:SHELL|BASH)\}?"?)"""
+_COMMAND_START = r"(?:\A|[;&|{`\n]|\$\(|\b(?:then|do|else|if|command|builtin|exec|time)\s)[\s(]*"
 _READS_TEXT_AS_CODE = re.compile(
-    r"(?<![\w./-])(?:eval|ssh|su|trap|let|watch|parallel)\s|\(\(|\[\[.*\s-(?:eq|ne|[lg][te])\s"
+    rf"{_COMMAND_START}(?:eval|trap|let)\s|{_COMMAND_START}(?:(?:timeout|srun|sudo|env|nohup)\s[^;&|\n]*?)?"
+    r"(?<![\w./-])(?:ssh|su|watch|parallel)\s|\[\[.*\s-(?:eq|ne|[lg][te])\s|\s--wrap[\s=]|\bflock\s.*\s-c\s"
     rf"|{_SHELL}\s+(?:[-+]\w*o\s+\w+\s+|-[\w-]+\s+)*(?:-\w*c|<<)|\|\s*(?:\S*/)?{_SHELL}(?!\S)",
     re.DOTALL,
 )
+_IN_ARITHMETIC = re.compile(r"(?:\(\((?!.*\)\)).*|\$\[[^]]*)\Z", re.DOTALL)
+_IN_QUOTES_OF_A_SUBSHELL = re.compile(r"(?:\$\(|`)[^')`\n]*(?:'[^'\n]*'[^')`\n]*)*'[^'\n]*\Z")
+_SETS_A_VARIABLE = re.compile(r"[\s(]*(?:(?:export|local|declare)\s+)?(\w+)\+?=")
+_WRITES_A_FILE = re.compile(r"""\s*(?:cat|echo|printf)\s[^>]*>>?\s*['"]?([^\s'";&|<>]+)""")
 
 
 class _Context(Enum):
@@ -71,7 +77,9 @@ def words_for_another_shell(argv: list[str]) -> list[str]:
     """Return the words that a shell will read in which we cannot set a variable."""
     for at, word in enumerate(argv):
         name = PurePath(word).name
-        if (name in _OTHER_SHELLS and "-c" in argv[at:]) or (name in _JOIN_THEIR_ARGUMENTS and at == 0):
+        if (name in _OTHER_SHELLS and "-c" in argv[at:] and not code_position(argv[at:])) or (
+            name in _JOIN_THEIR_ARGUMENTS and at == 0
+        ):
             return argv[at + 1 :]
     return []
 
@@ -153,8 +161,28 @@ class ShellCode:
 
     def takes_any_text(self, position: int) -> bool:
         """Say whether a variable here is expanded, and is not then read as code once more."""
-        is_expanded = self._span_at(position).context is not _Context.LITERAL_DOCUMENT
-        return is_expanded and not _READS_TEXT_AS_CODE.search(self.command_at(position))
+        span = self._span_at(position)
+        before = self._text[span.command : position]
+        if span.context is _Context.LITERAL_DOCUMENT or _IN_ARITHMETIC.search(before):
+            return False
+        if span.context is _Context.DOCUMENT and _IN_QUOTES_OF_A_SUBSHELL.search(before):
+            return False
+        return not (_READS_TEXT_AS_CODE.search(self.command_at(position)) or self._is_run_later(position))
+
+    def _is_run_later(self, position: int) -> bool:
+        """Say whether this command fills a variable or a file that a later one runs as code."""
+        command, rest = self.command_at(position), self._text[position:]
+        if written := _WRITES_A_FILE.match(command):
+            runs = rf"(?:{_SHELL}\s+|\b(?:source|sbatch)\s+|{_COMMAND_START}(?:\.\s+)?)"
+            return re.search(rf"""{runs}['"]?(?:\./)?{re.escape(written[1])}(?![\w.])""", rest) is not None
+        variable = _SETS_A_VARIABLE.match(command)
+        if variable is None:
+            return False
+        uses = (position + use.start() for use in re.finditer(rf"(?<![\w-]){variable[1]}\b", rest))
+        return any(
+            _READS_TEXT_AS_CODE.search(self.command_at(use)) or _IN_ARITHMETIC.search(self._text, 0, use)
+            for use in uses
+        )
 
     def reference(self, variable: str, position: int) -> str:
         if self._span_at(position).context is _Context.SINGLE_QUOTES:

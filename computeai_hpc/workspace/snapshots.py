@@ -86,6 +86,11 @@ def release(job: JobFolder) -> None:
                 shared.unlink()
 
 
+def _is_link_to_elsewhere(path: Path) -> bool:
+    """Tell a link from one that the probe has pointed at the task's own folder, which holds what the job wrote."""
+    return path.is_symlink() and not path.readlink().name.startswith(".own-")
+
+
 def unpack(job: JobFolder, snapshot: str, folder: Path, modified: float, previous: str | None) -> None:
     """Lay the snapshot over `folder`, in place of the `previous` one. What the job wrote there stays."""
     import tarfile
@@ -98,11 +103,11 @@ def unpack(job: JobFolder, snapshot: str, folder: Path, modified: float, previou
                 for member in old:
                     path = folder / member.name
                     unchanged = member.isfile() and path.is_file() and path.stat().st_mtime < born
-                    if unchanged or (member.issym() and path.is_symlink()):
+                    if unchanged or (member.issym() and _is_link_to_elsewhere(path)):
                         path.unlink()
         for member in tar:
             path = folder / member.name
-            if path.is_symlink():  # never write through one
+            if _is_link_to_elsewhere(path):  # Nothing is written through one.
                 path.unlink()
             if member.isdir():
                 path.mkdir(exist_ok=True)

@@ -7,8 +7,8 @@ from tests.support import until
 
 
 def test_resume_keeps_settings_and_names_the_secrets_that_it_did_not_store(user):
-    settings = {"MAX_TOKENS": "4096", "NUM_KEYPOINTS": "17", "TOKENIZER": "gpt2", "AUTHOR": "me"}
-    secrets = {"HF_TOKEN": "hf_hidden", "API_TOKENS": "hidden,too", "DB_PASSWORD": "31337", "MY_APIKEY": "hidden"}
+    settings = {"MAX_TOKENS": "40960000", "NUM_KEYPOINTS": "17", "TOKENIZER": "gpt2", "AUTHOR": "me"}
+    secrets = {"HF_TOKEN": "hf_hidden", "API_TOKENS": "hidden,too", "DB_PASSWORD": "31337", "MY_APIKEY": "123456"}
     script = f"echo {' '.join(f'${name}' for name in settings)} $HF_TOKEN; test $COMPUTEAI_ATTEMPT = 2"
     user.run("--wait", "sh", "-c", script, env=settings | secrets, status=1)
     stored = (user.folder("job") / "spec.json").read_text()
@@ -16,7 +16,7 @@ def test_resume_keeps_settings_and_names_the_secrets_that_it_did_not_store(user)
     notes = user("resume", "job", "--wait", env={"HF_TOKEN": "new"}).stderr
     assert "come from this shell: HF_TOKEN." in notes
     assert "lacks some that the job had: API_TOKENS, DB_PASSWORD, MY_APIKEY." in notes
-    assert user.log("--attempt", 2) == "4096 17 gpt2 me new\n"
+    assert user.log("--attempt", 2) == "40960000 17 gpt2 me new\n"
 
 
 @pytest.mark.parametrize("name", ["CHECKPOINT_DIR", "JOB_OUTPUT_DIR", "RANK", "COMPUTEAI_ATTEMPT"])

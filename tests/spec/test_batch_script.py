@@ -24,6 +24,8 @@ def test_a_script_that_submits_itself(line):
         'if [ "$1" = --help ]; then echo "Usage: sbatch $0 [--help]"; exit 1; fi',
         "echo Usage: sbatch $0 CONFIG >&2",
         'config=${1:?"usage: sbatch $0 CONFIG"}',
+        "data=${1:?usage: sbatch $0 DATA}",
+        'echo "Usage (eval mode): sbatch $0 DATA"',
         'die "run this as: sbatch $0"',
         "cat <<END\nUsage:\n  sbatch $0 CONFIG\nEND",
         "true # sbatch $0",

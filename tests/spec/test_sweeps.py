@@ -44,6 +44,7 @@ def test_files_as_they_are_saved(tmp_path, text):
         ("lr,seed\n\n", "empty"),
         ("lr,seed\n1,2\n\n3\n", "row 4: 1 value for 2 columns"),
         ("lr\n0,001\n", "row 2: 2 values for 1 column"),
+        ("prompt\nhello, world\ngood, day\nwell, then\n", "row 2: 2 values for 1 column"),
         ("lr;seed\n0,001;1\n", "row 2.*decimal comma"),
         ('lr\n"open\n1\n2\n', "line 2: a quote is not closed"),
         ("0.1,1\n0.2,2\n", "cannot be a parameter's name"),
@@ -56,6 +57,20 @@ def test_files_as_they_are_saved(tmp_path, text):
 def test_files_that_are_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["targets"], ["q_proj|v_proj"], ["k_proj|o_proj"], ["up|down"]],
+        [["Text"], *[["<|user|>hi<|assistant|>hello"]] * 3],
+        [["layers"], ["64;64"], ["32;32"], ["8;8"]],
+        [["name", "code"], *[["f", "def f():\n" + "\tpass\n" * 9]] * 10],
+    ],
+)
+def test_other_delimiters_within_values_are_text(tmp_path, rows):
+    csv.writer(text := io.StringIO()).writerows(rows)
+    assert read(tmp_path, text.getvalue()) == (rows[0], rows[1:])
 
 
 def test_a_grid_keeps_values_as_typed():
@@ -94,6 +109,8 @@ def test_values_stay_text_in_a_shell():
         ("-c", "cat <<END\n{v}\nEND"),
         ("-c", "cat >/dev/null <<'END'\nit's\nEND\nprintf '%s\\n' {v}"),
         ("-c", """eval "$(echo true)"; printf '%s\\n' {v}"""),
+        ("-c", """v={v}; eval "$(echo true)"; printf '%s\\n' "$v" """),
+        ("-c", "printf '%.0s%.0s%s\\n%.0s' --mode eval {v} $((1+2))"),
     ],
 )
 def test_a_value_is_never_run(shell, flags, code):
@@ -112,6 +129,13 @@ def test_a_value_is_never_run(shell, flags, code):
         ["bash", "-c", "bash <<END\necho {v}\nEND"],
         ["bash", "-c", "echo echo {v} | sh"],
         ["bash", "-c", "bash -c 'echo {v}'"],
+        ["bash", "-c", 'CMD="echo {v}"; eval "$CMD"'],
+        ["bash", "-c", "n={v}; echo $((n+1))"],
+        ["bash", "-c", "cat > run.sh <<END\necho {v}\nEND\nbash run.sh"],
+        ["bash", "-c", "cat <<END\n$(echo '{v}')\nEND"],
+        ["bash", "-c", '$SHELL -c "echo {v}"'],
+        ["bash", "-c", "timeout 5 ssh node echo {v}"],
+        ["flock", "lock", "-c", "echo {v}"],
         ["tcsh", "-c", "echo {v}"],
     ],
 )
@@ -119,6 +143,12 @@ def test_where_a_shell_would_read_a_value_twice_it_must_be_a_plain_word(user, ar
     refusal = user("run", "--dry-run", "--sweep", "v=1,a[$(id)]", *argv, status=2).stderr
     assert "'a[$(id)]' of {v} would not stay text" in refusal
     user("run", "--dry-run", "--sweep", "v=1,2", *argv)
+
+
+def test_a_here_document_may_span_the_lines_of_a_set_up(user):
+    lines = (f"--setup-once={line}" for line in ("cat > settings <<END", "prompt: {v}", "END"))
+    user.run("--wait", "--sweep", "v=$(echo run)", *lines, "cat", "settings")
+    assert user.log(name="job/0") == "prompt: $(echo run)\n"
 
 
 def test_spaces_in_quotes_are_kept_and_a_code_page_can_be_named(user):

@@ -1,5 +1,8 @@
 """A job never changes the user's project by accident, and says what it misses of it."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from tests.library.conftest import tree
@@ -42,6 +45,70 @@ def test_each_task_gets_its_own_copy_when_it_writes(user):
         assert {(work / name).read_text() for name in ("predictions.csv", "samples/1/1.txt")} == {str(task + 1)}
         assert user.log(name=f"job/{task}") == f"1099 {len(LARGE) + 1} {task + 1}\n"
     assert user.status()["warnings"] == []
+
+
+def test_the_processes_of_a_task_share_one_copy(user):
+    with_data(user)
+    script = """
+        import multiprocessing
+        def work(number):
+            barrier.wait()
+            with open("notes.txt", "a") as file:
+                file.write("y")
+            if number % 2:
+                open(f"samples/new-{number}", "w").close()
+            for _ in range(3000):
+                assert open("samples/1/7.txt").read() == "old"
+        barrier = multiprocessing.Barrier(8)
+        multiprocessing.Pool(8).map(work, range(8), chunksize=1)
+        """
+    user.write("main.py", script)
+    user.run("--wait", "--array", "0-3", "main.py")
+    for task in range(4):
+        work = user.folder("work", f"job/{task}")
+        assert ((work / "notes.txt").read_text().count("y"), len(list(work.glob("samples/new-*")))) == (8, 4)
+
+
+def test_other_ways_to_change_a_file_get_a_copy_too(user):
+    with_data(user)
+    user.write("stats.json", "old")
+    with closing(sqlite3.connect(user.project / "results.db")) as database, database:
+        database.execute("create table runs as select zeroblob(11000000)")
+    script = """
+        import os, sqlite3
+        open("samples/../stats.json", "w")
+        os.chmod("notes.txt", 0o400)
+        sqlite3.connect("results.db").executescript("delete from runs")
+        """
+    user.write("main.py", script)
+    before = tree(user.project)
+    assert user.run("--wait", "main.py")["warnings"] == []
+    assert tree(user.project) == before and (user.project / "notes.txt").stat().st_mode & 0o200
+
+
+def test_what_a_job_wrote_in_a_linked_folder_outlasts_fresh_code(user):
+    with_data(user)
+    user.write("main.py", "open('samples/cache', 'w').write('kept'); exit(1)")
+    user.run("--wait", "main.py", status=1)
+    user.write("main.py", "print(open('samples/cache').read())")
+    user("resume", "job", "--fresh-code", "--wait")
+    assert user.log("--attempt", 2) == "kept\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "is_kept"),
+    [
+        ('[ -d .venv ] || echo "run uv sync first"', True),
+        ("true || uv pip install six", True),
+        ("true || uv --quiet sync", False),
+        ("true || uv pip install -e .", False),
+    ],
+)
+def test_only_a_job_that_installs_the_project_goes_without_its_environment(user, line, is_kept):
+    user.write(".venv/pyvenv.cfg")
+    user.write("run.sh", line)
+    user.run("--wait", "bash", "run.sh")
+    assert (user.folder("work") / ".venv").exists() == is_kept
 
 
 def test_a_linked_folder_that_the_script_clears_is_the_tasks_own(user):
@@ -94,6 +161,8 @@ def test_only_real_outputs_are_left_out(user):
         # A script would resume from what an earlier run has left in these.
         ("true --output_dir out --checkpoint-dir checkpoints --save last.ckpt .", set()),
         ("true out checkpoints", set()),
+        ("true --checkpoint checkpoints --ckpt_path checkpoints --base_log_dir checkpoints", set()),
+        ("true evaluate.py --checkpoint checkpoints", {"checkpoints/best.pt", "checkpoints/last.pt"}),
     ],
 )
 def test_a_path_that_the_arguments_name_is_included(user, words, included):
@@ -110,6 +179,7 @@ def test_a_path_that_the_arguments_name_is_included(user, words, included):
         ("pathlib.Path('checkpoints/best.pt').is_file()", "checkpoints/best.pt"),
         ("os.path.isdir('checkpoints')", "checkpoints"),
         ("glob.glob('checkpoints/*.pt')", "checkpoints"),
+        ("glob.glob('checkpoints/*.pt'); open('checkpoints/scores.json', 'w')", "checkpoints"),
         ("glob.glob('*.pt')", "best.pt"),
         ("open('checkpoints/best.pt')", "checkpoints/best.pt"),
         ("sys.exit(os.system('cat checkpoints/best.pt') > 0)", "checkpoints"),

@@ -7,8 +7,14 @@ from __future__ import annotations
 
 import functools
 import os
+import time
+from contextlib import suppress
 
 from . import events
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _PROJECT = os.environ.get("COMPUTEAI_PROJECT", "")
 _FROZEN = os.environ.get("COMPUTEAI_FROZEN", "")
@@ -16,6 +22,8 @@ _LARGEST_COPY = 2**30  # A larger file is opened for updating mostly to be read,
 _MOST_ENTRIES = 10_000
 _MOST_LINKS = 40
 _MOST_REPORTS = 20
+_OWN = ".own-"  # The name of a task's own version of a linked folder begins so.
+_LONGEST_TURN = 5
 
 _too_large: set[str] = set()
 _reported: dict[str, set[str]] = {"changed": set(), "missed": set()}
@@ -52,10 +60,11 @@ def _guarded_link(path: str, follows_last: bool) -> str | None:
         if link is None:
             return None
         target = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+        rest, link = path[len(link) :], os.path.normpath(link)
         is_in_copy = _below(link, os.path.realpath(_FROZEN)) is not None
         if is_in_copy and _is_among(_below(target, _PROJECT), "guarded"):
             return link
-        path = target + path[len(link) :]
+        path = target + rest
     return None
 
 
@@ -63,10 +72,26 @@ def _beside(link: str) -> str:
     return f"{os.path.dirname(link)}/.tmp-{os.urandom(6).hex()}"
 
 
+def _replace_once(link: str, draft: str) -> None:
+    """Take turns with the task's other processes, since a second copy would replace one that is being written."""
+    turn = f"{os.path.dirname(link)}/.tmp-turn-{os.path.basename(link)[:200]}"
+    deadline = time.monotonic() + _LONGEST_TURN
+    while time.monotonic() < deadline:
+        with suppress(FileExistsError):
+            os.mkdir(turn)
+            break
+        time.sleep(0.01)
+    try:
+        if os.path.islink(link):
+            os.rename(draft, link)
+    finally:
+        os.rmdir(turn)
+
+
 def _own_file(link: str, keeps_content: bool) -> bool:
     import shutil
 
-    original = os.readlink(link)
+    original = os.path.realpath(link)
     if keeps_content and os.path.getsize(original) > _LARGEST_COPY:
         return False
     draft = _beside(link)
@@ -75,8 +100,7 @@ def _own_file(link: str, keeps_content: bool) -> bool:
             shutil.copy2(original, draft)
         else:
             open(draft, "wb").close()
-        if os.path.islink(link):  # Another rank may have been quicker.
-            os.rename(draft, link)
+        _replace_once(link, draft)
     finally:
         if os.path.lexists(draft):
             os.unlink(draft)
@@ -84,10 +108,16 @@ def _own_file(link: str, keeps_content: bool) -> bool:
 
 
 def _own_folder(link: str) -> bool:
-    """Make real folders with a link for each file. All levels are made, since os.walk follows no link to a folder."""
+    """Make real folders with a link for each file. All levels are made, since os.walk follows no link to a folder.
+
+    The link is then pointed there. A folder cannot take its place in one step, and a reader would meet the gap.
+    """
     import shutil
 
     original = os.readlink(link)
+    own = f"{os.path.dirname(link)}/{_OWN}{os.path.basename(link)}"
+    if original == own:  # Another process has been quicker.
+        return True
     tree = []
     count = 0
     for folder, subfolders, names in os.walk(original):
@@ -99,27 +129,27 @@ def _own_folder(link: str) -> bool:
     draft = _beside(link)
     try:
         for folder, names in tree:
-            own = draft + folder[len(original) :]
-            os.mkdir(own)
+            os.mkdir(draft + folder[len(original) :])
             for name in names:
-                os.symlink(f"{folder}/{name}", f"{own}/{name}")
-        if os.path.islink(link):
-            os.unlink(link)
-            os.rename(draft, link)
+                os.symlink(f"{folder}/{name}", f"{draft}{folder[len(original) :]}/{name}")
+        os.rename(draft, own)
     except OSError:
-        if os.path.islink(link) or not os.path.isdir(link):  # Otherwise another rank has done it.
+        if not os.path.isdir(own):
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    os.symlink(own, draft)
+    os.rename(draft, link)
     return True
 
 
-def before_change(name: object, follows_last: bool = True, keeps_content: bool = True) -> None:
-    """Give the task its own copy of what it is about to change, or else report the change."""
+def before_change(name: object, follows_last: bool = True, keeps_content: bool = True, is_sure: bool = True) -> None:
+    """Give the task its own copy of what it is about to change, or else report a change that is sure to come."""
     if not (_listed("guarded") or _listed("left_out")) or not isinstance(name, (str, bytes, os.PathLike)):
         return
-    path = os.path.abspath(os.fsdecode(name))
-    _make_left_out_folder(os.path.dirname(path))
+    _make_left_out_folder(os.path.dirname(os.path.abspath(os.fsdecode(name))))
+    # This keeps any "..", which leads out of the copy if it comes after a link.
+    path = os.path.join(os.getcwd(), os.fsdecode(name)).rstrip("/")
     if not _listed("guarded") or "/__pycache__" in path:
         return
     while True:
@@ -130,8 +160,18 @@ def before_change(name: object, follows_last: bool = True, keeps_content: bool =
             _too_large.add(link)
     folder, leaf = os.path.split(path)
     inner = _below(os.path.realpath(path) if follows_last else f"{os.path.realpath(folder)}/{leaf}", _PROJECT)
-    if inner and _is_among(inner, "guarded"):
+    if is_sure and inner and _is_among(inner, "guarded"):
         _report("changed", inner)
+
+
+def before_removing_tree(name: Any) -> None:
+    """Put the task's own folder in the place of its link, which shutil.rmtree would refuse."""
+    before_change(name)
+    link = os.fsdecode(name).rstrip("/")
+    if os.path.islink(link) and os.path.basename(os.readlink(link)).startswith(_OWN):
+        own = os.readlink(link)
+        os.unlink(link)
+        os.rename(own, link)
 
 
 @functools.lru_cache(maxsize=None)
