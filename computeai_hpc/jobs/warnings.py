@@ -113,7 +113,7 @@ def _on_keep_best(history: History) -> list[str]:
         return []
     metric = history.plan.checkpoints.keep_best
     others = _some(unjudged.metrics) or "none"
-    return [f"--keep-best has deleted nothing, since no metric is called {metric}. Its metrics are: {others}."]
+    return [f"--keep-best has deleted nothing, since no checkpoint has a known {metric}. Its metrics are: {others}."]
 
 
 def on_model(job: JobFolder, name: str) -> tuple[str | None, list[str]]:

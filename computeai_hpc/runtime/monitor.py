@@ -201,11 +201,13 @@ class Monitor(threading.Thread):
         self._pruned_for = state
         checkpoints = catalog.all()
         self._note_first_epochs(checkpoints)
-        scores = Scores(self._history.again(), catalog.scan.logs, checkpoints)
+        scores = Scores(self._history.again(), catalog.scan.logs, checkpoints, is_running)
         for part in list(prune.surplus(catalog, self._rules, scores, is_running)):
             prune.delete(part)
         told = self._rules.keep_best
-        if told and checkpoints and not is_running and not goals.meanings(told, scores.names):
+        meant = goals.meanings(told, scores.names) if told else []
+        numbered = [one for one in checkpoints if one.order]
+        if told and numbered and not is_running and not any(scores.of(one).keys() & meant for one in numbered):
             self._record(Unjudged(metrics=sorted(scores.names)[:_MOST_PATHS]))
 
     def _note_first_epochs(self, checkpoints: list[Checkpoint]) -> None:

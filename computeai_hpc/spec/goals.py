@@ -13,10 +13,13 @@ FINAL = "final_"  # This marks what was measured after training, perhaps on the 
 _LOWER = re.compile(r"err(or)?|ppl|perplexity|r?mse|mae|s?mape|[wc]er|fid|nll|lpips")
 _HIGHER = re.compile(
     r"(b?acc(uracy)?|top|prec(ision)?|recall|m?ap|f)\d*|(ro|pr)?auc|auroc|(sacre)?bleu\d*|rouge\w*|m?iou"
-    r"|rew|rewards?|returns?|dice|psnr|ssim|ndcg\d*|mrr"
+    r"|rew|rewards?|returns?|dice|psnr|ssim|ndcg\d*|mrr|r2|kappa|mcc|hits?\d+|jaccard|pearsonr?|spearmanr?"
 )
 _REWARD = {"rew", "reward", "rewards", "return", "returns"}
-_STATISTIC = re.compile(r"scale|scaler|weight|coef\w*|factor|lambda|std|stderr|var|steps|threshold|time|count|type")
+_STATISTIC = re.compile(
+    r"scale|scaler|weight|coef\w*|factor|lambda|std|stderr|var|steps|threshold|time|count|type|neg|gap|drop|delta"
+)
+_BOOKKEEPING = re.compile(r"\w*time|elapsed|took|seconds?|samples|size|steps?|batch(es)?|epochs?|num|n|lr|mem\w*")
 _SUMMARY = {"best", "final", "max", "min"}
 _TRAINING = {"train", "training", "trn"}
 _VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}
@@ -32,7 +35,8 @@ def _words(metric: str) -> frozenset[str]:
 def lower_is_better(metric: str) -> bool | None:
     """Return None where the name does not tell."""
     words = _words(metric)
-    if any(map(_STATISTIC.fullmatch, words)):
+    is_dice = re.search(r"(dice|iou|jaccard).coef", metric) is not None
+    if any(map(_STATISTIC.fullmatch, words)) and not is_dice:
         return None
     # These come first for the sake of dice_loss and top1_error.
     if any(word.rstrip("0123456789").endswith("loss") or _LOWER.fullmatch(word) for word in words):
@@ -56,8 +60,14 @@ def is_loss(metric: str) -> bool:
     return "loss" in metric and lower_is_better(metric) is True and not is_summary(metric)
 
 
+def is_whole_loss(metric: str) -> bool:
+    """Say whether this is the loss that is trained on, and not one of its terms."""
+    return _words(metric) - _TRAINING - {"total", "epoch", "step"} == {"loss"}
+
+
 def is_held_out(metric: str) -> bool:
-    return bool(_words(metric) & (_VALIDATION | _TEST))
+    is_of_yolo = metric.startswith("metrics/map")
+    return is_of_yolo or bool(_words(metric) & (_VALIDATION | _TEST))
 
 
 def names_a_split(metric: str) -> bool:
@@ -128,7 +138,7 @@ def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
     if told and (meant := meanings(told.metric, names)):
         return Goal(meant[0], told.lowest)
     goals = [Goal(name, lowest) for name in names if (lowest := lower_is_better(name)) is not None]
-    if any(is_held_out(name) and "score" in name for name in names):
+    if any(is_held_out(name) and not any(map(_BOOKKEEPING.fullmatch, _words(name))) for name in names):
         # The training loss is no stand-in for a held-out score whose direction is unknown.
         goals = [goal for goal in goals if is_held_out(goal.metric)]
     return min(goals, key=_preference, default=None)
@@ -137,10 +147,12 @@ def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
 def _preference(goal: Goal) -> tuple[object, ...]:
     words = _words(goal.metric)
     is_minor = any(re.fullmatch(r"(precision|recall)\d*", word) for word in words)
-    split = (not is_held_out(goal.metric), is_summary(goal.metric), not words & _VALIDATION)
+    split = (not is_held_out(goal.metric), is_summary(goal.metric), bool(words & _TEST))
     # On the training data, scores soon reach their top, and the loss still tells runs apart. An agent's loss does not.
     kind = (is_minor, goal.lowest) if is_held_out(goal.metric) else (not is_loss(goal.metric), is_minor)
-    return *split, not words & _REWARD, *kind, len(words), goal.metric
+    # XGBoost and LightGBM number the sets that they are given, and the first is most often the training's.
+    is_first_of_several = "_0-" in goal.metric
+    return *split, not words & _REWARD, *kind, len(words - {"total"}), is_first_of_several, goal.metric
 
 
 class Standing(NamedTuple):
@@ -149,10 +161,11 @@ class Standing(NamedTuple):
     values: Metrics
     has_failed: bool = False
     told: Goal | None = None  # This is its --keep-best.
+    lacks_model: bool = False  # It has ended with none, or with one that is NaN.
 
-    def place(self, goal: Goal) -> tuple[bool, bool, float]:
-        """Return a key that sorts a sweep's winner first. One that has failed leaves no model, so it comes later."""
-        return self.values.get(goal.metric) is None, self.has_failed, goal.rank(self.values)
+    def place(self, goal: Goal) -> tuple[bool, bool, bool, float]:
+        """Return a key that sorts a sweep's winner first. One that leaves no model for the registry comes later."""
+        return self.values.get(goal.metric) is None, self.has_failed, self.lacks_model, goal.rank(self.values)
 
 
 def goal_among(standings: Collection[Standing]) -> Goal | None:

@@ -227,7 +227,7 @@ class Loss(Record, frozen=True, kw_only=True):
 
 
 class Unjudged(Record, frozen=True, kw_only=True):
-    """The attempt has ended with checkpoints, and none of its metrics is the one that --keep-best names."""
+    """The attempt has ended with checkpoints, and the metric that --keep-best names is known for none of them."""
 
     metrics: list[str] = []
 

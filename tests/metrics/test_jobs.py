@@ -40,14 +40,31 @@ def test_a_line_that_may_be_half_written_is_left_out(tmp_path):
     assert of_csv(tmp_path, "epoch,loss\n0,0.5\n1,0.", is_closed=False) == [(0, {"loss": 0.5})]
 
 
-def test_a_column_keeps_the_splits_apart(tmp_path):
-    assert of_csv(tmp_path, "epoch,phase,loss\n0,train,0.5\n0,val,0.7\n") == [(0, {"loss": 0.5, "val_loss": 0.7})]
+@pytest.mark.parametrize("column", ["phase", "type"])
+def test_a_column_keeps_the_splits_apart(tmp_path, column):
+    assert of_csv(tmp_path, f"epoch,{column},loss\n0,train,0.5\n0,val,0.7\n") == [(0, {"loss": 0.5, "val_loss": 0.7})]
+
+
+def test_no_row_of_an_evaluation_by_picture_is_taken_for_the_whole(tmp_path):
+    assert of_csv(tmp_path, "epoch,image,loss\n1,a.png,0.9\n1,b.png,0.1\n2,a.png,0.8\n2,b.png,0.2\n", "val.csv") == []
+
+
+@pytest.mark.parametrize(
+    ("content", "last"),
+    [
+        ("epoch,loss,acc\n1,0.5,0.5\n2,,0.1\n", {"loss": None, "acc": 0.1}),
+        ("epoch,loss,test_acc\n1,0.5,\n2,,0.9\n", {"test_acc": 0.9}),
+    ],
+)
+def test_an_empty_cell_is_nan_where_the_loss_was_due(tmp_path, content, last):
+    assert of_csv(tmp_path, content)[-1] == (2, last)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("epoch,loss\n0,0,5\n", "line 2: it has more values"),
+        ("epoch,loss,loss\n0,0.5,0.7\n", "two columns are called loss"),
         ('epoch,loss\n0,"1,234"\n', "decimal comma or a thousands"),
         ('epoch,loss\n0,"0.5\n1,0.4\n', "line 2: a quote"),
         ("epoch,loss,note\n0,0.5,süß\n".encode("cp1252"), "not UTF-8"),

@@ -47,6 +47,8 @@ def test_what_projects_print(name):
         ("{'loss': '2.5', 'learning_rate': 5e-05, 'epoch': 0.5}", Row(1, None, {"loss": 2.5, "learning_rate": 5e-5})),
         ("2026-01-02 10:11:12 INFO iter 500: loss 1.25, time 30.1ms", Row(None, 500, {"loss": 1.25})),
         ("epoch=1 loss=nan", Row(1, None, {"loss": None})),
+        ("epoch=1 loss=-nan", Row(1, None, {"loss": None})),
+        ("epoch=1 loss=tensor(2., device='cuda:0') acc: 9/" + "9" * 400, Row(1, None, {"loss": 2})),
         ("epoch 1 loss tensor(0.25, grad_fn=<Mean>)", Row(1, None, {"loss": 0.25})),
         (
             "Epoch 1\nTest set: Accuracy: 9800/10000, Loss: 0.05",
@@ -105,6 +107,37 @@ def test_a_run_of_one_epoch_gets_a_curve():
 def test_steps_that_begin_again_in_each_epoch_are_all_kept():
     log = "\n".join(f"Epoch {epoch} Step [{step}/20] loss=1" for epoch in (1, 2) for step in (10, 20))
     assert [(row.epoch, row.step) for row in table(log, by="step")] == [(1, 10), (1, 20), (2, 10), (2, 20)]
+
+
+@pytest.mark.parametrize("words", ["Loading checkpoint epoch_1.pt\nval_acc: 0.9", "Final evaluation\nval_acc=0.9"])
+def test_an_evaluation_after_training_does_not_replace_the_last_epochs(words):
+    assert table(f"Epoch 1 loss=2 val_acc=0.9\nEpoch 2 loss=1 val_acc=0.7\n{words}")[-1].values == {
+        "loss": 1,
+        "val_acc": 0.7,
+        "final_val_acc": 0.9,
+    }
+
+
+def test_an_evaluation_of_the_untrained_model_shifts_no_other():
+    rows = table("Test loss: 9\nEpoch 1 loss=2\nTest loss: 3\nEpoch 2 loss=1\nTest loss: 4")
+    assert [(row.epoch, row.values["test_loss"]) for row in rows] == [(1, 3), (2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("names", "goal"),
+    [
+        ("loss train val test", None),
+        ("loss val_time", "loss"),
+        ("loss val_r2", "val_r2"),
+        ("loss val_dice_coef", "val_dice_coef"),
+        ("loss_cls total_loss", "total_loss"),
+        ("val/box_loss metrics/map50(b)", "metrics/map50(b)"),
+        ("validation_0-logloss validation_1-logloss", "validation_1-logloss"),
+        ("val_neg_mean_squared_error", None),
+    ],
+)
+def test_what_a_sweep_is_ranked_by(names, goal):
+    assert getattr(goals.goal_of(names.split()), "metric", None) == goal
 
 
 def test_what_is_measured_on_restored_weights_is_marked():

@@ -94,6 +94,42 @@ def test_keep_best_goes_by_the_whole_test_and_not_by_one_batch(user, metric, kep
     assert names_in(user.folder("checkpoints")) == [f"epoch_{epoch}.pt" for epoch in kept]
 
 
+@pytest.mark.parametrize("seconds", [0, 0.6])
+@pytest.mark.parametrize(
+    ("before", "printed", "saves"),
+    [
+        ("print('epoch 0 val_acc=0.1')", "done", "True"),
+        ("save(0, f'{CK}/epoch_0.pt')", "done", "True"),
+        ("", "done - 1", "done % 2 == 0"),
+    ],
+)
+def test_keep_best_matches_files_to_rows_however_they_are_counted(user, before, printed, saves, seconds):
+    script = f"""
+        {before}
+        for done, accuracy in enumerate([0.5, 0.9, 0.6, 0.7, 0.8, 0.4], 1):
+            time.sleep({seconds})  # This is the epoch's length.
+            print("epoch", {printed}, f"loss=1 val_acc={{accuracy}}")
+            if {saves}:
+                save(done, f"{{CK}}/epoch_{{done}}.pt")
+        """
+    run(user, script, "--keep-best", "val_acc")
+    assert catalogued(user) == (2, {"loss": 1, "val_acc": 0.9})
+
+
+def test_a_term_of_the_loss_that_is_nan_spoils_no_model(user):
+    run(user, "print('epoch 1 train_loss=0.3 aux_loss=nan'); save(1, 'epoch_1.pt')")
+    assert catalogued(user)[0] == 1
+
+
+def test_a_task_whose_model_is_nan_wins_nowhere(user):
+    script = """
+        print(f"epoch 1 loss=1 val_acc={sys.argv[1]}\\nepoch 2 loss={'nan' if sys.argv[1] == '0.9' else 1}")
+        save(sys.argv[1], "last.pt")
+        """
+    run(user, script, "--sweep", "accuracy=0.9,0.7", words=["{accuracy}"])
+    assert (catalogued(user)[0], user.json("metrics", "job")[0]["job"]) == ("0.7", "job/1")
+
+
 DIVERGES = """
     for epoch in range(4):
         loss = 1 / (epoch + 1) if epoch < int(sys.argv[2]) else float("nan")
@@ -217,8 +253,8 @@ def test_keep_best_finds_its_metric_or_warns(user, metric, count):
             save(epoch, f"{CK}/epoch_{epoch}.pt")
         """
     run(user, script, "--keep-best", metric)
-    warning = "--keep-best has deleted nothing, since no metric is called val_dice. Its metrics are: valid_loss_epoch."
-    assert (warning in user.wait()["warnings"]) == (count == 3)
+    warning = "--keep-best has deleted nothing, since no checkpoint has a known val_dice. Its metrics are: "
+    assert (f"{warning}valid_loss_epoch." in user.wait()["warnings"]) == (count == 3)
     assert len(names_in(user.folder("checkpoints"))) == count
 
 

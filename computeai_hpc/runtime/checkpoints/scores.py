@@ -1,6 +1,7 @@
 """The metrics that go with a checkpoint: those of that very save, or none."""
 
 import filecmp
+import math
 import os
 from collections import defaultdict
 from contextlib import suppress
@@ -11,7 +12,7 @@ from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.metrics import merging, table
 from computeai_hpc.runtime.metrics.merging import By
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import Row, Run
 from computeai_hpc.runtime.metrics.sources import Source, Sources
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal, Metrics
@@ -19,6 +20,7 @@ from computeai_hpc.workspace.history import History
 
 _NEAR = 0.1  # A save belongs to a row if it is within this share of the time to the next row.
 _SHORTEST_GAP = 0.25  # The times of rows that are closer together than so many seconds tell nothing.
+_MOST_COMPARED = 20
 _COARSE_CLOCK = 1  # Lustre gives files whole seconds.
 
 
@@ -66,7 +68,9 @@ class _Stretch:
 
 
 class Scores:
-    def __init__(self, history: History, logs: list[str], checkpoints: list[Checkpoint]) -> None:
+    def __init__(
+        self, history: History, logs: list[str], checkpoints: list[Checkpoint], is_running: bool = False
+    ) -> None:
         self._history = history
         self._checkpoints = checkpoints
         rules = history.plan.checkpoints
@@ -77,7 +81,9 @@ class Scores:
         self.names = self.source.names if self.source else set()
         self.goal = goals.goal_of(self.names, rules.goal)
         self._stretches = _stretches(self.source, len(history.attempts)) if self.source else []
-        self._shift = self._find_shift()
+        self._shift = self._shift_by_times()
+        if self._shift is None:
+            self._shift = self._shift_by_counts(is_running)
 
     def _axis(self) -> By | None:
         newest = max((one for one in self._checkpoints if one.order), key=lambda one: one.modified, default=None)
@@ -85,18 +91,37 @@ class Scores:
             return None
         return "step" if newest.epoch is None else "epoch"
 
-    def _find_shift(self) -> int:
-        """Scripts print epoch + 1 and save epoch, or the reverse; Keras counts its CSV from 0 and files from 1."""
+    def _shift_by_times(self) -> int | None:
+        """Return what turns a file's epoch into the logged one, since a script may print epoch + 1 and save epoch."""
+        shifts = set()
+        for checkpoint in sorted(self._checkpoints, key=lambda one: one.modified)[-_MOST_COMPARED:]:
+            stretch = self._stretch_at(checkpoint.modified)
+            row = self._row_near(stretch, checkpoint.modified) if stretch else None
+            if row and row.epoch is not None and checkpoint.epoch is not None:
+                shifts.add(row.epoch - checkpoint.epoch)
+        return shifts.pop() if len(shifts) == 1 and shifts < {-1, 0, 1} else None
+
+    def _shift_by_counts(self, is_running: bool) -> int | None:
+        """Compare where the two counts begin and end. Return None if that does not settle it."""
         saved = {checkpoint.epoch for checkpoint in self._checkpoints if checkpoint.epoch is not None}
         saved |= self._history.first_epochs_saved
-        logged = self.source.epochs if self.source else set()
+        # Many scripts evaluate their untrained model as epoch 0.
+        rows = [row for row in (self.source.rows if self.source else []) if row.epoch is not None]
+        logged = {row.epoch or 0 for row in list(filter(merging.is_training, rows)) or rows}
         if not saved or not logged:
             return 0
         if min(saved) == 0:
-            return int(min(logged) == 1)
+            # Others save their untrained model, and then end at the epoch that they printed last.
+            return int(min(logged) == 1 and max(saved) < max(logged))
+        if min(logged) != 0:
+            return 0
         # A script that saves from its second epoch on looks the same, until its last epoch is one too high.
-        every_epoch = {1, 2} <= saved and min(logged) == 0
-        return -1 if every_epoch and max(saved) >= max(logged) else 0
+        if {1, 2} <= saved:
+            return -1 if max(saved) >= max(logged) else 0
+        is_periodic = len(saved) > 1 and math.gcd(*saved) > 1
+        if max(saved) == max(logged) + 1 and not is_running:
+            return -1
+        return None if is_periodic or max(saved) > max(logged) else 0
 
     def _on_node_clock(self, modified: float) -> float:
         started = self._history.attempt_at(modified).started
@@ -118,12 +143,12 @@ class Scores:
         if in_fit and self.source and self.source.label.startswith(in_fit.library or "\0"):
             return ("epoch" if in_fit.library == "Keras" else "step"), in_fit.step
         if checkpoint.epoch is not None and checkpoint.completed_epoch == checkpoint.epoch:
-            return "epoch", checkpoint.epoch + self._shift
+            return "epoch", checkpoint.epoch + (self._shift or 0)
         return None if checkpoint.step is None else ("step", checkpoint.step)
 
     def row_of(self, checkpoint: Checkpoint) -> Row | None:
         stretch, place = self._stretch_at(checkpoint.modified), self._place(checkpoint)
-        if stretch is None:
+        if stretch is None or (self._shift is None and place and place[0] == "epoch"):
             return None
         if place:
             row = stretch.places[place[0]].get(place[1])
@@ -250,13 +275,26 @@ def _without_final(row: Row) -> Row:
 def _is_finite(row: Row) -> bool | None:
     """Judge a row's losses. An empty validation set gives NaN too, so the training's count where there are any."""
     losses = list(filter(goals.is_loss, row.values))
-    judged = [name for name in losses if not goals.is_held_out(name)] or losses
+    judged = list(filter(goals.is_whole_loss, losses)) or [x for x in losses if not goals.is_held_out(x)] or losses
     return all(row.values[name] is not None for name in judged) if judged else None
+
+
+def _in_step(series: list[list[Run]]) -> list[list[Run]]:
+    """Leave out the series that count steps, where the validation's count epochs and call them steps."""
+
+    def last_step(runs: list[Run]) -> int:
+        return max((row.step or 0 for run in runs for row in run.rows), default=0)
+
+    held_out = [runs for runs in series if not any(merging.is_training(row) for run in runs for row in run.rows)]
+    steps = {row.step for runs in held_out for run in runs for row in run.rows if row.step is not None}
+    if not steps or max(steps) > len(steps):
+        return series
+    return [runs for runs in series if last_step(runs) <= max(steps) + 1]
 
 
 def _stretches(source: Source, attempts: int) -> list[_Stretch]:
     found = defaultdict[tuple[int | None, int], list[Row]](list)
-    for runs in source.series:
+    for runs in _in_step(source.series):
         if attempts > 1 and any(run.attempt is None for run in runs):
             # A file does not say which attempt wrote a row.
             found[None, 0] += merging.surviving(runs)

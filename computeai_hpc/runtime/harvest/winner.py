@@ -15,7 +15,8 @@ class NoWinnerError(ComputeAIError):
 def standing_of(result: Result) -> Standing:
     history = result.history
     has_failed = history.recorded_ending and not (history.ending and history.ending.outcome is Outcome.DONE)
-    return Standing(result.standing.values, has_failed, history.plan.checkpoints.goal)
+    lacks_model = history.recorded_ending and result.pick is None
+    return Standing(result.standing.values, has_failed, history.plan.checkpoints.goal, lacks_model)
 
 
 def best(histories: list[History]) -> tuple[History, Pick] | None:

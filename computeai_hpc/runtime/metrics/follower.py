@@ -111,12 +111,12 @@ class Follower:
         return due
 
     def _place_of(self, row: Row) -> object:
-        if len(self._epochs) < 2:
+        if len(self._epochs) < 2 and not row.is_adrift:
             self._epochs.add(row.epoch)
         if len(self._epochs) > 1:
-            return row.epoch, row.step
+            return row.epoch, row.step, row.is_adrift
         within = row.batch if row.progress is None else round(row.progress * _POINTS_OF_FIRST_EPOCH)
-        return row.epoch, row.step, within
+        return row.epoch, row.step, row.is_adrift, within
 
     def _save(self, rows: list[Row]) -> None:
         self._append([*rows, self._unsaved] if self._unsaved else rows)

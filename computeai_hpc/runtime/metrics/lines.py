@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from computeai_hpc.runtime.metrics import pairs, places, rows
+from computeai_hpc.runtime.metrics import pairs, places, rows, wordings
 from computeai_hpc.runtime.metrics.columns import Box, Columns
 from computeai_hpc.runtime.metrics.pairs import Pair
 from computeai_hpc.runtime.metrics.places import Count, Place
@@ -12,21 +12,27 @@ from computeai_hpc.runtime.metrics.rows import Row
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Metrics
 
-_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 _WORTH_READING = re.compile(
     r"ep|step|iter|loss|acc|top|val|test|train|ppl|perplexity|err|mae|mse|auc|f1|bleu|iou|map|reward|prec|recall|dice"
 )
 _MESSAGE = re.compile(
     r"\w(?:Error|Exception|Warning)\b[:(]|\b(?:ERROR|FATAL|CRITICAL)\b(?![:=]? ?\d*\.\d)|^Traceback |Namespace\("
+    r"|(?i:\b(?:nan|inf)\b.*\bskip)"
     r"|^(?:computeai|srun|slurmstepd)\b|/micro_step="  # DeepSpeed's timer counts epochs of its own.
 )
 _OF_THE_PAST = re.compile(r"\b(?:resum(?:e|ed|ing)|load(?:ed|ing)|restor(?:ed|ing)|best|config\w*|args)\b", re.I)
 _REMARK = re.compile(r"\b(?:best|improved?|sav(?:ed|ing)|every|max(?:imum)?|initial|load(?:ed|ing))\b", re.I)
 _TRAINING_IS_OVER = re.compile(
-    r"(?:restor|load)\w* .{0,40}best|end of training|finished training|training (?:complete|finished|done)", re.I
+    r"(?:restor|load)\w* .{0,40}best|end of training|finished training|training (?:complete|finished|done)"
+    r"|\bfinal (?:eval|val)",
+    re.IGNORECASE,
 )
-_EPOCH_IS_OVER = re.compile(r"\b(?:finished|done|completed?|end|took)\b", re.I)
+_LOADS_WEIGHTS = re.compile(r"\b(?:restor|(?:re)?load)\w* .{0,20}(?:checkpoint|weights)", re.IGNORECASE)
+_SUMS_UP = re.compile(r"\b(?:average\w*|avg|mean|total|summary|finished|done|completed?|end)\b", re.IGNORECASE)
+_ONLY_AN_EPOCH = re.compile(r"\s*epoch\s+: \d+\s*")
+_BATCH_OF_A_SPLIT = re.compile(rf"\b(?:{wordings.SPLIT_WORD}) \Z", re.IGNORECASE)
+_EPOCH_IS_OVER = re.compile(r"\b(?:finished|done|completed?|end|took|time)\b", re.I)
 _OF_THE_TRAINER = re.compile(r"""\{['"](?:loss|eval_\w+|train_runtime)['"]: .*['"]epoch['"]""")
 
 
@@ -39,6 +45,9 @@ class _Epoch:
     placed: set[str] = field(default_factory=set)  # These came on a line that named its place.
     held_out: Metrics = field(default_factory=dict)
     has_rows: bool = False
+    judged: set[str] = field(default_factory=set)  # An evaluation has given these since the last line of training.
+    counts_held_out_steps: bool = False
+    summaries: list[str] = field(default_factory=list)  # The shapes of the first two lines that named only the epoch.
     has_counted_again: bool = False  # A second loop has counted batches, and has not said what it is.
 
 
@@ -52,7 +61,8 @@ class LineReader:
         self._before = _Epoch()
         self._heading: str | None = None  # A line has said that numbers on this held-out data follow.
         self._has_named_an_epoch = False
-        self._has_trained_unplaced = False
+        self._before_any_epoch: set[str] = set()  # The training gave these before a line named an epoch.
+        self._has_judged_unplaced = False
         self._names_epochs_afterwards = False
         self._is_over = False
         self._is_in_message = False
@@ -66,16 +76,17 @@ class LineReader:
             return tabled
         if self._is_message(line) or not _WORTH_READING.search(line.lower()):
             return None
-        line = pairs.tidy(_THOUSANDS.sub(lambda number: number[0].replace(",", ""), line))
+        line = wordings.tidy(line)
         found = pairs.of_line(line)
         place = places.of_line(line, [pair.span for pair in found])
         found = [pair for pair in found if not _is_in_prefix(pair, place)]
         self._is_over |= _TRAINING_IS_OVER.search(line) is not None
+        self._is_over |= bool(self._now.judged and _LOADS_WEIGHTS.search(line))
         if self._is_of_the_past(line, place):
             return None
         if not found:
             self._read_heading(line, place)
-            return None
+            return Row(self._epoch) if self._has_judged_unplaced and place.epoch and not place.counter else None
         if _OF_THE_TRAINER.search(line) and place.epoch:
             return self._of_trainer(found, place, place.epoch.at)
         return self._read_values(line, found, place)
@@ -105,13 +116,16 @@ class LineReader:
             self._enter_epoch(math.ceil(place.epoch.at), says_it_is_over=bool(_EPOCH_IS_OVER.search(line)))
         elif place.step and not goals.split_in(split or ""):
             self._enter_step(place.step)
+        if _ONLY_AN_EPOCH.fullmatch(line):  # The epoch's means follow, one to a line.
+            self._now.placed.clear()
         if split or place.epoch:
             self._heading = goals.split_in(split or "")
 
     def _enter_epoch(self, epoch: int, says_it_is_over: bool) -> None:
         if not self._has_named_an_epoch:
             self._has_named_an_epoch = True
-            self._names_epochs_afterwards = self._has_trained_unplaced and says_it_is_over
+            self._names_epochs_afterwards = bool(self._before_any_epoch) and says_it_is_over
+            self._has_judged_unplaced &= says_it_is_over
         if epoch != self._epoch:
             self._epoch = epoch
             self._step = None
@@ -163,11 +177,21 @@ class LineReader:
             self._heading = None
         return self._heading is not None
 
+    def _counts_held_out_batches(self, line: str, step: Count) -> bool:
+        """Say whether a step is one of an evaluation's own, and not the point that the training has reached."""
+        if self._step is None:
+            return False
+        if step.total != self._step.total and step.total is not None:
+            return True
+        follows_split = _BATCH_OF_A_SPLIT.search(line, 0, step.start) is not None
+        is_going_on = self._now.counts_held_out_steps and follows_split
+        self._now.counts_held_out_steps = step.at < self._step.at or is_going_on
+        return self._now.counts_held_out_steps
+
     def _held_out(self, line: str, found: list[Pair], place: Place) -> Row | None:
         counter, step = place.counter, place.step
-        if step and self._step and (step.total != self._step.total or step.at < self._step.at):
-            is_of_batches = step.total is not None or step.at < self._step.at
-            counter, step = (step, None) if is_of_batches else (counter, step)
+        if step and self._counts_held_out_batches(line, step):
+            counter, step = step, None
         if counter:
             self._heading = next(filter(None, (goals.split_in(pair.name) for pair in found)), None)
             values = _of_whole_split(found, counter)
@@ -177,28 +201,51 @@ class LineReader:
             self._enter_step(step)
         elif self._epoch is None:
             step = self._step
-        if not values or (self._epoch is None and step is None):
+        if not values:
             return None
+        if self._epoch is None and step is None:
+            self._has_judged_unplaced |= not self._has_named_an_epoch
+            return Row(values=values, is_adrift=True) if self._has_judged_unplaced else None
         if self._is_over:
             values = {goals.FINAL + name: value for name, value in values.items()}
+        elif self._has_judged_unplaced and not (place.epoch or step):
+            return Row(self._epoch, values=values, is_adrift=True)
+        elif not (counter or place.step):
+            values = self._not_judged_yet(values)
         if not counter:
             self._now.placed.update(values)
-        return self._row(values, step, None)
+        return self._row(values, step, None) if values else None
+
+    def _not_judged_yet(self, values: Metrics) -> Metrics:
+        """Drop a second evaluation with no training in between, which is of other weights or other data."""
+        now = self._now
+        if any(name in now.judged and _differ(now.held_out.get(name), value) for name, value in values.items()):
+            return {}
+        now.judged.update(filter(goals.is_quality, values))
+        return values
 
     def _training(self, line: str, found: list[Pair], place: Place, is_labelled: bool) -> Row | None:
         counter, step = place.counter, place.step
         if place.epoch is None:
-            self._has_trained_unplaced = True
+            names = {pair.name for pair in found}
+            if not self._has_named_an_epoch:
+                self._before_any_epoch |= names
             if self._names_epochs_afterwards and self._epoch is not None and (step or counter):
                 self._epoch = None
                 self._begin_anew()
+            elif self._names_epochs_afterwards and self._epoch is not None and names & self._before_any_epoch:
+                return None
         if step:
             self._enter_step(step)
         elif self._epoch is None and not counter and is_labelled:
             step = self._step
         if (self._epoch is None and step is None) or not self._is_training(found, place, is_labelled):
             return None
+        if place.epoch and not (counter or step or is_labelled) and self._is_another_summary(line, found):
+            return None
         self._heading = None
+        self._now.judged = {pair.name for pair in found if goals.is_held_out(pair.name) and not (counter or step)}
+        self._now.counts_held_out_steps = False
         has_means = bool(counter or step) or "averaged" in line.lower()
         values = {pair.name: _mean_or_value(pair, has_means) for pair in found}
         if "v_num=" in line:
@@ -208,6 +255,17 @@ class LineReader:
         if counter:
             self._now.batches, self._now.batch = counter.total, counter.at
         return self._row(values, step, counter) if values else None
+
+    def _is_another_summary(self, line: str, found: list[Pair]) -> bool:
+        """Say whether an epoch's one line is followed by the same names in other words, as for another split."""
+        shapes = self._now.summaries
+        shape = re.sub(r"[\d\W]+", "", line)
+        is_repeat = any(pair.name in self._now.placed for pair in found if goals.is_quality(pair.name))
+        if len(shapes) == 1 and shape != shapes[0] and is_repeat and not _SUMS_UP.search(line):
+            return True
+        if len(shapes) < 2:
+            shapes.append(shape)
+        return False
 
     def _is_training(self, found: list[Pair], place: Place, is_labelled: bool) -> bool:
         """Tell the training's numbers from those of an evaluation that does not say what it is."""
@@ -249,6 +307,11 @@ def _is_in_prefix(pair: Pair, place: Place) -> bool:
     count = place.epoch or place.step
     is_before = count is not None and pair.span[0] < count.start
     return is_before and pair.value is not None and pair.value.is_integer() and not goals.is_quality(pair.name)
+
+
+def _differ(value: float | None, other: float | None) -> bool:
+    """Say whether two numbers differ by more than their rounding."""
+    return value != other and (value is None or other is None or not math.isclose(value, other, rel_tol=0.001))
 
 
 def _mean_or_value(pair: Pair, has_means: bool) -> float | None:

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from computeai_hpc.spec.encoding import text_of
 MAX_FILE = 64 * 2**20
 _PLACES = {"epoch", "epochs", "step", "global_step", "iteration", "iter"}
 _MAY_BE_A_LOG = re.compile(rb"(?i)(?<![a-z_])(epochs?|(global_)?step|iter(ation)?)[\"' ]*[,;|\t\r\n]")
-_SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "set", "subset", "dataset")
+_ONE_OR_TWO_WORDS = re.compile(r"[a-z]+([-_ ][a-z\d]+)?", re.IGNORECASE)
 _NAME_COLUMNS = ("metric", "name", "tag", "key")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+(e[-+]?\d+)?%?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -32,8 +34,10 @@ def _read(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-def split_of_file(path: str) -> str | None:
+def split_of_file(path: str, columns: list[str]) -> str | None:
     """Say which held-out data a file such as val.csv or validation/log.csv is about."""
+    if any(map(goals.names_a_split, columns)):
+        return None
     folder, name = os.path.split(path)
     folder_name = os.path.basename(folder)
     if goals.names_a_split(name):
@@ -67,12 +71,20 @@ def _has_decimal_commas(path: str, file: CsvFile, records: list[dict[str, str]])
     return False
 
 
-def _row(record: dict[str, str], split: str | None, has_decimal_commas: bool) -> Row:
-    named = next((record[column] for column in _SPLIT_COLUMNS if column in record), "")
-    split = goals.split_in(named) if goals.names_a_split(named) else split
+def _split_of_record(record: dict[str, str], of_file: str | None) -> str | None:
+    if "is_train" in record:
+        return "eval" if record["is_train"].lower() in ("false", "0") else None
+    words = (cell for name, cell in record.items() if _ONE_OR_TWO_WORDS.fullmatch(cell) and name not in _NAME_COLUMNS)
+    named = next(filter(goals.names_a_split, words), None)
+    return goals.split_in(named) if named else of_file
+
+
+def _row(record: dict[str, str], of_file: str | None, has_decimal_commas: bool) -> Row:
+    split = _split_of_record(record, of_file)
     numbers = {}
     for name, cell in record.items():
-        number = _number(cell, has_decimal_commas and name not in _PLACES)
+        is_grouped = has_decimal_commas and name in _PLACES and re.fullmatch(r"\d{1,3}(\.\d{3})+", cell)
+        number = _number(cell.replace(".", "") if is_grouped else cell, has_decimal_commas and name not in _PLACES)
         if number is not None:
             numbers[name] = number
     metric = next((record[column] for column in _NAME_COLUMNS if record.get(column)), None)
@@ -96,19 +108,52 @@ def of_csv(path: str, is_closed: bool) -> list[Row]:
     file = CsvFile(text, path)
     lines = file.rows()
     names: list[str] = []
-    while not _PLACES.intersection(names):
+    while not _PLACES.intersection(names) or any("." in name and _number(name, False) for name in names):
         header = next(lines, None)
         if header is None or header.line > 10:
             return []
         names = [cell.strip().lower() for cell in header.cells]
+    if twice := [name for name in names if names.count(name) > 1 and goals.is_quality(name)]:
+        raise InputError(f"{path}: two columns are called {twice[0]}")
     records = []
     for line in lines:
         if line.width > len(names):
             raise InputError(f"{path}, line {line.line}: it has more values than there are columns")
         records.append({name: cell for name, cell in zip(names, line.cells, strict=False) if name})
     has_decimal_commas = _has_decimal_commas(path, file, records)
-    split = split_of_file(path)
-    return [_row(record, split, has_decimal_commas) for record in records]
+    split = split_of_file(path, names)
+    found = [_row(record, split, has_decimal_commas) for record in records]
+    return _with_empty_as_nan(_without_single_batches(found))
+
+
+def _without_single_batches(found: list[Row]) -> list[Row]:
+    """Drop an evaluation that has a row for each batch, picture or class, since none of them is the whole."""
+    alone = [row for row in found if not any(map(_is_of_training, row.values))]
+    counts = Counter((name, row.epoch, row.step) for row in alone for name in filter(goals.is_quality, row.values))
+    places = Counter(name for name, _, _ in counts)
+    crowded = Counter(name for (name, _, _), count in counts.items() if count > 1)
+    in_turn = any((row.epoch, row.step) == (later.epoch, later.step) for row, later in pairwise(alone))
+    parts = {name for name in crowded if in_turn and crowded[name] > places[name] / 2}
+    return [
+        msgspec.structs.replace(row, values={name: x for name, x in row.values.items() if name not in parts})
+        for row in found
+    ]
+
+
+def _is_of_training(name: str) -> bool:
+    return goals.is_quality(name) and not goals.is_held_out(name)
+
+
+def _with_empty_as_nan(found: list[Row]) -> list[Row]:
+    """Read a loss that is in every row and then in none as NaN, which pandas writes as an empty cell."""
+    for name in filter(goals.is_whole_loss, found[0].values if found else ()):
+        count = sum(name in row.values for row in found)
+        rest = found[count:]
+        is_new_place = all((row.epoch, row.step) != (later.epoch, later.step) for row, later in pairwise(found))
+        is_alike = all(row.values.keys() <= found[0].values.keys() - {name} for row in rest)
+        if is_new_place and is_alike and all((row.epoch, row.step) != (None, None) for row in rest):
+            found[count:] = [msgspec.structs.replace(row, values=row.values | {name: None}) for row in rest]
+    return found
 
 
 def trainer_state(path: str) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from typing import Literal
 
 import msgspec
 
+from computeai_hpc.runtime.metrics import adrift
 from computeai_hpc.runtime.metrics.rows import Row, Run
 from computeai_hpc.spec import goals
 
 By = Literal["epoch", "step"]
 
 
-def _is_training(row: Row) -> bool:
+def is_training(row: Row) -> bool:
     qualities = list(filter(goals.is_quality, row.values))
     return not all(map(goals.is_held_out, qualities or row.values))
 
@@ -31,7 +32,7 @@ def _order(row: Row, other: Row) -> float | None:
 
 def _first_places(rows: list[Row], count: int) -> list[Row]:
     found: list[Row] = []
-    for row in filter(_is_training, rows) if any(map(_is_training, rows)) else rows:
+    for row in filter(is_training, rows) if any(map(is_training, rows)) else rows:
         if (row.epoch, row.step) != (None, None) and (not found or _order(row, found[-1])):
             found.append(row)
         if len(found) == count:
@@ -48,7 +49,7 @@ def _joined(earlier: list[Row], later: list[Row]) -> list[Row]:
     if len(own) == len(old) == 2 and _order(own[0], old[0]) == 0 and (_order(own[1], old[1]) or 0) > 0:
         later = [row for row in later if _order(row, own[0]) != 0]
         own = own[1:]
-    repeats = _is_training(own[0])
+    repeats = is_training(own[0])
 
     def is_taken_back(row: Row) -> bool:
         order = _order(row, own[0])
@@ -61,10 +62,14 @@ def stretches(run: Run) -> list[list[Row]]:
     """Cut a run where its count goes back: to its beginning for another fold, or in a file after a resume."""
     found: list[list[Row]] = [[]]
     places: list[int] = []
-    for row in run.rows:
+    rows = [row for row in adrift.placed(run.rows) if row.values]
+    has_training = any(map(is_training, rows))
+    if not has_training and rows[-1:] and rows[-1] in rows[:-1]:  # A script may end by repeating its best row.
+        rows.pop()
+    for row in rows:
         place = row.step if row.epoch is None else row.epoch
         is_comparable = bool(found[-1]) and (row.epoch is None) == (found[-1][-1].epoch is None)
-        if place is None or not _is_training(row):
+        if place is None or (has_training and not is_training(row)):
             found[-1].append(row)
             continue
         if places and is_comparable and place < places[-1]:

@@ -4,26 +4,21 @@ import re
 from typing import NamedTuple
 
 from computeai_hpc.runtime.metrics.rows import finite
+from computeai_hpc.runtime.metrics.wordings import SPLIT_WORD
 from computeai_hpc.spec import goals
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|-?inf"
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|-?nan|-?inf"
 _PAIR = re.compile(
     rf"""(?<![\w/.@-])(?P<name>[a-z][\w/.@-]{{0,60}})(?:\s?\([a-z%]{{1,3}}\))?['"]?
     (?P<separator>\s*[:=]\s*|\s+)['"]?(?:tensor\(|array\(|np\.float\d+\()?
-    (?P<number>{_NUMBER})(?:\s?/\s?(?P<total>\d+))?(?P<percent>\s?%)?
+    (?P<number>{_NUMBER})(?:\s?/\s?(?P<total>\d{{1,12}}))?(?P<percent>\s?%)?
     (?![\w/%-]|[.:,]\d|\.[a-z]|\s?%|(?<=%)\|)
     (?:\s*\(\s*(?:(?P<mean>{_NUMBER})%?|\d+/\d+)\))?""",
     re.IGNORECASE | re.VERBOSE,
 )
-_SPLIT_WORD = r"train(?:ing|_inner)?|val(?:id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|test(?:ing)?|dev"
-_SPLIT = re.compile(rf"(?<![\w./-])(?:{_SPLIT_WORD})(?![\w/-]|\.\w)", re.IGNORECASE)
-_NAMED_SPLIT = re.compile(rf"\b(?:split|phase|mode|stage|subset)\W{{1,4}}({_SPLIT_WORD})\b", re.IGNORECASE)
-_SPLIT_AFTER_NAME = re.compile(
-    rf"\b(accuracy|acc|loss|error)\s(?:of the \w+ )?(?:on|for)\s(?:the )?(?:\d+ )?({_SPLIT_WORD})(?: \w+)?(?=\s?[:=])",
-    re.IGNORECASE,
-)
-_SPELLED_OUT = re.compile(r"\b(loss|accuracy|ppl|perplexity) (?:value|is|was)\b(?=[:= ]+[-+.\dn])", re.IGNORECASE)
-_SHORT = {"validate": "val", "validating": "val", "testing": "test", "train_inner": "train"}
+_SPLIT = re.compile(rf"(?<![\w./-])(?:{SPLIT_WORD})(?![\w/-]|\.\w)", re.IGNORECASE)
+_NAMED_SPLIT = re.compile(rf"\b(?:split|phase|mode|stage|subset)\W{{1,4}}({SPLIT_WORD})\b", re.IGNORECASE)
+_SHORT = dict.fromkeys(("validate", "validating", "vali", "vld"), "val") | {"testing": "test", "train_inner": "train"}
 _MEANS = {"average", "averaged", "avg", "avg.", "mean"}
 _FILLERS = {*_MEANS, "set", "epoch", "lm", "running", "current", "the"}
 # These words belong to the name that follows them.
@@ -34,8 +29,10 @@ _QUALIFIERS = re.compile(
 _BEST = re.compile(r"\bbest(?: \w+)? $", re.IGNORECASE)
 _NOT_METRICS = re.compile(
     r"((\w+/)?(global_|micro_|cur(rent)?_)?(epochs?|ep|steps?|iters?|iterations?|it))|batch(_idx)?|num_updates"
-    r"|.*\.py|v_num|eta|rank|pid|fold|seed"
+    r"|.*\.py|v_num|eta|rank|pid|fold|seed|cuda"
 )
+_OF_AVERAGED_WEIGHTS = re.compile(r"\bEMA\b")
+_WORD_BEFORE = re.compile(r"(?<![\w.])([a-z][\w-]*) \Z", re.IGNORECASE)
 _ENVIRONMENT = re.compile(r"[A-Z]+(_[A-Z]+)+")
 _COMMON_TO_ALL_SPLITS = re.compile(r"lr|learning_rate")
 
@@ -46,11 +43,6 @@ class Pair(NamedTuple):
     mean: float | None  # The running mean in brackets after it.
     span: tuple[int, int]
     is_labelled: bool  # Its own name, or a word before it, says which data it is of.
-
-
-def tidy(line: str) -> str:
-    """Rewrite "accuracy on the test set:" and its kind as "test accuracy:"."""
-    return _SPELLED_OUT.sub(r"\1", _SPLIT_AFTER_NAME.sub(r"\2 \1", line))
 
 
 def _split_name(word: str) -> str:
@@ -125,9 +117,17 @@ class _Scope:
         return f"{word}_{self._quality}" if self._has_quality else word
 
 
+def _is_a_part(before: str) -> bool:
+    """Say whether the text before a name makes it one of several, as "style" does in "style loss"."""
+    word = _WORD_BEFORE.search(before)
+    return word is not None and word[1].lower() not in {"total", *_FILLERS} and not _SPLIT.fullmatch(word[1])
+
+
 def of_line(line: str) -> list[Pair]:
     found: dict[str, Pair] = {}
-    means = set()
+    means: set[str] = set()
+    parts: set[str] = set()
+    doubtful: set[str] = set()  # Several parts had this name, and nothing was the whole.
     scope = _Scope(line)
     end = 0
     last_held_out = None
@@ -135,16 +135,24 @@ def of_line(line: str) -> list[Pair]:
         word = match["name"].lower()
         if not _is_metric(match, word):
             continue
-        name, is_mean, is_labelled = scope.name(line[end : match.start()], word)
+        before = line[end : match.start()]
+        if _OF_AVERAGED_WEIGHTS.search(line, 0, match.start()) and not before.endswith("EMA "):
+            word = f"ema_{word}"
+        name, is_mean, is_labelled = scope.name(before, word)
         end = match.end()
         if name in found and not is_mean:
             # In "loss=.. acc=.. val_loss=.. acc=..", the second accuracy is the validation's.
             name = goals.on_split(name, last_held_out)
         last_held_out = goals.split_in(name) or last_held_out
-        if name in means or (name in found and not is_mean):
-            continue
-        if is_mean:
-            means.add(name)
-        mean = _value(match, match["mean"]) if match["mean"] and not match["total"] else None
-        found[name] = Pair(name, _value(match, match["number"]), mean, match.span(), is_labelled)
-    return list(found.values())
+        is_part = _is_a_part(before)
+        if name in parts and is_part:
+            doubtful.add(name)
+        elif name not in found or (name not in means and (is_mean or name in parts)):
+            parts.discard(name)
+            if is_part:
+                parts.add(name)
+            if is_mean:
+                means.add(name)
+            mean = _value(match, match["mean"]) if match["mean"] and not match["total"] else None
+            found[name] = Pair(name, _value(match, match["number"]), mean, match.span(), is_labelled)
+    return [pair for name, pair in found.items() if name not in parts & doubtful]

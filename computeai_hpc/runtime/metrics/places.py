@@ -10,6 +10,10 @@ _EPOCH_FORMS = (
     rf"(?<![\w-])(?:cur(?:rent)?_)?(?:epoch|ep)(?:\((?:train|val|test)\))?{_COUNT}",
     r"(?<![\w./])(?P<at>\d{1,6})epoch\b",  # ESPnet
     r"\bTrain: (?P<at>\d{1,6})(?= \[)",  # timm
+    r"\bTrain: \[(?P<at>\d{1,6})(?:/\d+)?\](?=\[)",  # Swin
+    r"^(?:Train|Test) (?P<at>\d{1,6})(?=,)",  # DGCNN
+    r"^(?:train|valid) \((?P<at>\d{1,6})/\d+\)",  # Catalyst
+    r"^\[(?P<at>\d{1,6})(?=: \d+/\d+\])",  # PointNet
     r"^\[(?P<at>\d{1,6})(?=,\s*\d+\])",  # PyTorch's tutorials
     r"^\[(?P<at>\d{1,6})/\d+\](?=\s?\[\s*\d+/\d+\])",
     r"^(?P<at>\d{1,6})(?=\|\s+\|)",  # torchtune, once its step has been taken out

@@ -17,6 +17,7 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     progress: float | None = None  # The share of its epoch that was done.
     time: float | None = None  # This is by the node's clock.
     library: str | None = None  # The probe took it from this.
+    is_adrift: bool = False  # It named no epoch, and may be of the one that the next line names.
     thinned: int = 0  # So many bytes of the log came too quickly to be read line by line.
 
     @property

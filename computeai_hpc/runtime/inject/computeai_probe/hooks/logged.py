@@ -18,6 +18,7 @@ _POINTS_OF_AN_EPOCH = 100
 _HELD_OUT_FOLDER = re.compile(r"(?:\D*_)?(val|valid|validation|eval|dev|test)")
 _best_paths: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _keras_epochs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_uncommitted: dict[str, float] = {}  # wandb keeps these for the row of its next call.
 _trained: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
@@ -34,7 +35,8 @@ def _record_lightning(trainer: Any, values: dict[str, float]) -> None:
         values = metrics.on_split(values, "test" if trainer.testing else "val")
     if trainer.state.fn != "fit":
         epoch = max(0, epoch - 1)
-        if trainer.ckpt_path:
+        # The fit has given the validation of its last weights already, so another is most likely of others.
+        if trainer.ckpt_path or not trainer.testing:
             values = {metrics.FINAL + name: value for name, value in values.items()}
     metrics.record("Lightning", values, epoch=epoch, step=trainer.global_step)
 
@@ -108,7 +110,6 @@ def _keras_ends_batch(call: Call) -> Steps:
 
 
 def _keras_ends_epoch(call: Call) -> Steps:
-    # A callback may add numbers of its own, such as the learning rate.
     yield
     metrics.record("Keras", metrics.numbers(call.argument(2, "logs") or {}), epoch=call.argument(1, "epoch") + 1)
 
@@ -156,6 +157,11 @@ def _wandb_logs(call: Call) -> Steps:
         return
     values = metrics.numbers(call.argument(1, "data"))
     values = {name: value for name, value in values.items() if not name.startswith("_")}
+    _uncommitted.update(values)
+    if call.argument(3, "commit") is False and call.argument(2, "step") is None:
+        return
+    values = dict(_uncommitted)
+    _uncommitted.clear()
     epoch = metrics.take_count(values, "epoch", "train/epoch")
     step = metrics.take_count(values, "step", "global_step", "train/global_step", "train/step", "iter", "iteration")
     given = metrics.take_count(metrics.numbers({"step": call.argument(2, "step")}), "step")

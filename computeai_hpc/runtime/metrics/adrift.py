@@ -1,0 +1,46 @@
+"""Place the evaluations of a script that prints one before it has named any epoch.
+
+That first one is either of the untrained model, or of the epoch that the next line sums up. All the others follow suit.
+"""
+
+from itertools import pairwise
+
+import msgspec
+
+from computeai_hpc.runtime.metrics.rows import Row
+
+_TELLING_GAP = 0.25
+
+
+def _seconds(row: Row, later: Row) -> float:
+    return later.time - row.time if row.time and later.time else 0
+
+
+def _come_first(rows: list[Row]) -> bool:
+    """Say whether each evaluation is printed before the line that names its epoch."""
+    before = [_seconds(row, later) for row, later in pairwise(rows) if later.is_adrift and not row.is_adrift]
+    after = [_seconds(row, later) for row, later in pairwise(rows) if row.is_adrift and not later.is_adrift]
+    # The training lies in the longer gap, and nothing lies between an evaluation and its own summary.
+    if max(after, default=0) > _TELLING_GAP and min(after) > _TELLING_GAP:
+        return False
+    if min(before, default=0) > _TELLING_GAP:
+        return True
+    last_named = max((at for at, row in enumerate(rows) if not row.is_adrift), default=0)
+    return not any(row.values.keys() & rows[0].values.keys() for row in rows[last_named + 1 :])
+
+
+def placed(rows: list[Row]) -> list[Row]:
+    if not any(row.is_adrift for row in rows):
+        return rows
+    if not _come_first(rows):
+        return [row for row in rows if row.epoch is not None or not row.is_adrift]
+    found: list[Row] = []
+    waiting: list[Row] = []
+    for row in rows:
+        if row.is_adrift:
+            waiting.append(row)
+            continue
+        found += [msgspec.structs.replace(one, epoch=row.epoch) for one in waiting if row.epoch is not None]
+        found.append(row)
+        waiting = []
+    return found
