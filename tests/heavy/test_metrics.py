@@ -67,6 +67,12 @@ def test_lightnings_own_best_is_catalogued(user):
     assert model["path"].endswith("epoch=1-step=16.ckpt") and model["metrics"]["val_acc"] == pytest.approx(0.1)
 
 
+def test_a_validation_after_the_fit_does_not_replace_the_last_epochs(user):
+    script = LIGHTNING.format(settings="").replace("L.Trainer(max_epochs=5, )", "(trainer := L.Trainer(max_epochs=4))")
+    run(user, f"{script}trainer.validate(Net(), data)")
+    assert (column(user, "val_loss"), column(user, "final_val_loss")) == ([3, 1, 2, 4], [5])
+
+
 def test_lightnings_event_files_are_read_without_the_probe(user):
     run(user, LIGHTNING.format(settings=""), "--no-probe")
     assert (column(user, "epoch"), column(user, "val_acc")) == ([0, 1, 2, 3, 4], pytest.approx([0, 0.1, 0.2, 0.3, 0.4]))
@@ -156,3 +162,34 @@ def test_wandb(user, mode):
         """
     run(user, script, "--env", f"WANDB_MODE={mode}")
     assert (column(user, "train/loss"), column(user, "val/acc")) == ([0, 0.25, 0.5], [0, 0.1, 0.2])
+
+
+def test_wandb_keeps_uncommitted_values_for_the_next_row(user):
+    script = """
+        import wandb
+        wandb.init(mode="disabled")
+        for epoch in (1, 2):
+            wandb.log({"val_loss": epoch / 4}, commit=False)
+            wandb.log({"epoch": epoch})
+        open("truth.json", "w").write("0")
+        """
+    run(user, script)
+    assert (column(user, "epoch"), column(user, "val_loss")) == ([1, 2], [0.25, 0.5])
+
+
+def test_a_best_file_gets_no_training_loss_of_a_step_with_its_epochs_number(user):
+    script = """
+        import time, torch
+        from torch.utils.tensorboard import SummaryWriter
+        writer, net = SummaryWriter(), torch.nn.Linear(1, 1)
+        for epoch, loss in enumerate([3, 1, 2]):
+            for step in range(10):
+                time.sleep(0.1)  # This is the step's length.
+                writer.add_scalar("train/loss", 9, epoch * 10 + step)
+            writer.add_scalar("val/loss", loss, epoch)
+            if epoch < 2:
+                torch.save(net.state_dict(), "best.pt")
+        open("truth.json", "w").write("0")
+        """
+    run(user, script)
+    assert user.json("models", "show", "job")["metrics"] == {"val/loss": 1}
