@@ -5,11 +5,11 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from computeai_hpc.spec import shell_code
+from computeai_hpc.spec import shell_words
 from computeai_hpc.workspace import files
 
 _RUNNERS = {"uv", "pixi", "poetry", "pdm", "hatch", "pipenv", "conda", "mamba", "micromamba"}
@@ -42,15 +42,21 @@ def changes_folder(words: list[str]) -> bool:
 def shell_texts(words: list[str], lines: list[str], scripts: list[Path]) -> list[str]:
     """Return all that a job gives to a shell, as far as can be seen."""
     texts = [files.read_text(script) for script in scripts if script.suffix != ".py" and script.is_file()]
-    code = shell_code.code_position(words)
+    code = shell_words.code_position(words)
     return [shlex.join(words) if code is None else words[code], *lines, *texts]
+
+
+def _calls(runner: str, text: str) -> Iterator[str]:
+    from computeai_hpc.spec.shell_code import ShellCode
+
+    return ShellCode(text).calls_of(runner)
 
 
 def reinstalled(texts: list[str]) -> set[str]:
     """Return the names of the environments that this shell code installs into."""
     found = set()
     for runner, (environment, verbs) in _INSTALLS.items():
-        calls = (call for text in texts if runner in text for call in shell_code.ShellCode(text).calls_of(runner))
+        calls = (call for text in texts if f"{runner} " in text for call in _calls(runner, text))
         if any(re.search(rf"\b{runner}(?: +-\S+)* +(?:{verbs})\b", call) for call in calls):
             found.add(environment)
     return found

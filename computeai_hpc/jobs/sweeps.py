@@ -53,6 +53,8 @@ def with_appended(every: Sweep, spec: JobSpec) -> Sweep:
 
 def check_values(every: Sweep, spec: JobSpec, stored_rows: bytes) -> None:
     """Refuse a value that a shell would run as code, or would not fill in."""
+    if not every.columns and not sweep.odd_values(every, []):
+        return
     at_risk = sweep.unfit_for_any_text(spec.command or [], ["\n".join(shell_lines(spec))], every.appended)
     if not at_risk:
         return

@@ -10,16 +10,17 @@ from computeai_hpc.errors import InputError
 Metrics = dict[str, float | None]  # None stands for NaN and infinity, which JSON cannot hold.
 FINAL = "final_"  # This marks what was measured after training, perhaps on the weights of an earlier epoch.
 
-_LOWER = re.compile(r"err(or)?|ppl|perplexity|r?mse|mae|s?mape|[wc]er|fid|nll|lpips")
-_HIGHER = re.compile(
+# Every command imports this file, so these are compiled only when they are used.
+_LOWER = r"\w*loss\d*|err(or)?|ppl|perplexity|r?mse|mae|s?mape|[wc]er|fid|nll|lpips"
+_HIGHER = (
     r"(b?acc(uracy)?|top|prec(ision)?|recall|m?ap|f)\d*|(ro|pr)?auc|auroc|(sacre)?bleu\d*|rouge\w*|m?iou"
     r"|rew|rewards?|returns?|dice|psnr|ssim|ndcg\d*|mrr|r2|kappa|mcc|hits?\d+|jaccard|pearsonr?|spearmanr?"
 )
 _REWARD = {"rew", "reward", "rewards", "return", "returns"}
-_STATISTIC = re.compile(
+_STATISTIC = (
     r"scale|scaler|weight|coef\w*|factor|lambda|std|stderr|var|steps|threshold|time|count|type|neg|gap|drop|delta"
 )
-_BOOKKEEPING = re.compile(r"\w*time|elapsed|took|seconds?|samples|size|steps?|batch(es)?|epochs?|num|n|lr|mem\w*")
+_BOOKKEEPING = r"\w*time|elapsed|took|seconds?|samples|size|steps?|batch(es)?|epochs?|num|n|lr|mem\w*"
 _SUMMARY = {"best", "final", "max", "min"}
 _TRAINING = {"train", "training", "trn"}
 _VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}
@@ -31,17 +32,21 @@ def _words(metric: str) -> frozenset[str]:
     return frozenset(re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])[-@](?=\d)", "", metric.lower())))
 
 
+def _has(words: Collection[str], pattern: str) -> bool:
+    return any(re.fullmatch(pattern, word) for word in words)
+
+
 @lru_cache(maxsize=4096)
 def lower_is_better(metric: str) -> bool | None:
     """Return None where the name does not tell."""
     words = _words(metric)
     is_dice = re.search(r"(dice|iou|jaccard).coef", metric) is not None
-    if any(map(_STATISTIC.fullmatch, words)) and not is_dice:
+    if _has(words, _STATISTIC) and not is_dice:
         return None
     # These come first for the sake of dice_loss and top1_error.
-    if any(word.rstrip("0123456789").endswith("loss") or _LOWER.fullmatch(word) for word in words):
+    if _has(words, _LOWER):
         return True
-    if any(_HIGHER.fullmatch(word) and word not in ("top", "f", "prec") for word in words):
+    if _has(words - {"top", "f", "prec"}, _HIGHER):
         return False
     return None
 
@@ -138,7 +143,7 @@ def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
     if told and (meant := meanings(told.metric, names)):
         return Goal(meant[0], told.lowest)
     goals = [Goal(name, lowest) for name in names if (lowest := lower_is_better(name)) is not None]
-    if any(is_held_out(name) and not any(map(_BOOKKEEPING.fullmatch, _words(name))) for name in names):
+    if any(is_held_out(name) and not _has(_words(name), _BOOKKEEPING) for name in names):
         # The training loss is no stand-in for a held-out score whose direction is unknown.
         goals = [goal for goal in goals if is_held_out(goal.metric)]
     return min(goals, key=_preference, default=None)
@@ -146,7 +151,7 @@ def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
 
 def _preference(goal: Goal) -> tuple[object, ...]:
     words = _words(goal.metric)
-    is_minor = any(re.fullmatch(r"(precision|recall)\d*", word) for word in words)
+    is_minor = _has(words, r"(precision|recall)\d*")
     split = (not is_held_out(goal.metric), is_summary(goal.metric), bool(words & _TEST))
     # On the training data, scores soon reach their top, and the loss still tells runs apart. An agent's loss does not.
     kind = (is_minor, goal.lowest) if is_held_out(goal.metric) else (not is_loss(goal.metric), is_minor)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import chain
 
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.spec import shell_code
+from computeai_hpc.spec import shell_words
 from computeai_hpc.spec.plan import Axis, Sweep
 from computeai_hpc.spec.tasks import MAX_TASKS, too_many
 
@@ -90,7 +90,7 @@ def odd_values(sweep: Sweep, rows: list[list[str]]) -> dict[str, str]:
     """Return a value that is no plain word, for each parameter that has one."""
     listed = ((axis.name, item) for axis in sweep.axes for item in axis.items if isinstance(item, str))
     in_rows = (pair for row in rows for pair in zip(sweep.columns, row, strict=True))
-    return {name: value for name, value in chain(listed, in_rows) if not shell_code.is_plain(value)}
+    return {name: value for name, value in chain(listed, in_rows) if not shell_words.is_plain(value)}
 
 
 def placeholders(text: str) -> set[str]:
@@ -120,33 +120,37 @@ def fill(text: str, given: Mapping[str, str], shell: bool = False) -> str:
         name = match[2]
         if name not in given:
             return match[1] or match[0]
-        if not shell or shell_code.is_plain(given[name]):
+        if not shell or shell_words.is_plain(given[name]):
             return given[name]
+        from computeai_hpc.spec.shell_code import ShellCode
+
         variable = f"computeai_{list(given).index(name)}"
         variables[variable] = given[name]
-        return shell_code.ShellCode(text).reference(variable, match.start())
+        return ShellCode(text).reference(variable, match.start())
 
     filled = _PLACEHOLDER.sub(value, text)
-    return shell_code.with_variables(filled, variables)
+    return shell_words.with_variables(filled, variables)
 
 
 def unfit_for_any_text(argv: list[str], setup: list[str], appended: list[str]) -> set[str]:
     """Return the parameters that stand where only a plain word is safe."""
+    from computeai_hpc.spec.shell_code import ShellCode
+
     at_risk = set[str]()
-    foreign = shell_code.words_for_another_shell(argv)
+    foreign = shell_words.words_for_another_shell(argv)
     if foreign:
         at_risk.update(appended, *map(placeholders, foreign))
-    position = shell_code.code_position(argv)
+    position = shell_words.code_position(argv)
     codes = setup if position is None else [*setup, _with_appended(argv, position, appended)[position]]
     for text in codes:
-        code = shell_code.ShellCode(text)
+        code = ShellCode(text)
         placed = (match for match in _PLACEHOLDER.finditer(text) if match[2])
         at_risk.update(match[2] for match in placed if not code.takes_any_text(match.start()))
     return at_risk
 
 
 def check_appending(argv: list[str], appended: list[str]) -> None:
-    if appended and shell_code.code_position(argv) == len(argv) - 1 and re.search(r"[;|&#\n]", argv[-1].strip()):
+    if appended and shell_words.code_position(argv) == len(argv) - 1 and re.search(r"[;|&#\n]", argv[-1].strip()):
         title = f'it is not clear which command in the shell code should get "{appended[0]}"'
         raise InputError(title, fix=f"--{appended[0]} {{{appended[0]}}} in its place")
 
@@ -159,5 +163,5 @@ def _with_appended(argv: list[str], code: int | None, appended: list[str]) -> li
 
 
 def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str]) -> list[str]:
-    code = shell_code.code_position(argv)
+    code = shell_words.code_position(argv)
     return [fill(word, given, shell=at == code) for at, word in enumerate(_with_appended(argv, code, appended))]

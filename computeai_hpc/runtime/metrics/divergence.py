@@ -11,6 +11,8 @@ from computeai_hpc.workspace.history import Attempt, History
 from computeai_hpc.workspace.records import Loss
 
 _PAUSE = 50  # Reading takes one part of the time in so many.
+_SOONEST = 2
+_LATEST = 60
 _LARGEST_WHILE_RUNNING = 2**22
 
 
@@ -45,7 +47,8 @@ class LossWatch:
         self._history = history
         self._attempt = attempt
         self._known = history.loss
-        self._due = 0.0
+        self._born = time.monotonic()
+        self._due = self._born + _SOONEST
 
     def news(self, logs: list[str], is_running: bool) -> Loss | None:
         """Return the state of the loss, if that has changed."""
@@ -55,7 +58,8 @@ class LossWatch:
         if is_running:
             logs = [path for path in logs if os.path.getsize(path) < _LARGEST_WHILE_RUNNING]
         found = of_attempt(self._history, self._attempt, logs)
-        self._due = began + _PAUSE * (time.monotonic() - began)
+        # Each look costs the file server a few calls, so they become rarer as the job gets older.
+        self._due = began + max(_PAUSE * (time.monotonic() - began), min(began - self._born, _LATEST))
         if found is None or found == self._known:
             return None
         self._known = found
