@@ -164,13 +164,12 @@ class Standing(NamedTuple):
     """What a task is ranked by: the metrics of the model that it leaves."""
 
     values: Metrics
-    has_failed: bool = False
+    has_failed: bool = False  # It failed, was cancelled, or saved only NaN.
     told: Goal | None = None  # This is its --keep-best.
-    lacks_model: bool = False  # It has ended with none, or with one that is NaN.
 
-    def place(self, goal: Goal) -> tuple[bool, bool, bool, float]:
+    def place(self, goal: Goal) -> tuple[bool, bool, float]:
         """Return a key that sorts a sweep's winner first. One that leaves no model for the registry comes later."""
-        return self.values.get(goal.metric) is None, self.has_failed, self.lacks_model, goal.rank(self.values)
+        return self.values.get(goal.metric) is None, self.has_failed, goal.rank(self.values)
 
 
 def goal_among(standings: Collection[Standing]) -> Goal | None:

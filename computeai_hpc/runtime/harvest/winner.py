@@ -15,8 +15,9 @@ class NoWinnerError(ComputeAIError):
 def standing_of(result: Result) -> Standing:
     history = result.history
     has_failed = history.recorded_ending and not (history.ending and history.ending.outcome is Outcome.DONE)
-    lacks_model = history.recorded_ending and result.pick is None
-    return Standing(result.standing.values, has_failed, history.plan.checkpoints.goal, lacks_model)
+    values = result.standing.values
+    is_nan = result.has_diverged and result.pick is None
+    return Standing(values, has_failed or is_nan, history.plan.checkpoints.goal)
 
 
 def best(histories: list[History]) -> tuple[History, Pick] | None:
