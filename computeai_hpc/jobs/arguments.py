@@ -15,15 +15,13 @@ from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.workspace import files, survey
 
 _MOST_TASKS = 2000
-_WRITES = re.compile(
-    r"(?i)(?<![a-z])(out|output|save|export|dump|log|logging|report|results?|work|root|exp|run)s?(dir)?(?![a-z])"
-)
-_ONLY_WRITES = re.compile(r"(?i)out|save|(?<![a-z])log")
-_READS = re.compile(
+_WRITES = r"(?i)(?<![a-z])(out|output|save|export|dump|log|logging|report|results?|work|root|exp|run)s?(dir)?(?![a-z])"
+_ONLY_WRITES = r"(?i)out|save|(?<![a-z])log"
+_READS = (
     r"(?i)(?<![a-z])(resume|load|init|pretrained|from|weights?|eval|test|input|data|teacher|base|adapter|lora)(?![a-z])"
 )
-_DOES_NOT_TRAIN = re.compile(r"(?i)(?!.*train).*(eval|test|infer|predict|generat|sampl|export|convert).*\.(py|sh)")
-_ONE_SAVE = re.compile(r"(adapter_|pytorch_)?model.*\.(safetensors|bin)|\.metadata|saved_model\.pb")
+_DOES_NOT_TRAIN = r"(?i)(?!.*train).*(eval|test|infer|predict|generat|sampl|export|convert).*\.(py|sh)"
+_ONE_SAVE = r"(adapter_|pytorch_)?model.*\.(safetensors|bin)|\.metadata|saved_model\.pb"
 
 
 def relative(path: Path, project: Path) -> str | None:
@@ -56,26 +54,27 @@ def _commands(spec: JobSpec, tasks: Sweep | None, rows: bytes) -> Iterator[list[
         yield sweep.fill_command(spec.command or [], given, tasks.appended)
 
 
-def _is_input(option: str, path: Path, may_train: bool) -> bool:
+def _is_input(option: str, path: Path, programs: list[str]) -> bool:
     """Tell what the script is to read from where it is to write, and might resume an earlier run by accident."""
-    if _READS.search(option) and not _ONLY_WRITES.search(option):
+    if re.search(_READS, option) and not re.search(_ONLY_WRITES, option):
         return True
-    if _WRITES.search(option):
+    if re.search(_WRITES, option):
         return False
+    may_train = not any(re.fullmatch(_DOES_NOT_TRAIN, program) for program in programs)
     if not (may_train and path.is_dir() and survey.holds_saves(str(path))):
         return True
-    is_one_save = any(map(_ONE_SAVE.fullmatch, files.names_in(path)))
+    is_one_save = any(re.fullmatch(_ONE_SAVE, name) for name in files.names_in(path))
     return is_one_save and not re.search(r"(?i)(ckpt|checkpoint)s?[-_.]?(dir|folder)", option)
 
 
 def inputs(spec: JobSpec, folder: Path, project: Path, tasks: Sweep | None = None, rows: bytes = b"") -> set[str]:
     """Return those that the script reads, relative to the project."""
     values = {pair for words in _commands(spec, tasks, rows) for pair in _values(words[1:])}
-    may_train = not any(_DOES_NOT_TRAIN.fullmatch(os.path.basename(word)) for word in (spec.command or [])[:2])
+    programs = [os.path.basename(word) for word in (spec.command or [])[:2]]
     found = set()
     for option, value in values:
         path = folder / value
-        if value and not os.path.isabs(value) and os.path.exists(path) and _is_input(option, path, may_train):
+        if value and not os.path.isabs(value) and os.path.exists(path) and _is_input(option, path, programs):
             found.add(relative(path, project))
     # The folder in which the user stands is named by ".", and that asks for none of its outputs.
     return {path for path in found if path and not folder.is_relative_to(project / path)}

@@ -7,8 +7,6 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from computeai_hpc.spec.shell_code import ShellCode
-
 SHORT = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint", "c": "cpus-per-task",
     "D": "chdir", "d": "dependency", "e": "error", "F": "nodefile", "G": "gpus", "H": "hold", "h": "help",
@@ -94,6 +92,8 @@ class Header(NamedTuple):
 
 
 def read_header(script: str) -> Header:
+    from computeai_hpc.spec.shell_code import ShellCode
+
     lines, options, line_of, warnings = [], Options(), {}, []
     first_command, heterogeneous = None, False
     code = cache(lambda: ShellCode(script))
@@ -131,6 +131,8 @@ def read_header(script: str) -> Header:
 
 def submits_itself(script: str) -> bool:
     """Say whether a script calls sbatch on itself, or calls it at all and has a trap."""
+    from computeai_hpc.spec.shell_code import ShellCode
+
     if "sbatch" not in script:
         return False
     code = ShellCode(script)
