@@ -189,7 +189,7 @@ class Monitor(threading.Thread):
             files.replace(self._attempt.folder.outlook, found)
             self._outlook = found
 
-    def _prune(self, catalog: Catalog, is_running: bool) -> None:
+    def _prune(self, catalog: Catalog, is_running: bool, has_completed: bool = False) -> None:
         if not (self._rules.keep_last or self._rules.keep_best):
             return
         # A script that starts over saves low numbers, which would be deleted in favour of the old ones.
@@ -201,7 +201,7 @@ class Monitor(threading.Thread):
         self._pruned_for = state
         checkpoints = catalog.all()
         self._note_first_epochs(checkpoints)
-        scores = Scores(self._history.again(), catalog.scan.logs, checkpoints, is_running)
+        scores = Scores(self._history.again(), catalog.scan.logs, checkpoints, has_completed)
         for part in list(prune.surplus(catalog, self._rules, scores, is_running)):
             prune.delete(part)
         told = self._rules.keep_best
@@ -291,7 +291,7 @@ class Monitor(threading.Thread):
             if outcome is Outcome.AGAIN:
                 return
             self._leave_whole_files(catalog, outcome)
-            self._prune(catalog, is_running=False)
+            self._prune(catalog, is_running=False, has_completed=outcome is Outcome.DONE)
 
     def _leave_whole_files(self, catalog: Catalog, outcome: Outcome) -> None:
         history = self._history.again()

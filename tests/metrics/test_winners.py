@@ -116,6 +116,20 @@ def test_keep_best_matches_files_to_rows_however_they_are_counted(user, before, 
     assert catalogued(user) == (2, {"loss": 1, "val_acc": 0.9})
 
 
+def test_nothing_is_pruned_by_a_guess_while_a_save_waits_for_its_row(user):
+    script = """
+        for epoch, accuracy in enumerate([0.5, 0.9, 0.6, 0.7]):
+            save(epoch, f"{CK}/epoch_{epoch}.pt")
+            pause(epoch == 3)
+            print(f"epoch {epoch + 1} loss=1 val_acc={accuracy}")
+        """
+    run(user, script, "--keep-best", "val_acc")
+    user.until_logged("pausing")
+    user("cancel", "job")
+    user.wait(state="CANCELLED")
+    assert "epoch_1.pt" in names_in(user.folder("checkpoints"))
+
+
 def test_a_term_of_the_loss_that_is_nan_spoils_no_model(user):
     run(user, "print('epoch 1 train_loss=0.3 aux_loss=nan'); save(1, 'epoch_1.pt')")
     assert catalogued(user)[0] == 1
