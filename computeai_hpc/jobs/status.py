@@ -15,6 +15,7 @@ from computeai_hpc.jobs.batch_file import one_line
 from computeai_hpc.jobs.queue_cache import Queue
 from computeai_hpc.jobs.standing import Standing
 from computeai_hpc.runtime import working_folder
+from computeai_hpc.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.plan import Allocation, Code
@@ -220,16 +221,27 @@ def _roles(history: History, state: State) -> list[RoleStatus]:
     return found
 
 
+def _model_of(address: Address, history: History, now: Standing, brief: bool) -> tuple[str | None, list[str], bool]:
+    """Return the job's catalogued model, the warnings on it, and whether it is yet to come."""
+    if not now.settled:
+        return None, [], False
+    is_marked = not brief and address.task is None and address.job.uncatalogued.exists()
+    model, on_model = warnings.on_model(address.job, history.job.name)
+    return model, on_model, is_marked and not on_model
+
+
+def _first_waiting(found: list[tuple[History, Standing]]) -> QueueEntry | None:
+    entries = (now.entry for _, now in found if now.state is State.PENDING)
+    return next((entry for entry in entries if entry and entry.state == "PENDING"), None)
+
+
 def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatus:
     found = survey.standings(address, queue, brief)
     history, now = found[0]
-    waiting = next(
-        (s.entry for _, s in found if s.state is State.PENDING and s.entry and s.entry.state == "PENDING"), None
-    )
+    waiting = _first_waiting(found)
     reason, plan, days = waiting.reason if waiting else "", history.plan, site.profile.purge_days
     asked_slurm = queue.is_loaded and any(standing.needs_slurm(one) for one, _ in found)
-    is_marked = now.settled and not brief and address.task is None and address.job.uncatalogued.exists()
-    model, on_model = warnings.on_model(address.job, history.job.name) if now.settled else (None, [])
+    model, on_model, awaits_model = _model_of(address, history, now, brief)
     report = JobStatus(
         name=history.name,
         id=address.id,
@@ -247,7 +259,7 @@ def _report(site: Site, address: Address, queue: Queue, brief: bool) -> JobStatu
         datasets=list(map(str, plan.inputs.datasets)),
         shared_code=list(map(str, plan.inputs.code)),
         model=model,
-        awaits_model=is_marked and not on_model,
+        awaits_model=awaits_model,
         warnings=on_model,
         purge_days=days,
         purge_from=days and history.job.time + days * 86400,

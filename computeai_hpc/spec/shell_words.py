@@ -41,9 +41,9 @@ def words_for_another_shell(argv: list[str]) -> list[str]:
     """Return the words that a shell will read in which we cannot set a variable."""
     for at, word in enumerate(argv):
         name = PurePath(word).name
-        if (name in _OTHER_SHELLS and "-c" in argv[at:] and not code_position(argv[at:])) or (
-            name in _JOIN_THEIR_ARGUMENTS and at == 0
-        ):
+        runs_code = name in _OTHER_SHELLS and "-c" in argv[at:] and not code_position(argv[at:])
+        joins_arguments = name in _JOIN_THEIR_ARGUMENTS and at == 0
+        if runs_code or joins_arguments:
             return argv[at + 1 :]
     return []
 

@@ -32,12 +32,20 @@ def by_counts(saved: set[int], rows: list[Row], has_completed: bool, has_saved_f
     if not saved or not logged:
         return 0
     if min(saved) == 0 and min(logged) == 1:
-        # A script that saves its untrained model ends at the epoch that it printed last.
-        if has_completed:
-            return int(max(saved) < max(logged))
-        return None if has_saved_first or max(saved) >= max(logged) else 1
-    if min(saved) == 0 or min(logged) != 0:
-        return 0
+        return _of_files_from_zero(saved, logged, has_completed, has_saved_first)
+    if min(saved) != 0 and min(logged) == 0:
+        return _of_rows_from_zero(saved, logged, has_completed)
+    return 0
+
+
+def _of_files_from_zero(saved: set[int], logged: set[int], has_completed: bool, has_saved_first: bool) -> int | None:
+    # A script that saves its untrained model ends at the epoch that it printed last.
+    if has_completed:
+        return int(max(saved) < max(logged))
+    return None if has_saved_first or max(saved) >= max(logged) else 1
+
+
+def _of_rows_from_zero(saved: set[int], logged: set[int], has_completed: bool) -> int | None:
     # A script that saves from its second epoch on looks the same, until its last epoch is one too high.
     if {1, 2} <= saved:
         return -1 if max(saved) >= max(logged) else 0

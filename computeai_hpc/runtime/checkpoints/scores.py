@@ -7,10 +7,10 @@ from contextlib import suppress
 from computeai_hpc.runtime.checkpoints import numbering
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import Tier
-from computeai_hpc.runtime.checkpoints.timeline import SHORTEST_GAP, Stretch, Timeline, slack_of
+from computeai_hpc.runtime.checkpoints.timeline import Stretch, Timeline, slack_of
 from computeai_hpc.runtime.metrics import merging, table
 from computeai_hpc.runtime.metrics.merging import By
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, Row
 from computeai_hpc.runtime.metrics.sources import Sources
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal, Metrics

@@ -6,12 +6,11 @@ from itertools import pairwise
 
 from computeai_hpc.runtime.metrics import merging
 from computeai_hpc.runtime.metrics.merging import By
-from computeai_hpc.runtime.metrics.rows import Row, Run
+from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, Row, Run
 from computeai_hpc.runtime.metrics.sources import Source
 from computeai_hpc.spec import goals
 from computeai_hpc.workspace.history import History
 
-SHORTEST_GAP = 0.25  # The times of rows that are closer together than so many seconds tell nothing.
 _NEAR = 0.1  # A save belongs to a row if it is within this share of the time to the next row.
 
 

@@ -7,9 +7,7 @@ from itertools import pairwise
 
 import msgspec
 
-from computeai_hpc.runtime.metrics.rows import Row
-
-_TELLING_GAP = 0.25
+from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, Row
 
 
 def _seconds(row: Row, later: Row) -> float:
@@ -21,9 +19,9 @@ def _come_first(rows: list[Row]) -> bool:
     before = [_seconds(row, later) for row, later in pairwise(rows) if later.is_adrift and not row.is_adrift]
     after = [_seconds(row, later) for row, later in pairwise(rows) if row.is_adrift and not later.is_adrift]
     # The training lies in the longer gap, and nothing lies between an evaluation and its own summary.
-    if max(after, default=0) > _TELLING_GAP and min(after) > _TELLING_GAP:
+    if min(after, default=0) > SHORTEST_GAP:
         return False
-    if min(before, default=0) > _TELLING_GAP:
+    if min(before, default=0) > SHORTEST_GAP:
         return True
     last_named = max((at for at, row in enumerate(rows) if not row.is_adrift), default=0)
     return not any(row.values.keys() & rows[0].values.keys() for row in rows[last_named + 1 :])

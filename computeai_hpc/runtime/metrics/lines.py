@@ -206,13 +206,16 @@ class LineReader:
         if self._epoch is None and step is None:
             self._has_judged_unplaced |= not self._has_named_an_epoch
             return Row(values=values, is_adrift=True) if self._has_judged_unplaced else None
+        return self._placed_evaluation(values, place, step, is_of_batches=counter is not None)
+
+    def _placed_evaluation(self, values: Metrics, place: Place, step: Count | None, is_of_batches: bool) -> Row | None:
         if self._is_over:
             values = {goals.FINAL + name: value for name, value in values.items()}
         elif self._has_judged_unplaced and not (place.epoch or step):
             return Row(self._epoch, values=values, is_adrift=True)
-        elif not (counter or place.step):
+        elif not (is_of_batches or place.step):
             values = self._not_judged_yet(values)
-        if not counter:
+        if not is_of_batches:
             self._now.placed.update(values)
         return self._row(values, step, None) if values else None
 
@@ -226,15 +229,8 @@ class LineReader:
 
     def _training(self, line: str, found: list[Pair], place: Place, is_labelled: bool) -> Row | None:
         counter, step = place.counter, place.step
-        if place.epoch is None:
-            names = {pair.name for pair in found}
-            if not self._has_named_an_epoch:
-                self._before_any_epoch |= names
-            if self._names_epochs_afterwards and self._epoch is not None and (step or counter):
-                self._epoch = None
-                self._begin_anew()
-            elif self._names_epochs_afterwards and self._epoch is not None and names & self._before_any_epoch:
-                return None
+        if place.epoch is None and self._waits_for_its_epoch(found, place):
+            return None
         if step:
             self._enter_step(step)
         elif self._epoch is None and not counter and is_labelled:
@@ -243,6 +239,23 @@ class LineReader:
             return None
         if place.epoch and not (counter or step or is_labelled) and self._is_another_summary(line, found):
             return None
+        return self._training_row(line, found, place, step)
+
+    def _waits_for_its_epoch(self, found: list[Pair], place: Place) -> bool:
+        """Note a line that names no epoch, and say whether it is of one that a later line will name."""
+        names = {pair.name for pair in found}
+        if not self._has_named_an_epoch:
+            self._before_any_epoch |= names
+        if not self._names_epochs_afterwards or self._epoch is None:
+            return False
+        if place.step or place.counter:
+            self._epoch = None
+            self._begin_anew()
+            return False
+        return bool(names & self._before_any_epoch)
+
+    def _training_row(self, line: str, found: list[Pair], place: Place, step: Count | None) -> Row | None:
+        counter = place.counter
         self._heading = None
         self._now.judged = {pair.name for pair in found if goals.is_held_out(pair.name) and not (counter or step)}
         self._now.counts_held_out_steps = False

@@ -8,6 +8,8 @@ import msgspec
 
 from computeai_hpc.spec.goals import Metrics
 
+SHORTEST_GAP = 0.25  # The times of rows that are closer together than so many seconds tell nothing.
+
 
 class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch: int | None = None

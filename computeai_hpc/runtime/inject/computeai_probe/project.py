@@ -129,9 +129,10 @@ def _own_folder(link: str) -> bool:
     draft = _beside(link)
     try:
         for folder, names in tree:
-            os.mkdir(draft + folder[len(original) :])
+            twin = draft + folder[len(original) :]
+            os.mkdir(twin)
             for name in names:
-                os.symlink(f"{folder}/{name}", f"{draft}{folder[len(original) :]}/{name}")
+                os.symlink(f"{folder}/{name}", f"{twin}/{name}")
         os.rename(draft, own)
     except OSError:
         if not os.path.isdir(own):
