@@ -65,7 +65,7 @@ def reinstalled(texts: list[str]) -> set[str]:
 def variables(texts: list[str], linked: list[str], folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that make each runner use the user's environment as it is."""
     found = {}
-    text = "\n".join(texts)
+    text = re.sub(r"(?m)^\s*#.*", "", "\n".join(texts))
     is_elsewhere = os.path.isabs(environ.get("UV_PROJECT_ENVIRONMENT", "")) or "--active" in text
     if is_elsewhere or any(Path(path).name == environ.get("UV_PROJECT_ENVIRONMENT", ".venv") for path in linked):
         found["UV_NO_SYNC"] = "1"

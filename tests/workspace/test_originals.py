@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from computeai_hpc.jobs import runners
 from tests.library.conftest import tree
 
 LARGE = b"x" * (11 * 2**20)
@@ -109,6 +110,13 @@ def test_only_a_job_that_installs_the_project_goes_without_its_environment(user,
     user.write("run.sh", line)
     user.run("--wait", "bash", "run.sh")
     assert (user.folder("work") / ".venv").exists() == is_kept
+
+
+@pytest.mark.parametrize(
+    ("line", "variables"), [("uv run --active a.py", {"UV_NO_SYNC": "1"}), ("# uv run --active", {})]
+)
+def test_a_runner_in_a_comment_sets_no_variable(tmp_path, line, variables):
+    assert runners.variables([line], [], tmp_path, {}) == variables
 
 
 def test_a_linked_folder_that_the_script_clears_is_the_tasks_own(user):
