@@ -73,6 +73,8 @@ class Command(Record, frozen=True, kw_only=True):
     container: Container | None = None
     folder: str | None = None  # of a user's own service
     host_network: bool = False
+    gpu_check: list[str] = []  # Runs first where there are GPUs. If it fails, its output says why they cannot be used.
+    fills_gpus: bool = False  # It takes all of its GPUs' memory, so no second one loads beside it.
 
 
 class Revision(Record, frozen=True, kw_only=True):

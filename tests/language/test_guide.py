@@ -10,7 +10,7 @@ from tests.support import until
 def test_the_guides_route(user, outside):
     user.configure(ENGINE)
     serve_scripted(user, name="helper")
-    provider, route, serve, create, usage = lines("language-models", 1)
+    provider, route, serve, create, usage = lines("routing", 0)
     enter(user, provider.replace("add anthropic", f"add anthropic --url {outside.url}"), typed=SECRET)
     names = {"openai": openai, "key": enter(user, route, serve, create).strip(), "url": show(user, "router")["url"]}
     exec(printed("language-models", "python")[0], names)
