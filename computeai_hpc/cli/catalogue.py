@@ -11,15 +11,24 @@ from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.units import format_size
 from computeai_hpc.store.records import Repricing
 
+# In the order of Repricing's fields.
+_PRICE_HELP = {
+    "in": "For a million tokens in.",
+    "out": "For a million tokens out.",
+    "requests": "For 1,000 requests.",
+    "cache-read": "For a million tokens read from the cache.",
+    "cache-write": "For a million tokens written to the cache.",
+}
+
 
 def price_options(function: F) -> F:
-    for name, unit in (("requests", "1,000 requests"), ("out", "a million tokens out"), ("in", "a million tokens in")):
-        function = click.option(f"--price-{name}", type=float, metavar="AMOUNT", help=f"For {unit}.")(function)
+    for name, text in reversed(_PRICE_HELP.items()):
+        function = click.option(f"--price-{name}", type=float, metavar="AMOUNT", help=text)(function)
     return function
 
 
 def price_from(values: dict[str, Any]) -> Repricing:
-    return Repricing(*(values.pop(f"price_{name}") for name in ("in", "out", "requests")))
+    return Repricing(*(values.pop(f"price_{name.replace('-', '_')}") for name in _PRICE_HELP))
 
 
 @topic

@@ -22,7 +22,7 @@ from computeai_hpc.cli.common import (
 from computeai_hpc.cli.serving import RESOURCES, announce, wait_option
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
-from computeai_hpc.gateway.language.routing import Protocol
+from computeai_hpc.gateway.language.routing import Protocol, Route
 from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.spec.command_line import job_options, spec_from
@@ -46,7 +46,7 @@ def providers(as_json: bool) -> None:
 @providers.command("add")
 @click.argument("name")
 @click.option("--protocol", type=click.Choice(get_args(Protocol), False), help="Default: its name, or openai.")
-@click.option("--url", metavar="URL", help="Its base URL. Default: that of the protocol's maker.")
+@click.option("--url", metavar="URL", help="Its base URL. Needed unless NAME is openai, anthropic or zhipu.")
 @price_options
 @json_option
 def add_provider(name: str, protocol: Protocol | None, url: str | None, as_json: bool, **values: Any) -> None:
@@ -77,17 +77,22 @@ def price(name: str, model: str, as_json: bool, **values: Any) -> None:
 def remove_provider(name: str, as_json: bool) -> None:
     """Forget a provider and its secret. Its past use is kept."""
     one = connect().providers.remove(name)
-    say_json(one) if as_json else say(f"Removed {one.name}")
+    say_json(one) if as_json else say(f"Removed {name}")
+
+
+def _price_of(route: Route) -> str:
+    if route.price is None:
+        return "the upstream's"
+    if route.fills_price and not {"input", "output"} <= route.price.said().keys():
+        return f"{route.price.shown()}, otherwise the upstream's"
+    return route.price.shown()
 
 
 @topic
 def routes(as_json: bool) -> None:
     """List the models that your router offers, and where each leads."""
     found = connect().routes.all()
-    rows = [
-        (r.name, r.model, r.path, " ".join(map(str, r.targets)), r.price.shown() if r.price else "the upstream's")
-        for r in found
-    ]
+    rows = [(r.name, r.model, r.path, " ".join(map(str, r.targets)), _price_of(r)) for r in found]
     if as_json:
         say_json(found)
     else:
@@ -112,7 +117,7 @@ def routes(as_json: bool) -> None:
 def add_route(
     model: str, to: tuple[str, ...], path: str, name: str | None, timeout: str | None, as_json: bool, **values: Any
 ) -> None:
-    """Add a route, or replace one. The price is what its callers owe; by default, the upstream's."""
+    """Add a route, or replace one. The price is what its callers owe. What it leaves unsaid is the upstream's."""
     one = connect().routes.set(model, list(to), path, name, timeout, price_from(values))
     say_json(one) if as_json else say(f"{one.model} leads to {', '.join(map(str, one.targets))}")
 
@@ -123,7 +128,8 @@ def add_route(
 def remove_route(name: str, as_json: bool) -> None:
     """Remove a route."""
     one = connect().routes.remove(name)
-    say_json(one) if as_json else say(f"Removed {one.name}")
+    removed = one.name if one else name
+    say_json(one) if as_json else say(f"Removed {removed}")
 
 
 @routes.command()

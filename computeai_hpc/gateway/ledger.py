@@ -31,6 +31,9 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     upstream: str = ""  # the provider's model, or a deployment of ours
     tokens_in: int = 0
     tokens_out: int = 0
+    cache_read: int = 0  # These two are parts of tokens_in.
+    cache_write: int = 0
+    cache_write_1h: int = 0  # This part of cache_write is kept for an hour, which costs more.
     estimated: bool = False  # the upstream gave no count
     outcome: Literal["cut off", "answered", "abandoned", "failed"] = "cut off"
     owed: float = 0

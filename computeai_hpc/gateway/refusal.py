@@ -33,15 +33,25 @@ class Refusal(Exception):
         super().__init__(message)
         self.status, self.message, self.retry_after = status, message[:1000], retry_after
         self.is_unsent = False
+        self.is_paid_for = False  # A model has worked on the request, so each retry would be paid for again.
 
     def as_http(self, kind: str, closing: bool = False) -> bytes:
-        more = f"Retry-After: {self.retry_after}\r\n" * bool(self.retry_after) + "Connection: close\r\n" * closing
-        more += "WWW-Authenticate: Bearer\r\n" * (self.status == 401)
-        more += f"{UNSENT}: 1\r\n" * self.is_unsent
-        plain = msgspec.json.encode({"error": self.message})
-        return response(
-            self.status, error_body(self.status, self.message) if kind in ("language", "router") else plain, more
-        )
+        headers = []
+        if self.retry_after:
+            headers.append(f"Retry-After: {self.retry_after}")
+        if closing:
+            headers.append("Connection: close")
+        if self.status == 401:
+            headers.append("WWW-Authenticate: Bearer")
+        if self.is_unsent:
+            headers.append(f"{UNSENT}: 1")
+        if self.is_paid_for:
+            headers.append("X-Should-Retry: false")  # OpenAI's clients and Anthropic's obey this.
+        if kind in ("language", "router"):
+            body = error_body(self.status, self.message)
+        else:
+            body = msgspec.json.encode({"error": self.message})
+        return response(self.status, body, "".join(f"{header}\r\n" for header in headers))
 
 
 def too_large(limit: int) -> Refusal:

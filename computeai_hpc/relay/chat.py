@@ -11,6 +11,7 @@ import msgspec
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.balancer import Balancer
 from computeai_hpc.gateway.language.asking import complete
+from computeai_hpc.gateway.language.protocol import ending_of
 from computeai_hpc.spec.units import money
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
     finish: str | None
 
     def __str__(self) -> str:
-        cut = ", cut off at its limit" * (self.finish == "length")
+        cut = ", cut off at its limit" if ending_of(self.finish) == "length" else ""
         tokens = f"{self.tokens_in:,} tokens in, {self.tokens_out:,} out"
         return f"{tokens}, {self.seconds:.1f} s, cost {money(self.cost, '')}{cut}"
 

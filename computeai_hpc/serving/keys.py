@@ -11,7 +11,7 @@ import msgspec
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.admission import digest_of
 from computeai_hpc.gateway.records import Allowance, DeploymentFolder, Key
-from computeai_hpc.serving import folders
+from computeai_hpc.serving import folders, spending
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.units import parse_duration
@@ -150,6 +150,8 @@ class Keys:
             tokens=_allowance(tokens, "--tokens"),
             spend=_allowance(spend, "--spend"),
         )
+        if key.spend:
+            spending.require_prices(folder)
         files.create(folder.keys / f"{(digest := digest_of(secret.encode()))}.json", key)
         return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)
 

@@ -1,7 +1,6 @@
 """Outside channels, with their secrets and costs."""
 
 import re
-from typing import get_args
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,7 +13,7 @@ from computeai_hpc.sites.site import Site
 from computeai_hpc.store.records import Price, Repricing
 from computeai_hpc.workspace import files
 
-_HOMES = {
+_HOMES: dict[Protocol, str] = {
     "openai": "https://api.openai.com/v1",
     "anthropic": "https://api.anthropic.com",
     "zhipu": "https://open.bigmodel.cn/api/paas/v4",
@@ -50,6 +49,25 @@ def _url(typed: str) -> str:
     return url
 
 
+def _named_protocol(name: str) -> Protocol | None:
+    return next((protocol for protocol in _HOMES if protocol == name.lower()), None)
+
+
+def _address(name: str, protocol: Protocol, url: str | None, before: Provider | None) -> str:
+    """Many providers speak a protocol, so only the name of its maker implies an address."""
+    if url:
+        return _url(url)
+    if before and before.protocol == protocol:
+        return before.url
+    if _named_protocol(name) == protocol:
+        return _HOMES[protocol]
+    raise InputError(
+        f"{name} needs an address",
+        f"Its secret would go there, and only a provider named {protocol} is taken to be at {_HOMES[protocol]}.",
+        f"computeai providers add {name} --protocol {protocol} --url URL",
+    )
+
+
 class Providers:
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -58,26 +76,26 @@ class Providers:
         return list(map(_status, routing.read_all(self._site.workspace, Provider).values()))
 
     def _keep(self, provider: Provider) -> ProviderStatus:
-        files.replace(
-            path := router_files.path_of(self._site, Provider, provider.name), provider
-        )  # in a private folder
+        path = router_files.path_of(self._site, Provider, provider.name)
+        files.replace(path, provider)  # The folder is private, so nobody can read it before the chmod.
         path.chmod(0o600)
         return _status(provider)
 
     def set(
         self, name: str, protocol: Protocol | None, url: str | None, secret: str, cost: Repricing
     ) -> ProviderStatus:
-        """What is not said stays as it was."""
-        before = routing.read_all(self._site.workspace, Provider).get(name)
-        named = next((one for one in get_args(Protocol) if one == name.lower()), None)
-        if not (protocol := protocol or (before and before.protocol) or named or ("openai" if url else None)):
-            raise InputError(f"{name} needs an address or a protocol", fix="--url URL, or --protocol anthropic")
-        if not re.fullmatch(r"[!-~]{0,4096}", secret := secret.strip().removeprefix("\ufeff").removeprefix("Bearer ")):
+        """What is not said stays as it was. A damaged file is replaced."""
+        before = router_files.if_whole(self._site, Provider, name)
+        protocol = protocol or (before.protocol if before else _named_protocol(name)) or "openai"
+        secret = secret.strip().removeprefix("\ufeff").removeprefix("Bearer ")
+        if not re.fullmatch(r"[!-~]{0,4096}", secret):
             raise InputError("the secret has a space, a line break or another odd character", fix="paste only the key")
-        address = _url(url) if url else before.url if before and before.protocol == protocol else _HOMES[protocol]
-        secret = secret or (before.secret if before and before.url == address else "")
+        address = _address(name, protocol, url, before)
+        if not secret and before and before.url == address:
+            secret = before.secret
         costs = before.costs if before else {}
-        costs |= {"*": cost.over(costs.get("*"))} if cost != Repricing() else {}
+        if cost != Repricing():
+            costs["*"] = cost.over(costs.get("*"))
         return self._keep(Provider(name=name, protocol=protocol, url=address, secret=secret, costs=costs))
 
     def set_cost(self, name: str, model: str, cost: Repricing) -> ProviderStatus:
@@ -86,9 +104,10 @@ class Providers:
             msgspec.structs.replace(provider, costs=provider.costs | {model: cost.over(provider.cost_of(model))})
         )
 
-    def remove(self, name: str) -> ProviderStatus:
-        provider, routes = router_files.named(self._site, Provider, name), routing.read_all(self._site.workspace, Route)
+    def remove(self, name: str) -> ProviderStatus | None:
+        """Return None for one whose file was damaged."""
+        routes = routing.read_all(self._site.workspace, Route)
         if used := [r.name for r in routes.values() if any(t.is_provider and t.name == name for t in r.targets)]:
             raise InputError(f"{name} is in use by the route {used[0]}", fix=f"computeai routes rm {used[0]}")
-        router_files.path_of(self._site, Provider, name).unlink(missing_ok=True)
-        return _status(provider)
+        provider = router_files.remove(self._site, Provider, name)
+        return _status(provider) if provider else None

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.language import routing
-from computeai_hpc.gateway.records import Record
+from computeai_hpc.gateway.records import FORMAT, Record
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import slug
+from computeai_hpc.workspace import files
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 
@@ -21,7 +22,25 @@ def path_of(site: Site, kind: type[Record], name: str) -> Path:
 
 
 def named(site: Site, kind: type[routing.R], name: str) -> routing.R:
-    if name not in (every := routing.read_all(site.workspace, kind)):
+    found, unreadable = routing.read_each(site.workspace, kind)
+    if name in unreadable:
+        raise unreadable[name]
+    if name not in found:
         noun = kind.__name__.lower()
-        raise InputError(f'there is no {noun} "{name}"', fix=nearest(name, every) or f"computeai {noun}s")
-    return every[name]
+        raise InputError(f'there is no {noun} "{name}"', fix=nearest(name, found) or f"computeai {noun}s")
+    return found[name]
+
+
+def if_whole(site: Site, kind: type[routing.R], name: str) -> routing.R | None:
+    """Return None for a file that is missing or damaged, which the caller is about to replace or delete."""
+    path = path_of(site, kind, name)
+    files.refuse_if_newer(path, FORMAT)
+    return files.read_if_whole(path, kind)
+
+
+def remove(site: Site, kind: type[routing.R], name: str) -> routing.R | None:
+    """Return what was removed, or None if its file was damaged."""
+    _, unreadable = routing.read_each(site.workspace, kind)
+    record = if_whole(site, kind, name) if name in unreadable else named(site, kind, name)
+    path_of(site, kind, name).unlink(missing_ok=True)
+    return record

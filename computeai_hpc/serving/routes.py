@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import count
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.language import routing
@@ -12,6 +13,13 @@ from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.units import parse_duration
 from computeai_hpc.store.records import Repricing
 from computeai_hpc.workspace import files
+
+
+def _free_name(model: str, path: str, taken: set[str]) -> str:
+    stem = slug(f"{model}{path}".replace("*", "").lstrip("_.-") or "all", keep=".")[:44]
+    if stem not in taken:
+        return stem
+    return next(name for number in count(2) if (name := f"{stem}-{number}") not in taken)
 
 
 class Routes:
@@ -34,7 +42,8 @@ class Routes:
             return Target(name, False, None, float(weight))
         if name not in providers:
             fix = nearest(name, [*providers, *folders.names(workspace)]) or "computeai providers add"
-            raise InputError(f'there is no provider{" or deployment" * (not model)} "{name}"', fix=fix)
+            sought = "provider" if model else "provider or deployment"
+            raise InputError(f'there is no {sought} "{name}"', fix=fix)
         return Target(name, True, model or None, float(weight))
 
     def set(
@@ -53,34 +62,29 @@ class Routes:
         same = next((one.name for one in self.all() if (one.model, one.path) == (model, path)), None)
         if name and same not in (None, name):
             raise InputError(f"the route {same} has these patterns", fix=f"--name {same}")
-        made_up, taken = (
-            slug(f"{model}{path}".replace("*", "").lstrip("_.-") or "all", keep="."),
-            {one.name for one in self.all()},
-        )
         route = Route(
-            name=name
-            or same
-            or next(n for n in (made_up[:44] + f"-{i}" * (i > 1) for i in range(1, 10**6)) if n not in taken),
+            name=name or same or _free_name(model, path, {one.name for one in self.all()}),
             model=model,
             path=path,
             targets=list(map(self._target, targets)),
             timeout=parse_duration(timeout or "120s", "--timeout"),
             price=price.over() if price and price != Repricing() else None,
+            fills_price=True,
         )
         files.replace(router_files.path_of(self._site, Route, route.name), route)
         return route
 
-    def remove(self, name: str) -> Route:
-        """By its name, or by a model that only it has."""
-        by_model = [one.name for one in self.all() if one.model == name]
-        is_name = any(one.name == name for one in self.all())
-        if len(by_model) > 1 and not is_name:
+    def remove(self, name: str) -> Route | None:
+        """By its name, or by a model that only it has. Return None for one whose file was damaged."""
+        found, unreadable = routing.read_each(self._site.workspace, Route)
+        by_model = [one.name for one in found.values() if one.model == name]
+        if name in found or name in unreadable or not by_model:
+            return router_files.remove(self._site, Route, name)
+        if len(by_model) > 1:
             raise InputError(
                 f"{len(by_model)} routes are for {name}", fix=f"computeai routes rm {' or '.join(by_model)}"
             )
-        route = router_files.named(self._site, Route, name if is_name or not by_model else by_model[0])
-        router_files.path_of(self._site, Route, route.name).unlink(missing_ok=True)
-        return route
+        return router_files.remove(self._site, Route, by_model[0])
 
     def speaker(self, typed: str) -> tuple[str, str]:
         """The deployment and the model for DEPLOYMENT, a routed MODEL, or ROUTER/MODEL."""

@@ -41,17 +41,37 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     loader_files: dict[str, bytes] = {}  # its module, and what that imports from beside it
 
 
-class Price(msgspec.Struct, frozen=True):
-    input: float = 0  # for a million tokens
-    output: float = 0
-    requests: float = 0  # for a thousand
+_PRICED_UNITS = {
+    "input": "a million tokens in",
+    "output": "a million out",
+    "cache_read": "a million read from the cache",
+    "cache_write": "a million written to it",
+    "requests": "1,000 requests",
+}
+
+
+class Price(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Amounts for a million tokens, and for a thousand requests. One that is 0 is unsaid, unless `free` names it."""
+
+    # These defaults are factories, so that the three amounts are written even when they are 0.
+    input: float = msgspec.field(default_factory=float)
+    output: float = msgspec.field(default_factory=float)
+    requests: float = msgspec.field(default_factory=float)
+    cache_read: float = 0
+    cache_write: float = 0
+    free: tuple[str, ...] = ()
+
+    @classmethod
+    def saying(cls, amounts: dict[str, float]) -> "Price":
+        free = tuple(sorted(name for name, amount in amounts.items() if amount == 0))
+        return cls(**amounts, free=free)
+
+    def said(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in _PRICED_UNITS if getattr(self, name) or name in self.free}
 
     def shown(self, currency: str = "") -> str:
-        parts = ((self.input, "a million tokens in"), (self.output, "a million out"), (self.requests, "1,000 requests"))
-        return ", ".join(f"{money(amount, currency)} for {unit}" for amount, unit in parts if amount) or "free"
-
-    def of(self, tokens_in: int, tokens_out: int) -> float:
-        return (tokens_in * self.input + tokens_out * self.output) / 1e6 + self.requests / 1000
+        parts = (f"{money(amount, currency)} for {_PRICED_UNITS[name]}" for name, amount in self.said().items())
+        return ", ".join(parts) or "free"
 
 
 class Repricing(msgspec.Struct, frozen=True):
@@ -60,12 +80,14 @@ class Repricing(msgspec.Struct, frozen=True):
     input: float | None = None
     output: float | None = None
     requests: float | None = None
+    cache_read: float | None = None
+    cache_write: float | None = None
 
     def over(self, before: Price | None = None) -> Price:
         said = {name: amount for name, amount in msgspec.structs.asdict(self).items() if amount is not None}
         if not all(math.isfinite(amount) and amount >= 0 for amount in said.values()):
             raise InputError("a price must be a number, and not below 0")
-        return msgspec.structs.replace(before or Price(), **said)
+        return Price.saying((before or Price()).said() | said)
 
 
 class Version(msgspec.Struct, frozen=True, kw_only=True):

@@ -30,6 +30,8 @@ class TokenLine(msgspec.Struct, kw_only=True):
     tokens_out: int = 0
     owed: float = 0
     cost: float = 0
+    cache_read: int = 0  # These two are parts of tokens_in.
+    cache_write: int = 0
 
 
 class TokenReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,6 +95,8 @@ def report(
         line.estimated += entry.estimated
         line.tokens_in += entry.tokens_in
         line.tokens_out += entry.tokens_out
+        line.cache_read += entry.cache_read
+        line.cache_write += entry.cache_write
         line.owed += entry.owed
         line.cost += entry.cost
     guessed = sum(line.estimated for line in lines.values())

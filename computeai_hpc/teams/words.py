@@ -33,9 +33,10 @@ def to_plot(lines: list[Line], by: str) -> tuple[str, dict[str, float]]:
 
 
 def token_columns(of_providers: bool) -> tuple[str, ...]:
-    return ("REQUESTS", "UNFINISHED", "TOKENS IN", "TOKENS OUT", "COST" if of_providers else "OWED")
+    return ("REQUESTS", "UNFINISHED", "TOKENS IN", "CACHED", "TOKENS OUT", "COST" if of_providers else "OWED")
 
 
 def token_cells(line: TokenLine, currency: str, of_providers: bool) -> tuple[str, ...]:
-    counts = (f"{count:,}" for count in (line.requests, line.unfinished, line.tokens_in, line.tokens_out))
+    numbers = (line.requests, line.unfinished, line.tokens_in, line.cache_read, line.tokens_out)
+    counts = (f"{number:,}" for number in numbers)
     return (line.key, *counts, money(line.cost if of_providers else line.owed, currency))

@@ -16,12 +16,19 @@ from tests.serving.support import new_key, serve
 from tests.support import SCRIPTS, User, until
 
 HI = [{"role": "user", "content": "Hi there"}]
+TEXT = "Hello wide wörld"
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
+PROTOCOLS = pytest.mark.parametrize("protocol", ["openai", "anthropic", "zhipu"])
 ENGINE = f"""
 currency = "EUR"
 [engines.scripted]
 command = ["{sys.executable}", "{SCRIPTS / "provider.py"}", "{{port}}"]
 formats = ["gguf"]
 """
+
+
+def saying(content):
+    return [{"role": "user", "content": content}]
 
 
 def free_port():
@@ -44,6 +51,11 @@ def serve_scripted(user, *argv, name="own"):
     return serve(user, "tiny.gguf", "--engine", "scripted", *argv, name=name)
 
 
+def line_for(user, model, requests=1):
+    """Wait until the ledger has this many requests for the model, and return their sum."""
+    return until(lambda: (line := tokens(user).get(model)) and line["requests"] == requests and line)
+
+
 def tokens(user, by="model", *argv):
     return {line[by]: line for line in user.json("usage", "--tokens", "--by", by, *argv)}
 
@@ -56,7 +68,7 @@ def outside():
     ) as process:
         process.stdout.readline()
         url, opener = f"http://127.0.0.1:{port}", urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        yield SimpleNamespace(url=url, seen=lambda: json.load(opener.open(f"{url}/seen")))
+        yield SimpleNamespace(url=url, secret=SECRET, seen=lambda: json.load(opener.open(f"{url}/seen")))
         process.terminate()
 
 

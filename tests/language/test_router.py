@@ -14,15 +14,11 @@ import openai
 import pytest
 
 from computeai_hpc.gateway.language import anthropic as translation
-from tests.language.conftest import ENGINE, HI, clients, free_port, serve_scripted, tokens
+from tests.language.conftest import ENGINE, HI, PROTOCOLS, SCHEMA, TEXT, clients, free_port, serve_scripted, tokens
 from tests.scripts.provider import SECRET
 from tests.serving.support import call, connected, new_key, show
 from tests.support import until
 from tests.tui.driver import opened, run_async
-
-PROTOCOLS = pytest.mark.parametrize("protocol", ["openai", "anthropic", "zhipu"])
-TEXT = "Hello wide wörld"
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 
 
 def streamed(client, model, messages=HI):
@@ -50,7 +46,8 @@ def test_openais_client(router, protocol):
     )
     line = until(lambda: (line := tokens(router.user).get(model)) and line["requests"] == 4 and line)
     assert (line["tokens_in"], line["tokens_out"], line["estimated"]) == (44, 12, 0)
-    assert line["owed"] == line["cost"] == pytest.approx(4 * 0.017)
+    each = 0.0134 if protocol == "anthropic" else 0.017  # It reads 4 of the 11 tokens from its cache.
+    assert line["owed"] == line["cost"] == pytest.approx(4 * each)
 
 
 @PROTOCOLS
@@ -77,7 +74,7 @@ def test_anthropics_client(router, protocol):
     ["openai/429", "anthropic/500", "openai/401", "openai/silent", "openai/stillborn", "anthropic/stillborn", "gone/x"],
 )
 def test_a_failing_upstream_is_replaced(router, first):
-    router.user("providers", "add", "gone", "--url", f"http://127.0.0.1:{free_port()}")
+    router.user("providers", "add", "gone", "--url", f"http://127.0.0.1:{free_port()}", "--price-requests", 1)
     router.route(model := f"after-{first}", first, "zhipu/spare=0", more=["--timeout", "1s"])
     assert "".join(streamed(router.openai, model)) == TEXT
     assert f"{first.partition('/')[0]} failed" in router.user.log(name="serve-router")
@@ -140,7 +137,7 @@ def test_a_malformed_request_is_the_callers_fault(router, body):
 def test_a_new_price_leaves_the_past_and_a_key_has_limits(router):
     user = router.user
     user("providers", "price", "openai", "dear", "--price-in", 10_000)
-    router.route("priced", "openai/dear", more=["--price-out", 1_000_000])
+    router.route("priced", "openai/dear", more=["--price-in", 0, "--price-out", 1_000_000])
     by_tokens = clients(router.url, new_key(user, "--holder", "bob", "--tokens", "20", name="router")).openai
     by_spend = clients(
         router.url, new_key(user, "--holder", "eve", "--project", "Birds", "--spend", "3/month", name="router")

@@ -6,22 +6,53 @@ import time
 
 import msgspec
 
+from computeai_hpc.errors import printable
 from computeai_hpc.gateway.admission import OWNER
 from computeai_hpc.gateway.front import Request
 from computeai_hpc.gateway.gate import Gate
-from computeai_hpc.gateway.language import allowance
-from computeai_hpc.gateway.language.anthropic import Json
-from computeai_hpc.gateway.language.exchange import MESSAGES, Exchange, Failed
-from computeai_hpc.gateway.language.upstreams import CHAT, ROUTED, Engine, Router, Upstreams
+from computeai_hpc.gateway.language import allowance, meter, pricing
+from computeai_hpc.gateway.language.counting import COUNTED, Counting
+from computeai_hpc.gateway.language.exchange import Exchange
+from computeai_hpc.gateway.language.failures import CANNOT, Failed
+from computeai_hpc.gateway.language.protocol import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Json
+from computeai_hpc.gateway.language.router import Router
+from computeai_hpc.gateway.language.upstreams import ROUTED, Engine, Upstream, Upstreams
 from computeai_hpc.gateway.ledger import Entry, Ledger
 from computeai_hpc.gateway.listening import in_background
-from computeai_hpc.gateway.records import FORMAT, Deployment, Revision, Server
+from computeai_hpc.gateway.records import FORMAT, Deployment, Key, Revision, Server
 from computeai_hpc.gateway.refusal import Refusal, response
 from computeai_hpc.workspace.layout import Workspace
 
 # An engine's other routes can load a model, or show other callers' prompts.
-_OPEN = (CHAT, "/v1/completions", "/v1/embeddings", MESSAGES)
+_OPEN = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, *COUNTED)
 _LONGEST_NAME = 200
+# The stock clients give up after 600 s and then ask again, so they must hear from us before that.
+_LONGEST_WAIT = 590
+
+
+def _is_routed(request: Request) -> bool:
+    return request.caller == OWNER and ROUTED in request.headers
+
+
+def _check_usable(upstream: Upstream, path: str, key: Key | None) -> None:
+    if upstream.problem:
+        raise Failed(upstream.problem, 503, 2)
+    if key and key.spend and (options := pricing.missing_options(upstream.price, path, bool(upstream.provider))):
+        why = f"this key has a limit on spend, and there is no price for {upstream.model}"
+        raise Failed(f"{why}. Its owner must give {' and '.join(options)}", 403, 0)
+
+
+def _no_answer(model: str, failures: list[tuple[str, Failed]], request: Request) -> Refusal:
+    statuses = {failure.status for _, failure in failures}
+    status = statuses.pop() if len(statuses) == 1 else 502
+    if status == 400 and _is_routed(request):
+        return Refusal(CANNOT, str(failures[0][1]))
+    said = "; ".join(f"{name}: {failure}" for name, failure in failures) or "its upstreams have been removed"
+    refusal = Refusal(status, f"{model} gave no answer. {said}")
+    if status in (429, 503):
+        refusal.retry_after = math.ceil(min(failure.seconds for _, failure in failures))
+    refusal.is_paid_for = any(failure.is_paid_for for _, failure in failures)
+    return refusal
 
 
 class Language(Gate[Upstreams]):
@@ -41,6 +72,8 @@ class Language(Gate[Upstreams]):
         await self._ledger.flush()
 
     def _listing(self, path: str) -> list[bytes]:
+        if path.startswith(f"{RESPONSES}/"):
+            raise Refusal(404, "responses are not stored here, so none can be fetched")
         with self._using() as upstreams:
             own = {
                 "object": "model",
@@ -82,38 +115,51 @@ class Language(Gate[Upstreams]):
         began = time.perf_counter()
         try:
             with self._using() as upstreams:
-                return await self._through(upstreams, path, model, body, entry, request)
+                return await self._through(upstreams, path, body, entry, key, request)
         except asyncio.CancelledError:
             entry.outcome = "answered" if entry.outcome == "answered" else "abandoned"
             raise
         finally:
-            entry.outcome = "failed" if entry.outcome == "cut off" else entry.outcome
-            self._ledger.end(entry)
+            self._settle(entry, key, request)
             self._server.active = time.time()
             if entry.outcome != "failed":
                 request.has_succeeded = True
                 self._succeeded(began)
-            if key:
-                allowance.charge(self._tally.keys[request.caller], key, entry.tokens_in + entry.tokens_out, entry.owed)
+
+    def _settle(self, entry: Entry, key: Key | None, request: Request) -> None:
+        if entry.outcome == "cut off":
+            entry.outcome = "failed"
+        self._ledger.end(entry)
+        if key:
+            allowance.charge(self._tally.keys[request.caller], key, entry.tokens_in + entry.tokens_out, entry.owed)
+
+    def _settle_apart(self, entry: Entry, key: Key | None, request: Request) -> None:
+        """A try that failed and was paid for gets a line of its own, since the next may be at another provider."""
+        lost = msgspec.structs.replace(entry)
+        self._ledger.begin(lost)
+        self._settle(lost, key, request)
+        meter.clear(entry)
 
     async def _through(
-        self, upstreams: Upstreams, path: str, model: str, body: Json, entry: Entry, request: Request
+        self, upstreams: Upstreams, path: str, body: Json, entry: Entry, key: Key | None, request: Request
     ) -> list[bytes]:
-        choices, failures = upstreams.choices(model, path), dict[str, Failed]()
+        choices = upstreams.choices(body.get("model") or "", path)
         request.outlet.end_with_the_caller()
-        if request.caller != OWNER or ROUTED not in request.headers:
+        if not _is_routed(request):
             self._ledger.begin(entry)
+        if choices and not body.get("stream"):  # After the last upstream there is nothing better to do than wait.
+            choices[-1] = choices[-1]._replace(timeout=max(choices[-1].timeout, _LONGEST_WAIT))
+        kind = Counting if path in COUNTED else Exchange
+        failures: list[tuple[str, Failed]] = []
         for upstream in choices:
+            if failures and failures[-1][1].is_paid_for:
+                self._settle_apart(entry, key, request)
             try:
-                return await Exchange(path, body, upstream, entry, request).run()
+                _check_usable(upstream, path, key)
+                return await kind(path, body, upstream, entry, request).run()
             except Failed as failure:
-                print(f"computeai: {upstream.name} failed: {failure}", flush=True)
-                upstreams.failed(upstream, failure.seconds)
-                failures[upstream.name] = failure
-        statuses = {failure.status for failure in failures.values()}
-        status = statuses.pop() if len(statuses) == 1 else 502
-        wait = math.ceil(min((failure.seconds for failure in failures.values()), default=0))
-        said = (
-            "; ".join(f"{name}: {failure}" for name, failure in failures.items()) or "its upstreams have been removed"
-        )
-        raise Refusal(status, f"{entry.model} gave no answer. {said}", wait if status in (429, 503) else None)
+                print(printable(f"computeai: {upstream.name} failed: {failure}"[:500]), flush=True)
+                if failure.seconds:
+                    upstreams.failed(upstream, failure.seconds)
+                failures.append((upstream.name, failure))
+        raise _no_answer(entry.model, failures, request)

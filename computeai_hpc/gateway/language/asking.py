@@ -7,8 +7,7 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
-from computeai_hpc.gateway.language.anthropic import Json
-from computeai_hpc.gateway.language.exchange import CALLERS_FAULT
+from computeai_hpc.gateway.language.protocol import CALLERS_FAULT, Json
 from computeai_hpc.gateway.refusal import Refusal
 
 

@@ -9,12 +9,15 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
-from computeai_hpc.gateway.language.asking import complete
+from computeai_hpc.gateway.language.asking import Said, complete
+from computeai_hpc.gateway.language.protocol import Json, ending_of
 from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 
 _AT_ONCE, _TRIES = 4, 8
+# A model that thinks first needs the second. Many a small model's context has no room for it.
+_SHORT_VERDICT, _LONG_VERDICT = 512, 8192
 _SCORE = re.compile(r"^[\s*#_>-]*score[\s*_]*[:=][\s*_\[]*(\S.*?)[\s*_\].]*$", re.I | re.M)
 _INSTRUCTIONS = """\
 You grade an answer by this rubric:
@@ -44,8 +47,31 @@ class _Verdict(msgspec.Struct, frozen=True):
 
 def score_in(verdict: str) -> int | None:
     """None unless it names exactly one score on the scale."""
-    given = {re.sub(r"\s*(/|out of)\s*5$", "", found) for found in _SCORE.findall(verdict)}
+    conclusion = verdict.rpartition("</think>")[2]
+    given = {re.sub(r"\s*(/|out of)\s*5$", "", found) for found in _SCORE.findall(conclusion)}
     return int(min(given)) if len(given) == 1 and given <= set("12345") else None
+
+
+async def _ask(balancer: Balancer, request: Json) -> Said:
+    """Ask at temperature 0, so that a verdict can be repeated, unless the model takes no temperature."""
+    try:
+        return await complete(balancer, request | {"temperature": 0})
+    except InputError as error:
+        if "temperature" not in error.title:
+            raise
+    return await complete(balancer, request)
+
+
+async def verdict_on(balancer: Balancer, request: Json) -> tuple[int | None, str]:
+    """Return the score and the judge's words. A verdict that is cut off has no score."""
+    for most in (_SHORT_VERDICT, _LONG_VERDICT):
+        try:
+            said = await _ask(balancer, request | {"max_tokens": most})
+        except InputError as error:  # A row that is too long, for one, would be refused each time.
+            return None, f"The judge refused it: {error.title!r}"
+        if ending_of(said.finish) != "length":
+            return score_in(said.text), said.text
+    return None, f"The verdict was cut off: {said.text}"
 
 
 async def _grade(judging: Judging, log: Path) -> list[_Verdict]:
@@ -57,21 +83,18 @@ async def _grade(judging: Judging, log: Path) -> list[_Verdict]:
 
     async def one(model: str, row: int, answer: str) -> None:
         system = {"role": "system", "content": _INSTRUCTIONS.format(rubric=judging.rubric)}
-        request = {"model": judging.model, "messages": [system, {"role": "user", "content": answer}], "max_tokens": 512}
+        request = {"model": judging.model, "messages": [system, {"role": "user", "content": answer}]}
         async with turns:
             for number in range(1, _TRIES + 1):
                 try:
-                    text = (await complete(balancer, request | {"temperature": 0})).text
-                    break
-                except InputError as error:  # such as a row that is too long, which would be refused each time
-                    text = f"The judge refused it: {error.title!r}"
+                    score, text = await verdict_on(balancer, request)
                     break
                 except ComputeAIError as error:
                     if number == _TRIES:
                         raise
                     print(f"{error.title}; asking again", flush=True)
                     await asyncio.sleep(2 ** (number - 1))
-        verdicts.append(_Verdict(model, row, score_in(text), text))
+        verdicts.append(_Verdict(model, row, score, text))
         files.append(log, verdicts[-1])
 
     rows = (

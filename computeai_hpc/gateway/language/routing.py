@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.gateway.records import FORMAT, Record
 from computeai_hpc.store.records import Price
 from computeai_hpc.workspace import files
@@ -30,8 +31,12 @@ class Provider(Record, frozen=True, kw_only=True):
     costs: dict[str, Price] = msgspec.field(default_factory=dict)  # by a pattern of its models
 
     def cost_of(self, model: str) -> Price:
-        patterns = (pattern for pattern in self.costs if fnmatchcase(model, pattern))
-        return self.costs.get(max(patterns, key=_exactness, default=""), Price())
+        patterns = [pattern for pattern in self.costs if fnmatchcase(model, pattern)]
+        if not patterns:
+            return Price()
+        cost = self.costs[max(patterns, key=_exactness)]
+        # A cost is stored only once something has been said, so one that is all zeros is free.
+        return cost if cost.said() else Price.saying({"input": 0, "output": 0})
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -41,7 +46,8 @@ class Target(msgspec.Struct, frozen=True):
     weight: float = 1  # 0 for only when the others fail
 
     def __str__(self) -> str:
-        return f"{self.name}{f'/{self.model}' if self.model else ''}{f'={self.weight:g}' * (self.weight != 1)}"
+        where = f"{self.name}/{self.model}" if self.model else self.name
+        return where if self.weight == 1 else f"{where}={self.weight:g}"
 
 
 class Route(Record, frozen=True, kw_only=True):
@@ -54,18 +60,38 @@ class Route(Record, frozen=True, kw_only=True):
     targets: list[Target]
     timeout: float = 120
     price: Price | None = None  # None for the upstream's own
+    fills_price: bool = False  # Whether the upstream's price fills in what `price` leaves unsaid.
 
 
 def folder_of(workspace: Workspace, kind: type[Record]) -> Path:
     return workspace.durable / ("providers" if kind is Provider else "routes")
 
 
+def read_each(workspace: Workspace, kind: type[R]) -> tuple[dict[str, R], dict[str, ComputeAIError]]:
+    """Return the records that can be read, and what is wrong with each of the others. Both are by name."""
+    folder = folder_of(workspace, kind)
+    found: dict[str, R] = {}
+    unreadable: dict[str, ComputeAIError] = {}
+    for path in sorted(folder / name for name in files.names_in(folder) if name.endswith(".json")):
+        try:
+            files.refuse_if_newer(path, FORMAT)
+            if record := files.read(path, kind):
+                found[path.stem] = record
+        except files.DamagedRecordError as error:
+            command = "providers add" if kind is Provider else "routes rm"
+            unreadable[path.stem] = ComputeAIError(error.title, fix=f"restore it, or computeai {command} {path.stem}")
+        except ComputeAIError as error:
+            unreadable[path.stem] = error
+        except PermissionError:
+            unreadable[path.stem] = ComputeAIError(f"the record {path} may not be read", fix=f"chmod 600 {path}")
+    return found, unreadable
+
+
 def read_all(workspace: Workspace, kind: type[R]) -> dict[str, R]:
-    folder, found = folder_of(workspace, kind), {}
-    for name in sorted(files.names_in(folder)):
-        files.refuse_if_newer(folder / name, FORMAT)
-        if record := files.read_if_whole(folder / name, kind):
-            found[name.removesuffix(".json")] = record
+    """Raise ComputeAIError if a file cannot be read, since a list that lacked it would mislead."""
+    found, unreadable = read_each(workspace, kind)
+    if unreadable:
+        raise unreadable[min(unreadable)]
     return found
 
 

@@ -1,0 +1,96 @@
+"""A provider's Messages answer, as a chat completion."""
+
+import time
+
+from computeai_hpc.gateway.language.anthropic.blocks import call_of
+from computeai_hpc.gateway.language.protocol import Json, kept
+
+_FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "tool_use": "tool_calls", "refusal": "content_filter"}
+
+
+def _finish_reason(stop_reason: str | None) -> str:
+    """Every other reason, such as a full context or a pause, leaves the answer unfinished."""
+    return _FINISH_REASONS.get(stop_reason or "end_turn", "length")
+
+
+def _usage(usage: Json) -> Json:
+    """OpenAI counts the cached tokens among those of the prompt, and Anthropic beside them."""
+    read = usage.get("cache_read_input_tokens") or 0
+    written = usage.get("cache_creation_input_tokens") or 0
+    prompt = (usage.get("input_tokens") or 0) + read + written
+    completion = usage.get("output_tokens") or 0
+    details = {"cached_tokens": read, "cache_write_tokens": written}
+    if for_an_hour := (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens"):
+        details["cache_write_1h_tokens"] = for_an_hour
+    made = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": details,
+    }
+    if thought := (usage.get("output_tokens_details") or {}).get("thinking_tokens"):
+        made["completion_tokens_details"] = {"reasoning_tokens": thought}
+    return made
+
+
+def answer_to_openai(answer: Json) -> Json:
+    blocks = answer["content"]
+    message: Json = {"role": "assistant", "content": "".join(one["text"] for one in blocks if one["type"] == "text")}
+    if calls := [call_of(block) for block in blocks if block["type"] == "tool_use"]:
+        message["tool_calls"] = calls
+    if reasoning := "".join(block["thinking"] for block in blocks if block["type"] == "thinking"):
+        message["reasoning_content"] = reasoning
+    return {
+        "id": answer["id"],
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "choices": [{"index": 0, "message": message, "finish_reason": _finish_reason(answer.get("stop_reason"))}],
+        "usage": _usage(answer["usage"]),
+    }
+
+
+class EventsToChunks:
+    def __init__(self) -> None:
+        self._own: Json = {"object": "chat.completion.chunk", "created": int(time.time())}
+        self._calls: dict[int, int] = {}  # by block
+        self._with_arguments: set[int] = set()
+        self._usage: Json = {}
+
+    @property
+    def usage_so_far(self) -> Json:
+        """The input is counted at the start, so it is known even for a stream that breaks off."""
+        return _usage(self._usage)
+
+    def _chunk(self, delta: Json, finish: str | None = None) -> Json:
+        return self._own | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+    def _arguments(self, block: int, text: str) -> list[Json]:
+        if block not in self._calls:
+            return []
+        self._with_arguments.add(block)
+        return [self._chunk({"tool_calls": [{"index": self._calls[block], "function": {"arguments": text}}]})]
+
+    def feed(self, event: Json) -> list[Json]:
+        match event:
+            case {"type": "message_start", "message": message}:
+                self._own["id"] = message["id"]
+                self._usage = dict(message["usage"])
+                return [self._chunk({"role": "assistant", "content": ""})]
+            case {"type": "content_block_start", "index": block, "content_block": {"type": "tool_use"} as use}:
+                call: Json = call_of(use) | {"index": self._calls.setdefault(block, len(self._calls))}
+                call["function"]["arguments"] = ""
+                return [self._chunk({"tool_calls": [call]})]
+            case {"type": "content_block_delta", "delta": {"text": text}}:
+                return [self._chunk({"content": text})]
+            case {"type": "content_block_delta", "delta": {"thinking": text}}:
+                return [self._chunk({"reasoning_content": text})]
+            case {"type": "content_block_delta", "index": block, "delta": {"partial_json": text}} if text:
+                return self._arguments(block, text)
+            case {"type": "content_block_stop", "index": block} if block not in self._with_arguments:
+                return self._arguments(block, "{}")
+            case {"type": "message_delta", "delta": delta}:
+                usage = event.get("usage") or {}
+                self._usage |= kept(usage, *usage)
+                last = self._chunk({}, _finish_reason(delta.get("stop_reason")))
+                return [last | {"usage": self.usage_so_far}]
+        return []

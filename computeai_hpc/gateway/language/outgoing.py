@@ -1,0 +1,66 @@
+"""A caller's request, in the form that one upstream takes."""
+
+from typing import NamedTuple
+
+from computeai_hpc.gateway.language import anthropic, confinement, dialects, stored
+from computeai_hpc.gateway.language.failures import Failed
+from computeai_hpc.gateway.language.protocol import CHAT, MESSAGES, RESPONSES, Json, cannot_send
+from computeai_hpc.gateway.language.responses import requests
+from computeai_hpc.gateway.language.upstreams import Upstream
+
+# A stream would lack what these ask for, or cannot be had with them.
+_NEED_A_WHOLE_ANSWER = (
+    *("logprobs", "prompt_logprobs", "return_token_ids", "echo", "best_of", "use_beam_search"),
+    *("audio", "web_search_options", "moderation"),
+)
+
+
+class Call(NamedTuple):
+    path: str
+    body: Json
+
+
+def as_chat(path: str, body: Json) -> Json:
+    if path == MESSAGES:
+        return anthropic.request_to_openai(body)
+    return requests.to_chat(body) if path == RESPONSES else body
+
+
+def _for_anthropic(path: str, body: Json) -> Call:
+    if path == MESSAGES:
+        return Call(MESSAGES, anthropic.without_our_thinking(body))
+    if path not in (CHAT, RESPONSES):
+        raise Failed(f"it has no {path}", 404, 0)
+    return Call(MESSAGES, anthropic.request_from_openai(as_chat(path, body)))
+
+
+def _for_chat(path: str, body: Json, upstream: Upstream) -> Call:
+    made = as_chat(path, body)
+    if path == MESSAGES and made["messages"][-1]["role"] == "assistant":  # Chat would answer it, not go on with it.
+        raise cannot_send("a last message with the role assistant")
+    if path in (MESSAGES, RESPONSES):
+        path = CHAT
+    if made.get("stream"):
+        made = made | {"stream_options": (made.get("stream_options") or {}) | {"include_usage": True}}
+    if upstream.provider is None:
+        made = confinement.confined(dialects.for_engine(made, upstream.engine))
+    elif upstream.protocol == "zhipu":
+        made = dialects.for_zhipu(made)
+    elif path == CHAT:
+        made = dialects.for_openai(made, upstream.provider)
+    return Call(path, made)
+
+
+def call_for(path: str, body: Json, upstream: Upstream) -> Call:
+    """Raise Untranslatable or Failed if this upstream cannot be given the request."""
+    call = _for_anthropic(path, body) if upstream.protocol == "anthropic" else _for_chat(path, body, upstream)
+    if upstream.provider:
+        stored.refuse_references(call.body)
+    return Call(call.path, call.body | {"model": upstream.model})
+
+
+def can_be_streamed(path: str, body: Json) -> bool:
+    """Return whether the same answer can be put together from a stream."""
+    if path not in (CHAT, MESSAGES, RESPONSES) or body.get("n") not in (None, 1) or body.get("max_tokens") == 0:
+        return False
+    return not any(body.get(name) for name in _NEED_A_WHOLE_ANSWER)

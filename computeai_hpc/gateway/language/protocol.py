@@ -1,0 +1,115 @@
+"""What the protocols share. Each is translated to OpenAI's chat completions, and from them."""
+
+import os
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import msgspec
+
+Json = dict[str, Any]
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
+RESPONSES_COUNT = "/v1/responses/input_tokens"
+MESSAGES = "/v1/messages"
+MESSAGES_COUNT = "/v1/messages/count_tokens"
+
+# Reading JSON of an unexpected shape raises one of these.
+MALFORMED = (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError)
+CALLERS_FAULT = (400, 413, 422)
+
+# These fields of OpenAI's label a request, or tune its speed. The answer is the same without them.
+OPENAI_LABELS = frozenset(
+    {"metadata", "user", "safety_identifier", "service_tier", "stream_options"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
+_WHOLE = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls", "function_call")
+_FILTERED = ("content_filter", "sensitive")
+
+
+class Untranslatable(ValueError):
+    """This upstream cannot be given the request with its meaning intact. Another may be."""
+
+
+class BadAnswer(ValueError):
+    """The upstream's answer cannot be passed on. The message says why, and holds nothing secret."""
+
+
+def cannot_send(what: str) -> Untranslatable:
+    return Untranslatable(f"{what} cannot be sent to this model")
+
+
+def refuse_others(fields: Json, known: Collection[str], prefix: str = "") -> None:
+    """Raise Untranslatable for the fields that are not known, unless they are null, false or empty."""
+    others = [name for name, value in fields.items() if name not in known and _says_something(value)]
+    if others:
+        raise cannot_send(", ".join(f"{prefix}{name}" for name in others))
+
+
+def _says_something(value: Any) -> bool:
+    return value is not False and value not in (None, [], {}, "")
+
+
+def kept(body: Json, *names: str) -> Json:
+    return {name: body[name] for name in names if body.get(name) is not None}
+
+
+def without(body: Json, *names: str) -> Json:
+    return {name: value for name, value in body.items() if name not in names}
+
+
+def parts_of(content: Any) -> list[Json]:
+    """Every protocol lets a string stand for one part of text."""
+    if isinstance(content, str) and content:
+        return [{"type": "text", "text": content}]
+    return list(content or [])
+
+
+def text_of(content: Any) -> str:
+    return "\n".join(part["text"] for part in parts_of(content) if part["type"] == "text")
+
+
+def chat_content(parts: list[Json]) -> str | list[Json]:
+    """Text alone becomes a string, which every engine takes."""
+    return text_of(parts) if all(part["type"] == "text" for part in parts) else parts
+
+
+def reasoning_of(message: Json) -> str:
+    """Engines differ in what they call it."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else ""
+
+
+def ending_of(finish_reason: str | None) -> str:
+    """Return "stop", "content_filter" or "length". An unknown reason is taken for a cut, never for a whole answer."""
+    if finish_reason is None or finish_reason in _WHOLE:
+        return "stop"
+    return "content_filter" if finish_reason in _FILTERED else "length"
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(12).hex()}"
+
+
+class Tokens(NamedTuple):
+    input: int = 0  # This includes the cached ones.
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0  # This is a part of cache_write.
+    reasoning: int = 0  # This is a part of output.
+
+    @classmethod
+    def in_chat(cls, usage: Json) -> "Tokens":
+        of_input = usage.get("prompt_tokens_details") or {}
+        of_output = usage.get("completion_tokens_details") or {}
+        return cls(
+            input=int(usage.get("prompt_tokens") or 0),
+            output=int(usage.get("completion_tokens") or 0),
+            cache_read=int(of_input.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0),
+            cache_write=int(of_input.get("cache_write_tokens") or 0),
+            cache_write_1h=int(of_input.get("cache_write_1h_tokens") or 0),
+            reasoning=int(of_output.get("reasoning_tokens") or 0),
+        )

@@ -1,0 +1,324 @@
+"""Each stock client, through a router, to providers of each protocol and to an engine that speaks only chat."""
+
+import asyncio
+import json
+
+import anthropic
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from computeai_hpc.client import Client
+from computeai_hpc.gateway.balancer import Balancer
+from computeai_hpc.gateway.language import judge
+from tests.language.conftest import HI, PROTOCOLS, SCHEMA, TEXT, clients, line_for, saying, serve_scripted
+from tests.serving.support import call, connected, new_key
+from tests.support import until
+
+MODELS = pytest.mark.parametrize("model", ["openai-a", "anthropic-a", "zhipu-a", "own"])
+FUNCTION = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": True}
+CHAT_TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}
+TOOL = {"name": "weather", "input_schema": SCHEMA}
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+
+
+class Place(pydantic.BaseModel):
+    city: str
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own(router):
+    serve_scripted(router.user)
+    router.route("own", "own")
+    until(
+        lambda: call(router.url, router.openai.api_key, {"model": "own", "prompt": "Hi"}, "/v1/completions")[0] == 200
+    )
+    with connected(router.user, name="own") as url:
+        key = new_key(router.user, name="own")
+        until(lambda: call(url, key, route="/health", method="GET")[0] == 200)
+        yield clients(url, key)
+
+
+def sent(outside):
+    return outside.seen()[-1]["body"]
+
+
+def test_a_messages_request_keeps_its_meaning_in_chat(router, outside):
+    failed = {"type": "tool_result", "tool_use_id": "a", "content": "no such city", "is_error": True}
+    answer = router.anthropic.messages.create(
+        model="openai-a",
+        max_tokens=50,
+        messages=saying([failed]),
+        tools=[TOOL | {"strict": True}],
+        tool_choice={"type": "auto", "disable_parallel_tool_use": True},
+        output_config={"effort": "high", "format": {"type": "json_schema", "schema": SCHEMA}},
+    )
+    assert json.loads(answer.content[0].text) == {"city": "Oslo"}
+    body = sent(outside)
+    assert body["response_format"]["json_schema"] == {"name": "answer", "schema": SCHEMA, "strict": True}
+    assert (body["tools"], body["parallel_tool_calls"], body["reasoning_effort"]) == ([CHAT_TOOL], False, "high")
+    assert body["messages"][0]["content"] == "Error: no such city"
+
+
+def test_a_chat_request_keeps_its_meaning_in_messages(router, outside):
+    router.openai.chat.completions.create(
+        model="anthropic-a",
+        messages=HI,
+        tools=[CHAT_TOOL],
+        parallel_tool_calls=False,
+        reasoning_effort="low",
+        response_format={"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}},
+    )
+    body = sent(outside)
+    assert body["output_config"] == {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}
+    assert body["tools"] == [TOOL | {"strict": True}]
+    assert body["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}
+
+
+@pytest.mark.parametrize(
+    ("path", "model", "fields", "named"),
+    [
+        ("chat/completions", "anthropic-a", {"seed": 0}, "seed"),
+        ("chat/completions", "anthropic-a", {"logprobs": True, "frequency_penalty": 1}, "logprobs, frequency_penalty"),
+        ("chat/completions", "zhipu-a", {"tools": [CHAT_TOOL], "tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", "openai-a", {"messages": saying([{"type": "file", "file": {"file_id": "f"}}])}, "file_id"),
+        ("messages", "own", {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ("messages", "own", {"tools": [TOOL | {"defer_loading": True}]}, "defer_loading"),
+        ("messages", "own", {"messages": [*HI, {"role": "assistant", "content": "{"}]}, "last message"),
+        ("messages", "zhipu-a", {"output_config": {"format": {"schema": SCHEMA}}}, "strict JSON schema"),
+        ("messages", "anthropic-a", {"container": "of-another-key"}, "container"),
+        ("responses", "openai-a", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", "openai-a", {"conversation": "conv_1"}, "conversation"),
+        ("responses", "openai-a", {"store": True}, "store"),
+        ("responses", "openai-a", {"input": [{"id": "msg_1"}]}, "item_reference"),
+        ("responses", "openai-a", {"tools": [{"type": "file_search"}]}, "file_search"),
+        ("responses/input_tokens", "openai-a", {"previous_response_id": "resp_1"}, "previous_response_id"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_by_name(router, outside, path, model, fields, named):
+    before = len(outside.seen())
+    body = {"input": "Hi"} if "responses" in path else {"messages": HI, "max_tokens": 5}
+    status, answer, _ = call(router.url, router.openai.api_key, body | fields | {"model": model}, f"/v1/{path}")
+    assert status == 400
+    assert named in answer["error"]["message"]
+    assert len(outside.seen()) == before
+
+
+@MODELS
+def test_what_agents_always_send_is_taken(router, model):
+    cached = {"type": "text", "text": "Be brief", "cache_control": {"type": "ephemeral"}}
+    message = router.anthropic.beta.messages.create(
+        model=model,
+        max_tokens=50,
+        messages=HI,
+        system=[cached],
+        metadata={"user_id": "bob"},
+        thinking={"type": "adaptive"},
+        context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    )
+    labels = {"model": model, "store": False, "user": "bob", "metadata": {"a": "b"}, "prompt_cache_key": "k"}
+    completion = router.openai.chat.completions.create(**labels, messages=HI, n=1, presence_penalty=0, logprobs=False)
+    response = router.openai.responses.create(
+        **labels, input="Hi", include=["reasoning.encrypted_content"], reasoning={"summary": "auto"}, tools=[]
+    )
+    assert message.content[0].text == completion.choices[0].message.content == response.output_text == TEXT
+
+
+@pytest.mark.parametrize("reason", ["max_tokens", "model_context_window_exceeded", "pause_turn", "unheard_of"])
+def test_an_answer_that_anthropic_cut_is_reported_as_cut(router, reason):
+    asked = {"model": "anthropic-a", "messages": saying(f"end with {reason}")}
+    assert router.openai.chat.completions.create(**asked).choices[0].finish_reason == "length"
+    assert list(router.openai.chat.completions.create(**asked, stream=True))[-1].choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("reason", ["length", "abort"])
+def test_an_answer_that_an_engine_cut_is_reported_as_cut(own, reason):
+    asked = {"model": "own", "messages": saying(f"half a call, end with {reason}"), "max_tokens": 5, "tools": [TOOL]}
+    with own.anthropic.messages.stream(**asked) as stream:
+        for message in (stream.get_final_message(), own.anthropic.messages.create(**asked)):
+            assert (message.stop_reason, message.content) == ("max_tokens", [])
+    asked = {"model": "own", "input": f"end with {reason}"}
+    last = list(own.openai.responses.create(**asked, stream=True))[-1]
+    assert last.type == "response.incomplete"
+    for response in (last.response, own.openai.responses.create(**asked)):
+        assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_a_tool_is_never_called_without_its_arguments(own):
+    asked = {"model": "own", "messages": saying("half a call"), "max_tokens": 5, "tools": [TOOL]}
+    with pytest.raises(anthropic.InternalServerError, match="not a JSON object"):
+        own.anthropic.messages.create(**asked)
+    with pytest.raises(anthropic.APIStatusError, match="not a JSON object"):
+        list(own.anthropic.messages.create(**asked, stream=True))
+
+
+def test_calls_whose_pieces_come_in_turns_stay_apart(router):
+    asked = {"model": "own", "messages": saying("two calls"), "max_tokens": 5, "tools": [TOOL]}
+    with router.anthropic.messages.stream(**asked) as stream:
+        assert [use.input for use in stream.get_final_message().content] == [{"city": "Oslo"}, {"city": "Oslo"}]
+    only_one = {"type": "auto", "disable_parallel_tool_use": True}
+    assert [use.id for use in router.anthropic.messages.create(**asked, tool_choice=only_one).content] == ["call_1"]
+
+
+def test_thinking_goes_back_only_where_it_came_from(router, outside):
+    asked = {"max_tokens": 3000, "thinking": {"type": "enabled", "budget_tokens": 2000}}
+    theirs = router.anthropic.messages.create(**asked, model="anthropic-a", messages=saying("think"))
+    assert (theirs.content[0].thinking, theirs.content[0].signature) == ("Hmm", "signed")
+    with router.anthropic.messages.stream(**asked, model="openai-a", messages=saying("think")) as stream:
+        ours = stream.get_final_message()
+    assert (ours.content[0].thinking, sent(outside)["reasoning_effort"]) == ("Hmm", "low")
+    asked["messages"] = [*HI, {"role": "assistant", "content": ours.content}, *HI]
+    router.anthropic.messages.create(**asked, model="openai-a")
+    assert sent(outside)["messages"][1]["reasoning_content"] == "Hmm"
+    router.anthropic.messages.create(**asked, model="anthropic-a")
+    assert [block["type"] for block in sent(outside)["messages"][1]["content"]] == ["text"]
+
+
+@MODELS
+def test_responses(router, model):
+    create = router.openai.responses.create
+    response = Response.model_validate(create(model=model, input="think", instructions="Be brief").to_dict())
+    assert (response.output_text, response.status, response.usage.total_tokens) == (TEXT, "completed", 14)
+    assert response.output[0].content[0].text == "Hmm"
+    events = [EVENT.validate_python(event.to_dict()) for event in create(model=model, input="think", stream=True)]
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == TEXT
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    with router.openai.responses.stream(model=model, input="Hi", tools=[FUNCTION]) as stream:
+        (called,) = stream.get_final_response().output
+    assert (called.name, json.loads(called.arguments)) == ("weather", {"city": "Oslo"})
+    result = {"type": "function_call_output", "call_id": called.call_id, "output": "rain"}
+    assert create(model=model, input=[*HI, called, result], tools=[FUNCTION]).output_text == TEXT
+
+
+@pytest.mark.parametrize("model", ["openai-a", "anthropic-a", "own"])
+def test_responses_with_structured_output(router, model):
+    asked = {"model": model, "input": "Hi", "text_format": Place}
+    assert router.openai.responses.parse(**asked).output_parsed == Place(city="Oslo")
+    with router.openai.responses.stream(**asked) as stream:
+        assert stream.get_final_response().output_parsed == Place(city="Oslo")
+
+
+def test_zhipu_is_told_a_schema_that_is_not_strict(router, outside):
+    wanted = {"type": "json_schema", "name": "place", "schema": SCHEMA}
+    router.openai.responses.create(model="zhipu-a", input="Hi", text={"format": wanted})
+    assert sent(outside)["response_format"] == {"type": "json_object"}
+    assert json.dumps(SCHEMA) in sent(outside)["messages"][0]["content"]
+
+
+def test_the_items_of_one_turn_become_one_message(own):
+    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+    calls = [{"type": "function_call", "call_id": name, "name": "weather", "arguments": "{}"} for name in "ab"]
+    results = [{"type": "function_call_output", "call_id": name, "output": [image]} for name in "ab"]
+    items = [{"role": "developer", "content": "B"}, {"role": "assistant", "content": "C"}, *calls, *results]
+    response = own.openai.responses.create(
+        model="own", instructions="A", input=[*items, *saying("echo")], max_output_tokens=9, reasoning={"effort": "low"}
+    )
+    body = json.loads(response.output_text)
+    system, assistant, *others = body["messages"]
+    assert (system["content"], assistant["content"], len(assistant["tool_calls"])) == ("A\nB", "C", 2)
+    assert [message["role"] for message in others] == ["tool", "tool", "user", "user"]
+    assert (len(others[2]["content"]), body["max_tokens"], body["reasoning_effort"]) == (2, 9, "low")
+
+
+def test_a_response_that_breaks_off_is_an_error_and_none_can_be_fetched(router):
+    router.route("breaking", "openai/broken")
+    with pytest.raises(openai.APIError, match="broke off"):
+        list(router.openai.responses.create(model="breaking", input="Hi", stream=True))
+    with pytest.raises(openai.NotFoundError, match="not stored"):
+        router.openai.responses.retrieve(router.openai.responses.create(model="openai-a", input="Hi").id)
+
+
+def counts(client, model):
+    by_messages = client.anthropic.messages.count_tokens(model=model, messages=HI, system="Be brief", tools=[TOOL])
+    by_responses = client.openai.responses.input_tokens.count(model=model, input="Hi", tools=[FUNCTION])
+    return by_messages.input_tokens, by_responses.input_tokens
+
+
+@PROTOCOLS
+def test_a_providers_counter_is_free_and_an_answer_stands_in_for_one(router, outside, protocol):
+    assert counts(router, f"{protocol}-counted") == (42, 42)
+    assert "weather" in json.dumps(sent(outside)["tools"])
+    assert counts(router, f"{protocol}-uncounted") == (11, 11)
+    assert 1 in (sent(outside).get("max_tokens"), sent(outside).get("max_completion_tokens"))
+    assert line_for(router.user, f"{protocol}-uncounted", 2)["tokens_in"] == 22
+    assert line_for(router.user, f"{protocol}-counted", 2)["owed"] == 0
+
+
+def test_an_engine_counts_through_a_router_and_through_connect(router, own):
+    assert counts(router, "own") == counts(own, "own") == (11, 11)
+
+
+def test_responses_and_counts_use_up_a_key(router):
+    limited = clients(router.url, new_key(router.user, "--tokens", "20", name="router"))
+    limited.openai.responses.create(model="own", input="Hi")
+    limited.anthropic.messages.count_tokens(model="own", messages=HI)
+    with pytest.raises(openai.RateLimitError, match="has used its tokens"):
+        limited.openai.responses.input_tokens.count(model="own", input="Hi")
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # That is the client's word on /v1/completions.
+def test_an_engine_is_given_no_path_or_url_by_any_protocol(router, own, outside):
+    url = f"{outside.url}/cat.png"
+    image = {"type": "image", "source": {"type": "url", "url": url}}
+    in_result = saying([{"type": "tool_result", "tool_use_id": "a", "content": [image]}])
+    output = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": url}]}
+    in_chat = saying([{"type": "image_url", "image_url": {"url": url}}])
+    for client in (own, router):
+        for ask, fields in (
+            (client.openai.chat.completions.create, {"messages": in_chat}),
+            (client.openai.responses.create, {"input": [output]}),
+            (client.openai.responses.input_tokens.count, {"input": [output]}),
+            (client.openai.embeddings.create, {"input": [{"image": url}]}),
+            (client.openai.completions.create, {"prompt": "Hi", "extra_body": {"lora_path": "adapter"}}),
+            (client.anthropic.messages.create, {"messages": in_result, "max_tokens": 5}),
+            (client.anthropic.messages.count_tokens, {"messages": in_result}),
+        ):
+            with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="fetch a URL"):
+                ask(model="own", **fields)
+    router.route("own-first", "own", "openai/sighted=0")
+    router.openai.chat.completions.create(model="own-first", messages=in_chat)
+    assert sent(outside)["messages"] == in_chat
+
+
+def test_an_engine_without_embeddings_says_so(router, own):
+    for client in (own, router):
+        with pytest.raises(openai.BadRequestError, match="scripted, does not answer /v1/embeddings"):
+            client.openai.embeddings.create(model="own", input="Hi")
+
+
+def test_anthropic_is_never_sent_both_temperature_and_top_p(router, outside):
+    router.openai.chat.completions.create(model="anthropic-a", messages=HI, temperature=0.5, top_p=0.9)
+    assert sent(outside)["temperature"] == 0.5
+    router.openai.chat.completions.create(model="anthropic-a", messages=HI, temperature=1, top_p=0.9)
+    assert sent(outside)["top_p"] == 0.9
+
+
+def test_each_model_gets_the_fields_that_it_knows(router, outside):
+    asked = {"max_tokens": 7, "messages": HI, "thinking": {"type": "disabled"}}
+    router.anthropic.messages.create(**asked, model="openai-a")
+    assert (sent(outside)["max_completion_tokens"], "max_tokens" in sent(outside)) == (7, False)
+    router.user("providers", "add", "copy", "--url", f"{outside.url}/v1", typed=outside.secret)
+    router.route("*", "copy")
+    router.anthropic.messages.create(**asked, model="reasoner")
+    assert (sent(outside)["max_completion_tokens"], sent(outside)["reasoning_effort"]) == (7, "none")
+    router.anthropic.messages.create(**asked, model="plain")
+    assert (sent(outside)["max_tokens"], "reasoning_effort" in sent(outside)) == (7, False)
+    assert router.anthropic.messages.create(**asked, model="unverified").content[0].text == TEXT
+
+
+def test_a_provider_without_credit_is_replaced(router):
+    router.route("funded", "anthropic/penniless", "zhipu/spare=0")
+    assert router.openai.chat.completions.create(model="funded", messages=HI).choices[0].message.content == TEXT
+
+
+def test_a_judge_that_thinks_and_takes_no_temperature(router):
+    router.route("judge", "openai/thinker")
+    client = Client(router.user.environ)
+
+    async def verdict():
+        balancer = Balancer(lambda: client.deployments.directory("router"), client.locate)
+        return await judge.verdict_on(balancer, {"model": "judge", "messages": saying('{"reference": "0"}')})
+
+    assert asyncio.run(verdict()) == (5, "Good.\n**Score:** 5")
+    assert judge.score_in("<think>\nScore: 2\n</think>\nScore: 4") == 4
