@@ -27,6 +27,15 @@ def _plot(title: str, amounts: dict[str, float]) -> None:
     say("\n".join([title, *aligned(words.bars(amounts, width))]))
 
 
+def _ways(tokens: bool, providers: bool) -> list[str]:
+    """Return what --by may be. The first is its default."""
+    if providers:
+        return ["provider"]
+    if tokens:
+        return ["model", "project", "key", "user", "month"]
+    return list(get_args(By))
+
+
 @click.command()
 @click.option(
     "--by", metavar="WHAT", help="project (the default), user, job or month. Tokens: model, key too, and no job."
@@ -49,7 +58,7 @@ def usage(tokens: bool, providers: bool, plot: bool, as_csv: bool, as_json: bool
     """
     if plot + as_csv + as_json > 1:
         raise InputError("--plot, --csv and --json cannot be used together", fix="keep one of them")
-    ways = ["provider"] if providers else ["model", "project", "key", "user", "month"] if tokens else list(get_args(By))
+    ways = _ways(tokens, providers)
     if (by := query["by"] or ways[0]) not in ways or (tokens and providers):
         raise InputError(
             "that usage cannot be shown in this way",

@@ -79,6 +79,15 @@ def _allowance(text: str | None, option: str) -> Allowance | None:
     )
 
 
+def _check_labels(name: str, holder: str) -> None:
+    if not 0 < len(name) <= 64 or not name.isprintable():
+        raise InputError(
+            f"{name!r} cannot be a key's name", "A name is a line of up to 64 characters.", "--name laptop"
+        )
+    if not 0 < len(holder) <= 64 or not holder.isprintable():
+        raise InputError(f"{holder!r} cannot be a key's holder", "That is a line of up to 64 characters.")
+
+
 def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> list[KeyStatus]:
     tallies, units = [server.tally for server in folder.read_servers(recent=False)], {n: u for u, n in _PERIODS.items()}
     found = []
@@ -124,12 +133,7 @@ class Keys:
         taken = {key.name for key in folder.read_keys().values()}
         holder = (holder or name or self._site.user).strip()
         name = next(f"key-{n}" for n in count(1) if f"key-{n}" not in taken) if name is None else name.strip()
-        if not 0 < len(name) <= 64 or not name.isprintable():
-            raise InputError(
-                f"{name!r} cannot be a key's name", "A name is a line of up to 64 characters.", "--name laptop"
-            )
-        if not 0 < len(holder) <= 64 or not holder.isprintable():
-            raise InputError(f"{holder!r} cannot be a key's holder", "That is a line of up to 64 characters.")
+        _check_labels(name, holder)
         project = projects.checked_name(project) if project else folder.read().project
         if name in taken:
             raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")

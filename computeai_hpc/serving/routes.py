@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from itertools import count
 
 from computeai_hpc.errors import InputError, nearest
@@ -20,6 +21,16 @@ def _free_name(model: str, path: str, taken: set[str]) -> str:
     if stem not in taken:
         return stem
     return next(name for number in count(2) if (name := f"{stem}-{number}") not in taken)
+
+
+def _no_speaker(typed: str, kinds: Mapping[str, str], routes: dict[str, Route]) -> InputError:
+    choices = [name for name, kind in kinds.items() if kind == "language"]
+    choices += [route.model for route in routes.values()]
+    return InputError(
+        f'"{typed}" is neither a language model\'s deployment nor a route',
+        f"There are: {', '.join(choices)}." if choices else "",
+        nearest(typed, choices) or "computeai serve MODEL",
+    )
 
 
 class Routes:
@@ -102,16 +113,7 @@ class Routes:
             return first, rest or first
         model = routes[typed].model if typed in routes else typed
         if typed in kinds or not routing.route_for(routes, model, "/v1/chat/completions"):
-            choices = [
-                *(name for name, kind in kinds.items() if kind == "language"),
-                *(r.model for r in routes.values()),
-            ]
-            detail = f"There are: {', '.join(choices)}." if choices else ""
-            raise InputError(
-                f'"{typed}" is neither a language model\'s deployment nor a route',
-                detail,
-                nearest(typed, choices) or "computeai serve MODEL",
-            )
+            raise _no_speaker(typed, kinds, routes)
         if not ready:
             raise InputError(f"{typed} is a route, and no router is running", fix="computeai routes serve --wait")
         return ready[0], model

@@ -51,9 +51,14 @@ def serve_scripted(user, *argv, name="own"):
     return serve(user, "tiny.gguf", "--engine", "scripted", *argv, name=name)
 
 
-def line_for(user, model, requests=1):
-    """Wait until the ledger has this many requests for the model, and return their sum."""
-    return until(lambda: (line := tokens(user).get(model)) and line["requests"] == requests and line)
+def line_for(user, model, requests):
+    """Wait until the ledger has this many answered requests for the model, and return their sum."""
+
+    def settled():
+        line = tokens(user).get(model)
+        return line if line and (line["requests"], line["unfinished"]) == (requests, 0) else None
+
+    return until(settled)
 
 
 def tokens(user, by="model", *argv):

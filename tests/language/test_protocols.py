@@ -153,6 +153,12 @@ def test_a_tool_is_never_called_without_its_arguments(own):
         list(own.anthropic.messages.create(**asked, stream=True))
 
 
+def test_prose_is_no_answer_where_a_call_is_required(own):
+    with pytest.raises(openai.InternalServerError, match="called no tool"):
+        own.openai.responses.create(model="own", input="no call", tools=[FUNCTION], tool_choice="required")
+    assert own.openai.responses.create(model="own", input="Hi", tools=[FUNCTION], tool_choice="required").output
+
+
 def test_calls_whose_pieces_come_in_turns_stay_apart(router):
     asked = {"model": "own", "messages": saying("two calls"), "max_tokens": 5, "tools": [TOOL]}
     with router.anthropic.messages.stream(**asked) as stream:

@@ -14,7 +14,18 @@ import openai
 import pytest
 
 from computeai_hpc.gateway.language import anthropic as translation
-from tests.language.conftest import ENGINE, HI, PROTOCOLS, SCHEMA, TEXT, clients, free_port, serve_scripted, tokens
+from tests.language.conftest import (
+    ENGINE,
+    HI,
+    PROTOCOLS,
+    SCHEMA,
+    TEXT,
+    clients,
+    free_port,
+    line_for,
+    serve_scripted,
+    tokens,
+)
 from tests.scripts.provider import SECRET
 from tests.serving.support import call, connected, new_key, show
 from tests.support import until
@@ -44,7 +55,7 @@ def test_openais_client(router, protocol):
         router.openai.chat.completions.create(model=model, messages=back, tools=tools).choices[0].message.content
         == TEXT
     )
-    line = until(lambda: (line := tokens(router.user).get(model)) and line["requests"] == 4 and line)
+    line = line_for(router.user, model, 4)
     assert (line["tokens_in"], line["tokens_out"], line["estimated"]) == (44, 12, 0)
     each = 0.0134 if protocol == "anthropic" else 0.017  # It reads 4 of the 11 tokens from its cache.
     assert line["owed"] == line["cost"] == pytest.approx(4 * each)
@@ -65,7 +76,7 @@ def test_anthropics_client(router, protocol):
     result = {"type": "tool_result", "tool_use_id": use["id"], "content": "rain"}
     back = [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
     assert router.anthropic.messages.create(**asked, messages=back).content[0].text == TEXT
-    line = until(lambda: (line := tokens(router.user).get(asked["model"])) and line["requests"] == 4 and line)
+    line = line_for(router.user, asked["model"], 4)
     assert (line["tokens_in"], line["tokens_out"]) == (44, 12)
 
 

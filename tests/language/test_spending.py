@@ -12,7 +12,7 @@ from computeai_hpc.gateway.language import pricing
 from computeai_hpc.gateway.language.protocol import Tokens
 from computeai_hpc.gateway.language.routing import Provider, Route
 from computeai_hpc.store.records import Repricing
-from tests.language.conftest import ENGINE, HI, PROTOCOLS, TEXT, clients, line_for, saying, serve_scripted
+from tests.language.conftest import ENGINE, HI, PROTOCOLS, TEXT, clients, line_for, saying, serve_scripted, tokens
 from tests.serving.support import call, new_key, show
 from tests.support import until
 
@@ -124,8 +124,9 @@ def test_a_try_that_is_lost_is_counted_and_not_repeated(router, outside):
     with pytest.raises(openai.InternalServerError, match="silent for 1 s"):
         router.openai.with_options(max_retries=2).chat.completions.create(model="lost", messages=HI)
     assert times_asked(outside, "silent") == times_asked(outside, "broken") == 1
-    line = line_for(router.user, "lost", 2)
-    assert (line["unfinished"], line["estimated"], line["tokens_in"], line["tokens_out"]) == (2, 2, 4, 2)
+    until(lambda: tokens(router.user).get("lost", {}).get("tokens_out") == 2)
+    line = tokens(router.user)["lost"]
+    assert (line["requests"], line["unfinished"], line["estimated"], line["tokens_in"]) == (2, 2, 2, 4)
     costs = {one["provider"]: one["cost"] for one in router.user.json("usage", "--providers")}
     assert (costs["openai/silent"], costs["zhipu/broken"]) == pytest.approx((0.002, 0.006))
 

@@ -128,3 +128,16 @@ def test_any_json_for_a_router(router, route, protocol, data):  # noqa: F811
     )
     # 502 is for a provider that fails on what it was sent.
     assert status == 200 or (status in (400, 404, 502) and answer["error"]["message"])
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/responses/input_tokens"])
+@given(protocol=st.sampled_from(["openai", "anthropic", "zhipu"]), data=st.data())
+def test_any_json_for_responses(router, route, protocol, data):  # noqa: F811
+    called = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    items = [*HI, called, {"type": "function_call_output", "call_id": "a", "output": "rain"}]
+    body = {"model": f"{protocol}-x", "input": items, "tools": [{"type": "function", "name": "f"}]}
+    body |= {"tool_choice": "auto", "text": {"format": {"type": "text"}}, "reasoning": {"effort": "low"}}
+    status, answer, _ = call(
+        router.url, router.openai.api_key, json.dumps(with_one_value_changed(body, data)).encode(), route
+    )
+    assert status == 200 or (status in (400, 404, 502) and answer["error"]["message"])

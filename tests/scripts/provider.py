@@ -103,7 +103,7 @@ def chat_usage(body):
 
 
 def calls_for(body):
-    if "tools" not in body or body["messages"][-1]["role"] == "tool":
+    if "tools" not in body or body["messages"][-1]["role"] == "tool" or last_text(body) == "no call":
         return []
     arguments = CITY[:12] if "half a call" in last_text(body) else CITY
     count = 2 if last_text(body) == "two calls" else 1

@@ -18,6 +18,7 @@ from computeai_hpc.gateway.language.protocol import (
     parts_of,
     without,
 )
+from computeai_hpc.gateway.language.reading import Reading
 from computeai_hpc.gateway.language.upstreams import Upstream, read_whole
 
 COUNTED = {MESSAGES_COUNT: MESSAGES, RESPONSES_COUNT: RESPONSES}
@@ -82,9 +83,10 @@ class Counting(Exchange):
         return int(given["usage"]["prompt_tokens"] if call.path == _ZHIPU_COUNT else given["input_tokens"])
 
     async def _by_answer(self, call: Call) -> int:
+        reading = Reading(self._upstream, call.body, self._meter)
         self._meter.count()
         async with self._answer_to(call) as answer:
-            self._completion(await self._whole(answer))
+            reading.completion(await self._whole(answer, reading))
         if self._entry.estimated:
             raise BadAnswer("it gives no count")
         return self._entry.tokens_in

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, contextmanager
 import msgspec
 
 from computeai_hpc.gateway.front import Request
-from computeai_hpc.gateway.language import anthropic, dialects, meter, outgoing
+from computeai_hpc.gateway.language import dialects, meter, outgoing
 from computeai_hpc.gateway.language.assembly import WholeCompletion, WholeMessage
-from computeai_hpc.gateway.language.failures import Failed, error_for, message_in
+from computeai_hpc.gateway.language.failures import Failed, error_for
 from computeai_hpc.gateway.language.outgoing import Call
 from computeai_hpc.gateway.language.protocol import (
     CALLERS_FAULT,
@@ -23,6 +23,7 @@ from computeai_hpc.gateway.language.protocol import (
     Untranslatable,
     without,
 )
+from computeai_hpc.gateway.language.reading import Reading
 from computeai_hpc.gateway.language.upstreams import LARGEST_ANSWER, Answer, Upstream, read_whole
 from computeai_hpc.gateway.language.writers import Writer, writer_for
 from computeai_hpc.gateway.ledger import Entry
@@ -44,12 +45,6 @@ def reading_the_request() -> Iterator[None]:
         raise Refusal(400, f"the request cannot be read: {error}") from None
 
 
-def _keep_first_call(message: Json) -> None:
-    """Some upstreams ignore parallel_tool_calls."""
-    if calls := message.get("tool_calls"):
-        message["tool_calls"] = [call for call in calls[:1] if not call.get("index")] or None
-
-
 class Exchange:
     def __init__(self, path: str, body: Json, upstream: Upstream, entry: Entry, request: Request) -> None:
         self._path = path
@@ -61,10 +56,7 @@ class Exchange:
         if path in (MESSAGES, MESSAGES_COUNT):
             self._betas = request.headers.get(b"anthropic-beta", b"").decode(errors="replace")
         self._meter = meter.Meter(entry, upstream)
-        self._reader = anthropic.EventsToChunks() if upstream.protocol == "anthropic" else None
         self._silence = asyncio.timeout(upstream.timeout)
-        self._wants_one_call = False
-        self._is_finished = False
 
     async def run(self) -> list[bytes]:
         """Raise Failed if another upstream may be tried, and Refusal if the request itself is wrong."""
@@ -97,7 +89,9 @@ class Exchange:
             return self._outlet.end()
         # A model that was silent may have been thinking, and a provider charges for that.
         failure.is_paid_for = was_silent or bool(self._meter.pieces or self._meter.usage)
-        if not failure.is_paid_for:
+        if failure.is_paid_for:
+            self._meter.count()
+        else:
             meter.clear(entry)
         raise failure
 
@@ -110,13 +104,14 @@ class Exchange:
             is_routed = not self._upstream.engine
             if is_routed and not self._body.get("stream") and outgoing.can_be_streamed(self._path, self._body):
                 call = outgoing.call_for(self._path, self._body | {"stream": True}, self._upstream)
-        self._wants_one_call = call.body.get("parallel_tool_calls") is False
+        reading = Reading(self._upstream, call.body, self._meter)
         self._meter.count()  # A request that is abandoned before its answer is counted too.
         async with self._answer_to(call) as answer:
             if self._body.get("stream"):
-                return await self._relay(answer)
-            given = await self._whole(answer)
-        return self._answered(self._writer.whole(given, self._completion(given)))
+                return await self._relay(answer, reading)
+            given = await self._whole(answer, reading)
+        completion = reading.completion(given) | {"model": self._entry.model}
+        return self._answered(self._writer.whole(given, completion))
 
     def _answered(self, body: Json) -> list[bytes]:
         encoded = msgspec.json.encode(body)
@@ -143,41 +138,10 @@ class Exchange:
                 raise error
             call = mended
 
-    def _completion(self, given: Json) -> Json:
-        """Count a whole answer, and return it in the form of a chat completion."""
-        completion = anthropic.answer_to_openai(given) if self._reader else given
-        if not (completion.get("choices") or completion.get("data")):
-            raise BadAnswer("its answer is empty")
-        self._meter.usage = completion.get("usage") or self._meter.usage
-        if not self._meter.pieces:
-            self._meter.saw([choice.get("message") or choice.get("text") for choice in completion.get("choices") or ()])
-        for choice in completion.get("choices") or ():
-            if self._wants_one_call:
-                _keep_first_call(choice["message"])
-        return completion | {"model": self._entry.model, "usage": self._meter.report()}
-
-    def _chunks(self, event: Json) -> list[Json]:
-        """Count an event of a stream, and return it in the form of a chat completion's chunks."""
-        if event.get("error"):
-            raise Failed(message_in(event, self._upstream)[:300])
-        chunks = self._reader.feed(event) if self._reader else [event]
-        if self._reader and event["type"] == "message_start":
-            self._meter.early_usage = self._reader.usage_so_far
-        for chunk in chunks:
-            self._meter.usage = chunk.pop("usage", None) or self._meter.usage
-            for choice in chunk.get("choices") or ():
-                if choice.get("finish_reason") == "network_error":  # This is Zhipu's way to break off.
-                    raise Failed("its model failed")
-                self._is_finished |= bool(choice.get("finish_reason"))
-                self._meter.saw(choice.get("delta") or choice.get("text"))
-                if self._wants_one_call:
-                    _keep_first_call(choice.get("delta") or {})
-        return chunks
-
     def _heard(self) -> None:
         self._silence.reschedule(asyncio.get_running_loop().time() + self._upstream.timeout)
 
-    async def _batches(self, answer: Answer) -> AsyncIterator[list[bytes]]:
+    async def _batches(self, answer: Answer, reading: Reading) -> AsyncIterator[list[bytes]]:
         """Yield the events that have arrived together, still encoded."""
         rest = b""
         while data := await answer.read():
@@ -187,33 +151,33 @@ class Exchange:
                 raise BadAnswer("its answer has no end")
             texts = (line[5:].strip() for line in lines if line.startswith(b"data:"))
             yield [text for text in texts if text not in (b"", b"[DONE]")]
-        if not self._is_finished:
+        if not reading.is_finished:
             raise Failed("its stream ended early")
 
-    async def _whole(self, answer: Answer) -> Json:
+    async def _whole(self, answer: Answer, reading: Reading) -> Json:
         if not answer.header(b"content-type").startswith(b"text/event-stream"):
             return msgspec.json.decode(await read_whole(answer), type=Json)
-        whole = WholeMessage() if self._reader else WholeCompletion()
+        whole = WholeMessage() if self._upstream.protocol == "anthropic" else WholeCompletion()
         size = 0
-        async for batch in self._batches(answer):
+        async for batch in self._batches(answer, reading):
             size += sum(map(len, batch))
             if size > LARGEST_ANSWER:
                 raise BadAnswer("its answer has no end")
             for event in map(msgspec.json.decode, batch):
-                self._chunks(event)
+                reading.chunks(event)
                 whole.feed(event)
             self._meter.count()
         return whole.answer()
 
-    async def _relay(self, answer: Answer) -> list[bytes]:
+    async def _relay(self, answer: Answer, reading: Reading) -> list[bytes]:
         unsent = b""
-        async for batch in self._batches(answer):
+        async for batch in self._batches(answer, reading):
             try:
                 for event in map(msgspec.json.decode, batch):
-                    unsent += self._writer.piece(event, self._chunks(event))
+                    unsent += self._writer.piece(event, reading.chunks(event))
             finally:
                 # What only opens a stream is held back, so that an upstream that then fails can still be replaced.
-                if unsent and (self._meter.pieces or self._is_finished):
+                if unsent and (self._meter.pieces or reading.is_finished):
                     await self._send(unsent)
                     unsent = b""
         ending = self._writer.end(self._meter.report())
