@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+from computeai_hpc.library import pip_install
 from computeai_hpc.remote import install
 from computeai_hpc.serving import engine
 from tests.support import CHECKOUT
@@ -13,5 +14,6 @@ if __name__ == "__main__":
     subprocess.run([*download, "--no-deps", engine.WHEEL], check=True)
     subprocess.run([*download, *engine.LIBRARIES], check=True)
     subprocess.run([*download, *install.requirements()], check=True)
+    subprocess.run([*download, pip_install.UV], check=True)
     shutil.rmtree(folder, ignore_errors=True)
     engine.set_up_wheel(folder, {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)})

@@ -38,9 +38,13 @@ def shared_code(site: Site, project: str | None) -> list[Pin]:
 
 def _models(site: Site, references: list[str]) -> list[Pin]:
     from computeai_hpc.jobs.shelves import Shelves
+    from computeai_hpc.store import purge
 
     shelves = Shelves(site, "models")
-    return [shelves.of(version.project).pin(version) for version in map(shelves.find, references)]
+    versions = list(map(shelves.find, references))
+    for version in versions:
+        purge.refuse_if_purged(shelves.of(version.project), version)
+    return [shelves.of(version.project).pin(version) for version in versions]
 
 
 def pin(spec: JobSpec, profile: Profile, site: Site, code: list[Pin] | None) -> tuple[Inputs, list[str]]:

@@ -106,10 +106,12 @@ class Collection:
     def _find(self, reference: str) -> Version:
         return self._shelves.find(reference)
 
-    def _draft(self, shelf: Shelf, name: str, key: str, watcher: Watcher | None, fresh_for: float = 0) -> Draft:
+    def _draft(
+        self, shelf: Shelf, name: str, key: str, watcher: Watcher | None, fresh_for: float = 0, on_scratch: bool = False
+    ) -> Draft:
         shelf.check_name(name)
         self._site.settle()
-        return Draft(self._shelves.of(shelf.project, to_write=True), name, key, watcher, fresh_for)
+        return Draft(self._shelves.of(shelf.project, to_write=True), name, key, watcher, fresh_for, on_scratch)
 
     def _item(self, version: Version, most: int | None = _SAMPLE_TO_LIST, by_content: bool = False) -> Item:
         shelf = self._at(version)

@@ -6,11 +6,12 @@ import re
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs import addresses, harvest
 from computeai_hpc.jobs.shelves import Shelves
-from computeai_hpc.library import hubs
+from computeai_hpc.library import hubs, refetch
 from computeai_hpc.library.models import Calling, Models
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.text import is_url
-from computeai_hpc.store.progress import Watcher
+from computeai_hpc.store import purge
+from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.store.records import Version
 from computeai_hpc.store.shelf import as_name
 
@@ -22,7 +23,30 @@ def _fetched(shelves: Shelves, source: str) -> Version | None:
 
 
 def model(site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None) -> Version:
-    """`source` is a model, a job, a full path or a URL. The last three are added first."""
+    """`source` is a model, a job, a full path or a URL. The last three are added first.
+
+    Unless this is a dry run, whatever a purge took of it, or of an adapter's base, is fetched again.
+    """
+    version = _found_or_added(site, source, calling, dry_run, watcher)
+    if not dry_run:
+        make_whole(site, version, Meter(watcher))
+    return version
+
+
+def make_whole(site: Site, version: Version, meter: Meter) -> None:
+    """Fetch again what a purge took of a hub's model, or of the one under an adapter."""
+    refetch.if_purged(site, version, meter)
+    if _is_adapter(site, version) and (base := base_of(site, version)):
+        make_whole(site, base, meter)
+
+
+def _is_adapter(site: Site, version: Version) -> bool:
+    return (Shelves(site, "models").of(version.project).path(version) / "adapter_config.json").exists()
+
+
+def _found_or_added(
+    site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None
+) -> Version:
     shelves, models = Shelves(site, "models"), Models(site)
     harvest.catch_up(site)
     not_yet = InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
@@ -61,9 +85,10 @@ def base_of(site: Site, version: Version) -> Version | None:
 
 def under_adapter(site: Site, version: Version) -> Version | None:
     """The whole model that an adapter needs. None for a model that is whole itself."""
-    shelves, found = Shelves(site, "models"), version
-    while (shelves.of(found.project).path(found) / "adapter_config.json").exists():
+    found = version
+    while _is_adapter(site, found):
         if (base := base_of(site, found)) is None:
             raise InputError(f"{found} is an adapter, and its base model is not in the registry", fix="add it merged")
         found = base
+    purge.refuse_if_purged(Shelves(site, "models").of(found.project), found)
     return None if found is version else found

@@ -8,15 +8,15 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.jobs import addresses, harvest
-from computeai_hpc.library import archives, loaders, readiness, sources
+from computeai_hpc.library import archives, hubs, loaders, readiness, refetch, sources
 from computeai_hpc.library.collection import Collection, Item
 from computeai_hpc.library.readiness import Interface
 from computeai_hpc.runtime.harvest import entry, winner
 from computeai_hpc.spec.tensors import parse_tensors
 from computeai_hpc.spec.text import is_url
-from computeai_hpc.store import folders, model_files
+from computeai_hpc.store import folders, model_files, purge
 from computeai_hpc.store.draft import Draft
-from computeai_hpc.store.progress import Watcher
+from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.store.records import Usage, Version
 from computeai_hpc.store.shelf import as_name
 
@@ -83,7 +83,16 @@ class Models(Collection):
     ) -> Item:
         usage = calling.over(Usage()) if calling else Usage()
         name = sources.name_for(source) if name is None else name
-        with self._draft(self._shelves.of(project), name, f"{sources.key_of(source)} {only}", watcher) as draft:
+        # A project's copy is for all its members, who cannot read this user's scratch.
+        on_scratch = hubs.is_hub(source) and not project
+        is_plain = not only and not description and usage == Usage()
+        if on_scratch and is_plain and (purged := self._purged(name, source)):
+            for version in purged:
+                refetch.if_purged(self._site, version, Meter(watcher))
+            return self._item(purged[0])
+        key = f"{sources.key_of(source)} {only}"
+        fresh_for = purge.fresh_for(self._site.profile.purge_days) if on_scratch else 0
+        with self._draft(self._shelves.of(project), name, key, watcher, fresh_for, on_scratch) as draft:
             is_packed = archives.SUFFIX.search(source) and not os.path.isdir(source)
             if only or is_packed or is_url(source):
                 source = sources.fill(self._site, draft, source, True, only or [])
@@ -93,6 +102,12 @@ class Models(Collection):
             readiness.interface(draft.root / main, usage, source, strict=True)
             version = draft.commit(source=printable(source), main=main, usage=usage, description=printable(description))
         return self._item(version)
+
+    def _purged(self, name: str, source: str) -> list[Version]:
+        """Return the versions of that very revision which have lost files."""
+        shelf = self._shelves.own
+        same = (version for version in shelf.versions(name) if version.hub_files and version.source == source)
+        return [version for version in same if purge.examine(shelf, version, None, None).damage]
 
     @staticmethod
     def _main_in(folder: Path, label: str) -> str:

@@ -13,6 +13,7 @@ from computeai_hpc.errors import printable
 from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.jobs import survey
 from computeai_hpc.jobs.images import Images
+from computeai_hpc.library import environments
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store import draft, sent
 from computeai_hpc.store.records import Kind
@@ -79,15 +80,37 @@ def _served(site: Site) -> set[str]:
     return {folder.revision(number).path for folder in folders for number in folder.revision_numbers()}
 
 
+def _stores(shelf: Shelf) -> list[Path]:
+    return list(dict.fromkeys((shelf.store, shelf.scratch_store)))
+
+
 def _unused(site: Site) -> Iterator[tuple[str, Path]]:
     """Only what is known to be so: a folder that no record mentions may be all that is left of a dataset."""
     workspace = site.workspace
-    for shelf in (Shelf(workspace, kind) for kind in get_args(Kind)):
-        yield from (("an interrupted add", path) for path in shelf.store.glob(".draft-*") if draft.is_abandoned(path))
-        removed = (version for name in shelf.names() for version in shelf.history(name) if version.removed)
-        yield from (
-            (f"the rest of {version}", shelf.content(version)) for version in removed if shelf.content(version).exists()
-        )
+    for kind in get_args(Kind):
+        yield from _unused_versions(Shelf(workspace, kind))
+    yield from _unused_uploads(site)
+    yield from _unused_images(site)
+    for path in workspace.snapshots.glob("*.tar"):
+        with suppress(FileNotFoundError):
+            if path.stat().st_nlink == 1:
+                yield "frozen code that no job has", path
+    yield from _unused_programs(site)
+    for folder in (workspace.jobs, workspace.toolkits, workspace.snapshots, workspace.cache, workspace.root / "images"):
+        yield from (("a killed command's files", path) for path in folder.glob(".tmp-*") if _is_settled(path))
+
+
+def _unused_versions(shelf: Shelf) -> Iterator[tuple[str, Path]]:
+    drafts = (path for store in _stores(shelf) for path in store.glob(".draft-*"))
+    yield from (("an interrupted add", path) for path in drafts if draft.is_abandoned(path))
+    for name in shelf.names():
+        for version in shelf.history(name):
+            if version.removed and shelf.content(version).exists():
+                yield f"the rest of {version}", shelf.content(version)
+
+
+def _unused_uploads(site: Site) -> Iterator[tuple[str, Path]]:
+    workspace = site.workspace
     plans = [history.plan for job in workspace.all_jobs() for history in _first_of(job)]
     used = {path for plan in plans for path in (plan.code.project, *plan.program.argv)} | _served(site)
     for place in (workspace.uploads / name for name in files.names_in(workspace.uploads)):
@@ -95,20 +118,26 @@ def _unused(site: Site) -> Iterator[tuple[str, Path]]:
         is_used = any(path.startswith(f"{place}/") for path in used)
         if not is_used and _is_settled(place / sent.JOURNAL) and sent.holds_nothing_else(place):
             yield "files from a laptop", place
+
+
+def _unused_images(site: Site) -> Iterator[tuple[str, Path]]:
     images = Images(site)
     replaced = [path for path in images.unnamed() if _is_settled(path)]
     in_use = images.users() if replaced else {}
     yield from (("an image that a later pull replaced", path) for path in replaced if str(path) not in in_use)
-    for path in workspace.snapshots.glob("*.tar"):
-        with suppress(FileNotFoundError):
-            if path.stat().st_nlink == 1:
-                yield "frozen code that no job has", path
-    needed = {history.submission.toolkit for history in survey.live_tasks(site)} | {toolkit.locate(workspace).name}
+
+
+def _unused_programs(site: Site) -> Iterator[tuple[str, Path]]:
+    workspace = site.workspace
+    live = list(survey.live_tasks(site))
+    needed = {history.submission.toolkit for history in live} | {toolkit.locate(workspace).name}
     for name in files.names_in(workspace.toolkits) if None not in needed else ():
         if name not in needed and _is_settled(workspace.toolkits / name):
             yield "another version of computeai", workspace.toolkits / name
-    for folder in (workspace.jobs, workspace.toolkits, workspace.snapshots, workspace.cache, workspace.root / "images"):
-        yield from (("a killed command's files", path) for path in folder.glob(".tmp-*") if _is_settled(path))
+    # A job that began before its tool was set up again still runs from the old folder.
+    if not live:
+        replaced = filter(_is_settled, environments.unlinked(workspace))
+        yield from (("a tool that was replaced, or never finished", path) for path in replaced)
 
 
 def clean(site: Site, dry_run: bool) -> Cleaning:
@@ -121,7 +150,7 @@ def clean(site: Site, dry_run: bool) -> Cleaning:
     named = {
         "datasets": [datasets.store, workspace.datasets],
         "shared code": [code.store, workspace.code],
-        "models": [models.store],
+        "models": _stores(models),
         "checkpoints": [workspace.checkpoints],
         "jobs": [workspace.jobs, workspace.snapshots],
     }

@@ -4,6 +4,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+# This is PyTorch's own name for a build.
+TorchBuild = Annotated[str, msgspec.Meta(pattern=r"^(cpu|xpu|cu\d{3}|rocm\d+(\.\d+)+)$")]
+
 
 class GpuType(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For sites that choose a GPU type by other means than its name in GRES."""
@@ -11,6 +14,7 @@ class GpuType(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     constraint: str | None = None
     partition: str | None = None
     account_suffix: str = ""
+    torch_build: TorchBuild | None = None
 
 
 class Flavor(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,11 +40,20 @@ class Tool(msgspec.Struct, frozen=True, kw_only=True):
 
     requirements: list[str] = []  # for pip
     conda: str = ""  # or else this, from conda-forge
+    conda_builds: dict[str, str] = {}  # These are the package's builds for "cpu", "cu12", "cu13" and "rocm".
+    cuda: int | None = None  # Its wheels are built for this CUDA alone, and it chooses its own PyTorch.
+    glibc: Annotated[str, msgspec.Meta(pattern=r"^\d+\.\d+$")] | None = None  # Its wheels need this, or a later one.
+    size: str = "0"  # This is about what it takes on disk, without PyTorch.
+    files: int = 0
     command: list[str] = []
     adapter_command: list[str] = []  # for an adapter, {model}, on the model {base}
+    options_of: Literal["vllm", "sglang"] | None = None  # It has that engine's options, which are fitted to the model.
+    gpu_check: list[str] = []  # It runs before the command, and fails if the GPUs cannot be used.
+    fills_gpus: bool = False  # It takes all of its GPUs' memory.
     health: str = "/health"
     variables: dict[str, str] = {}
     model_name: str = "{name}"  # what requests to it must call the model
+    adapter_name: str | None = None  # Requests call an adapter this, where that differs.
     formats: list[str] = msgspec.field(default_factory=lambda: ["huggingface"])
     untried: bool = False
 
@@ -88,6 +101,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     triton: str | None = None
     tools: dict[str, str] = {}
     engines: dict[str, Tool] = {}
+    torch_build: TorchBuild | None = None
+    torch_index: str | None = None
     container_runtime: Literal["apptainer", "pyxis"] = "apptainer"
     container_mounts: list[str] = []
     path_map: dict[str, str] = {}

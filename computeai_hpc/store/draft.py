@@ -46,13 +46,26 @@ def is_abandoned(draft: Path) -> bool:
 
 
 class Draft:
-    def __init__(self, shelf: Shelf, name: str, key: str, watcher: Watcher | None = None, fresh_for: float = 0) -> None:
-        """A draft with the same `key` is of the same work. Files older than `fresh_for` are not shared."""
+    def __init__(
+        self,
+        shelf: Shelf,
+        name: str,
+        key: str,
+        watcher: Watcher | None = None,
+        fresh_for: float = 0,
+        on_scratch: bool = False,
+    ) -> None:
+        """A draft with the same `key` is of the same work. Files older than `fresh_for` are not shared.
+
+        `on_scratch` is for a model that its hub can give again.
+        """
         shelf.check_name(name)
         self.shelf, self.name, self.meter = shelf, name, Meter(watcher)
+        self._on_scratch = on_scratch
+        self._store = shelf.scratch_store if on_scratch else shelf.store
         self.entries: dict[str, Entry] = {}
         self._prefix = ".draft-" + hashlib.sha256(os.fsencode(f"{os.getuid()} {name} {key}")).hexdigest()[:16]
-        self._place = shelf.store / f"{self._prefix}-{os.urandom(4).hex()}@{os.uname().nodename}@{os.getpid()}"
+        self._place = self._store / f"{self._prefix}-{os.urandom(4).hex()}@{os.uname().nodename}@{os.getpid()}"
         self.incoming = self._place / "incoming"  # for downloads
         self.root = self._place / "files"
         self._folders, self._shared = {""}, set[str]()
@@ -61,8 +74,8 @@ class Draft:
         self._by_path: dict[str, Entry] = {}
 
     def __enter__(self) -> "Draft":
-        self.shelf.make(self.shelf.store)
-        for earlier in self.shelf.store.glob(f"{self._prefix}-*"):
+        self.shelf.make(self._store)
+        for earlier in self._store.glob(f"{self._prefix}-*"):
             with suppress(OSError):  # of those who want it, one wins the rename
                 if not self._place.exists() and is_abandoned(earlier):
                     earlier.rename(self._place)
@@ -94,8 +107,12 @@ class Draft:
         elif self._place.exists():
             self._place.rename(self._place.with_name(self._place.name.rpartition("@")[0] + "@0"))
         if full:
-            detail = f"Nothing was added, and earlier versions are whole. The disk is that of {self.shelf.store}."
+            detail = f"Nothing was added, and earlier versions are whole. The disk is that of {self._store}."
             raise ComputeAIError(f"the disk or your quota filled up with {self.name}", detail, "computeai clean")
+
+    def discard(self) -> None:
+        """Leave nothing for a later try to take up."""
+        files.delete_tree(self._place)
 
     def room(self) -> int:
         """Generous by what may turn out to be shared, or to be here already."""
@@ -105,7 +122,7 @@ class Draft:
     def check_room(self, size: int, what: str, room: int | None = None) -> None:
         if size > (self.room() if room is None else room):
             free = format_size(shutil.disk_usage(self.root).free)
-            detail = f"It needs {format_size(size)} or more, and {self.shelf.store} has {free} free."
+            detail = f"It needs {format_size(size)} or more, and {self._store} has {free} free."
             raise InputError(f"{what} does not fit in the free space", detail, "computeai clean, or make room")
 
     def folder(self, path: str) -> None:
@@ -301,6 +318,8 @@ class Draft:
             raise InputError(f"{self.name} would hold no files", "Nothing was added.", "check the source")
         new = [entry for entry in own if entry.path not in self._shared and entry.is_file]
         self._seal(elsewhere)
+        if self._on_scratch:
+            fields["hub_files"] = {path: (entry.size, entry.digest) for path, entry in sorted(self.entries.items())}
         version = Version(
             name=self.name,
             time=time.time(),

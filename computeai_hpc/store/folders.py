@@ -60,7 +60,10 @@ def copy(draft: Draft, found: Iterable[Found], what: str) -> None:
     draft.check_room(size, what)
     draft.meter.begin("copying", size)
     for item in listed:
-        draft.folder(item.path) if item.is_folder else draft.copy(*item)
+        if item.is_folder:
+            draft.folder(item.path)
+        else:
+            draft.copy(*item)
 
 
 def refer(draft: Draft, found: Iterable[Found], by_link: bool) -> None:

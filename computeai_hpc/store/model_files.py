@@ -22,6 +22,8 @@ _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|training_args).*\.(pth?|bin)|random_states.*|.*optim_states.pt|.*\.intact"
 )
 _HUB_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
+# llama.cpp must be given the first shard, and not a projector for images.
+_NOT_THE_MAIN_GGUF = re.compile(r"(-(?!00001)\d{5}-of-\d{5}|mmproj.*)\.gguf$")
 _OF_THE_RUN = re.compile(r"checkpoints?(-\d+)?|global_step\d+|runs|wandb|(lightning_)?logs|tensorboard|tb")
 _SIDE_SIZE, _MOST_SIDE_FILES = 40 * 2**20, 100  # a tokenizer can be that large
 _DEPTH, _MOST_FOLDERS = 4, 2000
@@ -95,8 +97,9 @@ def find(folder: Path, passes_over: Callable[[Path], bool] = lambda _: False) ->
     return [item[-1] for item in sorted(found)]
 
 
-def _preference(path: Path, kind: str, depth: int) -> tuple[int, int, bool, float, Path]:
-    return FORMATS.index(kind), depth, "best" not in path.name, -path.stat().st_mtime, path
+def _preference(path: Path, kind: str, depth: int) -> tuple[int, int, bool, bool, float, Path]:
+    follows_another = bool(_NOT_THE_MAIN_GGUF.search(path.name))
+    return FORMATS.index(kind), depth, follows_another, "best" not in path.name, -path.stat().st_mtime, path
 
 
 def _candidates(folder: Path) -> Iterator[os.DirEntry[str]]:

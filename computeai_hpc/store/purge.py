@@ -5,6 +5,7 @@ import shlex
 import time
 from typing import NamedTuple
 
+from computeai_hpc.errors import InputError
 from computeai_hpc.spec.units import format_day, plural
 from computeai_hpc.store import manifest
 from computeai_hpc.store.manifest import Health
@@ -31,15 +32,8 @@ def examine(
     shelf: Shelf, version: Version, purge_days: int | None, most: int | None, by_content: bool = False
 ) -> State:
     health = manifest.check(shelf.content(version), most, by_content)
-    problems = [
-        f"{count:,} {what}" for what, count in (("missing", health.missing), ("changed", health.changed)) if count
-    ]
-    checked = plural(health.checked, "file") + (" sampled" if health.checked < version.files else "")
     on_scratch = (shelf.kind == "datasets" and not shelf.project) or version.linked
-    cause = " A scratch purge may be the cause." if health.missing and on_scratch else ""
-    damage = f"Of {checked}: {' and '.join(problems)}, such as {health.example}.{cause}" if problems else None
-    if not (shelf.content(version) / manifest.NAME).exists():
-        damage = f"The list of its files is missing.{cause}"
+    damage = _damage(shelf, version, health, on_scratch or bool(version.hub_files))
     # Linked data may lie anywhere, so the site's period is known to hold only for a job's own files.
     is_purged = on_scratch and (not version.linked or version.unasked)
     date = version.oldest + purge_days * _DAY if purge_days and is_purged else None
@@ -52,11 +46,31 @@ def examine(
     if version.unasked and version.linked and version.lineage:
         in_place = "It was left in its job's folder, since a copy would pass model_copy_max."
         warning = f"{warning or ''} {in_place} Try: computeai models add {version.lineage.job}".strip()
-    source = "SOURCE" if version.source.startswith("an edit") else shlex.quote(version.source)
-    project = f" --project {shelf.project}" * bool(shelf.project)
+    return State(health, damage, date, warning, _command_that_restores(shelf, version))
+
+
+def refuse_if_purged(shelf: Shelf, version: Version) -> None:
+    """Raise InputError, with the command that fetches it again, if a hub's model has lost files."""
+    if version.hub_files and (state := examine(shelf, version, None, None)).damage:
+        raise InputError(f"{version} is not whole", state.damage, state.fix)
+
+
+def _damage(shelf: Shelf, version: Version, health: Health, on_scratch: bool) -> str | None:
+    cause = " A scratch purge may be the cause." if health.missing and on_scratch else ""
+    if not (shelf.content(version) / manifest.NAME).exists():
+        return f"The list of its files is missing.{cause}"
+    counts = {"missing": health.missing, "changed": health.changed}
+    problems = [f"{count:,} {what}" for what, count in counts.items() if count]
+    if not problems:
+        return None
+    checked = plural(health.checked, "file") + (" sampled" if health.checked < version.files else "")
+    return f"Of {checked}: {' and '.join(problems)}, such as {health.example}.{cause}"
+
+
+def _command_that_restores(shelf: Shelf, version: Version) -> str:
+    project = f" --project {shelf.project}" if shelf.project else ""
     if original := re.fullmatch(r"(.*), as published", version.source):
-        return State(health, damage, date, warning, f"computeai {shelf.command} publish {original[1]}{project}")
-    link = " --link" * (version.linked and shelf.kind == "datasets")
-    return State(
-        health, damage, date, warning, f"computeai {shelf.command} add {source} --name {version.name}{link}{project}"
-    )
+        return f"computeai {shelf.command} publish {original[1]}{project}"
+    source = "SOURCE" if version.source.startswith("an edit") else shlex.quote(version.source)
+    link = " --link" if version.linked and shelf.kind == "datasets" else ""
+    return f"computeai {shelf.command} add {source} --name {version.name}{link}{project}"

@@ -91,6 +91,8 @@ class Version(msgspec.Struct, frozen=True, kw_only=True):
     project: str = ""  # on whose shelf it was found
     author: str = ""
     price: Price = Price()
+    # A hub's model lies on scratch. With each file's size and SHA-256, what a purge takes can be fetched again.
+    hub_files: dict[str, tuple[int, str]] = {}
 
     def __str__(self) -> str:
         return f"{qualified(self.project, self.name)}@{self.number}"

@@ -35,10 +35,14 @@ class Shelf:
         self.project, self._top = shared or ("", workspace.durable)
         self.records = self._top / "catalogue" / kind
         self.store = (workspace.root if kind == "datasets" and not shared else self._top) / "store" / kind
+        self.scratch_store = self.store if shared else workspace.root / "store" / kind
         self.links = None if shared else {"datasets": workspace.datasets, "code": workspace.code}.get(kind)
 
     def make(self, folder: Path) -> None:
-        files.make_shared(folder, self._top) if self.project else folder.mkdir(parents=True, exist_ok=True)
+        if self.project:
+            files.make_shared(folder, self._top)
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
 
     def check_name(self, name: str) -> None:
         if not _NAME.fullmatch(name):
@@ -95,7 +99,8 @@ class Shelf:
         raise InputError(f'{name} has no version "{which}"', f"It has: {choices}.", str(latest))
 
     def content(self, version: Version) -> Path:
-        return self.store / version.content
+        store = self.scratch_store if version.hub_files else self.store
+        return store / version.content
 
     def root(self, version: Version) -> Path:
         return self.content(version) / "files"
@@ -161,7 +166,10 @@ class Shelf:
             detail = "An alias is a word, other than latest or a version's number."
             raise InputError(f'"{alias}" cannot be an alias', detail, "prod")
         path = self.records / name / f"@{alias}"
-        path.unlink(missing_ok=True) if number is None else files.replace(path, number, bool(self.project))
+        if number is None:
+            path.unlink(missing_ok=True)
+        else:
+            files.replace(path, number, bool(self.project))
 
     def _is_ours(self, link: Path) -> bool:
         return link.is_symlink() and link.readlink().is_relative_to(self.store)

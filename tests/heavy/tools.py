@@ -2,16 +2,36 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
-from computeai_hpc.library import tools
+from computeai_hpc.library import pip_install, pip_settings, tools
 from tests.support import CHECKOUT
 
 FOLDER = CHECKOUT / ".venv-tools"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHARING = {"llamafactory": ["llamafactory"], "ppo": ["llamafactory-ppo"], "transformers": ["transformers", "lm-eval"]}
+# These take 10 GB, and only a GPU needs them.
+_FOR_GPUS = re.compile(
+    r"nvidia-(?!ml-py)|cuda-|torch(vision|audio|codec)?=|flashinfer|tilelang|tokenspeed|sgl-(deep-|fa3|flash)|sglang-kernel"
+)
+
+
+def set_up_parser(engine):
+    """Install as much of the pinned vLLM or SGLang as reading a command takes."""
+    folder = FOLDER / engine
+    python = folder / "bin/python"
+    subprocess.run([os.path.realpath(sys.executable), "-m", "venv", "--clear", folder], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "torch==2.13.0", pip_install.UV], check=True)
+    options = {"env": pip_settings.for_uv(python, os.environ).variables, "text": True, "check": True}
+    uv = [folder / "bin/uv", "--quiet", "--no-cache", "pip"]
+    wanted = "\n".join(tools._bundled()[engine].requirements)
+    resolve = [*uv, "compile", f"--python={python}", "--no-annotate", "-"]
+    pinned = subprocess.run(resolve, input=wanted, stdout=subprocess.PIPE, **options).stdout
+    needed = "\n".join(line for line in pinned.splitlines() if not _FOR_GPUS.match(line))
+    subprocess.run([*uv, "install", f"--python={python}", "--no-deps", "-r", "-"], input=needed, **options)
 
 
 def profile(checkout):
@@ -70,6 +90,8 @@ if __name__ == "__main__":
     subprocess.run([FOLDER / "llamafactory/bin/python", "-m", "pip", "uninstall", "-qy", "torchvision"], check=True)
     for library in FOLDER.glob("llamafactory/lib/*/site-packages/torchaudio/lib/*.so"):
         library.unlink()
+    set_up_parser("vllm")
+    set_up_parser("sglang")
     if shutil.which("micromamba") and not (FOLDER / "llama.cpp").exists():
         create = ["micromamba", "create", "-qy", "--always-copy", "-c", "conda-forge", "-p", FOLDER / "llama.cpp"]
         subprocess.run([*create, "llama.cpp=*=cpu*"], check=True)

@@ -90,7 +90,7 @@ def test_a_tool_is_set_up_once_and_a_failure_leaves_nothing(user):
     site = Site(user.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(CHECKOUT / ".venv/wheels")})
     with pytest.raises(ComputeAIError, match="none could not be set up"):
         tools.prepare(site, "none", Meter(None))
-    assert list((site.workspace.durable / "tools").iterdir()) == []
+    assert list(site.workspace.root.glob("tools/none*")) == []
     place = tools.prepare(site, "small", Meter(None))
     assert tools.run([f"{place.programs}/python", "-c", "import numpy; print(numpy.__version__[0])"], {}) == (0, "1\n")
     assert tools.find(site, "small") == place

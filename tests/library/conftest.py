@@ -43,3 +43,10 @@ def zip_of(members, system=3):
                 info.external_attr, content = 0o120777 << 16, content[1]
             archive.writestr(info, content, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
+
+
+def purge(*paths):
+    """Delete files as a site's purge does, which a folder's mode does not stop."""
+    for path in map(Path, paths):
+        path.parent.chmod(0o755)
+        path.unlink()
