@@ -23,7 +23,7 @@ demo: .venv/ready
 test: .venv/ready .venv/triton cluster-packages
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-old/ready .venv-tools/ready cluster-packages
+test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-old/ready .venv-tools/ready .venv-bullseye/ready cluster-packages
 	$(call debian,$(HEAVY_PACKAGES))
 	$(BIN)/pytest -n 2 -m heavy
 	$(MAKE) test-releases
@@ -68,7 +68,7 @@ cluster-packages:
 	touch $@
 
 # The test cluster has no network. It gets the wheels that the product would download, and one Triton made of them.
-.venv/triton: computeai_hpc/serving/engine.py .venv/ready
+.venv/triton: computeai_hpc/serving/triton_wheel.py .venv/ready
 	$(BIN)/python -m tests.downloads
 
 # A user's environment, which has the frameworks and not this package.
@@ -91,4 +91,9 @@ cluster-packages:
 .venv-slurm/ready: | .venv/ready
 	$(call debian,debootstrap patchelf)
 	$(BIN)/python -m tests.cluster.releases
+	touch $@
+
+.venv-bullseye/ready: | .venv/ready
+	$(call debian,debootstrap)
+	$(BIN)/python -m tests.heavy.old_linux
 	touch $@

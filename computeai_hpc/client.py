@@ -170,11 +170,24 @@ class Jobs:
         try:
             return addresses.find(self._site, job)
         except InputError:
-            from computeai_hpc.serving import folders
-
-            if (deployment := folders.named(self._site.workspace, job)) is None:
+            name, slash, replica = job.partition("/")
+            if (own := self._job_of_deployment(name)) is None:
                 raise
-            return addresses.find(self._site, deployment.id)
+            return addresses.find(self._site, own + slash + replica)
+
+    def _job_of_deployment(self, name: str) -> str | None:
+        if name not in files.names_in(self._site.workspace.durable / "deployments" / "names"):
+            return None
+        from computeai_hpc.serving import folders, service_jobs
+
+        now = service_jobs.current(self._site, folders.find(self._site.workspace, name)).status
+        return now.name if now else None
+
+    def namesake(self, job: str) -> str | None:
+        """Return the job of a deployment that has the same name as this job."""
+        name = job.partition("/")[0]
+        own = self._job_of_deployment(name) if self._site.workspace.named(name) else None
+        return own if own != name else None
 
     def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
         from computeai_hpc.jobs import submit
@@ -269,7 +282,13 @@ class Jobs:
     def why(self, job: str) -> Explanation:
         from computeai_hpc.jobs import diagnosis
 
-        return diagnosis.explain(self._site, self._find(job))
+        address = self._find(job)
+        explanation = diagnosis.explain(self._site, address)
+        if next(address.histories()).plan.recovery.service != "deployment":
+            return explanation
+        from computeai_hpc.serving import failures
+
+        return failures.explained(self._site, address, explanation)
 
     def checkpoints(self, job: str) -> list[CheckpointReport]:
         from computeai_hpc.jobs import results

@@ -5,15 +5,15 @@ import sys
 
 from computeai_hpc.library import pip_install
 from computeai_hpc.remote import install
-from computeai_hpc.serving import engine
+from computeai_hpc.serving import triton_wheel
 from tests.support import CHECKOUT
 
 if __name__ == "__main__":
     wheels, folder = CHECKOUT / ".venv/wheels", CHECKOUT / ".venv/triton"
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={wheels}"]
-    subprocess.run([*download, "--no-deps", engine.WHEEL], check=True)
-    subprocess.run([*download, *engine.LIBRARIES], check=True)
+    subprocess.run([*download, "--no-deps", triton_wheel.WHEEL], check=True)
+    subprocess.run([*download, *triton_wheel.LIBRARIES], check=True)
     subprocess.run([*download, *install.requirements()], check=True)
     subprocess.run([*download, pip_install.UV], check=True)
     shutil.rmtree(folder, ignore_errors=True)
-    engine.set_up_wheel(folder, {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)})
+    triton_wheel.set_up(folder, {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)})

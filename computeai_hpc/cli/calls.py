@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,21 +106,32 @@ def predict(
 @click.command()
 @deployment_argument
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Default: the same each time, if it is free.")
+@click.option(
+    "--socket",
+    "path",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="Listen on a Unix socket, which nobody else can open or take over.",
+)
 @json_option
-def connect(deployment: str, port: int | None, as_json: bool) -> None:
+def connect(deployment: str, port: int | None, path: Path | None, as_json: bool) -> None:
     """Offer one local URL that follows a deployment from node to node, until Ctrl-C. Callers need a key."""
-    from computeai_hpc.relay.local import Relay, listen
+    from computeai_hpc.relay.local import Relay, listen, listen_at
 
+    if path and port is not None:
+        raise InputError("it listens on a --port or on a --socket", fix="leave one out")
     client = common.connect()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    listener = listen(port, f"{Path.home()} {deployment}")
-    with (
-        closing(Relay(partial(client.deployments.directory, deployment), client.locate, listener)) as relay,
-        suppress(KeyboardInterrupt),
-    ):
-        say(
-            json.dumps({"name": deployment, "url": f"http://{relay.address}"}) if as_json else f"http://{relay.address}"
-        )
+    with ExitStack() as held, suppress(KeyboardInterrupt):
+        if path:
+            listener = listen_at(path := path.expanduser().absolute())
+            held.callback(path.unlink, missing_ok=True)
+        else:
+            listener = listen(port, f"{Path.home()} {deployment}", common.warn)
+        relay = Relay(partial(client.deployments.directory, deployment), client.locate, listener)
+        held.callback(relay.close)
+        url = relay.address if path else f"http://{relay.address}"
+        say(json.dumps({"name": deployment, "url": url}) if as_json else url)
         tell(
             f"HTTP and gRPC there reach {deployment}, with a key. Ctrl-C ends this, and leaves the deployment running."
         )

@@ -87,6 +87,17 @@ def tell(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
+def warn(text: str) -> None:
+    tell(f"warning: {text}")
+
+
+def tell_of_namesake(client: "Client", command: str, job: str) -> None:
+    """Say how to reach each, where a name is both a job's and a deployment's."""
+    if own := client.jobs.namesake(job):
+        name = job.partition("/")[0]
+        tell(f"note: {name} is both a job and a deployment. This is the job; the deployment: computeai {command} {own}")
+
+
 def shown(value: object) -> object:
     """Round a number for a table."""
     return f"{value:.5g}".replace("nan", "NaN") if isinstance(value, float) else value

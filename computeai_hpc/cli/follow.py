@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import click
 
-from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, tell
+from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, tell, tell_of_namesake
 from computeai_hpc.cli.status import failure_lines
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
@@ -135,6 +135,7 @@ def see_through(client: Client, job: str, name: str, log_from: int | None, as_js
 def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | None, as_json: bool) -> None:
     """Print what one rank of a job has written to stdout and stderr."""
     client = connect()
+    tell_of_namesake(client, "logs", job)
     now = client.jobs.status(job)
     if now.tasks:
         if len(now.tasks) > 1:

@@ -29,7 +29,12 @@ def create(deployment: str, as_json: bool, **values: Any) -> None:
     made = (client := connect()).keys.create(deployment, **values)
     say_json(made) if as_json else say(made.key)
     tell(f'That is "{made.name}" of {deployment}, and is not shown again. Send it as Authorization: Bearer KEY.')
-    if not as_json and (call := words.curl(client.deployments.status(deployment))):
+    if as_json:
+        return
+    now = client.deployments.status(deployment)
+    if now.ca_certificate:
+        tell(f"Whoever calls its own URL also needs a copy of {now.ca_certificate}, which is no secret.")
+    if call := words.curl(now):
         tell(f"  Try: {call}")
 
 

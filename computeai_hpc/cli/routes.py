@@ -135,13 +135,16 @@ def remove_route(name: str, as_json: bool) -> None:
 @routes.command()
 @click.option("--name", default="router", metavar="NAME", help="The deployment's. Default: router.")
 @click.option("--foreground", is_flag=True, help="Run here until Ctrl-C, for nodes that cannot reach the providers.")
+@click.option(
+    "--all-interfaces", is_flag=True, help="With --foreground: let other hosts reach it, such as a judge's job."
+)
 @click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1.")
 @click.option("--idle-timeout", metavar="TIME|never", help="End after this long with no request. Default: the site's.")
-@click.option("--tls/--no-tls", default=None, help="Default: on where the site has a certificate.")
+@click.option("--tls/--no-tls", default=None, help="Default: on, unless it listens only on loopback.")
 @job_options(only=(*RESOURCES, "env"))
 @wait_option
 @json_option
-def serve(foreground: bool, wait: bool, as_json: bool, **values: Any) -> None:
+def serve(foreground: bool, all_interfaces: bool, wait: bool, as_json: bool, **values: Any) -> None:
     """Start a router: a deployment that answers for every route, behind keys of its own."""
     client = connect()
     values["idle_timeout"] = values["idle_timeout"] or ("never" if foreground else None)
@@ -153,7 +156,7 @@ def serve(foreground: bool, wait: bool, as_json: bool, **values: Any) -> None:
         raise InputError("a router in the foreground runs on the login node", fix="the same command there")
     from computeai_hpc.gateway.main import main
 
-    words = client.deployments.route_here(spec_from(values), options, new_id())
+    words = client.deployments.route_here(spec_from(values), options, new_id(), all_interfaces)
     tell(f"Ctrl-C ends it. Callers need a key: computeai keys create {values['name']}")
     os.environ.update(spec_from(values).env or {})
     sys.exit(main(*words))

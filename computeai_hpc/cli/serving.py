@@ -68,8 +68,23 @@ def _batching_options(function: F) -> F:
     return function
 
 
+def _job_level_options(function: F) -> F:
+    """Add the options that a deployment can change only with a new job."""
+    for option in (
+        click.option("--tls/--no-tls", default=None, help="Default: on, on a cluster."),
+        click.option("--max-request-size", metavar="SIZE", help="Default: 64M."),
+        click.option(
+            "--idle-timeout", metavar="TIME|never", help="End after this long with no request. Default: the site's."
+        ),
+        click.option("--host-network", is_flag=True, help="Let its server reach the network. It takes a whole node."),
+        click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1."),
+    ):
+        function = option(function)
+    return function
+
+
 def _serving_from(values: dict[str, Any]) -> Serving:
-    if file := values["example"]:
+    if file := values.get("example"):
         values["example"] = (os.path.basename(file.name), file.read(LARGEST_EXAMPLE + 1))
     values["price"] = price_from(values)
     return Serving(**{name: values.pop(name) for name in Serving.__struct_fields__ if name in values})
@@ -85,8 +100,8 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
     began, shown, now = time.monotonic(), "", client.deployments.status(name)
     try:
         while wait and not now.is_over and (now.state != "READY" or now.updating_to):
-            if (news := f"Loading {now.updating_to}." if now.updating_to else now.summary) != shown:
-                tell(shown := news)
+            if now.news != shown:
+                tell(shown := now.news)
             time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
             now = client.deployments.status(name)
     except KeyboardInterrupt:
@@ -99,15 +114,11 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
 @click.command(cls=InSections, no_args_is_help=True)
 @click.argument("words", nargs=-1, metavar="MODEL[@VERSION]|JOB|PATH [-- ENGINE ARGS...]")
 @click.option("--name", metavar="NAME", help="The deployment's, and the model's in requests. Default: the model's own.")
-@click.option("--replicas", type=int, metavar="N", help="Servers, each a Slurm job. Default: 1.")
 @click.option("--engine", metavar="NAME", help="For a language model: vllm, sglang, llama.cpp, transformers, and more.")
 @click.option("--health", metavar="/PATH", help="Serve a command of your own, which answers here once it is ready.")
-@click.option("--host-network", is_flag=True, help="Let that command reach the network, and the node's users reach it.")
+@_job_level_options
 @price_options
 @_batching_options
-@click.option("--idle-timeout", metavar="TIME|never", help="End after this long with no request. Default: the site's.")
-@click.option("--max-request-size", metavar="SIZE", help="Default: 64M.")
-@click.option("--tls/--no-tls", default=None, help="Default: on where the site has a certificate.")
 @calling_options
 @job_options(only=("gpus", "gres", *RESOURCES, *_ENVIRONMENT, "image"))
 @click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing.")
@@ -198,25 +209,34 @@ def show(deployment: str, wait: bool, as_json: bool) -> None:
     _conclude(connect(), deployment, wait, as_json)
 
 
-@deployments.command()
+def _tell_notes(now: DeploymentStatus) -> None:
+    for note in now.notes:
+        tell(f"note: {note}")
+
+
+@deployments.command(cls=InSections)
 @deployment_argument
 @click.argument("model", required=False, metavar="[MODEL[@VERSION]|JOB|PATH]")
+@_job_level_options
 @price_options
 @_batching_options
 @calling_options
-@job_options(only=["python"])
+@job_options(only=("gpus", "gres", *RESOURCES, "python"))
 @wait_option
 @json_option
 def update(deployment: str, model: str | None, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
-    """Roll to another model or other options.
+    """Roll to another model, other options or other resources, with the same keys.
 
-    With neither, to the latest version. No request is lost. If the new one does not load, the old one goes on serving.
+    With none of them, to the latest version. What is not said stays. If the new one does not load, the old one
+    goes on serving.
     """
-    client, options = connect(), _serving_from(values)
+    client, options, calling = connect(), _serving_from(values), calling_from(values)
     with progress() as watcher:
-        client.deployments.update(
-            deployment, model and model_source(client, model), options, calling_from(values), python, watcher
-        )
+        source = model and model_source(client, model)
+        now = client.deployments.update(deployment, source, options, calling, python, watcher, spec_from(values))
+    _tell_notes(now)
+    if now.is_over:
+        tell(f"note: {deployment} has ended, so this takes effect with: computeai deployments start {deployment}")
     _conclude(client, deployment, wait, as_json, was_updated=True)
 
 
@@ -225,9 +245,10 @@ def update(deployment: str, model: str | None, python: str | None, wait: bool, a
 @wait_option
 @json_option
 def rollback(deployment: str, wait: bool, as_json: bool) -> None:
-    """Roll back to what it served before."""
+    """Roll back to what it served before, with the resources that it had then."""
     client = connect()
-    client.deployments.roll_back(deployment)
+    with progress() as watcher:
+        _tell_notes(client.deployments.roll_back(deployment, watcher))
     _conclude(client, deployment, wait, as_json, was_updated=True)
 
 
@@ -240,15 +261,21 @@ def stop(deployment: str, as_json: bool) -> None:
     say_json(now) if as_json else say(f"{now.name}: {now.state}. {now.summary}")
 
 
-@deployments.command()
+@deployments.command(cls=InSections)
 @deployment_argument
-@job_options(only=RESOURCES)
+@_job_level_options
+@price_options
+@_batching_options
+@calling_options
+@job_options(only=("gpus", "gres", *RESOURCES, "python"))
 @wait_option
 @json_option
-def start(deployment: str, wait: bool, as_json: bool, **values: Any) -> None:
-    """Start one that has ended, with the same keys."""
-    client = connect()
-    client.deployments.start(deployment, spec_from(values))
+def start(deployment: str, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
+    """Start one that has ended, with the same keys. What is not said stays."""
+    client, options, calling = connect(), _serving_from(values), calling_from(values)
+    with progress() as watcher:
+        now = client.deployments.start(deployment, spec_from(values), options, calling, python, watcher)
+    _tell_notes(now)
     _conclude(client, deployment, wait, as_json)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import click
 import msgspec
 
-from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_fields, tell
+from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_fields, tell, warn
 from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.gateway.session import Kind
@@ -43,10 +43,12 @@ def _session_options(function: F) -> F:
     return function
 
 
-def _start(client: Client, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None) -> str:
+def _start(
+    client: Client, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None, tls: bool = True
+) -> str:
     if Clusters(os.environ).chosen() is None:
         folder = os.path.join(current_folder(), os.path.expanduser(folder or ""))
-    submitted = client.sessions.start(kind, spec, folder, idle_timeout, new_id())
+    submitted = client.sessions.start(kind, spec, folder, idle_timeout, new_id(), tls)
     tell(f"Submitted {submitted.name}{' as Slurm job ' * bool(submitted.slurm_ids)}{''.join(submitted.slurm_ids)}")
     say_fields([("asks for", submitted.plan.allocation.describe())], tell)
     return submitted.name
@@ -72,6 +74,7 @@ def _when_ready(client: Client, name: str) -> SessionStatus:
 @click.option(
     "--port", type=click.IntRange(0, 65535), metavar="N", help="On this machine. Default: the same each time."
 )
+@click.option("--tls/--no-tls", default=True, help="Between its node and this command. Default: on.")
 @json_option
 def notebook(
     kind: Kind | None,
@@ -79,6 +82,7 @@ def notebook(
     idle_timeout: str | None,
     new: bool,
     port: int | None,
+    tls: bool,
     as_json: bool,
     **values: Any,
 ) -> None:
@@ -94,7 +98,7 @@ def notebook(
         if one.kind != "shell" and kind in (None, one.kind) and spec.name in (None, one.name)
     )
     if (name := None if new else next((one.name for one in fitting), None)) is None:
-        name = _start(client, kind or "jupyter", spec, folder, idle_timeout)
+        name = _start(client, kind or "jupyter", spec, folder, idle_timeout, tls)
     elif unused := [
         flag(key)
         for key, value in (said(spec) | {"folder": folder, "idle_timeout": idle_timeout}).items()
@@ -102,7 +106,7 @@ def notebook(
     ]:
         tell(f"note: {name} is there already, so {', '.join(unused)} is not used. --new starts another.")
     try:
-        now, listener = _when_ready(client, name), listen(port, f"{Path.home()} {name}")
+        now, listener = _when_ready(client, name), listen(port, f"{Path.home()} {name}", warn)
         url, port = (
             browser.offer(partial(client.sessions.door, now.id), client.locate, listener),
             listener.getsockname()[1],

@@ -17,6 +17,7 @@ from computeai_hpc.cli.common import (
     say_json,
     say_table,
     tell,
+    tell_of_namesake,
 )
 from computeai_hpc.errors import ComputeAIError, UnreachableError
 from computeai_hpc.jobs.status import AttemptStatus, JobStatus, RoleStatus
@@ -209,7 +210,9 @@ def status(job: str, list_tasks: bool, as_json: bool) -> None:
 @json_option
 def why(job: str, as_json: bool) -> None:
     """Explain why a job waits, or why each attempt ended, with the evidence and the next command."""
-    now = connect().jobs.why(job)
+    client = connect()
+    tell_of_namesake(client, "why", job)
+    now = client.jobs.why(job)
     if as_json:
         say_json(now)
     else:

@@ -100,6 +100,8 @@ def _load(path: Path, wanted: list[Tensor], encoding: str | None) -> Any:
     if not path.is_file():
         raise InputError(f"there is no file {path}", fix=f"--input with a {_KINDS} file")
     if suffix not in (".npy", ".npz", ".json", ".csv", ".tsv", ".txt"):
+        if [tensor.dtype for tensor in wanted] == ["string"]:  # A picture or a sound is one example, as it is.
+            return numpy.array([path.read_bytes()], object)
         raise InputError(f"{path} is not of a known kind", f"An input is a {_KINDS} file.")
     with reading(str(path), "correct it"):
         if suffix in (".npy", ".npz"):
@@ -184,13 +186,17 @@ def read(
     return found
 
 
-def made_up(wanted: list[Tensor], size: int = 32, value: int = 0) -> dict[str, Array]:
-    """`size` is for those that vary."""
-    shapes = {t.name: [own if own > 0 else size if at else 1 for at, own in enumerate(t.shape)] for t in wanted}
-    return {
-        t.name: numpy.full(shapes[t.name], *((str(value), object) if t.dtype == "string" else (value, t.dtype)))
-        for t in wanted
-    }
+def made_up(wanted: list[Tensor], size: int = 32, value: int = 0, length: int = 1) -> dict[str, Array]:
+    """Return arrays of one value. A first size that varies is `length`, and any other is `size`."""
+    made = {}
+    for tensor in wanted:
+        first, *others = tensor.shape
+        shape = [first if first > 0 else length, *(own if own > 0 else size for own in others)]
+        if tensor.dtype == "string":
+            made[tensor.name] = numpy.full(shape, str(value), object)
+        else:
+            made[tensor.name] = numpy.full(shape, value, tensor.dtype)
+    return made
 
 
 def raw(array: Array) -> bytes:
@@ -199,3 +205,19 @@ def raw(array: Array) -> bytes:
         return array.tobytes()
     items = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in array.flat)
     return b"".join(len(item).to_bytes(4, "little") + item for item in items)
+
+
+def of_raw(data: bytes, dtype: str, shape: list[int]) -> Array:
+    """Undo `raw`. Strings stay bytes, and bfloat16 becomes float32."""
+    if dtype == "bfloat16":
+        data = (numpy.frombuffer(data, "uint16").astype("uint32") << 16).tobytes()
+        dtype = "float32"
+    if dtype != "string":
+        return numpy.frombuffer(data, dtype).reshape(shape)
+    items = []
+    at = 0
+    while at < len(data):
+        end = at + 4 + int.from_bytes(data[at : at + 4], "little")
+        items.append(data[at + 4 : end])
+        at = end
+    return numpy.array(items, object).reshape(shape)

@@ -10,6 +10,7 @@ from computeai_hpc.gateway.records import Key
 from computeai_hpc.gateway.refusal import Refusal
 
 OWNER = "owner"
+CHECK_KEYS_EVERY = 0.5  # For so long, a connection may outlast its key.
 
 
 def digest_of(key: bytes) -> str:
@@ -37,6 +38,16 @@ class Admission:
         if found.expires and time.time() >= found.expires:
             raise Refusal(401, "the API key has expired")
         return digest
+
+    def is_valid(self, caller: str) -> bool:
+        """Say whether a caller that was admitted still has a key."""
+        if caller == OWNER:
+            return True
+        try:
+            key = self.keys.get(caller) or self.look_up(caller)
+        except OSError:  # A file server that is away has revoked nothing.
+            return True
+        return key is not None and not (key.expires and time.time() >= key.expires)
 
     def _just_made(self, digest: str) -> Key | None:
         """After a miss the file system is left alone for a while, so that strangers cannot load it."""

@@ -106,6 +106,9 @@ class Balancer:
     def admit(self, authorization: bytes, is_inference: bool) -> str:
         return self._admission.caller(authorization)
 
+    def is_admitted(self, caller: str) -> bool:
+        return self._admission.is_valid(caller)
+
     def failed(self, is_inference: bool) -> None:
         """The servers keep the count."""
 
@@ -199,7 +202,7 @@ class Balancer:
             raise Refusal(502, "the server went during the request") from None
 
     async def answer(self, request: Request) -> list[bytes]:
-        if self.kind != "triton":
+        if self.kind != "triton" or request.is_streamed:
             return await self._relay(request)
         return (await self.send(request.method, request.target, request.header_lines(*_PASSED_ON), request.body)).pieces
 

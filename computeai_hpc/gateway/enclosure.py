@@ -12,7 +12,7 @@ import struct
 import sys
 from pathlib import Path
 
-NO_NAMESPACE = "computeai: this node allows no user namespace"
+NO_NAMESPACE = "computeai: this node allows no network namespace"
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _SET_FLAGS, _UP = 0x8914, 0x1
 
@@ -30,8 +30,10 @@ def _enter() -> None:
 if __name__ == "__main__":
     try:
         _enter()
-    except OSError as error:
-        sys.exit(f"{NO_NAMESPACE} ({error.strerror})")
+    except (OSError, AttributeError):  # Only Linux has unshare.
+        sys.exit(NO_NAMESPACE)
+    if len(sys.argv) == 1:  # It was only asked whether this machine allows one.
+        sys.exit(0)
     gateway = socket.socket(fileno=int(sys.argv[1]))
     if os.fork():
         gateway.close()

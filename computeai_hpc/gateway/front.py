@@ -16,6 +16,7 @@ from typing import Protocol, cast
 import httptools
 
 from computeai_hpc.gateway import wire
+from computeai_hpc.gateway.admission import CHECK_KEYS_EVERY
 from computeai_hpc.gateway.listening import in_background
 from computeai_hpc.gateway.outlet import Outlet
 from computeai_hpc.gateway.records import Kind
@@ -40,6 +41,11 @@ class Request:
     has_succeeded: bool = False  # set by whatever answers it
     outlet: Outlet = field(init=False)
 
+    @property
+    def is_streamed(self) -> bool:
+        """Say whether Triton answers it piece by piece."""
+        return b"/generate_stream" in self.target
+
     def header_lines(self, *names: bytes) -> bytes:
         return b"".join([b"%b: %b\r\n" % (name, self.headers[name]) for name in names if name in self.headers])
 
@@ -50,6 +56,9 @@ class App(Protocol):
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
         """The caller. Like `answer`, it raises Refusal."""
+
+    def is_admitted(self, caller: str) -> bool:
+        """Say whether its key still holds."""
 
     async def answer(self, request: Request) -> list[bytes]: ...
 
@@ -81,16 +90,20 @@ class Front:
 
     async def _end_the_overdue(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(CHECK_KEYS_EVERY)
             now = time.monotonic()
-            for connection in [connection for connection in self.connections if connection.deadline < now]:
-                connection.abort()
+            callers = {connection.caller for connection in self.connections if connection.caller}
+            barred = {caller for caller in callers if not self.app.is_admitted(caller)}
+            for connection in list(self.connections):
+                if connection.deadline < now or connection.caller in barred:
+                    connection.abort()
 
 
 class Connection(asyncio.Protocol):
     def __init__(self, front: Front) -> None:
         self._front, self.born = front, time.monotonic()
         self.has_key, self.deadline = False, self.born + _FOR_A_HEAD
+        self.caller = ""  # Whose request it carried last.
         self._parser: httptools.HttpRequestParser | None = None
         self._opening, self._head_size = b"", 0
         self._request: Request | None = None  # the one being read
@@ -182,7 +195,7 @@ class Connection(asyncio.Protocol):
             return
         request.method = self._parser.get_method()
         request.keep_alive = self._parser.should_keep_alive() and self._parser.get_http_version() == "1.1"
-        if app.kind != "triton":
+        if app.kind != "triton" or request.is_streamed:
             request.outlet = Outlet(self._transport, self._writable, self._parser.get_http_version() == "1.1")
         try:
             key = request.headers.get(b"x-api-key")  # as Anthropic's clients send it
@@ -198,6 +211,7 @@ class Connection(asyncio.Protocol):
         except Refusal as refusal:
             self._refuse(refusal)
             return
+        self.caller = request.caller
         self.has_key, self.deadline = True, time.monotonic() + _BETWEEN_BYTES
         if b"expect" in request.headers and not self._answering:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -271,7 +285,7 @@ class Connection(asyncio.Protocol):
 
     async def _answer(self, request: Request) -> list[bytes]:
         app = self._front.app
-        self._outlet = outlet = None if app.kind == "triton" else request.outlet
+        self._outlet = outlet = request.outlet if app.kind != "triton" or request.is_streamed else None
         try:
             return await app.answer(request)
         except Refusal as error:

@@ -1,6 +1,7 @@
 """What every kind of deployment does with a request: check its key, count it, and lend it the engine."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,16 @@ from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, Revi
 from computeai_hpc.gateway.refusal import Refusal, not_ready
 from computeai_hpc.gateway.wire import Unsent
 
+_NO_ROOM = re.compile(
+    r"(?i)out.?of.?memory|MemoryError|bad_alloc|failed to allocate|(cannot|can't) allocate|ResourceExhausted"
+    r"|ended with status -9"
+)
+
 
 class LoadError(Exception):
-    pass
+    @property
+    def is_for_memory(self) -> bool:
+        return _NO_ROOM.search(str(self)) is not None
 
 
 class Backend:
@@ -23,6 +31,8 @@ class Backend:
     def __init__(self) -> None:
         self.calls, self.is_suspect = 0, False
         self.warnings: list[str] = []
+        self.max_batch_size: int | None = None
+        self.typed_request: str | None = None
 
     @property
     def is_running(self) -> bool:
@@ -85,6 +95,9 @@ class Gate(Generic[B]):
                 self.failed(True)
                 raise
         return caller
+
+    def is_admitted(self, caller: str) -> bool:
+        return self.admission.is_valid(caller)
 
     def failed(self, is_inference: bool) -> None:
         self._tally.errors += is_inference

@@ -9,16 +9,19 @@ from urllib.parse import quote, unquote
 import grpc
 
 from computeai_hpc.formats.protobuf import Message
-from computeai_hpc.gateway import rpc
+from computeai_hpc.gateway import replies, rpc
 from computeai_hpc.gateway.front import Request
 from computeai_hpc.gateway.gate import Gate
 from computeai_hpc.gateway.records import Revision
 from computeai_hpc.gateway.refusal import Refusal, response, too_large
+from computeai_hpc.gateway.schema import Schema
 from computeai_hpc.gateway.triton import Triton
 
 _ROUTE = re.compile(
-    rb"/v2(?:/health/(?:live|ready)|/models/([^/?]+)(/versions/\d{1,9})?(/infer|/ready|/config|/stats)?)?/?(?:\?.*)?"
+    rb"/v2(?:/health/(?:live|ready)|/models/stats"
+    rb"|/models/([^/?]+)(/versions/\d{1,9})?(/infer|/generate|/generate_stream|/ready|/config|/stats)?)?/?(?:\?.*)?"
 )
+_INFERENCES = (b"/infer", b"/generate", b"/generate_stream")
 _OF_THE_SERVER = ("ServerLive", "ServerReady", "ServerMetadata")
 _OF_A_MODEL = ("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics", rpc.INFER)
 _CLOSED = "only inference, health, and a model's metadata, configuration and statistics are open"
@@ -41,9 +44,9 @@ class KServe(Gate[Triton]):
 
     async def answer(self, request: Request) -> list[bytes]:
         began, route = time.perf_counter(), _ROUTE.fullmatch(request.target)
-        if route is None or route[1] == b"stats":
+        if route is None:
             raise Refusal(403, _CLOSED)
-        is_inference = route[3] == b"/infer"
+        is_inference = route[3] in _INFERENCES
         if request.method != (expected := b"POST" if is_inference else b"GET"):
             raise Refusal(405, f"expected {expected.decode()}, got {request.method.decode()}")
         if request.target.startswith(b"/v2/health/live"):
@@ -55,6 +58,8 @@ class KServe(Gate[Triton]):
                 target = b"/v2/models/%b%b%b" % (quote(model).encode(), route[2] or b"", route[3] or b"")
             if is_inference:
                 body = self._unpacked(request)
+                if route[3] != b"/infer":
+                    return await self._generate(triton, triton.schemas[model], request, target, body)
                 triton.schemas[model].check_http(body, request.headers.get(_BINARY))
             answer = await triton.http.send(
                 request.method, target, request.header_lines(_BINARY, b"accept-encoding"), body
@@ -64,6 +69,25 @@ class KServe(Gate[Triton]):
                 self._succeeded(began)
             triton.is_suspect |= answer.status >= 500
             return answer.pieces
+
+    async def _generate(
+        self, triton: Triton, schema: Schema, request: Request, target: bytes, body: bytes
+    ) -> list[bytes]:
+        began = time.perf_counter()
+        # Triton converts the values of such a request without a check, and would wrap 300 round to 44.
+        if not triton.is_repository and any(slot.datatype != "BYTES" for slot in schema.inputs.values()):
+            raise Refusal(400, "expected /infer, since /generate is for models that take only text")
+        if not request.is_streamed:
+            answer = await triton.http.send(b"POST", target, b"", body)
+            status, pieces = answer
+        else:
+            request.outlet.end_with_the_caller()
+            async with replies.ask(triton.http.dial, b"POST", target, (), body) as reply:
+                status, pieces = reply.status, await replies.relay(reply, request)
+        if status == 200:
+            request.has_succeeded = True
+            self._succeeded(began)
+        return pieces
 
     def _unpacked(self, request: Request) -> bytes:
         if request.headers.get(b"content-encoding", b"identity").lower() == b"identity":

@@ -16,12 +16,15 @@ def in_background(work: Coroutine[Any, Any, Any]) -> None:
     task.add_done_callback(_tasks.discard)
 
 
+def usual_port(seed: str, step: int = 0) -> int:
+    return _PORTS[(zlib.crc32(seed.encode()) + step) % len(_PORTS)]
+
+
 def bind(host: str, seed: str) -> socket.socket:
     """The same port each time, if it is free."""
-    first = zlib.crc32(seed.encode())
     for step in range(200):
         try:
-            return socket.create_server((host, _PORTS[(first + step) % len(_PORTS)]), backlog=1024)
+            return socket.create_server((host, usual_port(seed, step)), backlog=1024)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise

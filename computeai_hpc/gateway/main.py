@@ -13,13 +13,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import uvloop
+from msgspec.structs import replace
 
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.gateway import wire
 from computeai_hpc.gateway.front import Front
 from computeai_hpc.gateway.gate import Backend, Gate, LoadError
 from computeai_hpc.gateway.listening import bind, in_background
 from computeai_hpc.gateway.notices import Notices
-from computeai_hpc.gateway.records import BEAT_EVERY, DeploymentFolder, Key, Server
+from computeai_hpc.gateway.process import NoNamespaceError
+from computeai_hpc.gateway.records import BEAT_EVERY, Deployment, DeploymentFolder, Key, Server
+from computeai_hpc.gateway.succession import Succession
 from computeai_hpc.schedulers.slurm.discovery import node_address
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from computeai_hpc.workspace import files
@@ -38,9 +42,8 @@ def say(text: str) -> None:
     print(f"computeai: {text}", flush=True)
 
 
-def _app_for(folder: DeploymentFolder, server: Server) -> Gate[Any]:
+def _app_for(folder: DeploymentFolder, deployment: Deployment, server: Server) -> Gate[Any]:
     """Each kind imports only what it needs."""
-    deployment = folder.read()
     if deployment.kind == "triton":
         from computeai_hpc.gateway.kserve import KServe
 
@@ -54,45 +57,50 @@ def _app_for(folder: DeploymentFolder, server: Server) -> Gate[Any]:
     return Language(deployment, server, folder.workspace)
 
 
+def _host(deployment: Deployment) -> str:
+    """Return the name or address under which callers reach this server."""
+    if not deployment.is_on_network:
+        return "127.0.0.1"
+    if deployment.in_foreground or deployment.tls == "site":
+        return socket.getfqdn()
+    node = os.uname().nodename
+    return node_address("{address}", os.environ.get("SLURMD_NODENAME", node), node, os.environ)
+
+
 class Gateway:
-    def __init__(self, folder: DeploymentFolder, private: Path) -> None:
-        self._folder, self._private, self._deployment = folder, private, folder.read()
-        deployment, node = self._deployment, os.uname().nodename
-        host = "127.0.0.1"
-        if deployment.on_slurm and deployment.in_foreground:
-            host = socket.getfqdn()
-        elif deployment.on_slurm:
-            own_name = os.environ.get("SLURMD_NODENAME", node)
-            host = (
-                socket.getfqdn() if deployment.tls == "site" else node_address("{address}", own_name, node, os.environ)
-            )
-        self._socket = bind("" if deployment.on_slurm else host, deployment.name + deployment.id)
+    def __init__(self, folder: DeploymentFolder, job_id: str, private: Path) -> None:
+        self._folder, self._private = folder, private
+        self._succession = Succession(folder, job_id or folder.id)
+        self._succession.look(True)
+        self._deployment = deployment = replace(folder.read(), gpus=self._succession.job.gpus)
+        host = _host(deployment)
+        self._socket = bind("" if deployment.is_on_network else host, deployment.name + deployment.id)
         earlier = folder.read_servers(recent=False)
         own = {"COMPUTEAI_ATTEMPT": str(len(earlier) + 1)} if deployment.in_foreground else os.environ
         self._server = Server(
+            job=job_id,
             replica=int(own.get("COMPUTEAI_TASK", 0)),
             attempt=int(own["COMPUTEAI_ATTEMPT"]),
             host=host,
             port=self._socket.getsockname()[1],
             slurm_id=own.get("SLURM_JOB_ID"),
         )
-        self._app = _app_for(folder, self._server)
+        self._app = _app_for(folder, deployment, self._server)
         self._app.heard_of(earlier)
         self._app.admission.look_up = lambda digest: files.read_if_whole(folder.keys / f"{digest}.json", Key)
         self._others: list[Server] = []
-        self._notices = Notices(deployment)
+        self._notices = Notices(deployment, folder.authority)
         self._model = ""
-        self._usable: list[int] = []
+        self._too_large = 0  # This revision has not fitted beside another.
         self._crashes: list[float] = []
         self._stopped, self._reporting = asyncio.Event(), asyncio.Lock()
 
     def _look(self) -> None:
         """In a thread, so that a slow file system holds up no request."""
-        with suppress(OSError):
+        with suppress(OSError, ComputeAIError):
             self._app.admission.keys = self._folder.read_keys(self._app.admission.keys)
             is_mixed = any(other.is_ready and other.revision != self._server.revision for other in self._others)
-            if is_mixed or self._folder.revision_numbers()[:1] != self._usable[:1]:
-                self._usable = self._folder.usable_revisions()
+            self._succession.look(is_mixed or self._server.awaits_successor)
 
     def _beat(self, record: bytes) -> None:
         with suppress(OSError):
@@ -133,12 +141,16 @@ class Gateway:
         backend = self._app.backend_for(revision, list(dict.fromkeys(map(str, seen))))
         try:
             await backend.start()
+            if self._app.backend and (verdict := self._folder.verdict(number)) and verdict.problem:
+                raise LoadError(verdict.problem)  # Meanwhile it has failed on another replica.
         except BaseException:
             await backend.stop()
             raise
         old, self._app.backend, server = self._app.backend, backend, self._server
         server.active = time.time() - (0 if old else self._idle_so_far())
         server.state, server.revision, server.warnings = "ready", number, backend.warnings
+        server.max_batch_size = backend.max_batch_size
+        server.typed_request = backend.typed_request
         self._model = revision.model
         self._folder.judge(number, None)
         await self._report()
@@ -162,52 +174,80 @@ class Gateway:
         finally:
             await backend.stop()
 
+    async def _has_crashed(self) -> bool:
+        backend = self._app.backend
+        if backend and backend.is_suspect and backend.is_running:
+            backend.is_suspect = bool(await backend.probe())
+        return backend is not None and (backend.is_suspect or not backend.is_running)
+
+    async def _unload(self) -> None:
+        backend, self._app.backend = self._app.backend, None
+        self._server.state = "starting"
+        await self._report()
+        if backend and backend.is_suspect:  # Its calls may never end.
+            await backend.stop()
+        elif backend:
+            await self._retire(backend)
+
+    def _fits_beside(self, number: int) -> bool:
+        command = self._folder.revision(number).command
+        return number != self._too_large and not (self._deployment.gpus and command and command.fills_gpus)
+
+    async def _roll(self, wanted: int) -> bool:
+        """Put a revision into service, or see to that. Return False if this node must be given up."""
+        # An update that fails on one replica is undone on all.
+        is_update = self._app.backend is not None and wanted > self._server.revision
+        if self._app.backend and not self._fits_beside(wanted):
+            if self._server.awaits_successor:
+                return True
+            if self._succession.ask_for_successor(self._server):
+                say("the new model does not fit beside the old one, so a successor will load it")
+                self._server.awaits_successor = True
+                return True
+            say("the new model does not fit beside the old one, which therefore ends first")
+            await self._unload()
+        try:
+            await self._load(wanted)
+        except LoadError as error:
+            if self._app.backend and error.is_for_memory:
+                self._too_large = wanted
+                return True
+            say(f"{self._folder.revision(wanted).model} cannot be served: {error}")
+            if isinstance(error, NoNamespaceError):
+                with suppress(OSError):
+                    self._folder.no_namespace.touch()
+            self._folder.judge(wanted, str(error), overrules=is_update)
+            self._succession.look(True)
+            if wanted in self._succession.usable:  # It has served before, so an older one is no stand-in.
+                self._server.problem = str(error)
+                return False
+        return True
+
     async def _tend(self) -> int:
-        """Keeps the newest revision that loads in service. Returns only to give up."""
+        """Keep the newest revision that loads in service. Return only to give up."""
         while True:
-            backend = self._app.backend
-            if backend and backend.is_suspect and backend.is_running:
-                backend.is_suspect = bool(await backend.probe())
-            if backend and (backend.is_suspect or not backend.is_running):
-                self._app.backend, self._server.state = None, "starting"
-                await self._report()
-                await backend.stop()
-                self._crashes = [
-                    *(t for t in self._crashes if time.monotonic() - t < _CRASHES_WITHIN),
-                    time.monotonic(),
-                ]
+            if await self._has_crashed():
+                await self._unload()
+                now = time.monotonic()
+                self._crashes = [*(moment for moment in self._crashes if now - moment < _CRASHES_WITHIN), now]
                 what = "Triton" if self._deployment.kind == "triton" else "the server"
-                say(f"{what} has crashed{', again and again' * (len(self._crashes) > _MOST_CRASHES)}")
                 if len(self._crashes) > _MOST_CRASHES:
+                    say(f"{what} has crashed, again and again")
                     return 1
-            if not self._usable and self._app.backend is None:
+                say(f"{what} has crashed")
+            usable = self._succession.usable
+            if not usable and self._app.backend is None:
                 return NOT_WORTH_A_RETRY
-            if self._usable and (self._app.backend is None or self._usable[0] != self._server.revision):
-                wanted = self._usable[0]
-                try:
-                    await self._load(wanted)
-                except LoadError as error:
-                    say(f"{self._folder.revision(wanted).model} cannot be served: {error}")
-                    # An update that fails on one replica is undone on all.
-                    self._folder.judge(
-                        wanted, str(error), overrules=bool(self._app.backend) and wanted > self._server.revision
-                    )
-                    self._usable = self._folder.usable_revisions()
-                    if (
-                        wanted in self._usable
-                    ):  # it has served before, so an older one is no stand-in; another node may do
-                        self._server.problem = str(error)
-                        return 1
+            is_due = usable and (self._app.backend is None or usable[0] != self._server.revision)
+            if is_due and not await self._roll(usable[0]):
+                return 1
             await asyncio.sleep(0.2)
 
     async def _until_needless(self) -> int:
         server, patience = self._server, self._deployment.idle_seconds
         while True:
             await asyncio.sleep(_LOOK_EVERY)
-            if any(
-                other.replica == server.replica and other.attempt > server.attempt and other.is_ready
-                for other in self._others
-            ):
+            if self._succession.is_relieved(server, self._others):
                 say("the successor is ready")
                 server.state = "leaving"
                 await self._report()
@@ -227,7 +267,7 @@ class Gateway:
         return 0
 
     async def run(self) -> int:
-        if self._folder.idle.exists():
+        if self._folder.idle.exists() or self._succession.is_outdated():
             return 0
         loop, deployment, context = asyncio.get_running_loop(), self._deployment, None
         for number in (signal.SIGTERM, *(signal.SIGINT, signal.SIGHUP) * deployment.in_foreground):
@@ -276,12 +316,13 @@ class Gateway:
                 await asyncio.sleep(0.05)
 
 
-def main(root: str, durable: str, deployment_id: str) -> int:
+def main(root: str, durable: str, deployment_id: str, job_id: str = "") -> int:
+    """Run a server. `job_id` is given for each job after the deployment's first."""
     folder = DeploymentFolder(Workspace(Path(root), Path(durable)), deployment_id)
     folder.verdicts.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="computeai-", dir="/tmp") as private:
 
         async def run() -> int:
-            return await Gateway(folder, Path(private)).run()
+            return await Gateway(folder, job_id, Path(private)).run()
 
         return uvloop.run(run())

@@ -4,13 +4,18 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Raw
+
 from computeai_hpc.gateway.records import Deployment, Key, Notice, Server
 from computeai_hpc.workspace import files
 
+SHARED_AUTHORITY = "ca.pem"
+
 
 class Notices:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, authority: Path) -> None:
         self._deployment = deployment
+        self._authority = authority if deployment.tls == "own" else None
         self._holders: dict[str, str] = {}  # kept, since a key may be revoked
 
     def leave(self, server: Server, model: str, keys: dict[str, Key]) -> None:
@@ -31,7 +36,9 @@ class Notices:
             errors=server.tally.errors,
             holders=holders,
         )
+        folder = Path(deployment.project_folder, "deployments", deployment.id)
         with suppress(OSError):
-            files.replace(
-                Path(deployment.project_folder, "deployments", deployment.id, f"{server.id}.json"), notice, True
-            )
+            if self._authority:  # Members cannot read the owner's own copy.
+                files.replace(folder / SHARED_AUTHORITY, Raw(self._authority.read_bytes()), shared=True)
+                self._authority = None
+            files.replace(folder / f"{server.id}.json", notice, shared=True)

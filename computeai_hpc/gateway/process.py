@@ -3,21 +3,27 @@
 import asyncio
 import os
 import re
-import signal
 import socket
-import subprocess
 import sys
-from contextlib import suppress
+
+from msgspec.structs import replace
 
 from computeai_hpc.errors import printable
 from computeai_hpc.gateway import enclosure, replies, wire
-from computeai_hpc.gateway.child import Child
+from computeai_hpc.gateway.child import Child, ChildProcess
 from computeai_hpc.gateway.gate import LoadError
 from computeai_hpc.gateway.records import Command, Deployment, Revision
 from computeai_hpc.runtime import containers
 
+ENCLOSE = [sys.executable, "-I", "-S", enclosure.__file__]
 _LOADING_TAKES, _HEALTH_TAKES, _ENDING_TAKES = 3600, 30, 10
-_ON_LOOPBACK = "Its own port is open to everybody on its node (--host-network). --sbatch=--exclusive keeps them off it."
+_ON_LOOPBACK = "Its own port is open to everybody on this machine (--host-network)."
+# A site's own interface does not exist in a network namespace, and on one node it would only open more ports.
+_ONLY_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), "lo")
+
+
+class NoNamespaceError(LoadError):
+    pass
 
 
 def _free_port() -> int:
@@ -29,8 +35,9 @@ class Process(Child):
     def __init__(self, deployment: Deployment, revision: Revision) -> None:
         super().__init__()
         self._deployment, self.revision, self._command = deployment, revision, revision.command or Command(words=[])
-        self._socket = f"{self._folder}/http.sock" if any("{socket}" in word for word in self._command.words) else None
+        self._socket = None if self._command.needs_port else f"{self._folder}/http.sock"
         self._port = _free_port()
+        self._on_host_network = revision.job.on_host_network if revision.job else self._command.host_network
         self._enclosure: socket.socket | None = None
 
     def filled(self, text: str) -> str:
@@ -48,28 +55,50 @@ class Process(Child):
         }
         return re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), text)
 
-    def _spawn(self) -> None:
+    def _run(self, words: list[str], gateway: socket.socket | None = None) -> ChildProcess:
+        """Start a command in the server's environment. With a socket to the `gateway`, in a network of its own."""
         command = self._command
-        argv = list(map(self.filled, command.words))
-        own = {name: self.filled(value) for name, value in command.variables.items()} | {"PORT": str(self._port)}
-        own |= {"PATH": f"{command.programs}:{os.environ.get('PATH', os.defpath)}"} if command.programs else {}
-        if container := command.container:
-            container.mounts.append(str(self._folder))
-            argv, added = containers.wrap(
-                container, argv, command.folder or str(self._folder), bool(self._deployment.gpus), own
-            )
+        folder = command.folder or str(self._folder)
+        argv = list(map(self.filled, words))
+        own = {"PORT": str(self._port)}
+        if gateway or command.engine:
+            own |= _ONLY_LOOPBACK
+        own |= {name: self.filled(value) for name, value in command.variables.items()}
+        if command.programs:
+            own["PATH"] = f"{command.programs}:{os.environ.get('PATH', os.defpath)}"
+        if command.container:
+            container = replace(command.container, mounts=[*command.container.mounts, str(self._folder)])
+            has_gpus = bool(self._deployment.gpus)
+            argv, added = containers.wrap(container, argv, folder, has_gpus, own, in_namespace=bool(gateway))
             own |= added
-        inner = None
-        if not self._socket and not command.host_network:
-            self._enclosure, inner = socket.socketpair()
-            self._enclosure.settimeout(10)
-            argv = [sys.executable, "-I", "-S", enclosure.__file__, str(inner.fileno()), *argv]
-        self.warnings += [_ON_LOOPBACK] * (not self._socket and command.host_network)
         # A tool has its own libraries; a user's service has the user's.
         environ = {k: v for k, v in os.environ.items() if command.folder or k not in ("PYTHONPATH", "PYTHONHOME")}
-        self._run(argv, environ | own, command.folder or self._folder, [inner.fileno()] if inner else [])
-        if inner:
-            inner.close()
+        try:
+            if gateway is None:
+                return ChildProcess(argv, environ | own, folder)
+            return ChildProcess([*ENCLOSE, str(gateway.fileno()), *argv], environ | own, folder, [gateway.fileno()])
+        except OSError as error:
+            raise LoadError(printable(f"{words[0]} cannot be started: {error}")) from None
+
+    async def _check_gpus(self) -> None:
+        self._process = check = self._run(self._command.gpu_check)
+        while check.status is None:
+            await asyncio.sleep(0.1)
+        if check.status:
+            said = [line for line in check.last_lines() if line.strip()] or [f"the check ended with {check.status}"]
+            raise LoadError(printable(f"{self._command.engine} cannot use the GPU that it was given: {said[-1][:500]}"))
+
+    def _spawn(self) -> ChildProcess:
+        if self._socket:
+            return self._run(self._command.words)
+        if self._on_host_network:
+            if not self._deployment.on_slurm:  # A job has taken its whole node.
+                self.warnings.append(_ON_LOOPBACK)
+            return self._run(self._command.words)
+        self._enclosure, inner = socket.socketpair()
+        self._enclosure.settimeout(10)
+        with inner:
+            return self._run(self._command.words, inner)
 
     async def dial(self) -> asyncio.Transport:
         if self._socket:
@@ -88,7 +117,7 @@ class Process(Child):
             made.close()
             raise
 
-    async def _health(self) -> str | None:
+    async def probe(self) -> str | None:
         try:
             async with (
                 asyncio.timeout(_HEALTH_TAKES),
@@ -100,40 +129,34 @@ class Process(Child):
             self._status = 0
             return str(error) or f"{self._command.health} gives no answer"
 
-    async def probe(self) -> str | None:
-        return await self._health()
-
     def _reason(self) -> str:
-        said = [line[-300:] for line in self._last_lines()]
-        if any(line.startswith(enclosure.NO_NAMESPACE) for line in said):
-            return (
-                "This node allows no user namespace, so others on it could reach the service without a key. "
-                "Serve it with --host-network and --sbatch=--exclusive, or let it listen on the Unix socket {socket}."
+        assert self._process
+        return self._process.ending("It")
+
+    def _failure(self, process: ChildProcess) -> LoadError:
+        if enclosure.NO_NAMESPACE in process.last_lines():
+            return NoNamespaceError(
+                "This node allows no network namespace, so others on it could reach the server without a key.\n"
+                f"`computeai deployments start {self._deployment.name}` will take a whole node instead."
             )
-        status = self._process and self._process.returncode
-        return printable("\n".join([f"It ended with status {status}:", *said[-6:]]))
+        return LoadError(self._reason())
 
     async def start(self) -> None:
-        try:
-            self._spawn()
-        except OSError as error:
-            raise LoadError(printable(f"{self._command.words[0]} cannot be started: {error}")) from None
+        if self._deployment.gpus and self._command.gpu_check:
+            await self._check_gpus()
+        self._process = process = self._spawn()
         deadline, missing = asyncio.get_running_loop().time() + _LOADING_TAKES, 0
-        while problem := await self._health():
+        while problem := await self.probe():
             if not self.is_running:
-                raise LoadError(self._reason())
+                raise self._failure(process)
             missing = missing + 1 if self._status == 404 else 0
             if missing > 100 or asyncio.get_running_loop().time() > deadline:
                 raise LoadError(f"{problem}. It must answer there, on 127.0.0.1 and the port in $PORT.")
             await asyncio.sleep(0.1)
 
     async def stop(self) -> None:
-        if process := self._process:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGTERM)
-                with suppress(subprocess.TimeoutExpired):
-                    await asyncio.to_thread(process.wait, _ENDING_TAKES)
-                os.killpg(process.pid, signal.SIGKILL)
-        await self._clear_up()
+        if self._process:
+            await self._process.stop(_ENDING_TAKES)
         if self._enclosure:
             self._enclosure.close()
+        await super().stop()

@@ -9,12 +9,15 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Container
 from computeai_hpc.store.records import Price, Usage
 from computeai_hpc.workspace import files
+from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import Workspace
 
 FORMAT = 1
+GATEWAY = "computeai_hpc.gateway.main"
 BUCKETS_PER_DOUBLING = 8  # of a latency in microseconds
 BEAT_EVERY = 2
 SILENT_AFTER = 30  # also what the clocks of two hosts may differ by
@@ -30,6 +33,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 class Engine(Record, frozen=True, kw_only=True):
     kind: Literal["wheel", "program", "apptainer", "pyxis"]
     path: str
+    container: Container | None = None  # An image has one once it has been pulled.
 
 
 class Deployment(Record, frozen=True, kw_only=True):
@@ -40,17 +44,34 @@ class Deployment(Record, frozen=True, kw_only=True):
     secret: str  # the owner's own key, and how a server proves itself to `connect`
     kind: Kind = "triton"
     engine: Engine | None = None  # Triton
-    replicas: int = 1
+    replicas: int = 1  # These two are its first job's.
     gpus: int = 0
     idle_seconds: int | None = None
     request_limit: int
     tls: Literal["own", "site"] | None = None
+    no_tls: bool = False  # The user has opted out.
     site_certificate: tuple[str, str] | None = None  # its file, and its key's
     on_slurm: bool = True
     in_foreground: bool = False  # it has no job
+    listens_everywhere: bool = False  # In the foreground, the user has asked for more than loopback.
     owner: str = ""
     project: str | None = None
     project_folder: str | None = None
+
+    @property
+    def is_on_network(self) -> bool:
+        return self.listens_everywhere if self.in_foreground else self.on_slurm
+
+
+class ServiceJob(Record, frozen=True, kw_only=True):
+    """A job of a deployment. Other resources take another job, and the earlier one ends once that serves."""
+
+    id: str
+    replicas: int = 1
+    gpus: int = 0
+    spec: JobSpec | None = None  # This is as the user gave it, without our defaults.
+    folder: str = ""  # It was submitted from here.
+    on_host_network: bool = False  # Its server's own port is on the node's loopback, so it takes the whole node.
 
 
 class Batching(Record, frozen=True, kw_only=True):
@@ -76,6 +97,10 @@ class Command(Record, frozen=True, kw_only=True):
     gpu_check: list[str] = []  # Runs first where there are GPUs. If it fails, its output says why they cannot be used.
     fills_gpus: bool = False  # It takes all of its GPUs' memory, so no second one loads beside it.
 
+    @property
+    def needs_port(self) -> bool:
+        return not any("{socket}" in word for word in self.words)
+
 
 class Revision(Record, frozen=True, kw_only=True):
     """revisions/N.json: what to serve from now on."""
@@ -92,6 +117,9 @@ class Revision(Record, frozen=True, kw_only=True):
     price: Price = Price()
     command: Command | None = None
     base: str = ""  # of an adapter
+    job: ServiceJob | None = None  # No other job loads it. None is the first.
+    registered: Usage | None = None  # What the registry said, so that a later `models set` is noticed.
+    loader_folder: str | None = None  # A --loader that was given for this deployment was read here.
 
 
 class Allowance(msgspec.Struct, frozen=True):
@@ -139,8 +167,9 @@ class Tally(msgspec.Struct, kw_only=True):
 
 
 class Server(msgspec.Struct, kw_only=True):
-    """servers/REPLICA-ATTEMPT.json, renewed every BEAT_EVERY."""
+    """servers/ID.json, renewed every BEAT_EVERY."""
 
+    job: str = ""  # Its job's id, unless that is the deployment's first.
     replica: int
     attempt: int
     state: Literal["starting", "ready", "leaving", "gone"] = "starting"
@@ -153,11 +182,14 @@ class Server(msgspec.Struct, kw_only=True):
     active: float = 0  # the last request, or when the service came up
     problem: str | None = None  # why it could not load the model
     warnings: list[str] = []
+    max_batch_size: int | None = None  # 0 if it does not batch.
+    typed_request: str | None = None  # A short request in JSON that its model has answered.
+    awaits_successor: bool = False  # The next revision does not fit beside this one.
     tally: Tally = msgspec.field(default_factory=Tally)
 
     @property
     def id(self) -> str:
-        return f"{self.replica}-{self.attempt}"
+        return f"{self.replica}-{self.attempt}-{self.job}".removesuffix("-")
 
     @property
     def is_alive(self) -> bool:
@@ -220,6 +252,7 @@ class DeploymentFolder:
         self.state = workspace.services / deployment_id
         self.servers, self.verdicts = self.state / "servers", self.state / "verdicts"
         self.idle, self.restarted = self.state / "idle", self.state / "restarted"
+        self.no_namespace = workspace.cache / "no-network-namespace"  # A node of this cluster has refused one.
 
     @staticmethod
     def links(workspace: Workspace) -> Path:
@@ -232,6 +265,14 @@ class DeploymentFolder:
             return cls(workspace, (cls.links(workspace) / name).readlink().name) if "/" not in name else None
         except (OSError, ValueError):
             return None
+
+    @classmethod
+    def of_job(cls, workspace: Workspace, history: History) -> "DeploymentFolder | None":
+        """Return the deployment that a job serves, which its command names."""
+        if history.plan.recovery.service != "deployment":
+            return None
+        argv = history.plan.program.argv
+        return cls(workspace, argv[argv.index(GATEWAY) + 3])
 
     def directory(self, is_over: bool = False) -> Directory:
         deployment, servers = self.read(), self.read_servers()
@@ -275,6 +316,16 @@ class DeploymentFolder:
     def usable_revisions(self) -> list[int]:
         return [n for n in self.revision_numbers() if not ((verdict := self.verdict(n)) and verdict.problem)]
 
+    def job_of(self, revision: Revision) -> ServiceJob:
+        if revision.job:
+            return revision.job
+        deployment = self.read()
+        return ServiceJob(id=self.id, replicas=deployment.replicas, gpus=deployment.gpus)
+
+    def revision_jobs(self) -> dict[int, ServiceJob]:
+        """Return the job of each revision, newest first."""
+        return {number: self.job_of(self.revision(number)) for number in self.revision_numbers()}
+
     def wanted_revision(self) -> int:
         return (self.usable_revisions() or self.revision_numbers())[0]
 
@@ -285,9 +336,9 @@ class DeploymentFolder:
 
     def read_servers(self, recent: bool = True) -> list[Server]:
         """`recent` is the last few of each replica: no more than those can be alive."""
-        ids = (re.fullmatch(r"([0-9]+)-([0-9]+)\.json", name) for name in files.names_in(self.servers))
-        by_replica: dict[int, list[str]] = {}
-        for replica, _, name in sorted((int(found[1]), int(found[2]), found[0]) for found in ids if found):
-            by_replica.setdefault(replica, []).append(name)
+        ids = (re.fullmatch(r"([0-9]+)-([0-9]+)(-.+)?\.json", name) for name in files.names_in(self.servers))
+        by_replica: dict[tuple[str, int], list[str]] = {}
+        for job, replica, _, name in sorted((one[3] or "", int(one[1]), int(one[2]), one[0]) for one in ids if one):
+            by_replica.setdefault((job, replica), []).append(name)
         names = (name for own in by_replica.values() for name in (own[-6:] if recent else own))
         return [server for name in names if (server := files.read_if_whole(self.servers / name, Server))]

@@ -3,84 +3,101 @@
 import json
 import os
 import shutil
-import subprocess
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from computeai_hpc.gateway.records import Revision
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 
+BACKEND = Path(__file__).with_name("backend")
 _NATIVE = {"onnx": ("onnxruntime", "model.onnx"), "torchscript": ("pytorch", "model.pt")}
+_THREAD_SETTINGS = {"onnxruntime": "intra_op_thread_count", "pytorch": "INTRA_OP_THREAD_COUNT"}
 
 
-def is_batched(revision: Revision) -> bool:
+class Setup(NamedTuple):
+    backend: str
+    is_batched: bool
+    gpus: int
+
+
+def may_batch(revision: Revision) -> bool:
+    """Say whether its shapes allow batches. Only a trial shows whether the first size really counts examples."""
     tensors = (*revision.usage.inputs, *revision.usage.outputs)
-    return revision.batching.max_batch_size > 0 and all(tensor.shape[:1] == [-1] for tensor in tensors)
+    has_rows = bool(tensors) and all(tensor.shape[:1] == [-1] for tensor in tensors)
+    return has_rows and revision.batching.max_batch_size > 0
 
 
-def backend_of(revision: Revision, available: Collection[str]) -> str:
+def native_backend(revision: Revision, available: Collection[str]) -> str | None:
     native = _NATIVE.get(revision.format, ("",))[0]
-    return native if native in available and not revision.usage.loader else "python"
+    return native if native in available and not revision.usage.loader else None
 
 
-def _tensor(tensor: Tensor, batched: bool, native: bool) -> str:
-    dims, datatype = tensor.shape[batched:], TRITON_TYPES[tensor.dtype].replace("BYTES", "STRING")
-    # Triton has no scalars. Our own backend drops the 1 itself.
-    reshape = " reshape { shape: [] }" * (not dims and native and batched)
+def copies(revision: Revision, gpus: int) -> int:
+    return revision.batching.instances * max(gpus, 1)
+
+
+def threads(revision: Revision, gpus: int) -> int:
+    """Return each copy's share of the job's CPUs."""
+    cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or os.cpu_count() or 1
+    return max(1, cpus // copies(revision, gpus))
+
+
+def _tensor(tensor: Tensor, revision: Revision, setup: Setup) -> str:
+    own = tensor.shape[1:] if setup.is_batched else tensor.shape
+    dims = own
+    # Triton has no scalars, so each becomes a list of one. Callers send the same shape however the trial ends.
+    if not tensor.shape or (len(tensor.shape) == 1 and may_batch(revision)):
+        dims = [*own, 1]
     name = json.dumps(tensor.name, ensure_ascii=False)
-    return f"{{ name: {name} data_type: TYPE_{datatype} dims: {dims or [1]}{reshape} }}"
+    fields = f"name: {name} data_type: TYPE_{TRITON_TYPES[tensor.dtype].replace('BYTES', 'STRING')} dims: {dims}"
+    if tensor.shape and dims != own and setup.backend != "python":  # Our own workers drop the 1 themselves.
+        fields += f" reshape {{ shape: {own} }}"
+    return f"{{ {fields} }}"
 
 
-def config(revision: Revision, backend: str, gpus: int) -> str:
-    batching, batched, native = revision.batching, is_batched(revision), backend != "python"
-    # Our own backend's workers take their GPUs themselves.
-    count, kind = (batching.instances, "GPU") if native and gpus else (batching.instances * max(gpus, 1), "CPU")
+def config(revision: Revision, setup: Setup) -> str:
+    batching = revision.batching
     lines = [
-        f'backend: "{backend}"',
-        f"max_batch_size: {batching.max_batch_size * batched}",
-        *(f"input {_tensor(tensor, batched, native)}" for tensor in revision.usage.inputs),
-        *(f"output {_tensor(tensor, batched, native)}" for tensor in revision.usage.outputs),
-        f"instance_group {{ count: {count} kind: KIND_{kind} }}",
-        *[f"dynamic_batching {{ max_queue_delay_microseconds: {batching.queue_delay_microseconds} }}"] * batched,
+        f'backend: "{setup.backend}"',
+        f"max_batch_size: {batching.max_batch_size if setup.is_batched else 0}",
+        *(f"input {_tensor(tensor, revision, setup)}" for tensor in revision.usage.inputs),
+        *(f"output {_tensor(tensor, revision, setup)}" for tensor in revision.usage.outputs),
     ]
+    if setup.gpus and setup.backend != "python":
+        lines.append(f"instance_group {{ count: {batching.instances} kind: KIND_GPU }}")
+    else:  # Our own workers take their GPUs themselves.
+        lines.append(f"instance_group {{ count: {copies(revision, setup.gpus)} kind: KIND_CPU }}")
+    if setting := _THREAD_SETTINGS.get(setup.backend):
+        value = f'string_value: "{threads(revision, setup.gpus)}"'
+        lines.append(f'parameters {{ key: "{setting}" value {{ {value} }} }}')
+    if setup.is_batched:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {batching.queue_delay_microseconds} }}")
     return "\n".join(lines) + "\n"
 
 
-def _python(revision: Revision) -> str:
-    probe = [revision.python, "-c", "import onnxruntime"]
-    lacks_it = revision.spare_python and subprocess.run(probe, capture_output=True, check=False).returncode
-    return str(revision.spare_python) if lacks_it else revision.python
-
-
-def write(root: Path, name: str, revision: Revision, backend: str, gpus: int, restored: dict[str, str | None]) -> None:
-    """`restored` are the job's own values of the variables that Triton gets others for."""
-    folder, model = root / name / str(revision.version), Path(revision.path)
+def write(root: Path, name: str, revision: Revision, setup: Setup, workers: Path) -> None:
+    """Write it anew. `workers` is the folder with the sockets of our own workers."""
+    shutil.rmtree(root, ignore_errors=True)
+    folder = root / name / str(revision.version)
     folder.mkdir(parents=True)
-    (root / name / "config.pbtxt").write_text(config(revision, backend, gpus), encoding="utf-8")
-    if backend != "python":
-        for other in model.parent.iterdir():  # ONNX may keep weights beside it
-            if other.name != _NATIVE[revision.format][1]:
+    (root / name / "config.pbtxt").write_text(config(revision, setup), encoding="utf-8")
+    if setup.backend != "python":
+        model = Path(revision.path)
+        expected_name = _NATIVE[revision.format][1]
+        for other in model.parent.iterdir():  # ONNX may keep weights beside it.
+            if other.name != expected_name:
                 (folder / other.name).symlink_to(other)
-        (folder / _NATIVE[revision.format][1]).symlink_to(model)
+        (folder / expected_name).symlink_to(model)
         return
-    for source in Path(__file__).with_name("backend").glob("*.py"):
-        shutil.copyfile(source, folder / source.name)
-    for inner, code in revision.usage.loader_files.items():
-        (path := folder / "loader" / inner).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(code)
-    cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or os.cpu_count() or 1
+    for source in ("model.py", "computeai_frames.py"):
+        shutil.copyfile(BACKEND / source, folder / source)
     settings = {
-        "python": _python(revision),
-        "environ": restored,
-        "path": revision.path,
-        "format": revision.format,
-        "loader": revision.usage.loader,
-        "inputs": revision.usage.inputs,
-        "outputs": revision.usage.outputs,
-        "batched": is_batched(revision),
-        "gpus": gpus,
-        "threads": max(1, cpus // (revision.batching.instances * max(gpus, 1))),
+        "workers": str(workers),
+        "inputs": [tensor.name for tensor in revision.usage.inputs],
+        "outputs": [tensor.name for tensor in revision.usage.outputs],
+        "is_batched": setup.is_batched,
     }
     (folder / "settings.json").write_bytes(msgspec.json.encode(settings))

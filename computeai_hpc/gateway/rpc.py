@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from computeai_hpc.gateway.admission import CHECK_KEYS_EVERY
 from computeai_hpc.gateway.refusal import Refusal
 
 SERVICE = "/inference.GRPCInferenceService/"
@@ -22,6 +23,8 @@ class App(Protocol):
     limit: int
 
     def admit(self, authorization: bytes, is_inference: bool) -> str: ...
+
+    def is_admitted(self, caller: str) -> bool: ...
 
     async def call(self, method: str, message: bytes, authorization: bytes) -> bytes: ...
 
@@ -39,6 +42,17 @@ async def _errors_to(context: Any) -> AsyncIterator[None]:
         await context.abort(error.code(), error.details() or "", tuple(error.trailing_metadata() or ()))
 
 
+async def _while_admitted(app: App, caller: str, work: Awaitable[None]) -> None:
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=CHECK_KEYS_EVERY))[0]:
+            if not app.is_admitted(caller):
+                raise Refusal(401, "the API key has been revoked, or has expired")
+        task.result()
+    finally:
+        task.cancel()
+
+
 class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, app: App) -> None:
         self._app = app
@@ -51,15 +65,18 @@ class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
             async with _errors_to(context):
                 return await app.call(method, message, authorization)
 
+        async def pass_on(messages: AsyncIterator[bytes], context: Any) -> None:
+            async for reply in app.stream(messages, authorization):
+                await context.write(reply)
+
         async def streaming(messages: AsyncIterator[bytes], context: Any) -> None:
             async with _errors_to(context):
                 if refused:
                     raise refused
-                async for reply in app.stream(messages, authorization):
-                    await context.write(reply)
+                await _while_admitted(app, caller, pass_on(messages, context))
 
         try:
-            app.admit(authorization, method == INFER)
+            caller = app.admit(authorization, method == INFER)
             refused = None
         except Refusal as refusal:
             refused = refusal

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from computeai_hpc.formats import arrays
+from computeai_hpc.formats.arrays import Array
 from computeai_hpc.formats.protobuf import Message
 from computeai_hpc.gateway.refusal import Refusal
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
@@ -99,6 +101,31 @@ class Schema:
             shape = [-1] * is_batched + [int(size) for size in tensor["dims"]]
             slots[tensor["name"]] = Slot(datatype, shape, width_of(datatype), tensor.get("optional", False), is_batched)
         return slots
+
+    def binary_request(self, given: dict[str, Array]) -> tuple[bytes, bytes]:
+        """Return the JSON and the data of a request with these inputs."""
+        raws = {name: arrays.raw(array) for name, array in given.items()}
+        inputs = [
+            {
+                "name": name,
+                "datatype": self.inputs[name].datatype,
+                "shape": given[name].shape,
+                "parameters": {"binary_data_size": len(raw)},
+            }
+            for name, raw in raws.items()
+        ]
+        head = msgspec.json.encode({"inputs": inputs, "parameters": {"binary_data_output": True}})
+        return head, b"".join(raws.values())
+
+    @staticmethod
+    def binary_outputs(reply: dict[str, Any], data: bytes) -> dict[str, Array]:
+        results = {}
+        at = 0
+        for output in reply["outputs"]:
+            end = at + output.get("parameters", {}).get("binary_data_size", 0)
+            results[output["name"]] = arrays.of_raw(data[at:end], DTYPES[output["datatype"]], output["shape"])
+            at = end
+        return results
 
     def check(self, given: list[Given], wanted: Iterable[str]) -> None:
         names = [tensor.name for tensor in given]

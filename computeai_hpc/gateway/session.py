@@ -18,7 +18,7 @@ from typing import Literal
 
 import msgspec
 
-from computeai_hpc.gateway import wire
+from computeai_hpc.gateway import tls, wire
 from computeai_hpc.gateway.listening import bind
 from computeai_hpc.gateway.records import Server
 from computeai_hpc.runtime import enter, processes
@@ -40,6 +40,7 @@ class Session(msgspec.Struct, frozen=True, kw_only=True):
     python: str
     folder: str
     idle_seconds: int | None
+    no_tls: bool = False
 
 
 def token_of(secret: str) -> str:
@@ -144,7 +145,15 @@ class Keeper:
             host=host,
             port=listener.getsockname()[1],
         )
-        self._door = await asyncio.start_server(partial(self._admit, server), sock=listener)
+        context = None
+        if on_slurm and not self._session.no_tls:
+            context, server.certificate = tls.context(*tls.self_signed(self._state.name, self._private))
+        self._door = await asyncio.start_server(
+            partial(self._admit, server),
+            sock=listener,
+            ssl=context,
+            ssl_handshake_timeout=_FOR_A_GREETING if context else None,
+        )
         return server
 
     async def keep(self, child: "subprocess.Popen[bytes] | None") -> int:

@@ -69,6 +69,13 @@ def issue(folder: DeploymentFolder, host: str, private: Path) -> tuple[str, str]
     return str(private / "node.pem"), str(private / "node.key")
 
 
+def self_signed(name: str, private: Path) -> tuple[str, str]:
+    """Return the files of a certificate and its key, for a server whose only callers are told the certificate."""
+    key = _write_key(private / "node.key")
+    (private / "node.pem").write_bytes(_issue(name, key, None, key, []))
+    return str(private / "node.pem"), str(private / "node.key")
+
+
 def context(certificate: str, key: str) -> tuple[ssl.SSLContext, str]:
     """And the certificate itself, for `connect` to trust."""
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-import math
 import os
 import re
-import signal
-from contextlib import suppress
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,67 +14,147 @@ from urllib.parse import quote
 
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.formats import arrays
-from computeai_hpc.gateway import engines, repository, wire
-from computeai_hpc.gateway.child import Child
+from computeai_hpc.gateway import batch_trial, engines, repository, wire
+from computeai_hpc.gateway.child import Child, ChildProcess
 from computeai_hpc.gateway.gate import LoadError
 from computeai_hpc.gateway.records import Deployment, Revision
+from computeai_hpc.gateway.repository import Setup
 from computeai_hpc.gateway.rpc import Channel
-from computeai_hpc.gateway.schema import Schema, width_of
+from computeai_hpc.gateway.schema import Schema
+from computeai_hpc.gateway.trial import Tensors, Trial, TrialError
+from computeai_hpc.gateway.workers import Workers
 
-_LOADING_TAKES, _AN_INFERENCE_TAKES = 1800, 600
-_SIZES_TO_TRY = (1, 32, 224)  # for a size that varies: a convolution needs more than one pixel
-_NEEDS_AN_EXAMPLE = "If it is the made-up input that the model refuses, give --example FILE."
-_WARNING = "computeai warning: "
-_SHARED_SHM = (
-    "This node allows no user namespace, so Triton's files in /dev/shm were made private only just after it created "
-    "them. Against somebody who waits for that moment, use --sbatch=--exclusive."
-)
+_LOADING_TAKES = 1800
+_SRUN_TAKES = 2  # Under Pyxis, srun must pass a signal on.
+_INPUT_LIMIT_FLAG, _USUAL_INPUT_LIMIT = "--http-max-input-size", 2**26
 
 
 class Triton(Child):
     def __init__(self, deployment: Deployment, revision: Revision, seen: list[str]) -> None:
         super().__init__()
         self.schemas: dict[str, Schema] = {}
-        self.main: str | None = None  # the model that answers to the deployment's name
+        self.main: str | None = None  # This model answers to the deployment's name.
+        self.is_repository = revision.format == "repository"
         self._deployment, self._revision, self._seen = deployment, revision, seen
         self._counted = (0, 0)
+        self._workers = Workers(revision, deployment.gpus, self._folder / "workers")
         self.http = wire.Pool(partial(wire.dial_socket, f"{self._folder}/http"))
         self.rpc = Channel(f"{self._folder}/grpc:8001")
 
-    def _spawn(self) -> engines.Start:
-        deployment, revision, folder = self._deployment, self._revision, self._folder
-        is_given, models = revision.format == "repository", folder / "models"
+    @property
+    def is_running(self) -> bool:
+        return super().is_running and self._workers.problem() is None
+
+    async def start(self) -> None:
+        """Return once an inference has succeeded."""
+        deployment, revision = self._deployment, self._revision
         assert deployment.engine
-        start = engines.start(deployment.engine, deployment.gpus, folder, [*self._seen, *[revision.path] * is_given])
         if not os.path.exists(revision.path):
             raise LoadError(f"{revision.path} is missing")
-        if not is_given:
-            restored = {name: os.environ.get(name) for name in start.environ}
-            backend = repository.backend_of(revision, start.backends)
-            repository.write(models, deployment.name, revision, backend, deployment.gpus, restored)
+        try:
+            seen = [*self._seen, revision.path] if self.is_repository else self._seen
+            self._start = engines.start(deployment.engine, deployment.gpus, self._folder, seen)
+            if self.is_repository:
+                await self._run(Path(revision.path))
+                await self._answer_once()
+            else:
+                await self._start_model()
+        except TimeoutError:
+            raise LoadError(f"Triton has not loaded the model in {_LOADING_TAKES // 60} minutes") from None
+        except OSError as error:
+            raise LoadError(printable(f"Triton cannot be started: {error}")) from None
+        except TrialError as error:
+            raise LoadError(str(error)) from None
+        self._counted = await self._counts()
+
+    async def _start_model(self) -> None:
+        native = repository.native_backend(self._revision, self._start.backends)
+        if native is None:
+            return await self._start_on("python")
+        try:
+            return await self._start_on(native)
+        except (LoadError, TrialError) as error:
+            # Our own worker takes more, such as a model that returns a dict.
+            print(f"computeai: Triton's {native} backend fails, so a worker in your Python is tried.", flush=True)
+            of_native = str(error)
+        try:
+            return await self._start_on("python")
+        except (LoadError, TrialError) as error:
+            raise LoadError(f"{of_native}\nIn a worker of your own Python: {error}") from None
+
+    async def _start_on(self, backend: str) -> None:
+        """Serve in batches if a trial allows that, and else without."""
+        self.warnings = []
+        gpus = self._deployment.gpus
+        if repository.may_batch(self._revision):
+            await self._load(Setup(backend, True, gpus))
+            if (problem := await self._batching_problem()) is None:
+                return
+            self.warnings.append(f"Requests are not batched: {problem}.")
+            if gpus:  # An input that failed may have left a GPU unusable for its process.
+                await self._workers.stop()
+        await self._load(Setup(backend, False, gpus))
+        await self._answer_once()
+        for warning in self.warnings:
+            print(f"computeai: {warning}", flush=True)
+
+    async def _batching_problem(self) -> str | None:
+        try:
+            answered = await self._answer_once()
+        except TrialError:
+            return "the model does not answer a single row"
+        if self._revision.batching.max_batch_size == 1:
+            return None
+        return await batch_trial.problem(self._trial(self._deployment.name), answered, bool(self._deployment.gpus))
+
+    async def _load(self, setup: Setup) -> None:
+        await self._stop_server()
+        if self._workers.problem():  # A test input has ended one.
+            await self._workers.stop()
+        models = self._folder / "models"
+        repository.write(models, self._deployment.name, self._revision, setup, self._workers.folder)
+        if setup.backend == "python":
+            await asyncio.to_thread(self._workers.start)
+        await self._run(models)
+        self.max_batch_size = self.schemas[self._deployment.name].max_batch_size
+
+    def _flags(self, models: Path) -> list[str]:
         flags = [
-            f"--model-repository={revision.path if is_given else models}",
-            f"--http-address=unix:{folder}/http",
-            f"--grpc-address=unix:{folder}/grpc",
-            f"--backend-config=python,shm-region-prefix-name={folder.name}",
+            f"--model-repository={models}",
+            f"--http-address=unix:{self._folder}/http",
+            f"--grpc-address=unix:{self._folder}/grpc",
+            f"--backend-config=python,shm-region-prefix-name={self._folder.name}",
             "--allow-metrics=false",
             "--exit-timeout-secs=5",
         ]
-        environ = {name: value for name, value in {**os.environ, **start.environ}.items() if value is not None}
-        self._run([*start.argv, *flags], environ)
-        return start
+        if self._deployment.request_limit > _USUAL_INPUT_LIMIT:
+            # Older releases have neither that limit nor its flag.
+            told = subprocess.run([*self._start.argv, "--help"], env=self._start.environ, capture_output=True)
+            if _INPUT_LIMIT_FLAG.encode() in told.stdout + told.stderr:
+                flags.append(f"{_INPUT_LIMIT_FLAG}={self._deployment.request_limit}")
+        return flags
 
-    def _hear(self, line: str) -> None:
-        super()._hear(line)
-        if line.startswith(_WARNING) and line[len(_WARNING) :] not in self.warnings:
-            self.warnings.append(line[len(_WARNING) :])
+    async def _run(self, models: Path) -> None:
+        flags = await asyncio.to_thread(self._flags, models)
+        self._process = ChildProcess([*self._start.argv, *flags], self._start.environ)
+        async with asyncio.timeout(_LOADING_TAKES):
+            while not await self._is_up(self._process):
+                await asyncio.sleep(0.05)
+        listed = await self._get("/v2/repository/index", b"POST")
+        names = [model["name"] for model in listed if model.get("state") == "READY"]
+        configs = {name: await self._get(f"/v2/models/{quote(name)}/config") for name in names}
+        self.schemas = {name: Schema(config) for name, config in configs.items()}
+        ensembles = [name for name, config in configs.items() if config.get("platform") == "ensemble"]
+        leading = [self._deployment.name] if self._deployment.name in configs else ensembles or names
+        self.main = leading[0] if len(leading) == 1 else None
 
-    def _reason(self) -> str:
-        said = "\n".join(self._last_lines())
-        if found := re.search(r'^E.*?\] "?(failed to load .*|Poll failed for model .*?)"?$', said, re.M):
-            return found[1].partition("\\n\\nAt:")[0].replace("\\n", "\n").replace('\\"', '"')[:2000]
-        status = self._process and self._process.returncode
-        return "\n".join([f"Triton ended with status {status}:", *list(self._said)[-5:]])
+    async def _is_up(self, server: ChildProcess) -> bool:
+        if not self.is_running:
+            raise LoadError(self._workers.problem() or _reason(server))
+        with suppress(OSError):
+            await self._get("/v2/health/ready")
+            return True
+        return False
 
     async def _get(self, target: str, method: bytes = b"GET") -> Any:
         answer = await self.http.send(method, target.encode())
@@ -82,113 +162,56 @@ class Triton(Child):
             raise ConnectionError(f"{target} answers {answer.status}")
         return json.loads(answer.body or b"null")
 
-    async def start(self) -> None:
-        """Returns once an inference has succeeded."""
-        try:
-            has_own_shm = self._spawn().has_own_shm
-            async with asyncio.timeout(_LOADING_TAKES):
-                while not await self._is_up(has_own_shm):
-                    await asyncio.sleep(0.1 if has_own_shm else 0.005)
-            listed = await self._get("/v2/repository/index", b"POST")
-            configs = {
-                m["name"]: await self._get(f"/v2/models/{quote(m['name'])}/config")
-                for m in listed
-                if m.get("state") == "READY"
-            }
-        except TimeoutError:
-            raise LoadError(f"Triton has not loaded the model in {_LOADING_TAKES // 60} minutes") from None
-        except OSError as error:
-            raise LoadError(printable(f"Triton cannot be started: {error}")) from None
-        self.schemas = {name: Schema(config) for name, config in configs.items()}
-        ensembles = [name for name, config in configs.items() if config.get("platform") == "ensemble"]
-        leading = [self._deployment.name] if self._deployment.name in configs else ensembles or list(configs)
-        self.main = leading[0] if len(leading) == 1 else None
-        self.warnings += [_SHARED_SHM] * (not has_own_shm)
-        if problem := await self.probe():
-            raise LoadError(problem)
-
-    async def _is_up(self, has_own_shm: bool) -> bool:
-        for path in () if has_own_shm else self._regions():
-            with suppress(OSError):
-                path.chmod(0o600)
-        if not self.is_running:
-            raise LoadError(self._reason())
-        with suppress(OSError):
-            await self._get("/v2/health/ready")
-            return True
-        return False
-
-    def _regions(self) -> list[Path]:
-        return list(Path("/dev/shm").glob(f"*{self._folder.name}*"))
-
     def _is_stateful(self, name: str) -> bool:
         schema = self.schemas.get(name)
         return schema is not None and (schema.is_stateful or any(map(self._is_stateful, schema.steps)))
 
-    async def probe(self) -> str | None:
-        """What is wrong, unless a model answers made-up inputs. Its own inferences are left out of the counts."""
-        problem, before = None if self.schemas else "the repository has no model", await self._counts()
-        for name in [self.main] if self.main else self.schemas:
-            if self._is_stateful(name):  # made-up inputs could not be answered, or would leave a trace
-                continue
-            if self._revision.example:
-                if found := await self._infer(name, None):
-                    return f"a test inference on --example failed: {found}"
-                return await self._leave_out(before)
-            varies = any(
-                -1 in slot.shape[bool(self.schemas[name].max_batch_size) :]
-                for slot in self.schemas[name].inputs.values()
-            )
-            for size in _SIZES_TO_TRY if varies else (1,):
-                for value in (0, 1):
-                    if (found := await self._infer(name, (size, value))) is None:
-                        return await self._leave_out(before)
-                    problem = problem or f"a test inference on {name} failed: {found}\n{_NEEDS_AN_EXAMPLE}"
-        return problem
+    def _trial(self, name: str) -> Trial:
+        schema = self.schemas[name]
+        if self._revision.example is None:
+            return Trial(self.http, name, schema, None)
+        file_name, content = self._revision.example
+        path = self._folder / f"example{Path(file_name).suffix}"
+        path.write_bytes(content)
+        try:
+            return Trial(self.http, name, schema, arrays.read([(None, path)], schema.tensors, schema.optional))
+        except InputError as error:
+            raise TrialError(f"a test inference on --example failed: {error.detail or error.title}") from None
 
-    async def _leave_out(self, before: tuple[int, int]) -> str | None:
-        now = await self._counts()
-        self._counted = self._counted[0] + now[0] - before[0], self._counted[1] + now[1] - before[1]
+    async def _answer_once(self) -> Tensors:
+        """Return inputs that one of its models has just answered, or raise TrialError."""
+        if not self.schemas:
+            raise TrialError("the repository has no model")
+        problems = []
+        for name in [self.main] if self.main else self.schemas:
+            if self._is_stateful(name):  # Made-up inputs could not be answered, or would leave a trace.
+                continue
+            try:
+                trial = self._trial(name)
+                answered = await trial.answered_inputs()
+            except TrialError as error:
+                problems.append(error)
+                continue
+            self.typed_request = await trial.typed_request(answered) if self.main else None
+            return answered
+        if problems:
+            raise problems[0]
+        return {}
+
+    async def probe(self) -> str | None:
+        try:
+            async with self._uncounted():
+                await self._answer_once()
+        except TrialError as error:
+            return str(error)
         return None
 
-    def _example(self, schema: Schema) -> dict[str, arrays.Array]:
-        name, content = self._revision.example or ("", b"")
-        (path := self._folder / f"example{Path(name).suffix}").write_bytes(content)
-        found = arrays.read([(None, path)], schema.tensors, schema.optional)
-        return {name: array[:1] if schema.max_batch_size else array for name, array in found.items()}
-
-    async def _infer(self, name: str, made_up: tuple[int, int] | None) -> str | None:
-        """`made_up` is a size for those that vary, and a value."""
-        schema, inputs, data = self.schemas[name], list[dict[str, Any]](), b""
-        try:
-            given = arrays.made_up(schema.tensors, *made_up) if made_up else self._example(schema)
-        except InputError as error:
-            return error.detail or error.title
-        for tensor, array in given.items():
-            inputs.append({"name": tensor, "datatype": schema.inputs[tensor].datatype, "shape": array.shape})
-            inputs[-1]["parameters"] = {"binary_data_size": len(raw := arrays.raw(array))}
-            data += raw
-        head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-        target, header = (
-            f"/v2/models/{quote(name)}/infer".encode(),
-            b"Inference-Header-Content-Length: %d\r\n" % len(head),
-        )
-        try:
-            async with asyncio.timeout(_AN_INFERENCE_TAKES):
-                answer = await self.http.send(b"POST", target, header, head + data)
-            reply = json.JSONDecoder().raw_decode(answer.body.decode(errors="replace"))[0]
-        except (OSError, ValueError) as error:
-            return str(error) or "it gave no answer"
-        if answer.status != 200:
-            return str(reply.get("error"))
-        for output in reply["outputs"]:  # under the wrong numpy, Triton answers with empty tensors
-            got, needed = (
-                output.get("parameters", {}).get("binary_data_size", 0),
-                math.prod(output["shape"]) * width_of(output["datatype"]),
-            )
-            if got < needed:
-                return f'output "{output["name"]}" has {got} bytes for shape {output["shape"]}'
-        return None if reply["outputs"] else "it gave no outputs"
+    @asynccontextmanager
+    async def _uncounted(self) -> AsyncIterator[None]:
+        before = await self._counts()
+        yield
+        now = await self._counts()
+        self._counted = self._counted[0] + now[0] - before[0], self._counted[1] + now[1] - before[1]
 
     async def _counts(self) -> tuple[int, int]:
         with suppress(OSError):
@@ -198,20 +221,30 @@ class Triton(Child):
         return self._counted
 
     async def news(self) -> tuple[int, int]:
-        """Inferences and batches since it was last asked."""
         now = await self._counts()
         before, self._counted = self._counted, now
         return max(0, now[0] - before[0]), max(0, now[1] - before[1])
 
-    async def stop(self) -> None:
+    async def _stop_server(self) -> None:
         self.http.close()
-        await self.rpc.close()
         if self._process:
-            with suppress(ProcessLookupError):
-                if self._deployment.engine and self._deployment.engine.kind == "pyxis":  # srun must pass it on
-                    self._process.terminate()
-                    await asyncio.sleep(2)
-                os.killpg(self._process.pid, signal.SIGKILL)  # it has nothing to save
-        await self._clear_up()
-        for path in self._regions():
+            engine = self._deployment.engine
+            await self._process.stop(_SRUN_TAKES if engine and engine.kind == "pyxis" else 0)  # It has nothing to save.
+            self._process = None
+        regions = Path("/dev/shm").glob(f"*{self._folder.name}*")
+        for path in (self._folder / "http", self._folder / "grpc:8001", *regions, *self._folder.glob("shm/*")):
             path.unlink(missing_ok=True)
+
+    async def stop(self) -> None:
+        await self.rpc.close()
+        await self._stop_server()
+        await self._workers.stop()
+        await super().stop()
+
+
+def _reason(server: ChildProcess) -> str:
+    """Return why Triton has ended."""
+    said = server.last_lines()
+    if found := re.search(r'^E.*?\] "?(failed to load .*|Poll failed for model .*?)"?$', "\n".join(said), re.M):
+        return found[1].partition("\\n\\nAt:")[0].replace("\\n", "\n").replace('\\"', '"')[:2000]
+    return server.ending("Triton")

@@ -5,6 +5,7 @@ import hmac
 import os
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 import httptools
@@ -41,13 +42,18 @@ class _Listening(asyncio.Protocol):
             self.heard.set_result(self._data)
 
 
+@lru_cache(64)
+def _trusting_only(certificate: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # From a laptop, the address is a tunnel's.
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(cadata=certificate)
+    return context
+
+
 async def dial_server(server: Server, secret: str, address: tuple[str, int] | None = None) -> asyncio.Transport:
     """Anybody may take the port of a job that has ended, so nothing is sent before the server has proved itself."""
-    context = None
-    if server.certificate:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
-        context.load_verify_locations(cadata=server.certificate)
+    context = _trusting_only(server.certificate) if server.certificate else None
     async with asyncio.timeout(_DIAL_TIMEOUT):
         host, port = address or (server.host, server.port)
         transport, listening = await asyncio.get_running_loop().create_connection(_Listening, host, port, ssl=context)

@@ -94,6 +94,8 @@ def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan, said: str)
         return resume
     if cause is Cause.CRASHED and re.search(r"No module named \S+\s*$", said):
         return f"install that for {plan.program.argv[0]}, or give another: {resume} --python PATH, or --conda ENV"
+    if cause is Cause.CRASHED and "cannot use this job's GPUs" in said:
+        return f"a build that suits them: {resume} --python PATH, --conda ENV or --module NAME; or {resume} --gpus 0"
     unknown = re.search(r"unrecognized arguments: .*?--([\w-]+)", said)
     if cause is Cause.CRASHED and unknown and unknown[1].replace("-", "_") in options():
         return f"a new run with --{unknown[1]} before the script, since whatever follows the script goes to it"

@@ -9,10 +9,20 @@ import msgspec
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs import code
 from computeai_hpc.jobs.images import Images
+from computeai_hpc.sites.profile import Profile
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Container, Inputs
+
+
+def check_launcher(profile: Profile, launcher: str) -> None:
+    if launcher == "mpi" and profile.container_runtime == "pyxis":
+        raise InputError(
+            "--launcher mpi cannot be used with an image under Pyxis",
+            "Each rank gets a Slurm step of its own there, so MPI would see a world of one.",
+            "computeai-sbatch, with `srun --mpi=pmix --container-image` in your own script",
+        )
 
 
 def outside(site: Site, frozen: code.Frozen, pinned: Inputs, spec: JobSpec, checkpoints: str | None) -> list[str]:

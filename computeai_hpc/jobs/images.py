@@ -51,6 +51,17 @@ def _registry(reference: str) -> str:
     return "docker.io" if f".{host}".endswith(".docker.io") else host
 
 
+def for_enroot(reference: str) -> str:
+    """Return a Docker reference in the one form that enroot 3 and 4 read alike."""
+    name, _, digest = reference.removeprefix("docker://").partition("@")
+    # Under the name docker.io, enroot would ask a host that is no registry.
+    is_on_hub = _registry(name) == "docker.io"
+    name = re.sub(r"^([\w-]+\.)?docker\.io/", "", name) if is_on_hub else name.replace("/", "#", 1)
+    if digest:  # It stands where the tag would.
+        name = re.sub(r":[^/#]*$", "", name) + f":{digest}"
+    return f"docker://{name}"
+
+
 def credentials_in(path: Path, reference: str) -> Credentials | None:
     """Docker's config.json; or OpenPAI's three lines of registry, user and password. Messages never quote it."""
     try:
@@ -135,8 +146,7 @@ class Images:
                 raise InputError(
                     "enroot takes a login only from its own file", fix="put it in ~/.config/enroot/.credentials"
                 )
-            host = _registry(reference.removeprefix("docker://"))
-            command = [program, "import", "--output", str(target), reference.replace(f"{host}/", f"{host}#", 1)]
+            command = [program, "import", "--output", str(target), for_enroot(reference)]
         for tool in ("APPTAINER", "SINGULARITY") if credentials else ():
             environ |= dict(zip((f"{tool}_DOCKER_USERNAME", f"{tool}_DOCKER_PASSWORD"), credentials or (), strict=True))
         done = subprocess.run(
@@ -219,9 +229,17 @@ class Images:
             path = self.pull(
                 reference, credentials_in(folder / os.path.expanduser(auth), reference) if auth else None
             ).path
+        return self.container(reference, path, mounts), notes
+
+    def container(self, reference: str, path: str, mounts: list[str]) -> Container:
         return Container(
-            runtime=self._runtime, program=self.program() or "apptainer", reference=reference, path=path, mounts=mounts
-        ), notes
+            runtime=self._runtime,
+            program=self.program() or "apptainer",
+            reference=reference,
+            path=path,
+            mounts=mounts,
+            srun_flags=self._site.profile.srun_flags,
+        )
 
     def all(self) -> list[Image]:
         tops = [self._site.workspace.root, *(projects.folder(self._site, name) for name in within_reach(self._site))]

@@ -191,6 +191,7 @@ def make(
 
         for own in own_specs:  # a role may name its own
             settings.policy.check_options(JobSpec(image=own.image), settings.defaults)
+        containers.check_launcher(profile, what.launcher)
         seen = [str(project), *prefixes.values(), *containers.outside(site, frozen, pinned, spec, checkpoints.folder)]
         images = containers.of(site, own_specs, folder, seen, earlier.containers if earlier else [], dry_run, notes)
     plan = Plan(

@@ -9,7 +9,7 @@ from computeai_hpc.jobs import flavors, plan
 from computeai_hpc.sites.policy import measure
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay, split_gres
-from computeai_hpc.spec.units import parse_duration
+from computeai_hpc.spec.units import parse_duration, parse_gpus
 
 _ENDING_TAKES = 30
 
@@ -18,11 +18,16 @@ def idle_seconds(text: str) -> int | None:
     return None if text.strip().lower() == "never" else parse_duration(text, "--idle-timeout")
 
 
+def asks_for_gpus(spec: JobSpec) -> bool:
+    asked = spec.gpus or spec.gpus_per_node or split_gres(spec.gres or "")[0]
+    return asked is not None and parse_gpus(str(asked), "--gpus").number > 0
+
+
 def job_spec(site: Site, given: JobSpec, folder: Path, name: str, on_recovery: dict[str, Any]) -> JobSpec:
     """One process on one node. Our own defaults give way to the user's and to the site's policy."""
     settings = plan.settings_for(site, folder, site.environ)
     known, policy, on_slurm = flavors.combined(settings, given), settings.policy, site.scheduler == "slurm"
-    has_gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
+    has_gpus = asks_for_gpus(known)
     has_cpus = known.cpus_per_task or (known.flavor and flavors.named(known.flavor, site.profile).cpus)
     has_memory = known.mem or known.mem_per_cpu or known.mem_per_gpu or not site.profile.memory_flags
     shortest = min(

@@ -39,9 +39,17 @@ class Submitted(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def submit(
-    site: Site, spec: JobSpec, folder: Path, job_id: str, dry_run: bool, service: plan.Service | None = None
+    site: Site,
+    spec: JobSpec,
+    folder: Path,
+    job_id: str,
+    dry_run: bool,
+    service: plan.Service | None = None,
+    kept_environ: Mapping[str, str] | None = None,
 ) -> Submitted:
-    workspace, environ = site.workspace, environment.for_job(site.environ)
+    """Submit a job. `kept_environ` has the variables of an earlier job whose place it takes."""
+    workspace = site.workspace
+    environ = environment.for_job(site.environ) | dict(kept_environ or {})
     job = workspace.job(job_id)
     if job.path.exists():
         return _again(site, job, service)

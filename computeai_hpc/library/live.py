@@ -14,8 +14,7 @@ def users(site: Site, kind: Kind) -> dict[str, list[str]]:
     for history in survey.live_tasks(site):
         for pin in getattr(history.plan.inputs, kind, []):
             found[str(pin)].append(history.job.name)
-        if kind == "models" and history.plan.recovery.service == "deployment":
-            folder = DeploymentFolder(site.workspace, history.folder.id)
+        if kind == "models" and (folder := DeploymentFolder.of_job(site.workspace, history)):
             served = (server.revision for server in folder.read_servers() if server.is_ready)
             for number in {*folder.usable_revisions()[:1], *served}:
                 for model in (folder.revision(number).model, folder.revision(number).base):

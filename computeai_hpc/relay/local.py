@@ -1,6 +1,9 @@
 """One address on this machine for a deployment."""
 
 import asyncio
+import errno
+import os
+import pwd
 import socket
 import tempfile
 import threading
@@ -8,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
@@ -15,22 +19,68 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import rpc, wire
 from computeai_hpc.gateway.balancer import Balancer, Locate
 from computeai_hpc.gateway.front import Front
-from computeai_hpc.gateway.listening import bind, in_background
+from computeai_hpc.gateway.listening import bind, in_background, usual_port
 from computeai_hpc.gateway.records import Directory
+from computeai_hpc.workspace import files
+
+_LISTENING = "0A"
 
 
-def listen(port: int | None, seed: str) -> socket.socket:
+def _holder_of(port: int) -> int | None:
+    """Return the user who listens on a port, where Linux tells that."""
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        for line in files.read_text(Path(table)).splitlines()[1:]:
+            fields = line.split()
+            if fields[1].endswith(f":{port:04X}") and fields[3] == _LISTENING:
+                return int(fields[7])
+    return None
+
+
+def _user_name(uid: int) -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return f"uid {uid}"
+
+
+def listen(port: int | None, seed: str, warn: Callable[[str], object] = lambda _: None) -> socket.socket:
+    """Listen on loopback. Without a port it is the usual one for `seed`, or else `warn` hears who has that."""
+    if port is not None:
+        try:
+            return socket.create_server(("127.0.0.1", port), backlog=1024)
+        except OSError as error:
+            holder = _holder_of(port)
+            detail = f"{_user_name(holder)} listens there." if holder is not None else f"{error.strerror}."
+            raise InputError(f"port {port} cannot be used", detail, "another --port, or none") from None
+    listener = bind("127.0.0.1", seed)
+    usual = usual_port(seed)
+    if listener.getsockname()[1] != usual and (holder := _holder_of(usual)) != os.getuid():
+        who = "another program" if holder is None else f"another user, {_user_name(holder)},"
+        warn(f"{who} holds its usual port {usual}. Stop whatever still calls that port: it gives them its key.")
+    return listener
+
+
+def listen_at(path: Path) -> socket.socket:
+    """Listen on a Unix socket that only this user may open."""
+    with socket.socket(socket.AF_UNIX) as caller, suppress(OSError):
+        if path.is_socket() and caller.connect_ex(str(path)) == errno.ECONNREFUSED:  # Its program has been killed.
+            path.unlink()
+    listener = socket.socket(socket.AF_UNIX)
     try:
-        return bind("127.0.0.1", seed) if port is None else socket.create_server(("127.0.0.1", port), backlog=1024)
+        listener.bind(str(path))
+        path.chmod(0o600)  # Nobody can connect before it listens.
+        listener.listen(1024)
     except OSError as error:
-        raise InputError(f"port {port} cannot be used", f"{error.strerror}.", "another --port, or none") from None
+        listener.close()
+        raise InputError(f"{path} cannot be a socket", f"{error.strerror or error}.", "another --socket") from None
+    return listener
 
 
 class Relay:
     """It runs in a thread of its own, until it is closed."""
 
     def __init__(self, look: Callable[[], Directory], locate: Locate, listener: socket.socket) -> None:
-        self.address = f"127.0.0.1:{listener.getsockname()[1]}"
+        is_unix = listener.family == socket.AF_UNIX
+        self.address = f"unix:{listener.getsockname()}" if is_unix else f"127.0.0.1:{listener.getsockname()[1]}"
         begun = Future[tuple[Balancer, Callable[[], object]]]()
 
         async def serve() -> None:
@@ -41,7 +91,7 @@ class Relay:
                 balancer = Balancer(look, locate, private)
                 rpc_server = await rpc.listen(balancer, f"{private}/rpc")
                 front = Front(balancer, partial(wire.dial_socket, f"{private}/rpc"))
-                server = await loop.create_server(front, sock=listener)
+                server = await (loop.create_unix_server if is_unix else loop.create_server)(front, sock=listener)
                 in_background(balancer.follow())
                 begun.set_result((balancer, partial(loop.call_soon_threadsafe, stopped.set)))
                 await stopped.wait()

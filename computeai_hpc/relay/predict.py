@@ -16,24 +16,18 @@ from computeai_hpc.gateway.balancer import Balancer, Locate
 from computeai_hpc.gateway.listening import in_background
 from computeai_hpc.gateway.records import Directory
 from computeai_hpc.gateway.refusal import Refusal
-from computeai_hpc.gateway.schema import DTYPES, Schema
+from computeai_hpc.gateway.schema import Schema
 
 _AT_ONCE = 4
 _WAITS_FOR = 60  # a restart, in the middle of a file
 _FOR_THE_HEAD = 512  # bytes for each input, at most
 
 
-def _array(raw: bytes, datatype: str, shape: list[int]) -> Array:
-    if datatype == "BF16":
-        raw, datatype = (numpy.frombuffer(raw, "uint16").astype("uint32") << 16).tobytes(), "FP32"
-    if datatype != "BYTES":
-        return numpy.frombuffer(raw, DTYPES[datatype]).reshape(shape)
-    items, at = [], 0
-    while at < len(raw):
-        end = at + 4 + int.from_bytes(raw[at : at + 4], "little")
-        items.append(raw[at + 4 : end].decode(errors="backslashreplace"))
-        at = end
-    return numpy.array(items, str).reshape(shape)
+def _shown(array: Array) -> Array:
+    """Return strings as text. Bytes that are not UTF-8 become escapes."""
+    if array.dtype != object:
+        return array
+    return numpy.array([item.decode(errors="backslashreplace") for item in array.flat], str).reshape(array.shape)
 
 
 class _Caller:
@@ -70,23 +64,8 @@ class _Caller:
 
     async def infer(self, given: dict[str, Array], schema: Schema) -> dict[str, Array]:
         async with self._turns:
-            raws = {name: arrays.raw(array) for name, array in given.items()}
-            inputs = [
-                {
-                    "name": name,
-                    "datatype": schema.inputs[name].datatype,
-                    "shape": given[name].shape,
-                    "parameters": {"binary_data_size": len(raw)},
-                }
-                for name, raw in raws.items()
-            ]
-            head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-            reply, data = await self._send("infer", head, b"".join(raws.values()))
-        results, at = {}, 0
-        for output in reply["outputs"]:
-            end = at + output.get("parameters", {}).get("binary_data_size", 0)
-            results[output["name"]], at = _array(data[at:end], output["datatype"], output["shape"]), end
-        return results
+            reply, data = await self._send("infer", *schema.binary_request(given))
+        return {name: _shown(array) for name, array in schema.binary_outputs(reply, data).items()}
 
 
 def _parts(given: dict[str, Array], schema: Schema, limit: int) -> list[dict[str, Array]]:

@@ -166,6 +166,7 @@ class RemoteClient:
             return self.call(method, **named | ({"source": there} if source else {}))
 
     _models_set_calling = _models_add_of_job = _deployments_update = _deployments_route = _with_calling
+    _deployments_start = _with_calling
     _recipes_finetune = _recipes_evaluate = _with_calling
 
     def _deployments_serve(self, method: str, named: Arguments) -> Any:

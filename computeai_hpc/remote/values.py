@@ -10,6 +10,8 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 
+# These are programs, or run in other Pythons, so importing them would do something.
+_NOT_FOR_IMPORT = ("__", ".runtime.inject", ".gateway.backend", ".recipes.scripts")
 _KINDS = {kind.exit_status: kind for kind in (ComputeAIError, InputError, UnreachableError)}
 
 
@@ -53,11 +55,22 @@ class _Writer(pickle.Pickler):
         return NotImplemented
 
 
+def _refuse_state(*_: object) -> None:
+    raise pickle.UnpicklingError("a message may not set attributes")
+
+
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        found = self._plain(module, name)
+        # Without this hook, pickle's BUILD would write into whatever it is given, be it a class or an enum's member.
+        found.__setstate__ = _refuse_state
+        return found
+
+    @staticmethod
+    def _plain(module: str, name: str) -> Any:
         if (module, name) == (__name__, "rebuild"):
             return rebuild
-        if module.startswith("computeai_hpc.") and "__" not in module:
+        if module.startswith("computeai_hpc.") and not any(part in module for part in _NOT_FOR_IMPORT):
             found = getattr(import_module(module), name, None)
             if isinstance(found, type) and issubclass(found, msgspec.Struct | enum.Enum | tuple):
                 return found

@@ -26,6 +26,7 @@ RENDEZVOUS_PATIENCE = 30
 _PULSE_EVERY = 60
 _LEAD = 0.5  # the share of a service's time that is left when its successor is submitted
 _ASK_AGAIN_AFTER = 10  # at the least; it is looked after four times
+_LOOK_FOR_UPDATE_EVERY = 2
 _LAST_WORDS = 2  # kept back from the time limit, for the record and the requeue
 
 
@@ -67,6 +68,8 @@ class Watch:
         self._children = [self._spawn(*command) for command in launchers]
         self._after(0, self._check_time)
         self._after(1, self._pulse)
+        if plan.recovery.service == "deployment" and host.slurm_id:
+            self._after(_LOOK_FOR_UPDATE_EVERY, self._look_for_update)
 
     def _spawn(self, argv: list[str], environ: dict[str, str]) -> "subprocess.Popen[bytes]":
         pipe = subprocess.PIPE
@@ -245,6 +248,12 @@ class Watch:
             self._after(left - save, self._check_time)
         else:
             self._stop(Cause.TIME_LIMIT, max(left - _LAST_WORDS, left / 2, 0.1))
+
+    def _look_for_update(self) -> None:
+        if self._attempt.successor_asked.exists():
+            self._call_successor()
+        else:
+            self._after(_LOOK_FOR_UPDATE_EVERY, self._look_for_update)
 
     def _call_successor(self) -> None:
         if self.cause is None and not self._host.call_successor():

@@ -3,113 +3,96 @@
 import os
 import platform
 import shutil
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.gateway.engines import wheel_server
+from computeai_hpc.gateway import engines
 from computeai_hpc.gateway.records import Engine
 from computeai_hpc.jobs.images import Images
-from computeai_hpc.library import tools
+from computeai_hpc.library import environments, room
+from computeai_hpc.library.running import SetUpError
+from computeai_hpc.serving import triton_wheel
+from computeai_hpc.sites.profile import Tool
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.progress import Meter
 from computeai_hpc.workspace import files
 
-WHEEL = "nvidia-pytriton==0.7.0"
-LIBRARIES = ("numpy<2", "onnxruntime")  # under numpy 2, this Triton answers with empty tensors
-_PYTHONS = ("3.12", "3.11", "3.10")  # those that numpy 1 is built for
-_GLIBC = (2, 35)
 _AN_IMAGE = "an NGC tritonserver image, as `triton` in ~/.config/computeai/config.toml"
-_ABOUT_PYTHON = "import sysconfig as s; print(*map(s.get_config_var, ['py_version_short', 'LIBDIR']), sep='\\n')"
+_MOST_BYTES, _MOST_FILES = 1500 * 2**20, 15_000  # This is while it is set up with a C library of its own.
+
+
+def _own_folder(site: Site) -> Path:
+    tool = Tool(requirements=[triton_wheel.WHEEL, *triton_wheel.LIBRARIES])
+    return environments.link_for(site.workspace, "triton", tool, environments.ANY_BUILD)
+
+
+def _named(site: Site, named: str) -> Engine:
+    runtime = site.profile.container_runtime
+    if "://" in named or "#" in named:
+        return Engine(kind=runtime, path=named)
+    path = expand(shutil.which(named, path=site.environ.get("PATH")) or named, site.environ)
+    if path is None or not path.is_absolute() or not path.exists():
+        detail = f"That is the setting in {site.settings.sources['triton']}."
+        raise InputError(f'there is no Triton at "{named}"', detail, "a full path")
+    if engines.wheel_server(path).exists():
+        return Engine(kind="wheel", path=str(path))
+    is_image = path.is_dir() or path.suffix in (".sif", ".sqsh", ".simg")
+    return Engine(kind=runtime if is_image else "program", path=str(path))
 
 
 def choose(site: Site) -> Engine:
-    """Nothing is set up yet."""
-    profile, search = site.profile, site.environ.get("PATH")
-    if profile.triton is None:
-        found = shutil.which("tritonserver", path=search)
-        own = site.workspace.durable / "triton" / WHEEL.replace("==", "-")
-        return Engine(kind="program", path=found) if found else Engine(kind="wheel", path=str(own))
-    if "://" in profile.triton or "#" in profile.triton:
-        address = (
-            profile.triton if profile.container_runtime == "apptainer" else profile.triton.removeprefix("docker://")
-        )
-        return Engine(kind=profile.container_runtime, path=address)
-    path = expand(shutil.which(profile.triton, path=search) or profile.triton, site.environ)
-    if path is None or not path.is_absolute() or not path.exists():
-        raise InputError(
-            f'there is no Triton at "{profile.triton}"',
-            f"That is the setting in {site.settings.sources['triton']}.",
-            "a full path",
-        )
-    is_image = path.is_dir() or path.suffix in (".sif", ".sqsh", ".simg")
-    return Engine(
-        kind="wheel" if (path / "pyvenv.cfg").exists() else profile.container_runtime if is_image else "program",
-        path=str(path),
-    )
-
-
-def prepare(site: Site, engine: Engine, meter: Meter) -> Engine:
-    if engine.kind == "wheel" and not os.path.exists(engine.path):
-        meter.announce("setting up Triton, once")
-        with _draft(Path(engine.path)) as draft:
-            set_up_wheel(draft, dict(site.environ))
-    elif engine.kind == "apptainer" and "://" in engine.path:  # here, since nodes are often offline
-        meter.announce("looking for Triton's image, which is pulled once")
-        return Engine(kind="apptainer", path=Images(site).pull(engine.path).path)
+    """Return the Triton to use, or refuse where none can run. Nothing is set up yet."""
+    # Version 1 of the workspace kept it in the durable folder.
+    stored = site.workspace.durable / "triton" / triton_wheel.WHEEL.replace("==", "-")
+    if site.profile.triton is not None:
+        engine = _named(site, site.profile.triton)
+    elif found := shutil.which("tritonserver", path=site.environ.get("PATH")):
+        engine = Engine(kind="program", path=found)
+    elif platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+        detail = f"This is {platform.system()} on {platform.machine()}."
+        raise InputError("Triton's wheel needs Linux on x86-64 or Arm", detail, _AN_IMAGE)
+    else:
+        engine = Engine(kind="wheel", path=str(stored if stored.exists() else _own_folder(site)))
+    if engine.kind in ("wheel", "program") and engines.shm_guard() is None:
+        raise InputError("Triton cannot be kept private here", engines.NO_PRIVATE_SHM, _AN_IMAGE)
     return engine
 
 
-@contextmanager
-def _draft(target: Path) -> Iterator[Path]:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".tmp-{os.urandom(6).hex()}")
+def _set_up(site: Site, link: Path, meter: Meter) -> None:
+    link.parent.mkdir(exist_ok=True)
+    room.check(link.parent, "Triton", _MOST_BYTES, _MOST_FILES)
+    meter.announce(f"setting up Triton in {link.parent}")
+    folder = link.with_name(f"{link.name}.{os.urandom(4).hex()}")
     try:
-        yield draft
-        if not target.exists():  # else another command was quicker
-            draft.rename(target)
-    finally:
-        files.delete_tree(draft)
+        triton_wheel.set_up(folder, site.environ)
+        environments.seal(folder, link)
+    except BaseException as error:
+        files.delete_tree(folder)
+        if isinstance(error, SetUpError):
+            fix = f"again, from a host that reaches PyPI and conda-forge; or {_AN_IMAGE}"
+            raise ComputeAIError("Triton could not be set up", str(error), fix) from None
+        raise
 
 
-def _run(argv: Sequence[str | Path], environ: dict[str, str]) -> str:
-    status, said = tools.run(argv, environ)
-    if status:
-        raise ComputeAIError("Triton could not be set up", said, "again; offline, set PIP_FIND_LINKS to its wheels")
-    return said
+def _in_container(site: Site, engine: Engine, meter: Meter) -> Engine:
+    images = Images(site)
+    path = engine.container.path if engine.container else engine.path
+    if not os.path.exists(path):
+        if os.path.isabs(engine.path):
+            raise InputError(f"Triton's image {engine.path} is gone", fix="put it back")
+        meter.announce("looking for Triton's image, which is pulled once")  # Nodes are often offline.
+        path = images.pull(engine.path.replace("#", "/", 1)).path
+    mounts = [str(found) for text in site.profile.container_mounts if (found := expand(text, site.environ))]
+    return replace(engine, container=images.container(engine.path, path, mounts))
 
 
-def _python(environ: dict[str, str]) -> tuple[str, str, Path]:
-    """With its version and its shared library, which Triton embeds."""
-    others = (shutil.which(f"python{version}", path=environ.get("PATH")) for version in _PYTHONS)
-    for python in filter(None, (os.path.realpath(sys.executable), *others)):
-        version, folder = _run([python, "-I", "-c", _ABOUT_PYTHON], environ).splitlines()
-        if version in _PYTHONS and (library := Path(folder, f"libpython{version}.so.1.0")).exists():
-            return python, version, library
-    raise ComputeAIError(
-        "Triton's wheel needs a Python from 3.10 to 3.12 with its shared library",
-        "There is none on PATH.",
-        f"load such a module; or {_AN_IMAGE}",
-    )
-
-
-def set_up_wheel(folder: Path, environ: dict[str, str]) -> None:
-    glibc = platform.libc_ver()[1]
-    if platform.system() != "Linux" or tuple(map(int, glibc.split(".")[:2] if glibc else [0])) < _GLIBC:
-        raise ComputeAIError(
-            "Triton's wheel needs Linux with glibc 2.35", f"This machine has {glibc or platform.system()}.", _AN_IMAGE
-        )
-    python, version, library = _python(environ)
-    _run([python, "-m", "venv", folder], environ)
-    pip = [
-        str(folder / "bin/python"),
-        *["-m", "pip", "install", "--no-cache-dir", "--no-compile", "--only-binary", ":all:"],
-    ]
-    _run([*pip, "--no-deps", WHEEL], environ)  # only its server is used
-    _run([*pip, *LIBRARIES], environ)
-    home = wheel_server(folder)
-    shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", home / "backends/python")
-    (folder / "lib" / library.name).symlink_to(library)
+def prepare(site: Site, engine: Engine, meter: Meter) -> Engine:
+    """Set it up or pull it, unless that has been done and no purge has taken any of it."""
+    if engine.kind in ("apptainer", "pyxis"):
+        return _in_container(site, engine, meter)
+    if (own := _own_folder(site)) == Path(engine.path) and not environments.is_whole(own):
+        _set_up(site, own, meter)
+    return engine

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError, InputError, nearest
-from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.gateway.records import Deployment, DeploymentFolder
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 
@@ -21,6 +21,16 @@ def find(workspace: Workspace, name: str) -> DeploymentFolder:
             f'there is no deployment "{name}"', fix=nearest(name, names(workspace)) or "computeai deployments"
         )
     return folder
+
+
+def store(folder: DeploymentFolder, deployment: Deployment) -> None:
+    """Write its settings, and make the authority for its certificates if it needs one."""
+    if deployment.tls == "own" and not folder.authority.exists():
+        from computeai_hpc.gateway import tls
+
+        tls.make_authority(folder)
+    files.replace(folder.spec, deployment)  # Its folder is private already.
+    folder.spec.chmod(0o600)
 
 
 def discard(folder: DeploymentFolder, name: str) -> None:

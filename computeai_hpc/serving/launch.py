@@ -5,24 +5,23 @@ import re
 import secrets
 import time
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Kind, Revision
-from computeai_hpc.jobs import flavors, naming, plan, program, services, submit
+from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Kind, Revision, ServiceJob
+from computeai_hpc.jobs import flavors, plan, program, services, submit
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library.models import Calling
-from computeai_hpc.serving import commands, engine, folders, revisions, status, team
+from computeai_hpc.serving import commands, engine, folders, privacy, revisions, status, team
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.serving.revisions import Found
+from computeai_hpc.serving.service_jobs import PlannedJob
 from computeai_hpc.sites import projects
-from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
-from computeai_hpc.spec.job import JobSpec, flag, overlay, slug
-from computeai_hpc.spec.units import format_duration, parse_duration, plural
+from computeai_hpc.spec.job import JobSpec, overlay, slug
+from computeai_hpc.spec.units import plural
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.workspace import files
 
@@ -36,34 +35,6 @@ class Launched(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     submitted: Submitted
     notes: list[str]
-
-
-def service(folder: DeploymentFolder) -> plan.Service:
-    workspace = folder.workspace
-    return plan.Service(
-        ["computeai_hpc.gateway.main", str(workspace.root), str(workspace.durable), folder.id], folder.state
-    )
-
-
-def _job_spec(site: Site, given: JobSpec, where: Path, name: str, replicas: int) -> JobSpec:
-    total = site.settings.policy.within(
-        "total_time", parse_duration(site.profile.service_total_time, "service_total_time")
-    )
-    on_recovery = {"total_time": format_duration(total), "retries": 3}
-    return replace(
-        services.job_spec(site, given, where, naming.free(f"serve-{name}", site.workspace), on_recovery),
-        array=f"0-{replicas - 1}" if replicas > 1 else None,
-        max_parallel=replicas if replicas > 1 and site.scheduler == "local" else None,
-    )
-
-
-def _tls(site: Site, wanted: bool | None) -> tuple[Literal["own", "site"] | None, tuple[str, str] | None]:
-    profile = site.profile
-    if wanted is False or not profile.tls_certificate:
-        return ("own" if wanted else None), None
-    texts = (profile.tls_certificate, profile.tls_key or profile.tls_certificate)
-    certificate, key = (str(expand(text, site.environ) or text) for text in texts)
-    return "site", (certificate, key)
 
 
 def _make_way(site: Site, name: str, dry_run: bool) -> None:
@@ -82,13 +53,8 @@ def _make_way(site: Site, name: str, dry_run: bool) -> None:
 def _create(folder: DeploymentFolder, deployment: Deployment, revision: Revision) -> None:
     for path in (folder.keys, folder.revisions, folder.servers, folder.verdicts, folders.links(folder.workspace)):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if deployment.tls == "own":
-        from computeai_hpc.gateway import tls
-
-        tls.make_authority(folder)
     files.replace(folder.revisions / "1.json", revision)
-    files.replace(folder.spec, deployment)
-    folder.spec.chmod(0o600)
+    folders.store(folder, deployment)
     try:
         (folders.links(folder.workspace) / deployment.name).symlink_to(f"../{folder.id}")
     except FileExistsError:
@@ -104,7 +70,6 @@ def _checked(site: Site, given: JobSpec, options: Serving, deployment_id: str) -
         raise InputError('"stats" is a route of Triton\'s own', fix="another --name")
     options.check()
     idle = site.profile.service_idle_timeout if options.idle_timeout is None else options.idle_timeout
-    tls, certificate = _tls(site, options.tls)
     return Deployment(
         name=given.name or "",
         id=deployment_id,
@@ -113,8 +78,6 @@ def _checked(site: Site, given: JobSpec, options: Serving, deployment_id: str) -
         replicas=options.replicas or 1,
         idle_seconds=services.idle_seconds(idle),
         request_limit=options.request_limit(),
-        tls=tls,
-        site_certificate=certificate,
         on_slurm=site.scheduler == "slurm",
         owner=site.user,
     )
@@ -139,7 +102,7 @@ def _found(
     if source is None:
         return "router", Found("router", _ROUTES, None, (_OFFLINE,) * site.profile.offline)
     known = flavors.combined(plan.settings_for(site, where, site.environ), given)
-    has_gpu = bool(known.gpus or known.gpus_per_node or known.gres)
+    has_gpu = services.asks_for_gpus(known) or bool(known.gres)
     found = revisions.find(site, source, calling, options, Batching(), dry_run, watcher, has_gpu=has_gpu)
     if given.image and not found.revision.command:
         raise InputError("Triton's image is the profile's `triton`", fix="leave out --image")
@@ -171,71 +134,67 @@ def launch(
     trained = None if revisions.names_an_environment(given) else found.lineage
     own = replace(given, setup=trained.setup or None) if trained else given
     # The gateway stays on the host: an image is its server's alone.
-    spec = _job_spec(
-        site, replace(own, image=None, python=None if given.image else own.python), where, name, deployment.replicas
-    )
-    tried = submit.submit(site, spec, where, deployment_id, True, service(folder))
-    revision = commands.placed(site, found.revision, given, where, None if dry_run else Meter(watcher))
+    own = replace(own, name=None, image=None, python=None if given.image else own.python)
+    job = ServiceJob(id=deployment_id, replicas=deployment.replicas, spec=own, folder=str(where))
+    revision = commands.placed(site, found.revision, given, where, None)
+    planned = PlannedJob(site, folder, name, revision, job)
+    tried, gpus = planned.tried, planned.job.gpus
+    commands.fitted(site, revision, gpus, None, tried.plan.allocation)
     if triton:
-        active = program.python_of(
-            overlay(plan.settings_for(site, where, site.environ).defaults, spec), where, site.environ
-        )
+        defaults = plan.settings_for(site, where, site.environ).defaults
+        active = program.python_of(overlay(defaults, planned.spec), where, site.environ)
         pythons = [trained.python, active] if trained and trained.python else [active]
         revision = revisions.with_python(site, revision, pythons, triton, bool(tried.plan.program.setup))
-    launched = Launched(name=name, model=revision.model, submitted=tried, notes=[*found.notes, *tried.plan.notes])
+    notes = [*found.notes, *planned.notes, *tried.plan.notes]
+    launched = Launched(name=name, model=revision.model, submitted=tried, notes=notes)
     if dry_run:
         return launched
     site.settle()
-    asked = tried.plan.allocation
+    meter = Meter(watcher)
+    revision = commands.placed(site, revision, given, where, meter)
+    revision = commands.fitted(site, revision, gpus, meter, tried.plan.allocation)
+    account = tried.plan.allocation.account
     deployment = replace(
-        deployment,
+        privacy.with_tls(site, deployment, options.tls),
         name=name,
         kind=kind,
-        engine=triton and engine.prepare(site, triton, Meter(watcher)),
-        gpus=asked.gpus or int(asked.has_gpu),
-        project=asked.account,
-        project_folder=team.folder_for(site, asked.account, deployment_id),
+        engine=triton and engine.prepare(site, triton, meter),
+        gpus=gpus,
+        project=account,
+        project_folder=team.folder_for(site, account, deployment_id),
     )
     _make_way(site, name, dry_run=False)
     try:
-        _create(folder, deployment, revision)
-        return replace(launched, submitted=submit.submit(site, spec, where, deployment_id, False, service(folder)))
+        _create(folder, deployment, replace(revision, job=planned.job))
+        return replace(launched, submitted=planned.submit())
     except (ComputeAIError, OSError):
         if not os.path.exists(site.workspace.job(deployment_id).path):
             folders.discard(folder, name)
         raise
 
 
-def check_kept(site: Site, given: JobSpec, options: Serving, folder: DeploymentFolder) -> None:
-    """A router that comes back has the options that it was made with."""
-    before, asked = folder.read(), _checked(site, given, options, folder.id)
-    for option, field in (("tls", "tls"), ("replicas", "replicas"), ("idle_timeout", "idle_seconds")):
-        if getattr(options, option) is not None and getattr(asked, field) != getattr(before, field):
-            fix = f"another --name; or computeai deployments rm {before.name}, which deletes its keys"
-            raise InputError(f"{before.name} was made with another {flag(option)}", fix=fix)
-
-
-def in_foreground(site: Site, given: JobSpec, options: Serving, deployment_id: str) -> DeploymentFolder:
-    """A router with no job. It takes over from one under the same name, with its keys."""
+def in_foreground(
+    site: Site, given: JobSpec, options: Serving, deployment_id: str, everywhere: bool
+) -> DeploymentFolder:
+    """Make a router with no job. It takes over from one under the same name, with its keys."""
     if source := site.settings.policy.disabled.get("local"):
         raise InputError(
             "nothing may be served from the login node here", f"{source} says so.", "leave out --foreground"
         )
-    deployment, project = (
-        _checked(site, given, options, deployment_id),
-        given.project or given.account or projects.chosen(site),
-    )
-    folder = folders.named(site.settle(), deployment.name)
-    if folder and folder.spec.exists() and folder.read().in_foreground:
-        check_kept(site, given, Serving(tls=options.tls), folder)
-        files.replace(folder.spec, replace(folder.read(), idle_seconds=deployment.idle_seconds))
-        folder.spec.chmod(0o600)
+    asked = replace(_checked(site, given, options, deployment_id), in_foreground=True, listens_everywhere=everywhere)
+    asked = privacy.with_tls(site, asked, options.tls)
+    folder = folders.named(site.settle(), asked.name)
+    if folder and folder.spec.exists() and (before := folder.read()).in_foreground:
+        own = ("idle_seconds", "listens_everywhere", "tls", "no_tls", "site_certificate")
+        folders.store(folder, replace(before, **{field: getattr(asked, field) for field in own}))
         folder.state.mkdir(parents=True, exist_ok=True)
         folder.idle.unlink(missing_ok=True)
         folder.restarted.touch()
         return folder
-    _make_way(site, deployment.name, dry_run=False)
-    shared = team.folder_for(site, project := project and projects.checked_name(project), deployment_id)
-    own = replace(deployment, kind="router", in_foreground=True, replicas=1, project=project, project_folder=shared)
-    _create(folder := DeploymentFolder(site.workspace, deployment_id), own, _ROUTES)
+    _make_way(site, asked.name, dry_run=False)
+    project = given.project or given.account or projects.chosen(site)
+    project = project and projects.checked_name(project)
+    shared = team.folder_for(site, project, deployment_id)
+    folder = DeploymentFolder(site.workspace, deployment_id)
+    _create(folder, replace(asked, kind="router", replicas=1, project=project, project_folder=shared), _ROUTES)
     return folder

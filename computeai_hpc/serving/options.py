@@ -32,6 +32,10 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
     host_network: bool = False
     price: Repricing = Repricing()
 
+    def of_the_model(self) -> "Serving":
+        """Return it without the options that are about its job and its gateway."""
+        return msgspec.structs.replace(self, replicas=None, idle_timeout=None, max_request_size=None, tls=None)
+
     def check(self) -> None:
         self.price.over()
         if self.example and len(self.example[1]) > LARGEST_EXAMPLE:

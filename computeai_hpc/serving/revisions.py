@@ -19,7 +19,7 @@ from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.store import model_files, purge
 from computeai_hpc.store.progress import Watcher
-from computeai_hpc.store.records import Lineage, Price, Usage
+from computeai_hpc.store.records import Lineage, Price, Usage, Version
 from computeai_hpc.store.shelf import as_name
 
 _NEEDS = {"onnx": "onnxruntime", "torchscript": "torch", "pt2": "torch", "keras": "keras", "savedmodel": "tensorflow"}
@@ -31,6 +31,24 @@ class Found(NamedTuple):
     revision: Revision
     lineage: Lineage | None = None
     notes: tuple[str, ...] = ()
+
+
+def _usage_of(version: Version, like: Revision | None) -> Usage:
+    """Return how to call it. Of what a deployment was told and what the registry was told, the later wins."""
+    if like is None or like.model != str(version):
+        return version.usage
+    before, usage = like.registered or version.usage, like.usage
+    for fields in (("inputs",), ("outputs",), ("loader", "loader_files")):
+        now = {field: getattr(version.usage, field) for field in fields}
+        if now != {field: getattr(before, field) for field in fields}:
+            usage = msgspec.structs.replace(usage, **now)
+    return usage
+
+
+def _loader_folder(calling: Calling, usage: Usage, like: Revision | None) -> str | None:
+    if calling.loader:
+        return calling.folder if calling.loader_files is None else None  # Else it has come from a laptop.
+    return like.loader_folder if like and like.usage.loader_files == usage.loader_files else None
 
 
 def find(
@@ -67,10 +85,8 @@ def find(
     shelf = Shelves(site, "models").of(version.project)
     if (state := purge.examine(shelf, version, None, 100)).damage:
         raise InputError(f"{version} is not whole", state.damage, state.fix)
-    path, usage = (
-        shelf.path(version),
-        calling.over(like.usage if like and like.model == str(version) else version.usage),
-    )
+    path = shelf.path(version)
+    usage = calling.over(_usage_of(version, like))
     interface = readiness.interface(path, usage, str(version), strict=True)
     price = options.price.over(like.price if like and version.price == Price() else version.price)
     plain = Revision(model=str(version), path=str(path), format=interface.format, version=version.number, price=price)
@@ -100,13 +116,20 @@ def find(
             fix="export it with float32 inputs and outputs",
         )
     usage = msgspec.structs.replace(usage, inputs=interface.inputs, outputs=interface.outputs)
-    revision = msgspec.structs.replace(plain, usage=usage, batching=batching, example=example)
+    revision = msgspec.structs.replace(
+        plain,
+        usage=usage,
+        batching=batching,
+        example=example,
+        registered=version.usage,
+        loader_folder=_loader_folder(calling, usage, like),
+    )
     fixed = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
     return Found(
         version.name,
         revision,
         None if version.project else version.lineage,  # a member's record chooses no program for us to run
-        (fixed,) * bool(batching.max_batch_size and not repository.is_batched(revision)),
+        (fixed,) * bool(batching.max_batch_size and not repository.may_batch(revision)),
     )
 
 
@@ -114,34 +137,26 @@ def names_an_environment(spec: JobSpec) -> bool:
     return bool(spec.python or spec.conda or spec.module or spec.setup)
 
 
+def _has(site: Site, python: str, module: str) -> bool:
+    return subprocess.run([python, "-c", _HAS, module], env=site.environ, capture_output=True, cwd="/").returncode == 0
+
+
 def with_python(site: Site, revision: Revision, pythons: list[str], engine: Engine | None, is_set_up: bool) -> Revision:
-    """The first of `pythons` with the model's framework. After set-up lines, only the job can tell."""
+    """Give it the first of `pythons` with the model's framework. After set-up lines, only the job can tell."""
     if engine is None:
         return revision
     needed = "numpy" if revision.usage.loader else _NEEDS.get(revision.format)
-    is_native = revision.format in ("onnx", "torchscript") and engine.kind != "wheel" and not revision.usage.loader
     pythons = [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]
-    if needed and not is_native and (not is_set_up or needed == "onnxruntime"):
-        known = filter(os.path.isabs, pythons)
-        able = next(
-            (
-                p
-                for p in known
-                if not subprocess.run(
-                    [p, "-c", _HAS, needed], env=site.environ, capture_output=True, cwd="/"
-                ).returncode
-            ),
-            None,
-        )
-        if able is None and needed != "onnxruntime":
-            detail = f"It is not in {' or '.join(pythons)}."
-            raise InputError(
-                f"{revision.model} needs {needed}",
-                detail,
-                "activate its environment, or give --python, --conda or --module",
-            )
-        spare = f"{engine.path}/bin/python"
-        if not is_set_up or able:
-            return msgspec.structs.replace(revision, python=able or spare)
+    if needed is None or (is_set_up and needed != "onnxruntime"):
+        return msgspec.structs.replace(revision, python=pythons[0])
+    if able := next((python for python in filter(os.path.isabs, pythons) if _has(site, python, needed)), None):
+        return msgspec.structs.replace(revision, python=able)
+    if engine.kind != "wheel" and repository.native_backend(revision, ("onnxruntime", "pytorch")):
+        return msgspec.structs.replace(revision, python=pythons[0])
+    if needed != "onnxruntime":
+        fix = "activate its environment, or give --python, --conda or --module"
+        raise InputError(f"{revision.model} needs {needed}", f"It is not in {' or '.join(pythons)}.", fix)
+    spare = f"{engine.path}/bin/python"
+    if is_set_up:
         return msgspec.structs.replace(revision, python=pythons[0], spare_python=spare)
-    return msgspec.structs.replace(revision, python=pythons[0])
+    return msgspec.structs.replace(revision, python=spare)

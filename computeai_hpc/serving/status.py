@@ -6,16 +6,19 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.gateway import repository
-from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, DeploymentFolder, Kind, Server
+from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, DeploymentFolder, Kind, Revision, Server
 from computeai_hpc.jobs import advice
-from computeai_hpc.jobs import status as job_status
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.status import JobStatus
+from computeai_hpc.serving import service_jobs
+from computeai_hpc.serving.service_jobs import Current
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.tensors import Tensor
 from computeai_hpc.workspace.records import Limit
 
 State = Literal["PENDING", "STARTING", "READY", "FAILED", "STOPPED"]
+_ANSWERS = "It answers requests."
+_WITHOUT_ROOM = "If there is no room for both jobs, use `deployments stop` and then `start`."
 _NOT_LOADED = ("Its model cannot be loaded.", "Its command does not come up.")
 
 
@@ -42,10 +45,13 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     slurm_ids: list[str]
     replicas: int
     ready: int
+    failed_replicas: int
     servers: list[ServerStatus]
     inputs: list[Tensor]
     outputs: list[Tensor]
     max_batch_size: int | None
+    example_route: str  # A request to this, with `example_body` if there is one, succeeds.
+    example_body: str | None
     requests: int
     errors: int
     unauthorised: int
@@ -57,6 +63,14 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     total_time: int | None
     created: float
     warnings: list[str]
+    notes: list[str] = []  # These are about a job that has just been submitted.
+
+    @property
+    def news(self) -> str:
+        """Return what somebody who waits for it should hear."""
+        if self.updating_to and self.summary == _ANSWERS:
+            return f"Loading {self.updating_to}."
+        return self.summary
 
     @property
     def is_over(self) -> bool:
@@ -75,73 +89,120 @@ def percentiles(buckets: Counter[int]) -> dict[str, float]:
 def _state(
     folder: DeploymentFolder, job: JobStatus | None, alive: list[Server], problem: str | None
 ) -> tuple[State, str]:
-    if folder.read().in_foreground:
-        return (
-            ("READY", "It answers requests.")
-            if any(s.is_ready for s in alive)
-            else ("STOPPED", "It runs only in the foreground.")
-        )
+    deployment = folder.read()
+    if any(server.is_ready for server in alive):
+        return "READY", _ANSWERS + _next_job(job, alive)
+    if deployment.in_foreground:
+        return "STOPPED", "It runs only in the foreground."
     if job is None:
         return "STOPPED", "Its job has been removed."
-    if not job.is_over and any(server.is_ready for server in alive):
-        return "READY", "It answers requests."
     if problem and not folder.usable_revisions():
-        return "FAILED", _NOT_LOADED[folder.read().kind == "http"]
+        return "FAILED", _NOT_LOADED[deployment.kind == "http"]
     if job.state == "RUNNING":
-        return (
-            "STARTING",
-            "Triton is loading the model." if folder.read().kind == "triton" else "Its server is starting.",
-        )
+        return "STARTING", "Triton is loading the model." if deployment.kind == "triton" else "Its server is starting."
     if not job.is_over:
         return "PENDING", f"It waits: {advice.waiting_for(job.reason)}." if job.reason else "Its job is about to start."
+    return _ended(folder, job)
+
+
+def _ended(folder: DeploymentFolder, job: JobStatus) -> tuple[State, str]:
     if folder.idle.exists():
         return "STOPPED", "No request came within its idle timeout."
     if job.state == "COMPLETED" or job.limit is Limit.TOTAL_TIME:
         return "STOPPED", "It has used its total time."
-    return (
-        ("STOPPED", "Its job was cancelled, as `deployments stop` does.")
-        if job.state == "CANCELLED"
-        else ("FAILED", job.summary)
-    )
+    if job.state == "CANCELLED":
+        return "STOPPED", "Its job was cancelled, as `deployments stop` does."
+    return "FAILED", job.summary
+
+
+def _next_job(job: JobStatus | None, alive: list[Server]) -> str:
+    """Return a sentence on a job that must start before an update can end, if there is one."""
+    if job and job.state == "PENDING" and job.reason:
+        return f" Its next job waits: {advice.waiting_for(job.reason)}. {_WITHOUT_ROOM}"
+    if any(server.is_ready and server.awaits_successor for server in alive):
+        return f" The new model does not fit beside the old one, so it gets a job of its own. {_WITHOUT_ROOM}"
+    return ""
+
+
+def _alive(folder: DeploymentFolder, now: Current, servers: list[Server]) -> list[Server]:
+    if folder.read().in_foreground:
+        return [server for server in servers if server.is_alive]
+    running = {job_id: job for job_id, job in now.statuses.items() if not job.is_over}
+    # Only the last attempt is known to run, or else the one whose successor it is.
+    ended = {
+        (job_id, replica, attempt.number)
+        for job_id, job in running.items()
+        for replica, attempts in ({task.task: task.attempts for task in job.tasks} or {0: job.attempts}).items()
+        for attempt in attempts
+        if attempt.cause not in (None, "lost")
+    }
+    places = ((server, server.job or folder.id) for server in servers if server.is_alive)
+    return [one for one, job_id in places if job_id in running and (job_id, one.replica, one.attempt) not in ended]
+
+
+def _problem(folder: DeploymentFolder, now: Current, newest: int) -> str | None:
+    """Return why the newest revision does not serve, if it has been given up."""
+    if (verdict := folder.verdict(newest)) and verdict.problem:
+        return verdict.problem
+    job = now.statuses.get(folder.job_of(folder.revision(newest)).id)
+    if job and job.is_over and not now.is_over and newest > now.number:
+        return f"its job {job.name} is {job.state}. {job.summary}"
+    return None
+
+
+def _warnings(job: JobStatus | None, ready: list[Server]) -> list[str]:
+    tasks = job.tasks if job else []
+    found = [f"Replica {task.task} has failed: computeai why {task.name}" for task in tasks if task.state == "FAILED"]
+    if job and job.query_error:
+        found.append(f"Slurm cannot be reached: {job.query_error}")
+    return [*found, *dict.fromkeys(warning for server in ready for warning in server.warnings)]
+
+
+def _example(deployment: Deployment, revision: Revision, ready: list[Server]) -> tuple[str, str | None]:
+    if deployment.kind == "http" and revision.command:
+        return revision.command.health, None
+    if deployment.kind != "triton":
+        return "/v1/models", None
+    if ready and ready[0].typed_request:
+        return f"/v2/models/{deployment.name}/infer", ready[0].typed_request
+    return "/v2/health/ready" if revision.format == "repository" else f"/v2/models/{deployment.name}", None
+
+
+def _max_batch_size(deployment: Deployment, revision: Revision, ready: list[Server]) -> int | None:
+    if revision.format == "repository" or deployment.kind != "triton":
+        return None
+    if ready and ready[0].max_batch_size is not None:
+        return ready[0].max_batch_size
+    return revision.batching.max_batch_size if repository.may_batch(revision) else 0
+
+
+def _total_time(site: Site, job: JobStatus | None) -> int | None:
+    if job is None or not job.scheduler:
+        return None
+    return next(Address(site.workspace.job(job.id)).histories()).plan.recovery.total_seconds
 
 
 def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentStatus:
-    deployment, address = folder.read(), Address(site.workspace.job(folder.id))
-    job = job_status.of(site, address, fresh) if address.job.path.exists() else None
-    servers, numbers = folder.read_servers(recent=False), folder.revision_numbers()
-    attempts = ({task.task: task.attempts for task in job.tasks} or {0: job.attempts}) if job else {}
-    # Only the last attempt is known to run, or else the one whose successor it is.
-    ended = {f"{i}-{a.number}" for i, own in attempts.items() for a in own if a.cause not in (None, "lost")}
-    alive = [
-        s
-        for s in servers
-        if s.is_alive and s.id not in ended and (not job.is_over if job else deployment.in_foreground)
-    ]
-    ready = sorted(
-        (server for server in alive if server.is_ready), key=lambda server: (server.replica, -server.attempt)
-    )
-    verdict, wanted = folder.verdict(numbers[0]), (folder.usable_revisions() or numbers)[0]
-    problem, in_service = (
-        verdict.problem if verdict else None,
-        next((s.revision for s in ready if s.revision != wanted), wanted),
-    )
-    revision, (state, summary) = folder.revision(in_service), _state(folder, job, alive, problem)
+    deployment = folder.read()
+    now = service_jobs.current(site, folder, fresh)
+    job = now.status
+    servers = folder.read_servers(recent=False)
+    alive = _alive(folder, now, servers)
+    ready = [server for server in alive if server.is_ready]
+    ready.sort(key=lambda server: (-server.revision, server.replica, -server.attempt))
+    in_service = next((server.revision for server in ready if server.revision != now.number), now.number)
+    revision = folder.revision(in_service)
+    newest = folder.revision_numbers()[0]
+    problem = _problem(folder, now, newest)
+    state, summary = _state(folder, job, alive, problem)
     if state == "FAILED" and servers and (last := max(servers, key=lambda server: server.time)).problem:
-        problem, summary = last.problem, _NOT_LOADED[folder.read().kind == "http"]
+        problem, summary = last.problem, _NOT_LOADED[deployment.kind == "http"]
+    warnings = _warnings(job, ready)
+    if problem and state != "FAILED":
+        warnings.insert(0, f"{folder.revision(newest).model} cannot be served: {problem}")
     tallies = [server.tally for server in servers]
-    batches, is_given = (
-        sum(tally.batches for tally in tallies),
-        revision.format == "repository" or deployment.kind != "triton",
-    )
-    failed = [f"{problem and folder.revision(numbers[0]).model} cannot be served: {problem}"] * bool(
-        problem and state != "FAILED"
-    )
-    failed += [
-        f"Replica {task.task} has failed: computeai why {task.name}"
-        for task in (job.tasks if job else [])
-        if task.state == "FAILED"
-    ]
-    stale = [f"Slurm cannot be reached: {job.query_error}"] if job and job.query_error else []
+    batches = sum(tally.batches for tally in tallies)
+    example_route, example_body = _example(deployment, revision, ready)
     return DeploymentStatus(
         name=deployment.name,
         id=deployment.id,
@@ -151,12 +212,13 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
         summary=summary,
         url=ready[0].url if ready else None,
         model=revision.model,
-        updating_to=folder.revision(wanted).model if wanted != in_service else None,
+        updating_to=folder.revision(now.number).model if now.number != in_service else None,
         problem=problem,
         job=job.name if job else "",
         slurm_ids=job.slurm_ids if job else [],
-        replicas=deployment.replicas,
+        replicas=now.job.replicas,
         ready=len({server.replica for server in ready}),
+        failed_replicas=sum(task.state not in ("PENDING", "RUNNING") for task in job.tasks) if job else 0,
         servers=[
             ServerStatus(
                 replica=s.replica,
@@ -169,7 +231,9 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
         ],
         inputs=revision.usage.inputs,
         outputs=revision.usage.outputs,
-        max_batch_size=None if is_given else revision.batching.max_batch_size * repository.is_batched(revision),
+        max_batch_size=_max_batch_size(deployment, revision, ready),
+        example_route=example_route,
+        example_body=example_body,
         requests=sum(tally.requests for tally in tallies),
         errors=sum(tally.errors for tally in tallies),
         unauthorised=sum(tally.refused for tally in tallies),
@@ -178,7 +242,7 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
         keys=len(folder.read_keys()),
         ca_certificate=str(folder.authority) if deployment.tls == "own" else None,
         idle_timeout=deployment.idle_seconds,
-        total_time=next(address.histories()).plan.recovery.total_seconds if job and job.scheduler else None,
+        total_time=_total_time(site, job),
         created=deployment.time,
-        warnings=[*failed, *stale, *dict.fromkeys(warning for server in ready for warning in server.warnings)],
+        warnings=warnings,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.notices import SHARED_AUTHORITY
 from computeai_hpc.gateway.records import Notice
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site
@@ -19,6 +20,7 @@ class TeamDeployment(msgspec.Struct, frozen=True, kw_only=True):
     state: str
     model: str
     urls: list[str]
+    ca_certificate: str | None
     requests: int
     errors: int
     holders: dict[str, int]  # requests, by the holder of the key
@@ -46,6 +48,7 @@ def _combined(folder: Path) -> TeamDeployment | None:
                 state="READY" if urls else "STARTING" if alive else "STOPPED",
                 model=last.model,
                 urls=urls,
+                ca_certificate=str(authority) if (authority := folder / SHARED_AUTHORITY).exists() else None,
                 requests=sum(notice.requests for notice in notices),
                 errors=sum(notice.errors for notice in notices),
                 holders=dict(sum((Counter(notice.holders) for notice in notices), Counter[str]())),

@@ -1,19 +1,15 @@
 """Deployments and keys, as the command line and the terminal UI put them."""
 
-import json
-import math
 import shlex
 
 from computeai_hpc.errors import printable
 from computeai_hpc.serving.keys import KeyStatus
 from computeai_hpc.serving.status import DeploymentStatus
-from computeai_hpc.spec.tensors import TRITON_TYPES
 from computeai_hpc.spec.text import labelled
 from computeai_hpc.spec.units import format_duration, format_moment, plural
 
 COLUMNS = ("NAME", "STATE", "MODEL", "URL", "REQUESTS", "ERRORS", "P50/P90/P99 MS", "BATCH")
 KEY_COLUMNS = ("DEPLOYMENT", "NAME", "HOLDER", "KEY", "EXPIRES", "LIMITS", "REQUESTS", "LAST USE")
-_MOST_TYPED = 32  # values
 
 
 def row(now: DeploymentStatus) -> list[str]:
@@ -50,21 +46,15 @@ def ending(now: DeploymentStatus) -> str:
 
 
 def curl(now: DeploymentStatus) -> str | None:
-    """A request that works on the cluster as it stands, with the key in $KEY."""
-    if not now.url or now.kind == "http":
+    """Return a request that works on the cluster as it stands, with the key in $KEY."""
+    if not now.url:
         return None
-    words = ["--cacert", now.ca_certificate] if now.ca_certificate else []
-    shapes = [[abs(size) for size in tensor.shape] for tensor in now.inputs]
-    if not shapes or sum(map(math.prod, shapes)) > _MOST_TYPED:
-        route = "v1/models" if now.kind != "triton" else f"v2/models/{now.name}" if shapes else "v2/health/ready"
-        words.append(f"{now.url}/{route}")
-    else:
-        inputs = [
-            {"name": tensor.name, "datatype": TRITON_TYPES[tensor.dtype], "shape": shape}
-            | {"data": [{"bool": False, "string": ""}.get(tensor.dtype, 0)] * math.prod(shape)}
-            for tensor, shape in zip(now.inputs, shapes, strict=True)
-        ]
-        words += [f"{now.url}/v2/models/{now.name}/infer", "-d", json.dumps({"inputs": inputs})]
+    words = ["--noproxy", "*"]  # Login nodes often have a proxy for the outside, which reaches no compute node.
+    if now.ca_certificate:
+        words += ["--cacert", now.ca_certificate]
+    words.append(now.url + now.example_route)
+    if now.example_body:
+        words += ["-d", now.example_body]
     return f'curl -H "Authorization: Bearer $KEY" {shlex.join(words)}'
 
 

@@ -68,7 +68,9 @@ class Sessions:
         state = self._site.workspace.services / address.job.id
         return files.read(state / "door.json", Server) if "door.json" in files.names_in(state) else None
 
-    def start(self, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None, job_id: str) -> Submitted:
+    def start(
+        self, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None, job_id: str, tls: bool = True
+    ) -> Submitted:
         site, where = self._site, Path(os.path.expanduser(folder or home(self._site.environ))).resolve()
         if not where.is_dir():
             raise InputError(f"there is no folder {where}", fix="--folder with one on the cluster")
@@ -89,7 +91,14 @@ class Sessions:
         with suppress(FileExistsError):
             files.create(
                 state / "session.json",
-                Session(kind=kind, secret=secrets.token_hex(32), python=python, folder=str(where), idle_seconds=idle),
+                Session(
+                    kind=kind,
+                    secret=secrets.token_hex(32),
+                    python=python,
+                    folder=str(where),
+                    idle_seconds=idle,
+                    no_tls=not tls,
+                ),
             )
         return submit.submit(site, spec, where, job_id, False, service)
 

@@ -86,6 +86,7 @@ class Container(Part, frozen=True, kw_only=True):
     reference: str
     path: str  # named by its digest
     mounts: list[str]
+    srun_flags: list[str] = []  # The profile's, for the step that Pyxis needs.
 
 
 class PlannedRole(Part, frozen=True, kw_only=True):

@@ -6,13 +6,14 @@ import msgspec
 
 from computeai_hpc.errors import InputError
 
+# A loader gets "string" as text, and "bytes" as they came.
 TRITON_TYPES = {
-    "bool": "BOOL", "string": "BYTES", "bfloat16": "BF16",
+    "bool": "BOOL", "bytes": "BYTES", "string": "BYTES", "bfloat16": "BF16",
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
     **{f"{sign}int{bits}": f"{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }  # fmt: skip
 _SPELLINGS = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "str": "string"}
-_SPELLINGS |= {word.lower(): name for name, triton in TRITON_TYPES.items() for word in (name, triton)}
+_SPELLINGS |= {triton.lower(): name for name, triton in TRITON_TYPES.items()} | {name: name for name in TRITON_TYPES}
 
 
 class Tensor(msgspec.Struct, frozen=True):

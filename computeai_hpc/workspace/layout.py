@@ -165,6 +165,7 @@ class AttemptFolder:
         self.setup = path / "setup.sh"
         self.batch_shell = path / "setup-once.sh"
         self.requeue_asked = path / "requeue-asked"  # A function of the Executor has saved itself on SIGUSR2.
+        self.successor_asked = path / "successor-asked"  # A deployment's next model does not fit beside its last.
         self.orders = path / "orders.json"
         self.probe = path / "probe"
         self.outlook = path / "outlook.json"

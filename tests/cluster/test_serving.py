@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import numpy
 
 from tests.models import WEIGHTS
-from tests.serving.support import X, add_linear, connected, new_key, serve, show, with_triton
+from tests.serving.support import TENSORS, X, add_linear, connected, new_key, printed_curl, serve, show, with_triton
 from tests.support import SCRIPTS, causes, until
 
 TRAIN = """
@@ -34,9 +34,14 @@ def test_train_serve_and_come_back_from_a_preemption(alice, bob, lab):
     alice.write("fit.py", TRAIN)
     alice.run("--wait", "--python", lab.python, "fit.py", name="fit")
     expected = json.loads(alice.log(name="fit").splitlines()[-1])
-    now = serve(alice, "fit", "--gpus", 1, "--input-tensor", "x:float32:-1,4", "--output-tensor", "y:float32:-1,3")
-    assert "finds no GPU" in now["warnings"][0]
-    node = alice.status("serve-vision")["attempts"][0]["nodes"]
+    now = serve(alice, "fit", "--gpus", 1, *TENSORS, status=1)
+    assert "torch cannot use the GPU" in alice("why", "vision").stdout.splitlines()[0]
+    assert len(alice.wait(now["job"], "FAILED")["attempts"]) == 1
+    assert list(alice.scratch.glob("*/*/tools/triton*")) and not list(alice.home.rglob("pytriton"))
+    next(alice.scratch.glob("*/*/tools/triton*-any/lib/*/*/pytriton/*/bin/tritonserver")).unlink()  # A purge takes it.
+    now = alice.json("deployments", "start", "vision", "--gpus", 0, "--wait")
+    assert now["url"].startswith("https://") and printed_curl(alice)["outputs"]
+    node = alice.status("vision")["attempts"][0]["nodes"]
     key = new_key(alice)
     with connected(alice) as url, caller(alice, url, key) as calls:
 
@@ -54,18 +59,19 @@ def test_train_serve_and_come_back_from_a_preemption(alice, bob, lab):
             if "slurm" not in line and "srun" not in line
         ]
         assert listening == [f"0.0.0.0:{port}"]
-        assert bob.shell("curl", "-s", "-w", "%{http_code}", f"{now['url']}/v2/models/vision").stdout.endswith("401")
+        assert bob.shell("curl", "-s", now["url"].replace("https", "http"), status=None).returncode
+        assert bob.shell("curl", "-sk", "-w", "%{http_code}", f"{now['url']}/v2/models/vision").stdout.endswith("401")
         lab.preempt(node)
         assert calls.stdout.readline().startswith("error")
         numpy.testing.assert_allclose(answer(), expected, rtol=1e-5)
-    assert causes(alice.status("serve-vision")) == ["preempted", None]
+    assert causes(alice.status("vision")) == ["preempted", None]
     alice("deployments", "stop", "vision")
     until(lambda: not lab.admin("squeue", "-h"))
 
 
 def test_a_handover_loses_no_request(alice, lab):
     add_linear(with_triton(alice))
-    serve(alice, "net", "--time", 1, "--replicas", 2)
+    serve(alice, "net", "--time", 1, "--replicas", 2, "--no-tls")
     key = new_key(alice)
     until(
         lambda: (
@@ -86,7 +92,7 @@ def test_a_handover_loses_no_request(alice, lab):
 def test_a_lost_node(alice, lab):
     add_linear(with_triton(alice))
     assert "--mem=4G" in alice("serve", "net", "--dry-run").stdout and alice.json("deployments") == []
-    serve(alice, "net", "--tls")
+    serve(alice, "net")
     lab.fail_node(alice.status("serve-vision")["attempts"][0]["nodes"])
     until(lambda: len(alice.status("serve-vision")["attempts"]) == 2 and show(alice)["state"] == "READY")
     assert alice.json("predict", "vision", "-i", alice.write("x.json", str(X.tolist()))) == {

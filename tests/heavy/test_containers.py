@@ -256,9 +256,12 @@ def test_triton_in_an_image(ann, lab):
     ann.write(root / "opt/tritonserver", start).chmod(0o755)
     for name in ("bin", "lib", "lib64"):
         (root / name).symlink_to(f"usr/{name}")
-    ann.environ |= {"APPTAINER_BIND": f"/usr,{lab.checkout}", "APPTAINERENV_PREPEND_PATH": "/opt"}
-    ann.configure(f'triton = "{root}"')
-    ann.write("net.py", "import numpy\nload = lambda path: lambda x: x @ numpy.arange(12, dtype='f').reshape(4, 3)")
+    # The worker's Python is not among these. SingularityCE has the same commands under another name.
+    ann.configure(f'triton = "{root}"\ncontainer_mounts = ["/usr", "{triton}"]')
+    ann.write("../bin/singularity", f'#!/bin/sh\nPATH={ann.environ["PATH"]} exec apptainer "$@"').chmod(0o755)
+    ann.environ["PATH"] = f"{ann.environ['PATH'].rpartition(':')[0]}:{ann.home}/bin"
+    ann.environ["APPTAINERENV_PREPEND_PATH"] = "/opt"
     add_linear(ann)
-    assert serve(ann, "net", "--loader", "net:load", "--python", lab.python)["warnings"] == []
+    assert serve(ann, "net", "--python", lab.python, "--max-request-size", "100M")["warnings"] == []
+    assert "onnxruntime backend fails" in ann.log(name="vision")
     assert ann.json("predict", "vision", "-i", ann.write("x.json", str(X.tolist()))) == {"y": (X @ WEIGHTS).tolist()}

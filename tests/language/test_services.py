@@ -1,17 +1,19 @@
 """Any HTTP service behind the gateway, and tools that are set up on first use."""
 
+import json
 import socket
 import sys
+from contextlib import ExitStack
 
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.library import tools
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.progress import Meter
-from tests.serving.support import call, connected, new_key, show
+from tests.serving.support import call, connected, new_key, printed_curl, show, without
 from tests.support import CHECKOUT, until
 
 APP = """
@@ -68,8 +70,41 @@ def test_a_service_with_websockets(user):
         until(lambda: call(local, key, route="/echo", method="GET")[1].get("pid", seen["pid"]) != seen["pid"])
 
 
-def test_a_service_on_the_hosts_network_is_warned_of(user):
-    assert "open to everybody on its node" in served(user, "--host-network")["warnings"][0]
+def test_a_websocket_ends_with_its_key(user):
+    url = served(user)["url"]
+    keys = {name: new_key(user, "--name", name, name="demo") for name in ("kept", "revoked")}
+    with connected(user, name="demo") as local, ExitStack() as held:
+
+        def opened(url, key):
+            until(lambda: call(url, key, route="/echo", method="GET")[0] == 200)
+            headers = {"Authorization": f"Bearer {key}"}
+            return held.enter_context(connect(f"ws{url[4:]}/talk", additional_headers=headers, proxy=None))
+
+        kept = opened(url, keys["kept"])
+        doomed = [opened(url, keys["revoked"]), opened(local, keys["revoked"])]
+        user("keys", "revoke", "demo", "revoked")
+        doomed.append(opened(url, new_key(user, "--expires", "6s", name="demo")))
+        for talk in doomed:
+            with pytest.raises(ConnectionClosed):
+                talk.recv(timeout=20)
+        kept.send("still")
+        assert kept.recv() == "STILL"
+    assert printed_curl(user, "demo")["x-computeai-holder"]
+
+
+def test_a_sites_own_interface_is_not_looked_for_in_the_services_network(user):
+    script = "import os; raise SystemExit(os.environ['NCCL_SOCKET_IFNAME'] + os.environ['GLOO_SOCKET_IFNAME'])"
+    options = ("--env", "NCCL_SOCKET_IFNAME=hsn", "--env", "GLOO_SOCKET_IFNAME=hsn0")
+    assert served(user, *options, command=("python", "-c", script), status=1)["problem"].endswith(": lolo")
+
+
+def test_without_slurm_or_namespaces_only_the_user_can_open_a_port_to_the_machine(user):
+    user.write("app.py", APP)
+    words = (*without("net"), "computeai", "serve", "--name", "demo", "--health", "/echo", "--wait", "--json")
+    assert "--host-network" in user.shell(*words, "--", "app.py", status=2).stderr
+    assert user.json("deployments") == []
+    now = json.loads(user.shell(*words, "--host-network", "--", "app.py").stdout)
+    assert "open to everybody on this machine" in now["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +118,7 @@ def test_a_service_on_the_hosts_network_is_warned_of(user):
 def test_a_service_that_does_not_come_up_says_why(user, command, reason):
     assert reason in served(user, command=command, status=1)["problem"]
     assert show(user, "demo")["state"] == "FAILED"
+    assert reason in user("why", "demo").stdout.splitlines()[0]
 
 
 def test_a_tool_is_set_up_once_and_a_failure_leaves_nothing(user):

@@ -47,6 +47,8 @@ def test_jupyterlab_runs_a_cell_on_the_node(laptop, world):
             ).stdout
             == ""
         )
+        handshake = ("openssl", "s_client", "-brief", "-connect", f"{host}:{port.partition(':')[2]}")
+        assert "TLSv1.3" in laptop.far.shell(*handshake, status=None).stderr
     with notebook(laptop) as again:
         assert (again["id"], again["url"]) == (first["id"], first["url"]) and 3000 < again["seconds_left"] < 3600
     with laptop.terminal("computeai") as screen:

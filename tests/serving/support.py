@@ -14,6 +14,7 @@ from tests.models import linear_onnx
 from tests.support import CHECKOUT
 
 X = numpy.arange(8, dtype="float32").reshape(2, 4)
+TENSORS = ("--input-tensor", "x:float32:-1,4", "--output-tensor", "y:float32:-1,3")
 LIBRARIES = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 
 
@@ -37,6 +38,25 @@ def show(user, name="vision"):
 
 def new_key(user, *argv, name="vision"):
     return user.json("keys", "create", name, *argv)["key"]
+
+
+def printed_curl(user, name="vision"):
+    """Run the command that `keys create` prints, and return its answer."""
+    made = user("keys", "create", name)
+    command = made.stderr.partition("Try: ")[2].strip() + " --silent --show-error --fail-with-body"
+    environ = {"KEY": made.stdout.strip(), "https_proxy": "http://127.0.0.1:9", "http_proxy": "http://127.0.0.1:9"}
+    return json.loads(user.shell("bash", "-c", command, env=environ).stdout or "null")
+
+
+def predict(user, value=None, name="vision"):
+    file = user.write("x.json", json.dumps(X.tolist() if value is None else value))
+    return user.json("predict", name, "--input", file)
+
+
+def without(kind):
+    """Return the words before a command that may make no namespace of this kind, as at many sites."""
+    forbid = f'echo 0 > /proc/sys/user/max_{kind}_namespaces && exec setpriv --inh-caps=-all --ambient-caps=-all "$@"'
+    return "unshare", "--user", "--map-current-user", "--keep-caps", "sh", "-c", forbid, "sh"
 
 
 def body_of(**changes):

@@ -12,17 +12,24 @@ import torch
 
 from computeai_hpc.gateway.engines import wheel_server
 from tests.models import WEIGHTS, linear_onnx
-from tests.serving.support import X, add_linear, call, connected, infer, new_key, serve, show, steady_load, stock
+from tests.serving.support import (
+    TENSORS,
+    X,
+    add_linear,
+    call,
+    connected,
+    infer,
+    new_key,
+    predict,
+    printed_curl,
+    serve,
+    show,
+    steady_load,
+    stock,
+)
 from tests.support import CHECKOUT, until
 
-TENSORS = ("--input-tensor", "x:float32:-1,4", "--output-tensor", "y:float32:-1,3")
 FIRST = float((X @ WEIGHTS)[0, 0])
-
-
-def predict(user, value=None, name="vision"):
-    return user.json(
-        "predict", name, "--input", user.write("x.json", json.dumps(X.tolist() if value is None else value))
-    )
 
 
 def test_updates_and_rollbacks_lose_no_request(owner):
@@ -61,7 +68,7 @@ def test_a_model_that_cannot_load_fails_once_with_the_reason(owner):
     assert len(owner.wait(now["job"], "FAILED")["attempts"]) == 1
     owner.write("net.py", "def load(path):\n    return lambda x: x")
     assert (
-        "said to have shape [1, 3], but the model gives [1, 4]"
+        "said to have shape [-1, 3], but the model gives [1, 4]"
         in serve(owner, "w", *TENSORS, "--loader", "net:load", status=1)["problem"]
     )
 
@@ -135,6 +142,13 @@ def test_strings_scalars_and_a_fixed_batch(owner):
     tensors = ("--input-tensor", "text:string:-1", "--output-tensor", "up:string:-1", "--output-tensor", "n:int64:-1")
     serve(owner, owner.write("w.bin", "w"), *tensors, "--loader", "net:load")
     assert predict(owner, ["é", 'ab"c']) == {"up": [["É"], ['AB"C']], "n": [[1], [4]]}
+    assert printed_curl(owner)["outputs"] and show(owner)["max_batch_size"] == 32
+    url, key = show(owner)["url"], new_key(owner)
+    assert call(url, key, {"text": "abc"}, "/v2/models/vision/generate")[1]["up"] == "ABC"
+    with connected(owner) as local:
+        curl = ("curl", "-sf", "-H", f"Authorization: Bearer {key}", "-d", '{"text": "abc"}')
+        events = owner.shell(*curl, f"{local}/v2/models/vision/generate_stream").stdout
+    assert json.loads(events.removeprefix("data: "))["up"] == "ABC"
     owner.write("one.onnx", linear_onnx(batch=1).SerializeToString())
     assert owner.json("deployments", "update", "vision", "one.onnx", "--wait")["max_batch_size"] == 0
     assert predict(owner) == {"y": (X @ WEIGHTS).tolist()}
@@ -179,6 +193,8 @@ def test_tls(owner, whose):
     assert (infer(stock(now["url"], "grpc", ssl=True, root_certificates=authority), key) == X @ WEIGHTS).all()
     with connected(owner) as url:
         assert all((infer(stock(url, protocol), key) == X @ WEIGHTS).all() for protocol in ("http", "grpc"))
+    owner.environ["CURL_CA_BUNDLE"] = str(owner.home / "a.pem")  # A site's certificate is one that its hosts trust.
+    assert printed_curl(owner)["outputs"]
     with pytest.raises(OSError):
         call(now["url"].replace("https", "http"), key)
 

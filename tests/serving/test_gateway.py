@@ -96,6 +96,39 @@ def test_a_grpc_stream(served, url):
             assert (answers.get(timeout=30).as_numpy("y") == x @ WEIGHTS).all()
 
 
+def test_a_grpc_stream_ends_with_its_key(served, url):
+    made = served.user.json("keys", "create", "vision")
+    until(lambda: call(url, made["key"])[0] == 200)
+    answers = Queue()
+    with stock(url, "grpc") as client:
+        headers = {"authorization": f"Bearer {made['key']}"}
+        client.start_stream(lambda result, error: answers.put(error or result), headers=headers)
+        client.async_stream_infer("vision", [tritonclient.grpc.InferInput("x", [2, 4], "FP32").set_data_from_numpy(X)])
+        assert (answers.get(timeout=30).as_numpy("y") == X @ WEIGHTS).all()
+        served.user("keys", "revoke", "vision", made["name"])
+        assert "revoked" in str(answers.get(timeout=10))
+
+
+def test_statistics_are_open_and_numbers_are_never_converted_unchecked(served, url):
+    assert call(url, served.key, route="/v2/models/stats", method="GET")[1]["model_stats"][0]["name"] == "vision"
+    assert call(url, served.key, {"x": [1, 2, 3, 4]}, "/v2/models/vision/generate")[0] == 400
+
+
+def test_connect_on_a_unix_socket(served, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "s"
+    with socket.socket(socket.AF_UNIX) as killed:
+        killed.bind(str(path))
+    with served.user.start("computeai", "connect", "vision", "--socket", path) as process:
+        assert process.stdout.readline() == f"unix:{path}\n"
+        assert path.stat().st_mode & 0o777 == 0o600
+        assert "in use" in served.user("connect", "vision", "--socket", path, status=2).stderr
+        assert (infer(tritonclient.grpc.InferenceServerClient(f"unix:{path}"), served.key) == X @ WEIGHTS).all()
+        curl = ("curl", "-sf", "--unix-socket", path, "-H", f"Authorization: Bearer {served.key}")
+        assert "FP32" in served.user.shell(*curl, "http://vision/v2/models/vision").stdout
+        process.terminate()
+    assert not path.exists()
+
+
 def test_bad_requests_are_told_what_was_expected(served):
     for body, said in (
         (body_of(name="image"), 'expected the inputs "x", got "image"'),

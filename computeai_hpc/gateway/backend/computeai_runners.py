@@ -4,17 +4,45 @@ import importlib
 import inspect
 import sys
 from functools import reduce
+from pathlib import Path
 from typing import Any, Callable
+
+import computeai_gpus as gpus
+from computeai_names import pair_up
 
 Run = Callable[["dict[str, Any]"], Any]
 Settings = Any
 
 
-def _without_gpu(settings: Settings, library: str) -> None:
-    if settings["gpus"]:
-        print(
-            f"computeai warning: {library} in {sys.executable} finds no GPU, so the model runs on the CPU.", flush=True
-        )
+def _input_names(settings: Settings) -> "list[str]":
+    return [tensor["name"] for tensor in settings["inputs"]]
+
+
+def _decoded(name: str, array: Any) -> Any:
+    if array.dtype == object:
+        try:
+            array.flat[:] = [item.decode() for item in array.flat]
+        except UnicodeDecodeError:
+            raise ValueError(f'input "{name}" is not UTF-8 text. A loader gets raw bytes from {name}:bytes') from None
+    return array
+
+
+def _with_text(call: Run, settings: Settings) -> Run:
+    """Decode the inputs that are strings. Those that are bytes stay as they came."""
+    raw = {tensor["name"] for tensor in settings["inputs"] if tensor["dtype"] == "bytes"}
+    return lambda given: call({name: array if name in raw else _decoded(name, array) for name, array in given.items()})
+
+
+def _by_name(function: Any, parameters: "list[str]", settings: Settings) -> Run:
+    """Call it with each input as the parameter of that name. Without enough parameters, they go in order."""
+    pairs = pair_up(_input_names(settings), parameters)
+    if len(pairs) < len(settings["inputs"]):
+        return lambda given: function(*given.values())
+    inputs = {parameter: name for name, parameter in pairs.items()}
+    leading = parameters[: len(inputs)]
+    if set(leading) == set(inputs):  # These may be parameters that take no keyword.
+        return lambda given: function(*(given[inputs[parameter]] for parameter in leading))
+    return lambda given: function(**{parameter: given[name] for parameter, name in inputs.items()})
 
 
 def onnx(settings: Settings) -> Run:
@@ -22,51 +50,35 @@ def onnx(settings: Settings) -> Run:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings["threads"]
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Triton and the gateway need CPUs too
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if settings["gpus"] and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": settings["device"]}))
-    session = onnxruntime.InferenceSession(settings["path"], options, providers=providers)
-    if "CUDAExecutionProvider" not in session.get_providers():
-        _without_gpu(settings, "onnxruntime")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Triton and the gateway need CPUs too.
+    session = onnxruntime.InferenceSession(settings["path"], options, providers=gpus.for_onnxruntime(settings))
+    if settings["gpus"] and session.get_providers() == ["CPUExecutionProvider"]:
+        raise gpus.NoGpuError("onnxruntime", "it finds no driver or libraries that suit it")
+    session.disable_fallback()  # After an error on the GPU, it would go on with the CPU.
     names = [tensor["name"] for tensor in settings["outputs"]]
-    return lambda given: session.run(names, {name: _as_text(array) for name, array in given.items()})
+    return lambda given: session.run(names, {name: _decoded(name, array) for name, array in given.items()})
 
 
-def _as_text(array: Any) -> Any:
-    if array.dtype == object:
-        array.flat[:] = [item.decode() for item in array.flat]
-    return array
-
-
-def _torch_device(settings: Settings) -> str:
+def _with_torch(call: Run, device: str, settings: Settings) -> Run:
     import torch
 
     torch.set_num_threads(settings["threads"])
-    if settings["gpus"] and torch.cuda.is_available():
-        return f"cuda:{settings['device'] % torch.cuda.device_count()}"
-    _without_gpu(settings, "torch")
-    return "cpu"
-
-
-def _with_torch(call: Run, device: str) -> Run:
-    import torch
 
     def run(given: "dict[str, Any]") -> Any:
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in given.items() if array.dtype != object}
         with torch.no_grad():
-            return call(
-                {n: _as_text(a) if a.dtype == object else torch.from_numpy(a).to(device) for n, a in given.items()}
-            )
+            return call({**given, **tensors})
 
-    return run
+    return _with_text(run, settings)
 
 
 def torchscript(settings: Settings) -> Run:
     import torch
 
-    device = _torch_device(settings)
+    device = gpus.for_torch(settings)
     module = torch.jit.load(settings["path"], map_location=device).eval()
-    return _with_torch(lambda given: module(*given.values()), device)
+    parameters = [argument.name for argument in module.forward.schema.arguments[1:]]
+    return _with_torch(_by_name(module, parameters, settings), device, settings)
 
 
 def pt2(settings: Settings) -> Run:
@@ -74,97 +86,131 @@ def pt2(settings: Settings) -> Run:
     from torch.export.passes import move_to_device_pass
     from torch.utils._pytree import tree_leaves, tree_unflatten
 
-    device = _torch_device(settings)
+    device = gpus.for_torch(settings)
     program = move_to_device_pass(torch.export.load(settings["path"]), device)
-    module, constants = program.module(), program.graph_signature.user_inputs
+    module = program.module()
+    # A tensor stands here as its name, and any other argument as its value.
+    inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
+    names = [value for value in inputs if isinstance(value, str)]
+    named_outputs = [tensor["name"] for tensor in settings["outputs"]]
 
-    def call(given: "dict[str, Any]") -> Any:
-        tensors = iter(given.values())
-        flat = [next(tensors) if isinstance(value, str) else value for value in constants]
+    def call(*tensors: Any) -> Any:
+        by_name = dict(zip(names, tensors))
+        flat = [by_name[value] if isinstance(value, str) else value for value in inputs]
         arguments, keywords = tree_unflatten(flat, program.call_spec.in_spec)
-        return [leaf for leaf in tree_leaves(module(*arguments, **keywords)) if torch.is_tensor(leaf)]
+        leaves = tree_leaves(module(*arguments, **keywords))
+        results = {name: leaf for name, leaf in zip(outputs, leaves) if torch.is_tensor(leaf)}
+        return tuple(results[own] for own in pair_up(named_outputs, list(results)).values())
 
-    return _with_torch(call, device)
-
-
-def _with_keras(model: Any) -> Run:
-    by_name = isinstance(getattr(model, "input", None), dict)
-    return lambda given: model.predict_on_batch(
-        given if by_name else list(given.values()) if len(given) > 1 else next(iter(given.values()))
-    )
+    return _with_torch(_by_name(call, names, settings), device, settings)
 
 
-def _set_up_tensorflow(settings: Settings) -> None:
-    import tensorflow
+def _with_keras(model: Any, settings: Settings) -> Run:
+    takes_dict = isinstance(getattr(model, "input", None), dict)
+    parameters = [tensor.name for tensor in getattr(model, "inputs", None) or []]
+    outputs = getattr(model, "output_names", None) or []
+    named_outputs = [tensor["name"] for tensor in settings["outputs"]]
 
-    gpus = tensorflow.config.list_physical_devices("GPU")
-    if not gpus:
-        return _without_gpu(settings, "TensorFlow")
-    own = gpus[settings["device"] % len(gpus)]
-    tensorflow.config.set_visible_devices(own, "GPU")
-    tensorflow.config.experimental.set_memory_growth(own, True)  # so that the next version fits beside this one
-    return None
+    def predict(*arrays: Any) -> Any:
+        return model.predict_on_batch(list(arrays) if len(arrays) > 1 else arrays[0])
+
+    call = model.predict_on_batch if takes_dict else _by_name(predict, parameters, settings)
+
+    def run(given: "dict[str, Any]") -> Any:
+        results = call(given)
+        if isinstance(results, (list, tuple)) and len(results) == len(outputs):
+            return tuple(results[outputs.index(own)] for own in pair_up(named_outputs, outputs).values())
+        return results
+
+    return run
 
 
 def keras(settings: Settings) -> Run:
     import keras
 
-    if "tensorflow" in sys.modules:
-        _set_up_tensorflow(settings)
-    return _with_keras(keras.models.load_model(settings["path"], compile=False))
+    if "tensorflow" in sys.modules and keras.backend.backend() == "tensorflow":
+        gpus.for_tensorflow(settings)
+    else:
+        gpus.check_imported(settings)
+    return _with_keras(keras.models.load_model(settings["path"], compile=False), settings)
 
 
 def savedmodel(settings: Settings) -> Run:
     import tensorflow
 
-    _set_up_tensorflow(settings)
+    gpus.for_tensorflow(settings)
     loaded = tensorflow.saved_model.load(settings["path"])
     name = "serving_default" if "serving_default" in loaded.signatures else min(loaded.signatures)
     return lambda given: loaded.signatures[name](**{n: tensorflow.constant(array) for n, array in given.items()})
 
 
-def _load_weights(module: Any, path: str) -> None:
+def _read_weights(path: Path) -> "dict[str, Any]":
     import torch
 
-    if path.endswith(".safetensors"):
-        state = importlib.import_module("safetensors.torch").load_file(path)
-    else:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+    if path.is_dir():  # Hugging Face's folders have the weights in one file, or in shards.
+        shards = sorted(path.glob("*.safetensors")) or sorted(path.glob("*model*.bin"))
+        return {name: value for shard in shards for name, value in _read_weights(shard).items()}
+    if path.suffix == ".safetensors":
+        return dict(importlib.import_module("safetensors.torch").load_file(path))
+    return dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _load_weights(module: Any, path: str) -> None:
+    state = _read_weights(Path(path))
     inner = (state[key] for key in ("model", "state_dict", "model_state_dict", "model_state", "net") if key in state)
     state = next((found for found in inner if isinstance(found, dict)), state)
-    for prefix in ("module.", "_orig_mod.", "module.", "model."):  # as DDP, torch.compile and Lightning wrap a model
-        if state.keys() != module.state_dict().keys() and all(name.startswith(prefix) for name in state):
+    own = module.state_dict(keep_vars=True)
+    for prefix in ("module.", "_orig_mod.", "module.", "model."):  # DDP, torch.compile and Lightning wrap a model so.
+        if not state.keys() <= own.keys() and all(name.startswith(prefix) for name in state):
             state = {name[len(prefix) :]: value for name, value in state.items()}
-    module.load_state_dict(state)
+    # safetensors keeps a weight that two layers share under one of its names.
+    shared = {id(own[name]): value for name, value in state.items() if name in own}
+    tied = {name: shared[id(weight)] for name, weight in own.items() if id(weight) in shared}
+    module.load_state_dict({**tied, **state})
+
+
+def _parameters(function: Any) -> "list[inspect.Parameter]":
+    try:
+        every = inspect.signature(function).parameters.values()
+    except (ValueError, TypeError):
+        return []
+    return [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+
+
+def _call_of(model: Any, function: Any, settings: Settings) -> Run:
+    """Return a call of `model`, whose parameters are those of `function`."""
+    if hasattr(function, "schema"):  # It is TorchScript.
+        return _by_name(model, [argument.name for argument in function.schema.arguments[1:]], settings)
+    parameters = _parameters(function)
+    if any(one.kind == one.KEYWORD_ONLY and one.name in _input_names(settings) for one in parameters):
+        return lambda given: model(**given)
+    return _by_name(model, [one.name for one in parameters if one.kind != one.KEYWORD_ONLY], settings)
+
+
+def _takes_path(build: Any) -> bool:
+    first = next(iter(inspect.signature(build).parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        return False
+    return first.default is first.empty or "path" in first.name
 
 
 def loader(settings: Settings) -> Run:
     module_name, _, attribute = settings["loader"].partition(":")
     build: Any = reduce(getattr, attribute.split("."), importlib.import_module(module_name))
-    first = next(iter(inspect.signature(build).parameters.values()), None)
-    is_positional = first is not None and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
-    takes_path = first is not None and is_positional and (first.default is first.empty or "path" in first.name)
+    takes_path = _takes_path(build)
     model = build(settings["path"]) if takes_path else build()
     if not callable(model):
         raise TypeError(f"the loader {settings['loader']} returns {type(model).__name__}, which cannot be called")
     if hasattr(model, "predict_on_batch"):
+        gpus.check_imported(settings)
         if not takes_path:
             model.load_weights(settings["path"])
-        return _with_keras(model)
-    is_torch = hasattr(model, "load_state_dict")
-    try:
-        parameters = set(inspect.signature(model.forward if is_torch else model).parameters)
-    except (ValueError, TypeError):
-        parameters = set()
-    by_name = parameters >= {tensor["name"] for tensor in settings["inputs"]}
-
-    def call(given: "dict[str, Any]") -> Any:
-        return model(**given) if by_name else model(*given.values())
-
-    if not is_torch:
-        return lambda given: call({name: _as_text(array) for name, array in given.items()})
+        return _with_keras(model, settings)
+    if not hasattr(model, "load_state_dict"):
+        gpus.check_imported(settings)
+        return _with_text(_call_of(model, model, settings), settings)
+    device = gpus.for_torch(settings)
     if not takes_path:
         _load_weights(model, settings["path"])
-    device = _torch_device(settings)
     model.to(device).eval()
-    return _with_torch(call, device)
+    return _with_torch(_call_of(model, model.forward, settings), device, settings)

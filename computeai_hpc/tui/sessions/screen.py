@@ -60,9 +60,8 @@ class SessionsScreen(Listing):
             return f"computeai shell {row.name}" if row.state == "READY" else row.summary
         if row.id not in self._urls:
             client = self.main.actor()
-            self._urls[row.id] = browser.offer(
-                partial(client.sessions.door, row.id), client.locate, listen(None, f"{Path.home()} {row.name}")
-            )
+            listener = listen(None, f"{Path.home()} {row.name}", partial(self.notify, severity="warning", markup=False))
+            self._urls[row.id] = browser.offer(partial(client.sessions.door, row.id), client.locate, listener)
         address, _, token = self._urls[row.id].partition("?")
         return (
             f"{address}?\n{token}\n\nThat URL works while this window is open, and lets anybody who has it act as you."

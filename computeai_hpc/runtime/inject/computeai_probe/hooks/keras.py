@@ -8,10 +8,11 @@ from __future__ import annotations
 import inspect
 import math
 import os
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .. import autosaves, events, fit, program, saves
+from .. import autosaves, events, fit, gpus, program, saves
 from ..hooking import Library
 from ..rounds import ROUNDS
 
@@ -53,6 +54,7 @@ def _let_go() -> None:
 
 
 def _fit(call: Call) -> Steps:
+    gpus.check_keras(sys.modules["keras"].backend.backend())
     arguments = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
     callbacks = arguments.get("callbacks")
     listed = callbacks if isinstance(callbacks, (list, tuple)) else getattr(callbacks, "callbacks", [callbacks])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .. import contents, saves, stop
+from .. import contents, gpus, saves, stop
 from ..given import GIVEN
 from ..hooking import Library
 from ..optimizers import OPTIMIZERS
@@ -59,6 +59,8 @@ def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if _is_compiling() or not LIBRARY.is_hooked():
         return
     try:
+        if not OPTIMIZERS.has_stepped(optimizer):
+            gpus.check_torch(optimizer)
         ROUNDS.step()
         OPTIMIZERS.since_save.add(optimizer)
     except (OSError, TypeError) as error:

@@ -1,0 +1,92 @@
+"""Take a worker's GPU in each framework, or say why that cannot be done. Runs in the user's Python."""
+
+import os
+import sys
+from typing import Any
+
+Settings = Any
+
+
+class NoGpuError(Exception):
+    def __init__(self, library: str, reason: str) -> None:
+        super().__init__(
+            f"{library} cannot use the GPU that it was given: {reason}.\n"
+            f"That is in {sys.executable}. Give a --python whose {library} suits this node, or --gpus 0."
+        )
+
+
+def for_torch(settings: Settings) -> str:
+    """Return the device's name."""
+    import torch
+
+    if not settings["gpus"]:
+        return "cpu"
+    if not (torch.version.cuda or torch.version.hip):
+        raise NoGpuError("torch", f"{torch.__version__} is built for CPUs only")
+    if os.path.exists("/dev/kfd") and not torch.version.hip and not torch.cuda.is_available():
+        raise NoGpuError("torch", f"{torch.__version__} is built for NVIDIA's GPUs, and these are AMD's")
+    device = f"cuda:{settings['device'] % max(torch.cuda.device_count(), 1)}"
+    try:
+        # A GPU that is too old for this build is found, and fails only at its first kernel.
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        raise NoGpuError("torch", str(error).strip().splitlines()[0].rstrip(".")) from None
+    torch.cuda.set_device(device)
+    return device
+
+
+def for_onnxruntime(settings: Settings) -> "list[Any]":
+    """Return the providers to ask for."""
+    import onnxruntime
+
+    if not settings["gpus"]:
+        return ["CPUExecutionProvider"]
+    for name in ("CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider"):
+        if name in onnxruntime.get_available_providers():
+            return [(name, {"device_id": settings["device"]}), "CPUExecutionProvider"]
+    raise NoGpuError("onnxruntime", "it is built for CPUs only, unlike onnxruntime-gpu")
+
+
+def for_tensorflow(settings: Settings) -> None:
+    import tensorflow
+
+    gpus = tensorflow.config.list_physical_devices("GPU")
+    if settings["gpus"] and not gpus:
+        is_built = tensorflow.test.is_built_with_gpu_support()
+        raise NoGpuError("tensorflow", "it finds no driver or libraries" if is_built else "it is built for CPUs only")
+    if gpus:
+        own = gpus[settings["device"] % len(gpus)]
+        tensorflow.config.set_visible_devices(own, "GPU")
+        tensorflow.config.experimental.set_memory_growth(own, True)  # The next version then fits beside this one.
+
+
+def check_imported(settings: Settings) -> None:
+    """Raise NoGpuError if none of the frameworks that are imported can use a GPU. With none, nothing is known."""
+    if not settings["gpus"]:
+        return
+    problems = []
+    for name, check in (
+        ("torch", for_torch),
+        ("onnxruntime", for_onnxruntime),
+        ("jax", _in_jax),
+        ("tensorflow", _in_tensorflow),
+    ):
+        if name in sys.modules:
+            try:
+                check(settings)
+            except NoGpuError as error:
+                problems.append(error)
+            else:
+                return
+    if problems:
+        raise problems[0]
+
+
+def _in_jax(settings: Settings) -> None:
+    if sys.modules["jax"].default_backend() == "cpu":
+        raise NoGpuError("jax", "it finds only CPUs")
+
+
+def _in_tensorflow(settings: Settings) -> None:
+    if not sys.modules["tensorflow"].config.list_physical_devices("GPU"):
+        raise NoGpuError("tensorflow", "it finds only CPUs")

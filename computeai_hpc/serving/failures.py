@@ -1,0 +1,30 @@
+"""`why` for a deployment's job."""
+
+from msgspec.structs import replace
+
+from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.jobs.addresses import Address
+from computeai_hpc.jobs.diagnosis import Explanation, Finding
+from computeai_hpc.serving import status
+from computeai_hpc.sites.site import Site
+
+
+def explained(site: Site, address: Address, explanation: Explanation) -> Explanation:
+    """Lead with the reason that the server gave, in place of its exit status and the end of Triton's log."""
+    folder = DeploymentFolder.of_job(site.workspace, next(address.histories()))
+    if folder is None or not folder.spec.exists():
+        return explanation
+    now = status.of(site, folder)
+    is_newest = folder.job_of(folder.revision(folder.revision_numbers()[0])).id == address.job.id
+    if not now.problem or not is_newest:
+        return explanation
+    if now.state != "FAILED" and explanation.state != "FAILED":  # An update has failed, and the job goes on.
+        return replace(explanation, warnings=[*now.warnings[:1], *explanation.warnings])
+    cause, _, rest = now.problem.partition("\n")
+    log = f"{explanation.name}/0" if explanation.tasks else explanation.name
+    return replace(
+        explanation,
+        summary=cause,
+        findings=[Finding(f"All that it printed: computeai logs {log}", rest)],
+        next=f"put that right, then computeai deployments {'start' if now.is_over else 'update'} {now.name}",
+    )

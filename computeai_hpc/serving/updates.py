@@ -1,0 +1,85 @@
+"""From what serves now, and what a user asks for, to the next revision."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.records import Deployment, Revision
+from computeai_hpc.jobs import program
+from computeai_hpc.jobs.shelves import Shelves
+from computeai_hpc.library import loaders
+from computeai_hpc.library.models import Calling
+from computeai_hpc.serving import commands, revisions
+from computeai_hpc.serving.options import Serving
+from computeai_hpc.sites.site import Site
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.store.progress import Meter, Watcher
+from computeai_hpc.store.records import Usage
+
+
+def with_mended_loader(site: Site, failed: Revision, calling: Calling) -> Calling:
+    """Read the --loader of a revision that failed again from its folder, unless another has been named since."""
+    if calling.loader or not failed.loader_folder or not failed.usage.loader:
+        return calling
+    if Shelves(site, "models").find(failed.model).usage != failed.registered:
+        return calling
+    with suppress(OSError):
+        if loaders.collect(failed.usage.loader, Path(failed.loader_folder))[1]:
+            return replace(calling, loader=failed.usage.loader, folder=failed.loader_folder, loader_files=None)
+    return calling
+
+
+def following(
+    site: Site,
+    deployment: Deployment,
+    now: Revision,
+    source: str | None,
+    options: Serving,
+    calling: Calling,
+    python: str | None,
+    watcher: Watcher | None,
+) -> Revision:
+    """Return the revision after `now`. With no source, it has the same version of the same model."""
+    options = options.of_the_model()
+    if deployment.kind in ("http", "router"):
+        if source or replace(options, host_network=False) != Serving() or calling.over(Usage()) != Usage():
+            raise InputError(f"{deployment.name} serves no model", fix="only resources, or no options at all")
+        if now.command and options.host_network:
+            return replace(now, command=replace(now.command, host_network=True))
+        return now
+    if deployment.kind == "triton" and options.engine:
+        raise InputError(f"{deployment.name} is Triton's", fix="a deployment under another name")
+    source = source or now.model
+    like = now if source.partition("@")[0] == now.model.partition("@")[0] else None
+    found = revisions.find(site, source, calling, options, now.batching, watcher=watcher, like=like, engine=now.command)
+    revision = found.revision
+    if bool(now.command) != bool(revision.command):
+        title = f"{revision.model} is not of the kind that {deployment.name} serves"
+        raise InputError(title, fix="a deployment under another name")
+    if revision.command:
+        return _in_environment_of(site, now, revision, python, Path(calling.folder), Meter(watcher))
+    active = program.python_of(JobSpec(python=python), Path(calling.folder), site.environ)
+    pythons = [active] if python else [now.python, active]
+    if not python and revision.model != now.model and found.lineage and not found.lineage.setup:
+        pythons = [*filter(None, [found.lineage.python]), *pythons]
+    is_set_up = not Path(now.python).is_absolute() and not python
+    return revisions.with_python(site, revision, pythons, deployment.engine, is_set_up)
+
+
+def _in_environment_of(
+    site: Site, now: Revision, revision: Revision, python: str | None, folder: Path, meter: Meter
+) -> Revision:
+    before, command = now.command, revision.command
+    assert before and command
+    if python or command.engine != before.engine:
+        return commands.placed(site, revision, JobSpec(python=python), folder, meter)
+    container = before.container
+    if container:
+        mounts = dict.fromkeys([*container.mounts, *filter(None, (revision.path, command.base))])
+        container = replace(container, mounts=list(mounts))
+    # What the user set with --env was left out before, and stays so.
+    return replace(
+        revision, command=replace(command, programs=before.programs, container=container, variables=before.variables)
+    )

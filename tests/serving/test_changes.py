@@ -1,0 +1,78 @@
+"""A deployment's resources change, as local processes."""
+
+import shutil
+
+from tests.models import WEIGHTS
+from tests.serving.support import TENSORS, X, add_linear, call, connected, new_key, predict, serve, show, steady_load
+from tests.support import causes, until
+
+# Only one of them fits at a time.
+LARGE = """
+import fcntl
+def load(path):
+    load.held = open("{folder}/memory", "w")
+    try:
+        fcntl.flock(load.held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        raise MemoryError from None
+    return lambda x: {factor} * x[:, :3]
+"""
+
+
+def active_jobs(user):
+    return [job["name"] for job in user.json("jobs", "--active")]
+
+
+def test_replicas_change_with_no_request_lost(owner):
+    add_linear(owner)
+    serve(owner, "net")
+    key = new_key(owner)
+    add_linear(owner, 2)
+    with connected(owner) as url, steady_load(url, key) as answers:
+        now = owner.json("deployments", "update", "vision", "--replicas", 2, "--wait")
+        assert (now["replicas"], now["model"], now["job"]) == (2, "net@1", "serve-vision-2")
+        until(lambda: show(owner)["ready"] == 2 and active_jobs(owner) == ["serve-vision-2"])
+        assert "is ready" in owner.log(name="vision/1")
+        assert "in use by serve-vision-2" in owner("models", "rm", "net@1", "-y", status=2).stderr
+        assert owner.json("deployments", "rollback", "vision", "--wait")["replicas"] == 1
+        until(lambda: active_jobs(owner) == ["serve-vision-3"])
+    assert {value for own in answers.values() for value in own} == {float((X @ WEIGHTS)[0, 0])}
+    owner("deployments", "stop", "vision")
+    owner("deployments", "update", "vision", "--replicas", 2, "--idle-timeout", "1h")
+    assert active_jobs(owner) == []
+    now = owner.json("deployments", "start", "vision", "--wait")
+    assert (now["replicas"], now["idle_timeout"]) == (2, 3600) and call(now["url"], key)[0] == 200
+    owner("deployments", "stop", "vision")
+    owner("deployments", "rm", "vision", "-y")
+    assert owner.json("jobs") == []
+
+
+def test_it_starts_again_with_its_keys_after_scratch_is_purged(owner):
+    add_linear(owner)
+    serve(owner, "net", "--replicas", 2)
+    key = new_key(owner)
+    owner("deployments", "stop", "vision")
+    until(lambda: all(causes(task)[-1] for task in owner.status("vision")["tasks"] if task["attempts"]))
+    until(lambda: shutil.rmtree(owner.scratch / "computeai", ignore_errors=True) or not any(owner.scratch.iterdir()))
+    now = owner.json("deployments", "start", "vision", "--wait")
+    assert now["replicas"] == 2 and call(now["url"], key)[0] == 200
+
+
+def test_with_no_queue_a_model_that_does_not_fit_beside_the_old_takes_its_place(owner):
+    owner.write("net.py", LARGE.format(folder=owner.home, factor=1))
+    serve(owner, owner.write("w.bin", "w"), *TENSORS, "--loader", "net:load")
+    for factor, status in ((2, 0), ("missing", 1)):
+        owner.write("net.py", LARGE.format(folder=owner.home, factor=factor))
+        owner("deployments", "update", "vision", "--loader", "net:load", "--wait", status=status)
+        assert predict(owner) == {"y": (2 * X[:, :3]).tolist()}
+
+
+def test_a_name_that_is_a_job_and_a_deployment(owner):
+    owner.run("--wait", "echo", "trained", name="vision")
+    add_linear(owner)
+    serve(owner, "net")
+    for command in ("logs", "why"):
+        told = owner(command, "vision")
+        assert "both a job and a deployment" in told.stderr and "serve-vision" not in told.stdout
+        assert owner(*told.stderr.partition("computeai ")[2].split()).stderr == ""
+    assert owner.log(name="vision") == "trained\n"
