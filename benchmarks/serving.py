@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import ssl
 import statistics
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ import uvloop
 from torch import nn
 
 from computeai_hpc.gateway import wire
-from tests.serving.support import add_linear, connected, new_key, serve, show, steady_load, with_triton
+from tests.serving.support import add_linear, call, connected, new_key, serve, show, steady_load, with_triton
 from tests.support import User, until
 
 CLIENTS = 16
@@ -70,9 +71,9 @@ async def throughput(dial, key, shape, requests):
     return requests / took
 
 
-async def dial_port(url):
+async def dial_port(url, context):
     port = int(url.rpartition(":")[2])
-    return (await asyncio.get_running_loop().create_connection(asyncio.Protocol, "127.0.0.1", port))[0]
+    return (await asyncio.get_running_loop().create_connection(asyncio.Protocol, "127.0.0.1", port, ssl=context))[0]
 
 
 def tritons():
@@ -82,12 +83,12 @@ def tritons():
 
 def compare(user, model, shape, requests, *options):
     others = tritons()
-    url, key = serve(user, model, *options)["url"], new_key(user)
+    now = serve(user, model, *options)
+    key = new_key(user)
     (socket,) = tritons() - others
-    until(
-        lambda: not user.shell("curl", "-sf", "-H", f"Authorization: Bearer {key}", f"{url}/v2", status=None).returncode
-    )
-    ways = (partial(dial_port, url), partial(wire.dial_socket, socket))
+    context = now["ca_certificate"] and ssl.create_default_context(cafile=now["ca_certificate"])
+    until(lambda: call(now["url"], key, route="/v2", method="GET", context=context)[0] == 200)
+    ways = (partial(dial_port, now["url"], context), partial(wire.dial_socket, socket))
     # In turn, and each first as often as second.
     rounds = [
         {way: uvloop.run(throughput(way, key, shape, requests)) for way in ways[:: (-1) ** n]} for n in range(21)
@@ -95,6 +96,7 @@ def compare(user, model, shape, requests, *options):
     batch = show(user)["mean_batch_size"]
     user("deployments", "stop", "vision")
     until(lambda: socket not in tritons())
+    user("deployments", "rm", "vision", "--yes")
     ours, direct = (statistics.median(one[way] for one in rounds) for way in ways)
     return ours, direct, statistics.median(one[ways[0]] / one[ways[1]] for one in rounds), batch
 
@@ -126,13 +128,14 @@ def main():
         add_traced(user, "resnet", resnet50(), (3, 224, 224), 1000)
         add_traced(user, "wide", nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))), (2048,), 2048)
         print("| What | Measured | Target |\n|---|---|---|")
-        for title, model, shape, requests, target in (
-            ("ResNet-50", "resnet", (3, 224, 224), 64, 0.95),
-            ("A tiny model", "net", (4,), 6400, 0.7),
+        for title, model, shape, requests, tls, target in (
+            ("ResNet-50 with TLS", "resnet", (3, 224, 224), 64, "--tls", "at least 0.95"),
+            ("A tiny model with TLS", "net", (4,), 6400, "--tls", "none"),
+            ("A tiny model without TLS", "net", (4,), 6400, "--no-tls", "at least 0.7"),
         ):
-            ours, direct, ratio, _ = compare(user, model, shape, requests)
+            ours, direct, ratio, _ = compare(user, model, shape, requests, tls)
             measured = f"{ours:,.1f} / {direct:,.1f} a second: {ratio:.2f} times"
-            print(f"| {title}, beside Triton directly | {measured} | at least {target} |")
+            print(f"| {title}, beside Triton directly | {measured} | {target} |")
         (on, _, _, batch), (off, *_) = (
             compare(user, "wide", (2048,), 320, "--max-batch-size", size) for size in (32, 0)
         )

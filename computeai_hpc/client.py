@@ -176,7 +176,7 @@ class Jobs:
             return addresses.find(self._site, own + slash + replica)
 
     def _job_of_deployment(self, name: str) -> str | None:
-        if name not in files.names_in(self._site.workspace.durable / "deployments" / "names"):
+        if name not in files.names_in(self._site.workspace.deployment_names):
             return None
         from computeai_hpc.serving import folders, service_jobs
 

@@ -257,7 +257,7 @@ class DeploymentFolder:
     @staticmethod
     def links(workspace: Workspace) -> Path:
         """Making a link there is what claims a name."""
-        return workspace.durable / "deployments" / "names"
+        return workspace.deployment_names
 
     @classmethod
     def named(cls, workspace: Workspace, name: str) -> "DeploymentFolder | None":
@@ -274,7 +274,7 @@ class DeploymentFolder:
         argv = history.plan.program.argv
         return cls(workspace, argv[argv.index(GATEWAY) + 3])
 
-    def directory(self, is_over: bool = False) -> Directory:
+    def directory(self) -> Directory:
         deployment, servers = self.read(), self.read_servers()
         ready = [server for server in servers if server.is_ready]
         return Directory(
@@ -282,7 +282,7 @@ class DeploymentFolder:
             servers=ready,
             leaving=[server for server in servers if server.state == "leaving"],
             keys=self.read_keys(),
-            is_over=is_over,
+            is_over=False,
             price=self.revision(ready[0].revision).price if ready and deployment.kind == "language" else Price(),
         )
 

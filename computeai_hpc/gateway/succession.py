@@ -1,6 +1,7 @@
 """Which revisions are this job's to serve, and when another job has taken over from it."""
 
 import os
+from itertools import takewhile
 from pathlib import Path
 
 from computeai_hpc.gateway.records import DeploymentFolder, Server, ServiceJob
@@ -31,8 +32,7 @@ class Succession:
         return next(job for job in self._jobs.values() if job.id == self._job_id)
 
     def _later(self) -> list[int]:
-        newest = max(filter(self._is_own, self._jobs))
-        return [number for number in self._jobs if number > newest]
+        return list(takewhile(lambda number: not self._is_own(number), self._jobs))
 
     def is_outdated(self) -> bool:
         """Say whether a later job has served already, so that this one need not start."""

@@ -81,9 +81,11 @@ class Deployments:
     def directory(self, name: str) -> Directory:
         """Costs Slurm nothing."""
         folder = self._find(name)
+        directory = folder.directory()
+        if directory.servers or self._runs_in_foreground(folder):
+            return directory
         histories = (history for address in service_jobs.addresses(folder) for history in address.histories())
-        is_over = all(history.ending or history.cancelled for history in histories)
-        return folder.directory(is_over and not self._runs_in_foreground(folder))
+        return replace(directory, is_over=all(history.ending or history.cancelled for history in histories))
 
     @staticmethod
     def _runs_in_foreground(folder: DeploymentFolder) -> bool:

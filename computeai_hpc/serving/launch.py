@@ -146,6 +146,8 @@ def launch(
         pythons = [trained.python, active] if trained and trained.python else [active]
         revision = revisions.with_python(site, revision, pythons, triton, bool(tried.plan.program.setup))
     notes = [*found.notes, *planned.notes, *tried.plan.notes]
+    if gpus and triton and revision.python == f"{triton.path}/bin/python":
+        notes.append("No Python of yours has onnxruntime-gpu, so this will fail. Give --python, or leave out the GPUs.")
     launched = Launched(name=name, model=revision.model, submitted=tried, notes=notes)
     if dry_run:
         return launched

@@ -46,6 +46,10 @@ class Workspace:
         self.cache = root / "cache"
         self.toolkits = self.durable / "toolkits"
 
+    @property
+    def deployment_names(self) -> Path:
+        return self.durable / "deployments" / "names"
+
     def check_format(self) -> None:
         for folder in {self.root, self.durable}:
             with suppress(OSError):  # whoever goes on to use it says what is wrong with it

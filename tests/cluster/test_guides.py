@@ -68,6 +68,11 @@ def test_serving(alice):
     with connected(alice) as url:
         ask = printed("serving")[1]
         until(lambda: "outputs" in json.loads(enter(alice, ask, env={"KEY": key, "URL": url})))
+    add_linear(alice, 2, "resnet"), add_linear(alice, 3, "resnet")
+    to_version, to_resources, back = lines("serving", 2)
+    enter(alice, to_version, to_resources.replace("--gpus a100:1", "--mem 2G"), back)
+    now = alice.json("deployments", "show", "vision", "--wait")
+    assert (now["model"], now["replicas"], now["state"]) == ("resnet@3", 1, "READY")
 
 
 def test_roles(alice):

@@ -11,7 +11,10 @@ for step in range(3):
     torch.optim.SGD(model.parameters()).step()
     print("stepped")
 """
-WITH_DRIVER = ("unshare", "-Urm", "sh", "-c", 'mount -t tmpfs dev /dev && touch /dev/nvidiactl && exec "$@"', "sh")
+_NEW_DEV = """
+mount --rbind /dev /mnt && mount -t tmpfs dev /dev && ln -s /mnt/* /dev && touch /dev/nvidiactl && exec "$@"
+"""
+WITH_DRIVER = ("unshare", "-Urm", "sh", "-c", _NEW_DEV.strip(), "sh")
 
 
 @pytest.mark.parametrize(
