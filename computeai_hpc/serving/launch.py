@@ -184,11 +184,10 @@ def in_foreground(
             "nothing may be served from the login node here", f"{source} says so.", "leave out --foreground"
         )
     asked = replace(_checked(site, given, options, deployment_id), in_foreground=True, listens_everywhere=everywhere)
-    asked = privacy.with_tls(site, asked, options.tls)
     folder = folders.named(site.settle(), asked.name)
     if folder and folder.spec.exists() and (before := folder.read()).in_foreground:
-        own = ("idle_seconds", "listens_everywhere", "tls", "no_tls", "site_certificate")
-        folders.store(folder, replace(before, **{field: getattr(asked, field) for field in own}))
+        again = replace(before, idle_seconds=asked.idle_seconds, listens_everywhere=everywhere)
+        folders.store(folder, privacy.with_tls(site, again, options.tls))
         folder.state.mkdir(parents=True, exist_ok=True)
         folder.idle.unlink(missing_ok=True)
         folder.restarted.touch()
@@ -198,5 +197,6 @@ def in_foreground(
     project = project and projects.checked_name(project)
     shared = team.folder_for(site, project, deployment_id)
     folder = DeploymentFolder(site.workspace, deployment_id)
-    _create(folder, replace(asked, kind="router", replicas=1, project=project, project_folder=shared), _ROUTES)
+    router = replace(asked, kind="router", replicas=1, project=project, project_folder=shared)
+    _create(folder, privacy.with_tls(site, router, options.tls), _ROUTES)
     return folder

@@ -209,7 +209,6 @@ def test_a_killed_router_keeps_its_records_and_its_limits(user, outside):
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0
-    assert "made with another --tls" in user("routes", "serve", "--foreground", "--tls", status=2).stderr
     assert {model: (line["requests"], line["unfinished"]) for model, line in tokens(user).items()} == {
         "a": (3, 0),
         "b": (1, 1),
