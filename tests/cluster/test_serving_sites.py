@@ -112,3 +112,16 @@ def test_a_router_has_tls_on_the_network_and_stays_on_loopback_in_the_foreground
     alice("deployments", "stop", "router")
     assert alice.json("routes", "serve", "--no-tls", "--wait")["url"].startswith("http://")
     assert show(alice, "router")["keys"] == 1
+
+
+def test_a_deployment_of_the_first_format_gets_tls_when_it_starts_again(alice):
+    alice("routes", "serve", "--no-tls", "--mem", "3G")
+    key = new_key(alice, name="router")
+    alice("deployments", "stop", "router")
+    for path in (*alice.home.rglob("deployments/2*/deployment.json"), *alice.home.rglob("2*/revisions/1.json")):
+        stored = json.loads(path.read_text())
+        alice.write(path, json.dumps({name: value for name, value in stored.items() if name not in ("no_tls", "job")}))
+    now = alice.json("deployments", "start", "router", "--replicas", 2, "--wait")
+    assert alice.status("router")["resources"]["memory_mb"] == 3072
+    verified = ("--cacert", now["ca_certificate"], "-H", f"Authorization: Bearer {key}")
+    assert now["url"].startswith("https://") and alice.shell("curl", "-sf", *verified, f"{now['url']}/v1/models").stdout
