@@ -49,6 +49,9 @@ RESOURCES = (
 )
 _ENVIRONMENT = ("python", "conda", "module", "setup", "env")
 wait_option = click.option("--wait", "-W", is_flag=True, help="Wait until it is ready. Ctrl-C detaches.")
+_engine_option = click.option(
+    "--engine", metavar="NAME", help="For a language model: vllm, sglang, llama.cpp, transformers, and more."
+)
 
 
 def deployment_argument(function: F) -> F:
@@ -114,7 +117,7 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
 @click.command(cls=InSections, no_args_is_help=True)
 @click.argument("words", nargs=-1, metavar="MODEL[@VERSION]|JOB|PATH [-- ENGINE ARGS...]")
 @click.option("--name", metavar="NAME", help="The deployment's, and the model's in requests. Default: the model's own.")
-@click.option("--engine", metavar="NAME", help="For a language model: vllm, sglang, llama.cpp, transformers, and more.")
+@_engine_option
 @click.option("--health", metavar="/PATH", help="Serve a command of your own, which answers here once it is ready.")
 @_job_level_options
 @price_options
@@ -209,14 +212,23 @@ def show(deployment: str, wait: bool, as_json: bool) -> None:
     _conclude(connect(), deployment, wait, as_json)
 
 
+class _WithEngineArguments(InSections):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["arguments"] = args[cut + 1 :]
+        return rest
+
+
 def _tell_notes(now: DeploymentStatus) -> None:
     for note in now.notes:
         tell(f"note: {note}")
 
 
-@deployments.command(cls=InSections)
+@deployments.command(cls=_WithEngineArguments)
 @deployment_argument
-@click.argument("model", required=False, metavar="[MODEL[@VERSION]|JOB|PATH]")
+@click.argument("model", required=False, metavar="[MODEL[@VERSION]|JOB|PATH] [-- ENGINE ARGS...]")
+@_engine_option
 @_job_level_options
 @price_options
 @_batching_options
@@ -261,8 +273,9 @@ def stop(deployment: str, as_json: bool) -> None:
     say_json(now) if as_json else say(f"{now.name}: {now.state}. {now.summary}")
 
 
-@deployments.command(cls=InSections)
+@deployments.command(cls=_WithEngineArguments)
 @deployment_argument
+@_engine_option
 @_job_level_options
 @price_options
 @_batching_options
@@ -271,7 +284,7 @@ def stop(deployment: str, as_json: bool) -> None:
 @wait_option
 @json_option
 def start(deployment: str, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
-    """Start one that has ended, with the same keys. What is not said stays."""
+    """Start one that has ended, with the same keys. What is not said stays. Words after -- go to its engine."""
     client, options, calling = connect(), _serving_from(values), calling_from(values)
     with progress() as watcher:
         now = client.deployments.start(deployment, spec_from(values), options, calling, python, watcher)

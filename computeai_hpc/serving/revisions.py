@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway import repository
@@ -41,7 +41,7 @@ def _usage_of(version: Version, like: Revision | None) -> Usage:
     for fields in (("inputs",), ("outputs",), ("loader", "loader_files")):
         now = {field: getattr(version.usage, field) for field in fields}
         if now != {field: getattr(before, field) for field in fields}:
-            usage = msgspec.structs.replace(usage, **now)
+            usage = replace(usage, **now)
     return usage
 
 
@@ -49,6 +49,13 @@ def _loader_folder(calling: Calling, usage: Usage, like: Revision | None) -> str
     if calling.loader:
         return calling.folder if calling.loader_files is None else None  # Else it has come from a laptop.
     return like.loader_folder if like and like.usage.loader_files == usage.loader_files else None
+
+
+def _kept_from(like: Revision | None, options: Serving) -> tuple[tuple[str, bytes] | None, Price]:
+    """Return the example and the price that carry over to another version of the model."""
+    if like is None:
+        return options.example, Price()
+    return options.example or like.example, like.price
 
 
 def find(
@@ -67,20 +74,16 @@ def find(
 
     `engine` is the one that serves now, for a language model.
     """
-    batching, example = options.batching(before), options.example or (like.example if like else None)
-    if os.path.isabs(source) and (Path(source) / "config.pbtxt").exists():
-        raise InputError(
-            f"{source} is one model of a Triton repository", fix=f"the folder above it, {Path(source).parent}"
-        )
-    if os.path.isabs(source) and model_files.is_repository(Path(source)):
-        if batching != before or calling.over(Usage()) != Usage():
+    batching = options.batching(before)
+    example, price = _kept_from(like, options)
+    is_for_triton = batching != before or calling.over(Usage()) != Usage()
+    if os.path.isabs(source) and _is_repository(Path(source)):
+        if is_for_triton:
             raise InputError(
                 "a Triton repository is taken as it is", fix="set batching and tensors in its config.pbtxt"
             )
-        return Found(
-            as_name(Path(source).name),
-            Revision(model=source, path=source, format="repository", batching=batching, example=example),
-        )
+        revision = Revision(model=source, path=source, format="repository", batching=batching, example=example)
+        return Found(as_name(Path(source).name), revision)
     version = finding.model(site, source, calling, dry_run, watcher)
     shelf = Shelves(site, "models").of(version.project)
     if (state := purge.examine(shelf, version, None, 100)).damage:
@@ -88,49 +91,69 @@ def find(
     path = shelf.path(version)
     usage = calling.over(_usage_of(version, like))
     interface = readiness.interface(path, usage, str(version), strict=True)
-    price = options.price.over(like.price if like and version.price == Price() else version.price)
+    price = options.price.over(price if version.price == Price() else version.price)
     plain = Revision(model=str(version), path=str(path), format=interface.format, version=version.number, price=price)
     named = (options.engine or "").lower()
-    if named != "triton" and (named or engine or (interface.ready and not interface.inputs)):
-        if batching != before or options.example or calling.over(Usage()) != Usage():
+    is_language_model = interface.ready and not interface.inputs
+    if named != "triton" and (named or engine or is_language_model):
+        if is_for_triton or options.example:
             raise InputError("batching, tensors and --example are for Triton", fix="the engine's own flags, after --")
-        command, base = commands.for_model(site, version, interface.format, options, has_gpu, engine)
-        untried = f"The command for {command.engine} is written from its documents, and has not been run by us."
-        revision = msgspec.structs.replace(plain, command=command, base=base)
-        return Found(version.name, revision, None, (untried,) * tools.known(site)[command.engine].untried)
-    if options.arguments or options.host_network or (interface.ready and not interface.inputs):
+        return _for_engine(site, version, plain, options, has_gpu, engine)
+    if options.arguments or options.host_network or is_language_model:
         raise InputError(
             "Triton takes no further arguments, and needs tensors and a loader for a language model", fix="--engine"
         )
     if not interface.ready and like:
         usage = calling.over(like.usage)
-        interface = readiness.interface(path, usage, str(version), strict=True)
-    if not interface.ready:
-        detail = "\n".join(f"It lacks {lack}" for lack in interface.lacks)
-        raise InputError(
-            f"{version} is not ready to deploy", detail, f"those options here, or to: computeai models set {version}"
-        )
-    for tensor in (tensor for tensor in (*interface.inputs, *interface.outputs) if tensor.dtype == "bfloat16"):
-        raise InputError(
-            f'"{tensor.name}" of {version} is bfloat16, which numpy cannot carry',
-            fix="export it with float32 inputs and outputs",
-        )
-    usage = msgspec.structs.replace(usage, inputs=interface.inputs, outputs=interface.outputs)
-    revision = msgspec.structs.replace(
+    revision = replace(
         plain,
-        usage=usage,
+        usage=_with_tensors(path, usage, version),
         batching=batching,
         example=example,
         registered=version.usage,
         loader_folder=_loader_folder(calling, usage, like),
     )
-    fixed = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
-    return Found(
-        version.name,
-        revision,
-        None if version.project else version.lineage,  # a member's record chooses no program for us to run
-        (fixed,) * bool(batching.max_batch_size and not repository.may_batch(revision)),
-    )
+    return _for_triton(version, revision)
+
+
+def _is_repository(path: Path) -> bool:
+    if (path / "config.pbtxt").exists():
+        raise InputError(f"{path} is one model of a Triton repository", fix=f"the folder above it, {path.parent}")
+    return model_files.is_repository(path)
+
+
+def _for_engine(
+    site: Site, version: Version, plain: Revision, options: Serving, has_gpu: bool, like: Command | None
+) -> Found:
+    command, base = commands.for_model(site, version, plain.format, options, has_gpu, like)
+    found = Found(version.name, replace(plain, command=command, base=base))
+    if not tools.known(site)[command.engine].untried:
+        return found
+    return found._replace(notes=(f"We have never run {command.engine} on an accelerator.",))
+
+
+def _with_tensors(path: Path, usage: Usage, version: Version) -> Usage:
+    """Return it with every tensor that Triton needs to know, or refuse."""
+    interface = readiness.interface(path, usage, str(version), strict=True)
+    if not interface.ready:
+        detail = "\n".join(f"It lacks {lack}" for lack in interface.lacks)
+        raise InputError(
+            f"{version} is not ready to deploy", detail, f"those options here, or to: computeai models set {version}"
+        )
+    for tensor in (*interface.inputs, *interface.outputs):
+        if tensor.dtype == "bfloat16":
+            title = f'"{tensor.name}" of {version} is bfloat16, which numpy cannot carry'
+            raise InputError(title, fix="export it with float32 inputs and outputs")
+    return replace(usage, inputs=interface.inputs, outputs=interface.outputs)
+
+
+def _for_triton(version: Version, revision: Revision) -> Found:
+    # A member's record chooses no program for us to run.
+    found = Found(version.name, revision, None if version.project else version.lineage)
+    if repository.may_batch(revision) or not revision.batching.max_batch_size:
+        return found
+    note = f"Not every tensor of {version} has -1 as its first size, so requests are not batched."
+    return found._replace(notes=(note,))
 
 
 def names_an_environment(spec: JobSpec) -> bool:
@@ -148,15 +171,15 @@ def with_python(site: Site, revision: Revision, pythons: list[str], engine: Engi
     needed = "numpy" if revision.usage.loader else _NEEDS.get(revision.format)
     pythons = [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]
     if needed is None or (is_set_up and needed != "onnxruntime"):
-        return msgspec.structs.replace(revision, python=pythons[0])
+        return replace(revision, python=pythons[0])
     if able := next((python for python in filter(os.path.isabs, pythons) if _has(site, python, needed)), None):
-        return msgspec.structs.replace(revision, python=able)
+        return replace(revision, python=able)
     if engine.kind != "wheel" and repository.native_backend(revision, ("onnxruntime", "pytorch")):
-        return msgspec.structs.replace(revision, python=pythons[0])
+        return replace(revision, python=pythons[0])
     if needed != "onnxruntime":
         fix = "activate its environment, or give --python, --conda or --module"
         raise InputError(f"{revision.model} needs {needed}", f"It is not in {' or '.join(pythons)}.", fix)
     spare = f"{engine.path}/bin/python"
     if is_set_up:
-        return msgspec.structs.replace(revision, python=pythons[0], spare_python=spare)
-    return msgspec.structs.replace(revision, python=spare)
+        return replace(revision, python=pythons[0], spare_python=spare)
+    return replace(revision, python=spare)

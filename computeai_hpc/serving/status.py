@@ -6,7 +6,15 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.gateway import repository
-from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, DeploymentFolder, Kind, Revision, Server
+from computeai_hpc.gateway.records import (
+    BUCKETS_PER_DOUBLING,
+    Deployment,
+    DeploymentFolder,
+    Kind,
+    Revision,
+    Server,
+    Tally,
+)
 from computeai_hpc.jobs import advice
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.status import JobStatus
@@ -182,26 +190,60 @@ def _total_time(site: Site, job: JobStatus | None) -> int | None:
     return next(Address(site.workspace.job(job.id)).histories()).plan.recovery.total_seconds
 
 
+def _ready(alive: list[Server]) -> list[Server]:
+    """Return those that answer, with the one to call first at the front."""
+    ready = (server for server in alive if server.is_ready)
+    return sorted(ready, key=lambda server: (-server.revision, server.replica, -server.attempt))
+
+
+def _last_problem(servers: list[Server]) -> str | None:
+    return max(servers, key=lambda server: server.time).problem if servers else None
+
+
+def _ended_replicas(job: JobStatus | None) -> int:
+    return sum(task.state not in ("PENDING", "RUNNING") for task in job.tasks) if job else 0
+
+
+def _of_server(folder: DeploymentFolder, server: Server) -> ServerStatus:
+    model = folder.revision(server.revision).model if server.revision else None
+    return ServerStatus(
+        replica=server.replica, state=server.state, url=server.url, model=model, slurm_id=server.slurm_id
+    )
+
+
+def _total(servers: list[Server]) -> Tally:
+    total = Tally()
+    latencies = Counter[int]()
+    for server in servers:
+        total.requests += server.tally.requests
+        total.errors += server.tally.errors
+        total.refused += server.tally.refused
+        total.inferences += server.tally.inferences
+        total.batches += server.tally.batches
+        latencies.update(server.tally.latencies)
+    total.latencies = latencies
+    return total
+
+
 def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentStatus:
     deployment = folder.read()
     now = service_jobs.current(site, folder, fresh)
     job = now.status
     servers = folder.read_servers(recent=False)
     alive = _alive(folder, now, servers)
-    ready = [server for server in alive if server.is_ready]
-    ready.sort(key=lambda server: (-server.revision, server.replica, -server.attempt))
+    ready = _ready(alive)
     in_service = next((server.revision for server in ready if server.revision != now.number), now.number)
     revision = folder.revision(in_service)
     newest = folder.revision_numbers()[0]
     problem = _problem(folder, now, newest)
     state, summary = _state(folder, job, alive, problem)
-    if state == "FAILED" and servers and (last := max(servers, key=lambda server: server.time)).problem:
-        problem, summary = last.problem, _NOT_LOADED[deployment.kind == "http"]
+    if state == "FAILED" and (last_words := _last_problem(servers)):
+        problem = last_words
+        summary = _NOT_LOADED[deployment.kind == "http"]
     warnings = _warnings(job, ready)
     if problem and state != "FAILED":
         warnings.insert(0, f"{folder.revision(newest).model} cannot be served: {problem}")
-    tallies = [server.tally for server in servers]
-    batches = sum(tally.batches for tally in tallies)
+    traffic = _total(servers)
     example_route, example_body = _example(deployment, revision, ready)
     return DeploymentStatus(
         name=deployment.name,
@@ -218,27 +260,18 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
         slurm_ids=job.slurm_ids if job else [],
         replicas=now.job.replicas,
         ready=len({server.replica for server in ready}),
-        failed_replicas=sum(task.state not in ("PENDING", "RUNNING") for task in job.tasks) if job else 0,
-        servers=[
-            ServerStatus(
-                replica=s.replica,
-                state=s.state,
-                url=s.url,
-                model=folder.revision(s.revision).model if s.revision else None,
-                slurm_id=s.slurm_id,
-            )
-            for s in alive
-        ],
+        failed_replicas=_ended_replicas(job),
+        servers=[_of_server(folder, server) for server in alive],
         inputs=revision.usage.inputs,
         outputs=revision.usage.outputs,
         max_batch_size=_max_batch_size(deployment, revision, ready),
         example_route=example_route,
         example_body=example_body,
-        requests=sum(tally.requests for tally in tallies),
-        errors=sum(tally.errors for tally in tallies),
-        unauthorised=sum(tally.refused for tally in tallies),
-        latency_ms=percentiles(sum((Counter(tally.latencies) for tally in tallies), Counter[int]())),
-        mean_batch_size=round(sum(tally.inferences for tally in tallies) / batches, 2) if batches else None,
+        requests=traffic.requests,
+        errors=traffic.errors,
+        unauthorised=traffic.refused,
+        latency_ms=percentiles(Counter(traffic.latencies)),
+        mean_batch_size=round(traffic.inferences / traffic.batches, 2) if traffic.batches else None,
         keys=len(folder.read_keys()),
         ca_certificate=str(folder.authority) if deployment.tls == "own" else None,
         idle_timeout=deployment.idle_seconds,

@@ -51,10 +51,13 @@ def following(
         return now
     if deployment.kind == "triton" and options.engine:
         raise InputError(f"{deployment.name} is Triton's", fix="a deployment under another name")
+    keeps_model = source is None
     source = source or now.model
     like = now if source.partition("@")[0] == now.model.partition("@")[0] else None
     found = revisions.find(site, source, calling, options, now.batching, watcher=watcher, like=like, engine=now.command)
     revision = found.revision
+    if keeps_model:  # The deployment may have a price of its own, beside the registry's.
+        revision = replace(revision, price=options.price.over(now.price))
     if bool(now.command) != bool(revision.command):
         title = f"{revision.model} is not of the kind that {deployment.name} serves"
         raise InputError(title, fix="a deployment under another name")

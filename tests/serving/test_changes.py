@@ -1,7 +1,9 @@
 """A deployment's resources change, as local processes."""
 
+import json
 import shutil
 
+from tests.language.conftest import ENGINE, serve_scripted
 from tests.models import WEIGHTS
 from tests.serving.support import TENSORS, X, add_linear, call, connected, new_key, predict, serve, show, steady_load
 from tests.support import causes, until
@@ -76,3 +78,14 @@ def test_a_name_that_is_a_job_and_a_deployment(owner):
         assert "both a job and a deployment" in told.stderr and "serve-vision" not in told.stdout
         assert owner(*told.stderr.partition("computeai ")[2].split()).stderr == ""
     assert owner.log(name="vision") == "trained\n"
+
+
+def test_an_engine_keeps_its_price_and_takes_new_arguments(user):
+    user.configure(ENGINE)
+    serve_scripted(user, "--price-out", 1000)
+    (listed,) = user.home.rglob("catalogue/models/tiny/1.json")
+    user.write(listed, json.dumps(json.loads(listed.read_text()) | {"price": {"output": 1}}))
+    user("deployments", "stop", "own")
+    user("deployments", "start", "own", "--wait", "--", "--own-flag")
+    newest = json.loads(max(user.home.rglob("revisions/*.json")).read_text())
+    assert newest["price"]["output"] == 1000 and newest["command"]["words"][-1] == "--own-flag"
