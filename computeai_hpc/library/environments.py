@@ -43,7 +43,7 @@ def existing(workspace: Workspace, name: str, tool: Tool) -> Iterator[tuple[Path
     for entry in sorted(files.names_in(home(workspace))):
         if entry.startswith(prefix) and (home(workspace) / entry).is_symlink():
             yield home(workspace) / entry, entry.removeprefix(prefix)
-    # Version 1 of the workspace kept tools in the durable folder, with no build in their names.
+    # Tools in the durable folder have no build in their names, and some were set up before they had a pin.
     for entry in sorted(files.names_in(workspace.durable / "tools")):
         link = workspace.durable / "tools" / entry
         is_of_tool = re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{8}}", entry)

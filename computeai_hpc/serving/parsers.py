@@ -20,7 +20,6 @@ class _Format(NamedTuple):
 
 # The first match counts. The bars in DeepSeek's marks are full-width ones.
 _FORMATS = (
-    _Format(("<|channel|>",), "openai"),
     _Format(("<|tool_call>",), "gemma4"),
     _Format(("[TOOL_CALLS]",), "mistral", needs_token=True),
     _Format(("<seed:tool_call>",), "seed_oss"),
@@ -42,6 +41,9 @@ _ANY_OTHER = _Format((), "hermes")
 
 
 def for_vllm(model: Path) -> list[str]:
+    # vLLM reads this family's answers, reasoning and all, by code that serves no other.
+    if model_traits.settings(model / "config.json").get("model_type") == "gpt_oss":
+        return ["--enable-auto-tool-choice", "--tool-call-parser", "openai"]
     template = model_traits.chat_template(model)
     known = next((one for one in _FORMATS if _is_of_format(model, template, one)), None)
     described = model_traits.settings(model / "tokenizer_config.json").get("response_template")

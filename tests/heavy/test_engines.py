@@ -128,6 +128,6 @@ def test_llama_cpp_is_set_up_for_cuda_from_a_login_node_with_no_gpu(user):
         assert any(folder.glob("conda-meta/llama.cpp-*-cuda12*.json"))
         assert not tools.find(site, "llama.cpp", 1).is_due
         assert tools.find(site, "llama.cpp", 0).is_due
-        assert list(user.home.rglob("*.conda")) == []
+        assert list(user.home.rglob("*cuda*")) == []
     finally:
         shutil.rmtree(site.workspace.root / "tools", ignore_errors=True)  # It takes gigabytes.

@@ -63,6 +63,8 @@ def test_a_parser_that_needs_a_token_or_a_description_is_taken_where_the_model_h
     config = {"response_template": {"fields": {"tool_calls": {}, "thinking": {}}}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     assert parsers.for_vllm(tmp_path)[2::2] == ["hf", "hf"]
+    (tmp_path / "config.json").write_text('{"model_type": "gpt_oss"}')
+    assert parsers.for_vllm(tmp_path)[2::2] == ["openai"]
 
 
 def test_an_adapters_largest_rank_is_allowed(site, model, tmp_path):
