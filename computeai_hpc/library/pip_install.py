@@ -84,7 +84,7 @@ class Installer:
         try:
             self._uv(source, *words)
         except SetUpError as error:
-            # A purge may have taken the whole folder of a package that the cache still lists.
+            # A purge may also have taken the link by which a damaged package is found in the cache's lists.
             if str(self._cache) not in str(error):
                 raise
             files.delete_tree(self._cache)
@@ -165,9 +165,15 @@ class Installer:
         """uv trusts its cache, so it would link a package that has lost files, or that is about to."""
         fresh_for = purge.fresh_for(self._site.profile.purge_days)
         begun = self._cache / "CACHEDIR.TAG"
-        is_old = fresh_for and begun.exists() and time.time() - begun.stat().st_mtime > fresh_for
-        if is_old or not all(map(_is_whole, self._cache.glob("archive-*/*"))):
+        if fresh_for and begun.exists() and time.time() - begun.stat().st_mtime > fresh_for:
             files.delete_tree(self._cache)
+        # The whole packages stay, so that this tool still shares them with the others.
+        for package in self._cache.glob("archive-*/*"):
+            if not _is_whole(package):
+                files.delete_tree(package)
+        for link in list(self._cache.glob("wheels-*/**/*")):
+            if link.is_symlink() and not link.exists():
+                files.delete_tree(link.parent)
 
 
 def _build_in(pinned: str) -> str:

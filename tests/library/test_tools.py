@@ -146,11 +146,22 @@ def test_a_tool_that_has_lost_a_file_is_set_up_again_though_the_cache_has_lost_i
     assert not tools.find(site, "first").is_due
 
 
+def test_pytorch_is_still_shared_after_another_package_has_lost_a_file(user, index):
+    site = site_of(user, 'torch_build = "cu130"')
+    before = torch_of(prepare(site), "__file__")
+    inode = os.stat(before).st_ino
+    for path in list(user.scratch.rglob("first/version.py")):
+        path.unlink()
+    assert os.stat(torch_of(prepare(site), "__file__")).st_ino == inode
+
+
 def test_a_package_that_is_gone_from_the_cache_is_downloaded_again(user, index):
     site = site_of(user, 'torch_build = "cu130"')
     prepare(site)
     (unpacked,) = user.scratch.rglob("archive-*/*/torch")
     shutil.rmtree(unpacked.parent)
+    for link in filter(Path.is_symlink, list(user.scratch.rglob("wheels-*/**/*"))):
+        link.unlink()
     assert torch_of(prepare(site, "second")) == "2.14.0"
 
 
