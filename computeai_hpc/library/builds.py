@@ -137,7 +137,9 @@ class Hardware:
         usual = next((gpu for gpu in self.of_job if gpu.name == self._site.profile.default_gpu_type), self.of_job[0])
         # Where no build suits all that the job may get, the check in the job tells of a mismatch.
         suitable = [build for build in usual.builds if _suits_all(build, self.of_job)] or usual.builds
-        return sorted(suitable, key=lambda build: not _suits_all(build, self.of_site))
+        ranked = sorted(suitable, key=lambda build: not _suits_all(build, self.of_site))
+        # A job with no GPUs must not fail because the build for them is out of reach.
+        return ranked if self.wants_gpus else list(dict.fromkeys([*ranked, "cpu"]))
 
     def can_use(self, build: str) -> bool:
         """Say whether an installed build will do. Every build of PyTorch runs on the CPU."""

@@ -61,7 +61,7 @@ class Installer:
             self._pip("--only-binary=:all:", UV)
         except SetUpError as error:
             # A site's own collection of wheels may lack uv.
-            if builds == ["cpu"] or _ON_PYPI in builds:
+            if "cpu" in builds or _ON_PYPI in builds:
                 return self._install_by_pip("--constraint", self._constraints)
             raise SetUpError(f"It takes uv to choose PyTorch's {builds[0]} build.\n{error}") from None
         return self._install_by_uv(builds)
@@ -113,7 +113,7 @@ class Installer:
                 # For macOS, PyTorch's own index leaves the build out of the version, as PyPI does.
                 accepted = (build, _ON_PYPI) if build == "cpu" else (build,)
                 yield _Source(accepted, {"UV_TORCH_BACKEND": build})
-        if builds == ["cpu"]:
+        if "cpu" in builds:
             # It is larger than it need be, and it runs.
             yield _Source((_ON_PYPI,), {})
 

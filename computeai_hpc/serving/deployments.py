@@ -8,6 +8,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.records import DeploymentFolder, Directory, Revision
 from computeai_hpc.jobs import control, remove
 from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.library import finding
 from computeai_hpc.library.models import Calling
 from computeai_hpc.serving import folders, launch, service_jobs, status, team, updates
 from computeai_hpc.serving.changes import Change
@@ -126,6 +127,8 @@ class Deployments:
         fix = f"computeai deployments update {name} MODEL@VERSION"
         if (before := next((revision for revision in earlier if _essence(folder, revision) != now), None)) is None:
             raise InputError(f"{name} has served nothing else", fix=fix)
+        if before.registered is not None:  # Triton serves it from the registry.
+            finding.model(self._site, before.model, None, False, watcher)
         if not before.command and not Path(before.path).exists():
             raise InputError(f"{before.model} has been removed", fix=fix)
         change.update(before, change.whole(folder.job_of(before)), Serving())

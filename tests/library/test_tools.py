@@ -109,6 +109,10 @@ def test_with_no_gpus_any_build_does_where_that_for_the_cpu_is_out_of_reach(user
     assert torch_of(prepare(site_of(user))) == "2.14.0"
 
 
+def test_a_job_without_gpus_runs_where_the_build_for_the_sites_gpus_is_out_of_reach(user, index):
+    assert torch_of(prepare(site_of(user, 'torch_build = "rocm6.4"'), gpus=0)) == "2.14.0"
+
+
 def test_a_build_for_the_cpu_gives_way_once_there_are_gpus(user, index):
     site = site_of(user, mirror(index))
     assert torch_of(prepare(site, gpus=0)) == "2.9.1+cpu"
