@@ -102,7 +102,7 @@ def _report(now: DeploymentStatus, as_json: bool) -> None:
 def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated: bool = False) -> None:
     began, shown, now = time.monotonic(), "", client.deployments.status(name)
     try:
-        while wait and not now.is_over and (now.state != "READY" or now.updating_to):
+        while wait and not now.is_settled:
             if now.news != shown:
                 tell(shown := now.news)
             time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
@@ -111,7 +111,7 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
         tell(f"\nDetached. It goes on: computeai deployments stop {name} ends it.")
         sys.exit(130)
     _report(now, as_json)
-    sys.exit(int(wait and (now.is_over or (was_updated and now.problem is not None))))
+    sys.exit(int(wait and (now.is_over or (was_updated and bool(now.problem or now.updating_to)))))
 
 
 @click.command(cls=InSections, no_args_is_help=True)

@@ -3,23 +3,25 @@
 A first size of -1 proves nothing. In a recurrent network it counts steps in time, and in a graph it counts nodes.
 """
 
+import random
 import time
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice
 from typing import NamedTuple
 
 import numpy
 
 from computeai_hpc.formats import arrays
-from computeai_hpc.formats.arrays import Array
+from computeai_hpc.gateway import trial_rows
 from computeai_hpc.gateway.trial import Tensors, Trial, TrialError
 
-Pair = tuple[Tensors, Tensors]
-_PAIRS = 16  # A label may stay the same by chance, so a model that gives only labels is asked so often.
-_PAIRS_WITH_FLOATS = 3
-_MOST_REFUSED = 2
+_MOST_ROWS = 64
+_MOST_BYTES = 2**25
+_FIRST_REFUSALS = 4  # After so many more refusals than answers, a kind of row is given up.
+_PAIRS = 3
+_ORDERS_FOR_LABELS = 8  # A label may stay the same by chance.
+_ODD_LABELS = 3
 _TRIAL_TAKES = 60
-_WORDS = ("the", "a", "good", "bad", "film", "I", "love", "hate", "not", "very", "what", "is", "42", "Paris", "great")
 _MIXED = "rows that were sent together got other answers than the same rows sent apart"
 _UNSTEADY = "the model answers the same input differently each time, so it cannot be shown that rows stay apart"
 _NOT_SHOWN = (
@@ -36,49 +38,17 @@ class Rounding(NamedTuple):
 
 
 _FULL_PRECISION = Rounding(1e-6, 1e-3)
+_PADDED = Rounding(1e-4, 1e-3)  # Texts are padded to the longest, so even batches of one size differ inside.
 _LOW_PRECISION = Rounding(1e-3, 2e-2)  # GPUs multiply in fewer bits, and add in any order.
 
 
-def _random_like(array: Array, random: numpy.random.Generator, turn: int) -> tuple[Array, Array]:
-    if array.dtype == object:
-        texts = [" ".join(random.choice(_WORDS, random.integers(1, 9))) for _ in range(2 * array.size)]
-        first, second = numpy.array(texts, object).reshape(2, *array.shape)
-    elif array.dtype.kind == "f":
-        draw = random.standard_normal if turn % 2 else random.random
-        first, second = draw((2, *array.shape)).astype(array.dtype)
-    elif array.dtype == "uint8":
-        first, second = random.integers(256, size=(2, *array.shape), dtype="uint8")
-    else:  # A larger number may be outside a vocabulary.
-        bits = random.integers(2, size=array.shape)
-        first, second = bits.astype(array.dtype), (1 - bits).astype(array.dtype)
-    return first, second
+class Row(NamedTuple):
+    given: Tensors
+    alone: Tensors  # This is the model's answer when the row is sent by itself.
 
 
-def _random_pairs(like: Tensors, varied: list[str]) -> Iterator[Pair]:
-    random = numpy.random.default_rng(0)
-    for turn in range(_PAIRS):
-        first, second = dict(like), dict(like)
-        for name in varied:
-            first[name], second[name] = _random_like(like[name], random, turn)
-        yield first, second
-
-
-def _example_pairs(example: Tensors) -> Iterator[Pair]:
-    count = min(map(len, example.values()))
-    rows = ({name: array[at : at + 1] for name, array in example.items()} for at in range(count))
-    return islice(pairwise(rows), _PAIRS)
-
-
-def _sources(trial: Trial, answered: Tensors) -> Iterator[Iterator[Pair]]:
-    """Yield ways to make pairs of rows, the most telling first."""
-    if trial.example:
-        yield _example_pairs(trial.example)
-    if len(trial.sizes()) > 1 and not trial.example:
-        longer = arrays.made_up(trial.schema.tensors, trial.sizes()[1])
-        yield _random_pairs(longer, list(longer))
-    yield _random_pairs(answered, list(answered))
-    if len(answered) > 1:  # The other inputs may be masks or kinds, which take only certain values.
-        yield _random_pairs(answered, list(answered)[:1])
+class _MixedError(Exception):
+    pass
 
 
 def _agree(one: Tensors, other: Tensors, share: float) -> bool:
@@ -95,46 +65,96 @@ def _agree(one: Tensors, other: Tensors, share: float) -> bool:
     return True
 
 
-async def _together(trial: Trial, first: Tensors, second: Tensors) -> Pair:
-    answers = await trial.infer({name: numpy.concatenate([first[name], second[name]]) for name in first})
-    return {name: array[:1] for name, array in answers.items()}, {name: array[1:] for name, array in answers.items()}
+def _raw(row: Tensors) -> bytes:
+    return b"".join(map(arrays.raw, row.values()))
 
 
-async def _problem_with(trial: Trial, rows: Pair, apart: Pair, rounding: Rounding) -> str | None:
-    first, second = rows
-    try:
-        mixed = await _together(trial, first, second)
-        # Beside a copy of itself, each row has the same place in a batch of the same size.
-        unmixed = (await _together(trial, first, first))[0], (await _together(trial, second, second))[1]
-        for alone, beside_other, beside_itself in zip(apart, mixed, unmixed, strict=True):
-            is_apart = _agree(beside_itself, beside_other, rounding.same_size)
-            if not is_apart or not _agree(alone, beside_other, rounding.other_size):
-                return _MIXED if _agree(apart[0], await trial.infer(first), rounding.same_size) else _UNSTEADY
-    except TrialError as error:
-        return f"two rows that the model answers apart failed together ({str(error)[:300].rstrip('.')})"
-    return None
+class BatchTrial:
+    def __init__(self, trial: Trial, has_gpus: bool) -> None:
+        self.was_refused = False  # The model has failed on one of the rows.
+        self._trial = trial
+        self._deadline = time.monotonic() + _TRIAL_TAKES
+        self._random = random.Random(0)
+        outputs = {slot.datatype for slot in trial.schema.outputs.values()}
+        self._gives_floats = bool(outputs & {"FP16", "FP32", "FP64"})
+        if has_gpus or "FP16" in outputs:
+            self._rounding = _LOW_PRECISION
+        elif any(slot.datatype == "BYTES" for slot in trial.schema.inputs.values()):
+            self._rounding = _PADDED
+        else:
+            self._rounding = _FULL_PRECISION
 
-
-async def problem(trial: Trial, answered: Tensors, has_gpus: bool) -> str | None:
-    """Return why callers' rows must not be joined, or None if they may. The model is known to answer `answered`."""
-    datatypes = {slot.datatype for slot in trial.schema.outputs.values()}
-    rounding = _LOW_PRECISION if has_gpus or "FP16" in datatypes else _FULL_PRECISION
-    needed = _PAIRS_WITH_FLOATS if datatypes & {"FP16", "FP32", "FP64"} else _PAIRS
-    deadline = time.monotonic() + _TRIAL_TAKES
-    telling = 0  # Rows that get the same answer anyway would show no mixing.
-    for pairs in _sources(trial, answered):
-        refused = 0
-        for rows in pairs:
+    async def _answered(self, source: Iterator[Tensors]) -> list[Row]:
+        """Return those of the first rows that the model answers."""
+        rows: list[Row] = []
+        refused = size = 0
+        for given in islice(source, _MOST_ROWS):
+            size += len(_raw(given))
+            if len(rows) >= 2 and (size > _MOST_BYTES or time.monotonic() > self._deadline):
+                break
             try:
-                apart = await trial.infer(rows[0]), await trial.infer(rows[1])
+                rows.append(Row(given, await self._trial.infer(given)))
             except TrialError:
+                self.was_refused = True
                 refused += 1
-                if refused == _MOST_REFUSED:
+                if refused >= len(rows) + _FIRST_REFUSALS:
                     break
+        return rows
+
+    async def _together(self, rows: list[Row]) -> list[Tensors]:
+        """Return each row's answer from one batch, which must be its answer alone."""
+        batch = {name: numpy.concatenate([row.given[name] for row in rows]) for name in rows[0].given}
+        joined = await self._trial.infer(batch)
+        answers = [{name: array[at : at + 1] for name, array in joined.items()} for at in range(len(rows))]
+        for row, answer in zip(rows, answers, strict=True):
+            if not _agree(row.alone, answer, self._rounding.other_size):
+                raise _MixedError
+        return answers
+
+    async def _check_pair(self, first: Row, second: Row) -> None:
+        """Find a faint influence. Beside a copy of itself, each row has the same place in a batch of the same size."""
+        mixed = await self._together([first, second])
+        for at, row in enumerate((first, second)):
+            if not _agree((await self._together([row, row]))[at], mixed[at], self._rounding.same_size):
+                raise _MixedError
+
+    async def _check(self, rows: list[Row]) -> None:
+        for first, second in islice(zip(rows[::2], rows[1::2], strict=False), _PAIRS):
+            await self._check_pair(first, second)
+        # Whole batches find an influence that reaches over several rows.
+        size = self._trial.schema.max_batch_size
+        order = list(rows)
+        for _ in range(2 if self._gives_floats else _ORDERS_FOR_LABELS):
+            for start in range(0, len(order), size):
+                await self._together(order[start : start + size])
+            if time.monotonic() > self._deadline:
+                break
+            self._random.shuffle(order)
+
+    def _count_telling(self, rows: list[Row]) -> int:
+        """Count the different rows that lack the commonest answer. Rows that all get one answer show no mixing."""
+        distinct = list({_raw(row.given): row for row in rows}.values())
+        share = self._rounding.same_size
+        return min(sum(not _agree(row.alone, other.alone, share) for other in distinct) for row in distinct[:8])
+
+    async def problem(self, answered: Tensors) -> str | None:
+        """Return why callers' rows must not be joined, or None if they may. The model answers `answered`."""
+        telling = 0
+        needed = 1 if self._gives_floats else _ODD_LABELS
+        for source in trial_rows.sources(self._trial, answered):
+            if time.monotonic() > self._deadline:
+                break
+            if len(rows := await self._answered(source)) < 2:
                 continue
-            if found := await _problem_with(trial, rows, apart, rounding):
-                return found
-            telling += not _agree(*apart, rounding.same_size)
-            if telling >= needed or time.monotonic() > deadline:
-                return None if telling else _NOT_SHOWN
-    return None if telling else _NOT_SHOWN
+            try:
+                await self._check(rows)
+            except _MixedError:
+                return _MIXED if await self._is_steady(rows) else _UNSTEADY
+            except TrialError as error:
+                return f"rows that the model answers apart failed together ({str(error)[:300].rstrip('.')})"
+            telling += self._count_telling(rows)
+        return None if telling >= needed else _NOT_SHOWN
+
+    async def _is_steady(self, rows: list[Row]) -> bool:
+        again = await self._answered(iter([rows[0].given]))
+        return bool(again) and _agree(rows[0].alone, again[0].alone, self._rounding.same_size)

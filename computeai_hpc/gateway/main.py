@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import uvloop
-from msgspec.structs import replace
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.gateway import wire
@@ -72,7 +71,7 @@ class Gateway:
         self._folder, self._private = folder, private
         self._succession = Succession(folder, job_id or folder.id)
         self._succession.look(True)
-        self._deployment = deployment = replace(folder.read(), gpus=self._succession.job.gpus)
+        self._deployment = deployment = folder.settings_of(self._succession.job)
         host = _host(deployment)
         self._socket = bind("" if deployment.is_on_network else host, deployment.name + deployment.id)
         earlier = folder.read_servers(recent=False)
@@ -141,7 +140,7 @@ class Gateway:
         backend = self._app.backend_for(revision, list(dict.fromkeys(map(str, seen))))
         try:
             await backend.start()
-            if self._app.backend and (verdict := self._folder.verdict(number)) and verdict.problem:
+            if (verdict := self._folder.verdict(number)) and verdict.problem:
                 raise LoadError(verdict.problem)  # Meanwhile it has failed on another replica.
         except BaseException:
             await backend.stop()
@@ -216,6 +215,7 @@ class Gateway:
             if isinstance(error, NoNamespaceError):
                 with suppress(OSError):
                     self._folder.no_namespace.touch()
+            is_update |= self._succession.has_predecessor(self._server, self._others)
             self._folder.judge(wanted, str(error), overrules=is_update)
             self._succession.look(True)
             if wanted in self._succession.usable:  # It has served before, so an older one is no stand-in.
@@ -236,7 +236,7 @@ class Gateway:
                     return 1
                 say(f"{what} has crashed")
             usable = self._succession.usable
-            if not usable and self._app.backend is None:
+            if not usable and (self._app.backend is None or self._succession.is_rejected(self._server.revision)):
                 return NOT_WORTH_A_RETRY
             is_due = usable and (self._app.backend is None or usable[0] != self._server.revision)
             if is_due and not await self._roll(usable[0]):
@@ -259,7 +259,7 @@ class Gateway:
             if patience and backend and not backend.calls and time.time() - last > patience + slack:
                 say("no request has come within --idle-timeout")
                 with suppress(OSError):
-                    self._folder.idle.touch()
+                    self._folder.idle.write_text(server.job)
                 return 0
 
     async def _until_stopped(self) -> int:
@@ -267,7 +267,7 @@ class Gateway:
         return 0
 
     async def run(self) -> int:
-        if self._folder.idle.exists() or self._succession.is_outdated():
+        if self._folder.is_idle(self._succession.job.id) or self._succession.is_outdated():
             return 0
         loop, deployment, context = asyncio.get_running_loop(), self._deployment, None
         for number in (signal.SIGTERM, *(signal.SIGINT, signal.SIGHUP) * deployment.in_foreground):

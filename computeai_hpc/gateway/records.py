@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.spec.job import JobSpec
@@ -72,6 +73,8 @@ class ServiceJob(Record, frozen=True, kw_only=True):
     spec: JobSpec | None = None  # This is as the user gave it, without our defaults.
     folder: str = ""  # It was submitted from here.
     on_host_network: bool = False  # Its server's own port is on the node's loopback, so it takes the whole node.
+    takes_over: bool = False  # An earlier job still ran when it was submitted, and stays if this one fails.
+    settings: Deployment | None = None  # These hold in place of deployment.json's, but for the secret.
 
 
 class Batching(Record, frozen=True, kw_only=True):
@@ -275,15 +278,21 @@ class DeploymentFolder:
         return cls(workspace, argv[argv.index(GATEWAY) + 3])
 
     def directory(self) -> Directory:
-        deployment, servers = self.read(), self.read_servers()
+        servers = self.read_servers()
         ready = [server for server in servers if server.is_ready]
+        deployment = self.read()
+        price = Price()
+        if ready and (ready[0].revision > 1 or deployment.kind == "language"):
+            revision = self.revision(ready[0].revision)
+            deployment = self.settings_of(self.job_of(revision))
+            price = revision.price
         return Directory(
             deployment=deployment,
             servers=ready,
             leaving=[server for server in servers if server.state == "leaving"],
             keys=self.read_keys(),
             is_over=False,
-            price=self.revision(ready[0].revision).price if ready and deployment.kind == "language" else Price(),
+            price=price,
         )
 
     def read(self) -> Deployment:
@@ -321,6 +330,18 @@ class DeploymentFolder:
             return revision.job
         deployment = self.read()
         return ServiceJob(id=self.id, replicas=deployment.replicas, gpus=deployment.gpus)
+
+    def settings_of(self, job: ServiceJob) -> Deployment:
+        first = self.read()
+        return replace(job.settings or first, secret=first.secret, replicas=job.replicas, gpus=job.gpus)
+
+    def settings(self) -> Deployment:
+        """Return those of the job that is to serve."""
+        return self.settings_of(self.job_of(self.revision(self.wanted_revision())))
+
+    def is_idle(self, job_id: str) -> bool:
+        """Say whether this job has ended for want of requests. The mark names any job but the first."""
+        return self.idle.exists() and (files.read_text(self.idle) or self.id) == job_id
 
     def revision_jobs(self) -> dict[int, ServiceJob]:
         """Return the job of each revision, newest first."""

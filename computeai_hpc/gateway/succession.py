@@ -43,12 +43,21 @@ class Succession:
         ready = [other for other in others if other.is_ready]
         if any((other.job, other.replica) == (own.job, own.replica) and other.attempt > own.attempt for other in ready):
             return True
-        later = [other for other in ready if other.revision in self._later()]
-        if not later:
-            return False
-        # One leaves for each that arrives, which frees GPUs for the next. With fewer replicas, the rest leave last.
-        arrived = len({(other.job, other.replica) for other in later})
-        return arrived > own.replica or arrived >= self._jobs[max(other.revision for other in later)].replicas
+        # Until all replicas of a later job serve, one of them may still fail and undo the update.
+        for number in self._later():
+            arrived = {other.replica for other in ready if other.revision == number}
+            if len(arrived) >= self._jobs[number].replicas and not self.is_rejected(number):
+                return True
+        return False
+
+    def is_rejected(self, number: int) -> bool:
+        verdict = self._folder.verdict(number)
+        return bool(verdict and verdict.problem)
+
+    def has_predecessor(self, own: Server, others: list[Server]) -> bool:
+        """Say whether an earlier job still serves."""
+        later = self._later()
+        return any(other.is_ready and other.job != own.job and other.revision not in later for other in others)
 
     def ask_for_successor(self, own: Server) -> bool:
         """Have the supervisor submit the next job now. Return False where a job cannot submit one."""

@@ -14,7 +14,8 @@ from urllib.parse import quote
 
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.formats import arrays
-from computeai_hpc.gateway import batch_trial, engines, repository, wire
+from computeai_hpc.gateway import engines, repository, wire
+from computeai_hpc.gateway.batch_trial import BatchTrial
 from computeai_hpc.gateway.child import Child, ChildProcess
 from computeai_hpc.gateway.gate import LoadError
 from computeai_hpc.gateway.records import Deployment, Revision
@@ -87,25 +88,35 @@ class Triton(Child):
         self.warnings = []
         gpus = self._deployment.gpus
         if repository.may_batch(self._revision):
-            await self._load(Setup(backend, True, gpus))
-            if (problem := await self._batching_problem()) is None:
+            if (problem := await self._try_batches(backend)) is None:
                 return
             self.warnings.append(f"Requests are not batched: {problem}.")
-            if gpus:  # An input that failed may have left a GPU unusable for its process.
-                await self._workers.stop()
         await self._load(Setup(backend, False, gpus))
         await self._answer_once()
         for warning in self.warnings:
             print(f"computeai: {warning}", flush=True)
 
-    async def _batching_problem(self) -> str | None:
+    async def _try_batches(self, backend: str) -> str | None:
+        """Load it with batches, and return why it must not stay so."""
+        gpus = self._deployment.gpus
+        await self._load(Setup(backend, True, gpus))
         try:
             answered = await self._answer_once()
         except TrialError:
-            return "the model does not answer a single row"
-        if self._revision.batching.max_batch_size == 1:
-            return None
-        return await batch_trial.problem(self._trial(self._deployment.name), answered, bool(self._deployment.gpus))
+            problem: str | None = "the model does not answer a single row"
+        else:
+            if self._revision.batching.max_batch_size == 1:
+                return None
+            trial = BatchTrial(self._trial(self._deployment.name), bool(gpus))
+            problem = await trial.problem(answered)
+            if problem is None and not trial.was_refused:
+                return None
+        if gpus:  # An input that failed may have left a GPU unusable for its process.
+            await self._workers.stop()
+        if problem is None and (gpus or not self.is_running):
+            await self._load(Setup(backend, True, gpus))
+            await self._answer_once()
+        return problem
 
     async def _load(self, setup: Setup) -> None:
         await self._stop_server()

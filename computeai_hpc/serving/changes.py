@@ -10,7 +10,7 @@ from computeai_hpc.gateway.records import Deployment, DeploymentFolder, Revision
 from computeai_hpc.jobs import control, naming, resume, services
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.schedulers.slurm.commands import NoAnswer
-from computeai_hpc.serving import commands, engine, folders, privacy, service_jobs
+from computeai_hpc.serving import commands, engine, folders, privacy, service_jobs, team
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.serving.service_jobs import PlannedJob
 from computeai_hpc.sites.settings import home
@@ -21,12 +21,22 @@ from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 
 
+def _settings(job: ServiceJob) -> Deployment:
+    assert job.settings
+    return job.settings
+
+
+def choices(job: ServiceJob) -> object:
+    """Return what a user has chosen for a whole job, all of which takes a new job to change."""
+    settings = _settings(job)
+    return job.spec, job.replicas, settings.idle_seconds, settings.request_limit, settings.tls
+
+
 class Change:
     def __init__(self, site: Site, folder: DeploymentFolder, meter: Meter) -> None:
         self._site = site
         self._folder = folder
         self._meter = meter
-        self._deployment = folder.read()
         self.now = service_jobs.current(site, folder, fresh=True)
         self.revision = folder.revision(self.now.number)
         self.job = self.whole(self.now.job)
@@ -44,32 +54,32 @@ class Change:
             job = replace(job, spec=JobSpec(gpus=str(job.gpus) if job.gpus else None))
         if not os.path.isdir(job.folder):
             job = replace(job, folder=str(home(self._site.environ)))
-        return job
+        return replace(job, settings=job.settings or replace(self._folder.read(), secret=""))
 
     def job_with(self, resources: JobSpec, options: Serving) -> ServiceJob:
         spec = overlay(self.job.spec or JobSpec(), replace(resources, name=None))
-        return replace(self.job, spec=spec, replicas=options.replicas or self.job.replicas)
-
-    def _settings(self, options: Serving) -> Deployment:
-        deployment = self._deployment
+        if resources.gpus and not services.asks_for_gpus(spec):
+            spec = replace(spec, mem_per_gpu=resources.mem_per_gpu)
+        settings = _settings(self.job)
         if options.idle_timeout is not None:
-            deployment = replace(deployment, idle_seconds=services.idle_seconds(options.idle_timeout))
+            settings = replace(settings, idle_seconds=services.idle_seconds(options.idle_timeout))
         if options.max_request_size is not None:
-            deployment = replace(deployment, request_limit=options.request_limit())
+            settings = replace(settings, request_limit=options.request_limit())
         if options.tls is not None:
-            deployment = privacy.with_tls(self._site, deployment, options.tls)
-        return deployment
+            settings = privacy.with_tls(self._site, settings, options.tls)
+        return replace(self.job, spec=spec, replicas=options.replicas or self.job.replicas, settings=settings)
 
-    def _prepared(self, deployment: Deployment) -> Deployment:
-        deployment = privacy.with_tls(self._site, deployment, None)
-        if deployment.engine is None:
-            return deployment
-        return replace(deployment, engine=engine.prepare(self._site, deployment.engine, self._meter))
+    def _prepared(self, job: ServiceJob) -> ServiceJob:
+        """Return it with what it needs to start: Triton, and TLS unless the user has opted out."""
+        settings = privacy.with_tls(self._site, _settings(job), None)
+        folders.make_authority(self._folder, settings)
+        if settings.engine:
+            settings = replace(settings, engine=engine.prepare(self._site, settings.engine, self._meter))
+        return replace(job, settings=settings)
 
     def _can_keep_job(self, revision: Revision, job: ServiceJob) -> bool:
         on_host_network = bool(privacy.why_on_host_network(self._site, self._folder, revision.command))
-        is_same = (job.spec, job.replicas) == (self.job.spec, self.job.replicas)
-        return is_same and on_host_network == self.job.on_host_network
+        return choices(job) == choices(self.job) and on_host_network == self.job.on_host_network
 
     def _in_same_job(self, revision: Revision) -> Revision:
         history = self._history(self.job.id)
@@ -84,34 +94,31 @@ class Change:
                 files.create(self._folder.revisions / f"{number}.json", revision)
                 return number
 
-    def update(self, revision: Revision, job: ServiceJob, options: Serving) -> None:
+    def update(self, revision: Revision, job: ServiceJob) -> None:
         """Have this served from now on. A deployment that has ended stays so, until `start`."""
-        settings = self._settings(options)
-        is_kept = self._can_keep_job(revision, job) and settings == self._deployment
-        if self._deployment.in_foreground:
+        settings = _settings(self.job)
+        is_kept = self._can_keep_job(revision, job)
+        if settings.in_foreground:
             if not is_kept:
                 raise InputError(f"{settings.name} has no job", fix="those options on routes serve --foreground")
             self._add(revision)
         elif is_kept:
-            if self._deployment.engine:
-                engine.prepare(self._site, self._deployment.engine, self._meter)
+            if settings.engine:
+                engine.prepare(self._site, settings.engine, self._meter)
             self._add(self._in_same_job(revision))
         else:
-            self._in_new_job(revision, job, settings, submits=not self.now.is_over)
+            self._in_new_job(revision, job, submits=not self.now.is_over)
 
-    def start(self, revision: Revision, job: ServiceJob, options: Serving) -> None:
+    def start(self, revision: Revision, job: ServiceJob) -> None:
         """Submit what has ended: all of it, or those replicas that have failed."""
-        settings = self._settings(options)
-        has_records = self.job.id in self.now.statuses
-        needs_restart = settings != self._deployment and not self.now.is_over
-        if not has_records or needs_restart or not self._can_keep_job(revision, job):
-            self._in_new_job(revision, job, settings, submits=True)
+        if self.job.id not in self.now.statuses or not self._can_keep_job(revision, job):
+            self._in_new_job(revision, job, submits=True)
             return
-        revision = self._in_same_job(revision)
-        folders.store(self._folder, self._prepared(settings))
+        revision = replace(self._in_same_job(revision), job=self._prepared(self.job))
         self._wake()
-        if revision != self.revision or self.now.number not in self._folder.usable_revisions():
-            self._add(revision)  # Even the same one may load now, if its environment has been mended.
+        is_newest = self.now.is_usable and self.now.number == self._folder.revision_numbers()[0]
+        if revision != self.revision or not is_newest:
+            self._add(revision)  # Even one that has failed may load now, if its environment has been mended.
         address = Address(self._site.workspace.job(self.job.id))
         service = service_jobs.service(self._folder, self.job.id)
         resume.resume(self._site, address, JobSpec(), False, False, False, service)
@@ -121,17 +128,19 @@ class Change:
         self._folder.idle.unlink(missing_ok=True)
         self._folder.restarted.touch()
 
-    def _in_new_job(self, revision: Revision, job: ServiceJob, settings: Deployment, submits: bool) -> None:
+    def _in_new_job(self, revision: Revision, job: ServiceJob, submits: bool) -> None:
         site, folder = self._site, self._folder
         earlier = next(filter(None, map(self._history, self.now.statuses)), None)
-        job = replace(job, id=naming.new_id())
+        job = replace(job, id=naming.new_id(), takes_over=not self.now.is_over)
+        settings = _settings(job)
         planned = PlannedJob(site, folder, settings.name, revision, job, earlier.job.environ if earlier else None)
         asked = planned.tried.plan.allocation
         self.notes = [*planned.notes, *planned.tried.plan.notes]
         site.settle()
-        revision = replace(commands.fitted(site, revision, planned.job.gpus, self._meter, asked), job=planned.job)
-        folders.store(folder, self._prepared(settings))
-        number = self._add(revision)
+        revision = commands.fitted(site, revision, planned.job.gpus, self._meter, asked)
+        shared = team.folder_for(site, asked.account, folder.id)
+        job = replace(planned.job, settings=replace(settings, project=asked.account, project_folder=shared))
+        number = self._add(replace(revision, job=self._prepared(job)))
         if not submits:
             return
         self._wake()
@@ -141,7 +150,6 @@ class Change:
             raise
         except (ComputeAIError, OSError):
             (folder.revisions / f"{number}.json").unlink()
-            folders.store(folder, self._deployment)
             raise
         self._cancel_idle_jobs()
 
@@ -151,3 +159,5 @@ class Change:
         for job_id, status in self.now.statuses.items():
             if not status.is_over and job_id not in serving:
                 control.cancel(self._site, Address(self._site.workspace.job(job_id)))
+                for number in (number for number, job in self._folder.revision_jobs().items() if job.id == job_id):
+                    self._folder.judge(number, "a later update took its place before it had served")

@@ -11,7 +11,7 @@ from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library import finding
 from computeai_hpc.library.models import Calling
 from computeai_hpc.serving import folders, launch, service_jobs, status, team, updates
-from computeai_hpc.serving.changes import Change
+from computeai_hpc.serving.changes import Change, choices
 from computeai_hpc.serving.launch import Launched
 from computeai_hpc.serving.options import Serving
 from computeai_hpc.serving.status import DeploymentStatus
@@ -21,10 +21,10 @@ from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.store.records import Usage
 
 
-def _essence(folder: DeploymentFolder, revision: Revision) -> object:
+def _essence(folder: DeploymentFolder, change: Change, revision: Revision) -> object:
     """Return what tells two revisions apart for a user: the model, its options and its resources."""
-    job = folder.job_of(revision)
-    return replace(revision, job=None, registered=None, loader_folder=None), job.spec, job.replicas
+    job = change.whole(folder.job_of(revision))
+    return replace(revision, job=None, registered=None, loader_folder=None), choices(job)
 
 
 class Deployments:
@@ -114,24 +114,28 @@ class Deployments:
         is_adjusted = options != Serving() or python or said(resources) or calling.over(Usage()) != Usage()
         if not source and not is_adjusted and now.format not in ("repository", "command", "routes"):
             source = now.model.partition("@")[0]
-        revision = updates.following(self._site, folder.read(), now, source, options, calling, python, watcher)
-        change.update(revision, change.job_with(resources, options), options)
+        revision = updates.following(
+            self._site, folder.settings_of(change.job), now, source, options, calling, python, watcher
+        )
+        change.update(revision, change.job_with(resources, options))
         return self._after(folder, change)
 
     def roll_back(self, name: str, watcher: Watcher | None = None) -> DeploymentStatus:
         """Go back to the model, options and resources that it had before."""
         folder = self._find(name)
         change = Change(self._site, folder, Meter(watcher))
-        now = _essence(folder, change.revision)
+        now = _essence(folder, change, change.revision)
         earlier = (folder.revision(number) for number in folder.usable_revisions() if number < change.now.number)
         fix = f"computeai deployments update {name} MODEL@VERSION"
-        if (before := next((revision for revision in earlier if _essence(folder, revision) != now), None)) is None:
+        if (
+            before := next((revision for revision in earlier if _essence(folder, change, revision) != now), None)
+        ) is None:
             raise InputError(f"{name} has served nothing else", fix=fix)
         if before.registered is not None:  # Triton serves it from the registry.
             finding.model(self._site, before.model, None, False, watcher)
         if not before.command and not Path(before.path).exists():
             raise InputError(f"{before.model} has been removed", fix=fix)
-        change.update(before, change.whole(folder.job_of(before)), Serving())
+        change.update(before, change.whole(folder.job_of(before)))
         return self._after(folder, change)
 
     def stop(self, name: str) -> DeploymentStatus:
@@ -168,7 +172,7 @@ class Deployments:
         if now.state == "FAILED":
             calling = updates.with_mended_loader(self._site, change.revision, calling)
         revision = updates.following(self._site, deployment, change.revision, None, options, calling, python, watcher)
-        change.start(revision, change.job_with(resources, options), options)
+        change.start(revision, change.job_with(resources, options))
         return self._after(folder, change)
 
     def remove(self, name: str) -> DeploymentStatus:

@@ -16,9 +16,9 @@ def explained(site: Site, address: Address, explanation: Explanation) -> Explana
         return explanation
     now = status.of(site, folder)
     is_newest = folder.job_of(folder.revision(folder.revision_numbers()[0])).id == address.job.id
-    if not now.problem or not is_newest:
+    if not now.problem:
         return explanation
-    if now.state != "FAILED" and explanation.state != "FAILED":  # An update has failed, and the job goes on.
+    if not is_newest or "FAILED" not in (now.state, explanation.state):  # An update has failed, and not this job.
         return replace(explanation, warnings=[*now.warnings[:1], *explanation.warnings])
     cause, _, rest = now.problem.partition("\n")
     log = f"{explanation.name}/0" if explanation.tasks else explanation.name

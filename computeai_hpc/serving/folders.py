@@ -23,12 +23,16 @@ def find(workspace: Workspace, name: str) -> DeploymentFolder:
     return folder
 
 
-def store(folder: DeploymentFolder, deployment: Deployment) -> None:
-    """Write its settings, and make the authority for its certificates if it needs one."""
-    if deployment.tls == "own" and not folder.authority.exists():
+def make_authority(folder: DeploymentFolder, settings: Deployment) -> None:
+    """Make the authority for its certificates, if it needs one and has none."""
+    if settings.tls == "own" and not folder.authority.exists():
         from computeai_hpc.gateway import tls
 
         tls.make_authority(folder)
+
+
+def store(folder: DeploymentFolder, deployment: Deployment) -> None:
+    make_authority(folder, deployment)
     files.replace(folder.spec, deployment)  # Its folder is private already.
     folder.spec.chmod(0o600)
 
@@ -37,7 +41,8 @@ def discard(folder: DeploymentFolder, name: str) -> None:
     if (holder := named(folder.workspace, name)) and holder.id == folder.id:
         (links(folder.workspace) / name).unlink(missing_ok=True)
     with suppress(ComputeAIError, OSError):
-        if shared := folder.read().project_folder:
+        projects = {folder.settings_of(job).project_folder for job in folder.revision_jobs().values()}
+        for shared in filter(None, projects):
             files.delete_tree(Path(shared, "deployments", folder.id))
     for path in (folder.path, folder.state):
         files.delete_tree(path)

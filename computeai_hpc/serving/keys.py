@@ -134,7 +134,7 @@ class Keys:
         holder = (holder or name or self._site.user).strip()
         name = next(f"key-{n}" for n in count(1) if f"key-{n}" not in taken) if name is None else name.strip()
         _check_labels(name, holder)
-        project = projects.checked_name(project) if project else folder.read().project
+        project = projects.checked_name(project) if project else folder.settings().project
         if name in taken:
             raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")
         if (tokens or spend) and folder.read().kind not in ("language", "router"):

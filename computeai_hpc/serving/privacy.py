@@ -1,6 +1,8 @@
 """Keep strangers away from a deployment: on the cluster's network, and on its own node."""
 
 import subprocess
+import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -10,6 +12,8 @@ from computeai_hpc.gateway.records import Command, Deployment, DeploymentFolder
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec
+
+_REFUSAL_HOLDS_FOR = 30 * 86400
 
 
 def with_tls(site: Site, deployment: Deployment, wanted: bool | None) -> Deployment:
@@ -37,7 +41,10 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
         return "--host-network opens its own port to the node"
     if command.container and command.container.runtime == "pyxis":
         return "under Pyxis its own port is open to the node"
-    if not folder.no_namespace.exists() and subprocess.run(ENCLOSE, capture_output=True, check=False).returncode == 0:
+    if subprocess.run(ENCLOSE, capture_output=True, check=False).returncode == 0:
+        with suppress(FileNotFoundError):
+            if time.time() - folder.no_namespace.stat().st_mtime < _REFUSAL_HOLDS_FOR:
+                return f"a node has refused a network namespace lately, as {folder.no_namespace} records"
         return None
     if site.scheduler != "slurm":
         raise InputError(

@@ -33,6 +33,7 @@ def addresses(folder: DeploymentFolder) -> list[Address]:
 
 class Current(NamedTuple):
     number: int  # This revision serves, or will.
+    is_usable: bool  # Else it has failed, and nothing stands in for it.
     job: ServiceJob
     statuses: dict[str, JobStatus]  # These are of all its jobs that have records, by id and newest first.
 
@@ -48,12 +49,15 @@ class Current(NamedTuple):
 
 def current(site: Site, folder: DeploymentFolder, fresh: bool = False) -> Current:
     statuses = {address.id: job_status.of(site, address, fresh) for address in addresses(folder)}
-    usable = folder.usable_revisions()
     jobs = folder.revision_jobs()
+    # Nothing from before a fresh start stands in for it.
+    fresh_start = next((job.id for job in jobs.values() if not job.takes_over), folder.id)
+    first = min((number for number, job in jobs.items() if job.id == fresh_start), default=0)
+    usable = [number for number in folder.usable_revisions() if number >= first and number in jobs]
     live = {job_id for job_id, status in statuses.items() if not status.is_over}
     # If a new job has ended while the one before it still runs, that one stays.
     number = next((number for number in usable if jobs[number].id in live), (usable or list(jobs))[0])
-    return Current(number, jobs[number], statuses)
+    return Current(number, bool(usable), jobs[number], statuses)
 
 
 class PlannedJob:

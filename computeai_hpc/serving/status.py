@@ -54,6 +54,7 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int
     ready: int
     failed_replicas: int
+    is_stuck: bool  # A replica of its new job has ended, so the earlier job will not leave.
     servers: list[ServerStatus]
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -81,6 +82,11 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
         return self.summary
 
     @property
+    def is_settled(self) -> bool:
+        """Say whether there is nothing more to wait for."""
+        return self.is_over or (self.state == "READY" and (not self.updating_to or self.is_stuck))
+
+    @property
     def is_over(self) -> bool:
         return self.state in ("FAILED", "STOPPED")
 
@@ -94,9 +100,8 @@ def percentiles(buckets: Counter[int]) -> dict[str, float]:
     return found
 
 
-def _state(
-    folder: DeploymentFolder, job: JobStatus | None, alive: list[Server], problem: str | None
-) -> tuple[State, str]:
+def _state(folder: DeploymentFolder, now: Current, alive: list[Server], problem: str | None) -> tuple[State, str]:
+    job = now.status
     deployment = folder.read()
     if any(server.is_ready for server in alive):
         return "READY", _ANSWERS + _next_job(job, alive)
@@ -104,7 +109,7 @@ def _state(
         return "STOPPED", "It runs only in the foreground."
     if job is None:
         return "STOPPED", "Its job has been removed."
-    if problem and not folder.usable_revisions():
+    if problem and not now.is_usable:
         return "FAILED", _NOT_LOADED[deployment.kind == "http"]
     if job.state == "RUNNING":
         return "STARTING", "Triton is loading the model." if deployment.kind == "triton" else "Its server is starting."
@@ -114,7 +119,7 @@ def _state(
 
 
 def _ended(folder: DeploymentFolder, job: JobStatus) -> tuple[State, str]:
-    if folder.idle.exists():
+    if folder.is_idle(job.id):
         return "STOPPED", "No request came within its idle timeout."
     if job.state == "COMPLETED" or job.limit is Limit.TOTAL_TIME:
         return "STOPPED", "It has used its total time."
@@ -127,6 +132,8 @@ def _next_job(job: JobStatus | None, alive: list[Server]) -> str:
     """Return a sentence on a job that must start before an update can end, if there is one."""
     if job and job.state == "PENDING" and job.reason:
         return f" Its next job waits: {advice.waiting_for(job.reason)}. {_WITHOUT_ROOM}"
+    if job and len({server.job for server in alive}) > 1 and any(task.state == "PENDING" for task in job.tasks):
+        return f" Its earlier job serves until all new replicas do, and some still wait. {_WITHOUT_ROOM}"
     if any(server.is_ready and server.awaits_successor for server in alive):
         return f" The new model does not fit beside the old one, so it gets a job of its own. {_WITHOUT_ROOM}"
     return ""
@@ -156,6 +163,14 @@ def _problem(folder: DeploymentFolder, now: Current, newest: int) -> str | None:
     if job and job.is_over and not now.is_over and newest > now.number:
         return f"its job {job.name} is {job.state}. {job.summary}"
     return None
+
+
+def _rejection(folder: DeploymentFolder, now: Current, newest: int, problem: str) -> str:
+    revision = folder.revision(newest)
+    text = f"{revision.model} cannot be served: {problem}"
+    if (job := now.statuses.get(folder.job_of(revision).id)) and job is not now.status:
+        text += f"\nThat was its job {job.name}, which `computeai logs` takes."
+    return text
 
 
 def _warnings(job: JobStatus | None, ready: list[Server]) -> list[str]:
@@ -226,7 +241,6 @@ def _total(servers: list[Server]) -> Tally:
 
 
 def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentStatus:
-    deployment = folder.read()
     now = service_jobs.current(site, folder, fresh)
     job = now.status
     servers = folder.read_servers(recent=False)
@@ -234,15 +248,17 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
     ready = _ready(alive)
     in_service = next((server.revision for server in ready if server.revision != now.number), now.number)
     revision = folder.revision(in_service)
+    # The address that is shown decides which authority a caller needs.
+    deployment = folder.settings_of(folder.job_of(folder.revision(ready[0].revision)) if ready else now.job)
     newest = folder.revision_numbers()[0]
     problem = _problem(folder, now, newest)
-    state, summary = _state(folder, job, alive, problem)
+    state, summary = _state(folder, now, alive, problem)
     if state == "FAILED" and (last_words := _last_problem(servers)):
         problem = last_words
         summary = _NOT_LOADED[deployment.kind == "http"]
     warnings = _warnings(job, ready)
     if problem and state != "FAILED":
-        warnings.insert(0, f"{folder.revision(newest).model} cannot be served: {problem}")
+        warnings.insert(0, _rejection(folder, now, newest, problem))
     traffic = _total(servers)
     example_route, example_body = _example(deployment, revision, ready)
     return DeploymentStatus(
@@ -261,6 +277,7 @@ def of(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentS
         replicas=now.job.replicas,
         ready=len({server.replica for server in ready}),
         failed_replicas=_ended_replicas(job),
+        is_stuck=bool(_ended_replicas(job)) and not problem and folder.job_of(revision).id != now.job.id,
         servers=[_of_server(folder, server) for server in alive],
         inputs=revision.usage.inputs,
         outputs=revision.usage.outputs,

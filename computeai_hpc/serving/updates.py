@@ -44,7 +44,7 @@ def following(
     """Return the revision after `now`. With no source, it has the same version of the same model."""
     options = options.of_the_model()
     if deployment.kind in ("http", "router"):
-        if source or replace(options, host_network=False) != Serving() or calling.over(Usage()) != Usage():
+        if source or python or replace(options, host_network=False) != Serving() or calling.over(Usage()) != Usage():
             raise InputError(f"{deployment.name} serves no model", fix="only resources, or no options at all")
         if now.command and options.host_network:
             return replace(now, command=replace(now.command, host_network=True))

@@ -7,7 +7,18 @@ from computeai_hpc.gateway.listening import usual_port
 from tests.cluster.test_serving import caller
 from tests.language.conftest import serve_scripted
 from tests.language.test_services import APP
-from tests.serving.support import TENSORS, X, connected, new_key, printed_curl, serve, show, with_triton, without
+from tests.serving.support import (
+    TENSORS,
+    X,
+    add_linear,
+    connected,
+    new_key,
+    printed_curl,
+    serve,
+    show,
+    with_triton,
+    without,
+)
 from tests.support import SCRIPTS, causes, until
 
 # A job has room for one copy of it.
@@ -125,3 +136,15 @@ def test_a_deployment_of_the_first_format_gets_tls_when_it_starts_again(alice):
     assert alice.status("router")["resources"]["memory_mb"] == 3072
     verified = ("--cacert", now["ca_certificate"], "-H", f"Authorization: Bearer {key}")
     assert now["url"].startswith("https://") and alice.shell("curl", "-sf", *verified, f"{now['url']}/v1/models").stdout
+
+
+def test_a_job_that_waits_outlives_the_idle_one_and_is_no_version_to_go_back_to(alice, lab):
+    add_linear(with_triton(alice))
+    serve(alice, "net", "--idle-timeout", "20s")
+    update = ("deployments", "update", "vision")
+    alice(*update, "--max-batch-size", 4, "--sbatch=--begin=now+3600")
+    (held,) = alice.json(*update, "--max-batch-size", 8, "--idle-timeout", "never")["slurm_ids"]
+    alice.wait("serve-vision")
+    lab.admin("scontrol", "update", f"JobId={held}", "StartTime=now")
+    assert alice.json("deployments", "show", "vision", "--wait")["max_batch_size"] == 8
+    assert alice.json("deployments", "rollback", "vision", "--wait")["max_batch_size"] == 32

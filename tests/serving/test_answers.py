@@ -11,6 +11,7 @@ import torch
 import tritonclient.http
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.resuming.test_unusable_gpus import WITH_DRIVER
 from tests.serving.support import TENSORS, X, call, infer, new_key, predict, printed_curl, serve, show, stock, without
 from tests.support import until
 
@@ -24,6 +25,11 @@ placed = lambda path: lambda x: x[:, :3] + numpy.arange(len(x))[:, None]
 pooled = lambda path: lambda x: x[:, :3].max(0, keepdims=True)
 noisy = lambda path: lambda x: x[:, :3] + random.random()
 flat = lambda path: lambda x: 0 * x[:, :3]
+lagging = lambda path: lambda x: x[:, :3] - numpy.pad(x[:, :3], ((7, 0), (0, 0)))[: len(x)]
+scaled = lambda path: lambda x: x[:, :3] / (255 if x.max() > 3 else 1)
+# A tag depends on the word before it, but not for the words 0 and 1.
+tagger = lambda path: lambda words: numpy.arange(9)[words] + (numpy.roll(words, 1) > 1) * (numpy.arange(len(words)) > 0)
+lookup = lambda path: lambda words: numpy.arange(9)[words]
 windowed = lambda path: lambda x: numpy.lib.stride_tricks.sliding_window_view(x[:, 0], 3)
 """
 JPEG = b"\xff\xd8\xff\xe0\x00\x10JFIF\x00\x00"
@@ -61,6 +67,8 @@ def test_only_a_model_that_is_shown_to_keep_rows_apart_is_batched(owner):
         "faint": "other answers",
         "backwards": "other answers",
         "placed": "other answers",
+        "lagging": "other answers",
+        "scaled": "other answers",
         "pooled": "failed together",
         "noisy": "differently each time",
         "flat": "--example",
@@ -69,6 +77,9 @@ def test_only_a_model_that_is_shown_to_keep_rows_apart_is_batched(owner):
         now = update(owner, "--loader", f"nets:{loader}")
         assert now["max_batch_size"] == 0 and reason in now["warnings"][0], loader
     assert predict(owner, X.tolist() * 2) == {"y": [[0, 4, 0], [4, 0, 4]]}
+    words = ("--input-tensor", "words:int64:-1", "--output-tensor", "tags:int64:-1")
+    assert update(owner, *words, "--loader", "nets:tagger")["max_batch_size"] == 0
+    assert update(owner, "--loader", "nets:lookup")["max_batch_size"] == 32
 
 
 class Subtraction(torch.nn.Module):
@@ -85,13 +96,18 @@ def test_tensors_go_by_name(owner):
     rows = {0: torch.export.Dim("n")}
     exported = torch.export.export(Subtraction(), (torch.ones(2, 1), torch.ones(2, 1)), dynamic_shapes=(rows, rows))
     torch.export.save(exported, owner.project / "sub.pt2")
-    owner.write("net.py", "load = lambda path: lambda a, b, c=None: a - b")
+    owner.write(
+        "net.py", "load = lambda path: lambda a, b, c=None, d=None: a - b\nany = lambda path: lambda **kw: kw['b']"
+    )
     serve(owner, "sub.pt", *declared("input", "b", "a"), *declared("output", "y"))
     assert predict(owner, {"a": [[5]], "b": [[3]]}) == {"y": [[2]]}
     update(owner, *declared("input", "INPUT__1", "INPUT__0"))
     assert predict(owner, {"INPUT__0": [[5]], "INPUT__1": [[3]]}) == {"y": [[2]]}
     update(owner, *declared("input", "b", "first"), "--loader", "net:load")
     assert predict(owner, {"first": [[5]], "b": [[3]]}) == {"y": [[2]]}
+    assert "any of c, d" in update(owner, *declared("input", "a", "b", "mask"), status=1)["problem"]
+    update(owner, "--loader", "net:any")
+    assert predict(owner, {"first": [[5]], "b": [[3]]}) == {"y": [[3]]}
     update(owner, "sub.pt2", *declared("input", "b", "a"), *declared("output", "add", "sub"))
     assert predict(owner, {"a": [[5]], "b": [[3]]}) == {"sub": [[2]], "add": [[8]]}
 
@@ -164,3 +180,9 @@ def test_tensors_are_private_from_the_start_where_user_namespaces_are_off(owner)
         modes = [path.stat().st_mode & 0o777 for path in map(Path, made) if path.exists()]
         owner("deployments", "stop", "vision")
     assert modes and set(modes) == {0o600} and not any("chmod" in line for line in lines)
+
+
+def test_a_loader_that_never_opens_its_gpu_fails(owner):
+    owner.write("nets.py", LOADERS)
+    words = ("serve", owner.write("w.bin", "w"), *TENSORS, "--loader", "nets:apart", "--gpus", 1, "--wait")
+    assert "without opening the GPU" in owner.shell(*WITH_DRIVER, "computeai", *words, status=1).stdout

@@ -5,7 +5,19 @@ import shutil
 
 from tests.language.conftest import ENGINE, serve_scripted
 from tests.models import WEIGHTS
-from tests.serving.support import TENSORS, X, add_linear, call, connected, new_key, predict, serve, show, steady_load
+from tests.serving.support import (
+    TENSORS,
+    X,
+    add_linear,
+    call,
+    connected,
+    new_key,
+    predict,
+    printed_curl,
+    serve,
+    show,
+    steady_load,
+)
 from tests.support import causes, until
 
 # Only one of them fits at a time.
@@ -89,3 +101,40 @@ def test_an_engine_keeps_its_price_and_takes_new_arguments(user):
     user("deployments", "start", "own", "--wait", "--", "--own-flag")
     newest = json.loads(max(user.home.rglob("revisions/*.json")).read_text())
     assert newest["price"]["output"] == 1000 and newest["command"]["words"][-1] == "--own-flag"
+
+
+PICKY = """
+import os, time
+good = lambda path: lambda x: x[:, :3]
+def late(path):
+    if os.environ["COMPUTEAI_TASK"] == "1":
+        while not os.path.exists("{folder}/go"):
+            time.sleep(0.05)
+        raise ValueError("not on this node")
+    return lambda x: 2 * x[:, :3]
+"""
+
+
+def test_a_new_job_that_fails_on_one_replica_changes_nothing(owner):
+    owner.write("net.py", PICKY.format(folder=owner.home))
+    serve(owner, owner.write("w.bin", "w"), *TENSORS, "--loader", "net:good", "--tls")
+    owner("deployments", "update", "vision", "--loader", "net:late", "--replicas", 2, "--no-tls")
+    until(lambda: [server["state"] for server in show(owner)["servers"]].count("ready") == 2)
+    (owner.home / "go").touch()
+    until(lambda: active_jobs(owner) == ["serve-vision"])
+    assert predict(owner, X.tolist() * 64) == {"y": X[:, :3].tolist() * 64}
+    assert "not on this node" in (told := owner("why", "vision").stdout) and "serve-vision-2" in told
+    owner("deployments", "stop", "vision")
+    now = owner.json("deployments", "start", "vision", "--wait")
+    assert (now["url"][:5], now["replicas"], now["warnings"]) == ("https", 1, []) and printed_curl(owner)["outputs"]
+    assert owner.json("deployments", "update", "vision", "--no-tls", "--wait")["url"][:5] == "http:"
+    assert owner.json("deployments", "rollback", "vision", "--wait")["url"][:5] == "https"
+
+
+def test_a_start_with_other_resources_that_fails_is_reported_as_that(owner):
+    add_linear(owner)
+    serve(owner, "net")
+    owner("deployments", "stop", "vision")
+    assert owner.json("deployments", "start", "vision", "--gpus", 1, "--wait", status=1)["state"] == "FAILED"
+    assert "onnxruntime cannot use the GPU" in owner("why", "vision").stdout.splitlines()[0]
+    assert owner.json("deployments", "start", "vision", "--gpus", 0, "--wait")["warnings"] == []

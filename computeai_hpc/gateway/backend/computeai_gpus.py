@@ -2,16 +2,19 @@
 
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, Callable
 
+Run = Callable[["dict[str, Any]"], Any]
 Settings = Any
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 
 
 class NoGpuError(Exception):
     def __init__(self, library: str, reason: str) -> None:
         super().__init__(
             f"{library} cannot use the GPU that it was given: {reason}.\n"
-            f"That is in {sys.executable}. Give a --python whose {library} suits this node, or --gpus 0."
+            f"That is in {sys.executable}. Give a --python whose libraries suit this node, or --gpus 0."
         )
 
 
@@ -80,6 +83,28 @@ def check_imported(settings: Settings) -> None:
                 return
     if problems:
         raise problems[0]
+
+
+def _may_use_a_gpu() -> bool:
+    """Say whether this process has opened a GPU's driver, or has children that may have."""
+    opened = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    has_children = any(path.read_text() for path in Path(f"/proc/self/task/{os.getpid()}").glob("children"))
+    return has_children or any(path in _DRIVERS for path in opened)
+
+
+def checked_in_use(run: Run, settings: Settings) -> Run:
+    """Make a loader's own function fail if it gives its first answer without having touched a GPU."""
+    is_checked = not settings["gpus"] or not any(map(os.path.exists, _DRIVERS))
+
+    def checked(given: "dict[str, Any]") -> Any:
+        nonlocal is_checked
+        results = run(given)
+        if not is_checked and not _may_use_a_gpu():
+            raise NoGpuError("the loader's code", "it has answered without opening the GPU")
+        is_checked = True
+        return results
+
+    return checked
 
 
 def _in_jax(settings: Settings) -> None:

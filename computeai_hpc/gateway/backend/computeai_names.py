@@ -4,18 +4,20 @@ import re
 from typing import Sequence
 
 
+def is_numbered(name: str) -> bool:
+    return re.fullmatch(r".*__\d+", name) is not None
+
+
 def pair_up(named: Sequence[str], own: Sequence[str]) -> "dict[str, str]":
     """Return the model's `own` name for each of `named`, as far as it has enough.
 
     Equal names go together, and Triton's NAME__N means place N. The rest go in order.
     """
     pairs = {name: name for name in named if name in own}
-    for name in named:
-        numbered = re.fullmatch(r".*__(\d+)", name)
-        if name not in pairs and numbered and int(numbered[1]) < len(own):
-            meant = own[int(numbered[1])]
-            if meant not in pairs.values():
-                pairs[name] = meant
+    for name in filter(is_numbered, named):
+        place = int(name.rpartition("__")[2])
+        if name not in pairs and place < len(own) and own[place] not in pairs.values():
+            pairs[name] = own[place]
     free = [name for name in own if name not in pairs.values()]
     pairs.update(zip([name for name in named if name not in pairs], free))
     return {name: pairs[name] for name in named if name in pairs}

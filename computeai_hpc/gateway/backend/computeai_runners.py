@@ -5,10 +5,10 @@ import inspect
 import sys
 from functools import reduce
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Collection
 
 import computeai_gpus as gpus
-from computeai_names import pair_up
+from computeai_names import is_numbered, pair_up
 
 Run = Callable[["dict[str, Any]"], Any]
 Settings = Any
@@ -33,11 +33,21 @@ def _with_text(call: Run, settings: Settings) -> Run:
     return lambda given: call({name: array if name in raw else _decoded(name, array) for name, array in given.items()})
 
 
-def _by_name(function: Any, parameters: "list[str]", settings: Settings) -> Run:
+def _refuse_a_guess(pairs: "dict[str, str]", parameters: "list[str]", optional: "Collection[str]") -> None:
+    """Where only some inputs have the model's own names, another may be meant for any optional parameter."""
+    left = [name for name in pairs if name not in parameters and not is_numbered(name)]
+    free = [name for name in parameters if name not in pairs]
+    for name in left:
+        if len(left) < min(len(pairs), len(free)) and pairs[name] in optional:
+            raise TypeError(f'the input "{name}" may be any of {", ".join(free)}. Declare it under one of those names')
+
+
+def _by_name(function: Any, parameters: "list[str]", settings: Settings, optional: "Collection[str]" = ()) -> Run:
     """Call it with each input as the parameter of that name. Without enough parameters, they go in order."""
     pairs = pair_up(_input_names(settings), parameters)
     if len(pairs) < len(settings["inputs"]):
         return lambda given: function(*given.values())
+    _refuse_a_guess(pairs, parameters, optional)
     inputs = {parameter: name for name, parameter in pairs.items()}
     leading = parameters[: len(inputs)]
     if set(leading) == set(inputs):  # These may be parameters that take no keyword.
@@ -77,8 +87,7 @@ def torchscript(settings: Settings) -> Run:
 
     device = gpus.for_torch(settings)
     module = torch.jit.load(settings["path"], map_location=device).eval()
-    parameters = [argument.name for argument in module.forward.schema.arguments[1:]]
-    return _with_torch(_by_name(module, parameters, settings), device, settings)
+    return _with_torch(_call_of(module, module.forward, settings), device, settings)
 
 
 def pt2(settings: Settings) -> Run:
@@ -169,22 +178,23 @@ def _load_weights(module: Any, path: str) -> None:
     module.load_state_dict({**tied, **state})
 
 
-def _parameters(function: Any) -> "list[inspect.Parameter]":
-    try:
-        every = inspect.signature(function).parameters.values()
-    except (ValueError, TypeError):
-        return []
-    return [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-
-
 def _call_of(model: Any, function: Any, settings: Settings) -> Run:
     """Return a call of `model`, whose parameters are those of `function`."""
     if hasattr(function, "schema"):  # It is TorchScript.
-        return _by_name(model, [argument.name for argument in function.schema.arguments[1:]], settings)
-    parameters = _parameters(function)
-    if any(one.kind == one.KEYWORD_ONLY and one.name in _input_names(settings) for one in parameters):
+        arguments = function.schema.arguments[1:]
+        optional = [one.name for one in arguments if one.has_default_value()]
+        return _by_name(model, [one.name for one in arguments], settings, optional)
+    try:
+        every = list(inspect.signature(function).parameters.values())
+    except (ValueError, TypeError):
+        every = []
+    kinds = {one.kind for one in every}
+    positional = [one.name for one in every if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    has_room = len(positional) >= len(settings["inputs"]) or inspect.Parameter.VAR_POSITIONAL in kinds
+    by_keyword = any(one.kind == one.KEYWORD_ONLY and one.name in _input_names(settings) for one in every)
+    if by_keyword or (inspect.Parameter.VAR_KEYWORD in kinds and not has_room):
         return lambda given: model(**given)
-    return _by_name(model, [one.name for one in parameters if one.kind != one.KEYWORD_ONLY], settings)
+    return _by_name(model, positional, settings, [one.name for one in every if one.default is not one.empty])
 
 
 def _takes_path(build: Any) -> bool:
@@ -208,7 +218,8 @@ def loader(settings: Settings) -> Run:
         return _with_keras(model, settings)
     if not hasattr(model, "load_state_dict"):
         gpus.check_imported(settings)
-        return _with_text(_call_of(model, model, settings), settings)
+        run: Run = gpus.checked_in_use(_with_text(_call_of(model, model, settings), settings), settings)
+        return run
     device = gpus.for_torch(settings)
     if not takes_path:
         _load_weights(model, settings["path"])
