@@ -328,3 +328,34 @@ def test_a_judge_that_thinks_and_takes_no_temperature(router):
 
     assert asyncio.run(verdict()) == (5, "Good.\n**Score:** 5")
     assert judge.score_in("<think>\nScore: 2\n</think>\nScore: 4") == 4
+
+
+@pytest.mark.parametrize("target", ["openai/whole", "anthropic/whole", "openai/mislabelled", "openai/dated"])
+def test_a_provider_that_streams_badly_serves_every_caller(router, target):
+    router.route(model := f"via-{target}", target)
+    assert router.openai.chat.completions.create(model=model, messages=HI).usage.total_tokens == 14
+    with router.openai.chat.completions.stream(model=model, messages=HI) as stream:
+        assert stream.get_final_completion().choices[0].message.content == TEXT
+    with router.anthropic.messages.stream(model=model, messages=HI, max_tokens=5, tools=[TOOL]) as stream:
+        assert stream.get_final_message().content[0].input == {"city": "Oslo"}
+    with router.openai.responses.stream(model=model, input="Hi") as stream:
+        assert stream.get_final_response().output_text == TEXT
+
+
+def test_a_provider_need_not_say_that_it_refuses_the_stream(router):
+    router.route("terse", "openai/terse")
+    assert router.openai.responses.create(model="terse", input="Hi").output_text == TEXT
+
+
+def test_a_provider_that_counts_no_stream_is_asked_for_whole_answers(router, outside):
+    router.user("providers", "add", "old", "--url", f"{outside.url}/v1", typed=outside.secret)
+    router.route("reticent", "old")
+    router.openai.responses.create(model="reticent", input="Hi")
+    assert router.openai.responses.create(model="reticent", input="Hi").usage.total_tokens == 14
+
+
+def test_a_request_that_is_refused_inside_a_stream_goes_no_further(router):
+    router.route("cramped", "openai/cramped", "zhipu/spare=0")
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError, match="too long"):
+            router.openai.chat.completions.create(model="cramped", messages=HI, stream=stream)

@@ -29,6 +29,10 @@ def complaint_about(body):
             return "Unknown field: reasoning_effort"
         case {"model": "unverified", "stream": True}:
             return "You may not stream this model"
+        case {"model": "terse", "stream": True}:
+            return "Bad request"
+        case {"model": "dated", "stream_options": _}:
+            return "Unknown field: stream_options"
         case {"model": "thinker", "temperature": _}:
             return "This model takes no temperature"
         case {"model": "penniless"}:
@@ -54,7 +58,8 @@ async def trouble(request, body, key):
 
 async def stream(request, body, events, first):
     """`first` is the position of the first event with text."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    kind = "text/plain" if body["model"] == "mislabelled" else "text/event-stream"
+    response = web.StreamResponse(headers={"Content-Type": kind})
     await response.prepare(request)
     try:
         for at, event in enumerate(events):
@@ -140,7 +145,9 @@ async def completions(request):
     opening = {"role": "assistant", "content": ""}
     if last_text(body) == "think":
         opening["reasoning_content"] = "Hmm"
-    if not body.get("stream"):
+    if body["model"] == "cramped":
+        return await stream(request, body, [{"error": {"message": "The prompt is too long", "code": 400}}, {}], 1)
+    if not body.get("stream") or body["model"] == "whole":
         said = {"content": None, "tool_calls": calls} if calls else {"content": "".join(words_for(body))}
         choices = [{"index": 0, "message": opening | said, "finish_reason": finish}]
         return web.json_response(own | {"object": "chat.completion", "choices": choices, "usage": usage})
@@ -150,7 +157,7 @@ async def completions(request):
     events.append(own | {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
     if is_zhipu:
         events[-1]["usage"] = usage
-    elif body.get("stream_options", {}).get("include_usage"):
+    elif body.get("stream_options", {}).get("include_usage") and body["model"] != "reticent":
         events.append(own | {"choices": [], "usage": usage})
     return await stream(request, body, [*events, {}], 1)
 
@@ -196,7 +203,7 @@ async def messages(request):
         stop = ending_for(body, "end_turn")
     own = {"id": "m1", "type": "message", "role": "assistant", "model": body["model"]}
     usage = messages_usage(body)
-    if not body.get("stream"):
+    if not body.get("stream") or body["model"] == "whole":
         return web.json_response(own | {"content": [block], "stop_reason": stop, "usage": usage})
     thinking = thinking_events() if last_text(body) == "think" else []
     index = 1 if thinking else 0

@@ -101,6 +101,8 @@ class Language(Gate[Upstreams]):
                 raise ValueError("stream is not true or false, or the model's name is too long")
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             raise Refusal(400, f"expected a JSON object with the model's name: {error}") from None
+        if path == EMBEDDINGS:  # They have no stream.
+            body.pop("stream", None)
         if key := self.admission.keys.get(request.caller):
             allowance.check(request.caller, key, list(self._servers.values()))
         entry = Entry(

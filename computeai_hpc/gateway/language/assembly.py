@@ -1,4 +1,4 @@
-"""A whole answer, put together from its stream."""
+"""A whole answer, put together from its stream, and a stream made from a whole answer."""
 
 import json
 
@@ -91,3 +91,47 @@ class WholeMessage:
                 if self._message.get("stop_reason") == "tool_use":
                     raise BadAnswer("its model called a tool with arguments that are not JSON") from None
         return self._message | {"content": content}
+
+
+def _delta_of(message: Json) -> Json:
+    calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
+    return message | {"tool_calls": calls or None}
+
+
+def chunk_of(completion: Json) -> Json:
+    """Return the one chunk of a stream that says the same."""
+    if not completion.get("choices"):
+        raise BadAnswer("its answer is empty")
+    chunk: Json = completion | {"choices": []}
+    for choice in completion["choices"]:
+        made = without(choice, "message") | {"finish_reason": choice.get("finish_reason") or "stop"}
+        if "message" in choice:  # /v1/completions has only text.
+            chunk["object"] = "chat.completion.chunk"
+            made["delta"] = _delta_of(choice["message"])
+        chunk["choices"].append(made)
+    return chunk
+
+
+def _pieces_of(block: Json) -> tuple[Json, list[Json]]:
+    """Return the block as it starts, and its deltas."""
+    match block:
+        case {"type": "text", "text": text}:
+            return block | {"text": ""}, [{"type": "text_delta", "text": text}]
+        case {"type": "thinking", "thinking": thinking}:
+            signed = {"type": "signature_delta", "signature": block.get("signature", "")}
+            return block | {"thinking": "", "signature": ""}, [{"type": "thinking_delta", "thinking": thinking}, signed]
+        case {"input": arguments} if arguments:
+            return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(arguments)}]
+    return block, []
+
+
+def events_of(message: Json) -> list[Json]:
+    """Return the events of a stream that says the same."""
+    ending = {name: message.get(name) for name in ("stop_reason", "stop_sequence")}
+    events: list[Json] = [{"type": "message_start", "message": message | dict.fromkeys(ending) | {"content": []}}]
+    for index, block in enumerate(message["content"]):
+        empty, deltas = _pieces_of(block)
+        events.append({"type": "content_block_start", "index": index, "content_block": empty})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    return [*events, {"type": "message_delta", "delta": ending, "usage": message["usage"]}, {"type": "message_stop"}]

@@ -9,7 +9,7 @@ import msgspec
 
 from computeai_hpc.gateway.front import Request
 from computeai_hpc.gateway.language import dialects, meter, outgoing
-from computeai_hpc.gateway.language.assembly import WholeCompletion, WholeMessage
+from computeai_hpc.gateway.language.assembly import WholeCompletion, WholeMessage, chunk_of, events_of
 from computeai_hpc.gateway.language.failures import Failed, error_for
 from computeai_hpc.gateway.language.outgoing import Call
 from computeai_hpc.gateway.language.protocol import (
@@ -30,6 +30,7 @@ from computeai_hpc.gateway.ledger import Entry
 from computeai_hpc.gateway.refusal import Refusal, response
 
 _STREAM = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-cache")]
+_NOT_A_STREAM = (b"{", b"[", b"<")  # JSON and HTML begin with these. Not every server gives the right content type.
 
 
 @contextmanager
@@ -95,14 +96,20 @@ class Exchange:
             meter.clear(entry)
         raise failure
 
+    def _adds_a_stream(self) -> bool:
+        """With a stream, a router can tell a long answer from an upstream that hangs."""
+        if self._upstream.engine or self._body.get("stream"):
+            return False
+        if self._upstream.habits and not self._upstream.habits.counts_streams:
+            return False
+        return outgoing.can_be_streamed(self._path, self._body)
+
     async def _converse(self) -> list[bytes]:
         with reading_the_request():
             call = outgoing.call_for(self._path, self._body, self._upstream)
             self._writer: Writer = writer_for(self._path, call.path, self._entry.model, self._body)
             self._meter.guessed_input = meter.guess_input(self._body)
-            # With a stream, a router can tell a long answer from an upstream that hangs.
-            is_routed = not self._upstream.engine
-            if is_routed and not self._body.get("stream") and outgoing.can_be_streamed(self._path, self._body):
+            if self._adds_a_stream():
                 call = outgoing.call_for(self._path, self._body | {"stream": True}, self._upstream)
         reading = Reading(self._upstream, call.body, self._meter)
         self._meter.count()  # A request that is abandoned before its answer is counted too.
@@ -120,10 +127,14 @@ class Exchange:
 
     def _mended(self, call: Call, complaint: str) -> Call | None:
         """Each repair takes away its own cause, so there is an end to them."""
-        if re.search(r"\bstream", complaint) and call.body.get("stream") and not self._body.get("stream"):
+        if call.path == CHAT and (body := dialects.mended(call.body, complaint)):
+            return Call(call.path, body)
+        # A provider that cannot stream may say so in any words, or in none.
+        if self._upstream.provider and call.body.get("stream") and not self._body.get("stream"):
             return Call(call.path, without(call.body, "stream", "stream_options"))
-        body = dialects.mended(call.body, complaint) if call.path == CHAT else None
-        return Call(call.path, body) if body else None
+        if "stream_options" in call.body and re.search("stream_options|include_usage", complaint):
+            return Call(call.path, without(call.body, "stream_options"))
+        return None
 
     @asynccontextmanager
     async def _answer_to(self, call: Call) -> AsyncIterator[Answer]:
@@ -141,25 +152,39 @@ class Exchange:
     def _heard(self) -> None:
         self._silence.reschedule(asyncio.get_running_loop().time() + self._upstream.timeout)
 
-    async def _batches(self, answer: Answer, reading: Reading) -> AsyncIterator[list[bytes]]:
+    async def _start_of(self, answer: Answer) -> bytes:
+        """Some providers send blank lines while their model works."""
+        while (data := await answer.read()).isspace():
+            self._heard()
+        return data.lstrip()
+
+    async def _batches(self, answer: Answer, start: bytes, reading: Reading) -> AsyncIterator[list[bytes]]:
         """Yield the events that have arrived together, still encoded."""
+        if start.startswith(_NOT_A_STREAM):  # The upstream has ignored "stream".
+            given = msgspec.json.decode(await read_whole(answer, start), type=Json)
+            events = events_of(given) if self._upstream.protocol == "anthropic" else [chunk_of(given)]
+            yield [msgspec.json.encode(event) for event in events]
+            return
         rest = b""
-        while data := await answer.read():
+        data = start
+        while data:
             self._heard()
             *lines, rest = (rest + data).split(b"\n")
             if len(rest) > LARGEST_ANSWER:
                 raise BadAnswer("its answer has no end")
             texts = (line[5:].strip() for line in lines if line.startswith(b"data:"))
             yield [text for text in texts if text not in (b"", b"[DONE]")]
+            data = await answer.read()
         if not reading.is_finished:
             raise Failed("its stream ended early")
 
     async def _whole(self, answer: Answer, reading: Reading) -> Json:
-        if not answer.header(b"content-type").startswith(b"text/event-stream"):
-            return msgspec.json.decode(await read_whole(answer), type=Json)
+        start = await self._start_of(answer)
+        if start.startswith(_NOT_A_STREAM):
+            return msgspec.json.decode(await read_whole(answer, start), type=Json)
         whole = WholeMessage() if self._upstream.protocol == "anthropic" else WholeCompletion()
         size = 0
-        async for batch in self._batches(answer, reading):
+        async for batch in self._batches(answer, start, reading):
             size += sum(map(len, batch))
             if size > LARGEST_ANSWER:
                 raise BadAnswer("its answer has no end")
@@ -167,11 +192,13 @@ class Exchange:
                 reading.chunks(event)
                 whole.feed(event)
             self._meter.count()
+        if self._upstream.habits and not self._meter.usage:
+            self._upstream.habits.counts_streams = False
         return whole.answer()
 
     async def _relay(self, answer: Answer, reading: Reading) -> list[bytes]:
         unsent = b""
-        async for batch in self._batches(answer, reading):
+        async for batch in self._batches(answer, await self._start_of(answer), reading):
             try:
                 for event in map(msgspec.json.decode, batch):
                     unsent += self._writer.piece(event, reading.chunks(event))

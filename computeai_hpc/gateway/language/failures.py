@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from computeai_hpc.gateway.language.protocol import CALLERS_FAULT, EMBEDDINGS, MALFORMED
+from computeai_hpc.gateway.language.protocol import CALLERS_FAULT, EMBEDDINGS, MALFORMED, Json
 from computeai_hpc.gateway.language.upstreams import Answer, Upstream, read_whole
 from computeai_hpc.gateway.refusal import Refusal
 
@@ -43,6 +43,21 @@ async def _complaint(answer: Answer, upstream: Upstream) -> str:
         return message_in(said.decode(errors="replace"), upstream)
 
 
+def _blame(status: int, complaint: str, upstream: Upstream) -> Failed | Refusal:
+    if upstream.provider and _NO_MONEY.search(complaint):
+        return Failed("its account has no credit left, or has reached its limit")
+    return Refusal(status, complaint)
+
+
+def error_in(event: Json, upstream: Upstream, has_output: bool) -> Failed | Refusal:
+    """Some engines begin a stream with 200, and only then find that the request is wrong, as when it is too long."""
+    complaint = message_in(event, upstream)
+    error = event["error"]
+    if not has_output and isinstance(error, dict) and error.get("code") in CALLERS_FAULT:
+        return _blame(error["code"], complaint, upstream)
+    return Failed(complaint[:300])
+
+
 async def error_for(answer: Answer, upstream: Upstream, path: str) -> Failed | Refusal:
     """Return a Refusal if the request itself is wrong, so that no other upstream is worth a try."""
     if upstream.engine and path == EMBEDDINGS and answer.status in (404, 405, 501):
@@ -51,10 +66,7 @@ async def error_for(answer: Answer, upstream: Upstream, path: str) -> Failed | R
     if answer.status == CANNOT and not upstream.provider:
         return Failed(await _complaint(answer, upstream), 400, 0)
     if answer.status in CALLERS_FAULT:
-        complaint = await _complaint(answer, upstream)
-        if upstream.provider and _NO_MONEY.search(complaint):
-            return Failed("its account has no credit left, or has reached its limit")
-        return Refusal(answer.status, complaint)
+        return _blame(answer.status, await _complaint(answer, upstream), upstream)
     after = answer.header(b"retry-after")
     seconds = min(300, int(after[:6])) if after.isdigit() else _SHUNNED_FOR
     status = answer.status if answer.status in (404, 429, 503) else 502

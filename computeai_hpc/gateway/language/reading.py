@@ -1,7 +1,7 @@
 """An upstream's answer, checked, counted, and brought into the form of a chat completion."""
 
 from computeai_hpc.gateway.language import anthropic
-from computeai_hpc.gateway.language.failures import Failed, message_in
+from computeai_hpc.gateway.language.failures import Failed, error_in
 from computeai_hpc.gateway.language.meter import Meter
 from computeai_hpc.gateway.language.protocol import BadAnswer, Json, ending_of
 from computeai_hpc.gateway.language.upstreams import Upstream
@@ -41,7 +41,7 @@ class Reading:
     def chunks(self, event: Json) -> list[Json]:
         """Take an event of a stream."""
         if event.get("error"):
-            raise Failed(message_in(event, self._upstream)[:300])
+            raise error_in(event, self._upstream, bool(self._meter.pieces) or self.is_finished)
         chunks = self._events.feed(event) if self._events else [event]
         if self._events and event["type"] == "message_start":
             self._meter.early_usage = self._events.usage_so_far

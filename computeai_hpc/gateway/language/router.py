@@ -12,7 +12,7 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
 from computeai_hpc.gateway.language import pricing, routing
 from computeai_hpc.gateway.language.routing import Provider, Route, Target
-from computeai_hpc.gateway.language.upstreams import JSON_HEADER, ROUTED, Answer, Upstream, Upstreams
+from computeai_hpc.gateway.language.upstreams import JSON_HEADER, ROUTED, Answer, Habits, Upstream, Upstreams
 from computeai_hpc.gateway.records import DeploymentFolder, Directory
 from computeai_hpc.gateway.refusal import Refusal
 from computeai_hpc.store.records import Price
@@ -46,6 +46,7 @@ class Router(Upstreams):
         self._unreadable_providers: set[str] = set()
         self._balancers: dict[str, Balancer] = {}
         self._failed_until: dict[tuple[str, str], float] = {}
+        self._habits: dict[tuple[str, str], Habits] = {}  # by the provider's name and address
         self._tasks: list[asyncio.Task[None]] = []
 
     def _directory(self, name: str) -> Directory:
@@ -143,7 +144,9 @@ class Router(Upstreams):
         if (provider := self._providers.get(target.name)) is None:
             return None
         price = pricing.of_route(route, provider.cost_of(model))
-        return Upstream(target.name, model, partial(self._ask_provider, provider), route.timeout, price, provider)
+        ask = partial(self._ask_provider, provider)
+        habits = self._habits.setdefault((provider.name, provider.url), Habits())
+        return Upstream(target.name, model, ask, route.timeout, price, provider, habits=habits)
 
     def _route_for(self, model: str, path: str) -> Route:
         route = routing.route_for(self._routes, model, path)

@@ -30,13 +30,19 @@ class Answer(Protocol):
     async def read(self) -> bytes: ...
 
 
-async def read_whole(answer: Answer) -> bytes:
-    data = bytearray()
+async def read_whole(answer: Answer, start: bytes = b"") -> bytes:
+    data = bytearray(start)
     while piece := await answer.read():
         data += piece
         if len(data) > LARGEST_ANSWER:
             raise BadAnswer("its answer has no end")
     return bytes(data)
+
+
+class Habits:
+    """What a router has learnt of a provider from its answers."""
+
+    counts_streams = True
 
 
 class Upstream(NamedTuple):
@@ -48,6 +54,7 @@ class Upstream(NamedTuple):
     provider: Provider | None = None
     engine: str = ""  # It is named only for a deployment's own engine.
     problem: str = ""  # why it cannot be asked at present
+    habits: Habits | None = None  # Only a provider has them.
 
     @property
     def protocol(self) -> routing.Protocol:

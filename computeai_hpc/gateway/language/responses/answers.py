@@ -3,7 +3,7 @@
 import time
 from typing import Any, NamedTuple
 
-from computeai_hpc.gateway.language.assembly import WholeCompletion
+from computeai_hpc.gateway.language.assembly import WholeCompletion, chunk_of
 from computeai_hpc.gateway.language.protocol import Json, Tokens, ending_of, kept, new_id, reasoning_of
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
@@ -139,10 +139,7 @@ class ChunksToEvents:
 
 def from_chat(answer: Json, request: Json) -> Json:
     """A whole answer is the last event of a stream with one chunk."""
-    choice = answer["choices"][0]
-    calls = [call | {"index": index} for index, call in enumerate(choice["message"].get("tool_calls") or ())]
-    delta = choice["message"] | {"tool_calls": calls}
     writer = ChunksToEvents(answer["model"], request)
-    writer.feed({"choices": [{"delta": delta, "finish_reason": choice.get("finish_reason")}]})
+    writer.feed(chunk_of(answer))
     response: Json = writer.end(answer["usage"])[-1]["response"]
     return response
