@@ -8,10 +8,13 @@ import pytest
 
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
-from computeai_hpc.gateway.language import pricing
+from computeai_hpc.gateway.language import anthropic, meter, pricing
 from computeai_hpc.gateway.language.protocol import Tokens
+from computeai_hpc.gateway.language.reading import Reading
 from computeai_hpc.gateway.language.routing import Provider, Route
-from computeai_hpc.store.records import Repricing
+from computeai_hpc.gateway.language.upstreams import Upstream
+from computeai_hpc.gateway.ledger import Entry
+from computeai_hpc.store.records import Price, Repricing
 from tests.language.conftest import ENGINE, HI, PROTOCOLS, TEXT, clients, line_for, saying, serve_scripted, tokens
 from tests.serving.support import call, new_key, show
 from tests.support import until
@@ -170,3 +173,52 @@ def test_a_damaged_provider_is_named_and_can_be_replaced(router, outside):
     assert str(path) in router.user("providers", status=1).stderr
     router.user(*adding, typed=outside.secret)
     until(lambda: ask(router, "brittle")[0] == 200)
+
+
+LONG = "word " * 800
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": saying(f"data: {LONG}")},
+        {"prompt": [7] * 1000},
+        {"messages": saying([{"type": "document", "source": {"type": "text", "data": LONG}}])},
+        {"messages": saying([{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**5}}])},
+        {"messages": HI, "response_format": {"json_schema": {"description": LONG}}},
+    ],
+)
+def test_no_kind_of_prompt_is_free_when_its_answer_is_abandoned(body):
+    assert 1000 <= meter.guess_input(body) < 1100
+
+
+def counted(*chunks):
+    """Return the ledger's entry for a stream that ends after these."""
+    entry = Entry(format=1, time=0, deployment="a", key="a", holder="a", model="a")
+    upstream = Upstream("a", "a", None, 1, Price())
+    counter = meter.Meter(entry, upstream)
+    reading = Reading(upstream, {}, counter)
+    for chunk in chunks:
+        reading.chunks(dict(chunk))
+    counter.count()
+    return entry
+
+
+def test_a_count_that_is_early_or_all_zeros_does_not_make_the_output_free():
+    text = {"choices": [{"delta": {"content": LONG}}]}
+    early = {"usage": {"prompt_tokens": 11, "completion_tokens": 0}}
+    zeros = {"usage": {"prompt_tokens": 0, "completion_tokens": 0}}
+    for entry in (counted(early, text), counted(text, zeros)):
+        assert (entry.tokens_out, entry.estimated) == (1000, True)
+    assert counted(early, text).tokens_in == 11
+    assert counted(text | {"usage": {"prompt_tokens": 11, "completion_tokens": 800}}).tokens_out == 800
+
+
+def test_tokens_that_a_provider_counts_apart_are_charged():
+    usage = {"prompt_tokens": 11, "completion_tokens": 3, "total_tokens": 514}
+    assert counted({"usage": usage}).tokens_out == 503
+    assert counted({"usage": usage | {"prompt_tokens_details": {"cached_tokens": 500}}}).tokens_out == 3
+    own = {"input_tokens": 11, "output_tokens": 3}
+    steps = [{"type": "compaction", "input_tokens": 9000, "output_tokens": 500}, own | {"type": "message"}]
+    entry = counted(anthropic.answer_to_openai({"id": "a", "content": [], "usage": own | {"iterations": steps}}))
+    assert (entry.tokens_in, entry.tokens_out) == (9011, 503)

@@ -3,26 +3,48 @@
 import math
 from typing import Any
 
+import msgspec
+
 from computeai_hpc.gateway.language import pricing
 from computeai_hpc.gateway.language.protocol import Json, Tokens
 from computeai_hpc.gateway.language.upstreams import Upstream
 from computeai_hpc.gateway.ledger import Entry
 
 _BYTES_IN_A_TOKEN = 4
-_PROMPT_FIELDS = ("system", "instructions", "messages", "prompt", "input", "tools")
-_NOT_TEXT = ("role", "type", "source", "input_audio")
+_TOKENS_IN_A_FILE = 1000  # An image takes about this many, whatever its bytes.
+_PROMPT_FIELDS = ("system", "instructions", "messages", "prompt", "suffix", "input", "documents")
+_SCHEMA_FIELDS = ("tools", "functions", "response_format", "text", "output_config")
+_LABELS = ("role", "type")
+_FILES = ("image_url", "video_url", "audio_url", "input_audio", "file", "input_image", "input_file", "base64", "url")
 
 
 def _size_of_text(value: Any) -> int:
     if isinstance(value, str):
-        return 0 if value.startswith("data:") else len(value.encode(errors="replace"))
+        return len(value.encode(errors="replace"))
     if isinstance(value, dict):
-        return sum(_size_of_text(inner) for key, inner in value.items() if key not in _NOT_TEXT)
+        return sum(_size_of_text(inner) for key, inner in value.items() if key not in _LABELS)
     return sum(map(_size_of_text, value)) if isinstance(value, list) else 0
 
 
+def _size_of_prompt(value: Any) -> int:
+    match value:
+        case int():  # A prompt may be a list of tokens.
+            return _BYTES_IN_A_TOKEN
+        case list():
+            return sum(map(_size_of_prompt, value))
+        case {"type": "tool_use", "input": arguments}:
+            return len(msgspec.json.encode(arguments))
+        case {"type": kind} if kind in _FILES:
+            return _TOKENS_IN_A_FILE * _BYTES_IN_A_TOKEN
+        case dict():
+            return sum(_size_of_prompt(inner) for key, inner in value.items() if key not in _LABELS)
+    return _size_of_text(value)
+
+
 def guess_input(request: Json) -> int:
-    return math.ceil(_size_of_text([request.get(name) for name in _PROMPT_FIELDS]) / _BYTES_IN_A_TOKEN)
+    size = _size_of_prompt([request.get(name) for name in _PROMPT_FIELDS])
+    size += sum(len(msgspec.json.encode(request[name])) for name in _SCHEMA_FIELDS if request.get(name))
+    return math.ceil(size / _BYTES_IN_A_TOKEN)
 
 
 def _record(entry: Entry, tokens: Tokens) -> None:
@@ -45,7 +67,7 @@ class Meter:
     def __init__(self, entry: Entry, upstream: Upstream) -> None:
         self.guessed_input = 0
         self.usage: Json = {}  # the upstream's last word, in the form of a chat completion
-        self.early_usage: Json = {}  # what it said of the input as it began
+        self.early_usage: Json = {}  # what it said before its latest output
         self.pieces = 0
         self._size = 0
         self._entry = entry
@@ -57,13 +79,20 @@ class Meter:
         if size := _size_of_text(output):
             self.pieces += 1
             self._size += size
+            self.early_usage = self.usage or self.early_usage
+            self.usage = {}
+
+    def told(self, usage: Json | None) -> None:
+        """Some upstreams put zeros where they have no count."""
+        if usage and any(Tokens.in_chat(usage)):
+            self.usage = usage
 
     def count(self) -> None:
         tokens = Tokens.in_chat(self.usage or self.early_usage)
         if not tokens.input:
             tokens = tokens._replace(input=self.guessed_input)
         if not self.usage:
-            tokens = tokens._replace(output=max(self.pieces, self._size // _BYTES_IN_A_TOKEN))
+            tokens = tokens._replace(output=max(tokens.output, self.pieces, self._size // _BYTES_IN_A_TOKEN))
         _record(self._entry, tokens)
         self._entry.estimated = not self.usage
         self._entry.owed = pricing.amount(self._price, tokens, self._protocol)

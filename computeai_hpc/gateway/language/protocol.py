@@ -105,7 +105,7 @@ class Tokens(NamedTuple):
     def in_chat(cls, usage: Json) -> "Tokens":
         of_input = usage.get("prompt_tokens_details") or {}
         of_output = usage.get("completion_tokens_details") or {}
-        return cls(
+        tokens = cls(
             input=int(usage.get("prompt_tokens") or 0),
             output=int(usage.get("completion_tokens") or 0),
             cache_read=int(of_input.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0),
@@ -113,3 +113,8 @@ class Tokens(NamedTuple):
             cache_write_1h=int(of_input.get("cache_write_1h_tokens") or 0),
             reasoning=int(of_output.get("reasoning_tokens") or 0),
         )
+        # Some providers count reasoning only in the total, and charge for it as output. Others put the cache there.
+        apart = int(usage.get("total_tokens") or 0) - tokens.input - tokens.output
+        if tokens.input and apart > 0 and apart != tokens.cache_read + tokens.cache_write:
+            return tokens._replace(output=tokens.output + apart)
+        return tokens

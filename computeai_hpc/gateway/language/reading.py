@@ -31,9 +31,9 @@ class Reading:
         choices = completion.get("choices") or []
         if not (choices or completion.get("data")):
             raise BadAnswer("its answer is empty")
-        self._meter.usage = completion.get("usage") or self._meter.usage
         if not self._meter.pieces:
             self._meter.saw([choice.get("message") or choice.get("text") for choice in choices])
+        self._meter.told(completion.get("usage"))
         for choice in choices:
             self._check_calls(choice.get("message") or {}, choice.get("finish_reason"))
         return completion | {"usage": self._meter.report()}
@@ -46,12 +46,14 @@ class Reading:
         if self._events and event["type"] == "message_start":
             self._meter.early_usage = self._events.usage_so_far
         for chunk in chunks:
-            self._meter.usage = chunk.pop("usage", None) or self._meter.usage
-            for choice in chunk.get("choices") or ():
+            choices = chunk.get("choices") or ()
+            for choice in choices:
+                self._meter.saw(choice.get("delta") or choice.get("text"))
+            self._meter.told(chunk.pop("usage", None))
+            for choice in choices:
                 finish_reason = choice.get("finish_reason")
                 if finish_reason == "network_error":  # This is Zhipu's way to break off.
                     raise Failed("its model failed")
                 self.is_finished |= bool(finish_reason)
-                self._meter.saw(choice.get("delta") or choice.get("text"))
                 self._check_calls(choice.get("delta") or {}, finish_reason)
         return chunks

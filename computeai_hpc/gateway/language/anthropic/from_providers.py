@@ -13,12 +13,18 @@ def _finish_reason(stop_reason: str | None) -> str:
     return _FINISH_REASONS.get(stop_reason or "end_turn", "length")
 
 
+def _total(counts: list[Json], name: str) -> int:
+    return sum(one.get(name) or 0 for one in counts)
+
+
 def _usage(usage: Json) -> Json:
     """OpenAI counts the cached tokens among those of the prompt, and Anthropic beside them."""
-    read = usage.get("cache_read_input_tokens") or 0
-    written = usage.get("cache_creation_input_tokens") or 0
-    prompt = (usage.get("input_tokens") or 0) + read + written
-    completion = usage.get("output_tokens") or 0
+    # A compaction is charged for, and is not in the totals.
+    steps = [usage, *(step for step in usage.get("iterations") or () if step["type"] == "compaction")]
+    read = _total(steps, "cache_read_input_tokens")
+    written = _total(steps, "cache_creation_input_tokens")
+    prompt = _total(steps, "input_tokens") + read + written
+    completion = _total(steps, "output_tokens")
     details = {"cached_tokens": read, "cache_write_tokens": written}
     if for_an_hour := (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens"):
         details["cache_write_1h_tokens"] = for_an_hour
