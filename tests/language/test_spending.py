@@ -51,6 +51,22 @@ def test_spend_needs_a_price_when_the_key_is_made_and_when_it_is_used(router, ou
     user("keys", "create", "router", "--spend", "1")
 
 
+def test_a_key_with_a_limit_on_spend_buys_nothing_that_has_no_price(router):
+    key = new_key(router.user, "--spend", "100", name="router")
+    until(lambda: ask(router, "openai-a", key)[0] == 200)
+    for model, path, fields, named in (
+        ("anthropic-a", "messages", {"fallbacks": [{"model": "dearer"}]}, "fallbacks"),
+        ("anthropic-a", "messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
+        ("openai-a", "chat/completions", {"service_tier": "priority"}, "service_tier"),
+        ("openai-a", "chat/completions", {"web_search_options": {}}, "web_search_options"),
+    ):
+        body = {"model": model, "messages": HI, "max_tokens": 5} | fields
+        status, answer, _ = call(router.url, key, body, f"/v1/{path}")
+        assert status == 403
+        assert named in answer["error"]["message"]
+        assert call(router.url, router.openai.api_key, body, f"/v1/{path}")[0] == 200
+
+
 def test_spend_needs_a_deployments_price(user):
     user.configure(ENGINE)
     serve_scripted(user)

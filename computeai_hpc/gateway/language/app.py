@@ -152,13 +152,14 @@ class Language(Gate[Upstreams]):
         if choices and not body.get("stream"):  # After the last upstream there is nothing better to do than wait.
             choices[-1] = choices[-1]._replace(timeout=max(choices[-1].timeout, _LONGEST_WAIT))
         kind = Counting if path in COUNTED else Exchange
+        limits_spend = bool(key and key.spend)
         failures: list[tuple[str, Failed]] = []
         for upstream in choices:
             if failures and failures[-1][1].is_paid_for:
                 self._settle_apart(entry, key, request)
             try:
                 _check_usable(upstream, path, key)
-                return await kind(path, body, upstream, entry, request).run()
+                return await kind(path, body, upstream, entry, request, limits_spend).run()
             except Failed as failure:
                 print(printable(f"computeai: {upstream.name} failed: {failure}"[:500]), flush=True)
                 if failure.seconds:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 import msgspec
 
 from computeai_hpc.gateway.front import Request
-from computeai_hpc.gateway.language import dialects, meter, outgoing
+from computeai_hpc.gateway.language import dialects, meter, outgoing, pricing
 from computeai_hpc.gateway.language.assembly import WholeCompletion, WholeMessage, chunk_of, events_of
 from computeai_hpc.gateway.language.failures import Failed, error_for
 from computeai_hpc.gateway.language.outgoing import Call
@@ -47,11 +47,14 @@ def reading_the_request() -> Iterator[None]:
 
 
 class Exchange:
-    def __init__(self, path: str, body: Json, upstream: Upstream, entry: Entry, request: Request) -> None:
+    def __init__(
+        self, path: str, body: Json, upstream: Upstream, entry: Entry, request: Request, limits_spend: bool
+    ) -> None:
         self._path = path
         self._body = body
         self._upstream = upstream
         self._entry = entry
+        self._limits_spend = limits_spend
         self._outlet = request.outlet
         self._betas = ""
         if path in (MESSAGES, MESSAGES_COUNT):
@@ -136,8 +139,17 @@ class Exchange:
             return Call(call.path, without(call.body, "stream_options"))
         return None
 
+    def _check_priced(self, call: Call) -> None:
+        if not (self._limits_spend and self._upstream.provider):
+            return
+        with reading_the_request():
+            unpriced = pricing.surcharges(call.body)
+        if unpriced:
+            raise Failed(f"this key has a limit on spend, and there is no price for {', '.join(unpriced)}", 403, 0)
+
     @asynccontextmanager
     async def _answer_to(self, call: Call) -> AsyncIterator[Answer]:
+        self._check_priced(call)
         while True:
             async with self._upstream.ask(call.path, msgspec.json.encode(call.body), self._betas) as answer:
                 if answer.status == 200:

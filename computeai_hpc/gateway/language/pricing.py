@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from computeai_hpc.gateway.language.protocol import EMBEDDINGS, Tokens
+from computeai_hpc.gateway.language.protocol import EMBEDDINGS, Json, Tokens
 from computeai_hpc.gateway.language.routing import Protocol, Route
 from computeai_hpc.store.records import Price
 
@@ -22,6 +22,10 @@ _SHARES: dict[Protocol | None, _CacheShares] = {
     None: _CacheShares(1, 1),
 }
 _HOUR_OVER_MINUTES = 2 / 1.25  # Anthropic charges this much more for a write that is kept for an hour.
+_DEARER_TIERS = ("priority", "fast", "scale")
+# The first two name other models, at Anthropic and at OpenRouter.
+_CHARGED_APART = ("fallbacks", "models", "web_search_options", "plugins")
+_TOOLS_CHARGED_APART = ("web_search", "code_execution", "advisor")
 
 
 def amount(price: Price, tokens: Tokens, protocol: Protocol | None) -> float:
@@ -66,3 +70,11 @@ def missing_options(price: Price, path: str, is_provider: bool) -> list[str]:
     if not is_provider and len(missing) < len(needed):
         return []
     return missing
+
+
+def surcharges(request: Json) -> list[str]:
+    """Return what the request asks of a provider that the price of its model's tokens does not cover."""
+    found = [name for name in _CHARGED_APART if request.get(name) not in (None, [])]
+    found += [name for name in ("service_tier", "speed") if request.get(name) in _DEARER_TIERS]
+    kinds = [tool.get("type") or "" for tool in request.get("tools") or ()]
+    return found + [kind for kind in kinds if kind.startswith(_TOOLS_CHARGED_APART)]
