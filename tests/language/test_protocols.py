@@ -359,3 +359,20 @@ def test_a_request_that_is_refused_inside_a_stream_goes_no_further(router):
     for stream in (False, True):
         with pytest.raises(openai.BadRequestError, match="too long"):
             router.openai.chat.completions.create(model="cramped", messages=HI, stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("model", "text"), [("own", "half a call, end with length"), ("anthropic-a", "bare call, end with max_tokens")]
+)
+def test_a_response_holds_no_call_that_was_cut_off(router, model, text):
+    asked = {"model": model, "input": text, "tools": [FUNCTION]}
+    *_, last = router.openai.responses.create(**asked, stream=True)
+    for response in (last.response, router.openai.responses.create(**asked)):
+        assert (response.status, response.output) == ("incomplete", [])
+
+
+def test_a_whole_call_may_have_no_arguments(router):
+    with router.openai.chat.completions.stream(
+        model="anthropic-a", messages=saying("bare call"), tools=[CHAT_TOOL]
+    ) as stream:
+        assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == "{}"

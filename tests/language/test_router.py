@@ -277,7 +277,8 @@ def test_tool_calls_that_are_cut_off_or_have_no_arguments():
     assert translation.answer_from_openai(answer)["stop_reason"] == "max_tokens"
     reader, use = translation.EventsToChunks(), {"type": "tool_use", "id": "c", "name": "f", "input": {}}
     reader.feed({"type": "content_block_start", "index": 0, "content_block": use})
-    (chunk,) = reader.feed({"type": "content_block_stop", "index": 0})
+    reader.feed({"type": "content_block_stop", "index": 0})
+    chunk, _ = reader.feed({"type": "message_delta", "delta": {"stop_reason": "tool_use"}})
     assert chunk["choices"][0]["delta"]["tool_calls"][0]["function"]["arguments"] == "{}"
 
 

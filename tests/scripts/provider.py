@@ -195,6 +195,8 @@ async def messages(request):
         block = {"type": "tool_use", "id": "call_1", "name": "weather", "input": json.loads(CITY)}
         empty = block | {"input": {}}
         deltas = [{"type": "input_json_delta", "partial_json": part} for part in (CITY[:8], CITY[8:])]
+        if "bare call" in last_text(body):
+            deltas = []
         stop = ending_for(body, "tool_use")
     else:
         block = {"type": "text", "text": "".join(words_for(body))}

@@ -3,7 +3,7 @@
 import time
 
 from computeai_hpc.gateway.language.anthropic.blocks import call_of
-from computeai_hpc.gateway.language.protocol import Json, kept
+from computeai_hpc.gateway.language.protocol import Json, ending_of, kept
 
 _FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "tool_use": "tool_calls", "refusal": "content_filter"}
 
@@ -41,6 +41,9 @@ def _usage(usage: Json) -> Json:
 
 def answer_to_openai(answer: Json) -> Json:
     blocks = answer["content"]
+    finish = _finish_reason(answer.get("stop_reason"))
+    if blocks and blocks[-1].get("input") == {} and ending_of(finish) != "stop":  # It was cut off before its arguments.
+        blocks = blocks[:-1]
     message: Json = {"role": "assistant", "content": "".join(one["text"] for one in blocks if one["type"] == "text")}
     if calls := [call_of(block) for block in blocks if block["type"] == "tool_use"]:
         message["tool_calls"] = calls
@@ -50,7 +53,7 @@ def answer_to_openai(answer: Json) -> Json:
         "id": answer["id"],
         "object": "chat.completion",
         "created": int(time.time()),
-        "choices": [{"index": 0, "message": message, "finish_reason": _finish_reason(answer.get("stop_reason"))}],
+        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
         "usage": _usage(answer["usage"]),
     }
 
@@ -59,7 +62,7 @@ class EventsToChunks:
     def __init__(self) -> None:
         self._own: Json = {"object": "chat.completion.chunk", "created": int(time.time())}
         self._calls: dict[int, int] = {}  # by block
-        self._with_arguments: set[int] = set()
+        self._without_arguments: int | None = None  # the block of the last call, until it has some
         self._usage: Json = {}
 
     @property
@@ -73,8 +76,23 @@ class EventsToChunks:
     def _arguments(self, block: int, text: str) -> list[Json]:
         if block not in self._calls:
             return []
-        self._with_arguments.add(block)
+        self._without_arguments = None
         return [self._chunk({"tool_calls": [{"index": self._calls[block], "function": {"arguments": text}}]})]
+
+    def _end_call(self) -> list[Json]:
+        """A call without arguments looks like one that was cut off before them. Only what follows tells them apart."""
+        if self._without_arguments is None:
+            return []
+        return self._arguments(self._without_arguments, "{}")
+
+    def _begin_block(self, block: int, content: Json) -> list[Json]:
+        chunks = self._end_call()
+        if content["type"] == "tool_use":
+            call: Json = call_of(content) | {"index": self._calls.setdefault(block, len(self._calls))}
+            call["function"]["arguments"] = ""
+            self._without_arguments = block
+            chunks.append(self._chunk({"tool_calls": [call]}))
+        return chunks
 
     def feed(self, event: Json) -> list[Json]:
         match event:
@@ -82,21 +100,18 @@ class EventsToChunks:
                 self._own["id"] = message["id"]
                 self._usage = dict(message["usage"])
                 return [self._chunk({"role": "assistant", "content": ""})]
-            case {"type": "content_block_start", "index": block, "content_block": {"type": "tool_use"} as use}:
-                call: Json = call_of(use) | {"index": self._calls.setdefault(block, len(self._calls))}
-                call["function"]["arguments"] = ""
-                return [self._chunk({"tool_calls": [call]})]
+            case {"type": "content_block_start", "index": block, "content_block": content}:
+                return self._begin_block(block, content)
             case {"type": "content_block_delta", "delta": {"text": text}}:
                 return [self._chunk({"content": text})]
             case {"type": "content_block_delta", "delta": {"thinking": text}}:
                 return [self._chunk({"reasoning_content": text})]
             case {"type": "content_block_delta", "index": block, "delta": {"partial_json": text}} if text:
                 return self._arguments(block, text)
-            case {"type": "content_block_stop", "index": block} if block not in self._with_arguments:
-                return self._arguments(block, "{}")
             case {"type": "message_delta", "delta": delta}:
                 usage = event.get("usage") or {}
                 self._usage |= kept(usage, *usage)
-                last = self._chunk({}, _finish_reason(delta.get("stop_reason")))
-                return [last | {"usage": self.usage_so_far}]
+                finish = _finish_reason(delta.get("stop_reason"))
+                chunks = self._end_call() if ending_of(finish) == "stop" else []
+                return [*chunks, self._chunk({}, finish) | {"usage": self.usage_so_far}]
         return []

@@ -3,6 +3,7 @@
 import time
 from typing import Any, NamedTuple
 
+from computeai_hpc.gateway.language.anthropic.blocks import use_of
 from computeai_hpc.gateway.language.assembly import WholeCompletion, chunk_of
 from computeai_hpc.gateway.language.protocol import Json, Tokens, ending_of, kept, new_id, reasoning_of
 
@@ -92,16 +93,14 @@ class ChunksToEvents:
         self._open = None
         self._pieces = []
 
-    def _write_call(self, call: Json, status: str) -> None:
+    def _write_call(self, call: Json) -> None:
         name = call["function"]["name"]
-        arguments = call["function"].get("arguments") or ""
-        if status == "completed":
-            arguments = arguments or "{}"
+        arguments = call["function"].get("arguments") or "{}"
         item = {"type": "function_call", "id": new_id("fc"), "call_id": call["id"], "name": name, "arguments": ""}
         self._begin_item(item)
         self._emit_in_item("function_call_arguments.delta", delta=arguments)
         self._emit_in_item("function_call_arguments.done", name=name, arguments=arguments)
-        self._end_item(arguments=arguments, status=status)
+        self._end_item(arguments=arguments, status="completed")
 
     def _taken(self) -> list[Json]:
         events = self._events
@@ -126,7 +125,9 @@ class ChunksToEvents:
             self._response["incomplete_details"] = {"reason": reason}
         self._close(status)
         for call in choice["message"].get("tool_calls") or ():
-            self._write_call(call, status)
+            # A call that was cut off is left out, since agents run every call that they are given.
+            if status == "completed" or (call["function"].get("arguments") and use_of(call)):
+                self._write_call(call)
         self._emit(status, response=self._response | {"status": status, "output": self._output, "usage": _usage(usage)})
         return self._taken()
 
