@@ -376,3 +376,31 @@ def test_a_whole_call_may_have_no_arguments(router):
         model="anthropic-a", messages=saying("bare call"), tools=[CHAT_TOOL]
     ) as stream:
         assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == "{}"
+
+
+@pytest.mark.parametrize("namespace", ["maps", "m" * 64])
+def test_a_tool_in_a_namespace_is_called_by_both_its_names(router, outside, namespace):
+    tools = [{"type": "namespace", "name": namespace, "description": "Places", "tools": [FUNCTION]}, FUNCTION]
+    with router.openai.responses.stream(model="openai-a", input="first tool", tools=tools) as stream:
+        (called,) = stream.get_final_response().output
+    assert (called.namespace, called.name) == (namespace, "weather")
+    result = {"type": "function_call_output", "call_id": called.call_id, "output": "rain"}
+    router.openai.responses.create(model="openai-a", input=[*HI, called, result], tools=tools)
+    body = sent(outside)
+    name = body["messages"][1]["tool_calls"][0]["function"]["name"]
+    assert [tool["function"]["name"] for tool in body["tools"]] == [name, "weather"]
+    assert len(name) <= 64
+
+
+def test_a_custom_tool_takes_text(router, outside):
+    tools = [{"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "O.+"}}]
+    events = router.openai.responses.create(model="openai-a", input="first tool", tools=tools, stream=True)
+    *_, last = (EVENT.validate_python(event.to_dict()) for event in events)
+    (called,) = last.response.output
+    assert (called.type, called.name, called.input) == ("custom_tool_call", "patch", "Oslo")
+    result = {"type": "custom_tool_call_output", "call_id": called.call_id, "output": "done"}
+    router.openai.responses.create(model="openai-a", input=[*HI, called, result], tools=tools)
+    body = sent(outside)
+    assert "O.+" in body["tools"][0]["function"]["description"]
+    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"input": "Oslo"}'
+    assert body["messages"][2]["content"] == "done"

@@ -113,6 +113,8 @@ def calls_for(body):
     arguments = CITY[:12] if "half a call" in last_text(body) else CITY
     count = 2 if last_text(body) == "two calls" else 1
     function = {"name": "weather", "arguments": arguments}
+    if last_text(body) == "first tool":
+        function = {"name": body["tools"][0]["function"]["name"], "arguments": '{"input": "Oslo"}'}
     return [{"id": f"call_{number + 1}", "type": "function", "function": function} for number in range(count)]
 
 

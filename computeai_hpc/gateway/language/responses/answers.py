@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from computeai_hpc.gateway.language.anthropic.blocks import use_of
 from computeai_hpc.gateway.language.assembly import WholeCompletion, chunk_of
-from computeai_hpc.gateway.language.protocol import Json, Tokens, ending_of, kept, new_id, reasoning_of
+from computeai_hpc.gateway.language.protocol import BadAnswer, Json, Tokens, ending_of, kept, new_id, reasoning_of
+from computeai_hpc.gateway.language.responses import tools
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 _OF_TOOLS: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
@@ -47,6 +48,7 @@ class ChunksToEvents:
         own = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
         self._response = own | {"store": False, "error": None, "incomplete_details": None}
         self._response |= _OF_TOOLS | kept(request, *_ECHOED, *_OF_TOOLS)
+        self._tools = tools.by_chat_name(request)
         self._whole = WholeCompletion()
         self._output: list[Json] = []  # the items that are done
         self._open: _Kind | None = None
@@ -93,13 +95,25 @@ class ChunksToEvents:
         self._open = None
         self._pieces = []
 
+    def _write_custom_call(self, call: Json, names: Json) -> None:
+        use = use_of(call)
+        if use is None or not isinstance(text := use["input"].get("input"), str):
+            raise BadAnswer("its model called a custom tool without its input")
+        self._begin_item({"type": "custom_tool_call", "id": new_id("ctc"), "call_id": call["id"], "input": ""} | names)
+        self._emit_in_item("custom_tool_call_input.delta", delta=text)
+        self._emit_in_item("custom_tool_call_input.done", input=text)
+        self._end_item(input=text, status="completed")
+
     def _write_call(self, call: Json) -> None:
-        name = call["function"]["name"]
+        tool = self._tools.get(call["function"]["name"])
+        names = tool.names if tool else kept(call["function"], "name")  # A model may make up a name.
+        if tool and tool.is_custom:
+            self._write_custom_call(call, names)
+            return
         arguments = call["function"].get("arguments") or "{}"
-        item = {"type": "function_call", "id": new_id("fc"), "call_id": call["id"], "name": name, "arguments": ""}
-        self._begin_item(item)
+        self._begin_item({"type": "function_call", "id": new_id("fc"), "call_id": call["id"], "arguments": ""} | names)
         self._emit_in_item("function_call_arguments.delta", delta=arguments)
-        self._emit_in_item("function_call_arguments.done", name=name, arguments=arguments)
+        self._emit_in_item("function_call_arguments.done", name=names["name"], arguments=arguments)
         self._end_item(arguments=arguments, status="completed")
 
     def _taken(self) -> list[Json]:

@@ -1,5 +1,7 @@
 """A caller's Responses request, as a chat completion's."""
 
+import json
+
 from computeai_hpc.gateway.language.protocol import (
     OPENAI_LABELS,
     Json,
@@ -11,6 +13,7 @@ from computeai_hpc.gateway.language.protocol import (
     refuse_others,
     text_of,
 )
+from computeai_hpc.gateway.language.responses import tools
 
 _SAME = ("temperature", "top_p", "stream")
 _TRANSLATED = ("model", "input", "instructions", "max_output_tokens", "text", "reasoning", "include")
@@ -19,6 +22,7 @@ _OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _HARMLESS = (*OPENAI_LABELS, "client_metadata", "max_tool_calls")
 _NEUTRAL = {"truncation": "disabled", "top_logprobs": 0}
 _STATEFUL = ("previous_response_id", "conversation", "store", "background", "prompt")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
 def _needs_state(what: str) -> Untranslatable:
@@ -71,6 +75,11 @@ class _Conversation:
         else:
             self._messages.append({"role": role, "content": chat_content(parts)})
 
+    def _add_call(self, item: Json, arguments: str) -> None:
+        function = {"name": tools.chat_name(item), "arguments": arguments}
+        call = {"id": item["call_id"], "type": "function", "function": function}
+        self._turn_of("assistant").setdefault("tool_calls", []).append(call)
+
     def _add_media(self) -> None:
         if self._media:
             self._messages.append({"role": "user", "content": self._media})
@@ -78,14 +87,15 @@ class _Conversation:
 
     def add(self, item: Json) -> None:
         kind = item.get("type") or ("message" if "role" in item else "item_reference")
-        if kind != "function_call_output":
+        if kind not in _RESULTS:
             self._add_media()
         if kind == "message":
             self._add_message(item)
         elif kind == "function_call":
-            call = {"id": item["call_id"], "type": "function", "function": kept(item, "name", "arguments")}
-            self._turn_of("assistant").setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+            self._add_call(item, item["arguments"])
+        elif kind == "custom_tool_call":
+            self._add_call(item, json.dumps({"input": item["input"]}, ensure_ascii=False))
+        elif kind in _RESULTS:
             parts = [_part(part) for part in parts_of(item["output"])]
             self._messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": text_of(parts)})
             self._media += [part for part in parts if part["type"] != "text"]
@@ -113,25 +123,18 @@ def _messages(body: Json) -> list[Json]:
     return conversation.messages()
 
 
-def _function(tool: Json) -> Json:
-    if tool["type"] != "function":
-        raise cannot_send(f'a tool of type "{tool["type"]}"')
-    fields = ("name", "description", "parameters", "strict")
-    refuse_others(tool, ("type", *fields), "a tool's ")
-    return {"type": "function", "function": kept(tool, *fields)}
-
-
 def _tools(body: Json) -> Json:
     if not body.get("tools"):
         return {}
-    made = kept(body, "parallel_tool_calls") | {"tools": [_function(tool) for tool in body["tools"]]}
+    made = kept(body, "parallel_tool_calls")
+    made["tools"] = [{"type": "function", "function": tool.function} for tool in tools.by_chat_name(body).values()]
     match body.get("tool_choice"):
         case str(word):
             made["tool_choice"] = word
-        case {"type": "function", "name": name}:
-            made["tool_choice"] = {"type": "function", "function": {"name": name}}
+        case {"type": "function" | "custom"}:
+            made["tool_choice"] = {"type": "function", "function": {"name": tools.chat_name(body["tool_choice"])}}
         case {"type": "allowed_tools", "mode": mode, "tools": allowed}:
-            names = [tool["name"] for tool in allowed]
+            names = [tools.chat_name(tool) for tool in allowed]
             made["tools"] = [tool for tool in made["tools"] if tool["function"]["name"] in names]
             made["tool_choice"] = mode
         case other if other:
