@@ -404,3 +404,50 @@ def test_a_custom_tool_takes_text(router, outside):
     assert "O.+" in body["tools"][0]["function"]["description"]
     assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"input": "Oslo"}'
     assert body["messages"][2]["content"] == "done"
+
+
+def test_an_engine_gets_a_late_system_message_as_the_users(router, outside):
+    late = [{"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Yes"}, *saying("echo")]
+    by_messages = router.anthropic.messages.create(model="own", max_tokens=5, system="A", messages=HI + late)
+    by_responses = router.openai.responses.create(model="own", instructions="A", input=HI + late)
+    for text in (by_messages.content[0].text, by_responses.output_text):
+        assert [message["content"] for message in json.loads(text)["messages"]] == [
+            "A",
+            "Hi there\nBe brief",
+            "Yes",
+            "echo",
+        ]
+    router.anthropic.messages.create(model="openai-a", max_tokens=5, messages=HI + late)
+    assert sent(outside)["messages"] == HI + late
+
+
+def test_a_system_messages_settings_and_a_tools_examples_are_kept(router, outside):
+    passing = {"role": "system", "content": "Only now", "clear_at": "next_user_message"}
+    harder = {"role": "system", "content": [], "output_config": {"effort": "high"}}
+    messages = [*HI, passing, {"role": "assistant", "content": "Yes"}, *HI, harder, passing]
+    tools = [TOOL | {"input_examples": [{"city": "Bergen"}]}]
+    router.anthropic.beta.messages.create(model="openai-a", max_tokens=5, messages=messages, tools=tools)
+    body = sent(outside)
+    assert [message["role"] for message in body["messages"]] == ["user", "assistant", "user", "system"]
+    assert body["reasoning_effort"] == "high"
+    assert "Bergen" in body["tools"][0]["function"]["description"]
+
+
+def test_adaptive_thinking_needs_no_model_that_can_think(router):
+    router.route("unthinking", "openai/plain")
+    asked = {"model": "unthinking", "max_tokens": 5, "messages": HI}
+    assert router.anthropic.messages.create(**asked, thinking={"type": "adaptive"}).content[0].text == TEXT
+    with pytest.raises(anthropic.BadRequestError, match="reasoning_effort"):
+        router.anthropic.messages.create(**asked, thinking={"type": "enabled", "budget_tokens": 2000})
+
+
+def test_a_provider_may_refuse_its_own_reasoning_back(router):
+    router.route("forgetful", "openai/forgetful")
+    first = router.openai.responses.create(model="forgetful", input="think")
+    assert router.openai.responses.create(model="forgetful", input=[*HI, *first.output, *HI]).output_text == TEXT
+
+
+def test_anthropic_is_sent_no_empty_text_and_no_empty_turn(router, outside):
+    empty = [{"role": "assistant", "content": content} for content in ("", [{"type": "text", "text": ""}])]
+    router.openai.chat.completions.create(model="anthropic-a", messages=[*HI, *empty, *HI])
+    assert sent(outside)["messages"] == saying([{"type": "text", "text": "Hi there"}] * 2)

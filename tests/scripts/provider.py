@@ -27,6 +27,8 @@ def complaint_about(body):
             return "This model takes max_completion_tokens, and no max_tokens"
         case {"model": "plain", "reasoning_effort": _}:
             return "Unknown field: reasoning_effort"
+        case {"model": "forgetful"} if any("reasoning_content" in message for message in body["messages"]):
+            return "Unknown field of a message: reasoning_content"
         case {"model": "unverified", "stream": True}:
             return "You may not stream this model"
         case {"model": "terse", "stream": True}:

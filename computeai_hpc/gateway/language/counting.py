@@ -60,7 +60,7 @@ def _calls(path: str, body: Json, upstream: Upstream) -> tuple[Call | None, Call
     if upstream.protocol == "anthropic":
         request = without(outgoing.call_for(path, body, upstream).body, "max_tokens")
         return Call(MESSAGES_COUNT, request), Call(MESSAGES, without(request, "thinking") | {"max_tokens": 1})
-    chat = outgoing.as_chat(path, body)
+    chat = outgoing.as_chat(path, body, upstream)
     shortest = kept(chat, "messages", "tools") | {"max_tokens": 1}
     probe = outgoing.call_for(CHAT, shortest, upstream)
     if upstream.provider is None:

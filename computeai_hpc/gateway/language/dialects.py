@@ -1,9 +1,18 @@
 """Where the upstreams that speak chat completions differ."""
 
 import json
+import re
 from urllib.parse import urlsplit
 
-from computeai_hpc.gateway.language.protocol import Json, Untranslatable, cannot_send, refuse_others, without
+from computeai_hpc.gateway.language.protocol import (
+    Json,
+    Untranslatable,
+    cannot_send,
+    chat_content,
+    parts_of,
+    refuse_others,
+    without,
+)
 from computeai_hpc.gateway.language.routing import Provider
 
 _NOT_FOR_ZHIPU = ("logprobs", "logit_bias", "seed", "top_k")
@@ -65,6 +74,20 @@ def for_openai(body: Json, provider: Provider) -> Json:
     return body
 
 
+def with_one_system_message(body: Json) -> Json:
+    """Many chat templates refuse a system message after the first, or leave it out. Agents send them in every turn."""
+    messages: list[Json] = []
+    for message in body["messages"]:
+        if message["role"] != "system" or not messages:
+            messages.append(message)
+        elif messages[-1]["role"] in ("system", "user"):
+            parts = parts_of(messages[-1]["content"]) + parts_of(message["content"])
+            messages[-1] = messages[-1] | {"content": chat_content(parts)}
+        else:
+            messages.append(message | {"role": "user"})
+    return body | {"messages": messages}
+
+
 def for_engine(body: Json, engine: str) -> Json:
     """Some engines ignore a field that they do not implement, and answer as if it had not been sent."""
     if engine in ("transformers", "llama.cpp") and (effort := body.get("reasoning_effort")):
@@ -87,11 +110,17 @@ def for_engine(body: Json, engine: str) -> Json:
     return body
 
 
-def mended(body: Json, complaint: str) -> Json | None:
+def mended(body: Json, complaint: str, may_skip_reasoning: bool) -> Json | None:
     """Return a request that means the same and avoids the complaint, if there is one. Models differ in these."""
     if "max_completion_tokens" in complaint and body.get("max_tokens") is not None:
         return _renamed(body, "max_tokens", "max_completion_tokens")
     # A model that cannot reason complains of the field. One that must reason complains of its value.
-    if body.get("reasoning_effort") == "none" and "reasoning_effort" in complaint and "none" not in complaint:
+    effort = body.get("reasoning_effort")
+    words = re.findall(r"\w+", complaint)
+    refuses_the_field = effort and "reasoning_effort" in words and effort not in words
+    if refuses_the_field and (effort == "none" or may_skip_reasoning):
         return without(body, "reasoning_effort")
+    # Some providers need their earlier reasoning back, and others refuse it.
+    if "reasoning_content" in complaint and any("reasoning_content" in message for message in body["messages"]):
+        return body | {"messages": [without(message, "reasoning_content") for message in body["messages"]]}
     return None

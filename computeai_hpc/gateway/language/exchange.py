@@ -130,7 +130,9 @@ class Exchange:
 
     def _mended(self, call: Call, complaint: str) -> Call | None:
         """Each repair takes away its own cause, so there is an end to them."""
-        if call.path == CHAT and (body := dialects.mended(call.body, complaint)):
+        # With adaptive thinking, it is for the model to decide whether it thinks at all.
+        is_adaptive = self._path == MESSAGES and (self._body.get("thinking") or {}).get("type") == "adaptive"
+        if call.path == CHAT and (body := dialects.mended(call.body, complaint, is_adaptive)):
             return Call(call.path, body)
         # A provider that cannot stream may say so in any words, or in none.
         if self._upstream.provider and call.body.get("stream") and not self._body.get("stream"):

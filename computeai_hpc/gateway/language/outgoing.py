@@ -20,22 +20,23 @@ class Call(NamedTuple):
     body: Json
 
 
-def as_chat(path: str, body: Json) -> Json:
-    if path == MESSAGES:
-        return anthropic.request_to_openai(body)
-    return requests.to_chat(body) if path == RESPONSES else body
+def as_chat(path: str, body: Json, upstream: Upstream) -> Json:
+    if path not in (MESSAGES, RESPONSES):
+        return body
+    made = anthropic.request_to_openai(body) if path == MESSAGES else requests.to_chat(body)
+    return made if upstream.provider else dialects.with_one_system_message(made)
 
 
-def _for_anthropic(path: str, body: Json) -> Call:
+def _for_anthropic(path: str, body: Json, upstream: Upstream) -> Call:
     if path == MESSAGES:
         return Call(MESSAGES, anthropic.without_our_thinking(body))
     if path not in (CHAT, RESPONSES):
         raise Failed(f"it has no {path}", 404, 0)
-    return Call(MESSAGES, anthropic.request_from_openai(as_chat(path, body)))
+    return Call(MESSAGES, anthropic.request_from_openai(as_chat(path, body, upstream)))
 
 
 def _for_chat(path: str, body: Json, upstream: Upstream) -> Call:
-    made = as_chat(path, body)
+    made = as_chat(path, body, upstream)
     if path == MESSAGES and made["messages"][-1]["role"] == "assistant":  # Chat would answer it, not go on with it.
         raise cannot_send("a last message with the role assistant")
     if path in (MESSAGES, RESPONSES):
@@ -53,7 +54,8 @@ def _for_chat(path: str, body: Json, upstream: Upstream) -> Call:
 
 def call_for(path: str, body: Json, upstream: Upstream) -> Call:
     """Raise Untranslatable or Failed if this upstream cannot be given the request."""
-    call = _for_anthropic(path, body) if upstream.protocol == "anthropic" else _for_chat(path, body, upstream)
+    translate = _for_anthropic if upstream.protocol == "anthropic" else _for_chat
+    call = translate(path, body, upstream)
     if upstream.provider:
         stored.refuse_references(call.body)
     return Call(call.path, call.body | {"model": upstream.model})

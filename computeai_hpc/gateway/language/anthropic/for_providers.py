@@ -52,6 +52,7 @@ def _block(part: Json) -> Json:
 def _blocks(message: Json) -> list[Json]:
     refuse_others(kept(message, "audio", "function_call"), (), "a message's ")
     blocks = [_block(part) for part in parts_of(message.get("content") or message.get("refusal"))]
+    blocks = [block for block in blocks if block.get("text") != ""]  # Anthropic refuses empty text.
     for call in message.get("tool_calls") or ():
         if (use := use_of(call)) is None:
             raise cannot_send("an earlier tool call whose arguments are not a JSON object")
@@ -70,6 +71,8 @@ def _conversation(given: list[Json]) -> Json:
             system += _blocks(message)
         elif role not in ("user", "assistant"):
             raise cannot_send(f'a message with the role "{role}"')
+        elif role == "assistant" and not _blocks(message):  # It refuses an empty turn too.
+            continue
         elif messages and messages[-1]["role"] == role:
             messages[-1]["content"] += _blocks(message)
         else:

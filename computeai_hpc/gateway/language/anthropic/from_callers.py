@@ -1,5 +1,7 @@
 """A caller's Messages request, as a chat completion's."""
 
+import json
+
 from computeai_hpc.gateway.language.anthropic.blocks import OUR_SIGNATURE, call_of
 from computeai_hpc.gateway.language.protocol import (
     Json,
@@ -80,11 +82,25 @@ def _messages(message: Json) -> list[Json]:
     return made
 
 
+def _shown(messages: list[Json]) -> list[Json]:
+    """A system message may ask to be hidden once the user has spoken again."""
+    shown: list[Json] = []
+    has_user_spoken = False
+    for message in reversed(messages):
+        if not (has_user_spoken and message.get("clear_at") == "next_user_message"):
+            shown.append(message)
+        has_user_spoken |= message["role"] == "user"
+    return shown[::-1]
+
+
 def _function(tool: Json) -> Json:
     if (kind := tool.get("type") or "custom") != "custom":
         raise cannot_send(f'a tool of type "{kind}"')
-    refuse_others(tool, _OF_A_TOOL, "a tool's ")
+    refuse_others(tool, (*_OF_A_TOOL, "input_examples"), "a tool's ")
     function = kept(tool, "name", "description", "strict") | {"parameters": tool["input_schema"]}
+    if tool.get("input_examples"):
+        examples = json.dumps(tool["input_examples"], ensure_ascii=False)
+        function["description"] = f"{function.get('description', '')}\nExamples of its input: {examples}".strip()
     return {"type": "function", "function": function}
 
 
@@ -117,6 +133,8 @@ def _effort(thinking: Json, output: Json) -> str | None:
 
 def _output(body: Json) -> Json:
     output = body.get("output_config") or {}
+    for message in body["messages"]:  # A system message may change the effort.
+        output = output | kept(message.get("output_config") or {}, "effort")
     refuse_others(output, ("effort", "format"), "output_config.")
     made: Json = {}
     if effort := _effort(body.get("thinking") or {}, output):
@@ -136,7 +154,7 @@ def request_to_openai(body: Json) -> Json:
     messages: list[Json] = []
     if body.get("system"):
         messages.append({"role": "system", "content": text_of(body["system"])})
-    for message in body["messages"]:
+    for message in _shown(body["messages"]):
         messages += _messages(message)
     made = kept(body, *_SAME) | {"messages": messages} | _tools(body) | _output(body)
     if body.get("stop_sequences"):
