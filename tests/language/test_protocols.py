@@ -328,3 +328,126 @@ def test_a_judge_that_thinks_and_takes_no_temperature(router):
 
     assert asyncio.run(verdict()) == (5, "Good.\n**Score:** 5")
     assert judge.score_in("<think>\nScore: 2\n</think>\nScore: 4") == 4
+
+
+@pytest.mark.parametrize("target", ["openai/whole", "anthropic/whole", "openai/mislabelled", "openai/dated"])
+def test_a_provider_that_streams_badly_serves_every_caller(router, target):
+    router.route(model := f"via-{target}", target)
+    assert router.openai.chat.completions.create(model=model, messages=HI).usage.total_tokens == 14
+    with router.openai.chat.completions.stream(model=model, messages=HI) as stream:
+        assert stream.get_final_completion().choices[0].message.content == TEXT
+    with router.anthropic.messages.stream(model=model, messages=HI, max_tokens=5, tools=[TOOL]) as stream:
+        assert stream.get_final_message().content[0].input == {"city": "Oslo"}
+    with router.openai.responses.stream(model=model, input="Hi") as stream:
+        assert stream.get_final_response().output_text == TEXT
+
+
+def test_a_provider_need_not_say_that_it_refuses_the_stream(router):
+    router.route("terse", "openai/terse")
+    assert router.openai.responses.create(model="terse", input="Hi").output_text == TEXT
+
+
+def test_a_provider_that_counts_no_stream_is_asked_for_whole_answers(router, outside):
+    router.user("providers", "add", "old", "--url", f"{outside.url}/v1", typed=outside.secret)
+    router.route("reticent", "old")
+    router.openai.responses.create(model="reticent", input="Hi")
+    assert router.openai.responses.create(model="reticent", input="Hi").usage.total_tokens == 14
+
+
+def test_a_request_that_is_refused_inside_a_stream_goes_no_further(router):
+    router.route("cramped", "openai/cramped", "zhipu/spare=0")
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError, match="too long"):
+            router.openai.chat.completions.create(model="cramped", messages=HI, stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("model", "text"), [("own", "half a call, end with length"), ("anthropic-a", "bare call, end with max_tokens")]
+)
+def test_a_response_holds_no_call_that_was_cut_off(router, model, text):
+    asked = {"model": model, "input": text, "tools": [FUNCTION]}
+    *_, last = router.openai.responses.create(**asked, stream=True)
+    for response in (last.response, router.openai.responses.create(**asked)):
+        assert (response.status, response.output) == ("incomplete", [])
+
+
+def test_a_whole_call_may_have_no_arguments(router):
+    with router.openai.chat.completions.stream(
+        model="anthropic-a", messages=saying("bare call"), tools=[CHAT_TOOL]
+    ) as stream:
+        assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == "{}"
+
+
+@pytest.mark.parametrize("namespace", ["maps", "m" * 64])
+def test_a_tool_in_a_namespace_is_called_by_both_its_names(router, outside, namespace):
+    tools = [{"type": "namespace", "name": namespace, "description": "Places", "tools": [FUNCTION]}, FUNCTION]
+    with router.openai.responses.stream(model="openai-a", input="first tool", tools=tools) as stream:
+        (called,) = stream.get_final_response().output
+    assert (called.namespace, called.name) == (namespace, "weather")
+    result = {"type": "function_call_output", "call_id": called.call_id, "output": "rain"}
+    router.openai.responses.create(model="openai-a", input=[*HI, called, result], tools=tools)
+    body = sent(outside)
+    name = body["messages"][1]["tool_calls"][0]["function"]["name"]
+    assert [tool["function"]["name"] for tool in body["tools"]] == [name, "weather"]
+    assert len(name) <= 64
+
+
+def test_a_custom_tool_takes_text(router, outside):
+    tools = [{"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "O.+"}}]
+    events = router.openai.responses.create(model="openai-a", input="first tool", tools=tools, stream=True)
+    *_, last = (EVENT.validate_python(event.to_dict()) for event in events)
+    (called,) = last.response.output
+    assert (called.type, called.name, called.input) == ("custom_tool_call", "patch", "Oslo")
+    result = {"type": "custom_tool_call_output", "call_id": called.call_id, "output": "done"}
+    router.openai.responses.create(model="openai-a", input=[*HI, called, result], tools=tools)
+    body = sent(outside)
+    assert "O.+" in body["tools"][0]["function"]["description"]
+    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"input": "Oslo"}'
+    assert body["messages"][2]["content"] == "done"
+
+
+def test_an_engine_gets_a_late_system_message_as_the_users(router, outside):
+    late = [{"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Yes"}, *saying("echo")]
+    by_messages = router.anthropic.messages.create(model="own", max_tokens=5, system="A", messages=HI + late)
+    by_responses = router.openai.responses.create(model="own", instructions="A", input=HI + late)
+    for text in (by_messages.content[0].text, by_responses.output_text):
+        assert [message["content"] for message in json.loads(text)["messages"]] == [
+            "A",
+            "Hi there\nBe brief",
+            "Yes",
+            "echo",
+        ]
+    router.anthropic.messages.create(model="openai-a", max_tokens=5, messages=HI + late)
+    assert sent(outside)["messages"] == HI + late
+
+
+def test_a_system_messages_settings_and_a_tools_examples_are_kept(router, outside):
+    passing = {"role": "system", "content": "Only now", "clear_at": "next_user_message"}
+    harder = {"role": "system", "content": [], "output_config": {"effort": "high"}}
+    messages = [*HI, passing, {"role": "assistant", "content": "Yes"}, *HI, harder, passing]
+    tools = [TOOL | {"input_examples": [{"city": "Bergen"}]}]
+    router.anthropic.beta.messages.create(model="openai-a", max_tokens=5, messages=messages, tools=tools)
+    body = sent(outside)
+    assert [message["role"] for message in body["messages"]] == ["user", "assistant", "user", "system"]
+    assert body["reasoning_effort"] == "high"
+    assert "Bergen" in body["tools"][0]["function"]["description"]
+
+
+def test_adaptive_thinking_needs_no_model_that_can_think(router):
+    router.route("unthinking", "openai/plain")
+    asked = {"model": "unthinking", "max_tokens": 5, "messages": HI}
+    assert router.anthropic.messages.create(**asked, thinking={"type": "adaptive"}).content[0].text == TEXT
+    with pytest.raises(anthropic.BadRequestError, match="reasoning_effort"):
+        router.anthropic.messages.create(**asked, thinking={"type": "enabled", "budget_tokens": 2000})
+
+
+def test_a_provider_may_refuse_its_own_reasoning_back(router):
+    router.route("forgetful", "openai/forgetful")
+    first = router.openai.responses.create(model="forgetful", input="think")
+    assert router.openai.responses.create(model="forgetful", input=[*HI, *first.output, *HI]).output_text == TEXT
+
+
+def test_anthropic_is_sent_no_empty_text_and_no_empty_turn(router, outside):
+    empty = [{"role": "assistant", "content": content} for content in ("", [{"type": "text", "text": ""}])]
+    router.openai.chat.completions.create(model="anthropic-a", messages=[*HI, *empty, *HI])
+    assert sent(outside)["messages"] == saying([{"type": "text", "text": "Hi there"}] * 2)

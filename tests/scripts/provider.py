@@ -27,8 +27,14 @@ def complaint_about(body):
             return "This model takes max_completion_tokens, and no max_tokens"
         case {"model": "plain", "reasoning_effort": _}:
             return "Unknown field: reasoning_effort"
+        case {"model": "forgetful"} if any("reasoning_content" in message for message in body["messages"]):
+            return "Unknown field of a message: reasoning_content"
         case {"model": "unverified", "stream": True}:
             return "You may not stream this model"
+        case {"model": "terse", "stream": True}:
+            return "Bad request"
+        case {"model": "dated", "stream_options": _}:
+            return "Unknown field: stream_options"
         case {"model": "thinker", "temperature": _}:
             return "This model takes no temperature"
         case {"model": "penniless"}:
@@ -54,7 +60,8 @@ async def trouble(request, body, key):
 
 async def stream(request, body, events, first):
     """`first` is the position of the first event with text."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    kind = "text/plain" if body["model"] == "mislabelled" else "text/event-stream"
+    response = web.StreamResponse(headers={"Content-Type": kind})
     await response.prepare(request)
     try:
         for at, event in enumerate(events):
@@ -108,6 +115,8 @@ def calls_for(body):
     arguments = CITY[:12] if "half a call" in last_text(body) else CITY
     count = 2 if last_text(body) == "two calls" else 1
     function = {"name": "weather", "arguments": arguments}
+    if last_text(body) == "first tool":
+        function = {"name": body["tools"][0]["function"]["name"], "arguments": '{"input": "Oslo"}'}
     return [{"id": f"call_{number + 1}", "type": "function", "function": function} for number in range(count)]
 
 
@@ -140,7 +149,9 @@ async def completions(request):
     opening = {"role": "assistant", "content": ""}
     if last_text(body) == "think":
         opening["reasoning_content"] = "Hmm"
-    if not body.get("stream"):
+    if body["model"] == "cramped":
+        return await stream(request, body, [{"error": {"message": "The prompt is too long", "code": 400}}, {}], 1)
+    if not body.get("stream") or body["model"] == "whole":
         said = {"content": None, "tool_calls": calls} if calls else {"content": "".join(words_for(body))}
         choices = [{"index": 0, "message": opening | said, "finish_reason": finish}]
         return web.json_response(own | {"object": "chat.completion", "choices": choices, "usage": usage})
@@ -150,7 +161,7 @@ async def completions(request):
     events.append(own | {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
     if is_zhipu:
         events[-1]["usage"] = usage
-    elif body.get("stream_options", {}).get("include_usage"):
+    elif body.get("stream_options", {}).get("include_usage") and body["model"] != "reticent":
         events.append(own | {"choices": [], "usage": usage})
     return await stream(request, body, [*events, {}], 1)
 
@@ -188,6 +199,8 @@ async def messages(request):
         block = {"type": "tool_use", "id": "call_1", "name": "weather", "input": json.loads(CITY)}
         empty = block | {"input": {}}
         deltas = [{"type": "input_json_delta", "partial_json": part} for part in (CITY[:8], CITY[8:])]
+        if "bare call" in last_text(body):
+            deltas = []
         stop = ending_for(body, "tool_use")
     else:
         block = {"type": "text", "text": "".join(words_for(body))}
@@ -196,7 +209,7 @@ async def messages(request):
         stop = ending_for(body, "end_turn")
     own = {"id": "m1", "type": "message", "role": "assistant", "model": body["model"]}
     usage = messages_usage(body)
-    if not body.get("stream"):
+    if not body.get("stream") or body["model"] == "whole":
         return web.json_response(own | {"content": [block], "stop_reason": stop, "usage": usage})
     thinking = thinking_events() if last_text(body) == "think" else []
     index = 1 if thinking else 0

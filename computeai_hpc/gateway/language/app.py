@@ -101,6 +101,8 @@ class Language(Gate[Upstreams]):
                 raise ValueError("stream is not true or false, or the model's name is too long")
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             raise Refusal(400, f"expected a JSON object with the model's name: {error}") from None
+        if path == EMBEDDINGS:  # They have no stream.
+            body.pop("stream", None)
         if key := self.admission.keys.get(request.caller):
             allowance.check(request.caller, key, list(self._servers.values()))
         entry = Entry(
@@ -150,13 +152,14 @@ class Language(Gate[Upstreams]):
         if choices and not body.get("stream"):  # After the last upstream there is nothing better to do than wait.
             choices[-1] = choices[-1]._replace(timeout=max(choices[-1].timeout, _LONGEST_WAIT))
         kind = Counting if path in COUNTED else Exchange
+        limits_spend = bool(key and key.spend)
         failures: list[tuple[str, Failed]] = []
         for upstream in choices:
             if failures and failures[-1][1].is_paid_for:
                 self._settle_apart(entry, key, request)
             try:
                 _check_usable(upstream, path, key)
-                return await kind(path, body, upstream, entry, request).run()
+                return await kind(path, body, upstream, entry, request, limits_spend).run()
             except Failed as failure:
                 print(printable(f"computeai: {upstream.name} failed: {failure}"[:500]), flush=True)
                 if failure.seconds:

@@ -1,7 +1,7 @@
 """An upstream's answer, checked, counted, and brought into the form of a chat completion."""
 
 from computeai_hpc.gateway.language import anthropic
-from computeai_hpc.gateway.language.failures import Failed, message_in
+from computeai_hpc.gateway.language.failures import Failed, error_in
 from computeai_hpc.gateway.language.meter import Meter
 from computeai_hpc.gateway.language.protocol import BadAnswer, Json, ending_of
 from computeai_hpc.gateway.language.upstreams import Upstream
@@ -31,9 +31,9 @@ class Reading:
         choices = completion.get("choices") or []
         if not (choices or completion.get("data")):
             raise BadAnswer("its answer is empty")
-        self._meter.usage = completion.get("usage") or self._meter.usage
         if not self._meter.pieces:
             self._meter.saw([choice.get("message") or choice.get("text") for choice in choices])
+        self._meter.told(completion.get("usage"))
         for choice in choices:
             self._check_calls(choice.get("message") or {}, choice.get("finish_reason"))
         return completion | {"usage": self._meter.report()}
@@ -41,17 +41,19 @@ class Reading:
     def chunks(self, event: Json) -> list[Json]:
         """Take an event of a stream."""
         if event.get("error"):
-            raise Failed(message_in(event, self._upstream)[:300])
+            raise error_in(event, self._upstream, bool(self._meter.pieces) or self.is_finished)
         chunks = self._events.feed(event) if self._events else [event]
         if self._events and event["type"] == "message_start":
             self._meter.early_usage = self._events.usage_so_far
         for chunk in chunks:
-            self._meter.usage = chunk.pop("usage", None) or self._meter.usage
-            for choice in chunk.get("choices") or ():
+            choices = chunk.get("choices") or ()
+            for choice in choices:
+                self._meter.saw(choice.get("delta") or choice.get("text"))
+            self._meter.told(chunk.pop("usage", None))
+            for choice in choices:
                 finish_reason = choice.get("finish_reason")
                 if finish_reason == "network_error":  # This is Zhipu's way to break off.
                     raise Failed("its model failed")
                 self.is_finished |= bool(finish_reason)
-                self._meter.saw(choice.get("delta") or choice.get("text"))
                 self._check_calls(choice.get("delta") or {}, finish_reason)
         return chunks
