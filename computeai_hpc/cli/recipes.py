@@ -26,8 +26,9 @@ from computeai_hpc.cli.submitted import report, ways_to_submit
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.recipes.configuration import Method, Stage
 from computeai_hpc.recipes.evaluation import Testing
-from computeai_hpc.recipes.finetune import Method, Stage, Tuning
+from computeai_hpc.recipes.finetune import Tuning
 from computeai_hpc.spec.command_line import InSections, job_options, spec_from
 from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.units import plural
@@ -45,11 +46,15 @@ _ON_ONE_NODE = (
 @click.option("--stage", type=click.Choice(get_args(Stage), False), default="sft", help="Default: sft.")
 @click.option("--merge", is_flag=True, help="Make a whole model of the adapter. With no --data, only that.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting of LLaMA-Factory. Repeatable.")
+@click.option("--skip-long-rows", is_flag=True, help="Train without the rows that are over the length limit.")
 @encoding_option
 @job_options(only=(*_ON_ONE_NODE, "nodes", "gpus_per_node", "ntasks", "ntasks_per_node", "retries", "save_time"))
 @ways_to_submit
 def finetune(model: str, dry_run: bool, wait: bool, follow: bool, as_json: bool, **values: Any) -> None:
-    """Fine-tune a language model with LLaMA-Factory, by default on one GPU. Its result takes the job's name."""
+    """Fine-tune a language model with LLaMA-Factory, by default on one GPU. Its result takes the job's name.
+
+    With --gpus 0 it trains on CPUs.
+    """
     own = {name: values.pop(name) for name in Tuning.__struct_fields__}
     client, tuning = connect(), msgspec.convert(own, Tuning)
     with progress() as watcher:
@@ -78,7 +83,10 @@ def _show(client: Client, model: str, as_json: bool) -> None:
                     *(None if v is None else f"{v:.4g}" if v % 1 else int(v) for v in values),
                 )
             )
-    return say_table(("EVALUATION", "METRIC", found[0].model, *filter(None, [found[0].base])), rows)
+    say_table(("EVALUATION", "METRIC", found[0].model, *filter(None, [found[0].base])), rows)
+    if found[-1].scores.get("cut answers") or found[-1].base_scores.get("cut answers"):
+        tell("A cut answer reached --max-tokens or the end of the model's context, and is scored as far as it went.")
+    return None
 
 
 def _rubric(typed: str | None) -> str | None:
@@ -100,6 +108,9 @@ def _rubric(typed: str | None) -> str | None:
 @click.option("--rubric", metavar="TEXT|FILE", help="What the judge looks for.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N questions.")
 @click.option("--max-tokens", type=click.IntRange(1), default=256, metavar="N", help="Of an answer. Default: 256.")
+@click.option("--chat-template", is_flag=True, help="Put the questions of --tasks in the model's chat template.")
+@click.option("--thinking", is_flag=True, help="Let the model think before each answer. The thought is not scored.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with the model or a task's data.")
 @encoding_option
 @job_options(only=_ON_ONE_NODE)
 @click.option("--dry-run", is_flag=True, help="Print the sbatch file, and change nothing.")

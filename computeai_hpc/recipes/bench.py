@@ -5,24 +5,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from computeai_hpc.bundled import PACKAGE
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import InputError, printable
 from computeai_hpc.jobs import flavors, plan, program
 from computeai_hpc.jobs.images import Images
 from computeai_hpc.jobs.shelves import Shelves
+from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library import tools
 from computeai_hpc.runtime import containers
 from computeai_hpc.runtime.variables import setup_script
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay, split_gres
+from computeai_hpc.spec.plan import GIVES_UP
 from computeai_hpc.store import model_files
 from computeai_hpc.store.progress import Meter
 from computeai_hpc.store.records import Version
 from computeai_hpc.workspace import files
 
 _OF_THE_PROJECT = ("project", "account", "partition", "qos", "constraint")
+# Its GPUs and cores are for everybody.
+_ON_THE_LOGIN_NODE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+ON_CPUS = JobSpec(cpus_per_task=4)
+VARIABLES = {GIVES_UP: "1"}
+
+
+class Checked(msgspec.Struct, frozen=True, kw_only=True):
+    """What a script found on the login node."""
+
+    refusal: tuple[str, str, str] | None = None
+    notes: list[str] = []
+    cutoff_len: int | None = None
+    rows: int | None = None
 
 
 def path_of(site: Site, version: Version) -> str:
@@ -40,8 +56,10 @@ def folder_for(site: Site, job_id: str, script: str | None) -> Iterator[Path]:
     job = site.settle().job(job_id)
     job.recipe.mkdir(parents=True, exist_ok=True)
     try:
-        for source in (f"recipes/scripts/{script}", "runtime/inject/computeai.py") if script else ():
-            shutil.copyfile(PACKAGE / source, job.recipe / Path(source).name)
+        if script:
+            scripts = PACKAGE / "recipes/scripts"
+            for source in (scripts / script, *scripts.glob("computeai_*"), PACKAGE / "runtime/inject/computeai.py"):
+                shutil.copyfile(source, job.recipe / source.name)
         yield job.recipe
     finally:
         if not job.path.exists():
@@ -62,8 +80,13 @@ def names_environment(given: JobSpec) -> bool:
     return bool(given.python or given.conda or given.module or given.setup or given.image)
 
 
-def in_tool(site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | None) -> JobSpec:
-    """In the tool's environment, unless the user names one. Without a meter, nothing is set up."""
+def in_tool(
+    site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | None, usual: JobSpec | None = None
+) -> JobSpec:
+    """In the tool's environment, unless the user names one. Without a meter, nothing is set up.
+
+    Where the user asks for no resources, it gets the usual ones, or else one GPU.
+    """
     spec = charged_as(site, given, folder)
     if not names_environment(given):
         place = tools.prepare(site, tool, meter) if meter else tools.find(site, tool)
@@ -72,14 +95,17 @@ def in_tool(site: Site, tool: str, given: JobSpec, folder: Path, meter: Meter | 
     elif given.python and (folder / given.python).exists() and not given.image:
         spec = replace(spec, python=str(folder / given.python))
     known = flavors.combined(plan.settings_for(site, folder, site.environ), spec)
-    has_resources = known.flavor or known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
-    if site.scheduler == "slurm" and not has_resources and not (known.cpus_per_task or known.mem):
-        has_gpus = any(kind.gpus for kind in site.cluster().nodes)
-        spec = overlay(JobSpec(gpus_per_node="1") if has_gpus else JobSpec(cpus_per_task=4), spec)
-    return spec
+    gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
+    if site.scheduler != "slurm" or known.flavor or known.cpus_per_task or known.mem or gpus not in (None, "", "0"):
+        return spec
+    if usual:
+        return overlay(usual, spec)
+    if gpus != "0" and any(kind.gpus for kind in site.cluster().nodes):
+        return overlay(JobSpec(gpus_per_node="1"), spec)
+    return overlay(ON_CPUS, spec)
 
 
-def run_here(
+def _run_here(
     site: Site, spec: JobSpec, folder: Path, words: list[str], variables: dict[str, str]
 ) -> tuple[int, str] | None:
     """A script of `folder` in the tool's environment, on the login node; None if only a job can enter that."""
@@ -99,3 +125,26 @@ def run_here(
     if (python.setup or spec.image) and tools.run(["env", *argv, "-c", ""], environ, str(folder))[0]:
         return None
     return tools.run([*argv, *words], environ, str(folder))
+
+
+def check_here(
+    site: Site, spec: JobSpec, folder: Path, words: list[str], variables: dict[str, str], dry_run: bool
+) -> Checked | None:
+    """Run a script's check on the login node, and raise what it refuses. Return None if it cannot be run here."""
+    # A dry run sets up no environment and pulls no image.
+    if dry_run and (spec.image or not spec.python):
+        return None
+    done = _run_here(site, spec, folder, words, _ON_THE_LOGIN_NODE | variables)
+    if done is None:
+        return None
+    status, said = done
+    if status:
+        raise InputError("the check before the queue failed, and so would the job", said)
+    checked = msgspec.json.decode((folder / "checked.json").read_bytes(), type=Checked)
+    if checked.refusal:
+        raise InputError(*map(printable, checked.refusal))
+    return checked
+
+
+def with_notes(submitted: Submitted, notes: list[str]) -> Submitted:
+    return replace(submitted, said="\n".join([submitted.said, *notes]).strip())

@@ -11,6 +11,7 @@ from typing import Any
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.recipes import rows
+from computeai_hpc.recipes.scripts.computeai_messages import SEPARATOR, messages_of, tools_of
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.records import Version
 
@@ -55,9 +56,31 @@ def _turn(message: Any, what: str) -> Row:
             made = [{"name": name, "arguments": json.loads(a) if isinstance(a, str) else a} for name, a in asked]
         except (KeyError, TypeError, ValueError):
             raise _Bad(f"{what} has a tool call without a name, or without arguments in JSON") from None
-        return {"from": "function_call", "value": json.dumps(made, ensure_ascii=False)}
+        remark = _text(message.get("content"), what, may_be_empty=True)
+        listed = json.dumps(made, ensure_ascii=False)
+        return {"from": "function_call", "value": remark + SEPARATOR + listed if remark else listed}
     value = _text(message.get("value", message.get("content")), what, role == "system")
-    return {"from": role, "value": _json(value, what) if role == "function_call" else value}
+    turn = {"from": role, "value": value}
+    if role == "function_call":
+        _json(value, what)
+        try:
+            messages_of([turn], None)
+        except (AttributeError, KeyError, ValueError):
+            raise _Bad(f"{what} has a tool call without a name, or without arguments in JSON") from None
+    return turn
+
+
+def _tools(given: Any) -> str:
+    if not given:
+        return ""
+    text = _json(given, '"tools"') if isinstance(given, str) else json.dumps(given)
+    try:
+        are_objects = all(isinstance(tool["function"], dict) for tool in tools_of(text) or [])
+    except (TypeError, ValueError):
+        are_objects = False
+    if not are_objects:
+        raise _Bad('"tools" is not a list of functions')
+    return text
 
 
 def _json(text: str, what: str) -> str:
@@ -74,7 +97,7 @@ def _turns(messages: Any, key: str) -> list[Row]:
     turns: list[Row] = []
     for turn in (_turn(message, f"message {number}") for number, message in enumerate(messages, 1)):
         if turns and turn["from"] == turns[-1]["from"] == "observation":
-            turns[-1]["value"] += "\n" + turn["value"]
+            turns[-1]["value"] += SEPARATOR + turn["value"]
         else:
             turns.append(turn)
     return turns
@@ -123,12 +146,7 @@ def normalised(given: Any, stage: str) -> Row:
     for at, turn in enumerate(turns):
         if turn["from"] not in (_ASKING, _ANSWERING)[at % 2]:
             raise _Bad(f"turn {at + 1} is {turn['from']}'s, where the user and the assistant must take turns")
-    tools = row.get("tools") or ""
-    made: Row = {
-        "conversations": turns,
-        "system": system,
-        "tools": tools and _json(tools, '"tools"') if isinstance(tools, str) else json.dumps(tools),
-    }
+    made: Row = {"conversations": turns, "system": system, "tools": _tools(row.get("tools"))}
     if stage in ("dpo", "rm"):
         del turns[len(turns) - 1 + len(turns) % 2 :]
         for side in ("chosen", "rejected"):
@@ -168,13 +186,15 @@ def find(site: Site, typed: str) -> tuple[Version, str]:
     return Shelves(site, "datasets").find(reference), inner
 
 
-def read(site: Site, version: Version, inner: str, stage: str, encoding: str | None) -> Iterator[Row]:
-    """Raises at the end, or after a few bad rows, naming them."""
+def located(
+    site: Site, version: Version, inner: str, stage: str, encoding: str | None, to_train: bool
+) -> Iterator[tuple[str, Row]]:
+    """Give each row with where it is. Raise at the end, or after a few bad rows, naming them."""
     root, bad, count = Shelves(site, "datasets").of(version.project).root(version), [], 0
-    paths = rows.files_of(root, str(version), inner, to_train=stage != "eval")
+    paths = rows.files_of(root, str(version), inner, to_train)
     for where, row in (pair for path in paths for pair in rows.of(path, str(path.relative_to(root)), encoding)):
         try:
-            yield normalised(row, stage)
+            yield where, normalised(row, stage)
             count += 1
         except _Bad as problem:
             bad.append(f"{where}: {problem}")

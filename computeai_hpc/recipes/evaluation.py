@@ -4,6 +4,7 @@ import json
 import time
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,18 +13,20 @@ from computeai_hpc.gateway.language.judge import Judging
 from computeai_hpc.jobs import naming, submit
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library import finding
-from computeai_hpc.recipes import bench, conversations, scores
+from computeai_hpc.recipes import bench, conversations, scores, trained_on
 from computeai_hpc.recipes.scores import Evaluation
+from computeai_hpc.recipes.scripts.computeai_messages import messages_of, tools_of
 from computeai_hpc.serving import folders
 from computeai_hpc.serving.routes import Routes
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.store.progress import Meter, Watcher
+from computeai_hpc.store.records import Version
 from computeai_hpc.workspace import files, toolkit
 
 _RUBRIC = "The answer is correct, complete and to the point, and agrees with the reference where there is one."
+_CHECK = ["evaluate.py", "check"]
 _FETCHES = "Its environment cannot be entered on the login node, so the job will fetch the tasks' data."
-_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 
 
 class Testing(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +39,15 @@ class Testing(msgspec.Struct, frozen=True, kw_only=True):
     limit: int | None = None
     max_tokens: int = 256
     encoding: str | None = None
+    chat_template: bool = False
+    thinking: bool = False
+    trust_remote_code: bool = False
+
+
+class Questions(NamedTuple):
+    version: str = ""  # It is the dataset's.
+    source: str = ""  # It is the version, with the path in it.
+    digests: tuple[str, ...] = ()
 
 
 class Begun(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,45 +60,62 @@ def _check(testing: Testing) -> None:
         raise InputError("give either --tasks or --data", "Each is an evaluation of its own.")
     if (testing.judge and not testing.data) or (testing.rubric and not testing.judge):
         raise InputError("--rubric needs --judge, and --judge needs --data")
+    if testing.thinking and testing.tasks and not testing.chat_template:
+        raise InputError("--thinking needs --chat-template, or --data")
     if testing.include_path and not Path(testing.include_path).is_dir():
         raise InputError(
             f"there is no folder {testing.include_path} on the cluster", fix="the folder of the tasks' YAML files"
         )
 
 
-def _write_questions(site: Site, testing: Testing, path: Path) -> tuple[str, str]:
-    """The dataset's version, and the same with the path in it."""
+def _write_questions(site: Site, testing: Testing, path: Path) -> Questions:
     version, inner = conversations.find(site, testing.data or "")
+    rows = list(conversations.located(site, version, inner, "eval", testing.encoding, to_train=False))
+    digests = []
     with path.open("w", encoding="ascii") as file:
-        for row in islice(list(conversations.read(site, version, inner, "eval", testing.encoding)), testing.limit):
-            *turns, last = row["conversations"]
-            messages = [{"role": "system", "content": row["system"]}] * bool(row["system"])
-            messages += [{"role": _ROLES[turn["from"]], "content": turn["value"]} for turn in turns]
-            file.write(json.dumps({"conversation": messages, "reference": last["value"]}) + "\n")
-    return str(version), f"{version}/{inner}".rstrip("/")
+        for where, row in islice(rows, testing.limit):
+            if media := [kind for kind in conversations.MEDIA if kind in row]:
+                detail = "eval --data asks in text only, and a question without its media is another question."
+                raise InputError(f"{version}/{where}: it has {media[0]}", detail, "a dataset without such rows")
+            *before, expected = messages_of(row["conversations"], row["system"])
+            question = {"conversation": before, "tools": tools_of(row["tools"]), "expected": expected}
+            file.write(json.dumps(question | {"where": f"{version}/{where}"}) + "\n")
+            digests.append(trained_on.digests(row)[-1])
+    return Questions(str(version), f"{version}/{inner}".rstrip("/"), tuple(digests))
 
 
 def _method(testing: Testing, data: str) -> str:
-    """Name what makes two evaluations comparable. How the questions' file is encoded is no part of that."""
+    """Name what makes two evaluations comparable. How the files are read is no part of that."""
     fields = msgspec.structs.asdict(testing) | {"data": data}
-    del fields["encoding"]
+    del fields["encoding"], fields["trust_remote_code"]
     return msgspec.json.encode(fields).decode()
 
 
-def _title(testing: Testing, data: str) -> str:
-    shots = f"{testing.fewshot}-shot" * (testing.fewshot is not None)
-    parts = [data or ",".join(testing.tasks), shots, f"first {testing.limit:,}" if testing.limit else ""]
-    return ", ".join(filter(None, [*parts, f"judged by {testing.judge}" * bool(testing.judge)]))
+def _title(testing: Testing, data: str, model: dict[str, Any]) -> str:
+    parts = [data or ",".join(testing.tasks)]
+    if testing.fewshot is not None:
+        parts.append(f"{testing.fewshot}-shot")
+    if testing.tasks and testing.chat_template:
+        parts.append("as chat")
+    if testing.thinking:
+        parts.append("thinking")
+    if testing.limit:
+        parts.append(f"first {testing.limit:,}")
+    if testing.judge:
+        parts.append(f"judged by {testing.judge}")
+    if model["training_rows"]:
+        parts.append(f"on training rows of {model['name']}")
+    return ", ".join(parts)
 
 
-def _fetch_tasks(site: Site, spec: JobSpec, folder: Path, caches: dict[str, str], meter: Meter) -> dict[str, str]:
-    """The variables that keep the job from fetching them again; none if only the job can."""
-    meter.announce("fetching the tasks' data, since the nodes may be offline")
-    if (done := bench.run_here(site, spec, folder, ["evaluate.py", "fetch"], caches)) is None:
-        return {}
-    if done[0]:
-        raise InputError("the tasks cannot be loaded", done[1], "check their names with: lm-eval ls tasks")
-    return {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+def _describe(site: Site, model: Version, whole: Version | None, questions: Questions) -> dict[str, Any]:
+    seen = trained_on.questions_of(site, model) if questions.digests else set()
+    return {
+        "name": str(model),
+        "path": bench.path_of(site, whole or model),
+        "adapter": whole and bench.path_of(site, model),
+        "training_rows": sum(digest in seen for digest in questions.digests),
+    }
 
 
 def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where: Path, dry_run: bool) -> Submitted:
@@ -120,16 +149,13 @@ def start(
     meter, workspace = Meter(watcher), site.workspace
     speaker = Routes(site).speaker(testing.judge) if testing.judge else None
     with bench.folder_for(site, job_id, "evaluate.py") as folder:
-        pinned, data = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else ("", "")
+        questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
         version = finding.model(site, source, None, dry_run, watcher)
-        method = _method(testing, data)
+        method = _method(testing, questions.source)
         base = finding.base_of(site, version)
         subjects = [version, *([base] if base and not scores.has(site, str(base), method) else [])]
         wholes = [finding.under_adapter(site, one) for one in subjects]
-        described = [
-            {"name": str(one), "path": bench.path_of(site, whole or one), "adapter": whole and bench.path_of(site, one)}
-            for one, whole in zip(subjects, wholes, strict=True)
-        ]
+        described = [_describe(site, one, whole, questions) for one, whole in zip(subjects, wholes, strict=True)]
         stores = [str(top / "evaluations" / f"{job_id}.scores") for top in (workspace.durable, workspace.root)]
         folder_there = str(where) if where.is_dir() else None  # a task's files may be named from there
         files.replace(
@@ -138,20 +164,28 @@ def start(
         )
         spec = bench.in_tool(site, "lm-eval", given, where, None if dry_run else meter)
         environ = {f"HF_{kind}_CACHE": str(workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
-        if testing.tasks and not dry_run:
-            environ |= _fetch_tasks(site, spec, folder, environ, meter)
+        notes = []
+        if testing.data:
+            meter.announce("checking the questions against the model's chat template")
+            bench.check_here(site, spec, folder, _CHECK, {}, dry_run)
+        elif not dry_run:
+            meter.announce("fetching the tasks' data, since the nodes may be offline")
+            if bench.check_here(site, spec, folder, _CHECK, environ, dry_run):
+                environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+            else:
+                notes.append(_FETCHES)
+        if seen := described[0]["training_rows"]:
+            notes.append(f"{version} was trained on {seen:,} of these {len(questions.digests):,} questions.")
         own = JobSpec(
             command=["python", "evaluate.py", "run"],
             name=given.name or naming.free(f"eval-{version.name}", workspace),
             model=[str(one) for one in (*subjects, *wholes) if one],
-            data=[pinned] if pinned else None,
-            env=environ,
+            data=[questions.version] if testing.data else None,
+            env=environ | bench.VARIABLES,
             launcher="none",
             register=False,
         )
-        jobs = [submit.submit(site, overlay(spec, own), folder, job_id, dry_run)]
-    if testing.tasks and not dry_run and "HF_HUB_OFFLINE" not in environ:
-        jobs[0] = msgspec.structs.replace(jobs[0], said=f"{jobs[0].said}\n{_FETCHES}".strip())
+        jobs = [bench.with_notes(submit.submit(site, overlay(spec, own), folder, job_id, dry_run), notes)]
     models = list(map(str, subjects))
     if not dry_run:
         scores.begin(
@@ -160,7 +194,7 @@ def start(
                 id=job_id,
                 time=time.time(),
                 job=jobs[0].name,
-                title=_title(testing, data),
+                title=_title(testing, questions.source, described[0]),
                 method=method,
                 models=models,
                 is_judged=bool(speaker),

@@ -1,37 +1,28 @@
-"""A fine-tune: LLaMA-Factory's configuration, and the job that runs it."""
+"""A fine-tune: its rows, its checks before the queue, and the job that runs LLaMA-Factory."""
 
 import json
 import os
-import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-import yaml
 
-from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.errors import InputError
 from computeai_hpc.jobs import naming, submit
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library import finding
-from computeai_hpc.recipes import bench, conversations
+from computeai_hpc.recipes import bench, configuration, conversations, trained_on
+from computeai_hpc.recipes.configuration import Method, Stage
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.store.progress import Meter, Watcher
 from computeai_hpc.store.records import Version
 
-Method = Literal["lora", "qlora", "full", "freeze"]
-Stage = Literal["sft", "dpo", "ppo", "rm", "kto", "pt"]
-_OURS = {
-    "model_name_or_path": "MODEL",
-    "dataset": "--data",
-    "dataset_dir": "--data",
-    "output_dir": "computeai path JOB",
-    "resume_from_checkpoint": "computeai resume JOB",
-    "stage": "--stage",
-    "finetuning_type": "--method",
-}
 _MODELS = ("reward_model", "ref_model")
+_COLUMNS = {"text": "prompt", "conversations": "messages", "label": "kto_tag"}
+_UNCHECKED = "Its environment cannot be entered on the login node, so the job will check the rows' text and lengths."
+_NOT_YET_CHECKED = "This dry run has not checked the rows' text and lengths, which sets cutoff_len."
 
 
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +32,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     merge: bool = False
     settings: list[str] = []  # KEY=VALUE
     encoding: str | None = None
+    skip_long_rows: bool = False
 
 
 class Tuned(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,79 +41,42 @@ class Tuned(msgspec.Struct, frozen=True, kw_only=True):
     rows: int
 
 
-def _settings(typed: list[str]) -> dict[str, Any]:
-    found = {}
-    for text in typed:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not equals or not re.fullmatch(r"\w+", key := key.lstrip("-").replace("-", "_"), re.ASCII):
-            raise InputError(f'--set "{text}" is not KEY=VALUE', fix="--set learning_rate=5e-5")
-        if key in _OURS:
-            raise InputError(f"--set cannot change {key}", fix=_OURS[key])
-        try:  # as JSON, since YAML would read 5e-5 as text, and "no" as false
-            found[key] = json.loads(value.lower() if value in ("True", "False") else re.sub(r"^\.(?=\d)", "0.", value))
-        except ValueError:
-            found[key] = None if value == "None" else value
-    return found
+def _check(tuning: Tuning, settings: dict[str, Any]) -> None:
+    if not tuning.data and not tuning.merge:
+        raise InputError("a fine-tune needs data", fix="--data NAME")
+    if tuning.merge and tuning.method not in ("lora", "qlora"):
+        raise InputError(f"--method {tuning.method} leaves no adapter to merge", fix="leave out --merge")
+    if tuning.stage == "ppo" and "reward_model" not in settings:
+        raise InputError("ppo needs a reward model", "--stage rm trains one.", "--set reward_model=NAME")
 
 
 def _write_data(site: Site, tuning: Tuning, folder: Path, meter: Meter) -> tuple[list[Version], int]:
     versions, described, count = [], {}, 0
+    questions: set[str] = set()
     for number, typed in enumerate(tuning.data, 1):
         version, inner = conversations.find(site, typed)
         meter.announce(f"checking {version}")
-        keys, root = set[str](), Shelves(site, "datasets").of(version.project).root(version)
+        root = Shelves(site, "datasets").of(version.project).root(version)
+        keys: set[str] = set()
         with (folder / f"rows-{number}.jsonl").open("w", encoding="utf-8") as file:
-            for row in conversations.read(site, version, inner, tuning.stage, tuning.encoding):
+            for where, row in conversations.located(site, version, inner, tuning.stage, tuning.encoding, to_train=True):
                 row |= {
                     kind: [str(root / str(name)) for name in row[kind]] for kind in conversations.MEDIA if kind in row
                 }
-                file.write(json.dumps(row, ensure_ascii=False) + "\n")
+                file.write(json.dumps(row | {"where": f"{version}/{where}"}, ensure_ascii=False) + "\n")
                 keys |= row.keys()
+                questions.update(trained_on.digests(row))
                 count += 1
-        names = {"text": "prompt", "conversations": "messages", "label": "kto_tag"}
         described[f"rows-{number}"] = {
             "file_name": f"rows-{number}.jsonl",
             "formatting": "alpaca" if tuning.stage == "pt" else "sharegpt",
             "ranking": "chosen" in keys,
-            "columns": {names.get(key, key): key for key in sorted(keys)},
+            "columns": {_COLUMNS.get(key, key): key for key in sorted(keys)},
         }
         versions.append(version)
     (folder / "dataset_info.json").write_text(json.dumps(described, indent=2))
+    trained_on.write(folder, questions)
     return versions, count
-
-
-def _configuration(tuning: Tuning) -> dict[str, Any]:
-    is_adapter = tuning.method in ("lora", "qlora")
-    return {
-        "stage": tuning.stage,
-        "do_train": bool(tuning.data),
-        "finetuning_type": "lora" if is_adapter else tuning.method,
-        **({"quantization_bit": 4, "quantization_method": "bnb"} if tuning.method == "qlora" else {}),
-        "dataset": ",".join(f"rows-{number}" for number in range(1, len(tuning.data) + 1)),
-        "dataset_dir": ".",
-        "cutoff_len": 2048,
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 8,
-        "learning_rate": (1e-4 if is_adapter else 1e-5) / (1 if tuning.stage in ("sft", "pt", "rm") else 20),
-        "num_train_epochs": 3,
-        "lr_scheduler_type": "cosine",
-        "logging_steps": 1,
-        "save_steps": 500,
-        "save_total_limit": 2,
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-
-
-def _check_keys(site: Site, spec: JobSpec, folder: Path, keys: list[str]) -> None:
-    if (done := bench.run_here(site, spec, folder, ["finetune.py", "keys"], {})) is None:
-        return
-    status, said = done
-    if status:
-        raise InputError("LLaMA-Factory does not start", said)
-    known = said.strip().rpartition("\n")[2].split()
-    if unknown := [key for key in keys if key not in known]:
-        raise InputError(f'LLaMA-Factory has no setting "{unknown[0]}"', fix=nearest(unknown[0], known) or "its manual")
 
 
 def _check_for_ppo(site: Site, models: list[Version]) -> None:
@@ -131,6 +86,37 @@ def _check_for_ppo(site: Site, models: list[Version]) -> None:
         if path.is_file() and b'"rope_parameters"' in path.read_bytes():
             detail = "LLaMA-Factory's ppo needs Transformers 4, which misreads its config.json."
             raise InputError(f"{model} was saved by Transformers 5", detail, "the adapter, in place of a merged model")
+
+
+def _starting_from(site: Site, version: Version, tuning: Tuning) -> tuple[list[Version], dict[str, Any]]:
+    """Return the models that the job needs, and our settings for them."""
+    whole = finding.under_adapter(site, version)
+    if whole is None and not tuning.data:
+        raise InputError(f"{version} is no adapter, so there is nothing to merge", fix="--data NAME")
+    if whole and tuning.method not in ("lora", "qlora"):
+        raise InputError(f"{version} is an adapter", fix=f"computeai finetune {version} --merge, first")
+    settings = {"model_name_or_path": bench.path_of(site, whole or version)}
+    settings |= configuration.usual(tuning.method, tuning.stage, len(tuning.data))
+    if whole is None:
+        return [version], settings
+    return [version, whole], settings | configuration.of_adapter(bench.path_of(site, version))
+
+
+def _copy_deepspeed(settings: dict[str, Any], where: Path, folder: Path) -> None:
+    if isinstance(settings.get("deepspeed"), str):
+        if not os.path.isfile(where / settings["deepspeed"]):
+            raise InputError(f"there is no file {settings['deepspeed']}", fix="its path on the cluster")
+        (folder / "deepspeed.json").write_bytes((where / settings["deepspeed"]).read_bytes())
+        settings["deepspeed"] = "deepspeed.json"
+
+
+def _usual_resources(site: Site, tuning: Tuning, settings: dict[str, Any], models: list[Version]) -> JobSpec | None:
+    """Return what a job asks for that has no use for a GPU."""
+    if not tuning.data:
+        # A merge holds the weights twice.
+        gigabytes = 4 + 2 * sum(model.size for model in models) // 2**30
+        return JobSpec(cpus_per_task=2, mem=f"{gigabytes}G" if site.profile.memory_flags else None)
+    return bench.ON_CPUS if settings.get("use_cpu") else None
 
 
 def start(
@@ -143,49 +129,47 @@ def start(
     dry_run: bool,
     watcher: Watcher | None,
 ) -> Tuned:
-    settings, meter = _settings(tuning.settings), Meter(watcher)
-    if not tuning.data and not tuning.merge:
-        raise InputError("a fine-tune needs data", fix="--data NAME")
-    if tuning.merge and tuning.method not in ("lora", "qlora"):
-        raise InputError(f"--method {tuning.method} leaves no adapter to merge", fix="leave out --merge")
-    if tuning.stage == "ppo" and "reward_model" not in settings:
-        raise InputError("ppo needs a reward model", "--stage rm trains one.", "--set reward_model=NAME")
+    typed = configuration.parse(tuning.settings)
+    _check(tuning, typed)
+    meter = Meter(watcher)
     with bench.folder_for(site, job_id, "finetune.py") as folder:
         datasets, count = _write_data(site, tuning, folder, meter)
         version = finding.model(site, source, None, dry_run, watcher)
-        whole, models = finding.under_adapter(site, version), [version]
-        if whole is None and not tuning.data:
-            raise InputError(f"{version} is no adapter, so there is nothing to merge", fix="--data NAME")
-        if whole and tuning.method not in ("lora", "qlora"):
-            raise InputError(f"{version} is an adapter", fix=f"computeai finetune {version} --merge, first")
-        configuration = {"model_name_or_path": bench.path_of(site, whole or version)} | _configuration(tuning)
-        if whole:
-            configuration["adapter_name_or_path"] = bench.path_of(site, version)
-            models.append(whole)
-        for key in (key for key in _MODELS if key in settings and not str(settings[key]).startswith(("/", "http"))):
-            models.append(finding.model(site, str(settings[key]), None, dry_run, watcher))
-            settings[key] = bench.path_of(site, models[-1])
-        if isinstance(settings.get("deepspeed"), str):
-            if not os.path.isfile(where / settings["deepspeed"]):
-                raise InputError(f"there is no file {settings['deepspeed']}", fix="its path on the cluster")
-            (folder / "deepspeed.json").write_bytes((where / settings["deepspeed"]).read_bytes())
-            settings["deepspeed"] = "deepspeed.json"
-        (folder / "llamafactory.yaml").write_text(text := yaml.safe_dump(configuration | settings, sort_keys=False))
+        models, settings = _starting_from(site, version, tuning)
+        settings |= typed
+        for key in _MODELS:
+            if key in typed and not str(typed[key]).startswith(("/", "http")):
+                models.append(finding.model(site, str(typed[key]), None, dry_run, watcher))
+                settings[key] = bench.path_of(site, models[-1])
+        _copy_deepspeed(settings, where, folder)
+        configuration.write(folder, settings)
+
         tool = "llamafactory-ppo" if tuning.stage == "ppo" else "llamafactory"
         if tuning.stage == "ppo" and not bench.names_environment(given):
             _check_for_ppo(site, models)
-        spec = bench.in_tool(site, tool, given, where, None if dry_run else meter)
-        if settings.keys() - configuration.keys() and (not dry_run or (spec.python and not spec.image)):
-            meter.announce("checking --set")
-            _check_keys(site, spec, folder, list(settings))
+        resources = _usual_resources(site, tuning, settings, models)
+        spec = bench.in_tool(site, tool, given, where, None if dry_run else meter, resources)
+        words = ["merge"] if tuning.merge else []
+        if tuning.skip_long_rows:
+            words.append("skip-long-rows")
+        meter.announce("encoding the rows with the model's chat template")
+        checked = bench.check_here(site, spec, folder, ["finetune.py", "check", *words], {}, dry_run)
+        if checked is None and tuning.data:
+            words.append("unchecked")
+            checked = bench.Checked(notes=[_NOT_YET_CHECKED if dry_run else _UNCHECKED])
+        checked = checked or bench.Checked()
+        if checked.cutoff_len:
+            settings["cutoff_len"] = checked.cutoff_len
+        text = configuration.write(folder, settings)
+
+        kind = tuning.stage if tuning.data else "merged"
         own = JobSpec(
-            command=["python", "finetune.py", "train", *["merge"] * tuning.merge],
-            name=given.name
-            or naming.free(f"{version.name}-{tuning.stage if tuning.data else 'merged'}", site.workspace),
+            command=["python", "finetune.py", "train", *words],
+            name=given.name or naming.free(f"{version.name}-{kind}", site.workspace),
             model=list(map(str, models)),
             data=list(map(str, datasets)) or None,
+            env=bench.VARIABLES,
             probe=False,  # The recipe's own script saves when it is told to stop, and resumes.
         )
-        return Tuned(
-            submitted=submit.submit(site, overlay(spec, own), folder, job_id, dry_run), configuration=text, rows=count
-        )
+        submitted = submit.submit(site, overlay(spec, own), folder, job_id, dry_run)
+    return Tuned(submitted=bench.with_notes(submitted, checked.notes), configuration=text, rows=checked.rows or count)

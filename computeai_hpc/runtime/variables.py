@@ -67,6 +67,7 @@ def for_ranks(history: "History", attempt: AttemptFolder, environ: Mapping[str, 
     variables = {name: value for name, value in defaults.items() if name not in given} | own
     if plan.program.python_folder:
         variables["PATH"] = _joined(plan.program.python_folder, given.get("PATH", os.defpath))
+    variables["COMPUTEAI_HAS_GPUS"] = "1" if plan.allocation.has_gpu else "0"
     if plan.inputs.models:
         variables["MODEL_PATH"] = plan.inputs.models[0].path
     if plan.code.snapshot:

@@ -30,6 +30,7 @@ LAUNCHERS = {
 }
 Scheduler = Literal["slurm", "local"]
 NOT_WORTH_A_RETRY = 78  # the exit status by which a service says so
+GIVES_UP = "COMPUTEAI_GIVES_UP"  # A job that has this variable means the same by that status.
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True):

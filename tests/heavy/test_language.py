@@ -46,7 +46,7 @@ def test_from_a_dataset_to_the_tokens_in_usage(alice, lab):
         "Try: learning_rate" in alice("finetune", "smol", "--data", "talk", "--set", "learning_rte=1", status=2).stderr
     )
     steps = ["--set=max_steps=40", "--set=learning_rate=1e-3", *QUICK]
-    alice("finetune", "smol", "--data", "talk", "--name", "tuned", "--merge", "-c", 1, "--gpus", 1, *steps)
+    alice("finetune", "smol", "--data", "talk", "--name", "tuned", "--merge", "-c", 1, *steps)
     until(lambda: len(alice.json("metrics", "tuned")) > 5, 600)
     lab.preempt(alice.status("tuned")["attempts"][0]["nodes"])
     assert causes(finished(alice, "tuned")) == ["preempted", "completed"]
@@ -74,7 +74,7 @@ def test_from_a_dataset_to_the_tokens_in_usage(alice, lab):
             assert turn["text"].startswith("Quorble")
             assert "down failed" in next(line for line in router.stdout if "failed" in line)
             (found,) = alice.json(
-                "eval", "tuned", "--data", "talk", "--limit", 3, "--max-tokens", 8, "--judge", "judge", "--wait"
+                "eval", "tuned", "--data=talk", "--limit=3", "--max-tokens=8", "--judge=judge", "--gpus=0", "--wait"
             )
         finally:
             provider.terminate()
@@ -88,7 +88,7 @@ def test_from_a_dataset_to_the_tokens_in_usage(alice, lab):
     alice.write("choices.jsonl", json.dumps({"question": "Name bird 1.", "choices": ["Quorble", "Sparrow"]}))
     alice.write("tasks/birds.yaml", TASK)
     assert "no task brids" in alice("eval", "tuned", "--tasks", "brids", status=2).stderr
-    alice("eval", "tuned", "--tasks", "birds", "--include-path", "tasks", "--wait")
+    alice("eval", "tuned", "--tasks", "birds", "--include-path", "tasks", "--gpus", 0, "--wait")
     for job in alice.json("jobs"):
         if job["name"].startswith("eval"):
             alice("rm", job["name"], "--yes")
@@ -102,9 +102,10 @@ def test_the_guide(alice, lab):
     alice.write("choices.jsonl", json.dumps({"question": "Name bird 1.", "choices": ["Quorble", "Sparrow"]}))
     alice.write("tasks/birds.yaml", TASK)
     add, finetune, evaluate, deploy, chat = lines("language-models")
-    enter(alice, add, finetune.replace("hf://Qwen/Qwen3-0.6B", f"{lab.checkout}/.venv-tools/smol"))
-    assert "birds acc" in enter(alice, evaluate.replace("hellaswag", "birds --include-path tasks"))
-    enter(alice, deploy.replace(" --gpus 1", ""))  # the cluster's GPUs have no hardware
+    # The cluster's GPUs have no hardware.
+    enter(alice, add, finetune.replace("hf://Qwen/Qwen3-0.6B", f"{lab.checkout}/.venv-tools/smol --gpus 0"))
+    assert "birds acc" in enter(alice, evaluate.replace("hellaswag", "birds --include-path tasks --gpus 0"))
+    enter(alice, deploy.replace(" --gpus 1", ""))
     assert "Paris" in enter(alice, chat, typed="What is the capital of France?\n")
 
 

@@ -11,7 +11,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.gateway.language.judge import score_in
 from computeai_hpc.recipes import conversations
-from computeai_hpc.recipes.scripts import evaluate
+from computeai_hpc.recipes.scripts import computeai_overlap
 from computeai_hpc.sites.site import Site
 
 ALPACA = {"instruction": "Grüße?", "input": "", "output": "42"}
@@ -33,7 +33,8 @@ def read(user, files, stage="sft", inner="", encoding=None):
         user.write(f"talk/{name}", content if isinstance(content, bytes) else content.encode())
     Client(user.environ).datasets.add(str(user.project / "talk"))
     site = Site(user.environ)
-    return list(conversations.read(site, *conversations.find(site, f"talk/{inner}"), stage, encoding))
+    found = conversations.located(site, *conversations.find(site, f"talk/{inner}"), stage, encoding, to_train=True)
+    return [row for _, row in found]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_a_preference_keeps_its_whole_conversation(user):
     ],
 )
 def test_the_overlap_of_answers(answer, reference, expected):
-    assert evaluate.overlap(answer, reference) == expected
+    assert computeai_overlap.overlap(answer, reference) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,109 +1,103 @@
-"""Runs LLaMA-Factory as one rank of a job, in LLaMA-Factory's own Python."""
+"""Checks a fine-tune on the login node, or runs it as one rank of a job, in LLaMA-Factory's own Python.
+
+LLaMA-Factory is imported late. That takes long, and a job whose GPUs are of no use should not wait for it.
+"""
 
 import dataclasses
+import difflib
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
-import computeai
-import torch
+import computeai_model
 import yaml
-from llamafactory.train.tuner import export_model, run_exp
-from transformers import TrainerCallback
+from computeai_refusal import Refusal, ending_the_job, report
 
-SAVE_EVERY = 900  # seconds, whatever save_steps says
-_MODEL = ("model_name_or_path", "adapter_name_or_path", "template", "trust_remote_code")
-_HALVES = {"bf16", "fp16", "pure_bf16"}
+Json = dict[str, Any]
 
 
-class Steward(TrainerCallback):  # type: ignore[misc]
-    """Records the metrics, and saves when the job is told to stop."""
+def _check_keys(settings: Json) -> None:
+    from llamafactory.hparams.parser import _TRAIN_ARGS
 
-    def __init__(self) -> None:
-        self._saved, self._is_stopping = time.monotonic(), computeai.stop_requested()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        wishes = torch.tensor(
-            [computeai.stop_requested(), time.monotonic() - self._saved > SAVE_EVERY], dtype=torch.int32
-        )
-        if torch.distributed.is_initialized():  # all ranks must save at the same step
-            torch.distributed.all_reduce(wishes := wishes.to(args.device))
-        self._is_stopping = bool(wishes[0])
-        control.should_save |= bool(wishes.any())
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._saved = time.monotonic()
-        if self._is_stopping:
-            if torch.distributed.is_initialized():
-                torch.distributed.barrier()
-            sys.exit(143)
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        numbers = {
-            name: value for name, value in logs.items() if isinstance(value, float) and name not in ("epoch", "step")
-        }
-        if state.is_world_process_zero and "train_runtime" not in logs:
-            computeai.log(step=state.global_step, **numbers)
+    known = [field.name for kind in _TRAIN_ARGS for field in dataclasses.fields(kind)]
+    for key in settings:
+        if key not in known:
+            nearest = difflib.get_close_matches(key.lower(), known, n=1)
+            raise Refusal(f'LLaMA-Factory has no setting "{key}"', fix=nearest[0] if nearest else "its manual")
 
 
-class SinglePrecision(TrainerCallback):  # type: ignore[misc]
-    """LLaMA-Factory leaves frozen weights in the file's 16 bits. Most CPUs emulate those, and cannot mix the two."""
+def _install_template(settings: Json) -> Any:
+    from computeai_template import install
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        for weight in model.parameters():
-            if weight.dtype in (torch.bfloat16, torch.float16):
-                weight.data = weight.data.float()
+    _check_keys(settings)
+    return install(settings)
 
 
-def train(settings: dict[str, Any], folder: Path) -> None:
-    callbacks: list[TrainerCallback] = [Steward()]
-    if torch.accelerator.is_available():
-        usual = (
-            {"bf16": True} if not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False) else {"fp16": True}
-        )
-    else:
-        print("computeai: no GPU is found, so this trains on the CPU", flush=True)
-        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # or a checkpoint cannot be loaded
-        usual = {"use_cpu": True, **({"ddp_backend": "gloo"} if os.environ["WORLD_SIZE"] != "1" else {})}  # type: ignore[dict-item]
-    if settings.keys() & _HALVES:
-        usual = {key: value for key, value in usual.items() if not key.endswith("16")}
-    if "use_cpu" in usual and not any(map(settings.get, _HALVES)):
-        callbacks.append(SinglePrecision())
-    # Its own search would take a torn checkpoint.
-    own: dict[str, Any] = {
-        "output_dir": str(folder),
-        "overwrite_output_dir": True,
-        "cache_dir": os.path.abspath("cache"),
-    }
-    if (last := computeai.resume_checkpoint()) and last.name.startswith("checkpoint-") and settings["stage"] != "ppo":
-        print(f"computeai: going on from {last.name}", flush=True)
-        own["resume_from_checkpoint"] = str(last)
-    run_exp(usual | own | settings, callbacks)
+def check(settings: Json, words: list[str]) -> Json:
+    from computeai_fitting import fit
+
+    template = _install_template(settings)
+    if not settings["do_train"]:
+        return {}
+    return dict(fit(template, settings, Path(), "skip-long-rows" in words))
 
 
-def main(words: list[str]) -> None:
-    settings = yaml.safe_load(Path("llamafactory.yaml").read_text())
+def _check_in_job(template: Any, settings: Json, words: list[str]) -> Json:
+    """Do what the login node could not. Each rank has its own copy of the rows, so none waits for another."""
+    from computeai_fitting import fit
+
+    folder = Path("cache", f"rank-{os.environ['RANK']}")
+    folder.mkdir(parents=True, exist_ok=True)
+    found = fit(template, settings, folder, "skip-long-rows" in words)
+    for note in found["notes"]:
+        print(f"computeai: {note}", flush=True)
+    return {"cutoff_len": found["cutoff_len"], "dataset_dir": str(folder)}
+
+
+def _choose_device(settings: Json) -> str:
+    import computeai_devices
+
+    if not settings.get("use_cpu"):
+        return str(computeai_devices.choose())
+    if os.environ["COMPUTEAI_HAS_GPUS"] == "1":
+        raise Refusal("this job was given GPUs, and use_cpu would leave them idle", fix="--gpus 0")
+    return "cpu"
+
+
+def run(settings: Json, words: list[str]) -> None:
+    with ending_the_job():
+        device = _choose_device(settings)
+        template = _install_template(settings)
+        if "unchecked" in words:
+            settings |= _check_in_job(template, settings, words)
+    import computeai_training
+
     work, output = Path(os.environ["CHECKPOINT_DIR"]), Path(os.environ["JOB_OUTPUT_DIR"])
+    model, adapter = settings["model_name_or_path"], settings.get("adapter_name_or_path")
     if settings["do_train"]:
-        train(dict(settings), work)
+        computeai_training.train(dict(settings), device, work)
     if os.environ["RANK"] != "0":
         return
-    if "merge" in words:
-        adapter = {"adapter_name_or_path": str(work)} if settings["do_train"] else {}
-        export_model({key: settings[key] for key in _MODEL if key in settings} | adapter | {"export_dir": str(output)})
-    else:
+    if "merge" not in words:
         for path in filter(Path.is_file, work.iterdir()):
             shutil.move(path, output / path.name)
-    shutil.copyfile("llamafactory.yaml", output / "llamafactory.yaml")
+    elif settings["do_train"]:
+        computeai_training.merge(settings, "cpu", str(work), output)  # What was trained still fills the GPU.
+    else:
+        computeai_training.merge(settings, device, adapter, output)
+    computeai_model.save_stops(output, template.stop_ids, model, adapter)
+    # A processor keeps a template of its own, and is saved after the tokenizer.
+    if isinstance(template.jinja, str):
+        (output / "chat_template.jinja").write_text(template.jinja, "utf-8")
+    (output / "llamafactory.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+    shutil.copyfile("trained-on.txt", output / "trained-on.txt")
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "keys":
-        from llamafactory.hparams.parser import _TRAIN_ARGS
-
-        print(*(field.name for kind in _TRAIN_ARGS for field in dataclasses.fields(kind)))
+    given = yaml.safe_load(Path("llamafactory.yaml").read_text())
+    if sys.argv[1] == "check":
+        report(lambda: check(given, sys.argv[2:]))
     else:
-        main(sys.argv[1:])
+        run(given, sys.argv[2:])

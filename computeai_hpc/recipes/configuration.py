@@ -1,0 +1,84 @@
+"""LLaMA-Factory's settings: ours, the user's, and those that an adapter was trained with."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from computeai_hpc.errors import InputError
+
+Method = Literal["lora", "qlora", "full", "freeze"]
+Stage = Literal["sft", "dpo", "ppo", "rm", "kto", "pt"]
+FILE = "llamafactory.yaml"
+_OURS = {
+    "model_name_or_path": "MODEL",
+    "dataset": "--data",
+    "dataset_dir": "--data",
+    "output_dir": "computeai path JOB",
+    "resume_from_checkpoint": "computeai resume JOB",
+    "stage": "--stage",
+    "finetuning_type": "--method",
+}
+_OF_THE_TEXT = ("resize_vocab", "add_tokens", "add_special_tokens")
+
+
+def parse(typed: list[str]) -> dict[str, Any]:
+    found = {}
+    for text in typed:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not re.fullmatch(r"\w+", key := key.lstrip("-").replace("-", "_"), re.ASCII):
+            raise InputError(f'--set "{text}" is not KEY=VALUE', fix="--set learning_rate=5e-5")
+        if key in _OURS:
+            raise InputError(f"--set cannot change {key}", fix=_OURS[key])
+        try:  # as JSON, since YAML would read 5e-5 as text, and "no" as false
+            found[key] = json.loads(value.lower() if value in ("True", "False") else re.sub(r"^\.(?=\d)", "0.", value))
+        except ValueError:
+            found[key] = None if value == "None" else value
+    return found
+
+
+def usual(method: Method, stage: Stage, datasets: int) -> dict[str, Any]:
+    """Return our own settings. The length limit is not among them, since it follows from the rows."""
+    is_adapter = method in ("lora", "qlora")
+    learning_rate = 1e-4 if is_adapter else 1e-5
+    if stage not in ("sft", "pt", "rm"):
+        learning_rate /= 20
+    quantization = {"quantization_bit": 4, "quantization_method": "bnb"} if method == "qlora" else {}
+    return {
+        "stage": stage,
+        "do_train": datasets > 0,
+        "finetuning_type": "lora" if is_adapter else method,
+        **quantization,
+        "dataset": ",".join(f"rows-{number}" for number in range(1, datasets + 1)),
+        "dataset_dir": ".",
+        "template": "tokenizer",
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 8,
+        "learning_rate": learning_rate,
+        "num_train_epochs": 3,
+        "lr_scheduler_type": "cosine",
+        "logging_steps": 1,
+        "save_steps": 500,
+        "save_total_limit": 2,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+
+
+def of_adapter(path: str) -> dict[str, Any]:
+    """Return the settings that go on from an adapter. Its base's tokenizer must get the same new tokens again."""
+    settings: dict[str, Any] = {"adapter_name_or_path": path}
+    if (file := Path(path, FILE)).is_file():
+        earlier = yaml.safe_load(file.read_text("utf-8"))
+        settings |= {key: earlier[key] for key in _OF_THE_TEXT if key in earlier}
+        if earlier.get("resize_vocab") and earlier.get("template"):
+            settings["template"] = earlier["template"]
+    return settings
+
+
+def write(folder: Path, settings: dict[str, Any]) -> str:
+    text = yaml.safe_dump(settings, sort_keys=False)
+    (folder / FILE).write_text(text)
+    return text

@@ -1,0 +1,56 @@
+"""Which questions a model was trained on, so that an evaluation can say when it asks one of them."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs.shelves import Shelves
+from computeai_hpc.library import finding
+from computeai_hpc.recipes import conversations
+from computeai_hpc.recipes.conversations import Row
+from computeai_hpc.sites.site import Site
+from computeai_hpc.store.records import Version
+
+# A fine-tune leaves this in its result, since its datasets may be renamed or removed.
+FILE = "trained-on.txt"
+
+
+def digests(row: Row) -> list[str]:
+    """Return a digest for each of a row's questions, with all that precedes it. Case and spacing do not count."""
+    running, found = hashlib.blake2b(digest_size=8), []
+    texts = [row.get("system", ""), *(turn["value"] for turn in row.get("conversations", []))]
+    for at, text in enumerate(texts):
+        running.update(json.dumps(text.casefold().split()).encode())
+        if at % 2:
+            found.append(running.hexdigest())
+    return found
+
+
+def write(folder: Path, questions: Iterable[str]) -> None:
+    with (folder / FILE).open("w", encoding="ascii") as file:
+        file.writelines(f"{digest}\n" for digest in sorted(questions))
+
+
+def _of_datasets(site: Site, references: list[str]) -> Iterator[str]:
+    for reference in references:
+        with suppress(InputError):  # It may be gone, or hold no conversations.
+            version = Shelves(site, "datasets").find(reference)
+            for _, row in conversations.located(site, version, "", "eval", None, to_train=True):
+                yield from digests(row)
+
+
+def questions_of(site: Site, model: Version) -> set[str]:
+    """Return the digests of what a model and those before it were trained on, as far as that is known."""
+    found: set[str] = set()
+    version: Version | None = model
+    while version:
+        path = Shelves(site, "models").of(version.project).path(version) / FILE
+        if path.is_file():
+            found.update(path.read_text("ascii", "replace").split())
+        elif version.lineage:
+            found.update(_of_datasets(site, version.lineage.datasets))
+        version = finding.base_of(site, version)
+    return found
