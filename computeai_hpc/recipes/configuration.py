@@ -67,6 +67,16 @@ def usual(method: Method, stage: Stage, datasets: int) -> dict[str, Any]:
     }
 
 
+def of_model(path: str) -> dict[str, Any]:
+    """Return the settings that start from a whole model."""
+    settings = {"model_name_or_path": path}
+    config = Path(path, "config.json")
+    # LLaMA-Factory looks for linear layers, and GPT-2 has a class of its own for them.
+    if config.is_file() and re.search(rb'"model_type":\s*"gpt2"', config.read_bytes()):
+        settings["lora_target"] = "c_attn,c_proj,c_fc"
+    return settings
+
+
 def of_adapter(path: str) -> dict[str, Any]:
     """Return the settings that go on from an adapter. Its base's tokenizer must get the same new tokens again."""
     settings: dict[str, Any] = {"adapter_name_or_path": path}

@@ -19,6 +19,7 @@ Row = dict[str, Any]
 MEDIA = ("images", "videos", "audios")
 _ROLES = {"user": "human", "assistant": "gpt", "model": "gpt", "tool": "observation", "developer": "system"}
 _ASKING, _ANSWERING = ("human", "observation"), ("gpt", "function_call")
+_PAIRED = ("dpo", "rm")
 _MOST_NAMED = 5
 _SHAPES = (
     'A row has "instruction" and "output" (Alpaca), "conversations" (ShareGPT) or "messages" (OpenAI).\n'
@@ -117,45 +118,71 @@ def _of_alpaca(row: Row) -> list[Row]:
     return [{"from": ("human", "gpt")[at % 2], "value": text} for at, text in enumerate(texts)]
 
 
+def _key_of_turns(row: Row) -> str | None:
+    for key in ("conversations", "messages"):
+        if key in row:
+            return key
+    return "prompt" if isinstance(row.get("prompt"), list) else None
+
+
+def _all_turns(row: Row, stage: str) -> list[Row]:
+    chosen = row.get("chosen")
+    if stage in _PAIRED and isinstance(chosen, list) and len(chosen) > 1:
+        return _turns(chosen, "chosen")  # It repeats the prompt, and may go on for more turns.
+    key = _key_of_turns(row)
+    if key is None:
+        if not row.keys() & {"instruction", "prompt"}:
+            raise _Bad(f"it has only {', '.join(map(str, row))[:100] or 'empty values'}")
+        return _of_alpaca(row)
+    turns = _turns(row[key], key)
+    if key == "prompt" and isinstance(row.get("completion"), list):
+        turns += _turns(row["completion"], "completion")
+    return turns
+
+
+def _side(row: Row, side: str) -> Row:
+    """Return the chosen or the rejected answer."""
+    value = row.get(side)
+    if isinstance(value, list) and value:
+        value = value[-1]
+    if isinstance(value, dict):
+        return _turn(value, f'"{side}"')
+    return {"from": "gpt", "value": _text(value, f'"{side}"')}
+
+
+def _label(row: Row) -> bool:
+    label = str(row.get("label", row.get("kto_tag"))).lower()
+    if label not in ("true", "false", "1", "0"):
+        raise _Bad('"label" is not true or false')
+    return label in ("true", "1")
+
+
+def _media(row: Row) -> Row:
+    media = {kind: row[kind] if isinstance(row[kind], list) else [row[kind]] for kind in MEDIA if row.get(kind)}
+    for kind, names in media.items():
+        if not all(isinstance(name, str) and "://" not in name for name in names):
+            raise _Bad(f'"{kind}" must be the paths of files in the dataset')
+    return media
+
+
 def normalised(given: Any, stage: str) -> Row:
     if not isinstance(given, dict):
         raise _Bad("it is not an object")
     row = {key: value for key, value in given.items() if value is not None}
     if stage == "pt":
         return {"text": _text(row.get("text"), '"text"')}
-    key = next(
-        (
-            key
-            for key in ("conversations", "messages", "prompt")
-            if isinstance(row.get(key), list) or (key in row and key != "prompt")
-        ),
-        None,
-    )
-    if not key and stage in ("dpo", "rm") and isinstance(row.get("chosen"), list) and len(row["chosen"]) > 1:
-        key = "chosen"  # which holds the prompt too
-    if not key and not row.keys() & {"instruction", "prompt"}:
-        raise _Bad(f"it has only {', '.join(map(str, row))[:100] or 'empty values'}")
-    turns = _turns(row[key], key) if key else _of_alpaca(row)
-    if key == "prompt" and isinstance(row.get("completion"), list):
-        turns += _turns(row["completion"], "completion")
-    if stage in ("dpo", "rm") and isinstance(chosen := row.get("chosen"), list) and len(chosen) > 1:
-        turns = _turns(chosen, "chosen")  # it repeats the prompt, and may go on for more turns
-    system = (
-        turns.pop(0)["value"] if turns and turns[0]["from"] == "system" else _text(row.get("system"), '"system"', True)
-    )
+    turns = _all_turns(row, stage)
+    if turns and turns[0]["from"] == "system":
+        system = turns.pop(0)["value"]
+    else:
+        system = _text(row.get("system"), '"system"', True)
     for at, turn in enumerate(turns):
         if turn["from"] not in (_ASKING, _ANSWERING)[at % 2]:
             raise _Bad(f"turn {at + 1} is {turn['from']}'s, where the user and the assistant must take turns")
     made: Row = {"conversations": turns, "system": system, "tools": _tools(row.get("tools"))}
-    if stage in ("dpo", "rm"):
+    if stage in _PAIRED:
         del turns[len(turns) - 1 + len(turns) % 2 :]
-        for side in ("chosen", "rejected"):
-            last = value[-1] if isinstance(value := row.get(side), list) and value else value
-            made[side] = (
-                _turn(last, f'"{side}"')
-                if isinstance(last, dict)
-                else {"from": "gpt", "value": _text(last, f'"{side}"')}
-            )
+        made |= {"chosen": _side(row, "chosen"), "rejected": _side(row, "rejected")}
     elif len(turns) % 2:
         if stage not in ("ppo", "eval"):
             raise _Bad("it has no answer to learn from")
@@ -163,15 +190,8 @@ def normalised(given: Any, stage: str) -> Row:
     if not turns:
         raise _Bad("it has no messages")
     if stage == "kto":
-        label = str(row.get("label", row.get("kto_tag"))).lower()
-        if label not in ("true", "false", "1", "0"):
-            raise _Bad('"label" is not true or false')
-        made["label"] = label in ("true", "1")
-    media = {kind: row[kind] if isinstance(row[kind], list) else [row[kind]] for kind in MEDIA if row.get(kind)}
-    for kind, names in media.items():
-        if not all(isinstance(name, str) and "://" not in name for name in names):
-            raise _Bad(f'"{kind}" must be the paths of files in the dataset')
-    return made | media
+        made["label"] = _label(row)
+    return made | _media(row)
 
 
 def find(site: Site, typed: str) -> tuple[Version, str]:

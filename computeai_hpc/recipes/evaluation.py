@@ -118,6 +118,22 @@ def _describe(site: Site, model: Version, whole: Version | None, questions: Ques
     }
 
 
+def _prepare(
+    site: Site, spec: JobSpec, testing: Testing, folder: Path, meter: Meter, dry_run: bool
+) -> tuple[dict[str, str], list[str]]:
+    """Do the login node's part. Return the job's variables, and what to tell the user."""
+    caches = {f"HF_{kind}_CACHE": str(site.workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
+    if testing.data:
+        meter.announce("checking the questions against the model's chat template")
+        bench.check_here(site, spec, folder, _CHECK, {}, dry_run)
+    if testing.data or dry_run:
+        return caches, []
+    meter.announce("fetching the tasks' data, since the nodes may be offline")
+    if bench.check_here(site, spec, folder, _CHECK, caches, dry_run) is None:
+        return caches, [_FETCHES]
+    return caches | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}, []
+
+
 def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where: Path, dry_run: bool) -> Submitted:
     """A job of its own, so that no GPU waits for the judge."""
     job_id = f"{first.id}j"
@@ -163,17 +179,7 @@ def start(
             msgspec.structs.asdict(testing) | {"models": described, "stores": stores, "folder": folder_there},
         )
         spec = bench.in_tool(site, "lm-eval", given, where, None if dry_run else meter)
-        environ = {f"HF_{kind}_CACHE": str(workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
-        notes = []
-        if testing.data:
-            meter.announce("checking the questions against the model's chat template")
-            bench.check_here(site, spec, folder, _CHECK, {}, dry_run)
-        elif not dry_run:
-            meter.announce("fetching the tasks' data, since the nodes may be offline")
-            if bench.check_here(site, spec, folder, _CHECK, environ, dry_run):
-                environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-            else:
-                notes.append(_FETCHES)
+        environ, notes = _prepare(site, spec, testing, folder, meter, dry_run)
         if seen := described[0]["training_rows"]:
             notes.append(f"{version} was trained on {seen:,} of these {len(questions.digests):,} questions.")
         own = JobSpec(

@@ -95,7 +95,7 @@ def _starting_from(site: Site, version: Version, tuning: Tuning) -> tuple[list[V
         raise InputError(f"{version} is no adapter, so there is nothing to merge", fix="--data NAME")
     if whole and tuning.method not in ("lora", "qlora"):
         raise InputError(f"{version} is an adapter", fix=f"computeai finetune {version} --merge, first")
-    settings = {"model_name_or_path": bench.path_of(site, whole or version)}
+    settings = configuration.of_model(bench.path_of(site, whole or version))
     settings |= configuration.usual(tuning.method, tuning.stage, len(tuning.data))
     if whole is None:
         return [version], settings

@@ -82,3 +82,12 @@ def test_only_a_job_that_says_so_gives_up_by_its_exit_status(user, words, attemp
     user.write("quit.py", f"raise SystemExit({NOT_WORTH_A_RETRY})")
     user.run("--retries", 1, *words, "quit.py")
     assert len(causes(user.wait(state="FAILED"))) == attempts
+
+
+def test_lora_is_told_where_gpt2s_layers_are(user):
+    write_model(user)
+    user.write("weights/config.json", json.dumps({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}))
+    user.write("talk.jsonl", lines({"messages": [QUESTION, ANSWER]}))
+    user("models", "add", "weights")
+    user("data", "add", "talk.jsonl")
+    assert "lora_target: c_attn" in user("finetune", "weights", "--data", "talk", "--dry-run").stderr
