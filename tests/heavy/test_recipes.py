@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from computeai_hpc.bundled import PACKAGE
+from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from tests.heavy import tools
 from tests.heavy.test_chat_templates import FRANCE, SHAPES
 from tests.heavy.test_language import TASK, finished
@@ -156,6 +158,8 @@ def test_what_cannot_be_served_is_refused_before_the_queue(user, base):
         assert "calls@1/calls.jsonl, line 2: the chat template leaves out the tools" in said
     said = user("finetune", "tiny", "--data", "calls", "--set=template=llama3", status=2).stderr
     assert "needs tokens that the model lacks" in said
+    said = user("finetune", "tiny", "--data", "calls", "--set=template=deepseekr1", status=2).stderr
+    assert re.search(r"cannot be saved with the model\s+It trains on: .*</think>.*\s+The model would be served", said)
     assert user.json("jobs") == []
     user("finetune", "tiny", "--data", "calls", "--set=template=plain", "--dry-run")
 
@@ -207,6 +211,16 @@ def test_a_job_that_cannot_use_its_gpus_fails_for_good(alice, base):
             r"given GPUs, and PyTorch \S+ cannot use them\s+It was built for CPUs", alice("why", name).stdout
         )
     train(alice, "on-cpus", "tiny", "--data", "talk", "--gpus", 0, *ONE_STEP)
+
+
+def test_an_older_pytorch_is_checked_too():
+    """It has no torch.accelerator."""
+    script = "import computeai_devices as d, computeai_refusal as r\nwith r.ending_the_job(): d.choose()"
+    environ = {"PYTHONPATH": PACKAGE / "recipes/scripts", "COMPUTEAI_HAS_GPUS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [tools.CHECKOUT / ".venv-old/bin/python", "-B", "-c", script]
+    done = subprocess.run(command, env=environ, capture_output=True, text=True)
+    assert done.returncode == NOT_WORTH_A_RETRY
+    assert re.search(r"cannot use them\s+It was built for", done.stderr)
 
 
 def test_tasks_as_chat_with_a_models_own_code(user, base):
