@@ -11,6 +11,7 @@ from typing import Any
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.recipes import rows
+from computeai_hpc.recipes.scripts.computeai_messages import SEPARATOR, messages_of, tools_of
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.records import Version
 
@@ -18,6 +19,7 @@ Row = dict[str, Any]
 MEDIA = ("images", "videos", "audios")
 _ROLES = {"user": "human", "assistant": "gpt", "model": "gpt", "tool": "observation", "developer": "system"}
 _ASKING, _ANSWERING = ("human", "observation"), ("gpt", "function_call")
+_PAIRED = ("dpo", "rm")
 _MOST_NAMED = 5
 _SHAPES = (
     'A row has "instruction" and "output" (Alpaca), "conversations" (ShareGPT) or "messages" (OpenAI).\n'
@@ -55,9 +57,31 @@ def _turn(message: Any, what: str) -> Row:
             made = [{"name": name, "arguments": json.loads(a) if isinstance(a, str) else a} for name, a in asked]
         except (KeyError, TypeError, ValueError):
             raise _Bad(f"{what} has a tool call without a name, or without arguments in JSON") from None
-        return {"from": "function_call", "value": json.dumps(made, ensure_ascii=False)}
+        remark = _text(message.get("content"), what, may_be_empty=True)
+        listed = json.dumps(made, ensure_ascii=False)
+        return {"from": "function_call", "value": remark + SEPARATOR + listed if remark else listed}
     value = _text(message.get("value", message.get("content")), what, role == "system")
-    return {"from": role, "value": _json(value, what) if role == "function_call" else value}
+    turn = {"from": role, "value": value}
+    if role == "function_call":
+        _json(value, what)
+        try:
+            messages_of([turn], None)
+        except (AttributeError, KeyError, ValueError):
+            raise _Bad(f"{what} has a tool call without a name, or without arguments in JSON") from None
+    return turn
+
+
+def _tools(given: Any) -> str:
+    if not given:
+        return ""
+    text = _json(given, '"tools"') if isinstance(given, str) else json.dumps(given)
+    try:
+        are_objects = all(isinstance(tool["function"], dict) for tool in tools_of(text) or [])
+    except (TypeError, ValueError):
+        are_objects = False
+    if not are_objects:
+        raise _Bad('"tools" is not a list of functions')
+    return text
 
 
 def _json(text: str, what: str) -> str:
@@ -74,7 +98,7 @@ def _turns(messages: Any, key: str) -> list[Row]:
     turns: list[Row] = []
     for turn in (_turn(message, f"message {number}") for number, message in enumerate(messages, 1)):
         if turns and turn["from"] == turns[-1]["from"] == "observation":
-            turns[-1]["value"] += "\n" + turn["value"]
+            turns[-1]["value"] += SEPARATOR + turn["value"]
         else:
             turns.append(turn)
     return turns
@@ -94,50 +118,71 @@ def _of_alpaca(row: Row) -> list[Row]:
     return [{"from": ("human", "gpt")[at % 2], "value": text} for at, text in enumerate(texts)]
 
 
+def _key_of_turns(row: Row) -> str | None:
+    for key in ("conversations", "messages"):
+        if key in row:
+            return key
+    return "prompt" if isinstance(row.get("prompt"), list) else None
+
+
+def _all_turns(row: Row, stage: str) -> list[Row]:
+    chosen = row.get("chosen")
+    if stage in _PAIRED and isinstance(chosen, list) and len(chosen) > 1:
+        return _turns(chosen, "chosen")  # It repeats the prompt, and may go on for more turns.
+    key = _key_of_turns(row)
+    if key is None:
+        if not row.keys() & {"instruction", "prompt"}:
+            raise _Bad(f"it has only {', '.join(map(str, row))[:100] or 'empty values'}")
+        return _of_alpaca(row)
+    turns = _turns(row[key], key)
+    if key == "prompt" and isinstance(row.get("completion"), list):
+        turns += _turns(row["completion"], "completion")
+    return turns
+
+
+def _side(row: Row, side: str) -> Row:
+    """Return the chosen or the rejected answer."""
+    value = row.get(side)
+    if isinstance(value, list) and value:
+        value = value[-1]
+    if isinstance(value, dict):
+        return _turn(value, f'"{side}"')
+    return {"from": "gpt", "value": _text(value, f'"{side}"')}
+
+
+def _label(row: Row) -> bool:
+    label = str(row.get("label", row.get("kto_tag"))).lower()
+    if label not in ("true", "false", "1", "0"):
+        raise _Bad('"label" is not true or false')
+    return label in ("true", "1")
+
+
+def _media(row: Row) -> Row:
+    media = {kind: row[kind] if isinstance(row[kind], list) else [row[kind]] for kind in MEDIA if row.get(kind)}
+    for kind, names in media.items():
+        if not all(isinstance(name, str) and "://" not in name for name in names):
+            raise _Bad(f'"{kind}" must be the paths of files in the dataset')
+    return media
+
+
 def normalised(given: Any, stage: str) -> Row:
     if not isinstance(given, dict):
         raise _Bad("it is not an object")
     row = {key: value for key, value in given.items() if value is not None}
     if stage == "pt":
         return {"text": _text(row.get("text"), '"text"')}
-    key = next(
-        (
-            key
-            for key in ("conversations", "messages", "prompt")
-            if isinstance(row.get(key), list) or (key in row and key != "prompt")
-        ),
-        None,
-    )
-    if not key and stage in ("dpo", "rm") and isinstance(row.get("chosen"), list) and len(row["chosen"]) > 1:
-        key = "chosen"  # which holds the prompt too
-    if not key and not row.keys() & {"instruction", "prompt"}:
-        raise _Bad(f"it has only {', '.join(map(str, row))[:100] or 'empty values'}")
-    turns = _turns(row[key], key) if key else _of_alpaca(row)
-    if key == "prompt" and isinstance(row.get("completion"), list):
-        turns += _turns(row["completion"], "completion")
-    if stage in ("dpo", "rm") and isinstance(chosen := row.get("chosen"), list) and len(chosen) > 1:
-        turns = _turns(chosen, "chosen")  # it repeats the prompt, and may go on for more turns
-    system = (
-        turns.pop(0)["value"] if turns and turns[0]["from"] == "system" else _text(row.get("system"), '"system"', True)
-    )
+    turns = _all_turns(row, stage)
+    if turns and turns[0]["from"] == "system":
+        system = turns.pop(0)["value"]
+    else:
+        system = _text(row.get("system"), '"system"', True)
     for at, turn in enumerate(turns):
         if turn["from"] not in (_ASKING, _ANSWERING)[at % 2]:
             raise _Bad(f"turn {at + 1} is {turn['from']}'s, where the user and the assistant must take turns")
-    tools = row.get("tools") or ""
-    made: Row = {
-        "conversations": turns,
-        "system": system,
-        "tools": tools and _json(tools, '"tools"') if isinstance(tools, str) else json.dumps(tools),
-    }
-    if stage in ("dpo", "rm"):
+    made: Row = {"conversations": turns, "system": system, "tools": _tools(row.get("tools"))}
+    if stage in _PAIRED:
         del turns[len(turns) - 1 + len(turns) % 2 :]
-        for side in ("chosen", "rejected"):
-            last = value[-1] if isinstance(value := row.get(side), list) and value else value
-            made[side] = (
-                _turn(last, f'"{side}"')
-                if isinstance(last, dict)
-                else {"from": "gpt", "value": _text(last, f'"{side}"')}
-            )
+        made |= {"chosen": _side(row, "chosen"), "rejected": _side(row, "rejected")}
     elif len(turns) % 2:
         if stage not in ("ppo", "eval"):
             raise _Bad("it has no answer to learn from")
@@ -145,15 +190,8 @@ def normalised(given: Any, stage: str) -> Row:
     if not turns:
         raise _Bad("it has no messages")
     if stage == "kto":
-        label = str(row.get("label", row.get("kto_tag"))).lower()
-        if label not in ("true", "false", "1", "0"):
-            raise _Bad('"label" is not true or false')
-        made["label"] = label in ("true", "1")
-    media = {kind: row[kind] if isinstance(row[kind], list) else [row[kind]] for kind in MEDIA if row.get(kind)}
-    for kind, names in media.items():
-        if not all(isinstance(name, str) and "://" not in name for name in names):
-            raise _Bad(f'"{kind}" must be the paths of files in the dataset')
-    return made | media
+        made["label"] = _label(row)
+    return made | _media(row)
 
 
 def find(site: Site, typed: str) -> tuple[Version, str]:
@@ -168,13 +206,15 @@ def find(site: Site, typed: str) -> tuple[Version, str]:
     return Shelves(site, "datasets").find(reference), inner
 
 
-def read(site: Site, version: Version, inner: str, stage: str, encoding: str | None) -> Iterator[Row]:
-    """Raises at the end, or after a few bad rows, naming them."""
+def located(
+    site: Site, version: Version, inner: str, stage: str, encoding: str | None, to_train: bool
+) -> Iterator[tuple[str, Row]]:
+    """Give each row with where it is. Raise at the end, or after a few bad rows, naming them."""
     root, bad, count = Shelves(site, "datasets").of(version.project).root(version), [], 0
-    paths = rows.files_of(root, str(version), inner, to_train=stage != "eval")
+    paths = rows.files_of(root, str(version), inner, to_train)
     for where, row in (pair for path in paths for pair in rows.of(path, str(path.relative_to(root)), encoding)):
         try:
-            yield normalised(row, stage)
+            yield where, normalised(row, stage)
             count += 1
         except _Bad as problem:
             bad.append(f"{where}: {problem}")
