@@ -14,7 +14,7 @@ from computeai_hpc.jobs import flavors, plan, program
 from computeai_hpc.jobs.images import Images
 from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.jobs.submit import Submitted
-from computeai_hpc.library import tools
+from computeai_hpc.library import caches, tools
 from computeai_hpc.runtime import containers
 from computeai_hpc.runtime.variables import setup_script
 from computeai_hpc.sites.site import Site
@@ -87,13 +87,24 @@ def in_tool(
 
     Where the user asks for no resources, it gets the usual ones, or else one GPU.
     """
-    spec = charged_as(site, given, folder)
-    if not names_environment(given):
-        place = tools.prepare(site, tool, meter) if meter else tools.find(site, tool)
-        python = f"{place.programs}/python" if place.programs and not place.is_due else None
-        spec = replace(spec, python=python, image=place.image)
-    elif given.python and (folder / given.python).exists() and not given.image:
-        spec = replace(spec, python=str(folder / given.python))
+    spec = _with_resources(site, charged_as(site, given, folder), folder, usual)
+    if meter:
+        caches.begin(site)
+    spec = replace(spec, env=caches.variables(site) | (spec.env or {}))
+    if names_environment(given):
+        is_relative = given.python and (folder / given.python).exists() and not given.image
+        return replace(spec, python=str(folder / str(given.python))) if is_relative else spec
+    settings = plan.settings_for(site, folder, site.environ)
+    asked = plan.resources(site, settings, replace(flavors.combined(settings, spec), launcher="torch")).allocation
+    gpus: int | None = asked.gpus or int(asked.has_gpu)
+    if site.scheduler != "slurm" and not gpus:  # A local process sees the machine's GPUs unasked.
+        gpus = None
+    place = tools.prepare(site, tool, meter, gpus, asked) if meter else tools.find(site, tool, gpus, asked)
+    python = f"{place.programs}/python" if place.programs and not place.is_due else None
+    return replace(spec, python=python, image=place.image)
+
+
+def _with_resources(site: Site, spec: JobSpec, folder: Path, usual: JobSpec | None) -> JobSpec:
     known = flavors.combined(plan.settings_for(site, folder, site.environ), spec)
     gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
     if site.scheduler != "slurm" or known.flavor or known.cpus_per_task or known.mem or gpus not in (None, "", "0"):

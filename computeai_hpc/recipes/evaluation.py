@@ -151,6 +151,16 @@ def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where
         return submit.submit(site, bench.charged_as(site, own, where), folder, job_id, dry_run)
 
 
+def _refuse_unless_reachable(site: Site, name: str) -> None:
+    deployment = folders.find(site.workspace, name).read()
+    if site.scheduler == "slurm" and not deployment.is_on_network:
+        raise InputError(
+            f"the judge's job cannot reach {name}",
+            "It listens only on this host's loopback.",
+            f"computeai routes serve --foreground --all-interfaces --name {name}",
+        )
+
+
 def start(
     site: Site,
     source: str,
@@ -164,12 +174,16 @@ def start(
     _check(testing)
     meter, workspace = Meter(watcher), site.workspace
     speaker = Routes(site).speaker(testing.judge) if testing.judge else None
+    if speaker:
+        _refuse_unless_reachable(site, speaker[0])
     with bench.folder_for(site, job_id, "evaluate.py") as folder:
         questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
         version = finding.model(site, source, None, dry_run, watcher)
         method = _method(testing, questions.source)
         base = finding.base_of(site, version)
         subjects = [version, *([base] if base and not scores.has(site, str(base), method) else [])]
+        if base and not dry_run:
+            finding.make_whole(site, base, meter)
         wholes = [finding.under_adapter(site, one) for one in subjects]
         described = [_describe(site, one, whole, questions) for one, whole in zip(subjects, wholes, strict=True)]
         stores = [str(top / "evaluations" / f"{job_id}.scores") for top in (workspace.durable, workspace.root)]

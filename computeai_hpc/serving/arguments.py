@@ -81,15 +81,28 @@ def _vllm_rank(adapter: Path) -> int:
     return next(allowed for allowed in _VLLM_RANKS if allowed >= rank)
 
 
+def _text_of_adapter(adapter: Path, engine: str, given: dict[str, str]) -> list[str]:
+    """Return the options by which an adapter is served with the template and stop tokens that it was trained on."""
+    wanted = {"--chat-template": adapter / "chat_template.jinja"}
+    if (adapter / "tokenizer_config.json").exists():
+        wanted["--tokenizer" if engine == "vllm" else "--tokenizer-path"] = adapter
+    if engine == "vllm" and (adapter / "generation_config.json").exists():
+        wanted["--generation-config"] = adapter
+    return [word for option, path in wanted.items() if option not in given for word in (option, str(path))]
+
+
 def of_engine(tool: Tool, model: Path, base: Path | None, extra: list[str]) -> list[str]:
     """Return the whole command, which ends in the user's words. With a `base`, the model is an adapter."""
     words = list(tool.adapter_command if base else tool.command)
     if tool.options_of is None:
         return [*words, *extra]
     given = given_in(extra)
+    has_own_text = base is not None and (model / "chat_template.jinja").exists()
+    if has_own_text:
+        words += _text_of_adapter(model, tool.options_of, given)
     # SGLang finds its parsers and the adapter's rank by itself.
     if tool.options_of == "vllm":
-        words += parsers.for_vllm(base or model)
+        words += parsers.for_vllm(model if has_own_text else base or model)
         if base and "--max-lora-rank" not in given:
             words += ["--max-lora-rank", str(_vllm_rank(model))]
     return [*_without(words, given), *extra]

@@ -112,6 +112,8 @@ def test_a_router_has_tls_on_the_network_and_stays_on_loopback_in_the_foreground
             listening = lab.admin("ss", "-Hltn", f"sport = :{url.rpartition(':')[2]}").split()[3]
             assert url.startswith(start) and listening.startswith("0.0.0.0" if options else "127.0.0.1")
             assert printed_curl(alice, "here")["data"] == []
+            told = alice("eval", "none", "--data", "none", "--judge", "here/model", status=2).stderr
+            assert ("--all-interfaces" in told) != bool(options)
             process.terminate()
     port = usual_port(f"{alice.home} router")
     squat = f"import socket; held = socket.create_server(('127.0.0.1', {port})); print(flush=True); input()"

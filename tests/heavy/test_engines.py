@@ -45,7 +45,7 @@ def parsed(user, engine, every, answers=()):
 def test_vllm_takes_its_commands_and_reads_tools_and_thoughts(user, site, tmp_path):
     plain = with_tokenizer(site, tmp_path / "plain", None)
     thinker = with_tokenizer(site, tmp_path / "thinker", THINKER)
-    adapter = add_adapter(site, tmp_path / "tuned", plain, r=48)
+    adapter = add_adapter(site, tmp_path / "tuned", plain, THINKER, r=48)
     own = ["--max_model_len", "1k", "-pp", "2", "--tool-call-parser=pythonic"]
     every = [
         command_of(site, plain, "vllm", gpus=3),
@@ -59,6 +59,7 @@ def test_vllm_takes_its_commands_and_reads_tools_and_thoughts(user, site, tmp_pa
     assert whole["answers"][1]["calls"] == ["weather"]
     assert thinking["answers"][2] == {"thought": "Hm.", "text": "Paris", "calls": []}
     assert tuned["max_lora_rank"] == 64
+    assert tuned["chat_template"] == tuned["tokenizer"] + "/chat_template.jinja"
     assert "name='helper'" in tuned["lora_modules"][0]
     assert (told["max_model_len"], told["tool_call_parser"], told["tensor_parallel_size"]) == (1000, "pythonic", 3)
 
@@ -74,7 +75,7 @@ def test_vllm_starts_with_every_parser_that_we_choose(user, site, tmp_path):
 
 def test_sglang_takes_its_commands(user, site, tmp_path):
     plain = with_tokenizer(site, tmp_path / "plain", None)
-    adapter = add_adapter(site, tmp_path / "tuned", plain, r=48)
+    adapter = add_adapter(site, tmp_path / "tuned", plain, THINKER, r=48)
     every = [
         command_of(site, plain, "sglang", gpus=3),
         command_of(site, adapter, "sglang"),
@@ -83,6 +84,7 @@ def test_sglang_takes_its_commands(user, site, tmp_path):
     whole, tuned, told = parsed(user, "sglang", every)
     assert (whole["tp_size"], whole["tool_call_parser"], whole["reasoning_parser"]) == (3, "auto", "auto")
     assert tuned["enable_lora"]
+    assert tuned["chat_template"] == tuned["tokenizer_path"] + "/chat_template.jinja"
     assert tuned["lora_paths"][0].startswith("helper=/")
     assert (told["tp_size"], told["dp_size"], told["tool_call_parser"]) == (1, 2, "qwen")
 

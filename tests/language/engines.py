@@ -27,8 +27,14 @@ def add_model(site, folder, template=None, **config):
     return Models(site).add(str(folder)).reference
 
 
-def add_adapter(site, folder, base, **config):
+def add_adapter(site, folder, base, template=None, **config):
     folder.mkdir(exist_ok=True)
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+        for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+            shelf = Shelves(site, "models").own
+            if (own := shelf.path(shelf.find(base)) / name).exists():
+                (folder / name).write_bytes(own.read_bytes())
     (folder / "adapter_config.json").write_text(json.dumps({"task_type": "CAUSAL_LM", **config}))
     (folder / "adapter_model.safetensors").write_bytes(language_model()["model.safetensors"])
     shelf = Shelves(site, "models").own

@@ -77,6 +77,14 @@ def test_an_adapters_largest_rank_is_allowed(site, model, tmp_path):
         command_of(site, add_adapter(site, tmp_path / "vast", model, r=1024), "vllm")
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_adapter_is_served_with_its_own_template(site, model, tmp_path, engine):
+    words = command_of(site, add_adapter(site, tmp_path / "tuned", model, "its own", r=8), engine)
+    assert Path(
+        value_of(words, "--chat-template")
+    ).read_text() == "its own" and "--reasoning-parser qwen3" not in " ".join(words)
+
+
 def test_the_users_words_and_file_take_the_place_of_ours(site, model, tmp_path):
     assert value_of(command_of(site, model, "vllm"), "--max-model-len") == "auto"
     (file := tmp_path / "own.yaml").write_text("tool-call-parser: pythonic")

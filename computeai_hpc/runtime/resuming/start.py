@@ -157,7 +157,6 @@ def _give_orders(history: History, start: Start, fill: FillOrder | None, fit_ord
         earlier=start.earlier,
         fill=fill,
         manages_fits=not rules.resume_args,
-        has_gpus=history.plan.allocation.has_gpu,
         save_every=rules.save_every,
         fits=fit_orders,
         guarded=history.plan.code.guarded,

@@ -203,7 +203,6 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     earlier: dict[str, float]  # The checkpoints of earlier attempts, each with its time.
     fill: FillOrder | None
     manages_fits: bool
-    has_gpus: bool
     save_every: int
     fits: dict[str, FitOrder]
     guarded: list[str]  # These two are paths in the project, as the plan has them.

@@ -7,8 +7,6 @@ import os
 import sys
 from typing import Any
 
-from . import events
-
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 _LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -17,7 +15,7 @@ _LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 def _are_held() -> bool:
     """Say whether this process has NVIDIA's or AMD's GPUs, and has not hidden them on purpose."""
     is_hidden = any(os.environ.get(name) in ("", "-1") for name in _LISTS)
-    return events.orders()["has_gpus"] and not is_hidden and any(map(os.path.exists, _DRIVERS))
+    return os.environ.get("COMPUTEAI_HAS_GPUS") == "1" and not is_hidden and any(map(os.path.exists, _DRIVERS))
 
 
 def _end(library: str, reason: str) -> None:
