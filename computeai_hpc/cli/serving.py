@@ -30,7 +30,7 @@ from computeai_hpc.serving import words as wording
 from computeai_hpc.serving.launch import Launched
 from computeai_hpc.serving.options import LARGEST_EXAMPLE, Serving
 from computeai_hpc.serving.status import DeploymentStatus
-from computeai_hpc.spec.command_line import F, InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import F, InSections, WithArguments, job_options, spec_from
 
 RESOURCES = (
     "project",
@@ -212,12 +212,18 @@ def show(deployment: str, wait: bool, as_json: bool) -> None:
     _conclude(connect(), deployment, wait, as_json)
 
 
-class _WithEngineArguments(InSections):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        cut = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:cut])
-        ctx.params["arguments"] = args[cut + 1 :]
-        return rest
+def _change_options(function: F) -> F:
+    """Add the options that both `update` and `start` can change."""
+    for option in (
+        job_options(only=("gpus", "gres", *RESOURCES, "python")),
+        calling_options,
+        _batching_options,
+        price_options,
+        _job_level_options,
+        _engine_option,
+    ):
+        function = option(function)
+    return function
 
 
 def _tell_notes(now: DeploymentStatus) -> None:
@@ -225,15 +231,10 @@ def _tell_notes(now: DeploymentStatus) -> None:
         tell(f"note: {note}")
 
 
-@deployments.command(cls=_WithEngineArguments)
+@deployments.command(cls=WithArguments)
 @deployment_argument
 @click.argument("model", required=False, metavar="[MODEL[@VERSION]|JOB|PATH] [-- ENGINE ARGS...]")
-@_engine_option
-@_job_level_options
-@price_options
-@_batching_options
-@calling_options
-@job_options(only=("gpus", "gres", *RESOURCES, "python"))
+@_change_options
 @wait_option
 @json_option
 def update(deployment: str, model: str | None, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:
@@ -273,14 +274,9 @@ def stop(deployment: str, as_json: bool) -> None:
     say_json(now) if as_json else say(f"{now.name}: {now.state}. {now.summary}")
 
 
-@deployments.command(cls=_WithEngineArguments)
+@deployments.command(cls=WithArguments)
 @deployment_argument
-@_engine_option
-@_job_level_options
-@price_options
-@_batching_options
-@calling_options
-@job_options(only=("gpus", "gres", *RESOURCES, "python"))
+@_change_options
 @wait_option
 @json_option
 def start(deployment: str, python: str | None, wait: bool, as_json: bool, **values: Any) -> None:

@@ -21,7 +21,7 @@ from computeai_hpc.jobs.naming import new_id
 from computeai_hpc.relay import terminal
 from computeai_hpc.remote.clusters import HERE, Clusters
 from computeai_hpc.sessions.sessions import SessionStatus
-from computeai_hpc.spec.command_line import F, InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import F, InSections, WithArguments, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, flag, said, slug
 from computeai_hpc.spec.units import format_duration
 
@@ -156,15 +156,7 @@ def _host_entry(client: Client, job: str, node: str | None) -> str:
     return "\n".join([f"Host {alias}", *(f"  {name} {value.replace('%', '%%')}" for name, value in lines.items())])
 
 
-class _WithCommand(InSections):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        cut = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:cut])
-        ctx.params["argv"] = args[cut + 1 :]
-        return rest
-
-
-@click.command(cls=_WithCommand)
+@click.command(cls=WithArguments)
 @click.argument("job", required=False, metavar="[JOB] [-- COMMAND...]")
 @click.option("--node", metavar="NAME", help="Of a job on several. Default: its first.")
 @click.option("--ssh-config", is_flag=True, help="Print a host entry for ssh and editors, in place of a terminal.")
@@ -172,7 +164,7 @@ class _WithCommand(InSections):
 @_session_options
 def shell(
     job: str | None,
-    argv: list[str],
+    arguments: list[str],
     node: str | None,
     ssh_config: bool,
     stdio: bool,
@@ -194,7 +186,7 @@ def shell(
     try:
         if not job:
             _when_ready(client, name)
-        command = client.sessions.shell_command(name, node, argv, has_terminal)
+        command = client.sessions.shell_command(name, node, arguments, has_terminal)
         if not ssh_config:
             sys.exit(terminal.run(client, command, has_terminal))
         say(_host_entry(client, name, node))

@@ -16,12 +16,13 @@ import uvloop
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.gateway import wire
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.gateway.front import Front
 from computeai_hpc.gateway.gate import Backend, Gate, LoadError
 from computeai_hpc.gateway.listening import bind, in_background
 from computeai_hpc.gateway.notices import Notices
 from computeai_hpc.gateway.process import NoNamespaceError
-from computeai_hpc.gateway.records import BEAT_EVERY, Deployment, DeploymentFolder, Key, Server
+from computeai_hpc.gateway.records import BEAT_EVERY, Deployment, Key, Server
 from computeai_hpc.gateway.succession import Succession
 from computeai_hpc.schedulers.slurm.discovery import node_address
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY

@@ -4,7 +4,8 @@ import os
 from itertools import takewhile
 from pathlib import Path
 
-from computeai_hpc.gateway.records import DeploymentFolder, Server, ServiceJob
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import Server, ServiceJob
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.layout import AttemptFolder
 

@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.gateway.folder import DeploymentFolder
 
 _PEM = serialization.Encoding.PEM
 _Key = ec.EllipticCurvePrivateKey

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.jobs import survey
 from computeai_hpc.sites.site import Site
 from computeai_hpc.store.records import Kind

@@ -10,7 +10,7 @@ from typing import get_args
 import msgspec
 
 from computeai_hpc.errors import printable
-from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.jobs import survey
 from computeai_hpc.jobs.images import Images
 from computeai_hpc.library import environments

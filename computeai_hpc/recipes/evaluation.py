@@ -151,7 +151,9 @@ def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where
         return submit.submit(site, bench.charged_as(site, own, where), folder, job_id, dry_run)
 
 
-def _refuse_unless_reachable(site: Site, name: str) -> None:
+def _judge_of(site: Site, typed: str) -> tuple[str, str]:
+    """Return the deployment and the model that `--judge` names, if a job can reach them."""
+    name, model = Routes(site).speaker(typed)
     deployment = folders.find(site.workspace, name).read()
     if site.scheduler == "slurm" and not deployment.is_on_network:
         raise InputError(
@@ -159,6 +161,7 @@ def _refuse_unless_reachable(site: Site, name: str) -> None:
             "It listens only on this host's loopback.",
             f"computeai routes serve --foreground --all-interfaces --name {name}",
         )
+    return name, model
 
 
 def start(
@@ -173,9 +176,7 @@ def start(
 ) -> Begun:
     _check(testing)
     meter, workspace = Meter(watcher), site.workspace
-    speaker = Routes(site).speaker(testing.judge) if testing.judge else None
-    if speaker:
-        _refuse_unless_reachable(site, speaker[0])
+    speaker = _judge_of(site, testing.judge) if testing.judge else None
     with bench.folder_for(site, job_id, "evaluate.py") as folder:
         questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
         version = finding.model(site, source, None, dry_run, watcher)

@@ -6,7 +6,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.gateway.records import Deployment, DeploymentFolder, Revision, ServiceJob
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import Deployment, Revision, ServiceJob
 from computeai_hpc.jobs import control, naming, resume, services
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.schedulers.slurm.commands import NoAnswer

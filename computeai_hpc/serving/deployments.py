@@ -5,7 +5,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.gateway.records import DeploymentFolder, Directory, Revision
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import Directory, Revision
 from computeai_hpc.jobs import control, remove
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library import finding

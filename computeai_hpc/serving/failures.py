@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from computeai_hpc.gateway.records import DeploymentFolder
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.diagnosis import Explanation, Finding
 from computeai_hpc.serving import status

@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.errors import ComputeAIError, InputError, nearest
-from computeai_hpc.gateway.records import Deployment, DeploymentFolder
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import Deployment
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 

@@ -10,7 +10,8 @@ import msgspec
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.gateway.admission import digest_of
-from computeai_hpc.gateway.records import Allowance, DeploymentFolder, Key
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import Allowance, Key
 from computeai_hpc.serving import folders, spending
 from computeai_hpc.sites import projects
 from computeai_hpc.sites.site import Site

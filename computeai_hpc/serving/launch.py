@@ -10,7 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.gateway.records import Batching, Deployment, DeploymentFolder, Kind, Revision, ServiceJob
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import Batching, Deployment, Kind, Revision, ServiceJob
 from computeai_hpc.jobs import flavors, plan, program, services, submit
 from computeai_hpc.jobs.submit import Submitted
 from computeai_hpc.library.models import Calling

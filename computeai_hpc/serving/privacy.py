@@ -7,8 +7,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.gateway.process import ENCLOSE
-from computeai_hpc.gateway.records import Command, Deployment, DeploymentFolder
+from computeai_hpc.gateway.records import Command, Deployment
 from computeai_hpc.sites.settings import expand
 from computeai_hpc.sites.site import Site
 from computeai_hpc.spec.job import JobSpec

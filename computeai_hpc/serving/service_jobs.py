@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from computeai_hpc.gateway.records import GATEWAY, DeploymentFolder, Revision, ServiceJob
+from computeai_hpc.gateway.folder import GATEWAY, DeploymentFolder
+from computeai_hpc.gateway.records import Revision, ServiceJob
 from computeai_hpc.jobs import naming, plan, services, submit
 from computeai_hpc.jobs import status as job_status
 from computeai_hpc.jobs.addresses import Address

@@ -1,9 +1,9 @@
 """The check that a limit on spend can work: everything that its key can reach has a price."""
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.gateway.language import pricing, routing
 from computeai_hpc.gateway.language.routing import Provider, Route, Target
-from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.serving import folders
 from computeai_hpc.store.records import Price
 from computeai_hpc.workspace.layout import Workspace

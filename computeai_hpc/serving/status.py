@@ -6,15 +6,8 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.gateway import repository
-from computeai_hpc.gateway.records import (
-    BUCKETS_PER_DOUBLING,
-    Deployment,
-    DeploymentFolder,
-    Kind,
-    Revision,
-    Server,
-    Tally,
-)
+from computeai_hpc.gateway.folder import DeploymentFolder
+from computeai_hpc.gateway.records import BUCKETS_PER_DOUBLING, Deployment, Kind, Revision, Server, Tally
 from computeai_hpc.jobs import advice
 from computeai_hpc.jobs.addresses import Address
 from computeai_hpc.jobs.status import JobStatus

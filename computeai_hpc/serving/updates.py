@@ -46,9 +46,7 @@ def following(
     if deployment.kind in ("http", "router"):
         if source or python or replace(options, host_network=False) != Serving() or calling.over(Usage()) != Usage():
             raise InputError(f"{deployment.name} serves no model", fix="only resources, or no options at all")
-        if now.command and options.host_network:
-            return replace(now, command=replace(now.command, host_network=True))
-        return now
+        return _on_host_network(now) if options.host_network else now
     if deployment.kind == "triton" and options.engine:
         raise InputError(f"{deployment.name} is Triton's", fix="a deployment under another name")
     keeps_model = source is None
@@ -63,12 +61,21 @@ def following(
         raise InputError(title, fix="a deployment under another name")
     if revision.command:
         return _in_environment_of(site, now, revision, python, Path(calling.folder), Meter(watcher))
+    trained_with = None
+    if revision.model != now.model and found.lineage and not found.lineage.setup:
+        trained_with = found.lineage.python
     active = program.python_of(JobSpec(python=python), Path(calling.folder), site.environ)
-    pythons = [active] if python else [now.python, active]
-    if not python and revision.model != now.model and found.lineage and not found.lineage.setup:
-        pythons = [*filter(None, [found.lineage.python]), *pythons]
-    is_set_up = not Path(now.python).is_absolute() and not python
+    if python:
+        return revisions.with_python(site, revision, [active], deployment.engine, False)
+    pythons = [one for one in (trained_with, now.python, active) if one]
+    is_set_up = not Path(now.python).is_absolute()
     return revisions.with_python(site, revision, pythons, deployment.engine, is_set_up)
+
+
+def _on_host_network(now: Revision) -> Revision:
+    if not now.command:
+        return now
+    return replace(now, command=replace(now.command, host_network=True))
 
 
 def _in_environment_of(

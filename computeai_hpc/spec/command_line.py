@@ -41,6 +41,16 @@ class InSections(click.Command):
                     formatter.write_dl(rows)
 
 
+class WithArguments(InSections):
+    """The words after -- reach the command's function as `arguments`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["arguments"] = args[cut + 1 :]
+        return rest
+
+
 def job_options(only: Collection[str] | None = None, without: Collection[str] = ()) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for name, (kind, option) in reversed(options().items()):

@@ -9,9 +9,9 @@ import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.gateway.language.asking import Said, complete
 from computeai_hpc.gateway.language.protocol import Json, ending_of
-from computeai_hpc.gateway.records import DeploymentFolder
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.layout import Workspace
 

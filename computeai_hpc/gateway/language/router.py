@@ -10,10 +10,11 @@ from typing import Any
 
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.gateway.balancer import Balancer
+from computeai_hpc.gateway.folder import DeploymentFolder
 from computeai_hpc.gateway.language import pricing, routing
 from computeai_hpc.gateway.language.routing import Provider, Route, Target
 from computeai_hpc.gateway.language.upstreams import JSON_HEADER, ROUTED, Answer, Habits, Upstream, Upstreams
-from computeai_hpc.gateway.records import DeploymentFolder, Directory
+from computeai_hpc.gateway.records import Directory
 from computeai_hpc.gateway.refusal import Refusal
 from computeai_hpc.store.records import Price
 from computeai_hpc.workspace.layout import Workspace
