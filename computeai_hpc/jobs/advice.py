@@ -7,7 +7,7 @@ from contextlib import suppress
 from computeai_hpc.jobs import warnings
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.spec.job import options
-from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.plan import GIVES_UP, NOT_WORTH_A_RETRY, Plan
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import Cause, Limit, RankExit, StartedOver
@@ -119,6 +119,10 @@ def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan, said: str)
     }.get(cause, resume)
 
 
+def _has_given_up(failure: RankExit | None) -> bool:
+    return failure is not None and failure.code == NOT_WORTH_A_RETRY
+
+
 def on_job(
     history: History, state: State, cause: Cause | None, limit: Limit | None, reason: str
 ) -> tuple[str, str | None]:
@@ -139,6 +143,8 @@ def on_job(
     summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
     if history.plan.recovery.service:
         return summary, "computeai deployments" if history.plan.recovery.service == "deployment" else None
+    if GIVES_UP in history.plan.program.variables and ended and _has_given_up(ended.failure):
+        return summary, None  # Its own last words say what to try, and the script is not the user's.
     if limit is Limit.NO_PROGRESS and isinstance(attempts[-1].verdict, StartedOver):
         longer = format_duration(history.plan.recovery.total_seconds or 0)
         remedy = f"make the script resume, as the warning says, or computeai resume {name} --time {longer}"

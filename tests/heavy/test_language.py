@@ -66,7 +66,7 @@ def test_from_a_dataset_to_the_tokens_in_usage(alice, lab):
     alice("routes", "add", "judge", "--to", "wise")
     with (
         alice.start(lab.python, script, 8123, "--keyed") as provider,
-        alice.start("computeai", "routes", "serve", "--foreground") as router,
+        alice.start("computeai", "routes", "serve", "--foreground", "--all-interfaces") as router,
     ):
         try:
             next(line for line in router.stdout if "is ready at" in line)
@@ -175,10 +175,9 @@ def test_the_stock_clients_against_a_real_engine(user, file, engine):
     assert "Paris" in whole.choices[0].message.content
     with both.anthropic.messages.stream(**asked, extra_body={"temperature": 0}) as stream:
         final = stream.get_final_message()
-    assert (final.content[0].text, final.usage.input_tokens) == (
-        whole.choices[0].message.content,
-        whole.usage.prompt_tokens,
-    )
+    assert final.content[0].text == whole.choices[0].message.content
+    # Anthropic's protocol counts cached tokens apart, and llama.cpp has seen this prompt before.
+    assert final.usage.input_tokens + (final.usage.cache_read_input_tokens or 0) == whole.usage.prompt_tokens
     assert {
         chunk.model
         for chunk in both.openai.chat.completions.create(model="smol", messages=HI, max_tokens=3, stream=True)

@@ -44,6 +44,23 @@ THINKER = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
 )
+# The template's tokens get one row between them, as in a model that never saw them.
+FORGET_TOKENS = """
+import sys, safetensors.torch
+weights = safetensors.torch.load_file(sys.argv[1])
+rows = weights["model.embed_tokens.weight"]
+rows[1:17] = rows[1].clone()
+safetensors.torch.save_file(weights, sys.argv[1], {"format": "pt"})
+"""
+DIVIDE_TEXTS = """
+import json, sys, transformers
+from llamafactory.hparams import DataArguments
+from computeai_blocks import WholeTexts
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], add_bos_token=True)
+texts = WholeTexts(None, tokenizer, None, DataArguments(cutoff_len=16, packing=True))
+blocks = texts.preprocess_dataset({"_prompt": [[{"content": text}] for text in sys.argv[2:]]})["input_ids"]
+print(json.dumps([tokenizer.decode(block) for block in blocks]))
+"""
 OWN_CODE = """
 import transformers
 
@@ -103,7 +120,7 @@ def test_a_base_model_learns_to_stop_and_to_call_tools(user, base):
     (turn,) = user.json("chat", "helper", "Capital of France?", "--temperature", 0, "--max-tokens", 20)
     assert turn["text"] == "Paris"
 
-    add_rows(user, "renamed", *rows, asked("Who is there?", "Nobody"))
+    add_rows(user, "renamed", *rows, asked("Who is there?", "没有人"))
     (found,) = user.json("eval", "tuned", "--data", "renamed", "--max-tokens", 40, "--name", "scored", "--wait")
     assert found["title"] == "renamed@1, on training rows of tuned@1"
     assert (found["scores"]["training rows"], found["base_scores"]["training rows"]) == (3, 0)
@@ -113,9 +130,44 @@ def test_a_base_model_learns_to_stop_and_to_call_tools(user, base):
     _, with_tools, without, _ = answers(user, "scored")
     assert '"city": "Oslo"' in with_tools["answer"]
     assert (without["answer"], without["cut"]) == ("Who knows", False)
+    # A judge is shown these lines as they are.
+    assert "没有人" in (user.folder("output", "scored") / "answers-1.jsonl").read_text()
     assert re.search(
         r"on training rows of tuned@1.*cut answers.*training rows +3 +0", user("eval", "tuned").stdout, re.S
     )
+
+
+def test_a_stop_token_that_lora_cannot_teach_is_not_used(user, base):
+    files = base | {"chat_template.jinja": THINKER}
+    add_model(user, files, name="knowing")
+    weights = user.write("weights", base["model.safetensors"])
+    subprocess.run([tools.FOLDER / "llamafactory/bin/python", "-c", FORGET_TOKENS, weights], check=True)
+    add_model(user, files | {"model.safetensors": weights.read_bytes()})
+    add_rows(user, "talk", {"messages": FRANCE})
+
+    said = user("finetune", "tiny", "--data", "talk", "--name", "tuned", *ONE_STEP).stderr
+    assert "never trained to write <|im_end|>" in said
+    finished(user, "tuned")
+    output = user.folder("output", "tuned")
+    assert "Assistant:" in (output / "chat_template.jinja").read_text()
+    assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == [0]
+
+    for name, *words in (("whole", "tiny", "--method", "full"), ("known", "knowing")):
+        output = train(user, name, *words, "--data", "talk", *ONE_STEP)
+        assert (output / "chat_template.jinja").read_text() == THINKER
+
+
+@pytest.mark.parametrize("count", [3, 13, 14, 40])
+def test_no_word_of_a_plain_text_is_left_out(count):
+    words = [f" {word}" for word in ("the", "of", "and", "to", "in", "is", "that", "it")]
+    text = "".join(words[number % 8] for number in range(count)) + " end"
+    command = [tools.FOLDER / "llamafactory/bin/python", "-B", "-c", DIVIDE_TEXTS, tools.FOLDER / "smol", text]
+    printed = subprocess.check_output(command, cwd=PACKAGE / "recipes/scripts", text=True)
+    *whole, last = [block.removeprefix("<|im_start|>") for block in json.loads(printed.splitlines()[-1])]
+    start, expected = "".join(whole), f"{text}<|im_end|>"
+    assert expected.startswith(start)
+    assert expected.endswith(last)
+    assert len(start) + len(last) >= len(expected)
 
 
 def test_a_thought_is_learnt_and_is_not_scored(user, base):
@@ -188,6 +240,14 @@ def test_no_row_is_cut(user, base):
     assert f"cutoff_len: {limit}" in (user.folder("output") / "llamafactory.yaml").read_text()
 
 
+def test_a_text_that_is_shorter_than_a_block_is_learnt(user, base):
+    add_model(user, base)
+    add_rows(user, "notes", {"text": "The wren is small."})
+    train(user, "read", "tiny", "--data", "notes", "--stage", "pt", *ONE_STEP)
+    (row,) = user.json("metrics", "read")
+    assert row["loss"] > 0
+
+
 def test_a_job_checks_what_the_login_node_cannot(alice, base):
     add_model(alice, base)
     add_rows(alice, "long", asked("Hello", "Hi"), asked("word " * 100, "The end"))
@@ -207,9 +267,9 @@ def test_a_job_that_cannot_use_its_gpus_fails_for_good(alice, base):
     alice("eval", "tiny", "--data", "talk", "--name", "scored", "--gpus", 1)
     for name in ("job", "scored"):
         assert causes(alice.wait(name, "FAILED")) == ["crashed"]
-        assert re.search(
-            r"given GPUs, and PyTorch \S+ cannot use them\s+It was built for CPUs", alice("why", name).stdout
-        )
+        said = alice("why", name).stdout
+        assert re.search(r"given GPUs, and PyTorch \S+ cannot use them\s+It was built for CPUs", said)
+        assert "--gpus 0" in said.rpartition("Try:")[2]
     train(alice, "on-cpus", "tiny", "--data", "talk", "--gpus", 0, *ONE_STEP)
 
 

@@ -113,7 +113,7 @@ def main(scripts, vocabulary, *templates):
     shapes, found = json.load(sys.stdin), {}
     folder = Path("model").absolute()
     settings = {"model_name_or_path": str(folder), "template": "tokenizer", "stage": "sft", "do_train": True}
-    settings["dataset"] = "rows"
+    settings |= {"dataset": "rows", "finetuning_type": "lora"}
     for path in map(Path, templates):
         shutil.rmtree(folder, ignore_errors=True)
         tokenizer = make_model(vocabulary, path.read_text(), folder)

@@ -98,9 +98,9 @@ async def _grade(judging: Judging, log: Path) -> list[_Verdict]:
         files.append(log, verdicts[-1])
 
     rows = (
-        (m, n, line)
+        (m, n, line.decode())
         for m, path in judging.answers.items()
-        for n, line in enumerate(Path(path).read_text("ascii").splitlines(), 1)
+        for n, line in enumerate(Path(path).read_bytes().splitlines(), 1)
     )
     await asyncio.gather(*(one(model, row, line) for model, row, line in rows if (model, row) not in done))
     following.cancel()

@@ -158,7 +158,7 @@ def fit(template: ServedTemplate, settings: Json, into: Path, skips_long_rows: b
     if into != Path():
         shutil.copy("dataset_info.json", into)
 
-    notes = []
+    notes = list(template.notes)
     cutoff = settings.get("cutoff_len")
     if not cutoff:
         cutoff = max(_USUAL_LIMIT, tally.longest_kept + reserved)
@@ -168,11 +168,6 @@ def fit(template: ServedTemplate, settings: Json, into: Path, skips_long_rows: b
         notes.append(f"cutoff_len is lowered to the model's context, {context:,} tokens.")
     if tally.too_long:
         notes.append(f"{len(tally.too_long):,} of {tally.rows:,} rows are left out, as longer than {limit.name}.")
-    if settings["stage"] == "pt" and settings.get("packing") is not False:
-        notes.append(
-            f"The texts are joined into blocks of {min(cutoff, context or cutoff):,} tokens, and of each 1,000 rows "
-            "the last partial block is left out. With --set packing=false, nothing is."
-        )
     if tally.split:
         notes.append(
             f"{tally.split:,} of {tally.rows:,} rows are split, since the chat template rewrites earlier turns."

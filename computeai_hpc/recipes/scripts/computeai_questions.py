@@ -137,11 +137,10 @@ def score(asked: Json, model: Json, chat: Chat, loaded: Any, questions: list[Jso
             outcome = _ask(asked, chat, loaded, row)
         outcomes.append(outcome)
         shown = {key: row[key] for key in ("conversation", "tools") if row[key]}
-        lines.append(
-            json.dumps(shown | {"reference": outcome.reference, "answer": outcome.answer, "cut": outcome.is_cut})
-        )
+        shown |= {"reference": outcome.reference, "answer": outcome.answer, "cut": outcome.is_cut}
+        lines.append(json.dumps(shown, ensure_ascii=False))
         print(f"{model['name']} has answered {len(outcomes)} of {len(questions)}", flush=True)
-    record.write_text("".join(f"{line}\n" for line in lines))
+    record.write_text("".join(f"{line}\n" for line in lines), "utf-8")
     counts = {
         "answers": len(outcomes),
         "cut answers": sum(outcome.is_cut for outcome in outcomes),

@@ -10,6 +10,7 @@ import json
 from typing import Any
 
 import computeai_model
+import computeai_untrained
 from computeai_chat import Chat, Unfit
 from computeai_messages import messages_of, tools_of
 from computeai_refusal import Refusal
@@ -45,6 +46,7 @@ _SAMPLE = [{"role": "user", "content": "Which bird is this?"}, {"role": "assista
 class ServedTemplate(Template):  # type: ignore[misc]
     chat: Chat
     processor: Any
+    notes: list[str]  # These are for the user.
 
     def fix_jinja_template(self, tokenizer: Any) -> None:
         tokenizer.chat_template = self.jinja
@@ -152,6 +154,34 @@ def _choose_jinja(name: str, named: Any, settings: Json, tokenizer: Any) -> Any:
     return own
 
 
+def _unlearnable_stop(settings: Json, tokenizer: Any, declared: list[int]) -> str | None:
+    """Return the token that ends the template's answers, if this training cannot teach the model to write it."""
+    if computeai_untrained.trains_output_layer(settings):
+        return None
+    for token in Chat(tokenizer, declared).stop_ids:
+        if token not in declared and computeai_untrained.has_twin(settings["model_name_or_path"], token):
+            return str(tokenizer.convert_ids_to_tokens(token))
+    return None
+
+
+def _set_jinja(template: ServedTemplate, jinja: Any, settings: Json) -> None:
+    template.jinja = jinja and _with_defaults(jinja, settings)
+    template.fix_jinja_template(template.tokenizer)
+
+
+def _learn_to_stop(template: ServedTemplate, settings: Json) -> None:
+    """Find the tokens that end an answer, and make sure that the model can learn them."""
+    tokenizer = template.tokenizer
+    if token := _unlearnable_stop(settings, tokenizer, template.stop_ids):
+        reason = f"The model was never trained to write {token}, and this method cannot teach it that."
+        if settings["template"] != OWN:
+            raise Refusal("the model would never learn to stop", reason, f"--set template={PLAIN}, or --method full")
+        _set_jinja(template, computeai_model.plain_template(tokenizer), settings)
+        template.notes.append(f"{reason} It gets the template {PLAIN}. With --method full, it keeps its own.")
+    template.chat = Chat(tokenizer, template.stop_ids)
+    template.stop_ids = template.chat.stop_ids
+
+
 def _load(settings: Json) -> Any:
     """Return the tokenizer and the processor, as training will load them."""
     arguments = ModelArguments(**{key: settings[key] for key in _OF_THE_TOKENIZER if key in settings})
@@ -184,14 +214,12 @@ def install(settings: Json) -> ServedTemplate:
         new = ", ".join(tokenizer.convert_ids_to_tokens(list(range(known, len(tokenizer)))))
         raise Refusal(f'the template "{name}" needs tokens that the model lacks', new, "--set resize_vocab=true")
 
-    jinja = _choose_jinja(name, named, settings, tokenizer)
-    template.jinja = jinja and _with_defaults(jinja, settings)
-    template.fix_jinja_template(tokenizer)
-    model, adapter = settings["model_name_or_path"], settings.get("adapter_name_or_path")
     template.tokenizer = tokenizer
+    template.notes = []
+    _set_jinja(template, _choose_jinja(name, named, settings, tokenizer), settings)
+    model, adapter = settings["model_name_or_path"], settings.get("adapter_name_or_path")
     template.stop_ids = computeai_model.declared_stops(tokenizer, model, adapter)
     if settings["do_train"] and settings["stage"] != "pt":
-        template.chat = Chat(tokenizer, template.stop_ids)
-        template.stop_ids = template.chat.stop_ids
+        _learn_to_stop(template, settings)
     TEMPLATES[name] = template
     return template

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import computeai
+import computeai_blocks
 import torch
 from llamafactory.train.tuner import export_model, run_exp
 from transformers import TrainerCallback
@@ -91,6 +92,7 @@ def train(settings: dict[str, Any], device: str, folder: Path) -> None:
     if (last := computeai.resume_checkpoint()) and last.name.startswith("checkpoint-") and settings["stage"] != "ppo":
         print(f"computeai: going on from {last.name}", flush=True)
         own["resume_from_checkpoint"] = str(last)
+    computeai_blocks.install()
     run_exp(_for_device(device, settings) | own | settings, callbacks)
 
 
