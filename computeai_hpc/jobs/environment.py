@@ -22,7 +22,7 @@ _OF_THE_RANK = (
 _OF_THE_JOB = (
     "USER_WORKSPACE", "PWD", "TORCHELASTIC_RUN_ID", "resume_epoch", "COMPUTEAI_ATTEMPT", "COMPUTEAI_ATTEMPT_DIR",
     "COMPUTEAI_JOB_ID", "COMPUTEAI_PROJECT", "COMPUTEAI_FROZEN", "COMPUTEAI_RESUME_CHECKPOINT",
-    "COMPUTEAI_RESUME_EPOCH",
+    "COMPUTEAI_RESUME_EPOCH", "COMPUTEAI_HAS_GPUS",
 )  # fmt: skip
 _ANOTHER_NAME = "another name for your variable"
 # Each variable that we set, with what to use instead.

@@ -164,6 +164,18 @@ def _judge_of(site: Site, typed: str) -> tuple[str, str]:
     return name, model
 
 
+def _subjects(site: Site, version: Version, method: str, meter: Meter, dry_run: bool) -> list[Version]:
+    """Return the model, and its base unless that has been scored in this way before."""
+    base = finding.base_of(site, version)
+    if not base:
+        return [version]
+    if not dry_run:
+        finding.make_whole(site, base, meter)
+    if scores.has(site, str(base), method):
+        return [version]
+    return [version, base]
+
+
 def start(
     site: Site,
     source: str,
@@ -181,10 +193,7 @@ def start(
         questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
         version = finding.model(site, source, None, dry_run, watcher)
         method = _method(testing, questions.source)
-        base = finding.base_of(site, version)
-        subjects = [version, *([base] if base and not scores.has(site, str(base), method) else [])]
-        if base and not dry_run:
-            finding.make_whole(site, base, meter)
+        subjects = _subjects(site, version, method, meter, dry_run)
         wholes = [finding.under_adapter(site, one) for one in subjects]
         described = [_describe(site, one, whole, questions) for one, whole in zip(subjects, wholes, strict=True)]
         stores = [str(top / "evaluations" / f"{job_id}.scores") for top in (workspace.durable, workspace.root)]

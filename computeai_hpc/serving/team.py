@@ -36,6 +36,12 @@ def folder_for(site: Site, project: str | None, deployment_id: str) -> str | Non
     return None
 
 
+def _state(alive: list[Notice]) -> str:
+    if any(notice.state == "ready" for notice in alive):
+        return "READY"
+    return "STARTING" if alive else "STOPPED"
+
+
 def _combined(folder: Path) -> TeamDeployment | None:
     with suppress(PermissionError):
         notices = [one for name in files.names_in(folder) if (one := files.read_if_whole(folder / name, Notice))]
@@ -45,7 +51,7 @@ def _combined(folder: Path) -> TeamDeployment | None:
             return TeamDeployment(
                 name=last.name,
                 owner=last.owner,
-                state="READY" if urls else "STARTING" if alive else "STOPPED",
+                state=_state(alive),
                 model=last.model,
                 urls=urls,
                 ca_certificate=str(authority) if (authority := folder / SHARED_AUTHORITY).exists() else None,

@@ -319,7 +319,13 @@ def test_a_listed_model_is_deployed_and_members_see_its_use(team):
 
     now = serve(bob, "vision:linear", "--project", "vision")
     key = new_key(bob, "--holder", "alice")
-    curl = ["curl", "-fs", "-H", f"Authorization: Bearer {key}", "-d", json.dumps(body_of())]
+
+    def shared_authority():
+        listed = alice.json("deployments", "--project", "vision")
+        return next((one["ca_certificate"] for one in listed if one["urls"] == [now["url"]]), None)
+
+    curl = ["curl", "-fs", "--cacert", until(shared_authority), "-H", f"Authorization: Bearer {key}"]
+    curl += ["-d", json.dumps(body_of())]
     until(lambda: alice.shell(*curl, f"{now['url']}/v2/models/vision/infer", status=None).returncode == 0)
 
     def used_by_alice():

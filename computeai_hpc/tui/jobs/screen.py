@@ -104,7 +104,7 @@ class JobsScreen(WithJobs):
             else f"{sign} {name}",
             state_cell(line.state),
             (line.note or "other job" * line.foreign, "bad" if line.state == "FAILED" else "muted"),
-            format_duration(line.elapsed) if line.elapsed else "",
+            format_duration(line.elapsed) if line.attempts else "",
             format_duration(line.remaining) if line.remaining is not None else "",
             str(line.gpus or ""),
             (str(line.attempts), "warn") if line.interruptions else str(line.attempts or ""),
