@@ -94,6 +94,7 @@ def test_the_parts_of_two_ranks_stay_of_one_epoch(user):
         distributed.barrier()
         pause()
         print("loaded", torch.load(given()[0])["epoch"])
+        distributed.destroy_process_group()
         """
     interrupted(user, script, "--ntasks", 2)
     assert "loaded 1" in user.log() and "loaded 1" in user.log("--rank", 1)
@@ -121,6 +122,7 @@ def test_a_distributed_checkpoint_that_is_saved_over_is_never_a_mixture(user):
         state = {f"weight{rank}": torch.tensor(0)}
         dcp.load(state, checkpoint_id="checkpoint")
         print("loaded", *state.values())
+        distributed.destroy_process_group()  # Gloo's threads can abort a Python that exits while they still run.
         """
     start(user, script, "--ntasks", 2)
     user.until_logged("pausing", rank=1)
