@@ -9,22 +9,31 @@ import anthropic
 import gguf
 import numpy
 import openai
+import pydantic
 import pytest
 
 from tests.scripts.provider import SECRET
-from tests.serving.support import new_key, serve
+from tests.serving.support import call, connected, new_key, serve
 from tests.support import SCRIPTS, User, until
 
 HI = [{"role": "user", "content": "Hi there"}]
 TEXT = "Hello wide wörld"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 PROTOCOLS = pytest.mark.parametrize("protocol", ["openai", "anthropic", "zhipu"])
+MODELS = pytest.mark.parametrize("model", ["openai-a", "anthropic-a", "zhipu-a", "own"])
+FUNCTION = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": True}
+CHAT_TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}
+TOOL = {"name": "weather", "input_schema": SCHEMA}
 ENGINE = f"""
 currency = "EUR"
 [engines.scripted]
 command = ["{sys.executable}", "{SCRIPTS / "provider.py"}", "{{port}}"]
 formats = ["gguf"]
 """
+
+
+class Place(pydantic.BaseModel):
+    city: str
 
 
 def saying(content):
@@ -105,3 +114,20 @@ def router(tmp_path_factory, outside):
     yield SimpleNamespace(user=user, url=url, route=route, **vars(own))
     for job in user.json("jobs", "--active"):
         user("cancel", job["name"])
+
+
+@pytest.fixture(scope="module")
+def own(router):
+    serve_scripted(router.user)
+    router.route("own", "own")
+    until(
+        lambda: call(router.url, router.openai.api_key, {"model": "own", "prompt": "Hi"}, "/v1/completions")[0] == 200
+    )
+    with connected(router.user, name="own") as url:
+        key = new_key(router.user, name="own")
+        until(lambda: call(url, key, route="/health", method="GET")[0] == 200)
+        yield clients(url, key)
+
+
+def sent(outside):
+    return outside.seen()[-1]["body"]

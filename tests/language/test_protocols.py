@@ -1,47 +1,28 @@
 """Each stock client, through a router, to providers of each protocol and to an engine that speaks only chat."""
 
-import asyncio
 import json
 
 import anthropic
 import openai
-import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
 
-from computeai_hpc.client import Client
-from computeai_hpc.gateway.balancer import Balancer
-from computeai_hpc.gateway.language import judge
-from tests.language.conftest import HI, PROTOCOLS, SCHEMA, TEXT, clients, line_for, saying, serve_scripted
-from tests.serving.support import call, connected, new_key
-from tests.support import until
+from tests.language.conftest import (
+    CHAT_TOOL,
+    FUNCTION,
+    HI,
+    MODELS,
+    PROTOCOLS,
+    SCHEMA,
+    TEXT,
+    TOOL,
+    clients,
+    line_for,
+    saying,
+    sent,
+)
+from tests.serving.support import call, new_key
 
-MODELS = pytest.mark.parametrize("model", ["openai-a", "anthropic-a", "zhipu-a", "own"])
-FUNCTION = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": True}
-CHAT_TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}
-TOOL = {"name": "weather", "input_schema": SCHEMA}
-EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-
-
-class Place(pydantic.BaseModel):
-    city: str
-
-
-@pytest.fixture(scope="module", autouse=True)
-def own(router):
-    serve_scripted(router.user)
-    router.route("own", "own")
-    until(
-        lambda: call(router.url, router.openai.api_key, {"model": "own", "prompt": "Hi"}, "/v1/completions")[0] == 200
-    )
-    with connected(router.user, name="own") as url:
-        key = new_key(router.user, name="own")
-        until(lambda: call(url, key, route="/health", method="GET")[0] == 200)
-        yield clients(url, key)
-
-
-def sent(outside):
-    return outside.seen()[-1]["body"]
+pytestmark = pytest.mark.usefixtures("own")
 
 
 def test_a_messages_request_keeps_its_meaning_in_chat(router, outside):
@@ -181,60 +162,6 @@ def test_thinking_goes_back_only_where_it_came_from(router, outside):
     assert [block["type"] for block in sent(outside)["messages"][1]["content"]] == ["text"]
 
 
-@MODELS
-def test_responses(router, model):
-    create = router.openai.responses.create
-    response = Response.model_validate(create(model=model, input="think", instructions="Be brief").to_dict())
-    assert (response.output_text, response.status, response.usage.total_tokens) == (TEXT, "completed", 14)
-    assert response.output[0].content[0].text == "Hmm"
-    events = [EVENT.validate_python(event.to_dict()) for event in create(model=model, input="think", stream=True)]
-    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == TEXT
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    with router.openai.responses.stream(model=model, input="Hi", tools=[FUNCTION]) as stream:
-        (called,) = stream.get_final_response().output
-    assert (called.name, json.loads(called.arguments)) == ("weather", {"city": "Oslo"})
-    result = {"type": "function_call_output", "call_id": called.call_id, "output": "rain"}
-    assert create(model=model, input=[*HI, called, result], tools=[FUNCTION]).output_text == TEXT
-
-
-@pytest.mark.parametrize("model", ["openai-a", "anthropic-a", "own"])
-def test_responses_with_structured_output(router, model):
-    asked = {"model": model, "input": "Hi", "text_format": Place}
-    assert router.openai.responses.parse(**asked).output_parsed == Place(city="Oslo")
-    with router.openai.responses.stream(**asked) as stream:
-        assert stream.get_final_response().output_parsed == Place(city="Oslo")
-
-
-def test_zhipu_is_told_a_schema_that_is_not_strict(router, outside):
-    wanted = {"type": "json_schema", "name": "place", "schema": SCHEMA}
-    router.openai.responses.create(model="zhipu-a", input="Hi", text={"format": wanted})
-    assert sent(outside)["response_format"] == {"type": "json_object"}
-    assert json.dumps(SCHEMA) in sent(outside)["messages"][0]["content"]
-
-
-def test_the_items_of_one_turn_become_one_message(own):
-    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
-    calls = [{"type": "function_call", "call_id": name, "name": "weather", "arguments": "{}"} for name in "ab"]
-    results = [{"type": "function_call_output", "call_id": name, "output": [image]} for name in "ab"]
-    items = [{"role": "developer", "content": "B"}, {"role": "assistant", "content": "C"}, *calls, *results]
-    response = own.openai.responses.create(
-        model="own", instructions="A", input=[*items, *saying("echo")], max_output_tokens=9, reasoning={"effort": "low"}
-    )
-    body = json.loads(response.output_text)
-    system, assistant, *others = body["messages"]
-    assert (system["content"], assistant["content"], len(assistant["tool_calls"])) == ("A\nB", "C", 2)
-    assert [message["role"] for message in others] == ["tool", "tool", "user", "user"]
-    assert (len(others[2]["content"]), body["max_tokens"], body["reasoning_effort"]) == (2, 9, "low")
-
-
-def test_a_response_that_breaks_off_is_an_error_and_none_can_be_fetched(router):
-    router.route("breaking", "openai/broken")
-    with pytest.raises(openai.APIError, match="broke off"):
-        list(router.openai.responses.create(model="breaking", input="Hi", stream=True))
-    with pytest.raises(openai.NotFoundError, match="not stored"):
-        router.openai.responses.retrieve(router.openai.responses.create(model="openai-a", input="Hi").id)
-
-
 def counts(client, model):
     by_messages = client.anthropic.messages.count_tokens(model=model, messages=HI, system="Be brief", tools=[TOOL])
     by_responses = client.openai.responses.input_tokens.count(model=model, input="Hi", tools=[FUNCTION])
@@ -293,117 +220,11 @@ def test_an_engine_without_embeddings_says_so(router, own):
             client.openai.embeddings.create(model="own", input="Hi")
 
 
-def test_anthropic_is_never_sent_both_temperature_and_top_p(router, outside):
-    router.openai.chat.completions.create(model="anthropic-a", messages=HI, temperature=0.5, top_p=0.9)
-    assert sent(outside)["temperature"] == 0.5
-    router.openai.chat.completions.create(model="anthropic-a", messages=HI, temperature=1, top_p=0.9)
-    assert sent(outside)["top_p"] == 0.9
-
-
-def test_each_model_gets_the_fields_that_it_knows(router, outside):
-    asked = {"max_tokens": 7, "messages": HI, "thinking": {"type": "disabled"}}
-    router.anthropic.messages.create(**asked, model="openai-a")
-    assert (sent(outside)["max_completion_tokens"], "max_tokens" in sent(outside)) == (7, False)
-    router.user("providers", "add", "copy", "--url", f"{outside.url}/v1", typed=outside.secret)
-    router.route("*", "copy")
-    router.anthropic.messages.create(**asked, model="reasoner")
-    assert (sent(outside)["max_completion_tokens"], sent(outside)["reasoning_effort"]) == (7, "none")
-    router.anthropic.messages.create(**asked, model="plain")
-    assert (sent(outside)["max_tokens"], "reasoning_effort" in sent(outside)) == (7, False)
-    assert router.anthropic.messages.create(**asked, model="unverified").content[0].text == TEXT
-
-
-def test_a_provider_without_credit_is_replaced(router):
-    router.route("funded", "anthropic/penniless", "zhipu/spare=0")
-    assert router.openai.chat.completions.create(model="funded", messages=HI).choices[0].message.content == TEXT
-
-
-def test_a_judge_that_thinks_and_takes_no_temperature(router):
-    router.route("judge", "openai/thinker")
-    client = Client(router.user.environ)
-
-    async def verdict():
-        balancer = Balancer(lambda: client.deployments.directory("router"), client.locate)
-        return await judge.verdict_on(balancer, {"model": "judge", "messages": saying('{"reference": "0"}')})
-
-    assert asyncio.run(verdict()) == (5, "Good.\n**Score:** 5")
-    assert judge.score_in("<think>\nScore: 2\n</think>\nScore: 4") == 4
-
-
-@pytest.mark.parametrize("target", ["openai/whole", "anthropic/whole", "openai/mislabelled", "openai/dated"])
-def test_a_provider_that_streams_badly_serves_every_caller(router, target):
-    router.route(model := f"via-{target}", target)
-    assert router.openai.chat.completions.create(model=model, messages=HI).usage.total_tokens == 14
-    with router.openai.chat.completions.stream(model=model, messages=HI) as stream:
-        assert stream.get_final_completion().choices[0].message.content == TEXT
-    with router.anthropic.messages.stream(model=model, messages=HI, max_tokens=5, tools=[TOOL]) as stream:
-        assert stream.get_final_message().content[0].input == {"city": "Oslo"}
-    with router.openai.responses.stream(model=model, input="Hi") as stream:
-        assert stream.get_final_response().output_text == TEXT
-
-
-def test_a_provider_need_not_say_that_it_refuses_the_stream(router):
-    router.route("terse", "openai/terse")
-    assert router.openai.responses.create(model="terse", input="Hi").output_text == TEXT
-
-
-def test_a_provider_that_counts_no_stream_is_asked_for_whole_answers(router, outside):
-    router.user("providers", "add", "old", "--url", f"{outside.url}/v1", typed=outside.secret)
-    router.route("reticent", "old")
-    router.openai.responses.create(model="reticent", input="Hi")
-    assert router.openai.responses.create(model="reticent", input="Hi").usage.total_tokens == 14
-
-
-def test_a_request_that_is_refused_inside_a_stream_goes_no_further(router):
-    router.route("cramped", "openai/cramped", "zhipu/spare=0")
-    for stream in (False, True):
-        with pytest.raises(openai.BadRequestError, match="too long"):
-            router.openai.chat.completions.create(model="cramped", messages=HI, stream=stream)
-
-
-@pytest.mark.parametrize(
-    ("model", "text"), [("own", "half a call, end with length"), ("anthropic-a", "bare call, end with max_tokens")]
-)
-def test_a_response_holds_no_call_that_was_cut_off(router, model, text):
-    asked = {"model": model, "input": text, "tools": [FUNCTION]}
-    *_, last = router.openai.responses.create(**asked, stream=True)
-    for response in (last.response, router.openai.responses.create(**asked)):
-        assert (response.status, response.output) == ("incomplete", [])
-
-
 def test_a_whole_call_may_have_no_arguments(router):
     with router.openai.chat.completions.stream(
         model="anthropic-a", messages=saying("bare call"), tools=[CHAT_TOOL]
     ) as stream:
         assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == "{}"
-
-
-@pytest.mark.parametrize("namespace", ["maps", "m" * 64])
-def test_a_tool_in_a_namespace_is_called_by_both_its_names(router, outside, namespace):
-    tools = [{"type": "namespace", "name": namespace, "description": "Places", "tools": [FUNCTION]}, FUNCTION]
-    with router.openai.responses.stream(model="openai-a", input="first tool", tools=tools) as stream:
-        (called,) = stream.get_final_response().output
-    assert (called.namespace, called.name) == (namespace, "weather")
-    result = {"type": "function_call_output", "call_id": called.call_id, "output": "rain"}
-    router.openai.responses.create(model="openai-a", input=[*HI, called, result], tools=tools)
-    body = sent(outside)
-    name = body["messages"][1]["tool_calls"][0]["function"]["name"]
-    assert [tool["function"]["name"] for tool in body["tools"]] == [name, "weather"]
-    assert len(name) <= 64
-
-
-def test_a_custom_tool_takes_text(router, outside):
-    tools = [{"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "O.+"}}]
-    events = router.openai.responses.create(model="openai-a", input="first tool", tools=tools, stream=True)
-    *_, last = (EVENT.validate_python(event.to_dict()) for event in events)
-    (called,) = last.response.output
-    assert (called.type, called.name, called.input) == ("custom_tool_call", "patch", "Oslo")
-    result = {"type": "custom_tool_call_output", "call_id": called.call_id, "output": "done"}
-    router.openai.responses.create(model="openai-a", input=[*HI, called, result], tools=tools)
-    body = sent(outside)
-    assert "O.+" in body["tools"][0]["function"]["description"]
-    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"input": "Oslo"}'
-    assert body["messages"][2]["content"] == "done"
 
 
 def test_an_engine_gets_a_late_system_message_as_the_users(router, outside):
@@ -439,15 +260,3 @@ def test_adaptive_thinking_needs_no_model_that_can_think(router):
     assert router.anthropic.messages.create(**asked, thinking={"type": "adaptive"}).content[0].text == TEXT
     with pytest.raises(anthropic.BadRequestError, match="reasoning_effort"):
         router.anthropic.messages.create(**asked, thinking={"type": "enabled", "budget_tokens": 2000})
-
-
-def test_a_provider_may_refuse_its_own_reasoning_back(router):
-    router.route("forgetful", "openai/forgetful")
-    first = router.openai.responses.create(model="forgetful", input="think")
-    assert router.openai.responses.create(model="forgetful", input=[*HI, *first.output, *HI]).output_text == TEXT
-
-
-def test_anthropic_is_sent_no_empty_text_and_no_empty_turn(router, outside):
-    empty = [{"role": "assistant", "content": content} for content in ("", [{"type": "text", "text": ""}])]
-    router.openai.chat.completions.create(model="anthropic-a", messages=[*HI, *empty, *HI])
-    assert sent(outside)["messages"] == saying([{"type": "text", "text": "Hi there"}] * 2)
