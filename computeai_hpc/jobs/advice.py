@@ -7,7 +7,7 @@ from contextlib import suppress
 from computeai_hpc.jobs import warnings
 from computeai_hpc.schedulers.slurm.states import State
 from computeai_hpc.spec.job import options
-from computeai_hpc.spec.plan import GIVES_UP, NOT_WORTH_A_RETRY, Plan
+from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.units import format_duration, plural, slurm_size
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import Cause, Limit, RankExit, StartedOver
@@ -119,10 +119,6 @@ def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan, said: str)
     }.get(cause, resume)
 
 
-def _has_given_up(failure: RankExit | None) -> bool:
-    return failure is not None and failure.code == NOT_WORTH_A_RETRY
-
-
 def on_job(
     history: History, state: State, cause: Cause | None, limit: Limit | None, reason: str
 ) -> tuple[str, str | None]:
@@ -140,10 +136,18 @@ def on_job(
         )
     if state is State.COMPLETED:
         return f"It took {plural(len(history.attempts), 'attempt')}.", None
-    summary = f"It {what_happened(cause, ended.failure if ended and cause is not Cause.CANCELLED else None)}."
+    return _on_failure(history, cause, limit)
+
+
+def _on_failure(history: History, cause: Cause, limit: Limit | None) -> tuple[str, str | None]:
+    name = history.name
+    attempts = history.attempts_of(history.number)
+    ended = attempts[-1].ended if attempts else None
+    failure = ended.failure if ended else None
+    summary = f"It {what_happened(cause, None if cause is Cause.CANCELLED else failure)}."
     if history.plan.recovery.service:
         return summary, "computeai deployments" if history.plan.recovery.service == "deployment" else None
-    if GIVES_UP in history.plan.program.variables and ended and _has_given_up(ended.failure):
+    if failure and history.plan.gives_up_with(failure.code):
         return summary, None  # Its own last words say what to try, and the script is not the user's.
     if limit is Limit.NO_PROGRESS and isinstance(attempts[-1].verdict, StartedOver):
         longer = format_duration(history.plan.recovery.total_seconds or 0)
@@ -151,5 +155,5 @@ def on_job(
         return f"{summary} It made no progress: the script started over, so another slice would not help.", remedy
     if cause is Cause.CRASHED and (missed := warnings.missed_paths(history)):
         return summary, f"computeai resume {name} --fresh-code {warnings.link_options(missed)}"
-    said = ended.failure.tail if ended and ended.failure else ""
+    said = failure.tail if failure else ""
     return summary + _limit(limit, history.plan), _remedy(cause, limit, name, history.plan, said)

@@ -17,7 +17,7 @@ from computeai_hpc.runtime.harvest import duty
 from computeai_hpc.runtime.hosts import Host
 from computeai_hpc.runtime.monitor import Monitor
 from computeai_hpc.runtime.watch import Watch
-from computeai_hpc.spec.plan import GIVES_UP, LAUNCHERS, NOT_WORTH_A_RETRY
+from computeai_hpc.spec.plan import LAUNCHERS
 from computeai_hpc.workspace import files
 from computeai_hpc.workspace.history import History
 from computeai_hpc.workspace.records import (
@@ -209,8 +209,7 @@ class Ranked(Attempt):
         if cause is Cause.COMPLETED:
             watch.note_if_apart()
         detail = watch.said.strip() if failure is None and is_failure(cause) else ""
-        may_give_up = self.plan.recovery.service or GIVES_UP in self.plan.program.variables
-        if may_give_up and failure and failure.code == NOT_WORTH_A_RETRY:
+        if failure and self.plan.gives_up_with(failure.code):
             return self.end(cause, (Outcome.FAILED, None), failure)
         if monitor.has_failed_on_our_option(cause):
             return self.end(Cause.CRASHED, (Outcome.AGAIN, None), failure, option_crashed=True)

@@ -321,3 +321,8 @@ class Plan(Part, frozen=True, kw_only=True):
 
     def ports_of(self, role: PlannedRole | None) -> dict[str, int]:
         return (role.ports if role else {}) | ({"launcher": 1} if LAUNCHERS[self.program.launcher].needs_a_port else {})
+
+    def gives_up_with(self, status: int) -> bool:
+        """Say whether this exit status means that no other attempt would help."""
+        may_give_up = bool(self.recovery.service) or GIVES_UP in self.program.variables
+        return may_give_up and status == NOT_WORTH_A_RETRY
