@@ -94,7 +94,10 @@ def _serving_from(values: dict[str, Any]) -> Serving:
 
 
 def _report(now: DeploymentStatus, as_json: bool) -> None:
-    say_json(now) if as_json else say(wording.details(now))
+    if as_json:
+        say_json(now)
+    else:
+        say(wording.details(now))
     for warning in now.warnings:
         tell(f"warning: {warning}")
 
@@ -200,7 +203,10 @@ def _of_project(project: str, as_json: bool) -> None:
 @click.option("--project", metavar="NAME", help="Those of all its members.")
 def deployments(project: str | None, as_json: bool) -> None:
     """List deployments, with their requests, errors, latency and mean batch size."""
-    _list(as_json) if project is None else _of_project(project, as_json)
+    if project is None:
+        _list(as_json)
+    else:
+        _of_project(project, as_json)
 
 
 @deployments.command()
@@ -271,7 +277,10 @@ def rollback(deployment: str, wait: bool, as_json: bool) -> None:
 def stop(deployment: str, as_json: bool) -> None:
     """End its jobs. Its keys are kept, for `start`."""
     now = connect().deployments.stop(deployment)
-    say_json(now) if as_json else say(f"{now.name}: {now.state}. {now.summary}")
+    if as_json:
+        say_json(now)
+    else:
+        say(f"{now.name}: {now.state}. {now.summary}")
 
 
 @deployments.command(cls=WithArguments)

@@ -89,6 +89,13 @@ def parse(words: list[str]) -> JobSpec:
         raise InputError(error.format_message()) from None
 
 
+def _items(value: object) -> list[Any]:
+    """Return a value for each time that its option is typed."""
+    if isinstance(value, dict):
+        return [f"{key}={item}" for key, item in value.items()]
+    return value if isinstance(value, list) else [value]
+
+
 def spell(spec: JobSpec) -> list[str]:
     """The words after `computeai run`."""
     words = []
@@ -96,12 +103,5 @@ def spell(spec: JobSpec) -> list[str]:
         if isinstance(value, bool):
             words.append(flag(name) if value else flag(f"no_{name}"))
         elif name not in ("command", "roles"):
-            items = (
-                [f"{k}={v}" for k, v in value.items()]
-                if isinstance(value, dict)
-                else value
-                if isinstance(value, list)
-                else [value]
-            )
-            words += [word for item in items for word in (flag(name), str(item))]
+            words += [word for item in _items(value) for word in (flag(name), str(item))]
     return words + (spec.command or [])

@@ -54,6 +54,12 @@ it back from its last checkpoint whenever the cluster interrupts it.
 From a shell, the same is:  computeai run --gpus 1 train.py"""
 
 
+def _progress(line: Line) -> str:
+    if line.tasks:
+        return _fraction(line)
+    return "" if line.epoch is None else str(line.epoch)
+
+
 class JobsScreen(WithJobs):
     CSS_PATH = "screen.tcss"
     AUTO_FOCUS = "Table"
@@ -89,26 +95,34 @@ class JobsScreen(WithJobs):
     def on_mount(self) -> None:
         self.main.store.changed.subscribe(self, lambda _: self.look())
 
-    def _cells(self, line: Line) -> list[Cell]:
-        is_task, tasks = "/" in line.id, self.main.store.tasks
-        sign = "*" if line.id in self.marked else "▾" if line.id in tasks else "▸" if line.tasks else " "
+    def _sign(self, line: Line) -> str:
+        if line.id in self.marked:
+            return "*"
+        if line.id in self.main.store.tasks:
+            return "▾"
+        return "▸" if line.tasks else " "
+
+    def _name_cell(self, line: Line) -> Cell:
+        is_task = "/" in line.id
         name = f"  {line.name.rpartition('/')[2]} {line.parameters}" if is_task else line.name
+        text = f"{self._sign(line)} {name}"
+        if line.id in self.marked:
+            return text, "accent"
+        return (text, "muted") if line.foreign else text
+
+    def _cells(self, line: Line) -> list[Cell]:
         trend: Cell = (
             (bar(line.tasks_ended / line.tasks, 10), "accent") if line.tasks else (sparkline(line.losses), "accent")
         )
         return [
-            (f"{sign} {name}", "accent")
-            if sign == "*"
-            else (f"{sign} {name}", "muted")
-            if line.foreign
-            else f"{sign} {name}",
+            self._name_cell(line),
             state_cell(line.state),
             (line.note or "other job" * line.foreign, "bad" if line.state == "FAILED" else "muted"),
-            format_duration(line.elapsed) if line.attempts else "",
+            format_duration(line.elapsed) if line.elapsed or line.attempts else "",
             format_duration(line.remaining) if line.remaining is not None else "",
             str(line.gpus or ""),
             (str(line.attempts), "warn") if line.interruptions else str(line.attempts or ""),
-            _fraction(line) if line.tasks else "" if line.epoch is None else str(line.epoch),
+            _progress(line),
             trend,
             number(line.losses[-1]) if line.losses else "",
             (line.slurm_id, "muted"),
@@ -157,11 +171,14 @@ class JobsScreen(WithJobs):
                     else tasks
                 )
                 rows += [line, *tasks] if tasks or line.id in listed else []
-        self.table.empty = (
-            "Nothing matches. Esc clears the filter." if self._words else "" if store.problem else "Reading your jobs…"
-        )
+        self.table.empty = self._why_empty()
         self.table.show(rows, next((at for at, line in enumerate(rows) if line.id == before.id), None) if before else 0)
         self._say()
+
+    def _why_empty(self) -> str:
+        if self._words:
+            return "Nothing matches. Esc clears the filter."
+        return "" if self.main.store.problem else "Reading your jobs…"
 
     def _say(self) -> None:
         store = self.main.store
