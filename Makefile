@@ -76,7 +76,7 @@ cluster-packages:
 	touch $@
 
 # The test cluster has no network. It gets the wheels that the product would download, and one Triton made of them.
-.venv/triton: computeai_hpc/serving/triton_wheel.py .venv/ready
+.venv/triton: computeai_hpc/serving/deployments/triton_wheel.py .venv/ready
 	$(BIN)/python -m tests.downloads
 
 # A user's environment, which has the frameworks and not this package.
@@ -92,7 +92,7 @@ cluster-packages:
 	touch $@
 
 # The language models' tools, each in its own environment, and one small model.
-.venv-tools/ready: computeai_hpc/library/tools.toml | .venv/ready
+.venv-tools/ready: computeai_hpc/registry/tools/tools.toml | .venv/ready
 	$(BIN)/python -m tests.heavy.tools
 	touch $@
 

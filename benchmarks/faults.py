@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from computeai_hpc.spec.units import plural
-from tests.cluster.conftest import log_in
+from computeai_hpc.common.units import plural
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab
 from tests.support import until
 

@@ -14,7 +14,7 @@ import h5py
 import numpy
 import pyarrow.parquet
 
-from computeai_hpc.workspace.files import delete_tree
+from computeai_hpc.common.files import delete_tree
 from tests.support import User
 
 LARGE = 10 * 2**30

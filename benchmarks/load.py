@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-from tests.cluster.conftest import log_in
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import NODES, Lab
 from tests.support import until
 

@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 
-from tests.remote.world import World
+from tests.client.world import World
 
 ROUND_TRIP = 0.04
 _STATUS = """

@@ -7,7 +7,7 @@ import statistics
 
 from benchmarks.screens import Window
 from benchmarks.speed import medians
-from tests.cluster.conftest import log_in
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab
 
 COMMANDS = (["jobs"], ["status", "one"])

@@ -13,7 +13,7 @@ import termios
 import time
 from pathlib import Path
 
-from tests.cluster.conftest import log_in
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab
 from tests.support import User
 

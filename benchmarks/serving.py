@@ -16,7 +16,7 @@ import torch
 import uvloop
 from torch import nn
 
-from computeai_hpc.gateway import wire
+from computeai_hpc.serving.gateway.http import connections
 from tests.serving.support import add_linear, call, connected, new_key, serve, show, steady_load, with_triton
 from tests.support import User, until
 
@@ -57,7 +57,7 @@ async def throughput(dial, key, shape, requests):
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, *shape], "parameters": {"binary_data_size": size}}
     head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
     headers = f"Authorization: Bearer {key}\r\nInference-Header-Content-Length: {len(head)}\r\n".encode()
-    pool, body = wire.Pool(dial), head + bytes(size)
+    pool, body = connections.ConnectionPool(dial), head + bytes(size)
 
     async def client():
         for _ in range(requests // CLIENTS):
@@ -88,7 +88,7 @@ def compare(user, model, shape, requests, *options):
     (socket,) = tritons() - others
     context = now["ca_certificate"] and ssl.create_default_context(cafile=now["ca_certificate"])
     until(lambda: call(now["url"], key, route="/v2", method="GET", context=context)[0] == 200)
-    ways = (partial(dial_port, now["url"], context), partial(wire.dial_socket, socket))
+    ways = (partial(dial_port, now["url"], context), partial(connections.dial_socket, socket))
     # In turn, and each first as often as second.
     rounds = [
         {way: uvloop.run(throughput(way, key, shape, requests)) for way in ways[:: (-1) ** n]} for n in range(21)

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.cluster.conftest import log_in
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab
 from tests.runtime.task import Task
 

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from computeai_hpc.client.connect.triton import triton_client
     from computeai_hpc.executor.executor import Executor
-    from computeai_hpc.relay.triton import triton_client
 
 __all__ = ["Executor", "triton_client"]
 __version__ = "0.1.0"
-_MODULES = {"Executor": "executor.executor", "triton_client": "relay.triton"}
+_MODULES = {"Executor": "executor.executor", "triton_client": "client.connect.triton"}
 
 
 def __getattr__(name: str) -> object:

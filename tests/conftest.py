@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.cluster.fixtures import alice, bob, lab, own_cluster, python, shared_lab  # noqa: F401
 from tests.support import User
 
 
@@ -21,6 +22,7 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A skip fails in CI: {report.longrepr[2]}"
     if report.failed:
-        for lab in {id(user.lab): user.lab for user in item.funcargs.values() if isinstance(user, User)}.values():
-            report.sections += [("cluster", lab.diagnostics())] if lab else []
+        users = [value for value in item.funcargs.values() if isinstance(value, User)]
+        for cluster in {user.lab for user in users if user.lab}:
+            report.sections.append(("cluster", cluster.diagnostics()))
     return report

@@ -3,9 +3,9 @@ import shutil
 import subprocess
 import sys
 
-from computeai_hpc.library import pip_install
-from computeai_hpc.remote import install
-from computeai_hpc.serving import triton_wheel
+from computeai_hpc.client.remote import install
+from computeai_hpc.registry.tools import pip_install
+from computeai_hpc.serving.deployments import triton_wheel
 from tests.support import CHECKOUT
 
 if __name__ == "__main__":

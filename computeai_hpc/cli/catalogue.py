@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell, topic
+from computeai_hpc.cli.common import connect, json_option, print_result, print_status, say_json, say_table, topic
 from computeai_hpc.cli.progress import progress
+from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import F
-from computeai_hpc.spec.units import format_size
-from computeai_hpc.store.records import Repricing
+from computeai_hpc.storage.versions.records import Repricing
 
 # In the order of Repricing's fields.
 _PRICE_HELP = {
@@ -41,7 +41,7 @@ def catalogue(as_json: bool) -> None:
         rows = [(i.reference, i.format, format_size(i.size), i.author, i.charges, i.description) for i in found]
         say_table(("MODEL", "FORMAT", "SIZE", "BY", "PRICE", "ABOUT"), rows)
     else:
-        tell("Nothing is listed. Try: computeai catalogue add MODEL --project NAME")
+        print_status("Nothing is listed. Try: computeai catalogue add MODEL --project NAME")
 
 
 @catalogue.command()
@@ -57,7 +57,7 @@ def add(model: str, project: str | None, site: bool, description: str | None, as
         raise InputError("--site and --project cannot be used together", fix="keep one of them")
     with progress() as watcher:
         one = connect().catalogue.enter(model, "site" if site else project, description, price_from(values), watcher)
-    say_json(one) if as_json else say(f"Listed {one.reference}: {one.charges}")
+    say_json(one) if as_json else print_result(f"Listed {one.reference}: {one.charges}")
 
 
 @catalogue.command()
@@ -66,4 +66,4 @@ def add(model: str, project: str | None, site: bool, description: str | None, as
 def rm(model: str, as_json: bool) -> None:
     """Take a model off the list. It is not deleted."""
     one = connect().catalogue.withdraw(model)
-    say_json(one) if as_json else say(f"{one.reference} is no longer listed")
+    say_json(one) if as_json else print_result(f"{one.reference} is no longer listed")

@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, piped_text, say_json, tell
+from computeai_hpc.cli.common import connect, json_option, piped_text, print_status, say_json
+from computeai_hpc.client.connect.chat import Conversation, Sampling, Turn
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-from computeai_hpc.relay.chat import Conversation, Sampling, Turn
 
 
 def _typed() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401
 
-    tell("/new forgets the conversation. Ctrl-C stops an answer, and Ctrl-D ends.")
+    print_status("/new forgets the conversation. Ctrl-C stops an answer, and Ctrl-D ends.")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             if line := input("> ").strip():
@@ -34,7 +34,7 @@ def _turn(conversation: Conversation, text: str, sampling: Sampling, is_one_of_t
     turn = asyncio.run(conversation.say(text, sampling, (lambda _: None) if as_json else _write))
     if not as_json:
         click.echo()
-        tell(f"({turn})")
+        print_status(f"({turn})")
     return turn
 
 
@@ -67,7 +67,7 @@ def chat(name: str, words: tuple[str, ...], other: str | None, as_json: bool, **
                 else:
                     _turn(conversation, line, sampling, bool(other), False)
             except KeyboardInterrupt:
-                tell("\n(stopped)")
+                print_status("\n(stopped)")
             except ComputeAIError as error:
-                tell(f"\nerror: {error}")
+                print_status(f"\nerror: {error}")
     return None

@@ -6,14 +6,15 @@ import shutil
 import click
 import msgspec
 
-from computeai_hpc.cli.common import json_option, say, say_json, say_table, tell, topic
+from computeai_hpc.cli.common import json_option, print_result, print_status, say_json, say_table, topic
+from computeai_hpc.client.remote import install
+from computeai_hpc.client.remote.clusters import HERE, KnownCluster, KnownClusters, check_name, parse_host
+from computeai_hpc.client.remote.ssh import transports
 from computeai_hpc.errors import InputError
-from computeai_hpc.remote import carriers, install
-from computeai_hpc.remote.clusters import HERE, Cluster, Clusters, check_name, parse_host
 from computeai_hpc.spec.job import parse_variables
 
 
-def _fields(cluster: Cluster, default: str) -> dict[str, object]:
+def _fields(cluster: KnownCluster, default: str) -> dict[str, object]:
     python = cluster.python and cluster.python.path
     return {
         "name": cluster.name,
@@ -28,7 +29,7 @@ def _fields(cluster: Cluster, default: str) -> dict[str, object]:
 @topic
 def clusters(as_json: bool) -> None:
     """Clusters that you use from this machine, over SSH. `computeai --cluster NAME ...` picks one; * is the default."""
-    known = Clusters(os.environ)
+    known = KnownClusters(os.environ)
     rows = [_fields(cluster, known.default) for cluster in known.all()]
     if as_json:
         say_json(rows)
@@ -38,7 +39,7 @@ def clusters(as_json: bool) -> None:
             [(f"{r['name']}{'*' * bool(r['default'])}", r["host"], r["ssh"], r["python"]) for r in rows],
         )
     else:
-        tell("None yet, so commands act on this machine. Try: computeai clusters add NAME me@login.example.org")
+        print_status("None yet, so commands act on this machine. Try: computeai clusters add NAME me@login.example.org")
 
 
 @clusters.command()
@@ -63,22 +64,24 @@ def add(
     as_json: bool,
 ) -> None:
     """Connect, and install computeai in your home there. That needs neither root nor internet on the cluster."""
-    from computeai_hpc.remote.link import Link, carrier_for
-    from computeai_hpc.remote.proxy import RemoteClient
+    from computeai_hpc.client.remote.rpc.link import Link, carrier_for
+    from computeai_hpc.client.remote.rpc.proxy import RemoteClient
 
     check_name(name)
-    known, (target, port), variables = Clusters(os.environ), parse_host(host), parse_variables(list(env))
+    known, (target, port), variables = KnownClusters(os.environ), parse_host(host), parse_variables(list(env))
     before = next((cluster for cluster in known.all() if cluster.name == name), None)
     if before and before.host != target:
         raise InputError(f"{name} is {before.host} already", fix=f"another name, or computeai clusters rm {name}")
     ssh = ssh or (before.ssh if before else None)
     by_system = ssh == "system" or (
-        not ssh and carriers.needs_system_ssh(carriers.settings_of(target, port, os.environ))
+        not ssh and transports.needs_system_ssh(transports.settings_of(target, port, os.environ))
     )
     if by_system and host_key:
         raise InputError("the system's ssh checks host keys itself", fix="leave out --host-key")
     variables = (before.variables if before else {}) | variables
-    cluster = Cluster(name=name, host=target, port=port, ssh="system" if by_system else "paramiko", variables=variables)
+    cluster = KnownCluster(
+        name=name, host=target, port=port, ssh="system" if by_system else "paramiko", variables=variables
+    )
     carrier = carrier_for(
         cluster, os.environ, [key if key.startswith("SHA256:") else f"SHA256:{key}" for key in host_key]
     )
@@ -89,31 +92,33 @@ def add(
     if is_first:
         known.use(name)
     slurm = f"Slurm {found.cluster.version}" if found.cluster else "no Slurm, so jobs run as processes on that host"
-    say_json(_fields(cluster, known.default)) if as_json else say(
+    say_json(_fields(cluster, known.default)) if as_json else print_result(
         f"Added {name}: {slurm}; workspace {found.workspace.value}"
     )
     if known.default == name:
-        tell(f"Commands now act on it. `--cluster {HERE}` is this machine.")
+        print_status(f"Commands now act on it. `--cluster {HERE}` is this machine.")
     else:
-        tell(f"Try: computeai --cluster {name} jobs, or computeai clusters use {name}")
+        print_status(f"Try: computeai --cluster {name} jobs, or computeai clusters use {name}")
     if not by_system and shutil.which("ssh") and getattr(carrier, "has_asked", False):
-        tell("If commands keep asking, add it with `--ssh system`: one login then lasts, where the site allows.")
+        print_status(
+            "If commands keep asking, add it with `--ssh system`: one login then lasts, where the site allows."
+        )
 
 
 @clusters.command()
 @click.argument("name")
 def use(name: str) -> None:
     """Make a cluster the default. "here" is this machine."""
-    Clusters(os.environ).use(name)
-    say(f"Commands now act on {'this machine' if name == HERE else name}")
+    KnownClusters(os.environ).use(name)
+    print_result(f"Commands now act on {'this machine' if name == HERE else name}")
 
 
 @clusters.command()
 @click.argument("name")
 def rm(name: str) -> None:
     """Forget a cluster, and any password kept for it. Its jobs and files stay."""
-    from computeai_hpc.remote import credentials
+    from computeai_hpc.client.remote.ssh import credentials
 
-    cluster = Clusters(os.environ).remove(name)
-    credentials.forget_password(credentials.account_of(carriers.settings_of(cluster.host, cluster.port, os.environ)))
-    say(f"Removed {name}. What was installed there is in ~/{install.HOME}.")
+    cluster = KnownClusters(os.environ).remove(name)
+    credentials.forget_password(credentials.account_of(transports.settings_of(cluster.host, cluster.port, os.environ)))
+    print_result(f"Removed {name}. What was installed there is in ~/{install.HOME}.")

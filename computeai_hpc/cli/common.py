@@ -11,10 +11,10 @@ import click
 import msgspec
 
 from computeai_hpc.client import Client
+from computeai_hpc.client.remote.choice import client_for
+from computeai_hpc.common.text import aligned, labelled, located
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-from computeai_hpc.remote.choice import client_for
 from computeai_hpc.spec.command_line import F
-from computeai_hpc.spec.text import aligned, labelled, located
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 encoding_option = click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, such as cp1252.")
@@ -78,24 +78,26 @@ def topic_with_list(described: Callable[[], None]) -> click.Group:
     return group
 
 
-def say(text: str = "") -> None:
+def print_result(text: str = "") -> None:
     click.echo(printable(text))
 
 
-def tell(text: str) -> None:
+def print_status(text: str) -> None:
     """Progress and warnings, which are not the result."""
     click.echo(printable(text), err=True)
 
 
 def warn(text: str) -> None:
-    tell(f"warning: {text}")
+    print_status(f"warning: {text}")
 
 
 def tell_of_namesake(client: "Client", command: str, job: str) -> None:
     """Say how to reach each, where a name is both a job's and a deployment's."""
     if own := client.jobs.namesake(job):
         name = job.partition("/")[0]
-        tell(f"note: {name} is both a job and a deployment. This is the job; the deployment: computeai {command} {own}")
+        print_status(
+            f"note: {name} is both a job and a deployment. This is the job; the deployment: computeai {command} {own}"
+        )
 
 
 def shown(value: object) -> object:
@@ -107,7 +109,7 @@ def say_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
 
-def say_fields(fields: Sequence[tuple[str, object]], to: Callable[[str], None] = say) -> None:
+def say_fields(fields: Sequence[tuple[str, object]], to: Callable[[str], None] = print_result) -> None:
     for line in labelled(fields):
         to(line)
 
@@ -147,6 +149,6 @@ def say_csv(rows: Sequence[Sequence[object]]) -> None:
 
 
 def piped_text(most: int = -1) -> str:
-    from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
+    from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
 
     return text_of(sys.stdin.buffer.read(most), "what comes from stdin", fix=SAVE_AS_UTF8)

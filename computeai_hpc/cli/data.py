@@ -6,20 +6,23 @@ from pathlib import Path
 
 import click
 
-from computeai_hpc.cli import shelves
-from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell, topic_with_list
-from computeai_hpc.cli.progress import progress
-from computeai_hpc.cli.shelves import (
-    description_option,
-    name_option,
-    only_option,
-    project_option,
-    report_added,
+from computeai_hpc.cli import versions
+from computeai_hpc.cli.common import (
+    connect,
+    full_path,
+    json_option,
+    print_result,
+    print_status,
+    say_json,
+    say_table,
+    topic_with_list,
 )
+from computeai_hpc.cli.progress import progress
+from computeai_hpc.cli.versions import description_option, name_option, only_option, project_option, report_added
+from computeai_hpc.common import files
+from computeai_hpc.common.units import format_size, plural
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.library.collection import Item
-from computeai_hpc.spec.units import format_size, plural
-from computeai_hpc.workspace import files
+from computeai_hpc.registry.collection import VersionInfo
 
 
 @topic_with_list
@@ -32,8 +35,8 @@ def code() -> None:
     """Modules and packages that every job can import. A waiting job keeps the versions it was submitted with."""
 
 
-_datasets = shelves.ShelfCommands(data, "datasets")
-shelves.ShelfCommands(code, "code")
+_datasets = versions.VersionCommands(data, "datasets")
+versions.VersionCommands(code, "code")
 
 
 @data.command("add")
@@ -77,7 +80,7 @@ def _placed(text: str) -> tuple[str, str]:
     return full_path(text[:cut]), text[cut + 1 :]
 
 
-def edit_in_editor(reference: str, file: str) -> Item | None:
+def edit_in_editor(reference: str, file: str) -> VersionInfo | None:
     datasets = connect().datasets
     base, folder = datasets.item(reference).reference, tempfile.mkdtemp(prefix="computeai-edit-")
     try:
@@ -120,7 +123,7 @@ def edit(reference: str, file: str | None, put: tuple[str, ...], remove: tuple[s
     if item:
         report_added(item, as_json)
     else:
-        tell("Nothing was changed, so there is no new version.")
+        print_status("Nothing was changed, so there is no new version.")
         if as_json:
             say_json(connect().datasets.item(reference))
 
@@ -159,11 +162,11 @@ def clean(dry_run: bool, as_json: bool) -> None:
     rows = [(part.name, format_size(part.size), f"{part.inodes:,}", part.path) for part in done.parts]
     say_table(("PART", "SIZE", "INODES", "IN"), [*rows, ("total", format_size(done.size), f"{done.inodes:,}", "")])
     size, inodes = sum(part.size for part in done.unused), sum(part.inodes for part in done.unused)
-    say(
+    print_result(
         f"\n{'Would free' if dry_run else 'Freed'} {format_size(size)} and {plural(inodes, 'inode')}"
         if done.unused
         else "\nNothing is unused."
     )
     for part in done.unused:
-        say(f"  {part.name}: {part.path}")
+        print_result(f"  {part.name}: {part.path}")
     return None

@@ -10,19 +10,19 @@ from computeai_hpc.cli.common import (
     connect,
     current_folder,
     json_option,
-    say,
+    print_result,
+    print_status,
     say_fields,
     say_json,
     say_table,
-    tell,
 )
 from computeai_hpc.cli.follow import wait_for
 from computeai_hpc.client import Client
-from computeai_hpc.jobs.doctor import Examination
-from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.client.doctor import Examination
+from computeai_hpc.common.units import format_duration, slurm_size
+from computeai_hpc.jobs.submission.naming import new_id
 from computeai_hpc.spec.command_line import job_options, spec_from
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.units import format_duration, slurm_size
 
 _TEST_OPTIONS = (
     "project",
@@ -42,7 +42,7 @@ _TEST_OPTIONS = (
 
 
 def _show(found: Examination) -> None:
-    say(f"computeai {found.version}")
+    print_result(f"computeai {found.version}")
     cluster, site = found.cluster, found.settings["site"]
     slurm = (
         cluster and f"Slurm {cluster.version} on {cluster.name}, with{'' if cluster.accounting else 'out'} accounting"
@@ -80,16 +80,16 @@ def _show(found: Examination) -> None:
             for partition in cluster.partitions
             for kind in cluster.nodes_in([partition])
         ]
-        say()
+        print_result()
         say_table(("PARTITION", "TIME LIMIT", "PREEMPTION", "NODES", "CPUS", "MEMORY", "GPUS"), rows)
     for warning in found.warnings:
-        say(f"warning: {warning}")
+        print_result(f"warning: {warning}")
 
 
 def _test(client: Client, changes: JobSpec) -> dict[str, Any]:
     job_id = new_id()
     submitted = client.cluster.submit_proof(msgspec.structs.replace(changes, name=f"doctor-{job_id[-7:]}"), job_id)
-    tell(f"Waiting for {submitted.name}: {submitted.plan.allocation.describe()}")
+    print_status(f"Waiting for {submitted.name}: {submitted.plan.allocation.describe()}")
     now = wait_for(client, job_id, submitted.name)
     if now.state != "COMPLETED":
         return {"passed": False, "detail": f"{now.summary} Try: computeai why {now.name}"}
@@ -112,5 +112,5 @@ def doctor(test: bool, as_json: bool, **values: Any) -> None:
     if as_json:
         say_json(msgspec.structs.asdict(found) | {"test": result})
     elif result:
-        say(f"The test job {'passed' if result['passed'] else 'failed'}: {result['detail']}")
+        print_result(f"The test job {'passed' if result['passed'] else 'failed'}: {result['detail']}")
     sys.exit(bool(result and not result["passed"]))

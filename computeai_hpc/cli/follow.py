@@ -8,14 +8,22 @@ from contextlib import contextmanager
 
 import click
 
-from computeai_hpc.cli.common import connect, job_argument, json_option, say, say_json, tell, tell_of_namesake
+from computeai_hpc.cli.common import (
+    connect,
+    job_argument,
+    json_option,
+    print_result,
+    print_status,
+    say_json,
+    tell_of_namesake,
+)
 from computeai_hpc.cli.status import failure_lines
 from computeai_hpc.client import Client
+from computeai_hpc.common.terminal import ColourFilter
+from computeai_hpc.common.text import indented
+from computeai_hpc.common.units import parse_duration
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
-from computeai_hpc.jobs.status import JobStatus
-from computeai_hpc.spec.terminal import ColourFilter
-from computeai_hpc.spec.text import indented
-from computeai_hpc.spec.units import parse_duration
+from computeai_hpc.jobs.status.reports import JobStatus
 
 DETACHED = 130  # as a shell reports Ctrl-C
 _WAIT_FOR_MODEL = 10  # So many seconds are enough to hear that there is none. A large one may take longer to copy.
@@ -26,7 +34,9 @@ def _detachable(name: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        tell(f"\nDetached. The job goes on: computeai logs -f {name} follows it, and computeai cancel {name} stops it.")
+        print_status(
+            f"\nDetached. The job goes on: computeai logs -f {name} follows it, and computeai cancel {name} stops it."
+        )
         sys.exit(DETACHED)
 
 
@@ -38,7 +48,7 @@ def _updates(client: Client, job: str, deadline: float = float("inf")) -> Iterat
         now = client.jobs.status(job)
         took = time.monotonic() - before if now.tasks else 0  # a large sweep is many files
         if now.query_error and now.query_error != error:
-            tell(f"warning: Slurm cannot be reached; still waiting.\n{indented(now.query_error, 2)}")
+            print_status(f"warning: Slurm cannot be reached; still waiting.\n{indented(now.query_error, 2)}")
         error = now.query_error
         yield now
         awaits_model = now.state == "COMPLETED" and now.awaits_model
@@ -69,7 +79,7 @@ class _Tail:
     @staticmethod
     def _announce(now: JobStatus, number: int) -> None:
         causes = [attempt.cause for attempt in now.attempts if attempt.number < number]
-        tell(f"--- attempt {number}" + (f" (after: {causes[-1]})" if causes and causes[-1] else "") + " ---")
+        print_status(f"--- attempt {number}" + (f" (after: {causes[-1]})" if causes and causes[-1] else "") + " ---")
 
 
 def _to(stream: str) -> Callable[[int, bytes], None]:
@@ -84,15 +94,15 @@ def _to(stream: str) -> Callable[[int, bytes], None]:
 def _conclude(now: JobStatus, show: Callable[[str], None]) -> None:
     show(f"{now.name}: {now.state}. {now.summary}")
     if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
-        tell(indented(failure.tail))
+        print_status(indented(failure.tail))
     for line in failure_lines(now):
-        tell(line)
+        print_status(line)
     if now.drill:
-        tell(f"drill: {now.drill}")
+        print_status(f"drill: {now.drill}")
     for warning in now.warnings:
-        tell(f"warning: {warning}")
+        print_status(f"warning: {warning}")
     if now.next:
-        tell(f"Try: {now.next}")
+        print_status(f"Try: {now.next}")
 
 
 def wait_for(client: Client, job: str, name: str, deadline: float = float("inf")) -> JobStatus:
@@ -108,12 +118,12 @@ def see_through(client: Client, job: str, name: str, log_from: int | None, as_js
         for now in _updates(client, job):
             if now.drill and now.drill != drill and not now.is_over:
                 drill = now.drill
-                tell(f"drill: {drill}")
+                print_status(f"drill: {drill}")
             if tail and now.tasks and now.summary != shown and not now.is_over:
-                tell(shown := now.summary)
+                print_status(shown := now.summary)
             elif tail:
                 tail.catch_up(now)
-    _conclude(now, tell if as_json or tail else say)
+    _conclude(now, print_status if as_json or tail else print_result)
     if as_json:
         say_json(now)
     sys.exit(int(now.state != "COMPLETED"))
@@ -155,7 +165,7 @@ def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | Non
     write = (lambda number, data: gathered.setdefault(number, bytearray()).extend(data)) if as_json else _to("stdout")
     tail = _Tail(client, rank, 1, write)
     if not now.attempts and not attempt:
-        tell(f"{now.name} has no output{'' if now.is_over else ' yet'}. {now.summary}")
+        print_status(f"{now.name} has no output{'' if now.is_over else ' yet'}. {now.summary}")
     with _detachable(now.name):
         for now in _updates(client, now.id) if follow else [now]:  # noqa: B020
             if not (follow and attempt and not now.is_over and attempt > len(now.attempts)):
@@ -165,7 +175,7 @@ def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | Non
     if as_json:
         say_json([{"attempt": n, "rank": rank, "text": data.decode(errors="replace")} for n, data in gathered.items()])
     if follow and now.is_over:
-        _conclude(now, tell)
+        _conclude(now, print_status)
 
 
 @click.command()
@@ -179,7 +189,7 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     for found in [client.jobs.status(job) for job in jobs]:
         ended.append(wait_for(client, found.id, found.name, deadline))
         if ended[-1].is_over:
-            _conclude(ended[-1], tell if as_json else say)
+            _conclude(ended[-1], print_status if as_json else print_result)
     if as_json:
         say_json(ended if len(jobs) > 1 else ended[0])
     if late := next((job for job in ended if not job.is_over), None):

@@ -4,10 +4,19 @@ from pathlib import Path
 
 import click
 
-from computeai_hpc.cli.common import connect, full_path, json_option, say, say_json, say_table, tell, topic
+from computeai_hpc.cli.common import (
+    connect,
+    full_path,
+    json_option,
+    print_result,
+    print_status,
+    say_json,
+    say_table,
+    topic,
+)
 from computeai_hpc.cli.progress import progress
+from computeai_hpc.common.units import format_moment, format_size
 from computeai_hpc.jobs.images import credentials_in, is_path
-from computeai_hpc.spec.units import format_moment, format_size
 
 
 @topic
@@ -22,7 +31,7 @@ def images(as_json: bool) -> None:
             [(i.reference, i.digest[:19], format_size(i.size), format_moment(i.pulled)) for i in found],
         )
     else:
-        tell("None yet. Try: computeai images pull python:3.12")
+        print_status("None yet. Try: computeai images pull python:3.12")
 
 
 @images.command()
@@ -39,7 +48,7 @@ def pull(image: str, registry_auth: Path | None, as_json: bool) -> None:
     credentials = credentials_in(registry_auth, image) if registry_auth else None
     with progress() as watcher:
         found = connect().images.pull(full_path(image) if is_path(image) else image, credentials, True, watcher)
-    say_json(found) if as_json else say(f"{found.reference}: {found.digest} ({format_size(found.size)})")
+    say_json(found) if as_json else print_result(f"{found.reference}: {found.digest} ({format_size(found.size)})")
 
 
 @images.command()
@@ -51,7 +60,7 @@ def publish(image: str, project: str, name: str | None, as_json: bool) -> None:
     """Copy an image to a project, where it is project://PROJECT/NAME. It is pulled first, if need be."""
     with progress() as watcher:
         found = connect().images.publish(full_path(image) if is_path(image) else image, project, name, watcher)
-    say_json(found) if as_json else say(f"{found.reference}: {found.digest} ({format_size(found.size)})")
+    say_json(found) if as_json else print_result(f"{found.reference}: {found.digest} ({format_size(found.size)})")
 
 
 @images.command()
@@ -60,4 +69,4 @@ def publish(image: str, project: str, name: str | None, as_json: bool) -> None:
 def rm(image: str, as_json: bool) -> None:
     """Remove an image that no unfinished job uses."""
     found = connect().images.remove(full_path(image) if is_path(image) else image)
-    say_json(found) if as_json else say(f"Removed {found.reference}")
+    say_json(found) if as_json else print_result(f"Removed {found.reference}")

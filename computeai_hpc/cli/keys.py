@@ -4,9 +4,17 @@ from typing import Any
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell, topic_with_list
+from computeai_hpc.cli.common import (
+    connect,
+    json_option,
+    print_result,
+    print_status,
+    say_json,
+    say_table,
+    topic_with_list,
+)
 from computeai_hpc.cli.serving import deployment_argument
-from computeai_hpc.serving import words
+from computeai_hpc.client.text import deployments
 
 
 @topic_with_list
@@ -27,15 +35,17 @@ def keys() -> None:
 def create(deployment: str, as_json: bool, **values: Any) -> None:
     """Make a key, and print it this once."""
     made = (client := connect()).keys.create(deployment, **values)
-    say_json(made) if as_json else say(made.key)
-    tell(f'That is "{made.name}" of {deployment}, and is not shown again. Send it as Authorization: Bearer KEY.')
+    say_json(made) if as_json else print_result(made.key)
+    print_status(
+        f'That is "{made.name}" of {deployment}, and is not shown again. Send it as Authorization: Bearer KEY.'
+    )
     if as_json:
         return
     now = client.deployments.status(deployment)
     if now.ca_certificate:
-        tell(f"Whoever calls its own URL also needs a copy of {now.ca_certificate}, which is no secret.")
-    if call := words.curl(now):
-        tell(f"  Try: {call}")
+        print_status(f"Whoever calls its own URL also needs a copy of {now.ca_certificate}, which is no secret.")
+    if call := deployments.curl(now):
+        print_status(f"  Try: {call}")
 
 
 @keys.command("list")
@@ -47,9 +57,9 @@ def list_keys(deployment: str | None, as_json: bool) -> None:
     if as_json:
         say_json(found)
     elif found:
-        say_table(words.KEY_COLUMNS, list(map(words.key_row, found)))
+        say_table(deployments.KEY_COLUMNS, list(map(deployments.key_row, found)))
     else:
-        tell(f"None yet. Try: computeai keys create {deployment or 'DEPLOYMENT'}")
+        print_status(f"None yet. Try: computeai keys create {deployment or 'DEPLOYMENT'}")
 
 
 @keys.command()
@@ -59,4 +69,4 @@ def list_keys(deployment: str | None, as_json: bool) -> None:
 def revoke(deployment: str, key: str, as_json: bool) -> None:
     """Revoke a key, by its name or its first ten characters. It is refused within 2 s."""
     revoked = connect().keys.revoke(deployment, key)[0]
-    say_json(revoked) if as_json else say(f'Revoked "{revoked.name}" of {deployment}')
+    say_json(revoked) if as_json else print_result(f'Revoked "{revoked.name}" of {deployment}')

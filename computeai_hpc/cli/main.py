@@ -27,12 +27,12 @@ COMMANDS = {
         "status": ("status", "Show one job."),
         "wait": ("follow", "Wait for jobs to end."),
         "metrics": ("metrics", "Show the metrics of jobs."),
-        "checkpoints": ("results", "List a job's checkpoints."),
+        "checkpoints": ("checkpoints", "List a job's checkpoints."),
         "path": ("status", "Print the folder that a job works in."),
         "resume": ("run", "Continue an ended job from its checkpoint."),
-        "cancel": ("manage", "Stop jobs, until you resume them."),
-        "requeue": ("manage", "Stop a job, and let it go on from its checkpoint."),
-        "rm": ("manage", "Delete ended jobs and their files."),
+        "cancel": ("control", "Stop jobs, until you resume them."),
+        "requeue": ("control", "Stop a job, and let it go on from its checkpoint."),
+        "rm": ("control", "Delete ended jobs and their files."),
         "nodes": ("nodes", "The bad nodes that your jobs avoid, and a report for the admin."),
     },
     "Files": {
@@ -45,8 +45,8 @@ COMMANDS = {
     "Serving": {
         "deployments": ("serving", "List, update and stop what is served."),
         "keys": ("keys", "API keys of deployments."),
-        "predict": ("calls", "Run a file through a deployment."),
-        "connect": ("calls", "Offer one local URL for a deployment."),
+        "predict": ("predict", "Run a file through a deployment."),
+        "connect": ("predict", "Offer one local URL for a deployment."),
     },
     "Language models": {
         "finetune": ("recipes", "Fine-tune a model with LLaMA-Factory."),
@@ -56,8 +56,8 @@ COMMANDS = {
         "providers": ("routes", "Outside channels for routes."),
     },
     "Interactive": {
-        "tui": ("screens", "Open the terminal UI, as `computeai` alone does."),
-        "web": ("screens", "Serve the terminal UI to your browser."),
+        "tui": ("tui", "Open the terminal UI, as `computeai` alone does."),
+        "web": ("tui", "Serve the terminal UI to your browser."),
         "notebook": ("sessions", "Open JupyterLab or VS Code on a compute node."),
         "shell": ("sessions", "Open a terminal on a compute node, or inside a job."),
     },
@@ -144,7 +144,7 @@ def computeai(context: click.Context, cluster: str | None) -> None:
         os.environ["COMPUTEAI_CLUSTER"] = cluster or "(empty)"
     if context.invoked_subcommand is None:
         if sys.stdin.isatty() and sys.stdout.isatty():
-            context.invoke(import_module("computeai_hpc.cli.screens").tui)
+            context.invoke(import_module("computeai_hpc.cli.tui").tui)
         else:
             click.echo(context.get_help())
 

@@ -7,16 +7,25 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 import msgspec
 
-from computeai_hpc.cli.common import connect, job_argument, json_option, say_csv, say_json, say_table, shown, tell
+from computeai_hpc.cli.common import (
+    connect,
+    job_argument,
+    json_option,
+    print_status,
+    say_csv,
+    say_json,
+    say_table,
+    shown,
+)
 from computeai_hpc.client import Client
+from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError, nearest, printable
-from computeai_hpc.jobs.status import JobStatus
+from computeai_hpc.jobs.status.reports import JobStatus
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal, Metrics
-from computeai_hpc.spec.units import format_size
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.results import TaskMetrics
+    from computeai_hpc.jobs.status.results import TaskMetrics
 
 Record = dict[str, Any]
 _KEYS = ("job", "epoch", "step", "epochs_done")
@@ -142,7 +151,7 @@ def _plot(records: list[Record], columns: list[str], metric: str) -> None:
     plotext.plotsize(min(shutil.get_terminal_size().columns, 120), 20)
     click.echo(plotext.build())
     if len(points) < sum(record.get(metric) is not None for record in records):
-        tell(f"warning: {metric} is NaN in places, which are not drawn")
+        print_status(f"warning: {metric} is NaN in places, which are not drawn")
 
 
 def _say_records(records: list[Record], columns: list[str]) -> None:
@@ -202,10 +211,10 @@ def metrics(
     if sort and not is_ranking:
         records = _sorted(records, sort)
     for note in notes[:_MOST_NOTES] + notes[_MOST_NOTES:][-1:]:
-        tell(note)
+        print_status(note)
     if as_json:
         say_json(records)
     elif not records:
-        tell("No samples yet." if usage else _NONE_FOUND)
+        print_status("No samples yet." if usage else _NONE_FOUND)
     else:
         _show(records, plot, as_csv, names_job=is_ranking or len(_tasks_of(found)) > 1)

@@ -6,32 +6,26 @@ from typing import Any
 import click
 import msgspec
 
-from computeai_hpc.cli import shelves
+from computeai_hpc.cli import versions
 from computeai_hpc.cli.common import (
     connect,
     current_folder,
     full_path,
     json_option,
-    say,
+    print_result,
+    print_status,
     say_fields,
     say_json,
-    tell,
     topic_with_list,
 )
 from computeai_hpc.cli.progress import progress
-from computeai_hpc.cli.shelves import (
-    description_option,
-    name_option,
-    only_option,
-    project_option,
-    report_added,
-)
+from computeai_hpc.cli.versions import description_option, name_option, only_option, project_option, report_added
 from computeai_hpc.client import Client
+from computeai_hpc.client.text import registry
+from computeai_hpc.common import text
 from computeai_hpc.errors import InputError
-from computeai_hpc.library import words
-from computeai_hpc.library.collection import Item
-from computeai_hpc.library.models import Calling
-from computeai_hpc.spec import text
+from computeai_hpc.registry.collection import VersionInfo
+from computeai_hpc.registry.models import Calling
 from computeai_hpc.spec.command_line import F
 
 
@@ -40,11 +34,11 @@ def models() -> None:
     """The model registry. A completed job's model is put there by itself, under the job's name."""
 
 
-def _interface(item: Item) -> dict[str, Any]:
+def _interface(item: VersionInfo) -> dict[str, Any]:
     return msgspec.structs.asdict(connect().models.interface(item.reference))
 
 
-_models = shelves.ShelfCommands(models, "models", _interface)
+_models = versions.VersionCommands(models, "models", _interface)
 
 
 def calling_options(function: F) -> F:
@@ -105,7 +99,7 @@ def add(
                 watcher=watcher,
             )
     report_added(item, as_json, more := _interface(item))
-    say_fields(words.readiness(item, more), tell)
+    say_fields(registry.readiness(item, more), print_status)
 
 
 @models.command("set")
@@ -119,5 +113,5 @@ def set_calling(reference: str, as_json: bool, **values: Any) -> None:
     item = connect().models.set_calling(reference, calling_from(values))
     if as_json:
         return say_json(msgspec.structs.asdict(item) | _interface(item))
-    say(item.reference)
-    return say_fields(words.readiness(item, _interface(item)))
+    print_result(item.reference)
+    return say_fields(registry.readiness(item, _interface(item)))

@@ -4,8 +4,8 @@ import time
 
 import click
 
-from computeai_hpc.cli.common import connect, json_option, say, say_json, say_table, tell, topic
-from computeai_hpc.spec.units import format_moment
+from computeai_hpc.cli.common import connect, json_option, print_result, print_status, say_json, say_table, topic
+from computeai_hpc.common.units import format_moment
 
 
 @topic
@@ -17,9 +17,9 @@ def nodes(as_json: bool) -> None:
     elif found:
         rows = [(one.node, one.problem, one.job, format_moment(one.time), format_moment(one.until)) for one in found]
         say_table(("NODE", "FAULT", "JOB", "SEEN", "AVOIDED UNTIL"), rows)
-        tell("For a text to send to the admin: computeai nodes report")
+        print_status("For a text to send to the admin: computeai nodes report")
     else:
-        tell("No node is avoided.")
+        print_status("No node is avoided.")
 
 
 @nodes.command()
@@ -31,15 +31,15 @@ def report(as_json: bool) -> None:
         say_json(found)
         return
     if not found:
-        tell("No node is avoided, so there is nothing to report.")
+        print_status("No node is avoided, so there is nothing to report.")
         return
-    say("My jobs have met these faults, which seem to be the nodes'. Could you have a look?")
+    print_result("My jobs have met these faults, which seem to be the nodes'. Could you have a look?")
     for one in sorted(found, key=lambda one: (one.node, one.time)):
         cluster = f" of cluster {one.cluster}" if one.cluster else ""
         moment = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(one.time))
-        say(f"\nNode {one.node}{cluster}: {one.problem}")
-        say(f"  Slurm job {one.slurm_id}, at {moment}")
-        say(f"  {one.evidence}")
+        print_result(f"\nNode {one.node}{cluster}: {one.problem}")
+        print_result(f"  Slurm job {one.slurm_id}, at {moment}")
+        print_result(f"  {one.evidence}")
 
 
 @nodes.command()
@@ -51,6 +51,6 @@ def clear(names: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         say_json(cleared)
     elif cleared:
-        say(f"New jobs may use {', '.join(cleared)} again")
+        print_result(f"New jobs may use {', '.join(cleared)} again")
     else:
-        tell("No node is avoided.")
+        print_status("No node is avoided.")

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import click
 
-from computeai_hpc.cli.common import tell
-from computeai_hpc.library import words
-from computeai_hpc.store.progress import Progress, Watcher
+from computeai_hpc.cli.common import print_status
+from computeai_hpc.client.text import registry
+from computeai_hpc.common.progress import Progress, Watcher
 
 _PLAIN_EVERY = 10
 
@@ -22,15 +22,15 @@ def progress() -> Iterator[Watcher]:
     def watch(now: Progress) -> None:
         nonlocal due
         if live:
-            click.echo(f"\r\x1b[K{words.progress(now)}", nl=False, err=True)
+            click.echo(f"\r\x1b[K{registry.progress(now)}", nl=False, err=True)
         elif time.monotonic() >= due:
             due = time.monotonic() + _PLAIN_EVERY
-            tell(words.progress(now))
+            print_status(registry.progress(now))
 
     try:
         yield watch
     except KeyboardInterrupt:
-        tell("\nInterrupted. The same command goes on from here.")
+        print_status("\nInterrupted. The same command goes on from here.")
         sys.exit(130)
     finally:
         if live:

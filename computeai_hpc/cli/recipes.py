@@ -15,23 +15,23 @@ from computeai_hpc.cli.common import (
     encoding_option,
     full_path,
     json_option,
+    print_status,
     say_json,
     say_table,
-    tell,
 )
 from computeai_hpc.cli.follow import wait_for
 from computeai_hpc.cli.models import model_source
 from computeai_hpc.cli.progress import progress
 from computeai_hpc.cli.submitted import report, ways_to_submit
 from computeai_hpc.client import Client
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.units import plural
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.jobs.submission.naming import new_id
 from computeai_hpc.recipes.configuration import Method, Stage
 from computeai_hpc.recipes.evaluation import Testing
 from computeai_hpc.recipes.finetune import Tuning
 from computeai_hpc.spec.command_line import InSections, job_options, spec_from
-from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
-from computeai_hpc.spec.units import plural
 
 _ON_ONE_NODE = (
     "name", "project", "flavor", "gpus", "gres", "cpus_per_task", "mem", "time", "total_time", "partition", "account",
@@ -61,7 +61,9 @@ def finetune(model: str, dry_run: bool, wait: bool, follow: bool, as_json: bool,
         tuned = client.recipes.finetune(
             model_source(client, model), tuning, spec_from(values), current_folder(), new_id(), dry_run, watcher
         )
-    tell(f"{plural(tuned.rows, 'row')} to learn from" + f", with this configuration:\n{tuned.configuration}" * dry_run)
+    print_status(
+        f"{plural(tuned.rows, 'row')} to learn from" + f", with this configuration:\n{tuned.configuration}" * dry_run
+    )
     report(client, tuned.submitted, dry_run, wait, follow, as_json)
 
 
@@ -76,7 +78,7 @@ def _show(client: Client, model: str, as_json: bool) -> None:
     if as_json:
         return say_json(found)
     if not found:
-        return tell(f"{model} has no evaluation yet. Try: computeai eval {model} --tasks hellaswag")
+        return print_status(f"{model} has no evaluation yet. Try: computeai eval {model} --tasks hellaswag")
     rows: list[tuple[object, ...]] = []
     for one in found:
         names = list(one.scores) + [f"not complete: computeai status {one.job}"] * (not one.is_complete)
@@ -85,7 +87,9 @@ def _show(client: Client, model: str, as_json: bool) -> None:
             rows.append(("" if at else one.title, name, *map(_score, values)))
     say_table(("EVALUATION", "METRIC", found[0].model, *filter(None, [found[0].base])), rows)
     if found[-1].scores.get("cut answers") or found[-1].base_scores.get("cut answers"):
-        tell("A cut answer reached --max-tokens or the end of the model's context, and is scored as far as it went.")
+        print_status(
+            "A cut answer reached --max-tokens or the end of the model's context, and is scored as far as it went."
+        )
     return None
 
 
@@ -130,13 +134,13 @@ def eval(model: str, dry_run: bool, wait: bool, as_json: bool, **values: Any) ->
             model_source(client, model), testing, spec_from(values), current_folder(), new_id(), dry_run, watcher
         )
     for submitted in begun.jobs[1:]:
-        tell(f"{submitted.name} grades the answers afterwards")
+        print_status(f"{submitted.name} grades the answers afterwards")
     if dry_run or not wait:
-        tell(f"The results will be in: computeai eval {begun.model}")
+        print_status(f"The results will be in: computeai eval {begun.model}")
         return report(client, begun.jobs[0], dry_run, False, False, as_json)
-    tell(f"Submitted {begun.jobs[0].name}")
+    print_status(f"Submitted {begun.jobs[0].name}")
     for submitted in begun.jobs:
         if (now := wait_for(client, submitted.id, submitted.name)).state != "COMPLETED":
-            tell(f"{now.name}: {now.state}. {now.summary}\n  Try: computeai why {now.name}")
+            print_status(f"{now.name}: {now.state}. {now.summary}\n  Try: computeai why {now.name}")
             sys.exit(1)
     return _show(client, begun.model, as_json)

@@ -13,20 +13,20 @@ from computeai_hpc.cli.common import (
     current_folder,
     json_option,
     piped_text,
-    say,
+    print_result,
+    print_status,
     say_json,
     say_table,
-    tell,
     topic,
 )
 from computeai_hpc.cli.serving import RESOURCES, announce, wait_option
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
-from computeai_hpc.gateway.language.routing import Protocol, Route
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.serving.options import Serving
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.serving.deployments.options import Serving
 from computeai_hpc.spec.command_line import job_options, spec_from
-from computeai_hpc.store.records import Repricing
+from computeai_hpc.storage.deployments.routing import Protocol, Route
+from computeai_hpc.storage.versions.records import Repricing
 
 
 @topic
@@ -40,7 +40,9 @@ def providers(as_json: bool) -> None:
     if as_json:
         say_json(found)
     else:
-        say_table(("NAME", "PROTOCOL", "URL", "COST"), rows) if rows else tell("None yet. Try: computeai providers add")
+        say_table(("NAME", "PROTOCOL", "URL", "COST"), rows) if rows else print_status(
+            "None yet. Try: computeai providers add"
+        )
 
 
 @providers.command("add")
@@ -53,7 +55,7 @@ def add_provider(name: str, protocol: Protocol | None, url: str | None, as_json:
     """Add a provider, or change one. Its secret is asked for, or read from stdin; an empty one keeps the last."""
     secret = getpass(f"The secret key of {name}: ") if sys.stdin.isatty() else piped_text(5000)
     one = connect().providers.set(name, protocol, url, secret, price_from(values))
-    say_json(one) if as_json else say(
+    say_json(one) if as_json else print_result(
         f"{one.name}: {one.protocol} at {one.url}{', with no secret' * (not one.has_secret)}"
     )
 
@@ -68,7 +70,7 @@ def price(name: str, model: str, as_json: bool, **values: Any) -> None:
     if (cost := price_from(values)) == Repricing():
         raise InputError("there is nothing to set", fix="--price-in and --price-out")
     one = connect().providers.set_cost(name, model, cost)
-    say_json(one) if as_json else say(f"{name}/{model}: {one.costs[model].shown()}")
+    say_json(one) if as_json else print_result(f"{name}/{model}: {one.costs[model].shown()}")
 
 
 @providers.command("rm")
@@ -77,7 +79,7 @@ def price(name: str, model: str, as_json: bool, **values: Any) -> None:
 def remove_provider(name: str, as_json: bool) -> None:
     """Forget a provider and its secret. Its past use is kept."""
     one = connect().providers.remove(name)
-    say_json(one) if as_json else say(f"Removed {name}")
+    say_json(one) if as_json else print_result(f"Removed {name}")
 
 
 def _price_of(route: Route) -> str:
@@ -96,7 +98,7 @@ def routes(as_json: bool) -> None:
     if as_json:
         say_json(found)
     else:
-        say_table(("NAME", "MODEL", "PATH", "TO", "PRICE"), rows) if rows else tell(
+        say_table(("NAME", "MODEL", "PATH", "TO", "PRICE"), rows) if rows else print_status(
             "None yet. Try: computeai routes add"
         )
 
@@ -119,7 +121,7 @@ def add_route(
 ) -> None:
     """Add a route, or replace one. The price is what its callers owe. What it leaves unsaid is the upstream's."""
     one = connect().routes.set(model, list(to), path, name, timeout, price_from(values))
-    say_json(one) if as_json else say(f"{one.model} leads to {', '.join(map(str, one.targets))}")
+    say_json(one) if as_json else print_result(f"{one.model} leads to {', '.join(map(str, one.targets))}")
 
 
 @routes.command("rm")
@@ -129,7 +131,7 @@ def remove_route(name: str, as_json: bool) -> None:
     """Remove a route."""
     one = connect().routes.remove(name)
     removed = one.name if one else name
-    say_json(one) if as_json else say(f"Removed {removed}")
+    say_json(one) if as_json else print_result(f"Removed {removed}")
 
 
 @routes.command()
@@ -154,9 +156,9 @@ def serve(foreground: bool, all_interfaces: bool, wait: bool, as_json: bool, **v
         return announce(client, launched, False, wait, as_json)
     if not isinstance(client, Client):
         raise InputError("a router in the foreground runs on the login node", fix="the same command there")
-    from computeai_hpc.gateway.main import main
+    from computeai_hpc.serving.gateway.main import main
 
     words = client.deployments.route_here(spec_from(values), options, new_id(), all_interfaces)
-    tell(f"Ctrl-C ends it. Callers need a key: computeai keys create {values['name']}")
+    print_status(f"Ctrl-C ends it. Callers need a key: computeai keys create {values['name']}")
     os.environ.update(spec_from(values).env or {})
     sys.exit(main(*words))

@@ -8,18 +8,12 @@ from typing import Any
 import click
 import msgspec
 
-from computeai_hpc.cli.common import (
-    connect,
-    current_folder,
-    job_argument,
-    say,
-    tell,
-)
+from computeai_hpc.cli.common import connect, current_folder, job_argument, print_result, print_status
 from computeai_hpc.cli.submitted import report, ways_to_submit
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError, UnreachableError
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.jobs.submission.submit import Submitted
 from computeai_hpc.spec.command_line import InSections, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.toml import read_job_file, save_job_file
@@ -70,14 +64,14 @@ def run(
         converted, notes, credentials = files.read(Path(command[0]))
         spec = overlay(converted, spec_from(values, command[1:]))
         for note in notes:
-            tell(f"note: {note}")
+            print_status(f"note: {note}")
     if save:
         return _save(spec, save, bool(credentials))
     client = connect()
     for image, login in credentials.items() if not dry_run else ():
         client.images.pull(image, login)
     if not dry_run and (spec.image or any(role.image for role in spec.roles or [])):
-        tell("Looking for its image, which is pulled if this is the first time.")
+        print_status("Looking for its image, which is pulled if this is the first time.")
     return report(client, _submit(client, spec, dry_run), dry_run, wait, follow, as_json)
 
 
@@ -88,7 +82,7 @@ def _submit(client: Client, spec: JobSpec, dry_run: bool) -> Submitted:
         try:
             return client.jobs.submit(spec, current_folder(), job_id, dry_run)
         except UnreachableError as error:
-            tell(f"warning: {error.title}; trying again in {(pause := min(60, 2 ** min(number + 1, 6)))} s")
+            print_status(f"warning: {error.title}; trying again in {(pause := min(60, 2 ** min(number + 1, 6)))} s")
             time.sleep(pause)
     return client.jobs.submit(spec, current_folder(), job_id, dry_run)
 
@@ -96,7 +90,7 @@ def _submit(client: Client, spec: JobSpec, dry_run: bool) -> Submitted:
 def _save(spec: JobSpec, path: Path, has_login: bool) -> None:
     if not save_job_file(spec, path):
         raise InputError(f"{path} exists", fix="another name, or delete it")
-    say(f"Saved {path}" + ". The registry's login is not in it: give --registry-auth" * has_login)
+    print_result(f"Saved {path}" + ". The registry's login is not in it: give --registry-auth" * has_login)
 
 
 @click.command(cls=InSections)
@@ -125,5 +119,5 @@ def resume(
     client = connect()
     submitted = client.jobs.resume(job, spec_from(values, arguments), fresh_code, only_failed, dry_run)
     if submitted.plan.code.snapshot and not fresh_code:
-        tell("It runs the code as it was frozen. --fresh-code takes your changes since.")
+        print_status("It runs the code as it was frozen. --fresh-code takes your changes since.")
     report(client, submitted, dry_run, wait, follow, as_json)

@@ -11,13 +11,13 @@ from typing import NoReturn, cast
 
 import click
 
-from computeai_hpc.cli.common import connect, current_folder, tell
+from computeai_hpc.cli.common import connect, current_folder, print_status
 from computeai_hpc.client import Client
+from computeai_hpc.client.remote.clusters import KnownClusters
 from computeai_hpc.errors import ComputeAIError, UnreachableError
-from computeai_hpc.jobs import environment
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.jobs.wrapper import Prepared, Request
-from computeai_hpc.remote.clusters import Clusters
+from computeai_hpc.jobs.planning import environment
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.jobs.submission.user_script import Prepared, SbatchRequest
 from computeai_hpc.spec import batch_script
 from computeai_hpc.spec.batch_script import Header, Options
 
@@ -49,7 +49,7 @@ def _warn(label: str, header: Header, options: Options) -> None:
                 (line, f"the folder {folder} does not exist, so the job may fail with no log. Try: mkdir -p {folder}")
             )
     for line, text in sorted(warnings, key=lambda warning: warning[0] or 0):
-        tell(f"computeai-sbatch: warning: {f'{label}, line {line}' if line else 'on the command line'}: {text}")
+        print_status(f"computeai-sbatch: warning: {f'{label}, line {line}' if line else 'on the command line'}: {text}")
 
 
 def _as_word(name: str, value: str | None) -> str:
@@ -90,15 +90,17 @@ def stand_in(words: list[str]) -> NoReturn:
     if re.search(rb"^exec .*/start\.py'? supervise ", script, re.M):  # ours already: we are linked as sbatch
         _stand_aside(words, stdin)
     header = batch_script.read_header(os.fsdecode(script))
-    options = header.options | batch_script.of_variables(os.environ) | given
+    options = header.options | batch_script.read_sbatch_variables(os.environ) | given
     _warn(path or name, header, options)
     if header.heterogeneous or path == ":" or _names_several_clusters(options):
-        tell("computeai-sbatch: a heterogeneous job, or one for several clusters, goes to sbatch and is not tracked")
+        print_status(
+            "computeai-sbatch: a heterogeneous job, or one for several clusters, goes to sbatch and is not tracked"
+        )
         _stand_aside(words, stdin)
     if not script.startswith(b"#!") or b"\0" in script:  # sbatch has its own words for these
         _stand_aside(words, stdin)
     lasting = _without(_OF_THIS_CALL, words)
-    request = Request(
+    request = SbatchRequest(
         script=script,
         file_name=re.sub(r"[^\x20-\x7e\xa0-\ud7ff]", "_", name),
         arguments=list(map(os.fsencode, arguments)),
@@ -108,7 +110,7 @@ def stand_in(words: list[str]) -> NoReturn:
     program, client = _real_sbatch(), connect()
     prepared = client.scripts.prepare(request, new_id())
     for note in prepared.notes:
-        tell(f"computeai-sbatch: {note}")
+        print_status(f"computeai-sbatch: {note}")
     # With --quiet, sbatch would keep the job's id from us too.
     flags = _without(("wrap", "quiet"), words)
     status = _submit(client, prepared, [program, *flags, prepared.file], quiet="quiet" in given)
@@ -159,8 +161,8 @@ def _after_waiting(client: Client, prepared: Prepared, status: int) -> int:
 
 def _on_the_cluster(words: list[str]) -> NoReturn:
     """In the cluster's copy of the project, which is where its output goes too."""
-    from computeai_hpc.relay import terminal
-    from computeai_hpc.remote.proxy import RemoteClient
+    from computeai_hpc.client.connect import terminal
+    from computeai_hpc.client.remote.rpc.proxy import RemoteClient
     from computeai_hpc.spec.job import JobSpec
 
     client, (given, count) = cast(RemoteClient, connect()), batch_script.read_options(words, os.path.isfile)
@@ -170,7 +172,7 @@ def _on_the_cluster(words: list[str]) -> NoReturn:
         notes,
     ):
         for note in (*notes, f"It runs in {folder} on {client.link.cluster.name}."):
-            tell(f"computeai-sbatch: {note}")
+            print_status(f"computeai-sbatch: {note}")
     argv = ["computeai", "sbatch", *words[:count], *(moved.command or [])]
     try:
         sys.exit(terminal.run(client, argv, False, folder, reads_stdin=not words[count:] and "wrap" not in given))
@@ -190,7 +192,7 @@ def sbatch(words: list[str]) -> None:
 
     Also installed as computeai-sbatch. Its options, output and exit status are sbatch's.
     """
-    if Clusters(os.environ).chosen():
+    if KnownClusters(os.environ).chosen():
         _on_the_cluster(words)
     stand_in(words)
 
@@ -206,5 +208,5 @@ def exec(command: tuple[str, ...], checkpoint_dir: str | None) -> None:
     try:
         os.execvpe(command[0], command, environ)
     except OSError as error:
-        tell(f"error: cannot run {command[0]}: {error.strerror}")
+        print_status(f"error: cannot run {command[0]}: {error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does

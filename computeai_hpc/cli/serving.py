@@ -13,23 +13,23 @@ from computeai_hpc.cli.common import (
     confirm,
     connect,
     json_option,
-    say,
+    print_result,
+    print_status,
     say_fields,
     say_json,
     say_table,
-    tell,
     topic,
     yes_option,
 )
 from computeai_hpc.cli.models import calling_from, calling_options, model_source
 from computeai_hpc.cli.progress import progress
 from computeai_hpc.client import Client
+from computeai_hpc.client.text import deployments as wording
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.serving import words as wording
-from computeai_hpc.serving.launch import Launched
-from computeai_hpc.serving.options import LARGEST_EXAMPLE, Serving
-from computeai_hpc.serving.status import DeploymentStatus
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.serving.deployments.launch import Launched
+from computeai_hpc.serving.deployments.options import LARGEST_EXAMPLE, Serving
+from computeai_hpc.serving.deployments.status import DeploymentStatus
 from computeai_hpc.spec.command_line import F, InSections, WithArguments, job_options, spec_from
 
 RESOURCES = (
@@ -98,9 +98,9 @@ def _report(now: DeploymentStatus, as_json: bool) -> None:
     if as_json:
         say_json(now)
     else:
-        say(wording.details(now))
+        print_result(wording.details(now))
     for warning in now.warnings:
-        tell(f"warning: {warning}")
+        print_status(f"warning: {warning}")
 
 
 def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated: bool = False) -> None:
@@ -108,11 +108,11 @@ def _conclude(client: Client, name: str, wait: bool, as_json: bool, was_updated:
     try:
         while wait and not now.is_settled:
             if now.news != shown:
-                tell(shown := now.news)
+                print_status(shown := now.news)
             time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
             now = client.deployments.status(name)
     except KeyboardInterrupt:
-        tell(f"\nDetached. It goes on: computeai deployments stop {name} ends it.")
+        print_status(f"\nDetached. It goes on: computeai deployments stop {name} ends it.")
         sys.exit(130)
     _report(now, as_json)
     sys.exit(int(wait and (now.is_over or (was_updated and bool(now.problem or now.updating_to)))))
@@ -150,10 +150,10 @@ def serve(words: tuple[str, ...], dry_run: bool, wait: bool, as_json: bool, **va
 def announce(client: Client, launched: Launched, dry_run: bool, wait: bool, as_json: bool) -> None:
     submitted = launched.submitted
     where = f"as Slurm job {', '.join(submitted.slurm_ids)}" if submitted.slurm_ids else "as local processes"
-    tell(f"{launched.name} would serve {launched.model}" if dry_run else f"Submitted {launched.name} {where}")
-    say_fields([("asks for", submitted.plan.allocation.describe())], tell)
+    print_status(f"{launched.name} would serve {launched.model}" if dry_run else f"Submitted {launched.name} {where}")
+    say_fields([("asks for", submitted.plan.allocation.describe())], print_status)
     for note in launched.notes:
-        tell(f"note: {note}")
+        print_status(f"note: {note}")
     if not dry_run:
         _conclude(client, launched.name, wait, as_json)
     elif as_json:
@@ -166,7 +166,7 @@ def announce(client: Client, launched: Launched, dry_run: bool, wait: bool, as_j
             }
         )
     else:
-        say((submitted.script or "").rstrip("\n"))
+        print_result((submitted.script or "").rstrip("\n"))
 
 
 def _list(as_json: bool) -> None:
@@ -176,7 +176,7 @@ def _list(as_json: bool) -> None:
     elif found:
         say_table(wording.COLUMNS, list(map(wording.row, found)))
     else:
-        tell("None yet. Try: computeai serve MODEL")
+        print_status("None yet. Try: computeai serve MODEL")
 
 
 def _of_project(project: str, as_json: bool) -> None:
@@ -197,7 +197,7 @@ def _of_project(project: str, as_json: bool) -> None:
     elif found:
         say_table(("NAME", "OWNER", "STATE", "MODEL", "URL", "REQUESTS"), rows)
     else:
-        tell(f"{project} has none.")
+        print_status(f"{project} has none.")
 
 
 @topic
@@ -235,7 +235,7 @@ def _change_options(function: F) -> F:
 
 def _tell_notes(now: DeploymentStatus) -> None:
     for note in now.notes:
-        tell(f"note: {note}")
+        print_status(f"note: {note}")
 
 
 @deployments.command(cls=WithArguments)
@@ -256,7 +256,9 @@ def update(deployment: str, model: str | None, python: str | None, wait: bool, a
         now = client.deployments.update(deployment, source, options, calling, python, watcher, spec_from(values))
     _tell_notes(now)
     if now.is_over:
-        tell(f"note: {deployment} has ended, so this takes effect with: computeai deployments start {deployment}")
+        print_status(
+            f"note: {deployment} has ended, so this takes effect with: computeai deployments start {deployment}"
+        )
     _conclude(client, deployment, wait, as_json, was_updated=True)
 
 
@@ -281,7 +283,7 @@ def stop(deployment: str, as_json: bool) -> None:
     if as_json:
         say_json(now)
     else:
-        say(f"{now.name}: {now.state}. {now.summary}")
+        print_result(f"{now.name}: {now.state}. {now.summary}")
 
 
 @deployments.command(cls=WithArguments)
@@ -307,7 +309,7 @@ def rm(deployment: str, yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete one that has ended, with its keys and logs."""
     now = (client := connect()).deployments.status(deployment)
     if now.is_over:
-        tell(f"This would delete {deployment}, with its keys and logs. Its model stays.")
+        print_status(f"This would delete {deployment}, with its keys and logs. Its model stays.")
         confirm(yes or dry_run)
     elif dry_run:
         raise InputError(f"{deployment} is still {now.state}", fix=f"computeai deployments stop {deployment}")
@@ -316,4 +318,4 @@ def rm(deployment: str, yes: bool, dry_run: bool, as_json: bool) -> None:
     if as_json:
         say_json(now)
     elif not dry_run:
-        say(f"Removed {now.name}")
+        print_result(f"Removed {now.name}")

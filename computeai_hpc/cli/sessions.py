@@ -13,17 +13,17 @@ from typing import Any
 import click
 import msgspec
 
-from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_fields, tell, warn
+from computeai_hpc.cli.common import connect, current_folder, json_option, print_result, print_status, say_fields, warn
 from computeai_hpc.client import Client
+from computeai_hpc.client.connect import terminal
+from computeai_hpc.client.remote.clusters import HERE, KnownClusters
+from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
-from computeai_hpc.gateway.session import Kind
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.relay import terminal
-from computeai_hpc.remote.clusters import HERE, Clusters
-from computeai_hpc.sessions.sessions import SessionStatus
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.serving.sessions.api import SessionStatus
+from computeai_hpc.serving.sessions.server import Kind
 from computeai_hpc.spec.command_line import F, InSections, WithArguments, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, flag, said, slug
-from computeai_hpc.spec.units import format_duration
 
 _OPTIONS = (
     "name", "project", "flavor", "gpus", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu", "time",
@@ -47,11 +47,13 @@ def _session_options(function: F) -> F:
 def _start(
     client: Client, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None, tls: bool = True
 ) -> str:
-    if Clusters(os.environ).chosen() is None:
+    if KnownClusters(os.environ).chosen() is None:
         folder = os.path.join(current_folder(), os.path.expanduser(folder or ""))
     submitted = client.sessions.start(kind, spec, folder, idle_timeout, new_id(), tls)
-    tell(f"Submitted {submitted.name}{' as Slurm job ' * bool(submitted.slurm_ids)}{''.join(submitted.slurm_ids)}")
-    say_fields([("asks for", submitted.plan.allocation.describe())], tell)
+    print_status(
+        f"Submitted {submitted.name}{' as Slurm job ' * bool(submitted.slurm_ids)}{''.join(submitted.slurm_ids)}"
+    )
+    say_fields([("asks for", submitted.plan.allocation.describe())], print_status)
     return submitted.name
 
 
@@ -63,7 +65,7 @@ def _when_ready(client: Client, name: str) -> SessionStatus:
             tail = attempts[-1].failure.tail if attempts and attempts[-1].failure else ""
             raise ComputeAIError(f"{name} has ended", f"{now.summary}\n{tail}".strip(), f"computeai logs {name}")
         if now.summary != shown:
-            tell(shown := now.summary)
+            print_status(shown := now.summary)
         time.sleep(min(0.1 + (time.monotonic() - began) / 100, 2))
     return now
 
@@ -88,8 +90,8 @@ def notebook(
     **values: Any,
 ) -> None:
     """Start JupyterLab or VS Code as a job, or go back to one, and offer its URL until Ctrl-C."""
-    from computeai_hpc.relay import browser
-    from computeai_hpc.relay.local import listen
+    from computeai_hpc.client.connect import browser
+    from computeai_hpc.client.connect.local import listen
 
     client, spec = connect(), spec_from(values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -105,32 +107,34 @@ def notebook(
         for key, value in (said(spec) | {"folder": folder, "idle_timeout": idle_timeout}).items()
         if value and key != "name"
     ]:
-        tell(f"note: {name} is there already, so {', '.join(unused)} is not used. --new starts another.")
+        print_status(f"note: {name} is there already, so {', '.join(unused)} is not used. --new starts another.")
     try:
         now, listener = _when_ready(client, name), listen(port, f"{Path.home()} {name}", warn)
         url, port = (
             browser.offer(partial(client.sessions.door, now.id), client.locate, listener),
             listener.getsockname()[1],
         )
-        say(json.dumps(msgspec.to_builtins(now) | {"url": url}) if as_json else url)
+        print_result(json.dumps(msgspec.to_builtins(now) | {"url": url}) if as_json else url)
         left = f" for {format_duration(now.seconds_left)} more" if now.seconds_left else ""
-        tell(f"{name} runs on {now.node}{left}. The URL works until Ctrl-C, and lets anybody who has it act as you.")
+        print_status(
+            f"{name} runs on {now.node}{left}. The URL works until Ctrl-C, and lets anybody who has it act as you."
+        )
         if "SSH_CONNECTION" in os.environ:
-            tell(f"On your own machine, first: ssh -N -L {port}:127.0.0.1:{port} {os.uname().nodename}")
+            print_status(f"On your own machine, first: ssh -N -L {port}:127.0.0.1:{port} {os.uname().nodename}")
         while (later := client.sessions.status(now.id)).state != "ENDED":
             if later.state != now.state:
-                tell(f"{name}: {later.state}. {later.summary}")
+                print_status(f"{name}: {later.state}. {later.summary}")
             now = later
             time.sleep(2)
-        tell(f"{name} has ended. {later.summary}")
+        print_status(f"{name} has ended. {later.summary}")
     except KeyboardInterrupt:
-        tell(f"\nDetached. `computeai notebook` goes back to {name}, and `computeai cancel {name}` ends it.")
+        print_status(f"\nDetached. `computeai notebook` goes back to {name}, and `computeai cancel {name}` ends it.")
 
 
 def _host_entry(client: Client, job: str, node: str | None) -> str:
-    from computeai_hpc.sessions.entering import new_key
+    from computeai_hpc.serving.sessions.attach import new_key
 
-    clusters = Clusters(os.environ)
+    clusters = KnownClusters(os.environ)
     cluster, folder = chosen.name if (chosen := clusters.chosen()) else HERE, clusters.folder / "ssh"
     user, host_key = client.sessions.allow_ssh(new_key(folder / "id_ed25519"))
     known = folder / f"known-{slug(cluster)}"
@@ -190,8 +194,8 @@ def shell(
         command = client.sessions.shell_command(name, node, arguments, has_terminal)
         if not ssh_config:
             sys.exit(terminal.run(client, command, has_terminal))
-        say(_host_entry(client, name, node))
-        tell(
+        print_result(_host_entry(client, name, node))
+        print_status(
             f"Add that to ~/.ssh/config. It works while {name} runs"
             + f"; `computeai cancel {name}` ends it" * (not job)
         )

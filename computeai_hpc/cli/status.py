@@ -12,18 +12,18 @@ from computeai_hpc.cli.common import (
     connect,
     job_argument,
     json_option,
-    say,
+    print_result,
+    print_status,
     say_fields,
     say_json,
     say_table,
-    tell,
     tell_of_namesake,
 )
+from computeai_hpc.common.text import indented
+from computeai_hpc.common.units import format_day, format_duration, format_moment
 from computeai_hpc.errors import ComputeAIError, UnreachableError
-from computeai_hpc.jobs.status import AttemptStatus, JobStatus, RoleStatus
+from computeai_hpc.jobs.status.reports import AttemptStatus, JobStatus, RoleStatus
 from computeai_hpc.spec.tasks import TaskSet
-from computeai_hpc.spec.text import indented
-from computeai_hpc.spec.units import format_day, format_duration, format_moment
 
 _FEW_TASKS = 20
 _NEWEST = 30
@@ -81,22 +81,22 @@ def _of_project(project: str, as_json: bool) -> None:
     elif found:
         say_table(("NAME", "USER", "STATE", "SLURM ID", "GPUS", "TIME", "NOTE"), rows)
     else:
-        tell(f"No job of {project} waits or runs.")
+        print_status(f"No job of {project} waits or runs.")
 
 
 def _of_all_clusters(active: bool, last: int | None, as_json: bool) -> None:
-    from computeai_hpc.remote import everywhere
+    from computeai_hpc.client.remote import fan_out
 
     every, silent = [], []
-    for cluster, found in everywhere.ask(os.environ, lambda client: client.jobs.all(active, last, brief=not as_json)):
+    for cluster, found in fan_out.ask(os.environ, lambda client: client.jobs.all(active, last, brief=not as_json)):
         if isinstance(found, ComputeAIError) or any(job.query_error for job in found):
             silent.append(cluster)
         if isinstance(found, ComputeAIError):
-            tell(f"warning: {cluster}: {found}")
+            print_status(f"warning: {cluster}: {found}")
         elif as_json:
             every += [{"cluster": cluster, **msgspec.structs.asdict(job)} for job in found]
         else:
-            say(f"{cluster}:")
+            print_result(f"{cluster}:")
             _say_jobs(found, active, last)
     if as_json:
         say_json(every)
@@ -112,7 +112,7 @@ def _slurm_id(job: JobStatus) -> str | None:
 
 def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
     if not found:
-        tell("No jobs wait or run." if active else "No jobs yet. Try: computeai run train.py")
+        print_status("No jobs wait or run." if active else "No jobs yet. Try: computeai run train.py")
     else:
         rows = [
             (
@@ -129,7 +129,7 @@ def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
         ]
         say_table(("NAME", "STATE", "SLURM ID", "ATTEMPTS", "GPUS", "TIME", "SUBMITTED", "NOTE"), rows)
     if last and not active and len(found) >= last:
-        tell(f"These are the newest {last}, and all that wait or run. For older ones: computeai jobs --all")
+        print_status(f"These are the newest {last}, and all that wait or run. For older ones: computeai jobs --all")
 
 
 def _attempt(attempt: AttemptStatus) -> str:
@@ -144,7 +144,9 @@ def _attempt(attempt: AttemptStatus) -> str:
 
 
 def _role(role: RoleStatus) -> str:
-    ranks = {state: TaskSet.of(at for at, own in enumerate(role.states) if own == state) for state in role.states}
+    ranks = {
+        state: TaskSet.from_numbers(at for at, own in enumerate(role.states) if own == state) for state in role.states
+    }
     return f"{'; '.join(f'{numbers} {state}' for state, numbers in ranks.items())}\n{role.command}"
 
 
@@ -156,9 +158,9 @@ def _expected(job: JobStatus) -> str | None:
 
 def _close(job: JobStatus) -> None:
     for warning in job.warnings:
-        say(f"warning: {warning}")
+        print_result(f"warning: {warning}")
     if job.next:
-        say(f"Try: {job.next}")
+        print_result(f"Try: {job.next}")
 
 
 def _purge(job: JobStatus) -> str | None:
@@ -168,7 +170,7 @@ def _purge(job: JobStatus) -> str | None:
 
 
 def _say_status(now: JobStatus, list_tasks: bool) -> None:
-    say(f"{now.name}: {now.state}. {now.summary}")
+    print_result(f"{now.name}: {now.state}. {now.summary}")
     code = now.code
     commit = f", commit {code.commit[:8]}{' with changes' * code.dirty}" if code and code.commit else ""
     say_fields(
@@ -196,9 +198,9 @@ def _say_status(now: JobStatus, list_tasks: bool) -> None:
         ]
     )
     if now.state == "FAILED" and now.attempts and (failure := now.attempts[-1].failure):
-        say(indented(failure.tail))
+        print_result(indented(failure.tail))
     if now.failures:
-        say("\n".join(["Failures, by cause:", *failure_lines(now)]))
+        print_result("\n".join(["Failures, by cause:", *failure_lines(now)]))
     if now.tasks and (list_tasks or sum(now.counts.values()) <= _FEW_TASKS):
         rows = [(t.name, t.state, len(t.attempts), *t.parameters.values()) for t in now.tasks]
         say_table(("TASK", "STATE", "ATTEMPTS", *now.tasks[0].parameters), rows)
@@ -230,17 +232,17 @@ def why(job: str, as_json: bool) -> None:
     if as_json:
         say_json(now)
     else:
-        say(f"{now.name}: {now.state}. {now.summary}")
+        print_result(f"{now.name}: {now.state}. {now.summary}")
         for finding in now.findings:
-            say("\n".join(filter(None, [f"  {finding.text}", indented(finding.evidence, 6)])))
+            print_result("\n".join(filter(None, [f"  {finding.text}", indented(finding.evidence, 6)])))
         if now.state == "PENDING" and now.scheduler == "slurm":
-            say(
+            print_result(
                 f"  Slurm expects it to start at {_expected(now)}."
                 if now.expected_start
                 else "  Slurm has no estimate of its start."
             )
         for option in now.sooner:
-            say(f"  With {option.options} it would start at {format_moment(option.start)}.")
+            print_result(f"  With {option.options} it would start at {format_moment(option.start)}.")
         _close(now)
     _check_query([now])
 
@@ -261,9 +263,9 @@ def path(job: str, which: str | None, as_json: bool) -> None:
         raise ComputeAIError(now.summary, fix=now.next or "")
     folder = now.folders[which or "work"]
     if not which and not now.attempts_in_all:
-        tell(f"{now.name} has no working folder until it starts. This is the folder of its records.")
+        print_status(f"{now.name} has no working folder until it starts. This is the folder of its records.")
         folder = now.folders["job"]
     if as_json:
         say_json({"name": now.name, "path": folder, **now.folders})
     else:
-        say(folder)
+        print_result(folder)

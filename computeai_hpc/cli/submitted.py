@@ -6,18 +6,12 @@ import shlex
 import click
 import msgspec
 
-from computeai_hpc.cli.common import (
-    json_option,
-    say,
-    say_fields,
-    say_json,
-    tell,
-)
+from computeai_hpc.cli.common import json_option, print_result, print_status, say_fields, say_json
 from computeai_hpc.client import Client
-from computeai_hpc.jobs.submit import Submitted
+from computeai_hpc.common.units import format_duration, format_size, money, plural
+from computeai_hpc.jobs.submission.submit import Submitted
 from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.plan import Array, Cost
-from computeai_hpc.spec.units import format_duration, format_size, money, plural
 
 
 def ways_to_submit(function: F) -> F:
@@ -69,18 +63,18 @@ def _describe(submitted: Submitted) -> None:
         ("linked", _some(code.linked)),
         ("left out", _some(code.left_out) and f"{_some(code.left_out)} (--link PATH brings one in)"),
     ]
-    say_fields(fields, tell)
+    say_fields(fields, print_status)
     for note in [*plan.notes, *submitted.said.splitlines()]:
-        tell(f"note: {note}")
+        print_status(f"note: {note}")
 
 
 def report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, follow: bool, as_json: bool) -> None:
     name, on_slurm = submitted.name, submitted.plan.scheduler == "slurm"
     array = submitted.plan.array
     stays = (wait or follow) and not dry_run
-    show = tell if as_json or stays else say
+    show = print_status if as_json or stays else print_result
     if dry_run:
-        tell(f"{name} would {'be submitted' if on_slurm else 'run as local processes, without Slurm'}")
+        print_status(f"{name} would {'be submitted' if on_slurm else 'run as local processes, without Slurm'}")
     elif on_slurm:
         show(f"Submitted {name} as Slurm job {', '.join(submitted.slurm_ids[-(array.parts if array else 1) :])}")
     else:
@@ -99,6 +93,6 @@ def report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, foll
         say_json(msgspec.structs.asdict(submitted) | {"plan": plan})
     elif dry_run:
         each = "\n".join(f"{role.name}: {shlex.join(map(os.fsdecode, role.command))}" for role in submitted.plan.roles)
-        say((submitted.script or each or shlex.join(submitted.plan.program.argv)).rstrip("\n"))
+        print_result((submitted.script or each or shlex.join(submitted.plan.program.argv)).rstrip("\n"))
     else:
-        say_fields([("follow  ", f"computeai {'status' if array else 'logs -f'} {name}")], tell)
+        say_fields([("follow  ", f"computeai {'status' if array else 'logs -f'} {name}")], print_status)

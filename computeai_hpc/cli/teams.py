@@ -6,15 +6,25 @@ from typing import TYPE_CHECKING
 
 import click
 
-from computeai_hpc.cli.common import connect, current_folder, json_option, say, say_json, say_table, tell, topic
+from computeai_hpc.cli.common import (
+    connect,
+    current_folder,
+    json_option,
+    print_result,
+    print_status,
+    say_json,
+    say_table,
+    topic,
+)
+from computeai_hpc.client.text import teams
+from computeai_hpc.cluster.teams import declared
+from computeai_hpc.common.text import indented
+from computeai_hpc.common.units import money
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import F
-from computeai_hpc.spec.text import indented
-from computeai_hpc.spec.units import money
-from computeai_hpc.teams import declared, words
 
 if TYPE_CHECKING:
-    from computeai_hpc.teams.admin import Outcome
+    from computeai_hpc.cluster.teams.admin import ApplyResult
 
 
 @topic
@@ -25,11 +35,11 @@ def projects(everyones: bool, as_json: bool) -> None:
     if as_json:
         say_json(found)
     elif not found:
-        tell("You are in no project. An admin can add you to one.")
+        print_status("You are in no project. An admin can add you to one.")
     else:
         rows = []
         for project in found:
-            limits = [words.quota_cells(project, quota) for quota in project.quota] or [("no limit", "", "", "")]
+            limits = [teams.quota_cells(project, quota) for quota in project.quota] or [("no limit", "", "", "")]
             first = (project.name + " *" * project.is_current, project.tenant)
             rows += [
                 (*(("", "") if at else first), *cells, "" if at else project.folder) for at, cells in enumerate(limits)
@@ -46,7 +56,9 @@ def use(project: str | None, none: bool, as_json: bool) -> None:
     if (project is None) != none:
         raise InputError("give either a project or --none", fix="computeai projects")
     chosen = connect().projects.use(project)
-    say_json({"project": chosen}) if as_json else say(f"New jobs are charged to {chosen or 'your default account'}")
+    say_json({"project": chosen}) if as_json else print_result(
+        f"New jobs are charged to {chosen or 'your default account'}"
+    )
 
 
 @click.command()
@@ -57,7 +69,7 @@ def flavors(as_json: bool) -> None:
     if as_json:
         say_json(found)
     elif not found:
-        tell("This site's profile has no flavors. `computeai doctor` shows what the cluster has.")
+        print_status("This site's profile has no flavors. `computeai doctor` shows what the cluster has.")
     else:
         rows = [
             (
@@ -84,20 +96,24 @@ def _declaration(function: F) -> F:
     return function
 
 
-def _report(outcome: "Outcome", as_json: bool, with_commands: bool) -> None:
+def _report(outcome: "ApplyResult", as_json: bool, with_commands: bool) -> None:
     if as_json:
         say_json(outcome)
         return
     for step in outcome.steps:
-        say(f"{step.action.ljust(7)}{step.what}" + f"\n         {shlex.join(step.command)}" * with_commands)
+        print_result(f"{step.action.ljust(7)}{step.what}" + f"\n         {shlex.join(step.command)}" * with_commands)
     if not outcome.steps:
-        say("Nothing to change.")
+        print_result("Nothing to change.")
     if outcome.withheld:
-        say("With --prune, these would be removed:\n" + indented("\n".join(step.what for step in outcome.withheld)))
+        print_result(
+            "With --prune, these would be removed:\n" + indented("\n".join(step.what for step in outcome.withheld))
+        )
     if outcome.slurm_conf:
-        say("For slurm.conf, without which a restart forgets pools:\n" + indented("\n".join(outcome.slurm_conf)))
+        print_result(
+            "For slurm.conf, without which a restart forgets pools:\n" + indented("\n".join(outcome.slurm_conf))
+        )
     for warning in (*outcome.warnings, *(f"To apply it you need {lack}." for lack in outcome.lacks)):
-        tell(f"warning: {warning}")
+        print_status(f"warning: {warning}")
 
 
 @admin.command()

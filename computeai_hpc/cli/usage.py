@@ -7,13 +7,13 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from computeai_hpc.cli.common import connect, json_option, say, say_csv, say_json, say_table, tell
+from computeai_hpc.cli.common import connect, json_option, print_result, print_status, say_csv, say_json, say_table
+from computeai_hpc.client.text import teams
+from computeai_hpc.cluster.teams.usage import By, UsageRow
+from computeai_hpc.common.text import aligned
+from computeai_hpc.common.units import format_moment
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.text import aligned
-from computeai_hpc.spec.units import format_moment
-from computeai_hpc.teams import words
-from computeai_hpc.teams.tokens import TokenLine
-from computeai_hpc.teams.usage import By, Line
+from computeai_hpc.serving.deployments.token_usage import TokenLine
 
 
 def _export(by: str, lines: Sequence[Any], fields: Sequence[str], as_json: bool) -> None:
@@ -24,7 +24,7 @@ def _export(by: str, lines: Sequence[Any], fields: Sequence[str], as_json: bool)
 
 def _plot(title: str, amounts: dict[str, float]) -> None:
     width = max(10, min(shutil.get_terminal_size().columns, 120) - max(map(len, amounts)) - 20)
-    say("\n".join([title, *aligned(words.bars(amounts, width))]))
+    print_result("\n".join([title, *aligned(teams.bars(amounts, width))]))
 
 
 def _ways(tokens: bool, providers: bool) -> list[str]:
@@ -67,21 +67,21 @@ def usage(tokens: bool, providers: bool, plot: bool, as_csv: bool, as_json: bool
     query["by"], cluster = by, connect().cluster
     if tokens or providers:
         report: Any = cluster.tokens(**{name: value for name, value in query.items() if name != "everyones"})
-        fields, columns = TokenLine.__struct_fields__, words.token_columns(providers)
-        rows = [words.token_cells(line, report.currency, providers) for line in report.lines]
+        fields, columns = TokenLine.__struct_fields__, teams.token_columns(providers)
+        rows = [teams.token_cells(line, report.currency, providers) for line in report.lines]
         bars = f"Tokens by {by}", {line.key: line.tokens_in + line.tokens_out for line in report.lines}
     else:
-        report, fields, columns = cluster.usage(**query), Line.__struct_fields__, words.USAGE_COLUMNS
+        report, fields, columns = cluster.usage(**query), UsageRow.__struct_fields__, teams.USAGE_COLUMNS
         rows, bars = (
-            [words.usage_cells(line, report.currency) for line in report.lines],
-            words.to_plot(report.lines, by),
+            [teams.usage_cells(line, report.currency) for line in report.lines],
+            teams.to_plot(report.lines, by),
         )
-    tell(
+    print_status(
         f"From {format_moment(report.since)} to {format_moment(report.until)}"
         + ": nothing was used." * (not report.lines)
     )
     for note in report.notes:
-        tell(f"note: {note}")
+        print_status(f"note: {note}")
     if as_csv or as_json:
         _export(by, report.lines, fields, as_json)
     elif rows:

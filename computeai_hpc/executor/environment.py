@@ -11,8 +11,8 @@ from typing import ClassVar, NoReturn
 from submitit.core import utils
 from submitit.slurm.slurm import SlurmJobEnvironment
 
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.layout import PICKLED_STATE, AttemptFolder
+from computeai_hpc.common import files
+from computeai_hpc.storage.workspace.layout import PICKLED_STATE, AttemptFolder
 
 
 def saved_state() -> Path:
@@ -44,13 +44,13 @@ class ComputeaiJobEnvironment(SlurmJobEnvironment):
 
     def _handle_signals(self, paths: utils.JobPaths, submission: utils.DelayedSubmission) -> None:
         """submitit ignores SIGTERM, which at most sites is all the notice that a preemption gives."""
-        handlers = _Handlers(submission, self.global_rank)
+        handlers = _SignalHandlers(submission, self.global_rank)
         if handlers.can_save:
             signal.signal(signal.SIGTERM, handlers.on_sigterm)
         signal.signal(self._usr_sig(), handlers.on_requeue_signal)
 
 
-class _Handlers:
+class _SignalHandlers:
     """Forked workers inherit these, with a stale copy of the function, so only its own process acts on them."""
 
     def __init__(self, submission: utils.DelayedSubmission, rank: int) -> None:

@@ -69,8 +69,8 @@ class Executor(submitit.Executor):
         from computeai_hpc.client import Client
         from computeai_hpc.errors import InputError
         from computeai_hpc.executor import parameters
-        from computeai_hpc.jobs.naming import new_id
-        from computeai_hpc.jobs.submit import NameInUseError
+        from computeai_hpc.jobs.submission.naming import new_id
+        from computeai_hpc.jobs.submission.submit import NameInUseError
         from computeai_hpc.spec.job import JobSpec, overlay
 
         can_save = all(

@@ -10,15 +10,15 @@ from typing import Any, Self, TypeVar
 import submitit
 from submitit.core import core, utils
 
+from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.executor import bundle
-from computeai_hpc.workspace import files
 
 R = TypeVar("R", covariant=True)
 _UNFINISHED = ("PENDING", "RUNNING")
 
 
-class _Watcher(core.InfoWatcher):
+class _JobWatcher(core.InfoWatcher):
     """One reading of a whole array serves all its jobs."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ def _read(job: str) -> dict[int | None, dict[str, str]]:
 
 
 class Job(submitit.Job[R]):
-    watcher: _Watcher = _Watcher()
+    watcher: _JobWatcher = _JobWatcher()
     _has_files = False
 
     def __init__(self, folder: Path | str, job_id: str, tasks: Sequence[int] = (0,)) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from submitit.slurm.slurm import SlurmExecutor
 
+from computeai_hpc.common.units import parse_duration, parse_gpus
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec.job import JobSpec, options, overlay, split_gres
-from computeai_hpc.spec.units import parse_duration, parse_gpus
 
 _ALIASES = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node", "num_gpus": "gpus_per_node"}
 _SBATCH_FLAGS = ("comment", "exclude", "mail_type", "mail_user", "nodelist", "dependency", "exclusive", "wckey")

@@ -11,10 +11,10 @@ from pathlib import Path
 from submitit import helpers
 from submitit.core import submission, utils
 
+from computeai_hpc.common import files
 from computeai_hpc.executor import bundle
 from computeai_hpc.executor.environment import ComputeaiJobEnvironment, saved_state
-from computeai_hpc.runtime.variables import OF_A_DISTRIBUTED_RUN, own_gpus
-from computeai_hpc.workspace import files
+from computeai_hpc.runtime.rank.variables import OF_A_DISTRIBUTED_RUN, own_gpus
 
 
 @contextmanager

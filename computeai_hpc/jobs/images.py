@@ -13,15 +13,15 @@ from pathlib import Path
 
 import msgspec
 
+from computeai_hpc.cluster.site import projects
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.cluster.store_resolver import within_reach
+from computeai_hpc.common import files
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
-from computeai_hpc.jobs.shelves import within_reach
-from computeai_hpc.sites import projects
-from computeai_hpc.sites.site import Site
-from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.plan import Container
-from computeai_hpc.store.progress import Meter, Watcher
-from computeai_hpc.workspace import files
 
 Credentials = tuple[str, str]
 _REFERENCE = re.compile(r"((docker|oras|library)://)?\w[\w.:/-]*(@sha256:[0-9a-f]{64})?")
@@ -174,8 +174,8 @@ class Images:
             )
         if (not again or _SHARED.fullmatch(reference)) and (image := self._cached(reference)):
             return image
-        Meter(watcher).announce(f"pulling {reference}")
-        self._site.settle()
+        ProgressMeter(watcher).announce(f"pulling {reference}")
+        self._site.create_workspace()
         (draft := self._folder / f".tmp-{os.urandom(6).hex()}").mkdir(parents=True)
         try:
             stamp, suffix = self._stamp(reference), ".sqsh" if self._runtime == "pyxis" else ".sif"
@@ -261,9 +261,9 @@ class Images:
 
     def users(self) -> dict[str, str]:
         """An unfinished job's name, by the path of its image."""
-        from computeai_hpc.jobs import survey
+        from computeai_hpc.jobs.status import job_state
 
-        return {one.path: task.job.name for task in survey.live_tasks(self._site) for one in task.plan.containers}
+        return {one.path: task.job.name for task in job_state.live_tasks(self._site) for one in task.plan.containers}
 
     def remove(self, typed: str) -> Image:
         every, reference = self.all(), typed if is_path(typed) else self._reference(typed, Path())

@@ -1,0 +1,1 @@
+"""Fine-tuning and evaluation of language models, each as an ordinary job."""

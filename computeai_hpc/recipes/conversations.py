@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.shelves import Shelves
 from computeai_hpc.recipes import rows
 from computeai_hpc.recipes.scripts.computeai_messages import SEPARATOR, messages_of, tools_of
-from computeai_hpc.sites.site import Site
-from computeai_hpc.store.records import Version
+from computeai_hpc.storage.versions.records import Version
 
 Row = dict[str, Any]
 MEDIA = ("images", "videos", "audios")
@@ -203,14 +203,14 @@ def find(site: Site, typed: str) -> tuple[Version, str]:
         or (not inner and reference.endswith((".json", ".jsonl", ".csv")))
     ):
         raise InputError(f'--data takes a dataset\'s name, and "{typed}" is a file', fix=f"computeai data add {typed}")
-    return Shelves(site, "datasets").find(reference), inner
+    return StoreResolver(site, "datasets").find(reference), inner
 
 
 def located(
     site: Site, version: Version, inner: str, stage: str, encoding: str | None, to_train: bool
 ) -> Iterator[tuple[str, Row]]:
     """Give each row with where it is. Raise at the end, or after a few bad rows, naming them."""
-    root, bad, count = Shelves(site, "datasets").of(version.project).root(version), [], 0
+    root, bad, count = StoreResolver(site, "datasets").of(version.project).root(version), [], 0
     paths = rows.files_of(root, str(version), inner, to_train)
     for where, row in (pair for path in paths for pair in rows.of(path, str(path.relative_to(root)), encoding)):
         try:

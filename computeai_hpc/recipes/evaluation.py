@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.common import files
+from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import InputError
-from computeai_hpc.gateway.language.judge import Judging
-from computeai_hpc.jobs import naming, submit
-from computeai_hpc.jobs.submit import Submitted
-from computeai_hpc.library import finding
-from computeai_hpc.recipes import bench, conversations, scores, trained_on
+from computeai_hpc.jobs.submission import naming, submit
+from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.recipes import conversations, scores, tool_job, trained_on
 from computeai_hpc.recipes.scores import Evaluation
 from computeai_hpc.recipes.scripts.computeai_messages import messages_of, tools_of
-from computeai_hpc.serving import folders
-from computeai_hpc.serving.routes import Routes
-from computeai_hpc.sites.site import Site
+from computeai_hpc.registry import resolve_model
+from computeai_hpc.serving.deployments import folders
+from computeai_hpc.serving.deployments.routes import Routes
+from computeai_hpc.serving.gateway.llm.judge import Judging
 from computeai_hpc.spec.job import JobSpec, overlay
-from computeai_hpc.store.progress import Meter, Watcher
-from computeai_hpc.store.records import Version
-from computeai_hpc.workspace import files, toolkit
+from computeai_hpc.storage.versions.records import Version
+from computeai_hpc.storage.workspace import runtime_bundle
 
 _RUBRIC = "The answer is correct, complete and to the point, and agrees with the reference where there is one."
 _CHECK = ["evaluate.py", "check"]
@@ -112,24 +113,24 @@ def _describe(site: Site, model: Version, whole: Version | None, questions: Ques
     seen = trained_on.questions_of(site, model) if questions.digests else set()
     return {
         "name": str(model),
-        "path": bench.path_of(site, whole or model),
-        "adapter": whole and bench.path_of(site, model),
+        "path": tool_job.path_of(site, whole or model),
+        "adapter": whole and tool_job.path_of(site, model),
         "training_rows": sum(digest in seen for digest in questions.digests),
     }
 
 
 def _prepare(
-    site: Site, spec: JobSpec, testing: Testing, folder: Path, meter: Meter, dry_run: bool
+    site: Site, spec: JobSpec, testing: Testing, folder: Path, meter: ProgressMeter, dry_run: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Do the login node's part. Return the job's variables, and what to tell the user."""
     caches = {f"HF_{kind}_CACHE": str(site.workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
     if testing.data:
         meter.announce("checking the questions against the model's chat template")
-        bench.check_here(site, spec, folder, _CHECK, {}, dry_run)
+        tool_job.check_here(site, spec, folder, _CHECK, {}, dry_run)
     if testing.data or dry_run:
         return caches, []
     meter.announce("fetching the tasks' data, since the nodes may be offline")
-    if bench.check_here(site, spec, folder, _CHECK, caches, dry_run) is None:
+    if tool_job.check_here(site, spec, folder, _CHECK, caches, dry_run) is None:
         return caches, [_FETCHES]
     return caches | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}, []
 
@@ -137,9 +138,13 @@ def _prepare(
 def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where: Path, dry_run: bool) -> Submitted:
     """A job of its own, so that no GPU waits for the judge."""
     job_id = f"{first.id}j"
-    with bench.folder_for(site, job_id, None) as folder:
+    with tool_job.folder_for(site, job_id, None) as folder:
         files.replace(folder / "judging.json", judging)
-        command = [*toolkit.command(toolkit.locate(site.workspace)), "service", "computeai_hpc.gateway.language.judge"]
+        command = [
+            *runtime_bundle.command(runtime_bundle.locate(site.workspace)),
+            "service",
+            "computeai_hpc.serving.gateway.llm.judge",
+        ]
         own = JobSpec(
             command=[*command, "judging.json"],
             name=naming.free(f"{first.name}-judge", site.workspace),
@@ -148,7 +153,7 @@ def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where
             account=given.account,
             register=False,
         )
-        return submit.submit(site, bench.charged_as(site, own, where), folder, job_id, dry_run)
+        return submit.submit(site, tool_job.charged_as(site, own, where), folder, job_id, dry_run)
 
 
 def _judge_of(site: Site, typed: str) -> tuple[str, str]:
@@ -164,13 +169,13 @@ def _judge_of(site: Site, typed: str) -> tuple[str, str]:
     return name, model
 
 
-def _subjects(site: Site, version: Version, method: str, meter: Meter, dry_run: bool) -> list[Version]:
+def _subjects(site: Site, version: Version, method: str, meter: ProgressMeter, dry_run: bool) -> list[Version]:
     """Return the model, and its base unless that has been scored in this way before."""
-    base = finding.base_of(site, version)
+    base = resolve_model.base_of(site, version)
     if not base:
         return [version]
     if not dry_run:
-        finding.make_whole(site, base, meter)
+        resolve_model.make_whole(site, base, meter)
     if scores.has(site, str(base), method):
         return [version]
     return [version, base]
@@ -187,14 +192,14 @@ def start(
     watcher: Watcher | None,
 ) -> Begun:
     _check(testing)
-    meter, workspace = Meter(watcher), site.workspace
+    meter, workspace = ProgressMeter(watcher), site.workspace
     speaker = _judge_of(site, testing.judge) if testing.judge else None
-    with bench.folder_for(site, job_id, "evaluate.py") as folder:
+    with tool_job.folder_for(site, job_id, "evaluate.py") as folder:
         questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
-        version = finding.model(site, source, None, dry_run, watcher)
+        version = resolve_model.model(site, source, None, dry_run, watcher)
         method = _method(testing, questions.source)
         subjects = _subjects(site, version, method, meter, dry_run)
-        wholes = [finding.under_adapter(site, one) for one in subjects]
+        wholes = [resolve_model.under_adapter(site, one) for one in subjects]
         described = [_describe(site, one, whole, questions) for one, whole in zip(subjects, wholes, strict=True)]
         stores = [str(top / "evaluations" / f"{job_id}.scores") for top in (workspace.durable, workspace.root)]
         folder_there = str(where) if where.is_dir() else None  # a task's files may be named from there
@@ -202,7 +207,7 @@ def start(
             folder / "evaluation.json",
             msgspec.structs.asdict(testing) | {"models": described, "stores": stores, "folder": folder_there},
         )
-        spec = bench.in_tool(site, "lm-eval", given, where, None if dry_run else meter)
+        spec = tool_job.in_tool(site, "lm-eval", given, where, None if dry_run else meter)
         environ, notes = _prepare(site, spec, testing, folder, meter, dry_run)
         if seen := described[0]["training_rows"]:
             notes.append(f"{version} was trained on {seen:,} of these {len(questions.digests):,} questions.")
@@ -211,11 +216,11 @@ def start(
             name=given.name or naming.free(f"eval-{version.name}", workspace),
             model=[str(one) for one in (*subjects, *wholes) if one],
             data=[questions.version] if testing.data else None,
-            env=environ | bench.VARIABLES,
+            env=environ | tool_job.VARIABLES,
             launcher="none",
             register=False,
         )
-        jobs = [bench.with_notes(submit.submit(site, overlay(spec, own), folder, job_id, dry_run), notes)]
+        jobs = [tool_job.with_notes(submit.submit(site, overlay(spec, own), folder, job_id, dry_run), notes)]
     models = list(map(str, subjects))
     if not dry_run:
         scores.begin(

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from computeai_hpc.common import encoding as encodings
+from computeai_hpc.common.csv_file import CsvFile
 from computeai_hpc.errors import InputError
-from computeai_hpc.formats import tables
-from computeai_hpc.formats.preview import reading
-from computeai_hpc.spec import encoding as encodings
-from computeai_hpc.spec.csv_file import CsvFile
+from computeai_hpc.storage.file_formats import tables
+from computeai_hpc.storage.file_formats.preview import reading
 
 _DATA = re.compile(r"(?i)(?!dataset_infos?\.json$|state\.json$).*\.((jsonl?|ndjson|[ct]sv)(\.gz)?|parquet)")
 _TRAINING, _TESTING, _VALIDATION = "train(ing)?", "test", "val(id|idation)?|dev|eval"

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import msgspec
 
-from computeai_hpc.library import finding
-from computeai_hpc.sites.site import Site
-from computeai_hpc.workspace import files
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.common import files
+from computeai_hpc.registry import resolve_model
 
 Scores = dict[str, float | None]
 
@@ -65,8 +65,8 @@ def has(site: Site, model: str, method: str) -> bool:
 
 
 def comparisons(site: Site, source: str) -> list[Comparison]:
-    version = finding.model(site, source, None, True, None)
-    base = finding.base_of(site, version)
+    version = resolve_model.model(site, source, None, True, None)
+    base = resolve_model.base_of(site, version)
     of_base = {one.method: scores for one, scores, _ in (_of(site, str(base)) if base else []) if scores}
     return [
         Comparison(

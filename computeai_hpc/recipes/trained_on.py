@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.shelves import Shelves
-from computeai_hpc.library import finding
 from computeai_hpc.recipes import conversations
 from computeai_hpc.recipes.conversations import Row
-from computeai_hpc.sites.site import Site
-from computeai_hpc.store.records import Version
+from computeai_hpc.registry import resolve_model
+from computeai_hpc.storage.versions.records import Version
 
 # A fine-tune leaves this in its result, since its datasets may be renamed or removed.
 FILE = "trained-on.txt"
@@ -37,7 +37,7 @@ def write(folder: Path, questions: Iterable[str]) -> None:
 def _of_datasets(site: Site, references: list[str]) -> Iterator[str]:
     for reference in references:
         with suppress(InputError):  # It may be gone, or hold no conversations.
-            version = Shelves(site, "datasets").find(reference)
+            version = StoreResolver(site, "datasets").find(reference)
             for _, row in conversations.located(site, version, "", "eval", None, to_train=True):
                 yield from digests(row)
 
@@ -47,10 +47,10 @@ def questions_of(site: Site, model: Version) -> set[str]:
     found: set[str] = set()
     version: Version | None = model
     while version:
-        path = Shelves(site, "models").of(version.project).path(version) / FILE
+        path = StoreResolver(site, "models").of(version.project).path(version) / FILE
         if path.is_file():
             found.update(path.read_text("ascii", "replace").split())
         elif version.lineage:
             found.update(_of_datasets(site, version.lineage.datasets))
-        version = finding.base_of(site, version)
+        version = resolve_model.base_of(site, version)
     return found

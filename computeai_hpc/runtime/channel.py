@@ -15,7 +15,7 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.spec.plan import Container, Inputs, PlannedRole
-from computeai_hpc.workspace.records import RankExit, ResumePoint
+from computeai_hpc.storage.workspace.records import RankExit, ResumePoint
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower):

@@ -6,35 +6,35 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.spec.plan import Inputs
-from computeai_hpc.workspace.layout import AttemptFolder, JobFolder
+from computeai_hpc.storage.workspace.layout import AttemptFolder, JobFolder
 
 
 def main(arguments: list[str]) -> int:
     match arguments:
         case ["supervise", job, *numbers]:
-            from computeai_hpc.runtime.supervisor import supervise
+            from computeai_hpc.runtime.supervisor.main import supervise
 
             return supervise(JobFolder(Path(job)), *map(int, numbers))
         case ["launch", attempt]:
-            from computeai_hpc.runtime.launcher import launch
+            from computeai_hpc.runtime.rank.main import launch
 
             return launch(AttemptFolder(Path(attempt)))
         case ["fan-out", count, *argv]:
-            from computeai_hpc.runtime import batch_shell
+            from computeai_hpc.runtime.supervisor import batch_shell
 
             return batch_shell.fan_out(int(count), argv)
         case ["copy", inputs, *argv]:
-            from computeai_hpc.runtime import local_copy
+            from computeai_hpc.runtime.rank import local_copy
 
             local_copy.start(msgspec.json.decode(inputs, type=Inputs), argv)
         case ["enter", attempt, *argv]:
-            from computeai_hpc.runtime import enter
+            from computeai_hpc.runtime.rank import attach
 
-            return enter.shell(attempt, argv)
+            return attach.shell(attempt, argv)
         case ["sshd", attempt, keys]:
-            from computeai_hpc.runtime import enter
+            from computeai_hpc.runtime.rank import attach
 
-            return enter.sshd(attempt, keys)
+            return attach.sshd(attempt, keys)
         case ["service", module, *words]:
             status: int = import_module(module).main(*words)
             return status

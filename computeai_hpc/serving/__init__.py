@@ -1,1 +1,1 @@
-"""Deployments, as a client sees them."""
+"""Deployments, interactive sessions, and the gateway that guards both."""

@@ -79,7 +79,7 @@ def read_options(words: list[str], is_script: Callable[[str], bool] = lambda _: 
     return options, count
 
 
-def of_variables(environ: Mapping[str, str]) -> Options:
+def read_sbatch_variables(environ: Mapping[str, str]) -> Options:
     return {name: environ[variable] for variable, name in _VARIABLES.items() if variable in environ}
 
 

@@ -160,7 +160,7 @@ def _preference(goal: Goal) -> tuple[object, ...]:
     return *split, not words & _REWARD, *kind, len(words - {"total"}), is_first_of_several, goal.metric
 
 
-class Standing(NamedTuple):
+class TaskScore(NamedTuple):
     """What a task is ranked by: the metrics of the model that it leaves."""
 
     values: Metrics
@@ -172,7 +172,7 @@ class Standing(NamedTuple):
         return self.values.get(goal.metric) is None, self.has_failed, goal.rank(self.values)
 
 
-def goal_among(standings: Collection[Standing]) -> Goal | None:
+def goal_among(standings: Collection[TaskScore]) -> Goal | None:
     names = {name for standing in standings for name in standing.values}
     return goal_of(names, next((standing.told for standing in standings if standing.told), None))
 

@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from computeai_hpc.common.units import format_duration, plural, slurm_size
 from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.job import is_share
 from computeai_hpc.spec.tasks import Runs, TaskSet
-from computeai_hpc.spec.units import format_duration, plural, slurm_size
 
 
-class Launcher(NamedTuple):
-    """What planning needs to know. runtime/launchers.py has what each tells a rank."""
+class LauncherTraits(NamedTuple):
+    """What planning needs to know. runtime/rank/launchers.py has what each tells a rank."""
 
     meets_at_master: bool = False
     one_on_each_node: bool = False  # by default
@@ -23,23 +23,23 @@ class Launcher(NamedTuple):
 
 
 LAUNCHERS = {
-    "torch": Launcher(meets_at_master=True),
-    "deepspeed": Launcher(meets_at_master=True),
-    "tensorflow": Launcher(one_on_each_node=True, ports=1),
-    "mpi": Launcher(srun_flags=("--mpi=pmix",)),
-    "ray": Launcher(one_on_each_node=True, ports=3, starts_its_own=True),
-    "none": Launcher(one_on_each_node=True, starts_its_own=True),
+    "torch": LauncherTraits(meets_at_master=True),
+    "deepspeed": LauncherTraits(meets_at_master=True),
+    "tensorflow": LauncherTraits(one_on_each_node=True, ports=1),
+    "mpi": LauncherTraits(srun_flags=("--mpi=pmix",)),
+    "ray": LauncherTraits(one_on_each_node=True, ports=3, starts_its_own=True),
+    "none": LauncherTraits(one_on_each_node=True, starts_its_own=True),
 }
 Scheduler = Literal["slurm", "local"]
 NOT_WORTH_A_RETRY = 78  # the exit status by which a service says so
 GIVES_UP = "COMPUTEAI_GIVES_UP"  # A job that has this variable means the same by that status.
 
 
-class Part(msgspec.Struct, frozen=True, kw_only=True):
+class Component(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
-class Allocation(Part, frozen=True, kw_only=True):
+class Resources(Component, frozen=True, kw_only=True):
     ranks: int
     nodes: int | None  # None where Slurm may spread the ranks as it likes
     ranks_per_node: int | None
@@ -77,13 +77,13 @@ class Allocation(Part, frozen=True, kw_only=True):
         return ", ".join(parts + ([f"partition {self.partition}"] if self.partition else []))
 
 
-def by_need(parts: list[Allocation]) -> list[int]:
+def by_need(parts: list[Resources]) -> list[int]:
     """The order of a heterogeneous job's parts in Slurm. It plans whole nodes for each in turn, so a modest part that
     came first could take a node that a later one needs, and the job would wait for ever."""
     return sorted(range(len(parts)), key=lambda at: (not parts[at].gpu_type, -parts[at].gpus))
 
 
-class Container(Part, frozen=True, kw_only=True):
+class Container(Component, frozen=True, kw_only=True):
     runtime: Literal["apptainer", "pyxis"]
     program: str
     reference: str
@@ -92,7 +92,7 @@ class Container(Part, frozen=True, kw_only=True):
     srun_flags: list[str] = []  # The profile's, for the step that Pyxis needs.
 
 
-class PlannedRole(Part, frozen=True, kw_only=True):
+class PlannedRole(Component, frozen=True, kw_only=True):
     name: str
     ranks: int
     gpus: int  # of each
@@ -104,7 +104,7 @@ class PlannedRole(Part, frozen=True, kw_only=True):
     min_failed: int
 
 
-class Program(Part, frozen=True, kw_only=True):
+class Program(Component, frozen=True, kw_only=True):
     command: list[bytes]  # bytes, because an argument need not be text
     launcher: str
     setup: list[str] = []
@@ -126,7 +126,7 @@ class Program(Part, frozen=True, kw_only=True):
         return bool(self.setup_once or self.teardown)
 
 
-class Code(Part, frozen=True, kw_only=True):
+class Code(Component, frozen=True, kw_only=True):
     project: str
     subfolder: str = "."  # where in the project the user stood
     snapshot: str | None = None  # None when run in place
@@ -140,7 +140,7 @@ class Code(Part, frozen=True, kw_only=True):
     dirty: bool = False
 
 
-class Recovery(Part, frozen=True, kw_only=True):
+class Recovery(Component, frozen=True, kw_only=True):
     enabled: bool = True
     retries: int = 0
     slices: bool = False  # whether the job goes on past its time limit
@@ -154,7 +154,7 @@ class Recovery(Part, frozen=True, kw_only=True):
     service: Literal["deployment", "session"] | None = None  # neither has checkpoints; the first has successors
 
 
-class CheckpointRules(Part, frozen=True, kw_only=True):
+class CheckpointRules(Component, frozen=True, kw_only=True):
     resume_args: list[str] = []
     folder: str | None = None
     pattern: str | None = None
@@ -170,12 +170,12 @@ class CheckpointRules(Part, frozen=True, kw_only=True):
         return Goal(self.keep_best, self.best_is_lowest) if self.keep_best else None
 
 
-class Axis(Part, frozen=True, kw_only=True):
+class Axis(Component, frozen=True, kw_only=True):
     name: str
     items: list[str | tuple[int, int, int, int]]  # a value; or a range's first, count, step and width
 
 
-class Sweep(Part, frozen=True, kw_only=True):
+class Sweep(Component, frozen=True, kw_only=True):
     """All of a job's tasks. A plain --array has no parameters."""
 
     tasks: Runs
@@ -188,7 +188,7 @@ class Sweep(Part, frozen=True, kw_only=True):
         return [*self.columns, *(axis.name for axis in self.axes)]
 
 
-class Array(Part, frozen=True, kw_only=True, dict=True):
+class Array(Component, frozen=True, kw_only=True, dict=True):
     """The tasks of one submission. An element runs `pack` of them, and a part is one sbatch."""
 
     runs: Runs
@@ -242,7 +242,7 @@ class Array(Part, frozen=True, kw_only=True, dict=True):
         return f"0-{min(self.part_size, self.elements - part * self.part_size) - 1}"
 
 
-class Wrapped(Part, frozen=True, kw_only=True):
+class Wrapped(Component, frozen=True, kw_only=True):
     """Of a user's own sbatch script."""
 
     options: list[bytes]  # from the command line, for sbatch
@@ -253,7 +253,7 @@ def qualified(project: str, name: str) -> str:
     return f"{project}:{name}" if project else name
 
 
-class Pin(Part, frozen=True, kw_only=True):
+class Pin(Component, frozen=True, kw_only=True):
     name: str
     version: int
     entry: str  # its name in DATASET_DIR or CODE_DIR
@@ -265,7 +265,7 @@ class Pin(Part, frozen=True, kw_only=True):
         return f"{qualified(self.project, self.name)}@{self.version}"
 
 
-class Inputs(Part, frozen=True, kw_only=True):
+class Inputs(Component, frozen=True, kw_only=True):
     datasets: list[Pin] = []
     code: list[Pin] = []
     models: list[Pin] = []  # the first is the one that the job starts from
@@ -273,25 +273,25 @@ class Inputs(Part, frozen=True, kw_only=True):
     size: int = 0  # of the datasets
 
 
-class Registry(Part, frozen=True, kw_only=True):
+class Registry(Component, frozen=True, kw_only=True):
     """Where a job's model goes once it has completed."""
 
     durable: str
     copy_limit: int
 
 
-class Cost(Part, frozen=True, kw_only=True):
+class Cost(Component, frozen=True, kw_only=True):
     hourly: float
     hours: float  # of all tasks and attempts
     most: float
     currency: str
 
 
-class Plan(Part, frozen=True, kw_only=True):
+class Plan(Component, frozen=True, kw_only=True):
     name: str
     scheduler: Scheduler
     cluster: str | None = None  # It is None for the login node's own.
-    allocation: Allocation
+    allocation: Resources
     program: Program
     code: Code
     recovery: Recovery
@@ -299,7 +299,7 @@ class Plan(Part, frozen=True, kw_only=True):
     inputs: Inputs = Inputs()
     registry: Registry | None = None
     roles: list[PlannedRole] = []
-    components: list[Allocation] = []  # of a job with roles; several make it heterogeneous
+    components: list[Resources] = []  # of a job with roles; several make it heterogeneous
     end_after: int = 0  # so many ranks that succeed complete it
     sweep: Sweep | None = None
     array: Array | None = None

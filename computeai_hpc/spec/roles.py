@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from computeai_hpc.common.problems import Problems
+from computeai_hpc.common.units import MEGABYTE, parse_size
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.problems import Problems
-from computeai_hpc.spec.units import MEGABYTE, parse_size
 
 MOST_ROLES, MOST_RANKS, MOST_PORTS = 64, 100_000, 100
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
@@ -92,7 +92,7 @@ def _words(table: dict[str, Any], prefix: str, problems: Problems) -> list[str]:
         return []
 
 
-def of_table(given: Any, prefix: str, problems: Problems) -> Role:
+def parse_role(given: Any, prefix: str, problems: Problems) -> Role:
     """As job.toml has one."""
     table = {
         key.replace("_", "-"): value for key, value in problems.take({"": given}, prefix.rstrip("."), "", dict).items()

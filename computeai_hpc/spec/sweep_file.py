@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from computeai_hpc.common.csv_file import CsvFile
+from computeai_hpc.common.encoding import text_of
+from computeai_hpc.common.units import plural
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.csv_file import CsvFile
-from computeai_hpc.spec.encoding import text_of
 from computeai_hpc.spec.sweep import check_name
 from computeai_hpc.spec.tasks import MAX_TASKS, too_many
-from computeai_hpc.spec.units import plural
 
 MAX_BYTES = 256 * 2**20
 Table = tuple[list[str], list[list[str]]]

@@ -23,7 +23,7 @@ class TaskSet:
         self._before = [0, *accumulate(map(len, self._ranges))]
 
     @classmethod
-    def of(cls, numbers: Iterable[int]) -> "TaskSet":
+    def from_numbers(cls, numbers: Iterable[int]) -> "TaskSet":
         runs: Runs = []
         for number in sorted(set(numbers)):
             start, stop, step = runs[-1] if runs else (0, 0, 0)
@@ -45,7 +45,7 @@ class TaskSet:
         if (count := sum(map(len, ranges))) > MAX_TASKS:
             raise too_many(f"{count:,}")
         first = ranges[0]
-        return cls([(first.start, first[-1] + 1, first.step)]) if len(ranges) == 1 else cls.of(chain(*ranges))
+        return cls([(first.start, first[-1] + 1, first.step)]) if len(ranges) == 1 else cls.from_numbers(chain(*ranges))
 
     def __len__(self) -> int:
         return self._before[-1]

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.problems import Problems
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec import roles
-from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.job import JobSpec, Text, Texts, check, options, parse_variables, said
-from computeai_hpc.spec.problems import Problems
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -126,7 +126,7 @@ def read_job_file(path: Path) -> JobSpec:
     if "roles" in values:
         problems = Problems(f"{path} cannot be run")
         listed = problems.take(values, "", "roles", list)
-        every = [roles.of_table(table, f"roles[{at}].", problems) for at, table in enumerate(listed)]
+        every = [roles.parse_role(table, f"roles[{at}].", problems) for at, table in enumerate(listed)]
         roles.check(every, values.get("end_after"), problems)
         for key in values.keys() & {"command", "script", "args"}:
             problems.add(key, "each role has its own command")

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, ClassVar
 
 from textual.binding import Binding, BindingType
 
-from computeai_hpc.spec.units import format_size, plural
+from computeai_hpc.common.units import format_size, plural
 from computeai_hpc.tui.store import ACTIVE
 from computeai_hpc.tui.widgets.base import Base
 
 if TYPE_CHECKING:
     from computeai_hpc.client import Client
-    from computeai_hpc.jobs.board import Line
-    from computeai_hpc.jobs.remove import Removal
+    from computeai_hpc.jobs.status.job_list import JobRow
+    from computeai_hpc.jobs.submission.remove import Removal
 
 
-def _names(lines: list[Line]) -> str:
+def _names(lines: list[JobRow]) -> str:
     return (
         lines[0].name
         if len(lines) == 1
@@ -34,18 +34,18 @@ class WithJobs(Base):
         Binding("e", "again", "Edit as new", show=False, tooltip="Fill the form from this job"),
     ]
 
-    def chosen(self) -> list[Line]:
+    def chosen(self) -> list[JobRow]:
         raise NotImplementedError
 
     def acted(self, removed: bool) -> None:
         """After an action has begun."""
 
-    def _eligible(self, test: Callable[[Line], bool], otherwise: str) -> list[Line]:
+    def _eligible(self, test: Callable[[JobRow], bool], otherwise: str) -> list[JobRow]:
         if not (lines := list(filter(test, self.chosen()))):
             self.main.tell(otherwise, "warning")
         return lines
 
-    def _do(self, lines: list[Line], action: Callable[[Client, Line], object], done: str) -> None:
+    def _do(self, lines: list[JobRow], action: Callable[[Client, JobRow], object], done: str) -> None:
         app = self.main
 
         def work() -> None:
@@ -60,13 +60,13 @@ class WithJobs(Base):
         app.errands.send(f"{done} {[line.id for line in lines]}", work, finish, app.complain)
         self.acted(removed=done == "Removed")
 
-    def _confirm(self, verb: str, lines: list[Line], detail: str, then: Callable[[], None]) -> None:
+    def _confirm(self, verb: str, lines: list[JobRow], detail: str, then: Callable[[], None]) -> None:
         from computeai_hpc.tui.widgets.dialogs import Confirm
 
         self.app.push_screen(Confirm(f"{verb} {_names(lines)}?", detail, verb), lambda yes: then() if yes else None)
 
     def action_cancel(self) -> None:
-        def cancel(client: Client, line: Line) -> None:
+        def cancel(client: Client, line: JobRow) -> None:
             client.jobs.cancel_foreign(line.slurm_id) if line.foreign else client.jobs.cancel(line.id)
 
         if lines := self._eligible(
@@ -89,12 +89,12 @@ class WithJobs(Base):
             )
 
     def action_resume(self) -> None:
-        def resume(client: Client, line: Line) -> None:
+        def resume(client: Client, line: JobRow) -> None:
             from computeai_hpc.spec.job import JobSpec
 
             client.jobs.resume(line.id, JobSpec())
 
-        def is_resumable(line: Line) -> bool:
+        def is_resumable(line: JobRow) -> bool:
             return not line.foreign and (line.state not in ACTIVE or line.tasks_ended > 0)
 
         if lines := self._eligible(is_resumable, "Only a job of computeai's that has ended can be resumed."):
@@ -102,7 +102,7 @@ class WithJobs(Base):
             self._confirm("Resume", lines, detail, lambda: self._do(lines, resume, "Resumed"))
 
     def action_remove(self) -> None:
-        def is_removable(line: Line) -> bool:
+        def is_removable(line: JobRow) -> bool:
             return not line.foreign and line.state not in ACTIVE and "/" not in line.id
 
         def ask(found: list[Removal]) -> None:

@@ -15,13 +15,13 @@ from textual.notifications import SeverityLevel
 from textual.screen import ModalScreen, Screen
 
 from computeai_hpc.errors import ComputeAIError, printable
-from computeai_hpc.tui.errands import Errands
+from computeai_hpc.tui.background_calls import BackgroundCalls
 from computeai_hpc.tui.pages import make_screen, pages
 from computeai_hpc.tui.store import Store
 
 if TYPE_CHECKING:
     from computeai_hpc.client import Client
-    from computeai_hpc.jobs.board import Line
+    from computeai_hpc.jobs.status.job_list import JobRow
 
 IDLE_AFTER = 120
 _IN_PALETTE = 200  # the newest jobs
@@ -44,10 +44,10 @@ class ComputeAI(App[str]):
     def __init__(self, environ: Mapping[str, str], folder: str) -> None:
         super().__init__()
         self.environ, self.folder = environ, folder
-        self.errands = Errands(self)
+        self.errands = BackgroundCalls(self)
         self.store = Store(self)
-        self.compared: list[Line] = []
-        self.template: Line | None = None  # the job to start the form from
+        self.compared: list[JobRow] = []
+        self.template: JobRow | None = None  # the job to start the form from
         self.to_chat_with: str | None = None
         self._touched = time.monotonic()
         self.animation_level = "none"  # frames cost a shared login node, and a slow link
@@ -63,16 +63,16 @@ class ComputeAI(App[str]):
 
     def actor(self) -> Client:
         """For what the user has asked for."""
-        from computeai_hpc.remote.choice import client_for
+        from computeai_hpc.client.remote.choice import client_for
 
         return client_for(self.environ)
 
     @cached_property
     def cluster(self) -> str | None:
         """Its name, if it is reached over SSH."""
-        from computeai_hpc.remote.clusters import Clusters
+        from computeai_hpc.client.remote.clusters import KnownClusters
 
-        return chosen.name if (chosen := Clusters(self.environ).chosen()) else None
+        return chosen.name if (chosen := KnownClusters(self.environ).chosen()) else None
 
     @property
     def seconds_untouched(self) -> float:
@@ -100,12 +100,12 @@ class ComputeAI(App[str]):
             self.switch_mode(name)
 
     def action_keys(self) -> None:
-        from computeai_hpc.tui.widgets.dialogs import Keys
+        from computeai_hpc.tui.widgets.dialogs import KeysDialog
 
         if not isinstance(self.screen, ModalScreen):
-            self.push_screen(Keys([active.binding for active in self.screen.active_bindings.values()]))
+            self.push_screen(KeysDialog([active.binding for active in self.screen.active_bindings.values()]))
 
-    def open_job(self, line: Line) -> None:
+    def open_job(self, line: JobRow) -> None:
         from computeai_hpc.tui.job.screen import JobScreen
 
         if line.tasks:

@@ -11,7 +11,7 @@ from textual.signal import Signal
 from computeai_hpc.errors import ComputeAIError
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.board import Line, Live, Past
+    from computeai_hpc.jobs.status.job_list import ActiveJobs, EndedJobs, JobRow
     from computeai_hpc.tui.app import ComputeAI
 
 QUICKEST = 1.5  # seconds between looks at the files
@@ -20,7 +20,7 @@ CORE_SHARE = 0.005  # while idle
 ACTIVE = ("PENDING", "RUNNING")
 
 
-def news(before: Line | None, now: Line) -> Iterator[tuple[str, bool]]:
+def news(before: JobRow | None, now: JobRow) -> Iterator[tuple[str, bool]]:
     """Each notice, with whether it is bad."""
     if before is None:
         return
@@ -37,18 +37,18 @@ def news(before: Line | None, now: Line) -> Iterator[tuple[str, bool]]:
 class Store:
     def __init__(self, app: ComputeAI) -> None:
         self.changed = Signal[None](app, "jobs changed")
-        self.live: Live | None = None
-        self.past: list[Line] = []
+        self.live: ActiveJobs | None = None
+        self.past: list[JobRow] = []
         self.is_complete = False  # whether the history has been read through
-        self.tasks: dict[str, list[Line]] = {}  # of the sweeps that are unfolded
+        self.tasks: dict[str, list[JobRow]] = {}  # of the sweeps that are unfolded
         self.problem: str | None = None
         self._app = app
-        self._seen: dict[str, Line] = {}
+        self._seen: dict[str, JobRow] = {}
         self._stamp: object = None
         self._cost = 0.0
         self._due = 0.0
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[JobRow]:
         """A job that has just ended stays until the history has it."""
         current = self._seen
         return [*current.values(), *(line for line in self.past if line.id not in current)]
@@ -65,7 +65,7 @@ class Store:
         self._due = float("inf")
         unfolded, idle = list(self.tasks), self._app.is_idle
 
-        def look() -> tuple[Live, dict[str, list[Line]], float]:
+        def look() -> tuple[ActiveJobs, dict[str, list[JobRow]], float]:
             before, client = time.thread_time(), self._app.watcher
             client.watch(idle)
             live = client.board.live()
@@ -77,7 +77,7 @@ class Store:
             self._read_past(check=False)
         self._app.errands.send("live", look, self._got_live, self._failed)
 
-    def _got_live(self, found: tuple[Live, dict[str, list[Line]], float]) -> None:
+    def _got_live(self, found: tuple[ActiveJobs, dict[str, list[JobRow]], float]) -> None:
         before, (self.live, tasks, self._cost) = (self.live, dict(self.tasks), self.problem), found
         # A busy workspace is looked at less often, so that its cost stays a small share of one core.
         pause = max(RESTING, self._cost / CORE_SHARE) if self._app.seconds_untouched > 10 else 10 * self._cost
@@ -91,7 +91,7 @@ class Store:
         if before != (self.live, self.tasks, None):
             self.changed.publish(None)
 
-    def _take(self, lines: list[Line]) -> None:
+    def _take(self, lines: list[JobRow]) -> None:
         for line in lines:
             for text, bad in news(self._seen.get(line.id), line):
                 self._app.tell(text, "warning" if bad else "information")
@@ -106,7 +106,7 @@ class Store:
             self._failed,
         )
 
-    def _got_past(self, past: Past, checked: bool, stamp: object) -> None:
+    def _got_past(self, past: EndedJobs, checked: bool, stamp: object) -> None:
         self.past, self.is_complete = past.lines, past.complete
         if past.complete and stamp == self._stamp and self.live:
             live = {line.id for line in self.live.lines}

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from computeai_hpc.client import Client
-from computeai_hpc.runtime.variables import INJECTED
+from computeai_hpc.runtime.rank.variables import INJECTED
 from computeai_hpc.spec.job import JobSpec
 from tests.support import causes, resumed_at, until
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.cluster.conftest import log_in
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab, obstacle
-from tests.language.test_recipes import ANSWER, QUESTION, lines, write_model
+from tests.recipes.test_recipes import ANSWER, QUESTION, lines, write_model
 from tests.support import causes, resumed_at, until
 
 

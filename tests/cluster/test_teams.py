@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.cluster.conftest import log_in
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab, obstacle
 from tests.cluster.terminal import Terminal
 from tests.guides import enter, lines, newest, printed
-from tests.library.conftest import zip_of
+from tests.registry.conftest import zip_of
 from tests.serving.support import add_linear, body_of, new_key, serve, with_triton
 from tests.support import User, until
 

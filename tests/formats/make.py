@@ -6,8 +6,8 @@ Run it once for each new format, and never again for an old one.
 import tarfile
 from pathlib import Path
 
-from computeai_hpc.workspace.layout import FORMAT
-from tests.cluster.conftest import log_in
+from computeai_hpc.storage.workspace.layout import FORMAT
+from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab
 from tests.scripts.provider import SECRET
 from tests.serving.support import add_linear

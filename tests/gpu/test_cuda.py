@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from computeai_hpc.runtime import node_faults
-from computeai_hpc.workspace.records import RankExit
+from computeai_hpc.runtime.supervisor import node_faults
+from computeai_hpc.storage.workspace.records import RankExit
 from tests.serving.support import predict, with_triton
 from tests.support import CHECKOUT, causes, until
 

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-from computeai_hpc.library import pip_install, pip_settings, tools
+from computeai_hpc.registry.tools import pip_install, pip_settings, tools
 from tests.support import CHECKOUT
 
 FOLDER = CHECKOUT / ".venv-tools"

@@ -13,8 +13,8 @@ from tritonclient.grpc import service_pb2
 
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
-from tests.language.conftest import HI, outside, router  # noqa: F401
-from tests.library.conftest import tar_of, tree, zip_of
+from tests.registry.conftest import tar_of, tree, zip_of
+from tests.serving.llm.conftest import HI, outside, router  # noqa: F401
 from tests.serving.support import X, body_of, call
 from tests.serving.test_gateway import served  # noqa: F401
 

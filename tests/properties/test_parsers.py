@@ -10,20 +10,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from computeai_hpc.cluster.schedulers.slurm import accounting, directives, discovery, queue, tres
+from computeai_hpc.cluster.teams.period import Period
+from computeai_hpc.common import units
 from computeai_hpc.errors import InputError
 from computeai_hpc.executor.parameters import to_spec
-from computeai_hpc.gateway.refusal import Refusal
-from computeai_hpc.gateway.schema import Schema
 from computeai_hpc.runtime.checkpoints import names
 from computeai_hpc.runtime.metrics.lines import LineReader
-from computeai_hpc.runtime.step import tasks_per_node
-from computeai_hpc.schedulers.slurm import accounting, directives, discovery, queue, tres
-from computeai_hpc.spec import batch_script, units
+from computeai_hpc.runtime.rank.exec_step import tasks_per_node
+from computeai_hpc.serving.gateway.http.errors import HttpError
+from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.spec import batch_script
 from computeai_hpc.spec.job import split_gres
 from computeai_hpc.spec.plan import Array
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor, parse_tensors
-from computeai_hpc.teams.period import Period
 
 PIECES = [
     *"0123456789:-,.%=()[]_+/ \t\n\"'#$\\xdhmsKMGTPe",
@@ -55,13 +56,13 @@ PARSERS = {
     "sbatch's options": lambda text: batch_script.read_options(text.split(" ")),
     "--sbatch": directives.passed_through,
     "checkpoint": lambda text: [
-        (names.of_file(name, dedicated), names.of_folder(name), names.of_marked_folder(name))
+        (names.guess_file_shape(name, dedicated), names.guess_folder_shape(name), names.guess_marked_folder_shape(name))
         for name in [names.template(text.replace("/", ""))]
         for dedicated in (False, True)
     ],
     "metric": lambda text: LineReader().read(text),
     "tensor": lambda text: parse_tensors([text], "--input"),
-    "date": lambda text: Period.of(text, None),
+    "date": lambda text: Period.parse(text, None),
 }
 
 
@@ -103,13 +104,13 @@ def test_the_ranks_of_a_list_of_hosts(groups):
 
 @given(st.sets(st.integers(0, 60), min_size=1), st.integers(1, 4), st.integers(1, 9), st.data())
 def test_arrays(numbers, pack, part_size, data):
-    tasks = TaskSet.parse(str(TaskSet.of(numbers)))
+    tasks = TaskSet.parse(str(TaskSet.from_numbers(numbers)))
     assert list(tasks) == [number for number in range(70) if number in tasks] == sorted(numbers)
     array = Array(runs=tasks.runs, pack=pack, part_size=part_size)
     part = data.draw(st.integers(0, array.parts - 1))
     elements = data.draw(st.sets(st.sampled_from(list(TaskSet.parse(array.indexes(part))))))
     expected = {task for task in tasks if array.place(task)[0] == part and array.place(task)[1] in elements}
-    assert array.tasks_in(part, TaskSet.of(elements).runs) == expected
+    assert array.tasks_in(part, TaskSet.from_numbers(elements).runs) == expected
     assert {task for element in elements for task in array.tasks_at(part, element)} == expected
 
 
@@ -128,7 +129,7 @@ def test_no_value_escapes_its_directive(value):
 )
 def test_checkpoint_names(pattern, prefix, epoch, width):
     parts = names.DIGITS.split(prefix + pattern.format(str(epoch).zfill(width)))
-    shape = names.of_file(names.template("".join(parts)), is_dedicated=False)
+    shape = names.guess_file_shape(names.template("".join(parts)), is_dedicated=False)
     assert (shape.kind, int(parts[shape.epoch])) == ("epoch", epoch)
 
 
@@ -156,7 +157,7 @@ def test_a_tensors_header_is_passed_only_with_its_own_number_of_values(shape, co
         carried = {"parameters": {"binary_data_size": values.nbytes}} if is_binary else {"data": values.tolist()}
         head = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, **carried}]}).encode()
         is_passed = False
-        with suppress(Refusal):
+        with suppress(HttpError):
             schema.check_http(head + values.tobytes() * is_binary, b"%d" % len(head))
             is_passed = True
         assert is_passed == (values.size == math.prod(shape))

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from computeai_hpc.jobs import survey
-from computeai_hpc.jobs.addresses import Address
-from computeai_hpc.jobs.queue_cache import Queue, QueueView
-from computeai_hpc.schedulers.slurm.queue import QueueEntry
-from computeai_hpc.sites.site import Site
+from computeai_hpc.cluster.queue_cache import Queue, QueueView
+from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.common import files
+from computeai_hpc.jobs.status import job_state
+from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.spec.tasks import TaskSet
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import JobRecords
-from computeai_hpc.workspace.layout import JobFolder
-from computeai_hpc.workspace.records import Cancellation, Cause, Ended, Outcome, Receipt, Started
+from computeai_hpc.storage.workspace.history import JobRecords
+from computeai_hpc.storage.workspace.layout import JobFolder
+from computeai_hpc.storage.workspace.records import Cancellation, Cause, Ended, Outcome, Receipt, Started
 from tests.support import User
 
 TASKS, LIVE = 110, ("PENDING", "RUNNING")
@@ -44,7 +44,7 @@ class World:
 
     def __init__(self, folder, environ, records):
         self.site = Site(environ | {"COMPUTEAI_WORKSPACE": folder})
-        self.job = self.site.settle().job("one")
+        self.job = self.site.create_workspace().job("one")
         self.job.requests.mkdir(parents=True)
         plan = records.submissions[1].plan
         plan = replace(plan, scheduler="slurm", array=replace(plan.array, part_size=None, pack=1))
@@ -59,7 +59,7 @@ class World:
         self.clock += 1
         own = {"script": str(self.job.request(1, "sbatch"))}
         waiting = [task for task, state in self.states.items() if state == "PENDING"]
-        entries = [QueueEntry(id="7_*", elements=TaskSet.of(waiting).runs, state="PENDING", **own)] + [
+        entries = [QueueEntry(id="7_*", elements=TaskSet.from_numbers(waiting).runs, state="PENDING", **own)] + [
             QueueEntry(id=f"7_{task}", state=state, restarts=self.starts[task] - 1, **own)
             for task, state in self.states.items()
             if state != "PENDING" and self.starts[task] and task not in self.forgotten
@@ -93,7 +93,7 @@ class World:
     def read(self, brief=False):
         queue = Queue(self.site)
         queue.view = self.view
-        return [now for _, now in survey.standings(Address(self.job), queue, brief)]
+        return [now for _, now in job_state.standings(JobRef(self.job), queue, brief)]
 
     def truth(self):
         return [state.replace("OUT_OF_MEMORY", "FAILED") for state in self.states.values()]
@@ -110,4 +110,4 @@ def test_the_state_under_any_order_of_events(original, events):
                 assert now.state == true or now.state in LIVE
         world.query()
         assert [now.state for now in world.read()] == world.truth()
-        assert survey.count_states(world.read(brief=True)) == Counter(world.truth())
+        assert job_state.count_states(world.read(brief=True)) == Counter(world.truth())

@@ -5,9 +5,9 @@ import time
 import zipfile
 
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.scan import of_task
-from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.layout import JobFolder
+from computeai_hpc.runtime.checkpoints.scan import scan_task
+from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.layout import JobFolder
 from tests.support import User
 
 
@@ -36,7 +36,7 @@ class Task:
             os.utime(path, (self._clock, self._clock))
 
     def catalog(self):
-        return Catalog(of_task(History(self.job)))
+        return Catalog(scan_task(TaskRecords(self.job)))
 
     def choice(self):
         return self.catalog().choose()

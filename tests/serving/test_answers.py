@@ -11,7 +11,7 @@ import torch
 import tritonclient.http
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.resuming.test_unusable_gpus import WITH_DRIVER
+from tests.runtime.resuming.test_unusable_gpus import WITH_DRIVER
 from tests.serving.support import TENSORS, X, call, infer, new_key, predict, printed_curl, serve, show, stock, without
 from tests.support import until
 

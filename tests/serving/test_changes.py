@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
-from tests.language.conftest import ENGINE, serve_scripted
 from tests.models import WEIGHTS
+from tests.serving.llm.conftest import ENGINE, serve_scripted
 from tests.serving.support import (
     TENSORS,
     X,

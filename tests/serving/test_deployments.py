@@ -10,7 +10,7 @@ import numpy
 import pytest
 import torch
 
-from computeai_hpc.gateway.engines import wheel_server
+from computeai_hpc.serving.gateway.triton.start_command import wheel_server
 from tests.models import WEIGHTS, linear_onnx
 from tests.serving.support import (
     TENSORS,

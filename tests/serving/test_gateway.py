@@ -15,10 +15,10 @@ import tritonclient.grpc
 from msgspec.structs import replace
 from tritonclient.utils import InferenceServerException
 
-from computeai_hpc.gateway import rpc
-from computeai_hpc.gateway.balancer import Balancer
-from computeai_hpc.gateway.records import SILENT_AFTER, Deployment, Directory, Server
-from computeai_hpc.gateway.refusal import Refusal
+from computeai_hpc.serving.gateway.balancer import Balancer
+from computeai_hpc.serving.gateway.http.errors import HttpError
+from computeai_hpc.serving.gateway.triton import grpc_proxy
+from computeai_hpc.storage.deployments.records import SILENT_AFTER, Deployment, Directory, Server
 from tests.models import WEIGHTS
 from tests.serving.support import (
     X,
@@ -246,10 +246,10 @@ def test_a_call_whose_channel_is_closed_under_it_gets_an_answer(tmp_path_factory
         await asyncio.start_unix_server(
             lambda *ends: accepted.put_nowait(ends), path := f"{tmp_path_factory.mktemp('s')}/s"
         )
-        pending = asyncio.ensure_future((channel := rpc.Channel(path)).call(rpc.INFER, b""))
+        pending = asyncio.ensure_future((channel := grpc_proxy.Channel(path)).call(grpc_proxy.INFER, b""))
         held = await accepted.get()
         await channel.close()
-        with pytest.raises(Refusal, match="went during the request"):
+        with pytest.raises(HttpError, match="went during the request"):
             await pending
         held[1].close()
 

@@ -2,10 +2,10 @@ import numpy
 import pytest
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.formats import arrays
-from computeai_hpc.gateway.refusal import Refusal
-from computeai_hpc.gateway.schema import Schema
+from computeai_hpc.serving.gateway.http.errors import HttpError
+from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.spec.tensors import parse_tensors
+from computeai_hpc.storage.file_formats import arrays
 
 
 def read(path, text, *tensors):
@@ -94,5 +94,5 @@ def test_values_that_their_type_cannot_hold(datatype, data):
     schema = Schema({"input": [{"name": "x", "data_type": f"TYPE_{datatype}", "dims": [1]}]})
     body = '{"inputs": [{"name": "x", "shape": [1], "datatype": "%s", "data": %s}]}'
     schema.check_http((body % (datatype, "[true]" if datatype == "BOOL" else "[255]")).encode(), None)
-    with pytest.raises(Refusal, match="expected"):
+    with pytest.raises(HttpError, match="expected"):
         schema.check_http((body % (datatype, data)).encode(), None)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from computeai_hpc.common.text import model_source
 from computeai_hpc.spec.goals import lower_is_better
-from computeai_hpc.spec.text import model_source
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Shelf(NamedTuple):
+class AsideFolder(NamedTuple):
     """A folder to move files to. Each keeps its path below the root that holds it."""
 
     folder: Path

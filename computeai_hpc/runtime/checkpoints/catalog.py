@@ -13,18 +13,18 @@ from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scan import Scan
 from computeai_hpc.runtime.checkpoints.series import Series
-from computeai_hpc.workspace.records import ResumePoint
+from computeai_hpc.storage.workspace.records import ResumePoint
 
 _MOST_CHECKED = 50  # Of this many series, the newest saves are checked before an attempt.
 _SAME_SAVE = 0.25  # Two files that are less than this share of an epoch apart are of one save.
 
 
-class Choice(NamedTuple):
+class CheckpointChoice(NamedTuple):
     point: ResumePoint | None = None
     chosen: Checkpoint | None = None
 
 
-class Rank(NamedTuple):
+class CheckpointOrder(NamedTuple):
     """Lower is better."""
 
     is_last_resort: bool
@@ -35,17 +35,17 @@ class Rank(NamedTuple):
 class Catalog:
     def __init__(self, scan: Scan) -> None:
         self.scan = scan
-        found = series.of_scan(scan)
+        found = series.group_into_series(scan)
         self._has_seen_weights = any(one.head and "weights" in one.head.holds for one in found)
         self.series = sorted(found, key=lambda one: (self.rank(one), -one.head.modified if one.head else 0))
 
-    def rank(self, one: Series) -> Rank:
+    def rank(self, one: Series) -> CheckpointOrder:
         tier = one.tier
         writes = [write for save in one.slice(0, 2) for write in save.writes]
         is_seen_empty = bool(writes) and all(write.save.library and not write.holds for write in writes)
         if is_seen_empty and self._has_seen_weights and not one.tracked and not one.search.pattern:
             tier = max(tier, Tier.UNLIKELY)
-        return Rank(tier >= Tier.UNLIKELY, not one.is_dedicated, tier)
+        return CheckpointOrder(tier >= Tier.UNLIKELY, not one.is_dedicated, tier)
 
     def all(self) -> list[Checkpoint]:
         return [checkpoint for one in self.series for checkpoint in one]
@@ -66,7 +66,7 @@ class Catalog:
                     found.append(checkpoint)
         return found
 
-    def choose(self, needs_epoch: bool = False) -> Choice:
+    def choose(self, needs_epoch: bool = False) -> CheckpointChoice:
         """Find the checkpoint to resume from. With `needs_epoch`, one whose epoch is known comes first."""
         usable = [one for one in self.series if one.tier is not Tier.COMPANION]
         for _, group in groupby(usable, key=self.rank):
@@ -76,9 +76,9 @@ class Catalog:
             # Between series only time can tell. At the same instant, `last` is at least as new.
             heads.sort(key=lambda head: (head.modified, not head.order), reverse=True)
             if self._is_of_finished_stage(heads[0]):
-                return Choice()
+                return CheckpointChoice()
             return _with_epoch(_fullest(heads), heads, needs_epoch)
-        return Choice()
+        return CheckpointChoice()
 
     def _is_of_finished_stage(self, checkpoint: Checkpoint) -> bool:
         """Say whether this ends a fold or seed that the script has put away, and that the next must not start from."""
@@ -86,7 +86,11 @@ class Catalog:
         if not stages:
             return False
         source = checkpoint.writes[0].renamed_from if checkpoint.writes else None
-        if source and not names.stages(source) and names.of_file(names.template(os.path.basename(source)), False):
+        if (
+            source
+            and not names.stages(source)
+            and names.guess_file_shape(names.template(os.path.basename(source)), False)
+        ):
             return True
         for mark in self.scan.end_marks:
             numbers = set(map(int, names.DIGITS.findall(os.path.basename(mark)))) or names.stages(mark)
@@ -130,18 +134,18 @@ def _is_earlier_stage(old: Checkpoint, new: Checkpoint) -> bool:
     return not old.order or saves[-1].order <= old.order
 
 
-def _with_epoch(chosen: Checkpoint, heads: list[Checkpoint], needs_epoch: bool) -> Choice:
+def _with_epoch(chosen: Checkpoint, heads: list[Checkpoint], needs_epoch: bool) -> CheckpointChoice:
     """Give a file such as last.pt the epoch of a numbered one, only if both are of one save."""
     point = chosen.point()
     numbered = next((head for head in heads if head.order and head.completed_epoch is not None), None)
     if point.epoch is not None or numbered is None or names.stages(numbered.path) != names.stages(chosen.path):
-        return Choice(point, chosen)
+        return CheckpointChoice(point, chosen)
     if not chosen.order and _is_same_save(chosen, numbered):
-        return Choice(msgspec.structs.replace(point, epoch=numbered.completed_epoch), chosen)
+        return CheckpointChoice(msgspec.structs.replace(point, epoch=numbered.completed_epoch), chosen)
     # Without its epoch, such a script would train all of its epochs again from these weights.
     if needs_epoch and not _is_earlier_stage(numbered, chosen):
-        return Choice(numbered.point(), numbered)
-    return Choice(point, chosen)
+        return CheckpointChoice(numbered.point(), numbered)
+    return CheckpointChoice(point, chosen)
 
 
 def _is_same_save(last: Checkpoint, numbered: Checkpoint) -> bool:

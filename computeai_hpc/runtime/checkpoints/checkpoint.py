@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from computeai_hpc.runtime.checkpoints import flaws, folders, names
 from computeai_hpc.runtime.checkpoints.names import Shape, Tier
-from computeai_hpc.runtime.checkpoints.scan import Found, Model
+from computeai_hpc.runtime.checkpoints.scan import Found, ModelKey
 from computeai_hpc.runtime.checkpoints.search import Search
-from computeai_hpc.runtime.seen.writes import Write
-from computeai_hpc.workspace.records import ResumePoint
+from computeai_hpc.runtime.probe_events.writes import Write
+from computeai_hpc.storage.workspace.records import ResumePoint
 
 if TYPE_CHECKING:
     from computeai_hpc.runtime.checkpoints.series import Series
@@ -20,11 +20,11 @@ _STEP_DIGITS = 6  # Nobody pads an epoch to so many digits.
 _TIMESTAMP = 10**7  # No epoch is so high.
 
 
-class Part(NamedTuple):
+class CheckpointPart(NamedTuple):
     """A file, or a folder with all that it holds."""
 
     path: str
-    model: Model
+    model: ModelKey
     shape: Shape
     size: int
     modified: float
@@ -50,7 +50,7 @@ class Part(NamedTuple):
         return names.says_model(self.shape.template) or names.says_nothing(self.shape.template)
 
 
-def read_part(search: Search, model: Model, found: Found) -> Part | None:
+def read_part(search: Search, model: ModelKey, found: Found) -> CheckpointPart | None:
     """Return None for what is gone, is not this task's, or turns out to be no checkpoint."""
     order, name, shape = found
     path = f"{model.folder}/{name}"
@@ -69,10 +69,10 @@ def read_part(search: Search, model: Model, found: Found) -> Part | None:
     writes = list(filter(None, map(search.writes.of, paths)))
     if inside is not None and order and not (search.pattern or writes or folders.is_checkpoint(path, inside)):
         return None
-    return Part(path, model, shape, size, modified, inside, writes)
+    return CheckpointPart(path, model, shape, size, modified, inside, writes)
 
 
-def _prominence(part: Part) -> tuple[object, ...]:
+def _prominence(part: CheckpointPart) -> tuple[object, ...]:
     """Sort the file to hand to the script first. Scripts mostly write that one first."""
     holds = part.holds
     seen = ("weights" not in holds, part.shape.role == "ema", "optimizer" not in holds)
@@ -83,7 +83,7 @@ def _prominence(part: Part) -> tuple[object, ...]:
 class Checkpoint:
     """The files of one save: often one, else a part for each rank, or a model and its optimizer."""
 
-    def __init__(self, series: "Series", index: int, order: tuple[int, ...], parts: list[Part]) -> None:
+    def __init__(self, series: "Series", index: int, order: tuple[int, ...], parts: list[CheckpointPart]) -> None:
         self.series = series
         self.index = index  # The newest of its series has 0.
         self.order = order
@@ -162,7 +162,7 @@ class Checkpoint:
     @cached_property
     def flaw(self) -> flaws.Flaw | None:
         """Return what is wrong with it, which opens its files. Raises OSError where one cannot be read."""
-        return flaws.of(self)
+        return flaws.find_flaw(self)
 
     @property
     def problem(self) -> str | None:
@@ -176,7 +176,7 @@ class Checkpoint:
         )
 
 
-def paths_of(part: Part) -> list[str]:
+def paths_of(part: CheckpointPart) -> list[str]:
     """Return a part's path, and then those of the data files that TensorFlow keeps beside an index."""
     if not part.path.endswith(".index"):
         return [part.path]

@@ -5,15 +5,15 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from computeai_hpc.runtime.checkpoints.aside import Shelf
+from computeai_hpc.common import files
+from computeai_hpc.common.units import format_size
+from computeai_hpc.runtime.checkpoints.aside import AsideFolder
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, Part
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart
 from computeai_hpc.runtime.checkpoints.names import COPY_SUFFIX, Tier
 from computeai_hpc.runtime.checkpoints.scan import Scan
-from computeai_hpc.runtime.seen.writes import Writes
-from computeai_hpc.spec.units import format_size
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.layout import TaskFolder
+from computeai_hpc.runtime.probe_events.writes import Writes
+from computeai_hpc.storage.workspace.layout import TaskFolder
 
 _ROOM = 3  # A copy is made only where there is room for it and for two more saves.
 _SHARE_KEPT = 0.1  # Earlier attempts' checkpoints may take this much of the free space.
@@ -39,7 +39,7 @@ def refresh(catalog: Catalog, limit: int) -> dict[str, str]:
     return unprotected
 
 
-def _is_saved_anew(checkpoint: Checkpoint, stale: list[Part]) -> bool:
+def _is_saved_anew(checkpoint: Checkpoint, stale: list[CheckpointPart]) -> bool:
     """Say whether a save is over. While only some of the files that have copies are new, it is still being written."""
     are_first_versions = not any(os.path.exists(part.path + COPY_SUFFIX) for part in stale)
     return len(stale) == len(checkpoint.parts) or (bool(stale) and are_first_versions)
@@ -61,14 +61,14 @@ def _obstacle(checkpoint: Checkpoint, limit: int) -> str | None:
     return None
 
 
-def _is_copied(part: Part) -> bool:
+def _is_copied(part: CheckpointPart) -> bool:
     with suppress(FileNotFoundError):
         status = os.stat(part.path + COPY_SUFFIX)
         return (status.st_size, status.st_mtime) == (part.size, part.modified)
     return False
 
 
-def _copy(part: Part) -> None:
+def _copy(part: CheckpointPart) -> None:
     with files.draft(Path(part.path)) as draft:
         shutil.copy2(part.path, draft)
         # The script may have begun its next save since the file was checked.
@@ -90,7 +90,7 @@ def _drop_orphans(scan: Scan) -> None:
             os.unlink(copy)
 
 
-def keep_earlier(catalog: Catalog, kept: Shelf, limit: int) -> None:
+def keep_earlier(catalog: Catalog, kept: AsideFolder, limit: int) -> None:
     """Copy checkpoints before an attempt, since a script that starts over writes the same names again."""
     room = min(limit, _SHARE_KEPT * _free_bytes(kept.roots[0]))
     unseen = [checkpoint for head in catalog.heads for checkpoint in head.series.slice(0, _MOST_KEPT)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from computeai_hpc.runtime.checkpoints import folders, integrity, names
 
 if TYPE_CHECKING:
-    from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, Part
+    from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart
 
 _UNFINISHED = "its save did not end"
 _SHORT = 0.9
@@ -21,7 +21,7 @@ class Flaw(NamedTuple):
     damaged: tuple[str, ...] = ()  # What may be set aside. A doubt has nothing here.
 
 
-def of(checkpoint: "Checkpoint") -> Flaw | None:
+def find_flaw(checkpoint: "Checkpoint") -> Flaw | None:
     if found := damage(checkpoint):
         return found
     if checkpoint.series.search.incomplete.get(checkpoint.path, 0) >= checkpoint.modified:
@@ -51,7 +51,7 @@ def damage(checkpoint: "Checkpoint", checksums: bool = False) -> Flaw | None:
     return Flaw(found[0][1].text, tuple(dict.fromkeys(damaged)))
 
 
-def _of_file(checkpoint: "Checkpoint", part: "Part", checksums: bool) -> Flaw | None:
+def _of_file(checkpoint: "Checkpoint", part: "CheckpointPart", checksums: bool) -> Flaw | None:
     verdict = integrity.check(part.path, checksums)
     if verdict.problem:
         return Flaw(verdict.problem, (part.path,))
@@ -60,7 +60,7 @@ def _of_file(checkpoint: "Checkpoint", part: "Part", checksums: bool) -> Flaw | 
     return None
 
 
-def _of_folder(checkpoint: "Checkpoint", part: "Part", checksums: bool) -> Flaw | None:
+def _of_folder(checkpoint: "Checkpoint", part: "CheckpointPart", checksums: bool) -> Flaw | None:
     writes, inside = checkpoint.series.search.writes, part.inside or {}
     write = writes.of(part.path)
     # A folder with no number may be one that the script uses for other things too.
@@ -89,7 +89,7 @@ def _was_seen_to_end(checkpoint: "Checkpoint") -> bool:
     return True
 
 
-def _doubt(checkpoint: "Checkpoint", part: "Part") -> str | None:
+def _doubt(checkpoint: "Checkpoint", part: "CheckpointPart") -> str | None:
     if part.inside is not None:
         tracked = checkpoint.series.tracked
         if tracked and tracked.order < checkpoint.order:
@@ -124,7 +124,7 @@ def _ranks(checkpoint: "Checkpoint") -> tuple[set[int], int | None]:
         shaped = [(part.shape, os.path.basename(part.path)) for part in checkpoint.parts]
     else:
         leaves = [name for name in checkpoint.main.inside if "/" not in name]
-        shaped = [(shape, name) for name in leaves if (shape := names.of_file(names.template(name), True))]
+        shaped = [(shape, name) for name in leaves if (shape := names.guess_file_shape(names.template(name), True))]
     numbered = [(shape, names.DIGITS.split(name)) for shape, name in shaped]
     ranks = {int(words[shape.rank]) for shape, words in numbered if shape.rank}
     return ranks, max((int(words[shape.total]) for shape, words in numbered if shape.total), default=None)

@@ -48,10 +48,10 @@ def is_numbered_save(folder: str) -> bool:
 def contents(folder: str) -> Contents:
     """List a folder's files, without those of the numbered checkpoints that a script keeps in it too."""
     found: Contents = {}
-    holds_others = names.of_folder(names.template(os.path.basename(folder))) is None
+    holds_others = names.guess_folder_shape(names.template(os.path.basename(folder))) is None
     for top, subfolders, leaves in os.walk(folder):
         if top == folder and holds_others:
-            others = [name for name in subfolders if names.of_folder(names.template(name))]
+            others = [name for name in subfolders if names.guess_folder_shape(names.template(name))]
             subfolders[:] = [name for name in subfolders if name not in others or name.startswith("global_step")]
         for leaf in leaves[: _MOST_PARTS - len(found)]:
             status = os.lstat(f"{top}/{leaf}")

@@ -16,7 +16,7 @@ _NEVER_RAW = (".pt", ".pth", ".ckpt", ".tar", ".zip", ".pkl", ".pickle", "pytorc
 _LARGEST_INDEX = 100 * 2**20
 
 
-class Verdict(NamedTuple):
+class IntegrityResult(NamedTuple):
     problem: str | None = None
     checked: bool = True  # False for a format that we do not know
 
@@ -27,7 +27,7 @@ def is_known(path: str) -> bool:
         return file.read(8).startswith((_ZIP, _HDF5, _PICKLE)) or path.endswith((".safetensors", ".json"))
 
 
-def check(path: str, checksums: bool = False) -> Verdict:
+def check(path: str, checksums: bool = False) -> IntegrityResult:
     """Check a file's structure, and with `checksums` read all of a zip.
 
     Raises OSError where the file cannot be read, since that is no proof that it is torn.
@@ -39,40 +39,40 @@ def check(path: str, checksums: bool = False) -> Verdict:
         try:
             verdict = _check(path, file, head, size)
             if checksums and head.startswith(_ZIP) and not verdict.problem:
-                return Verdict(_zip_checksums(file))
+                return IntegrityResult(_zip_checksums(file))
             return verdict
         except ImportError:  # the environment that had h5py is gone
-            return Verdict(checked=False)
+            return IntegrityResult(checked=False)
         except Exception as error:  # parsers of broken files raise nearly anything
             if isinstance(error, OSError) and error.errno not in (None, 22):
                 raise
-            return Verdict("cut short or damaged")
+            return IntegrityResult("cut short or damaged")
 
 
-def _check(path: str, file: IO[bytes], head: bytes, size: int) -> Verdict:
+def _check(path: str, file: IO[bytes], head: bytes, size: int) -> IntegrityResult:
     if size == 0:
-        return Verdict("empty")
+        return IntegrityResult("empty")
     # The first bytes count for more than the name, since torch.save writes its own format under any name.
     if head.startswith(_HDF5):
-        return Verdict(_hdf5(path))
+        return IntegrityResult(_hdf5(path))
     if head.startswith(_ZIP) or _ZIP.startswith(head):
-        return Verdict(_zip(path, file))
+        return IntegrityResult(_zip(path, file))
     # A safetensors file begins with a length, which may look like a pickle's first bytes.
     if path.endswith(".safetensors") and _LEGACY_TORCH not in head[:24]:
-        return Verdict(_safetensors(file, size))
+        return IntegrityResult(_safetensors(file, size))
     if head.startswith(_PICKLE) and head[1:2] in (b"", b"\x02", b"\x03", b"\x04", b"\x05"):
-        return Verdict(_pickle(file, _LEGACY_TORCH in head[:24], size))
+        return IntegrityResult(_pickle(file, _LEGACY_TORCH in head[:24], size))
     # Other bytes under these names are another format, such as a compressed joblib file, and no sign of damage.
     if path.endswith((".h5", ".hdf5")) and (_HDF5.startswith(head) or not any(head)):
-        return Verdict(_hdf5(path))
+        return IntegrityResult(_hdf5(path))
     if path.endswith((".keras", ".npz")) and not any(head):
-        return Verdict(_zip(path, file))
+        return IntegrityResult(_zip(path, file))
     if path.endswith(".json") and size < _LARGEST_INDEX:
         json.load(file)
-        return Verdict()
+        return IntegrityResult()
     # A crash of the file server leaves zeros. A file of raw numbers may well begin with some.
     is_zeroed = len(head) == 64 and not any(head) and path.endswith(_NEVER_RAW)
-    return Verdict("holds only zeros") if is_zeroed else Verdict(checked=False)
+    return IntegrityResult("holds only zeros") if is_zeroed else IntegrityResult(checked=False)
 
 
 def _storages(file: IO[bytes]) -> dict[str, int]:

@@ -195,7 +195,7 @@ def says_nothing(name: str) -> bool:
 
 def is_training_state(name: str) -> bool:
     """Say whether a name is that of an optimizer's or a scheduler's file, and no model's."""
-    shape = of_file(template(name), True)
+    shape = guess_file_shape(template(name), True)
     if shape is None or shape.role in ("model", "ema"):
         return False
     words = _own_words(WEIGHTS.sub("", shape.template))
@@ -236,7 +236,7 @@ def _tier(shape: Shape, stem: str, suffix: str, is_dedicated: bool) -> Tier | No
 
 
 @lru_cache(maxsize=4096)
-def of_file(name: str, is_dedicated: bool) -> Shape | None:
+def guess_file_shape(name: str, is_dedicated: bool) -> Shape | None:
     """Read a template, or return None if it is no checkpoint's. A dedicated folder is there for checkpoints alone."""
     name = name.lower()
     found = WEIGHTS.search(name)
@@ -258,34 +258,34 @@ def of_file(name: str, is_dedicated: bool) -> Shape | None:
     return shape._replace(tier=tier)
 
 
-def of_seen_model(name: str) -> Shape | None:
+def guess_seen_model_shape(name: str) -> Shape | None:
     """Read the template of a file that was seen to hold weights or an optimizer, whatever it is called."""
     if _NEVER.search(name.lower()):
         return None
-    return of_file(name, True) or of_file(f"{name}.pt", True)
+    return guess_file_shape(name, True) or guess_file_shape(f"{name}.pt", True)
 
 
 @lru_cache(maxsize=4096)
-def of_folder(name: str) -> Shape | None:
+def guess_folder_shape(name: str) -> Shape | None:
     """Read the template of a folder whose name says that it is one checkpoint."""
     name = name.lower()
     if name.endswith(".ckpt"):
-        return of_file(name, False)
+        return guess_file_shape(name, False)
     if not _FOLDER.fullmatch(name):
         return None
     return _numbered(name, "", "step" if name == "checkpoint-/" else "counter")
 
 
-def of_marked_folder(name: str) -> Shape:
+def guess_marked_folder_shape(name: str) -> Shape:
     """Read the template of a folder that is known to be one checkpoint."""
-    shape = of_folder(name) or _numbered(name.lower(), "", "step" if name == NUMBER else "counter")
+    shape = guess_folder_shape(name) or _numbered(name.lower(), "", "step" if name == NUMBER else "counter")
     if is_best(name):
         return Shape(Tier.BEST, "none", shape.template, identity=tuple(range(1, 2 * name.count(NUMBER), 2)))
     tier = Tier.COMPANION if shape.role.startswith("opt") and len(_own_words(shape.template)) == 1 else Tier.SURE
     return shape._replace(tier=tier, rank=None, total=None)
 
 
-def of_pattern(pattern: str, name: str) -> Shape | None:
+def match_pattern(pattern: str, name: str) -> Shape | None:
     """Match --checkpoint-pattern. `name` is the name itself, since the pattern may hold digits."""
     fields = {"{epoch}": "(?P<epoch>[0-9]+)", "{step}": "(?P<step>[0-9]+)", "{rank}": "(?P<rank>[0-9]+)", "*": ".*?"}
     pieces = re.split(r"(\{epoch\}|\{step\}|\{rank\}|\*)", pattern)

@@ -8,7 +8,7 @@ import math
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.timeline import Timeline
 from computeai_hpc.runtime.metrics import merging
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
 
 _MOST_COMPARED = 20
@@ -24,7 +24,7 @@ def by_times(checkpoints: list[Checkpoint], timeline: Timeline) -> int | None:
     return shifts.pop() if len(shifts) == 1 and shifts < {-1, 0, 1} else None
 
 
-def by_counts(saved: set[int], rows: list[Row], has_completed: bool, has_saved_first: bool) -> int | None:
+def by_counts(saved: set[int], rows: list[MetricsRow], has_completed: bool, has_saved_first: bool) -> int | None:
     """Compare where the two counts begin and end. `has_saved_first` says that epoch 0 is older than every row."""
     placed = [row for row in rows if row.epoch is not None]
     # Many scripts evaluate their untrained model as epoch 0.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, Part, paths_of
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart, paths_of
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.checkpoints.series import Series
@@ -20,7 +20,7 @@ from computeai_hpc.spec.plan import CheckpointRules
 METRICS_LAG = 2  # A launcher may hold back a printed loss for this many seconds.
 
 
-def surplus(catalog: Catalog, rules: CheckpointRules, scores: Scores, is_running: bool) -> Iterator[Part]:
+def surplus(catalog: Catalog, rules: CheckpointRules, scores: Scores, is_running: bool) -> Iterator[CheckpointPart]:
     """Yield the files and folders to delete. They are whole, numbered checkpoints, counted for each model."""
     linked = {os.path.realpath(link) for link in catalog.scan.links}
     for series in _prunable(catalog):
@@ -47,7 +47,7 @@ def _is_linked(save: Checkpoint, linked: set[str]) -> bool:
     return any(f"{target}/".startswith(f"{part.path}/") for part in save.parts for target in linked)
 
 
-def _is_checkpoint(part: Part, save: Checkpoint) -> bool:
+def _is_checkpoint(part: CheckpointPart, save: Checkpoint) -> bool:
     """Tell the parts of a save from results that are written along with it."""
     is_a_part_by_name = part.is_named_as_a_model or part.shape.role != "model"
     return part.model.name == save.main.model.name or bool(part.holds) or is_a_part_by_name
@@ -84,7 +84,7 @@ def _last_finite(saves: list[Checkpoint], scores: Scores, is_running: bool) -> C
     return None
 
 
-def delete(part: Part) -> None:
+def delete(part: CheckpointPart) -> None:
     for path in map(Path, paths_of(part)):
         with suppress(FileNotFoundError):
             if path.is_dir():

@@ -4,13 +4,13 @@ import os
 from contextlib import suppress
 
 from computeai_hpc.runtime.checkpoints import flaws, rollback
-from computeai_hpc.runtime.checkpoints.aside import Shelf
-from computeai_hpc.runtime.checkpoints.catalog import Catalog, Choice
+from computeai_hpc.runtime.checkpoints.aside import AsideFolder
+from computeai_hpc.runtime.checkpoints.catalog import Catalog, CheckpointChoice
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import COPY_SUFFIX
 from computeai_hpc.runtime.checkpoints.scan import Scan
 from computeai_hpc.runtime.checkpoints.search import Search
-from computeai_hpc.runtime.seen.writes import stamp_of
+from computeai_hpc.runtime.probe_events.writes import stamp_of
 
 _MOST_PASSES = 10
 
@@ -18,7 +18,7 @@ _MOST_PASSES = 10
 class Rescue:
     """A file that cannot be moved is only passed over, so that the job still goes on."""
 
-    def __init__(self, search: Search, aside: Shelf, checksums: bool = False) -> None:
+    def __init__(self, search: Search, aside: AsideFolder, checksums: bool = False) -> None:
         self.set_aside: list[str] = []
         self.put_back: list[str] = []
         self.incomplete: dict[str, float] = {}
@@ -32,7 +32,7 @@ class Rescue:
             for kept in rollback.to_put_back(self._search, one, held, self._checksums):
                 self._restore(kept.copy, kept.path)
 
-    def choose(self, needs_epoch: bool = False) -> tuple[Catalog, Choice]:
+    def choose(self, needs_epoch: bool = False) -> tuple[Catalog, CheckpointChoice]:
         for _ in range(_MOST_PASSES):
             moves = len(self.set_aside)
             catalog = Catalog(Scan(self._search))

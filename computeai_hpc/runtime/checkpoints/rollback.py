@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from computeai_hpc.runtime.checkpoints import integrity, names
 from computeai_hpc.runtime.checkpoints.search import Search
-from computeai_hpc.runtime.seen.events import Previous
-from computeai_hpc.runtime.seen.writes import Round, Writes, stamp_of
+from computeai_hpc.runtime.probe_events.events import Previous
+from computeai_hpc.runtime.probe_events.writes import Round, Writes, stamp_of
 
 _LONGEST_PAUSE = 60  # Seconds between two files of one save.
 
@@ -69,7 +69,7 @@ def _lacks_a_file(search: Search, one: Round) -> bool:
             return True
         if alike or is_self_contained or names.is_best(name) or names.is_result(name):
             continue
-        shape = names.of_file(names.template(name), True)
+        shape = names.guess_file_shape(names.template(name), True)
         is_optimizer = "optimizer" in missing.holds or (shape and shape.role.startswith("opt"))
         if is_optimizer and not _has_gone_on(search, one):
             return True

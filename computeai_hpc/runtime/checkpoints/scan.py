@@ -12,9 +12,9 @@ from typing import NamedTuple
 from computeai_hpc.runtime.checkpoints import folders, names, search, trackers
 from computeai_hpc.runtime.checkpoints.names import Shape, Tier
 from computeai_hpc.runtime.checkpoints.search import Search
-from computeai_hpc.runtime.seen.ledger import Ledger
-from computeai_hpc.runtime.seen.writes import Write
-from computeai_hpc.workspace.history import History
+from computeai_hpc.runtime.probe_events.ledger import ProbeLog
+from computeai_hpc.runtime.probe_events.writes import Write
+from computeai_hpc.storage.workspace.history import TaskRecords
 
 _SKIPPED = {"__pycache__", "node_modules", "site-packages", "wandb", "pretrained", "hub", "cache", "conda-meta", "pkgs"}
 _DRAFT = re.compile(r"^\.|(?<![a-z])tmp(?![a-z])")
@@ -29,7 +29,7 @@ _MOST_NOTES = 2000
 Found = tuple[tuple[int, ...], str, Shape]  # The numbers to order by, the name, and its shape.
 
 
-class Model(NamedTuple):
+class ModelKey(NamedTuple):
     """Names the checkpoints of one model in one folder."""
 
     folder: str
@@ -37,18 +37,18 @@ class Model(NamedTuple):
     is_dedicated: bool
 
 
-def of_task(history: History, ledger: Ledger | None = None) -> "Scan":
-    return Scan(search.of_task(history, ledger or Ledger(history.task)))
+def scan_task(history: TaskRecords, ledger: ProbeLog | None = None) -> "Scan":
+    return Scan(search.plan_search(history, ledger or ProbeLog(history.task)))
 
 
-def logs_of(history: History) -> list[str]:
-    return of_task(history, Ledger()).logs
+def logs_of(history: TaskRecords) -> list[str]:
+    return scan_task(history, ProbeLog()).logs
 
 
 class Scan:
     def __init__(self, where: Search) -> None:
         self.search = where
-        self.found: dict[Model, list[Found]] = {}
+        self.found: dict[ModelKey, list[Found]] = {}
         self.copies: list[str] = []
         self.trackers: list[str] = []
         self.end_marks: list[str] = []  # Files such as fold0.done.
@@ -124,9 +124,9 @@ class Scan:
         if len(listing.models) > _MOST_FILES // 2:
             listing.models &= self.found.keys()
 
-    def _add(self, folder: str, is_dedicated: bool, name: str, parts: list[str], shape: Shape) -> Model:
+    def _add(self, folder: str, is_dedicated: bool, name: str, parts: list[str], shape: Shape) -> ModelKey:
         is_plain = shape.order and not shape.identity
-        model = Model(folder, shape.template if is_plain else names.model_of(shape, parts), is_dedicated)
+        model = ModelKey(folder, shape.template if is_plain else names.model_of(shape, parts), is_dedicated)
         order = tuple([int(parts[at]) for at in shape.order])
         self.found.setdefault(model, []).append((order, name, shape))
         self._room_for_files -= 1
@@ -140,7 +140,7 @@ class Scan:
                 del self.found[model]
         parent, name = os.path.split(listing.folder)
         if not _is_folder_save(self._seen.get(parent, {}).get(name)):
-            shape = names.of_marked_folder(names.template(name))
+            shape = names.guess_marked_folder_shape(names.template(name))
             self._add(parent, listing.is_dedicated, name, names.DIGITS.split(name), shape)
 
     def _note(self, path: str, name: str) -> None:
@@ -169,7 +169,7 @@ class Scan:
                 self.found[model] = heapq.nlargest(each, files, key=itemgetter(0))
         self._room_for_files = _MOST_FILES - sum(map(len, self.found.values()))
 
-    def _rank(self, model: Model) -> tuple[bool, Tier, float]:
+    def _rank(self, model: ModelKey) -> tuple[bool, Tier, float]:
         _, name, shape = max(self.found[model], key=itemgetter(0))
         modified = 0.0
         with suppress(OSError):
@@ -184,18 +184,18 @@ class _Listing:
         self.folder = folder
         self.is_dedicated = is_dedicated
         self.seen = seen
-        self.models: set[Model] = set()
+        self.models: set[ModelKey] = set()
         self.marks: set[str] = set()
         self.subfolders: list[str] = []
         self._pattern = pattern
 
     def shape_of_file(self, name: str, template: str) -> Shape | None:
         if self._pattern:
-            return names.of_pattern(self._pattern, name)
+            return names.match_pattern(self._pattern, name)
         write = self.seen.get(name)
         if write and write.holds:
-            return names.of_seen_model(template)
-        return names.of_file(template, self.is_dedicated)
+            return names.guess_seen_model_shape(template)
+        return names.guess_file_shape(template, self.is_dedicated)
 
     def shape_of_folder(self, name: str, template: str) -> Shape | None:
         shape = self._shape_of_folder(name, template)
@@ -207,12 +207,12 @@ class _Listing:
 
     def _shape_of_folder(self, name: str, template: str) -> Shape | None:
         if self._pattern:
-            return names.of_pattern(self._pattern, name)
-        if shape := names.of_folder(template):
+            return names.match_pattern(self._pattern, name)
+        if shape := names.guess_folder_shape(template):
             return shape
         is_seen = _is_folder_save(self.seen.get(name)) and not _DRAFT.search(name)
         if is_seen or (template == names.NUMBER and folders.is_numbered_save(f"{self.folder}/{name}")):
-            return names.of_marked_folder(template)
+            return names.guess_marked_folder_shape(template)
         return None
 
 
@@ -227,7 +227,7 @@ def _may_name_a_model(name: str, template: str) -> bool:
 
 
 def _is_named_so(folder_name: str) -> bool:
-    return names.of_folder(names.template(folder_name)) is not None
+    return names.guess_folder_shape(names.template(folder_name)) is not None
 
 
 def _by_folder(where: Search) -> dict[str, dict[str, Write | None]]:

@@ -10,17 +10,17 @@ from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.timeline import Stretch, Timeline, slack_of
 from computeai_hpc.runtime.metrics import merging, table
 from computeai_hpc.runtime.metrics.merging import By
-from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, Row
+from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, MetricsRow
 from computeai_hpc.runtime.metrics.sources import Sources
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal, Metrics
-from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.records import Outcome
+from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.records import Outcome
 
 
 class Scores:
     def __init__(
-        self, history: History, logs: list[str], checkpoints: list[Checkpoint], has_completed: bool = False
+        self, history: TaskRecords, logs: list[str], checkpoints: list[Checkpoint], has_completed: bool = False
     ) -> None:
         """`has_completed` is for the supervisor, which knows that before it is recorded."""
         self._checkpoints = checkpoints
@@ -28,7 +28,7 @@ class Scores:
         every = Sources(history, logs)
         self.source = table.choose(every, self._axis(), rules.keep_best)
         self.notes = table.notes_on(every, self.source)
-        self.rows = table.of_source(history, self.source) if self.source else []
+        self.rows = table.read_source(history, self.source) if self.source else []
         self.names = self.source.names if self.source else set()
         self.goal = goals.goal_of(self.names, rules.goal)
         self._timeline = Timeline(history, self.source)
@@ -58,7 +58,7 @@ class Scores:
             return "epoch", checkpoint.epoch + (self._shift or 0)
         return None if checkpoint.step is None else ("step", checkpoint.step)
 
-    def row_of(self, checkpoint: Checkpoint) -> Row | None:
+    def row_of(self, checkpoint: Checkpoint) -> MetricsRow | None:
         stretch, place = self._timeline.stretch_at(checkpoint.modified), self._place(checkpoint)
         if stretch is None or (self._shift is None and place and place[0] == "epoch"):
             return None
@@ -89,7 +89,7 @@ class Scores:
                 return other
         return None
 
-    def _row_of_unnumbered(self, stretch: Stretch, checkpoint: Checkpoint) -> Row | None:
+    def _row_of_unnumbered(self, stretch: Stretch, checkpoint: Checkpoint) -> MetricsRow | None:
         rows = stretch.measurements
         if not stretch.times:
             return None
@@ -99,7 +99,7 @@ class Scores:
             return rows[-1]
         return self._timeline.row_near(checkpoint.modified)
 
-    def row_of_export(self, modified: float) -> Row | None:
+    def row_of_export(self, modified: float) -> MetricsRow | None:
         """Return the metrics of a model with a plain name, which was saved along the way or when training was over.
 
         At the end, a script may go back to its best weights first. So the last row counts only if it is the best too.
@@ -112,17 +112,19 @@ class Scores:
             return _without_final(near)
         if self._is_from_before_the_end(modified):
             return None
-        last = table.Table(rows=self.rows).last
+        last = table.MetricsTable(rows=self.rows).last
         held_out = self.goal if self.goal and goals.is_held_out(self.goal.metric) else None
         if held_out and held_out.rank(self.rows[-1].values) > held_out.rank(self.best_row(held_out).values):
-            return Row(values={name: value for name, value in last.values.items() if name.startswith(goals.FINAL)})
+            return MetricsRow(
+                values={name: value for name, value in last.values.items() if name.startswith(goals.FINAL)}
+            )
         return self.rows[-1]
 
     def _is_from_before_the_end(self, modified: float) -> bool:
         before = self.rows[-2].time if len(self.rows) > 1 else None
         return before is not None and self._timeline.on_node_clock(modified) + slack_of(modified) < before
 
-    def likeliest_row(self, goal: Goal, modified: float, is_followed_by_step: bool) -> Row | None:
+    def likeliest_row(self, goal: Goal, modified: float, is_followed_by_step: bool) -> MetricsRow | None:
         """Guess the row of a save whose own is not known. This may rank a task, and is never shown with its model."""
         stretch = self._timeline.stretch_at(modified)
         if stretch and stretch.times:
@@ -130,11 +132,11 @@ class Scores:
         # A script that trains on, and leaves its one file as it is, saves only when it has improved.
         return self.best_row(goal) if is_followed_by_step else None
 
-    def best_row(self, goal: Goal, checkpoint: Checkpoint | None = None) -> Row:
+    def best_row(self, goal: Goal, checkpoint: Checkpoint | None = None) -> MetricsRow:
         """Return the best row of the whole task, or of the run that wrote a checkpoint."""
         stretch = self._timeline.stretch_at(checkpoint.modified) if checkpoint else None
         rows = merging.table(stretch.rows, None) if stretch else self.rows
-        return min(rows, key=lambda row: goal.rank(row.values), default=Row())
+        return min(rows, key=lambda row: goal.rank(row.values), default=MetricsRow())
 
     def is_loss_finite(self, checkpoint: Checkpoint, exactly: bool = False) -> bool | None:
         """Judge the last loss that was logged at or before a checkpoint, or return None if there is none."""
@@ -166,11 +168,13 @@ class Scores:
         return not (is_timed and self._timeline.on_node_clock(modified) < last_finite.time)
 
 
-def _without_final(row: Row) -> Row:
-    return Row(row.epoch, row.step, {name: x for name, x in row.values.items() if not name.startswith(goals.FINAL)})
+def _without_final(row: MetricsRow) -> MetricsRow:
+    return MetricsRow(
+        row.epoch, row.step, {name: x for name, x in row.values.items() if not name.startswith(goals.FINAL)}
+    )
 
 
-def _is_finite(row: Row) -> bool | None:
+def _is_finite(row: MetricsRow) -> bool | None:
     """Judge a row's losses. An empty validation set gives NaN too, so the training's count where there are any."""
     losses = list(filter(goals.is_loss, row.values))
     judged = list(filter(goals.is_whole_loss, losses)) or [x for x in losses if not goals.is_held_out(x)] or losses

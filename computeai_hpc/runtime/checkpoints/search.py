@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from computeai_hpc.runtime import working_folder
-from computeai_hpc.runtime.seen.ledger import Ledger
-from computeai_hpc.runtime.seen.writes import Writes, stamp_of
-from computeai_hpc.workspace.history import History
-from computeai_hpc.workspace.records import Resuming
+from computeai_hpc.runtime.probe_events.ledger import ProbeLog
+from computeai_hpc.runtime.probe_events.writes import Writes, stamp_of
+from computeai_hpc.runtime.supervisor import working_folder
+from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.records import Resuming
 
 _LATE_SAVES = 60  # After the ending is recorded, ranks may go on saving for Slurm's KillWait, and a little more.
 
@@ -26,14 +26,14 @@ class Span(NamedTuple):
     late: float = 0  # So many of its last seconds came after its recorded ending.
 
 
-class Place(NamedTuple):
+class SearchFolder(NamedTuple):
     folder: Path
     is_dedicated: bool  # It is there for checkpoints alone.
 
 
 @dataclass
 class Search:
-    places: list[Place]
+    places: list[SearchFolder]
     own: tuple[str, ...]  # Nobody else writes under these.
     born: float = 0
     spans: Sequence[Span] = ()
@@ -67,7 +67,7 @@ class Search:
     def _folders_written(self) -> set[str]:
         return {os.path.dirname(path) for path in self.writes.by_path}
 
-    def place_of(self, path: str) -> Place | None:
+    def place_of(self, path: str) -> SearchFolder | None:
         return next((place for place in self.places if f"{path}/".startswith(f"{place.folder}/")), None)
 
     def attempt_at(self, modified: float) -> int:
@@ -85,14 +85,14 @@ class Search:
         return self.spans[begun - 1].ranks if begun else self.ranks
 
 
-def of_task(history: History, ledger: Ledger) -> Search:
+def plan_search(history: TaskRecords, ledger: ProbeLog) -> Search:
     task = history.task
-    places = [Place(task.checkpoints, True), Place(task.output, False)]
+    places = [SearchFolder(task.checkpoints, True), SearchFolder(task.output, False)]
     shares_folder = not history.plan.code.snapshot and task.shares_folder.exists()
     if not shares_folder:
-        places.append(Place(working_folder.root(history), False))
+        places.append(SearchFolder(working_folder.root(history), False))
     if told := _told_folder(history):
-        places.insert(0, Place(told, True))
+        places.insert(0, SearchFolder(told, True))
     resumings = filter(None, (attempt.last(Resuming) for attempt in history.attempts))
     return Search(
         places=places,
@@ -108,24 +108,24 @@ def of_task(history: History, ledger: Ledger) -> Search:
     )
 
 
-def _told_folder(history: History) -> Path | None:
+def _told_folder(history: TaskRecords) -> Path | None:
     folder = history.plan.checkpoints.folder
     if folder is None:
         return None
-    path = Path(os.path.realpath(working_folder.of(history) / history.fill(folder)))
+    path = Path(os.path.realpath(working_folder.locate_working_folder(history) / history.fill(folder)))
     # It may lead out of the frozen code by a link, to a folder that all of a sweep's tasks reach.
     is_shared = len(history.records.tasks) > 1 and history.fill(folder) == folder
     is_own = path.is_relative_to(history.task.path) or path.is_relative_to(history.task.checkpoints)
     return None if is_shared and not is_own else path
 
 
-def _private_paths(history: History) -> tuple[str, ...]:
+def _private_paths(history: TaskRecords) -> tuple[str, ...]:
     common = set(history.plan.program.argv)
     values = [word.rpartition("=")[2] for word in history.argv if word not in common and "/" in word]
-    return tuple(os.path.realpath(working_folder.of(history) / value) for value in values)
+    return tuple(os.path.realpath(working_folder.locate_working_folder(history) / value) for value in values)
 
 
-def _spans(history: History) -> list[Span]:
+def _spans(history: TaskRecords) -> list[Span]:
     spans = []
     for attempt in history.attempts:
         start, ended = attempt.started.file_time, attempt.ended

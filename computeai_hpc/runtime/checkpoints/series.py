@@ -8,22 +8,22 @@ from itertools import groupby, islice, pairwise
 from operator import itemgetter
 
 from computeai_hpc.runtime.checkpoints import names
-from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, Part, read_part
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart, read_part
 from computeai_hpc.runtime.checkpoints.names import Tier
-from computeai_hpc.runtime.checkpoints.scan import Found, Model, Scan
+from computeai_hpc.runtime.checkpoints.scan import Found, ModelKey, Scan
 from computeai_hpc.runtime.checkpoints.trackers import Tracker
 
 _LONGEST_SAVE = 600  # Files that are more seconds apart are not of one save.
 _MOST_PARTNERS = 12
 _LARGEST_RING = 10
 
-Save = tuple[tuple[int, ...], list[Part]]  # The numbers to order by, and the parts.
+Save = tuple[tuple[int, ...], list[CheckpointPart]]  # The numbers to order by, and the parts.
 
 
 class Series:
     """Saves that are numbered in one way, highest first. A name with no number is a series of one."""
 
-    def __init__(self, scan: Scan, models: list[Model], trackers: list[Tracker]) -> None:
+    def __init__(self, scan: Scan, models: list[ModelKey], trackers: list[Tracker]) -> None:
         self.search = scan.search
         self.models = models
         self.shape = scan.found[models[0]][0][2]
@@ -83,7 +83,7 @@ class Series:
             return Tier.SURE
         return min(tier, Tier.PLAIN)
 
-    def _saves(self, entries: list[tuple[Found, Model]]) -> Iterator[Save]:
+    def _saves(self, entries: list[tuple[Found, ModelKey]]) -> Iterator[Save]:
         saves = self._by_number(entries)
         if not self.shape.is_bare or len({found[0] for found, _ in entries}) > _LARGEST_RING:
             yield from saves
@@ -110,11 +110,11 @@ class Series:
             for (time, order), (later, later_order) in pairwise(sorted(times))
         )
 
-    def _by_number(self, entries: list[tuple[Found, Model]]) -> Iterator[Save]:
+    def _by_number(self, entries: list[tuple[Found, ModelKey]]) -> Iterator[Save]:
         highest_first = sorted(entries, key=lambda entry: entry[0][0], reverse=True)
         for order, group in groupby(highest_first, key=lambda entry: entry[0][0]):
             parts = filter(None, (read_part(self.search, model, found) for found, model in group))
-            saves: list[dict[object, Part]] = []
+            saves: list[dict[object, CheckpointPart]] = []
             # A number comes twice where a script has started over in another folder, or under another score.
             for part in sorted(parts, key=lambda part: part.modified, reverse=True):
                 slot = (part.model.name, part.rank)
@@ -127,7 +127,7 @@ class Series:
                 yield order, list(save.values())
 
 
-def of_scan(scan: Scan) -> list[Series]:
+def group_into_series(scan: Scan) -> list[Series]:
     trackers = [Tracker(path) for path in scan.trackers if os.path.isfile(path)]
     alone = [Series(scan, [model], trackers) for model in scan.found]
     starts = [_joined(scan, group, trackers) for group in _of_each_start([one for one in alone if one.head])]

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from computeai_hpc.runtime.metrics import merging
 from computeai_hpc.runtime.metrics.merging import By
-from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, Row, Run
-from computeai_hpc.runtime.metrics.sources import Source
+from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, MetricsRow, MetricsRun
+from computeai_hpc.runtime.metrics.sources import MetricsSource
 from computeai_hpc.spec import goals
-from computeai_hpc.workspace.history import History
+from computeai_hpc.storage.workspace.history import TaskRecords
 
 _NEAR = 0.1  # A save belongs to a row if it is within this share of the time to the next row.
 
@@ -22,12 +22,12 @@ def slack_of(modified: float) -> float:
 class Stretch:
     """Rows that one attempt gave without going back in its count."""
 
-    def __init__(self, attempt: int | None, rows: list[Row]) -> None:
+    def __init__(self, attempt: int | None, rows: list[MetricsRow]) -> None:
         self.attempt = attempt
         self.rows = rows
 
     @cached_property
-    def places(self) -> dict[By, dict[int, Row]]:
+    def places(self) -> dict[By, dict[int, MetricsRow]]:
         steps = [row for row in self.rows if row.step is not None]
         by_step = merging.table(steps, "step")
         is_unique = len({row.step for row in by_step}) == len(by_step)
@@ -41,7 +41,7 @@ class Stretch:
         return min((row.time for row in self.rows if row.time), default=None)
 
     @cached_property
-    def measurements(self) -> list[Row]:
+    def measurements(self) -> list[MetricsRow]:
         """Return the rows that a save may go with: those of the evaluations, if there are any."""
         rows = merging.table(self.rows, None)
         return [row for row in rows if any(map(goals.is_held_out, row.values))] or rows
@@ -63,7 +63,7 @@ class Stretch:
 
 
 class Timeline:
-    def __init__(self, history: History, source: Source | None) -> None:
+    def __init__(self, history: TaskRecords, source: MetricsSource | None) -> None:
         self._history = history
         self._stretches = _stretches(source, len(history.attempts)) if source else []
 
@@ -82,7 +82,7 @@ class Timeline:
             return None
         return next((one for one in reversed(own) if (one.began or 0) <= self.on_node_clock(modified)), None)
 
-    def row_near(self, modified: float) -> Row | None:
+    def row_near(self, modified: float) -> MetricsRow | None:
         """Find the measurement that a save came just before or after."""
         stretch = self.stretch_at(modified)
         if stretch is None or len(stretch.times) < 2:
@@ -100,10 +100,10 @@ class Timeline:
         return bool(stretch and stretch.began and self.on_node_clock(modified) + SHORTEST_GAP < stretch.began)
 
 
-def _in_step(series: list[list[Run]]) -> list[list[Run]]:
+def _in_step(series: list[list[MetricsRun]]) -> list[list[MetricsRun]]:
     """Leave out the series that count steps, where the validation's count epochs and call them steps."""
 
-    def last_step(runs: list[Run]) -> int:
+    def last_step(runs: list[MetricsRun]) -> int:
         return max((row.step or 0 for run in runs for row in run.rows), default=0)
 
     held_out = [runs for runs in series if not any(merging.is_training(row) for run in runs for row in run.rows)]
@@ -113,8 +113,8 @@ def _in_step(series: list[list[Run]]) -> list[list[Run]]:
     return [runs for runs in series if last_step(runs) <= max(steps) + 1]
 
 
-def _stretches(source: Source, attempts: int) -> list[Stretch]:
-    found = defaultdict[tuple[int | None, int], list[Row]](list)
+def _stretches(source: MetricsSource, attempts: int) -> list[Stretch]:
+    found = defaultdict[tuple[int | None, int], list[MetricsRow]](list)
     for runs in _in_step(source.series):
         if attempts > 1 and any(run.attempt is None for run in runs):
             # A file does not say which attempt wrote a row.

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from computeai_hpc.workspace import files
+from computeai_hpc.common import files
 
 # DeepSpeed's, nanotron's, Megatron's and verl's, and that of Detectron2 and MMEngine.
 NAMES = ("latest", "latest.txt", "latest_checkpointed_iteration.txt", "last_checkpoint")

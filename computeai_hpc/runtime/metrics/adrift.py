@@ -7,14 +7,14 @@ from itertools import pairwise
 
 import msgspec
 
-from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, Row
+from computeai_hpc.runtime.metrics.rows import SHORTEST_GAP, MetricsRow
 
 
-def _seconds(row: Row, later: Row) -> float:
+def _seconds(row: MetricsRow, later: MetricsRow) -> float:
     return later.time - row.time if row.time and later.time else 0
 
 
-def _come_first(rows: list[Row]) -> bool:
+def _come_first(rows: list[MetricsRow]) -> bool:
     """Say whether each evaluation is printed before the line that names its epoch."""
     before = [_seconds(row, later) for row, later in pairwise(rows) if later.is_adrift and not row.is_adrift]
     after = [_seconds(row, later) for row, later in pairwise(rows) if row.is_adrift and not later.is_adrift]
@@ -27,13 +27,13 @@ def _come_first(rows: list[Row]) -> bool:
     return not any(row.values.keys() & rows[0].values.keys() for row in rows[last_named + 1 :])
 
 
-def placed(rows: list[Row]) -> list[Row]:
+def placed(rows: list[MetricsRow]) -> list[MetricsRow]:
     if not any(row.is_adrift for row in rows):
         return rows
     if not _come_first(rows):
         return [row for row in rows if row.epoch is not None or not row.is_adrift]
-    found: list[Row] = []
-    waiting: list[Row] = []
+    found: list[MetricsRow] = []
+    waiting: list[MetricsRow] = []
     for row in rows:
         if row.is_adrift:
             waiting.append(row)

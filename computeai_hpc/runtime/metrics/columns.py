@@ -3,7 +3,7 @@
 import re
 
 from computeai_hpc.runtime.metrics import rows
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
 
 _HEADER = re.compile(r"[\s|]*(?:epoch|step|iter)(?:[\s|]+[a-z][\w/@().%-]*){2,}[\s|]*", re.IGNORECASE)
@@ -17,7 +17,7 @@ class Columns:
     def __init__(self) -> None:
         self._names: list[str] = []
 
-    def read(self, line: str) -> Row | None:
+    def read(self, line: str) -> MetricsRow | None:
         if not self._names and not _HEADER.fullmatch(line):
             return None
         cells = line.partition("%")[0].replace("|", " ").split()
@@ -33,7 +33,7 @@ class Columns:
         if not place or len(cells) - ("%" in line) != len(self._names):
             return None
         named = zip(self._names, [place[1], *cells[1:]], strict=False)
-        return rows.of_numbers({name: float(cell) for name, cell in named if _NUMBER.fullmatch(cell)})
+        return rows.make_row({name: float(cell) for name, cell in named if _NUMBER.fullmatch(cell)})
 
 
 class Box:
@@ -44,7 +44,7 @@ class Box:
         self._section = ""
         self._values: goals.Metrics = {}
 
-    def read(self, line: str) -> Row | None:
+    def read(self, line: str) -> MetricsRow | None:
         match = _BOXED.fullmatch(line)
         if match is None:
             self._step = None
@@ -60,4 +60,4 @@ class Box:
         if self._step is None or not self._values:
             return None
         values, self._values = self._values, {}
-        return Row(None, self._step, values)
+        return MetricsRow(None, self._step, values)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterable
 
 from computeai_hpc.runtime.metrics import sources
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
-from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.records import Loss
+from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.records import Loss
 
 _PAUSE = 50  # Reading takes one part of the time in so many.
 _SOONEST = 2
@@ -16,9 +16,9 @@ _LATEST = 60
 _LARGEST_WHILE_RUNNING = 2**22
 
 
-def _of_rows(rows: Iterable[Row]) -> Loss | None:
+def _of_rows(rows: Iterable[MetricsRow]) -> Loss | None:
     """Return the state of the losses after the last row, or None if there is no loss."""
-    since: dict[str, Row] = {}
+    since: dict[str, MetricsRow] = {}
     has_loss = False
     for row in rows:
         for name in filter(goals.is_loss, row.values):
@@ -32,7 +32,7 @@ def _of_rows(rows: Iterable[Row]) -> Loss | None:
     return Loss() if has_loss else None
 
 
-def of_attempt(history: History, attempt: Attempt, logs: list[str]) -> Loss | None:
+def find_bad_loss(history: TaskRecords, attempt: AttemptRecords, logs: list[str]) -> Loss | None:
     for stem in ("logged", "seen"):
         if found := _of_rows(sources.recorded(attempt.folder, stem)):
             return found
@@ -43,7 +43,7 @@ def of_attempt(history: History, attempt: Attempt, logs: list[str]) -> Loss | No
 
 
 class LossWatch:
-    def __init__(self, history: History, attempt: Attempt) -> None:
+    def __init__(self, history: TaskRecords, attempt: AttemptRecords) -> None:
         self._history = history
         self._attempt = attempt
         self._known = history.loss
@@ -57,7 +57,7 @@ class LossWatch:
             return None
         if is_running:
             logs = [path for path in logs if os.path.getsize(path) < _LARGEST_WHILE_RUNNING]
-        found = of_attempt(self._history, self._attempt, logs)
+        found = find_bad_loss(self._history, self._attempt, logs)
         # Each look costs the file server a few calls, so they become rarer as the job gets older.
         self._due = began + max(_PAUSE * (time.monotonic() - began), min(began - self._born, _LATEST))
         if found is None or found == self._known:

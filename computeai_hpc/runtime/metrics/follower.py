@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from computeai_hpc.runtime.metrics.rows import Row
-from computeai_hpc.workspace import files
+from computeai_hpc.common import files
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 
 if TYPE_CHECKING:
     from computeai_hpc.runtime.metrics.log_reader import LogReader
@@ -34,7 +34,7 @@ class Follower:
         self._credited_at = time.monotonic()
         self._epochs: set[int | None] = set()
         self._place: object = None
-        self._unsaved: Row | None = None
+        self._unsaved: MetricsRow | None = None
         self._saved_at = 0.0
         self._thinned = 0
 
@@ -66,7 +66,7 @@ class Follower:
             self._read_block()
         self._save(self._worth_saving(self._reader.finish(), self._written_at) if self._reader else [])
         if self._thinned:
-            self._append([Row(thinned=self._thinned)])
+            self._append([MetricsRow(thinned=self._thinned)])
 
     def _skip_to_last(self, count: int) -> None:
         skipped = self.size - count - self._offset
@@ -95,7 +95,7 @@ class Follower:
         printed_at = self._written_at if waiting <= _BLOCK else None
         self._append(self._worth_saving(self._reader.feed(data, thin), printed_at))
 
-    def _worth_saving(self, rows: Iterable[Row], printed_at: float | None) -> list[Row]:
+    def _worth_saving(self, rows: Iterable[MetricsRow], printed_at: float | None) -> list[MetricsRow]:
         """Keep the first and the last word on each place, since a progress bar speaks many times a second."""
         due = []
         for row in rows:
@@ -110,7 +110,7 @@ class Follower:
             self._unsaved = None
         return due
 
-    def _place_of(self, row: Row) -> object:
+    def _place_of(self, row: MetricsRow) -> object:
         if len(self._epochs) < 2 and not row.is_adrift:
             self._epochs.add(row.epoch)
         if len(self._epochs) > 1:
@@ -118,12 +118,12 @@ class Follower:
         within = row.batch if row.progress is None else round(row.progress * _POINTS_OF_FIRST_EPOCH)
         return row.epoch, row.step, row.is_adrift, within
 
-    def _save(self, rows: list[Row]) -> None:
+    def _save(self, rows: list[MetricsRow]) -> None:
         self._append([*rows, self._unsaved] if self._unsaved else rows)
         self._unsaved = None
         self._saved_at = time.monotonic()
 
-    def _append(self, rows: list[Row]) -> None:
+    def _append(self, rows: list[MetricsRow]) -> None:
         if rows:
             with suppress(OSError):
                 files.append(self._metrics, *rows)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from computeai_hpc.runtime.metrics import pairs, places, rows, wordings
 from computeai_hpc.runtime.metrics.columns import Box, Columns
 from computeai_hpc.runtime.metrics.pairs import Pair
-from computeai_hpc.runtime.metrics.places import Count, Place
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.places import Count, TrainingPosition
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Metrics
 
@@ -69,7 +69,7 @@ class LineReader:
         self._columns = Columns()
         self._box = Box()
 
-    def read(self, line: str) -> Row | None:
+    def read(self, line: str) -> MetricsRow | None:
         line = _COLOUR.sub("", line)
         tabled = self._box.read(line) or self._columns.read(line)
         if tabled:
@@ -77,8 +77,8 @@ class LineReader:
         if self._is_message(line) or not _WORTH_READING.search(line.lower()):
             return None
         line = wordings.tidy(line)
-        found = pairs.of_line(line)
-        place = places.of_line(line, [pair.span for pair in found])
+        found = pairs.find_pairs(line)
+        place = places.find_position(line, [pair.span for pair in found])
         found = [pair for pair in found if not _is_in_prefix(pair, place)]
         self._is_over |= _TRAINING_IS_OVER.search(line) is not None
         self._is_over |= bool(self._now.judged and _LOADS_WEIGHTS.search(line))
@@ -86,7 +86,7 @@ class LineReader:
             return None
         if not found:
             self._read_heading(line, place)
-            return Row(self._epoch) if self._has_judged_unplaced and place.epoch and not place.counter else None
+            return MetricsRow(self._epoch) if self._has_judged_unplaced and place.epoch and not place.counter else None
         if _OF_THE_TRAINER.search(line) and place.epoch:
             return self._of_trainer(found, place, place.epoch.at)
         return self._read_values(line, found, place)
@@ -99,7 +99,7 @@ class LineReader:
         self._is_in_message = is_message and (line.startswith("Traceback") or "Warning: " in line)
         return is_message
 
-    def _is_of_the_past(self, line: str, place: Place) -> bool:
+    def _is_of_the_past(self, line: str, place: TrainingPosition) -> bool:
         """Say whether this tells of an earlier epoch, as "best epoch: 1" and "resumed from step 100" do."""
         count = place.epoch or place.step
         remark = _OF_THE_PAST.search(line, 0, count.start) if count else None
@@ -108,7 +108,7 @@ class LineReader:
         is_present = place.epoch is not None and place.epoch.at == self._epoch
         return not (remark[0].lower() == "best" and is_present)
 
-    def _read_heading(self, line: str, place: Place) -> None:
+    def _read_heading(self, line: str, place: TrainingPosition) -> None:
         if _REMARK.search(line):
             return
         split = pairs.last_split(line[-120:])
@@ -143,7 +143,7 @@ class LineReader:
         self._heading = None
         self._is_over = False
 
-    def _of_trainer(self, found: list[Pair], place: Place, epochs_done: float) -> Row:
+    def _of_trainer(self, found: list[Pair], place: TrainingPosition, epochs_done: float) -> MetricsRow:
         """Read one of the Trainer's dictionaries. A second evaluation at one place is of the best model."""
         values = {pair.name: pair.value for pair in found}
         if self._is_over and self._now.held_out.keys() & values.keys():
@@ -151,9 +151,9 @@ class LineReader:
         self._is_over |= "train_runtime" in values
         if not self._is_over:
             self._now.held_out = {name: value for name, value in values.items() if goals.is_held_out(name)}
-        return rows.of_trainer(Row(None, int(place.step.at) if place.step else None, values), epochs_done)
+        return rows.make_trainer_row(MetricsRow(None, int(place.step.at) if place.step else None, values), epochs_done)
 
-    def _read_values(self, line: str, found: list[Pair], place: Place) -> Row | None:
+    def _read_values(self, line: str, found: list[Pair], place: TrainingPosition) -> MetricsRow | None:
         qualities = [pair for pair in found if goals.is_quality(pair.name)]
         is_placed = bool(place.epoch or place.step)
         if not is_placed and (not qualities or _REMARK.search(line, 0, qualities[0].span[1])):
@@ -168,7 +168,7 @@ class LineReader:
             return self._held_out(line, found, place)
         return self._training(line, found, place, is_labelled=any(pair.is_labelled for pair in judged))
 
-    def _is_under_heading(self, found: list[Pair], place: Place) -> bool:
+    def _is_under_heading(self, found: list[Pair], place: TrainingPosition) -> bool:
         counter = place.counter
         is_training = counter and counter.total == self._now.batches and counter.at > self._now.batch
         is_repeat = not counter and any(f"{self._heading}_{pair.name}" in self._now.placed for pair in found)
@@ -188,7 +188,7 @@ class LineReader:
         self._now.counts_held_out_steps = step.at < self._step.at or is_going_on
         return self._now.counts_held_out_steps
 
-    def _held_out(self, line: str, found: list[Pair], place: Place) -> Row | None:
+    def _held_out(self, line: str, found: list[Pair], place: TrainingPosition) -> MetricsRow | None:
         counter, step = place.counter, place.step
         if step and self._counts_held_out_batches(line, step):
             counter, step = step, None
@@ -205,14 +205,16 @@ class LineReader:
             return None
         if self._epoch is None and step is None:
             self._has_judged_unplaced |= not self._has_named_an_epoch
-            return Row(values=values, is_adrift=True) if self._has_judged_unplaced else None
+            return MetricsRow(values=values, is_adrift=True) if self._has_judged_unplaced else None
         return self._placed_evaluation(values, place, step, is_of_batches=counter is not None)
 
-    def _placed_evaluation(self, values: Metrics, place: Place, step: Count | None, is_of_batches: bool) -> Row | None:
+    def _placed_evaluation(
+        self, values: Metrics, place: TrainingPosition, step: Count | None, is_of_batches: bool
+    ) -> MetricsRow | None:
         if self._is_over:
             values = {goals.FINAL + name: value for name, value in values.items()}
         elif self._has_judged_unplaced and not (place.epoch or step):
-            return Row(self._epoch, values=values, is_adrift=True)
+            return MetricsRow(self._epoch, values=values, is_adrift=True)
         elif not (is_of_batches or place.step):
             values = self._not_judged_yet(values)
         if not is_of_batches:
@@ -227,7 +229,7 @@ class LineReader:
         now.judged.update(filter(goals.is_quality, values))
         return values
 
-    def _training(self, line: str, found: list[Pair], place: Place, is_labelled: bool) -> Row | None:
+    def _training(self, line: str, found: list[Pair], place: TrainingPosition, is_labelled: bool) -> MetricsRow | None:
         counter, step = place.counter, place.step
         if place.epoch is None and self._waits_for_its_epoch(found, place):
             return None
@@ -241,7 +243,7 @@ class LineReader:
             return None
         return self._training_row(line, found, place, step)
 
-    def _waits_for_its_epoch(self, found: list[Pair], place: Place) -> bool:
+    def _waits_for_its_epoch(self, found: list[Pair], place: TrainingPosition) -> bool:
         """Note a line that names no epoch, and say whether it is of one that a later line will name."""
         names = {pair.name for pair in found}
         if not self._has_named_an_epoch:
@@ -254,7 +256,9 @@ class LineReader:
             return False
         return bool(names & self._before_any_epoch)
 
-    def _training_row(self, line: str, found: list[Pair], place: Place, step: Count | None) -> Row | None:
+    def _training_row(
+        self, line: str, found: list[Pair], place: TrainingPosition, step: Count | None
+    ) -> MetricsRow | None:
         counter = place.counter
         self._heading = None
         self._now.judged = {pair.name for pair in found if goals.is_held_out(pair.name) and not (counter or step)}
@@ -280,7 +284,7 @@ class LineReader:
             shapes.append(shape)
         return False
 
-    def _is_training(self, found: list[Pair], place: Place, is_labelled: bool) -> bool:
+    def _is_training(self, found: list[Pair], place: TrainingPosition, is_labelled: bool) -> bool:
         """Tell the training's numbers from those of an evaluation that does not say what it is."""
         now, counter = self._now, place.counter
         if is_labelled or place.step:
@@ -306,16 +310,18 @@ class LineReader:
         self._now.held_out |= {name: value for name, value in values.items() if name in earlier}
         return {name: value for name, value in values.items() if name not in earlier or earlier[name] != value}
 
-    def _row(self, values: Metrics, step: Count | None, counter: Count | None) -> Row:
+    def _row(self, values: Metrics, step: Count | None, counter: Count | None) -> MetricsRow:
         self._now.has_rows = True
         self._now.held_out |= {name: value for name, value in values.items() if goals.is_held_out(name)}
         if step or counter is None:
-            return Row(self._epoch, int(step.at) if step else None, values)
+            return MetricsRow(self._epoch, int(step.at) if step else None, values)
         batch = None if counter.is_of_samples else int(counter.at)
-        return Row(self._epoch, None, values, batch, round(counter.at / counter.total, 6) if counter.total else None)
+        return MetricsRow(
+            self._epoch, None, values, batch, round(counter.at / counter.total, 6) if counter.total else None
+        )
 
 
-def _is_in_prefix(pair: Pair, place: Place) -> bool:
+def _is_in_prefix(pair: Pair, place: TrainingPosition) -> bool:
     """Say whether this is a logger's own number, such as the line of train.py:140."""
     count = place.epoch or place.step
     is_before = count is not None and pair.span[0] < count.start

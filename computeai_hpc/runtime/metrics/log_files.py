@@ -11,12 +11,12 @@ from typing import Any
 
 import msgspec
 
+from computeai_hpc.common.csv_file import CsvFile
+from computeai_hpc.common.encoding import text_of
 from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.metrics import rows
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
-from computeai_hpc.spec.csv_file import CsvFile
-from computeai_hpc.spec.encoding import text_of
 
 MAX_FILE = 64 * 2**20
 _PLACES = {"epoch", "epochs", "step", "global_step", "iteration", "iter"}
@@ -79,7 +79,7 @@ def _split_of_record(record: dict[str, str], of_file: str | None) -> str | None:
     return goals.split_in(named) if named else of_file
 
 
-def _row(record: dict[str, str], of_file: str | None, has_decimal_commas: bool) -> Row:
+def _row(record: dict[str, str], of_file: str | None, has_decimal_commas: bool) -> MetricsRow:
     split = _split_of_record(record, of_file)
     numbers = {}
     for name, cell in record.items():
@@ -90,11 +90,11 @@ def _row(record: dict[str, str], of_file: str | None, has_decimal_commas: bool) 
     metric = next((record[column] for column in _NAME_COLUMNS if record.get(column)), None)
     if metric and "value" in numbers:
         numbers[metric.lower()] = numbers.pop("value")
-    row = rows.of_numbers(numbers)
+    row = rows.make_row(numbers)
     return msgspec.structs.replace(row, values={goals.on_split(name, split): x for name, x in row.values.items()})
 
 
-def of_csv(path: str, is_closed: bool) -> list[Row]:
+def read_csv(path: str, is_closed: bool) -> list[MetricsRow]:
     """Read a log. Other tables, such as predictions, have no column for the epoch or the step, and give nothing.
 
     A last line with no newline may be half written, unless the file is known to be closed.
@@ -126,7 +126,7 @@ def of_csv(path: str, is_closed: bool) -> list[Row]:
     return _with_empty_as_nan(_without_single_batches(found))
 
 
-def _without_single_batches(found: list[Row]) -> list[Row]:
+def _without_single_batches(found: list[MetricsRow]) -> list[MetricsRow]:
     """Drop an evaluation that has a row for each batch, picture or class, since none of them is the whole."""
     alone = [row for row in found if not any(map(_is_of_training, row.values))]
     counts = Counter((name, row.epoch, row.step) for row in alone for name in filter(goals.is_quality, row.values))
@@ -144,7 +144,7 @@ def _is_of_training(name: str) -> bool:
     return goals.is_quality(name) and not goals.is_held_out(name)
 
 
-def _with_empty_as_nan(found: list[Row]) -> list[Row]:
+def _with_empty_as_nan(found: list[MetricsRow]) -> list[MetricsRow]:
     """Read a loss that is in every row and then in none as NaN, which pandas writes as an empty cell."""
     for name in filter(goals.is_whole_loss, found[0].values if found else ()):
         count = sum(name in row.values for row in found)
@@ -165,11 +165,11 @@ def trainer_state(path: str) -> dict[str, Any]:
     return state if isinstance(state, dict) else {}
 
 
-def of_trainer_state(path: str) -> list[Row]:
+def read_trainer_state(path: str) -> list[MetricsRow]:
     found = []
     for entry in trainer_state(path).get("log_history") or []:
         with suppress(AttributeError, ValueError, OverflowError):
             numbers = {name.lower(): float(x) for name, x in entry.items() if isinstance(x, int | float)}
-            row = rows.of_numbers(numbers)
-            found.append(rows.of_trainer(row, numbers["epoch"]) if "epoch" in numbers else row)
+            row = rows.make_row(numbers)
+            found.append(rows.make_trainer_row(row, numbers["epoch"]) if "epoch" in numbers else row)
     return found

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from computeai_hpc.runtime.metrics.lines import LineReader
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 
 _LONGEST_LINE = 4000
 _WORDS = (b"loss", b"epoch", b"step", b"iter", b"acc", b"val", b"test")
@@ -17,7 +17,7 @@ class LogReader:
         self._lines = LineReader()
         self._rest = b""
 
-    def feed(self, data: bytes, thin: bool = False) -> Iterator[Row]:
+    def feed(self, data: bytes, thin: bool = False) -> Iterator[MetricsRow]:
         data = self._rest + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self._rest = data[end:][:_LONGEST_LINE]
@@ -25,7 +25,7 @@ class LogReader:
             if row := self._lines.read(line[:_LONGEST_LINE].decode(errors="replace")):
                 yield row
 
-    def finish(self) -> Iterator[Row]:
+    def finish(self) -> Iterator[MetricsRow]:
         return self.feed(b"\n")
 
 

@@ -8,18 +8,18 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.runtime.metrics import adrift
-from computeai_hpc.runtime.metrics.rows import Row, Run
+from computeai_hpc.runtime.metrics.rows import MetricsRow, MetricsRun
 from computeai_hpc.spec import goals
 
 By = Literal["epoch", "step"]
 
 
-def is_training(row: Row) -> bool:
+def is_training(row: MetricsRow) -> bool:
     qualities = list(filter(goals.is_quality, row.values))
     return not all(map(goals.is_held_out, qualities or row.values))
 
 
-def _order(row: Row, other: Row) -> float | None:
+def _order(row: MetricsRow, other: MetricsRow) -> float | None:
     """Return a positive number if `row` stands after `other`, or None if the two cannot be compared."""
     if row.epoch is not None and other.epoch is not None and row.epoch != other.epoch:
         return row.epoch - other.epoch
@@ -30,7 +30,7 @@ def _order(row: Row, other: Row) -> float | None:
     return 0 if row.progress is None or other.progress is None else row.progress - other.progress
 
 
-def follows(row: Row, other: Row) -> bool:
+def follows(row: MetricsRow, other: MetricsRow) -> bool:
     """Say whether `row` stands after `other`, or is the evaluation of the same place."""
     order = _order(row, other)
     if order == 0:
@@ -38,8 +38,8 @@ def follows(row: Row, other: Row) -> bool:
     return order is not None and order > 0
 
 
-def _first_places(rows: list[Row], count: int) -> list[Row]:
-    found: list[Row] = []
+def _first_places(rows: list[MetricsRow], count: int) -> list[MetricsRow]:
+    found: list[MetricsRow] = []
     for row in filter(is_training, rows) if any(map(is_training, rows)) else rows:
         if (row.epoch, row.step) != (None, None) and (not found or _order(row, found[-1])):
             found.append(row)
@@ -48,7 +48,7 @@ def _first_places(rows: list[Row], count: int) -> list[Row]:
     return found
 
 
-def _joined(earlier: list[Row], later: list[Row]) -> list[Row]:
+def _joined(earlier: list[MetricsRow], later: list[MetricsRow]) -> list[MetricsRow]:
     """Drop the earlier rows from where the later ones begin."""
     own, old = _first_places(later, 2), _first_places(earlier, 2)
     if not own:
@@ -59,16 +59,16 @@ def _joined(earlier: list[Row], later: list[Row]) -> list[Row]:
         own = own[1:]
     repeats = is_training(own[0])
 
-    def is_taken_back(row: Row) -> bool:
+    def is_taken_back(row: MetricsRow) -> bool:
         order = _order(row, own[0])
         return order is not None and (order > 0 or (order == 0 and repeats))
 
     return [row for row in earlier if not is_taken_back(row)] + later
 
 
-def stretches(run: Run) -> list[list[Row]]:
+def stretches(run: MetricsRun) -> list[list[MetricsRow]]:
     """Cut a run where its count goes back: to its beginning for another fold, or in a file after a resume."""
-    found: list[list[Row]] = [[]]
+    found: list[list[MetricsRow]] = [[]]
     places: list[int] = []
     rows = [row for row in adrift.placed(run.rows) if row.values]
     has_training = any(map(is_training, rows))
@@ -92,33 +92,33 @@ def stretches(run: Run) -> list[list[Row]]:
     return found
 
 
-def surviving(runs: Iterable[Run]) -> list[Row]:
-    rows: list[Row] = []
+def surviving(runs: Iterable[MetricsRun]) -> list[MetricsRow]:
+    rows: list[MetricsRow] = []
     for run in runs:
         for stretch in stretches(run):
             rows = _joined(rows, stretch)
     return rows
 
 
-def by_metric(runs: list[Run]) -> list[list[Run]]:
+def by_metric(runs: list[MetricsRun]) -> list[list[MetricsRun]]:
     """Give each metric runs of its own, for a source where one counts steps and another counts epochs as steps."""
-    series = defaultdict[str, list[Run]](list)
+    series = defaultdict[str, list[MetricsRun]](list)
     for run in runs:
-        own = defaultdict[str, list[Row]](list)
+        own = defaultdict[str, list[MetricsRow]](list)
         for row in run.rows:
             for name, value in row.values.items():
                 own[name].append(msgspec.structs.replace(row, values={name: value}))
         for name, rows in own.items():
-            series[name].append(Run(rows, run.attempt))
+            series[name].append(MetricsRun(rows, run.attempt))
     return list(series.values())
 
 
-def _grouped(rows: list[Row], key: Callable[[Row], tuple[float, ...]]) -> list[Row]:
+def _grouped(rows: list[MetricsRow], key: Callable[[MetricsRow], tuple[float, ...]]) -> list[MetricsRow]:
     """Make one row for each key, with the last value of each metric."""
-    merged: dict[tuple[float, ...], Row] = {}
+    merged: dict[tuple[float, ...], MetricsRow] = {}
     for row in rows:
-        earlier = merged.get(key(row), Row())
-        merged[key(row)] = Row(
+        earlier = merged.get(key(row), MetricsRow())
+        merged[key(row)] = MetricsRow(
             earlier.epoch if row.epoch is None else row.epoch,
             earlier.step if row.step is None else row.step,
             earlier.values | row.values,
@@ -128,12 +128,12 @@ def _grouped(rows: list[Row], key: Callable[[Row], tuple[float, ...]]) -> list[R
     return [merged[place] for place in sorted(merged)]
 
 
-def _by_epoch(rows: list[Row]) -> list[Row]:
+def _by_epoch(rows: list[MetricsRow]) -> list[MetricsRow]:
     placed = [msgspec.structs.replace(row, progress=None) for row in rows if row.epoch is not None]
     return _grouped(placed, lambda row: (row.epoch or 0,))
 
 
-def _by_step(rows: list[Row]) -> list[Row]:
+def _by_step(rows: list[MetricsRow]) -> list[MetricsRow]:
     placed = [msgspec.structs.replace(row, progress=None) for row in rows if row.step is not None]
     both = [(row.epoch, row.step or 0) for row in placed if row.epoch is not None]
     restarts = any(later[0] > row[0] and later[1] <= row[1] and later[0] - row[0] == 1 for row, later in pairwise(both))
@@ -142,7 +142,7 @@ def _by_step(rows: list[Row]) -> list[Row]:
     return _grouped(placed, lambda row: (row.step or 0,))
 
 
-def _within_one_epoch(rows: list[Row]) -> list[Row]:
+def _within_one_epoch(rows: list[MetricsRow]) -> list[MetricsRow]:
     """Make a curve of the steps, or else of the batches. What was measured after the epoch comes last."""
     if all(row.step is None for row in rows):
         rows = [msgspec.structs.replace(row, step=row.batch) for row in rows]
@@ -154,11 +154,11 @@ def _within_one_epoch(rows: list[Row]) -> list[Row]:
     return curve + _by_epoch(rest) if len(curve) > 1 else []
 
 
-def table(rows: list[Row], by: By | None) -> list[Row]:
+def table(rows: list[MetricsRow], by: By | None) -> list[MetricsRow]:
     """Return one row for each epoch or step. By default that is each epoch, if there are several."""
     rows = [row for row in rows if row.values]
     if all(row.step is None and row.epoch is None for row in rows):
-        return [Row(None, number, row.values, time=row.time) for number, row in enumerate(rows) if by != "epoch"]
+        return [MetricsRow(None, number, row.values, time=row.time) for number, row in enumerate(rows) if by != "epoch"]
     has_several_epochs = len({row.epoch for row in rows} - {None}) > 1
     if by == "epoch" or (by is None and has_several_epochs):
         return _by_epoch(rows)

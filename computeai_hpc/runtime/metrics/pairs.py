@@ -123,7 +123,7 @@ def _is_a_part(before: str) -> bool:
     return word is not None and word[1].lower() not in {"total", *_FILLERS} and not _SPLIT.fullmatch(word[1])
 
 
-def of_line(line: str) -> list[Pair]:
+def find_pairs(line: str) -> list[Pair]:
     found: dict[str, Pair] = {}
     means: set[str] = set()
     parts: set[str] = set()

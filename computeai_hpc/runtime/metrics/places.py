@@ -46,7 +46,7 @@ class Count(NamedTuple):
     is_of_samples: bool = False
 
 
-class Place(NamedTuple):
+class TrainingPosition(NamedTuple):
     epoch: Count | None
     step: Count | None
     counter: Count | None
@@ -67,7 +67,7 @@ def _take(line: str, forms: list[re.Pattern[str]]) -> tuple[Count | None, str]:
     return None, line
 
 
-def of_line(line: str, values: list[tuple[int, int]]) -> Place:
+def find_position(line: str, values: list[tuple[int, int]]) -> TrainingPosition:
     """Read a line, apart from the spans in `values`, where 950/1000 is an accuracy."""
     for span in values:
         line = _blank(line, span)
@@ -76,4 +76,4 @@ def of_line(line: str, values: list[tuple[int, int]]) -> Place:
     counter, _ = _take(_OTHER_COUNT.sub("", rest), _COUNTERS)
     if counter and counter.total is not None and not counter.at <= counter.total > 0:
         counter = None
-    return Place(epoch, step, counter)
+    return TrainingPosition(epoch, step, counter)

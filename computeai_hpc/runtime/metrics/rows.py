@@ -11,7 +11,7 @@ from computeai_hpc.spec.goals import Metrics
 SHORTEST_GAP = 0.25  # The times of rows that are closer together than so many seconds tell nothing.
 
 
-class Row(msgspec.Struct, frozen=True, omit_defaults=True):
+class MetricsRow(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch: int | None = None
     step: int | None = None
     values: Metrics = {}
@@ -30,10 +30,10 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
         return round(max(self.epoch - 1, 0) + self.progress, 6)
 
 
-class Run(NamedTuple):
+class MetricsRun(NamedTuple):
     """The rows that one attempt, or one file, holds."""
 
-    rows: list[Row]
+    rows: list[MetricsRow]
     attempt: int | None = None  # None where several attempts may have added to it.
 
 
@@ -41,17 +41,17 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def of_numbers(numbers: Mapping[str, float]) -> Row:
+def make_row(numbers: Mapping[str, float]) -> MetricsRow:
     """Make a row of a record that may name its epoch and step."""
     values = {name: finite(value) for name, value in numbers.items()}
     epochs = [values.pop(name, None) for name in ("epoch", "epochs", "train/epoch")]
     steps = [values.pop(name, None) for name in ("step", "global_step", "train/global_step", "iteration", "iter")]
     epoch = next((value for value in epochs if value is not None), None)
     step = next((value for value in steps if value is not None), None)
-    return Row(None if epoch is None else math.ceil(epoch), None if step is None else int(step), values)
+    return MetricsRow(None if epoch is None else math.ceil(epoch), None if step is None else int(step), values)
 
 
-def of_trainer(row: Row, epochs_done: float) -> Row:
+def make_trainer_row(row: MetricsRow, epochs_done: float) -> MetricsRow:
     """Place a row of the Trainer, whose epoch 0.0 or 0.5 is in the first."""
     epoch = max(1, math.ceil(epochs_done))
     return msgspec.structs.replace(row, epoch=epoch, progress=round(epochs_done - epoch + 1, 6))

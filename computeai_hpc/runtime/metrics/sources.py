@@ -11,22 +11,22 @@ from typing import Literal
 
 import msgspec
 
+from computeai_hpc.common import files
+from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.checkpoints import names as file_names
 from computeai_hpc.runtime.metrics import log_files, merging, tensorboard
 from computeai_hpc.runtime.metrics.log_reader import LogReader
-from computeai_hpc.runtime.metrics.rows import Row, Run
+from computeai_hpc.runtime.metrics.rows import MetricsRow, MetricsRun
 from computeai_hpc.spec import goals
-from computeai_hpc.spec.units import format_size
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.layout import AttemptFolder
-from computeai_hpc.workspace.records import Cause
+from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.layout import AttemptFolder
+from computeai_hpc.storage.workspace.records import Cause
 
 Kind = Literal["logged", "probe", "tensorboard", "csv", "trainer-state", "printed"]
 _LOOPS = ("Lightning", "the Trainer", "Keras")
 _LOGGERS = ("wandb.log", "SummaryWriter")
-_ROWS = msgspec.json.Decoder(Row)
+_ROWS = msgspec.json.Decoder(MetricsRow)
 _READ_WHOLE = 2**21  # Of a wrapped script's log, all but so many bytes at each end are thinned.
 _BLOCK = 2**19
 _LARGEST_LOG = 2**28
@@ -34,14 +34,14 @@ _UNREAD_AT_MOST = 2**14
 
 
 @dataclass
-class Source:
+class MetricsSource:
     kind: Kind
     label: str
-    series: list[list[Run]]  # Each is a sequence of runs that follow one another. The series stand side by side.
+    series: list[list[MetricsRun]]  # Each is a sequence of runs that follow one another. The series stand side by side.
     notes: list[str] = field(default_factory=list)
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[MetricsRow]:
         return [row for runs in self.series for row in merging.surviving(runs) if row.values]
 
     @cached_property
@@ -64,20 +64,20 @@ def file_of(attempt: AttemptFolder, stem: str) -> Path | None:
     return attempt.path / first[0] if first else None
 
 
-def recorded(attempt: AttemptFolder, stem: str) -> Iterator[Row]:
+def recorded(attempt: AttemptFolder, stem: str) -> Iterator[MetricsRow]:
     path = file_of(attempt, stem)
     return files.each_line(path, _ROWS) if path else iter(())
 
 
-def printed(attempt: Attempt) -> Iterator[Row]:
+def printed(attempt: AttemptRecords) -> Iterator[MetricsRow]:
     if attempt.started.stdout is not None:
-        return _of_wrapped_script(attempt)
+        return _read_user_script_rows(attempt)
     if attempt.ended and attempt.ended.cause in (Cause.LOST, Cause.NODE_FAILURE):
-        return _of_killed_launcher(attempt.folder)
+        return _read_killed_launcher_rows(attempt.folder)
     return recorded(attempt.folder, "parsed")
 
 
-def _of_killed_launcher(attempt: AttemptFolder) -> Iterator[Row]:
+def _read_killed_launcher_rows(attempt: AttemptFolder) -> Iterator[MetricsRow]:
     """Yield the rows that a launcher has recorded, and then those of the lines that it had no time to read."""
     rows = list(recorded(attempt, "parsed"))
     yield from rows
@@ -92,7 +92,7 @@ def _of_killed_launcher(attempt: AttemptFolder) -> Iterator[Row]:
     yield from (row for row in LogReader().feed(text.encode()) if last is None or merging.follows(row, last))
 
 
-def _of_wrapped_script(attempt: Attempt) -> Iterator[Row]:
+def _read_user_script_rows(attempt: AttemptRecords) -> Iterator[MetricsRow]:
     """Read a log that does not pass through a launcher."""
     path, start = Path(attempt.started.stdout or ""), attempt.started.stdout_start
     end = attempt.stdout_end or files.size(path)
@@ -110,22 +110,22 @@ def _of_wrapped_script(attempt: Attempt) -> Iterator[Row]:
             at += _BLOCK
     yield from reader.finish()
     if end - start > 2 * _READ_WHOLE + _BLOCK:
-        yield Row(thinned=end - start - 2 * _READ_WHOLE)
+        yield MetricsRow(thinned=end - start - 2 * _READ_WHOLE)
 
 
 class Sources:
-    def __init__(self, history: History, logs: list[str]) -> None:
+    def __init__(self, history: TaskRecords, logs: list[str]) -> None:
         """`logs` are the files of the task that may hold metrics."""
         self.unread: list[str] = []
         self._history = history
         self._logs = sorted(filter(os.path.exists, logs), key=os.path.getmtime)
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[MetricsSource]:
         """Yield those that have rows. Each is read only when it is reached."""
         for group in ("_logged", "_seen", "_tensorboard", "_guessed"):
             yield from (source for source in getattr(self, group) if source.rows)
 
-    def best(self, suits: Callable[[Source], object] = lambda _: True) -> Source | None:
+    def best(self, suits: Callable[[MetricsSource], object] = lambda _: True) -> MetricsSource | None:
         """Return the first that suits. One that has only speeds and learning rates comes last."""
         others = []
         for source in filter(suits, self):
@@ -134,24 +134,26 @@ class Sources:
             others.append(source)
         return next(iter(others), None)
 
-    def _of_attempts(self, read: Callable[[Attempt], Iterator[Row]]) -> list[Run]:
-        return [Run(list(read(attempt)), attempt.number) for attempt in self._history.attempts]
+    def _of_attempts(self, read: Callable[[AttemptRecords], Iterator[MetricsRow]]) -> list[MetricsRun]:
+        return [MetricsRun(list(read(attempt)), attempt.number) for attempt in self._history.attempts]
 
     @cached_property
-    def _logged(self) -> list[Source]:
-        return [Source("logged", "computeai.log", [self._of_attempts(lambda one: recorded(one.folder, "logged"))])]
+    def _logged(self) -> list[MetricsSource]:
+        return [
+            MetricsSource("logged", "computeai.log", [self._of_attempts(lambda one: recorded(one.folder, "logged"))])
+        ]
 
     @cached_property
-    def _seen(self) -> list[Source]:
+    def _seen(self) -> list[MetricsSource]:
         runs = self._of_attempts(lambda attempt: recorded(attempt.folder, "seen"))
         found = []
         for library in (*_LOOPS, *_LOGGERS):
-            own = [Run([row for row in run.rows if row.library == library], run.attempt) for run in runs]
+            own = [MetricsRun([row for row in run.rows if row.library == library], run.attempt) for run in runs]
             series = merging.by_metric(own) if library == "SummaryWriter" else [own]
-            found.append(Source("probe", f"{library}, through the probe", series))
+            found.append(MetricsSource("probe", f"{library}, through the probe", series))
         return found
 
-    def _read(self, path: str, read: Callable[[str], list[Row]]) -> list[Row]:
+    def _read(self, path: str, read: Callable[[str], list[MetricsRow]]) -> list[MetricsRow]:
         try:
             return read(path)
         except FileNotFoundError:  # The script has pruned it.
@@ -162,19 +164,21 @@ class Sources:
             self.unread.append(error.title)
         return []
 
-    def _of_files(self, paths: list[str], read: Callable[[str], list[Row]]) -> tuple[list[list[Run]], list[str]]:
+    def _of_files(
+        self, paths: list[str], read: Callable[[str], list[MetricsRow]]
+    ) -> tuple[list[list[MetricsRun]], list[str]]:
         """Return the series of these files, and the files that were used.
 
         The files that each start of a script makes anew follow one another. Others that give the same metrics are of
         other runs, such as folds, and only the newest is used.
         """
-        lineages = defaultdict[str, dict[str, Run]](dict)
+        lineages = defaultdict[str, dict[str, MetricsRun]](dict)
         for path in paths:
             rows = self._read(path, read)
             folder, name = os.path.split(path)
             if any(row.values for row in rows):
                 lineage = file_names.lineage(f"{folder}/{name.partition('.')[0]}")
-                lineages[lineage][path] = Run(rows)
+                lineages[lineage][path] = MetricsRun(rows)
         series, used, taken = [], list[str](), set[str]()
         for runs in sorted(lineages.values(), key=lambda runs: -paths.index(next(reversed(runs)))):
             names = {name for run in runs.values() for row in run.rows for name in row.values}
@@ -182,7 +186,7 @@ class Sources:
                 self.unread += [f"{path}: a newer file has {repeated[0]} too" for path in runs]
                 continue
             series.append(
-                [Run(run.rows, self._attempt_of(path)) if len(runs) > 1 else run for path, run in runs.items()]
+                [MetricsRun(run.rows, self._attempt_of(path)) if len(runs) > 1 else run for path, run in runs.items()]
             )
             used += runs
             taken |= names
@@ -192,36 +196,36 @@ class Sources:
         return self._history.attempt_at(os.path.getmtime(path)).number
 
     @cached_property
-    def _tensorboard(self) -> list[Source]:
+    def _tensorboard(self) -> list[MetricsSource]:
         paths = [path for path in self._logs if os.path.basename(path).startswith(tensorboard.PREFIX)]
-        series, used = self._of_files(paths, tensorboard.of_file)
+        series, used = self._of_files(paths, tensorboard.read_scalars)
         folders = ", ".join(dict.fromkeys(map(os.path.dirname, used)))
         each = [own for runs in series for own in merging.by_metric(runs)]
-        return [Source("tensorboard", f"TensorBoard's files in {folders}", each)]
+        return [MetricsSource("tensorboard", f"TensorBoard's files in {folders}", each)]
 
     @cached_property
-    def _guessed(self) -> list[Source]:
+    def _guessed(self) -> list[MetricsSource]:
         """Of these, the one with the most epochs comes first. They count epochs differently, so are never mixed."""
         found = [self._csv(), self._trainer_state(), self._printed()]
         return sorted(found, key=lambda source: -len(source.epochs))
 
-    def _csv(self) -> Source:
+    def _csv(self) -> MetricsSource:
         ended = self._history.attempts[-1].ended if self._history.attempts else None
         has_exited = ended and (ended.cause is Cause.COMPLETED or (ended.failure and ended.failure.code == 1))
         paths = [path for path in self._logs if path.endswith((".csv", ".tsv"))]
-        series, used = self._of_files(paths, lambda path: log_files.of_csv(path, is_closed=bool(has_exited)))
-        return Source("csv", ", ".join(used), series)
+        series, used = self._of_files(paths, lambda path: log_files.read_csv(path, is_closed=bool(has_exited)))
+        return MetricsSource("csv", ", ".join(used), series)
 
-    def _trainer_state(self) -> Source:
+    def _trainer_state(self) -> MetricsSource:
         # Each holds the whole history up to its own step.
         for path in reversed(self._logs):
-            if path.endswith(".json") and (rows := self._read(path, log_files.of_trainer_state)):
-                return Source("trainer-state", path, [[Run(rows)]])
-        return Source("trainer-state", "", [])
+            if path.endswith(".json") and (rows := self._read(path, log_files.read_trainer_state)):
+                return MetricsSource("trainer-state", path, [[MetricsRun(rows)]])
+        return MetricsSource("trainer-state", "", [])
 
-    def _printed(self) -> Source:
+    def _printed(self) -> MetricsSource:
         runs = self._of_attempts(printed)
-        source = Source("printed", "the lines that it printed", [runs])
+        source = MetricsSource("printed", "the lines that it printed", [runs])
         if thinned := sum(row.thinned for run in runs for row in run.rows):
             source.notes.append(f"Only some lines of {format_size(thinned)} of its output were read.")
         return source

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import msgspec
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.formats.protobuf import Message
 from computeai_hpc.runtime.metrics import rows
-from computeai_hpc.runtime.metrics.rows import Row
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
+from computeai_hpc.storage.file_formats.protobuf import ProtobufMessage
 
 PREFIX = "events.out.tfevents."
 _FRAME = struct.Struct("<QI")  # A record's length, and a checksum of that.
@@ -44,7 +44,7 @@ def _records(path: str) -> Iterator[bytes]:
     raise InputError(f"{path} has over {_MOST_RECORDS:,} events")
 
 
-def _scalar(value: Message) -> float | None:
+def _scalar(value: ProtobufMessage) -> float | None:
     if _SIMPLE_VALUE in value:
         form, data = "<f", b"".join(value.blobs(_SIMPLE_VALUE))
     else:
@@ -59,7 +59,7 @@ def _scalar(value: Message) -> float | None:
 
 def _events(path: str) -> Iterator[tuple[float, int, dict[str, float]]]:
     for record in _records(path):
-        event = Message(record)
+        event = ProtobufMessage(record)
         scalars = {value.text(_TAG).lower(): _scalar(value) for value in event.child(_SUMMARY).each(_VALUES)}
         numbers = {tag: number for tag, number in scalars.items() if number is not None and tag != "hp_metric"}
         if numbers:
@@ -75,7 +75,7 @@ def _split_of_folder(folder: str) -> str | None:
     return "val" if split == "validation" else split
 
 
-def of_file(path: str) -> list[Row]:
+def read_scalars(path: str) -> list[MetricsRow]:
     steps: list[tuple[float, int, dict[str, float]]] = []
     try:
         for time, step, numbers in _events(path):
@@ -88,12 +88,12 @@ def of_file(path: str) -> list[Row]:
     return [_row(time, step, numbers, split) for time, step, numbers in steps]
 
 
-def _row(time: float, step: int, numbers: dict[str, float], split: str | None) -> Row:
+def _row(time: float, step: int, numbers: dict[str, float], split: str | None) -> MetricsRow:
     # Keras logs epoch_loss against the epoch, which it counts from 0 here and from 1 everywhere else.
     if all(tag.startswith("epoch_") for tag in numbers) and "epoch_loss" in numbers:
         named = {tag.removeprefix("epoch_"): number for tag, number in numbers.items()} | {"epoch": step + 1}
     else:
         named = numbers | {"step": step}
-    row = rows.of_numbers(named)
+    row = rows.make_row(named)
     values = {goals.on_split(name, split): value for name, value in row.values.items()}
     return msgspec.structs.replace(row, values=values, time=time)

@@ -6,20 +6,20 @@ from contextlib import suppress
 
 from computeai_hpc.runtime.checkpoints import folders, integrity
 from computeai_hpc.runtime.checkpoints.search import Search
-from computeai_hpc.runtime.seen.events import Fit, FitOrder
-from computeai_hpc.runtime.seen.ledger import Ledger
-from computeai_hpc.runtime.seen.writes import Write
-from computeai_hpc.workspace.history import History
+from computeai_hpc.runtime.probe_events.events import Fit, FitOrder
+from computeai_hpc.runtime.probe_events.ledger import ProbeLog
+from computeai_hpc.runtime.probe_events.writes import Write
+from computeai_hpc.storage.workspace.history import TaskRecords
 
 _MOST_OWN = 100
 
 
-def fit_of(ledger: Ledger, write: Write) -> Fit | None:
+def fit_of(ledger: ProbeLog, write: Write) -> Fit | None:
     """Return the call that was running when this was saved."""
     return ledger.attempts[write.process.attempt].fits.get(write.save.call or "")
 
 
-def _by_call(ledger: Ledger) -> dict[str, list[Write]]:
+def _by_call(ledger: ProbeLog) -> dict[str, list[Write]]:
     """Return each call's saves, newest first. Of two at one step, the probe's knows more."""
     found = defaultdict(list)
     for write in filter(None, map(ledger.writes.of, list(ledger.writes.by_path))):
@@ -44,7 +44,7 @@ def _is_whole(search: Search, write: Write, checksums: bool) -> bool:
     return False
 
 
-def _newest(search: Search, ledger: Ledger, writes: list[Write], checksums: bool) -> tuple[Write, Fit] | None:
+def _newest(search: Search, ledger: ProbeLog, writes: list[Write], checksums: bool) -> tuple[Write, Fit] | None:
     for write in writes:
         fit = fit_of(ledger, write)
         if fit is None or ledger.runs.is_repeated(fit.program):
@@ -55,12 +55,12 @@ def _newest(search: Search, ledger: Ledger, writes: list[Write], checksums: bool
     return None
 
 
-def newest_of(search: Search, ledger: Ledger, call: str) -> str | None:
+def newest_of(search: Search, ledger: ProbeLog, call: str) -> str | None:
     found = _newest(search, ledger, _by_call(ledger).get(call, []), checksums=False)
     return found[0].path if found else None
 
 
-def orders(history: History, search: Search, ledger: Ledger, checksums: bool) -> dict[str, FitOrder]:
+def orders(history: TaskRecords, search: Search, ledger: ProbeLog, checksums: bool) -> dict[str, FitOrder]:
     requests = {attempt.number: attempt.started.request for attempt in history.attempts}
     found = {}
     for call, writes in _by_call(ledger).items():
@@ -78,7 +78,7 @@ def orders(history: History, search: Search, ledger: Ledger, checksums: bool) ->
     return found
 
 
-def autosaves(ledger: Ledger) -> list[Write]:
+def autosaves(ledger: ProbeLog) -> list[Write]:
     """Return the saves that the probe has made and still keeps."""
     own = (write for write in ledger.writes.by_path.values() if write.round is None and write.holds)
     return [write for write in own if os.path.exists(write.path)]

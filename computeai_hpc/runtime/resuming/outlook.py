@@ -5,20 +5,20 @@ import re
 
 import msgspec
 
-from computeai_hpc.runtime import working_folder
+from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.search import Search
+from computeai_hpc.runtime.probe_events.events import Fit, Option
+from computeai_hpc.runtime.probe_events.ledger import ProbeLog
 from computeai_hpc.runtime.resuming import fits
-from computeai_hpc.runtime.seen.events import Fit, Option
-from computeai_hpc.runtime.seen.ledger import Ledger
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.records import Continued, Outlook, Resuming, StartedOver, Way
+from computeai_hpc.runtime.supervisor import working_folder
+from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.records import Continued, Outlook, Resuming, StartedOver, Way
 
 _VARIABLES = re.compile(r"COMPUTEAI_RESUME_|\$\{?resume_epoch")
 
 
-def needs_epoch(history: History, ledger: Ledger) -> bool:
+def needs_epoch(history: TaskRecords, ledger: ProbeLog) -> bool:
     """Say whether the script goes by the epoch that it is given."""
     in_args = any(re.search(r"\{(next_)?epoch\}", word) for word in history.plan.checkpoints.resume_args)
     return in_args or not ledger.variables.isdisjoint(("COMPUTEAI_RESUME_EPOCH", "resume_epoch"))
@@ -28,7 +28,7 @@ def program_of(checkpoint: Checkpoint) -> str | None:
     return next((write.round.name.program for write in checkpoint.writes if write.round), None)
 
 
-def of(history: History, search: Search, ledger: Ledger, chosen: Checkpoint | None) -> Outlook:
+def forecast_resume(history: TaskRecords, search: Search, ledger: ProbeLog, chosen: Checkpoint | None) -> Outlook:
     """Forecast a restart, given the script's own checkpoint that it would be offered."""
     fit = _managed_fit(history, ledger, chosen)
     if fit and ledger.runs.is_repeated(fit.program):
@@ -48,7 +48,7 @@ def of(history: History, search: Search, ledger: Ledger, chosen: Checkpoint | No
     return msgspec.structs.replace(found, has_failed=_has_failed(history, found.way))
 
 
-def _managed_fit(history: History, ledger: Ledger, chosen: Checkpoint | None) -> Fit | None:
+def _managed_fit(history: TaskRecords, ledger: ProbeLog, chosen: Checkpoint | None) -> Fit | None:
     """Return the call that the probe would resume: the one that is running, or else the last that saved."""
     if history.plan.checkpoints.resume_args or not history.plan.checkpoints.probe:
         return None
@@ -60,7 +60,7 @@ def _managed_fit(history: History, ledger: Ledger, chosen: Checkpoint | None) ->
     return fit if fit and fit.is_saved else None
 
 
-def _options(ledger: Ledger, chosen: Checkpoint) -> list[Option]:
+def _options(ledger: ProbeLog, chosen: Checkpoint) -> list[Option]:
     """Return the resume options of the program that saved, as of the last attempt in which it had any."""
     for _, doings in sorted(ledger.attempts.items(), reverse=True):
         if found := [option for option in doings.options.values() if option.program == program_of(chosen)]:
@@ -68,18 +68,18 @@ def _options(ledger: Ledger, chosen: Checkpoint) -> list[Option]:
     return []
 
 
-def _way_of(attempt: Attempt) -> Way | None:
+def _way_of(attempt: AttemptRecords) -> Way | None:
     resuming = attempt.last(Resuming)
     return resuming.outlook.way if resuming and resuming.outlook else None
 
 
-def _has_failed(history: History, way: Way) -> bool:
+def _has_failed(history: TaskRecords, way: Way) -> bool:
     """Say whether this way has been tried since the last `run` or `resume`, and the script started over."""
     verdicts = [one.verdict for one in history.attempts_of(history.number) if one.verdict and _way_of(one) is way]
     return bool(verdicts) and isinstance(verdicts[-1], StartedOver)
 
 
-def _way(history: History, ledger: Ledger, chosen: Checkpoint, options: list[Option]) -> Way:
+def _way(history: TaskRecords, ledger: ProbeLog, chosen: Checkpoint, options: list[Option]) -> Way:
     if history.plan.checkpoints.resume_args:
         return Way.ARGS
     has_several_models = ledger.runs.has_several_models(program_of(chosen) or "")
@@ -100,7 +100,7 @@ def _way(history: History, ledger: Ledger, chosen: Checkpoint, options: list[Opt
     return Way.NO_OPTION if chosen.writes else Way.UNSEEN
 
 
-def _own_way(history: History, ledger: Ledger, chosen: Checkpoint, options: list[Option]) -> Way | None:
+def _own_way(history: TaskRecords, ledger: ProbeLog, chosen: Checkpoint, options: list[Option]) -> Way | None:
     """Return how the script resumes without our help, if it shows signs of that."""
     if ledger.variables or _shell_reads_variables(history):
         return Way.VARIABLE
@@ -126,10 +126,14 @@ def _has_optimizer(chosen: Checkpoint) -> bool:
     return "optimizer" in chosen.holds or any(write.holds == {"optimizer"} for write in together)
 
 
-def _shell_reads_variables(history: History) -> bool:
+def _shell_reads_variables(history: TaskRecords) -> bool:
     """Look for the variables in the command and in its shell script, which the probe cannot see into."""
     texts = list(history.argv)
-    scripts = [working_folder.of(history) / word for word in history.argv[:2] if word.endswith((".sh", ".sbatch"))]
+    scripts = [
+        working_folder.locate_working_folder(history) / word
+        for word in history.argv[:2]
+        if word.endswith((".sh", ".sbatch"))
+    ]
     for script in [history.folder.script] if history.plan.wrapped else scripts:
         if os.path.isfile(script):
             texts.append(files.read_text(script))

@@ -1,14 +1,14 @@
 """Tell from the epochs and steps that a script prints whether it went on or began again."""
 
 from computeai_hpc.runtime.metrics import table
-from computeai_hpc.workspace.history import Attempt
+from computeai_hpc.storage.workspace.history import AttemptRecords
 
 Position = tuple[int, int]
 _ROWS = 2000
 _POSITIONS = 4
 
 
-def _first_positions(attempt: Attempt) -> list[Position]:
+def _first_positions(attempt: AttemptRecords) -> list[Position]:
     found: list[Position] = []
     for row in table.first_rows(attempt, _ROWS):
         if row.epoch is None and row.step is None:
@@ -21,7 +21,7 @@ def _first_positions(attempt: Attempt) -> list[Position]:
     return found
 
 
-def went_on(attempts: list[Attempt], has_loaded: bool) -> bool | None:
+def went_on(attempts: list[AttemptRecords], has_loaded: bool) -> bool | None:
     """Compare the beginning of the last attempt with that of the first. Return None while it is too early to say."""
     *earlier, now = attempts
     first = next((found for found in map(_first_positions, earlier) if len(found) > 1), [])

@@ -4,26 +4,27 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from computeai_hpc.runtime import variables, working_folder
+from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints import copies, rollback, search
-from computeai_hpc.runtime.checkpoints.aside import Shelf
-from computeai_hpc.runtime.checkpoints.catalog import Catalog, Choice
+from computeai_hpc.runtime.checkpoints.aside import AsideFolder
+from computeai_hpc.runtime.checkpoints.catalog import Catalog, CheckpointChoice
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.rescue import Rescue
+from computeai_hpc.runtime.probe_events.events import FillOrder, FitOrder, Orders
+from computeai_hpc.runtime.probe_events.ledger import ProbeLog
+from computeai_hpc.runtime.rank import variables
 from computeai_hpc.runtime.resuming import fits, outlook
-from computeai_hpc.runtime.seen.events import FillOrder, FitOrder, Orders
-from computeai_hpc.runtime.seen.ledger import Ledger
-from computeai_hpc.workspace import files
-from computeai_hpc.workspace.history import Attempt, History
-from computeai_hpc.workspace.layout import PICKLED_STATE
-from computeai_hpc.workspace.records import Cause, Continued, Outlook, Resuming, StartedOver, Way
+from computeai_hpc.runtime.supervisor import working_folder
+from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.layout import PICKLED_STATE
+from computeai_hpc.storage.workspace.records import Cause, Continued, Outlook, Resuming, StartedOver, Way
 
 _MOST_EARLIER = 500
 _MOST_OF_A_SERIES = 50
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
     """What an attempt starts from."""
 
     resuming: Resuming
@@ -31,20 +32,22 @@ class Start(NamedTuple):
     reached: dict[str, tuple[int, ...]]  # For each model's lineage, the number of its last whole checkpoint.
 
 
-def _shelf(history: History, folder: str, name: str) -> Shelf:
+def _shelf(history: TaskRecords, folder: str, name: str) -> AsideFolder:
     task = history.task
     roots = [task.checkpoints, task.output, working_folder.root(history)]
-    return Shelf(task.path / folder / name, roots, f"{task.beside}/{folder}/{name}")
+    return AsideFolder(task.path / folder / name, roots, f"{task.beside}/{folder}/{name}")
 
 
 def kept_name(attempt: int) -> str:
     return f"before-attempt-{attempt}"
 
 
-def mend(history: History, ledger: Ledger, last: Attempt, checksums: bool = False, is_complete: bool = False) -> Rescue:
+def mend(
+    history: TaskRecords, ledger: ProbeLog, last: AttemptRecords, checksums: bool = False, is_complete: bool = False
+) -> Rescue:
     """Undo the saves that the end of attempt `last` cut short, and let go of the other previous versions."""
     aside = _shelf(history, history.task.set_aside.name, f"attempt-{last.number + 1}")
-    rescue = Rescue(search.of_task(history, ledger), aside, checksums)
+    rescue = Rescue(search.plan_search(history, ledger), aside, checksums)
     kept = _shelf(history, history.task.kept.name, kept_name(last.number))
     if not is_complete:
         rescue.roll_back()
@@ -57,19 +60,19 @@ def mend(history: History, ledger: Ledger, last: Attempt, checksums: bool = Fals
     return rescue
 
 
-def prepare(history: History, ledger: Ledger) -> Start:
+def prepare(history: TaskRecords, ledger: ProbeLog) -> StartingPoint:
     """Get ready for the last of `history`'s attempts, which has just been recorded as started."""
     *earlier_attempts, attempt = history.attempts
     if not earlier_attempts or history.plan.recovery.service:
-        _give_orders(history, Start(Resuming(), {}, {}), None, {})
-        return Start(Resuming(), {}, {})
+        _give_orders(history, StartingPoint(Resuming(), {}, {}), None, {})
+        return StartingPoint(Resuming(), {}, {})
     last = earlier_attempts[-1]
     # A node that dies may have written a file's end and not its middle.
     checksums = last.ended is None or last.ended.cause in (Cause.NODE_FAILURE, Cause.BAD_NODE, Cause.LOST)
     rescue = mend(history, ledger, last, checksums)
     catalog, choice = rescue.choose(outlook.needs_epoch(history, ledger))
     where = catalog.scan.search
-    how = outlook.of(history, where, ledger, choice.chosen)
+    how = outlook.forecast_resume(history, where, ledger, choice.chosen)
     fit_orders = fits.orders(history, where, ledger, checksums)
     resuming = Resuming(
         point=choice.point,
@@ -80,7 +83,7 @@ def prepare(history: History, ledger: Ledger) -> Start:
         args_unfilled=bool(choice.point and not variables.can_fill(history.plan.checkpoints.resume_args, choice.point)),
         newer_than_pickle=_newer_than_pickle(history, catalog),
     )
-    start = Start(resuming, _earlier(catalog, fit_orders), _reached(catalog))
+    start = StartingPoint(resuming, _earlier(catalog, fit_orders), _reached(catalog))
     if choice.chosen and _may_start_over(history):
         kept = _shelf(history, history.task.kept.name, kept_name(attempt.number))
         try:
@@ -91,7 +94,7 @@ def prepare(history: History, ledger: Ledger) -> Start:
     return start
 
 
-def _newer_than_pickle(history: History, catalog: Catalog) -> str | None:
+def _newer_than_pickle(history: TaskRecords, catalog: Catalog) -> str | None:
     """Find a checkpoint from a later attempt than the one that pickled the Executor's function."""
     try:
         pickled = (history.task.checkpoints / PICKLED_STATE).stat().st_mtime
@@ -101,7 +104,7 @@ def _newer_than_pickle(history: History, catalog: Catalog) -> str | None:
     return next((head.path for head in catalog.heads if attempt_at(head.modified) > attempt_at(pickled)), None)
 
 
-def _may_start_over(history: History) -> bool:
+def _may_start_over(history: TaskRecords) -> bool:
     attempts = history.attempts_of(history.number)
     verdicts = [one.verdict for one in attempts if one.verdict]
     has_crashed = any(one.ended and one.ended.option_crashed for one in attempts)
@@ -134,14 +137,16 @@ def _is_worth_loading(catalog: Catalog, head: Checkpoint) -> bool:
     return catalog.rank(head.series).tier < Tier.UNLIKELY or head is catalog.heads[0]
 
 
-def _fill(how: Outlook, choice: Choice) -> FillOrder | None:
+def _fill(how: Outlook, choice: CheckpointChoice) -> FillOrder | None:
     if how.way is not Way.OPTION or choice.chosen is None or choice.point is None:
         return None
     program = outlook.program_of(choice.chosen) or ""
     return FillOrder(program=program, flag=how.flags[0], path=choice.point.path, shards=choice.point.shards)
 
 
-def _give_orders(history: History, start: Start, fill: FillOrder | None, fit_orders: dict[str, FitOrder]) -> None:
+def _give_orders(
+    history: TaskRecords, start: StartingPoint, fill: FillOrder | None, fit_orders: dict[str, FitOrder]
+) -> None:
     rules, task, attempt = history.plan.checkpoints, history.task, history.attempts[-1]
     if not rules.probe:
         return

@@ -4,9 +4,9 @@ import re
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
+from computeai_hpc.common.problems import Problems
 from computeai_hpc.spec import roles
 from computeai_hpc.spec.job import JobSpec, slug
-from computeai_hpc.spec.problems import Problems
 from computeai_hpc.spec.roles import Role
 
 _WITHOUT_END = 999

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.problems import Problems
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.spec.openpai import v1, v2
 from computeai_hpc.spec.openpai.common import Converted
-from computeai_hpc.spec.problems import Problems
 
 MOST_BYTES, MOST_VALUES, DEEPEST = 2**20, 50_000, 32
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)

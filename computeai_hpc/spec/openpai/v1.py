@@ -5,9 +5,9 @@ import re
 import shlex
 from typing import Any
 
+from computeai_hpc.common.problems import Problems
 from computeai_hpc.spec.openpai import common
 from computeai_hpc.spec.openpai.common import Converted
-from computeai_hpc.spec.problems import Problems
 from computeai_hpc.spec.roles import Role
 
 FOLDERS = {"dataDir": "PAI_DATA_DIR", "outputDir": "PAI_OUTPUT_DIR", "codeDir": "PAI_CODE_DIR"}

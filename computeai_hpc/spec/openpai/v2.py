@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from computeai_hpc.common.problems import Problems
 from computeai_hpc.spec.openpai import common
 from computeai_hpc.spec.openpai.common import Converted
-from computeai_hpc.spec.problems import Problems
 from computeai_hpc.spec.roles import Role, as_variable
 
 _TEMPLATE = re.compile(r"<%([^%<]*)%>")
@@ -20,7 +20,7 @@ _FIELDS = {
 }  # fmt: skip
 
 
-class _Reader:
+class _ProtocolReader:
     def __init__(self, table: dict[str, Any], problems: Problems) -> None:
         self._problems, self._take = problems, problems.take
         self.notes: list[str] = []
@@ -140,7 +140,7 @@ class _Reader:
 
 
 def convert(table: dict[str, Any], problems: Problems) -> Converted:
-    take, reader = problems.take, _Reader(table, problems)
+    take, reader = problems.take, _ProtocolReader(table, problems)
     if (version := take(table, "", "protocolVersion", str, "2")) not in ("2", "2.0"):
         problems.add("protocolVersion", f"only 2 is known, not {version}")
     if (kind := take(table, "", "type", str, "job")) != "job":

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.library.catalogue import Listed
-from computeai_hpc.library.models import Calling
-from computeai_hpc.serving.options import Serving
-from computeai_hpc.serving.status import DeploymentStatus
+from computeai_hpc.common.text import labelled
+from computeai_hpc.common.units import format_size
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.registry.catalogue import Listed
+from computeai_hpc.registry.models import Calling
+from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.status import DeploymentStatus
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.text import labelled
-from computeai_hpc.spec.units import format_size
 from computeai_hpc.tui.widgets.deploy import deploy
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column

@@ -10,8 +10,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Input, Static
 
+from computeai_hpc.client.connect.chat import Conversation, Sampling
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.relay.chat import Conversation, Sampling
 from computeai_hpc.tui.widgets.base import Base, plain
 from computeai_hpc.tui.widgets.form import Answers, Form, Question
 

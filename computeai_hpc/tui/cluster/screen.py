@@ -8,13 +8,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Static
 
-from computeai_hpc.spec.units import format_duration, format_size
+from computeai_hpc.common.units import format_duration, format_size
 from computeai_hpc.tui.widgets.base import Base, age, plain
 from computeai_hpc.tui.widgets.states import bar
 from computeai_hpc.tui.widgets.table import Cell, Column, Table
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.capacity import Capacity, Offer
+    from computeai_hpc.cluster.capacity import Capacity, SubmitChoices
 
 _COLUMNS = (
     Column("PARTITION", 14),
@@ -51,7 +51,7 @@ class ClusterScreen(Base):
     def _note(self, text: str) -> None:
         self.query_one("#age", Static).update(plain(text))
 
-    def _got(self, found: tuple[Offer, Capacity]) -> None:
+    def _got(self, found: tuple[SubmitChoices, Capacity]) -> None:
         offer, now = found
         table, load = self.query_one(Table), now.load
         table.empty = (
@@ -67,7 +67,7 @@ class ClusterScreen(Base):
         self.query_one("#scratch", Static).update(plain(f"{use}\n{now.workspace}\n"))
 
 
-def _rows(offer: Offer, now: Capacity) -> list[list[Cell]]:
+def _rows(offer: SubmitChoices, now: Capacity) -> list[list[Cell]]:
     rows: list[list[Cell]] = []
     pools, before = now.load.pools if now.load else [], None
     for pool in sorted(pools, key=lambda pool: (pool.partition != offer.default_partition, pool.partition)):

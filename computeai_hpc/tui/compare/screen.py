@@ -8,14 +8,14 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from computeai_hpc.spec import goals
-from computeai_hpc.spec.goals import Goal, Standing
+from computeai_hpc.spec.goals import Goal, TaskScore
 from computeai_hpc.tui.widgets.base import Base
 from computeai_hpc.tui.widgets.plot import LETTERS, Curve, Plot, style_of
 from computeai_hpc.tui.widgets.states import number, sparkline
 from computeai_hpc.tui.widgets.table import Cell, Column, Table
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.results import Curves
+    from computeai_hpc.jobs.status.results import Curves
 
 _LATEST = 5  # jobs to show when none were chosen
 _MOST_JOBS = 200
@@ -80,7 +80,7 @@ class CompareScreen(Base):
         if self._lowest_first is None:
             return self._found
         goal = Goal(self.metric, self._lowest_first)
-        return sorted(self._found, key=lambda one: (one.standing or Standing({})).place(goal))
+        return sorted(self._found, key=lambda one: (one.standing or TaskScore({})).place(goal))
 
     def _title(self, axis: str) -> str:
         if self._lowest_first is None:

@@ -4,16 +4,16 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
+from computeai_hpc.client.text import registry
 from computeai_hpc.errors import InputError
-from computeai_hpc.library import words
-from computeai_hpc.tui.widgets.form import Answers, Notice, Question
+from computeai_hpc.tui.widgets.form import Answers, NoticeDialog, Question
 from computeai_hpc.tui.widgets.listing import words_of
-from computeai_hpc.tui.widgets.shelf import ShelfScreen
+from computeai_hpc.tui.widgets.versions import VersionsScreen
 
 _WAYS = ("copy", "link", "no-extract")
 
 
-class DataScreen(ShelfScreen):
+class DataScreen(VersionsScreen):
     TOPIC = "datasets"
     EMPTY = "No datasets yet. Press a to add one."
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -26,7 +26,7 @@ class DataScreen(ShelfScreen):
             if (how := answers["How"] or "copy") not in _WAYS:
                 raise InputError(f'there is no way "{how}"', fix=", ".join(_WAYS))
             source, name = self.located(answers["Source"]), answers["Name"] or None
-            return words.added(
+            return registry.added(
                 self.main.actor().datasets.add(
                     source, name, extract=how != "no-extract", link=how == "link", watcher=self.watch_progress
                 )
@@ -41,7 +41,7 @@ class DataScreen(ShelfScreen):
         def edit(answers: Answers) -> str:
             put = [(self.located(answers["Add"]), answers["As"] or "./")] if answers["Add"] else []
             datasets = self.main.actor().datasets
-            return words.added(datasets.edit(item.reference, put, words_of(answers["Remove"]), self.watch_progress))
+            return registry.added(datasets.edit(item.reference, put, words_of(answers["Remove"]), self.watch_progress))
 
         if item := self.current:
             questions = [
@@ -56,8 +56,8 @@ class DataScreen(ShelfScreen):
             self.inquire(
                 f"Preview in {item.reference}",
                 [Question("File", "its path in the dataset")],
-                lambda answers: words.previews(self.collection.contents(item.reference, answers["File"], 20)),
-                done=lambda text: self.app.push_screen(Notice(item.reference, text)),
+                lambda answers: registry.previews(self.collection.contents(item.reference, answers["File"], 20)),
+                done=lambda text: self.app.push_screen(NoticeDialog(item.reference, text)),
             )
 
 

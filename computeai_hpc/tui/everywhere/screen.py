@@ -7,11 +7,11 @@ from typing import ClassVar, NamedTuple
 from textual.binding import Binding, BindingType
 
 from computeai_hpc.client import Client
+from computeai_hpc.client.remote import fan_out
+from computeai_hpc.client.remote.ssh.prompts import LoginError
+from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs.board import Live
-from computeai_hpc.remote import everywhere
-from computeai_hpc.remote.asking import LoginError
-from computeai_hpc.spec.units import format_duration
+from computeai_hpc.jobs.status.job_list import ActiveJobs
 from computeai_hpc.tui.store import ACTIVE
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column
@@ -19,7 +19,7 @@ from computeai_hpc.tui.widgets.table import Cell, Column
 _AFTER_A_FAILURE = 12  # looks
 
 
-class Row(NamedTuple):
+class ClusterJobRow(NamedTuple):
     cluster: str
     name: str = ""
     state: str = ""
@@ -42,7 +42,7 @@ class EverywhereScreen(Listing):
 
     def __init__(self) -> None:
         super().__init__()
-        self._rows: dict[str, list[Row]] = {}
+        self._rows: dict[str, list[ClusterJobRow]] = {}
         self._clients: dict[str, Client] = {}
         self._rests: dict[str, float] = {}
 
@@ -50,11 +50,11 @@ class EverywhereScreen(Listing):
         self.set_interval(5, lambda: self.look() if self.is_current else None)
 
     def look(self) -> None:
-        self.ask("names", partial(everywhere.names, self.main.environ), self._ask_each)
+        self.ask("names", partial(fan_out.names, self.main.environ), self._ask_each)
 
     def _ask_each(self, names: list[str]) -> None:
         for name in names:
-            self._rows.setdefault(name, [Row(name, note="asking…")])
+            self._rows.setdefault(name, [ClusterJobRow(name, note="asking…")])
             self._rests[name] = self._rests.get(name, 0) - 1
             if self._rests[name] < 0:
                 self._rests[name] = float("inf")
@@ -66,34 +66,34 @@ class EverywhereScreen(Listing):
                 )
         self._got([row for rows in self._rows.values() for row in rows])
 
-    def _live(self, name: str) -> Live:
-        client = self._clients[name] = self._clients.get(name) or everywhere.client_of(self.main.environ, name)
+    def _live(self, name: str) -> ActiveJobs:
+        client = self._clients[name] = self._clients.get(name) or fan_out.client_of(self.main.environ, name)
         client.watch(self.main.is_idle)
         return client.board.live()
 
-    def _answered(self, name: str, live: Live) -> None:
+    def _answered(self, name: str, live: ActiveJobs) -> None:
         rows = [
-            Row(name, line.name, line.state, format_duration(line.elapsed), line.note)
+            ClusterJobRow(name, line.name, line.state, format_duration(line.elapsed), line.note)
             for line in live.lines
             if line.state in ACTIVE
         ]
-        self._rows[name], self._rests[name] = rows or [Row(name, note="no job waits or runs")], 0
+        self._rows[name], self._rests[name] = rows or [ClusterJobRow(name, note="no job waits or runs")], 0
         self._ask_each([])
 
     def _failed(self, name: str, error: ComputeAIError) -> None:
         needs_login = isinstance(error, LoginError)  # which is not tried again, lest the account be locked
-        self._rows[name] = [Row(name, "", "UNREACHABLE", "", f"{'Enter logs in. ' * needs_login}{error}")]
+        self._rows[name] = [ClusterJobRow(name, "", "UNREACHABLE", "", f"{'Enter logs in. ' * needs_login}{error}")]
         self._rests[name] = float("inf") if needs_login else _AFTER_A_FAILURE
         self._ask_each([])
 
-    def identity(self, row: Row) -> object:
+    def identity(self, row: ClusterJobRow) -> object:
         return row[:2]
 
-    def cells(self, row: Row) -> Sequence[Cell]:
+    def cells(self, row: ClusterJobRow) -> Sequence[Cell]:
         tone = {"RUNNING": "good", "UNREACHABLE": "bad"}.get(row.state, "warn")
         return [row.cluster, row.name, (row.state, tone), row.elapsed, (row.note.partition("\n")[0], "muted")]
 
-    def describe(self, row: Row) -> str:
+    def describe(self, row: ClusterJobRow) -> str:
         return row.note
 
     def action_go(self) -> None:

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from computeai_hpc.spec.terminal import colours_only
+from computeai_hpc.common.terminal import colours_only
 
 LONGEST = 2000
 

@@ -14,19 +14,19 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.tui.errands import Errands
+from computeai_hpc.tui.background_calls import BackgroundCalls
 from computeai_hpc.tui.job import log_text
 from computeai_hpc.tui.widgets.base import app_of
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.logs import Finding, LogPiece
+    from computeai_hpc.jobs.status.logs import LogMatch, LogPiece
 
 WINDOW = 2**20
 _END = 2**17  # read at first
 _draw = lru_cache(256)(log_text.draw)
 
 
-class Source(NamedTuple):
+class LogSource(NamedTuple):
     job: str  # or the path of a log
     attempt: int
     rank: int
@@ -45,16 +45,16 @@ class LogView(ScrollView, can_focus=True):
 
     def __init__(self) -> None:
         super().__init__()
-        self.source: Source | None = None
+        self.source: LogSource | None = None
         self.following, self.needle, self.remark = True, "", ""
         self.lines: list[bytes] = []
         self.log_size = 0
-        self.errands = Errands(self)
+        self.errands = BackgroundCalls(self)
         self._data, self._starts = b"", [0]  # where each line starts in the log, and then where the window ends
         self._match: int | None = None
         self._placing = False
 
-    def open(self, source: Source) -> None:
+    def open(self, source: LogSource) -> None:
         if source != self.source:
             self.source, self._match, self.remark = source, None, ""
             self.action_follow()
@@ -144,7 +144,7 @@ class LogView(ScrollView, can_focus=True):
     def _search_from(self, offset: int, backwards: bool) -> None:
         app, source, needle = app_of(self), self.source, self.needle
 
-        def found(finding: Finding) -> None:
+        def found(finding: LogMatch) -> None:
             if (source, needle) != (self.source, self.needle):
                 return
             if finding.searched_to is not None:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from computeai_hpc.spec.units import format_duration, format_size
+from computeai_hpc.common.units import format_duration, format_size
 from computeai_hpc.tui.widgets.base import age, plain
 from computeai_hpc.tui.widgets.states import number, sparkline
 from computeai_hpc.tui.widgets.table import Cell, Column
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.diagnosis import Explanation
-    from computeai_hpc.jobs.results import CheckpointReport, NodeUsage
-    from computeai_hpc.jobs.status import AttemptStatus
+    from computeai_hpc.jobs.status.diagnosis import Explanation
+    from computeai_hpc.jobs.status.reports import AttemptStatus
+    from computeai_hpc.jobs.status.results import CheckpointReport, NodeUsage
 
 CHECKPOINTS = (
     Column("EPOCH", 5, right=True),

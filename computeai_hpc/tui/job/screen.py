@@ -14,21 +14,21 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Input, Static
 
+from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.spec.units import format_size
 from computeai_hpc.tui.actions import WithJobs
 from computeai_hpc.tui.job import panes
-from computeai_hpc.tui.job.log_view import LogView, Source
+from computeai_hpc.tui.job.log_view import LogSource, LogView
 from computeai_hpc.tui.widgets.base import T, on_click, plain
 from computeai_hpc.tui.widgets.plot import Curve, Plot
 from computeai_hpc.tui.widgets.states import state_cell
 from computeai_hpc.tui.widgets.table import Table
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.board import Line
-    from computeai_hpc.jobs.diagnosis import Explanation
-    from computeai_hpc.jobs.results import CheckpointReport, Curves, NodeUsage
-    from computeai_hpc.jobs.status import JobStatus
+    from computeai_hpc.jobs.status.diagnosis import Explanation
+    from computeai_hpc.jobs.status.job_list import JobRow
+    from computeai_hpc.jobs.status.reports import JobStatus
+    from computeai_hpc.jobs.status.results import CheckpointReport, Curves, NodeUsage
 
 _TABS: dict[str, Callable[[], list[Widget]] | None] = {
     "logs": None,
@@ -60,7 +60,7 @@ class JobScreen(WithJobs):
         Binding("o", "sooner", "Sooner", tooltip="Ask Slurm what would start sooner"),
     ]
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: JobRow) -> None:
         super().__init__()
         self.line = line
         self.log_view = LogView()
@@ -93,7 +93,7 @@ class JobScreen(WithJobs):
             Text.assemble(*((f" {n.title()} ", look) for n, look in looks.items())), layout=False
         )
 
-    def turn_to(self, line: Line) -> None:
+    def turn_to(self, line: JobRow) -> None:
         self.line, self.now, self._curves = line, None, None
         self._rank, self._attempt = 0, None
         if self.is_mounted:
@@ -127,7 +127,7 @@ class JobScreen(WithJobs):
         own_tab = next((tab for tab, actions in _OF_TAB.items() if action in actions), None)
         return own_tab is None or own_tab == self.tab
 
-    def chosen(self) -> list[Line]:
+    def chosen(self) -> list[JobRow]:
         return [self.line]
 
     def acted(self, removed: bool) -> None:
@@ -139,7 +139,7 @@ class JobScreen(WithJobs):
             self.line = next((line for line in self.main.store.lines() if line.id == self.line.id), self.line)
             self._entitle(f"Slurm job {self.line.slurm_id}, not submitted with computeai")
             if self.line.log:
-                self.log_view.open(Source(self.line.log, 1, 0))
+                self.log_view.open(LogSource(self.line.log, 1, 0))
             return self.log_view.poll()
         app, job = self.main, self.line.id
         self.ask("status", lambda: app.watcher.jobs.status(job), self._got_status, self._gone)
@@ -184,7 +184,7 @@ class JobScreen(WithJobs):
         if self.now and self.now.attempts:
             attempt = next((one for one in self.now.attempts if one.number == self._attempt), self.now.attempts[-1])
             self._rank %= attempt.ranks
-            self.log_view.open(Source(self.line.id, attempt.number, self._rank))
+            self.log_view.open(LogSource(self.line.id, attempt.number, self._rank))
         self.on_log_view_changed()
 
     def on_log_view_changed(self) -> None:

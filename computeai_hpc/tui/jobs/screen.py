@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input, Static
 
-from computeai_hpc.spec.units import format_duration, plural
+from computeai_hpc.common.units import format_duration, plural
 from computeai_hpc.tui.actions import WithJobs
 from computeai_hpc.tui.store import ACTIVE
 from computeai_hpc.tui.widgets.base import age, plain
@@ -17,7 +17,7 @@ from computeai_hpc.tui.widgets.states import bar, number, sparkline, state_cell
 from computeai_hpc.tui.widgets.table import Cell, Column, Table
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.board import Line
+    from computeai_hpc.jobs.status.job_list import JobRow
 
 _COLUMNS = (
     Column("  NAME", 15, grows=3),
@@ -33,7 +33,7 @@ _COLUMNS = (
     Column("SLURM ID", 9, from_width=106),
     Column("AGE", 6, right=True, from_width=116),
 )
-_ORDERS: dict[str, Callable[[Line], Any]] = {
+_ORDERS: dict[str, Callable[[JobRow], Any]] = {
     "newest": lambda line: (line.state not in ACTIVE, -line.submitted),
     "name": lambda line: line.name.lower(),
     "state": lambda line: (line.state != "RUNNING", line.state != "PENDING", line.state != "FAILED", line.state),
@@ -54,7 +54,7 @@ it back from its last checkpoint whenever the cluster interrupts it.
 From a shell, the same is:  computeai run --gpus 1 train.py"""
 
 
-def _progress(line: Line) -> str:
+def _progress(line: JobRow) -> str:
     if line.tasks:
         return _fraction(line)
     return "" if line.epoch is None else str(line.epoch)
@@ -82,10 +82,10 @@ class JobsScreen(WithJobs):
         self.table = Table(_COLUMNS, self._cells, "Reading your jobs…", id="list")
         self.marked: set[str] = set()
         self._order = "newest"
-        self._sorted: list[Line] = []
+        self._sorted: list[JobRow] = []
         self._words: list[str] = []
         self._summary = ""
-        self._texts: dict[str, tuple[Line | None, str]] = {}
+        self._texts: dict[str, tuple[JobRow | None, str]] = {}
 
     def body(self) -> ComposeResult:
         yield self.table
@@ -95,14 +95,14 @@ class JobsScreen(WithJobs):
     def on_mount(self) -> None:
         self.main.store.changed.subscribe(self, lambda _: self.look())
 
-    def _sign(self, line: Line) -> str:
+    def _sign(self, line: JobRow) -> str:
         if line.id in self.marked:
             return "*"
         if line.id in self.main.store.tasks:
             return "▾"
         return "▸" if line.tasks else " "
 
-    def _name_cell(self, line: Line) -> Cell:
+    def _name_cell(self, line: JobRow) -> Cell:
         is_task = "/" in line.id
         name = f"  {line.name.rpartition('/')[2]} {line.parameters}" if is_task else line.name
         text = f"{self._sign(line)} {name}"
@@ -110,7 +110,7 @@ class JobsScreen(WithJobs):
             return text, "accent"
         return (text, "muted") if line.foreign else text
 
-    def _cells(self, line: Line) -> list[Cell]:
+    def _cells(self, line: JobRow) -> list[Cell]:
         trend: Cell = (
             (bar(line.tasks_ended / line.tasks, 10), "accent") if line.tasks else (sparkline(line.losses), "accent")
         )
@@ -144,7 +144,7 @@ class JobsScreen(WithJobs):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return not self.has_class("-first-run") or action in ("test", "page")
 
-    def _matching(self, lines: list[Line]) -> list[Line]:
+    def _matching(self, lines: list[JobRow]) -> list[JobRow]:
         """A word at a time, in plain comprehensions: this runs over the whole history at each key."""
         if self._words:
             for line in [line for line in lines if self._texts.get(line.id, _NO_TEXT)[0] is not line]:
@@ -192,7 +192,7 @@ class JobsScreen(WithJobs):
             plain(store.problem or " · ".join(filter(None, parts))), layout=bool(store.problem)
         )
 
-    def chosen(self) -> list[Line]:
+    def chosen(self) -> list[JobRow]:
         """Also marked ones that the filter hides."""
         every = (*self._sorted, *(task for tasks in self.main.store.tasks.values() for task in tasks))
         return [line for line in every if line.id in self.marked] or list(filter(None, [self.table.current]))
@@ -256,7 +256,7 @@ class JobsScreen(WithJobs):
 
     def action_test(self) -> None:
         def submit() -> None:
-            from computeai_hpc.jobs.naming import new_id
+            from computeai_hpc.jobs.submission.naming import new_id
             from computeai_hpc.spec.job import JobSpec
 
             client = self.main.actor()
@@ -265,7 +265,7 @@ class JobsScreen(WithJobs):
         self.ask("test", submit, lambda _: self.main.store.refresh())
 
 
-def _fraction(line: Line) -> str:
+def _fraction(line: JobRow) -> str:
     exact = f"{line.tasks_ended}/{line.tasks}"
     return exact if len(exact) <= 5 else f"{100 * line.tasks_ended // line.tasks}%"
 

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 import msgspec
 from textual.binding import Binding, BindingType
 
-from computeai_hpc.library import words
-from computeai_hpc.library.collection import Item
-from computeai_hpc.library.models import Calling
+from computeai_hpc.client.text import registry
+from computeai_hpc.registry.collection import VersionInfo
+from computeai_hpc.registry.models import Calling
 from computeai_hpc.tui.widgets.deploy import deploy
 from computeai_hpc.tui.widgets.form import Answers, Question
-from computeai_hpc.tui.widgets.shelf import ShelfScreen
+from computeai_hpc.tui.widgets.versions import VersionsScreen
 
 _CALLING = (
     Question("Inputs", "x:float32:-1,3,224,224"),
@@ -19,7 +19,7 @@ _CALLING = (
 )
 
 
-class ModelsScreen(ShelfScreen):
+class ModelsScreen(VersionsScreen):
     TOPIC = "models"
     EMPTY = "No models yet. A completed job's model comes by itself; a adds your own."
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -27,7 +27,7 @@ class ModelsScreen(ShelfScreen):
         Binding("d", "deploy", "Deploy", tooltip="Serve this version"),
     ]
 
-    def more(self, item: Item) -> dict[str, Any]:
+    def more(self, item: VersionInfo) -> dict[str, Any]:
         return msgspec.structs.asdict(self.main.actor().models.interface(item.reference))
 
     def _calling(self, answers: Answers) -> Calling:
@@ -37,7 +37,7 @@ class ModelsScreen(ShelfScreen):
     def action_add(self) -> None:
         def add(answers: Answers) -> str:
             source, name, models = self.located(answers["Source"]), answers["Name"] or None, self.main.actor().models
-            return words.added(models.add(source, name, calling=self._calling(answers), watcher=self.watch_progress))
+            return registry.added(models.add(source, name, calling=self._calling(answers), watcher=self.watch_progress))
 
         source = Question("Source", "a file, a folder or hf://ORG/NAME")
         self.inquire("Add a model", [source, Question("Name", "the source's own"), *_CALLING], add)

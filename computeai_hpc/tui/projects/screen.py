@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from computeai_hpc.spec.text import aligned
-from computeai_hpc.spec.units import format_duration
-from computeai_hpc.teams import words
-from computeai_hpc.teams.projects import Project
+from computeai_hpc.client.text import teams
+from computeai_hpc.cluster.teams.projects import Project
+from computeai_hpc.common.text import aligned
+from computeai_hpc.common.units import format_duration
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column
 
@@ -28,7 +28,7 @@ class ProjectsScreen(Listing):
         return [row.name, row.tenant or "", ("in use" * row.is_current, "good"), left]
 
     def describe(self, row: Project) -> str:
-        limits = [words.quota_cells(row, quota) for quota in row.quota]
+        limits = [teams.quota_cells(row, quota) for quota in row.quota]
         jobs = [
             (job.name, job.user, job.state, job.gpus, format_duration(job.seconds), job.reason)
             for job in self.main.watcher.projects.jobs(row.name)[:200]

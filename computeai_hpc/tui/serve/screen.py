@@ -8,16 +8,16 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
+from computeai_hpc.client.text import deployments
+from computeai_hpc.common.text import aligned, located
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.library.models import Calling
-from computeai_hpc.serving import words
-from computeai_hpc.serving.keys import NewKey
-from computeai_hpc.serving.options import Serving
-from computeai_hpc.serving.status import DeploymentStatus
+from computeai_hpc.registry.models import Calling
+from computeai_hpc.serving.deployments.keys import NewKey
+from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.status import DeploymentStatus
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.text import aligned, located
 from computeai_hpc.tui.widgets.deploy import deploy, source_of
-from computeai_hpc.tui.widgets.form import Answers, Notice, Question
+from computeai_hpc.tui.widgets.form import Answers, NoticeDialog, Question
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column
 
@@ -52,20 +52,20 @@ class ServeScreen(Listing):
         return self.main.watcher.deployments.all()
 
     def cells(self, row: DeploymentStatus) -> Sequence[Cell]:
-        name, state, *rest = words.row(row)
+        name, state, *rest = deployments.row(row)
         return [name, (state, _TONES.get(row.state, "warn")), *rest]
 
     def describe(self, row: DeploymentStatus) -> str:
-        keys = [words.key_row(key)[1:] for key in self.main.watcher.keys.all(row.name)]
-        table = ["", *aligned([words.KEY_COLUMNS[1:], *keys])] if keys else []
-        return "\n".join([*(f"! {warning}" for warning in row.warnings), words.details(row), *table])
+        keys = [deployments.key_row(key)[1:] for key in self.main.watcher.keys.all(row.name)]
+        table = ["", *aligned([deployments.KEY_COLUMNS[1:], *keys])] if keys else []
+        return "\n".join([*(f"! {warning}" for warning in row.warnings), deployments.details(row), *table])
 
     def action_deploy(self) -> None:
         deploy(self)
 
     def action_test(self) -> None:
         def send(answers: Answers) -> str:
-            from computeai_hpc.relay.predict import predict
+            from computeai_hpc.client.connect.predict import predict
 
             if row.state != "READY":
                 raise ComputeAIError(f"{row.name} is {row.state}", row.summary)
@@ -88,7 +88,7 @@ class ServeScreen(Listing):
                 f"Test {row.name}",
                 [question],
                 send,
-                done=lambda text: self.app.push_screen(Notice(f"{row.name} answers", text)),
+                done=lambda text: self.app.push_screen(NoticeDialog(f"{row.name} answers", text)),
             )
 
     def action_key(self) -> None:
@@ -100,7 +100,7 @@ class ServeScreen(Listing):
         def show(made: NewKey) -> None:
             self.app.copy_to_clipboard(made.key)
             self.app.push_screen(
-                Notice(
+                NoticeDialog(
                     f'The key "{made.name}"',
                     f"{made.key}\n\nIt is not shown again. It is on your clipboard, if your terminal allows that.",
                 )

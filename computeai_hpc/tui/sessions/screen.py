@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
+from computeai_hpc.client.connect import browser
+from computeai_hpc.client.connect.local import listen
+from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.relay import browser
-from computeai_hpc.relay.local import listen
-from computeai_hpc.sessions.sessions import SessionStatus
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.serving.sessions.api import SessionStatus
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec, overlay
-from computeai_hpc.spec.units import format_duration
 from computeai_hpc.tui.widgets.form import Answers, Question
 from computeai_hpc.tui.widgets.listing import Listing, words_of
 from computeai_hpc.tui.widgets.table import Cell, Column

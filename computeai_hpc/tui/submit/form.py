@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from computeai_hpc.common.units import parse_gpus
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec, flag, overlay
-from computeai_hpc.spec.units import parse_gpus
 
 
 class Field(NamedTuple):

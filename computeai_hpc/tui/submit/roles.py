@@ -2,8 +2,8 @@
 
 import shlex
 
+from computeai_hpc.common.problems import Problems
 from computeai_hpc.spec import roles
-from computeai_hpc.spec.problems import Problems
 from computeai_hpc.spec.roles import Role
 from computeai_hpc.tui.widgets.form import Answers, Question
 
@@ -33,7 +33,7 @@ def edited(every: list[Role], at: int, answers: Answers) -> list[Role]:
     table, problems = roles.as_table(every[at]) if at < len(every) else {}, Problems("that role cannot be used")
     ports = {name: table.get("ports", {}).get(name, 1) for name in answers["ports"].replace(",", " ").split()}
     table = {key: value for key, value in (table | answers | {"ports": ports}).items() if value != ""}
-    changed = [*every[:at], roles.of_table(table, f"roles[{at}].", problems), *every[at + 1 :]]
+    changed = [*every[:at], roles.parse_role(table, f"roles[{at}].", problems), *every[at + 1 :]]
     roles.check(changed, None, problems)
     problems.check()
     return changed

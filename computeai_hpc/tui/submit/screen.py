@@ -15,21 +15,21 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.timer import Timer
 from textual.widgets import Button, Input, Label, Select, Static
 
+from computeai_hpc.common.units import format_duration, plural
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.naming import new_id
+from computeai_hpc.jobs.submission.naming import new_id
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.roles import Role
 from computeai_hpc.spec.toml import save_job_file
-from computeai_hpc.spec.units import format_duration, plural
 from computeai_hpc.tui.submit import form, roles
 from computeai_hpc.tui.widgets.base import Base, plain
 from computeai_hpc.tui.widgets.dialogs import Confirm, PickScript
 from computeai_hpc.tui.widgets.form import Answers, Form
 
 if TYPE_CHECKING:
-    from computeai_hpc.jobs.capacity import Offer
-    from computeai_hpc.jobs.submit import Submitted
+    from computeai_hpc.cluster.capacity import SubmitChoices
+    from computeai_hpc.jobs.submission.submit import Submitted
 
 _CHOICES = {"partition": "(the default)", "gpu_type": "(any)"}
 
@@ -53,7 +53,7 @@ class SubmitScreen(Base):
     def __init__(self) -> None:
         super().__init__()
         self.folder = ""
-        self._offer: Offer | None = None
+        self._offer: SubmitChoices | None = None
         self._timer: Timer | None = None
         self._job_id = new_id()  # kept until the submit is known to have ended, so that a second try cannot double it
         self._submitting = False
@@ -86,7 +86,7 @@ class SubmitScreen(Base):
         app, template = self.main, self.main.template
         app.template = None
 
-        def read() -> tuple[str, Offer, JobSpec | None]:
+        def read() -> tuple[str, SubmitChoices, JobSpec | None]:
             client = app.watcher
             if template is None:
                 return self.folder or app.project, client.cluster.offer(), None
@@ -106,7 +106,7 @@ class SubmitScreen(Base):
 
         self.ask("offer", read, self._got_offer, failed)
 
-    def _got_offer(self, found: tuple[str, Offer, JobSpec | None]) -> None:
+    def _got_offer(self, found: tuple[str, SubmitChoices, JobSpec | None]) -> None:
         self.folder, self._offer, spec = found
         values, limits = form.from_spec(spec) if spec else self.values(), self._offer.time_limits
         labels = {

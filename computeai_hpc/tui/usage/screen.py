@@ -5,9 +5,9 @@ from typing import ClassVar, get_args
 
 from textual.binding import Binding, BindingType
 
-from computeai_hpc.spec.text import aligned
-from computeai_hpc.teams import words
-from computeai_hpc.teams.usage import By, Line, Report
+from computeai_hpc.client.text import teams
+from computeai_hpc.cluster.teams.usage import By, UsageReport, UsageRow
+from computeai_hpc.common.text import aligned
 from computeai_hpc.tui.widgets.form import Answers, Form, Question
 from computeai_hpc.tui.widgets.listing import Listing
 from computeai_hpc.tui.widgets.table import Cell, Column
@@ -42,22 +42,22 @@ class UsageScreen(Listing):
         super().__init__()
         self._by: By = "project"
         self._answers: Answers = {}
-        self._report = Report(since=0, until=0, currency="", lines=[], notes=[])
+        self._report = UsageReport(since=0, until=0, currency="", lines=[], notes=[])
 
-    def fetch(self) -> list[Line]:
+    def fetch(self) -> list[UsageRow]:
         since, until, project, user = (self._answers.get(question.label) or None for question in _QUESTIONS)
         self._report = self.main.actor().cluster.usage(self._by, since, until, project, user)
         return self._report.lines
 
-    def identity(self, row: Line) -> str:
+    def identity(self, row: UsageRow) -> str:
         return row.key
 
-    def cells(self, row: Line) -> Sequence[Cell]:
-        return words.usage_cells(row, self._report.currency)
+    def cells(self, row: UsageRow) -> Sequence[Cell]:
+        return teams.usage_cells(row, self._report.currency)
 
-    def describe(self, row: Line) -> str:
-        title, amounts = words.to_plot(self._report.lines[:_MOST_BARS], self._by)
-        return "\n".join([title, *aligned(words.bars(amounts, 40)), *self._report.notes])
+    def describe(self, row: UsageRow) -> str:
+        title, amounts = teams.to_plot(self._report.lines[:_MOST_BARS], self._by)
+        return "\n".join([title, *aligned(teams.bars(amounts, 40)), *self._report.notes])
 
     def action_by(self) -> None:
         ways = get_args(By)

@@ -12,9 +12,9 @@ from textual.app import ComposeResult
 from textual.screen import Screen
 from textual.widget import Widget
 
+from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import ComputeAIError, printable
-from computeai_hpc.spec.units import format_duration
-from computeai_hpc.tui.errands import Errands
+from computeai_hpc.tui.background_calls import BackgroundCalls
 from computeai_hpc.tui.pages import pages
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Base(Screen[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.errands = Errands(self)
+        self.errands = BackgroundCalls(self)
         self._looked = 0.0
 
     @property

@@ -1,13 +1,13 @@
 """The form that deploys a model."""
 
 from computeai_hpc.client import Client
+from computeai_hpc.common.text import model_source
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.naming import new_id
-from computeai_hpc.library.models import Calling
-from computeai_hpc.serving.options import Serving
+from computeai_hpc.jobs.submission.naming import new_id
+from computeai_hpc.registry.models import Calling
+from computeai_hpc.serving.deployments.options import Serving
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec, overlay
-from computeai_hpc.spec.text import model_source
 from computeai_hpc.tui.widgets.form import Answers, Question
 from computeai_hpc.tui.widgets.listing import Listing, words_of
 

@@ -37,7 +37,7 @@ class Confirm(ModalScreen[bool]):
         self.dismiss(event.button.id == "yes")
 
 
-class Keys(ModalScreen[None]):
+class KeysDialog(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss")]
 
     def __init__(self, bindings: list[Binding]) -> None:

@@ -45,7 +45,7 @@ class Form(ModalScreen[Answers | None]):
         self.dismiss({field.name or "": field.value.strip() for field in self.query(Input)})
 
 
-class Notice(ModalScreen[None]):
+class NoticeDialog(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter,q", "dismiss")]
 
     def __init__(self, title: str, text: str) -> None:

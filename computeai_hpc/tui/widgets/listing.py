@@ -11,9 +11,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import ScrollableContainer
 from textual.widgets import Static
 
+from computeai_hpc.client.text import registry
+from computeai_hpc.common.progress import Progress
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.library import words
-from computeai_hpc.store.progress import Progress
 from computeai_hpc.tui.widgets.base import Base, plain
 from computeai_hpc.tui.widgets.dialogs import Confirm
 from computeai_hpc.tui.widgets.form import Answers, Form, Question
@@ -78,7 +78,7 @@ class Listing(Base):
         self.query_one("#doing", Static).update(plain(text))
 
     def watch_progress(self, now: Progress) -> None:
-        self.call_later(self.say_doing, words.progress(now))
+        self.call_later(self.say_doing, registry.progress(now))
 
     def act(
         self,

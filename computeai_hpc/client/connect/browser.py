@@ -1,0 +1,67 @@
+"""A local address for a session, which follows it to whichever node it has."""
+
+import asyncio
+import hmac
+import re
+import socket
+import threading
+from collections.abc import Callable
+
+from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.serving.gateway.balancer import Locate
+from computeai_hpc.serving.gateway.http import connections
+from computeai_hpc.serving.sessions import server
+from computeai_hpc.serving.sessions.api import Door
+
+
+class _Visit(connections.Splicing):
+    """code-server takes no token in a URL, so that is exchanged for its cookie here."""
+
+    def __init__(self, dial: connections.Dial, secret: str) -> None:
+        super().__init__(dial)
+        self._secret = secret
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        connections.Holding.connection_made(self, transport)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        found = re.match(rb"GET /\?token=(\w+) ", data)
+        if not found or not hmac.compare_digest(found[1], server.token_of(self._secret).encode()):
+            return super().connection_made(self._transport)
+        cookie = f"code-server-session={server.cookie_of(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
+        self._transport.write(
+            f"HTTP/1.1 302 Found\r\nLocation: /\r\nSet-Cookie: {cookie}\r\nConnection: close\r\n\r\n".encode()
+        )
+        return self._transport.close()
+
+
+def offer(look: Callable[[], Door], locate: Locate, listener: socket.socket) -> str:
+    """The URL, which works for as long as this process lives."""
+    door = look()
+
+    async def reach() -> asyncio.Transport:
+        if door.server is None:
+            raise ConnectionError("it has not started")
+        return await connections.dial_server(door.server, door.secret, locate(door.server.host, door.server.port))
+
+    async def dial() -> asyncio.Transport:
+        nonlocal door
+        try:
+            return await reach()
+        except OSError:
+            try:
+                door = await asyncio.to_thread(look)
+            except ComputeAIError as error:
+                raise ConnectionError(error.title) from None
+            return await reach()
+
+    async def serve() -> None:
+        def visit() -> connections.Splicing:
+            return _Visit(dial, door.secret) if door.kind == "vscode" else connections.Splicing(dial)
+
+        await (await asyncio.get_running_loop().create_server(visit, sock=listener)).serve_forever()
+
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    page = "lab" if door.kind == "jupyter" else ""
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/{page}?token={server.token_of(door.secret)}"

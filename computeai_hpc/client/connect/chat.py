@@ -1,0 +1,65 @@
+"""A conversation with one model."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from computeai_hpc.common.units import money
+from computeai_hpc.errors import InputError
+from computeai_hpc.serving.gateway.balancer import Balancer
+from computeai_hpc.serving.gateway.llm.asking import complete
+from computeai_hpc.serving.gateway.llm.protocol import ending_of
+
+if TYPE_CHECKING:
+    from computeai_hpc.client import Client
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    system: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("temperature", 0, 2), ("top_p", 0, 1), ("max_tokens", 1, 10**7)):
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise InputError(f"{name.replace('_', '-')} must be from {least} to {most:,}")
+
+
+class Turn(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    text: str
+    tokens_in: int
+    tokens_out: int
+    cost: float
+    seconds: float
+    finish: str | None
+
+    def __str__(self) -> str:
+        cut = ", cut off at its limit" if ending_of(self.finish) == "length" else ""
+        tokens = f"{self.tokens_in:,} tokens in, {self.tokens_out:,} out"
+        return f"{tokens}, {self.seconds:.1f} s, cost {money(self.cost, '')}{cut}"
+
+
+class Conversation:
+    def __init__(self, client: "Client", name: str) -> None:
+        self.name, self._client = name, client
+        self._deployment, self._model = client.routes.speaker(name)
+        self.messages: list[dict[str, str]] = []
+
+    async def say(self, text: str, sampling: Sampling, hear: Callable[[str], object]) -> Turn:
+        """A turn that fails or is cancelled is forgotten."""
+        look = partial(self._client.deployments.directory, self._deployment)
+        balancer, began = await asyncio.to_thread(Balancer, look, self._client.locate), time.monotonic()
+        settings = {name: value for name, value in msgspec.structs.asdict(sampling).items() if value is not None}
+        system = [{"role": "system", "content": settings.pop("system")}] if "system" in settings else []
+        asked = {"role": "user", "content": text.encode(errors="replace").decode()}
+        said = await complete(
+            balancer, {"model": self._model, "messages": [*system, *self.messages, asked], **settings}, hear
+        )
+        self.messages += [asked, {"role": "assistant", "content": said.text}]
+        return Turn(model=self.name, seconds=time.monotonic() - began, **said._asdict())

@@ -1,0 +1,100 @@
+"""What was found about this site, and from where."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from computeai_hpc import __version__
+from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts
+from computeai_hpc.cluster.site.settings import bundled_profiles
+from computeai_hpc.cluster.site.site import NO_SCRATCH, Site
+from computeai_hpc.jobs.planning import plan
+from computeai_hpc.spec.job import JobSpec, overlay, said
+from computeai_hpc.spec.toml import TomlFile
+
+# Rank 0 listens at MASTER_PORT, and every other rank must reach it.
+_PROOF = """\
+import os, socket, time
+rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+open(os.path.join(os.environ["JOB_OUTPUT_DIR"], str(rank)), "w").close()
+if rank == 0:
+    server = socket.create_server(("", address[1]))
+    server.settimeout(60)
+    peers = [server.accept()[0].recv(99).decode() for _ in range(size - 1)]
+    print("ranks met at %s:%d on" % address, ", ".join([socket.gethostname()] + peers))
+for attempt in range(300 if rank else 0):
+    try:
+        socket.create_connection(address, 10).sendall(socket.gethostname().encode())
+        break
+    except ConnectionRefusedError:
+        time.sleep(0.2)
+"""
+
+
+class Setting(msgspec.Struct, frozen=True):
+    value: object
+    source: str
+
+
+class Examination(msgspec.Struct, frozen=True, kw_only=True):
+    version: str
+    scheduler: str
+    queries: Setting | None  # what answers them, and why
+    workspace: Setting
+    durable: str
+    cluster: ClusterFacts | None
+    settings: dict[str, Setting]
+    defaults: dict[str, Setting]
+    files: list[str]
+    policy: list[str]
+    warnings: list[str]
+
+
+def examine(site: Site, folder: Path) -> Examination:
+    cluster = site.cluster(max_age=0)
+    site.remember_facts()
+    settings = plan.settings_for(site, folder, site.environ)
+    profile, workspace = settings.profile, site.workspace
+    warnings = [f"Ignored: {line}." for line in settings.ignored]
+    if profile.untried:
+        warnings.append(f"The {profile.site} profile was written from the site's public docs, and is untried there.")
+    if profile.site == "generic":
+        for name, path in bundled_profiles().items():
+            if cluster.name in TomlFile(path).table.get("cluster_names", []):
+                warnings.append(f"There is a profile for this cluster. Try: export COMPUTEAI_SITE={name}")
+    if site.lacks_scratch:
+        warnings.append(NO_SCRATCH)
+    if site.scheduler == "slurm" and not (cluster.nodes and cluster.partitions):
+        warnings.append("This site keeps its nodes or partitions private, so only Slurm checks what you ask for.")
+    existing = next(path for path in (workspace.root, *workspace.root.parents) if path.exists())
+    if not os.access(existing, os.W_OK):
+        warnings.append(f"You cannot write to {existing}. Try: export COMPUTEAI_WORKSPACE=/a/folder/of/yours")
+
+    def sourced(values: dict[str, object]) -> dict[str, Setting]:
+        return {key: Setting(value, settings.sources.get(key, "built-in")) for key, value in values.items()}
+
+    defaults = said(settings.defaults)
+    if "env" in defaults:  # values may be secrets
+        defaults["env"] = sorted(defaults["env"])
+    return Examination(
+        version=__version__,
+        scheduler=site.scheduler,
+        queries=Setting(*site.queries.examined(site.environ)) if site.scheduler == "slurm" else None,
+        workspace=Setting(str(workspace.root), site.workspace_source),
+        durable=str(workspace.durable),
+        cluster=cluster if site.scheduler == "slurm" else None,
+        settings=sourced(msgspec.to_builtins(profile)),
+        defaults=sourced(defaults),
+        files=list(map(str, settings.files)),
+        policy=settings.policy.describe(),
+        warnings=warnings,
+    )
+
+
+def proof(changes: JobSpec) -> JobSpec:
+    """A tiny job: it starts ranks, writes to the workspace, and meets at MASTER_PORT."""
+    sized = changes.nodes or changes.gpus or changes.gpus_per_node or changes.gres
+    usual = JobSpec(command=["python", "-c", _PROOF], time="2m", requeue=False, ntasks=None if sized else 2)
+    return overlay(usual, changes)

@@ -1,0 +1,1 @@
+"""Forward the client's calls, tunnels and terminals over one SSH connection."""

@@ -1,0 +1,1 @@
+"""Copy a laptop's files to a cluster, and back."""

@@ -1,0 +1,1 @@
+"""Reports as text, the same on the command line and in the terminal UI."""

@@ -1,0 +1,1 @@
+"""Projects, quotas and usage, from Slurm's accounts."""

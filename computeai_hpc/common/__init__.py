@@ -1,0 +1,1 @@
+"""Helpers that know nothing about jobs or clusters."""

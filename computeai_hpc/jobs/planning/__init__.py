@@ -1,0 +1,1 @@
+"""Turn a JobSpec into a Plan for one cluster."""

@@ -1,0 +1,1 @@
+"""Submit, resume, cancel and remove jobs."""

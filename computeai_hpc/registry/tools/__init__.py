@@ -1,0 +1,1 @@
+"""Install the programs that serve, fine-tune and evaluate language models."""

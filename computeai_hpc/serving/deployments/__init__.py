@@ -1,0 +1,1 @@
+"""Deployments, as a client sees them."""

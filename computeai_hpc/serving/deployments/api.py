@@ -1,0 +1,200 @@
+"""What a client can do with deployments."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.common.progress import ProgressMeter, Watcher
+from computeai_hpc.errors import InputError
+from computeai_hpc.jobs.status.job_refs import JobRef
+from computeai_hpc.jobs.submission import control, remove
+from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.registry import resolve_model
+from computeai_hpc.registry.models import Calling
+from computeai_hpc.serving.deployments import folders, launch, service_jobs, status, team, updates
+from computeai_hpc.serving.deployments.changes import DeploymentChange, choices
+from computeai_hpc.serving.deployments.launch import Launched
+from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.status import DeploymentStatus
+from computeai_hpc.spec.job import JobSpec, said
+from computeai_hpc.storage.deployments.folder import DeploymentFolder
+from computeai_hpc.storage.deployments.records import Directory, Revision
+from computeai_hpc.storage.versions.records import ModelUsage
+
+
+def _essence(folder: DeploymentFolder, change: DeploymentChange, revision: Revision) -> object:
+    """Return what tells two revisions apart for a user: the model, its options and its resources."""
+    job = change.whole(folder.job_of(revision))
+    return replace(revision, job=None, registered=None, loader_folder=None), choices(job)
+
+
+class Deployments:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def _find(self, name: str) -> DeploymentFolder:
+        return folders.find(self._site.workspace, name)
+
+    def _find_to_change(self, name: str) -> DeploymentFolder:
+        """Find a deployment, and end its jobs if it has failed.
+
+        It is FAILED as soon as its model is rejected, while its job is still ending and other replicas may still wait.
+        """
+        folder = self._find(name)
+        if status.report_deployment(self._site, folder).state == "FAILED":
+            for job_id, job in service_jobs.current(self._site, folder).statuses.items():
+                if not job.is_over:
+                    control.cancel(self._site, JobRef(self._site.workspace.job(job_id)))
+        return folder
+
+    def serve(
+        self,
+        source: str | None,
+        spec: JobSpec,
+        options: Serving,
+        calling: Calling,
+        job_id: str,
+        dry_run: bool = False,
+        watcher: Watcher | None = None,
+    ) -> Launched:
+        """`source` is a model, a job, or the full path of a model's file or of a Triton repository.
+
+        With `options.health` there is none, and `options.arguments` is the command.
+        """
+        return launch.launch(self._site, source, spec, options, calling, job_id, dry_run, watcher)
+
+    def route(self, spec: JobSpec, options: Serving, folder: str, job_id: str) -> Launched:
+        """A router that has ended under the name comes back, with its keys."""
+        before = folders.named(self._site.workspace, spec.name or "")
+        if before and before.spec.exists() and before.read().kind == "router" and not before.read().in_foreground:
+            now = self.start(spec.name or "", spec, options)
+            address = service_jobs.addresses(before)[0]
+            plan = next(address.histories()).plan
+            submitted = Submitted(name=now.job, id=address.id, slurm_ids=now.slurm_ids[-1:], plan=plan, script=None)
+            return Launched(name=now.name, model=now.model, submitted=submitted, notes=[])
+        return launch.launch(self._site, None, spec, options, Calling(folder=folder), job_id, False, None)
+
+    def route_here(self, spec: JobSpec, options: Serving, deployment_id: str, everywhere: bool = False) -> list[str]:
+        """Return the arguments of the gateway, which the caller runs."""
+        folder = launch.in_foreground(self._site, spec, options, deployment_id, everywhere)
+        return service_jobs.service(folder, folder.id).words[1:]
+
+    def names(self) -> list[str]:
+        return folders.names(self._site.workspace)
+
+    def all(self) -> list[DeploymentStatus]:
+        found = (folders.named(self._site.workspace, name) for name in self.names())
+        return [status.report_deployment(self._site, folder) for folder in found if folder and folder.spec.exists()]
+
+    def of_project(self, project: str) -> list[team.TeamDeployment]:
+        return team.list_for_project(self._site, project)
+
+    def status(self, name: str) -> DeploymentStatus:
+        return status.report_deployment(self._site, self._find(name))
+
+    def directory(self, name: str) -> Directory:
+        """Costs Slurm nothing."""
+        folder = self._find(name)
+        directory = folder.directory()
+        if directory.servers or self._runs_in_foreground(folder):
+            return directory
+        histories = (history for address in service_jobs.addresses(folder) for history in address.histories())
+        return replace(directory, is_over=all(history.ending or history.cancelled for history in histories))
+
+    @staticmethod
+    def _runs_in_foreground(folder: DeploymentFolder) -> bool:
+        return folder.read().in_foreground and any(server.is_alive for server in folder.read_servers())
+
+    def _after(self, folder: DeploymentFolder, change: DeploymentChange) -> DeploymentStatus:
+        return replace(status.report_deployment(self._site, folder), notes=change.notes)
+
+    def update(
+        self,
+        name: str,
+        source: str | None,
+        options: Serving,
+        calling: Calling,
+        python: str | None = None,
+        watcher: Watcher | None = None,
+        resources: JobSpec | None = None,
+    ) -> DeploymentStatus:
+        """With no source: to the latest version of its model; or, if options are given, to the same with those."""
+        folder = self._find_to_change(name)
+        options.check()
+        resources = resources or JobSpec()
+        change = DeploymentChange(self._site, folder, ProgressMeter(watcher))
+        now = change.revision
+        is_adjusted = options != Serving() or python or said(resources) or calling.over(ModelUsage()) != ModelUsage()
+        if not source and not is_adjusted and now.format not in ("repository", "command", "routes"):
+            source = now.model.partition("@")[0]
+        revision = updates.following(
+            self._site, folder.settings_of(change.job), now, source, options, calling, python, watcher
+        )
+        change.update(revision, change.job_with(resources, options))
+        return self._after(folder, change)
+
+    def roll_back(self, name: str, watcher: Watcher | None = None) -> DeploymentStatus:
+        """Go back to the model, options and resources that it had before."""
+        folder = self._find_to_change(name)
+        change = DeploymentChange(self._site, folder, ProgressMeter(watcher))
+        now = _essence(folder, change, change.revision)
+        earlier = (folder.revision(number) for number in folder.usable_revisions() if number < change.now.number)
+        fix = f"computeai deployments update {name} MODEL@VERSION"
+        if (
+            before := next((revision for revision in earlier if _essence(folder, change, revision) != now), None)
+        ) is None:
+            raise InputError(f"{name} has served nothing else", fix=fix)
+        if before.registered is not None:  # Triton serves it from the registry.
+            resolve_model.model(self._site, before.model, None, False, watcher)
+        if not before.command and not Path(before.path).exists():
+            raise InputError(f"{before.model} has been removed", fix=fix)
+        change.update(before, change.whole(folder.job_of(before)))
+        return self._after(folder, change)
+
+    def stop(self, name: str) -> DeploymentStatus:
+        folder = self._find(name)
+        if self._runs_in_foreground(folder):
+            raise InputError(f"{name} runs in a terminal of yours", fix="Ctrl-C there")
+        for address in service_jobs.addresses(folder):
+            control.cancel(self._site, address)
+        return status.report_deployment(self._site, folder)
+
+    def start(
+        self,
+        name: str,
+        resources: JobSpec,
+        options: Serving | None = None,
+        calling: Calling | None = None,
+        python: str | None = None,
+        watcher: Watcher | None = None,
+    ) -> DeploymentStatus:
+        """One that has ended, with its keys, and with its total time counted afresh."""
+        folder = self._find_to_change(name)
+        deployment = folder.read()
+        options = options or Serving()
+        calling = calling or Calling()
+        options.check()
+        if deployment.in_foreground:
+            raise InputError(f"{name} has no job", fix=f"computeai routes serve --foreground --name {name}")
+        change = DeploymentChange(self._site, folder, ProgressMeter(watcher))
+        now = status.report_deployment(self._site, folder)
+        if not now.is_over and not now.failed_replicas:
+            raise InputError(f"{name} is already {now.state}", fix=f"computeai deployments update {name}")
+        if change.revision.format in ("repository", "command") and not Path(change.revision.path).exists():
+            raise InputError(f"{change.revision.path} has been removed", fix="put it back")
+        if now.state == "FAILED":
+            calling = updates.with_mended_loader(self._site, change.revision, calling)
+        revision = updates.following(self._site, deployment, change.revision, None, options, calling, python, watcher)
+        change.start(revision, change.job_with(resources, options))
+        return self._after(folder, change)
+
+    def remove(self, name: str) -> DeploymentStatus:
+        """With its keys and its jobs."""
+        folder = self._find_to_change(name)
+        if not (now := status.report_deployment(self._site, folder, fresh=True)).is_over:
+            raise InputError(f"{name} is still {now.state}", fix=f"computeai deployments stop {name}")
+        for address in service_jobs.addresses(folder):
+            remove.remove(self._site, address, dry_run=False)
+        folders.discard(folder, name)
+        return now

@@ -1,0 +1,105 @@
+"""A deployment's jobs: which of them counts, and how the next one is planned."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.common.units import format_duration, parse_duration
+from computeai_hpc.jobs.planning import plan, services
+from computeai_hpc.jobs.status import reports as job_status
+from computeai_hpc.jobs.status.job_refs import JobRef
+from computeai_hpc.jobs.status.reports import JobStatus
+from computeai_hpc.jobs.submission import naming, submit
+from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.serving.deployments import privacy
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.storage.deployments.folder import GATEWAY, DeploymentFolder
+from computeai_hpc.storage.deployments.records import Revision, ServiceJob
+
+
+def service(folder: DeploymentFolder, job_id: str) -> plan.Service:
+    words = [GATEWAY, str(folder.workspace.root), str(folder.workspace.durable), folder.id]
+    if job_id != folder.id:
+        words.append(job_id)
+    return plan.Service(words, folder.state)
+
+
+def addresses(folder: DeploymentFolder) -> list[JobRef]:
+    """Return those of its jobs that still have records, newest first."""
+    ids = dict.fromkeys(job.id for job in folder.revision_jobs().values())
+    return [JobRef(job) for job in map(folder.workspace.job, ids) if job.path.exists()]
+
+
+class Current(NamedTuple):
+    number: int  # This revision serves, or will.
+    is_usable: bool  # Else it has failed, and nothing stands in for it.
+    job: ServiceJob
+    statuses: dict[str, JobStatus]  # These are of all its jobs that have records, by id and newest first.
+
+    @property
+    def status(self) -> JobStatus | None:
+        """Return how its job stands. If that has yet to be submitted, the one before it speaks."""
+        return self.statuses.get(self.job.id) or next(iter(self.statuses.values()), None)
+
+    @property
+    def is_over(self) -> bool:
+        return all(status.is_over for status in self.statuses.values())
+
+
+def current(site: Site, folder: DeploymentFolder, fresh: bool = False) -> Current:
+    statuses = {address.id: job_status.report_job(site, address, fresh) for address in addresses(folder)}
+    jobs = folder.revision_jobs()
+    # Nothing from before a fresh start stands in for it.
+    fresh_start = next((job.id for job in jobs.values() if not job.takes_over), folder.id)
+    first = min((number for number, job in jobs.items() if job.id == fresh_start), default=0)
+    usable = [number for number in folder.usable_revisions() if number >= first and number in jobs]
+    live = {job_id for job_id, status in statuses.items() if not status.is_over}
+    # If a new job has ended while the one before it still runs, that one stays.
+    number = next((number for number in usable if jobs[number].id in live), (usable or list(jobs))[0])
+    return Current(number, bool(usable), jobs[number], statuses)
+
+
+class PlannedJob:
+    """A job that has been checked against the site, and has not been submitted."""
+
+    def __init__(
+        self,
+        site: Site,
+        folder: DeploymentFolder,
+        name: str,
+        revision: Revision,
+        job: ServiceJob,
+        kept_environ: Mapping[str, str] | None = None,
+    ) -> None:
+        self._site = site
+        self._service = service(folder, job.id)
+        self._kept_environ = kept_environ
+        self.notes: list[str] = []
+        self.job = job
+        self.spec = _job_spec(site, job, name)
+        if reason := privacy.why_on_host_network(site, folder, revision.command):
+            self.spec = privacy.exclusive(site, self.spec, reason)
+            if site.scheduler == "slurm":
+                self.notes.append(f"It takes a whole node, and is charged for one, since {reason}.")
+        self.tried = self.submit(dry_run=True)
+        asked = self.tried.plan.allocation
+        self.job = replace(job, gpus=asked.gpus or int(asked.has_gpu), on_host_network=bool(reason))
+
+    def submit(self, dry_run: bool = False) -> Submitted:
+        where = Path(self.job.folder)
+        return submit.submit(self._site, self.spec, where, self.job.id, dry_run, self._service, self._kept_environ)
+
+
+def _job_spec(site: Site, job: ServiceJob, name: str) -> JobSpec:
+    usual_total = parse_duration(site.profile.service_total_time, "service_total_time")
+    on_recovery = {"total_time": format_duration(site.settings.policy.within("total_time", usual_total)), "retries": 3}
+    job_name = naming.free(f"serve-{name}", site.workspace)
+    spec = services.job_spec(site, job.spec or JobSpec(), Path(job.folder), job_name, on_recovery)
+    if job.replicas == 1:
+        return replace(spec, array=None, max_parallel=None)
+    return replace(
+        spec, array=f"0-{job.replicas - 1}", max_parallel=job.replicas if site.scheduler == "local" else None
+    )

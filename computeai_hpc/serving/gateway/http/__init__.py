@@ -1,0 +1,1 @@
+"""The gateway's HTTP server, and its connections to the servers behind it."""

@@ -1,0 +1,84 @@
+"""Certificates. A deployment has an authority of its own, since its nodes are not known until its jobs start."""
+
+import datetime
+import ipaddress
+import os
+import ssl
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from computeai_hpc.storage.deployments.folder import DeploymentFolder
+
+_PEM = serialization.Encoding.PEM
+_Key = ec.EllipticCurvePrivateKey
+
+
+def _issue(name: str, key: _Key, issuer: x509.Name | None, signer: _Key, extensions: list[x509.ExtensionType]) -> bytes:
+    now, subject = (
+        datetime.datetime.now(datetime.UTC),
+        x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name[:40])]),
+    )
+    builder = x509.CertificateBuilder(
+        issuer or subject, subject, key.public_key(), x509.random_serial_number(),
+        now - datetime.timedelta(days=1), now + datetime.timedelta(days=365 if issuer else 3650),
+    )  # fmt: skip
+    builder = builder.add_extension(x509.BasicConstraints(ca=issuer is None, path_length=None), critical=True)
+    identifiers = (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+    )
+    for extension in (*extensions, *identifiers):
+        builder = builder.add_extension(extension, critical=False)
+    return builder.sign(signer, hashes.SHA256()).public_bytes(_PEM)
+
+
+def _write_key(path: Path) -> _Key:
+    key = ec.generate_private_key(ec.SECP256R1())
+    path.touch(0o600)
+    path.write_bytes(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    return key
+
+
+def make_authority(folder: DeploymentFolder) -> None:
+    key, signs_certificates = _write_key(folder.authority_key), [False] * 5 + [True] + [False] * 3
+    folder.authority.write_bytes(_issue(f"computeai {folder.id}", key, None, key, [x509.KeyUsage(*signs_certificates)]))
+
+
+def _name_of(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def issue(folder: DeploymentFolder, host: str, private: Path) -> tuple[str, str]:
+    """The files of a certificate for this node, and of its key."""
+    signer = serialization.load_pem_private_key(folder.authority_key.read_bytes(), None)
+    assert isinstance(signer, _Key)
+    authority = x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
+    names = x509.SubjectAlternativeName(
+        map(_name_of, dict.fromkeys([host, os.uname().nodename, "localhost", "127.0.0.1"]))
+    )
+    purpose = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH])
+    (private / "node.pem").write_bytes(
+        _issue(host, _write_key(private / "node.key"), authority, signer, [names, purpose])
+    )
+    return str(private / "node.pem"), str(private / "node.key")
+
+
+def self_signed(name: str, private: Path) -> tuple[str, str]:
+    """Return the files of a certificate and its key, for a server whose only callers are told the certificate."""
+    key = _write_key(private / "node.key")
+    (private / "node.pem").write_bytes(_issue(name, key, None, key, []))
+    return str(private / "node.pem"), str(private / "node.key")
+
+
+def context(certificate: str, key: str) -> tuple[ssl.SSLContext, str]:
+    """And the certificate itself, for `connect` to trust."""
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    made.load_cert_chain(certificate, key, password="")
+    made.set_alpn_protocols(["http/1.1", "h2"])  # in this order, only gRPC, which offers nothing else, gets h2
+    return made, x509.load_pem_x509_certificates(Path(certificate).read_bytes())[0].public_bytes(_PEM).decode()

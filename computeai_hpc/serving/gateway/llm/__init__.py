@@ -1,0 +1,1 @@
+"""Serve language models in OpenAI's and Anthropic's protocols."""

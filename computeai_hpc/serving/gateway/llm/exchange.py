@@ -1,0 +1,235 @@
+"""One try of one request at one upstream: translated, passed on, and counted."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import msgspec
+
+from computeai_hpc.serving.gateway.http.errors import HttpError, response
+from computeai_hpc.serving.gateway.http.server import HttpRequest
+from computeai_hpc.serving.gateway.llm import dialects, meter, outgoing, pricing
+from computeai_hpc.serving.gateway.llm.assembly import WholeCompletion, WholeMessage, chunk_of, events_of
+from computeai_hpc.serving.gateway.llm.failures import Failed, error_for
+from computeai_hpc.serving.gateway.llm.outgoing import UpstreamRequest
+from computeai_hpc.serving.gateway.llm.protocol import (
+    CALLERS_FAULT,
+    CHAT,
+    MALFORMED,
+    MESSAGES,
+    MESSAGES_COUNT,
+    BadAnswer,
+    Json,
+    Untranslatable,
+    without,
+)
+from computeai_hpc.serving.gateway.llm.reading import Reading
+from computeai_hpc.serving.gateway.llm.upstreams import LARGEST_ANSWER, Upstream, UpstreamResponse, read_whole
+from computeai_hpc.serving.gateway.llm.writers import AnswerWriter, writer_for
+from computeai_hpc.storage.deployments.ledger import LedgerEntry
+
+_STREAM = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-cache")]
+_NOT_A_STREAM = (b"{", b"[", b"<")  # JSON and HTML begin with these. Not every server gives the right content type.
+
+
+@contextmanager
+def reading_the_request() -> Iterator[None]:
+    """Whatever goes wrong in here is due to the request, and not to the upstream."""
+    try:
+        yield
+    except Untranslatable as error:  # Another upstream may speak the caller's protocol.
+        raise Failed(str(error), 400, 0) from None
+    except KeyError as error:
+        raise HttpError(400, f"the request cannot be read: it lacks {error}") from None
+    except MALFORMED as error:
+        raise HttpError(400, f"the request cannot be read: {error}") from None
+
+
+class Exchange:
+    def __init__(
+        self, path: str, body: Json, upstream: Upstream, entry: LedgerEntry, request: HttpRequest, limits_spend: bool
+    ) -> None:
+        self._path = path
+        self._body = body
+        self._upstream = upstream
+        self._entry = entry
+        self._limits_spend = limits_spend
+        self._outlet = request.outlet
+        self._betas = ""
+        if path in (MESSAGES, MESSAGES_COUNT):
+            self._betas = request.headers.get(b"anthropic-beta", b"").decode(errors="replace")
+        self._meter = meter.TokenMeter(entry, upstream)
+        self._silence = asyncio.timeout(upstream.timeout)
+
+    async def run(self) -> list[bytes]:
+        """Raise Failed if another upstream may be tried, and Refusal if the request itself is wrong."""
+        entry = self._entry
+        entry.provider = self._upstream.name if self._upstream.provider else ""
+        entry.upstream = self._upstream.model
+        was_silent = False
+        try:
+            async with self._silence:
+                return await self._converse()
+        except TimeoutError:
+            was_silent = True
+            failure = Failed(f"it was silent for {self._upstream.timeout:g} s", 504)
+        except HttpError as refusal:
+            if refusal.status in CALLERS_FAULT:
+                meter.clear(entry)
+                raise
+            failure = Failed(refusal.message, refusal.status)
+        except Failed as error:
+            failure = error
+        except OSError as error:
+            failure = Failed(f"it cannot be reached, or went away ({error})", 503)
+        except BadAnswer as error:
+            failure = Failed(str(error), seconds=0)
+        except MALFORMED:
+            failure = Failed("its answer cannot be read")
+        if self._outlet.has_begun:
+            entry.outcome = "failed"
+            await self._outlet.write(self._writer.failure(f"{self._upstream.name} broke off: {failure}"))
+            return self._outlet.end()
+        # A model that was silent may have been thinking, and a provider charges for that.
+        failure.is_paid_for = was_silent or bool(self._meter.pieces or self._meter.usage)
+        if failure.is_paid_for:
+            self._meter.count()
+        else:
+            meter.clear(entry)
+        raise failure
+
+    def _adds_a_stream(self) -> bool:
+        """With a stream, a router can tell a long answer from an upstream that hangs."""
+        if self._upstream.engine or self._body.get("stream"):
+            return False
+        if self._upstream.habits and not self._upstream.habits.counts_streams:
+            return False
+        return outgoing.can_be_streamed(self._path, self._body)
+
+    async def _converse(self) -> list[bytes]:
+        with reading_the_request():
+            call = outgoing.call_for(self._path, self._body, self._upstream)
+            self._writer: AnswerWriter = writer_for(self._path, call.path, self._entry.model, self._body)
+            self._meter.guessed_input = meter.guess_input(self._body)
+            if self._adds_a_stream():
+                call = outgoing.call_for(self._path, self._body | {"stream": True}, self._upstream)
+        reading = Reading(self._upstream, call.body, self._meter)
+        self._meter.count()  # A request that is abandoned before its answer is counted too.
+        async with self._answer_to(call) as answer:
+            if self._body.get("stream"):
+                return await self._relay(answer, reading)
+            given = await self._whole(answer, reading)
+        completion = reading.completion(given) | {"model": self._entry.model}
+        return self._answered(self._writer.whole(given, completion))
+
+    def _answered(self, body: Json) -> list[bytes]:
+        encoded = msgspec.json.encode(body)
+        self._entry.outcome = "answered"
+        return [response(200, encoded)]
+
+    def _mended(self, call: UpstreamRequest, complaint: str) -> UpstreamRequest | None:
+        """Each repair takes away its own cause, so there is an end to them."""
+        # With adaptive thinking, it is for the model to decide whether it thinks at all.
+        is_adaptive = self._path == MESSAGES and (self._body.get("thinking") or {}).get("type") == "adaptive"
+        if call.path == CHAT and (body := dialects.mended(call.body, complaint, is_adaptive)):
+            return UpstreamRequest(call.path, body)
+        # A provider that cannot stream may say so in any words, or in none.
+        if self._upstream.provider and call.body.get("stream") and not self._body.get("stream"):
+            return UpstreamRequest(call.path, without(call.body, "stream", "stream_options"))
+        if "stream_options" in call.body and re.search("stream_options|include_usage", complaint):
+            return UpstreamRequest(call.path, without(call.body, "stream_options"))
+        return None
+
+    def _check_priced(self, call: UpstreamRequest) -> None:
+        if not (self._limits_spend and self._upstream.provider):
+            return
+        with reading_the_request():
+            unpriced = pricing.surcharges(call.body)
+        if unpriced:
+            raise Failed(f"this key has a limit on spend, and there is no price for {', '.join(unpriced)}", 403, 0)
+
+    @asynccontextmanager
+    async def _answer_to(self, call: UpstreamRequest) -> AsyncIterator[UpstreamResponse]:
+        self._check_priced(call)
+        while True:
+            async with self._upstream.ask(call.path, msgspec.json.encode(call.body), self._betas) as answer:
+                if answer.status == 200:
+                    yield answer
+                    return
+                error = await error_for(answer, self._upstream, call.path)
+            mended = self._mended(call, error.message) if isinstance(error, HttpError) else None
+            if mended is None:
+                raise error
+            call = mended
+
+    def _heard(self) -> None:
+        self._silence.reschedule(asyncio.get_running_loop().time() + self._upstream.timeout)
+
+    async def _start_of(self, answer: UpstreamResponse) -> bytes:
+        """Some providers send blank lines while their model works."""
+        while (data := await answer.read()).isspace():
+            self._heard()
+        return data.lstrip()
+
+    async def _batches(self, answer: UpstreamResponse, start: bytes, reading: Reading) -> AsyncIterator[list[bytes]]:
+        """Yield the events that have arrived together, still encoded."""
+        if start.startswith(_NOT_A_STREAM):  # The upstream has ignored "stream".
+            given = msgspec.json.decode(await read_whole(answer, start), type=Json)
+            events = events_of(given) if self._upstream.protocol == "anthropic" else [chunk_of(given)]
+            yield [msgspec.json.encode(event) for event in events]
+            return
+        rest = b""
+        data = start
+        while data:
+            self._heard()
+            *lines, rest = (rest + data).split(b"\n")
+            if len(rest) > LARGEST_ANSWER:
+                raise BadAnswer("its answer has no end")
+            texts = (line[5:].strip() for line in lines if line.startswith(b"data:"))
+            yield [text for text in texts if text not in (b"", b"[DONE]")]
+            data = await answer.read()
+        if not reading.is_finished:
+            raise Failed("its stream ended early")
+
+    async def _whole(self, answer: UpstreamResponse, reading: Reading) -> Json:
+        start = await self._start_of(answer)
+        if start.startswith(_NOT_A_STREAM):
+            return msgspec.json.decode(await read_whole(answer, start), type=Json)
+        whole = WholeMessage() if self._upstream.protocol == "anthropic" else WholeCompletion()
+        size = 0
+        async for batch in self._batches(answer, start, reading):
+            size += sum(map(len, batch))
+            if size > LARGEST_ANSWER:
+                raise BadAnswer("its answer has no end")
+            for event in map(msgspec.json.decode, batch):
+                reading.chunks(event)
+                whole.feed(event)
+            self._meter.count()
+        if self._upstream.habits and not self._meter.usage:
+            self._upstream.habits.counts_streams = False
+        return whole.answer()
+
+    async def _relay(self, answer: UpstreamResponse, reading: Reading) -> list[bytes]:
+        unsent = b""
+        async for batch in self._batches(answer, await self._start_of(answer), reading):
+            try:
+                for event in map(msgspec.json.decode, batch):
+                    unsent += self._writer.piece(event, reading.chunks(event))
+            finally:
+                # What only opens a stream is held back, so that an upstream that then fails can still be replaced.
+                if unsent and (self._meter.pieces or reading.is_finished):
+                    await self._send(unsent)
+                    unsent = b""
+        ending = self._writer.end(self._meter.report())
+        self._entry.outcome = "answered"
+        await self._send(ending)
+        return self._outlet.end()
+
+    async def _send(self, data: bytes) -> None:
+        self._meter.count()
+        if not self._outlet.has_begun:
+            self._outlet.begin(200, _STREAM)
+        self._silence.reschedule(None)  # A slow caller is no fault of the upstream's.
+        await self._outlet.write(data)
+        self._heard()

@@ -1,0 +1,73 @@
+"""What it means when an upstream answers with an error."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from computeai_hpc.serving.gateway.http.errors import HttpError
+from computeai_hpc.serving.gateway.llm.protocol import CALLERS_FAULT, EMBEDDINGS, MALFORMED, Json
+from computeai_hpc.serving.gateway.llm.upstreams import Upstream, UpstreamResponse, read_whole
+
+CANNOT = 501  # With this a deployment tells a router that the request is sound, and that another upstream may take it.
+_SHUNNED_FOR = 5
+# Anthropic and OpenAI tell of these with 400, as if the request were wrong.
+_NO_MONEY = re.compile(r"credit balance|API usage limits?|spend(ing)? (limit|cap)|billing hard limit", re.IGNORECASE)
+
+
+class Failed(Exception):
+    """Before the caller has had a byte, so another upstream may be tried. This one goes last for `seconds`."""
+
+    def __init__(self, why: str, status: int = 502, seconds: float = _SHUNNED_FOR) -> None:
+        super().__init__(why)
+        self.status = status
+        self.seconds = seconds
+        self.is_paid_for = False
+
+
+def message_in(error: Any, upstream: Upstream) -> str:
+    """Return the words of an upstream's error, less its secret."""
+    while isinstance(error, dict):
+        error = error.get("error") or error.get("message") or error.get("detail") or ""
+    secret = upstream.provider.secret if upstream.provider else ""
+    # Providers quote a key whole, or by its two ends.
+    ends = (secret[:8], secret[-8:]) if secret else ()
+    return re.sub(r"\S+", lambda word: "[secret]" if any(end in word[0] for end in ends) else word[0], str(error))
+
+
+async def _complaint(answer: UpstreamResponse, upstream: Upstream) -> str:
+    said = await read_whole(answer)
+    try:
+        return message_in(msgspec.json.decode(said), upstream)
+    except MALFORMED:
+        return message_in(said.decode(errors="replace"), upstream)
+
+
+def _blame(status: int, complaint: str, upstream: Upstream) -> Failed | HttpError:
+    if upstream.provider and _NO_MONEY.search(complaint):
+        return Failed("its account has no credit left, or has reached its limit")
+    return HttpError(status, complaint)
+
+
+def error_in(event: Json, upstream: Upstream, has_output: bool) -> Failed | HttpError:
+    """Some engines begin a stream with 200, and only then find that the request is wrong, as when it is too long."""
+    complaint = message_in(event, upstream)
+    error = event["error"]
+    if not has_output and isinstance(error, dict) and error.get("code") in CALLERS_FAULT:
+        return _blame(error["code"], complaint, upstream)
+    return Failed(complaint[:300])
+
+
+async def error_for(answer: UpstreamResponse, upstream: Upstream, path: str) -> Failed | HttpError:
+    """Return a Refusal if the request itself is wrong, so that no other upstream is worth a try."""
+    if upstream.engine and path == EMBEDDINGS and answer.status in (404, 405, 501):
+        advice = "Serve an embedding model with vllm, or with llama.cpp and `-- --embeddings`"
+        return Failed(f"its engine, {upstream.engine}, does not answer {EMBEDDINGS} for this model. {advice}", 400, 0)
+    if answer.status == CANNOT and not upstream.provider:
+        return Failed(await _complaint(answer, upstream), 400, 0)
+    if answer.status in CALLERS_FAULT:
+        return _blame(answer.status, await _complaint(answer, upstream), upstream)
+    after = answer.header(b"retry-after")
+    seconds = min(300, int(after[:6])) if after.isdigit() else _SHUNNED_FOR
+    status = answer.status if answer.status in (404, 429, 503) else 502
+    return Failed(f"it answers {answer.status}", status, seconds)

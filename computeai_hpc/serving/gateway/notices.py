@@ -1,0 +1,44 @@
+"""What a server leaves in its project's folder, for the members."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Raw
+
+from computeai_hpc.common import files
+from computeai_hpc.storage.deployments.records import Deployment, Key, Notice, Server
+
+SHARED_AUTHORITY = "ca.pem"
+
+
+class Notices:
+    def __init__(self, deployment: Deployment, authority: Path) -> None:
+        self._deployment = deployment
+        self._authority = authority if deployment.tls == "own" else None
+        self._holders: dict[str, str] = {}  # kept, since a key may be revoked
+
+    def leave(self, server: Server, model: str, keys: dict[str, Key]) -> None:
+        deployment, holders = self._deployment, Counter[str]()
+        if not deployment.project_folder:
+            return
+        self._holders |= {digest: key.holder for digest, key in keys.items()}
+        for caller, use in server.tally.keys.items():
+            holders[self._holders.get(caller, deployment.owner)] += use.requests
+        notice = Notice(
+            name=deployment.name,
+            owner=deployment.owner,
+            model=model,
+            state=server.state,
+            url=server.url,
+            time=server.time,
+            requests=server.tally.requests,
+            errors=server.tally.errors,
+            holders=holders,
+        )
+        folder = Path(deployment.project_folder, "deployments", deployment.id)
+        with suppress(OSError):
+            if self._authority:  # Members cannot read the owner's own copy.
+                files.replace(folder / SHARED_AUTHORITY, Raw(self._authority.read_bytes()), shared=True)
+                self._authority = None
+            files.replace(folder / f"{server.id}.json", notice, shared=True)

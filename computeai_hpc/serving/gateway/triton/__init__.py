@@ -1,0 +1,1 @@
+"""Start Triton, and check the requests that go to Triton."""

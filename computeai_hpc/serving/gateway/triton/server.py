@@ -1,0 +1,262 @@
+"""One Triton process, serving one revision."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from computeai_hpc.errors import InputError, printable
+from computeai_hpc.serving.gateway.child import Child, ChildProcess
+from computeai_hpc.serving.gateway.gate import LoadError
+from computeai_hpc.serving.gateway.http import connections
+from computeai_hpc.serving.gateway.triton import repository, start_command
+from computeai_hpc.serving.gateway.triton.batch_trial import BatchTrial
+from computeai_hpc.serving.gateway.triton.grpc_proxy import Channel
+from computeai_hpc.serving.gateway.triton.repository import Setup
+from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.serving.gateway.triton.trial import Tensors, Trial, TrialError
+from computeai_hpc.serving.gateway.triton.workers import Workers
+from computeai_hpc.storage.deployments.records import Deployment, Revision
+from computeai_hpc.storage.file_formats import arrays
+
+_LOADING_TAKES = 1800
+_SRUN_TAKES = 2  # Under Pyxis, srun must pass a signal on.
+_INPUT_LIMIT_FLAG, _USUAL_INPUT_LIMIT = "--http-max-input-size", 2**26
+
+
+class Triton(Child):
+    def __init__(self, deployment: Deployment, revision: Revision, seen: list[str]) -> None:
+        super().__init__()
+        self.schemas: dict[str, Schema] = {}
+        self.main: str | None = None  # This model answers to the deployment's name.
+        self.is_repository = revision.format == "repository"
+        self._deployment, self._revision, self._seen = deployment, revision, seen
+        self._counted = (0, 0)
+        self._workers = Workers(revision, deployment.gpus, self._folder / "workers")
+        self.http = connections.ConnectionPool(partial(connections.dial_socket, f"{self._folder}/http"))
+        self.rpc = Channel(f"{self._folder}/grpc:8001")
+
+    @property
+    def is_running(self) -> bool:
+        return super().is_running and self._workers.problem() is None
+
+    async def start(self) -> None:
+        """Return once an inference has succeeded."""
+        deployment, revision = self._deployment, self._revision
+        assert deployment.engine
+        if not os.path.exists(revision.path):
+            raise LoadError(f"{revision.path} is missing")
+        try:
+            seen = [*self._seen, revision.path] if self.is_repository else self._seen
+            self._start = start_command.start(deployment.engine, deployment.gpus, self._folder, seen)
+            if self.is_repository:
+                await self._run(Path(revision.path))
+                await self._answer_once()
+            else:
+                await self._start_model()
+        except TimeoutError:
+            raise LoadError(f"Triton has not loaded the model in {_LOADING_TAKES // 60} minutes") from None
+        except OSError as error:
+            raise LoadError(printable(f"Triton cannot be started: {error}")) from None
+        except TrialError as error:
+            raise LoadError(str(error)) from None
+        self._counted = await self._counts()
+
+    async def _start_model(self) -> None:
+        native = repository.native_backend(self._revision, self._start.backends)
+        if native is None:
+            return await self._start_on("python")
+        try:
+            return await self._start_on(native)
+        except (LoadError, TrialError) as error:
+            # Our own worker takes more, such as a model that returns a dict.
+            print(f"computeai: Triton's {native} backend fails, so a worker in your Python is tried.", flush=True)
+            of_native = str(error)
+        try:
+            return await self._start_on("python")
+        except (LoadError, TrialError) as error:
+            raise LoadError(f"{of_native}\nIn a worker of your own Python: {error}") from None
+
+    async def _start_on(self, backend: str) -> None:
+        """Serve in batches if a trial allows that, and else without."""
+        self.warnings = []
+        gpus = self._deployment.gpus
+        if repository.may_batch(self._revision):
+            if (problem := await self._try_batches(backend)) is None:
+                return
+            self.warnings.append(f"Requests are not batched: {problem}.")
+        await self._load(Setup(backend, False, gpus))
+        await self._answer_once()
+        for warning in self.warnings:
+            print(f"computeai: {warning}", flush=True)
+
+    async def _try_batches(self, backend: str) -> str | None:
+        """Load it with batches, and return why it must not stay so."""
+        gpus = self._deployment.gpus
+        await self._load(Setup(backend, True, gpus))
+        try:
+            answered = await self._answer_once()
+        except TrialError:
+            problem: str | None = "the model does not answer a single row"
+        else:
+            if self._revision.batching.max_batch_size == 1:
+                return None
+            trial = BatchTrial(self._trial(self._deployment.name), bool(gpus))
+            problem = await trial.problem(answered)
+            if problem is None and not trial.was_refused:
+                return None
+        if gpus:  # An input that failed may have left a GPU unusable for its process.
+            await self._workers.stop()
+        if problem is None and (gpus or not self.is_running):
+            await self._load(Setup(backend, True, gpus))
+            await self._answer_once()
+        return problem
+
+    async def _load(self, setup: Setup) -> None:
+        await self._stop_server()
+        if self._workers.problem():  # A test input has ended one.
+            await self._workers.stop()
+        models = self._folder / "models"
+        repository.write(models, self._deployment.name, self._revision, setup, self._workers.folder)
+        if setup.backend == "python":
+            await asyncio.to_thread(self._workers.start)
+        await self._run(models)
+        self.max_batch_size = self.schemas[self._deployment.name].max_batch_size
+
+    def _flags(self, models: Path) -> list[str]:
+        flags = [
+            f"--model-repository={models}",
+            f"--http-address=unix:{self._folder}/http",
+            f"--grpc-address=unix:{self._folder}/grpc",
+            f"--backend-config=python,shm-region-prefix-name={self._folder.name}",
+            "--allow-metrics=false",
+            "--exit-timeout-secs=5",
+        ]
+        if self._deployment.request_limit > _USUAL_INPUT_LIMIT:
+            # Older releases have neither that limit nor its flag.
+            told = subprocess.run([*self._start.argv, "--help"], env=self._start.environ, capture_output=True)
+            if _INPUT_LIMIT_FLAG.encode() in told.stdout + told.stderr:
+                flags.append(f"{_INPUT_LIMIT_FLAG}={self._deployment.request_limit}")
+        return flags
+
+    async def _run(self, models: Path) -> None:
+        flags = await asyncio.to_thread(self._flags, models)
+        self._process = ChildProcess([*self._start.argv, *flags], self._start.environ)
+        async with asyncio.timeout(_LOADING_TAKES):
+            while not await self._is_up(self._process):
+                await asyncio.sleep(0.05)
+        listed = await self._get("/v2/repository/index", b"POST")
+        names = [model["name"] for model in listed if model.get("state") == "READY"]
+        configs = {name: await self._get(f"/v2/models/{quote(name)}/config") for name in names}
+        self.schemas = {name: Schema(config) for name, config in configs.items()}
+        ensembles = [name for name, config in configs.items() if config.get("platform") == "ensemble"]
+        leading = [self._deployment.name] if self._deployment.name in configs else ensembles or names
+        self.main = leading[0] if len(leading) == 1 else None
+
+    async def _is_up(self, server: ChildProcess) -> bool:
+        if not self.is_running:
+            raise LoadError(self._workers.problem() or _reason(server))
+        with suppress(OSError):
+            await self._get("/v2/health/ready")
+            return True
+        return False
+
+    async def _get(self, target: str, method: bytes = b"GET") -> Any:
+        answer = await self.http.send(method, target.encode())
+        if answer.status != 200:
+            raise ConnectionError(f"{target} answers {answer.status}")
+        return json.loads(answer.body or b"null")
+
+    def _is_stateful(self, name: str) -> bool:
+        schema = self.schemas.get(name)
+        return schema is not None and (schema.is_stateful or any(map(self._is_stateful, schema.steps)))
+
+    def _trial(self, name: str) -> Trial:
+        schema = self.schemas[name]
+        if self._revision.example is None:
+            return Trial(self.http, name, schema, None)
+        file_name, content = self._revision.example
+        path = self._folder / f"example{Path(file_name).suffix}"
+        path.write_bytes(content)
+        try:
+            return Trial(self.http, name, schema, arrays.read([(None, path)], schema.tensors, schema.optional))
+        except InputError as error:
+            raise TrialError(f"a test inference on --example failed: {error.detail or error.title}") from None
+
+    async def _answer_once(self) -> Tensors:
+        """Return inputs that one of its models has just answered, or raise TrialError."""
+        if not self.schemas:
+            raise TrialError("the repository has no model")
+        problems = []
+        for name in [self.main] if self.main else self.schemas:
+            if self._is_stateful(name):  # Made-up inputs could not be answered, or would leave a trace.
+                continue
+            try:
+                trial = self._trial(name)
+                answered = await trial.answered_inputs()
+            except TrialError as error:
+                problems.append(error)
+                continue
+            self.typed_request = await trial.typed_request(answered) if self.main else None
+            return answered
+        if problems:
+            raise problems[0]
+        return {}
+
+    async def probe(self) -> str | None:
+        try:
+            async with self._uncounted():
+                await self._answer_once()
+        except TrialError as error:
+            return str(error)
+        return None
+
+    @asynccontextmanager
+    async def _uncounted(self) -> AsyncIterator[None]:
+        before = await self._counts()
+        yield
+        now = await self._counts()
+        self._counted = self._counted[0] + now[0] - before[0], self._counted[1] + now[1] - before[1]
+
+    async def _counts(self) -> tuple[int, int]:
+        with suppress(OSError):
+            async with asyncio.timeout(2):
+                models = (await self._get("/v2/models/stats"))["model_stats"]
+            return sum(model["inference_count"] for model in models), sum(model["execution_count"] for model in models)
+        return self._counted
+
+    async def news(self) -> tuple[int, int]:
+        now = await self._counts()
+        before, self._counted = self._counted, now
+        return max(0, now[0] - before[0]), max(0, now[1] - before[1])
+
+    async def _stop_server(self) -> None:
+        self.http.close()
+        if self._process:
+            engine = self._deployment.engine
+            await self._process.stop(_SRUN_TAKES if engine and engine.kind == "pyxis" else 0)  # It has nothing to save.
+            self._process = None
+        regions = Path("/dev/shm").glob(f"*{self._folder.name}*")
+        for path in (self._folder / "http", self._folder / "grpc:8001", *regions, *self._folder.glob("shm/*")):
+            path.unlink(missing_ok=True)
+
+    async def stop(self) -> None:
+        await self.rpc.close()
+        await self._stop_server()
+        await self._workers.stop()
+        await super().stop()
+
+
+def _reason(server: ChildProcess) -> str:
+    """Return why Triton has ended."""
+    said = server.last_lines()
+    if found := re.search(r'^E.*?\] "?(failed to load .*|Poll failed for model .*?)"?$', "\n".join(said), re.M):
+        return found[1].partition("\\n\\nAt:")[0].replace("\\n", "\n").replace('\\"', '"')[:2000]
+    return server.ending("Triton")

@@ -1,0 +1,107 @@
+"""The gateway's own inferences, which show that a model answers."""
+
+import asyncio
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import quote
+
+from computeai_hpc.serving.gateway.http import connections
+from computeai_hpc.serving.gateway.triton.schema import Schema, width_of
+from computeai_hpc.storage.file_formats import arrays
+from computeai_hpc.storage.file_formats.arrays import Array
+
+Tensors = dict[str, Array]
+_AN_INFERENCE_TAKES = 600
+_SIZES_TO_TRY = (1, 32, 224)  # These are for a size that varies, since a convolution needs more than one pixel.
+_MOST_TYPED = 32  # So many values fit on a command line that somebody will read.
+_NEEDS_AN_EXAMPLE = "If it is the made-up input that the model refuses, give --example FILE."
+
+
+class TrialError(Exception):
+    pass
+
+
+class Trial:
+    def __init__(self, http: connections.ConnectionPool, model: str, schema: Schema, example: Tensors | None) -> None:
+        self.schema = schema
+        self.example = example
+        self._http = http
+        self._model = model
+
+    async def infer(self, given: Tensors) -> Tensors:
+        """Return the model's outputs, or raise TrialError."""
+        head, data = self.schema.binary_request(given)
+        target = f"/v2/models/{quote(self._model)}/infer".encode()
+        header = b"Inference-Header-Content-Length: %d\r\n" % len(head)
+        try:
+            async with asyncio.timeout(_AN_INFERENCE_TAKES):
+                answer = await self._http.send(b"POST", target, header, head + data)
+            body = answer.body
+            end = json.JSONDecoder().raw_decode(body.decode("latin-1"))[1]
+            reply = json.loads(body[:end])
+        except (OSError, ValueError) as error:
+            raise TrialError(str(error) or "it gave no answer") from None
+        if answer.status != 200:
+            raise TrialError(str(reply.get("error")))
+        if not reply["outputs"]:
+            raise TrialError("it gave no outputs")
+        for output in reply["outputs"]:  # Under the wrong numpy, Triton answers with empty tensors.
+            size = output.get("parameters", {}).get("binary_data_size", 0)
+            if size < math.prod(output["shape"]) * width_of(output["datatype"]):
+                raise TrialError(f'output "{output["name"]}" has {size} bytes for shape {output["shape"]}')
+        return self.schema.binary_outputs(reply, body[end:])
+
+    def sizes(self) -> tuple[int, ...]:
+        varies = any(-1 in slot.shape[1:] for slot in self.schema.inputs.values())
+        return _SIZES_TO_TRY if varies else _SIZES_TO_TRY[:1]
+
+    def _made_up(self) -> Iterator[Tensors]:
+        first_varies = any(slot.shape[:1] == [-1] for slot in self.schema.inputs.values())
+        lengths = _SIZES_TO_TRY[:2] if first_varies and not self.schema.max_batch_size else _SIZES_TO_TRY[:1]
+        for length in lengths:
+            for size in self.sizes():
+                for value in (0, 1):
+                    yield arrays.made_up(self.schema.tensors, size, value, length)
+
+    async def answered_inputs(self) -> Tensors:
+        """Return inputs that the model has just answered, or raise TrialError."""
+        if self.example:
+            given = self.example
+            if self.schema.max_batch_size:
+                given = {name: array[:1] for name, array in given.items()}
+            try:
+                await self.infer(given)
+            except TrialError as error:
+                raise TrialError(f"a test inference on --example failed: {error}") from None
+            return given
+        problems = []
+        for given in self._made_up():
+            try:
+                await self.infer(given)
+            except TrialError as error:
+                problems.append(error)
+            else:
+                return given
+        raise TrialError(f"a test inference on {self._model} failed: {problems[0]}\n{_NEEDS_AN_EXAMPLE}")
+
+    async def typed_request(self, given: Tensors) -> str | None:
+        """Return these inputs as a short request in JSON, if the model answers that in JSON."""
+        if sum(array.size for array in given.values()) > _MOST_TYPED:
+            return None
+        inputs = [
+            {"name": name, "datatype": self.schema.inputs[name].datatype, "shape": array.shape}
+            | {"data": array.ravel().tolist()}
+            for name, array in given.items()
+        ]
+        # JSON has no place for raw bytes or for NaN, and Triton takes no 16-bit floats in it.
+        with suppress(TypeError, ValueError, OSError):
+            body = json.dumps({"inputs": inputs}, allow_nan=False)
+            async with asyncio.timeout(_AN_INFERENCE_TAKES):
+                answer = await self._http.send(
+                    b"POST", f"/v2/models/{quote(self._model)}/infer".encode(), b"", body.encode()
+                )
+            if answer.status == 200 and len(body) < 100 * _MOST_TYPED:
+                return body
+        return None

@@ -1,0 +1,1 @@
+"""The stored files of deployments, keys, routes and token counts."""

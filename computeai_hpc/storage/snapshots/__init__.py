@@ -1,0 +1,1 @@
+"""Freeze a project's code at submit, and unpack the frozen code for a job."""

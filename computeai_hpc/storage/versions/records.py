@@ -1,0 +1,120 @@
+"""The record of a version. docs/files.md describes it; new fields need defaults."""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+
+from computeai_hpc.common.units import money
+from computeai_hpc.errors import InputError
+from computeai_hpc.spec.plan import qualified
+from computeai_hpc.spec.tensors import Tensor
+
+FORMAT = 1
+Kind = Literal["datasets", "code", "models"]
+
+
+class Lineage(msgspec.Struct, frozen=True, kw_only=True):
+    job: str
+    attempt: str  # ID/TASK/ATTEMPT, by which a result is catalogued only once
+    command: list[str]
+    commit: str | None = None
+    dirty: bool = False
+    datasets: list[str] = []
+    code: list[str] = []
+    base: str | None = None  # the model that it was trained from
+    parameters: dict[str, str] = {}
+    epoch: int | None = None
+    step: int | None = None
+    python: str | None = None  # with `setup`, where it can be loaded
+    setup: list[str] = []
+    chosen: str = ""  # why this file, and this task
+    measured: str = ""  # when the metrics were, unless they are known to be of these weights
+
+
+class ModelUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to call a model, where its file does not say."""
+
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    loader: str | None = None
+    loader_files: dict[str, bytes] = {}  # its module, and what that imports from beside it
+
+
+_PRICED_UNITS = {
+    "input": "a million tokens in",
+    "output": "a million out",
+    "cache_read": "a million read from the cache",
+    "cache_write": "a million written to it",
+    "requests": "1,000 requests",
+}
+
+
+class Price(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Amounts for a million tokens, and for a thousand requests. One that is 0 is unsaid, unless `free` names it."""
+
+    # These defaults are factories, so that the three amounts are written even when they are 0.
+    input: float = msgspec.field(default_factory=float)
+    output: float = msgspec.field(default_factory=float)
+    requests: float = msgspec.field(default_factory=float)
+    cache_read: float = 0
+    cache_write: float = 0
+    free: tuple[str, ...] = ()
+
+    @classmethod
+    def saying(cls, amounts: dict[str, float]) -> "Price":
+        free = tuple(sorted(name for name, amount in amounts.items() if amount == 0))
+        return cls(**amounts, free=free)
+
+    def said(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in _PRICED_UNITS if getattr(self, name) or name in self.free}
+
+    def shown(self, currency: str = "") -> str:
+        parts = (f"{money(amount, currency)} for {_PRICED_UNITS[name]}" for name, amount in self.said().items())
+        return ", ".join(parts) or "free"
+
+
+class Repricing(msgspec.Struct, frozen=True):
+    """A price as typed: what is not said stays as it was."""
+
+    input: float | None = None
+    output: float | None = None
+    requests: float | None = None
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def over(self, before: Price | None = None) -> Price:
+        said = {name: amount for name, amount in msgspec.structs.asdict(self).items() if amount is not None}
+        if not all(math.isfinite(amount) and amount >= 0 for amount in said.values()):
+            raise InputError("a price must be a number, and not below 0")
+        return Price.saying((before or Price()).said() | said)
+
+
+class Version(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    number: int = 0
+    time: float
+    content: Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # the folder's name in the store
+    files: int
+    size: int
+    new_files: int  # those not shared with an earlier version
+    new_size: int
+    oldest: float  # when the oldest of its files was written, which is what a purge goes by
+    source: str = ""
+    linked: bool = False  # the files lie elsewhere, and are not ours
+    main: str = ""  # the module, or the model's file or folder
+    description: str = ""
+    removed: bool = False  # the record stays, so that its number is never given out again
+    unasked: bool = False
+    lineage: Lineage | None = None
+    metrics: dict[str, float | None] = {}
+    usage: ModelUsage = ModelUsage()
+    project: str = ""  # on whose shelf it was found
+    author: str = ""
+    price: Price = Price()
+    # A hub's model lies on scratch. With each file's size and SHA-256, what a purge takes can be fetched again.
+    hub_files: dict[str, tuple[int, str]] = {}
+
+    def __str__(self) -> str:
+        return f"{qualified(self.project, self.name)}@{self.number}"

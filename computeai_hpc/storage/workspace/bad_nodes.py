@@ -1,0 +1,43 @@
+"""The nodes that have failed the user's jobs, and that later jobs avoid. Each report is a file with one writer."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.common import files
+from computeai_hpc.storage.workspace.layout import Workspace
+from computeai_hpc.storage.workspace.records import BadNode
+
+AVOIDED_FOR = 86400
+
+
+def _stored(workspace: Workspace) -> Iterator[tuple[Path, BadNode]]:
+    for name in files.names_in(workspace.bad_nodes):
+        path = workspace.bad_nodes / name
+        if report := files.read_if_whole(path, BadNode):
+            yield path, report
+
+
+def _is_current(report: BadNode) -> bool:
+    return time.time() - report.time < AVOIDED_FOR
+
+
+def current(workspace: Workspace) -> list[BadNode]:
+    """Return the reports of the last day, the newest first."""
+    reports = [report for _, report in _stored(workspace) if _is_current(report)]
+    return sorted(reports, key=lambda report: -report.time)
+
+
+def add(workspace: Workspace, report: BadNode) -> None:
+    """Store a report, and delete those that are out of date."""
+    workspace.bad_nodes.mkdir(exist_ok=True)
+    files.replace(workspace.bad_nodes / f"{report.node}@{report.slurm_id}.{report.task}.{report.attempt}.json", report)
+    remove(workspace, [old for _, old in _stored(workspace) if not _is_current(old)])
+
+
+def remove(workspace: Workspace, reports: list[BadNode]) -> None:
+    for path, report in _stored(workspace) if reports else ():
+        if report in reports:
+            with suppress(FileNotFoundError):
+                path.unlink()

@@ -1,0 +1,198 @@
+"""Where everything is in a workspace."""
+
+import heapq
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from computeai_hpc.common import files
+from computeai_hpc.common.files import names_in
+from computeai_hpc.errors import ComputeAIError
+
+FORMAT = 1
+PICKLED_STATE = "submitit_state.pkl"  # In $CHECKPOINT_DIR, this is what a function's checkpoint() has returned.
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid():
+        raise ComputeAIError(
+            f"{folder} belongs to another user",
+            "A workspace is private, so each user needs their own.",
+            "export COMPUTEAI_WORKSPACE=/a/folder/of/yours",
+        )
+    if stat.S_IMODE(status.st_mode) & 0o777 != 0o700:
+        # Keeps the setgid bit, by which some sites charge files to a group's quota.
+        folder.chmod(status.st_mode & stat.S_ISGID | 0o700)
+
+
+class Workspace:
+    def __init__(self, root: Path, durable: Path | None = None) -> None:
+        self.root = root
+        self.durable = durable or root
+        self.datasets = root / "datasets"
+        self.code = root / "code"
+        self.jobs = root / "jobs"
+        self.checkpoints = root / "checkpoints"
+        self.snapshots = root / "snapshots"
+        self.names = root / "names"  # a link for each name: making one is atomic, and it holds its target
+        self.unfinished = root / "unfinished"
+        self.uncatalogued = root / "uncatalogued"
+        self.services = root / "services"
+        self.bad_nodes = root / "bad-nodes"
+        self.uploads = root / "uploads"
+        self.cache = root / "cache"
+        self.toolkits = self.durable / "toolkits"
+
+    @property
+    def deployment_names(self) -> Path:
+        return self.durable / "deployments" / "names"
+
+    def check_format(self) -> None:
+        for folder in {self.root, self.durable}:
+            with suppress(OSError):  # whoever goes on to use it says what is wrong with it
+                if (found := files.format_of(folder / "format.json")) > FORMAT:
+                    raise ComputeAIError(
+                        f"the workspace {folder} was written by a newer computeai",
+                        f"It has format {found}; this version reads format {FORMAT}. Nothing was changed.",
+                        "upgrade computeai, or export COMPUTEAI_WORKSPACE=/another/folder",
+                    )
+
+    def prepare(self) -> None:
+        for folder in {self.root, self.durable}:
+            make_private(folder)
+            if not (folder / "format.json").exists():
+                files.replace(folder / "format.json", {"format": FORMAT})
+        shared = (self.datasets, self.code, self.jobs, self.checkpoints, self.bad_nodes)
+        for folder in (*shared, self.snapshots, self.names, self.unfinished, self.uncatalogued, self.cache):
+            folder.mkdir(exist_ok=True)
+
+    def job(self, job_id: str) -> "JobFolder":
+        return JobFolder(self.jobs / job_id)
+
+    def named(self, name: str) -> "JobFolder | None":
+        if "/" in name or not name.isprintable():
+            return None
+        try:
+            return self.job((self.names / name).readlink().name)
+        except OSError:
+            return None
+
+    def all_jobs(self) -> Iterator["JobFolder"]:
+        """Newest first: an id starts with its time."""
+        return map(self.job, sorted(names_in(self.jobs), reverse=True))
+
+    def recent_jobs(self, count: int) -> list["JobFolder"]:
+        """The newest, and all that are unfinished."""
+        ids = {*heapq.nlargest(count, names_in(self.jobs)), *(job.id for job in self.unfinished_jobs())}
+        return [self.job(job_id) for job_id in sorted(ids, reverse=True)]
+
+    def unfinished_jobs(self) -> list["JobFolder"]:
+        ids = {name.partition("@")[0] for name in names_in(self.unfinished)}
+        return [self.job(job_id) for job_id in sorted(ids, reverse=True)]
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.workspace = Workspace(path.parent.parent)
+        self.spec = path / "spec.json"
+        self.requests = path / "requests"
+        self.snapshots = path / "snapshots"
+        self.rows = path / "sweep.jsonl"
+        self.script = path / "script"  # of a wrapped job
+        self.handovers = path / "handovers"
+        self.preempted = path / "preempted"  # It names the elements that have asked to be requeued.
+        self.tasks = path / "tasks"
+        self.checkpoints = self.workspace.checkpoints / self.id
+        self.recipe = self.workspace.root / "recipes" / self.id  # what a fine-tune or an evaluation was made of
+        self.catalogued = path / "catalogued.json"
+        self.uncatalogued = self.workspace.uncatalogued / self.id
+        self.overview = self.workspace.cache / "sweeps" / f"{self.id}.json"
+        self.followers = path / "followers"  # It names the jobs that come after this one.
+        self.met = path / "met"  # It names what this one comes after, which had completed when it was removed.
+
+    def inputs(self, request: int) -> Path:
+        return self.path / "inputs" / str(request)
+
+    def request(self, number: int, suffix: str = "json") -> Path:
+        return self.requests / f"{number}.{suffix}"
+
+    def marker(self, request: int) -> Path:
+        """One per submission, so that clearing an ended one cannot hide a later `resume`."""
+        return self.workspace.unfinished / f"{self.id}@{request}"
+
+    def handover(self, slurm_id: str) -> Path:
+        return self.handovers / f"{slurm_id}.json"
+
+    def scheduler_log(self, slurm_id: str | None) -> Path:
+        return self.path / (f"slurm-{slurm_id}.log" if slurm_id else "local.log")
+
+    def task(self, index: int = 0) -> "TaskFolder":
+        return TaskFolder(self, index)
+
+
+class TaskFolder:
+    def __init__(self, job: JobFolder, index: int) -> None:
+        self.job = job
+        self.index = index
+        self.path = job.tasks / str(index)
+        self.cwd = self.path / "cwd"
+        self.unpacked = self.path / "unpacked.json"  # which snapshot is in cwd
+        self.output = self.path / "output"
+        self.checkpoints = job.checkpoints / str(index)
+        self.attempts = self.path / "attempts"
+        self.set_aside = self.path / "set-aside"
+        self.shares_folder = self.path / "shares-folder"  # left by any job that runs in place in the same folder
+        self.kept = self.path / "kept"
+        self.previous = self.path / "previous"
+        self.autosaves = self.path / "autosaves"
+        # A file on another file system cannot be renamed to those folders, and gets a hidden one of this name.
+        self.beside = f".computeai-{job.id}-{index}"
+
+    def attempt(self, number: int) -> "AttemptFolder":
+        return AttemptFolder(self.attempts / str(number))
+
+    def attempt_numbers(self) -> list[int]:
+        return sorted(int(name) for name in names_in(self.attempts) if name.isdecimal())
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.number = int(path.name)
+        self.events = path / "events.jsonl"
+        self.closed = path / "closed.json"  # the ending, where a later supervisor had to write it
+        self.pulse = path / "pulse.json"
+        self.setup = path / "setup.sh"
+        self.batch_shell = path / "setup-once.sh"
+        self.requeue_asked = path / "requeue-asked"  # A function of the Executor has saved itself on SIGUSR2.
+        self.successor_asked = path / "successor-asked"  # A deployment's next model does not fit beside its last.
+        self.orders = path / "orders.json"
+        self.probe = path / "probe"
+        self.stacks = path / "stacks"
+        self.packages = path / "packages"
+        self.ray_token = path / "ray-token"
+        self.outlook = path / "outlook.json"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def exit(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.exit.json"
+
+    def parsed_metrics(self, rank: int) -> Path:
+        return self.path / f"parsed-{rank}.jsonl"
+
+    def logged_metrics(self, rank: int) -> Path:
+        return self.path / f"logged-{rank}.jsonl"
+
+    def seen_metrics(self, rank: int) -> Path:
+        return self.path / f"seen-{rank}.jsonl"
+
+    def usage(self, node: int) -> Path:
+        return self.path / f"usage-{node}.jsonl"
