@@ -9,7 +9,7 @@ from tests.client.world import World
 ROUND_TRIP = 0.04
 _STATUS = """
 import os, statistics, time
-from computeai_hpc.remote.choice import client_for
+from computeai_hpc.client.remote.choice import client_for
 client, times = client_for(os.environ), []
 for _ in range(31):
     began = time.perf_counter()

@@ -107,7 +107,7 @@ def _of_all_clusters(active: bool, last: int | None, as_json: bool) -> None:
 def _slurm_id(job: JobStatus) -> str | None:
     if job.slurm_ids:
         return job.slurm_ids[-1]
-    return "local" if job.scheduler == "local" else None
+    return "local" if job.is_local else None
 
 
 def _say_jobs(found: list[JobStatus], active: bool, last: int | None) -> None:
@@ -166,7 +166,7 @@ def _close(job: JobStatus) -> None:
 def _purge(job: JobStatus) -> str | None:
     if job.purge_from:
         return f"after {job.purge_days} days, so from {format_day(job.purge_from)} for this job's first files"
-    return "no purge period is known for this site (purge_days)" if job.scheduler == "slurm" else None
+    return "no purge period is known for this site (purge_days)" if job.has_queue else None
 
 
 def _say_status(now: JobStatus, list_tasks: bool) -> None:
@@ -177,7 +177,7 @@ def _say_status(now: JobStatus, list_tasks: bool) -> None:
         [
             ("Slurm id", ", ".join(now.slurm_ids)),
             ("cluster", now.slurm_cluster),
-            ("runs as", "local processes, without Slurm" if now.scheduler == "local" else None),
+            ("runs as", "local processes, without Slurm" if now.is_local else None),
             ("expected", _expected(now)),
             ("command", not now.roles and now.command),
             *((f"role {role.name}", _role(role)) for role in now.roles),
@@ -235,7 +235,7 @@ def why(job: str, as_json: bool) -> None:
         print_result(f"{now.name}: {now.state}. {now.summary}")
         for finding in now.findings:
             print_result("\n".join(filter(None, [f"  {finding.text}", indented(finding.evidence, 6)])))
-        if now.state == "PENDING" and now.scheduler == "slurm":
+        if now.state == "PENDING" and now.has_queue:
             print_result(
                 f"  Slurm expects it to start at {_expected(now)}."
                 if now.expected_start

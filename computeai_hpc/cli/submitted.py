@@ -46,9 +46,9 @@ def _describe(submitted: Submitted) -> None:
     frozen = f"{plural(code.files, 'file')} ({format_size(code.size)}) frozen" if code.snapshot else "runs in place"
     commit = f", at commit {code.commit[:8]}{' with changes' * code.dirty}" if code.commit else ""
     fields = [
-        ("tasks", plan.array and _tasks(plan.array, plan.scheduler == "slurm")),
+        ("tasks", plan.array and _tasks(plan.array, submitted.has_queue)),
         ("appends", plan.sweep and " ".join(f"--{name}={{{name}}}" for name in plan.sweep.appended)),
-        ("each has" if plan.array else "asks for", not plan.wrapped and plan.allocation.describe()),
+        ("each has" if plan.array else "asks for", not plan.kind.runs_user_script and plan.allocation.describe()),
         (
             "roles",
             ", ".join(f"{role.name} ({role.ranks})" for role in plan.roles)
@@ -69,7 +69,7 @@ def _describe(submitted: Submitted) -> None:
 
 
 def report(client: Client, submitted: Submitted, dry_run: bool, wait: bool, follow: bool, as_json: bool) -> None:
-    name, on_slurm = submitted.name, submitted.plan.scheduler == "slurm"
+    name, on_slurm = submitted.name, submitted.has_queue
     array = submitted.plan.array
     stays = (wait or follow) and not dry_run
     show = print_status if as_json or stays else print_result

@@ -289,7 +289,7 @@ class JobsApi:
 
         address = self._find(job)
         explanation = diagnosis.explain(self._site, address)
-        if next(address.histories()).plan.recovery.service != "deployment":
+        if not next(address.histories()).plan.kind.has_deployment:
             return explanation
         from computeai_hpc.serving.deployments import failures
 

@@ -66,7 +66,7 @@ def examine(site: Site, folder: Path) -> Examination:
                 warnings.append(f"There is a profile for this cluster. Try: export COMPUTEAI_SITE={name}")
     if site.lacks_scratch:
         warnings.append(NO_SCRATCH)
-    if site.scheduler == "slurm" and not (cluster.nodes and cluster.partitions):
+    if site.scheduler.has_queue and not (cluster.nodes and cluster.partitions):
         warnings.append("This site keeps its nodes or partitions private, so only Slurm checks what you ask for.")
     existing = next(path for path in (workspace.root, *workspace.root.parents) if path.exists())
     if not os.access(existing, os.W_OK):
@@ -80,11 +80,11 @@ def examine(site: Site, folder: Path) -> Examination:
         defaults["env"] = sorted(defaults["env"])
     return Examination(
         version=__version__,
-        scheduler=site.scheduler,
-        queries=Setting(*site.queries.examined(site.environ)) if site.scheduler == "slurm" else None,
+        scheduler=site.scheduler.name,
+        queries=Setting(*site.queries.examined(site.environ)) if site.scheduler.has_queue else None,
         workspace=Setting(str(workspace.root), site.workspace_source),
         durable=str(workspace.durable),
-        cluster=cluster if site.scheduler == "slurm" else None,
+        cluster=cluster if site.scheduler.has_queue else None,
         settings=sourced(msgspec.to_builtins(profile)),
         defaults=sourced(defaults),
         files=list(map(str, settings.files)),

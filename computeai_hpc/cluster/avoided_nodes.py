@@ -43,7 +43,7 @@ def clear(site: Site, names: list[str]) -> list[str]:
 
 def to_avoid(site: Site) -> list[str]:
     """Return the bad nodes of the site's cluster, the latest first."""
-    reports = bad_nodes.current(site.workspace) if site.scheduler == "slurm" else []
+    reports = bad_nodes.current(site.workspace) if site.scheduler.has_compute_nodes else []
     return list(dict.fromkeys(one.node for one in reports if one.cluster == site.cluster_name))
 
 

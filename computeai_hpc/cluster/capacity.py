@@ -77,7 +77,7 @@ def capacity(site: Site, cached_only: bool) -> Capacity:
     root = site.create_workspace().root
     disk = shutil.disk_usage(root)
     return Capacity(
-        load=_load(site, cached_only) if site.scheduler == "slurm" else None,
+        load=_load(site, cached_only) if site.scheduler.has_queue else None,
         workspace=str(root),
         disk_used=disk.used,
         disk_size=disk.used + disk.free,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from computeai_hpc.cluster import quota
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import tres
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.spec.plan import Cost, Plan, Resources
@@ -37,7 +38,7 @@ def most_hourly(site: Site, asked: Resources, whole_nodes: bool = False) -> floa
 def most(site: Site, plan: Plan) -> Cost | None:
     """Of all its tasks and attempts. None where nothing has a price."""
     seconds = plan.recovery.total_seconds if plan.recovery.enabled else plan.allocation.seconds
-    if not site.profile.prices or not seconds or plan.scheduler != "slurm":
+    if not site.profile.prices or not seconds or not make_scheduler(plan.scheduler).has_accounts:
         return None
     rate = sum(
         most_hourly(site, part, "--exclusive" in plan.directives) for part in plan.components or [plan.allocation]

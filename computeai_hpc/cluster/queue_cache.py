@@ -6,11 +6,12 @@ from functools import cached_property
 
 import msgspec
 
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, UnreachableError
-from computeai_hpc.spec.plan import Scheduler
+from computeai_hpc.spec.plan import SchedulerName
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace.history import JobRecords
 
@@ -117,9 +118,9 @@ class Queue:
         return {slurm_id.partition("_")[0] for slurm_id in (*self.by_id, *self.accounted)}
 
 
-def asked_now(site: Site, scheduler: Scheduler, cluster_name: str | None) -> Queue:
+def asked_now(site: Site, scheduler: SchedulerName, cluster_name: str | None) -> Queue:
     """For those who act on the answer, and so cannot make do with the last one known."""
     found = Queue(site.on(cluster_name), fresh=True)
-    if scheduler == "slurm" and found.view.error:
+    if make_scheduler(scheduler).has_queue and found.view.error:
         raise UnreachableError("Slurm cannot be reached", found.view.error, "again in a few minutes")
     return found

@@ -35,7 +35,7 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def require_accounting(site: Site, what: str) -> None:
-    if site.scheduler != "slurm":
+    if not site.scheduler.has_accounts:
         raise InputError(f"there is no Slurm here, so there are no {what}", fix="computeai clusters")
     if not site.cluster(FACTS_LIFETIME).accounting and not site.cluster(max_age=0).accounting:
         detail = "Slurm keeps them in slurmdbd, and AccountingStorageType does not name it."
@@ -126,7 +126,7 @@ def _fix(quota: Quota, asked: Resources, need: float) -> str:
 
 def check(site: Site, parts: list[Resources]) -> None:
     """Slurm would take such a job, and let it wait for ever."""
-    if site.scheduler != "slurm" or not site.cluster().enforces_limits:
+    if not site.scheduler.has_accounts or not site.cluster().enforces_limits:
         return
     if _impossible(site, parts, None) and (found := _impossible(site, parts, 0)):
         overridden = limits.set_by_qos(site.cluster(), parts[0], site.environ)
@@ -160,7 +160,7 @@ def check_partitions(site: Site, asked: Resources) -> None:
         is_hidden = cluster.release >= (23, 2) and "root" not in above  # by PrivateData
         return None if not account or is_hidden or any(p.admits({account, *above}) for p in named) else account
 
-    if site.scheduler == "slurm" and asked.partition and closed(FACTS_LIFETIME) and (account := closed(0)):
+    if site.scheduler.has_accounts and asked.partition and closed(FACTS_LIFETIME) and (account := closed(0)):
         pool = site.cluster().partition(asked.partition.split(",")[0])
         detail = f"It is kept for {', '.join(pool.allowed_accounts)}." if pool and pool.allowed_accounts else ""
         title = f'partition "{asked.partition}" is closed to {account}'

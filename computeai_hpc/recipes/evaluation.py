@@ -160,7 +160,7 @@ def _judge_of(site: Site, typed: str) -> tuple[str, str]:
     """Return the deployment and the model that `--judge` names, if a job can reach them."""
     name, model = Routes(site).speaker(typed)
     deployment = folders.find(site.workspace, name).read()
-    if site.scheduler == "slurm" and not deployment.is_on_network:
+    if site.scheduler.has_compute_nodes and not deployment.is_on_network:
         raise InputError(
             f"the judge's job cannot reach {name}",
             "It listens only on this host's loopback.",

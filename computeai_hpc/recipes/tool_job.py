@@ -101,7 +101,7 @@ def in_tool(
     spec = replace(spec, clusters=site.cluster_name)
     asked = plan.resources(site, settings, known).allocation
     gpus: int | None = asked.gpus or int(asked.has_gpu)
-    if site.scheduler != "slurm" and not gpus:  # A local process sees the machine's GPUs unasked.
+    if not site.scheduler.has_compute_nodes and not gpus:  # A local process sees the machine's GPUs unasked.
         gpus = None
     place = tools.prepare(site, tool, meter, gpus, asked) if meter else tools.find(site, tool, gpus, asked)
     python = f"{place.programs}/python" if place.programs and not place.is_due else None
@@ -112,7 +112,13 @@ def _with_resources(site: Site, spec: JobSpec, folder: Path, usual: JobSpec | No
     settings = plan.settings_for(site, folder, site.environ)
     known = flavors.combined(settings, spec)
     gpus = known.gpus or known.gpus_per_node or split_gres(known.gres or "")[0]
-    if site.scheduler != "slurm" or known.flavor or known.cpus_per_task or known.mem or gpus not in (None, "", "0"):
+    if (
+        not site.scheduler.has_compute_nodes
+        or known.flavor
+        or known.cpus_per_task
+        or known.mem
+        or gpus not in (None, "", "0")
+    ):
         return spec
     if usual:
         return overlay(usual, spec)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from computeai_hpc.common.units import format_duration, plural, slurm_size
+from computeai_hpc.spec import job_kinds
 from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.job import is_share
 from computeai_hpc.spec.tasks import Runs, TaskSet
@@ -30,16 +31,16 @@ LAUNCHERS = {
     "ray": LauncherTraits(one_on_each_node=True, ports=3, starts_its_own=True),
     "none": LauncherTraits(one_on_each_node=True, starts_its_own=True),
 }
-Scheduler = Literal["slurm", "local"]
+SchedulerName = Literal["slurm", "local"]
 NOT_WORTH_A_RETRY = 78  # the exit status by which a service says so
 GIVES_UP = "COMPUTEAI_GIVES_UP"  # A job that has this variable means the same by that status.
 
 
-class Component(msgspec.Struct, frozen=True, kw_only=True):
+class PlanSection(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
-class Resources(Component, frozen=True, kw_only=True):
+class Resources(PlanSection, frozen=True, kw_only=True):
     ranks: int
     nodes: int | None  # None where Slurm may spread the ranks as it likes
     ranks_per_node: int | None
@@ -83,7 +84,7 @@ def by_need(parts: list[Resources]) -> list[int]:
     return sorted(range(len(parts)), key=lambda at: (not parts[at].gpu_type, -parts[at].gpus))
 
 
-class Container(Component, frozen=True, kw_only=True):
+class Container(PlanSection, frozen=True, kw_only=True):
     runtime: Literal["apptainer", "pyxis"]
     program: str
     reference: str
@@ -92,7 +93,7 @@ class Container(Component, frozen=True, kw_only=True):
     srun_flags: list[str] = []  # The profile's, for the step that Pyxis needs.
 
 
-class PlannedRole(Component, frozen=True, kw_only=True):
+class PlannedRole(PlanSection, frozen=True, kw_only=True):
     name: str
     ranks: int
     gpus: int  # of each
@@ -104,7 +105,7 @@ class PlannedRole(Component, frozen=True, kw_only=True):
     min_failed: int
 
 
-class Program(Component, frozen=True, kw_only=True):
+class Program(PlanSection, frozen=True, kw_only=True):
     command: list[bytes]  # bytes, because an argument need not be text
     launcher: str
     setup: list[str] = []
@@ -126,7 +127,7 @@ class Program(Component, frozen=True, kw_only=True):
         return bool(self.setup_once or self.teardown)
 
 
-class Code(Component, frozen=True, kw_only=True):
+class Code(PlanSection, frozen=True, kw_only=True):
     project: str
     subfolder: str = "."  # where in the project the user stood
     snapshot: str | None = None  # None when run in place
@@ -140,7 +141,7 @@ class Code(Component, frozen=True, kw_only=True):
     dirty: bool = False
 
 
-class Recovery(Component, frozen=True, kw_only=True):
+class Recovery(PlanSection, frozen=True, kw_only=True):
     enabled: bool = True
     retries: int = 0
     slices: bool = False  # whether the job goes on past its time limit
@@ -154,7 +155,7 @@ class Recovery(Component, frozen=True, kw_only=True):
     service: Literal["deployment", "session"] | None = None  # neither has checkpoints; the first has successors
 
 
-class CheckpointRules(Component, frozen=True, kw_only=True):
+class CheckpointRules(PlanSection, frozen=True, kw_only=True):
     resume_args: list[str] = []
     folder: str | None = None
     pattern: str | None = None
@@ -170,12 +171,12 @@ class CheckpointRules(Component, frozen=True, kw_only=True):
         return Goal(self.keep_best, self.best_is_lowest) if self.keep_best else None
 
 
-class Axis(Component, frozen=True, kw_only=True):
+class Axis(PlanSection, frozen=True, kw_only=True):
     name: str
     items: list[str | tuple[int, int, int, int]]  # a value; or a range's first, count, step and width
 
 
-class Sweep(Component, frozen=True, kw_only=True):
+class Sweep(PlanSection, frozen=True, kw_only=True):
     """All of a job's tasks. A plain --array has no parameters."""
 
     tasks: Runs
@@ -188,7 +189,7 @@ class Sweep(Component, frozen=True, kw_only=True):
         return [*self.columns, *(axis.name for axis in self.axes)]
 
 
-class Array(Component, frozen=True, kw_only=True, dict=True):
+class Array(PlanSection, frozen=True, kw_only=True, dict=True):
     """The tasks of one submission. An element runs `pack` of them, and a part is one sbatch."""
 
     runs: Runs
@@ -242,7 +243,7 @@ class Array(Component, frozen=True, kw_only=True, dict=True):
         return f"0-{min(self.part_size, self.elements - part * self.part_size) - 1}"
 
 
-class Wrapped(Component, frozen=True, kw_only=True):
+class Wrapped(PlanSection, frozen=True, kw_only=True):
     """Of a user's own sbatch script."""
 
     options: list[bytes]  # from the command line, for sbatch
@@ -253,7 +254,7 @@ def qualified(project: str, name: str) -> str:
     return f"{project}:{name}" if project else name
 
 
-class Pin(Component, frozen=True, kw_only=True):
+class Pin(PlanSection, frozen=True, kw_only=True):
     name: str
     version: int
     entry: str  # its name in DATASET_DIR or CODE_DIR
@@ -265,7 +266,7 @@ class Pin(Component, frozen=True, kw_only=True):
         return f"{qualified(self.project, self.name)}@{self.version}"
 
 
-class Inputs(Component, frozen=True, kw_only=True):
+class Inputs(PlanSection, frozen=True, kw_only=True):
     datasets: list[Pin] = []
     code: list[Pin] = []
     models: list[Pin] = []  # the first is the one that the job starts from
@@ -273,23 +274,23 @@ class Inputs(Component, frozen=True, kw_only=True):
     size: int = 0  # of the datasets
 
 
-class Registry(Component, frozen=True, kw_only=True):
+class Registry(PlanSection, frozen=True, kw_only=True):
     """Where a job's model goes once it has completed."""
 
     durable: str
     copy_limit: int
 
 
-class Cost(Component, frozen=True, kw_only=True):
+class Cost(PlanSection, frozen=True, kw_only=True):
     hourly: float
     hours: float  # of all tasks and attempts
     most: float
     currency: str
 
 
-class Plan(Component, frozen=True, kw_only=True):
+class Plan(PlanSection, frozen=True, kw_only=True):
     name: str
-    scheduler: Scheduler
+    scheduler: SchedulerName
     cluster: str | None = None  # It is None for the login node's own.
     allocation: Resources
     program: Program
@@ -343,7 +344,18 @@ class Plan(Component, frozen=True, kw_only=True):
             return False
         return self.program.launcher != "torch" or self.allocation.ranks > 1 or self.allocation.gpus <= 1
 
+    @property
+    def kind(self) -> job_kinds.JobKind:
+        """Return the kind of job that the stored fields describe."""
+        if self.wrapped:
+            return job_kinds.USER_SCRIPT
+        if self.recovery.service == "deployment":
+            return job_kinds.DEPLOYMENT
+        if self.recovery.service == "session":
+            return job_kinds.SESSION
+        return job_kinds.TRAINING
+
     def gives_up_with(self, status: int) -> bool:
         """Say whether this exit status means that no other attempt would help."""
-        may_give_up = bool(self.recovery.service) or GIVES_UP in self.program.variables
+        may_give_up = self.kind.is_service or GIVES_UP in self.program.variables
         return may_give_up and status == NOT_WORTH_A_RETRY

@@ -10,7 +10,7 @@ from tests.support import until
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not find_spec("pyslurm"), reason="pyslurm is not installed")]
 ASK = """
 import os, sys, msgspec
-from computeai_hpc.sites.site import Site
+from computeai_hpc.cluster.site.site import Site
 queries = Site(os.environ).queries
 if queries.choice[0] == "pyslurm":
     os.environ["PATH"] = ""  # so that no command can answer in its place

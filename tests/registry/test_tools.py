@@ -15,7 +15,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.registry import clean
-from computeai_hpc.registry.tools import caches, tools
+from computeai_hpc.registry.tools import caches, running, tools
 from tests.registry.wheels import publish, publish_uv
 
 ENGINES = """
@@ -81,7 +81,7 @@ def prepare(site, name="first", gpus=None):
 
 
 def torch_of(place, what="__version__"):
-    status, said = tools.run([f"{place.programs}/python", "-B", "-c", f"import torch; print(torch.{what})"], {})
+    status, said = running.run([f"{place.programs}/python", "-B", "-c", f"import torch; print(torch.{what})"], {})
     assert status == 0, said
     return said.strip()
 

@@ -15,7 +15,7 @@ PROGRAMS = [
 
 
 def imports_at_run_time(node):
-    if isinstance(node, ast.ImportFrom) and node.module.startswith("computeai_hpc"):
+    if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("computeai_hpc"):
         yield ast.unparse(node)
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):

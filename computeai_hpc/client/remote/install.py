@@ -32,7 +32,7 @@ import sys
 here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:0] = [here, os.path.join(os.path.dirname(here), {libraries!r})]
 if sys.argv[1:] == ["--agent"]:
-    from computeai_hpc.remote.agent import main
+    from computeai_hpc.client.remote.rpc.agent import main
 else:
     from computeai_hpc.cli.main import main
 main()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import MEGABYTE, parse_duration, parse_size
 from computeai_hpc.errors import InputError
@@ -105,7 +106,7 @@ class Policy:
 
     def check_plan(self, plan: Plan) -> None:
         """Bounds apply to what is asked of Slurm, by whichever options it was said."""
-        if plan.scheduler == "local" and "local" in self.disabled:
+        if not make_scheduler(plan.scheduler).has_compute_nodes and "local" in self.disabled:
             detail = f"It is turned off by {self.disabled['local']}."
             raise InputError("jobs may not run without Slurm here", detail, "unset COMPUTEAI_SITE")
         asked, recovery = plan.allocation, plan.recovery

@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc import __version__
+from computeai_hpc.cluster.schedulers.base import Scheduler, make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, discover
 from computeai_hpc.cluster.schedulers.slurm.queries import Queries
 from computeai_hpc.cluster.site.settings import Settings, expand, home
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
-from computeai_hpc.spec.plan import Scheduler
 from computeai_hpc.storage.workspace.layout import Workspace
 
 FACTS_LIFETIME = 86400
@@ -93,8 +93,9 @@ class Site:
     @cached_property
     def scheduler(self) -> Scheduler:
         if self.profile.scheduler != "auto":
-            return self.profile.scheduler
-        return "slurm" if shutil.which("sbatch", path=self.environ.get("PATH")) else "local"
+            return make_scheduler(self.profile.scheduler)
+        has_sbatch = shutil.which("sbatch", path=self.environ.get("PATH"))
+        return make_scheduler("slurm" if has_sbatch else "local")
 
     @property
     def _facts_file(self) -> Path:
@@ -105,7 +106,7 @@ class Site:
         return (self._moved / "cache" if self._moved else cache) / f"cluster-{key[:12]}.json"
 
     def cluster(self, max_age: float = float("inf")) -> ClusterFacts:
-        if self.scheduler == "local":
+        if not self.scheduler.has_compute_nodes:
             return ClusterFacts(name="local")
         facts = self._facts = self._facts or files.read_if_whole(self._facts_file, _Facts)
         outdated = facts is None or facts.version != __version__ or abs(time.time() - facts.time) >= max_age
@@ -165,7 +166,7 @@ class Site:
             return self._configured("scratch", self.profile.scratch), self.settings.sources["scratch"]
         if pointer := files.read(self._durable / "workspace.json", _Pointer):
             return Path(pointer.root), pointer.source
-        for guess in _SCRATCH_GUESSES if self.scheduler == "slurm" else ():
+        for guess in _SCRATCH_GUESSES if self.scheduler.has_compute_nodes else ():
             path = expand(guess, self._variables)
             if path and path.is_absolute() and path.is_dir() and os.access(path, os.W_OK):
                 shared = path.stat().st_uid != os.getuid()
@@ -181,7 +182,7 @@ class Site:
     def lacks_scratch(self) -> bool:
         """Say whether jobs on a cluster write to the home, because no scratch folder was named or found."""
         is_told = self._moved or self.profile.scratch
-        return self.scheduler == "slurm" and not is_told and self.workspace.root == self.workspace.durable
+        return self.scheduler.has_compute_nodes and not is_told and self.workspace.root == self.workspace.durable
 
     @cached_property
     def workspace(self) -> Workspace:

@@ -54,7 +54,7 @@ def _progress(site: Site) -> Callable[[AccountingRun], float]:
         found, job = defaultdict(list), site.workspace.job(job_id)
         with suppress(ComputeAIError, OSError):
             records = JobRecords(job)
-            is_service = records.submissions[min(records.submissions)].plan.recovery.service
+            is_service = records.submissions[min(records.submissions)].plan.kind.is_service
             for index in filter(str.isdecimal, records.begun):
                 attempts = read_attempts(job.task(int(index)), records.damaged)
                 for attempt, later in zip(attempts, [*attempts[1:], None], strict=False):

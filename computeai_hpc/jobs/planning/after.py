@@ -20,7 +20,7 @@ def _name(site: Site, cluster_name: str | None) -> str:
 def resolve(site: Site, references: list[str]) -> tuple[list[str], list[str]]:
     """The ids of the jobs and tasks, and the Slurm jobs to wait for."""
     found = [job_refs.find(site, reference) for reference in references]
-    queue = asked_now(site, site.scheduler, site.cluster_name)
+    queue = asked_now(site, site.scheduler.name, site.cluster_name)
     slurm_ids: dict[str, None] = {}
     for address in found:
         for history in address.histories():

@@ -64,7 +64,7 @@ def offered(site: Site, folder: Path) -> list[Offered]:
         except InputError as error:
             found.append(msgspec.structs.replace(one, could_start=0, note=error.title))
             continue
-        if site.scheduler == "slurm":
+        if site.scheduler.has_compute_nodes:
             free, allowed = _on_free_nodes(site, asked), _within_quota(site, asked)
             note = f"there is room for {free}, but not in your quota" * (allowed < free)
             one = msgspec.structs.replace(one, could_start=int(min(free, allowed)), note=note)

@@ -97,7 +97,7 @@ def resources(site: Site, settings: Settings, spec: JobSpec) -> ResourcePlanner:
 def possible_sites(site: Site, settings: Settings, spec: JobSpec) -> list[Site]:
     """Return a site for each cluster to which the job may go."""
     asked = spec.clusters or site.settings.defaults.clusters or site.cluster_name
-    if not asked or site.scheduler != "slurm":
+    if not asked or not site.scheduler.has_compute_nodes:
         return [site.on(None)]
     from computeai_hpc.jobs.planning import clusters
 
@@ -128,7 +128,7 @@ def _directives(site: Site, first: list[str], parts: list[Resources], profile: P
 
 def _packages(plan: Plan, own_home: Path) -> dict[str, list[str]] | None:
     python = plan.program.argv[0]
-    if plan.containers or plan.recovery.service or not os.path.isabs(python) or "python" not in Path(python).name:
+    if plan.containers or plan.kind.is_service or not os.path.isabs(python) or "python" not in Path(python).name:
         return None
     return packages.list_packages(python, own_home)
 
@@ -175,7 +175,7 @@ def make(
         asked = resources(site, settings, spec)
         allocation, components, on_resources = asked.allocation, [], asked.notes
     _check_charging(site, spec, components or [allocation])
-    _check_launcher(what.launcher, site.scheduler == "slurm", len(components))
+    _check_launcher(what.launcher, site.scheduler.has_compute_nodes, len(components))
     recovery = recovery_options.recovery(spec, allocation.seconds, settings.policy, profile.submit_from_nodes)
     recovery = msgspec.structs.replace(recovery, kill_wait=site.cluster().kill_wait)
     what = program.for_site(what, profile, None if spec.roles else allocation)
@@ -199,7 +199,7 @@ def make(
         sweeps.lay_out(site, spec, earlier.tasks if earlier else TaskSet(sweep.tasks), allocation) if sweep else None
     )
     after_ids, conditions = _after(site, spec, earlier)
-    on_slurm, in_slurm = site.scheduler == "slurm", [components[at] for at in by_need(components)]
+    on_slurm, in_slurm = site.scheduler.has_compute_nodes, [components[at] for at in by_need(components)]
     directives: list[str] = []
     if on_slurm:
         first = batch_file.directives(name, (in_slurm or [allocation])[0], spec, profile, job, array, conditions)
@@ -239,7 +239,7 @@ def make(
         )
     plan = Plan(
         name=name,
-        scheduler=site.scheduler,
+        scheduler=site.scheduler.name,
         cluster=site.cluster_name,
         allocation=allocation,
         program=what if spec.roles else msgspec.structs.replace(what, container=images[0]),
@@ -287,7 +287,7 @@ def _check_charging(site: Site, spec: JobSpec, parts: list[Resources]) -> None:
     is_guarded = any(part.partition for part in parts) and not all(
         partition.open and not partition.denied_accounts for partition in cluster.partitions
     )
-    if site.scheduler != "slurm" or not (spec.project or cluster.enforces_limits or is_guarded):
+    if not site.scheduler.has_compute_nodes or not (spec.project or cluster.enforces_limits or is_guarded):
         return
     from computeai_hpc.cluster import quota
 

@@ -137,7 +137,7 @@ def allocations(
             continue
         one, notes = asked.allocation, notes + asked.notes
         is_known = site.cluster().nodes and site.cluster().partitions
-        room = _room(site, one, megabytes) if is_known else 256 if site.scheduler == "local" else role.ranks
+        room = _room(site, one, megabytes) if is_known else 256 if not site.scheduler.has_compute_nodes else role.ranks
         if role.ranks > room:
             problems.add(
                 role.field("ranks", at),

@@ -26,7 +26,7 @@ def asks_for_gpus(spec: JobSpec) -> bool:
 def job_spec(site: Site, given: JobSpec, folder: Path, name: str, on_recovery: dict[str, Any]) -> JobSpec:
     """One process on one node. Our own defaults give way to the user's and to the site's policy."""
     settings = plan.settings_for(site, folder, site.environ)
-    known, policy, on_slurm = flavors.combined(settings, given), settings.policy, site.scheduler == "slurm"
+    known, policy, on_slurm = flavors.combined(settings, given), settings.policy, site.scheduler.has_compute_nodes
     has_gpus = asks_for_gpus(known)
     has_cpus = known.cpus_per_task or (known.flavor and flavors.named(known.flavor, site.profile).cpus)
     has_memory = known.mem or known.mem_per_cpu or known.mem_per_gpu or not site.profile.memory_flags

@@ -76,7 +76,7 @@ def _throttle(spec: JobSpec) -> int | None:
 
 def lay_out(site: Site, spec: JobSpec, tasks: TaskSet, asked: Resources) -> Array:
     throttle = _throttle(spec)
-    if site.scheduler == "local":  # each process works through its share
+    if not site.scheduler.has_queue:  # each process works through its share
         workers = min(throttle or 1, len(tasks), MAX_LOCAL_PARALLEL)
         return Array(runs=tasks.runs, pack=math.ceil(len(tasks) / workers), part_size=1, max_parallel=workers)
     cluster, pack = site.cluster(), min(spec.pack or 1, len(tasks))

@@ -120,7 +120,7 @@ def _remedy_of_crash(resume: str, plan: Plan, said: str) -> str | None:
 def _remedy(cause: Cause, limit: Limit | None, name: str, plan: Plan, said: str) -> str:
     resume, asked = f"computeai resume {name}", plan.allocation
     seconds = asked.seconds or 3600
-    if plan.wrapped:
+    if plan.kind.runs_user_script:
         return resume
     if limit is Limit.SAME_FAULT:
         return f"see whether the job's own files or software cause it, or ask the admin; then {resume}"
@@ -174,8 +174,8 @@ def _on_failure(history: TaskRecords, cause: Cause, limit: Limit | None) -> tupl
     summary = f"It {_CAUSES[cause]}."
     if ended and cause is not Cause.CANCELLED:
         summary = f"It {what_happened(cause, failure, ended.fault)}."
-    if history.plan.recovery.service:
-        return summary, "computeai deployments" if history.plan.recovery.service == "deployment" else None
+    if history.plan.kind.is_service:
+        return summary, history.plan.kind.status_command
     if failure and history.plan.gives_up_with(failure.code):
         return summary, None  # Its own last words say what to try, and the script is not the user's.
     if limit is Limit.NO_PROGRESS and isinstance(attempts[-1].verdict, StartedOver):

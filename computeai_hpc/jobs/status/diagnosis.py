@@ -50,14 +50,18 @@ def explain(site: Site, address: JobRef) -> Explanation:
     history = next(address.histories())
     site = site.on(history.records.cluster)
     findings = _findings(history, now)
-    if now.state is JobState.PENDING and (now.reason or "").startswith("Assoc") and not history.plan.wrapped:
+    if (
+        now.state is JobState.PENDING
+        and (now.reason or "").startswith("Assoc")
+        and not history.plan.kind.runs_user_script
+    ):
         with suppress(ComputeAIError):
             findings += map(Finding, quota.in_the_way(site, history.plan.components or [history.plan.allocation]))
     fields = msgspec.structs.asdict(now)
     sooner: list[Sooner] = []
     if (
         now.state is JobState.PENDING
-        and now.scheduler == "slurm"
+        and now.has_queue
         and now.resources
         and not now.query_error
         and not site.is_watching
@@ -86,7 +90,7 @@ def _findings(history: TaskRecords, now: JobStatus) -> list[Finding]:
 
 def _of_no_attempt(history: TaskRecords, now: JobStatus) -> Finding:
     text = "No attempt began."
-    if history.plan.wrapped and now.cause is Cause.NOT_STARTED:
+    if history.plan.kind.runs_user_script and now.cause is Cause.NOT_STARTED:
         text += " Slurm cannot start a job whose log folder is missing."
     if history.dead_end:
         return Finding(text, history.dead_end.detail)

@@ -165,7 +165,7 @@ class JobList:
         """Unfinished jobs, ours and others."""
         site, queue = self._site, Queue(self._site)
         workspace = site.workspace if site.workspace.cache.exists() else site.create_workspace()
-        view = queue.view if site.scheduler == "slurm" else None
+        view = queue.view if site.scheduler.has_queue else None
         stamp = tuple(folder.stat().st_mtime_ns for folder in (workspace.jobs, workspace.unfinished))
         lines = [self._of_job(job, queue) for job in workspace.unfinished_jobs() if job.path.exists()]
         others = [entry for entry in view.entries if not entry.script.startswith(f"{workspace.jobs}/")] if view else []

@@ -10,6 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from computeai_hpc.cluster.queue_cache import Queue
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
@@ -110,6 +111,16 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     failures: list[FailureGroup] = []
 
     @property
+    def has_queue(self) -> bool:
+        """Return whether the job went to a scheduler with a queue. The scheduler of a damaged job is unknown."""
+        return self.scheduler is not None and make_scheduler(self.scheduler).has_queue
+
+    @property
+    def is_local(self) -> bool:
+        """Return whether the job runs as local processes."""
+        return self.scheduler is not None and not self.has_queue
+
+    @property
     def is_over(self) -> bool:
         return self.state not in (JobState.PENDING, JobState.RUNNING)
 
@@ -153,7 +164,7 @@ def _of_overview(records: JobRecords) -> JobStatus | None:
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,
         submitted=records.job.time,
-        resources=None if plan.wrapped else plan.allocation,
+        resources=None if plan.kind.runs_user_script else plan.allocation,
         counts=counts,
     )
 
@@ -261,7 +272,7 @@ def _report(site: Site, address: JobRef, queue: Queue, brief: bool) -> JobStatus
         slurm_cluster=plan.cluster,
         submitted=history.job.time,
         command=one_line(plan.program.argv, 2000),
-        resources=None if plan.wrapped else plan.allocation,
+        resources=None if plan.kind.runs_user_script else plan.allocation,
         roles=_roles(history, now.state),
         images={container.reference: container.path for container in plan.containers},
         code=plan.code,
@@ -339,7 +350,7 @@ def _as_sweep(report: JobStatus, found: list[tuple[TaskRecords, TaskState]]) -> 
     state, name = next(iter(counts)), records.job.name
     why = f" They wait: {advice.waiting_for(report.reason)}." if report.reason and state is JobState.PENDING else ""
     again = f"computeai resume {name} --failed"
-    if any(task.cause is Cause.CRASHED for task in tasks) and not found[0][0].plan.wrapped:
+    if any(task.cause is Cause.CRASHED for task in tasks) and not found[0][0].plan.kind.runs_user_script:
         again = f"correct the script, then {again} --fresh-code"
     next_command = {JobState.COMPLETED: f"computeai metrics {name}", JobState.FAILED: again}
     usual = f"computeai wait {name}" if state in (JobState.RUNNING, JobState.PENDING) else f"computeai resume {name}"

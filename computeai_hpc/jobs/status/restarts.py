@@ -71,7 +71,7 @@ def _latest_outlook(history: TaskRecords) -> Outlook | None:
 
 
 def _current_outlook(history: TaskRecords) -> Outlook | None:
-    is_training = history.attempts and not history.plan.recovery.service and not history.recorded_ending
+    is_training = history.attempts and not history.plan.kind.is_service and not history.recorded_ending
     return _latest_outlook(history) if is_training else None
 
 

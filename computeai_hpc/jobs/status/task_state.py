@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from computeai_hpc.cluster.queue_cache import Queue
 from computeai_hpc.cluster.schedulers import local
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
 from computeai_hpc.common import files
@@ -29,7 +30,7 @@ class TaskState(NamedTuple):
 
 
 def needs_slurm(history: TaskRecords) -> bool:
-    return history.plan.scheduler == "slurm" and not history.recorded_ending
+    return make_scheduler(history.plan.scheduler).has_queue and not history.recorded_ending
 
 
 def is_being_submitted(records: JobRecords, request: int) -> bool:
@@ -50,7 +51,7 @@ def unconfirmed(records: JobRecords) -> list[int]:
     return [
         number
         for number, submission in records.submissions.items()
-        if submission.plan.scheduler == "slurm"
+        if make_scheduler(submission.plan.scheduler).has_queue
         and len(records.receipt(number).slurm_ids) < (submission.plan.array.parts if submission.plan.array else 1)
         and not is_being_submitted(records, number)
     ]
@@ -99,7 +100,7 @@ def read_task_state(history: TaskRecords, queue: Queue) -> TaskState:
     if epitaph := history.epitaph:
         return _after_the_end(history, epitaph.slurm_state)
     by_records = TaskState(JobState.RUNNING if last and not last.ended else JobState.PENDING)
-    ask = _locally if history.plan.scheduler == "local" else _in_slurm
+    ask = _locally if not make_scheduler(history.plan.scheduler).has_queue else _in_slurm
     now = ask(history, queue.of(history.records.cluster), by_records)
     # These causes are concluded from what is absent, and a damaged record may hold it.
     if history.records.damaged and (
@@ -147,7 +148,7 @@ def _in_slurm(history: TaskRecords, queue: Queue, by_records: TaskState) -> Task
             JobState.FAILED, Cause.NOT_SUBMITTED, settled=time.time() - history.submission.time > SUBMIT_TAKES
         )
     entry, (array, _, element) = queue.entry(ids[-1]), ids[-1].partition("_")
-    if history.plan.recovery.service and last and not last.ended and not (entry and translate(entry.state)[1] is None):
+    if history.plan.kind.is_service and last and not last.ended and not (entry and translate(entry.state)[1] is None):
         own = queue.entry(last.started.slurm_id or "")  # it is only the successor that has gone
         entry = own if own and translate(own.state)[1] is None else entry
     if entry is None and (array not in view.asked or view.error):
@@ -160,13 +161,13 @@ def _in_slurm(history: TaskRecords, queue: Queue, by_records: TaskState) -> Task
         is_later = last and (
             view.file_time > last.started.file_time if entry.elements else entry.restarts > last.started.restarts
         )
-        restarted, has_successor = is_another or is_later, is_another and history.plan.recovery.service
+        restarted, has_successor = is_another or is_later, is_another and history.plan.kind.is_service
         waits = by_records.state is JobState.PENDING or (restarted and state is JobState.PENDING and not has_successor)
         return TaskState(JobState.PENDING if waits else JobState.RUNNING, entry=entry)
     if last and (successor := _unrecorded_successor(history, queue)):
         return TaskState(JobState.PENDING, entry=successor)
     # An element that is cancelled while it waits leaves no trace in squeue, in sacct, or as a log.
-    never_ran = element and cause is None and not last and not history.plan.wrapped
+    never_ran = element and cause is None and not last and not history.plan.kind.runs_user_script
     if never_ran and array in queue.known_arrays and not files.exists(history.folder.scheduler_log(ids[-1])):
         slurm_state, cause = "CANCELLED", Cause.CANCELLED
     return _after_the_end(history, slurm_state)._replace(slurm_state=slurm_state if cause else None)
@@ -177,7 +178,9 @@ def _after_the_end(history: TaskRecords, slurm_state: str) -> TaskState:
     last, (state, cause) = history.last, translate(slurm_state)
     settled = cause is not None
     if last and last.ended:
-        if cause is None and history.plan.scheduler == "slurm":  # it may have been cancelled while it waited
+        if (
+            cause is None and make_scheduler(history.plan.scheduler).has_queue
+        ):  # it may have been cancelled while it waited
             return TaskState(JobState.UNKNOWN)
         is_slurms_to_say = state is JobState.COMPLETED and last.ended.limit  # a wrapped script that ended in grace time
         if state is not JobState.CANCELLED and not is_slurms_to_say:

@@ -26,7 +26,7 @@ _FEW = 8
 
 
 def on_task(history: TaskRecords) -> list[str]:
-    if history.plan.recovery.service:
+    if history.plan.kind.is_service:
         return []
     found, attempts = [], history.attempts_of(history.number)
     meetings = [met for attempt in attempts if (met := attempt.last(Rendezvous))]

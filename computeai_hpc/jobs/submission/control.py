@@ -9,6 +9,7 @@ import msgspec
 
 from computeai_hpc.cluster.queue_cache import Queue, asked_now
 from computeai_hpc.cluster.schedulers import local
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
 from computeai_hpc.cluster.site.site import Site
@@ -63,10 +64,12 @@ def cancel(site: Site, address: JobRef) -> JobStatus:
     first = open_tasks[0]
     # The supervisor of a pack is only told to look at the requests, since it has other tasks to run.
     shares = address.task is not None and first.plan.array is not None and first.plan.array.pack > 1
-    for number, part in {(h.number, h.part(h.number)) for h in open_tasks if h.plan.scheduler == "local"}:
+    for number, part in {
+        (h.number, h.part(h.number)) for h in open_tasks if not make_scheduler(h.plan.scheduler).has_queue
+    }:
         local.send(first.records, number, part, signal.SIGUSR2 if shares else signal.SIGTERM)
     try:
-        if any(history.plan.scheduler == "slurm" for history in open_tasks):
+        if any(make_scheduler(history.plan.scheduler).has_queue for history in open_tasks):
             _scancel(site, address, first, shares)
     except UnreachableError as error:
         recorded = "The cancellation is recorded: the job will end itself within a minute of running."
@@ -115,7 +118,7 @@ def abandon_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:
 def requeue(site: Site, address: JobRef) -> JobStatus:
     plan = next(address.histories()).plan
     site = site.on(plan.cluster)
-    on_slurm = plan.scheduler == "slurm"
+    on_slurm = make_scheduler(plan.scheduler).has_queue
     found = job_state.standings(address, asked_now(site, plan.scheduler, plan.cluster))
     name = found[0][0].name if address.task is not None else found[0][0].job.name
     if not any(now.state in (JobState.PENDING, JobState.RUNNING) for _, now in found):
@@ -136,7 +139,7 @@ def wait_until_still(histories: list[TaskRecords], patience: float = 40) -> None
     deadline = time.monotonic() + patience
     for history in histories:
         alone = len(history.records.tasks) == 1
-        if history.plan.scheduler != "local" or not (alone or (history.last and not history.last.ended)):
+        if make_scheduler(history.plan.scheduler).has_queue or not (alone or (history.last and not history.last.ended)):
             continue
         while local.is_alive(history.folder, history.number, history.part(history.number)):
             if not alone and history.again().attempts[-1].ended:

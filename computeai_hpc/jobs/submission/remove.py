@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.cluster.schedulers import local
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
@@ -93,7 +94,7 @@ def _refuse_if_alive(site: Site, job: JobFolder, name: str) -> None:
             return
     for pause in _PAUSES:
         time.sleep(pause)
-        live = control.in_queue(site, job) if site.scheduler == "slurm" else []
+        live = control.in_queue(site, job) if site.scheduler.has_queue else []
         if not live and not local.has_supervisor(job):
             return
     on_its_cluster = commands.cluster_flags(site.on(control.cluster_of(site, job)).environ)
@@ -106,7 +107,9 @@ def _wait_for_the_ranks(site: Site, job: JobFolder) -> None:
     with suppress(DamagedJobError):
         records = JobRecords(job)
         control.wait_until_still(list(records.histories()))
-        unended = [h for h in records.histories() if h.plan.scheduler == "slurm" and h.last and not h.last.ended]
+        unended = [
+            h for h in records.histories() if make_scheduler(h.plan.scheduler).has_queue and h.last and not h.last.ended
+        ]
         if unended and control.in_queue(site, job):
             deadline = time.monotonic() + site.cluster().kill_wait + 5
             while unended and time.monotonic() < deadline:

@@ -88,11 +88,11 @@ def resume(
     chosen = _chosen(address, queue, only_failed, service is not None)
     history, job = max(chosen, key=lambda history: history.number), address.job
     tasks, number = TaskSet.from_numbers(history.index for history in chosen), max(history.records.requests) + 1
-    if history.plan.recovery.service and not service:
-        fix = "computeai notebook" if history.plan.recovery.service == "session" else "computeai deployments start NAME"
-        raise InputError(f"{history.name} is a {history.plan.recovery.service}'s job", fix=fix)
+    if history.plan.kind.is_service and not service:
+        kind = history.plan.kind
+        raise InputError(f"{history.name} is a {kind.name}'s job", fix=kind.start_command or "")
     _check(history, changes, fresh_code)
-    if history.plan.wrapped:
+    if history.plan.kind.runs_user_script:
         from computeai_hpc.jobs.submission import user_script
 
         return user_script.resume(site, history, tasks, changes, _conditions(site, chosen, queue), fresh_code, dry_run)

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.cluster.schedulers import local
+from computeai_hpc.cluster.schedulers.base import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
@@ -39,6 +40,11 @@ class Submitted(msgspec.Struct, frozen=True, kw_only=True):
     plan: Plan
     script: str | None
     said: str = ""  # by sbatch
+
+    @property
+    def has_queue(self) -> bool:
+        """Return whether the job goes to a scheduler with a queue."""
+        return make_scheduler(self.plan.scheduler).has_queue
 
 
 def submit(
@@ -186,7 +192,7 @@ def hand_over(site: Site, job: JobFolder, number: int, planned: Planned, environ
         from computeai_hpc.jobs.planning import after
 
         after.enrol(job, planned.plan.after)
-    array, on_slurm = planned.plan.array, planned.plan.scheduler == "slurm"
+    array, on_slurm = planned.plan.array, make_scheduler(planned.plan.scheduler).has_queue
     receipt = Receipt(slurm_ids=[], processes=[])
     said = unwritten = ""
     site = site.on(planned.plan.cluster)

@@ -71,7 +71,7 @@ class CheckpointMonitor(threading.Thread):
         self._stopped = threading.Event()
         self._is_concluded = False
         self._project = ProjectChanges()
-        self._knows_packages = bool(history.plan.recovery.service)
+        self._knows_packages = history.plan.kind.is_service
         self._loss = LossWatch(history, self._attempt)
 
     @property
@@ -165,7 +165,7 @@ class CheckpointMonitor(threading.Thread):
             self._record(found)
 
     def _note_loss(self, catalog: Catalog, is_running: bool) -> None:
-        if not self._history.plan.recovery.service and (loss := self._loss.news(catalog.scan.logs, is_running)):
+        if not self._history.plan.kind.is_service and (loss := self._loss.news(catalog.scan.logs, is_running)):
             self._record(loss)
 
     def _drop_kept(self) -> None:

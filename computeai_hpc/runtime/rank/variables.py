@@ -85,7 +85,7 @@ def for_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[s
     # With either of these, Lightning neither requeues nor checks srun's flags. The probe needs neither.
     if plan.has_rank_variables:
         variables["TORCHELASTIC_RUN_ID"] = history.folder.id
-    elif not plan.checkpoints.probe and not plan.recovery.service:
+    elif not plan.checkpoints.probe and not plan.kind.is_service:
         variables["SLURM_JOB_NAME"] = "interactive"
     return variables | for_task(history, attempt, given)
 

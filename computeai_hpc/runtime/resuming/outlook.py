@@ -134,7 +134,7 @@ def _shell_reads_variables(history: TaskRecords) -> bool:
         for word in history.argv[:2]
         if word.endswith((".sh", ".sbatch"))
     ]
-    for script in [history.folder.script] if history.plan.wrapped else scripts:
+    for script in [history.folder.script] if history.plan.kind.runs_user_script else scripts:
         if os.path.isfile(script):
             texts.append(files.read_text(script))
     return any(map(_VARIABLES.search, texts))

@@ -63,7 +63,7 @@ def mend(
 def prepare(history: TaskRecords, ledger: ProbeLog) -> StartingPoint:
     """Get ready for the last of `history`'s attempts, which has just been recorded as started."""
     *earlier_attempts, attempt = history.attempts
-    if not earlier_attempts or history.plan.recovery.service:
+    if not earlier_attempts or history.plan.kind.is_service:
         _give_orders(history, StartingPoint(Resuming(), {}, {}), None, {})
         return StartingPoint(Resuming(), {}, {})
     last = earlier_attempts[-1]

@@ -137,7 +137,7 @@ def _make_model_whole(site: Site, revision: Revision, meter: ProgressMeter | Non
 
 def _refuse_without_gpus(site: Site, name: str, tool: Tool, gpus: int) -> None:
     # A local process sees the machine's GPUs unasked, and so does a job where the site gives out whole nodes.
-    must_ask = site.scheduler == "slurm" and site.profile.gpu_request not in ("none", "srun")
+    must_ask = site.scheduler.has_compute_nodes and site.profile.gpu_request not in ("none", "srun")
     if tool.cuda and must_ask and not gpus:
         raise InputError(f"{name} needs a GPU, and none was asked for", fix="--gpus 1, or --engine transformers")
 

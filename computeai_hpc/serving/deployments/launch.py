@@ -80,7 +80,7 @@ def _checked(site: Site, given: JobSpec, options: Serving, deployment_id: str) -
         replicas=options.replicas or 1,
         idle_seconds=services.idle_seconds(idle),
         request_limit=options.request_limit(),
-        on_slurm=site.scheduler == "slurm",
+        on_slurm=site.scheduler.has_compute_nodes,
         owner=site.user,
     )
 

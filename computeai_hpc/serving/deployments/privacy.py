@@ -47,7 +47,7 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
             if time.time() - folder.no_namespace.stat().st_mtime < _REFUSAL_HOLDS_FOR:
                 return f"a node has refused a network namespace lately, as {folder.no_namespace} records"
         return None
-    if site.scheduler != "slurm":
+    if not site.scheduler.has_compute_nodes:
         raise InputError(
             "the server's own port cannot be kept private here",
             "This machine allows no network namespace, so its other users could call the server without a key.",
@@ -58,7 +58,9 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
 
 def exclusive(site: Site, spec: JobSpec, reason: str) -> JobSpec:
     """Return it asking for a whole node, or refuse where the site's policy forbids that."""
-    if site.scheduler != "slurm" or any(text in ("--exclusive", "--exclusive=user") for text in spec.sbatch or []):
+    if not site.scheduler.has_compute_nodes or any(
+        text in ("--exclusive", "--exclusive=user") for text in spec.sbatch or []
+    ):
         return spec
     whole = JobSpec(sbatch=[*(spec.sbatch or []), "--exclusive"])
     try:

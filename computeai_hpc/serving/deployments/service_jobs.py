@@ -82,7 +82,7 @@ class PlannedJob:
         self.spec = _job_spec(site, job, name)
         if reason := privacy.why_on_host_network(site, folder, revision.command):
             self.spec = privacy.exclusive(site, self.spec, reason)
-            if site.scheduler == "slurm":
+            if site.scheduler.has_queue:
                 self.notes.append(f"It takes a whole node, and is charged for one, since {reason}.")
         self.tried = self.submit(dry_run=True)
         asked = self.tried.plan.allocation
@@ -101,5 +101,5 @@ def _job_spec(site: Site, job: ServiceJob, name: str) -> JobSpec:
     if job.replicas == 1:
         return replace(spec, array=None, max_parallel=None)
     return replace(
-        spec, array=f"0-{job.replicas - 1}", max_parallel=job.replicas if site.scheduler == "local" else None
+        spec, array=f"0-{job.replicas - 1}", max_parallel=job.replicas if not site.scheduler.has_queue else None
     )

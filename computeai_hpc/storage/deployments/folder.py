@@ -54,7 +54,7 @@ class DeploymentFolder:
     @classmethod
     def from_job(cls, workspace: Workspace, history: TaskRecords) -> "DeploymentFolder | None":
         """Return the deployment that a job serves, which its command names."""
-        if history.plan.recovery.service != "deployment":
+        if not history.plan.kind.has_deployment:
             return None
         argv = history.plan.program.argv
         # The gateway's module differs between releases, so the word before it is the landmark.

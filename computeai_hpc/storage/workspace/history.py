@@ -238,7 +238,7 @@ class TaskRecords:
     @property
     def argv(self) -> list[str]:
         every = self.records.sweep
-        if every is None or self.plan.wrapped:
+        if every is None or self.plan.kind.runs_user_script:
             return self.plan.program.argv
         return sweep.fill_command(self.plan.program.argv, self._values, every.appended)
 

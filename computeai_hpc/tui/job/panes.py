@@ -121,7 +121,7 @@ def explanation(why: Explanation) -> Text:
         parts.append(
             plain(f"With {option.options} it would start in {format_duration(max(0, option.start - time.time()))}.")
         )
-    if why.state == "PENDING" and why.scheduler == "slurm" and not why.sooner:
+    if why.state == "PENDING" and why.has_queue and not why.sooner:
         parts.append(plain("Press o to ask Slurm for a request that would start sooner.", "dim"))
     parts += [plain(f"! {warning}") for warning in why.warnings]
     if why.next and why.is_over:

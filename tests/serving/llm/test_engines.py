@@ -9,7 +9,7 @@ import pytest
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import InputError
-from computeai_hpc.registry.tools import tools
+from computeai_hpc.registry.tools import running
 from computeai_hpc.serving.deployments import commands, parsers
 from computeai_hpc.storage.deployments.records import Command, Revision
 from tests.registry.conftest import purge
@@ -158,7 +158,7 @@ def test_a_revision_is_made_whole_and_follows_the_count_of_gpus(user, index):  #
 def test_the_check_fails_with_a_pytorch_that_cannot_use_the_gpus(site, model, engine):
     revision = placed(site, model, engine, python=sys.executable)
     check = filled(revision, revision.command.gpu_check, 1)
-    status, said = tools.run(check, {"PATH": revision.command.programs, "CUDA_VISIBLE_DEVICES": ""})
+    status, said = running.run(check, {"PATH": revision.command.programs, "CUDA_VISIBLE_DEVICES": ""})
     assert status == 1
     assert "cannot use the job's GPUs" in said.splitlines()[-1]
     assert ("torch_npu" in said) == (engine in ("vllm-ascend", "mindie"))

@@ -10,7 +10,7 @@ import pytest
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import ProgressMeter
-from computeai_hpc.registry.tools import pip_settings, tools
+from computeai_hpc.registry.tools import pip_settings, running, tools
 from computeai_hpc.serving.deployments import commands, parsers
 from tests.heavy.tools import FOLDER
 from tests.serving.llm.engines import THINKER, add_adapter, add_model, command_of, filled, placed
@@ -111,7 +111,7 @@ def test_the_check_fails_with_a_llama_cpp_that_is_built_for_the_cpu(user):
     user.configure(f'tools = {{ "llama.cpp" = "{FOLDER}/llama.cpp" }}')
     revision = placed(Site(user.environ), str(FOLDER / "smol.gguf"), "llama.cpp")
     check = filled(revision, revision.command.gpu_check, 1)
-    status, said = tools.run(check, {"PATH": f"{revision.command.programs}:/usr/bin:/bin"})
+    status, said = running.run(check, {"PATH": f"{revision.command.programs}:/usr/bin:/bin"})
     assert status == 1
     assert "Available devices" in said
     assert "finds no GPU" in said.splitlines()[-1]

@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.registry.tools import tools
+from computeai_hpc.registry.tools import running, tools
 from tests.serving.support import call, connected, new_key, printed_curl, show, without
 from tests.support import CHECKOUT, until
 
@@ -128,6 +128,9 @@ def test_a_tool_is_set_up_once_and_a_failure_leaves_nothing(user):
         tools.prepare(site, "none", ProgressMeter(None))
     assert list(site.workspace.root.glob("tools/none*")) == []
     place = tools.prepare(site, "small", ProgressMeter(None))
-    assert tools.run([f"{place.programs}/python", "-c", "import numpy; print(numpy.__version__[0])"], {}) == (0, "1\n")
+    assert running.run([f"{place.programs}/python", "-c", "import numpy; print(numpy.__version__[0])"], {}) == (
+        0,
+        "1\n",
+    )
     assert tools.find(site, "small") == place
     assert sys.prefix not in place.programs
