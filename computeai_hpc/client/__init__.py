@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.workspace.layout import JobFolder, Workspace
@@ -184,32 +185,39 @@ class JobsApi:
         now = service_jobs.current(self._site, folders.find(self._site.workspace, name)).status
         return now.name if now else None
 
+    @remote()
     def namesake(self, job: str) -> str | None:
         """Return the job of a deployment that has the same name as this job."""
         name = job.partition("/")[0]
         own = self._job_of_deployment(name) if self._site.workspace.named(name) else None
         return own if own != name else None
 
+    @remote(once=True, uploads="folder")
     def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
         from computeai_hpc.jobs.submission import submit
 
         return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run)
 
+    @remote()
     def id_of(self, job: str) -> str:
         return self._find(job).id
 
+    @remote()
     def names(self) -> list[str]:
         return sorted(files.names_in(self._site.workspace.names))
 
+    @remote()
     def free_name(self, wanted: str) -> str:
         from computeai_hpc.jobs.submission import naming
 
         return naming.free(wanted, self._site.workspace)
 
+    @remote()
     def lasting_ids(self, job: str) -> list[str]:
         """What each task finds in COMPUTEAI_JOB_ID."""
         return [history.lasting_id for history in self._find(job).histories()]
 
+    @remote()
     def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
         """Newest first. Unfinished jobs are listed however old they are."""
         from computeai_hpc.jobs.status import reports
@@ -225,6 +233,7 @@ class JobsApi:
         self._site.remember_facts()
         return [job for job in reports.report_jobs(self._site, folders, brief) if not (active and job.is_over)]
 
+    @remote()
     def status(self, job: str, brief: bool = False) -> JobStatus:
         from computeai_hpc.jobs.status import reports
         from computeai_hpc.jobs.submission import registration
@@ -237,13 +246,16 @@ class JobsApi:
 
         return logs.Log(Path(job)) if job.startswith("/") else logs.open_log(self._find(job).one(), attempt, rank)
 
+    @remote()
     def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0, most: int = 2**20) -> LogPiece:
         """`job` may be the full path of a log, for the user's other Slurm jobs."""
         return self._log(job, attempt, rank).read(offset, most)
 
+    @remote()
     def search_log(self, job: str, attempt: int, rank: int, text: str, offset: int, backwards: bool) -> LogMatch:
         return self._log(job, attempt, rank).search(text, offset, backwards)
 
+    @remote()
     def original(self, job: str) -> tuple[JobSpec, str, str]:
         """What it was last submitted with, from which folder, and as which sbatch file."""
         history = next(self._find(job).histories())
@@ -251,27 +263,32 @@ class JobsApi:
         own = files.read_text(history.folder.script)
         return spec, history.job.folder, own or files.read_text(history.folder.request(history.number, "sbatch"))
 
+    @remote()
     def curves(self, job: str, with_standing: bool = False, most_tasks: int = 500) -> list[Curves]:
         from computeai_hpc.jobs.status import results
 
         begun = (history for history in self._find(job).histories() if history.attempts)
         return [results.curves(history, with_standing) for history in islice(begun, most_tasks)]
 
+    @remote()
     def cancel_foreign(self, slurm_id: str) -> None:
         from computeai_hpc.jobs.submission import control
 
         control.cancel_foreign(self._site, slurm_id)
 
+    @remote()
     def cancel(self, job: str) -> JobStatus:
         from computeai_hpc.jobs.submission import control
 
         return control.cancel(self._site, self._find(job))
 
+    @remote(once=True)
     def requeue(self, job: str) -> JobStatus:
         from computeai_hpc.jobs.submission import control
 
         return control.requeue(self._site, self._find(job))
 
+    @remote(once=True)
     def resume(
         self, job: str, changes: JobSpec, fresh_code: bool = False, only_failed: bool = False, dry_run: bool = False
     ) -> Submitted:
@@ -279,11 +296,13 @@ class JobsApi:
 
         return resume.resume(self._site, self._find(job), changes, fresh_code, only_failed, dry_run)
 
+    @remote(once=True)
     def remove(self, job: str, dry_run: bool = False) -> Removal:
         from computeai_hpc.jobs.submission import remove
 
         return remove.remove(self._site, self._find(job), dry_run)
 
+    @remote()
     def why(self, job: str) -> Explanation:
         from computeai_hpc.jobs.status import diagnosis
 
@@ -295,11 +314,13 @@ class JobsApi:
 
         return failures.explained(self._site, address, explanation)
 
+    @remote()
     def checkpoints(self, job: str) -> list[CheckpointReport]:
         from computeai_hpc.jobs.status import results
 
         return results.checkpoints(self._find(job).one())
 
+    @remote()
     def metrics(
         self, job: str, by: MetricsBy | None = None, metric: str | None = None, source: Kind | None = None
     ) -> MetricsTable:
@@ -308,11 +329,13 @@ class JobsApi:
 
         return results.metrics(self._find(job).one(), by, metric, source)
 
+    @remote()
     def standings(self, job: str) -> list[TaskMetrics]:
         from computeai_hpc.jobs.status import results
 
         return list(map(results.standing, self._find(job).histories()))
 
+    @remote()
     def usage(self, job: str) -> list[NodeUsage]:
         from computeai_hpc.jobs.status import results
 
@@ -351,41 +374,49 @@ class ClusterApi:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote()
     def examine(self, folder: str) -> Examination:
         from computeai_hpc.client import doctor
 
         return doctor.examine(self._site, Path(folder).resolve())
 
+    @remote(once=True)
     def clean(self, dry_run: bool = False) -> Cleaning:
         from computeai_hpc.registry import clean
 
         return clean.clean(self._site, dry_run)
 
+    @remote()
     def bad_nodes(self) -> list[AvoidedNode]:
         from computeai_hpc.cluster import avoided_nodes
 
         return avoided_nodes.listed(self._site)
 
+    @remote(once=True)
     def clear_bad_nodes(self, names: list[str]) -> list[str]:
         from computeai_hpc.cluster import avoided_nodes
 
         return avoided_nodes.clear(self._site, names)
 
+    @remote()
     def offer(self) -> SubmitChoices:
         from computeai_hpc.cluster import capacity
 
         return capacity.offer(self._site)
 
+    @remote()
     def capacity(self, cached_only: bool = False) -> Capacity:
         from computeai_hpc.cluster import capacity
 
         return capacity.capacity(self._site, cached_only)
 
+    @remote()
     def flavors(self, folder: str) -> list[Offered]:
         from computeai_hpc.jobs.planning import flavor_offers
 
         return flavor_offers.offered(self._site, Path(folder).resolve())
 
+    @remote()
     def usage(
         self,
         by: By = "project",
@@ -399,6 +430,7 @@ class ClusterApi:
 
         return usage.report(self._site, by, since, until, project, user, everyones)
 
+    @remote()
     def tokens(
         self,
         by: TokensBy = "model",
@@ -411,6 +443,7 @@ class ClusterApi:
 
         return token_usage.report(self._site, by, since, until, project, user)
 
+    @remote(once=True)
     def submit_proof(self, changes: JobSpec, job_id: str) -> Submitted:
         from computeai_hpc.client import doctor
         from computeai_hpc.jobs.submission import submit

@@ -19,6 +19,7 @@ from computeai_hpc.cluster.store_resolver import within_reach
 from computeai_hpc.common import files
 from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.common.progress import ProgressMeter, Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.plan import Container
@@ -123,6 +124,7 @@ class Images:
             else None
         )
 
+    @remote()
     def program(self) -> str | None:
         names = ("enroot",) if self._runtime == "pyxis" else ("apptainer", "singularity")
         return next(filter(None, (shutil.which(name, path=self._site.environ.get("PATH")) for name in names)), None)
@@ -164,6 +166,7 @@ class Images:
             )
             raise (InputError if is_wrong else ComputeAIError)(f"the image {reference} could not be pulled", said, fix)
 
+    @remote()
     def pull(
         self, typed: str, credentials: Credentials | None = None, again: bool = False, watcher: Watcher | None = None
     ) -> Image:
@@ -196,6 +199,7 @@ class Images:
         files.replace(self._record(reference), image)
         return image
 
+    @remote(once=True)
     def publish(self, typed: str, project: str, name: str | None = None, watcher: Watcher | None = None) -> Image:
         """It is pulled first, if need be."""
         top = projects.folder(self._site, project := projects.checked_name(project), to_write=True)
@@ -214,6 +218,7 @@ class Images:
         files.replace(self._record(reference), image, shared=True)
         return image
 
+    @remote()
     def for_job(
         self, typed: str, folder: Path, auth: str | None, mounts: list[str], dry_run: bool
     ) -> tuple[Container, list[str]]:
@@ -231,6 +236,7 @@ class Images:
             ).path
         return self.container(reference, path, mounts), notes
 
+    @remote()
     def container(self, reference: str, path: str, mounts: list[str]) -> Container:
         return Container(
             runtime=self._runtime,
@@ -241,6 +247,7 @@ class Images:
             srun_flags=self._site.profile.srun_flags,
         )
 
+    @remote()
     def all(self) -> list[Image]:
         tops = [self._site.workspace.root, *(projects.folder(self._site, name) for name in within_reach(self._site))]
         found = (files.read_if_whole(path, Image) for top in tops for path in top.glob("images/refs/[!.]*.json"))
@@ -248,6 +255,7 @@ class Images:
             (image for image in found if image and os.path.exists(image.path)), key=lambda image: image.reference
         )
 
+    @remote()
     def unnamed(self) -> Iterator[Path]:
         """Those that a later pull has replaced."""
         named = {image.path for image in self.all()}
@@ -259,12 +267,14 @@ class Images:
             if re.fullmatch(r"[0-9a-f]{64}", path.stem) and str(path) not in named and path.stat().st_uid == os.getuid()
         )
 
+    @remote()
     def users(self) -> dict[str, str]:
         """An unfinished job's name, by the path of its image."""
         from computeai_hpc.jobs.status import job_state
 
         return {one.path: task.job.name for task in job_state.live_tasks(self._site) for one in task.plan.containers}
 
+    @remote(once=True)
     def remove(self, typed: str) -> Image:
         every, reference = self.all(), typed if is_path(typed) else self._reference(typed, Path())
         if (image := next((one for one in every if typed == one.digest or reference == one.reference), None)) is None:

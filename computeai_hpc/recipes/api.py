@@ -4,6 +4,7 @@ from pathlib import Path
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.recipes import evaluation, finetune, scores
 from computeai_hpc.recipes.evaluation import Begun, Testing
 from computeai_hpc.recipes.finetune import Tuned, Tuning
@@ -15,6 +16,7 @@ class Recipes:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote(once=True, uploads="source")
     def finetune(
         self,
         source: str,
@@ -27,6 +29,7 @@ class Recipes:
     ) -> Tuned:
         return finetune.start(self._site, source, tuning, spec, Path(folder).resolve(), job_id, dry_run, watcher)
 
+    @remote(once=True, uploads="source")
     def evaluate(
         self,
         source: str,
@@ -39,5 +42,6 @@ class Recipes:
     ) -> Begun:
         return evaluation.start(self._site, source, testing, spec, Path(folder).resolve(), job_id, dry_run, watcher)
 
+    @remote()
     def evaluations(self, source: str) -> list[Comparison]:
         return scores.comparisons(self._site, source)

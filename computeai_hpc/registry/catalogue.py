@@ -5,6 +5,7 @@ import msgspec
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError
 from computeai_hpc.registry.models import Models
 from computeai_hpc.storage.versions import model_files
@@ -49,6 +50,7 @@ class Catalogue:
             currency=self._site.profile.currency,
         )
 
+    @remote()
     def all(self) -> list[Listed]:
         return [
             self._listed(shelf, shelf.find(f"{name}@{_ALIAS}"))
@@ -57,6 +59,7 @@ class Catalogue:
             if _ALIAS in shelf.aliases(name)
         ]
 
+    @remote(once=True)
     def enter(
         self,
         model: str,
@@ -83,6 +86,7 @@ class Catalogue:
         shelf.set_alias(version.name, _ALIAS, version.number)
         return self._listed(shelf, version)
 
+    @remote(once=True)
     def withdraw(self, model: str) -> Listed:
         """The model stays, and so does whatever serves it."""
         typed = model.strip().partition("@")[0]

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from computeai_hpc.common.progress import Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.units import format_size, parse_size
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.registry.collection import Collection, VersionInfo
@@ -44,6 +45,7 @@ class SharedCode(Collection):
         name, at, which = reference.partition("@")
         return super()._find(name.removesuffix(".py").rstrip("/") + at + which)
 
+    @remote(once=True, uploads="source")
     def add(
         self,
         source: str,

@@ -14,6 +14,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common import files
 from computeai_hpc.common.progress import ProgressMeter, Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.registry import export, in_use
 from computeai_hpc.registry.sources import fetch
@@ -156,9 +157,11 @@ class Collection:
         shelves = self._shelves
         return [version for shelf in (shelves.own, *shelves.shared) for version in shelf.all_latest()]
 
+    @remote()
     def names(self) -> Texts:
         return [qualified(version.project, version.name) for version in self._latest()]
 
+    @remote()
     def all(self, name: str | None = None, every_version: bool = False) -> Items:
         found = [self._find(name)] if name else self._latest()
         for latest in found:
@@ -167,6 +170,7 @@ class Collection:
         most = None if name or every_version else 1
         return [self._item(version) for one in found for version in islice(self._at(one).versions(one.name), most)]
 
+    @remote(once=True)
     def publish(
         self, reference: str, project: str, name: str | None = None, watcher: Watcher | None = None
     ) -> VersionInfo:
@@ -185,12 +189,15 @@ class Collection:
             lineage = version.lineage and msgspec.structs.replace(version.lineage, python=None, setup=[], command=[])
             return self._item(draft.commit(source=f"{version}, as published", lineage=lineage, **said))
 
+    @remote()
     def item(self, reference: str) -> VersionInfo:
         return self._item(self._find(reference), _SAMPLE_TO_SHOW)
 
+    @remote()
     def check(self, reference: str, by_content: bool = False) -> VersionInfo:
         return self._item(self._find(reference), None, by_content)
 
+    @remote()
     def contents(self, reference: str, file: str | None = None, rows: int = 5, encoding: str | None = None) -> Contents:
         shelf = self._at(version := self._find(reference))
         content, root = shelf.content(version), shelf.root(version)
@@ -211,6 +218,7 @@ class Collection:
             previews=previews,
         )
 
+    @remote()
     def file(self, reference: str, typed: str) -> str:
         return self._file(self._find(reference), typed)
 
@@ -223,6 +231,7 @@ class Collection:
             )
         return path
 
+    @remote()
     def diff(self, before: str, after: str | None = None) -> Changes:
         """With one version, against the one before it."""
         new = self._find(after or before)
@@ -247,6 +256,7 @@ class Collection:
         first, second = (e.digest or files.digest_of(self._at(v).root(v) / e.path) for v, e in pairs)
         return first == second
 
+    @remote(downloads="folder")
     def get(
         self,
         reference: str,
@@ -270,6 +280,7 @@ class Collection:
             raise InputError(f"no file of {version} matches {', '.join(only or [])}", fix="check --only")
         return entries
 
+    @remote()
     def listing(self, reference: str, only: Texts | None) -> tuple[str, list[ManifestEntry]]:
         """Its folder, and its files with their checksums, for a copy to another machine."""
         root = self._at(version := self._find(reference)).root(version)
@@ -280,12 +291,15 @@ class Collection:
         version = self._find(reference)
         return self._shelves.of(version.project, to_write=True).amend(version, **changes)
 
+    @remote()
     def set_source(self, reference: str, source: str) -> VersionInfo:
         return self._item(self._amend(reference, source=printable(source)))
 
+    @remote()
     def describe(self, reference: str, description: str) -> VersionInfo:
         return self._item(self._amend(reference, description=printable(description)))
 
+    @remote(once=True)
     def alias(self, reference: str, alias: str, remove: bool = False) -> VersionInfo:
         version = self._find(f"{reference.partition('@')[0]}@{alias}" if remove else reference)
         self._shelves.of(version.project, to_write=True).set_alias(
@@ -293,6 +307,7 @@ class Collection:
         )
         return self._item(version)
 
+    @remote(once=True)
     def remove(self, reference: str, dry_run: bool = False, up_to: int | None = None) -> Items:
         """A name alone is all of its versions, or those `up_to` this number."""
         shelf = self._at(found := self._find(reference))

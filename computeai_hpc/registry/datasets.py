@@ -6,6 +6,7 @@ from pathlib import Path
 
 from computeai_hpc.common import files
 from computeai_hpc.common.progress import Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.registry.collection import Collection, VersionInfo
@@ -28,6 +29,7 @@ def _check_open(path: Path, store: Path, project: str) -> None:
 class Datasets(Collection):
     KIND = "datasets"
 
+    @remote(once=True, uploads="source")
     def add(
         self,
         source: str,
@@ -61,6 +63,7 @@ class Datasets(Collection):
             version = draft.commit(elsewhere, source=printable(source), linked=link, description=printable(description))
         return self._item(version)
 
+    @remote(once=True, uploads="put")
     def edit(
         self, reference: str, put: list[tuple[str, str]], remove: list[str], watcher: Watcher | None = None
     ) -> VersionInfo:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.common.progress import ProgressMeter, Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.jobs.status import job_refs
@@ -62,16 +63,19 @@ class Models(Collection):
         registration.catch_up(self._site)
         return super()._latest()
 
+    @remote()
     def interface(self, reference: str) -> Interface:
         version = self._find(reference)
         return readiness.interface(self._at(version).path(version), version.usage, str(version))
 
+    @remote(uploads="calling")
     def set_calling(self, reference: str, calling: Calling) -> VersionInfo:
         version = self._find(reference)
         usage = calling.over(version.usage)
         readiness.interface(self._at(version).path(version), usage, str(version), strict=True)
         return self._item(self._amend(str(version), usage=usage))
 
+    @remote(once=True, uploads="source")
     def add(
         self,
         source: str,
@@ -137,6 +141,7 @@ class Models(Collection):
         folders.copy(draft, {part.path: part for part in parts}.values(), str(path))
         return main
 
+    @remote(once=True, uploads="calling")
     def add_of_job(
         self,
         job: str,

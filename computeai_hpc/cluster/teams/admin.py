@@ -8,6 +8,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.teams.actual import Actual
 from computeai_hpc.cluster.teams.changes import AdminStep, Changes
 from computeai_hpc.cluster.teams.declared import Teams
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError
 
 _RIGHTS = {"Operator": ("Operator",), "Administrator": ("Operator", "Administrator")}
@@ -25,6 +26,7 @@ class Admin:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote()
     def plan(self, teams: Teams, prune: bool = False) -> ApplyResult:
         quota.require_accounting(self._site, "tenants or projects")
         actual = Actual(self._site.user, self._site.environ)
@@ -47,6 +49,7 @@ class Admin:
             warnings=changes.warnings,
         )
 
+    @remote(once=True)
     def apply(self, teams: Teams, prune: bool = False) -> ApplyResult:
         outcome = self.plan(teams, prune)
         if outcome.lacks:

@@ -8,6 +8,7 @@ from computeai_hpc.cluster.schedulers.slurm import associations, queue
 from computeai_hpc.cluster.schedulers.slurm.queue import TeamJob
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError, nearest
 
 
@@ -35,11 +36,13 @@ class Projects:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote()
     def current(self) -> str | None:
         """As chosen or configured. It asks nothing of Slurm."""
         defaults = self._site.settings.defaults
         return projects.chosen(self._site) or defaults.project or defaults.account
 
+    @remote()
     def all(self, everyones: bool = False) -> list[Project]:
         site = self._site
         quota.require_accounting(site, "projects")
@@ -61,6 +64,7 @@ class Projects:
             for name in (sorted({*parents, *own} - {"root"}) if everyones else own)
         ]
 
+    @remote()
     def use(self, project: str | None) -> str | None:
         """None leaves it to the settings, and to Slurm."""
         if project is not None:
@@ -72,6 +76,7 @@ class Projects:
         projects.choose(self._site, project)
         return project
 
+    @remote()
     def jobs(self, project: str) -> list[TeamJob]:
         """Those of all its members that wait or run, as far as Slurm's PrivateData shows them."""
         site, accounts = self._site, accounts_under(self._site, project)

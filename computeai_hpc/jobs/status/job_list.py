@@ -13,6 +13,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.status import job_state, reports, results
 from computeai_hpc.jobs.status.job_refs import JobRef, find
@@ -154,6 +155,7 @@ class JobList:
             tasks_ended=len(records.tasks) - counts.get(JobState.PENDING, 0) - counts.get(JobState.RUNNING, 0),
         )
 
+    @remote()
     def tasks(self, job: str) -> list[JobRow]:
         found = job_state.standings(find(self._site, job), Queue(self._site))
         return [
@@ -161,6 +163,7 @@ class JobList:
             for at, (history, now) in enumerate(found)
         ]
 
+    @remote()
     def live(self) -> ActiveJobs:
         """Unfinished jobs, ours and others."""
         site, queue = self._site, Queue(self._site)
@@ -178,6 +181,7 @@ class JobList:
             project=projects.chosen(site),
         )
 
+    @remote()
     def past(self, check: bool) -> EndedJobs:
         """Ended jobs, newest first. Without `check`, those in the index as they stand."""
         try:

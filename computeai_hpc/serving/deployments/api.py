@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import ProgressMeter, Watcher
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.submission import control, remove
@@ -48,6 +49,7 @@ class Deployments:
                     control.cancel(self._site, JobRef(self._site.workspace.job(job_id)))
         return folder
 
+    @remote(once=True, uploads="source")
     def serve(
         self,
         source: str | None,
@@ -64,6 +66,7 @@ class Deployments:
         """
         return launch.launch(self._site, source, spec, options, calling, job_id, dry_run, watcher)
 
+    @remote(once=True)
     def route(self, spec: JobSpec, options: Serving, folder: str, job_id: str) -> Launched:
         """A router that has ended under the name comes back, with its keys."""
         before = folders.named(self._site.workspace, spec.name or "")
@@ -75,24 +78,30 @@ class Deployments:
             return Launched(name=now.name, model=now.model, submitted=submitted, notes=[])
         return launch.launch(self._site, None, spec, options, Calling(folder=folder), job_id, False, None)
 
+    @remote()
     def route_here(self, spec: JobSpec, options: Serving, deployment_id: str, everywhere: bool = False) -> list[str]:
         """Return the arguments of the gateway, which the caller runs."""
         folder = launch.in_foreground(self._site, spec, options, deployment_id, everywhere)
         return service_jobs.service(folder, folder.id).words[1:]
 
+    @remote()
     def names(self) -> list[str]:
         return folders.names(self._site.workspace)
 
+    @remote()
     def all(self) -> list[DeploymentStatus]:
         found = (folders.named(self._site.workspace, name) for name in self.names())
         return [status.report_deployment(self._site, folder) for folder in found if folder and folder.spec.exists()]
 
+    @remote()
     def of_project(self, project: str) -> list[team.TeamDeployment]:
         return team.list_for_project(self._site, project)
 
+    @remote()
     def status(self, name: str) -> DeploymentStatus:
         return status.report_deployment(self._site, self._find(name))
 
+    @remote()
     def directory(self, name: str) -> Directory:
         """Costs Slurm nothing."""
         folder = self._find(name)
@@ -109,6 +118,7 @@ class Deployments:
     def _after(self, folder: DeploymentFolder, change: DeploymentChange) -> DeploymentStatus:
         return replace(status.report_deployment(self._site, folder), notes=change.notes)
 
+    @remote(once=True, uploads="source")
     def update(
         self,
         name: str,
@@ -134,6 +144,7 @@ class Deployments:
         change.update(revision, change.job_with(resources, options))
         return self._after(folder, change)
 
+    @remote(once=True)
     def roll_back(self, name: str, watcher: Watcher | None = None) -> DeploymentStatus:
         """Go back to the model, options and resources that it had before."""
         folder = self._find_to_change(name)
@@ -152,6 +163,7 @@ class Deployments:
         change.update(before, change.whole(folder.job_of(before)))
         return self._after(folder, change)
 
+    @remote()
     def stop(self, name: str) -> DeploymentStatus:
         folder = self._find(name)
         if self._runs_in_foreground(folder):
@@ -160,6 +172,7 @@ class Deployments:
             control.cancel(self._site, address)
         return status.report_deployment(self._site, folder)
 
+    @remote(once=True, uploads="calling")
     def start(
         self,
         name: str,
@@ -189,6 +202,7 @@ class Deployments:
         change.start(revision, change.job_with(resources, options))
         return self._after(folder, change)
 
+    @remote(once=True)
     def remove(self, name: str) -> DeploymentStatus:
         """With its keys and its jobs."""
         folder = self._find_to_change(name)

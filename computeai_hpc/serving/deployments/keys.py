@@ -11,6 +11,7 @@ import msgspec
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.units import parse_duration
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.serving.deployments import folders, spending
@@ -118,6 +119,7 @@ class Keys:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote(returns_secret=True)
     def create(
         self,
         deployment: str,
@@ -160,6 +162,7 @@ class Keys:
         files.create(folder.keys / f"{(digest := digest_of(secret.encode()))}.json", key)
         return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)
 
+    @remote()
     def all(self, deployment: str | None = None) -> list[KeyStatus]:
         workspace = self._site.workspace
         chosen = {
@@ -167,6 +170,7 @@ class Keys:
         }
         return [key for name, folder in chosen.items() for key in _report(name, folder, folder.read_keys())]
 
+    @remote(once=True)
     def revoke(self, deployment: str, name: str) -> list[KeyStatus]:
         """By its name, or by its start."""
         folder = folders.find(self._site.workspace, deployment)

@@ -7,6 +7,7 @@ import msgspec
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.deployments import router_files
 from computeai_hpc.storage.deployments import routing
@@ -72,6 +73,7 @@ class Providers:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote()
     def all(self) -> list[ProviderStatus]:
         return list(map(_status, routing.read_all(self._site.workspace, Provider).values()))
 
@@ -81,6 +83,7 @@ class Providers:
         path.chmod(0o600)
         return _status(provider)
 
+    @remote()
     def set(
         self, name: str, protocol: Protocol | None, url: str | None, secret: str, cost: Repricing
     ) -> ProviderStatus:
@@ -98,12 +101,14 @@ class Providers:
             costs["*"] = cost.over(costs.get("*"))
         return self._keep(Provider(name=name, protocol=protocol, url=address, secret=secret, costs=costs))
 
+    @remote()
     def set_cost(self, name: str, model: str, cost: Repricing) -> ProviderStatus:
         provider = router_files.named(self._site, Provider, name)
         return self._keep(
             msgspec.structs.replace(provider, costs=provider.costs | {model: cost.over(provider.cost_of(model))})
         )
 
+    @remote(once=True)
     def remove(self, name: str) -> ProviderStatus | None:
         """Return None for one whose file was damaged."""
         routes = routing.read_all(self._site.workspace, Route)

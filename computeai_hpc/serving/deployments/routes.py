@@ -7,6 +7,7 @@ from itertools import count
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.units import parse_duration
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.serving.deployments import folders, router_files
@@ -37,6 +38,7 @@ class Routes:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote()
     def all(self) -> list[Route]:
         return list(routing.read_all(self._site.workspace, Route).values())
 
@@ -57,6 +59,7 @@ class Routes:
             raise InputError(f'there is no {sought} "{name}"', fix=fix)
         return Target(name, True, model or None, float(weight))
 
+    @remote()
     def set(
         self,
         model: str,
@@ -85,6 +88,7 @@ class Routes:
         files.replace(router_files.path_of(self._site, Route, route.name), route)
         return route
 
+    @remote(once=True)
     def remove(self, name: str) -> Route | None:
         """By its name, or by a model that only it has. Return None for one whose file was damaged."""
         found, unreadable = routing.read_each(self._site.workspace, Route)
@@ -97,6 +101,7 @@ class Routes:
             )
         return router_files.remove(self._site, Route, by_model[0])
 
+    @remote()
     def speaker(self, typed: str) -> tuple[str, str]:
         """The deployment and the model for DEPLOYMENT, a routed MODEL, or ROUTER/MODEL."""
         workspace = self._site.workspace

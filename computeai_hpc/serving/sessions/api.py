@@ -15,6 +15,7 @@ import msgspec
 from computeai_hpc.cluster.site.settings import home
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
+from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.planning import plan, program, services
 from computeai_hpc.jobs.status import job_refs, reports
@@ -70,6 +71,7 @@ class Sessions:
         state = self._site.workspace.services / address.job.id
         return files.read(state / "door.json", Server) if "door.json" in files.names_in(state) else None
 
+    @remote(once=True)
     def start(
         self, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None, job_id: str, tls: bool = True
     ) -> Submitted:
@@ -133,22 +135,27 @@ class Sessions:
             raise InputError(f"{name} is not a notebook", fix="another --name")
         return address, session
 
+    @remote()
     def status(self, name: str) -> SessionStatus:
         return self._status(*self._find(name))
 
+    @remote()
     def all(self) -> list[SessionStatus]:
         """Those that have not ended, newest first."""
         jobs = map(JobRef, self._site.workspace.unfinished_jobs())
         found = (self._status(address, session) for address in jobs if (session := self._session(address)))
         return [one for one in found if one.state != "ENDED"]
 
+    @remote()
     def door(self, name: str) -> Door:
         address, session = self._find(name)
         return Door(kind=session.kind, secret=session.secret, server=self._server(address))
 
+    @remote()
     def shell_command(self, job: str, node: str | None, argv: list[str], has_terminal: bool) -> list[str]:
         return attach.command(self._site, job_refs.find(self._site, job), node, ["enter", *argv], has_terminal)
 
+    @remote()
     def sshd_command(self, job: str, node: str | None) -> list[str]:
         return attach.command(
             self._site,
@@ -158,6 +165,7 @@ class Sessions:
             False,
         )
 
+    @remote()
     def allow_ssh(self, public_key: str) -> tuple[str, str]:
         """The user's name here, and the public key of their jobs' sshd."""
         import pwd
