@@ -1,59 +1,33 @@
 """The one door for every front end. It never prompts or prints, and takes and returns plain values.
 
-Each method imports what it needs, since a submit should not wait for the code that explains a failure.
+Each topic is imported when it is first used, so that a command loads only the code that it runs.
 """
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.common import files
-from computeai_hpc.common.rpc import remote
-from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.storage.workspace.layout import JobFolder, Workspace
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.doctor import Examination
-    from computeai_hpc.cluster.avoided_nodes import AvoidedNode
-    from computeai_hpc.cluster.capacity import Capacity, SubmitChoices
+    from computeai_hpc.client.cluster import ClusterApi
+    from computeai_hpc.client.jobs import JobsApi
+    from computeai_hpc.client.scripts import ScriptsApi
     from computeai_hpc.cluster.teams.admin import Admin
     from computeai_hpc.cluster.teams.projects import Projects
-    from computeai_hpc.cluster.teams.usage import By, UsageReport
     from computeai_hpc.jobs.images import Images
-    from computeai_hpc.jobs.planning.flavor_offers import Offered
-    from computeai_hpc.jobs.status.diagnosis import Explanation
     from computeai_hpc.jobs.status.job_list import JobList
-    from computeai_hpc.jobs.status.job_refs import JobRef
-    from computeai_hpc.jobs.status.logs import Log, LogMatch, LogPiece
-    from computeai_hpc.jobs.status.reports import JobStatus
-    from computeai_hpc.jobs.status.results import CheckpointReport, Curves, NodeUsage, TaskMetrics
-    from computeai_hpc.jobs.submission.remove import Removal
-    from computeai_hpc.jobs.submission.submit import Submitted
-    from computeai_hpc.jobs.submission.user_script import Prepared, SbatchRequest
     from computeai_hpc.recipes.api import Recipes
     from computeai_hpc.registry.catalogue import Catalogue
-    from computeai_hpc.registry.clean import Cleaning
     from computeai_hpc.registry.code import SharedCode
     from computeai_hpc.registry.datasets import Datasets
     from computeai_hpc.registry.models import Models
-    from computeai_hpc.runtime.metrics.merging import By as MetricsBy
-    from computeai_hpc.runtime.metrics.sources import Kind
-    from computeai_hpc.runtime.metrics.table import MetricsTable
     from computeai_hpc.serving.deployments.api import Deployments
     from computeai_hpc.serving.deployments.keys import Keys
     from computeai_hpc.serving.deployments.providers import Providers
     from computeai_hpc.serving.deployments.routes import Routes
-    from computeai_hpc.serving.deployments.token_usage import By as TokensBy
-    from computeai_hpc.serving.deployments.token_usage import TokenReport
     from computeai_hpc.serving.sessions.api import Sessions
 
 IDLE_INTERVAL = 300
@@ -61,15 +35,30 @@ IDLE_INTERVAL = 300
 
 class Client:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        site = self._site = Site(environ)
-        self.jobs = JobsApi(site)
-        self.scripts = ScriptsApi(site)
-        self.cluster = ClusterApi(site)
+        self._site = Site(environ)
 
     def watch(self, idle: bool) -> None:
         """For a screen that refreshes by itself: the queue gets half of the site's pace, and the load the rest."""
         usual = 2 * self._site.profile.query_interval
         self._site.is_watching, self._site.query_interval = True, max(usual, IDLE_INTERVAL) if idle else usual
+
+    @cached_property
+    def jobs(self) -> JobsApi:
+        from computeai_hpc.client.jobs import JobsApi
+
+        return JobsApi(self._site)
+
+    @cached_property
+    def scripts(self) -> ScriptsApi:
+        from computeai_hpc.client.scripts import ScriptsApi
+
+        return ScriptsApi(self._site)
+
+    @cached_property
+    def cluster(self) -> ClusterApi:
+        from computeai_hpc.client.cluster import ClusterApi
+
+        return ClusterApi(self._site)
 
     @cached_property
     def board(self) -> JobList:
@@ -158,296 +147,3 @@ class Client:
     def locate(self, host: str, port: int) -> tuple[str, int]:
         """The address at which the caller reaches a node's port."""
         return host, port
-
-
-class JobsApi:
-    """A job is given by its name, its Slurm id, its id or its deployment's name, and one task of a sweep as JOB/3."""
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    def _find(self, job: str) -> JobRef:
-        from computeai_hpc.jobs.status import job_refs
-
-        try:
-            return job_refs.find(self._site, job)
-        except InputError:
-            name, slash, replica = job.partition("/")
-            if (own := self._job_of_deployment(name)) is None:
-                raise
-            return job_refs.find(self._site, own + slash + replica)
-
-    def _job_of_deployment(self, name: str) -> str | None:
-        if name not in files.names_in(self._site.workspace.deployment_names):
-            return None
-        from computeai_hpc.serving.deployments import folders, service_jobs
-
-        now = service_jobs.current(self._site, folders.find(self._site.workspace, name)).status
-        return now.name if now else None
-
-    @remote()
-    def namesake(self, job: str) -> str | None:
-        """Return the job of a deployment that has the same name as this job."""
-        name = job.partition("/")[0]
-        own = self._job_of_deployment(name) if self._site.workspace.named(name) else None
-        return own if own != name else None
-
-    @remote(once=True, uploads="folder")
-    def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
-        from computeai_hpc.jobs.submission import submit
-
-        return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run)
-
-    @remote()
-    def id_of(self, job: str) -> str:
-        return self._find(job).id
-
-    @remote()
-    def names(self) -> list[str]:
-        return sorted(files.names_in(self._site.workspace.names))
-
-    @remote()
-    def free_name(self, wanted: str) -> str:
-        from computeai_hpc.jobs.submission import naming
-
-        return naming.free(wanted, self._site.workspace)
-
-    @remote()
-    def lasting_ids(self, job: str) -> list[str]:
-        """What each task finds in COMPUTEAI_JOB_ID."""
-        return [history.lasting_id for history in self._find(job).histories()]
-
-    @remote()
-    def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
-        """Newest first. Unfinished jobs are listed however old they are."""
-        from computeai_hpc.jobs.status import reports
-        from computeai_hpc.jobs.submission import registration
-
-        registration.catch_up(self._site, patient=True)
-        workspace = self._site.workspace
-        folders: Iterable[JobFolder]
-        if active:
-            folders = workspace.unfinished_jobs()
-        else:
-            folders = workspace.recent_jobs(last) if last else workspace.all_jobs()
-        self._site.remember_facts()
-        return [job for job in reports.report_jobs(self._site, folders, brief) if not (active and job.is_over)]
-
-    @remote()
-    def status(self, job: str, brief: bool = False) -> JobStatus:
-        from computeai_hpc.jobs.status import reports
-        from computeai_hpc.jobs.submission import registration
-
-        registration.catch_up(self._site, patient=True)
-        return reports.report_job(self._site, self._find(job), brief=brief)
-
-    def _log(self, job: str, attempt: int, rank: int) -> Log:
-        from computeai_hpc.jobs.status import logs
-
-        return logs.Log(Path(job)) if job.startswith("/") else logs.open_log(self._find(job).one(), attempt, rank)
-
-    @remote()
-    def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0, most: int = 2**20) -> LogPiece:
-        """`job` may be the full path of a log, for the user's other Slurm jobs."""
-        return self._log(job, attempt, rank).read(offset, most)
-
-    @remote()
-    def search_log(self, job: str, attempt: int, rank: int, text: str, offset: int, backwards: bool) -> LogMatch:
-        return self._log(job, attempt, rank).search(text, offset, backwards)
-
-    @remote()
-    def original(self, job: str) -> tuple[JobSpec, str, str]:
-        """What it was last submitted with, from which folder, and as which sbatch file."""
-        history = next(self._find(job).histories())
-        spec = replace(history.submission.spec, command=list(map(os.fsdecode, history.submission.words)))
-        own = files.read_text(history.folder.script)
-        return spec, history.job.folder, own or files.read_text(history.folder.request(history.number, "sbatch"))
-
-    @remote()
-    def curves(self, job: str, with_standing: bool = False, most_tasks: int = 500) -> list[Curves]:
-        from computeai_hpc.jobs.status import results
-
-        begun = (history for history in self._find(job).histories() if history.attempts)
-        return [results.curves(history, with_standing) for history in islice(begun, most_tasks)]
-
-    @remote()
-    def cancel_foreign(self, slurm_id: str) -> None:
-        from computeai_hpc.jobs.submission import control
-
-        control.cancel_foreign(self._site, slurm_id)
-
-    @remote()
-    def cancel(self, job: str) -> JobStatus:
-        from computeai_hpc.jobs.submission import control
-
-        return control.cancel(self._site, self._find(job))
-
-    @remote(once=True)
-    def requeue(self, job: str) -> JobStatus:
-        from computeai_hpc.jobs.submission import control
-
-        return control.requeue(self._site, self._find(job))
-
-    @remote(once=True)
-    def resume(
-        self, job: str, changes: JobSpec, fresh_code: bool = False, only_failed: bool = False, dry_run: bool = False
-    ) -> Submitted:
-        from computeai_hpc.jobs.submission import resume
-
-        return resume.resume(self._site, self._find(job), changes, fresh_code, only_failed, dry_run)
-
-    @remote(once=True)
-    def remove(self, job: str, dry_run: bool = False) -> Removal:
-        from computeai_hpc.jobs.submission import remove
-
-        return remove.remove(self._site, self._find(job), dry_run)
-
-    @remote()
-    def why(self, job: str) -> Explanation:
-        from computeai_hpc.jobs.status import diagnosis
-
-        address = self._find(job)
-        explanation = diagnosis.explain(self._site, address)
-        if not next(address.histories()).plan.kind.has_deployment:
-            return explanation
-        from computeai_hpc.serving.deployments import failures
-
-        return failures.explained(self._site, address, explanation)
-
-    @remote()
-    def checkpoints(self, job: str) -> list[CheckpointReport]:
-        from computeai_hpc.jobs.status import results
-
-        return results.checkpoints(self._find(job).one())
-
-    @remote()
-    def metrics(
-        self, job: str, by: MetricsBy | None = None, metric: str | None = None, source: Kind | None = None
-    ) -> MetricsTable:
-        """Of several sources, one that has `metric` is preferred."""
-        from computeai_hpc.jobs.status import results
-
-        return results.metrics(self._find(job).one(), by, metric, source)
-
-    @remote()
-    def standings(self, job: str) -> list[TaskMetrics]:
-        from computeai_hpc.jobs.status import results
-
-        return list(map(results.standing, self._find(job).histories()))
-
-    @remote()
-    def usage(self, job: str) -> list[NodeUsage]:
-        from computeai_hpc.jobs.status import results
-
-        return results.usage(self._find(job).one())
-
-
-class ScriptsApi:
-    """Users' own sbatch scripts."""
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    def prepare(self, request: SbatchRequest, job_id: str) -> Prepared:
-        from computeai_hpc.jobs.submission import user_script
-
-        return user_script.prepare(self._site, request, job_id)
-
-    def conclude(self, job_id: str, status: int | None, stdout: str, stderr: str) -> bool:
-        from computeai_hpc.jobs.submission import user_script
-
-        return user_script.conclude(self._site.workspace.job(job_id), status, stdout, stderr)
-
-    def step_environment(self, checkpoint_dir: str | None) -> dict[str, str]:
-        from computeai_hpc.runtime.rank import exec_step
-
-        known = self._site.environ.get("USER_WORKSPACE")  # inside one of our jobs, with no need to ask Slurm
-        workspace = (
-            Workspace(Path(known))
-            if known and "COMPUTEAI_ATTEMPT" in self._site.environ
-            else self._site.create_workspace()
-        )
-        return exec_step.environment(workspace, self._site.profile.master_addr, checkpoint_dir, self._site.environ)
-
-
-class ClusterApi:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    @remote()
-    def examine(self, folder: str) -> Examination:
-        from computeai_hpc.client import doctor
-
-        return doctor.examine(self._site, Path(folder).resolve())
-
-    @remote(once=True)
-    def clean(self, dry_run: bool = False) -> Cleaning:
-        from computeai_hpc.registry import clean
-
-        return clean.clean(self._site, dry_run)
-
-    @remote()
-    def bad_nodes(self) -> list[AvoidedNode]:
-        from computeai_hpc.cluster import avoided_nodes
-
-        return avoided_nodes.listed(self._site)
-
-    @remote(once=True)
-    def clear_bad_nodes(self, names: list[str]) -> list[str]:
-        from computeai_hpc.cluster import avoided_nodes
-
-        return avoided_nodes.clear(self._site, names)
-
-    @remote()
-    def offer(self) -> SubmitChoices:
-        from computeai_hpc.cluster import capacity
-
-        return capacity.offer(self._site)
-
-    @remote()
-    def capacity(self, cached_only: bool = False) -> Capacity:
-        from computeai_hpc.cluster import capacity
-
-        return capacity.capacity(self._site, cached_only)
-
-    @remote()
-    def flavors(self, folder: str) -> list[Offered]:
-        from computeai_hpc.jobs.planning import flavor_offers
-
-        return flavor_offers.offered(self._site, Path(folder).resolve())
-
-    @remote()
-    def usage(
-        self,
-        by: By = "project",
-        since: str | None = None,
-        until: str | None = None,
-        project: str | None = None,
-        user: str | None = None,
-        everyones: bool = False,
-    ) -> UsageReport:
-        from computeai_hpc.cluster.teams import usage
-
-        return usage.report(self._site, by, since, until, project, user, everyones)
-
-    @remote()
-    def tokens(
-        self,
-        by: TokensBy = "model",
-        since: str | None = None,
-        until: str | None = None,
-        project: str | None = None,
-        user: str | None = None,
-    ) -> TokenReport:
-        from computeai_hpc.serving.deployments import token_usage
-
-        return token_usage.report(self._site, by, since, until, project, user)
-
-    @remote(once=True)
-    def submit_proof(self, changes: JobSpec, job_id: str) -> Submitted:
-        from computeai_hpc.client import doctor
-        from computeai_hpc.jobs.submission import submit
-
-        empty = self._site.create_workspace().cache / "doctor"
-        empty.mkdir(exist_ok=True)
-        return submit.submit(self._site, doctor.proof(changes), empty, job_id, dry_run=False)

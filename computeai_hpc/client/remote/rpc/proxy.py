@@ -22,7 +22,8 @@ from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.storage.versions import folders, model_files
 
 _TOPICS = {
-    "jobs": "client.JobsApi", "cluster": "client.ClusterApi", "board": "jobs.status.job_list.JobList",
+    "jobs": "client.jobs.JobsApi", "cluster": "client.cluster.ClusterApi",
+    "board": "jobs.status.job_list.JobList",
     "datasets": "registry.datasets.Datasets", "code": "registry.code.SharedCode",
     "models": "registry.models.Models",
     "deployments": "serving.deployments.api.Deployments",
