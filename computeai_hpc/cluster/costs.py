@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from computeai_hpc.cluster import quota
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import tres
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.spec.plan import Cost, Plan, Resources

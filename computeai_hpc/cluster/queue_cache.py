@@ -6,7 +6,7 @@ from functools import cached_property
 
 import msgspec
 
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files

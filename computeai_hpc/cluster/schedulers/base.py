@@ -15,24 +15,3 @@ class Scheduler:
     has_compute_nodes: ClassVar[bool]
     # Jobs are charged to accounts, which have limits.
     has_accounts: ClassVar[bool]
-
-
-class SlurmScheduler(Scheduler):
-    name = "slurm"
-    has_queue = True
-    has_compute_nodes = True
-    has_accounts = True
-
-
-class LocalScheduler(Scheduler):
-    name = "local"
-    has_queue = False
-    has_compute_nodes = False
-    has_accounts = False
-
-
-def make_scheduler(name: str) -> Scheduler:
-    """Return the scheduler that a profile or a stored plan names."""
-    if name == "slurm":
-        return SlurmScheduler()
-    return LocalScheduler()

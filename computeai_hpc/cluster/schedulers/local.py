@@ -7,10 +7,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from computeai_hpc.cluster.schedulers.base import Scheduler
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.storage.workspace.history import JobRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import LocalProcess
+
+
+class LocalScheduler(Scheduler):
+    name = "local"
+    has_queue = False
+    has_compute_nodes = False
+    has_accounts = False
 
 
 def this_process() -> LocalProcess:

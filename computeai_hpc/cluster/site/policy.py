@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import MEGABYTE, parse_duration, parse_size
 from computeai_hpc.errors import InputError

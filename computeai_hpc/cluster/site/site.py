@@ -14,7 +14,8 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc import __version__
-from computeai_hpc.cluster.schedulers.base import Scheduler, make_scheduler
+from computeai_hpc.cluster.schedulers.base import Scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, discover
 from computeai_hpc.cluster.schedulers.slurm.queries import Queries

@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from computeai_hpc.cluster.queue_cache import Queue
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from computeai_hpc.cluster.queue_cache import Queue
 from computeai_hpc.cluster.schedulers import local
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
 from computeai_hpc.common import files

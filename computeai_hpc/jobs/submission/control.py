@@ -9,7 +9,7 @@ import msgspec
 
 from computeai_hpc.cluster.queue_cache import Queue, asked_now
 from computeai_hpc.cluster.schedulers import local
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
 from computeai_hpc.cluster.site.site import Site

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.cluster.schedulers import local
-from computeai_hpc.cluster.schedulers.base import make_scheduler
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
