@@ -7,13 +7,15 @@ Nothing is logged until `start` has been called. No message may hold a secret or
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from logging import Logger
+
+MOST_BYTES = 2**20  # A log file is started afresh once it has grown past this size.
 
 
 class _LogSettings(NamedTuple):
@@ -56,27 +58,32 @@ def on_error(message: str, *kinds: type[BaseException]) -> Iterator[None]:
         warning("%s", message, error=error)
 
 
-@cache
+def _append(file: Path, text: str) -> None:
+    """Add text to a log file. A full file first replaces the older part, NAME.1, so the newest messages are kept."""
+    with suppress(FileNotFoundError):
+        if file.stat().st_size > MOST_BYTES:
+            file.replace(f"{file}.1")
+    # The file is not kept open, since one supervisor may write the logs of thousands of attempts.
+    with file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+        stream.write(text)
+
+
+@lru_cache(maxsize=1)
 def _make_logger(settings: _LogSettings) -> Logger:
     import logging
 
-    class QuietFileHandler(logging.FileHandler):
+    class QuietFileHandler(logging.Handler):
         """Drops a message that cannot be written, because a full disk must not stop the work that is being logged."""
 
+        def __init__(self, file: Path) -> None:
+            super().__init__()
+            self._file = file
+
         def emit(self, record: logging.LogRecord) -> None:
-            try:
-                super().emit(record)
-            except OSError:
-                self.handleError(record)
+            with suppress(OSError):
+                _append(self._file, self.format(record) + "\n")
 
-        def handleError(self, record: logging.LogRecord) -> None:
-            """Print nothing, since stderr is the job's own output."""
-
-    handler: logging.Handler
-    if settings.file is None:
-        handler = logging.StreamHandler()
-    else:
-        handler = QuietFileHandler(settings.file, encoding="utf-8", errors="backslashreplace", delay=True)
+    handler = logging.StreamHandler() if settings.file is None else QuietFileHandler(settings.file)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     # This logger stays outside logging's tree, so that it never touches the log of a program that imports us.
     logger = logging.Logger("computeai", logging.DEBUG)

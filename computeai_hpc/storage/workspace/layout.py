@@ -132,6 +132,10 @@ class JobFolder:
     def scheduler_log(self, slurm_id: str | None) -> Path:
         return self.path / (f"slurm-{slurm_id}.log" if slurm_id else "local.log")
 
+    def supervisor_log(self, name: str) -> Path:
+        """Return where a supervisor logs what it does before its first attempt."""
+        return self.path / f"supervisor-{name}.log"
+
     def task(self, index: int = 0) -> "TaskFolder":
         return TaskFolder(self, index)
 
@@ -178,9 +182,14 @@ class AttemptFolder:
         self.packages = path / "packages"
         self.ray_token = path / "ray-token"
         self.outlook = path / "outlook.json"
+        self.supervisor_log = path / "supervisor.log"
 
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"
+
+    def launcher_log(self, rank: int) -> Path:
+        """Return where a rank's launcher logs the errors that it works around. Most launchers never create it."""
+        return self.path / f"launcher-{rank}.log"
 
     def exit(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.exit.json"
