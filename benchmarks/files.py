@@ -27,9 +27,9 @@ def timed(user, *argv):
     return time.perf_counter() - began
 
 
-def row(what, ours, baseline, target):
+def row(what, ours, baseline):
     ours, baseline = statistics.median(ours), statistics.median(baseline)
-    print(f"| {what} | {ours:.2f} s / {baseline:.2f} s: {ours / baseline:.2f} times | {target} |", flush=True)
+    print(f"| {what} | {ours:.2f} s / {baseline:.2f} s: {ours / baseline:.2f} times |", flush=True)
 
 
 def archives(user):
@@ -43,10 +43,10 @@ def archives(user):
         for turn in range(3):
             theirs.append(timed(user, "tar", "-xf", name, f"--one-top-level={name}-{turn}"))
             ours.append(timed(user, "computeai", "data", "add", name, "--name", f"{name}-{turn}"))
-        row(f"Adding 100,000 files from a {name[4:]}, beside `tar -x`", ours, theirs, "2")
+        row(f"Adding 100,000 files from a {name[4:]}, beside `tar -x`", ours, theirs)
     user.write("many.tar-0/train/class-0/0.jpg", "changed")
     item = json.loads(user("data", "add", "many.tar-0", "--name", "many.tar-0", "--json").stdout)
-    print(f"| Files stored by a version that changes one of 100,000 | {item['new_files']} | 1 |")
+    print(f"| Files stored by a version that changes one of 100,000 | {item['new_files']} |")
 
 
 def memory(user):
@@ -55,7 +55,7 @@ def memory(user):
         os.truncate(user.write("one.bin"), size)
         user.shell("tar", "-cf", "one.tar", "one.bin")
         peaks.append(user.peak_megabytes("data", "add", "one.tar"))
-    print(f"| Peak memory for an archive of one file of 2 GB, and of 4 MB | {peaks[1]} MB, {peaks[0]} MB | equal |")
+    print(f"| Peak memory for an archive of one file of 2 GB, and of 4 MB | {peaks[1]} MB, {peaks[0]} MB |")
 
 
 def write_tables(folder, size):
@@ -79,11 +79,11 @@ def previews(user):
         write_tables(user.project / name, size)
         user("data", "add", "--link", name)
     times = [[timed(user, "computeai", "data", "show", name) for name in ("large", "small")] for _ in range(9)]
-    row("Previewing five files of 10 GB, beside five of 1 MB", *zip(*times, strict=True), "1")
+    row("Previewing five files of 10 GB, beside five of 1 MB", *zip(*times, strict=True))
 
 
 if __name__ == "__main__":
-    print("| What | Measured | Target, at most |\n|---|---|---|")
+    print("| What | Measured |\n|---|---|")
     for measure in (archives, memory, previews):
         root = Path(tempfile.mkdtemp())
         try:

@@ -126,16 +126,14 @@ def steps(user):
         user.write("loop.py", TIMED + loop)
         ours, bare, more = in_turn(user, STEPS_IN_TURN, CHECKOUT / ".venv-heavy/bin/python", "loop.py")
         measured = f"{more * 1e6:.0f} µs more: {more / STEP:.2%} of 5 ms"
-        print(f"| A step of {library} | {ours * 1e6:.0f} µs | {bare * 1e6:.0f} µs | {measured} | 1% |", flush=True)
+        print(f"| A step of {library} | {ours * 1e6:.0f} µs | {bare * 1e6:.0f} µs | {measured} |", flush=True)
 
 
 def starts(user):
     parses = "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('--resume'); parser.parse_args()"
     for what, code in (("Python's start", "pass"), ("The same, and parsing a resume option", parses)):
         ours, bare, more = in_turn(user, STARTS_IN_TURN, sys.executable, "-c", code)
-        print(
-            f"| {what} | {ours * 1000:.1f} ms | {bare * 1000:.1f} ms | {more * 1000:.1f} ms more | 20 ms |", flush=True
-        )
+        print(f"| {what} | {ours * 1000:.1f} ms | {bare * 1000:.1f} ms | {more * 1000:.1f} ms more |", flush=True)
 
 
 def memory(user):
@@ -150,12 +148,12 @@ def memory(user):
                 time.sleep(0.02)
         user.wait()
         name = pattern.replace("{0:06}", "N").replace("{0}", "N").replace("{1}", "K")
-        print(f"| The supervisor beside 200,000 files `{name}` | | | {peak:.0f} MB | 60 MB |", flush=True)
+        print(f"| The supervisor beside 200,000 files `{name}` | | | {peak:.0f} MB |", flush=True)
         user("rm", "job", "--yes")
 
 
 if __name__ == "__main__":
-    print("| What | With the probe | Without | Measured | Target, at most |\n|---|---|---|---|---|")
+    print("| What | With the probe | Without | Measured |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         someone = User(Path(folder))
         for part in (steps, starts, memory):

@@ -36,10 +36,8 @@ def main():
             laptop.add(host="127.0.0.1:2200")
             laptop.run("--wait", "true")
             took = float(laptop.shell(world.tool / "bin/python", "-c", _STATUS).stdout)
-            print("| What | Measured | Target |\n|---|---|---|")
-            print(
-                f"| `status` on an open connection | {1000 * took:.0f} ms: {took / ROUND_TRIP:.2f} round trips | one |"
-            )
+            print("| What | Measured |\n|---|---|")
+            print(f"| `status` on an open connection | {1000 * took:.0f} ms: {took / ROUND_TRIP:.2f} round trips |")
             laptop.write("large.bin", os.urandom(2**24) * 64)
             for number in range(10_000):
                 (folder := laptop.project / f"small/{number % 100}").mkdir(parents=True, exist_ok=True)
@@ -57,10 +55,10 @@ def main():
             pairs = [(add("large.bin"), scp("large.bin")) for _ in range(3)]
             ours, theirs = map(statistics.median, zip(*pairs, strict=True))
             measured = f"{ours:.1f} s / {theirs:.1f} s: {theirs / ours:.2f} of its speed"
-            print(f"| `data add` of 1 GB, beside `scp` | {measured} | at least 0.8 |")
+            print(f"| `data add` of 1 GB, beside `scp` | {measured} |")
             ours, theirs = add("small"), scp("small/0")
             measured = f"{ours:.1f} s for 10,000 / {theirs:.1f} s for 100: {100 * theirs / ours:.0f} times as fast"
-            print(f"| `data add` of small files, beside `scp -r` | {measured} | at least 5 |")
+            print(f"| `data add` of small files, beside `scp -r` | {measured} |")
             link.terminate()
 
 

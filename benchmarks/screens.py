@@ -69,8 +69,8 @@ class Window:
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def row(what, measured, target):
-    print(f"| {what} | {measured} | {target} |", flush=True)
+def row(what, measured):
+    print(f"| {what} | {measured} |", flush=True)
 
 
 def with_history(root):
@@ -100,7 +100,6 @@ def speed(user):
         row(
             "Reading the history for the first time, in the background",
             f"{window.seconds_until(ALL_READ):.0f} s",
-            "none",
         )
     paints, lists, empties = [], [], []
     for _ in range(11):
@@ -110,12 +109,11 @@ def speed(user):
             paints.append(window.seconds_until("STATE"))
             lists.append(window.seconds_until("old-99"))
     empty = statistics.median(empties)
-    for what, times, target in (("First paint", paints, "2"), ("The jobs listed", lists, "none")):
+    for what, times in (("First paint", paints), ("The jobs listed", lists)):
         taken = statistics.median(times)
         row(
             f"{what}, beside an empty app's first paint",
             f"{taken * 1000:.0f} ms / {empty * 1000:.0f} ms: {taken / empty:.1f} times",
-            target,
         )
     with Window(user, "computeai") as window:
         window.seconds_until(ALL_READ)
@@ -129,13 +127,12 @@ def speed(user):
             row(
                 f"A key press: {what}",
                 f"median {statistics.median(times) * 1000:.0f} ms, slowest {max(times) * 1000:.0f} ms",
-                "50 ms",
             )
         window.seconds_until("▌", "\x1b")
         window.drain(12)
         before = window.cpu_seconds()
         window.drain(60)
-        row("CPU while idle, with one job running", f"{(window.cpu_seconds() - before) / 60:.1%} of a core", "2%")
+        row("CPU while idle, with one job running", f"{(window.cpu_seconds() - before) / 60:.1%} of a core")
         window.seconds_until("live", "g")
         opened = {"small": [], "huge": []}
         for name in [*opened] * 7:
@@ -144,14 +141,13 @@ def speed(user):
             opened[name].append(window.seconds_until("last-line", "\r"))
             window.drain(0.3)
             window.seconds_until("STATE", "\x1b")
-        row("A key press: opening a job for the first time", f"{opened['small'][0] * 1000:.0f} ms", "50 ms")
+        row("A key press: opening a job for the first time", f"{opened['small'][0] * 1000:.0f} ms")
         small, huge = map(statistics.median, opened.values())
         row(
             "Opening a 5 GB log, beside a small one",
             f"{huge * 1000:.0f} ms / {small * 1000:.0f} ms: {huge / small:.2f} times",
-            "1",
         )
-        row("Peak memory", f"{window.peak_megabytes():.0f} MB", "150 MB")
+        row("Peak memory", f"{window.peak_megabytes():.0f} MB")
     user("cancel", "live")
 
 
@@ -179,16 +175,15 @@ def queries():
         row(
             "Slurm queries from three windows in use, two on the cluster screen",
             f"{over(240, '144')} in 4 minutes",
-            "8",
         )
         over(125, ("",) * 3)
-        row("The same, untouched", f"{over(300, ('',) * 3)} in 5 minutes", "1")
+        row("The same, untouched", f"{over(300, ('',) * 3)} in 5 minutes")
         for window in windows:
             window.__exit__()
 
 
 if __name__ == "__main__":
-    print("| What | Measured | Target, at most |\n|---|---|---|")
+    print("| What | Measured |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         speed(with_history(Path(folder)))
     queries()

@@ -117,7 +117,7 @@ def updates(user):
     user("deployments", "stop", "vision")
     every = [value for own in answers.values() for value in own]
     lost = sum(isinstance(value, str) for value in every)
-    print(f"| Lost through `connect` in 10 rolling updates | {lost} of {len(every):,} | 0 |")
+    print(f"| Lost through `connect` in 10 rolling updates | {lost} of {len(every):,} |")
 
 
 def main():
@@ -127,20 +127,20 @@ def main():
         add_linear(user), add_linear(user, 2)
         add_traced(user, "resnet", resnet50(), (3, 224, 224), 1000)
         add_traced(user, "wide", nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))), (2048,), 2048)
-        print("| What | Measured | Target |\n|---|---|---|")
-        for title, model, shape, requests, tls, target in (
-            ("ResNet-50 with TLS", "resnet", (3, 224, 224), 64, "--tls", "at least 0.95"),
-            ("A tiny model with TLS", "net", (4,), 6400, "--tls", "none"),
-            ("A tiny model without TLS", "net", (4,), 6400, "--no-tls", "at least 0.7"),
+        print("| What | Measured |\n|---|---|")
+        for title, model, shape, requests, tls in (
+            ("ResNet-50 with TLS", "resnet", (3, 224, 224), 64, "--tls"),
+            ("A tiny model with TLS", "net", (4,), 6400, "--tls"),
+            ("A tiny model without TLS", "net", (4,), 6400, "--no-tls"),
         ):
             ours, direct, ratio, _ = compare(user, model, shape, requests, tls)
             measured = f"{ours:,.1f} / {direct:,.1f} a second: {ratio:.2f} times"
-            print(f"| {title}, beside Triton directly | {measured} | {target} |")
+            print(f"| {title}, beside Triton directly | {measured} |")
         (on, _, _, batch), (off, *_) = (
             compare(user, "wide", (2048,), 320, "--max-batch-size", size) for size in (32, 0)
         )
         measured = f"{on:,.0f} / {off:,.0f} a second: {on / off:.1f} times, in batches of {batch:.1f}"
-        print(f"| Four wide layers with batching, and without | {measured} | none |")
+        print(f"| Four wide layers with batching, and without | {measured} |")
         updates(user)
 
 

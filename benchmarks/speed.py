@@ -39,8 +39,8 @@ def medians(user, rounds, *commands, inside=()):
     return json.loads(user.shell(*inside, "python3", "-c", TIMER, json.dumps([rounds, commands])).stdout)
 
 
-def row(what, ours, baseline, measured, target):
-    print(f"| {what} | {ours * 1000:.0f} ms | {baseline * 1000:.0f} ms | {measured} | {target} |", flush=True)
+def row(what, ours, baseline, measured):
+    print(f"| {what} | {ours * 1000:.0f} ms | {baseline * 1000:.0f} ms | {measured} |", flush=True)
 
 
 def submit(user):
@@ -50,9 +50,9 @@ def submit(user):
     user.lab.admin("scontrol", "update", "PartitionName=gpu", "State=DOWN")  # so that no job competes for the cores
     python = f"{user.lab.tool}/bin/python"
     ours, theirs = medians(user, 40, ["computeai", "run", "--gpus", "1", "train.py"], [python, "-c", SUBMITIT])
-    row("One submit, beside submitit's", ours, theirs, f"{ours / theirs:.2f} times", "0.8")
+    row("One submit, beside submitit's", ours, theirs, f"{ours / theirs:.2f} times")
     ours, bare = medians(user, 40, ["computeai", "--help"], [python, "-c", "pass"])
-    row("`--help`, beside a bare Python start", ours, bare, f"{ours / bare:.1f} times", "6")
+    row("`--help`, beside a bare Python start", ours, bare, f"{ours / bare:.1f} times")
     user.lab.reset()
     user.lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
 
@@ -63,32 +63,32 @@ def sweeps(user):
     sweep = ["computeai", "run", "--name", "n1000-ROUND", "--sweep", "seed=1..1000", "train.py"]
     arrays = [[python, "-c", MAP_ARRAY.format(made)] for made in ("computeai_hpc.Executor", "submitit.AutoExecutor")]
     ours, executor, theirs = medians(user, 15, sweep, *arrays)
-    row("A sweep of 1,000 tasks, beside submitit's `map_array`", ours, theirs, f"{ours / theirs:.2f} times", "0.6")
-    row("The same through `Executor.map_array`", executor, theirs, f"{executor / theirs:.2f} times", "none")
+    row("A sweep of 1,000 tasks, beside submitit's `map_array`", ours, theirs, f"{ours / theirs:.2f} times")
+    row("The same through `Executor.map_array`", executor, theirs, f"{executor / theirs:.2f} times")
     lab.admin("scancel", "--user=alice")
     user = log_in(lab)  # one whose queue holds only these
     for size in (1000, 10_000):
         user.run("--sweep", f"seed=1..{size}", "train.py", name=f"n{size}")
     fresh = f"rm -f {user.folder('job', 'n1000').parent.parent}/cache/queue.json; computeai status "
     large, small = medians(user, 9, ["sh", "-c", fresh + "n10000"], ["sh", "-c", fresh + "n1000"])
-    row("`status` of 10,000 waiting tasks, beside 1,000", large, small, f"{large / small:.1f} times", "10")
+    row("`status` of 10,000 waiting tasks, beside 1,000", large, small, f"{large / small:.1f} times")
     lab.reset()
     lab.admin("scontrol", "update", "PartitionName=gpu", "State=UP")
 
 
 def overhead(user):
     """The job's real sbatch file, run by hand in an allocation, so that the scheduler's delays are left out."""
-    for nodes, each in ((1, 1), (2, 1), (2, 4)):
+    for nodes, each, words in ((1, 1, "1 rank"), (2, 1, "2 ranks on 2 nodes"), (2, 4, "8 ranks on 2 nodes")):
         shape, rounds = [f"--nodes={nodes}", f"--ntasks-per-node={each}"], 9
         for number in range(rounds + 1):
             job = user.run(*shape, "--sbatch=--hold", "true", name=f"{nodes}x{each}-{number}")
             user.write(f"../{number}.sbatch", job["script"])
         ours, bare = medians(user, rounds, ["bash", "../ROUND.sbatch"], ["srun", "true"], inside=["salloc", *shape])
-        what = f"A job of {nodes * each} rank(s) on {nodes} node(s), beside bare `srun`"
-        row(what, ours, bare, f"{ours - bare:.2f} s more", "0.5 s")
+        what = f"A job of {words}, beside bare `srun`"
+        row(what, ours, bare, f"{ours - bare:.2f} s more")
     user.run("--wait", "sh", "-c", MEMORY)
-    launcher, witness, supervisor = (int(line.split()[1]) / 1024 for line in user.log().splitlines())
-    print(f"| Resident memory for each rank | | | {launcher + witness:.0f} MB (and {supervisor:.0f} MB once) | 30 MB |")
+    launcher, canary, supervisor = (int(line.split()[1]) / 1024 for line in user.log().splitlines())
+    print(f"| Resident memory for each rank | | | {launcher + canary:.0f} MB (and {supervisor:.0f} MB once) |")
 
 
 def resume_point():
@@ -108,11 +108,11 @@ def resume_point():
             function()
             times[function].append(time.perf_counter() - start)
     found, bare = map(statistics.median, times.values())
-    row("The resume point among 10,000, beside a listing with `stat`", found, bare, f"{found / bare:.1f} times", "3")
+    row("The resume point among 10,000, beside a listing with `stat`", found, bare, f"{found / bare:.1f} times")
 
 
 if __name__ == "__main__":
-    print("| What | computeai | Baseline | Measured | Target, at most |\n|---|---|---|---|---|")
+    print("| What | computeai | Baseline | Measured |\n|---|---|---|---|")
     with Lab() as lab:
         submit(log_in(lab))
         overhead(log_in(lab))
