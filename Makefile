@@ -7,6 +7,11 @@ CLUSTER_PACKAGES = slurm-wlm slurmdbd munge mariadb-server iproute2 environment-
 HEAVY_PACKAGES = openmpi-bin libopenmpi-dev libpmix2 docker-registry busybox-static g++
 # Cluster tests mostly wait for Slurm, so more workers than cores pay.
 WORKERS ?= 4
+# These tests use the cluster, but what they test does not depend on Slurm's release.
+ANY_RELEASE = tests/client tests/recipes tests/serving/llm tests/runtime/metrics tests/runtime/resuming \
+	tests/runtime/rank/test_containers.py tests/runtime/rank/test_launchers.py tests/runtime/supervisor/test_chaos.py \
+	tests/serving/test_code_server.py tests/serving/test_old_linux.py tests/cluster/test_pyslurm.py
+TEST_RELEASE = $(BIN)/pytest -n $(WORKERS) --dist worksteal $(addprefix --ignore=,$(ANY_RELEASE))
 
 # Debian's packages, if they are missing and we are root. Their services are not needed, and are left off.
 define debian
@@ -15,13 +20,16 @@ define debian
 		apt-get install -y -qq --no-install-recommends $(1); fi
 endef
 
-.PHONY: demo test test-gpu test-heavy test-releases check bench docs screenshot cluster-packages
+.PHONY: demo test test-fast test-gpu test-heavy test-releases check bench docs screenshot constraints cluster-packages
 
 demo: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/demo.py
 
 test: .venv/ready .venv/triton cluster-packages
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
+
+test-fast: .venv-fast/ready
+	.venv-fast/bin/pytest -n 2 --dist worksteal -m 'not cluster and not heavy and not gpu' @tests/fast.txt
 
 test-heavy: .venv/ready .venv/triton .venv-heavy/ready .venv-old/ready .venv-tools/ready .venv-bullseye/ready \
 		.venv-slurm/ready cluster-packages
@@ -37,9 +45,9 @@ test-gpu:
 	$(BIN)/pytest -m gpu
 
 test-releases: .venv/ready .venv/triton .venv-slurm/ready cluster-packages
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal tests/cluster
-	TEST_SLURM=24.11 $(BIN)/pytest -n $(WORKERS) --dist worksteal -m 'not gpu' tests/cluster
-	TEST_SLURM=26.05 $(BIN)/pytest -n $(WORKERS) --dist worksteal -m 'not gpu' tests/cluster
+	$(TEST_RELEASE) -m 'cluster and not heavy and not gpu'
+	TEST_SLURM=24.11 $(TEST_RELEASE) -m 'cluster and not gpu'
+	TEST_SLURM=26.05 $(TEST_RELEASE) -m 'cluster and not gpu'
 
 check: .venv/ready
 	$(BIN)/ruff check .
@@ -66,13 +74,26 @@ docs: .venv/ready
 screenshot: .venv/ready cluster-packages
 	$(BIN)/python -m tests.tui.screenshot
 
+# The pins come from a new environment, so that they hold nothing that is no longer needed.
+constraints:
+	$(PYTHON) -m venv --clear .venv-constraints
+	.venv-constraints/bin/pip install --quiet --editable '.[dev]'
+	echo '# The releases that development and CI use. `make constraints` writes this file.' > constraints.txt
+	.venv-constraints/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' >> constraints.txt
+	rm -r .venv-constraints
+
 cluster-packages:
 	$(call debian,$(CLUSTER_PACKAGES))
 
-.venv/ready: pyproject.toml
+.venv/ready: pyproject.toml constraints.txt
 	$(call debian,python3-venv libpython3-dev)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-fast/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-fast
+	.venv-fast/bin/pip install --quiet --constraint constraints.txt --editable '.[test-fast]'
 	touch $@
 
 # The test cluster has no network. It gets the wheels that the product would download, and one Triton made of them.

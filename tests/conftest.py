@@ -5,6 +5,9 @@ import pytest
 from tests.cluster.fixtures import alice, bob, lab, own_cluster, python, shared_lab  # noqa: F401
 from tests.support import User
 
+# A test that uses one of these fixtures starts Slurm, directly or through another fixture.
+CLUSTER_FIXTURES = {"alice", "centre", "lab", "own_cluster", "shared_lab", "shared_world", "two_clusters"}
+
 
 @pytest.fixture
 def user(tmp_path):
@@ -14,6 +17,13 @@ def user(tmp_path):
     user.write(user.home / ".config/computeai/config.toml")
     for job in user.json("jobs", "--active"):
         user("cancel", job["name"])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if CLUSTER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.cluster)
 
 
 @pytest.hookimpl(wrapper=True)
