@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-# Spaces and joiners that scripts and emoji need.
+# These are the spaces and joiners that some writing systems and emoji need.
 _HARMLESS = "\n\t\u00a0\u2009\u200c\u200d\u202f\u3000"
 
 
@@ -37,12 +37,20 @@ class UnreachableError(ComputeAIError):
 
 
 def printable(text: str) -> str:
-    """Text that a terminal will show rather than obey."""
-    return "".join(c if c.isprintable() or c in _HARMLESS else ascii(c)[1:-1] for c in text)
+    """Return the text with its control characters spelt out, so that a terminal shows it rather than obeys it."""
+    if text.isprintable():
+        return text
+    return "".join(map(_spell_out, text))
+
+
+def _spell_out(character: str) -> str:
+    if character.isprintable() or character in _HARMLESS:
+        return character
+    return ascii(character)[1:-1]
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that a mistyped word most likely meant."""
+    """Return the choice that a mistyped word most likely meant, if any is close."""
     from difflib import get_close_matches
 
     return next(iter(get_close_matches(word.lower(), list(choices), n=1)), None)

@@ -6,7 +6,6 @@ Each method imports what it needs, since a submit should not wait for the code t
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,9 +17,9 @@ from computeai_hpc.common import files
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.storage.workspace.layout import JobFolder
 
 if TYPE_CHECKING:
+    from computeai_hpc.jobs.status.all_jobs import EncodedJobs
     from computeai_hpc.jobs.status.diagnosis import Explanation
     from computeai_hpc.jobs.status.job_refs import JobRef
     from computeai_hpc.jobs.status.logs import Log, LogMatch, LogPiece
@@ -93,18 +92,28 @@ class JobsApi:
     @remote()
     def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
         """Newest first. Unfinished jobs are listed however old they are."""
-        from computeai_hpc.jobs.status import reports
+        from computeai_hpc.jobs.status import all_jobs, reports
         from computeai_hpc.jobs.submission import registration
 
         registration.catch_up(self._site, patient=True)
-        workspace = self._site.workspace
-        folders: Iterable[JobFolder]
-        if active:
-            folders = workspace.unfinished_jobs()
-        else:
-            folders = workspace.recent_jobs(last) if last else workspace.all_jobs()
         self._site.remember_facts()
-        return [job for job in reports.report_jobs(self._site, folders, brief) if not (active and job.is_over)]
+        workspace = self._site.workspace
+        if active:
+            jobs = reports.report_jobs(self._site, workspace.unfinished_jobs(), brief)
+            return [job for job in jobs if not job.is_over]
+        if last:
+            return reports.report_jobs(self._site, workspace.recent_jobs(last), brief)
+        return all_jobs.report_all(self._site, brief)
+
+    @remote()
+    def all_as_json(self) -> EncodedJobs:
+        """Return what `all` does, encoded already, which is much faster for a long history."""
+        from computeai_hpc.jobs.status import all_jobs
+        from computeai_hpc.jobs.submission import registration
+
+        registration.catch_up(self._site, patient=True)
+        self._site.remember_facts()
+        return all_jobs.encode_all(self._site)
 
     @remote()
     def status(self, job: str, brief: bool = False) -> JobStatus:

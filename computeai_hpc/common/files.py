@@ -8,6 +8,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -197,6 +198,13 @@ def names_in(folder: Path) -> list[str]:
         return [name for name in _fresh(folder, os.listdir) if not name.startswith(".")]
     except FileNotFoundError:
         return []
+
+
+def has_more_names_than(folder: Path, count: int) -> bool:
+    """Return whether a folder has more than `count` entries, without listing all of them."""
+    with suppress(FileNotFoundError), _fresh(folder, os.scandir) as entries:
+        return next(islice(entries, count, None), None) is not None
+    return False
 
 
 def is_full(folder: Path) -> bool:

@@ -39,12 +39,20 @@ def labelled(fields: Sequence[tuple[str, object]]) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Never cut or wrapped, so that names and paths can be copied, and grep finds them."""
+    """Return the rows as lines in columns. No line is cut or wrapped, so that names can be copied and searched for."""
+    columns = [_pad_column(column) for column in zip(*rows, strict=True)]
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def _pad_column(values: Sequence[object]) -> list[str]:
+    """Return the values as printable text, each as wide on a terminal as the widest."""
+    cells = ["-" if value is None else str(value) for value in values]
+    all_text = "".join(cells)
+    if all_text.isascii() and all_text.isprintable():  # This short cut saves seconds on a list of 100,000 jobs.
+        width = max(map(len, cells))
+        return [cell.ljust(width) for cell in cells]
     from rich.cells import cell_len
 
-    cells = [["-" if cell is None else printable(str(cell)).replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
+    cells = [printable(cell).replace("\n", " ") for cell in cells]
+    width = max(map(cell_len, cells))
+    return [cell + " " * (width - cell_len(cell)) for cell in cells]

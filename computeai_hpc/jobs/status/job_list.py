@@ -1,9 +1,8 @@
-"""One line for each job, cheap enough to keep on a screen all day."""
+"""The rows of the terminal UI's list of jobs, which are cheap enough to keep on a screen all day."""
 
-import os
 import time
 from collections import defaultdict
-from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,24 +11,29 @@ from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs.status import job_state, reports, results
-from computeai_hpc.jobs.status.job_refs import JobRef, find
+from computeai_hpc.jobs.status import job_refs, job_state, reports, results
+from computeai_hpc.jobs.status.job_refs import JobRef
+from computeai_hpc.jobs.status.reports import AttemptStatus
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.metrics import table
+from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS
-from computeai_hpc.storage.workspace import index
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.history import TaskRecords, list_changeable_paths
+from computeai_hpc.storage.workspace.index import JobIndex, JobSummary
 from computeai_hpc.storage.workspace.layout import JobFolder
 
-_SPARK = 10
+_SPARKLINE_POINTS = 10
 _BATCH_SECONDS = 1.0
-_MOST_CURVES = 200  # of a sweep's tasks
+_MOST_SWEEP_CURVES = 200
+_MOST_CACHED_CURVES = 2000
 
 
 class JobRow(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One job, one task of a sweep, or one of the user's other Slurm jobs."""
+
     id: str
     name: str
     state: JobState
@@ -43,137 +47,64 @@ class JobRow(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     epoch: int | None = None
     losses: tuple[float, ...] = ()
     interruptions: int = 0
-    interrupted_by: str = ""  # the last one, and for a sweep which task it hit
-    tasks: int = 0  # of a sweep
+    interrupted_by: str = ""  # The last interruption, with the name of the job or task that it hit.
+    tasks: int = 0  # Only a sweep has these two.
     tasks_ended: int = 0
-    parameters: str = ""  # of a task
-    foreign: bool = False  # one of the user's other Slurm jobs
-    log: str = ""  # of those
+    parameters: str = ""  # Only a task of a sweep has these.
+    foreign: bool = False  # The job was submitted without computeai.
+    log: str = ""  # The path of a foreign job's output.
 
 
 class ActiveJobs(msgspec.Struct, frozen=True, kw_only=True):
     lines: list[JobRow]
-    stamp: tuple[int, ...]  # changes when the history may have
+    stamp: tuple[int, ...]  # It changes whenever the list of ended jobs may have changed.
     cluster: str
-    answered: float | None  # when Slurm last did
+    answered: float | None  # When Slurm last answered.
     error: str | None
     project: str | None = None
 
 
 class EndedJobs(msgspec.Struct, frozen=True):
     lines: list[JobRow]
-    complete: bool  # else ask again for more
+    complete: bool  # If it is False, ask again for more.
+
+
+class _LossCurve(NamedTuple):
+    epoch: int | None = None
+    losses: tuple[float, ...] = ()
 
 
 class JobList:
+    """Builds the rows, and remembers each task's loss curve between calls."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._curves: dict[str, tuple[object, tuple[int | None, tuple[float, ...]]]] = {}
-
-    def _progress(self, history: TaskRecords, running: bool) -> tuple[int | None, tuple[float, ...]]:
-        """The epoch and the losses, read again only when there may be more."""
-        last, key = history.attempts[-1], f"{history.folder.id}/{history.index}"
-        paths = (last.folder.parsed_metrics(0), last.folder.logged_metrics(0), last.folder.seen_metrics(0))
-        own = sum(map(files.size, paths))
-        version = (last.number, running, own, time.time() // 60 if running and not own else 0)
-        if self._curves.get(key, (None,))[0] != version:
-            rows = (table.read_task_metrics(history, []) if own else results.metrics(history)).rows
-            name = results.headline({name: None for row in rows for name in row.values}, "loss")
-            losses = [loss for row in rows if name and (loss := row.values.get(name)) is not None]
-            spread = (
-                [losses[round(at * (len(losses) - 1) / (_SPARK - 1))] for at in range(_SPARK)]
-                if losses[_SPARK:]
-                else losses
-            )
-            if len(self._curves) > 2000:
-                self._curves.clear()
-            self._curves[key] = version, (rows[-1].epoch if rows else None, tuple(spread))
-        return self._curves[key][1]
-
-    def _of_task(self, history: TaskRecords, now: TaskState, with_curve: bool) -> JobRow:
-        attempts, running, plan = reports.attempts_of(history, now), now.state is JobState.RUNNING, history.plan
-        epoch, losses = self._progress(history, running) if attempts and with_curve else (None, ())
-        interruptions = [attempt.cause for attempt in attempts if attempt.cause in INTERRUPTIONS]
-        if now.state is JobState.PENDING:
-            note = str(attempts[-1].cause) if history.last else now.entry.reason if now.entry else ""
-        else:
-            note = str(now.cause or "") if now.state is JobState.FAILED else ""
-        limit = plan.allocation.seconds or (now.entry.limit if now.entry else None)
-        return JobRow(
-            id=f"{history.folder.id}/{history.index}" if history.records.sweep else history.folder.id,
-            name=history.name,
-            state=now.state,
-            note=note,
-            slurm_id=next(reversed(history.slurm_ids), ""),
-            submitted=history.job.time,
-            elapsed=sum(attempt.seconds for attempt in attempts),
-            remaining=max(0, limit - attempts[-1].seconds) if running and attempts and limit else None,
-            gpus=plan.allocation.gpus or (now.entry.gpus if now.entry else 0),
-            attempts=len(attempts),
-            epoch=epoch,
-            losses=losses,
-            interruptions=len(interruptions),
-            interrupted_by=f"{history.name}: {interruptions[-1]}" if interruptions else "",
-            parameters=" ".join(f"{name}={value}" for name, value in history.records.parameters(history.index).items()),
-        )
-
-    def _of_job(self, job: JobFolder, queue: Queue) -> JobRow:
-        try:
-            return self._of_whole(job, job_state.standings(JobRef(job), queue, brief=True))
-        except ComputeAIError:
-            return JobRow(id=job.id, name=reports.name_of(job), state=JobState.UNKNOWN, note="records damaged")
-
-    def _of_whole(self, job: JobFolder, found: list[tuple[TaskRecords, TaskState]]) -> JobRow:
-        records = found[0][0].records
-        if not records.sweep:
-            return self._of_task(*found[0], with_curve=True)
-        begun = [self._of_task(history, now, with_curve=False) for history, now in found if history.attempts]
-        counts = job_state.count_states(now for _, now in found)
-        waiting = next((now.entry.reason for _, now in found if now.entry and now.state is JobState.PENDING), "")
-        notes = [
-            f"{counts[state]:,} {state.lower()}" for state in (JobState.FAILED, JobState.RUNNING) if state in counts
-        ]
-        hit = [
-            (a.ended.time, f"{h.name}: {a.ended.cause}")
-            for h, _ in found
-            for a in h.attempts
-            if a.ended and a.ended.cause in INTERRUPTIONS
-        ]
-        return JobRow(
-            id=job.id,
-            name=records.job.name,
-            state=next(iter(counts)),
-            note=", ".join(notes) or waiting,
-            slurm_id=next(reversed(records.slurm_ids), ""),
-            submitted=records.job.time,
-            elapsed=max((line.elapsed for line in begun), default=0),
-            gpus=sum(line.gpus for line in begun if line.state is JobState.RUNNING) or found[0][0].plan.allocation.gpus,
-            attempts=sum(line.attempts for line in begun),
-            interruptions=len(hit),
-            interrupted_by=max(hit, default=(0, ""))[1],
-            tasks=len(records.tasks),
-            tasks_ended=len(records.tasks) - counts.get(JobState.PENDING, 0) - counts.get(JobState.RUNNING, 0),
-        )
+        self._curves: dict[str, tuple[object, _LossCurve]] = {}
 
     @remote()
     def tasks(self, job: str) -> list[JobRow]:
-        found = job_state.standings(find(self._site, job), Queue(self._site))
-        return [
-            self._of_task(history, now, at < _MOST_CURVES or now.state is JobState.RUNNING)
-            for at, (history, now) in enumerate(found)
-        ]
+        """Return a row for each task of a sweep."""
+        tasks = job_state.standings(job_refs.find(self._site, job), Queue(self._site))
+        rows = []
+        for position, (task, state) in enumerate(tasks):
+            with_curve = position < _MOST_SWEEP_CURVES or state.state is JobState.RUNNING
+            rows.append(self._make_task_row(task, state, with_curve))
+        return rows
 
     @remote()
     def live(self) -> ActiveJobs:
-        """Unfinished jobs, ours and others."""
-        site, queue = self._site, Queue(self._site)
+        """Return the user's unfinished jobs, including those that were submitted without computeai."""
+        site = self._site
+        queue = Queue(site)
         workspace = site.workspace if site.workspace.cache.exists() else site.create_workspace()
         view = queue.view if site.scheduler.has_queue else None
         stamp = tuple(folder.stat().st_mtime_ns for folder in (workspace.jobs, workspace.unfinished))
-        lines = [self._of_job(job, queue) for job in workspace.unfinished_jobs() if job.path.exists()]
-        others = [entry for entry in view.entries if not entry.script.startswith(f"{workspace.jobs}/")] if view else []
+        rows = [self._read_job(job, queue)[0] for job in workspace.unfinished_jobs() if job.path.exists()]
+        if view:
+            foreign = [entry for entry in view.entries if not entry.script.startswith(f"{workspace.jobs}/")]
+            rows += _make_foreign_rows(foreign, view.answered or 0)
         return ActiveJobs(
-            lines=lines + _foreign(others, view.answered or 0 if view else 0),
+            lines=rows,
             stamp=stamp,
             cluster=site.cluster().name,
             answered=view.answered if view else None,
@@ -183,64 +114,195 @@ class JobList:
 
     @remote()
     def past(self, check: bool) -> EndedJobs:
-        """Ended jobs, newest first. Without `check`, those in the index as they stand."""
+        """Return the ended jobs, newest first. Without `check`, return at once whatever the index holds."""
+        workspace = self._site.workspace
+        queue = Queue(self._site)
+        index = JobIndex(workspace, self._site.environ, "rows", context=str(JobRow.__struct_fields__))
+        unfinished = {job.id for job in workspace.unfinished_jobs()}
+        decode = msgspec.msgpack.Decoder(JobRow).decode
+        if not check:
+            return EndedJobs(list(map(decode, index.read_unchecked(skipped=unfinished))), complete=False)
+
+        def summarise(job: JobFolder) -> JobSummary:
+            row, tasks = self._read_job(job, queue)
+            return JobSummary(msgspec.msgpack.encode(row), is_final=True, watched=list_changeable_paths(tasks))
+
+        summaries = index.collect(summarise, skipped=unfinished, seconds=_BATCH_SECONDS)
+        return EndedJobs(list(map(decode, summaries.newest_first)), summaries.is_complete)
+
+    def _read_job(self, job: JobFolder, queue: Queue) -> tuple[JobRow, list[TaskRecords]]:
+        """Return a job's row, and the tasks that were read for it."""
         try:
-            return self._past(check)
-        except index.DAMAGE:
-            index.discard(self._site.workspace, self._site.environ)
-            return self._past(check)
+            tasks = job_state.standings(JobRef(job), queue, brief=True)
+            first, first_state = tasks[0]
+            if first.records.sweep:
+                row = self._make_sweep_row(tasks)
+            else:
+                row = self._make_task_row(first, first_state, with_curve=True)
+        except ComputeAIError as error:
+            log.debug("cannot read the job %s: %s", job.id, error.title)
+            return JobRow(id=job.id, name=job.find_name(), state=JobState.UNKNOWN, note="records damaged"), []
+        return row, [task for task, _ in tasks]
 
-    def _past(self, check: bool) -> EndedJobs:
-        workspace, decoder = self._site.workspace, msgspec.msgpack.Decoder(JobRow)
-        with index.opened(workspace, self._site.environ) as database:
-            known = {job_id: (stamp, summary) for job_id, stamp, summary in database.execute("select * from jobs")}
-            ids, live = set(files.names_in(workspace.jobs)), {job.id for job in workspace.unfinished_jobs()}
-            database.executemany("delete from jobs where id = ?", [(job_id,) for job_id in known.keys() - ids])
-            lines, learnt, queue = [], [], Queue(self._site)
-            complete, deadline = check, time.monotonic() + _BATCH_SECONDS * check
-            for job_id in sorted(ids - live, reverse=True):
-                stamp, summary = known.get(job_id, (None, None))
-                if check and stamp != (stamp := _stamp(workspace.jobs, job_id)) and time.monotonic() < deadline:
-                    summary = msgspec.msgpack.encode(self._of_job(workspace.job(job_id), queue))
-                    learnt.append((job_id, stamp, summary))
-                elif stamp != known.get(job_id, (None,))[0]:
-                    complete = False
-                if summary:
-                    lines.append(decoder.decode(summary))
-            database.executemany("replace into jobs values (?, ?, ?)", learnt)
-        return EndedJobs(lines, complete)
+    def _make_task_row(self, task: TaskRecords, state: TaskState, with_curve: bool) -> JobRow:
+        attempts = reports.report_attempts(task, state)
+        curve = _LossCurve()
+        if attempts and with_curve:
+            curve = self._read_curve(task, state.state is JobState.RUNNING)
+        interruptions = [attempt.cause for attempt in attempts if attempt.cause in INTERRUPTIONS]
+        parameters = task.records.parameters(task.index)
+        return JobRow(
+            id=f"{task.folder.id}/{task.index}" if task.records.sweep else task.folder.id,
+            name=task.name,
+            state=state.state,
+            note=_write_task_note(task, state, attempts),
+            slurm_id=next(reversed(task.slurm_ids), ""),
+            submitted=task.job.time,
+            elapsed=sum(attempt.seconds for attempt in attempts),
+            remaining=_compute_seconds_left(task, state, attempts),
+            gpus=_count_gpus(task, state),
+            attempts=len(attempts),
+            epoch=curve.epoch,
+            losses=curve.losses,
+            interruptions=len(interruptions),
+            interrupted_by=f"{task.name}: {interruptions[-1]}" if interruptions else "",
+            parameters=" ".join(f"{name}={value}" for name, value in parameters.items()),
+        )
+
+    def _make_sweep_row(self, tasks: list[tuple[TaskRecords, TaskState]]) -> JobRow:
+        first = tasks[0][0]
+        records = first.records
+        begun = [self._make_task_row(task, state, with_curve=False) for task, state in tasks if task.attempts]
+        counts = job_state.count_states(state for _, state in tasks)
+        gpus_in_use = sum(row.gpus for row in begun if row.state is JobState.RUNNING)
+        interruptions = _list_interruptions([task for task, _ in tasks])
+        return JobRow(
+            id=records.folder.id,
+            name=records.job.name,
+            state=next(iter(counts)),
+            note=_write_sweep_note(tasks, counts),
+            slurm_id=next(reversed(records.slurm_ids), ""),
+            submitted=records.job.time,
+            elapsed=max((row.elapsed for row in begun), default=0),
+            gpus=gpus_in_use or first.plan.allocation.gpus,
+            attempts=sum(row.attempts for row in begun),
+            interruptions=len(interruptions),
+            interrupted_by=next(reversed(interruptions), ""),
+            tasks=len(records.tasks),
+            tasks_ended=len(records.tasks) - counts.get(JobState.PENDING, 0) - counts.get(JobState.RUNNING, 0),
+        )
+
+    def _read_curve(self, task: TaskRecords, is_running: bool) -> _LossCurve:
+        """Return a task's epoch and losses, which are read again only when there may be more."""
+        last = task.attempts[-1]
+        paths = (last.folder.parsed_metrics(0), last.folder.logged_metrics(0), last.folder.seen_metrics(0))
+        recorded_size = sum(map(files.size, paths))
+        # A task that has recorded no metrics may keep logs of its own, which are searched once a minute.
+        minute = time.time() // 60 if is_running and not recorded_size else 0
+        version = (last.number, is_running, recorded_size, minute)
+        key = f"{task.folder.id}/{task.index}"
+        cached = self._curves.get(key)
+        if cached and cached[0] == version:
+            return cached[1]
+        metrics = table.read_task_metrics(task, []) if recorded_size else results.metrics(task)
+        curve = _make_curve(metrics.rows)
+        if len(self._curves) > _MOST_CACHED_CURVES:
+            self._curves.clear()
+        self._curves[key] = (version, curve)
+        return curve
 
 
-def _stamp(jobs: os.PathLike[str], job_id: str) -> int:
-    """A resume, a cancel and news from Slurm each put a file there."""
-    with suppress(OSError):
-        return os.stat(f"{os.fspath(jobs)}/{job_id}/requests").st_mtime_ns
-    return 0
+def _make_curve(rows: list[MetricsRow]) -> _LossCurve:
+    """Return the last epoch, and a few evenly spaced values of the loss."""
+    if not rows:
+        return _LossCurve()
+    loss_name = results.choose_loss(dict.fromkeys(name for row in rows for name in row.values))
+    values = (row.values.get(loss_name) for row in rows) if loss_name else ()
+    losses = [loss for loss in values if loss is not None]
+    if len(losses) > _SPARKLINE_POINTS:
+        last = len(losses) - 1
+        losses = [losses[round(point * last / (_SPARKLINE_POINTS - 1))] for point in range(_SPARKLINE_POINTS)]
+    return _LossCurve(rows[-1].epoch, tuple(losses))
 
 
-def _foreign(entries: list[QueueEntry], answered: float) -> list[JobRow]:
-    """The elements of an array that have not started are one line."""
+def _write_task_note(task: TaskRecords, state: TaskState, attempts: list[AttemptStatus]) -> str:
+    """Say why a task waits, or why it has failed."""
+    if state.state is JobState.FAILED:
+        return str(state.cause or "")
+    if state.state is not JobState.PENDING:
+        return ""
+    if task.last:
+        return str(attempts[-1].cause)
+    return state.entry.reason if state.entry else ""
+
+
+def _write_sweep_note(tasks: list[tuple[TaskRecords, TaskState]], counts: dict[JobState, int]) -> str:
+    """Say how many tasks have failed and how many run, or else why the tasks wait."""
+    notes = [f"{counts[state]:,} {state.lower()}" for state in (JobState.FAILED, JobState.RUNNING) if state in counts]
+    if notes:
+        return ", ".join(notes)
+    return next((state.entry.reason for _, state in tasks if state.entry and state.state is JobState.PENDING), "")
+
+
+def _compute_seconds_left(task: TaskRecords, state: TaskState, attempts: list[AttemptStatus]) -> float | None:
+    time_limit = task.plan.allocation.seconds
+    if not time_limit and state.entry:
+        time_limit = state.entry.limit
+    if state.state is JobState.RUNNING and attempts and time_limit:
+        return max(0, time_limit - attempts[-1].seconds)
+    return None
+
+
+def _count_gpus(task: TaskRecords, state: TaskState) -> int:
+    """Return the GPUs of the plan, or else those that Slurm reports, as for a user's own sbatch script."""
+    if task.plan.allocation.gpus:
+        return task.plan.allocation.gpus
+    return state.entry.gpus if state.entry else 0
+
+
+def _list_interruptions(tasks: list[TaskRecords]) -> list[str]:
+    """Return the task and the cause of each interruption, oldest first."""
+    interruptions = []
+    for task in tasks:
+        for attempt in task.attempts:
+            if attempt.ended and attempt.ended.cause in INTERRUPTIONS:
+                interruptions.append((attempt.ended.time, f"{task.name}: {attempt.ended.cause}"))
+    return [text for _, text in sorted(interruptions)]
+
+
+def _make_foreign_rows(entries: list[QueueEntry], answered: float) -> list[JobRow]:
+    """Return rows for the user's other Slurm jobs. The elements of an array that have not started share one row."""
     groups = defaultdict[str, list[QueueEntry]](list)
     for entry in entries:
-        groups[entry.id if entry.batch_host else entry.id.partition("_")[0]].append(entry)
-    lines = []
-    for slurm_id, members in groups.items():
-        entry, count = members[0], sum(member.count for member in members)
-        state = translate(entry.state)[0]
-        since = time.time() - answered if state is JobState.RUNNING else 0
-        line = JobRow(
-            id=f"slurm:{slurm_id}",
-            name=entry.name + (f" ({count:,} tasks)" if count > 1 else ""),
-            state=state,
-            note=entry.reason if state is JobState.PENDING else entry.state.lower() if entry.state != state else "",
-            slurm_id=slurm_id,
-            submitted=entry.submit_time or 0,
-            elapsed=entry.seconds_used + since,
-            remaining=max(0, entry.seconds_left - since) if since and entry.seconds_left else None,
-            gpus=entry.gpus,
-            attempts=entry.restarts + bool(entry.batch_host),
-            foreign=True,
-            log=entry.output,
-        )
-        lines.append(line)
-    return lines
+        slurm_id = entry.id if entry.batch_host else entry.id.partition("_")[0]
+        groups[slurm_id].append(entry)
+    return [_make_foreign_row(slurm_id, members, answered) for slurm_id, members in groups.items()]
+
+
+def _make_foreign_row(slurm_id: str, members: list[QueueEntry], answered: float) -> JobRow:
+    entry = members[0]
+    count = sum(member.count for member in members)
+    state = translate(entry.state)[0]
+    run_since_answer = time.time() - answered if state is JobState.RUNNING else 0
+    remaining = None
+    if run_since_answer and entry.seconds_left:
+        remaining = max(0, entry.seconds_left - run_since_answer)
+    note = ""
+    if state is JobState.PENDING:
+        note = entry.reason
+    elif entry.state != state:
+        note = entry.state.lower()
+    return JobRow(
+        id=f"slurm:{slurm_id}",
+        name=f"{entry.name} ({count:,} tasks)" if count > 1 else entry.name,
+        state=state,
+        note=note,
+        slurm_id=slurm_id,
+        submitted=entry.submit_time or 0,
+        elapsed=entry.seconds_used + run_since_answer,
+        remaining=remaining,
+        gpus=entry.gpus,
+        attempts=entry.restarts + 1 if entry.batch_host else entry.restarts,
+        foreign=True,
+        log=entry.output,
+    )

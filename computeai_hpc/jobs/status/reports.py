@@ -1,11 +1,10 @@
-"""Reports of jobs, sweeps and tasks."""
+"""Reports of jobs, sweeps and tasks. Their fields are what `--json` prints."""
 
-import os
 import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,9 +13,9 @@ from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.common import files
+from computeai_hpc.common import log
 from computeai_hpc.jobs.planning.batch_file import one_line
-from computeai_hpc.jobs.status import advice, job_state, restarts, task_state, warnings
+from computeai_hpc.jobs.status import advice, job_state, restarts, roles, task_state, warnings
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
@@ -27,6 +26,8 @@ from computeai_hpc.storage.workspace.history import AttemptRecords, DamagedJobEr
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Added, Cause, Limit, RankExit, Stopping
 
+_LONGEST_COMMAND = 2000
+
 
 class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
     number: int
@@ -35,11 +36,11 @@ class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
     ranks: int
     started: float
     seconds: float
-    cause: Cause | None  # None while it runs
+    cause: Cause | None  # It is None while the attempt runs.
     resume_epoch: int | None  # These two are what the script was offered.
     resume_checkpoint: str | None
-    origin: str  # In words, what it was seen to start from.
-    loaded: str | None  # The checkpoint that it was seen to load.
+    origin: str  # In words, what the script was seen to start from.
+    loaded: str | None  # The checkpoint that the script was seen to load.
     added: list[str]  # The arguments that the probe gave the script.
     set_aside: list[str]
     put_back: list[str]
@@ -50,7 +51,7 @@ class RoleStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     first_rank: int
     command: str
-    states: list[str]  # of its ranks in the last attempt: waiting, running, succeeded, failed or stopped
+    states: list[str]  # Each rank's state in the last attempt: waiting, running, succeeded, failed or stopped.
 
 
 class TaskStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,7 +66,7 @@ class TaskStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 class FailureGroup(msgspec.Struct, frozen=True, kw_only=True):
     cause: Cause | None
-    error: str  # the last line of the first one's report
+    error: str  # The last line of the first task's error.
     count: int
     tasks: str
     example: str
@@ -80,32 +81,32 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     attempts_in_all: int = 0  # These two are summed over a sweep's tasks.
     seconds_in_all: float = 0
     summary: str = ""
-    next: str | None = None  # the command to type
+    next: str | None = None  # The command to type.
     cause: Cause | None = None
     limit: Limit | None = None
-    reason: str | None = None  # Slurm's, while it waits
+    reason: str | None = None  # Slurm's reason, while the job waits.
     expected_start: int | None = None
     warnings: list[str] = []
     restart: str | None = None  # What a restart would do, while the job is not over.
     drill: str | None = None
-    query_error: str | None = None  # set when the state is only the last one known
+    query_error: str | None = None  # With an error, the state is only the last one known.
     scheduler: str | None = None
-    slurm_cluster: str | None = None  # It is None for the login node's own.
+    slurm_cluster: str | None = None  # It is None for the login node's own cluster.
     submitted: float | None = None
     command: str = ""
     resources: Resources | None = None
     roles: list[RoleStatus] = []
-    images: dict[str, str] = {}  # each with its file, which is named by its digest
+    images: dict[str, str] = {}  # Each image with its file, which is named by its digest.
     code: Code | None = None
     datasets: list[str] = []
     shared_code: list[str] = []
     model: str | None = None
-    awaits_model: bool = False  # Its last supervisor has yet to choose its model and copy it.
+    awaits_model: bool = False  # The last supervisor has yet to choose the model and copy it.
     folders: dict[str, str] = {}
     purge_days: int | None = None
     purge_from: float | None = None
-    parameters: dict[str, str] = {}  # of one task
-    # Of a sweep, whose attempts are its tasks'.
+    parameters: dict[str, str] = {}  # Only a task of a sweep has these.
+    # Only a whole sweep has the rest. Its attempts are listed under its tasks.
     tasks: list[TaskStatus] = []
     counts: dict[JobState, int] = {}
     failures: list[FailureGroup] = []
@@ -125,42 +126,52 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
         return self.state not in (JobState.PENDING, JobState.RUNNING)
 
 
-def report_job(site: Site, address: JobRef, fresh: bool = False, brief: bool = False) -> JobStatus:
-    """If `brief`, a large sweep counts all its tasks, but lists only one of those that wait together."""
+class JobReading(NamedTuple):
+    status: JobStatus
+    tasks: list[tuple[TaskRecords, TaskState]]  # The tasks that were read for the report, if any were.
+
+
+def report_job(site: Site, ref: JobRef, fresh: bool = False, brief: bool = False) -> JobStatus:
+    """Report a job or a task. If `brief`, a large sweep lists only one of the tasks that wait together."""
     try:
-        return _report(site, address, Queue(site, fresh), brief)
+        return _read_job(site, ref, Queue(site, fresh), brief).status
     except DamagedJobError as error:
-        return _damaged(address.job, error)
+        return _report_damage(ref.job, error)
 
 
 def report_jobs(site: Site, jobs: Iterable[JobFolder], brief: bool = False) -> list[JobStatus]:
-    """If `brief`, a large sweep that has ended is reported by its totals alone."""
-    found, queue = [], Queue(site)
-    for job in jobs:
-        try:
-            kept = _of_overview(JobRecords(job)) if brief else None
-            found.append(kept or _report(site, JobRef(job), queue, brief))
-        except DamagedJobError as error:
-            if job.path.exists():  # else it was removed just now
-                found.append(_damaged(job, error))
-    return found
+    """Report these jobs, with one query to Slurm. If `brief`, a large sweep that has ended has only its totals."""
+    queue = Queue(site)
+    readings = (read_listed_job(site, job, queue, brief) for job in jobs)
+    return [reading.status for reading in readings if reading]
 
 
-def _of_overview(records: JobRecords) -> JobStatus | None:
-    kept = overview.summarise_sweep(records)
-    if kept is None:
+def read_listed_job(site: Site, job: JobFolder, queue: Queue, brief: bool) -> JobReading | None:
+    """Read one job of a listing. Return None if it has been removed since it was listed."""
+    try:
+        if brief and (totals := _report_totals(JobRecords(job))):
+            return JobReading(totals, [])
+        return _read_job(site, JobRef(job), queue, brief)
+    except DamagedJobError as error:
+        return JobReading(_report_damage(job, error), []) if job.path.exists() else None
+
+
+def _report_totals(records: JobRecords) -> JobStatus | None:
+    """Report a large sweep that has ended from its overview. Return None if the job has no current overview."""
+    totals = overview.summarise_sweep(records)
+    if totals is None:
         return None
-    counts = job_state.count_states(TaskState(JobState(state), tasks=count) for state, count in kept.counts.items())
+    counts = job_state.count_states(TaskState(JobState(state), tasks=count) for state, count in totals.counts.items())
     plan = records.submissions[max(records.submissions)].plan
-    with suppress(OSError):
+    with log.on_error("cannot mark a sweep as finished", OSError):
         job_state.mark_finished(records)
     return JobStatus(
         name=records.job.name,
         id=records.folder.id,
         state=next(iter(counts)),
         slurm_ids=records.slurm_ids,
-        attempts_in_all=kept.attempts,
-        seconds_in_all=kept.seconds,
+        attempts_in_all=totals.attempts,
+        seconds_in_all=totals.seconds,
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,
         submitted=records.job.time,
@@ -169,37 +180,35 @@ def _of_overview(records: JobRecords) -> JobStatus | None:
     )
 
 
-def name_of(job: JobFolder) -> str:
-    """For one whose own records cannot say."""
-    names = files.names_in(job.workspace.names)
-    return next((name for name in names if (held := job.workspace.named(name)) and held.id == job.id), job.id)
+def _report_damage(job: JobFolder, error: DamagedJobError) -> JobStatus:
+    return JobStatus(name=job.find_name(), id=job.id, state=JobState.UNKNOWN, summary=error.title, next=error.fix)
 
 
-def _damaged(job: JobFolder, error: DamagedJobError) -> JobStatus:
-    return JobStatus(name=name_of(job), id=job.id, state=JobState.UNKNOWN, summary=error.title, next=error.fix)
+def report_attempts(task: TaskRecords, state: TaskState) -> list[AttemptStatus]:
+    """Report all of a task's attempts, oldest first."""
+    last = task.last
+    return [_report_attempt(attempt, state if attempt is last else None) for attempt in task.attempts]
 
 
-def _attempt(attempt: AttemptRecords, cause: Cause | None, running: bool) -> AttemptStatus:
-    point, added, started = attempt.offered, attempt.last(Added), attempt.started
-    if attempt.ended:
-        cause = attempt.ended.cause
-    elif running:
-        cause = None
-    elif cause is None:
-        stopping = attempt.last(Stopping)
-        cause = stopping.cause if stopping else Cause.LOST
+def _report_attempt(attempt: AttemptRecords, state: TaskState | None) -> AttemptStatus:
+    """Report an attempt. Only the task's last attempt is given the task's state."""
+    started = attempt.started
+    offered = attempt.offered
+    added = attempt.last(Added)
+    is_running = state is not None and state.state is JobState.RUNNING and not attempt.ended
+    seconds = max(0, time.time() - started.time) if is_running else attempt.seconds
     return AttemptStatus(
         number=attempt.number,
         slurm_id=started.slurm_id,
         nodes=started.nodes,
         ranks=started.ranks,
         started=started.time,
-        seconds=round(max(0, time.time() - started.time) if running else attempt.seconds, 1),
-        cause=cause,
-        resume_epoch=point.epoch if point else None,
-        resume_checkpoint=point.path if point else None,
-        origin=restarts.origin(attempt),
-        loaded=restarts.loaded(attempt),
+        seconds=round(seconds, 1),
+        cause=None if is_running else _find_cause(attempt, state),
+        resume_epoch=offered.epoch if offered else None,
+        resume_checkpoint=offered.path if offered else None,
+        origin=restarts.describe_origin(attempt),
+        loaded=restarts.find_loaded_checkpoint(attempt),
         added=added.words if added else [],
         set_aside=attempt.set_aside,
         put_back=attempt.put_back,
@@ -207,167 +216,138 @@ def _attempt(attempt: AttemptRecords, cause: Cause | None, running: bool) -> Att
     )
 
 
-def attempts_of(history: TaskRecords, now: TaskState) -> list[AttemptStatus]:
-    last, running = history.last, now.state is JobState.RUNNING
-    return [
-        _attempt(one, now.cause if one is last else None, one is last and running and not one.ended)
-        for one in history.attempts
-    ]
+def _find_cause(attempt: AttemptRecords, state: TaskState | None) -> Cause:
+    """Return why an attempt that no longer runs has ended."""
+    if attempt.ended:
+        return attempt.ended.cause
+    if state and state.cause:
+        return state.cause
+    stopping = attempt.last(Stopping)
+    return stopping.cause if stopping else Cause.LOST
 
 
-def _roles(history: TaskRecords, state: JobState) -> list[RoleStatus]:
-    last, found, first = history.last, [], 0
-    written = set(files.names_in(last.folder.path)) if last and history.plan.roles else set()
-
-    def state_of(rank: int) -> str:
-        if state is JobState.PENDING or last is None:
-            return "waiting" if state is JobState.PENDING else "stopped"
-        if (
-            end := files.read_if_whole(path, RankExit) if (path := last.folder.exit(rank)).name in written else None
-        ) is None:
-            return "running" if state is JobState.RUNNING else "stopped"
-        if end.stopped:
-            return "stopped"
-        return "failed" if end.code else "succeeded"
-
-    for role in history.plan.roles:
-        states = list(map(state_of, range(first, first + role.ranks)))
-        words = list(map(os.fsdecode, role.command))
-        command = one_line(words[-1:] if words[-2:-1] and "command -v bash" in words[-2] else words)
-        found.append(RoleStatus(name=role.name, first_rank=first, command=command, states=states))
-        first += role.ranks
-    return found
+def _report_roles(task: TaskRecords, state: JobState) -> list[RoleStatus]:
+    rank_states = roles.read_rank_states(task, state) if task.plan.roles else []
+    reports = []
+    first_rank = 0
+    for role in task.plan.roles:
+        states = rank_states[first_rank : first_rank + role.ranks]
+        command = roles.format_command(role.command)
+        reports.append(RoleStatus(name=role.name, first_rank=first_rank, command=command, states=states))
+        first_rank += role.ranks
+    return reports
 
 
-def _model_of(address: JobRef, history: TaskRecords, now: TaskState, brief: bool) -> tuple[str | None, list[str], bool]:
-    """Return the job's catalogued model, the warnings on it, and whether it is yet to come."""
-    if not now.settled:
-        return None, [], False
-    is_marked = not brief and address.task is None and address.job.uncatalogued.exists()
-    model, on_model = warnings.on_model(address.job, history.job.name)
-    return model, on_model, is_marked and not on_model
+def _read_job(site: Site, ref: JobRef, queue: Queue, brief: bool) -> JobReading:
+    tasks = job_state.standings(ref, queue, brief)
+    first, first_state = tasks[0]
+    report = _start_report(site, ref, tasks, queue.of(first.records.cluster))
+    if first_state.settled:
+        report = _add_model(report, ref, first.job.name, brief)
+    if ref.task is not None or not first.records.sweep:
+        return JobReading(_add_task(report, first, first_state), tasks)
+    if all(state.settled for _, state in tasks):
+        overview.keep([(task, state.state) for task, state in tasks])
+    return JobReading(_add_sweep(report, tasks), tasks)
 
 
-def _first_waiting(found: list[tuple[TaskRecords, TaskState]]) -> QueueEntry | None:
-    entries = (now.entry for _, now in found if now.state is JobState.PENDING)
+def _find_first_waiting(tasks: list[tuple[TaskRecords, TaskState]]) -> QueueEntry | None:
+    entries = (state.entry for _, state in tasks if state.state is JobState.PENDING)
     return next((entry for entry in entries if entry and entry.state == "PENDING"), None)
 
 
-def _report(site: Site, address: JobRef, queue: Queue, brief: bool) -> JobStatus:
-    found = job_state.standings(address, queue, brief)
-    history, now = found[0]
-    queue = queue.of(history.records.cluster)
-    waiting = _first_waiting(found)
-    reason, plan, days = waiting.reason if waiting else "", history.plan, site.profile.purge_days
-    asked_slurm = queue.is_loaded and any(task_state.needs_slurm(one) for one, _ in found)
-    model, on_model, awaits_model = _model_of(address, history, now, brief)
-    report = JobStatus(
-        name=history.name,
-        id=address.id,
-        state=now.state,
-        reason=reason or None,
+def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskState]], queue: Queue) -> JobStatus:
+    """Fill in the fields that a single task and a whole sweep have in common."""
+    first, first_state = tasks[0]
+    plan = first.plan
+    purge_days = site.profile.purge_days
+    waiting = _find_first_waiting(tasks)
+    has_asked_slurm = queue.is_loaded and any(task_state.needs_slurm(task) for task, _ in tasks)
+    return JobStatus(
+        name=first.name,
+        id=ref.id,
+        state=first_state.state,
+        reason=waiting.reason if waiting and waiting.reason else None,
         expected_start=waiting.start_time if waiting else None,
-        query_error=queue.view.error if asked_slurm else None,
+        query_error=queue.view.error if has_asked_slurm else None,
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,
-        submitted=history.job.time,
-        command=one_line(plan.program.argv, 2000),
+        submitted=first.job.time,
         resources=None if plan.kind.runs_user_script else plan.allocation,
-        roles=_roles(history, now.state),
+        roles=_report_roles(first, first_state.state),
         images={container.reference: container.path for container in plan.containers},
         code=plan.code,
         datasets=list(map(str, plan.inputs.datasets)),
         shared_code=list(map(str, plan.inputs.code)),
-        model=model,
-        awaits_model=awaits_model,
-        warnings=on_model,
-        purge_days=days,
-        purge_from=days and history.job.time + days * 86400,
+        purge_days=purge_days,
+        purge_from=purge_days and first.job.time + purge_days * 86400,
     )
-    if address.task is None and history.records.sweep:
-        if all(now.settled for _, now in found):
-            overview.keep([(history, now.state) for history, now in found])
-        return _as_sweep(report, found)
-    attempts = attempts_of(history, now)
-    summary, next_command = advice.on_job(history, now.state, now.cause, now.limit, reason)
-    folders = {
-        "work": working_folder.locate_working_folder(history),
-        "output": history.task.output,
-        "checkpoints": history.task.checkpoints,
-    }
+
+
+def _add_model(report: JobStatus, ref: JobRef, job_name: str, brief: bool) -> JobStatus:
+    # The mark is read first, because it is removed after the model has been recorded.
+    is_marked = not brief and ref.task is None and ref.job.uncatalogued.exists()
+    model, problems = warnings.on_model(ref.job, job_name)
+    return msgspec.structs.replace(report, model=model, warnings=problems, awaits_model=is_marked and not problems)
+
+
+def _add_task(report: JobStatus, task: TaskRecords, state: TaskState) -> JobStatus:
+    attempts = report_attempts(task, state)
+    summary, next_command = advice.summarise_task(task, state, report.reason)
     return msgspec.structs.replace(
         report,
-        slurm_ids=history.slurm_ids,
+        slurm_ids=task.slurm_ids,
         attempts=attempts,
         attempts_in_all=len(attempts),
         seconds_in_all=sum(attempt.seconds for attempt in attempts),
         summary=summary,
         next=next_command,
-        cause=now.cause,
-        limit=now.limit,
-        restart=restarts.forecast(history),
-        warnings=_warnings(history, now) + on_model + warnings.on_damage(history.records),
-        drill=restarts.drill(history),
-        command=one_line(history.argv, 2000),
-        parameters=history.records.parameters(history.index),
-        folders={name: str(path) for name, path in (folders | {"job": history.folder.path}).items()},
+        cause=state.cause,
+        limit=state.limit,
+        restart=restarts.describe_restart(task),
+        warnings=warnings.on_task(task, state) + report.warnings + warnings.on_damage(task.records),
+        drill=restarts.describe_drill(task),
+        command=one_line(task.argv, _LONGEST_COMMAND),
+        parameters=task.records.parameters(task.index),
+        folders={
+            "work": str(working_folder.locate_working_folder(task)),
+            "output": str(task.task.output),
+            "checkpoints": str(task.task.checkpoints),
+            "job": str(task.folder.path),
+        },
     )
 
 
-def _warnings(history: TaskRecords, now: TaskState) -> list[str]:
-    return (
-        warnings.on_silence(history, now.state)
-        + warnings.on_task(history)
-        + warnings.on_records(history, now.state, now.cause)
-    )
-
-
-def _warnings_of_sweep(found: list[tuple[TaskRecords, TaskState]]) -> list[str]:
-    """Give those of the first task that has any, and name the other tasks whose loss is NaN."""
-    each = ((history, _warnings(history, now)) for history, now in found if history.attempts)
-    first, own = next((pair for pair in each if pair[1]), (found[0][0], []))
-    texts = [f"{first.name}: {warning}" for warning in own]
-    if diverged := [history.index for history, _ in found if history is not first and history.loss.not_finite]:
-        texts.append(f"The loss is NaN or infinite in these tasks: {str(TaskSet.from_numbers(diverged))[:200]}.")
-    return texts + warnings.on_damage(first.records)
-
-
-def _as_sweep(report: JobStatus, found: list[tuple[TaskRecords, TaskState]]) -> JobStatus:
-    records = found[0][0].records
-    tasks = [
+def _add_sweep(report: JobStatus, tasks: list[tuple[TaskRecords, TaskState]]) -> JobStatus:
+    records = tasks[0][0].records
+    task_reports = [
         TaskStatus(
-            name=history.name,
-            task=history.index,
-            state=now.state,
-            cause=now.cause,
-            parameters=records.parameters(history.index),
-            slurm_ids=history.slurm_ids,
-            attempts=attempts_of(history, now),
+            name=task.name,
+            task=task.index,
+            state=state.state,
+            cause=state.cause,
+            parameters=records.parameters(task.index),
+            slurm_ids=task.slurm_ids,
+            attempts=report_attempts(task, state),
         )
-        for history, now in found
+        for task, state in tasks
     ]
-    counts = job_state.count_states(now for _, now in found)
-    state, name = next(iter(counts)), records.job.name
-    why = f" They wait: {advice.waiting_for(report.reason)}." if report.reason and state is JobState.PENDING else ""
-    again = f"computeai resume {name} --failed"
-    if any(task.cause is Cause.CRASHED for task in tasks) and not found[0][0].plan.kind.runs_user_script:
-        again = f"correct the script, then {again} --fresh-code"
-    next_command = {JobState.COMPLETED: f"computeai metrics {name}", JobState.FAILED: again}
-    usual = f"computeai wait {name}" if state in (JobState.RUNNING, JobState.PENDING) else f"computeai resume {name}"
+    counts = job_state.count_states(state for _, state in tasks)
+    summary, next_command = advice.summarise_sweep(tasks, counts, report.reason)
     return msgspec.structs.replace(
         report,
-        name=name,
-        command=one_line(records.submissions[min(records.submissions)].plan.program.argv, 2000),
-        state=state,
+        name=records.job.name,
+        command=one_line(records.first_plan.program.argv, _LONGEST_COMMAND),
+        state=next(iter(counts)),
         slurm_ids=records.slurm_ids,
-        summary=f"Of {len(records.tasks):,} tasks: {', '.join(f'{n:,} {s.lower()}' for s, n in counts.items())}.{why}",
-        next=next_command.get(state, usual),
-        warnings=_warnings_of_sweep(found) + report.warnings,
-        attempts_in_all=sum(len(task.attempts) for task in tasks),
-        seconds_in_all=sum(attempt.seconds for task in tasks for attempt in task.attempts),
-        tasks=tasks,
+        summary=summary,
+        next=next_command,
+        warnings=warnings.on_sweep(tasks) + report.warnings,
+        attempts_in_all=sum(len(task.attempts) for task in task_reports),
+        seconds_in_all=sum(attempt.seconds for task in task_reports for attempt in task.attempts),
+        tasks=task_reports,
         counts=counts,
-        failures=_failures(tasks),
+        failures=_group_failures(task_reports),
         folders={
             "work": str(records.folder.tasks),
             "checkpoints": str(records.folder.checkpoints),
@@ -377,20 +357,28 @@ def _as_sweep(report: JobStatus, found: list[tuple[TaskRecords, TaskState]]) -> 
     )
 
 
-def _failures(tasks: list[TaskStatus]) -> list[FailureGroup]:
-    """Errors that differ only in their numbers are one."""
-    groups = defaultdict[tuple[Cause | None, str], list[tuple[TaskStatus, str]]](list)
-    for task in (task for task in tasks if task.state is JobState.FAILED):
-        failure = task.attempts[-1].failure if task.attempts else None
-        error = (failure.tail.rpartition("\n")[2][:200] or f"exit status {failure.code}") if failure else ""
-        groups[task.cause, re.sub(r"[-+.\de]*\d", "", error)].append((task, error))
+def _read_last_error(task: TaskStatus) -> str:
+    failure = task.attempts[-1].failure if task.attempts else None
+    if failure is None:
+        return ""
+    last_line = failure.tail.rpartition("\n")[2]
+    return last_line[:200] or f"exit status {failure.code}"
+
+
+def _group_failures(tasks: list[TaskStatus]) -> list[FailureGroup]:
+    """Group the failed tasks by cause and error, largest group first. Numbers in an error make no difference."""
+    groups = defaultdict[tuple[Cause | None, str], list[TaskStatus]](list)
+    for task in tasks:
+        if task.state is JobState.FAILED:
+            without_numbers = re.sub(r"[-+.\de]*\d", "", _read_last_error(task))
+            groups[task.cause, without_numbers].append(task)
     return [
         FailureGroup(
-            cause=cause,
-            error=members[0][1],
+            cause=members[0].cause,
+            error=_read_last_error(members[0]),
             count=len(members),
-            tasks=str(TaskSet.from_numbers(t.task for t, _ in members)),
-            example=members[0][0].name,
+            tasks=str(TaskSet.from_numbers(task.task for task in members)),
+            example=members[0].name,
         )
-        for (cause, _), members in sorted(groups.items(), key=lambda group: -len(group[1]))
+        for members in sorted(groups.values(), key=len, reverse=True)
     ]

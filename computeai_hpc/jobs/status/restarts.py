@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Iterator
 
 from computeai_hpc.common import files
 from computeai_hpc.common.units import format_duration
@@ -17,67 +18,71 @@ from computeai_hpc.storage.workspace.records import (
     Way,
 )
 
-THE_START = "from the start"
-_LINES = (
+FROM_THE_START = "from the start"
+_RESUMING_CODE = (
     '    if path := os.environ.get("COMPUTEAI_RESUME_CHECKPOINT"):\n'
     "        model.load_state_dict(torch.load(path))\n"
     '    first_epoch = int(os.environ.get("COMPUTEAI_RESUME_EPOCH", -1)) + 1'
 )
 
 
-def loaded(attempt: AttemptRecords) -> str | None:
-    if attempt.last(Unloaded):
-        return None
+def find_loaded_checkpoint(attempt: AttemptRecords) -> str | None:
+    """Return the path of the checkpoint that the script was seen to load."""
     verdict = attempt.verdict
-    if isinstance(verdict, StartedOver):
-        return verdict.loaded
-    return verdict.path if verdict else None
+    if verdict is None or attempt.last(Unloaded):
+        return None
+    return verdict.loaded if isinstance(verdict, StartedOver) else verdict.path
 
 
-def origin(attempt: AttemptRecords) -> str:
+def describe_origin(attempt: AttemptRecords) -> str:
     """Say what an attempt started from, and no more than was seen."""
-    verdict, offered = attempt.verdict, attempt.offered
+    verdict = attempt.verdict
+    offered = attempt.offered.path if attempt.offered else None
     if unloaded := attempt.last(Unloaded):
         return f"was loading {os.path.basename(unloaded.path)}"
     if isinstance(verdict, StartedOver):
         return "started over"
-    if verdict and verdict.is_new_stage:
+    if verdict is None:
+        path = _find_planned_path(attempt) or offered
+        return f"was offered {os.path.basename(path)}" if path else FROM_THE_START
+    if verdict.is_new_stage:
         return "began a later stage"
-    if verdict:
-        path = verdict.path or (offered.path if offered else None)
-        return f"from {os.path.basename(path)}" if path else "went on from a save of its own"
-    planned = _planned(attempt)
-    path = planned.path if planned else None
-    path = path or (offered.path if offered else None)
-    return f"was offered {os.path.basename(path)}" if path else THE_START
+    path = verdict.path or offered
+    return f"from {os.path.basename(path)}" if path else "went on from a save of its own"
 
 
-def _planned(attempt: AttemptRecords) -> Outlook | None:
+def _find_plan(attempt: AttemptRecords) -> Outlook | None:
+    """Return how the attempt was meant to resume when it started."""
     resuming = attempt.last(Resuming)
     return resuming.outlook if resuming else None
 
 
-def _way_after(history: TaskRecords, attempt: AttemptRecords) -> Way | None:
-    following = next((one for one in history.attempts if one.number > attempt.number), None)
-    planned = _planned(following) if following else None
+def _find_planned_path(attempt: AttemptRecords) -> str | None:
+    planned = _find_plan(attempt)
+    return planned.path if planned else None
+
+
+def _find_way_after(task: TaskRecords, attempt: AttemptRecords) -> Way | None:
+    """Return the way in which the next attempt was meant to resume."""
+    following = next((other for other in task.attempts if other.number > attempt.number), None)
+    planned = _find_plan(following) if following else None
     return planned.way if planned else None
 
 
-def _latest_outlook(history: TaskRecords) -> Outlook | None:
-    for attempt in reversed(history.attempts[-2:]):
-        if found := files.read_if_whole(attempt.folder.outlook, Outlook, history.records.damaged):
-            return found
+def _read_outlook(task: TaskRecords) -> Outlook | None:
+    """Return what a restart would do now, for a training job that has begun and has not ended."""
+    if not task.attempts or task.plan.kind.is_service or task.recorded_ending:
+        return None
+    # An attempt that has only just begun has no outlook yet, so the attempt before it is asked too.
+    for attempt in reversed(task.attempts[-2:]):
+        if outlook := files.read_if_whole(attempt.folder.outlook, Outlook, task.records.damaged):
+            return outlook
     return None
 
 
-def _current_outlook(history: TaskRecords) -> Outlook | None:
-    is_training = history.attempts and not history.plan.kind.is_service and not history.recorded_ending
-    return _latest_outlook(history) if is_training else None
-
-
-def forecast(history: TaskRecords) -> str | None:
+def describe_restart(task: TaskRecords) -> str | None:
     """Say what a restart would do. There is nothing to say before the first step or save, or after the end."""
-    outlook = _current_outlook(history)
+    outlook = _read_outlook(task)
     if outlook is None:
         return None
     if outlook.way is Way.NO_SAVE:
@@ -86,11 +91,11 @@ def forecast(history: TaskRecords) -> str | None:
     if outlook.way.starts_over or outlook.has_failed:
         return f"A restart would start over, and not from {name}." if name else "A restart would start over."
     if outlook.way is Way.FIT:
-        every = format_duration(history.plan.checkpoints.save_every)
-        without_warning = f"from {name}" if name else f"from a save that it makes every {every}"
+        interval = format_duration(task.plan.checkpoints.save_every)
+        save = name or f"a save that it makes every {interval}"
         return (
             f"The probe would resume {outlook.library} from the step at which it is told to stop, "
-            f"or after a stop without warning {without_warning}."
+            f"or after a stop without warning from {save}."
         )
     if outlook.way is Way.UNSEEN:
         return (
@@ -106,140 +111,187 @@ def forecast(history: TaskRecords) -> str | None:
     return f"A restart would resume from {name}, {how[outlook.way]}."
 
 
-def drill(history: TaskRecords) -> str | None:
-    if not history.plan.recovery.drill:
+def describe_drill(task: TaskRecords) -> str | None:
+    """Say how far the --drill has come, if the job has one."""
+    if not task.plan.recovery.drill:
         return None
-    attempts = history.attempts_of(history.number)
-    drilled = next((one.number for one in attempts if one.ended and one.ended.cause is Cause.DRILL), None)
-    if drilled is None:
-        return "not held, since the job ended before a save" if history.recorded_ending else "waits for the first save"
-    judged = next((one for one in attempts if one.number > drilled and one.verdict), None)
-    if judged and isinstance(judged.verdict, Continued):
-        return f"passed: attempt {judged.number} went on, {origin(judged)}"
-    if judged:
-        return f"failed: attempt {judged.number} started over"
-    if history.recorded_ending:
+    attempts = task.attempts_of(task.number)
+    for position, attempt in enumerate(attempts):
+        if attempt.ended and attempt.ended.cause is Cause.DRILL:
+            return _describe_drill_result(task, attempt, attempts[position + 1 :])
+    if task.recorded_ending:
+        return "not held, since the job ended before a save"
+    return "waits for the first save"
+
+
+def _describe_drill_result(task: TaskRecords, interrupted: AttemptRecords, later: list[AttemptRecords]) -> str:
+    for attempt in later:
+        if isinstance(attempt.verdict, Continued):
+            return f"passed: attempt {attempt.number} went on, {describe_origin(attempt)}"
+        if attempt.verdict:
+            return f"failed: attempt {attempt.number} started over"
+    if task.recorded_ending:
         return "undecided: after the interruption, nothing showed whether the script went on"
-    return f"attempt {drilled} was interrupted; waits for a sign that the script goes on"
+    return f"attempt {interrupted.number} was interrupted; waits for a sign that the script goes on"
 
 
-def _fix(history: TaskRecords, outlook: Outlook | None) -> str:
+def _suggest_fix(task: TaskRecords, outlook: Outlook | None) -> str:
     """Say what would make this kind of script resume."""
-    way = outlook.way if outlook else Way.UNSEEN
-    flags = outlook.flags if outlook else []
-    words = " ".join([*flags[:1], "{checkpoint}"])
-    if outlook and outlook.is_switch:
-        words = flags[0]
-    if history.plan.checkpoints.resume_args:
-        given = shlex.join(history.plan.checkpoints.resume_args)
-        return f"Your --resume-args ({given}) had no effect. Check that the script acts on it, and counts on from it."
-    if way is Way.FIT:
-        return "The model, its settings or the call of its training loop differed from those of the saved run."
-    if way is Way.OPTION:
-        return f"Its {flags[0]} was added, and that did not make it go on. Save and restore the epoch or step as well."
-    if way is Way.OPTION_CRASHED:
-        return "It crashed with its own resume option. Correct that, or give other words with --resume-args."
-    if way is Way.SEVERAL_OPTIONS:
-        return f"It has {' and '.join(flags)}. Say which to use: --resume-args '{words}'"
-    if way is Way.SEVERAL_MODELS:
+    if task.plan.checkpoints.resume_args:
+        given = shlex.join(task.plan.checkpoints.resume_args)
         return (
+            f"Your --resume-args ({given}) had no effect. "
+            "Check that the script loads the checkpoint, and counts on from the saved epoch or step."
+        )
+    outlook = outlook or Outlook(way=Way.UNSEEN)
+    flags = outlook.flags
+    resume_args = flags[0] if outlook.is_switch else " ".join([*flags[:1], "{checkpoint}"])
+    fixes = {
+        Way.FIT: "The model, its settings or the call of its training loop differed from those of the saved run.",
+        Way.OPTION_CRASHED: (
+            "The script crashed with its own resume option. Correct that, or give other arguments with --resume-args."
+        ),
+        Way.SEVERAL_OPTIONS: f"It has {' and '.join(flags)}. Say which to use: --resume-args '{resume_args}'",
+        Way.SEVERAL_MODELS: (
             "It trains several models, and none may be given another's checkpoint. "
             "Run each as a task of a sweep, or as a command with an argument of its own."
-        )
-    if way is Way.NO_OPTIMIZER:
-        return f"Its save was not seen to hold an optimizer's state. To use it anyway: --resume-args '{words}'"
-    if way is Way.VARIABLE:
-        return "It reads the resume variables. Make it count on from the saved epoch or step as well."
-    return f"Add --resume-args '--resume {{checkpoint}}', with your script's own option, or these lines:\n{_LINES}"
+        ),
+        Way.NO_OPTIMIZER: (
+            f"Its save was not seen to hold an optimizer's state. To use it anyway: --resume-args '{resume_args}'"
+        ),
+        Way.VARIABLE: "It reads the resume variables. Make it count on from the saved epoch or step as well.",
+    }
+    if outlook.way in fixes:
+        return fixes[outlook.way]
+    if outlook.way is Way.OPTION:
+        return f"Its {flags[0]} was added, and that did not make it go on. Save and restore the epoch or step as well."
+    return (
+        f"Add --resume-args '--resume {{checkpoint}}', with your script's own option, or these lines:\n{_RESUMING_CODE}"
+    )
 
 
-def _on_starting_over(history: TaskRecords) -> list[str]:
-    for attempt in reversed(history.attempts):
-        verdict = attempt.verdict
-        if not isinstance(verdict, StartedOver):
-            continue
-        what = "found no checkpoint, and started over" if not attempt.offered else "started over"
-        if verdict.loaded:
-            what = f"loaded {os.path.basename(verdict.loaded)}, and yet started over in its count"
-        text = f"In attempt {attempt.number} the script {what}."
-        if verdict.kept_in and os.path.isdir(verdict.kept_in):
-            text += f" The earlier checkpoints are kept in {verdict.kept_in}."
-        planned = _planned(attempt)
-        if planned and planned.way is Way.NO_SAVE:
-            return [f"{text} If it saves any, say where with --checkpoint-dir or --checkpoint-pattern."]
-        # After `resume`, the fix has been given or tried.
-        return [f"{text} {_fix(history, planned)}" if attempt.started.request == history.number else text]
-    outlook = _current_outlook(history)
-    if outlook and outlook.way.starts_over:
-        return [f"If it is interrupted, the script will start over. {_fix(history, outlook)}"]
-    return []
+def list_warnings(task: TaskRecords) -> list[str]:
+    """Return the warnings about how a task has resumed, and how it would."""
+    checks = (
+        _warn_of_shared_folder,
+        _warn_of_crashed_options,
+        _warn_of_unused_resume_args,
+        _warn_of_missing_checkpoint,
+        _warn_of_starting_over,
+        _warn_of_crash_while_loading,
+        _warn_of_old_pickled_state,
+        _warn_of_unsafe_saves,
+    )
+    return [warning for check in checks for warning in check(task)]
 
 
-def _on_loading(history: TaskRecords) -> list[str]:
-    last = history.attempts[-1] if history.attempts else None
-    unloaded = last.last(Unloaded) if last else None
-    if not (last and unloaded and last.ended and last.ended.cause is Cause.CRASHED):
-        return []
-    return [
-        f"Attempt {last.number} crashed while the probe was resuming it from {unloaded.path}, which is kept. "
-        f"If the script cannot load that, this starts it over: computeai resume {history.name} --no-probe"
-    ]
+def _find_restart_without_checkpoint(task: TaskRecords) -> AttemptRecords | None:
+    """Return the last attempt, if it is a restart for which no checkpoint was found."""
+    attempts = task.attempts_of(task.number)
+    if not attempts:
+        return None
+    last = attempts[-1]
+    is_restart = last.number > 1 and last.last(Resuming) is not None
+    if is_restart and not last.offered and not _find_planned_path(last):
+        return last
+    return None
 
 
-def _on_pickled_state(history: TaskRecords) -> list[str]:
-    for attempt in reversed(history.attempts):
-        resuming = attempt.last(Resuming)
-        if resuming and resuming.newer_than_pickle:
-            return [
-                f"Attempt {attempt.number} was given what checkpoint() had returned in an earlier attempt, which is "
-                f"older than {resuming.newer_than_pickle}. Let the function load $COMPUTEAI_RESUME_CHECKPOINT."
-            ]
-    return []
-
-
-def _on_protection(history: TaskRecords) -> list[str]:
-    outlook = _current_outlook(history)
-    if outlook is None:
-        return []
-    found = [
-        f"An interruption in the middle of a save would leave no whole {path}: {reason}."
-        for path, reason in outlook.unprotected.items()
-    ]
-    if outlook.unsaved:
-        found.append(f"The probe could not save {outlook.library or 'the training loop'}: {outlook.unsaved}.")
-    return found
-
-
-def warnings(history: TaskRecords) -> list[str]:
-    attempts = history.attempts_of(history.number)
-    found = []
-    last = attempts[-1] if attempts else None
-    planned = _planned(last) if last else None
-    has_found_nothing = last and last.number > 1 and last.last(Resuming) and not last.offered
-    has_found_nothing = has_found_nothing and not (planned and planned.path)
-    if has_found_nothing and not history.plan.checkpoints.folder and history.task.shares_folder.exists():
-        found.append(
+def _warn_of_shared_folder(task: TaskRecords) -> Iterator[str]:
+    if task.plan.checkpoints.folder or not _find_restart_without_checkpoint(task):
+        return
+    if task.task.shares_folder.exists():
+        yield (
             "Other jobs or tasks ran in place in the same folder, so no checkpoint was looked for there. "
             "Save to $CHECKPOINT_DIR, or give each its own --checkpoint-dir."
         )
-    for attempt in attempts:
+
+
+def _warn_of_crashed_options(task: TaskRecords) -> Iterator[str]:
+    for attempt in task.attempts_of(task.number):
         added = attempt.last(Added)
-        if added and attempt.ended and attempt.ended.option_crashed:
-            what = "crashed before its first step"
-            if _way_after(history, attempt) is Way.SEVERAL_MODELS:
-                what = "was about to resume two models from one checkpoint"
-            found.append(
-                f"Attempt {attempt.number} {what} when it was given {shlex.join(added.words)}, "
-                f"so the script was run once more without that. See: computeai logs {history.name} "
-                f"--attempt {attempt.number}"
-            )
-    if any(resuming.args_unfilled for attempt in attempts if (resuming := attempt.last(Resuming))):
-        found.append("--resume-args was left off, since the checkpoint's name has no epoch. Use {checkpoint} alone.")
-    if last and has_found_nothing and last.verdict is None:
-        found.append(
-            f"Attempt {last.number} found no checkpoint, and began afresh. "
+        if not (added and attempt.ended and attempt.ended.option_crashed):
+            continue
+        what = "crashed before its first step"
+        if _find_way_after(task, attempt) is Way.SEVERAL_MODELS:
+            what = "was about to resume two models from one checkpoint"
+        yield (
+            f"Attempt {attempt.number} {what} when it was given {shlex.join(added.words)}, "
+            f"so the script was run once more without that. See: computeai logs {task.name} --attempt {attempt.number}"
+        )
+
+
+def _warn_of_unused_resume_args(task: TaskRecords) -> Iterator[str]:
+    records = (attempt.last(Resuming) for attempt in task.attempts_of(task.number))
+    if any(resuming and resuming.args_unfilled for resuming in records):
+        yield "--resume-args was left off, since the checkpoint's name has no epoch. Use {checkpoint} alone."
+
+
+def _warn_of_missing_checkpoint(task: TaskRecords) -> Iterator[str]:
+    attempt = _find_restart_without_checkpoint(task)
+    if attempt and attempt.verdict is None:
+        yield (
+            f"Attempt {attempt.number} found no checkpoint, and began afresh. "
             "If the script saves any, say where with --checkpoint-dir or --checkpoint-pattern."
         )
-    return (
-        found + _on_starting_over(history) + _on_loading(history) + _on_pickled_state(history) + _on_protection(history)
-    )
+
+
+def _warn_of_starting_over(task: TaskRecords) -> Iterator[str]:
+    for attempt in reversed(task.attempts):
+        if isinstance(attempt.verdict, StartedOver):
+            yield _describe_starting_over(task, attempt, attempt.verdict)
+            return
+    outlook = _read_outlook(task)
+    if outlook and outlook.way.starts_over:
+        yield f"If it is interrupted, the script will start over. {_suggest_fix(task, outlook)}"
+
+
+def _describe_starting_over(task: TaskRecords, attempt: AttemptRecords, verdict: StartedOver) -> str:
+    if verdict.loaded:
+        what = f"loaded {os.path.basename(verdict.loaded)}, and yet started over in its count"
+    elif attempt.offered:
+        what = "started over"
+    else:
+        what = "found no checkpoint, and started over"
+    text = f"In attempt {attempt.number} the script {what}."
+    if verdict.kept_in and os.path.isdir(verdict.kept_in):
+        text += f" The earlier checkpoints are kept in {verdict.kept_in}."
+    planned = _find_plan(attempt)
+    if planned and planned.way is Way.NO_SAVE:
+        return f"{text} If it saves any, say where with --checkpoint-dir or --checkpoint-pattern."
+    if attempt.started.request != task.number:
+        return text  # The user has resumed the job since, and so has seen the fix or tried it.
+    return f"{text} {_suggest_fix(task, planned)}"
+
+
+def _warn_of_crash_while_loading(task: TaskRecords) -> Iterator[str]:
+    if not task.attempts:
+        return
+    last = task.attempts[-1]
+    unloaded = last.last(Unloaded)
+    if unloaded and last.ended and last.ended.cause is Cause.CRASHED:
+        yield (
+            f"Attempt {last.number} crashed while the probe was resuming it from {unloaded.path}, which is kept. "
+            f"If the script cannot load that, this starts it over: computeai resume {task.name} --no-probe"
+        )
+
+
+def _warn_of_old_pickled_state(task: TaskRecords) -> Iterator[str]:
+    for attempt in reversed(task.attempts):
+        resuming = attempt.last(Resuming)
+        if resuming and resuming.newer_than_pickle:
+            yield (
+                f"Attempt {attempt.number} was given what checkpoint() had returned in an earlier attempt, which is "
+                f"older than {resuming.newer_than_pickle}. Let the function load $COMPUTEAI_RESUME_CHECKPOINT."
+            )
+            return
+
+
+def _warn_of_unsafe_saves(task: TaskRecords) -> Iterator[str]:
+    outlook = _read_outlook(task)
+    if outlook is None:
+        return
+    for path, reason in outlook.unprotected.items():
+        yield f"An interruption in the middle of a save would leave no whole {path}: {reason}."
+    if outlook.unsaved:
+        yield f"The probe could not save {outlook.library or 'the training loop'}: {outlook.unsaved}."

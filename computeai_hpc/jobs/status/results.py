@@ -1,16 +1,16 @@
 """What a job has produced: its checkpoints and its metrics."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
 
 import msgspec
 
 from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.scan import logs_of, scan_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import sources, table
@@ -24,8 +24,10 @@ from computeai_hpc.runtime.registration.selection import Result
 from computeai_hpc.runtime.resuming import fits, outlook
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
 from computeai_hpc.storage.workspace.records import UsageSample
+
+_ACCURACY = r"(?<![a-z])(acc(uracy)?|top-?1)(?![a-z])"
 
 
 class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,7 +38,7 @@ class CheckpointReport(msgspec.Struct, frozen=True, kw_only=True):
     modified: float
     intact: bool
     problem: str | None = None
-    resumes: bool = False  # the one that the next attempt would be given
+    resumes: bool = False  # The next attempt would be given this checkpoint.
     by_probe: bool = False  # The probe saved it, and removes it when the job completes.
     loss: float | None = None
     accuracy: float | None = None
@@ -57,11 +59,11 @@ class Curves(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     parameters: dict[str, str]
     axis: By
-    points: dict[str, list[tuple[int | float, float]]]  # by metric
+    points: dict[str, list[tuple[int | float, float]]]  # The keys are the names of metrics.
     standing: TaskScore | None
-    loss: str | None  # which of them is that
+    loss: str | None  # These two name the metrics to plot as the loss and the accuracy.
     accuracy: str | None
-    interruptions: list[int]  # where on the axis each attempt but the last ended
+    interruptions: list[int]  # Where on the axis each attempt but the last ended.
 
 
 class NodeUsage(msgspec.Struct, frozen=True):
@@ -69,83 +71,97 @@ class NodeUsage(msgspec.Struct, frozen=True):
     sample: UsageSample
 
 
-def headline(metrics: Mapping[str, object], kind: Literal["loss", "accuracy"]) -> str | None:
-    """Name the one to show: a plain loss, or else one of held-out data."""
-    pattern = "loss" if kind == "loss" else r"(?<![a-z])(acc(uracy)?|top-?1)(?![a-z])"
-    names = [name for name in metrics if re.search(pattern, name) and goals.is_quality(name)]
-    if kind == "loss" and "loss" in names:
-        return "loss"
-    return min(names, key=lambda name: (goals.is_summary(name), not goals.is_held_out(name), name), default=None)
+def choose_loss(names: Iterable[str]) -> str | None:
+    """Return the metric to show as the loss: the plain "loss", or else a loss on held-out data."""
+    names = list(names)
+    return "loss" if "loss" in names else _choose_metric(names, "loss")
 
 
-def checkpoints(history: TaskRecords) -> list[CheckpointReport]:
-    """Oldest first."""
-    ledger = ProbeLog(history.task)
-    scan = scan_task(history, ledger)
+def choose_accuracy(names: Iterable[str]) -> str | None:
+    """Return the metric to show as the accuracy, preferring an accuracy on held-out data."""
+    return _choose_metric(names, _ACCURACY)
+
+
+def _choose_metric(names: Iterable[str], pattern: str) -> str | None:
+    matching = [name for name in names if re.search(pattern, name) and goals.is_quality(name)]
+    return min(matching, key=lambda name: (goals.is_summary(name), not goals.is_held_out(name), name), default=None)
+
+
+def checkpoints(task: TaskRecords) -> list[CheckpointReport]:
+    """Report the script's own checkpoints, oldest first, then the probe's saves, and then the files set aside."""
+    probe_log = ProbeLog(task.task)
+    scan = scan_task(task, probe_log)
     catalog = Catalog(scan)
-    found = catalog.all()
-    chosen = catalog.choose(outlook.needs_epoch(history, ledger)).chosen
-    starred = outlook.forecast_resume(history, scan.search, ledger, chosen).path
-    scores = Scores(history, scan.logs, found)
+    own_checkpoints = catalog.all()
+    chosen = catalog.choose(outlook.needs_epoch(task, probe_log)).chosen
+    resume_path = outlook.forecast_resume(task, scan.search, probe_log, chosen).path
+    scores = Scores(task, scan.logs, own_checkpoints)
     reports = []
-    for checkpoint in found:
-        with suppress(FileNotFoundError):  # pruned as we look
-            metrics = scores.of(checkpoint)
-            held_out = dict.fromkeys(filter(goals.is_held_out, metrics))
-            report = CheckpointReport(
-                path=checkpoint.path,
-                epoch=checkpoint.epoch,
-                step=checkpoint.step,
-                size=checkpoint.size,
-                modified=checkpoint.modified,
-                intact=checkpoint.problem is None,
-                problem=checkpoint.problem,
-                resumes=checkpoint.path == starred,
-                loss=metrics.get(headline(held_out, "loss") or headline(metrics, "loss") or ""),
-                accuracy=metrics.get(headline(metrics, "accuracy") or ""),
-                metrics=metrics,
-            )
-            reports.append(report)
-    reports.sort(
-        key=lambda report: (
-            report.epoch is None and report.step is None,
-            report.epoch or 0,
-            report.step or 0,
-            report.modified,
-        )
-    )
-    for write in fits.autosaves(ledger):
-        reports += _by_size(write.path, intact=True, resumes=write.path == starred, by_probe=True)
-    for path in (path for attempt in history.attempts for path in attempt.set_aside):
-        reports += _by_size(path, intact=False, problem="set aside")
+    for checkpoint in own_checkpoints:
+        with suppress(FileNotFoundError):  # The job has just pruned it.
+            reports.append(_report_checkpoint(checkpoint, scores.of(checkpoint), resume_path))
+    reports.sort(key=_rank_by_progress)
+    for save in fits.autosaves(probe_log):
+        if report := _report_path(save.path):
+            reports.append(msgspec.structs.replace(report, resumes=save.path == resume_path, by_probe=True))
+    for attempt in task.attempts:
+        reports += filter(None, (_report_path(path, problem="set aside") for path in attempt.set_aside))
     return reports
 
 
-def _by_size(name: str, **fields: Any) -> list[CheckpointReport]:
-    """Report a file or folder that is not among the script's own, unless it is gone."""
-    path = Path(name)
-    with suppress(FileNotFoundError):
-        size = sum(part.lstat().st_size for part in (path.rglob("*") if path.is_dir() else [path]))
-        return [CheckpointReport(path=name, size=size, modified=path.stat().st_mtime, **fields)]
-    return []
-
-
-def metrics(
-    history: TaskRecords, by: By | None = None, metric: str | None = None, source: Kind | None = None
-) -> MetricsTable:
-    return (
-        table.read_task_metrics(history, logs_of(history), by, metric, source) if history.attempts else MetricsTable()
+def _report_checkpoint(
+    checkpoint: Checkpoint, values: dict[str, float | None], resume_path: str | None
+) -> CheckpointReport:
+    loss_name = choose_loss(filter(goals.is_held_out, values)) or choose_loss(values)
+    return CheckpointReport(
+        path=checkpoint.path,
+        epoch=checkpoint.epoch,
+        step=checkpoint.step,
+        size=checkpoint.size,
+        modified=checkpoint.modified,
+        intact=checkpoint.problem is None,
+        problem=checkpoint.problem,
+        resumes=checkpoint.path == resume_path,
+        loss=values.get(loss_name or ""),
+        accuracy=values.get(choose_accuracy(values) or ""),
+        metrics=values,
     )
 
 
-def standing(history: TaskRecords) -> TaskMetrics:
-    """Return what a task is ranked by."""
-    parameters = history.records.parameters(history.index)
-    if not history.attempts:
-        return TaskMetrics(name=history.name, parameters=parameters, standing=TaskScore({}))
-    result = Result(history)
+def _rank_by_progress(report: CheckpointReport) -> tuple[bool, int, int, float]:
+    is_unnumbered = report.epoch is None and report.step is None
+    return is_unnumbered, report.epoch or 0, report.step or 0, report.modified
+
+
+def _report_path(name: str, problem: str | None = None) -> CheckpointReport | None:
+    """Report a file or folder that is not among the script's own checkpoints, unless it is gone."""
+    path = Path(name)
+    with suppress(FileNotFoundError):
+        parts = path.rglob("*") if path.is_dir() else [path]
+        size = sum(part.lstat().st_size for part in parts)
+        return CheckpointReport(
+            path=name, size=size, modified=path.stat().st_mtime, intact=not problem, problem=problem
+        )
+    return None
+
+
+def metrics(
+    task: TaskRecords, by: By | None = None, metric: str | None = None, source: Kind | None = None
+) -> MetricsTable:
+    """Return a task's metrics, from what it printed and from the logs that it wrote."""
+    if not task.attempts:
+        return MetricsTable()
+    return table.read_task_metrics(task, logs_of(task), by, metric, source)
+
+
+def standing(task: TaskRecords) -> TaskMetrics:
+    """Return the score by which a task is ranked in its sweep."""
+    parameters = task.records.parameters(task.index)
+    if not task.attempts:
+        return TaskMetrics(name=task.name, parameters=parameters, standing=TaskScore({}))
+    result = Result(task)
     return TaskMetrics(
-        name=history.name,
+        name=task.name,
         parameters=parameters,
         epoch=result.standing.epoch,
         step=result.standing.step,
@@ -155,43 +171,65 @@ def standing(history: TaskRecords) -> TaskMetrics:
     )
 
 
-def _axis(rows: list[MetricsRow]) -> By:
+def curves(task: TaskRecords, with_standing: bool, most: int = 400) -> Curves:
+    """Return a task's metrics for a plot, with at most `most` points for each."""
+    rows = metrics(task).rows
+    axis = _choose_axis(rows)
+    points = _collect_points(rows, axis)
+    ends = [_find_end_of_attempt(attempt, following, axis) for attempt, following in pairwise(task.attempts)]
+    return Curves(
+        name=task.name,
+        parameters=task.records.parameters(task.index),
+        axis=axis,
+        points={name: _thin_out(line, most) for name, line in points.items()},
+        standing=standing(task).standing if with_standing else None,
+        loss=choose_loss(points),
+        accuracy=choose_accuracy(points),
+        interruptions=[end for end in ends if end is not None],
+    )
+
+
+def _choose_axis(rows: list[MetricsRow]) -> By:
     epochs = [row.epoch for row in rows]
-    is_each_epoch = None not in epochs and len(set(epochs)) == len(epochs)
-    return "epoch" if is_each_epoch or all(row.step is None for row in rows) else "step"
+    has_one_row_per_epoch = None not in epochs and len(set(epochs)) == len(epochs)
+    if has_one_row_per_epoch or all(row.step is None for row in rows):
+        return "epoch"
+    return "step"
 
 
-def curves(history: TaskRecords, with_standing: bool, most: int = 400) -> Curves:
-    rows = metrics(history).rows
-    axis = _axis(rows)
+def _collect_points(rows: list[MetricsRow], axis: By) -> dict[str, list[tuple[int | float, float]]]:
     points: dict[str, list[tuple[int | float, float]]] = {}
     for row in rows:
         place = row.step if axis == "step" else row.epochs_done
         for name, value in row.values.items():
             if value is not None and place is not None:
                 points.setdefault(name, []).append((place, value))
-    ends = []
-    for before, after in pairwise(history.attempts):
-        each = (list(sources.recorded(before.folder, stem)) for stem in ("logged", "seen", "parsed"))
-        seen = [row for row in next(filter(None, each), []) if row.values]
-        ends.append(getattr(seen[-1] if seen else after.offered, axis, None))
-    return Curves(
-        name=history.name,
-        parameters=history.records.parameters(history.index),
-        axis=axis,
-        points={name: line[:: -(len(line) // most + 1)][::-1] for name, line in points.items()},
-        standing=standing(history).standing if with_standing else None,
-        loss=headline(points, "loss"),
-        accuracy=headline(points, "accuracy"),
-        interruptions=[end for end in ends if end is not None],
-    )
+    return points
 
 
-def usage(history: TaskRecords) -> list[NodeUsage]:
+def _thin_out(line: list[tuple[int | float, float]], most: int) -> list[tuple[int | float, float]]:
+    """Return evenly spaced points. They are counted from the end, so that the last point is always among them."""
+    stride = len(line) // most + 1
+    first = (len(line) - 1) % stride
+    return line[first::stride]
+
+
+def _find_end_of_attempt(attempt: AttemptRecords, following: AttemptRecords, axis: By) -> int | None:
+    """Return the epoch or step of the attempt's last metrics, or else of the checkpoint that the next was offered."""
+    rows: list[MetricsRow] = []
+    for source in ("logged", "seen", "parsed"):
+        rows = list(sources.recorded(attempt.folder, source))
+        if rows:
+            break
+    last = next((row for row in reversed(rows) if row.values), following.offered)
+    return getattr(last, axis, None)
+
+
+def usage(task: TaskRecords) -> list[NodeUsage]:
+    """Return the samples of CPU, memory and GPU use of every node in every attempt."""
     decoder = msgspec.json.Decoder(UsageSample)
-    return [
-        NodeUsage(attempt.number, sample)
-        for attempt in history.attempts
-        for path in sorted(attempt.folder.path.glob("usage-*.jsonl"))
-        for sample in files.read_lines(path, decoder)
-    ]
+    samples = []
+    for attempt in task.attempts:
+        for path in sorted(attempt.folder.path.glob("usage-*.jsonl")):
+            samples += [NodeUsage(attempt.number, sample) for sample in files.each_line(path, decoder)]
+    return samples

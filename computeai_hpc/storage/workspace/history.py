@@ -1,6 +1,6 @@
 """Read a job's folder back: what was asked of it, and what each attempt recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -144,8 +144,9 @@ class JobRecords:
         if job is None or not self.submissions:
             raise DamagedJobError(folder)
         self.job = job
-        self.sweep = self.submissions[min(self.submissions)].plan.sweep
-        self.cluster = self.submissions[min(self.submissions)].plan.cluster
+        self.first_plan = self.submissions[min(self.submissions)].plan
+        self.sweep = self.first_plan.sweep
+        self.cluster = self.first_plan.cluster
         self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
         self.covered = {number: _covered(request) for number, request in self.requests.items()}
         self.receipt = cache(lambda number: self._read(folder.request(number, "receipt.json"), Receipt) or Receipt())
@@ -329,3 +330,26 @@ class TaskRecords:
         same = later and (later.slurm_id, later.stderr) == (started.slurm_id, started.stderr)
         path = Path(started.stderr) if started.stderr else self.folder.scheduler_log(started.slurm_id)
         return files.read_end(path, started.log_start, later.log_start if later and same else None)
+
+
+def list_changeable_paths(tasks: Iterable[TaskRecords]) -> list[str]:
+    """Return the paths in an ended job's folder at which its tasks may still record something.
+
+    A task without a final record may be requeued by hand, and the ranks of a cancelled task may still be saving.
+    """
+    relative_paths: set[str] = set()
+    for task in tasks:
+        if not task.ending:
+            relative_paths.update(str(path.relative_to(task.folder.path)) for path in _list_open_ends(task))
+    return sorted(relative_paths)
+
+
+def _list_open_ends(task: TaskRecords) -> list[Path]:
+    """Return the paths that change when a task begins another attempt, or its last attempt records more."""
+    if str(task.index) not in task.records.begun:
+        return [task.folder.tasks]
+    numbers = task.task.attempt_numbers()
+    if not numbers:
+        return [task.task.attempts]
+    last = task.task.attempt(numbers[-1])
+    return [task.task.attempts, last.path, last.events]

@@ -116,6 +116,14 @@ class JobFolder:
         self.followers = path / "followers"  # It names the jobs that come after this one.
         self.met = path / "met"  # It names what this one comes after, which had completed when it was removed.
 
+    def find_name(self) -> str:
+        """Return the name that links to this job, or else its id. This is slow, and meant for a damaged job."""
+        for name in names_in(self.workspace.names):
+            job = self.workspace.named(name)
+            if job and job.id == self.id:
+                return name
+        return self.id
+
     def inputs(self, request: int) -> Path:
         return self.path / "inputs" / str(request)
 
