@@ -246,7 +246,7 @@ def test_a_call_whose_channel_is_closed_under_it_gets_an_answer(tmp_path_factory
         await asyncio.start_unix_server(
             lambda *ends: accepted.put_nowait(ends), path := f"{tmp_path_factory.mktemp('s')}/s"
         )
-        pending = asyncio.ensure_future((channel := grpc_proxy.Channel(path)).call(grpc_proxy.INFER, b""))
+        pending = asyncio.ensure_future((channel := grpc_proxy.GrpcChannel(path)).call(grpc_proxy.INFER, b""))
         held = await accepted.get()
         await channel.close()
         with pytest.raises(HttpError, match="went during the request"):

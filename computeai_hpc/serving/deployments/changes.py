@@ -132,7 +132,8 @@ class DeploymentChange:
         self._folder.restarted.touch()
 
     def _in_new_job(self, revision: Revision, job: ServiceJob, submits: bool) -> None:
-        site, folder = self._site, self._folder
+        site = self._site
+        folder = self._folder
         earlier = next(filter(None, map(self._history, self.now.statuses)), None)
         job = replace(job, id=naming.new_id(), takes_over=not self.now.is_over)
         settings = _settings(job)
@@ -164,4 +165,4 @@ class DeploymentChange:
             if not status.is_over and job_id not in serving:
                 control.cancel(self._site, JobRef(self._site.workspace.job(job_id)))
                 for number in (number for number, job in self._folder.revision_jobs().items() if job.id == job_id):
-                    self._folder.judge(number, "a later update took its place before it had served")
+                    self._folder.record_verdict(number, "a later update took its place before it had served")

@@ -9,7 +9,8 @@ from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.deployments.records import Deployment
 from computeai_hpc.storage.workspace.layout import Workspace
 
-links, named = DeploymentFolder.links, DeploymentFolder.named
+links = DeploymentFolder.links
+named = DeploymentFolder.named
 
 
 def names(workspace: Workspace) -> list[str]:

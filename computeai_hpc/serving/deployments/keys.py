@@ -15,7 +15,7 @@ from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.units import parse_duration
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.serving.deployments import folders, spending
-from computeai_hpc.serving.gateway.admission import digest_of
+from computeai_hpc.serving.gateway.admission import hash_key
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.deployments.records import Allowance, Key
 
@@ -91,7 +91,8 @@ def _check_labels(name: str, holder: str) -> None:
 
 
 def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> list[KeyStatus]:
-    tallies, units = [server.tally for server in folder.read_servers(recent=False)], {n: u for u, n in _PERIODS.items()}
+    tallies = [server.tally for server in folder.read_servers(recent=False)]
+    units = {n: u for u, n in _PERIODS.items()}
     found = []
     for digest, key in sorted(keys.items(), key=lambda item: item[1].time):
         uses = [tally.keys[digest] for tally in tallies if digest in tally.keys]
@@ -159,7 +160,7 @@ class Keys:
         )
         if key.spend:
             spending.require_prices(folder)
-        files.create(folder.keys / f"{(digest := digest_of(secret.encode()))}.json", key)
+        files.create(folder.keys / f"{(digest := hash_key(secret.encode()))}.json", key)
         return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)
 
     @remote()

@@ -124,7 +124,8 @@ def launch(
     watcher: Watcher | None,
 ) -> Launched:
     """With no source it is a router; or, with `options.health`, a user's own service."""
-    where, folder = Path(calling.folder).resolve(), DeploymentFolder(site.workspace, deployment_id)
+    where = Path(calling.folder).resolve()
+    folder = DeploymentFolder(site.workspace, deployment_id)
     if site.workspace.job(deployment_id).path.exists():  # the same call, repeated
         again = submit.submit(site, given, where, deployment_id, False)
         return Launched(name=folder.read().name, model=folder.revision(1).model, submitted=again, notes=[])
@@ -142,7 +143,8 @@ def launch(
     job = ServiceJob(id=deployment_id, replicas=deployment.replicas, spec=own, folder=str(where))
     revision = commands.placed(site, found.revision, given, where, None)
     planned = PlannedJob(site, folder, name, revision, job)
-    tried, gpus = planned.tried, planned.job.gpus
+    tried = planned.tried
+    gpus = planned.job.gpus
     there = site.on(tried.plan.cluster)
     commands.fitted(there, revision, gpus, None, tried.plan.allocation)
     if triton:

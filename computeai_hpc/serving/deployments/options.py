@@ -41,7 +41,8 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
         if self.example and len(self.example[1]) > LARGEST_EXAMPLE:
             raise InputError("--example is over 8 MB", fix="a file with one example")
         for name, most in _MOST.items():
-            least, value = int(name != "max_batch_size"), getattr(self, name)
+            least = int(name != "max_batch_size")
+            value = getattr(self, name)
             if value is not None and not least <= value <= most:
                 raise InputError(f"{flag(name)} {value} is out of range", f"It must be from {least} to {most:,}.")
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.settings import expand
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import InputError
-from computeai_hpc.serving.gateway.process import ENCLOSE
+from computeai_hpc.serving.gateway import network_namespace
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.deployments.records import Command, Deployment
@@ -42,7 +42,7 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
         return "--host-network opens its own port to the node"
     if command.container and command.container.runtime == "pyxis":
         return "under Pyxis its own port is open to the node"
-    if subprocess.run(ENCLOSE, capture_output=True, check=False).returncode == 0:
+    if subprocess.run(network_namespace.COMMAND, capture_output=True, check=False).returncode == 0:
         with suppress(FileNotFoundError):
             if time.time() - folder.no_namespace.stat().st_mtime < _REFUSAL_HOLDS_FOR:
                 return f"a node has refused a network namespace lately, as {folder.no_namespace} records"

@@ -38,7 +38,8 @@ def _usage_of(version: Version, like: Revision | None) -> ModelUsage:
     """Return how to call it. Of what a deployment was told and what the registry was told, the later wins."""
     if like is None or like.model != str(version):
         return version.usage
-    before, usage = like.registered or version.usage, like.usage
+    before = like.registered or version.usage
+    usage = like.usage
     for fields in (("inputs",), ("outputs",), ("loader", "loader_files")):
         now = {field: getattr(version.usage, field) for field in fields}
         if now != {field: getattr(before, field) for field in fields}:

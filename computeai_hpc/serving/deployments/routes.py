@@ -48,7 +48,8 @@ class Routes:
         if not re.fullmatch(r"[0-9]*\.?[0-9]+", weight) or not math.isfinite(float(weight)):
             raise InputError(f'the weight in "{typed}" is not a number', fix=f"--to {where}=2")
         workspace = self._site.workspace
-        providers, folder = routing.read_all(workspace, Provider), folders.named(workspace, name)
+        providers = routing.read_all(workspace, Provider)
+        folder = folders.named(workspace, name)
         if folder and not model:
             if folder.read().kind != "language":
                 raise InputError(f"{name} does not serve a language model")

@@ -11,6 +11,7 @@ from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import JobStatus
 from computeai_hpc.serving.deployments import service_jobs
 from computeai_hpc.serving.deployments.service_jobs import Current
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.serving.gateway.triton import repository
 from computeai_hpc.spec.tensors import Tensor
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
@@ -75,6 +76,21 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str] = []  # These are about a job that has just been submitted.
 
     @property
+    def can_chat(self) -> bool:
+        """Return whether this is a language model, which `chat` can talk to by the deployment's name."""
+        return get_kind(self.kind).can_chat
+
+    @property
+    def takes_tensors(self) -> bool:
+        """Return whether `predict` can call the deployment."""
+        return get_kind(self.kind).uses_triton
+
+    @property
+    def use_command(self) -> str:
+        """Return the command that is the easiest way to call the deployment: predict, chat or connect."""
+        return get_kind(self.kind).use_command
+
+    @property
     def news(self) -> str:
         """Return what somebody who waits for it should hear."""
         if self.updating_to and self.summary == _ANSWERS:
@@ -92,7 +108,8 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def percentiles(buckets: Counter[int]) -> dict[str, float]:
-    found, seen = dict[str, float](), 0
+    found = dict[str, float]()
+    seen = 0
     for bucket, count in sorted(buckets.items()):
         seen += count
         for share in (share for share in (50, 90, 99) if 100 * seen >= share * buckets.total()):

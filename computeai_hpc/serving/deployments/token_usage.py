@@ -75,7 +75,8 @@ def _projects_under(site: Site, typed: str) -> list[str]:
 def report(
     site: Site, by: By, since: str | None, until: str | None, project: str | None, user: str | None
 ) -> TokenReport:
-    period, lines = Period.parse(since, until), dict[str, TokenLine]()
+    period = Period.parse(since, until)
+    lines = dict[str, TokenLine]()
     wanted = None if project is None else _projects_under(site, project)
     for entry, is_own in _entries(site, period):
         if (wanted is not None and entry.project not in wanted) or user not in (None, entry.holder):

@@ -22,7 +22,9 @@ from computeai_hpc.serving.gateway.triton import start_command
 from computeai_hpc.storage.deployments.records import TritonInstall
 
 _AN_IMAGE = "an NGC tritonserver image, as `triton` in ~/.config/computeai/config.toml"
-_MOST_BYTES, _MOST_FILES = 1500 * 2**20, 15_000  # This is while it is set up with a C library of its own.
+# This is while it is set up with a C library of its own.
+_MOST_BYTES = 1500 * 2**20
+_MOST_FILES = 15_000
 
 
 def _own_folder(site: Site) -> Path:

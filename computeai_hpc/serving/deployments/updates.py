@@ -86,7 +86,8 @@ def _on_host_network(now: Revision) -> Revision:
 def _in_environment_of(
     site: Site, now: Revision, revision: Revision, python: str | None, folder: Path, meter: ProgressMeter
 ) -> Revision:
-    before, command = now.command, revision.command
+    before = now.command
+    command = revision.command
     assert before and command
     if python or command.engine != before.engine:
         return commands.placed(site, revision, JobSpec(python=python), folder, meter)

@@ -1,247 +1,213 @@
 """Send each request to a server that is ready, and to another if that one has gone."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.admission import Admission
-from computeai_hpc.serving.gateway.http import connections, replies
+from computeai_hpc.serving.gateway.http import connections
 from computeai_hpc.serving.gateway.http.connections import HttpResponse
-from computeai_hpc.serving.gateway.http.errors import UNSENT, HttpError, not_ready
-from computeai_hpc.serving.gateway.http.replies import Reply
+from computeai_hpc.serving.gateway.http.errors import UNSENT, HttpError, not_ready, server_lost
 from computeai_hpc.serving.gateway.http.response_stream import Headers
-from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.storage.deployments.records import Directory, Server
 
+if TYPE_CHECKING:
+    from computeai_hpc.serving.gateway.http.client import StreamedResponse
+    from computeai_hpc.serving.gateway.triton.grpc_proxy import GrpcChannel
+
 T = TypeVar("T")
-Locate = Callable[[str, int], tuple[str, int]]  # from a node's address to one that can be reached from here
-_LOOK_EVERY = 0.5
-_SHUNNED_FOR = 1
-_PATIENCE = 5  # while the directory names servers that do not answer
-_MOST_LOST = 2  # a request that crashes one server must not go on to crash them all
-_PASSED_ON = (
-    b"authorization",
-    b"x-api-key",
-    b"inference-header-content-length",
-    b"content-encoding",
-    b"accept-encoding",
-)
+Locate = Callable[[str, int], tuple[str, int]]  # This turns a node's address into one that can be reached from here.
+_REFRESH_EVERY = 0.5
+_SECONDS_AVOIDED = 1  # A server that has failed gets no request for this long.
+_RETRY_SECONDS = 5  # Requests are tried for this long while the directory names servers that do not answer.
+_MOST_LOST = 2  # A request that crashes one server must not go on to crash them all.
 
 
 @dataclass
-class _Link:
+class ServerLink:
+    """The balancer's connections to one server, and its record of how busy that server is."""
+
     server: Server
     dial: connections.Dial
     calls: int = 0
     last_used: float = 0
-    shunned_until: float = 0
-    rpc: "asyncio.Future[tuple[Any, asyncio.Server]] | None" = None
+    avoided_until: float = 0
+    grpc_channel: asyncio.Future[GrpcChannel] | None = None
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     @cached_property
     def http(self) -> connections.ConnectionPool:
         return connections.ConnectionPool(self.dial)
 
+    def end_call(self) -> None:
+        self.calls -= 1
+
+    def make_unreachable_error(self, error: OSError) -> HttpError:
+        return not_ready(f"{self.server.url} cannot be reached: {error}")
+
+    async def close(self) -> None:
+        self.http.close()
+        if self.grpc_channel:
+            await self.grpc_channel
+        await self.cleanup.aclose()
+
 
 class Balancer:
-    def __init__(
-        self, look: Callable[[], Directory], locate: Locate, private: str = "", patience: float = _PATIENCE
-    ) -> None:
-        """`private` is a folder for the sockets that gRPC needs."""
-        self._look, self._locate, self._private = look, locate, private
-        self._patience = patience
-        self._links: dict[str, _Link] = {}
-        self._leaving: list[_Link] = []
-        self._secret = ""
-        self._take(look())
+    """Spreads requests over the servers of one deployment, and follows them as they come and go."""
 
-    def _take(self, directory: Directory) -> None:
+    def __init__(
+        self, read_directory: Callable[[], Directory], locate: Locate, retry_seconds: float = _RETRY_SECONDS
+    ) -> None:
+        self._read_directory = read_directory
+        self._locate = locate
+        self._retry_seconds = retry_seconds
+        self._links: dict[str, ServerLink] = {}
+        self._leaving: list[ServerLink] = []
+        self._secret = ""
+        self._update(read_directory())
+
+    def _update(self, directory: Directory) -> None:
         deployment = directory.deployment
-        if deployment.secret != self._secret:  # a new deployment under the name
-            self._secret, self._admission = deployment.secret, Admission(deployment.secret)
-        self.directory, self.limit, self._admission.keys = directory, deployment.request_limit, directory.keys
-        self.kind = deployment.kind
+        if deployment.secret != self._secret:  # A new deployment has taken the name.
+            self._secret = deployment.secret
+            self.admission = Admission(deployment.secret)
+        self.directory = directory
+        self.limit = deployment.request_limit
+        self.admission.keys = directory.keys
         links = {}
         for server in directory.servers:
-            key, dial = f"{deployment.id}-{server.id}", partial(self._dial, server, deployment.secret)
-            links[key] = self._links.pop(key) if key in self._links else _Link(server, dial)
+            key = f"{deployment.id}-{server.id}"
+            dial = partial(self._dial, server, deployment.secret)
+            links[key] = self._links.pop(key) if key in self._links else ServerLink(server, dial)
         self._leaving += self._links.values()
         self._links = links
         # By an old record a server would seem dead, and its last calls would be cut off.
-        news = {(server.id, server.port): server for server in (*directory.servers, *directory.leaving)}
+        records = {(server.id, server.port): server for server in (*directory.servers, *directory.leaving)}
         for link in (*links.values(), *self._leaving):
-            link.server = news.get((link.server.id, link.server.port), link.server)
+            link.server = records.get((link.server.id, link.server.port), link.server)
 
     async def _dial(self, server: Server, secret: str) -> asyncio.Transport:
         return await connections.dial_server(server, secret, self._locate(server.host, server.port))
 
     async def follow(self) -> None:
+        """Keep the list of servers and keys up to date, until cancelled."""
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_REFRESH_EVERY)
             try:
-                self._take(await asyncio.to_thread(self._look))
-            except InputError:  # it has been removed, and its keys with it
-                self._take(Directory(deployment=self.directory.deployment, servers=[], keys={}, is_over=True))
-            except (ComputeAIError, OSError):  # the servers that we know may still answer
+                self._update(await asyncio.to_thread(self._read_directory))
+            except InputError:  # The deployment has been removed, and its keys with it.
+                self._update(Directory(deployment=self.directory.deployment, servers=[], keys={}, is_over=True))
+            except (ComputeAIError, OSError) as error:  # The servers that we know may still answer.
+                log.debug("the servers of %s cannot be listed: %s", self.directory.deployment.name, error)
                 continue
-            for link in [link for link in self._leaving if not link.calls or not link.server.is_alive]:
+            finished = [link for link in self._leaving if not link.calls or not link.server.is_alive]
+            for link in finished:
                 self._leaving.remove(link)
-                await self._close(link)
-
-    async def _close(self, link: _Link) -> None:
-        link.http.close()
-        if link.rpc:
-            channel, listener = await link.rpc
-            await channel.close()
-            listener.close()
+                await link.close()
 
     async def close(self) -> None:
         for link in (*self._links.values(), *self._leaving):
-            await self._close(link)
+            await link.close()
 
-    def admit(self, authorization: bytes, is_inference: bool) -> str:
-        return self._admission.caller(authorization)
+    @property
+    def owner_header(self) -> tuple[bytes, bytes]:
+        """Return the header with which a request is made as the deployment's owner."""
+        return b"authorization", f"Bearer {self._secret}".encode()
 
-    def is_admitted(self, caller: str) -> bool:
-        return self._admission.is_valid(caller)
-
-    def failed(self, is_inference: bool) -> None:
-        """The servers keep the count."""
-
-    async def _choose(self, deadline: float) -> _Link:
+    async def choose_link(self, deadline: float | None = None) -> ServerLink:
+        """Return the least busy server. Wait until the deadline while all of them are being avoided."""
+        if deadline is None:
+            deadline = time.monotonic() + self._retry_seconds
         while self._links:
             now = time.monotonic()
-            if links := [link for link in self._links.values() if link.shunned_until <= now]:
-                link = min(links, key=lambda link: (link.calls, link.last_used))
+            usable = [link for link in self._links.values() if link.avoided_until <= now]
+            if usable:
+                link = min(usable, key=lambda link: (link.calls, link.last_used))
                 link.last_used = now
                 return link
             if now > deadline:
                 raise not_ready(f"no server of {self.directory.deployment.name} can be reached")
             await asyncio.sleep(0.05)
-        raise not_ready(f"{self.directory.deployment.name} {'has ended' if self.directory.is_over else 'is starting'}")
+        state = "has ended" if self.directory.is_over else "is starting"
+        raise not_ready(f"{self.directory.deployment.name} {state}")
 
-    async def _persist(self, send: Callable[[_Link], Awaitable[T]]) -> T:
-        lost, deadline = 0, time.monotonic() + self._patience
+    async def try_servers(self, send: Callable[[ServerLink], Awaitable[T]]) -> T:
+        """Call `send` with one server after another, while it fails with 503 (not sent) or 502 (server lost)."""
+        lost_count = 0
+        deadline = time.monotonic() + self._retry_seconds
+        grace = 0 if self._retry_seconds else 1  # Even a balancer that never waits tries each of the other servers.
         while True:
-            link = await self._choose(deadline)
+            link = await self.choose_link(deadline)
             link.calls += 1
             try:
                 return await send(link)
-            except HttpError as refusal:
-                if refusal.status not in (502, 503):
+            except HttpError as error:
+                if error.status not in (502, 503):
                     raise
-                lost += refusal.status == 502
-                if lost >= _MOST_LOST or time.monotonic() > deadline + _PATIENCE * lost + (not self._patience):
+                if error.status == 502:
+                    lost_count += 1
+                if lost_count >= _MOST_LOST or time.monotonic() > deadline + _RETRY_SECONDS * lost_count + grace:
                     raise
-                link.shunned_until = time.monotonic() + _SHUNNED_FOR
+                link.avoided_until = time.monotonic() + _SECONDS_AVOIDED
             finally:
                 link.calls -= 1
 
     async def send(self, method: bytes, target: bytes, headers: bytes, body: bytes = b"") -> HttpResponse:
-        async def once(link: _Link) -> HttpResponse:
+        """Return the whole response to a request that is safe to repeat, as Triton's are."""
+
+        async def send_to(link: ServerLink) -> HttpResponse:
             try:
                 answer = await link.http.send(method, target, headers, body)
-            except connections.Unsent as error:
-                raise not_ready(f"{link.server.url} cannot be reached: {error}") from None
+            except connections.UnsentError as error:
+                raise link.make_unreachable_error(error) from None
             except ConnectionError:
-                raise HttpError(502, "the server went during the request") from None
-            if answer.status in (502, 503):
-                raise (
-                    not_ready("the server is restarting")
-                    if answer.status == 503
-                    else HttpError(502, "the model's server ended during the request")
-                )
+                raise server_lost() from None
+            if answer.status == 503:
+                raise not_ready("the server is restarting")
+            if answer.status == 502:
+                raise HttpError(502, "the model's server ended during the request")
             return answer
 
-        return await self._persist(once)
-
-    @property
-    def as_owner(self) -> tuple[bytes, bytes]:
-        return b"authorization", f"Bearer {self._secret}".encode()
+        return await self.try_servers(send_to)
 
     @asynccontextmanager
-    async def _held(self, begin: Callable[[_Link, AsyncExitStack], Awaitable[T]]) -> AsyncIterator[T]:
-        """A request goes to another server only if the first has certainly not acted on it."""
+    async def hold_server(self, begin: Callable[[ServerLink, AsyncExitStack], Awaitable[T]]) -> AsyncIterator[T]:
+        """Begin a request, and count its server as busy until the block ends.
 
-        async def once(link: _Link) -> T:
+        The request goes to another server only if the first has certainly not acted on it.
+        """
+
+        async def begin_at(link: ServerLink) -> T:
             try:
                 begun = await begin(link, stack)
-            except connections.Unsent as error:
-                raise not_ready(f"{link.server.url} cannot be reached: {error}") from None
+            except connections.UnsentError as error:
+                raise link.make_unreachable_error(error) from None
             link.calls += 1
-            stack.callback(lambda: setattr(link, "calls", link.calls - 1))
+            stack.callback(link.end_call)
             return begun
 
         async with AsyncExitStack() as stack:
-            yield await self._persist(once)
+            yield await self.try_servers(begin_at)
 
-    def ask(self, method: bytes, target: bytes, headers: Headers, body: bytes) -> AbstractAsyncContextManager[Reply]:
-        async def begin(link: _Link, stack: AsyncExitStack) -> Reply:
-            reply = await stack.enter_async_context(replies.ask(link.dial, method, target, headers, body))
-            if reply.header(UNSENT.lower().encode()):
+    def request(
+        self, method: bytes, target: bytes, headers: Headers, body: bytes
+    ) -> AbstractAsyncContextManager[StreamedResponse]:
+        """Send a request that must not be repeated, and give its response as soon as the headers arrive."""
+        from computeai_hpc.serving.gateway.http import client  # aiohttp is slow to import, and `predict` needs none.
+
+        async def begin(link: ServerLink, stack: AsyncExitStack) -> StreamedResponse:
+            response = await stack.enter_async_context(client.request(link.dial, method, target, headers, body))
+            if response.header(UNSENT.lower().encode()):
                 await stack.aclose()
                 raise not_ready("the server is restarting")
-            return reply
+            return response
 
-        return self._held(begin)
-
-    async def _relay(self, request: HttpRequest) -> list[bytes]:
-        request.outlet.end_with_the_caller()
-        headers = replies.passed_on(request.headers.items())
-        try:
-            if request.is_upgrade:
-                async with self._held(lambda link, _: replies.upgraded(link.dial, request, headers)) as far:
-                    return await request.outlet.join(far)
-            async with self.ask(request.method, request.target, headers, request.body) as reply:
-                return await replies.relay(reply, request)
-        except ConnectionError:
-            raise HttpError(502, "the server went during the request") from None
-
-    async def answer(self, request: HttpRequest) -> list[bytes]:
-        if self.kind != "triton" or request.is_streamed:
-            return await self._relay(request)
-        return (await self.send(request.method, request.target, request.header_lines(*_PASSED_ON), request.body)).pieces
-
-    async def _channel(self, link: _Link) -> Any:
-        """gRPC cannot ask for a server's proof, so it goes through a socket of ours that does."""
-        from computeai_hpc.serving.gateway.triton.grpc_proxy import Channel
-
-        async def open_channel() -> tuple[Channel, asyncio.Server]:
-            path = f"{self._private}/{id(link)}"
-            return Channel(path), await asyncio.get_running_loop().create_unix_server(
-                partial(connections.Splicing, link.dial), path
-            )
-
-        link.rpc = link.rpc or asyncio.ensure_future(open_channel())
-        return (await link.rpc)[0]
-
-    async def call(self, method: str, message: bytes, authorization: bytes) -> bytes:
-        import grpc
-
-        async def once(link: _Link) -> bytes:
-            try:
-                reply: bytes = await (await self._channel(link)).call(method, message, authorization)
-            except grpc.aio.AioRpcError as error:
-                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-                    raise
-                unsent = (
-                    "retry-after" in dict(error.trailing_metadata() or ()) or "failed to connect" in error.details()
-                )
-                raise not_ready(error.details()) if unsent else HttpError(502, error.details()) from None
-            return reply
-
-        return await self._persist(once)
-
-    async def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]:
-        """It stays with one server, and ends with it."""
-        link = await self._choose(time.monotonic() + self._patience)
-        link.calls += 1
-        try:
-            async for reply in (await self._channel(link)).stream(messages, authorization):
-                yield reply
-        finally:
-            link.calls -= 1
+        return self.hold_server(begin)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from computeai_hpc.errors import printable
-from computeai_hpc.serving.gateway.gate import Backend
+from computeai_hpc.serving.gateway.backend import Backend
 
 _AN_ERROR = re.compile(r"\w(Error|Exception): |\berror: ")
 # An engine with several processes ends by reporting that one of them has failed.
@@ -29,7 +29,7 @@ class ChildProcess:
     def __init__(
         self, argv: list[str], environ: Mapping[str, str], cwd: Path | str | None = None, fds: Sequence[int] = ()
     ) -> None:
-        self._said = deque[str](maxlen=400)
+        self._lines = deque[str](maxlen=400)
         self._process = subprocess.Popen(
             argv, env=environ, cwd=cwd, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
             process_group=0, pass_fds=fds,
@@ -44,37 +44,40 @@ class ChildProcess:
 
     def _pass_on_output(self, stream: IO[bytes]) -> None:
         for raw in stream:
-            self._said.append(raw.decode(errors="replace").rstrip())
+            self._lines.append(raw.decode(errors="replace").rstrip())
             sys.stdout.buffer.write(raw)
             sys.stdout.buffer.flush()
 
     def last_lines(self) -> list[str]:
         """Return the end of its output, once it has ended."""
         self._reader.join(2)
-        return list(self._said)
+        return list(self._lines)
 
-    def ending(self, name: str) -> str:
-        """Return how it ended, with the line that most likely says why at the top."""
-        said = [line[-300:] for line in self.last_lines() if line.strip()]
-        errors = [line for line in said if _AN_ERROR.search(line) and not _AN_ECHO.search(line)]
-        cause = (errors or said or [""])[-1].strip()
-        context = said[-5:] if len(said) > 1 else []
-        return printable(
-            "\n".join([f"{name} ended with status {self.status}{': ' if cause else '.'}{cause}", *context])
-        )
+    def describe_exit(self, name: str) -> str:
+        """Return how the process ended, with the line that most likely says why at the top."""
+        lines = [line[-300:] for line in self.last_lines() if line.strip()]
+        ending = f"{name} ended with status {self.status}"
+        if not lines:
+            return printable(f"{ending}.")
+        errors = [line for line in lines if _AN_ERROR.search(line) and not _AN_ECHO.search(line)]
+        cause = (errors or lines)[-1].strip()
+        context = lines[-5:] if len(lines) > 1 else []
+        return printable("\n".join([f"{ending}: {cause}", *context]))
 
-    async def stop(self, patience: float = 0) -> None:
-        """Kill its group. With `patience`, it first gets SIGTERM and so many seconds to end."""
+    async def stop(self, grace_seconds: float = 0) -> None:
+        """Kill its group. With `grace_seconds`, it first gets SIGTERM and so many seconds to end."""
         with suppress(ProcessLookupError, PermissionError):
-            if patience:
+            if grace_seconds:
                 os.killpg(self._process.pid, signal.SIGTERM)
                 with suppress(subprocess.TimeoutExpired):
-                    await asyncio.to_thread(self._process.wait, patience)
+                    await asyncio.to_thread(self._process.wait, grace_seconds)
             os.killpg(self._process.pid, signal.SIGKILL)
         await asyncio.to_thread(self._process.wait)
 
 
-class Child(Backend):
+class ProcessBackend(Backend):
+    """A backend with a process, and a private folder for its sockets."""
+
     def __init__(self) -> None:
         super().__init__()
         self._folder = Path(tempfile.mkdtemp(prefix="computeai-", dir="/tmp"))  # A socket's path must be short.

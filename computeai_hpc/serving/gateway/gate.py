@@ -1,127 +1,112 @@
-"""What every kind of deployment does with a request: check its key, count it, and lend it the engine."""
+"""What every kind of deployment does with a request: check its key, count it, and hand it to the backend."""
 
 import math
-import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from computeai_hpc.serving.gateway.admission import Admission
-from computeai_hpc.serving.gateway.http.connections import Unsent
+from computeai_hpc.serving.gateway.backend import Backend
+from computeai_hpc.serving.gateway.http.connections import Dial, UnsentError
 from computeai_hpc.serving.gateway.http.errors import HttpError, not_ready
+from computeai_hpc.serving.gateway.http.rules import HttpRules
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.storage.deployments.records import BUCKETS_PER_DOUBLING, Deployment, Revision, Server, Use
-
-_NO_ROOM = re.compile(
-    r"(?i)out.?of.?memory|MemoryError|bad_alloc|failed to allocate|(cannot|can't) allocate|ResourceExhausted"
-    r"|ended with status -9"
-)
-
-
-class LoadError(Exception):
-    @property
-    def is_for_memory(self) -> bool:
-        return _NO_ROOM.search(str(self)) is not None
-
-
-class Backend:
-    """What answers behind the gateway, for one revision."""
-
-    def __init__(self) -> None:
-        self.calls, self.is_suspect = 0, False
-        self.warnings: list[str] = []
-        self.max_batch_size: int | None = None
-        self.typed_request: str | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return True
-
-    async def start(self) -> None:
-        """Returns once it answers, or raises LoadError."""
-
-    async def probe(self) -> str | None:
-        """What is wrong with it, if anything."""
-        return None
-
-    async def news(self) -> tuple[int, int]:
-        """Inferences and batches since it was last asked."""
-        return 0, 0
-
-    async def stop(self) -> None:
-        pass
-
 
 B = TypeVar("B", bound=Backend)
 
 
 class Gate(Generic[B]):
-    def __init__(self, deployment: Deployment, server: Server) -> None:
-        self.limit, self.kind = deployment.request_limit, deployment.kind
+    """The app of a deployment's server. Each kind of deployment has a subclass."""
+
+    def __init__(self, deployment: Deployment, server: Server, rules: HttpRules) -> None:
+        self.limit = deployment.request_limit
+        self.rules = rules
         self.admission = Admission(deployment.secret)
         self.backend: B | None = None
-        self._deployment, self._name, self._server, self._tally = deployment, deployment.name, server, server.tally
+        self._deployment = deployment
+        self._name = deployment.name
+        self._server = server
+        self._tally = server.tally
 
-    def backend_for(self, revision: Revision, seen: list[str]) -> B:
-        """A container sees the folders in `seen`."""
+    def create_backend(self, revision: Revision, mounts: list[str]) -> B:
+        """Return a backend that has not been started. If it runs in a container, that sees the folders in `mounts`."""
         raise NotImplementedError
 
     async def answer(self, request: HttpRequest) -> list[bytes]:
+        """Return the bytes of the response that have not been streamed, or raise HttpError."""
         raise NotImplementedError
 
-    def heard_of(self, others: list[Server]) -> None:
-        """The deployment's other servers, past and present."""
+    def serve_grpc(self, socket_folder: Path) -> AbstractAsyncContextManager[Dial | None]:
+        """Run a gRPC server during the block, and give the way to reach it. Give None if there is no such server."""
+        return nullcontext()
+
+    def note_other_servers(self, others: list[Server]) -> None:
+        """Take note of the deployment's other servers, past and present."""
 
     async def close(self) -> None:
-        pass
+        """Write whatever has not been written yet."""
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
+        """Return the caller, or raise HttpError. An inference is counted, and charged to its key's rate."""
         try:
-            caller = self.admission.caller(authorization)
+            caller = self.admission.identify(authorization)
         except HttpError:
             self._tally.refused += 1
             raise
-        if is_inference:
-            if self.backend is None and self._server.state == "leaving":  # it is for the successor to count
-                raise not_ready(f"{self._name} has moved")
-            self._tally.requests += 1
-            use = self._tally.keys.get(caller) or self._tally.keys.setdefault(caller, Use())
-            use.requests += 1
-            use.last = self._server.active = time.time()
-            try:
-                self.admission.charge(caller)
-            except HttpError:
-                self.failed(True)
-                raise
+        if not is_inference:
+            return caller
+        if self.backend is None and self._server.state == "leaving":  # The successor will count this request.
+            raise not_ready(f"{self._name} has moved")
+        self._tally.requests += 1
+        use = self._tally.keys.get(caller)
+        if use is None:
+            use = self._tally.keys[caller] = Use()
+        use.requests += 1
+        use.last = self._server.active = time.time()
+        try:
+            self.admission.charge(caller)
+        except HttpError:
+            self.count_failure(is_inference=True)
+            raise
         return caller
 
     def is_admitted(self, caller: str) -> bool:
         return self.admission.is_valid(caller)
 
-    def failed(self, is_inference: bool) -> None:
-        self._tally.errors += is_inference
+    def count_failure(self, is_inference: bool) -> None:
+        if is_inference:
+            self._tally.errors += 1
 
-    def _succeeded(self, began: float) -> None:
-        bucket = int(math.log2((time.perf_counter() - began) * 1e6 + 1) * BUCKETS_PER_DOUBLING)
+    def _record_latency(self, began: float) -> None:
+        microseconds = (time.perf_counter() - began) * 1e6
+        bucket = int(math.log2(microseconds + 1) * BUCKETS_PER_DOUBLING)
         self._tally.latencies[bucket] = self._tally.latencies.get(bucket, 0) + 1
 
+    def _count_success(self, request: HttpRequest, began: float) -> None:
+        request.has_succeeded = True
+        self._record_latency(began)
+
     @contextmanager
-    def _using(self) -> Iterator[B]:
-        if (backend := self.backend) is None:
+    def _use_backend(self) -> Iterator[B]:
+        """Give the backend, which is not stopped for an update until the block has ended."""
+        backend = self.backend
+        if backend is None:
             raise not_ready(f"{self._name} is starting")
         backend.calls += 1
         try:
             yield backend
-        except Unsent:
+        except UnsentError:
             raise not_ready(f"{self._name} is restarting") from None
         except ConnectionError:
             raise HttpError(502, "the model's server ended during the request") from None
         except Exception as error:
-            self._note(backend, error)
+            self._note_error(backend, error)
             raise
         finally:
             backend.calls -= 1
 
-    def _note(self, backend: B, error: Exception) -> None:
-        """Any other failure of a request."""
+    def _note_error(self, backend: B, error: Exception) -> None:
+        """Take note of a request's failure that was not a lost connection."""

@@ -13,12 +13,18 @@ import sys
 from pathlib import Path
 
 NO_NAMESPACE = "computeai: this node allows no network namespace"
-_NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
-_SET_FLAGS, _UP = 0x8914, 0x1
+# The words after these are the number of a socket to the gateway, and the server's command.
+COMMAND = (sys.executable, "-I", "-S", __file__)
+_NEW_USER = 0x10000000  # CLONE_NEWUSER
+_NEW_NETWORK = 0x40000000  # CLONE_NEWNET
+_SET_FLAGS = 0x8914  # SIOCSIFFLAGS
+_UP = 0x1  # IFF_UP
 
 
 def _enter() -> None:
-    user, group = os.getuid(), os.getgid()
+    """Move this process into a new network, as the same user, and bring up its loopback interface."""
+    user = os.getuid()
+    group = os.getgid()
     if ctypes.CDLL(None, use_errno=True).unshare(_NEW_USER | _NEW_NETWORK):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
@@ -41,6 +47,7 @@ if __name__ == "__main__":
             os.execvp(sys.argv[2], sys.argv[2:])
         except OSError as error:
             sys.exit(f"{sys.argv[2]}: {error.strerror}")
+    # The parent has become the server. This child makes sockets for as long as the gateway asks.
     os.closerange(0, 3)
     while gateway.recv(1):
         with socket.socket() as made:

@@ -1,25 +1,29 @@
 """What a server leaves in its project's folder, for the members."""
 
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Raw
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.storage.deployments.records import Deployment, Key, Notice, Server
 
 SHARED_AUTHORITY = "ca.pem"
 
 
 class Notices:
+    """Writes a server's state and use to the project's folder, without any key."""
+
     def __init__(self, deployment: Deployment, authority: Path) -> None:
         self._deployment = deployment
         self._authority = authority if deployment.tls == "own" else None
-        self._holders: dict[str, str] = {}  # kept, since a key may be revoked
+        self._holders: dict[str, str] = {}  # These are kept by key, since a key may be revoked.
+        self._has_warned = False
 
     def leave(self, server: Server, model: str, keys: dict[str, Key]) -> None:
-        deployment, holders = self._deployment, Counter[str]()
+        """Write the server's notice anew, if the deployment belongs to a project that has a folder."""
+        deployment = self._deployment
+        holders = Counter[str]()
         if not deployment.project_folder:
             return
         self._holders |= {digest: key.holder for digest, key in keys.items()}
@@ -37,8 +41,12 @@ class Notices:
             holders=holders,
         )
         folder = Path(deployment.project_folder, "deployments", deployment.id)
-        with suppress(OSError):
+        try:
             if self._authority:  # Members cannot read the owner's own copy.
                 files.replace(folder / SHARED_AUTHORITY, Raw(self._authority.read_bytes()), shared=True)
                 self._authority = None
             files.replace(folder / f"{server.id}.json", notice, shared=True)
+        except OSError as error:
+            if not self._has_warned:  # A node may never be able to write there.
+                log.warning("the project's members cannot be told of this server: %s", error)
+            self._has_warned = True

@@ -3,7 +3,7 @@
 import time
 
 from computeai_hpc.serving.gateway.gate import Gate
-from computeai_hpc.serving.gateway.http import replies
+from computeai_hpc.serving.gateway.http import client, forwarding
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.process import HttpProcess
 from computeai_hpc.storage.deployments.records import Revision
@@ -12,32 +12,39 @@ _HOLDER = b"x-computeai-holder"
 
 
 class Passthrough(Gate[HttpProcess]):
-    def backend_for(self, revision: Revision, seen: list[str]) -> HttpProcess:
+    """The gate of a user's own service. Every request counts as an inference, whatever its method."""
+
+    def create_backend(self, revision: Revision, mounts: list[str]) -> HttpProcess:
         return HttpProcess(self._deployment, revision)
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
-        return super().admit(authorization, True)
+        return super().admit(authorization, is_inference=True)
 
-    def failed(self, is_inference: bool) -> None:
-        super().failed(True)
+    def count_failure(self, is_inference: bool) -> None:
+        super().count_failure(is_inference=True)
+
+    def _make_headers(self, request: HttpRequest) -> list[tuple[bytes, bytes]]:
+        """Return the request's headers, with the name of the key's holder in place of the key."""
+        key = self.admission.keys.get(request.caller)
+        holder = key.holder if key else self._deployment.owner
+        headers = forwarding.filter_headers(request.headers.items(), b"authorization", b"x-api-key", _HOLDER)
+        return [*headers, (_HOLDER, holder.encode())]
 
     async def answer(self, request: HttpRequest) -> list[bytes]:
-        began, key = time.perf_counter(), self.admission.keys.get(request.caller)
-        headers = replies.passed_on(request.headers.items(), b"authorization", b"x-api-key", _HOLDER)
-        headers.append((_HOLDER, (key.holder if key else self._deployment.owner).encode()))
-        request.outlet.end_with_the_caller()
+        began = time.perf_counter()
+        headers = self._make_headers(request)
+        request.stream.cancel_on_disconnect()
         try:
-            with self._using() as process:
+            with self._use_backend() as process:
                 if request.is_upgrade:
-                    far = await replies.upgraded(process.dial, request, headers)
-                    request.has_succeeded = True
-                    self._succeeded(began)
-                    return await request.outlet.join(far)
-                async with replies.ask(process.dial, request.method, request.target, headers, request.body) as reply:
-                    process.is_suspect |= reply.status >= 500
+                    far = await forwarding.open_websocket(process.dial, request, headers)
+                    self._count_success(request, began)
+                    return await request.stream.join(far)
+                async with client.request(process.dial, request.method, request.target, headers, request.body) as reply:
+                    if reply.status >= 500:
+                        process.is_suspect = True
                     if reply.status < 400:
-                        request.has_succeeded = True
-                        self._succeeded(began)
-                    return await replies.relay(reply, request)
+                        self._count_success(request, began)
+                    return await forwarding.relay_response(reply, request)
         finally:
             self._server.active = time.time()

@@ -11,10 +11,18 @@ import sys
 
 # For each architecture, the number by which the kernel names it and the number of fchmod.
 _CALLS = {"x86_64": (0xC000003E, 91), "aarch64": (0xC00000B7, 52), "ppc64le": (0xC0000015, 94)}
-_LOAD, _SKIP_UNLESS_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_CALL, _ARCHITECTURE, _SECOND_ARGUMENT = 0, 4, 24  # These are offsets in struct seccomp_data.
-_PRETEND, _ALLOW = 0x00050000, 0x7FFF0000
-_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER = 38, 22, 2
+_LOAD = 0x20
+_SKIP_UNLESS_EQUAL = 0x15
+_RETURN = 0x06
+# These are offsets in struct seccomp_data.
+_CALL = 0
+_ARCHITECTURE = 4
+_SECOND_ARGUMENT = 24
+_PRETEND = 0x00050000
+_ALLOW = 0x7FFF0000
+_NO_NEW_PRIVILEGES = 38
+_SET_SECCOMP = 22
+_FILTER = 2
 
 
 def _install_filter() -> None:

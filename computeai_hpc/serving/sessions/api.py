@@ -3,8 +3,6 @@
 import os
 import re
 import secrets
-import shutil
-import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,54 +18,72 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.planning import plan, program, services
 from computeai_hpc.jobs.status import job_refs, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
+from computeai_hpc.jobs.status.reports import JobStatus
 from computeai_hpc.jobs.submission import naming, submit
 from computeai_hpc.jobs.submission.submit import Submitted
 from computeai_hpc.serving.sessions import attach
-from computeai_hpc.serving.sessions.server import Kind, Session
+from computeai_hpc.serving.sessions.kinds import Kind, Session, get_session_kind
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.storage.deployments.records import Server
 
-_NAMES = {"jupyter": "notebook", "vscode": "vscode", "shell": "shell"}
+_SERVER_MODULE = "computeai_hpc.serving.sessions.server"
+SessionState = Literal["PENDING", "STARTING", "READY", "ENDED"]
 
 
 class SessionStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     id: str
     kind: Kind
-    state: Literal["PENDING", "STARTING", "READY", "ENDED"]
+    state: SessionState
     summary: str
     node: str
     gpus: int
     seconds_left: float | None
     slurm_ids: list[str]
 
+    @property
+    def opens_in_browser(self) -> bool:
+        return get_session_kind(self.kind).opens_in_browser
+
 
 class Door(msgspec.Struct, frozen=True, kw_only=True):
+    """What a relay needs in order to reach a session. There is no server until the session has started."""
+
     kind: Kind
     secret: str
     server: Server | None
 
+    @property
+    def start_page(self) -> str:
+        """Return the path that a browser opens first, without its leading slash."""
+        return get_session_kind(self.kind).start_page
 
-def _check_program(site: Site, kind: Kind, python: str) -> None:
-    if kind == "vscode" and not shutil.which("code-server", path=site.environ.get("PATH")):
-        raise InputError(
-            "code-server is not on PATH", fix="conda install -c conda-forge code-server; or --conda, or --module"
-        )
-    probe = [python, "-c", "import importlib.util as u, sys; sys.exit(not u.find_spec('jupyterlab'))"]
-    if kind == "jupyter" and subprocess.run(probe, env=site.environ, cwd="/", capture_output=True).returncode:
-        raise InputError(
-            f"{python} has no JupyterLab", fix=f"{python} -m pip install jupyterlab; or --python, --conda or --module"
-        )
+    @property
+    def logs_in_by_cookie(self) -> bool:
+        """Return whether the relay must exchange the token in the URL for a cookie."""
+        return get_session_kind(self.kind).logs_in_by_cookie
+
+
+def _find_state(job: JobStatus, server: Server | None) -> SessionState:
+    if job.is_over:
+        return "ENDED"
+    if job.state != "RUNNING" or not job.attempts:
+        return "PENDING"
+    if server and server.attempt == job.attempts[-1].number:
+        return "READY"
+    return "STARTING"
 
 
 class Sessions:
+    """Starts notebooks, editors and shells, and finds the way into them."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    def _session(self, address: JobRef) -> Session | None:
+    def _read_session(self, address: JobRef) -> Session | None:
         return files.read(self._site.workspace.services / address.job.id / "session.json", Session)
 
-    def _server(self, address: JobRef) -> Server | None:
+    def _read_server(self, address: JobRef) -> Server | None:
         state = self._site.workspace.services / address.job.id
         return files.read(state / "door.json", Server) if "door.json" in files.names_in(state) else None
 
@@ -75,99 +91,104 @@ class Sessions:
     def start(
         self, kind: Kind, spec: JobSpec, folder: str | None, idle_timeout: str | None, job_id: str, tls: bool = True
     ) -> Submitted:
-        site, where = self._site, Path(os.path.expanduser(folder or home(self._site.environ))).resolve()
+        """Submit a session that works in this folder, or else in the user's home."""
+        site = self._site
+        session_kind = get_session_kind(kind)
+        where = Path(os.path.expanduser(folder or home(site.environ))).resolve()
         if not where.is_dir():
-            raise InputError(f"there is no folder {where}", fix="--folder with one on the cluster")
-        idle = services.idle_seconds(site.profile.session_idle_timeout if idle_timeout is None else idle_timeout)
-        state = site.workspace.services / job_id
-        service = plan.Service(["computeai_hpc.serving.sessions.server", str(state)], where, "session")
-        spec = services.job_spec(site, spec, where, spec.name or naming.free(_NAMES[kind], site.workspace), {})
-        tried = submit.submit(site, spec, where, job_id, True, service)
-        python = (
-            program.python_of(overlay(plan.settings_for(site, where, site.environ).defaults, spec), where, site.environ)
-            if kind == "jupyter"
-            else ""
+            raise InputError(f"there is no folder {where}", fix="--folder with a folder on the cluster")
+        idle_seconds = services.idle_seconds(
+            site.profile.session_idle_timeout if idle_timeout is None else idle_timeout
         )
-        if not tried.plan.program.setup:
-            _check_program(site, kind, python)
+        state = site.workspace.services / job_id
+        service = plan.Service([_SERVER_MODULE, str(state)], where, "session")
+        name = spec.name or naming.free(session_kind.job_name, site.workspace)
+        spec = services.job_spec(site, spec, where, name, {})
+        preview = submit.submit(site, spec, where, job_id, True, service)
+        python = ""
+        if session_kind.needs_python:
+            defaults = plan.settings_for(site, where, site.environ).defaults
+            python = program.python_of(overlay(defaults, spec), where, site.environ)
+        if not preview.plan.program.setup:  # After set-up lines, only the job can tell what is installed.
+            session_kind.check_installed(python, site.environ)
         site.create_workspace()
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            files.create(
-                state / "session.json",
-                Session(
-                    kind=kind,
-                    secret=secrets.token_hex(32),
-                    python=python,
-                    folder=str(where),
-                    idle_seconds=idle,
-                    no_tls=not tls,
-                ),
-            )
+        secret = secrets.token_hex(32)
+        session = Session(
+            kind=kind, secret=secret, python=python, folder=str(where), idle_seconds=idle_seconds, no_tls=not tls
+        )
+        with suppress(FileExistsError):  # The same call has been made before.
+            files.create(state / "session.json", session)
         return submit.submit(site, spec, where, job_id, False, service)
 
-    def _status(self, address: JobRef, session: Session) -> SessionStatus:
-        job, server = reports.report_job(self._site, address), self._server(address)
-        last = job.attempts[-1] if job.attempts and job.state == "RUNNING" else None
-        is_ready = last and server and server.attempt == last.number
-        limit, is_idle = (
-            job.resources and job.resources.seconds,
-            (self._site.workspace.services / job.id / "idle").exists(),
-        )
+    def _report(self, address: JobRef, session: Session) -> SessionStatus:
+        job = reports.report_job(self._site, address)
+        state = _find_state(job, self._read_server(address))
+        summary = job.summary
+        if (self._site.workspace.services / job.id / "idle").exists():
+            summary = "It was idle for too long."
+        elif state == "STARTING":
+            summary = "It is starting."
+        node = ""
+        seconds_left = None
+        if state in ("STARTING", "READY"):
+            attempt = job.attempts[-1]
+            node = attempt.nodes
+            if job.resources and job.resources.seconds:
+                seconds_left = max(0, attempt.started + job.resources.seconds - time.time())
         return SessionStatus(
             name=job.name,
             id=job.id,
             kind=session.kind,
-            state="ENDED" if job.is_over else "READY" if is_ready else "STARTING" if last else "PENDING",
-            summary="It was idle for too long."
-            if is_idle
-            else "It is starting."
-            if last and not is_ready
-            else job.summary,
-            node=last.nodes if last else "",
+            state=state,
+            summary=summary,
+            node=node,
             gpus=job.resources.gpus if job.resources else 0,
-            seconds_left=max(0, last.started + limit - time.time()) if last and limit else None,
+            seconds_left=seconds_left,
             slurm_ids=job.slurm_ids,
         )
 
     def _find(self, name: str) -> tuple[JobRef, Session]:
-        if (session := self._session(address := job_refs.find(self._site, name))) is None:
+        address = job_refs.find(self._site, name)
+        session = self._read_session(address)
+        if session is None:
             raise InputError(f"{name} is not a notebook", fix="another --name")
         return address, session
 
     @remote()
     def status(self, name: str) -> SessionStatus:
-        return self._status(*self._find(name))
+        return self._report(*self._find(name))
 
     @remote()
     def all(self) -> list[SessionStatus]:
-        """Those that have not ended, newest first."""
-        jobs = map(JobRef, self._site.workspace.unfinished_jobs())
-        found = (self._status(address, session) for address in jobs if (session := self._session(address)))
-        return [one for one in found if one.state != "ENDED"]
+        """Return the sessions that have not ended, newest first."""
+        statuses = []
+        for job in self._site.workspace.unfinished_jobs():
+            address = JobRef(job)
+            if session := self._read_session(address):
+                statuses.append(self._report(address, session))
+        return [status for status in statuses if status.state != "ENDED"]
 
     @remote()
     def door(self, name: str) -> Door:
+        """Return what a relay needs in order to reach a session."""
         address, session = self._find(name)
-        return Door(kind=session.kind, secret=session.secret, server=self._server(address))
+        return Door(kind=session.kind, secret=session.secret, server=self._read_server(address))
 
     @remote()
     def shell_command(self, job: str, node: str | None, argv: list[str], has_terminal: bool) -> list[str]:
+        """Return the command that runs `argv`, or else a shell, inside a running job."""
         return attach.command(self._site, job_refs.find(self._site, job), node, ["enter", *argv], has_terminal)
 
     @remote()
     def sshd_command(self, job: str, node: str | None) -> list[str]:
-        return attach.command(
-            self._site,
-            job_refs.find(self._site, job),
-            node,
-            ["sshd", str(self._site.workspace.durable / "ssh")],
-            False,
-        )
+        """Return the command that runs an sshd on its stdin and stdout, inside a running job."""
+        words = ["sshd", str(self._site.workspace.durable / "ssh")]
+        return attach.command(self._site, job_refs.find(self._site, job), node, words, has_terminal=False)
 
     @remote()
     def allow_ssh(self, public_key: str) -> tuple[str, str]:
-        """The user's name here, and the public key of their jobs' sshd."""
+        """Let this key into the user's jobs. Return the user's name here, and the public key of the jobs' sshd."""
         import pwd
 
         if not re.fullmatch(r"ssh-ed25519 [\w+/=]+", public_key):

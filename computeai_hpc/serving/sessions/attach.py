@@ -1,5 +1,6 @@
 """The command that enters a running job."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.cluster.schedulers.slurm import commands
@@ -12,43 +13,41 @@ from computeai_hpc.storage.workspace import runtime_bundle
 
 
 def command(site: Site, address: JobRef, node: str | None, words: list[str], has_terminal: bool) -> list[str]:
-    """`words` are for the toolkit, which gets the attempt's folder after the first."""
+    """Return the command that runs a program of the runtime inside a running job.
+
+    `words` are the program's name and its arguments. The attempt's folder is put in as the first argument.
+    """
     history = address.one()
-    now = reports.report_job(site, JobRef(address.job, history.index if history.records.sweep else None))
-    if now.state != "RUNNING" or not history.last:
+    status = reports.report_job(site, JobRef(address.job, history.index if history.records.sweep else None))
+    if status.state != "RUNNING" or not history.last:
         raise InputError(
-            f"{now.name} is {now.state}", "Only a running job can be entered.", f"computeai status {now.name}"
+            f"{status.name} is {status.state}", "Only a running job can be entered.", f"computeai status {status.name}"
         )
-    runtime_bundle.install(copy := runtime_bundle.locate(site.workspace))
-    own = [*runtime_bundle.command(copy), words[0], str(history.last.folder.path), *words[1:]]
-    if (slurm_id := history.last.started.own_id) is None:
-        return own
+    copy = runtime_bundle.locate(site.workspace)
+    runtime_bundle.install(copy)
+    argv = [*runtime_bundle.command(copy), words[0], str(history.last.folder.path), *words[1:]]
+    slurm_id = history.last.started.own_id
+    if slurm_id is None:
+        return argv
     place = f"--nodelist={node}" if node else "--relative=0"
-    # No memory or GPUs of its own: it gets the rank's variables, and shares what the job has.
+    # The step asks for no memory or GPUs. It gets the rank's variables, and shares what the job has.
     flags = ["--overlap", f"--jobid={slurm_id}", "--nodes=1", "--ntasks=1", "--whole", place, "--quiet", "--chdir=/"]
     flags += commands.cluster_flags(site.on(history.records.cluster).environ)
-    return ["srun", *flags, "--pty" if has_terminal else "--unbuffered", *own]
+    return ["srun", *flags, "--pty" if has_terminal else "--unbuffered", *argv]
 
 
 def new_key(path: Path) -> str:
-    """The public half of the key at `path`, which is made if need be."""
-    from contextlib import suppress
-
-    from cryptography.hazmat.primitives import serialization as form
+    """Return the public half of the SSH key at this path, and make that key first if it is missing."""
+    from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_text = Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+    )
     with files.draft(path) as draft, suppress(FileExistsError):
         draft.touch(0o600)
-        draft.write_bytes(
-            Ed25519PrivateKey.generate().private_bytes(
-                form.Encoding.PEM, form.PrivateFormat.OpenSSH, form.NoEncryption()
-            )
-        )
+        draft.write_bytes(private_text)
         path.hardlink_to(draft)
-    return (
-        form.load_ssh_private_key(path.read_bytes(), None)
-        .public_key()
-        .public_bytes(form.Encoding.OpenSSH, form.PublicFormat.OpenSSH)
-        .decode()
-    )
+    public_key = serialization.load_ssh_private_key(path.read_bytes(), None).public_key()
+    return public_key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()

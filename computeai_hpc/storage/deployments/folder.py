@@ -29,14 +29,19 @@ class DeploymentFolder:
     """Clients write the durable half. Servers write the half on scratch, since they may not be able to write there."""
 
     def __init__(self, workspace: Workspace, deployment_id: str) -> None:
-        self.id, self.workspace = deployment_id, workspace
+        self.id = deployment_id
+        self.workspace = workspace
         self.path = workspace.durable / "deployments" / deployment_id
-        self.spec, self.authority = self.path / "deployment.json", self.path / "ca.pem"
+        self.spec = self.path / "deployment.json"
+        self.authority = self.path / "ca.pem"
         self.authority_key = self.path / "ca.key"
-        self.keys, self.revisions = self.path / "keys", self.path / "revisions"
+        self.keys = self.path / "keys"
+        self.revisions = self.path / "revisions"
         self.state = workspace.services / deployment_id
-        self.servers, self.verdicts = self.state / "servers", self.state / "verdicts"
-        self.idle, self.restarted = self.state / "idle", self.state / "restarted"
+        self.servers = self.state / "servers"
+        self.verdicts = self.state / "verdicts"
+        self.idle = self.state / "idle"
+        self.restarted = self.state / "restarted"
         self.no_namespace = workspace.cache / "no-network-namespace"  # A node of this cluster has refused one.
 
     @staticmethod
@@ -102,7 +107,7 @@ class DeploymentFolder:
         name = f"{number}.json"
         return files.read_if_whole(self.verdicts / name, LoadResult) if name in files.names_in(self.verdicts) else None
 
-    def judge(self, number: int, problem: str | None, overrules: bool = False) -> None:
+    def record_verdict(self, number: int, problem: str | None, overrules: bool = False) -> None:
         with suppress(OSError):
             (files.replace if overrules else files.create)(
                 self.verdicts / f"{number}.json", LoadResult(problem=problem)

@@ -54,11 +54,14 @@ class TokenLedger:
 
     def __init__(self, workspace: Workspace, deployment: Deployment) -> None:
         self._name = f"{deployment.id}-{os.urandom(5).hex()}.jsonl"
-        self._workspace, self._shared = workspace, deployment.project_folder
+        self._workspace = workspace
+        self._shared = deployment.project_folder
         self._logs: dict[Path, list[LedgerEntry]] = {}  # each with what it still lacks
         self._open: dict[int, LedgerEntry] = {}
         self._ended: list[LedgerEntry] = []
-        self._count, self._written, self._flushing = 0, b"[]", asyncio.Lock()
+        self._count = 0
+        self._written = b"[]"
+        self._flushing = asyncio.Lock()
 
     def begin(self, entry: LedgerEntry) -> None:
         self._count = entry.number = self._count + 1
@@ -97,7 +100,9 @@ class TokenLedger:
 
     async def flush(self) -> None:
         async with self._flushing:
-            ended, self._ended, unfinished = self._ended, [], msgspec.json.encode(list(self._open.values()))
+            ended = self._ended
+            self._ended = []
+            unfinished = msgspec.json.encode(list(self._open.values()))
             if ended or unfinished != self._written or any(self._logs.values()):
                 self._written = unfinished
                 if not await asyncio.to_thread(self._write, ended, unfinished):

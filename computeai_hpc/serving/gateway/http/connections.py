@@ -3,47 +3,76 @@
 import asyncio
 import hmac
 import os
+import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple, cast
 
 import httptools
 
+from computeai_hpc.common import log
 from computeai_hpc.storage.deployments.records import Server
 
 GREETING = b"\0CAI"
-GREETING_SIZE = len(GREETING) + 16 + 32
+_NONCE_SIZE = 16
+_SIGNATURE_SIZE = 32
+GREETING_SIZE = len(GREETING) + _NONCE_SIZE + _SIGNATURE_SIZE
 _DIAL_TIMEOUT = 3
 Dial = Callable[[], Awaitable[asyncio.Transport]]
 
 
-def _seal(secret: str, side: bytes, server_id: str, nonce: bytes) -> bytes:
+def _sign(secret: str, side: bytes, server_id: str, nonce: bytes) -> bytes:
     return hmac.digest(secret.encode(), side + server_id.encode() + nonce, "sha256")
 
 
 def prove(secret: str, server_id: str, greeting: bytes) -> bytes | None:
-    nonce, seal = greeting[len(GREETING) : -32], greeting[-32:]
-    is_owner = hmac.compare_digest(seal, _seal(secret, b"ask", server_id, nonce))
-    return _seal(secret, b"answer", server_id, nonce) if is_owner else None
+    """Return a server's proof that it knows the secret, or None if the greeting is not from somebody who knows it."""
+    nonce = greeting[len(GREETING) : -_SIGNATURE_SIZE]
+    signature = greeting[-_SIGNATURE_SIZE:]
+    if not hmac.compare_digest(signature, _sign(secret, b"ask", server_id, nonce)):
+        return None
+    return _sign(secret, b"answer", server_id, nonce)
 
 
-class _Listening(asyncio.Protocol):
+def abort(transport: asyncio.WriteTransport) -> None:
+    """Drop a connection at once, whatever state it is in."""
+    # On asyncio's own loop, a TLS transport that has been closed twice no longer has the protocol that it would abort.
+    with suppress(AttributeError):
+        transport.abort()
+
+
+def send_at_once(transport: asyncio.BaseTransport) -> None:
+    """Turn off Nagle's algorithm, which delays small writes. asyncio's own loop leaves it on for our sockets."""
+    own_socket = transport.get_extra_info("socket")
+    if own_socket is not None and own_socket.family != socket.AF_UNIX:
+        with suppress(OSError):  # The other end has gone already.
+            own_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+class _ProofReader(asyncio.Protocol):
+    """Collects a server's answer to the greeting."""
+
     def __init__(self) -> None:
-        self.heard, self._data = asyncio.get_running_loop().create_future(), b""
+        self.proof: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._data = b""
 
     def data_received(self, data: bytes) -> None:
         self._data += data
-        if len(self._data) >= 32:
-            self.connection_lost(None)
+        if len(self._data) >= _SIGNATURE_SIZE:
+            self._finish()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self.heard.done():
-            self.heard.set_result(self._data)
+        self._finish()
+
+    def _finish(self) -> None:
+        if not self.proof.done():
+            self.proof.set_result(self._data)
 
 
 @lru_cache(64)
-def _trusting_only(certificate: str) -> ssl.SSLContext:
+def _make_context_trusting(certificate: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False  # From a laptop, the address is a tunnel's.
     context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -52,55 +81,72 @@ def _trusting_only(certificate: str) -> ssl.SSLContext:
 
 
 async def dial_server(server: Server, secret: str, address: tuple[str, int] | None = None) -> asyncio.Transport:
-    """Anybody may take the port of a job that has ended, so nothing is sent before the server has proved itself."""
-    context = _trusting_only(server.certificate) if server.certificate else None
+    """Connect to a server, and make it prove that it knows the secret.
+
+    Anybody may take the port of a job that has ended, so no request is sent before the proof has come.
+    """
+    context = _make_context_trusting(server.certificate) if server.certificate else None
+    host, port = address or (server.host, server.port)
     async with asyncio.timeout(_DIAL_TIMEOUT):
-        host, port = address or (server.host, server.port)
-        transport, listening = await asyncio.get_running_loop().create_connection(_Listening, host, port, ssl=context)
+        transport, reader = await asyncio.get_running_loop().create_connection(_ProofReader, host, port, ssl=context)
         try:
-            transport.write(GREETING + (nonce := os.urandom(16)) + _seal(secret, b"ask", server.id, nonce))
-            if not hmac.compare_digest(await listening.heard, _seal(secret, b"answer", server.id, nonce)):
+            nonce = os.urandom(_NONCE_SIZE)
+            transport.write(GREETING + nonce + _sign(secret, b"ask", server.id, nonce))
+            if not hmac.compare_digest(await reader.proof, _sign(secret, b"answer", server.id, nonce)):
                 raise ConnectionError("something else answers at its address")
         except BaseException:
-            transport.abort()
+            abort(transport)
             raise
     return transport
 
 
 class Holding(asyncio.Protocol):
-    """Keeps what is said before the connection has its real protocol: gRPC's server speaks first."""
+    """Keeps the bytes that arrive before a connection has its real protocol. A gRPC server speaks first."""
 
     def __init__(self) -> None:
-        self.said = bytearray()
+        self.received = bytearray()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self.said += data
+        self.received += data
         self._transport.pause_reading()
 
 
 async def dial_socket(path: str) -> asyncio.Transport:
-    return (await asyncio.get_running_loop().create_unix_connection(Holding, path))[0]
+    """Connect to a Unix socket."""
+    transport, _ = await asyncio.get_running_loop().create_unix_connection(Holding, path)
+    return transport
 
 
-class Unsent(ConnectionError):
-    """No connection could be made."""
+class UnsentError(ConnectionError):
+    """No connection could be made, so the server has certainly not seen the request."""
+
+
+async def connect(dial: Dial) -> asyncio.Transport:
+    """Open a connection, or raise UnsentError."""
+    try:
+        return await dial()
+    except OSError as error:
+        raise UnsentError(str(error)) from None
 
 
 class HttpResponse(NamedTuple):
     status: int
-    pieces: list[bytes]  # as they came, with the head
+    pieces: list[bytes]  # These are the bytes as they arrived, with the status line and the headers.
 
     @property
     def body(self) -> bytes:
         return b"".join(self.pieces).partition(b"\r\n\r\n")[2]
 
 
-class _Exchange(asyncio.Protocol):
+class _PooledConnection(asyncio.Protocol):
+    """A kept-alive connection, which parses a response only to find its end."""
+
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.transport, self.is_open = transport, True
+        self.transport = transport
+        self.is_open = True
         self.answer: asyncio.Future[HttpResponse] | None = None
         self._pieces: list[bytes] = []
         self._parser = httptools.HttpResponseParser(self)
@@ -114,7 +160,9 @@ class _Exchange(asyncio.Protocol):
             self.transport.abort()
 
     def on_message_complete(self) -> None:
-        pieces, self._pieces, self.is_open = self._pieces, [], self._parser.should_keep_alive()
+        pieces = self._pieces
+        self._pieces = []
+        self.is_open = self._parser.should_keep_alive()
         if self.answer and not self.answer.done():
             self.answer.set_result(HttpResponse(self._parser.get_status_code(), pieces))
 
@@ -125,43 +173,48 @@ class _Exchange(asyncio.Protocol):
 
 
 class ConnectionPool:
-    """Kept-alive connections to one server."""
+    """Kept-alive connections to one server. Triton's requests take this path, which aiohttp would slow down."""
 
     def __init__(self, dial: Dial) -> None:
         self.dial = dial
-        self._idle: list[_Exchange] = []
-        self._busy: set[_Exchange] = set()
+        self._idle: list[_PooledConnection] = []
+        self._busy: set[_PooledConnection] = set()
         self._loop = asyncio.get_running_loop()
 
     async def send(self, method: bytes, target: bytes, headers: bytes = b"", body: bytes = b"") -> HttpResponse:
+        """Send a request, and return its whole response. `headers` are encoded lines."""
         while self._idle and not self._idle[-1].is_open:
             self._idle.pop().transport.close()
-        try:
-            exchange = self._idle.pop() if self._idle else _Exchange(await self.dial())
-        except OSError as error:
-            raise Unsent(str(error)) from None
-        exchange.answer = self._loop.create_future()
+        connection = self._idle.pop() if self._idle else _PooledConnection(await connect(self.dial))
+        connection.answer = self._loop.create_future()
         head = b"%b %b HTTP/1.1\r\nHost: model\r\n%bContent-Length: %d\r\n\r\n" % (method, target, headers, len(body))
-        self._busy.add(exchange)
+        self._busy.add(connection)
         try:
-            exchange.transport.writelines((head, body))
-            answer = await exchange.answer
+            if body:
+                connection.transport.writelines((head, body))
+            else:  # In some versions of Python, asyncio never finishes writing an empty last piece.
+                connection.transport.write(head)
+            answer = await connection.answer
         except BaseException:
-            exchange.transport.abort()
+            abort(connection.transport)
             raise
         finally:
-            self._busy.discard(exchange)
-        self._idle.append(exchange)
+            self._busy.discard(connection)
+        self._idle.append(connection)
         return answer
 
     def close(self) -> None:
-        for exchange in (*self._idle, *self._busy):
-            exchange.transport.abort()
+        """Drop every connection. Requests that are under way fail with ConnectionError."""
+        for connection in (*self._idle, *self._busy):
+            abort(connection.transport)
 
 
 class _Splice(asyncio.Protocol):
+    """Copies what one connection receives to another, and stops reading the other while this one is full."""
+
     def __init__(self, other: asyncio.Transport, on_end: Callable[[], object]) -> None:
-        self._other, self._on_end = other, on_end
+        self._other = other
+        self._on_end = on_end
 
     def data_received(self, data: bytes) -> None:
         if not self._other.is_closing():
@@ -181,29 +234,35 @@ class _Splice(asyncio.Protocol):
 
 
 async def splice(
-    near: asyncio.BaseTransport, dial: Dial, said: bytes | bytearray = b"", on_end: Callable[[], object] = lambda: None
+    near: asyncio.BaseTransport,
+    dial: Dial,
+    received: bytes | bytearray = b"",
+    on_end: Callable[[], object] = lambda: None,
 ) -> None:
-    """Join a paused connection, which has `said` this much, to a new one."""
+    """Join a paused connection to a new one, which first gets the bytes that have been `received` so far."""
     near = cast(asyncio.Transport, near)
     try:
         far = await dial()
-    except OSError:
-        return near.abort()
+    except OSError as error:
+        log.debug("a connection cannot be passed on: %s", error)
+        abort(near)
+        return
     if near.is_closing() or far.is_closing():
         near.close()
-        return far.close()
+        far.close()
+        return
     earlier = far.get_protocol()
     far.set_protocol(_Splice(near, on_end))
     near.set_protocol(_Splice(far, on_end))
-    far.write(said)
-    if isinstance(earlier, Holding) and earlier.said:
-        near.write(earlier.said)
+    far.write(received)
+    if isinstance(earlier, Holding) and earlier.received:
+        near.write(earlier.received)
         far.resume_reading()
-    return near.resume_reading()
+    near.resume_reading()
 
 
 class Splicing(Holding):
-    """For a listener whose every connection is joined to a new one."""
+    """The protocol of a listener that joins each of its connections to a new one."""
 
     def __init__(self, dial: Dial) -> None:
         super().__init__()
@@ -211,4 +270,4 @@ class Splicing(Holding):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._joining = asyncio.ensure_future(splice(transport, self._dial, self.said))
+        self._joining = asyncio.ensure_future(splice(transport, self._dial, self.received))

@@ -1,16 +1,13 @@
-"""An answer other than the model's."""
+"""The answers that the gateway gives by itself, which are mostly errors."""
 
 from http import HTTPStatus
 
 import msgspec
 
+from computeai_hpc.serving.gateway.http.rules import HttpRules
 
-def response(status: int, body: bytes = b"", more: str = "") -> bytes:
-    head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: application/json\r\n{more}"
-    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
-
-
-_TYPES = {
+UNSENT = "X-Computeai-Unsent"  # This header tells our own 503 from a service's.
+_LLM_ERROR_TYPES = {
     401: "authentication",
     403: "permission",
     404: "not_found",
@@ -19,23 +16,38 @@ _TYPES = {
     503: "api",
     504: "api",
 }
-UNSENT = "X-Computeai-Unsent"  # tells our own 503 from a service's
 
 
-def error_body(status: int, message: str) -> bytes:
-    """As both OpenAI's clients and Anthropic's read it."""
-    error = {"type": f"{_TYPES.get(status, 'invalid_request')}_error", "message": message}
+def encode_response(status: int, body: bytes = b"", header_lines: str = "") -> bytes:
+    """Return a whole HTTP response with a JSON body."""
+    head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: application/json\r\n{header_lines}"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def encode_plain_error(status: int, message: str) -> bytes:
+    """Return an error's body as Triton's clients read it."""
+    return msgspec.json.encode({"error": message})
+
+
+def encode_llm_error(status: int, message: str) -> bytes:
+    """Return an error's body as both OpenAI's and Anthropic's clients read it."""
+    error = {"type": f"{_LLM_ERROR_TYPES.get(status, 'invalid_request')}_error", "message": message}
     return msgspec.json.encode({"type": "error", "error": error})
 
 
 class HttpError(Exception):
+    """An error that is sent to the caller, with this status and message."""
+
     def __init__(self, status: int, message: str, retry_after: int | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.retry_after = status, message[:1000], retry_after
-        self.is_unsent = False
+        self.status = status
+        self.message = message[:1000]
+        self.retry_after = retry_after
+        self.is_unsent = False  # No model has seen the request.
         self.is_paid_for = False  # A model has worked on the request, so each retry would be paid for again.
 
-    def as_http(self, kind: str, closing: bool = False) -> bytes:
+    def as_http(self, rules: HttpRules, closing: bool = False) -> bytes:
+        """Return the whole response. With `closing`, it announces that the connection will be closed."""
         headers = []
         if self.retry_after:
             headers.append(f"Retry-After: {self.retry_after}")
@@ -47,19 +59,22 @@ class HttpError(Exception):
             headers.append(f"{UNSENT}: 1")
         if self.is_paid_for:
             headers.append("X-Should-Retry: false")  # OpenAI's clients and Anthropic's obey this.
-        if kind in ("language", "router"):
-            body = error_body(self.status, self.message)
-        else:
-            body = msgspec.json.encode({"error": self.message})
-        return response(self.status, body, "".join(f"{header}\r\n" for header in headers))
+        body = rules.encode_error(self.status, self.message)
+        return encode_response(self.status, body, "".join(f"{header}\r\n" for header in headers))
 
 
 def too_large(limit: int) -> HttpError:
+    """Return the error for a request that is larger than the deployment allows."""
     return HttpError(413, f"the request is over the limit of {limit:,} bytes")
 
 
-def not_ready(why: str) -> HttpError:
-    """The model has not run, so the request can be sent again."""
-    refusal = HttpError(503, why, retry_after=2)
-    refusal.is_unsent = True
-    return refusal
+def not_ready(reason: str) -> HttpError:
+    """Return the error for a request that no model has seen, and that may therefore be sent again."""
+    error = HttpError(503, reason, retry_after=2)
+    error.is_unsent = True
+    return error
+
+
+def server_lost() -> HttpError:
+    """Return the error for a request whose deployment's server went away before it had answered."""
+    return HttpError(502, "the server went during the request")

@@ -12,16 +12,19 @@ _tasks: set[asyncio.Task[Any]] = set()
 
 
 def in_background(work: Coroutine[Any, Any, Any]) -> None:
-    _tasks.add(task := asyncio.create_task(work))
+    """Start a task, and hold a reference to it so that it is not collected."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
     task.add_done_callback(_tasks.discard)
 
 
 def usual_port(seed: str, step: int = 0) -> int:
+    """Return the port that belongs to this seed, or the port `step` places after that one."""
     return _PORTS[(zlib.crc32(seed.encode()) + step) % len(_PORTS)]
 
 
 def bind(host: str, seed: str) -> socket.socket:
-    """The same port each time, if it is free."""
+    """Listen on the seed's usual port, or on the next free one, so that an address tends to survive a restart."""
     for step in range(200):
         try:
             return socket.create_server((host, usual_port(seed, step)), backlog=1024)

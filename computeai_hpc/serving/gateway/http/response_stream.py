@@ -7,53 +7,71 @@ from http.client import responses
 from computeai_hpc.serving.gateway.http import connections
 
 Headers = Iterable[tuple[bytes, bytes]]
-_READ_WITHIN = 600
+_SECONDS_FOR_CALLER_TO_READ = 600
 
 
-def lines_of(headers: Headers) -> bytes:
+def encode_headers(headers: Headers) -> bytes:
+    """Return the headers as lines of HTTP."""
     return b"".join([b"%b: %b\r\n" % pair for pair in headers])
 
 
 class ResponseStream:
-    def __init__(self, transport: asyncio.Transport, writable: asyncio.Event, has_chunks: bool) -> None:
-        self._transport, self._writable, self._is_chunked = transport, writable, has_chunks
-        self._head = b""
-        self.has_begun = False
-        self.work: asyncio.Task[object] | None = None
+    """Writes one response as its pieces become known, and waits while the caller is slow to read."""
 
-    def end_with_the_caller(self) -> None:
-        """The current task is cancelled if the caller goes."""
-        self.work = asyncio.current_task()
+    def __init__(self, transport: asyncio.Transport, writable: asyncio.Event, may_chunk: bool) -> None:
+        self.has_begun = False
+        self.task: asyncio.Task[object] | None = None  # This is cancelled if the caller disconnects.
+        self._transport = transport
+        self._writable = writable
+        self._is_chunked = may_chunk
+        self._unsent_head = b""
+
+    def cancel_on_disconnect(self) -> None:
+        """Have the current task cancelled if the caller disconnects."""
+        self.task = asyncio.current_task()
         if self._transport.is_closing():
             raise asyncio.CancelledError
 
     def begin(self, status: int, headers: Headers, has_body: bool = True) -> None:
-        """It goes out with the first `write`."""
+        """Set the status and the headers, which go out with the first `write`."""
         pairs = list(headers)
-        self._is_chunked &= has_body and all(name.lower() != b"content-length" for name, _ in pairs)
-        pairs += [(b"Transfer-Encoding", b"chunked")] * self._is_chunked
-        self._head = b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, responses.get(status, "").encode(), lines_of(pairs))
+        has_length = any(name.lower() == b"content-length" for name, _ in pairs)
+        if has_length or not has_body:
+            self._is_chunked = False
+        if self._is_chunked:
+            pairs.append((b"Transfer-Encoding", b"chunked"))
+        phrase = responses.get(status, "").encode()
+        self._unsent_head = b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, phrase, encode_headers(pairs))
         self.has_begun = True
 
     async def write(self, data: bytes) -> None:
+        """Send a piece of the body."""
         if self._transport.is_closing():
             raise asyncio.CancelledError
-        head, self._head = self._head, b""
-        self._transport.write(head + (b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked and data else data))
+        if self._is_chunked and data:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        self._transport.write(self._unsent_head + data)
+        self._unsent_head = b""
         if not self._writable.is_set():
-            await asyncio.wait_for(self._writable.wait(), _READ_WITHIN)
+            await asyncio.wait_for(self._writable.wait(), _SECONDS_FOR_CALLER_TO_READ)
 
     def end(self) -> list[bytes]:
-        """What is left to send."""
-        return [self._head, b"0\r\n\r\n" * self._is_chunked]
+        """Return the pieces that are left to send."""
+        pieces = []
+        if self._unsent_head:
+            pieces.append(self._unsent_head)
+        if self._is_chunked:
+            pieces.append(b"0\r\n\r\n")
+        return pieces
 
     async def join(self, far: asyncio.Transport) -> list[bytes]:
-        """From here on the two ends talk by themselves, until either closes."""
+        """Let the caller and the server talk directly, until either closes its connection."""
 
         async def dial() -> asyncio.Transport:
             return far
 
-        self.has_begun, ended = True, asyncio.Event()
+        self.has_begun = True
+        ended = asyncio.Event()
         try:
             if not self._transport.is_closing():
                 await connections.splice(self._transport, dial, on_end=ended.set)

@@ -4,91 +4,115 @@ It is written on httptools' callbacks, since a web framework would cost a small 
 """
 
 import asyncio
+import math
 import resource
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
 import httptools
 
+from computeai_hpc.common import log
 from computeai_hpc.serving.gateway.admission import CHECK_KEYS_EVERY
 from computeai_hpc.serving.gateway.http import connections
 from computeai_hpc.serving.gateway.http.errors import HttpError, too_large
 from computeai_hpc.serving.gateway.http.listening import in_background
 from computeai_hpc.serving.gateway.http.response_stream import ResponseStream
-from computeai_hpc.storage.deployments.records import Kind
+from computeai_hpc.serving.gateway.http.rules import HttpRules
 
-_HTTP2 = b"PRI "
+_HTTP2_START = b"PRI "
 _LONGEST_HEAD = 2**16
-_FOR_A_HEAD, _BETWEEN_BYTES, _KEPT_ALIVE = 10, 60, 600
+_SECONDS_FOR_HEAD = 10
+_SECONDS_BETWEEN_BYTES = 60
+_SECONDS_KEPT_ALIVE = 600
 _MOST_CONNECTIONS = 4096
-_MOST_BUFFERED = 16  # times the limit of one request, for each key
+_MOST_OPEN_FILES = 2**16
+_MOST_BUFFERED_REQUESTS = 16  # Each key may have this many requests of the largest size in memory.
 
 
 @dataclass(slots=True)
 class HttpRequest:
-    method: bytes = b""
+    method: bytes = b""  # This is empty until all headers have arrived.
     target: bytes = b""
-    headers: dict[bytes, bytes] = field(default_factory=dict)
+    headers: dict[bytes, bytes] = field(default_factory=dict)  # The names are in lower case.
     body: bytes = b""
     caller: str = ""
     keep_alive: bool = True
     is_upgrade: bool = False
-    has_succeeded: bool = False  # set by whatever answers it
-    outlet: ResponseStream = field(init=False)
-
-    @property
-    def is_streamed(self) -> bool:
-        """Say whether Triton answers it piece by piece."""
-        return b"/generate_stream" in self.target
+    is_streamed: bool = False  # Its answer may be written piece by piece, to `stream`.
+    has_succeeded: bool = False  # Whatever answers the request sets this.
+    stream: ResponseStream = field(init=False)
 
     def header_lines(self, *names: bytes) -> bytes:
+        """Return those of these headers that the request has, as lines of HTTP."""
         return b"".join([b"%b: %b\r\n" % (name, self.headers[name]) for name in names if name in self.headers])
 
 
 class HttpApp(Protocol):
-    limit: int
-    kind: Kind
+    """What the server needs from whatever answers its requests."""
+
+    @property
+    def limit(self) -> int:
+        """Return the largest body that a request may have, in bytes."""
+
+    @property
+    def rules(self) -> HttpRules: ...
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
-        """The caller. Like `answer`, it raises Refusal."""
+        """Return the caller that this header stands for, or raise HttpError."""
 
     def is_admitted(self, caller: str) -> bool:
-        """Say whether its key still holds."""
+        """Return whether a caller's key is still valid."""
 
-    async def answer(self, request: HttpRequest) -> list[bytes]: ...
+    async def answer(self, request: HttpRequest) -> list[bytes]:
+        """Return the bytes of the response that have not been streamed, or raise HttpError."""
 
-    def failed(self, is_inference: bool) -> None:
-        """A request that was admitted has ended without success."""
+    def count_failure(self, is_inference: bool) -> None:
+        """Note that a request was admitted and has ended without success."""
+
+
+def _raise_open_file_limit() -> int:
+    """Allow this process as many open files as it may need and can have, and return that number."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = hard_limit if 0 < hard_limit < _MOST_OPEN_FILES else _MOST_OPEN_FILES
+    with log.on_error("the limit on open files cannot be raised", ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class HttpServer:
-    def __init__(
-        self, app: HttpApp, rpc: connections.Dial | None, prove: Callable[[bytes], bytes | None] = lambda _: None
-    ) -> None:
-        self.app, self.rpc, self.prove = app, rpc, prove
-        self.connections: set[Connection] = set()
-        self.buffered: dict[str, int] = {}
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most if 0 < most < 2**16 else 2**16, most))
-        self._most = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
-        in_background(self._end_the_overdue())
+    """The protocol factory for a listening socket, which also watches over the connections that it has made.
 
-    def __call__(self) -> "Connection":
-        if len(self.connections) >= self._most:
-            min(self.connections, key=lambda other: (other.has_key, other.deadline, other.born)).abort()
-        return Connection(self)
+    `dial_grpc` reaches the server to which gRPC connections are handed. `prove` answers a greeting.
+    """
+
+    def __init__(
+        self, app: HttpApp, dial_grpc: connections.Dial | None, prove: Callable[[bytes], bytes | None] = lambda _: None
+    ) -> None:
+        self.app = app
+        self.dial_grpc = dial_grpc
+        self.prove = prove
+        self.connections: set[CallerConnection] = set()
+        self.buffered_bytes: dict[str, int] = {}  # by caller
+        self._most_connections = min(_MOST_CONNECTIONS, _raise_open_file_limit() // 4)
+        in_background(self._keep_closing_overdue())
+
+    def __call__(self) -> "CallerConnection":
+        if len(self.connections) >= self._most_connections:
+            least_deserving = min(self.connections, key=lambda other: (other.has_key, other.deadline, other.opened))
+            least_deserving.abort()
+        return CallerConnection(self)
 
     @property
     def is_busy(self) -> bool:
+        """Return whether any admitted request is still being read, answered or sent."""
         return any(connection.is_busy for connection in self.connections)
 
-    async def _end_the_overdue(self) -> None:
+    async def _keep_closing_overdue(self) -> None:
+        """Close the connections that are past their deadline, or whose key is no longer valid."""
         while True:
             await asyncio.sleep(CHECK_KEYS_EVERY)
             now = time.monotonic()
@@ -99,41 +123,52 @@ class HttpServer:
                     connection.abort()
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, front: HttpServer) -> None:
-        self._front, self.born = front, time.monotonic()
-        self.has_key, self.deadline = False, self.born + _FOR_A_HEAD
-        self.caller = ""  # Whose request it carried last.
+class CallerConnection(asyncio.Protocol):
+    """Reads one caller's requests, and answers them in order. httptools calls the methods named `on_...`."""
+
+    def __init__(self, server: HttpServer) -> None:
+        self.opened = time.monotonic()
+        self.deadline = self.opened + _SECONDS_FOR_HEAD
+        self.has_key = False
+        self.caller = ""  # This is the caller of the latest request.
+        self._server = server
+        self._first_bytes = b""
         self._parser: httptools.HttpRequestParser | None = None
-        self._opening, self._head_size = b"", 0
-        self._request: HttpRequest | None = None  # the one being read
+        self._request: HttpRequest | None = None  # This request is being read.
+        self._head_size = 0
         self._body: list[bytes] = []
-        self._held = 0
-        self._outlet: ResponseStream | None = None
+        self._body_size = 0
+        self._stream: ResponseStream | None = None  # This answer is being written.
         self._waiting = deque[HttpRequest | HttpError]()
-        self._answering = self._refused = self._hopeless = False
+        self._is_answering = False
+        self._is_refused = False
+        self._is_unparsable = False  # Whatever else arrives is dropped.
         self._writable = asyncio.Event()
         self._writable.set()
 
     @property
     def is_busy(self) -> bool:
-        sending = self.has_key and not self._transport.is_closing() and self._transport.get_write_buffer_size()
-        return self._answering or bool(sending) or bool(self._request and self._request.caller and not self._refused)
+        if self._is_answering:
+            return True
+        if self.has_key and not self._transport.is_closing() and self._transport.get_write_buffer_size():
+            return True
+        return bool(self._request and self._request.caller and not self._is_refused)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._front.connections.add(self)
+        connections.send_at_once(transport)
+        self._server.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._front.connections.discard(self)
-        self._release()
+        self._server.connections.discard(self)
+        self._drop_body()
         self._writable.set()
-        if self._outlet and self._outlet.work:
-            self._outlet.work.cancel()
+        if self._stream and self._stream.task:
+            self._stream.task.cancel()
 
     def abort(self) -> None:
-        self._front.connections.discard(self)
-        self._transport.abort()
+        self._server.connections.discard(self)
+        connections.abort(self._transport)
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -143,166 +178,195 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None:
-            return self._open(self._opening + data)
-        if self._hopeless:
-            return None
+            self._choose_protocol(self._first_bytes + data)
+            return
+        if self._is_unparsable:
+            return
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade:
-            self._hopeless = True
+            self._is_unparsable = True
         except httptools.HttpParserError as error:
-            self._hopeless = True
+            self._is_unparsable = True
             self._refuse(HttpError(400, f"the request is not valid HTTP: {error}"))
-        if self._request is None or not self._request.method:
-            self._head_size += len(data) if self._request else 0
+        if self._request and not self._request.method:
+            self._head_size += len(data)
             if self._head_size > _LONGEST_HEAD:
-                self._hopeless = True
+                self._is_unparsable = True
                 self._refuse(HttpError(431, f"the headers are over the limit of {_LONGEST_HEAD:,} bytes"))
-        return None
 
-    def _open(self, data: bytes) -> None:
-        """The first bytes tell what is spoken."""
-        self._opening = data
-        if data.startswith(_HTTP2) and self._front.rpc:  # gRPC has its own time limits
-            self.deadline = float("inf")
+    def _choose_protocol(self, data: bytes) -> None:
+        """Tell from the first bytes whether the caller speaks gRPC, sends a greeting, or speaks HTTP/1."""
+        self._first_bytes = data
+        dial_grpc = self._server.dial_grpc
+        if data.startswith(_HTTP2_START) and dial_grpc:
+            self.deadline = math.inf  # gRPC has its own time limits.
             self._transport.pause_reading()
-            in_background(
-                connections.splice(self._transport, self._front.rpc, data, lambda: self.connection_lost(None))
-            )
+            in_background(connections.splice(self._transport, dial_grpc, data, lambda: self.connection_lost(None)))
         elif data.startswith(connections.GREETING):
             if len(data) >= connections.GREETING_SIZE:
-                self._opening, proof = b"", self._front.prove(data)
-                self._transport.write(proof) if proof else self.abort()
-        elif not (_HTTP2.startswith(data) or connections.GREETING.startswith(data)):
+                self._answer_greeting(data)
+        elif not (_HTTP2_START.startswith(data) or connections.GREETING.startswith(data)):
             self._parser = httptools.HttpRequestParser(self)
             self.data_received(data)
 
+    def _answer_greeting(self, greeting: bytes) -> None:
+        self._first_bytes = b""
+        if proof := self._server.prove(greeting):
+            self._transport.write(proof)
+        else:
+            self.abort()
+
     def on_message_begin(self) -> None:
-        self._request, self._head_size = HttpRequest(), 0
+        self._request = HttpRequest()
+        self._head_size = 0
 
     def on_url(self, url: bytes) -> None:
         if self._request:
             self._request.target += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._request and not self._request.method:  # not the trailers of a chunked body
-            headers, name = self._request.headers, name.lower()
-            headers[name] = (
-                headers[name] + (b"; " if name == b"cookie" else b", ") + value if name in headers else value
-            )
+        request = self._request
+        if request is None or request.method:  # The trailers of a chunked body come here too.
+            return
+        name = name.lower()
+        if name in request.headers:
+            separator = b"; " if name == b"cookie" else b", "
+            value = request.headers[name] + separator + value
+        request.headers[name] = value
 
     def on_headers_complete(self) -> None:
-        request, app = self._request, self._front.app
-        if request is None or self._parser is None or self._refused:
+        request = self._request
+        parser = self._parser
+        if request is None or parser is None or self._is_refused:
             return
-        request.method = self._parser.get_method()
-        request.keep_alive = self._parser.should_keep_alive() and self._parser.get_http_version() == "1.1"
-        if app.kind != "triton" or request.is_streamed:
-            request.outlet = ResponseStream(self._transport, self._writable, self._parser.get_http_version() == "1.1")
+        is_http_1_1 = parser.get_http_version() == "1.1"
+        request.method = parser.get_method()
+        request.keep_alive = is_http_1_1 and parser.should_keep_alive()
+        if self._server.app.rules.streams_every_answer or b"/generate_stream" in request.target:
+            request.is_streamed = True
+            request.stream = ResponseStream(self._transport, self._writable, may_chunk=is_http_1_1)
         try:
-            key = request.headers.get(b"x-api-key")  # as Anthropic's clients send it
-            authorization = b"Bearer " + key if key else request.headers.get(b"authorization", b"")
-            request.caller = app.admit(authorization, request.method == b"POST")
-            request.is_upgrade = self._parser.should_upgrade()
-            if request.is_upgrade and (
-                app.kind != "http" or request.headers.get(b"upgrade", b"").lower() != b"websocket"
-            ):
-                raise HttpError(400, "an upgrade is not supported: use plain HTTP/1.1, or gRPC")
-            if int(request.headers.get(b"content-length", 0)) > app.limit:
-                raise too_large(app.limit)
-        except HttpError as refusal:
-            self._refuse(refusal)
+            self._admit(request, parser.should_upgrade())
+        except HttpError as error:
+            self._refuse(error)
             return
         self.caller = request.caller
-        self.has_key, self.deadline = True, time.monotonic() + _BETWEEN_BYTES
-        if b"expect" in request.headers and not self._answering:
+        self.has_key = True
+        self.deadline = time.monotonic() + _SECONDS_BETWEEN_BYTES
+        if b"expect" in request.headers and not self._is_answering:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
+    def _admit(self, request: HttpRequest, is_upgrade: bool) -> None:
+        """Check the key and the headers of a request before its body is read. Raise HttpError to refuse it."""
+        app = self._server.app
+        headers = request.headers
+        key = headers.get(b"x-api-key")  # Anthropic's clients send the key like this.
+        authorization = b"Bearer " + key if key else headers.get(b"authorization", b"")
+        request.caller = app.admit(authorization, request.method == b"POST")
+        if is_upgrade:
+            request.is_upgrade = True
+            if not app.rules.accepts_websockets or headers.get(b"upgrade", b"").lower() != b"websocket":
+                raise HttpError(400, "an upgrade is not supported: use plain HTTP/1.1, or gRPC")
+        if int(headers.get(b"content-length", 0)) > app.limit:
+            raise too_large(app.limit)
+
     def on_body(self, data: bytes) -> None:
-        if self._refused or self._request is None:
+        if self._is_refused or self._request is None:
             return
-        buffered, caller, limit = self._front.buffered, self._request.caller, self._front.app.limit
+        buffered = self._server.buffered_bytes
+        caller = self._request.caller
+        limit = self._server.app.limit
         self._body.append(data)
-        self._held += len(data)
+        self._body_size += len(data)
         buffered[caller] = buffered.get(caller, 0) + len(data)
-        self.deadline = time.monotonic() + _BETWEEN_BYTES
-        if self._held > limit:
+        self.deadline = time.monotonic() + _SECONDS_BETWEEN_BYTES
+        if self._body_size > limit:
             self._refuse(too_large(limit))
-        elif buffered[caller] > _MOST_BUFFERED * max(limit, 2**24):
+        elif buffered[caller] > _MOST_BUFFERED_REQUESTS * max(limit, 2**24):
             self._refuse(HttpError(429, "this key has too many large requests under way", 1))
 
-    def _release(self) -> None:
-        if self._held and self._request:
-            self._front.buffered[self._request.caller] -= self._held
-        self._body, self._held = [], 0
+    def _drop_body(self) -> None:
+        if self._body_size and self._request:
+            self._server.buffered_bytes[self._request.caller] -= self._body_size
+        self._body = []
+        self._body_size = 0
 
     def on_message_complete(self) -> None:
-        if self._refused:
+        if self._is_refused:
             self._request = None
-            if not self._answering:
+            if not self._is_answering:
                 self._transport.close()
         elif self._request:
             self._request.body = b"".join(self._body)
-            self._release()
+            self._drop_body()
             self._enqueue(self._request)
             self._request = None
 
-    def _refuse(self, refusal: HttpError) -> None:
-        """The rest of the request is read and dropped, since most clients look for an answer only after sending."""
-        if not self._refused:
-            self._refused = True
-            if self._request and self._request.caller:
-                self._front.app.failed(self._request.method == b"POST")
-            self._release()
-            self._enqueue(refusal)
+    def _refuse(self, error: HttpError) -> None:
+        """Answer with an error, and then close the connection.
+
+        The rest of the request is read and dropped first, since most clients look for an answer only after sending.
+        """
+        if self._is_refused:
+            return
+        self._is_refused = True
+        if self._request and self._request.caller:
+            self._server.app.count_failure(self._request.method == b"POST")
+        self._drop_body()
+        self._enqueue(error)
 
     def _enqueue(self, item: HttpRequest | HttpError) -> None:
         self._waiting.append(item)
-        if self._answering:
+        if self._is_answering:
             self._transport.pause_reading()
         else:
-            self._answering = True
+            self._is_answering = True
             in_background(self._answer_all())
 
     async def _answer_all(self) -> None:
         transport = self._transport
         while self._waiting and not transport.is_closing():
-            item, self.deadline = self._waiting.popleft(), float("inf")
-            pieces = (
-                [item.as_http(self._front.app.kind, closing=True)]
-                if isinstance(item, HttpError)
-                else await self._answer(item)
-            )
+            item = self._waiting.popleft()
+            self.deadline = math.inf
+            if isinstance(item, HttpError):
+                pieces = [item.as_http(self._server.app.rules, closing=True)]
+                # While the caller is still sending, the end of its request or the deadline closes the connection.
+                must_close = self._request is None and not self._is_unparsable
+            else:
+                pieces = await self._answer(item)
+                must_close = not item.keep_alive
             if transport.is_closing():
                 break
             transport.writelines(pieces)
-            self.deadline = time.monotonic() + (_FOR_A_HEAD if self._refused else _KEPT_ALIVE)
-            if not item.keep_alive if isinstance(item, HttpRequest) else self._request is None and not self._hopeless:
+            self.deadline = time.monotonic() + (_SECONDS_FOR_HEAD if self._is_refused else _SECONDS_KEPT_ALIVE)
+            if must_close:
                 transport.close()
             elif not self._writable.is_set():
                 await self._writable.wait()
-        self._answering = False
+        self._is_answering = False
         if not transport.is_closing():
             transport.resume_reading()
 
     async def _answer(self, request: HttpRequest) -> list[bytes]:
-        app = self._front.app
-        self._outlet = outlet = request.outlet if app.kind != "triton" or request.is_streamed else None
+        app = self._server.app
+        if request.is_streamed:
+            self._stream = request.stream
         try:
             return await app.answer(request)
         except HttpError as error:
-            refusal = error
-        except Exception:  # a fault of ours costs one request
+            failure = error
+        except Exception:  # A fault of ours must cost only one request.
             traceback.print_exc()
-            refusal = HttpError(500, "the gateway failed: see the deployment's log")
+            failure = HttpError(500, "the gateway failed: see the deployment's log")
         finally:
-            self._outlet = None
+            self._stream = None
             if not request.has_succeeded:
-                app.failed(request.method == b"POST")
-            if request.is_upgrade:  # the connection has been handed on, or can carry nothing more
-                self._front.connections.discard(self)
+                app.count_failure(request.method == b"POST")
+            if request.is_upgrade:  # The connection has been handed on, or can carry nothing more.
+                self._server.connections.discard(self)
                 request.keep_alive = False
-        if outlet and outlet.has_begun:
+        if request.is_streamed and request.stream.has_begun:
             self._transport.close()
             return []
-        return [refusal.as_http(app.kind)]
+        return [failure.as_http(app.rules)]

@@ -16,11 +16,12 @@ _PEM = serialization.Encoding.PEM
 _Key = ec.EllipticCurvePrivateKey
 
 
-def _issue(name: str, key: _Key, issuer: x509.Name | None, signer: _Key, extensions: list[x509.ExtensionType]) -> bytes:
-    now, subject = (
-        datetime.datetime.now(datetime.UTC),
-        x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name[:40])]),
-    )
+def _make_certificate(
+    name: str, key: _Key, issuer: x509.Name | None, signer: _Key, extensions: list[x509.ExtensionType]
+) -> bytes:
+    """Return a certificate in PEM. Without an issuer, it is an authority that signs itself."""
+    now = datetime.datetime.now(datetime.UTC)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name[:40])])
     builder = x509.CertificateBuilder(
         issuer or subject, subject, key.public_key(), x509.random_serial_number(),
         now - datetime.timedelta(days=1), now + datetime.timedelta(days=365 if issuer else 3650),
@@ -43,11 +44,23 @@ def _write_key(path: Path) -> _Key:
 
 
 def make_authority(folder: DeploymentFolder) -> None:
-    key, signs_certificates = _write_key(folder.authority_key), [False] * 5 + [True] + [False] * 3
-    folder.authority.write_bytes(_issue(f"computeai {folder.id}", key, None, key, [x509.KeyUsage(*signs_certificates)]))
+    """Write the certificate and the key of the authority that signs a deployment's certificates."""
+    key = _write_key(folder.authority_key)
+    only_signs_certificates = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    folder.authority.write_bytes(_make_certificate(f"computeai {folder.id}", key, None, key, [only_signs_certificates]))
 
 
-def _name_of(host: str) -> x509.GeneralName:
+def _make_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
@@ -55,30 +68,29 @@ def _name_of(host: str) -> x509.GeneralName:
 
 
 def issue(folder: DeploymentFolder, host: str, private: Path) -> tuple[str, str]:
-    """The files of a certificate for this node, and of its key."""
+    """Make a certificate for this node, signed by the deployment's authority. Return its file and its key's."""
     signer = serialization.load_pem_private_key(folder.authority_key.read_bytes(), None)
     assert isinstance(signer, _Key)
     authority = x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
     names = x509.SubjectAlternativeName(
-        map(_name_of, dict.fromkeys([host, os.uname().nodename, "localhost", "127.0.0.1"]))
+        map(_make_name, dict.fromkeys([host, os.uname().nodename, "localhost", "127.0.0.1"]))
     )
     purpose = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH])
-    (private / "node.pem").write_bytes(
-        _issue(host, _write_key(private / "node.key"), authority, signer, [names, purpose])
-    )
+    key = _write_key(private / "node.key")
+    (private / "node.pem").write_bytes(_make_certificate(host, key, authority, signer, [names, purpose]))
     return str(private / "node.pem"), str(private / "node.key")
 
 
 def self_signed(name: str, private: Path) -> tuple[str, str]:
     """Return the files of a certificate and its key, for a server whose only callers are told the certificate."""
     key = _write_key(private / "node.key")
-    (private / "node.pem").write_bytes(_issue(name, key, None, key, []))
+    (private / "node.pem").write_bytes(_make_certificate(name, key, None, key, []))
     return str(private / "node.pem"), str(private / "node.key")
 
 
-def context(certificate: str, key: str) -> tuple[ssl.SSLContext, str]:
-    """And the certificate itself, for `connect` to trust."""
+def load_context(certificate: str, key: str) -> tuple[ssl.SSLContext, str]:
+    """Return a server's context, and the text of its certificate for `connect` to trust."""
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     made.load_cert_chain(certificate, key, password="")
-    made.set_alpn_protocols(["http/1.1", "h2"])  # in this order, only gRPC, which offers nothing else, gets h2
+    made.set_alpn_protocols(["http/1.1", "h2"])  # In this order only gRPC, which offers nothing else, gets h2.
     return made, x509.load_pem_x509_certificates(Path(certificate).read_bytes())[0].public_bytes(_PEM).decode()

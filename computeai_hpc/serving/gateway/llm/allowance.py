@@ -34,6 +34,7 @@ def check(caller: str, key: Key, servers: list[Server]) -> None:
 
 def charge(use: Use, key: Key, tokens: int, spend: float) -> None:
     for name, limit in _limits(key).items():
-        end, before = _end_of_period(limit), use.spent.get(name)
+        end = _end_of_period(limit)
+        before = use.spent.get(name)
         so_far = before.amount if before and before.until == end else 0
         use.spent[name] = Spent(end, so_far + (tokens if name == "tokens" else spend))

@@ -9,13 +9,14 @@ import msgspec
 from computeai_hpc.errors import printable
 from computeai_hpc.serving.gateway.admission import OWNER
 from computeai_hpc.serving.gateway.gate import Gate
-from computeai_hpc.serving.gateway.http.errors import HttpError, response
+from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response
 from computeai_hpc.serving.gateway.http.listening import in_background
+from computeai_hpc.serving.gateway.http.rules import HttpRules
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.llm import allowance, meter, pricing
-from computeai_hpc.serving.gateway.llm.counting import COUNTED, Counting
+from computeai_hpc.serving.gateway.llm.counting import COUNTED, CountingExchange
 from computeai_hpc.serving.gateway.llm.exchange import Exchange
-from computeai_hpc.serving.gateway.llm.failures import CANNOT, Failed
+from computeai_hpc.serving.gateway.llm.failures import CANNOT, UpstreamError
 from computeai_hpc.serving.gateway.llm.protocol import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Json
 from computeai_hpc.serving.gateway.llm.router import Router
 from computeai_hpc.serving.gateway.llm.upstreams import ROUTED, EngineProcess, Upstream, Upstreams
@@ -31,104 +32,136 @@ _LONGEST_WAIT = 590
 
 
 def _is_routed(request: HttpRequest) -> bool:
+    """Return whether the request comes from a router of the owner's, which keeps the ledger for it."""
     return request.caller == OWNER and ROUTED in request.headers
+
+
+def _parse_body(request: HttpRequest, path: str) -> tuple[Json, str]:
+    """Return a request's JSON and the model that it names, or raise HttpError."""
+    try:
+        body = msgspec.json.decode(request.body, type=Json)
+        model = msgspec.convert(body.get("model") or "", str)
+        if body.get("stream") not in (None, True, False) or len(model) > _LONGEST_NAME:
+            raise ValueError("stream is not true or false, or the model's name is too long")
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise HttpError(400, f"expected a JSON object with the model's name: {error}") from None
+    if path == EMBEDDINGS:  # Embeddings have no stream.
+        body.pop("stream", None)
+    return body, model
+
+
+def _choose_upstreams(upstreams: Upstreams, path: str, body: Json) -> list[Upstream]:
+    choices = upstreams.choices(body.get("model") or "", path)
+    if choices and not body.get("stream"):  # After the last upstream there is nothing better to do than wait.
+        last = choices[-1]
+        choices[-1] = last._replace(timeout=max(last.timeout, _LONGEST_WAIT))
+    return choices
 
 
 def _check_usable(upstream: Upstream, path: str, key: Key | None) -> None:
     if upstream.problem:
-        raise Failed(upstream.problem, 503, 2)
-    if key and key.spend and (options := pricing.missing_options(upstream.price, path, bool(upstream.provider))):
-        why = f"this key has a limit on spend, and there is no price for {upstream.model}"
-        raise Failed(f"{why}. Its owner must give {' and '.join(options)}", 403, 0)
+        raise UpstreamError(upstream.problem, 503, 2)
+    if key is None or not key.spend:
+        return
+    options = pricing.missing_options(upstream.price, path, bool(upstream.provider))
+    if options:
+        reason = f"this key has a limit on spend, and there is no price for {upstream.model}"
+        raise UpstreamError(f"{reason}. Its owner must give {' and '.join(options)}", 403, 0)
 
 
-def _no_answer(model: str, failures: list[tuple[str, Failed]], request: HttpRequest) -> HttpError:
+def _combine_failures(model: str, failures: list[tuple[str, UpstreamError]], request: HttpRequest) -> HttpError:
+    """Return the error that the caller gets when every upstream has failed."""
     statuses = {failure.status for _, failure in failures}
     status = statuses.pop() if len(statuses) == 1 else 502
     if status == 400 and _is_routed(request):
         return HttpError(CANNOT, str(failures[0][1]))
-    said = "; ".join(f"{name}: {failure}" for name, failure in failures) or "its upstreams have been removed"
-    refusal = HttpError(status, f"{model} gave no answer. {said}")
+    reasons = "; ".join(f"{name}: {failure}" for name, failure in failures) or "its upstreams have been removed"
+    error = HttpError(status, f"{model} gave no answer. {reasons}")
     if status in (429, 503):
-        refusal.retry_after = math.ceil(min(failure.seconds for _, failure in failures))
-    refusal.is_paid_for = any(failure.is_paid_for for _, failure in failures)
-    return refusal
+        error.retry_after = math.ceil(min(failure.seconds for _, failure in failures))
+    error.is_paid_for = any(failure.is_paid_for for _, failure in failures)
+    return error
 
 
-class Language(Gate[Upstreams]):
-    def __init__(self, deployment: Deployment, server: Server, workspace: Workspace) -> None:
-        super().__init__(deployment, server)
-        self._workspace, self._ledger = workspace, TokenLedger(workspace, deployment)
+class LanguageGate(Gate[Upstreams]):
+    """The gate of a language model. It counts tokens, and tries each of the backend's upstreams in turn."""
+
+    def __init__(self, deployment: Deployment, server: Server, rules: HttpRules, workspace: Workspace) -> None:
+        super().__init__(deployment, server, rules)
+        self._workspace = workspace
+        self._ledger = TokenLedger(workspace, deployment)
         self._servers = {server.id: server}
         in_background(self._ledger.keep_flushing())
 
-    def backend_for(self, revision: Revision, seen: list[str]) -> Upstreams:
-        return Router(self._workspace) if self.kind == "router" else EngineProcess(self._deployment, revision)
+    def create_backend(self, revision: Revision, mounts: list[str]) -> Upstreams:
+        return EngineProcess(self._deployment, revision)
 
-    def heard_of(self, others: list[Server]) -> None:
+    def note_other_servers(self, others: list[Server]) -> None:
         self._servers |= {other.id: other for other in others if other.id != self._server.id}
 
     async def close(self) -> None:
         await self._ledger.flush()
 
-    def _listing(self, path: str) -> list[bytes]:
+    def _answer_listing(self, path: str) -> list[bytes]:
+        """Answer a GET, which can only ask about the models or the health."""
         if path.startswith(f"{RESPONSES}/"):
             raise HttpError(404, "responses are not stored here, so none can be fetched")
-        with self._using() as upstreams:
-            own = {
-                "object": "model",
-                "type": "model",
-                "created": int(self._deployment.time),
-                "owned_by": self._deployment.owner,
-            }
-            models = {f"/v1/models/{name}": own | {"id": name, "display_name": name} for name in upstreams.models()}
-        answers: Json = {
-            "/health": {},
-            "/v1/models": {"object": "list", "data": list(models.values()), "has_more": False},
+        with self._use_backend() as upstreams:
+            names = upstreams.models()
+        common = {
+            "object": "model",
+            "type": "model",
+            "created": int(self._deployment.time),
+            "owned_by": self._deployment.owner,
         }
-        if path not in answers | models:
+        models = {f"/v1/models/{name}": common | {"id": name, "display_name": name} for name in names}
+        listing = {"object": "list", "data": list(models.values()), "has_more": False}
+        answers: Json = {"/health": {}, "/v1/models": listing, **models}
+        if path not in answers:
             raise HttpError(404, f"expected GET of /v1/models or /health, or POST to {', '.join(_OPEN)}")
-        return [response(200, msgspec.json.encode((answers | models)[path]))]
+        return [encode_response(200, msgspec.json.encode(answers[path]))]
 
-    async def answer(self, request: HttpRequest) -> list[bytes]:
-        path = request.target.partition(b"?")[0].decode(errors="replace").rstrip("/")
-        if request.method != b"POST" or path not in _OPEN:
-            return self._listing(path if request.method == b"GET" else "")
-        try:
-            body = msgspec.json.decode(request.body, type=Json)
-            model = msgspec.convert(body.get("model") or "", str)
-            if body.get("stream") not in (None, True, False) or len(model) > _LONGEST_NAME:
-                raise ValueError("stream is not true or false, or the model's name is too long")
-        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-            raise HttpError(400, f"expected a JSON object with the model's name: {error}") from None
-        if path == EMBEDDINGS:  # They have no stream.
-            body.pop("stream", None)
-        if key := self.admission.keys.get(request.caller):
-            allowance.check(request.caller, key, list(self._servers.values()))
+    def _make_entry(self, key: Key | None, model: str) -> LedgerEntry:
         entry = LedgerEntry(
             format=FORMAT,
             time=time.time(),
             deployment=self._name,
-            key=key.name if key else OWNER,
-            holder=key.holder if key else self._deployment.owner,
-            project=(key.project if key else self._deployment.project) or "",
+            key=OWNER,
+            holder=self._deployment.owner,
+            project=self._deployment.project or "",
             model=model or self._name,
         )
+        if key:
+            entry.key = key.name
+            entry.holder = key.holder
+            entry.project = key.project or ""
+        return entry
+
+    async def answer(self, request: HttpRequest) -> list[bytes]:
+        path = request.target.partition(b"?")[0].decode(errors="replace").rstrip("/")
+        if request.method != b"POST" or path not in _OPEN:
+            return self._answer_listing(path if request.method == b"GET" else "")
+        body, model = _parse_body(request, path)
+        key = self.admission.keys.get(request.caller)
+        if key:
+            allowance.check(request.caller, key, list(self._servers.values()))
+        entry = self._make_entry(key, model)
         began = time.perf_counter()
         try:
-            with self._using() as upstreams:
-                return await self._through(upstreams, path, body, entry, key, request)
+            with self._use_backend() as upstreams:
+                return await self._try_upstreams(upstreams, path, body, entry, key, request)
         except asyncio.CancelledError:
-            entry.outcome = "answered" if entry.outcome == "answered" else "abandoned"
+            if entry.outcome != "answered":
+                entry.outcome = "abandoned"
             raise
         finally:
             self._settle(entry, key, request)
             self._server.active = time.time()
             if entry.outcome != "failed":
-                request.has_succeeded = True
-                self._succeeded(began)
+                self._count_success(request, began)
 
     def _settle(self, entry: LedgerEntry, key: Key | None, request: HttpRequest) -> None:
+        """Close a request's entry in the ledger, and charge its key."""
         if entry.outcome == "cut off":
             entry.outcome = "failed"
         self._ledger.end(entry)
@@ -136,33 +169,38 @@ class Language(Gate[Upstreams]):
             allowance.charge(self._tally.keys[request.caller], key, entry.tokens_in + entry.tokens_out, entry.owed)
 
     def _settle_apart(self, entry: LedgerEntry, key: Key | None, request: HttpRequest) -> None:
-        """A try that failed and was paid for gets a line of its own, since the next may be at another provider."""
+        """Give a try that failed and was paid for an entry of its own, since the next may be at another provider."""
         lost = msgspec.structs.replace(entry)
         self._ledger.begin(lost)
         self._settle(lost, key, request)
         meter.clear(entry)
 
-    async def _through(
+    async def _try_upstreams(
         self, upstreams: Upstreams, path: str, body: Json, entry: LedgerEntry, key: Key | None, request: HttpRequest
     ) -> list[bytes]:
-        choices = upstreams.choices(body.get("model") or "", path)
-        request.outlet.end_with_the_caller()
+        choices = _choose_upstreams(upstreams, path, body)
+        request.stream.cancel_on_disconnect()
         if not _is_routed(request):
             self._ledger.begin(entry)
-        if choices and not body.get("stream"):  # After the last upstream there is nothing better to do than wait.
-            choices[-1] = choices[-1]._replace(timeout=max(choices[-1].timeout, _LONGEST_WAIT))
-        kind = Counting if path in COUNTED else Exchange
+        exchange_class = CountingExchange if path in COUNTED else Exchange
         limits_spend = bool(key and key.spend)
-        failures: list[tuple[str, Failed]] = []
+        failures: list[tuple[str, UpstreamError]] = []
         for upstream in choices:
             if failures and failures[-1][1].is_paid_for:
                 self._settle_apart(entry, key, request)
             try:
                 _check_usable(upstream, path, key)
-                return await kind(path, body, upstream, entry, request, limits_spend).run()
-            except Failed as failure:
+                return await exchange_class(path, body, upstream, entry, request, limits_spend).run()
+            except UpstreamError as failure:
                 print(printable(f"computeai: {upstream.name} failed: {failure}"[:500]), flush=True)
                 if failure.seconds:
-                    upstreams.failed(upstream, failure.seconds)
+                    upstreams.note_failure(upstream, failure.seconds)
                 failures.append((upstream.name, failure))
-        raise _no_answer(entry.model, failures, request)
+        raise _combine_failures(entry.model, failures, request)
+
+
+class RouterGate(LanguageGate):
+    """The gate of a router, whose upstreams are providers and other deployments."""
+
+    def create_backend(self, revision: Revision, mounts: list[str]) -> Upstreams:
+        return Router(self._workspace)

@@ -72,11 +72,11 @@ def _calls(path: str, body: Json, upstream: Upstream) -> tuple[UpstreamRequest |
     return UpstreamRequest(RESPONSES_COUNT, _as_responses(chat | {"model": upstream.model})), probe
 
 
-class Counting(Exchange):
+class CountingExchange(Exchange):
     """A provider's counter is free. An answer of one token is paid for like any other."""
 
     async def _by_counter(self, call: UpstreamRequest) -> int | None:
-        async with self._upstream.ask(call.path, msgspec.json.encode(call.body), self._betas) as answer:
+        async with self._upstream.post(call.path, msgspec.json.encode(call.body), self._betas) as answer:
             if answer.status in _NO_COUNTER:
                 return None
             if answer.status != 200:

@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager, contextmanager
 
 import msgspec
 
-from computeai_hpc.serving.gateway.http.errors import HttpError, response
+from computeai_hpc.serving.gateway.http.client import StreamedResponse
+from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.llm import dialects, meter, outgoing, pricing
 from computeai_hpc.serving.gateway.llm.assembly import WholeCompletion, WholeMessage, chunk_of, events_of
-from computeai_hpc.serving.gateway.llm.failures import Failed, error_for
+from computeai_hpc.serving.gateway.llm.failures import UpstreamError, error_for
 from computeai_hpc.serving.gateway.llm.outgoing import UpstreamRequest
 from computeai_hpc.serving.gateway.llm.protocol import (
     CALLERS_FAULT,
@@ -25,7 +26,7 @@ from computeai_hpc.serving.gateway.llm.protocol import (
     without,
 )
 from computeai_hpc.serving.gateway.llm.reading import Reading
-from computeai_hpc.serving.gateway.llm.upstreams import LARGEST_ANSWER, Upstream, UpstreamResponse, read_whole
+from computeai_hpc.serving.gateway.llm.upstreams import LARGEST_ANSWER, Upstream, read_whole
 from computeai_hpc.serving.gateway.llm.writers import AnswerWriter, writer_for
 from computeai_hpc.storage.deployments.ledger import LedgerEntry
 
@@ -39,7 +40,7 @@ def reading_the_request() -> Iterator[None]:
     try:
         yield
     except Untranslatable as error:  # Another upstream may speak the caller's protocol.
-        raise Failed(str(error), 400, 0) from None
+        raise UpstreamError(str(error), 400, 0) from None
     except KeyError as error:
         raise HttpError(400, f"the request cannot be read: it lacks {error}") from None
     except MALFORMED as error:
@@ -55,7 +56,7 @@ class Exchange:
         self._upstream = upstream
         self._entry = entry
         self._limits_spend = limits_spend
-        self._outlet = request.outlet
+        self._stream = request.stream
         self._betas = ""
         if path in (MESSAGES, MESSAGES_COUNT):
             self._betas = request.headers.get(b"anthropic-beta", b"").decode(errors="replace")
@@ -63,7 +64,7 @@ class Exchange:
         self._silence = asyncio.timeout(upstream.timeout)
 
     async def run(self) -> list[bytes]:
-        """Raise Failed if another upstream may be tried, and Refusal if the request itself is wrong."""
+        """Raise UpstreamError if another upstream may be tried, and Refusal if the request itself is wrong."""
         entry = self._entry
         entry.provider = self._upstream.name if self._upstream.provider else ""
         entry.upstream = self._upstream.model
@@ -73,24 +74,24 @@ class Exchange:
                 return await self._converse()
         except TimeoutError:
             was_silent = True
-            failure = Failed(f"it was silent for {self._upstream.timeout:g} s", 504)
+            failure = UpstreamError(f"it was silent for {self._upstream.timeout:g} s", 504)
         except HttpError as refusal:
             if refusal.status in CALLERS_FAULT:
                 meter.clear(entry)
                 raise
-            failure = Failed(refusal.message, refusal.status)
-        except Failed as error:
+            failure = UpstreamError(refusal.message, refusal.status)
+        except UpstreamError as error:
             failure = error
         except OSError as error:
-            failure = Failed(f"it cannot be reached, or went away ({error})", 503)
+            failure = UpstreamError(f"it cannot be reached, or went away ({error})", 503)
         except BadAnswer as error:
-            failure = Failed(str(error), seconds=0)
+            failure = UpstreamError(str(error), seconds=0)
         except MALFORMED:
-            failure = Failed("its answer cannot be read")
-        if self._outlet.has_begun:
+            failure = UpstreamError("its answer cannot be read")
+        if self._stream.has_begun:
             entry.outcome = "failed"
-            await self._outlet.write(self._writer.failure(f"{self._upstream.name} broke off: {failure}"))
-            return self._outlet.end()
+            await self._stream.write(self._writer.failure(f"{self._upstream.name} broke off: {failure}"))
+            return self._stream.end()
         # A model that was silent may have been thinking, and a provider charges for that.
         failure.is_paid_for = was_silent or bool(self._meter.pieces or self._meter.usage)
         if failure.is_paid_for:
@@ -103,7 +104,7 @@ class Exchange:
         """With a stream, a router can tell a long answer from an upstream that hangs."""
         if self._upstream.engine or self._body.get("stream"):
             return False
-        if self._upstream.habits and not self._upstream.habits.counts_streams:
+        if self._upstream.traits and not self._upstream.traits.counts_streams:
             return False
         return outgoing.can_be_streamed(self._path, self._body)
 
@@ -126,7 +127,7 @@ class Exchange:
     def _answered(self, body: Json) -> list[bytes]:
         encoded = msgspec.json.encode(body)
         self._entry.outcome = "answered"
-        return [response(200, encoded)]
+        return [encode_response(200, encoded)]
 
     def _mended(self, call: UpstreamRequest, complaint: str) -> UpstreamRequest | None:
         """Each repair takes away its own cause, so there is an end to them."""
@@ -147,13 +148,15 @@ class Exchange:
         with reading_the_request():
             unpriced = pricing.surcharges(call.body)
         if unpriced:
-            raise Failed(f"this key has a limit on spend, and there is no price for {', '.join(unpriced)}", 403, 0)
+            raise UpstreamError(
+                f"this key has a limit on spend, and there is no price for {', '.join(unpriced)}", 403, 0
+            )
 
     @asynccontextmanager
-    async def _answer_to(self, call: UpstreamRequest) -> AsyncIterator[UpstreamResponse]:
+    async def _answer_to(self, call: UpstreamRequest) -> AsyncIterator[StreamedResponse]:
         self._check_priced(call)
         while True:
-            async with self._upstream.ask(call.path, msgspec.json.encode(call.body), self._betas) as answer:
+            async with self._upstream.post(call.path, msgspec.json.encode(call.body), self._betas) as answer:
                 if answer.status == 200:
                     yield answer
                     return
@@ -166,13 +169,13 @@ class Exchange:
     def _heard(self) -> None:
         self._silence.reschedule(asyncio.get_running_loop().time() + self._upstream.timeout)
 
-    async def _start_of(self, answer: UpstreamResponse) -> bytes:
+    async def _start_of(self, answer: StreamedResponse) -> bytes:
         """Some providers send blank lines while their model works."""
         while (data := await answer.read()).isspace():
             self._heard()
         return data.lstrip()
 
-    async def _batches(self, answer: UpstreamResponse, start: bytes, reading: Reading) -> AsyncIterator[list[bytes]]:
+    async def _batches(self, answer: StreamedResponse, start: bytes, reading: Reading) -> AsyncIterator[list[bytes]]:
         """Yield the events that have arrived together, still encoded."""
         if start.startswith(_NOT_A_STREAM):  # The upstream has ignored "stream".
             given = msgspec.json.decode(await read_whole(answer, start), type=Json)
@@ -190,9 +193,9 @@ class Exchange:
             yield [text for text in texts if text not in (b"", b"[DONE]")]
             data = await answer.read()
         if not reading.is_finished:
-            raise Failed("its stream ended early")
+            raise UpstreamError("its stream ended early")
 
-    async def _whole(self, answer: UpstreamResponse, reading: Reading) -> Json:
+    async def _whole(self, answer: StreamedResponse, reading: Reading) -> Json:
         start = await self._start_of(answer)
         if start.startswith(_NOT_A_STREAM):
             return msgspec.json.decode(await read_whole(answer, start), type=Json)
@@ -206,11 +209,11 @@ class Exchange:
                 reading.chunks(event)
                 whole.feed(event)
             self._meter.count()
-        if self._upstream.habits and not self._meter.usage:
-            self._upstream.habits.counts_streams = False
+        if self._upstream.traits and not self._meter.usage:
+            self._upstream.traits.counts_streams = False
         return whole.answer()
 
-    async def _relay(self, answer: UpstreamResponse, reading: Reading) -> list[bytes]:
+    async def _relay(self, answer: StreamedResponse, reading: Reading) -> list[bytes]:
         unsent = b""
         async for batch in self._batches(answer, await self._start_of(answer), reading):
             try:
@@ -224,12 +227,12 @@ class Exchange:
         ending = self._writer.end(self._meter.report())
         self._entry.outcome = "answered"
         await self._send(ending)
-        return self._outlet.end()
+        return self._stream.end()
 
     async def _send(self, data: bytes) -> None:
         self._meter.count()
-        if not self._outlet.has_begun:
-            self._outlet.begin(200, _STREAM)
+        if not self._stream.has_begun:
+            self._stream.begin(200, _STREAM)
         self._silence.reschedule(None)  # A slow caller is no fault of the upstream's.
-        await self._outlet.write(data)
+        await self._stream.write(data)
         self._heard()

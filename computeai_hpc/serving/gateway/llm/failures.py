@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
+from computeai_hpc.serving.gateway.http.client import StreamedResponse
 from computeai_hpc.serving.gateway.http.errors import HttpError
 from computeai_hpc.serving.gateway.llm.protocol import CALLERS_FAULT, EMBEDDINGS, MALFORMED, Json
-from computeai_hpc.serving.gateway.llm.upstreams import Upstream, UpstreamResponse, read_whole
+from computeai_hpc.serving.gateway.llm.upstreams import Upstream, read_whole
 
 CANNOT = 501  # With this a deployment tells a router that the request is sound, and that another upstream may take it.
 _SHUNNED_FOR = 5
@@ -15,7 +16,7 @@ _SHUNNED_FOR = 5
 _NO_MONEY = re.compile(r"credit balance|API usage limits?|spend(ing)? (limit|cap)|billing hard limit", re.IGNORECASE)
 
 
-class Failed(Exception):
+class UpstreamError(Exception):
     """Before the caller has had a byte, so another upstream may be tried. This one goes last for `seconds`."""
 
     def __init__(self, why: str, status: int = 502, seconds: float = _SHUNNED_FOR) -> None:
@@ -35,7 +36,7 @@ def message_in(error: Any, upstream: Upstream) -> str:
     return re.sub(r"\S+", lambda word: "[secret]" if any(end in word[0] for end in ends) else word[0], str(error))
 
 
-async def _complaint(answer: UpstreamResponse, upstream: Upstream) -> str:
+async def _complaint(answer: StreamedResponse, upstream: Upstream) -> str:
     said = await read_whole(answer)
     try:
         return message_in(msgspec.json.decode(said), upstream)
@@ -43,31 +44,33 @@ async def _complaint(answer: UpstreamResponse, upstream: Upstream) -> str:
         return message_in(said.decode(errors="replace"), upstream)
 
 
-def _blame(status: int, complaint: str, upstream: Upstream) -> Failed | HttpError:
+def _blame(status: int, complaint: str, upstream: Upstream) -> UpstreamError | HttpError:
     if upstream.provider and _NO_MONEY.search(complaint):
-        return Failed("its account has no credit left, or has reached its limit")
+        return UpstreamError("its account has no credit left, or has reached its limit")
     return HttpError(status, complaint)
 
 
-def error_in(event: Json, upstream: Upstream, has_output: bool) -> Failed | HttpError:
+def error_in(event: Json, upstream: Upstream, has_output: bool) -> UpstreamError | HttpError:
     """Some engines begin a stream with 200, and only then find that the request is wrong, as when it is too long."""
     complaint = message_in(event, upstream)
     error = event["error"]
     if not has_output and isinstance(error, dict) and error.get("code") in CALLERS_FAULT:
         return _blame(error["code"], complaint, upstream)
-    return Failed(complaint[:300])
+    return UpstreamError(complaint[:300])
 
 
-async def error_for(answer: UpstreamResponse, upstream: Upstream, path: str) -> Failed | HttpError:
+async def error_for(answer: StreamedResponse, upstream: Upstream, path: str) -> UpstreamError | HttpError:
     """Return a Refusal if the request itself is wrong, so that no other upstream is worth a try."""
     if upstream.engine and path == EMBEDDINGS and answer.status in (404, 405, 501):
         advice = "Serve an embedding model with vllm, or with llama.cpp and `-- --embeddings`"
-        return Failed(f"its engine, {upstream.engine}, does not answer {EMBEDDINGS} for this model. {advice}", 400, 0)
+        return UpstreamError(
+            f"its engine, {upstream.engine}, does not answer {EMBEDDINGS} for this model. {advice}", 400, 0
+        )
     if answer.status == CANNOT and not upstream.provider:
-        return Failed(await _complaint(answer, upstream), 400, 0)
+        return UpstreamError(await _complaint(answer, upstream), 400, 0)
     if answer.status in CALLERS_FAULT:
         return _blame(answer.status, await _complaint(answer, upstream), upstream)
     after = answer.header(b"retry-after")
     seconds = min(300, int(after[:6])) if after.isdigit() else _SHUNNED_FOR
     status = answer.status if answer.status in (404, 429, 503) else 502
-    return Failed(f"it answers {answer.status}", status, seconds)
+    return UpstreamError(f"it answers {answer.status}", status, seconds)

@@ -10,14 +10,16 @@ import msgspec
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.balancer import Balancer
-from computeai_hpc.serving.gateway.llm.asking import Said, complete
+from computeai_hpc.serving.gateway.llm.asking import ChatAnswer, complete
 from computeai_hpc.serving.gateway.llm.protocol import Json, ending_of
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.workspace.layout import Workspace
 
-_AT_ONCE, _TRIES = 4, 8
+_AT_ONCE = 4
+_TRIES = 8
 # A model that thinks first needs the second. Many a small model's context has no room for it.
-_SHORT_VERDICT, _LONG_VERDICT = 512, 8192
+_SHORT_VERDICT = 512
+_LONG_VERDICT = 8192
 _SCORE = re.compile(r"^[\s*#_>-]*score[\s*_]*[:=][\s*_\[]*(\S.*?)[\s*_\].]*$", re.I | re.M)
 _INSTRUCTIONS = """\
 You grade an answer by this rubric:
@@ -52,7 +54,7 @@ def score_in(verdict: str) -> int | None:
     return int(min(given)) if len(given) == 1 and given <= set("12345") else None
 
 
-async def _ask(balancer: Balancer, request: Json) -> Said:
+async def _ask(balancer: Balancer, request: Json) -> ChatAnswer:
     """Ask at temperature 0, so that a verdict can be repeated, unless the model takes no temperature."""
     try:
         return await complete(balancer, request | {"temperature": 0})
@@ -76,7 +78,8 @@ async def verdict_on(balancer: Balancer, request: Json) -> tuple[int | None, str
 
 async def _grade(judging: Judging, log: Path) -> list[_Verdict]:
     folder = DeploymentFolder(Workspace(Path(judging.root), Path(judging.durable)), judging.deployment)
-    balancer, turns = Balancer(folder.directory, lambda host, port: (host, port)), asyncio.Semaphore(_AT_ONCE)
+    balancer = Balancer(folder.directory, lambda host, port: (host, port))
+    turns = asyncio.Semaphore(_AT_ONCE)
     following = asyncio.create_task(balancer.follow())
     verdicts = files.read_lines(log, msgspec.json.Decoder(_Verdict))
     done = {(verdict.model, verdict.row) for verdict in verdicts}

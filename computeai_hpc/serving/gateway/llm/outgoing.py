@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from computeai_hpc.serving.gateway.llm import anthropic, confinement, dialects, stored
-from computeai_hpc.serving.gateway.llm.failures import Failed
+from computeai_hpc.serving.gateway.llm.failures import UpstreamError
 from computeai_hpc.serving.gateway.llm.protocol import CHAT, MESSAGES, RESPONSES, Json, cannot_send
 from computeai_hpc.serving.gateway.llm.responses import requests
 from computeai_hpc.serving.gateway.llm.upstreams import Upstream
@@ -31,7 +31,7 @@ def _for_anthropic(path: str, body: Json, upstream: Upstream) -> UpstreamRequest
     if path == MESSAGES:
         return UpstreamRequest(MESSAGES, anthropic.without_our_thinking(body))
     if path not in (CHAT, RESPONSES):
-        raise Failed(f"it has no {path}", 404, 0)
+        raise UpstreamError(f"it has no {path}", 404, 0)
     return UpstreamRequest(MESSAGES, anthropic.request_from_openai(as_chat(path, body, upstream)))
 
 
@@ -53,7 +53,7 @@ def _for_chat(path: str, body: Json, upstream: Upstream) -> UpstreamRequest:
 
 
 def call_for(path: str, body: Json, upstream: Upstream) -> UpstreamRequest:
-    """Raise Untranslatable or Failed if this upstream cannot be given the request."""
+    """Raise Untranslatable or UpstreamError if this upstream cannot be given the request."""
     translate = _for_anthropic if upstream.protocol == "anthropic" else _for_chat
     call = translate(path, body, upstream)
     if upstream.provider:

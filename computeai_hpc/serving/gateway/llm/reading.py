@@ -1,7 +1,7 @@
 """An upstream's answer, checked, counted, and brought into the form of a chat completion."""
 
 from computeai_hpc.serving.gateway.llm import anthropic
-from computeai_hpc.serving.gateway.llm.failures import Failed, error_in
+from computeai_hpc.serving.gateway.llm.failures import UpstreamError, error_in
 from computeai_hpc.serving.gateway.llm.meter import TokenMeter
 from computeai_hpc.serving.gateway.llm.protocol import BadAnswer, Json, ending_of
 from computeai_hpc.serving.gateway.llm.upstreams import Upstream
@@ -53,7 +53,7 @@ class Reading:
             for choice in choices:
                 finish_reason = choice.get("finish_reason")
                 if finish_reason == "network_error":  # This is Zhipu's way to break off.
-                    raise Failed("its model failed")
+                    raise UpstreamError("its model failed")
                 self.is_finished |= bool(finish_reason)
                 self._check_calls(choice.get("delta") or {}, finish_reason)
         return chunks

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from computeai_hpc.serving.gateway.http.errors import error_body
+from computeai_hpc.serving.gateway.http.errors import encode_llm_error
 from computeai_hpc.serving.gateway.llm import anthropic
 from computeai_hpc.serving.gateway.llm.protocol import MESSAGES, RESPONSES, Json
 from computeai_hpc.serving.gateway.llm.responses import answers
@@ -53,7 +53,7 @@ class _Chat:
         return counts + b"data: [DONE]\n\n"
 
     def failure(self, message: str) -> bytes:
-        return b"data: %b\n\n" % error_body(502, message)
+        return b"data: %b\n\n" % encode_llm_error(502, message)
 
 
 class _Messages:
@@ -74,7 +74,7 @@ class _Messages:
         return b""
 
     def failure(self, message: str) -> bytes:
-        return b"event: error\ndata: %b\n\n" % error_body(502, message)
+        return b"event: error\ndata: %b\n\n" % encode_llm_error(502, message)
 
 
 class _TranslatedMessages(_Messages):

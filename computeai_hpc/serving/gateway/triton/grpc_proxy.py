@@ -1,17 +1,20 @@
-"""gRPC, passed on as bytes. The front splices its connections to this server's private socket."""
+"""gRPC, passed on as bytes. The HTTP server splices gRPC connections to this server's private socket."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import grpc
 
 from computeai_hpc.serving.gateway.admission import CHECK_KEYS_EVERY
-from computeai_hpc.serving.gateway.http.errors import HttpError
+from computeai_hpc.serving.gateway.http import connections
+from computeai_hpc.serving.gateway.http.errors import HttpError, not_ready, server_lost
 
 SERVICE = "/inference.GRPCInferenceService/"
-INFER, STREAM = "ModelInfer", "ModelStreamInfer"
+INFER = "ModelInfer"
+STREAM = "ModelStreamInfer"
 _Code = grpc.StatusCode
 _CODES = {
     400: _Code.INVALID_ARGUMENT, 401: _Code.UNAUTHENTICATED, 403: _Code.PERMISSION_DENIED, 404: _Code.NOT_FOUND,
@@ -20,7 +23,10 @@ _CODES = {
 
 
 class GrpcApp(Protocol):
-    limit: int
+    """What the gRPC server needs from whatever answers its calls. Messages are encoded protobuf."""
+
+    @property
+    def limit(self) -> int: ...
 
     def admit(self, authorization: bytes, is_inference: bool) -> str: ...
 
@@ -32,25 +38,37 @@ class GrpcApp(Protocol):
 
 
 @asynccontextmanager
-async def _errors_to(context: Any) -> AsyncIterator[None]:
+async def _report_errors_to(context: Any) -> AsyncIterator[None]:
     try:
         yield
-    except HttpError as refusal:
-        trailers = (("retry-after", str(refusal.retry_after)),) if refusal.retry_after else ()
-        await context.abort(_CODES[refusal.status], refusal.message, trailers)
+    except HttpError as error:
+        trailers = (("retry-after", str(error.retry_after)),) if error.retry_after else ()
+        await context.abort(_CODES[error.status], error.message, trailers)
     except grpc.aio.AioRpcError as error:
         await context.abort(error.code(), error.details() or "", tuple(error.trailing_metadata() or ()))
 
 
-async def _while_admitted(app: GrpcApp, caller: str, work: Awaitable[None]) -> None:
+async def _run_while_admitted(app: GrpcApp, caller: str, work: Awaitable[None]) -> None:
     task = asyncio.ensure_future(work)
     try:
-        while not (await asyncio.wait([task], timeout=CHECK_KEYS_EVERY))[0]:
+        while True:
+            await asyncio.wait([task], timeout=CHECK_KEYS_EVERY)
+            if task.done():
+                return task.result()
             if not app.is_admitted(caller):
                 raise HttpError(401, "the API key has been revoked, or has expired")
-        task.result()
     finally:
         task.cancel()
+
+
+def _make_refusing_handler(error: HttpError) -> Any:
+    """Return a handler that refuses a call. It takes the call as a stream, so that the message is never read."""
+
+    async def refuse(messages: AsyncIterator[bytes], context: Any) -> None:
+        async with _report_errors_to(context):
+            raise error
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class _GrpcHandlers(grpc.GenericRpcHandler):  # type: ignore[misc]
@@ -58,71 +76,89 @@ class _GrpcHandlers(grpc.GenericRpcHandler):  # type: ignore[misc]
         self._app = app
 
     def service(self, details: Any) -> Any:
-        method, app = details.method.removeprefix(SERVICE), self._app
+        app = self._app
+        method = details.method.removeprefix(SERVICE)
         authorization = dict(details.invocation_metadata).get("authorization", "").encode()
+        try:
+            caller = app.admit(authorization, method == INFER)
+        except HttpError as error:
+            return _make_refusing_handler(error)
 
-        async def unary(message: bytes, context: Any) -> bytes:
-            async with _errors_to(context):
+        async def answer_call(message: bytes, context: Any) -> bytes:
+            async with _report_errors_to(context):
                 return await app.call(method, message, authorization)
 
         async def pass_on(messages: AsyncIterator[bytes], context: Any) -> None:
             async for reply in app.stream(messages, authorization):
                 await context.write(reply)
 
-        async def streaming(messages: AsyncIterator[bytes], context: Any) -> None:
-            async with _errors_to(context):
-                if refused:
-                    raise refused
-                await _while_admitted(app, caller, pass_on(messages, context))
+        async def answer_stream(messages: AsyncIterator[bytes], context: Any) -> None:
+            async with _report_errors_to(context):
+                await _run_while_admitted(app, caller, pass_on(messages, context))
 
-        try:
-            caller = app.admit(authorization, method == INFER)
-            refused = None
-        except HttpError as refusal:
-            refused = refusal
-        # As a stream, a refused call has its message left unread.
-        is_stream = refused or method == STREAM
-        return (
-            grpc.stream_stream_rpc_method_handler(streaming)
-            if is_stream
-            else grpc.unary_unary_rpc_method_handler(unary)
-        )
+        if method == STREAM:
+            return grpc.stream_stream_rpc_method_handler(answer_stream)
+        return grpc.unary_unary_rpc_method_handler(answer_call)
 
 
-async def listen(app: GrpcApp, path: str) -> Any:
-    options = {
-        "max_receive_message_length": app.limit,
-        "max_connection_idle_ms": 60_000,
-        "server_handshake_timeout_ms": 10_000,
-    }
-    server = grpc.aio.server(handlers=[_GrpcHandlers(app)], options=[(f"grpc.{k}", v) for k, v in options.items()])
+@asynccontextmanager
+async def serve(app: GrpcApp, path: str, grace_seconds: float) -> AsyncIterator[connections.Dial]:
+    """Answer gRPC on a Unix socket during the block, and give the way to reach that socket."""
+    options = [
+        ("grpc.max_receive_message_length", app.limit),
+        ("grpc.max_connection_idle_ms", 60_000),
+        ("grpc.server_handshake_timeout_ms", 10_000),
+    ]
+    server = grpc.aio.server(handlers=[_GrpcHandlers(app)], options=options)
     server.add_insecure_port(f"unix:{path}")
     await server.start()
-    return server
+    try:
+        yield partial(connections.dial_socket, path)
+    finally:
+        await server.stop(grace_seconds)
 
 
-class Channel:
+class GrpcChannel:
+    """Calls the inference service at a Unix socket, with messages that are already encoded."""
+
     def __init__(self, path: str) -> None:
-        options = {"max_receive_message_length": -1, "enable_http_proxy": 0, "max_reconnect_backoff_ms": 1000}
-        self._channel = grpc.aio.insecure_channel(f"unix:{path}", [(f"grpc.{k}", v) for k, v in options.items()])
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+        ]
+        self._channel = grpc.aio.insecure_channel(f"unix:{path}", options)
         self._methods: dict[str, Callable[..., Awaitable[bytes]]] = {}
         self._is_closed = False
 
     @contextmanager
     def _until_closed(self) -> Iterator[None]:
-        """Closing cancels the calls under way, and a handler that is cancelled leaves its caller waiting."""
+        """Turn the cancelling that `close` causes into an error. A cancelled handler leaves its caller waiting."""
         try:
             yield
         except (asyncio.CancelledError, grpc.aio.UsageError):
-            if self._is_closed and not ((task := asyncio.current_task()) and task.cancelling()):
-                raise HttpError(502, "the server went during the request") from None
+            task = asyncio.current_task()
+            is_cancelled_by_caller = task is not None and task.cancelling() > 0
+            if self._is_closed and not is_cancelled_by_caller:
+                raise server_lost() from None
             raise
 
     async def call(self, method: str, message: bytes, authorization: bytes = b"") -> bytes:
         if method not in self._methods:
             self._methods[method] = self._channel.unary_unary(SERVICE + method)
         with self._until_closed():
-            return await self._methods[method](message, metadata=_metadata(authorization))
+            return await self._methods[method](message, metadata=_make_metadata(authorization))
+
+    async def call_gateway(self, method: str, message: bytes, authorization: bytes) -> bytes:
+        """Call a deployment's server. If it is away, raise the HttpError on which a balancer tries another server."""
+        try:
+            return await self.call(method, message, authorization)
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in (_Code.UNAVAILABLE, _Code.CANCELLED):
+                raise
+            if "retry-after" in dict(error.trailing_metadata() or ()) or "failed to connect" in error.details():
+                raise not_ready(error.details()) from None
+            raise HttpError(502, error.details()) from None
 
     async def stream(self, messages: AsyncIterator[bytes], authorization: bytes = b"") -> AsyncIterator[bytes]:
         refusals = []
@@ -131,10 +167,10 @@ class Channel:
             try:
                 async for message in messages:
                     yield message
-            except HttpError as refusal:  # raised once the earlier messages have their answers
+            except HttpError as refusal:  # This is raised once the earlier messages have their answers.
                 refusals.append(refusal)
 
-        call = self._channel.stream_stream(SERVICE + STREAM)(until_refused(), metadata=_metadata(authorization))
+        call = self._channel.stream_stream(SERVICE + STREAM)(until_refused(), metadata=_make_metadata(authorization))
         try:
             with self._until_closed():
                 async for reply in call:
@@ -149,9 +185,12 @@ class Channel:
         await self._channel.close()
 
 
-def _metadata(authorization: bytes) -> tuple[tuple[str, str], ...]:
+def _make_metadata(authorization: bytes) -> tuple[tuple[str, str], ...]:
     return (("authorization", authorization.decode()),) if authorization else ()
 
 
-def status_of(error: Any) -> int:
-    return next((status for status, code in reversed(_CODES.items()) if code == error.code()), 500)
+def is_server_error(error: Exception) -> bool:
+    """Return whether this is a gRPC error that blames the server, and not the request."""
+    if not isinstance(error, grpc.aio.AioRpcError):
+        return False
+    return not any(code == error.code() for status, code in _CODES.items() if status < 500)

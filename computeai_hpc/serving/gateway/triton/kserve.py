@@ -4,13 +4,15 @@ import re
 import time
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from urllib.parse import quote, unquote
 
-import grpc
-
+from computeai_hpc.serving.gateway import speedups
 from computeai_hpc.serving.gateway.gate import Gate
-from computeai_hpc.serving.gateway.http import replies
-from computeai_hpc.serving.gateway.http.errors import HttpError, response, too_large
+from computeai_hpc.serving.gateway.http import client, forwarding
+from computeai_hpc.serving.gateway.http.connections import Dial
+from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response, too_large
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.triton import grpc_proxy
 from computeai_hpc.serving.gateway.triton.schema import Schema
@@ -23,52 +25,65 @@ _ROUTE = re.compile(
     rb"|/models/([^/?]+)(/versions/\d{1,9})?(/infer|/generate|/generate_stream|/ready|/config|/stats)?)?/?(?:\?.*)?"
 )
 _INFERENCES = (b"/infer", b"/generate", b"/generate_stream")
-_OF_THE_SERVER = ("ServerLive", "ServerReady", "ServerMetadata")
-_OF_A_MODEL = ("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics", grpc_proxy.INFER)
+_INFER = "ModelInfer"
+_SERVER_METHODS = ("ServerLive", "ServerReady", "ServerMetadata")
+_MODEL_METHODS = ("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics", _INFER)
+_MODEL_NAME_FIELD = 1
 _CLOSED = "only inference, health, and a model's metadata, configuration and statistics are open"
 _BINARY = b"inference-header-content-length"
-_LARGEST_PARSED = 20_000  # fields: a request of millions would hold up the others
+_MOST_FIELDS = 20_000  # Parsing a message with millions of fields would hold up the other requests.
 
 
 class KServe(Gate[Triton]):
-    def backend_for(self, revision: Revision, seen: list[str]) -> Triton:
-        return Triton(self._deployment, revision, seen)
+    """The gate of a Triton deployment. It speaks HTTP, and also gRPC if grpcio is installed."""
 
-    def _note(self, backend: Triton, error: Exception) -> None:
-        backend.is_suspect |= isinstance(error, grpc.aio.AioRpcError) and grpc_proxy.status_of(error) >= 500
+    def create_backend(self, revision: Revision, mounts: list[str]) -> Triton:
+        return Triton(self._deployment, revision, mounts)
 
-    def _model(self, triton: Triton, asked: str) -> str:
-        if (name := triton.main if asked == self._name else asked) not in triton.schemas:
-            known = ", ".join(dict.fromkeys([*[self._name] * bool(triton.main), *triton.schemas]))
-            raise HttpError(404, f'expected a model among {known}, got "{asked}"')
-        return str(name)
+    def serve_grpc(self, socket_folder: Path) -> AbstractAsyncContextManager[Dial | None]:
+        if not speedups.has_grpc():
+            return super().serve_grpc(socket_folder)
+
+        return grpc_proxy.serve(self, f"{socket_folder}/rpc", grace_seconds=1)
+
+    def _note_error(self, backend: Triton, error: Exception) -> None:
+        if backend.is_blamed_by(error):
+            backend.is_suspect = True
+
+    def _find_model(self, triton: Triton, asked: str) -> str:
+        """Return Triton's own name for a model. The main model also answers to the deployment's name."""
+        name = triton.main if asked == self._name else asked
+        if name is not None and name in triton.schemas:
+            return name
+        known = list(triton.schemas)
+        if triton.main:
+            known.insert(0, self._name)
+        raise HttpError(404, f'expected a model among {", ".join(dict.fromkeys(known))}, got "{asked}"')
 
     async def answer(self, request: HttpRequest) -> list[bytes]:
-        began, route = time.perf_counter(), _ROUTE.fullmatch(request.target)
-        if route is None:
-            raise HttpError(403, _CLOSED)
-        is_inference = route[3] in _INFERENCES
-        if request.method != (expected := b"POST" if is_inference else b"GET"):
-            raise HttpError(405, f"expected {expected.decode()}, got {request.method.decode()}")
+        began = time.perf_counter()
+        asked, version, action = _parse_route(request)
         if request.target.startswith(b"/v2/health/live"):
-            return [response(200)]
-        with self._using() as triton:
-            target, body = request.target.partition(b"?")[0].rstrip(b"/"), b""
-            if route[1]:
-                model = self._model(triton, unquote(route[1]))
-                target = b"/v2/models/%b%b%b" % (quote(model).encode(), route[2] or b"", route[3] or b"")
+            return [encode_response(200)]
+        with self._use_backend() as triton:
+            if asked:
+                model = self._find_model(triton, unquote(asked))
+                target = b"/v2/models/%b%b%b" % (quote(model).encode(), version, action)
+            else:
+                target = request.target.partition(b"?")[0].rstrip(b"/")
+            is_inference = action in _INFERENCES
+            body = b""
             if is_inference:
-                body = self._unpacked(request)
-                if route[3] != b"/infer":
+                body = self._decompress_body(request)
+                if action != b"/infer":
                     return await self._generate(triton, triton.schemas[model], request, target, body)
                 triton.schemas[model].check_http(body, request.headers.get(_BINARY))
-            answer = await triton.http.send(
-                request.method, target, request.header_lines(_BINARY, b"accept-encoding"), body
-            )
+            headers = request.header_lines(_BINARY, b"accept-encoding")
+            answer = await triton.http.send(request.method, target, headers, body)
             if is_inference and answer.status == 200:
-                request.has_succeeded = True
-                self._succeeded(began)
-            triton.is_suspect |= answer.status >= 500
+                self._count_success(request, began)
+            elif answer.status >= 500:
+                triton.is_suspect = True
             return answer.pieces
 
     async def _generate(
@@ -78,67 +93,86 @@ class KServe(Gate[Triton]):
         # Triton converts the values of such a request without a check, and would wrap 300 round to 44.
         if not triton.is_repository and any(slot.datatype != "BYTES" for slot in schema.inputs.values()):
             raise HttpError(400, "expected /infer, since /generate is for models that take only text")
-        if not request.is_streamed:
-            answer = await triton.http.send(b"POST", target, b"", body)
-            status, pieces = answer
+        if request.is_streamed:
+            request.stream.cancel_on_disconnect()
+            async with client.request(triton.http.dial, b"POST", target, (), body) as response:
+                status = response.status
+                pieces = await forwarding.relay_response(response, request)
         else:
-            request.outlet.end_with_the_caller()
-            async with replies.ask(triton.http.dial, b"POST", target, (), body) as reply:
-                status, pieces = reply.status, await replies.relay(reply, request)
+            status, pieces = await triton.http.send(b"POST", target, b"", body)
         if status == 200:
-            request.has_succeeded = True
-            self._succeeded(began)
+            self._count_success(request, began)
         return pieces
 
-    def _unpacked(self, request: HttpRequest) -> bytes:
+    def _decompress_body(self, request: HttpRequest) -> bytes:
         if request.headers.get(b"content-encoding", b"identity").lower() == b"identity":
             return request.body
+        gzip_or_deflate = zlib.decompressobj(zlib.MAX_WBITS | 32)
         try:
-            body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(request.body, self.limit + 1)
+            body = gzip_or_deflate.decompress(request.body, self.limit + 1)
         except zlib.error:
             raise HttpError(400, "expected a body in gzip or deflate, as Content-Encoding is set") from None
         if len(body) > self.limit:
             raise too_large(self.limit)
         return body
 
-    def _checked(self, triton: Triton, message: bytes, is_inference: bool) -> bytes:
+    def _check_message(self, triton: Triton, message: bytes, is_inference: bool) -> bytes:
+        """Return a gRPC message with Triton's own name for its model, or raise HttpError."""
         try:
-            request = ProtobufMessage(message, _LARGEST_PARSED)
-            model = self._model(triton, asked := request.text(1))
+            request = ProtobufMessage(message, _MOST_FIELDS)
+            asked = request.text(_MODEL_NAME_FIELD)
+            model = self._find_model(triton, asked)
             if is_inference:
                 triton.schemas[model].check_rpc(request)
         except (ValueError, IndexError) as error:
             raise HttpError(400, f"the message cannot be read: {error}") from None
-        return (
-            message if model == asked else message + ProtobufMessage.field(1, model.encode())
-        )  # the last of a field counts
+        if model == asked:
+            return message
+        # In protobuf, the last value of a field counts.
+        return message + ProtobufMessage.field(_MODEL_NAME_FIELD, model.encode())
 
     async def call(self, method: str, message: bytes, authorization: bytes) -> bytes:
+        """Answer a gRPC call."""
         began = time.perf_counter()
-        if method not in (*_OF_A_MODEL, *_OF_THE_SERVER):
+        if method not in _MODEL_METHODS and method not in _SERVER_METHODS:
             raise HttpError(403, _CLOSED)
+        is_inference = method == _INFER
+        is_about_all_models = method == "ModelStatistics" and not message
         try:
-            with self._using() as triton:
-                if method in _OF_A_MODEL and (message or method != "ModelStatistics"):
-                    message = self._checked(triton, message, method == grpc_proxy.INFER)
-                reply = await triton.rpc.call(method, message)
-        except Exception:  # not a caller's cancelling
-            self.failed(method == grpc_proxy.INFER)
+            with self._use_backend() as triton:
+                if method in _MODEL_METHODS and not is_about_all_models:
+                    message = self._check_message(triton, message, is_inference)
+                reply = await triton.get_channel().call(method, message)
+        except Exception:  # A call that its caller cancels is not counted as a failure.
+            self.count_failure(is_inference)
             raise
-        if method == grpc_proxy.INFER:
-            self._succeeded(began)
+        if is_inference:
+            self._record_latency(began)
         return reply
 
     async def stream(self, messages: AsyncIterator[bytes], authorization: bytes) -> AsyncIterator[bytes]:
-        async def checked() -> AsyncIterator[bytes]:
+        """Answer a gRPC stream of inferences."""
+
+        async def check_each() -> AsyncIterator[bytes]:
             async for message in messages:
-                self.admit(authorization, True)  # each time, since a key may be revoked
+                self.admit(authorization, is_inference=True)  # The key may have been revoked since the last message.
                 try:
-                    yield self._checked(triton, message, True)
+                    yield self._check_message(triton, message, is_inference=True)
                 except HttpError:
-                    self.failed(True)
+                    self.count_failure(is_inference=True)
                     raise
 
-        with self._using() as triton:
-            async for reply in triton.rpc.stream(checked()):
+        with self._use_backend() as triton:
+            async for reply in triton.get_channel().stream(check_each()):
                 yield reply
+
+
+def _parse_route(request: HttpRequest) -> tuple[bytes, ...]:
+    """Return the model, the version and the action in a request's path, or raise HttpError. Each may be empty."""
+    route = _ROUTE.fullmatch(request.target)
+    if route is None:
+        raise HttpError(403, _CLOSED)
+    expected = b"POST" if route[3] in _INFERENCES else b"GET"
+    if request.method != expected:
+        raise HttpError(405, f"expected {expected.decode()}, got {request.method.decode()}")
+    return route.groups(b"")

@@ -15,7 +15,8 @@ from computeai_hpc.storage.file_formats.arrays import Array
 from computeai_hpc.storage.file_formats.protobuf import ProtobufMessage
 
 DTYPES = {triton: own for own, triton in TRITON_TYPES.items()}
-_LONGEST_REMEMBERED, _MOST_REMEMBERED = 1000, 32
+_LONGEST_REMEMBERED = 1000
+_MOST_REMEMBERED = 32
 _TYPED: dict[str, type] = dict.fromkeys(("priority", "timeout", "classification"), int)
 _TYPED |= dict.fromkeys(("binary_data", "binary_data_output", "sequence_start", "sequence_end"), bool)
 _EMPTY_ROW = re.compile(rb"\[\s*\]")
@@ -201,7 +202,9 @@ class Schema:
             raise HttpError(400, f"expected {declared} bytes of binary data after the JSON, got {len(body) - split}")
 
     def check_rpc(self, request: ProtobufMessage) -> None:
-        inputs, outputs, raw = list(request.each(5)), list(request.each(6)), request.blobs(7)
+        inputs = list(request.each(5))
+        outputs = list(request.each(6))
+        raw = request.blobs(7)
         parameters = (*(tensor.mapping(4) for tensor in inputs), *(tensor.mapping(2) for tensor in outputs))
         if any("shared_memory_region" in own for own in parameters):
             raise HttpError(400, _SHARED_MEMORY)
@@ -215,7 +218,8 @@ class Schema:
 
 
 def _count(tensor: ProtobufMessage) -> int:
-    contents, datatype = tensor.child(5), tensor.text(2)
+    contents = tensor.child(5)
+    datatype = tensor.text(2)
     if datatype == "BYTES":
         return len(contents.blobs(8))
     number, width = _CONTENTS.get(datatype, (4 if datatype.startswith("U") else 2, 0))
@@ -232,7 +236,8 @@ def _count(tensor: ProtobufMessage) -> int:
 
 def _check_values(tensor: _Input, data: bytes) -> None:
     """Triton would wrap 300 round to 44."""
-    flat, bits = b"[%b]" % data.translate(None, b"[]"), 8 * width_of(tensor.datatype)
+    flat = b"[%b]" % data.translate(None, b"[]")
+    bits = 8 * width_of(tensor.datatype)
     if tensor.datatype[0] in "FB" and tensor.datatype != "BOOL":
         if tensor.datatype == "BYTES" or (b"t" not in data and b"f" not in data):
             return

@@ -9,16 +9,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from computeai_hpc.common import log
 from computeai_hpc.errors import InputError, printable
-from computeai_hpc.serving.gateway.child import Child, ChildProcess
-from computeai_hpc.serving.gateway.gate import LoadError
+from computeai_hpc.serving.gateway.backend import LoadError
+from computeai_hpc.serving.gateway.child import ChildProcess, ProcessBackend
 from computeai_hpc.serving.gateway.http import connections
 from computeai_hpc.serving.gateway.triton import repository, start_command
 from computeai_hpc.serving.gateway.triton.batch_trial import BatchTrial
-from computeai_hpc.serving.gateway.triton.grpc_proxy import Channel
 from computeai_hpc.serving.gateway.triton.repository import Setup
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.serving.gateway.triton.trial import Tensors, Trial, TrialError
@@ -26,22 +26,46 @@ from computeai_hpc.serving.gateway.triton.workers import Workers
 from computeai_hpc.storage.deployments.records import Deployment, Revision
 from computeai_hpc.storage.file_formats import arrays
 
-_LOADING_TAKES = 1800
-_SRUN_TAKES = 2  # Under Pyxis, srun must pass a signal on.
-_INPUT_LIMIT_FLAG, _USUAL_INPUT_LIMIT = "--http-max-input-size", 2**26
+if TYPE_CHECKING:
+    from computeai_hpc.serving.gateway.triton.grpc_proxy import GrpcChannel
+
+_LOAD_TIMEOUT = 1800
+_SECONDS_FOR_SRUN = 2  # Under Pyxis, srun must pass a signal on.
+_INPUT_LIMIT_FLAG = "--http-max-input-size"
+_USUAL_INPUT_LIMIT = 2**26
 
 
-class Triton(Child):
-    def __init__(self, deployment: Deployment, revision: Revision, seen: list[str]) -> None:
+class Triton(ProcessBackend):
+    """The backend that runs Triton on private sockets, with workers in the user's Python where they are needed."""
+
+    def __init__(self, deployment: Deployment, revision: Revision, mounts: list[str]) -> None:
         super().__init__()
         self.schemas: dict[str, Schema] = {}
         self.main: str | None = None  # This model answers to the deployment's name.
         self.is_repository = revision.format == "repository"
-        self._deployment, self._revision, self._seen = deployment, revision, seen
+        self._deployment = deployment
+        self._revision = revision
+        self._mounts = mounts
         self._counted = (0, 0)
         self._workers = Workers(revision, deployment.gpus, self._folder / "workers")
         self.http = connections.ConnectionPool(partial(connections.dial_socket, f"{self._folder}/http"))
-        self.rpc = Channel(f"{self._folder}/grpc:8001")
+        self._channel: GrpcChannel | None = None
+
+    def get_channel(self) -> "GrpcChannel":
+        """Return the gRPC channel to Triton. It is opened on first use, since grpcio may not be installed."""
+        if self._channel is None:
+            from computeai_hpc.serving.gateway.triton.grpc_proxy import GrpcChannel
+
+            self._channel = GrpcChannel(f"{self._folder}/grpc:8001")
+        return self._channel
+
+    def is_blamed_by(self, error: Exception) -> bool:
+        """Return whether a gRPC call has failed with this error through Triton's own fault."""
+        if self._channel is None:
+            return False
+        from computeai_hpc.serving.gateway.triton.grpc_proxy import is_server_error
+
+        return is_server_error(error)
 
     @property
     def is_running(self) -> bool:
@@ -49,28 +73,30 @@ class Triton(Child):
 
     async def start(self) -> None:
         """Return once an inference has succeeded."""
-        deployment, revision = self._deployment, self._revision
+        deployment = self._deployment
+        revision = self._revision
         assert deployment.engine
         if not os.path.exists(revision.path):
             raise LoadError(f"{revision.path} is missing")
         try:
-            seen = [*self._seen, revision.path] if self.is_repository else self._seen
-            self._start = start_command.start(deployment.engine, deployment.gpus, self._folder, seen)
+            mounts = [*self._mounts, revision.path] if self.is_repository else self._mounts
+            self._command = start_command.start(deployment.engine, deployment.gpus, self._folder, mounts)
             if self.is_repository:
                 await self._run(Path(revision.path))
                 await self._answer_once()
             else:
                 await self._start_model()
         except TimeoutError:
-            raise LoadError(f"Triton has not loaded the model in {_LOADING_TAKES // 60} minutes") from None
+            raise LoadError(f"Triton has not loaded the model in {_LOAD_TIMEOUT // 60} minutes") from None
         except OSError as error:
             raise LoadError(printable(f"Triton cannot be started: {error}")) from None
         except TrialError as error:
             raise LoadError(str(error)) from None
-        self._counted = await self._counts()
+        self._counted = await self._read_counts()
 
     async def _start_model(self) -> None:
-        native = repository.native_backend(self._revision, self._start.backends)
+        """Start on Triton's native backend for the format if there is one that works, and else on our own worker."""
+        native = repository.native_backend(self._revision, self._command.backends)
         if native is None:
             return await self._start_on("python")
         try:
@@ -78,11 +104,11 @@ class Triton(Child):
         except (LoadError, TrialError) as error:
             # Our own worker takes more, such as a model that returns a dict.
             print(f"computeai: Triton's {native} backend fails, so a worker in your Python is tried.", flush=True)
-            of_native = str(error)
+            native_problem = str(error)
         try:
             return await self._start_on("python")
         except (LoadError, TrialError) as error:
-            raise LoadError(f"{of_native}\nIn a worker of your own Python: {error}") from None
+            raise LoadError(f"{native_problem}\nIn a worker of your own Python: {error}") from None
 
     async def _start_on(self, backend: str) -> None:
         """Serve in batches if a trial allows that, and else without."""
@@ -98,7 +124,7 @@ class Triton(Child):
             print(f"computeai: {warning}", flush=True)
 
     async def _try_batches(self, backend: str) -> str | None:
-        """Load it with batches, and return why it must not stay so."""
+        """Load the model with batching, and return why batching must be turned off, if it must."""
         gpus = self._deployment.gpus
         await self._load(Setup(backend, True, gpus))
         try:
@@ -108,7 +134,7 @@ class Triton(Child):
         else:
             if self._revision.batching.max_batch_size == 1:
                 return None
-            trial = BatchTrial(self._trial(self._deployment.name), bool(gpus))
+            trial = BatchTrial(self._create_trial(self._deployment.name), bool(gpus))
             problem = await trial.problem(answered)
             if problem is None and not trial.was_refused:
                 return None
@@ -120,6 +146,7 @@ class Triton(Child):
         return problem
 
     async def _load(self, setup: Setup) -> None:
+        """Write the model's repository anew, and start Triton on it."""
         await self._stop_server()
         if self._workers.problem():  # A test input has ended one.
             await self._workers.stop()
@@ -130,7 +157,7 @@ class Triton(Child):
         await self._run(models)
         self.max_batch_size = self.schemas[self._deployment.name].max_batch_size
 
-    def _flags(self, models: Path) -> list[str]:
+    def _make_flags(self, models: Path) -> list[str]:
         flags = [
             f"--model-repository={models}",
             f"--http-address=unix:{self._folder}/http",
@@ -141,29 +168,28 @@ class Triton(Child):
         ]
         if self._deployment.request_limit > _USUAL_INPUT_LIMIT:
             # Older releases have neither that limit nor its flag.
-            told = subprocess.run([*self._start.argv, "--help"], env=self._start.environ, capture_output=True)
-            if _INPUT_LIMIT_FLAG.encode() in told.stdout + told.stderr:
+            usage = subprocess.run([*self._command.argv, "--help"], env=self._command.environ, capture_output=True)
+            if _INPUT_LIMIT_FLAG.encode() in usage.stdout + usage.stderr:
                 flags.append(f"{_INPUT_LIMIT_FLAG}={self._deployment.request_limit}")
         return flags
 
     async def _run(self, models: Path) -> None:
-        flags = await asyncio.to_thread(self._flags, models)
-        self._process = ChildProcess([*self._start.argv, *flags], self._start.environ)
-        async with asyncio.timeout(_LOADING_TAKES):
+        """Start Triton on a repository, wait until it is ready, and read what its models take."""
+        flags = await asyncio.to_thread(self._make_flags, models)
+        self._process = ChildProcess([*self._command.argv, *flags], self._command.environ)
+        async with asyncio.timeout(_LOAD_TIMEOUT):
             while not await self._is_up(self._process):
                 await asyncio.sleep(0.05)
         listed = await self._get("/v2/repository/index", b"POST")
         names = [model["name"] for model in listed if model.get("state") == "READY"]
         configs = {name: await self._get(f"/v2/models/{quote(name)}/config") for name in names}
         self.schemas = {name: Schema(config) for name, config in configs.items()}
-        ensembles = [name for name, config in configs.items() if config.get("platform") == "ensemble"]
-        leading = [self._deployment.name] if self._deployment.name in configs else ensembles or names
-        self.main = leading[0] if len(leading) == 1 else None
+        self.main = _choose_main_model(configs, self._deployment.name)
 
     async def _is_up(self, server: ChildProcess) -> bool:
         if not self.is_running:
-            raise LoadError(self._workers.problem() or _reason(server))
-        with suppress(OSError):
+            raise LoadError(self._workers.problem() or _explain_exit(server))
+        with suppress(OSError):  # Triton does not listen, or does not answer 200, until it has loaded its models.
             await self._get("/v2/health/ready")
             return True
         return False
@@ -178,7 +204,7 @@ class Triton(Child):
         schema = self.schemas.get(name)
         return schema is not None and (schema.is_stateful or any(map(self._is_stateful, schema.steps)))
 
-    def _trial(self, name: str) -> Trial:
+    def _create_trial(self, name: str) -> Trial:
         schema = self.schemas[name]
         if self._revision.example is None:
             return Trial(self.http, name, schema, None)
@@ -195,11 +221,12 @@ class Triton(Child):
         if not self.schemas:
             raise TrialError("the repository has no model")
         problems = []
-        for name in [self.main] if self.main else self.schemas:
+        names = [self.main] if self.main else list(self.schemas)
+        for name in names:
             if self._is_stateful(name):  # Made-up inputs could not be answered, or would leave a trace.
                 continue
             try:
-                trial = self._trial(name)
+                trial = self._create_trial(name)
                 answered = await trial.answered_inputs()
             except TrialError as error:
                 problems.append(error)
@@ -220,43 +247,61 @@ class Triton(Child):
 
     @asynccontextmanager
     async def _uncounted(self) -> AsyncIterator[None]:
-        before = await self._counts()
+        """Keep the gateway's own inferences during the block out of the deployment's statistics."""
+        inferences_before, batches_before = await self._read_counts()
         yield
-        now = await self._counts()
-        self._counted = self._counted[0] + now[0] - before[0], self._counted[1] + now[1] - before[1]
+        inferences, batches = await self._read_counts()
+        self._counted = (self._counted[0] + inferences - inferences_before, self._counted[1] + batches - batches_before)
 
-    async def _counts(self) -> tuple[int, int]:
-        with suppress(OSError):
+    async def _read_counts(self) -> tuple[int, int]:
+        """Return Triton's totals of inferences and batches, or the last known ones if it does not answer."""
+        try:
             async with asyncio.timeout(2):
                 models = (await self._get("/v2/models/stats"))["model_stats"]
-            return sum(model["inference_count"] for model in models), sum(model["execution_count"] for model in models)
-        return self._counted
+        except OSError as error:
+            log.warning("Triton's statistics cannot be read: %r", error)
+            return self._counted
+        return sum(model["inference_count"] for model in models), sum(model["execution_count"] for model in models)
 
-    async def news(self) -> tuple[int, int]:
-        now = await self._counts()
-        before, self._counted = self._counted, now
-        return max(0, now[0] - before[0]), max(0, now[1] - before[1])
+    async def take_counts(self) -> tuple[int, int]:
+        inferences, batches = await self._read_counts()
+        inferences_before, batches_before = self._counted
+        self._counted = (inferences, batches)
+        return max(0, inferences - inferences_before), max(0, batches - batches_before)
 
     async def _stop_server(self) -> None:
         self.http.close()
         if self._process:
             engine = self._deployment.engine
-            await self._process.stop(_SRUN_TAKES if engine and engine.kind == "pyxis" else 0)  # It has nothing to save.
+            is_under_srun = engine is not None and engine.kind == "pyxis"
+            await self._process.stop(_SECONDS_FOR_SRUN if is_under_srun else 0)  # Triton has nothing to save.
             self._process = None
         regions = Path("/dev/shm").glob(f"*{self._folder.name}*")
         for path in (self._folder / "http", self._folder / "grpc:8001", *regions, *self._folder.glob("shm/*")):
             path.unlink(missing_ok=True)
 
     async def stop(self) -> None:
-        await self.rpc.close()
+        if self._channel:
+            await self._channel.close()
         await self._stop_server()
         await self._workers.stop()
         await super().stop()
 
 
-def _reason(server: ChildProcess) -> str:
+def _choose_main_model(configs: dict[str, Any], deployment_name: str) -> str | None:
+    """Return the model with the deployment's name, or else the only ensemble, or else the only model."""
+    if deployment_name in configs:
+        return deployment_name
+    ensembles = [name for name, config in configs.items() if config.get("platform") == "ensemble"]
+    candidates = ensembles or list(configs)
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _explain_exit(server: ChildProcess) -> str:
     """Return why Triton has ended."""
-    said = server.last_lines()
-    if found := re.search(r'^E.*?\] "?(failed to load .*|Poll failed for model .*?)"?$', "\n".join(said), re.M):
-        return found[1].partition("\\n\\nAt:")[0].replace("\\n", "\n").replace('\\"', '"')[:2000]
-    return server.ending("Triton")
+    output = "\n".join(server.last_lines())
+    found = re.search(r'^E.*?\] "?(failed to load .*|Poll failed for model .*?)"?$', output, re.M)
+    if found is None:
+        return server.describe_exit("Triton")
+    without_traceback = found[1].partition("\\n\\nAt:")[0]
+    return without_traceback.replace("\\n", "\n").replace('\\"', '"')[:2000]

@@ -74,7 +74,7 @@ class Workers:
             if (told := self.folder / f"{number}.error").exists():
                 return told.read_text(encoding="utf-8")[:2000]
             if process.status is not None:
-                return process.ending("The model's process")
+                return process.describe_exit("The model's process")
         return None
 
     async def stop(self) -> None:

@@ -22,7 +22,8 @@ def receive(link: Any) -> "tuple[str, list[Any]]":
     line = link.readline()
     if not line:
         raise EOFError
-    (error, described), arrays = json.loads(line), []
+    (error, described) = json.loads(line)
+    arrays = []
     for dtype, shape, strings in described:
         array = numpy.empty(shape, dtype)
         if strings is not None:

@@ -99,7 +99,8 @@ def pt2(settings: Settings) -> Run:
     program = move_to_device_pass(torch.export.load(settings["path"]), device)
     module = program.module()
     # A tensor stands here as its name, and any other argument as its value.
-    inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
+    inputs = program.graph_signature.user_inputs
+    outputs = program.graph_signature.user_outputs
     names = [value for value in inputs if isinstance(value, str)]
     named_outputs = [tensor["name"] for tensor in settings["outputs"]]
 

@@ -1,0 +1,10 @@
+"""The ways in which the HTTP server treats one kind of deployment differently from another."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class HttpRules(NamedTuple):
+    encode_error: Callable[[int, str], bytes]  # This makes an error's body from its status and its message.
+    streams_every_answer: bool
+    accepts_websockets: bool
