@@ -88,10 +88,10 @@ def predict(
     if (now := client.deployments.status(deployment)).state != "READY":
         fix = f"computeai deployments {'start' if now.is_over else 'show'} {deployment} --wait"
         raise ComputeAIError(f"{deployment} is {now.state}", now.summary, fix)
-    if now.kind != "triton":
+    if not now.takes_tensors:
         raise InputError(
             f"{deployment} takes no tensors",
-            fix=f"computeai {'connect' if now.kind == 'http' else 'chat'} {deployment}",
+            fix=f"computeai {now.use_command} {deployment}",
         )
     look = partial(client.deployments.directory, deployment)
     results = predict.predict(look, client.locate, model or deployment, list(map(_named, inputs)), encoding)

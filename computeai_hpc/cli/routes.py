@@ -1,6 +1,5 @@
 """providers and routes."""
 
-import os
 import sys
 from getpass import getpass
 from typing import Any, get_args
@@ -156,9 +155,8 @@ def serve(foreground: bool, all_interfaces: bool, wait: bool, as_json: bool, **v
         return announce(client, launched, False, wait, as_json)
     if not isinstance(client, Client):
         raise InputError("a router in the foreground runs on the login node", fix="the same command there")
-    from computeai_hpc.serving.gateway.main import main
+    from computeai_hpc.serving.gateway.main import serve_in_foreground
 
     words = client.deployments.route_here(spec_from(values), options, new_id(), all_interfaces)
     print_status(f"Ctrl-C ends it. Callers need a key: computeai keys create {values['name']}")
-    os.environ.update(spec_from(values).env or {})
-    sys.exit(main(*words))
+    sys.exit(serve_in_foreground(words, spec_from(values).env or {}))

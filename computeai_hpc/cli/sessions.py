@@ -21,7 +21,7 @@ from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.submission.naming import new_id
 from computeai_hpc.serving.sessions.api import SessionStatus
-from computeai_hpc.serving.sessions.server import Kind
+from computeai_hpc.serving.sessions.kinds import Kind
 from computeai_hpc.spec.command_line import F, InSections, WithArguments, job_options, spec_from
 from computeai_hpc.spec.job import JobSpec, flag, said, slug
 
@@ -98,7 +98,7 @@ def notebook(
     fitting = (
         one
         for one in client.sessions.all()
-        if one.kind != "shell" and kind in (None, one.kind) and spec.name in (None, one.name)
+        if one.opens_in_browser and kind in (None, one.kind) and spec.name in (None, one.name)
     )
     if (name := None if new else next((one.name for one in fitting), None)) is None:
         name = _start(client, kind or "jupyter", spec, folder, idle_timeout, tls)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.serving.gateway.balancer import Locate
 from computeai_hpc.serving.gateway.http import connections
-from computeai_hpc.serving.sessions import server
 from computeai_hpc.serving.sessions.api import Door
+from computeai_hpc.serving.sessions.kinds import cookie_of, token_of
 
 
 class _Visit(connections.Splicing):
@@ -27,9 +27,9 @@ class _Visit(connections.Splicing):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         found = re.match(rb"GET /\?token=(\w+) ", data)
-        if not found or not hmac.compare_digest(found[1], server.token_of(self._secret).encode()):
+        if not found or not hmac.compare_digest(found[1], token_of(self._secret).encode()):
             return super().connection_made(self._transport)
-        cookie = f"code-server-session={server.cookie_of(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
+        cookie = f"code-server-session={cookie_of(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
         self._transport.write(
             f"HTTP/1.1 302 Found\r\nLocation: /\r\nSet-Cookie: {cookie}\r\nConnection: close\r\n\r\n".encode()
         )
@@ -58,10 +58,9 @@ def offer(look: Callable[[], Door], locate: Locate, listener: socket.socket) -> 
 
     async def serve() -> None:
         def visit() -> connections.Splicing:
-            return _Visit(dial, door.secret) if door.kind == "vscode" else connections.Splicing(dial)
+            return _Visit(dial, door.secret) if door.logs_in_by_cookie else connections.Splicing(dial)
 
         await (await asyncio.get_running_loop().create_server(visit, sock=listener)).serve_forever()
 
     threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
-    page = "lab" if door.kind == "jupyter" else ""
-    return f"http://127.0.0.1:{listener.getsockname()[1]}/{page}?token={server.token_of(door.secret)}"
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/{door.start_page}?token={token_of(door.secret)}"

@@ -5,7 +5,6 @@ import errno
 import os
 import pwd
 import socket
-import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,15 +12,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import uvloop
-
 from computeai_hpc.common import files
 from computeai_hpc.errors import InputError
+from computeai_hpc.serving.gateway import speedups
 from computeai_hpc.serving.gateway.balancer import Balancer, Locate
-from computeai_hpc.serving.gateway.http import connections
-from computeai_hpc.serving.gateway.http.listening import bind, in_background, usual_port
-from computeai_hpc.serving.gateway.http.server import HttpServer
-from computeai_hpc.serving.gateway.triton import grpc_proxy
+from computeai_hpc.serving.gateway.http.listening import bind, usual_port
+from computeai_hpc.serving.gateway.proxy import serve_proxy
 from computeai_hpc.storage.deployments.records import Directory
 
 _LISTENING = "0A"
@@ -86,23 +82,14 @@ class Relay:
 
         async def serve() -> None:
             loop, stopped = asyncio.get_running_loop(), asyncio.Event()
-            with tempfile.TemporaryDirectory(
-                prefix="computeai-", dir="/tmp"
-            ) as private:  # a socket's path must be short
-                balancer = Balancer(look, locate, private)
-                rpc_server = await grpc_proxy.listen(balancer, f"{private}/rpc")
-                front = HttpServer(balancer, partial(connections.dial_socket, f"{private}/rpc"))
-                server = await (loop.create_unix_server if is_unix else loop.create_server)(front, sock=listener)
-                in_background(balancer.follow())
+            balancer = Balancer(look, locate)
+            async with serve_proxy(balancer, listener):
                 begun.set_result((balancer, partial(loop.call_soon_threadsafe, stopped.set)))
                 await stopped.wait()
-                server.close()
-                await rpc_server.stop(0)
-                await balancer.close()
 
         def run() -> None:
             try:
-                uvloop.run(serve())
+                speedups.run_event_loop(serve())
             except Exception as error:
                 listener.close()
                 begun.set_exception(error)

@@ -24,6 +24,7 @@ _INCLUDED = (
     "serving/__init__.py",
     "serving/gateway",
     "serving/sessions/__init__.py",
+    "serving/sessions/kinds.py",
     "serving/sessions/server.py",
     "spec",
     "storage",

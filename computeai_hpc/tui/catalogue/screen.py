@@ -58,7 +58,7 @@ class CatalogueScreen(Listing):
             )
 
         def show(now: DeploymentStatus) -> None:
-            self.main.to_chat_with = now.name if (now.kind, now.state) == ("language", "READY") else None
+            self.main.to_chat_with = now.name if now.can_chat and now.state == "READY" else None
             self.main.action_page("chat" if self.main.to_chat_with else "serve")
 
         if row := self.current:

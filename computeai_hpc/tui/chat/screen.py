@@ -68,7 +68,7 @@ class ChatScreen(Base):
 
     def look(self) -> None:
         def first() -> Answers:
-            ready = (d.name for d in self.main.watcher.deployments.all() if d.kind == "language" and d.state == "READY")
+            ready = (d.name for d in self.main.watcher.deployments.all() if d.can_chat and d.state == "READY")
             return {"Model": next(ready, "")}
 
         if name := self.main.to_chat_with:

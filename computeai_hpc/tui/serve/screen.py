@@ -77,10 +77,10 @@ class ServeScreen(Listing):
             shown = [f"{name}: {array.dtype} {list(array.shape)}\n{array}" for name, array in results.items()]
             return "\n\n".join([*shown, f"In {1000 * (time.monotonic() - began):.0f} ms"])
 
-        if (row := self.current) and row.kind == "language":
+        if (row := self.current) and row.can_chat:
             self.main.to_chat_with = row.name
             self.main.action_page("chat")
-        elif row and row.kind != "triton":
+        elif row and not row.takes_tensors:
             self.main.tell(f"Try: computeai connect {row.name}")
         elif row:
             question = Question("Input", "a .npy, .npz, JSON or CSV file; empty sends zeros")

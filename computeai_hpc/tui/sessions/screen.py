@@ -56,7 +56,7 @@ class SessionsScreen(Listing):
         ]
 
     def describe(self, row: SessionStatus) -> str:
-        if row.state != "READY" or row.kind == "shell":
+        if row.state != "READY" or not row.opens_in_browser:
             return f"computeai shell {row.name}" if row.state == "READY" else row.summary
         if row.id not in self._urls:
             client = self.main.actor()
