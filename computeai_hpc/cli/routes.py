@@ -19,7 +19,6 @@ from computeai_hpc.cli.common import (
     topic,
 )
 from computeai_hpc.cli.serving import RESOURCES, announce, wait_option
-from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.submission.naming import new_id
 from computeai_hpc.serving.deployments.options import Serving
@@ -153,7 +152,7 @@ def serve(foreground: bool, all_interfaces: bool, wait: bool, as_json: bool, **v
     if not foreground:
         launched = client.deployments.route(spec_from(values), options, current_folder(), new_id())
         return announce(client, launched, False, wait, as_json)
-    if not isinstance(client, Client):
+    if client.is_remote:
         raise InputError("a router in the foreground runs on the login node", fix="the same command there")
     from computeai_hpc.serving.gateway.main import serve_in_foreground
 

@@ -18,14 +18,11 @@ def tui() -> None:
     if not sys.stdout.isatty() and "TEXTUAL_DRIVER" not in os.environ:
         raise InputError("the terminal UI needs a terminal", fix="ssh -t, or computeai jobs")
     from computeai_hpc.client.remote.clusters import VARIABLE, KnownClusters
-    from computeai_hpc.client.remote.ssh.prompts import Prompter
     from computeai_hpc.tui.app import ComputeAI
 
     while True:
-        Prompter.is_allowed = True
         if cluster := KnownClusters(os.environ).chosen():
             _log_in(cluster)
-        Prompter.is_allowed = False
         app = ComputeAI(dict(os.environ), ".")
         if (following := app.run()) is None:
             sys.exit(app.return_code)

@@ -25,17 +25,21 @@ if TYPE_CHECKING:
 
 
 class ClusterApi:
+    """What is asked of the cluster and the workspace, and not of one job."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    @remote()
+    @remote(uploads={"folder": "nothing"})
     def examine(self, folder: str) -> Examination:
+        """Return what was found about this site, and where each setting comes from."""
         from computeai_hpc.client import doctor
 
         return doctor.examine(self._site, Path(folder).resolve())
 
     @remote(once=True)
     def clean(self, dry_run: bool = False) -> Cleaning:
+        """Delete what nothing uses, and return the sizes of the workspace's parts."""
         from computeai_hpc.registry import clean
 
         return clean.clean(self._site, dry_run)
@@ -54,6 +58,7 @@ class ClusterApi:
 
     @remote()
     def offer(self) -> SubmitChoices:
+        """Return the choices that a form for a new job can offer."""
         from computeai_hpc.cluster import capacity
 
         return capacity.offer(self._site)
@@ -64,7 +69,7 @@ class ClusterApi:
 
         return capacity.capacity(self._site, cached_only)
 
-    @remote()
+    @remote(uploads={"folder": "nothing"})
     def flavors(self, folder: str) -> list[Offered]:
         from computeai_hpc.jobs.planning import flavor_offers
 
@@ -93,15 +98,17 @@ class ClusterApi:
         project: str | None = None,
         user: str | None = None,
     ) -> TokenReport:
+        """Return how many tokens language models have served, and their cost."""
         from computeai_hpc.serving.deployments import token_usage
 
         return token_usage.report(self._site, by, since, until, project, user)
 
     @remote(once=True)
     def submit_proof(self, changes: JobSpec, job_id: str) -> Submitted:
+        """Submit a tiny job that tests the site."""
         from computeai_hpc.client import doctor
         from computeai_hpc.jobs.submission import submit
 
         empty = self._site.create_workspace().cache / "doctor"
         empty.mkdir(exist_ok=True)
-        return submit.submit(self._site, doctor.proof(changes), empty, job_id, dry_run=False)
+        return submit.submit(self._site, doctor.make_test_job(changes), empty, job_id, dry_run=False)

@@ -1,4 +1,4 @@
-"""What was found about this site, and from where."""
+"""Report what was found about this site, and where each setting comes from."""
 
 import os
 from pathlib import Path
@@ -7,14 +7,14 @@ import msgspec
 
 from computeai_hpc import __version__
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts
-from computeai_hpc.cluster.site.settings import bundled_profiles
+from computeai_hpc.cluster.site.settings import Settings, bundled_profiles
 from computeai_hpc.cluster.site.site import NO_SCRATCH, Site
 from computeai_hpc.jobs.planning import plan
 from computeai_hpc.spec.job import JobSpec, overlay, said
 from computeai_hpc.spec.toml import TomlFile
 
 # Rank 0 listens at MASTER_PORT, and every other rank must reach it.
-_PROOF = """\
+_TEST_SCRIPT = """\
 import os, socket, time
 rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -41,7 +41,7 @@ class Setting(msgspec.Struct, frozen=True):
 class Examination(msgspec.Struct, frozen=True, kw_only=True):
     version: str
     scheduler: str
-    queries: Setting | None  # what answers them, and why
+    queries: Setting | None  # This says what answers queries about jobs, and why.
     workspace: Setting
     durable: str
     cluster: ClusterFacts | None
@@ -52,11 +52,8 @@ class Examination(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str]
 
 
-def examine(site: Site, folder: Path) -> Examination:
-    cluster = site.cluster(max_age=0)
-    site.remember_facts()
-    settings = plan.settings_for(site, folder, site.environ)
-    profile, workspace = settings.profile, site.workspace
+def _list_profile_warnings(settings: Settings, cluster: ClusterFacts) -> list[str]:
+    profile = settings.profile
     warnings = [f"Ignored: {line}." for line in settings.ignored]
     if profile.untried:
         warnings.append(f"The {profile.site} profile was written from the site's public docs, and is untried there.")
@@ -64,19 +61,35 @@ def examine(site: Site, folder: Path) -> Examination:
         for name, path in bundled_profiles().items():
             if cluster.name in TomlFile(path).table.get("cluster_names", []):
                 warnings.append(f"There is a profile for this cluster. Try: export COMPUTEAI_SITE={name}")
+    return warnings
+
+
+def _list_site_warnings(site: Site, cluster: ClusterFacts) -> list[str]:
+    warnings = []
     if site.lacks_scratch:
         warnings.append(NO_SCRATCH)
     if site.scheduler.has_queue and not (cluster.nodes and cluster.partitions):
         warnings.append("This site keeps its nodes or partitions private, so only Slurm checks what you ask for.")
-    existing = next(path for path in (workspace.root, *workspace.root.parents) if path.exists())
+    root = site.workspace.root
+    existing = next(path for path in (root, *root.parents) if path.exists())
     if not os.access(existing, os.W_OK):
         warnings.append(f"You cannot write to {existing}. Try: export COMPUTEAI_WORKSPACE=/a/folder/of/yours")
+    return warnings
 
-    def sourced(values: dict[str, object]) -> dict[str, Setting]:
+
+def examine(site: Site, folder: Path) -> Examination:
+    """Ask the cluster afresh, and return the settings that a job from this folder would get."""
+    cluster = site.cluster(max_age=0)
+    site.remember_facts()
+    settings = plan.settings_for(site, folder, site.environ)
+    workspace = site.workspace
+    warnings = _list_profile_warnings(settings, cluster) + _list_site_warnings(site, cluster)
+
+    def add_sources(values: dict[str, object]) -> dict[str, Setting]:
         return {key: Setting(value, settings.sources.get(key, "built-in")) for key, value in values.items()}
 
     defaults = said(settings.defaults)
-    if "env" in defaults:  # values may be secrets
+    if "env" in defaults:  # The values may be secrets.
         defaults["env"] = sorted(defaults["env"])
     return Examination(
         version=__version__,
@@ -85,16 +98,16 @@ def examine(site: Site, folder: Path) -> Examination:
         workspace=Setting(str(workspace.root), site.workspace_source),
         durable=str(workspace.durable),
         cluster=cluster if site.scheduler.has_queue else None,
-        settings=sourced(msgspec.to_builtins(profile)),
-        defaults=sourced(defaults),
+        settings=add_sources(msgspec.to_builtins(settings.profile)),
+        defaults=add_sources(defaults),
         files=list(map(str, settings.files)),
         policy=settings.policy.describe(),
         warnings=warnings,
     )
 
 
-def proof(changes: JobSpec) -> JobSpec:
-    """A tiny job: it starts ranks, writes to the workspace, and meets at MASTER_PORT."""
-    sized = changes.nodes or changes.gpus or changes.gpus_per_node or changes.gres
-    usual = JobSpec(command=["python", "-c", _PROOF], time="2m", requeue=False, ntasks=None if sized else 2)
+def make_test_job(changes: JobSpec) -> JobSpec:
+    """Return a tiny job whose ranks write to the workspace and meet at MASTER_PORT."""
+    has_size = changes.nodes or changes.gpus or changes.gpus_per_node or changes.gres
+    usual = JobSpec(command=["python", "-c", _TEST_SCRIPT], time="2m", requeue=False, ntasks=None if has_size else 2)
     return overlay(usual, changes)

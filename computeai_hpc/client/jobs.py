@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,6 +32,12 @@ if TYPE_CHECKING:
     from computeai_hpc.runtime.metrics.table import MetricsTable
 
 
+class OriginalJob(NamedTuple):
+    spec: JobSpec
+    folder: str
+    script: str  # This is the text of the sbatch file.
+
+
 class JobsApi:
     """A job is given by its name, its Slurm id, its id or its deployment's name, and one task of a sweep as JOB/3."""
 
@@ -45,27 +51,31 @@ class JobsApi:
             return job_refs.find(self._site, job)
         except InputError:
             name, slash, replica = job.partition("/")
-            if (own := self._job_of_deployment(name)) is None:
+            service_job = self._find_service_job(name)
+            if service_job is None:
                 raise
-            return job_refs.find(self._site, own + slash + replica)
+            return job_refs.find(self._site, service_job + slash + replica)
 
-    def _job_of_deployment(self, name: str) -> str | None:
+    def _find_service_job(self, name: str) -> str | None:
         if name not in files.names_in(self._site.workspace.deployment_names):
             return None
         from computeai_hpc.serving.deployments import folders, service_jobs
 
-        now = service_jobs.current(self._site, folders.find(self._site.workspace, name)).status
-        return now.name if now else None
+        status = service_jobs.current(self._site, folders.find(self._site.workspace, name)).status
+        return status.name if status else None
 
     @remote()
     def namesake(self, job: str) -> str | None:
         """Return the job of a deployment that has the same name as this job."""
         name = job.partition("/")[0]
-        own = self._job_of_deployment(name) if self._site.workspace.named(name) else None
-        return own if own != name else None
+        if not self._site.workspace.named(name):
+            return None
+        service_job = self._find_service_job(name)
+        return service_job if service_job != name else None
 
-    @remote(once=True, uploads="folder")
+    @remote(once=True, uploads={"folder": "project"})
     def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
+        """Submit a job from a folder. The caller makes `job_id`, so that a repeated call finds the same job."""
         from computeai_hpc.jobs.submission import submit
 
         return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run)
@@ -80,18 +90,19 @@ class JobsApi:
 
     @remote()
     def free_name(self, wanted: str) -> str:
+        """Return the wanted name, or a name like it that no job has."""
         from computeai_hpc.jobs.submission import naming
 
         return naming.free(wanted, self._site.workspace)
 
     @remote()
     def lasting_ids(self, job: str) -> list[str]:
-        """What each task finds in COMPUTEAI_JOB_ID."""
+        """Return what each task finds in COMPUTEAI_JOB_ID."""
         return [history.lasting_id for history in self._find(job).histories()]
 
     @remote()
     def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
-        """Newest first. Unfinished jobs are listed however old they are."""
+        """Return the jobs, newest first. Unfinished jobs are listed however old they are."""
         from computeai_hpc.jobs.status import all_jobs, reports
         from computeai_hpc.jobs.submission import registration
 
@@ -123,37 +134,42 @@ class JobsApi:
         registration.catch_up(self._site, patient=True)
         return reports.report_job(self._site, self._find(job), brief=brief)
 
-    def _log(self, job: str, attempt: int, rank: int) -> Log:
+    def _open_log(self, job: str, attempt: int, rank: int) -> Log:
         from computeai_hpc.jobs.status import logs
 
-        return logs.Log(Path(job)) if job.startswith("/") else logs.open_log(self._find(job).one(), attempt, rank)
+        if job.startswith("/"):
+            return logs.Log(Path(job))
+        return logs.open_log(self._find(job).one(), attempt, rank)
 
     @remote()
     def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0, most: int = 2**20) -> LogPiece:
-        """`job` may be the full path of a log, for the user's other Slurm jobs."""
-        return self._log(job, attempt, rank).read(offset, most)
+        """Return a piece of a log. For the user's other Slurm jobs, `job` is the full path of the log."""
+        return self._open_log(job, attempt, rank).read(offset, most)
 
     @remote()
     def search_log(self, job: str, attempt: int, rank: int, text: str, offset: int, backwards: bool) -> LogMatch:
-        return self._log(job, attempt, rank).search(text, offset, backwards)
+        return self._open_log(job, attempt, rank).search(text, offset, backwards)
 
-    @remote()
-    def original(self, job: str) -> tuple[JobSpec, str, str]:
-        """What it was last submitted with, from which folder, and as which sbatch file."""
+    @remote(returns_folder="folder")
+    def original(self, job: str) -> OriginalJob:
+        """Return what the job was last submitted with, from which folder, and as which sbatch file."""
         history = next(self._find(job).histories())
         spec = replace(history.submission.spec, command=list(map(os.fsdecode, history.submission.words)))
-        own = files.read_text(history.folder.script)
-        return spec, history.job.folder, own or files.read_text(history.folder.request(history.number, "sbatch"))
+        script = files.read_text(history.folder.script)  # Only a job of the user's own sbatch script has this file.
+        script = script or files.read_text(history.folder.request(history.number, "sbatch"))
+        return OriginalJob(spec, history.job.folder, script)
 
     @remote()
     def curves(self, job: str, with_standing: bool = False, most_tasks: int = 500) -> list[Curves]:
+        """Return the metrics over time of each task that has started."""
         from computeai_hpc.jobs.status import results
 
-        begun = (history for history in self._find(job).histories() if history.attempts)
-        return [results.curves(history, with_standing) for history in islice(begun, most_tasks)]
+        started = (history for history in self._find(job).histories() if history.attempts)
+        return [results.curves(history, with_standing) for history in islice(started, most_tasks)]
 
     @remote()
     def cancel_foreign(self, slurm_id: str) -> None:
+        """Cancel one of the user's Slurm jobs that computeai did not submit."""
         from computeai_hpc.jobs.submission import control
 
         control.cancel_foreign(self._site, slurm_id)
@@ -170,7 +186,7 @@ class JobsApi:
 
         return control.requeue(self._site, self._find(job))
 
-    @remote(once=True)
+    @remote(once=True, uploads={"job": "project_of_job"})
     def resume(
         self, job: str, changes: JobSpec, fresh_code: bool = False, only_failed: bool = False, dry_run: bool = False
     ) -> Submitted:
@@ -186,15 +202,16 @@ class JobsApi:
 
     @remote()
     def why(self, job: str) -> Explanation:
+        """Explain why a job waits or has failed."""
         from computeai_hpc.jobs.status import diagnosis
 
-        address = self._find(job)
-        explanation = diagnosis.explain(self._site, address)
-        if not next(address.histories()).plan.kind.has_deployment:
+        job_ref = self._find(job)
+        explanation = diagnosis.explain(self._site, job_ref)
+        if not next(job_ref.histories()).plan.kind.has_deployment:
             return explanation
         from computeai_hpc.serving.deployments import failures
 
-        return failures.explained(self._site, address, explanation)
+        return failures.explained(self._site, job_ref, explanation)
 
     @remote()
     def checkpoints(self, job: str) -> list[CheckpointReport]:
@@ -206,13 +223,14 @@ class JobsApi:
     def metrics(
         self, job: str, by: MetricsBy | None = None, metric: str | None = None, source: Kind | None = None
     ) -> MetricsTable:
-        """Of several sources, one that has `metric` is preferred."""
+        """Return the job's metrics. Of several sources, one that has `metric` is preferred."""
         from computeai_hpc.jobs.status import results
 
         return results.metrics(self._find(job).one(), by, metric, source)
 
     @remote()
     def standings(self, job: str) -> list[TaskMetrics]:
+        """Return a summary of each task's metrics, by which a sweep's tasks are compared."""
         from computeai_hpc.jobs.status import results
 
         return list(map(results.standing, self._find(job).histories()))

@@ -19,7 +19,7 @@ from computeai_hpc.cluster.store_resolver import within_reach
 from computeai_hpc.common import files
 from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.common.progress import ProgressMeter, Watcher
-from computeai_hpc.common.rpc import remote
+from computeai_hpc.common.rpc import cluster_only, remote
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.plan import Container
@@ -218,7 +218,7 @@ class Images:
         files.replace(self._record(reference), image, shared=True)
         return image
 
-    @remote()
+    @cluster_only
     def for_job(
         self, typed: str, folder: Path, auth: str | None, mounts: list[str], dry_run: bool
     ) -> tuple[Container, list[str]]:
@@ -236,7 +236,7 @@ class Images:
             ).path
         return self.container(reference, path, mounts), notes
 
-    @remote()
+    @cluster_only
     def container(self, reference: str, path: str, mounts: list[str]) -> Container:
         return Container(
             runtime=self._runtime,
@@ -255,7 +255,7 @@ class Images:
             (image for image in found if image and os.path.exists(image.path)), key=lambda image: image.reference
         )
 
-    @remote()
+    @cluster_only
     def unnamed(self) -> Iterator[Path]:
         """Those that a later pull has replaced."""
         named = {image.path for image in self.all()}
@@ -267,7 +267,7 @@ class Images:
             if re.fullmatch(r"[0-9a-f]{64}", path.stem) and str(path) not in named and path.stat().st_uid == os.getuid()
         )
 
-    @remote()
+    @cluster_only
     def users(self) -> dict[str, str]:
         """An unfinished job's name, by the path of its image."""
         from computeai_hpc.jobs.status import job_state

@@ -16,7 +16,7 @@ class Recipes:
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"folder": "nothing", "source": "model"})
     def finetune(
         self,
         source: str,
@@ -29,7 +29,7 @@ class Recipes:
     ) -> Tuned:
         return finetune.start(self._site, source, tuning, spec, Path(folder).resolve(), job_id, dry_run, watcher)
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"folder": "nothing", "source": "model"})
     def evaluate(
         self,
         source: str,

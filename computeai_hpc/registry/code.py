@@ -45,7 +45,7 @@ class SharedCode(Collection):
         name, at, which = reference.partition("@")
         return super()._find(name.removesuffix(".py").rstrip("/") + at + which)
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"source": "new_code"})
     def add(
         self,
         source: str,

@@ -29,7 +29,7 @@ def _check_open(path: Path, store: Path, project: str) -> None:
 class Datasets(Collection):
     KIND = "datasets"
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"source": "new_dataset"})
     def add(
         self,
         source: str,
@@ -63,7 +63,7 @@ class Datasets(Collection):
             version = draft.commit(elsewhere, source=printable(source), linked=link, description=printable(description))
         return self._item(version)
 
-    @remote(once=True, uploads="put")
+    @remote(once=True, uploads={"put": "dataset_edits"})
     def edit(
         self, reference: str, put: list[tuple[str, str]], remove: list[str], watcher: Watcher | None = None
     ) -> VersionInfo:

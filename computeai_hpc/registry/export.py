@@ -12,7 +12,7 @@ from computeai_hpc.storage.versions.manifest import FOLDER, LINK, ManifestEntry
 from computeai_hpc.storage.versions.records import Version
 
 
-def lacking(root: Path, entries: list[ManifestEntry], folder: Path, force: bool) -> list[ManifestEntry]:
+def find_missing(root: Path, entries: list[ManifestEntry], folder: Path, force: bool) -> list[ManifestEntry]:
     """What an earlier try has copied is passed over."""
     wanted = [entry for entry in entries if not _is_there(root, entry, folder / entry.path)]
     for path in (folder / entry.path for entry in wanted if entry.digest != FOLDER):
@@ -27,7 +27,7 @@ def lacking(root: Path, entries: list[ManifestEntry], folder: Path, force: bool)
 def copy_out(
     version: Version, root: Path, entries: list[ManifestEntry], folder: Path, force: bool, meter: ProgressMeter
 ) -> None:
-    wanted = lacking(root, entries, folder, force)
+    wanted = find_missing(root, entries, folder, force)
     meter.begin("copying", sum(entry.size for entry in wanted))
     for entry in wanted:
         _copy(version, root, entry, folder / entry.path, meter)

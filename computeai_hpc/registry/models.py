@@ -23,6 +23,7 @@ from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.records import ModelUsage, Version
 from computeai_hpc.storage.versions.version_store import as_name
 
+FOLDER_MARKERS = ("saved_model.pb", "config.json")  # A user who names one of these files means its folder.
 _KNOWN = ".onnx, .pt, .pth, .pt2, .h5, .keras, .safetensors, .gguf, a SavedModel or a Hugging Face folder"
 
 
@@ -68,14 +69,14 @@ class Models(Collection):
         version = self._find(reference)
         return readiness.interface(self._at(version).path(version), version.usage, str(version))
 
-    @remote(uploads="calling")
+    @remote(uploads={"calling": "loader"})
     def set_calling(self, reference: str, calling: Calling) -> VersionInfo:
         version = self._find(reference)
         usage = calling.over(version.usage)
         readiness.interface(self._at(version).path(version), usage, str(version), strict=True)
         return self._item(self._amend(str(version), usage=usage))
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"calling": "loader", "source": "new_model"})
     def add(
         self,
         source: str,
@@ -122,7 +123,7 @@ class Models(Collection):
         return "" if found[0] == folder else str(found[0].relative_to(folder))
 
     def _copy(self, draft: Draft, path: Path, usage: ModelUsage) -> str:
-        if path.name in ("saved_model.pb", "config.json"):
+        if path.name in FOLDER_MARKERS:
             path = path.parent
         kind = model_files.format_of(path)
         if kind is None and not usage.loader:
@@ -141,7 +142,7 @@ class Models(Collection):
         folders.copy(draft, {part.path: part for part in parts}.values(), str(path))
         return main
 
-    @remote(once=True, uploads="calling")
+    @remote(once=True, uploads={"calling": "loader"})
     def add_of_job(
         self,
         job: str,

@@ -57,15 +57,13 @@ class ComputeAI(App[str]):
     @cached_property
     def watcher(self) -> Client:
         """For what refreshes by itself: it asks Slurm only at the shared pace. Use it off the UI's thread."""
-        client = self.actor()
-        client.watch(idle=False)
-        return client
+        return self.actor().for_screen()
 
     def actor(self) -> Client:
         """For what the user has asked for."""
         from computeai_hpc.client.remote.choice import client_for
 
-        return client_for(self.environ)
+        return client_for(self.environ, can_prompt=False)
 
     @cached_property
     def cluster(self) -> str | None:

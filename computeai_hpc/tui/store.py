@@ -66,8 +66,7 @@ class Store:
         unfolded, idle = list(self.tasks), self._app.is_idle
 
         def look() -> tuple[ActiveJobs, dict[str, list[JobRow]], float]:
-            before, client = time.thread_time(), self._app.watcher
-            client.watch(idle)
+            before, client = time.thread_time(), self._app.watcher.for_screen(idle)
             live = client.board.live()
             tasks = {job: client.board.tasks(job) for job in unfolded}
             return live, tasks, time.thread_time() - before

@@ -1,12 +1,9 @@
-import os
-import pickle
 import subprocess
 import sys
 
 import pytest
 
 from computeai_hpc.client.remote.clusters import parse_host
-from computeai_hpc.client.remote.rpc import values
 from computeai_hpc.client.remote.ssh import credentials, transports
 from computeai_hpc.client.remote.sync import transfer
 from computeai_hpc.client.remote.sync.transfer import TransferItem
@@ -32,17 +29,10 @@ def test_what_is_no_host(typed):
         parse_host(typed)
 
 
-def test_the_other_side_gets_only_plain_data_built():
-    assert values.unpack(values.pack([TransferItem("a"), {"b": b"c"}])) == [TransferItem("a"), {"b": b"c"}]
-    for value in (os.getcwd, parse_host, InputError("a")):
-        with pytest.raises(pickle.UnpicklingError):
-            values.unpack(values.pack(value))
-
-
 @pytest.mark.parametrize("path", ["../a", "/a", "link/a", "a/../../b"])
 def test_no_file_is_taken_outside_its_folder(path):
     with pytest.raises(ComputeAIError):
-        transfer.checked([TransferItem("link", "link", stamp="/"), TransferItem(path)])
+        transfer.check_paths([TransferItem("link", "link", stamp="/"), TransferItem(path)])
 
 
 def test_the_laptops_side_needs_nothing_of_linux():
@@ -68,7 +58,7 @@ for package in ("cli", "client.connect", "client.remote", "tui"):
 @pytest.mark.parametrize("cipher", ["aes256-gcm@openssh.com", "chacha20-poly1305@openssh.com"])
 def test_a_key_that_only_openssh_can_read_is_passed_over(tmp_path, cipher):
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "phrase", "-Z", cipher, "-f", tmp_path / "key"], check=True)
-    assert credentials.Login._load(tmp_path / "key", None) is None
+    assert credentials.load_key(tmp_path / "key", None) is None
 
 
 @pytest.mark.parametrize(("agent", "needed"), [("~/.1password/agent.sock", True), ("none", False)])

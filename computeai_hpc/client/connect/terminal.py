@@ -5,21 +5,24 @@ import subprocess
 
 from computeai_hpc.client import Client
 from computeai_hpc.client.remote.rpc import terminals
+from computeai_hpc.client.remote.rpc.messages import CommandRequest
 from computeai_hpc.client.remote.rpc.proxy import RemoteClient
 from computeai_hpc.errors import UnreachableError
 
 
 def run(
-    client: Client | RemoteClient,
+    client: Client,
     argv: list[str],
     has_terminal: bool,
     folder: str | None = None,
     reads_stdin: bool = True,
 ) -> int:
+    """Run a command where the client's cluster is, and return its exit status."""
     if isinstance(client, RemoteClient):
-        stream = client.link.open("run", argv, folder, terminals.own_terminal() if has_terminal else None)
-        return terminals.attend(stream, has_terminal, reads_stdin)
-    before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the command's
+        terminal = terminals.describe_terminal() if has_terminal else None
+        stream = client.link.open(CommandRequest(argv, folder, terminal))
+        return terminals.attach(stream, has_terminal, reads_stdin)
+    before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is meant for the command.
     try:
         return subprocess.call(argv, cwd=folder)
     except FileNotFoundError:

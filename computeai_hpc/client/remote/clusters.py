@@ -1,4 +1,4 @@
-"""The clusters that this machine knows, and which one is meant."""
+"""Remember the clusters that this machine knows, and choose the one that a command acts on."""
 
 import re
 from collections.abc import Mapping
@@ -12,28 +12,38 @@ from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError, nearest
 
 FORMAT = 1
-HERE = "here"  # this machine itself
+HERE = "here"  # This name stands for this machine itself.
 VARIABLE = "COMPUTEAI_CLUSTER"
+_HOST = re.compile(
+    r"""
+    (?P<user>(?:\w[\w.@+-]*@)?)
+    (?: (?P<name>\w[\w.-]*) | \[(?P<ipv6>[\w:.%]+)\] )
+    (?: :(?P<port>[1-9]\d{0,4}) )?
+    """,
+    re.VERBOSE,
+)
 
 
 class RemotePython(msgspec.Struct, frozen=True, kw_only=True):
+    """The Python that runs computeai on a cluster."""
+
     path: str
     version: str
     machine: str
     glibc: str
-    library_path: str = ""  # as its module has set it
+    library_path: str = ""  # This is $LD_LIBRARY_PATH as the Python's module has set it.
 
 
 class KnownCluster(msgspec.Struct, frozen=True, kw_only=True):
     name: str
-    host: str  # [USER@]HOST, or an alias
+    host: str  # This is [USER@]HOST, or an alias from ~/.ssh/config.
     port: int | None = None
     ssh: Literal["paramiko", "system"] = "paramiko"
     python: RemotePython | None = None
     variables: dict[str, str] = {}
 
 
-class _Saved(msgspec.Struct, kw_only=True):
+class _SavedClusters(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     default: str | None = None
     clusters: dict[str, KnownCluster] = {}
@@ -48,33 +58,37 @@ def check_name(name: str) -> None:
 
 
 def parse_host(typed: str) -> tuple[str, int | None]:
-    """As after `ssh`; or with :PORT."""
+    """Return [USER@]HOST and the port, from what a user would type after `ssh`, perhaps with :PORT."""
     text = re.sub(r"^ssh(://|\s+)", "", typed.strip()).rstrip("/")
-    found = re.fullmatch(r"((?:\w[\w.@+-]*@)?)(?:(\w[\w.-]*)|\[([\w:.%]+)\])(?::([1-9]\d{0,4}))?", text)
-    if not found or int(found[4] or 0) > 65535:
+    found = _HOST.fullmatch(text)
+    if not found or int(found["port"] or 0) > 65535:
         raise InputError(
             f'"{typed}" is not a host',
-            "It is [USER@]HOST[:PORT], or an alias from ~/.ssh/config.",
+            "A host is [USER@]HOST[:PORT], or an alias from ~/.ssh/config.",
             "me@login.example.org",
         )
-    return found[1] + (found[2] or found[3]), int(found[4]) if found[4] else None
+    port = int(found["port"]) if found["port"] else None
+    return found["user"] + (found["name"] or found["ipv6"]), port
 
 
 class KnownClusters:
+    """The file clusters.json, beside the user's settings."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self.folder = user_file(environ).parent
         self._path: Path = self.folder / "clusters.json"
 
-    def _read(self) -> _Saved:
+    def _read(self) -> _SavedClusters:
         if not self._path.exists():
-            return _Saved()
+            return _SavedClusters()
         files.refuse_if_newer(self._path, FORMAT)
-        if (saved := files.read_if_whole(self._path, _Saved)) is None:
+        saved = files.read_if_whole(self._path, _SavedClusters)
+        if saved is None:
             raise ComputeAIError(f"{self._path} is damaged", fix="delete it, and add your clusters again")
         return saved
 
-    def _write(self, saved: _Saved) -> None:
+    def _write(self, saved: _SavedClusters) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         files.replace(self._path, saved)
 
@@ -94,8 +108,11 @@ class KnownClusters:
         return known[name]
 
     def chosen(self) -> KnownCluster | None:
-        """A job's own commands are about the cluster that it runs on."""
-        name = self._environ.get(VARIABLE) or (HERE if "COMPUTEAI_ATTEMPT" in self._environ else self.default)
+        """Return the cluster that commands act on, or None for this machine."""
+        name = self._environ.get(VARIABLE)
+        if not name:
+            # A job's own commands are about the cluster that it runs on.
+            name = HERE if "COMPUTEAI_ATTEMPT" in self._environ else self.default
         return None if name == HERE else self.find(name)
 
     def save(self, cluster: KnownCluster) -> None:
@@ -104,10 +121,16 @@ class KnownClusters:
         self._write(saved)
 
     def use(self, name: str) -> None:
-        self._write(msgspec.structs.replace(self._read(), default=None if name == HERE else self.find(name).name))
+        """Make a cluster the default."""
+        saved = self._read()
+        saved.default = None if name == HERE else self.find(name).name
+        self._write(saved)
 
     def remove(self, name: str) -> KnownCluster:
-        cluster, saved = self.find(name), self._read()
+        cluster = self.find(name)
+        saved = self._read()
         del saved.clusters[name]
-        self._write(msgspec.structs.replace(saved, default=None if saved.default == name else saved.default))
+        if saved.default == name:
+            saved.default = None
+        self._write(saved)
         return cluster

@@ -15,19 +15,22 @@ T = TypeVar("T")
 
 
 def names(environ: Mapping[str, str]) -> list[str]:
-    """With this machine, if it runs jobs."""
+    """Return the names of the known clusters, after this machine's own if it runs jobs."""
     known = [cluster.name for cluster in KnownClusters(environ).all()]
-    is_used = not known or shutil.which("sbatch", path=environ.get("PATH")) or client_of(environ, HERE).jobs.names()
-    return [HERE] * bool(is_used) + known
+    if not known or shutil.which("sbatch", path=environ.get("PATH")) or client_of(environ, HERE).jobs.names():
+        return [HERE, *known]
+    return known
 
 
-def client_of(environ: Mapping[str, str], name: str) -> Client:
-    return client_for({**environ, VARIABLE: name})
+def client_of(environ: Mapping[str, str], name: str, can_prompt: bool = True) -> Client:
+    """Return the client of the cluster that has this name."""
+    return client_for({**environ, VARIABLE: name}, can_prompt)
 
 
 def ask(environ: Mapping[str, str], question: Callable[[Client], T]) -> Iterator[tuple[str, T | ComputeAIError]]:
-    """Each answer as it comes."""
-    answers, waiting = SimpleQueue[tuple[str, T | ComputeAIError]](), names(environ)
+    """Ask all clusters at once, and yield each one's name with its answer or its error, as they come."""
+    answers = SimpleQueue[tuple[str, T | ComputeAIError]]()
+    waiting = names(environ)
 
     def work(name: str) -> None:
         answer: T | ComputeAIError = UnreachableError(f"{name} gave no answer")

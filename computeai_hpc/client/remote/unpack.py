@@ -1,4 +1,4 @@
-"""Runs on the login node, before anything of ours is there: takes in zips, and makes one folder of them."""
+"""Make one folder of the zip files on stdin. This runs on the login node, before anything of ours is there."""
 
 import io
 import os
@@ -8,6 +8,7 @@ import zipfile
 
 
 def main(target: str) -> None:
+    """Unpack into the target. Each zip file follows a line with its size, and a size of 0 ends them."""
     draft = f"{target}.tmp-{os.urandom(4).hex()}"
     try:
         os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
@@ -22,7 +23,7 @@ def main(target: str) -> None:
         print("\n@@computeai done", flush=True)
     except OSError as error:
         print(f"\n@@computeai {error}", flush=True)
-        sys.stdin.buffer.read()
+        sys.stdin.buffer.read()  # The laptop reads the error only once it has written everything.
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

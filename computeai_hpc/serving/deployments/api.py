@@ -49,7 +49,7 @@ class Deployments:
                     control.cancel(self._site, JobRef(self._site.workspace.job(job_id)))
         return folder
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"source": "model_or_project"})
     def serve(
         self,
         source: str | None,
@@ -66,7 +66,7 @@ class Deployments:
         """
         return launch.launch(self._site, source, spec, options, calling, job_id, dry_run, watcher)
 
-    @remote(once=True)
+    @remote(once=True, uploads={"folder": "nothing"})
     def route(self, spec: JobSpec, options: Serving, folder: str, job_id: str) -> Launched:
         """A router that has ended under the name comes back, with its keys."""
         before = folders.named(self._site.workspace, spec.name or "")
@@ -118,7 +118,7 @@ class Deployments:
     def _after(self, folder: DeploymentFolder, change: DeploymentChange) -> DeploymentStatus:
         return replace(status.report_deployment(self._site, folder), notes=change.notes)
 
-    @remote(once=True, uploads="source")
+    @remote(once=True, uploads={"calling": "loader", "source": "model"})
     def update(
         self,
         name: str,
@@ -172,7 +172,7 @@ class Deployments:
             control.cancel(self._site, address)
         return status.report_deployment(self._site, folder)
 
-    @remote(once=True, uploads="calling")
+    @remote(once=True, uploads={"calling": "loader"})
     def start(
         self,
         name: str,

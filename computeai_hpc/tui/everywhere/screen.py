@@ -67,9 +67,8 @@ class EverywhereScreen(Listing):
         self._got([row for rows in self._rows.values() for row in rows])
 
     def _live(self, name: str) -> ActiveJobs:
-        client = self._clients[name] = self._clients.get(name) or fan_out.client_of(self.main.environ, name)
-        client.watch(self.main.is_idle)
-        return client.board.live()
+        client = self._clients[name] = self._clients.get(name) or fan_out.client_of(self.main.environ, name, False)
+        return client.for_screen(self.main.is_idle).board.live()
 
     def _answered(self, name: str, live: ActiveJobs) -> None:
         rows = [

@@ -1,169 +1,185 @@
-"""On the login node, for as long as the laptop's command lasts: serves its streams from a Client."""
+"""Serve a laptop's requests from a Client. The agent runs on the login node for as long as the laptop's command."""
 
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial, reduce
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
-from computeai_hpc.client import Client
-from computeai_hpc.client.remote.rpc import values
+import msgspec
+
+from computeai_hpc.client import Client, Pace
+from computeai_hpc.client.remote.rpc import messages, methods, values
+from computeai_hpc.client.remote.rpc.messages import AgentRequest, CallRequest, FinalReply, ProgressReply
 from computeai_hpc.client.remote.rpc.streams import MARK, EndedError, LostError, Mux, Stream
 from computeai_hpc.client.remote.ssh.transports import Pipe
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.errors import UnreachableError
+from computeai_hpc.common import log
+from computeai_hpc.common.progress import Progress
+from computeai_hpc.errors import InputError, UnreachableError
 
-_SILENT_AFTER = 120
-_A_LOGIN_TAKES = 30
+_SILENCE_LIMIT = 120
+_LOGIN_TIMEOUT = 30
+_RUN_PYTHON = 'LD_LIBRARY_PATH="$2${2:+:}$LD_LIBRARY_PATH" exec "$0" -I -S -c "$1"'
 _PRINT_VARIABLES = "import json, os; print('\\n@@variables', json.dumps(dict(os.environ)))"
 
 
-class RemoteCall(NamedTuple):
-    client: str  # a screen's client keeps what it has read
-    idle: bool | None  # None unless it watches
-    method: str
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    token: str | None  # for a call that must happen once
-    is_watched: bool
-
-
-def _as_after_a_login() -> dict[str, str]:
-    """sshd reads no profile for a command, and those bring Slurm, modules and $SCRATCH."""
-    line = ["bash", "-l", "-c", 'LD_LIBRARY_PATH="$2${2:+:}$LD_LIBRARY_PATH" exec "$0" -I -S -c "$1"', sys.executable]
-    with suppress(OSError, subprocess.TimeoutExpired, ValueError):
-        own = os.environ.get("LD_LIBRARY_PATH", "")
+def _read_login_variables() -> dict[str, str]:
+    """Return the variables of a login shell, which bring Slurm, modules and $SCRATCH. sshd reads no profile for us."""
+    library_path = os.environ.get("LD_LIBRARY_PATH", "")
+    with log.on_error("the login shell's variables cannot be read", OSError, subprocess.TimeoutExpired, ValueError):
         done = subprocess.run(
-            [*line, _PRINT_VARIABLES, own],
+            ["bash", "-l", "-c", _RUN_PYTHON, sys.executable, _PRINT_VARIABLES, library_path],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            timeout=_A_LOGIN_TAKES,
+            timeout=_LOGIN_TIMEOUT,
         )
-        found: dict[str, str] = json.loads(done.stdout.rpartition(b"\n@@variables ")[2].partition(b"\n")[0])
+        line = done.stdout.rpartition(b"\n@@variables ")[2].partition(b"\n")[0]
+        found: dict[str, str] = json.loads(line)
         return {name: value for name, value in found.items() if value or name != "LD_LIBRARY_PATH"}
     return {}
 
 
-@lru_cache(16)
-def _client(key: str) -> Client:
-    return Client(os.environ)
+@lru_cache(32)
+def _keep_client(client_id: str, pace: Pace) -> Client:
+    """Return the same client for each call of one screen, so that the screen keeps what it has read."""
+    return Client(os.environ, pace)
+
+
+def _decode_arguments(request: CallRequest, method: methods.AnyMethod) -> dict[str, Any]:
+    types = methods.read_types(method)
+    decoded = {}
+    for name, value in request.arguments.items():
+        try:
+            decoded[name] = values.convert(value, types[name])
+        except msgspec.ValidationError as error:
+            raise InputError(f"{request.topic}.{request.method} cannot take this {name}", f"{error}.") from None
+    return decoded
+
+
+def _serve_call(stream: Stream, request: CallRequest) -> object:
+    def report_progress(progress: Progress) -> None:
+        with suppress(LostError, EndedError):  # The work goes on without the laptop.
+            stream.put(ProgressReply(progress))
+
+    client = Client(os.environ) if request.pace == "command" else _keep_client(request.client_id, request.pace)
+    method = methods.find_declared_method(client, request.topic, request.method)
+    arguments = _decode_arguments(request, method)
+    if request.wants_progress:
+        arguments[methods.WATCHER] = report_progress
+    if request.token is None:
+        return method(**arguments)
+    from computeai_hpc.client.remote.rpc import idempotency
+
+    folder = Site(os.environ).create_workspace().cache / "calls"
+    return idempotency.run_once(folder, request.token, partial(method, **arguments))
+
+
+def _serve_files(stream: Stream, request: AgentRequest) -> object:
+    from computeai_hpc.client.remote.sync import mirrors
+
+    match request:
+        case messages.MirrorRequest():
+            return mirrors.update(stream, Site(os.environ), request)
+        case messages.OriginRequest(folder):
+            return mirrors.find_origin(folder)
+        case messages.DropMirrorRequest(key):
+            mirrors.drop(Site(os.environ).workspace, key)
+        case messages.DownloadRequest(topic, reference, only):
+            list_files = methods.find_declared_method(Client(os.environ), topic, "listing")
+            mirrors.send_version(stream, *list_files(reference, only))
+    return None
+
+
+class _LaptopLog(io.TextIOBase):
+    """A stand-in for stderr that passes the agent's log to the laptop."""
+
+    def __init__(self, mux: Mux) -> None:
+        self._mux = mux
+
+    def write(self, text: str) -> int:
+        self._mux.send_log(text)
+        return len(text)
 
 
 class Agent:
+    """Serves each stream that the laptop opens in a thread of its own."""
+
     def __init__(self) -> None:
-        self._settled = threading.Event()
+        self._is_set_up = threading.Event()
 
     def accept(self, stream: Stream) -> None:
-        # Not a daemon: what has begun is finished, whatever becomes of the connection.
+        # The thread is no daemon, so what has begun is finished, whatever becomes of the connection.
         threading.Thread(target=self._serve, args=(stream,), daemon=False).start()
 
     def _serve(self, stream: Stream) -> None:
         try:
-            service, *arguments = stream.get()
-            if service != "settle":
-                self._settled.wait()
-            stream.put(getattr(self, f"serve_{service}")(stream, *arguments))
+            request = stream.get(AgentRequest)
+            stream.put(FinalReply(self._carry_out(stream, request)))
         except (LostError, EndedError):
-            pass
+            pass  # Nobody is left to hear the result.
         except Exception as error:
-            stream.close(values.failure_of(error, os.uname().nodename))
+            stream.close(values.describe_failure(error, os.uname().nodename))
         finally:
             stream.close()
 
-    def serve_settle(self, stream: Stream, variables: dict[str, str]) -> None:
+    def _carry_out(self, stream: Stream, request: AgentRequest) -> object:
+        if isinstance(request, messages.SetUpRequest):
+            self._set_up(stream, request)
+            return None
+        self._is_set_up.wait()
+        match request:
+            case CallRequest():
+                return _serve_call(stream, request)
+            case messages.TunnelRequest(host, port):
+                from computeai_hpc.client.remote.rpc import tunnels
+
+                tunnels.dial(stream, host, port)
+                return None
+            case messages.CommandRequest():
+                from computeai_hpc.client.remote.rpc import terminals
+
+                return terminals.run_command(stream, request)
+            case _:
+                return _serve_files(stream, request)
+
+    def _set_up(self, stream: Stream, request: messages.SetUpRequest) -> None:
         try:
-            os.environ.update(_as_after_a_login() | variables | {"COMPUTEAI_CLUSTER": "here"})
+            if request.is_verbose:
+                sys.stderr = _LaptopLog(stream.mux)
+                log.start()
+            os.environ.update(_read_login_variables() | request.variables | {"COMPUTEAI_CLUSTER": "here"})
         finally:
-            self._settled.set()
-
-    def serve_call(self, stream: Stream, call: RemoteCall) -> object:
-        def watcher(progress: object) -> None:
-            with suppress(LostError, EndedError):
-                stream.put(progress)
-
-        client = _client(call.client) if call.idle is not None else Client(os.environ)
-        if call.idle is not None:
-            client.watch(call.idle)
-        method: Any = reduce(getattr, call.method.split("."), client)
-        work: Callable[[], object] = partial(
-            method, *call.arguments, **call.keywords, **({"watcher": watcher} if call.is_watched else {})
-        )
-        if call.token is None:
-            return work()
-        from computeai_hpc.client.remote.rpc import idempotency
-
-        return idempotency.run(Site(os.environ).create_workspace().cache / "calls", call.token, work)
-
-    def serve_mirror(self, stream: Stream, key: str, name: str, origin: Any) -> str:
-        from computeai_hpc.client.remote.sync import mirrors
-        from computeai_hpc.storage.versions.purge import fresh_for
-
-        site = Site(os.environ)
-        return mirrors.take(stream, site.create_workspace(), key, name, origin, fresh_for(site.profile.purge_days))
-
-    def serve_drop(self, stream: Stream, key: str) -> None:
-        from computeai_hpc.client.remote.sync import mirrors
-
-        mirrors.drop(Site(os.environ).workspace, key)
-
-    def serve_origin(self, stream: Stream, folder: str) -> object:
-        from computeai_hpc.client.remote.sync import mirrors
-
-        return mirrors.origin_of(folder)
-
-    def serve_get(self, stream: Stream, topic: str, reference: str, only: list[str] | None) -> None:
-        from computeai_hpc.client.remote.sync import transfer
-        from computeai_hpc.client.remote.sync.transfer import TransferItem
-        from computeai_hpc.common.progress import ProgressMeter
-        from computeai_hpc.storage.versions.manifest import LINK
-
-        root, entries = getattr(Client(os.environ), topic).listing(reference, only)
-        stream.put(entries)
-        items = [
-            TransferItem(
-                e.path,
-                "file" if e.is_file else "link" if e.digest.startswith(LINK) else "folder",
-                e.size,
-                e.digest.removeprefix(LINK),
-                e.executable,
-            )
-            for e in entries
-        ]
-        transfer.send(
-            stream, items, [f"{root}/{entry.path}" for entry in entries], ProgressMeter(None), stamps_are_digests=True
-        )
-
-    def serve_tunnel(self, stream: Stream, host: str, port: int) -> None:
-        from computeai_hpc.client.remote.rpc import tunnels
-
-        tunnels.dial(stream, host, port)
-
-    def serve_run(self, stream: Stream, *request: Any) -> int:
-        from computeai_hpc.client.remote.rpc import terminals
-
-        return terminals.host(stream, *request)
+            self._is_set_up.set()
 
 
-def main() -> None:
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    # Children get neither end of our pipe, nor can a stray print spoil it.
-    source, sink, nothing = os.dup(0), open(os.dup(1), "wb"), os.open(os.devnull, os.O_RDWR)  # noqa: SIM115
+def _take_standard_streams() -> Pipe:
+    """Return the pipe to the laptop. Children get neither of its ends, and a stray print cannot spoil it."""
+    source = os.dup(0)
+    sink = open(os.dup(1), "wb")  # noqa: SIM115
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in range(3):
+        os.dup2(nothing, descriptor)
 
     def write(data: bytes) -> None:
         sink.write(data)
         sink.flush()
 
-    for number in range(3):
-        os.dup2(nothing, number)
-    write(MARK + b"agent\n")
-    pipe = Pipe(partial(os.read, source), write, lambda: None, lambda: UnreachableError("the laptop has gone"))
-    Mux(pipe, "the laptop", _SILENT_AFTER, Agent().accept).lost.wait()
+    return Pipe(partial(os.read, source), write, lambda: None, lambda: UnreachableError("the laptop has gone"))
+
+
+def main() -> None:
+    """Serve the laptop until its connection ends, and then finish the work that has begun."""
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    pipe = _take_standard_streams()
+    pipe.write(MARK + b"agent\n")
+    Mux(pipe, "the laptop", _SILENCE_LIMIT, Agent().accept).lost.wait()
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()

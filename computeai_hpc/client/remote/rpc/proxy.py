@@ -1,234 +1,146 @@
-"""On the laptop: stands in for Client. Calls are forwarded, after the local files that they name."""
+"""Stand in for the Client on a laptop. Each call is forwarded as its method's declaration says."""
 
 import inspect
 import os
-import re
-from collections.abc import Callable
+import time
 from functools import partial
-from importlib import import_module
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from msgspec.structs import replace
-
-from computeai_hpc.client.remote.rpc import tunnels
-from computeai_hpc.client.remote.rpc.agent import RemoteCall
-from computeai_hpc.client.remote.rpc.link import Link, tell
+from computeai_hpc.client import Client, Pace, Topic
+from computeai_hpc.client.remote import install
+from computeai_hpc.client.remote.rpc import methods, tunnels
+from computeai_hpc.client.remote.rpc.link import Link
+from computeai_hpc.client.remote.rpc.messages import CallRequest, TunnelRequest
+from computeai_hpc.client.remote.rpc.methods import DRY_RUN, WATCHER, AnyMethod
 from computeai_hpc.client.remote.rpc.streams import LostError
-from computeai_hpc.client.remote.sync import transfer
+from computeai_hpc.client.remote.sync import parameters
 from computeai_hpc.client.remote.sync.sender import Sender
-from computeai_hpc.common.progress import ProgressMeter
-from computeai_hpc.errors import InputError, UnreachableError
-from computeai_hpc.storage.versions import folders, model_files
+from computeai_hpc.common import log
+from computeai_hpc.common.rpc import Declaration, UploadKind, find_declaration
+from computeai_hpc.errors import ComputeAIError, UnreachableError
 
-_TOPICS = {
-    "jobs": "client.jobs.JobsApi", "cluster": "client.cluster.ClusterApi",
-    "board": "jobs.status.job_list.JobList",
-    "datasets": "registry.datasets.Datasets", "code": "registry.code.SharedCode",
-    "models": "registry.models.Models",
-    "deployments": "serving.deployments.api.Deployments",
-    "keys": "serving.deployments.keys.Keys",
-    "sessions": "serving.sessions.api.Sessions", "images": "jobs.images.Images",
-    "projects": "cluster.teams.projects.Projects", "admin": "cluster.teams.admin.Admin",
-    "catalogue": "registry.catalogue.Catalogue",
-    "providers": "serving.deployments.providers.Providers", "routes": "serving.deployments.routes.Routes",
-    "recipes": "recipes.api.Recipes",
-}  # fmt: skip
-# The methods, of whichever topic, that a second run would not leave as the first did.
-_ONCE = {
-    "add", "add_of_job", "alias", "apply", "clean", "edit", "remove", "requeue", "resume", "revoke", "roll_back",
-    "enter", "publish", "withdraw", "serve", "start", "submit", "submit_proof", "update",
-    "evaluate", "finetune", "route", "clear_bad_nodes",
-}  # fmt: skip
 Arguments = dict[str, Any]
 
 
-class _Topic:
-    def __init__(self, client: "RemoteClient", name: str) -> None:
-        self._client, self._name = client, name
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            special = getattr(self._client, f"_{self._name}_{method}", None) or getattr(
-                self._client, f"_any_{method}", None
-            )
-            if special is None and not any(map(callable, (*arguments, *keywords.values()))):
-                return self._client.call(f"{self._name}.{method}", *arguments, **keywords)
-            module, _, kind = _TOPICS[self._name].rpartition(".")
-            real = getattr(getattr(import_module(f"computeai_hpc.{module}"), kind), method)
-            named = inspect.signature(real).bind(None, *arguments, **keywords).arguments
-            del named["self"]
-            return (
-                special(f"{self._name}.{method}", named)
-                if special
-                else self._client.call(f"{self._name}.{method}", **named)
-            )
-
-        return call
+class _DeclaredMethod(NamedTuple):
+    topic: str
+    name: str
+    function: AnyMethod
+    declaration: Declaration
 
 
-class RemoteClient:
-    """A method called _TOPIC_METHOD or _any_METHOD takes the place of plain forwarding."""
+def _refuse(topic: str, name: str, /, *_: object, **__: object) -> NoReturn:
+    raise methods.refuse_call(topic, name)
 
-    def __init__(self, link: Link) -> None:
-        self.link, self._id = link, os.urandom(6).hex()
-        self.sender = Sender(link)
-        self._idle: bool | None = None
-        self._ports: dict[tuple[str, int], int] = {}
 
-    def __getattr__(self, name: str) -> _Topic:
-        if name not in _TOPICS:
-            raise AttributeError(name)
-        return _Topic(self, name)
+class ForwardingClient(Client):
+    """A Client whose methods run on a cluster. Every path that it takes or returns is the cluster's."""
 
-    def watch(self, idle: bool) -> None:
-        self._idle = idle
+    is_remote = True
+
+    def __init__(self, link: Link, pace: Pace = "command") -> None:
+        # Client.__init__ would read this machine's site, which has nothing to do with the cluster's.
+        self.link = link
+        self._pace = pace
+        self._paced_clients = {pace: self}
+        self._id = os.urandom(6).hex()
+        self._tunnel_ports: dict[tuple[str, int], int] = {}
 
     def locate(self, host: str, port: int) -> tuple[str, int]:
-        if (host, port) not in self._ports:
-            self._ports[host, port] = tunnels.listen(partial(self.link.open, "tunnel", host, port))
-        return "127.0.0.1", self._ports[host, port]
+        """Return an address on this machine that a tunnel joins to a node's port."""
+        if (host, port) not in self._tunnel_ports:
+            self._tunnel_ports[host, port] = tunnels.listen(partial(self.link.open, TunnelRequest(host, port)))
+        return "127.0.0.1", self._tunnel_ports[host, port]
 
-    def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
-        watcher = keywords.pop("watcher", None)
-        token = os.urandom(12).hex() if method.partition(".")[2] in _ONCE and not keywords.get("dry_run") else None
-        call = RemoteCall(self._id, self._idle, method, arguments, keywords, token, watcher is not None)
+    def _make_paced_client(self, pace: Pace) -> Client:
+        return type(self)(self.link, pace)
+
+    def _open_topic(self, name: str, topic: type[Topic]) -> Topic:
+        """Return an object of the topic's class that has no site, and whose public methods are all replaced."""
+        proxy = object.__new__(topic)
+        for method_name, function in methods.list_public_methods(topic).items():
+            declaration = find_declaration(function)
+            if declaration is None:
+                setattr(proxy, method_name, partial(_refuse, name, method_name))
+            else:
+                method = _DeclaredMethod(name, method_name, function, declaration)
+                setattr(proxy, method_name, partial(self._bind_and_call, method))
+        return proxy
+
+    def _bind_and_call(self, method: _DeclaredMethod, /, *positional: object, **keywords: object) -> Any:
+        bound = inspect.signature(method.function).bind(None, *positional, **keywords)
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        del arguments["self"]
+        started = time.monotonic()
+        outcome = "failed"
         try:
-            return self.link.persist(partial(self.link.ask, "call", call, watcher=watcher))
+            result = self._call(method, arguments)
+            outcome = "returned"
+        except ComputeAIError as error:
+            install.explain_missing_extra(error, self.link.cluster.name)
+            raise
+        finally:
+            # The arguments and the result stay out of the log, because they may be secret.
+            seconds = time.monotonic() - started
+            log.debug("%s: %s.%s %s after %.3f s", self.link.cluster.name, method.topic, method.name, outcome, seconds)
+        return result
+
+    def _call(self, method: _DeclaredMethod, arguments: Arguments) -> Any:
+        watcher = arguments.get(WATCHER)
+        must_happen_once = method.declaration.once and not arguments.get(DRY_RUN)
+        request = CallRequest(
+            client_id=self._id,
+            pace=self._pace,
+            topic=method.topic,
+            method=method.name,
+            arguments={name: value for name, value in arguments.items() if name != WATCHER},
+            token=os.urandom(12).hex() if must_happen_once else None,
+            wants_progress=watcher is not None,
+        )
+        ask = partial(self.link.ask, request, methods.read_types(method.function)["return"], watcher)
+        if method.declaration.returns_secret:
+            try:
+                return ask()
+            except LostError as error:
+                detail = "A key may have been made that nobody has seen."
+                raise UnreachableError(error.title, detail, "computeai keys list") from None
+        try:
+            return self.link.persist(ask)
         except KeyboardInterrupt:
-            if token:
-                tell(
-                    f"\nnote: {self.link.cluster.name} has the request, and sees it through. Look before you repeat it."
-                )
+            if must_happen_once:
+                name = self.link.cluster.name
+                self.link.notify(f"\nnote: {name} has the request, and will finish it. Check before you repeat it.")
             raise
 
-    def _keys_create(self, method: str, named: Arguments) -> Any:
-        """Never repeated, since its answer may not be stored."""
-        try:
-            return self.link.ask("call", RemoteCall(self._id, None, method, (), named, None, False))
-        except LostError as error:
-            raise UnreachableError(
-                error.title, "A key may have been made that nobody has seen.", "computeai keys list"
-            ) from None
 
-    def _calling(self, named: Arguments) -> None:
-        if calling := named.get("calling"):
-            named["calling"] = calling.collected()
+class RemoteClient(ForwardingClient):
+    """A Client whose methods run on a cluster, and which moves the laptop's files that a call names."""
 
-    def _any_add(self, method: str, named: Arguments) -> Any:
-        from computeai_hpc.registry import code
-        from computeai_hpc.registry.sources import fetch
+    def __init__(self, link: Link, pace: Pace = "command") -> None:
+        super().__init__(link, pace)
+        self.sender = Sender(link)
 
-        self._calling(named)
-        typed, topic, only = named["source"], method.partition(".")[0], named.get("only")
-        if named.get("link"):
-            return self.call(method, **named)
-        if topic == "models" and os.path.basename(typed) in ("saved_model.pb", "config.json"):
-            typed = os.path.dirname(typed)
-        skips = code.is_not_code if topic == "code" else folders.is_litter
-        upload = partial(self.sender.upload_of, typed, lambda path: not only or fetch.matches(path, only), skips)
-        with self.sender.sent(typed, upload, named.get("watcher")) as source:
-            item = self.call(method, **named | {"source": source})
-        return item if source == typed else self.call(f"{topic}.set_source", item.reference, typed)
+    def _call(self, method: _DeclaredMethod, arguments: Arguments) -> Any:
+        declaration = method.declaration
+        if declaration.downloads:
+            return parameters.download(self.link, method.topic, arguments, declaration.downloads)
+        result = self._upload_and_call(method, arguments, list(declaration.uploads.items()))
+        if declaration.returns_folder:
+            folder = getattr(result, declaration.returns_folder)
+            return result._replace(**{declaration.returns_folder: self.sender.find_own_folder(folder) or folder})
+        return result
 
-    def _datasets_edit(self, method: str, named: Arguments) -> Any:
-        from contextlib import ExitStack
+    def _upload_and_call(
+        self, method: _DeclaredMethod, arguments: Arguments, uploads: list[tuple[str, UploadKind]]
+    ) -> Any:
+        """Send the first of the uploads. Its sender goes on with the others, and then with the call itself."""
+        if not uploads:
+            return super()._call(method, arguments)
+        parameter, kind = uploads[0]
 
-        with ExitStack() as sent:
-            sources = sorted({source for source, _ in named["put"]})  # each is locked once, and in one order
-            there = {
-                s: sent.enter_context(self.sender.sent(s, partial(self.sender.upload_of, s), named.get("watcher")))
-                for s in sources
-            }
-            put = [(there[source], inner) for source, inner in named["put"]]
-            return self.call(method, **named | {"put": put})
+        def proceed(changes: Arguments) -> Any:
+            return self._upload_and_call(method, arguments | changes, uploads[1:])
 
-    def _any_get(self, method: str, named: Arguments) -> list[str]:
-        from computeai_hpc.registry import export
-
-        folder = Path(named["folder"])
-
-        def once() -> list[str]:
-            with self.link.open("get", method.partition(".")[0], named["reference"], named.get("only")) as stream:
-                entries, items = stream.get(), transfer.checked(stream.get())
-                wanted = {entry.path for entry in export.lacking(folder, entries, folder, named.get("force", False))}
-                lacking = [at for at, item in enumerate(items) if item.path in wanted]
-                transfer.receive(stream, folder, items, lacking, ProgressMeter(named.get("watcher")))
-                return [item.path for item in items if item.kind != "folder"]
-
-        return self.link.persist(once)
-
-    def _with_calling(self, method: str, named: Arguments) -> Any:
-        self._calling(named)
-        named |= {"folder": "."} if "folder" in named else {}
-        source = named.get("source") or ""
-        # A Triton repository is served from where it lies.
-        upload = partial(
-            self.sender.upload_of,
-            source,
-            stays=(stays := os.path.isabs(source) and model_files.is_repository(Path(source))),
-        )
-        with self.sender.sent(source, upload, named.get("watcher"), stays) as there:
-            return self.call(method, **named | ({"source": there} if source else {}))
-
-    _models_set_calling = _models_add_of_job = _deployments_update = _deployments_route = _with_calling
-    _deployments_start = _with_calling
-    _recipes_finetune = _recipes_evaluate = _with_calling
-
-    def _deployments_serve(self, method: str, named: Arguments) -> Any:
-        if (options := named["options"]).health is None:
-            return self._with_calling(method, named)
-        asked = replace(named["spec"], command=options.arguments)
-        with self.sender.project(named["calling"].folder, asked, not named.get("dry_run")) as (folder, spec, _):
-            own = {
-                "options": replace(options, arguments=spec.command or []),
-                "calling": replace(named["calling"], folder=folder),
-            }
-            return self.call(method, **named | own)
-
-    def _cluster_examine(self, method: str, named: Arguments) -> Any:
-        return self.call(method, ".")
-
-    _cluster_flavors = _cluster_examine
-
-    def _jobs_submit(self, method: str, named: Arguments) -> Any:
-        if not os.path.isdir(named["folder"]):  # of a job that was submitted on the cluster itself
-            return self.call(method, **named)
-        is_real = not named.get("dry_run")
-        with self.sender.project(named["folder"], named["spec"], bool(named["spec"].in_place and is_real)) as (
-            folder,
-            spec,
-            notes,
-        ):
-            if spec.registry_auth and (auth := Path(named["folder"], os.path.expanduser(spec.registry_auth))).is_file():
-                from computeai_hpc.jobs.images import credentials_in
-
-                # Its secret goes with the call, and so into no file there.
-                images = {role.image or spec.image for role in spec.roles} if spec.roles else {spec.image}
-                for image in filter(None, images if is_real else ()):
-                    self.call("images.pull", image, credentials_in(auth, image))
-                spec = replace(spec, registry_auth=None)
-            done = self.call(method, **named | {"folder": folder, "spec": spec})
-        return replace(done, plan=replace(done.plan, notes=[*notes, *done.plan.notes]))
-
-    def _jobs_original(self, method: str, named: Arguments) -> Any:
-        spec, folder, script = self.call(method, **named)
-        return spec, self.sender.own_folder(folder) or folder, script
-
-    def _jobs_resume(self, method: str, named: Arguments) -> Any:
-        if named.get("fresh_code"):
-            spec, folder, _ = self.call("jobs.original", named["job"])
-            if own := self.sender.own_folder(folder):
-                if not os.path.isdir(own):
-                    raise InputError(f"{own}, from which it was submitted, is gone", fix="put it back")
-                if outside := next(
-                    (word for word in spec.command or [] if re.search(r"/uploads/\w+/files/", word)), None
-                ):
-                    raise InputError(
-                        f"{os.path.basename(outside)} is outside the project, so it cannot be sent anew",
-                        fix="computeai run",
-                    )
-                linking = replace(spec, link=[*(spec.link or []), *(named["changes"].link or [])])
-                with self.sender.project(own, linking, bool(spec.in_place) or (not spec.command and not spec.roles)):
-                    return self.call(method, **named)
-        return self.call(method, **named)
+        call = parameters.PendingCall(ForwardingClient(self.link), self.sender, parameter, arguments, proceed)
+        return parameters.UPLOADERS[kind].send(call)

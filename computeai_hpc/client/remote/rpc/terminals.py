@@ -1,4 +1,8 @@
-"""A command on the login node, with the laptop's terminal or its standard streams."""
+"""Run a command on the login node, with the laptop's terminal or its standard streams.
+
+The laptop sends what is typed, with empty bytes at the end, and each new size of its terminal. The cluster sends
+output, with the descriptor that it is for, and then the exit status.
+"""
 
 import os
 import signal
@@ -8,93 +12,129 @@ import termios
 import threading
 import tty
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
+from computeai_hpc.client.remote.rpc.messages import CommandRequest, FinalReply, TerminalInfo
 from computeai_hpc.client.remote.rpc.streams import EndedError, Stream
 from computeai_hpc.errors import ComputeAIError
 
+# A pipe, a terminal or a stream raises these when its other end has gone.
 _ENDINGS = (OSError, EndedError, ComputeAIError)
-Size = tuple[int, int]
+_STDIN = 0
+_STDOUT = 1
+_STDERR = 2
 
 
-def _resize(fd: int, size: Size) -> None:
-    termios.tcsetwinsize(fd, (size[1], size[0]))
+class _StartedCommand(NamedTuple):
+    process: subprocess.Popen[bytes]
+    keyboard: int
+    outputs: dict[int, int]  # For each of the laptop's descriptors, this has the one to read here.
 
 
-def _write_all(fd: int, data: bytes) -> None:
+def _resize(descriptor: int, terminal: TerminalInfo) -> None:
+    termios.tcsetwinsize(descriptor, (terminal.lines, terminal.columns))
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
     while data:
-        data = data[os.write(fd, data) :]
+        written = os.write(descriptor, data)
+        data = data[written:]
 
 
-def host(stream: Stream, argv: list[str], folder: str | None, terminal: tuple[str, Size] | None) -> int:
-    """The cluster's half. `computeai` stands for this installation."""
-    argv = [sys.executable, "-I", "-S", sys.argv[0], *argv[1:]] if argv[0] == "computeai" else argv
-    if terminal:
-        ours, theirs = os.openpty()
-        _resize(ours, terminal[1])
-        environ, keyboard, screens = os.environ | {"TERM": terminal[0]}, ours, {1: ours}
-        process = subprocess.Popen(
-            ["setsid", "--ctty", *argv], cwd=folder, env=environ, stdin=theirs, stdout=theirs, stderr=theirs
-        )
-        os.close(theirs)
+def _start_in_terminal(argv: list[str], folder: str | None, terminal: TerminalInfo) -> _StartedCommand:
+    ours, theirs = os.openpty()
+    _resize(ours, terminal)
+    environ = os.environ | {"TERM": terminal.name}
+    process = subprocess.Popen(
+        ["setsid", "--ctty", *argv], cwd=folder, env=environ, stdin=theirs, stdout=theirs, stderr=theirs
+    )
+    os.close(theirs)
+    return _StartedCommand(process, ours, {_STDOUT: ours})
+
+
+def _start_with_pipes(argv: list[str], folder: str | None) -> _StartedCommand:
+    stdin, keyboard = os.pipe()
+    from_stdout, stdout = os.pipe()
+    from_stderr, stderr = os.pipe()
+    process = subprocess.Popen(argv, cwd=folder, stdin=stdin, stdout=stdout, stderr=stderr)
+    for descriptor in (stdin, stdout, stderr):
+        os.close(descriptor)
+    return _StartedCommand(process, keyboard, {_STDOUT: from_stdout, _STDERR: from_stderr})
+
+
+def _forward_output(stream: Stream, target: int, source: int) -> None:
+    with suppress(*_ENDINGS):
+        while data := os.read(source, 2**16):
+            stream.put((target, data))
+
+
+def _forward_input(stream: Stream, command: _StartedCommand, has_terminal: bool) -> None:
+    """Pass the laptop's input to the command, and end the command when the laptop has gone."""
+    with suppress(*_ENDINGS):
+        while message := stream.get(bytes | TerminalInfo):
+            if isinstance(message, bytes):
+                _write_all(command.keyboard, message)
+            else:
+                _resize(command.keyboard, message)
+    if not has_terminal:
+        os.close(command.keyboard)
+    with suppress(*_ENDINGS):
+        while True:
+            stream.get(object)
+    command.process.terminate()
+
+
+def run_command(stream: Stream, request: CommandRequest) -> int:
+    """Run the command, and return its exit status as a shell would. This is the cluster's half."""
+    argv = request.argv
+    if argv[0] == "computeai":  # This installation is not on PATH.
+        argv = [sys.executable, "-I", "-S", sys.argv[0], *argv[1:]]
+    if request.terminal:
+        command = _start_in_terminal(argv, request.folder, request.terminal)
     else:
-        (stdin, keyboard), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
-        process, screens = (
-            subprocess.Popen(argv, cwd=folder, stdin=stdin, stdout=stdout, stderr=stderr),
-            {1: out, 2: err},
-        )
-        for fd in (stdin, stdout, stderr):
-            os.close(fd)
-
-    def show(number: int, fd: int) -> None:
-        with suppress(*_ENDINGS):
-            while data := os.read(fd, 2**16):
-                stream.put((number, data))
-
-    def listen() -> None:
-        with suppress(*_ENDINGS):
-            while typed := stream.get():
-                _write_all(keyboard, typed) if isinstance(typed, bytes) else _resize(keyboard, typed)
-        if not terminal:
-            os.close(keyboard)
-        with suppress(*_ENDINGS):
-            while True:
-                stream.get()
-        process.terminate()  # the laptop has gone
-
-    showing = [threading.Thread(target=show, args=pair, daemon=True) for pair in screens.items()]
-    for thread in (*showing, threading.Thread(target=listen, daemon=True)):
-        thread.start()
-    status = process.wait()
-    for thread in showing:
+        command = _start_with_pipes(argv, request.folder)
+    forwarders = []
+    for target, source in command.outputs.items():
+        forwarders.append(threading.Thread(target=_forward_output, args=(stream, target, source), daemon=True))
+        forwarders[-1].start()
+    threading.Thread(target=_forward_input, args=(stream, command, bool(request.terminal)), daemon=True).start()
+    status = command.process.wait()
+    for thread in forwarders:
         thread.join(5)
     return status if status >= 0 else 128 - status
 
 
-def own_terminal() -> tuple[str, Size]:
-    columns, lines = os.get_terminal_size(0)
-    return os.environ.get("TERM", "xterm"), (columns, lines)
+def describe_terminal() -> TerminalInfo:
+    """Return the kind and the size of this process's terminal."""
+    columns, lines = os.get_terminal_size(_STDIN)
+    return TerminalInfo(os.environ.get("TERM", "xterm"), columns, lines)
 
 
-def attend(stream: Stream, has_terminal: bool, reads_stdin: bool = True) -> int:
-    """The laptop's half."""
+def attach(stream: Stream, has_terminal: bool, reads_stdin: bool = True) -> int:
+    """Join this process's standard streams to the command, and return its exit status. This is the laptop's half."""
 
-    def send(value: object) -> None:
+    def send(message: bytes | TerminalInfo) -> None:
         with suppress(*_ENDINGS):
-            stream.put(value)
+            stream.put(message)
 
-    def listen() -> None:
-        with suppress(OSError):
-            while reads_stdin and (data := os.read(0, 2**16)):
+    def send_input() -> None:
+        with suppress(OSError):  # A stdin that cannot be read counts as ended.
+            while reads_stdin and (data := os.read(_STDIN, 2**16)):
                 send(data)
         send(b"")
 
+    def send_size(*_: object) -> None:
+        # This needs a thread, since the signal may come in the middle of a write.
+        threading.Thread(target=send, args=(describe_terminal(),)).start()
+
     with stream, ExitStack() as undo:
         if has_terminal:
-            undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-            tty.setraw(0, termios.TCSANOW)
-            # In a thread, since the signal may come in the middle of a write.
-            signal.signal(signal.SIGWINCH, lambda *_: threading.Thread(target=send, args=(own_terminal()[1],)).start())
-        threading.Thread(target=listen, daemon=True).start()
-        while not isinstance(shown := stream.get(), int):
-            _write_all(*shown)
-        return shown
+            undo.callback(termios.tcsetattr, _STDIN, termios.TCSADRAIN, termios.tcgetattr(_STDIN))
+            tty.setraw(_STDIN, termios.TCSANOW)
+            signal.signal(signal.SIGWINCH, send_size)
+        threading.Thread(target=send_input, daemon=True).start()
+        while True:
+            message = stream.get(tuple[int, bytes] | FinalReply)
+            if isinstance(message, FinalReply):
+                return int(message.value)
+            _write_all(*message)

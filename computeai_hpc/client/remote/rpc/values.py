@@ -1,86 +1,67 @@
-"""Values on the wire. Both ends run the same version; neither may make the other build anything but plain data."""
+"""Encode values for the wire, and decode them as the type that the reader expects.
 
-import enum
+Only built-in values travel, so neither end can make the other import or run anything. Pickle is their container,
+because JSON and MessagePack cannot hold a file name that is not UTF-8.
+"""
+
 import io
 import pickle
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NoReturn, TypeVar, overload
 
 import msgspec
 
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 
-# These are programs, or run in other Pythons, so importing them would do something.
-_NOT_FOR_IMPORT = ("__", ".runtime.inject", ".gateway.triton.backend", ".recipes.scripts")
-_KINDS = {kind.exit_status: kind for kind in (ComputeAIError, InputError, UnreachableError)}
+T = TypeVar("T")
+_PICKLE_PROTOCOL = 5  # The two ends may run different versions of Python.
+_ERROR_BY_STATUS = {kind.exit_status: kind for kind in (ComputeAIError, InputError, UnreachableError)}
 
 
-class Failure(NamedTuple):
+class RemoteFailure(msgspec.Struct, frozen=True, tag=True):
+    """An error on its way to the other end."""
+
     status: int
     title: str
     detail: str = ""
     fix: str = ""
 
-    @property
-    def error(self) -> ComputeAIError:
-        return _KINDS[self.status](self.title, self.detail, self.fix)
+    def to_error(self) -> ComputeAIError:
+        return _ERROR_BY_STATUS[self.status](self.title, self.detail, self.fix)
 
 
-def failure_of(error: BaseException, where: str) -> Failure:
+def describe_failure(error: BaseException, where: str) -> RemoteFailure:
+    """Describe an error for a user who is on another machine than `where`."""
     if isinstance(error, ComputeAIError):
-        return Failure(error.exit_status, error.title, error.detail, error.fix)
+        return RemoteFailure(error.exit_status, error.title, error.detail, error.fix)
     if isinstance(error, OSError):
-        return Failure(
-            1,
-            f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}",
-            f"That is on {where}.",
-            "check the space and permissions there",
-        )
+        title = str(error.strerror or error)
+        if error.filename:
+            title += f": {error.filename}"
+        return RemoteFailure(1, title, f"That is on {where}.", "check the space and permissions there")
     import traceback
 
-    return Failure(1, f"computeai has failed on {where}", "".join(traceback.format_exception(error)))
+    return RemoteFailure(1, f"computeai has failed on {where}", "".join(traceback.format_exception(error)))
 
 
-def rebuild(kind: type, fields: dict[str, Any]) -> object:
-    return kind(**fields)
-
-
-class _Writer(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        """Their own ways differ between versions of Python and of msgspec."""
-        if isinstance(value, enum.Enum):
-            return type(value), (value.value,)
-        if isinstance(value, msgspec.Struct):
-            return rebuild, (type(value), msgspec.structs.asdict(value))
-        return NotImplemented
-
-
-def _refuse_state(*_: object) -> None:
-    raise pickle.UnpicklingError("a message may not set attributes")
-
-
-class _SafeUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = self._plain(module, name)
-        # Without this hook, pickle's BUILD would write into whatever it is given, be it a class or an enum's member.
-        found.__setstate__ = _refuse_state
-        return found
-
-    @staticmethod
-    def _plain(module: str, name: str) -> Any:
-        if (module, name) == (__name__, "rebuild"):
-            return rebuild
-        if module.startswith("computeai_hpc.") and not any(part in module for part in _NOT_FOR_IMPORT):
-            found = getattr(import_module(module), name, None)
-            if isinstance(found, type) and issubclass(found, msgspec.Struct | enum.Enum | tuple):
-                return found
+class _BuiltinsUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
 def pack(value: object) -> bytes:
-    _Writer(packed := io.BytesIO(), 5).dump(value)
-    return packed.getvalue()
+    """Encode a value without its types."""
+    return pickle.dumps(msgspec.to_builtins(value, builtin_types=(bytes,)), _PICKLE_PROTOCOL)
 
 
-def unpack(data: bytes) -> Any:
-    return _SafeUnpickler(io.BytesIO(data)).load()
+@overload
+def unpack(data: bytes, kind: type[T]) -> T: ...
+@overload
+def unpack(data: bytes, kind: object) -> Any: ...
+def unpack(data: bytes, kind: object) -> Any:
+    """Decode what `pack` has encoded as a value of this kind, which may be a union."""
+    return convert(_BuiltinsUnpickler(io.BytesIO(data)).load(), kind)
+
+
+def convert(builtins: object, kind: object) -> Any:
+    """Build a value of this kind from built-in values, or raise msgspec.ValidationError."""
+    return msgspec.convert(builtins, kind, builtin_types=(bytes,))

@@ -1,4 +1,7 @@
-"""Files over a stream, in either direction: only those that are lacking, from where they were cut, and checked."""
+"""Copy files over a stream, in either direction. Only missing files are sent, a cut one goes on, and each is checked.
+
+The sender names all of its items. The receiver answers with those that it wants, each with the offset to start from.
+"""
 
 import hashlib
 import os
@@ -13,19 +16,24 @@ from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import ComputeAIError
 
 _CHUNK = 2**19
-_MOST_IN_A_BATCH = 256
-Piece = tuple[int, bytes, str | None]  # of which item; with its last comes the whole file's SHA-256
+_MOST_PIECES_IN_A_BATCH = 256
 
 
 class TransferItem(NamedTuple):
     path: str
     kind: Literal["file", "folder", "link", "unsent"] = "file"
     size: int = 0
-    stamp: str = ""  # changes with its content. Of a link, its target.
+    stamp: str = ""  # A file's stamp changes with its content. A link's is its target.
     executable: bool = False
 
 
+class _FilePiece(NamedTuple):
+    data: bytes
+    digest: str | None = None  # The last piece has the SHA-256 of the whole file.
+
+
 def _hash_start(file: IO[bytes], size: int) -> "hashlib._Hash":
+    """Read the first bytes of a file into a new hash."""
     digest = hashlib.sha256()
     while size and (data := file.read(min(size, _CHUNK))):
         digest.update(data)
@@ -33,24 +41,27 @@ def _hash_start(file: IO[bytes], size: int) -> "hashlib._Hash":
     return digest
 
 
-def _pieces(index: int, source: str, item: TransferItem, offset: int, expected: str) -> Iterator[Piece]:
+def _read_pieces(source: str, item: TransferItem, offset: int, expected_digest: str) -> Iterator[_FilePiece]:
     with open(source, "rb") as file:
-        before, digest, left = os.fstat(file.fileno()), _hash_start(file, offset), item.size - offset
+        before = os.fstat(file.fileno())
+        digest = _hash_start(file, offset)
+        left = item.size - offset
         while left > _CHUNK and (data := file.read(_CHUNK)):
             digest.update(data)
             left -= len(data)
-            yield index, data, None
-        digest.update(data := file.read(left))
+            yield _FilePiece(data)
+        data = file.read(left)
+        digest.update(data)
         after = os.fstat(file.fileno())
-    if len(data) != left or (
-        after.st_size == before.st_size and after.st_mtime_ns != before.st_mtime_ns
-    ):  # a log may grow
-        raise ComputeAIError(f"{source} changed while it was being sent", fix="again, once it is written")
-    if expected not in ("", digest.hexdigest()):
+    # A file that has only grown, as a log does, is sent at the size that it had.
+    was_rewritten = after.st_size == before.st_size and after.st_mtime_ns != before.st_mtime_ns
+    if len(data) != left or was_rewritten:
+        raise ComputeAIError(f"{source} changed while it was being sent", fix="again, once the file is written")
+    if expected_digest not in ("", digest.hexdigest()):
         raise ComputeAIError(
             f"{item.path} has been altered since it was stored", fix="add it again, or leave that file out with --only"
         )
-    yield index, data, digest.hexdigest()
+    yield _FilePiece(data, digest.hexdigest())
 
 
 def send(
@@ -59,89 +70,109 @@ def send(
     sources: list[str],
     meter: ProgressMeter,
     stamps_are_digests: bool = False,
-) -> int:
-    """How many files were lacking."""
+) -> None:
+    """Offer the items, and send those that the receiver wants. `sources` has each item's path on this machine."""
     stream.put(items)
-    wanted: list[tuple[int, int]] = stream.get()
+    wanted = stream.get(list[tuple[int, int]])
     meter.begin("sending", sum(items[index].size - offset for index, offset in wanted))
-    batch, size = list[Piece](), 0
+    if not wanted:
+        return
+    batch: list[_FilePiece] = []
+    batch_size = 0
     for index, offset in wanted:
-        for piece in _pieces(index, sources[index], items[index], offset, items[index].stamp * stamps_are_digests):
+        expected_digest = items[index].stamp if stamps_are_digests else ""
+        for piece in _read_pieces(sources[index], items[index], offset, expected_digest):
             batch.append(piece)
-            size += len(piece[1])
-            if size >= _CHUNK or len(batch) >= _MOST_IN_A_BATCH:
+            batch_size += len(piece.data)
+            if batch_size >= _CHUNK or len(batch) >= _MOST_PIECES_IN_A_BATCH:
                 stream.put(batch)
-                meter.advance(size)
-                batch, size = [], 0
-    if wanted:
-        stream.put(batch)
-        stream.put(None)
-    return len(wanted)
+                meter.advance(batch_size)
+                batch = []
+                batch_size = 0
+    stream.put(batch)
+    stream.put(None)
 
 
-def checked(items: list[TransferItem]) -> list[TransferItem]:
+def check_paths(items: list[TransferItem]) -> None:
+    """Refuse items that would be written outside their folder, or through a link."""
     links = {item.path for item in items if item.kind == "link"}
     for item in items:
         parts = item.path.split("/")
-        if {"", ".", ".."} & set(parts) or (
-            links and any("/".join(parts[:depth]) in links for depth in range(len(parts)))
-        ):
+        is_under_link = links and any("/".join(parts[:depth]) in links for depth in range(len(parts)))
+        if {"", ".", ".."} & set(parts) or is_under_link:
             raise ComputeAIError(f"{item.path!r} is not a path inside its folder", "Nothing was copied.")
-    return items
 
 
-def _partial(root: Path, item: TransferItem) -> str:
+def _locate_partial_file(root: Path, item: TransferItem) -> str:
     key = hashlib.sha256(os.fsencode(f"{item.path} {item.size} {item.stamp}")).hexdigest()[:16]
     return os.path.join(root, os.path.dirname(item.path), f".computeai-{key}.part")
+
+
+def _count_arrived_bytes(root: Path, item: TransferItem) -> int:
+    if item.size <= _CHUNK:
+        return 0
+    return min(item.size, files.size(Path(_locate_partial_file(root, item))))
+
+
+def _make_folder_or_link(path: Path, item: TransferItem) -> None:
+    if item.kind == "folder":
+        path.mkdir(exist_ok=True)
+    else:
+        path.unlink(missing_ok=True)
+        path.symlink_to(item.stamp)
+
+
+def _receive_pieces(stream: Stream) -> Iterator[_FilePiece]:
+    while (batch := stream.get(list[_FilePiece] | None)) is not None:
+        yield from batch
 
 
 def receive(
     stream: Stream,
     root: Path,
     items: list[TransferItem],
-    lacking: list[int],
+    missing: list[int],
     meter: ProgressMeter,
-    done: Callable[[TransferItem], object] = lambda _: None,
+    on_arrival: Callable[[TransferItem], object] = lambda _: None,
 ) -> None:
-    """`lacking` are positions among the `items` that the sender has named."""
-    wanted = {}
-    for folder in {os.path.dirname(items[index].path) for index in lacking} | {""}:
+    """Ask for the items at the `missing` positions in the sender's list, and write them under `root`."""
+    for folder in {os.path.dirname(items[index].path) for index in missing} | {""}:
         (root / folder).mkdir(parents=True, exist_ok=True)
-    for index, item in ((index, items[index]) for index in lacking):
+    offsets = {}
+    for index in missing:
+        item = items[index]
         if item.kind == "file":
-            wanted[index] = min(item.size, files.size(Path(_partial(root, item)))) if item.size > _CHUNK else 0
-            continue
-        if item.kind == "folder":
-            (root / item.path).mkdir(exist_ok=True)
+            offsets[index] = _count_arrived_bytes(root, item)
         else:
-            (root / item.path).unlink(missing_ok=True)
-            (root / item.path).symlink_to(item.stamp)
-        done(item)
-    stream.put(list(wanted.items()))
-    meter.begin("receiving", sum(items[index].size - offset for index, offset in wanted.items()))
-    pieces = (piece for batch in iter(stream.get, None) for piece in batch)
-    for index, offset in wanted.items():
-        _take(root, items[index], offset, pieces, meter)
-        done(items[index])
-    if wanted:
-        next(pieces, None)
+            _make_folder_or_link(root / item.path, item)
+            on_arrival(item)
+    stream.put(list(offsets.items()))
+    meter.begin("receiving", sum(items[index].size - offset for index, offset in offsets.items()))
+    pieces = _receive_pieces(stream)
+    for index, offset in offsets.items():
+        _receive_file(root, items[index], offset, pieces, meter)
+        on_arrival(items[index])
+    if offsets:
+        next(pieces, None)  # This reads the mark that ends the last batch.
 
 
-def _take(root: Path, item: TransferItem, offset: int, pieces: Iterator[Piece], meter: ProgressMeter) -> None:
-    partial, expected = _partial(root, item), None
-    if item.size <= _CHUNK:  # not worth resuming, and two submits may send it at once
-        partial += os.urandom(4).hex()
-    flags, mode = os.O_RDWR | os.O_CREAT, 0o777 if item.executable else 0o666
-    with open(os.open(partial, flags, mode), "r+b") as file:
+def _receive_file(
+    root: Path, item: TransferItem, offset: int, pieces: Iterator[_FilePiece], meter: ProgressMeter
+) -> None:
+    partial_file = _locate_partial_file(root, item)
+    if item.size <= _CHUNK:  # A small file is not worth resuming, and two submits may send it at once.
+        partial_file += os.urandom(4).hex()
+    mode = 0o777 if item.executable else 0o666
+    expected_digest = None
+    with open(os.open(partial_file, os.O_RDWR | os.O_CREAT, mode), "r+b") as file:
         digest = _hash_start(file, offset)
-        while expected is None:
-            _, data, expected = next(pieces)
+        while expected_digest is None:
+            data, expected_digest = next(pieces)
             digest.update(data)
             meter.advance(file.write(data))
-    if digest.hexdigest() != expected:
+    if digest.hexdigest() != expected_digest:
         with suppress(FileNotFoundError):
-            os.unlink(partial)
-        raise ComputeAIError(
-            f"{item.path} did not arrive as it was sent", "Its checksum differs, so it was thrown away.", "again"
-        )
-    os.replace(partial, os.path.join(root, item.path))
+            os.unlink(partial_file)
+        detail = "Its checksum differs, so the copy was thrown away."
+        raise ComputeAIError(f"{item.path} did not arrive as it was sent", detail, "the same command again")
+    os.replace(partial_file, os.path.join(root, item.path))
