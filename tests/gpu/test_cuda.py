@@ -93,7 +93,7 @@ def test_a_device_assert_is_the_scripts_fault_and_not_the_nodes(user):
     job = user.run("--wait", *ON_THE_GPU, "python", "-c", script, status=1)
     tail = user.log()
     assert job["cause"] == "crashed" and "device-side assert" in tail
-    assert node_faults.in_output(RankExit(rank=0, host="", code=1, tail=tail), "", has_gpus=True) is None
+    assert node_faults.find_in_output(RankExit(rank=0, host="", code=1, tail=tail), "", has_gpus=True) is None
 
 
 def test_the_gpus_use_is_sampled(user):

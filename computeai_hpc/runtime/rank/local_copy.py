@@ -100,7 +100,7 @@ def _copy(inputs: Inputs, place: Path) -> None:
 
 
 def _links(inputs: Inputs, shared: Path) -> Path:
-    from computeai_hpc.runtime.supervisor.inputs import link
+    from computeai_hpc.runtime.supervisor.inputs import make_links
 
     place = _place(inputs)
     place.mkdir(exist_ok=True)
@@ -113,7 +113,7 @@ def _links(inputs: Inputs, shared: Path) -> Path:
         files.delete_tree(place / "draft")
         os.close(fd)
     folder = place / hashlib.sha256(os.fsencode(shared)).hexdigest()[:8]
-    link(folder, {pin.entry: str(place / "data" / pin.entry) for pin in inputs.datasets}, shared)
+    make_links(folder, {pin.entry: str(place / "data" / pin.entry) for pin in inputs.datasets}, shared)
     return folder
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.common import files
-from computeai_hpc.runtime.channel import Hello, Launch, Lines, Note, Order, Signals, report
+from computeai_hpc.common import files, log
+from computeai_hpc.runtime.channel import Hello, Launch, LineSplitter, Note, Order, Signals, send_report
 from computeai_hpc.runtime.rank import processes, rendezvous, usage, variables
 from computeai_hpc.runtime.rank.output import Output
 from computeai_hpc.runtime.rank.stopping import Stop
@@ -32,6 +32,7 @@ def launch(attempt: AttemptFolder) -> int:
     signals = Signals(*_HANDLED)
     rank = int(os.environ.pop("COMPUTEAI_LOCAL_RANK", "") or os.environ["SLURM_PROCID"])
     rank += int(os.environ.pop("COMPUTEAI_FIRST_RANK", 0))
+    log.start(attempt.launcher_log(rank), is_verbose=False)
     own_ports = [rendezvous.reserve_port() for _ in range(int(os.environ.pop("COMPUTEAI_PORTS", 0)))]
     master_ports = [rendezvous.reserve_port() for _ in range(2)] if rank == 0 else []
     # The command gets a process group of its own, so that its `kill 0` is not taken for a cancellation.
@@ -44,13 +45,13 @@ def launch(attempt: AttemptFolder) -> int:
         master_ports=[held.getsockname()[1] for held in master_ports],
         ports=[held.getsockname()[1] for held in own_ports],
     )
-    report(rank, hello)
+    send_report(rank, hello)
     with ExitStack() as held:
         launcher = RankLauncher(attempt, rank, signals, witness, held)
         ending = launcher.run()
-        with suppress(OSError):
+        with log.on_error("The rank's exit could not be recorded.", OSError):
             files.replace(attempt.exit(rank), ending)
-        report(rank, ending)
+        send_report(rank, ending)
     launcher.wait_for_the_others()
     return 0
 
@@ -65,7 +66,7 @@ class RankLauncher:
         self._rank = rank
         self._signals = signals
         self._output = Output(attempt, rank)
-        self._orders = Lines()
+        self._orders = LineSplitter()
         self._inputs = [signals.fd, 0]
         self._launch: Launch | None = None
         self._child: subprocess.Popen[bytes] | None = None
@@ -143,12 +144,12 @@ class RankLauncher:
         kills = processes.oom_kills()
         if kills > self._oom_kills_reported:
             self._oom_kills_reported = kills
-            report(self._rank, Note(what="memory-kill"))
+            send_report(self._rank, Note(what="memory-kill"))
 
     def _signalled(self, number: int) -> None:
         if number == signal.SIGTERM:
             self._stopping = True
-            report(self._rank, Note(what="signalled"))
+            send_report(self._rank, Note(what="signalled"))
         has_reached_all = self._witness.saw(number)
         if number == signal.SIGTERM and has_reached_all:
             self._stop = Stop(self._pipe, self._nested_step)
@@ -182,7 +183,7 @@ class RankLauncher:
                     self._ask_to_stop()
                 case Order(what="kill"):
                     # A process may take long to die, and the supervisor must not think that this node has.
-                    report(self._rank, Note(what="heard"))
+                    send_report(self._rank, Note(what="heard"))
                     self._stopping = True
                     self._kill()
                 case Order(what="leave"):
@@ -255,7 +256,7 @@ class RankLauncher:
             now = time.monotonic()
             if self._launch and now >= self._next_report:
                 self._next_report = now + min(0.5 + (now - self._began) / 20, self._launch.report_every)
-                report(self._rank, Note(what="active"))
+                send_report(self._rank, Note(what="active"))
         else:
             self._inputs.remove(self._pipe)
             self._pipe = None
@@ -263,12 +264,12 @@ class RankLauncher:
     def _look_for_rendezvous(self) -> None:
         if any(map(rendezvous.is_in_use, self._unmet_ports)):
             self._unmet_ports = []
-            report(self._rank, Note(what="met"))
+            send_report(self._rank, Note(what="met"))
 
     @property
     def _nested_step(self) -> dict[str, str] | None:
         """Return the variables that mark the rank's processes, if Pyxis runs them in a step of their own."""
-        container = self._launch.container_of(self._rank) if self._launch else None
+        container = self._launch.find_container(self._rank) if self._launch else None
         if container and container.runtime == "pyxis":
             return {"COMPUTEAI_LOOK": str(self._look_request)}
         return None

@@ -56,7 +56,7 @@ def for_task(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[st
     }
 
 
-def for_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
+def for_all_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
     plan, own = history.plan, {name: history.fill(value) for name, value in history.plan.program.variables.items()}
     given = {**{name: value for name, value in environ.items() if name != "PYTHONPATH" or not plan.containers}, **own}
     defaults = {
@@ -90,7 +90,7 @@ def for_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[s
     return variables | for_task(history, attempt, given)
 
 
-def strict_steps(lines: list[str]) -> list[str]:
+def make_strict(lines: list[str]) -> list[str]:
     """Make each shell line end the shell if it fails."""
     return [
         f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'computeai: this set-up line failed: {line}')}; exit 1; }}"
@@ -98,7 +98,7 @@ def strict_steps(lines: list[str]) -> list[str]:
     ]
 
 
-def python_path_line(code: Path) -> str:
+def make_python_path_line(code: Path) -> str:
     """Put our folders back on PYTHONPATH, which a set-up line may have replaced."""
     return f'export PYTHONPATH={shlex.quote(str(INJECTED))}"${{PYTHONPATH:+:$PYTHONPATH}}":{shlex.quote(str(code))}'
 
@@ -108,8 +108,8 @@ def setup_script(lines: list[str], code: Path) -> str:
         [
             # A script that is sourced would see the command as its own arguments.
             'computeai_command=("$@"); set --',
-            *strict_steps(lines),
-            python_path_line(code),
+            *make_strict(lines),
+            make_python_path_line(code),
             'exec "${computeai_command[@]}"\n',
         ]
     )
@@ -162,7 +162,7 @@ def for_rank(launch: Launch, rank: int) -> dict[str, str]:
         place = {name: value for name, value in place.items() if name not in OF_A_DISTRIBUTED_RUN}
     place |= {"COMPUTEAI_RANK": str(rank), "COMPUTEAI_RANKS": str(len(launch.places))}
     defaults = _for_role(launch, rank) if launch.roles else _for_jax(launch, rank)
-    role = launch.role_of(rank)
+    role = launch.find_role(rank)
     if (role.launcher if role else launch.launcher) == "none":
         defaults |= _for_torchrun(launch, node, len(counts), role.gpus if role else launch.gpus_per_rank)
     return defaults | launch.variables | place | for_resuming(launch.point, rank) | {"PWD": launch.cwd}
@@ -203,7 +203,7 @@ def _for_torchrun(launch: Launch, node: int, nodes: int, gpus: int) -> dict[str,
 def _for_role(launch: Launch, rank: int) -> dict[str, str]:
     from computeai_hpc.runtime.rank import peers
 
-    role = launch.role_of(rank)
+    role = launch.find_role(rank)
     found = peers.variables(launch.peers, rank)
     if "SLURM_LOCALID" in os.environ:
         found |= own_gpus(role.gpus if role else 0, int(os.environ["SLURM_LOCALID"]), os.environ)
@@ -219,7 +219,7 @@ def can_fill(resume_args: list[str], point: ResumePoint) -> bool:
 
 def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[str], dict[str, str]]:
     """And all of its variables."""
-    role = launch.role_of(rank)
+    role = launch.find_role(rank)
     argv = [os.fsdecode(word) for word in (role.command if role else launch.argv)]
     told, argv = launchers.TELLS[role.launcher if role else launch.launcher](
         launchers.RankContext(rank, launch.peers, variables, argv, launch.gpus_per_rank)
@@ -232,7 +232,7 @@ def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[
         values["next_epoch"] = (point.epoch or 0) + 1
         placeholder = re.compile(r"\{(checkpoint|epoch|next_epoch)\}")
         argv += [placeholder.sub(lambda match: str(values[match[1]]), word) for word in launch.resume_args]
-    if container := launch.container_of(rank):
+    if container := launch.find_container(rank):
         from computeai_hpc.runtime.rank import containers
 
         if launch.pai_variables:  # only what exists can be mounted

@@ -11,7 +11,7 @@ from computeai_hpc.storage.workspace.layout import JobFolder, Workspace
 from computeai_hpc.storage.workspace.records import Catalogued, Outcome
 
 
-def note(history: TaskRecords) -> bool:
+def mark_pending(history: TaskRecords) -> bool:
     """Mark the job before its completion is recorded, so that nobody sees one alone. Say whether that worked."""
     if history.plan.registry:
         try:
@@ -23,7 +23,7 @@ def note(history: TaskRecords) -> bool:
     return True
 
 
-def in_job(job: JobFolder) -> None:
+def register_if_job_has_ended(job: JobFolder) -> None:
     if files.exists(job.uncatalogued):
         records = JobRecords(job)
         # From the end, where an unfinished task is soon met.

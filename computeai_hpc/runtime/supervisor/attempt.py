@@ -1,335 +1,277 @@
-"""One attempt at a task: pick the checkpoint, run, and record how it ended."""
+"""What every attempt at a task has in common: it picks a checkpoint, and records its start and its ending."""
 
 import os
 import threading
 import time
-from itertools import islice
-from pathlib import Path
 
 import msgspec
 
 from computeai_hpc import __version__
-from computeai_hpc.common import files
-from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.runtime.channel import Hello, Launch, Peer, Signals
+from computeai_hpc.common import files, log
 from computeai_hpc.runtime.checkpoints.monitor import CheckpointMonitor
-from computeai_hpc.runtime.rank import variables
 from computeai_hpc.runtime.registration import pending
-from computeai_hpc.runtime.supervisor import (
-    batch_shell,
-    causes,
-    clock,
-    ending,
-    fault_reports,
-    inputs,
-    node_faults,
-    working_folder,
-)
-from computeai_hpc.runtime.supervisor.allocations import Allocation
-from computeai_hpc.runtime.supervisor.decision import AttemptCounts, decide, is_failure
-from computeai_hpc.runtime.supervisor.rank_monitor import RankMonitor
-from computeai_hpc.spec.plan import LAUNCHERS
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.runtime.supervisor import causes, clock, fault_reports, inputs, working_folder
+from computeai_hpc.runtime.supervisor.decision import AttemptCounts, Decision, decide
+from computeai_hpc.runtime.supervisor.lifecycles.base import Lifecycle
+from computeai_hpc.runtime.supervisor.node_faults import EndedAttempt, count_in_a_row
+from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
 from computeai_hpc.storage.workspace.records import (
     Cause,
     Ended,
     Event,
-    Fault,
+    Heartbeat,
     Limit,
     NodeFault,
     Outcome,
     RankExit,
     ResumePoint,
+    Resuming,
     Started,
     Stopping,
 )
 
-_PAUSES = (0.2, 0.8, 2)
-_REPORT_EVERY = 5  # A launcher says at most so often that its rank prints.
-_RESERVE = 64 * 1024  # held through an attempt, so that its ending can be recorded on a full disk
+_PAUSES_BEFORE_REWRITE = (0.2, 0.8, 2)
+_RESERVE = 64 * 1024  # So many bytes are held through an attempt, so that its ending can be recorded on a full disk.
+_LONGEST_HEARTBEAT_INTERVAL = 60
 
 
-def _decide(
-    history: TaskRecords, request: int, cause: Cause, seconds: float, progressed: bool, same_faults: int = 0
-) -> tuple[Outcome, Limit | None]:
-    earlier = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended and not attempt.is_spare]
-    # What we brought about ourselves is not held against the job.
-    counted = [ended.cause for ended in earlier if ended.cause is not Cause.DRILL and not ended.option_crashed]
-    tally = AttemptCounts([*counted, cause], sum(ended.seconds for ended in earlier) + seconds, progressed, same_faults)
-    return decide(tally, history.submissions[request].plan.recovery)
+def _count_attempts(history: TaskRecords, request: int, cause: Cause, seconds: float) -> tuple[list[Cause], float]:
+    """Return the causes and the seconds that count against a submission, with those of the attempt just ended."""
+    endings = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended and not attempt.is_spare]
+    # An ending that computeai brought about itself is not held against the job.
+    counted = [ended.cause for ended in endings if ended.cause is not Cause.DRILL and not ended.option_crashed]
+    return [*counted, cause], sum(ended.seconds for ended in endings) + seconds
 
 
-def close_last(history: TaskRecords) -> TaskRecords:
-    """Record the end of an attempt whose supervisor was killed."""
-    attempt = next((one for one in reversed(history.attempts) if not one.is_spare), None)
-    if attempt is None or attempt.ended:
+def close_unended_attempt(history: TaskRecords, lifecycle: Lifecycle) -> TaskRecords:
+    """Record the ending of the last attempt, if its supervisor was killed. Return the task's records after that."""
+    attempt = next((attempt for attempt in reversed(history.attempts) if not attempt.is_spare), None)
+    if attempt is None or attempt.ended or lifecycle.may_still_run(history, attempt):
         return history
-    if history.plan.recovery.service and attempt.started.slurm_id in history.records.handovers:
-        return history  # our predecessor, which serves until we are ready
-    started, stopping = attempt.started, attempt.last(Stopping)
-    # With no word from anyone, and Slurm starting the job again by itself, the node died.
-    silent = Cause.NODE_FAILURE if started.request == history.number else Cause.LOST
-    cause = (stopping.cause if stopping else causes.in_slurm_log(history.scheduler_log(attempt))) or silent
-    outcome, limit = _decide(history, started.request, cause, attempt.seconds, progressed=True)
+    request = attempt.started.request
+    cause = _infer_cause(history, attempt)
     seconds = attempt.seconds
-    files.replace(
-        attempt.folder.closed,
-        Ended(cause=cause, outcome=outcome, limit=limit, time=started.time + seconds, seconds=seconds),
-    )
+    counted, total_seconds = _count_attempts(history, request, cause, seconds)
+    counts = AttemptCounts(counted, total_seconds, progressed=True)
+    outcome, limit = decide(counts, history.submissions[request].plan.recovery, lifecycle.rules)
+    ended = Ended(cause=cause, outcome=outcome, limit=limit, time=attempt.started.time + seconds, seconds=seconds)
+    log.debug("Attempt %d of %s has recorded no ending. %s", attempt.number, history.name, _describe_ending(ended))
+    files.replace(attempt.folder.closed, ended)
     return history.again()
 
 
+def _infer_cause(history: TaskRecords, attempt: AttemptRecords) -> Cause:
+    """Return the likeliest cause for the end of an attempt whose supervisor was killed."""
+    stopping = attempt.last(Stopping)
+    if stopping:
+        return stopping.cause
+    logged = causes.in_slurm_log(history.scheduler_log(attempt))
+    if logged:
+        return logged
+    # If nothing was logged and Slurm has started the job again by itself, the node died.
+    if attempt.started.request == history.number:
+        return Cause.NODE_FAILURE
+    return Cause.LOST
+
+
+def _describe_ending(ended: Ended) -> str:
+    sentences = [f"Cause: {ended.cause}, after {ended.seconds:.0f} s.", f"Decision: {ended.outcome}."]
+    if ended.limit:
+        sentences.append(f"Limit reached: {ended.limit}.")
+    if ended.spare:
+        sentences.append("An earlier job of this service is still serving.")
+    if ended.option_crashed:
+        sentences.append("The script failed on the resume option that was filled in.")
+    if ended.fault:
+        sentences.append(f"Fault of {', '.join(ended.fault.nodes) or 'no one node'}: {ended.fault.kind}.")
+    return " ".join(sentences)
+
+
+def _log_checkpoint_choice(resuming: Resuming) -> None:
+    point = resuming.point
+    if point:
+        log.debug("Checkpoint: %s (epoch %s, step %s).", point.path, point.epoch, point.step)
+    else:
+        log.debug("Checkpoint: none.")
+    if resuming.outlook:
+        log.debug("Way to resume: %s, from %s.", resuming.outlook.way, resuming.outlook.path)
+    if resuming.set_aside or resuming.put_back:
+        log.debug("Set aside: %s. Put back: %s.", resuming.set_aside, resuming.put_back)
+
+
 class Attempt:
-    def __init__(self, history: TaskRecords, host: Allocation) -> None:
-        self.history, self.host, self.plan = history, host, history.plan
+    """One attempt at a task. Making it creates its folder and records its start. A subclass runs it."""
+
+    def __init__(self, history: TaskRecords, lifecycle: Lifecycle) -> None:
+        self.history = history
+        self.plan = history.plan
+        self.lifecycle = lifecycle
+        self.allocation = lifecycle.allocation
+        self.signals = lifecycle.signals
         self.began = clock.now()
         self.folder = history.task.attempt(max(history.task.attempt_numbers(), default=0) + 1)
         self.folder.path.mkdir(parents=True)
         self.point: ResumePoint | None = None
-        self.unrecorded: list[Event] = []  # These are tried again with the next event.
+        self.unrecorded: list[Event] = []  # These could not be written, and are tried again with the next event.
         self.has_lost_output = False
         self.fault: NodeFault | None = None
         self._recording = threading.Lock()
         self._reserve = self.folder.path / ".reserve"
-        self._seen_request = max(history.records.requests)
-        log, log_start = host.begin_attempt()
-        stdout = Path(os.path.realpath("/proc/self/fd/1")) if self.plan.wrapped else None
+        self._last_seen_request = max(history.records.requests)
+        log.start(self.folder.supervisor_log)
+        self.allocation.begin_attempt()
+        self._record_start()
+
+    def _record_start(self) -> None:
+        allocation = self.allocation
         started = Started(
-            request=history.number,
+            request=self.history.number,
             time=time.time(),
             file_time=self.folder.path.stat().st_mtime,
             version=__version__,
             ranks=self.plan.allocation.ranks,
-            slurm_id=host.slurm_id,
-            own_id=host.slurm_id and os.environ["SLURM_JOB_ID"],
-            restarts=host.restarts,
-            nodes=host.nodes,
+            slurm_id=allocation.slurm_id,
+            own_id=os.environ["SLURM_JOB_ID"] if allocation.slurm_id else None,
+            restarts=allocation.restarts,
+            nodes=allocation.nodes,
             snapshot=self.plan.code.snapshot,
-            log_start=log_start,
-            stdout=str(stdout) if stdout else None,
-            stdout_start=files.size(stdout) if stdout else 0,
-            stderr=str(log) if stdout else None,
+            log_start=allocation.scheduler_log.start,
         )
+        stdout = self.lifecycle.locate_stdout()
+        if stdout:
+            stderr = allocation.scheduler_log.path
+            started = msgspec.structs.replace(
+                started, stdout=str(stdout), stdout_start=files.size(stdout), stderr=str(stderr)
+            )
         files.append(self.folder.events, started)
+        log.debug("Attempt %d of %s has started on %s.", self.folder.number, self.history.name, allocation.nodes)
+        if allocation.slurm_id:
+            log.debug("Slurm job: %s. Restarts so far: %d.", allocation.slurm_id, allocation.restarts)
+
+    @property
+    def seconds(self) -> float:
+        """Return how long the attempt has run."""
+        return clock.now() - self.began
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return min(1 + self.seconds / 10, _LONGEST_HEARTBEAT_INTERVAL)
+
+    def write_heartbeat(self) -> None:
+        """Record how long the attempt has run, in case the supervisor is killed."""
+        files.replace(self.folder.pulse, Heartbeat(seconds=self.seconds))
 
     def record(self, *events: Event) -> None:
+        """Append events to the attempt's records. Any thread may call this."""
         with self._recording:
             self.unrecorded += events
             try:
                 files.append(self.folder.events, *self.unrecorded)
                 self.unrecorded.clear()
             except OSError as error:
+                kinds = ", ".join(type(event).__name__ for event in self.unrecorded)
+                log.warning("These events could not be recorded: %s.", kinds, error=error)
                 files.report_unwritten(self.folder.events, error)
 
+    def record_stopping(self, cause: Cause) -> None:
+        """Record why the attempt is about to end, since Slurm may kill the supervisor before the ranks have ended."""
+        self.record(Stopping(cause=cause))
+        log.debug("The attempt is being stopped: %s.", cause)
+
     def prepare(self) -> CheckpointMonitor:
+        """Make the task's folders and choose its checkpoint. Return the monitor of its checkpoints, not yet started."""
         self._reserve.write_bytes(os.urandom(_RESERVE))
         working_folder.prepare(self.history)
         inputs.prepare(self.history)
-        monitor = CheckpointMonitor(self.history.again(), self.folder.number, self.record)
-        self.point = monitor.beginning.resuming.point
-        self.record(monitor.beginning.resuming)
-        return monitor
+        checkpoints = CheckpointMonitor(self.history.again(), self.folder.number, self.record)
+        resuming = checkpoints.beginning.resuming
+        self.point = resuming.point
+        self.record(resuming)
+        _log_checkpoint_choice(resuming)
+        return checkpoints
 
     def is_cancelled(self) -> bool:
-        """Any later request for this task counts: only one that has ended can be resumed."""
-        if not files.exists(self.history.folder.request(self._seen_request + 1)):
+        """Return whether the records ask this attempt to stop.
+
+        Any later request for this task counts, because only a task that has ended can be resumed.
+        """
+        if not files.exists(self.history.folder.request(self._last_seen_request + 1)):
             return False
         now = self.history.again()
         if now.cancelled or now.number != self.history.number:
             return True
-        self._seen_request = max(now.records.requests)
+        self._last_seen_request = max(now.records.requests)
         return False
 
-    def decide(self, cause: Cause, progressed: bool) -> tuple[Outcome, Limit | None]:
-        seconds = clock.now() - self.began
+    def decide(self, cause: Cause, progressed: bool) -> Decision:
+        """Return what the decision table says, if the attempt ends now for this cause."""
+        seconds = self.seconds
+        rules = self.lifecycle.rules
         same_faults = 0
         if self.fault:
-            run = node_faults.EndedAttempt(self.fault, seconds, progressed)
-            same_faults = fault_reports.count_in_a_row(self.history, self.folder.number, self.point, run)
-        return _decide(self.history, self.history.number, cause, seconds, progressed, same_faults)
-
-    def _predecessor_serves(self) -> bool:
-        """Then it is for that one to see to another successor."""
-        if self.plan.recovery.service != "deployment" or (now := self.history.again()).cancelled:
-            return False
-        earlier = (
-            one.started.slurm_id
-            for one in now.attempts_of(now.number)
-            if one.number < self.folder.number and not one.ended
+            attempts = fault_reports.list_earlier_attempts(self.history, self.folder.number, self.point)
+            attempts.append(EndedAttempt(self.fault, seconds, progressed))
+            same_faults = count_in_a_row(attempts, rules.saves_checkpoints)
+        counted, total_seconds = _count_attempts(self.history, self.history.number, cause, seconds)
+        log.debug(
+            "Endings that count: %s. Retries allowed: %d. Time used: %.0f s.",
+            ", ".join(counted),
+            self.plan.recovery.retries,
+            total_seconds,
         )
-        return any(
-            slurm_id in now.records.handovers and self.host.is_queued(slurm_id) for slurm_id in earlier if slurm_id
-        )
+        return decide(AttemptCounts(counted, total_seconds, progressed, same_faults), self.plan.recovery, rules)
 
     def end(
         self,
         cause: Cause,
-        decision: tuple[Outcome, Limit | None],
+        decision: Decision,
         failure: RankExit | None = None,
         detail: str = "",
         option_crashed: bool = False,
     ) -> Ended:
+        """Record and return the attempt's ending. If it cannot be written, it stays in `unrecorded`."""
         self._reserve.unlink(missing_ok=True)
-        spare = decision[0] is not Outcome.DONE and cause is not Cause.HANDED_OVER and self._predecessor_serves()
+        is_spare = self._is_spare(cause, decision)
+        if is_spare:
+            decision = Decision(Outcome.AGAIN)
+        if failure:
+            failure = msgspec.structs.replace(failure, tail=causes.excerpt(failure.tail))
         ended = Ended(
             cause=cause,
-            outcome=Outcome.AGAIN if spare else decision[0],
-            limit=None if spare else decision[1],
-            spare=spare,
+            outcome=decision.outcome,
+            limit=decision.limit,
+            spare=is_spare,
             option_crashed=option_crashed,
             time=time.time(),
             file_time=self.folder.path.stat().st_mtime,
-            seconds=clock.now() - self.began,
-            failure=failure and msgspec.structs.replace(failure, tail=causes.excerpt(failure.tail)),
+            seconds=self.seconds,
+            failure=failure,
             fault=self.fault,
             detail=detail,
             lost_output=self.has_lost_output,
         )
-        if cause is Cause.COMPLETED and not pending.note(self.history):
+        if cause is Cause.COMPLETED and not pending.mark_pending(self.history):
             ended = msgspec.structs.replace(ended, uncatalogued=True)
-        if self.fault and ended.limit is Limit.SAME_FAULT:
-            fault_reports.withdraw(self.history, self.host, self.fault)
-        elif self.fault:
-            fault_reports.avoid(self.history, self.host, self.folder.number, self.fault)
+        self._report_fault(decision)
+        log.debug("The attempt has ended. %s", _describe_ending(ended))
         self.record(ended)
-        # Quotas are often counted with a delay, so the room that was just freed may take a moment.
-        for pause in _PAUSES:
+        # Quotas are often counted with a delay, so the space of the reserve may take a moment to come free.
+        for pause in _PAUSES_BEFORE_REWRITE:
             if self.unrecorded:
                 time.sleep(pause)
                 self.record()
         return ended
 
+    def _is_spare(self, cause: Cause, decision: Decision) -> bool:
+        """Return whether the attempt ends before it has relieved an earlier job, so that its ending does not count."""
+        if decision.outcome is Outcome.DONE or cause is Cause.HANDED_OVER:
+            return False
+        return self.lifecycle.has_running_predecessor(self.history, self.folder.number)
 
-class RankAttempt(Attempt):
-    """Entering runs it, and gives its ending. Leaving waits for ranks that Slurm still allows to save."""
-
-    def __init__(self, history: TaskRecords, host: Allocation, signals: Signals) -> None:
-        super().__init__(history, host)
-        self._signals = signals
-        self._watch: RankMonitor | None = None
-        self._monitor: CheckpointMonitor | None = None
-        self._ended: Ended | None = None
-
-    def __enter__(self) -> Ended:
-        try:
-            monitor = self.prepare()
-            watch = self._watch = self._start(monitor)
-        except (OSError, ComputeAIError) as error:
-            cause = causes.classify_failed_start(error)
-            if isinstance(error, OSError) and error.errno in files.BROKEN_MOUNT and self.host.slurm_id:
-                cause = Cause.BAD_NODE
-                self.fault = NodeFault(kind=Fault.FILES, nodes=[os.environ["SLURMD_NODENAME"]], evidence=str(error))
-            return self.end(cause, self.decide(cause, False), detail=str(error))
-        self._monitor = monitor
-        monitor.start()
-        # Once Slurm is ending the job, the way back must be asked for before it kills us.
-        while watch.running and not (self._signals.terminated and watch.cause is not Cause.CANCELLED):
-            watch.step()
-        watch.take_signals()
-        monitor.stop()
-        self._ended = self._conclude(watch, monitor)
-        return self._ended
-
-    def _conclude(self, watch: RankMonitor, monitor: CheckpointMonitor) -> Ended:
-        cause, failure, self.fault = ending.diagnose(self.history, self.folder, self.host, watch, self.is_cancelled)
-        self.has_lost_output = any(one.disk_full for one in watch.exits)
-        if cause is Cause.COMPLETED:
-            watch.note_if_apart()
-        detail = watch.said.strip() if failure is None and is_failure(cause) else ""
-        if failure and not self.fault and self.plan.gives_up_with(failure.code):
-            return self.end(cause, (Outcome.FAILED, None), failure)
-        if monitor.has_failed_on_our_option(cause):
-            return self.end(Cause.CRASHED, (Outcome.AGAIN, None), failure, option_crashed=True)
-        progress_counts = cause is Cause.TIME_LIMIT or self.fault is not None
-        decision = self.decide(cause, progress_counts and monitor.has_progressed())
-        # Whoever waits for the job finds its files in order. Where time is short, that comes after the ending.
-        if decision[0] is not Outcome.AGAIN and cause is not Cause.TIME_LIMIT and not self._signals.terminated:
-            monitor.conclude(decision[0])
-        return self.end(cause, decision, failure, detail)
-
-    def __exit__(self, *_: object) -> None:
-        if self._watch:
-            self._watch.close()
-        if self._monitor and self._ended:
-            self._monitor.conclude(self._ended.outcome)
-
-    def _start(self, monitor: CheckpointMonitor) -> RankMonitor:
-        if self.plan.program.setup:
-            script = variables.setup_script(self._filled(self.plan.program.setup), self.history.inputs[1])
-            self.folder.setup.write_text(script, encoding="utf-8")
-        if self.plan.program.launcher == "ray":
-            self.folder.ray_token.touch(0o600)
-            self.folder.ray_token.write_text(os.urandom(32).hex(), encoding="ascii")
-        total, earlier = self.plan.recovery.total_seconds, self.history.attempts_of(self.history.number)
-        has_had_drill = any(one.ended and one.ended.cause is Cause.DRILL for one in earlier)
-        wants_drill = self.plan.recovery.drill and not has_had_drill
-        return RankMonitor(
-            self.plan,
-            self.host,
-            self.folder,
-            self._signals,
-            launchers=self._launchers(),
-            began=self.began,
-            budget=total and total - sum(attempt.seconds for attempt in earlier),
-            record=self.record,
-            launch=self._launch,
-            monitor=monitor,
-            wants_drill=wants_drill,
-            is_cancelled=self.is_cancelled,
-        )
-
-    def _filled(self, lines: list[str]) -> list[str]:
-        return [self.history.fill(line, shell=True) for line in lines]
-
-    def _launchers(self) -> list[batch_shell.Command]:
-        launchers = self.host.launchers(self.folder)
-        program, history = self.plan.program, self.history.again()
-        if not program.has_batch_shell:
-            return launchers
-        # Each is one text, since a here-document may span its lines.
-        setup, teardown = self._filled(["\n".join(program.setup_once), "\n".join(program.teardown)])
-        script = batch_shell.script(
-            program.loads, setup, teardown, working_folder.locate_working_folder(history), history.inputs[1]
-        )
-        self.folder.batch_shell.write_text(script, encoding="utf-8")
-        job_variables = variables.for_ranks(history, self.folder, os.environ)
-        return [batch_shell.around(launchers, self.folder.batch_shell, job_variables)]
-
-    def _launch(self, hellos: list[Hello]) -> Launch:
-        plan, stall, point = self.plan, self.plan.recovery.stall_seconds, self.point
-        nodes = {name: at for at, name in enumerate(dict.fromkeys(hello.node_name for hello in hellos))}
-        needs_all = plan.roles or LAUNCHERS[plan.program.launcher].ports
-        hosts = {hello.node_name: hello.host for hello in (hellos if needs_all else hellos[:1])}
-        addresses = self.host.addresses(hosts) if len(nodes) > 1 else dict.fromkeys(hosts, variables.LOOPBACK)
-        address = addresses[hellos[0].node_name]
-        port, jax_port = hellos[0].master_ports
-        master = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "JAX_COORDINATOR_ADDRESS": f"{address}:{jax_port}"}
-        wanted = plan.checkpoints.resume_args
-        resume_args = wanted if point and variables.can_fill(wanted, point) else []
-        return Launch(
-            argv=list(map(os.fsencode, self.history.argv)),
-            setup_file=str(self.folder.setup) if plan.program.setup else None,
-            cwd=str(working_folder.locate_working_folder(self.history)),
-            variables=master | variables.for_ranks(self.history.again(), self.folder, os.environ),
-            resume_args=resume_args,
-            point=point and working_folder.with_plain_paths(point, self.folder, resume_args),
-            places=[(nodes[hello.node_name], hello.pid) for hello in hellos],
-            gpus_per_rank=plan.gpus_per_rank,
-            has_rank_variables=plan.has_rank_variables,
-            report_every=min(stall / 10, _REPORT_EVERY) if stall else _REPORT_EVERY,
-            local_copy=plan.inputs if plan.inputs.local_disks else None,
-            launcher=plan.program.launcher,
-            container=plan.program.container,
-            has_gpus=plan.allocation.has_gpu,
-            roles=plan.roles,
-            peers=[self._peer(rank, hello, addresses) for rank, hello in enumerate(hellos)] if needs_all else [],
-            pai_variables=plan.program.pai_variables,
-            node_caches=plan.program.node_caches,
-            is_set_up=plan.program.has_batch_shell,
-        )
-
-    def _peer(self, rank: int, hello: Hello, addresses: dict[str, str]) -> Peer:
-        role, index = self.plan.role_of(rank) if self.plan.roles else (None, rank)
-        free = iter(hello.ports)
-        ports = {name: list(islice(free, count)) for name, count in self.plan.ports_of(role).items()}
-        return Peer(role.name if role else "", index, addresses[hello.node_name], ports)
+    def _report_fault(self, decision: Decision) -> None:
+        if self.fault is None:
+            return
+        if decision.limit is Limit.SAME_FAULT:
+            fault_reports.clear_nodes(self.history, self.allocation, self.fault)
+        else:
+            fault_reports.avoid_nodes(self.history, self.allocation, self.folder.number, self.fault)

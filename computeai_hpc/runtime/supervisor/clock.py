@@ -26,6 +26,7 @@ class _Clock:
             self.now()
 
     def now(self) -> float:
+        """Return the monotonic time, less the time for which the job has been suspended."""
         with self._lock:
             real = time.monotonic()
             if self._read_at is None:

@@ -1,32 +1,75 @@
-"""Whether the ranks that have ended so far settle an attempt. Pure."""
+"""Judge whether the ranks that have exited so far settle an attempt. This module is pure."""
 
 from collections import Counter
+from enum import Enum, auto
 
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.records import RankExit
 
 
-def verdict(plan: Plan, exits: list[RankExit]) -> bool | None:
-    """True for success. Ranks that were told to stop say nothing."""
-    own = [end for end in exits if not end.stopped]
-    if not plan.roles:
-        if any(end.code for end in own):
-            return False
-        return len(own) >= min(plan.end_after or plan.allocation.ranks, plan.allocation.ranks) or None
-    return _of_roles(plan, own)
+class Completion(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()
+    UNDECIDED = auto()
 
 
-def _of_roles(plan: Plan, own: list[RankExit]) -> bool | None:
-    tally = Counter((plan.role_of(end.rank)[0].name, end.code == 0) for end in own)
-    if any(0 < role.min_failed <= tally[role.name, False] for role in plan.roles):
-        return False
-    succeeded = sum(count for (_, is_good), count in tally.items() if is_good)
-    if 0 < plan.end_after <= succeeded or any(0 < role.min_succeeded <= tally[role.name, True] for role in plan.roles):
-        return True
-    # A role that the job waits for, and that can no longer succeed, would leave its servers running for ever.
+def judge_after_exit(plan: Plan, exits: list[RankExit]) -> Completion:
+    """Return whether the latest exit settles the attempt early. In a plain job, only a failure does."""
+    if plan.roles or plan.end_after:
+        return judge(plan, exits)
+    if exits[-1].code:
+        return Completion.FAILED
+    return Completion.UNDECIDED
+
+
+def judge(plan: Plan, exits: list[RankExit]) -> Completion:
+    """Return what these exits mean for the attempt. A rank that was told to stop counts for nothing."""
+    unprompted = [rank_exit for rank_exit in exits if not rank_exit.stopped]
+    if plan.roles:
+        return _judge_roles(plan, unprompted)
+    if any(rank_exit.code for rank_exit in unprompted):
+        return Completion.FAILED
+    ranks = plan.allocation.ranks
+    needed = min(plan.end_after or ranks, ranks)
+    if len(unprompted) >= needed:
+        return Completion.SUCCEEDED
+    return Completion.UNDECIDED
+
+
+def _judge_roles(plan: Plan, exits: list[RankExit]) -> Completion:
+    succeeded, failed = _count_by_role(plan, exits)
+    still_running = plan.allocation.ranks - len(exits)
+    if any(0 < role.min_failed <= failed[role.name] for role in plan.roles):
+        return Completion.FAILED
+    if 0 < plan.end_after <= succeeded.total():
+        return Completion.SUCCEEDED
+    if any(0 < role.min_succeeded <= succeeded[role.name] for role in plan.roles):
+        return Completion.SUCCEEDED
+    if _is_hopeless(plan, failed, most_successes=succeeded.total() + still_running):
+        return Completion.FAILED
+    if still_running:
+        return Completion.UNDECIDED
+    return Completion.SUCCEEDED if succeeded else Completion.FAILED
+
+
+def _count_by_role(plan: Plan, exits: list[RankExit]) -> tuple[Counter[str], Counter[str]]:
+    """Return how many ranks of each role have succeeded, and how many have failed."""
+    succeeded = Counter[str]()
+    failed = Counter[str]()
+    for rank_exit in exits:
+        role, _ = plan.role_of(rank_exit.rank)
+        if rank_exit.code == 0:
+            succeeded[role.name] += 1
+        else:
+            failed[role.name] += 1
+    return succeeded, failed
+
+
+def _is_hopeless(plan: Plan, failed: Counter[str], most_successes: int) -> bool:
+    """Return whether the job waits for successes that can no longer come, so that its servers would run for ever."""
     awaited = [role for role in plan.roles if role.min_succeeded]
-    is_hopeless = all(role.ranks - tally[role.name, False] < role.min_succeeded for role in awaited)
-    is_out_of_reach = not plan.end_after or succeeded + plan.allocation.ranks - len(own) < plan.end_after
-    if (awaited or plan.end_after) and is_hopeless and is_out_of_reach:
+    if not awaited and not plan.end_after:
         return False
-    return succeeded > 0 if len(own) == plan.allocation.ranks else None
+    if any(role.ranks - failed[role.name] >= role.min_succeeded for role in awaited):
+        return False
+    return not plan.end_after or most_successes < plan.end_after

@@ -1,12 +1,11 @@
-"""What follows from a node's fault: counting its like in the job's history, and having the node avoided."""
+"""What follows from a node's fault: the node is reported and avoided, unless the fault follows the job around."""
 
 import time
-from contextlib import suppress
 from itertools import pairwise
 
-from computeai_hpc.runtime.supervisor import node_faults
-from computeai_hpc.runtime.supervisor.allocations import Allocation
-from computeai_hpc.runtime.supervisor.node_faults import EndedAttempt
+from computeai_hpc.common import files, log
+from computeai_hpc.runtime.supervisor.allocations.base import Allocation
+from computeai_hpc.runtime.supervisor.node_faults import MOST_IN_A_ROW, EndedAttempt
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace import bad_nodes
 from computeai_hpc.storage.workspace.history import TaskRecords
@@ -14,25 +13,27 @@ from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import BadNode, Fault, NodeFault, ResumePoint
 
 
-def count_in_a_row(history: TaskRecords, attempt: int, point: ResumePoint | None, own: EndedAttempt) -> int:
-    """Count the faults like that of the attempt which has just run from `point`, with its own."""
-    earlier = [one for one in history.attempts_of(history.number) if one.number < attempt]
-    points = pairwise([*(one.offered for one in earlier), point])
-    runs = [
-        EndedAttempt(one.ended.fault if one.ended else None, one.seconds, progressed=before != after)
-        for one, (before, after) in zip(earlier, points, strict=True)
-    ]
-    return node_faults.in_a_row([*runs, own], is_service=bool(history.plan.recovery.service))
+def is_broken_mount(error: Exception, allocation: Allocation) -> bool:
+    """Return whether this error shows a broken mount, which the job could escape on another node."""
+    return isinstance(error, OSError) and error.errno in files.BROKEN_MOUNT and bool(allocation.slurm_id)
 
 
-def _of_the_job(job: JobFolder) -> list[BadNode]:
-    return [one for one in bad_nodes.current(job.workspace) if one.job_id == job.id]
+def list_earlier_attempts(history: TaskRecords, attempt_number: int, point: ResumePoint | None) -> list[EndedAttempt]:
+    """Return the submission's attempts before this one, which has started from `point`."""
+    earlier = [attempt for attempt in history.attempts_of(history.number) if attempt.number < attempt_number]
+    # An attempt has progressed if the next one was offered another checkpoint.
+    points = [*(attempt.offered for attempt in earlier), point]
+    found = []
+    for attempt, (own_point, next_point) in zip(earlier, pairwise(points), strict=True):
+        fault = attempt.ended.fault if attempt.ended else None
+        found.append(EndedAttempt(fault, attempt.seconds, progressed=own_point != next_point))
+    return found
 
 
-def avoid(history: TaskRecords, host: Allocation, attempt: int, fault: NodeFault) -> None:
-    """Have this job and the user's later ones avoid the fault's nodes."""
+def avoid_nodes(history: TaskRecords, allocation: Allocation, attempt_number: int, fault: NodeFault) -> None:
+    """Have this job and the user's later jobs avoid the fault's nodes."""
     nodes = list(fault.nodes)
-    with suppress(OSError):
+    with log.on_error("The bad nodes could not be reported.", OSError):
         for node in fault.nodes:
             report = BadNode(
                 node=node,
@@ -42,41 +43,33 @@ def avoid(history: TaskRecords, host: Allocation, attempt: int, fault: NodeFault
                 time=time.time(),
                 job=history.name,
                 job_id=history.folder.id,
-                slurm_id=host.slurm_id or "",
+                slurm_id=allocation.slurm_id or "",
                 task=history.index,
-                attempt=attempt,
+                attempt=attempt_number,
             )
             bad_nodes.add(history.folder.workspace, report)
-        # Those of the job's other tasks are added, since one list replaces another.
-        nodes += [one.node for one in _of_the_job(history.folder)]
+        # The nodes of the job's other tasks are added, since one list of excluded nodes replaces another.
+        nodes += [report.node for report in _read_reports(history.folder)]
     # A step on a dead node never ends for Slurm 22.05, which then keeps its GPUs from the requeued job.
-    host.needs_new_job = fault.kind in (Fault.SILENT, Fault.START)
-    host.avoid(list(dict.fromkeys(nodes)), for_all_tasks=fault.kind is Fault.GPU)
+    allocation.needs_new_job = fault.kind in (Fault.SILENT, Fault.START)
+    allocation.avoid(list(dict.fromkeys(nodes)), for_all_tasks=fault.kind is Fault.GPU)
 
 
-def _withdraw(job: JobFolder, reports: list[BadNode], last_nodes: list[str]) -> list[str]:
-    """Delete the reports of a fault that has followed a job from node to node, and return their nodes."""
-    nodes = {one.node for one in reports}
-    # A job that could have no other node has shown nothing in that node's favour.
-    if nodes == set(last_nodes):
-        return []
-    bad_nodes.remove(job.workspace, reports)
-    return sorted(nodes)
+def clear_nodes(history: TaskRecords, allocation: Allocation, fault: NodeFault) -> None:
+    """Clear the nodes that were blamed for a fault which has followed the task from one node to the next."""
+    with log.on_error("The reports of bad nodes could not be withdrawn.", OSError):
+        reports = _read_reports(history.folder)
+        alike = [report for report in reports if report.task == history.index and report.fault is fault.kind]
+        cleared = _withdraw(history.folder, alike, fault.nodes)
+        allocation.readmit(cleared)
 
 
-def withdraw(history: TaskRecords, host: Allocation, fault: NodeFault) -> None:
-    """Clear the nodes that were blamed for a fault which has followed the task from one to the next."""
-    with suppress(OSError):
-        reports = [one for one in _of_the_job(history.folder) if (one.task, one.fault) == (history.index, fault.kind)]
-        host.readmit(_withdraw(history.folder, reports, fault.nodes))
-
-
-def report_unreadable_records(job: JobFolder, plan: Plan, host: Allocation, node: str, evidence: str) -> bool:
+def report_unreadable_records(job: JobFolder, plan: Plan, allocation: Allocation, node: str, evidence: str) -> bool:
     """Report a node that cannot reach the job's records. Return whether another node is worth a try.
 
-    Where only those records are broken, each node's report can be written, and so they can be counted.
+    Where only those records are broken, each node's report can be written, and so the reports can be counted.
     """
-    report = BadNode(
+    own_report = BadNode(
         node=node,
         cluster=plan.cluster,
         fault=Fault.FILES,
@@ -84,14 +77,29 @@ def report_unreadable_records(job: JobFolder, plan: Plan, host: Allocation, node
         time=time.time(),
         job=plan.name,
         job_id=job.id,
-        slurm_id=host.slurm_id or "",
-        task=host.element,
-        attempt=host.restarts + 1,
+        slurm_id=allocation.slurm_id or "",
+        task=allocation.element,
+        attempt=allocation.restarts + 1,
     )
-    with suppress(OSError):
-        bad_nodes.add(job.workspace, report)
-        reports = [one for one in _of_the_job(job) if (one.slurm_id, one.fault) == (host.slurm_id, Fault.FILES)]
-        if len(reports) >= node_faults.MOST_IN_A_ROW:
-            _withdraw(job, reports, [node])
+    with log.on_error("The bad node could not be reported.", OSError):
+        bad_nodes.add(job.workspace, own_report)
+        reports = _read_reports(job)
+        alike = [report for report in reports if report.slurm_id == allocation.slurm_id and report.fault is Fault.FILES]
+        if len(alike) >= MOST_IN_A_ROW:
+            _withdraw(job, alike, [node])
             return False
     return True
+
+
+def _read_reports(job: JobFolder) -> list[BadNode]:
+    return [report for report in bad_nodes.current(job.workspace) if report.job_id == job.id]
+
+
+def _withdraw(job: JobFolder, reports: list[BadNode], last_nodes: list[str]) -> list[str]:
+    """Delete the reports of a fault that has followed a job from node to node, and return their nodes."""
+    nodes = {report.node for report in reports}
+    # A job that could have no other node has shown nothing in that node's favour.
+    if nodes == set(last_nodes):
+        return []
+    bad_nodes.remove(job.workspace, reports)
+    return sorted(nodes)

@@ -9,24 +9,29 @@ from computeai_hpc.spec.plan import Pin
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 
-def link(folder: Path, pinned: dict[str, str], others: Path) -> None:
-    """What is not pinned stays visible. Any number of tasks may do this at once."""
+def prepare(history: TaskRecords) -> None:
+    """Make the job's own DATASET_DIR and CODE_DIR, where it has pinned versions."""
+    inputs = history.plan.inputs
+    workspace = history.folder.workspace
+    dataset_folder, code_folder = history.inputs
+    if inputs.datasets:
+        make_links(dataset_folder, _locate_pins(inputs.datasets), workspace.datasets)
+    if inputs.code:
+        make_links(code_folder, _locate_pins(inputs.code), workspace.code)
+
+
+def make_links(folder: Path, pinned: dict[str, str], shared: Path) -> None:
+    """Fill a folder with links to the pinned paths and to all else in `shared`. Many tasks may do this at once."""
     folder.mkdir(parents=True, exist_ok=True)
-    targets = {name: str(others / name) for name in files.names_in(others) if name != "__pycache__"} | pinned
+    unpinned = {name: str(shared / name) for name in files.names_in(shared) if name != "__pycache__"}
+    targets = unpinned | pinned
     for name in targets.keys() - set(files.names_in(folder)):
         with suppress(FileExistsError):
             (folder / name).symlink_to(targets[name])
 
 
-def prepare(history: TaskRecords) -> None:
-    inputs, workspace = history.plan.inputs, history.folder.workspace
-    datasets, code = history.inputs
-    for folder, pins, others in ((datasets, inputs.datasets, workspace.datasets), (code, inputs.code, workspace.code)):
-        if pins:
-            link(folder, {pin.entry: _path(pin) for pin in pins}, others)
-
-
-def _path(pin: Pin) -> str:
-    if not Path(pin.path).exists():
-        raise ComputeAIError(f"{pin}, which this job was submitted with, has been removed or purged")
-    return pin.path
+def _locate_pins(pins: list[Pin]) -> dict[str, str]:
+    for pin in pins:
+        if not Path(pin.path).exists():
+            raise ComputeAIError(f"{pin}, which this job was submitted with, has been removed or purged")
+    return {pin.entry: pin.path for pin in pins}

@@ -1,4 +1,4 @@
-"""Tell a node's faults from the script's, and see when one fault follows a job from node to node. Pure."""
+"""Tell a node's faults from the script's, and see when one fault follows a job from node to node."""
 
 import re
 from collections import Counter
@@ -39,50 +39,56 @@ class EndedAttempt(NamedTuple):
     progressed: bool
 
 
-def _line_with(symptom: re.Pattern[str], text: str) -> str | None:
+def _find_evidence(symptom: re.Pattern[str], text: str) -> str | None:
+    """Return the last line that shows the symptom."""
     lines = [line.strip() for line in text.splitlines() if symptom.search(line)]
     return lines[-1][:300] if lines else None
 
 
-def in_output(failure: RankExit, node: str, has_gpus: bool) -> NodeFault | None:
-    """Return the fault that a failed rank's last words blame on its node, if any."""
+def find_in_output(failure: RankExit, node: str, has_gpus: bool) -> NodeFault | None:
+    """Return the fault that a failed rank's output blames on its node, if any."""
     error = causes.final_error(failure)
-    # A script can hide its GPUs from itself, with CUDA_VISIBLE_DEVICES.
-    as_its_error = _UNUSABLE_GPU if failure.has_its_gpus else _VANISHED_GPU
-    if has_gpus and (line := _line_with(_BROKEN_GPU, failure.tail) or _line_with(as_its_error, error)):
-        return NodeFault(kind=Fault.GPU, nodes=[node], evidence=line)
-    if line := _line_with(_BROKEN_MOUNT, error):
-        return NodeFault(kind=Fault.FILES, nodes=[node], evidence=line)
+    if has_gpus:
+        # A script can hide its GPUs from itself, with CUDA_VISIBLE_DEVICES.
+        symptom = _UNUSABLE_GPU if failure.has_its_gpus else _VANISHED_GPU
+        evidence = _find_evidence(_BROKEN_GPU, failure.tail) or _find_evidence(symptom, error)
+        if evidence:
+            return NodeFault(kind=Fault.GPU, nodes=[node], evidence=evidence)
+    evidence = _find_evidence(_BROKEN_MOUNT, error)
+    if evidence:
+        return NodeFault(kind=Fault.FILES, nodes=[node], evidence=evidence)
     return None
 
 
-def in_launch(srun_said: str, nodes: list[str]) -> NodeFault | None:
-    """Return the fault of the nodes on which srun could start no launcher. If that is all of them, it is the job's."""
-    named = {first or second for first, second in _NOT_LAUNCHED.findall(srun_said)}
-    if not named or not named < set(nodes):
+def find_in_srun_output(output: str, nodes: list[str]) -> NodeFault | None:
+    """Return the fault of the nodes on which srun could start no launcher. If that is all, the job is to blame."""
+    failed = {first or second for first, second in _NOT_LAUNCHED.findall(output)}
+    if not failed or not failed < set(nodes):
         return None
-    return NodeFault(kind=Fault.START, nodes=sorted(named), evidence=_line_with(_NOT_LAUNCHED, srun_said) or "")
+    return NodeFault(kind=Fault.START, nodes=sorted(failed), evidence=_find_evidence(_NOT_LAUNCHED, output) or "")
 
 
-def _is_sound(run: EndedAttempt, kind: Fault, is_service: bool) -> bool:
-    if is_service:  # It saves no checkpoints.
-        return run.fault is None or run.seconds >= _SOUND_RUN
-    # Nodes die for reasons of their own, so any progress clears the job of a death.
-    return run.progressed and (kind is Fault.SILENT or run.seconds >= _SOUND_RUN)
+def _has_run_soundly(attempt: EndedAttempt, kind: Fault, saves_checkpoints: bool) -> bool:
+    """Return whether the attempt shows that faults of this kind do not follow the job."""
+    has_run_long = attempt.seconds >= _SOUND_RUN
+    if not saves_checkpoints:
+        return attempt.fault is None or has_run_long
+    # Nodes die for reasons of their own, so any progress clears the job of a node's death.
+    return attempt.progressed and (kind is Fault.SILENT or has_run_long)
 
 
-def in_a_row(runs: Sequence[EndedAttempt], is_service: bool = False) -> int:
-    """Count the nodes that have failed a job as its last run's did, with no sound run in between.
+def count_in_a_row(attempts: Sequence[EndedAttempt], saves_checkpoints: bool = True) -> int:
+    """Count the nodes that have failed a job as the last attempt's did, with no sound attempt in between.
 
     A job may be unable to leave its node, so the times that one node has failed it count too, if they are more.
     """
-    last = runs[-1].fault
+    last = attempts[-1].fault
     if last is None:
         return 0
-    found = Counter[tuple[str, ...]]()
-    for run in reversed(runs):
-        if run.fault and run.fault.kind is last.kind:
-            found[tuple(run.fault.nodes)] += 1
-        if _is_sound(run, last.kind, is_service):
+    faults_by_nodes = Counter[tuple[str, ...]]()
+    for attempt in reversed(attempts):
+        if attempt.fault and attempt.fault.kind is last.kind:
+            faults_by_nodes[tuple(attempt.fault.nodes)] += 1
+        if _has_run_soundly(attempt, last.kind, saves_checkpoints):
             break
-    return max(len(found), *found.values())
+    return max(len(faults_by_nodes), *faults_by_nodes.values())

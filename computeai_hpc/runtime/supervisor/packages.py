@@ -9,12 +9,8 @@ from computeai_hpc.common import files
 from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
 from computeai_hpc.storage.workspace.records import PackagesChanged
 
-Listing = dict[str, list[str]]  # Each folder of packages, with the names of its .dist-info folders.
+Listing = dict[str, list[str]]  # This has each folder of packages, with the names of its .dist-info folders.
 _MOST_CHANGES = 50
-
-
-def _listed(folder: str) -> list[str]:
-    return sorted(name for name in files.names_in(Path(folder)) if name.endswith((".dist-info", ".egg-info")))
 
 
 def list_packages(python: str, home: Path) -> Listing:
@@ -24,48 +20,78 @@ def list_packages(python: str, home: Path) -> Listing:
     if not (prefix / "pyvenv.cfg").exists():
         prefixes += [prefix / "local", home / ".local"]
     folders = [folder for top in prefixes for folder in top.glob("lib/python3*/*-packages")]
-    return {str(folder): _listed(str(folder)) for folder in folders}
-
-
-def _versions(names: Iterable[str]) -> dict[str, str]:
-    found: dict[str, set[str]] = {}
-    for name in names:
-        package, _, version = name.rpartition(".")[0].partition("-")
-        found.setdefault(re.sub(r"[_.]+", "-", package).lower(), set()).add(version.partition("-")[0])
-    return {package: " and ".join(sorted(versions)) for package, versions in found.items()}
-
-
-def _changes(before: Iterable[str], after: Iterable[str]) -> list[str]:
-    old = _versions(before)
-    new = _versions(after)
-    moved = [f"{name} {old[name]} to {new[name]}" for name in sorted(old.keys() & new) if old[name] != new[name]]
-    removed = [f"{name} {old[name]} removed" for name in sorted(old.keys() - new)]
-    added = [f"{name} {new[name]} added" for name in sorted(new.keys() - old)]
-    return (moved + removed + added)[:_MOST_CHANGES]
-
-
-def _at_submit(history: TaskRecords) -> Listing | None:
-    """Return the listing of the first submission that named the Python which the job has now."""
-    python = history.plan.program.command[0]
-    first = min(number for number, one in history.submissions.items() if one.plan.program.command[0] == python)
-    return files.read_if_whole(history.folder.request(first, "packages.json"), Listing)
-
-
-def _seen_by_the_probe(attempt: AttemptRecords) -> list[str]:
-    folder = attempt.folder.packages
-    return [line for name in files.names_in(folder) for line in files.read_text(folder / name).splitlines()]
+    return {str(folder): _list_distributions(folder) for folder in folders}
 
 
 def compare(history: TaskRecords, attempt: AttemptRecords) -> PackagesChanged | None:
     """Return what has changed for this attempt, which may be nothing, or None while that is not known."""
-    if listing := _at_submit(history):
-        before = [name for names in listing.values() for name in names]
-        after = [name for folder in listing if os.path.isdir(folder) for name in _listed(folder)]
-        # A node that lacks the whole environment fails, and says so itself.
-        return PackagesChanged(changes=_changes(before, after) if after else [])
+    listing = _read_listing_at_submit(history)
+    if listing:
+        return _compare_with_submit(listing)
     # Modules and conda choose the Python inside the job, so its first attempt is the earliest that is known.
+    return _compare_with_earlier_attempt(history, attempt)
+
+
+def _list_distributions(folder: Path) -> list[str]:
+    return sorted(name for name in files.names_in(folder) if name.endswith((".dist-info", ".egg-info")))
+
+
+def _read_listing_at_submit(history: TaskRecords) -> Listing | None:
+    """Return the listing of the first submission that named the Python which the job has now."""
+    python = history.plan.program.command[0]
+    submissions = history.submissions.items()
+    first = min(number for number, submission in submissions if submission.plan.program.command[0] == python)
+    return files.read_if_whole(history.folder.request(first, "packages.json"), Listing)
+
+
+def _compare_with_submit(listing: Listing) -> PackagesChanged:
+    before = []
+    after = []
+    for folder, names in listing.items():
+        before += names
+        if os.path.isdir(folder):
+            after += _list_distributions(Path(folder))
+    if not after:
+        # A node that lacks the whole environment fails, and says so itself.
+        return PackagesChanged()
+    return PackagesChanged(changes=_describe_changes(before, after))
+
+
+def _compare_with_earlier_attempt(history: TaskRecords, attempt: AttemptRecords) -> PackagesChanged | None:
     for earlier in history.attempts:
-        if earlier.number < attempt.number and (before := _seen_by_the_probe(earlier)):
-            after = _seen_by_the_probe(attempt)
-            return PackagesChanged(changes=_changes(before, after), since_attempt=earlier.number) if after else None
+        if earlier.number >= attempt.number:
+            break
+        before = _read_probe_listing(earlier)
+        if not before:
+            continue
+        after = _read_probe_listing(attempt)
+        if not after:
+            return None
+        return PackagesChanged(changes=_describe_changes(before, after), since_attempt=earlier.number)
     return PackagesChanged()
+
+
+def _read_probe_listing(attempt: AttemptRecords) -> list[str]:
+    folder = attempt.folder.packages
+    return [line for name in files.names_in(folder) for line in files.read_text(folder / name).splitlines()]
+
+
+def _parse_versions(names: Iterable[str]) -> dict[str, str]:
+    """Return each package's version, from names such as torch-2.4.0.dist-info."""
+    found: dict[str, set[str]] = {}
+    for name in names:
+        stem = name.rpartition(".")[0]
+        package, _, rest = stem.partition("-")
+        version = rest.partition("-")[0]
+        normalised = re.sub(r"[_.]+", "-", package).lower()
+        found.setdefault(normalised, set()).add(version)
+    return {package: " and ".join(sorted(versions)) for package, versions in found.items()}
+
+
+def _describe_changes(before: Iterable[str], after: Iterable[str]) -> list[str]:
+    old = _parse_versions(before)
+    new = _parse_versions(after)
+    moved = [f"{name} {old[name]} to {new[name]}" for name in sorted(old.keys() & new) if old[name] != new[name]]
+    removed = [f"{name} {old[name]} removed" for name in sorted(old.keys() - new)]
+    added = [f"{name} {new[name]} added" for name in sorted(new.keys() - old)]
+    return (moved + removed + added)[:_MOST_CHANGES]

@@ -1,4 +1,4 @@
-"""--after. Slurm holds the job until the others have ended; whether they completed is judged here.
+"""--after. Slurm holds the job until the others have ended, and the job itself judges whether they completed.
 
 afterok would not do: it fails for good when one task is cancelled by a preemption and resubmitted.
 """
@@ -6,13 +6,14 @@ afterok would not do: it fails for good when one task is cancelled by a preempti
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.channel import Signals
-from computeai_hpc.runtime.supervisor.allocations import Allocation
+from computeai_hpc.runtime.supervisor.allocations.base import Allocation
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import Workspace
 from computeai_hpc.storage.workspace.records import Handover, Outcome
 
 
 def mark_of(reference: str) -> str:
+    """Return the name of the file which says that this job or task had completed when it was removed."""
     return reference.replace("/", "@")
 
 
@@ -22,40 +23,60 @@ def remaining(history: TaskRecords) -> list[str]:
     return [reference for reference in history.plan.after if mark_of(reference) not in met]
 
 
+def has_completed(history: TaskRecords) -> bool:
+    return history.ending is not None and history.ending.outcome is Outcome.DONE
+
+
 def incomplete(workspace: Workspace, references: list[str]) -> list[TaskRecords]:
+    """Return the tasks that have not completed, among those that the references name as ID or ID/TASK."""
     histories: list[TaskRecords] = []
-    for job_id, _, task in (reference.partition("/") for reference in references):
+    for reference in references:
+        job_id, _, task = reference.partition("/")
         records = JobRecords(workspace.job(job_id))
-        histories += [TaskRecords(records, int(task))] if task else records.histories()
-    return [history for history in histories if not history.ending or history.ending.outcome is not Outcome.DONE]
+        if task:
+            histories.append(TaskRecords(records, int(task)))
+        else:
+            histories += records.histories()
+    return [history for history in histories if not has_completed(history)]
 
 
-def _awaited(history: TaskRecords) -> list[TaskRecords]:
-    try:
-        return incomplete(history.folder.workspace, remaining(history))
-    except DamagedJobError:  # It may have been removed just now.
-        return incomplete(history.folder.workspace, remaining(history))
-
-
-def are_met(history: TaskRecords, host: Allocation, signals: Signals) -> bool:
-    """If not, the job has been sent back to wait, or barred."""
-    cleared = history.folder.request(history.number, "cleared")  # so that a sweep's tasks do not each read them all
+def wait_until_met(history: TaskRecords, allocation: Allocation, signals: Signals) -> bool:
+    """Return whether the job may start. If it may not, it has been sent back to the queue, or barred for good."""
+    # This file saves each task of a sweep from reading the records of all the other jobs.
+    cleared = history.folder.request(history.number, "cleared")
     while not cleared.exists():
         try:
-            waiting = _awaited(history)
-            alive = waiting and not any(other.recorded_ending for other in waiting) and host.alive(waiting)
-            waiting = waiting if alive else _awaited(history)
+            awaited, unfinished = _check_awaited(history, allocation)
         except ComputeAIError as error:
-            host.hand_over(Handover(barred=True, detail=error.title))
+            allocation.hand_over(Handover(barred=True, detail=error.title))
             return False
-        if not waiting:
+        if not awaited:
             cleared.touch()
-        elif not alive:
-            host.hand_over(Handover(barred=True, detail=f"{waiting[0].name} did not complete"))
+        elif not unfinished:
+            allocation.hand_over(Handover(barred=True, detail=f"{awaited[0].name} did not complete"))
             return False
-        elif host.slurm_id:
-            host.resubmit("afterany:" + ":".join(alive))
+        elif allocation.slurm_id:
+            allocation.resubmit("afterany:" + ":".join(unfinished))
             return False
         elif signals.wait_for_termination(0.5):
             return False
     return True
+
+
+def _check_awaited(history: TaskRecords, allocation: Allocation) -> tuple[list[TaskRecords], list[str]]:
+    """Return the tasks that have not completed and, if all may yet, the scheduler's names for those that it has."""
+    awaited = _read_awaited(history)
+    if awaited and not any(task.recorded_ending for task in awaited):
+        unfinished = allocation.find_unfinished(awaited)
+        if unfinished:
+            return awaited, unfinished
+    # The records are read again, since a task may have completed after they were first read.
+    return _read_awaited(history), []
+
+
+def _read_awaited(history: TaskRecords) -> list[TaskRecords]:
+    try:
+        return incomplete(history.folder.workspace, remaining(history))
+    except DamagedJobError:
+        # One of the jobs may have been removed just now, and is then marked as met.
+        return incomplete(history.folder.workspace, remaining(history))

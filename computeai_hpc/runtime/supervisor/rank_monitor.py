@@ -2,346 +2,331 @@
 
 import os
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 
-from computeai_hpc.common import files
-from computeai_hpc.runtime.channel import Hello, Launch, Note, Order, Peer, Report, Signals
+from computeai_hpc.common import log
+from computeai_hpc.runtime.channel import Hello, Note, Order, Peer, Report
 from computeai_hpc.runtime.checkpoints.monitor import CheckpointMonitor
-from computeai_hpc.runtime.supervisor import clock, completion, stacks
-from computeai_hpc.runtime.supervisor.allocations import Allocation
-from computeai_hpc.runtime.supervisor.batch_shell import Command
+from computeai_hpc.runtime.supervisor import clock, completion, launching, stacks
+from computeai_hpc.runtime.supervisor.attempt import Attempt
+from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
+from computeai_hpc.runtime.supervisor.completion import Completion
 from computeai_hpc.runtime.supervisor.launcher_pipes import LauncherPipes
 from computeai_hpc.runtime.supervisor.silence import Silence
+from computeai_hpc.runtime.supervisor.time_limit import TimeLimit
+from computeai_hpc.runtime.supervisor.timers import Timers
 from computeai_hpc.spec.plan import LAUNCHERS, Plan
-from computeai_hpc.storage.workspace.layout import AttemptFolder
-from computeai_hpc.storage.workspace.records import Cause, Event, Heartbeat, RankExit, Rendezvous, Stopping
+from computeai_hpc.storage.workspace.records import Cause, RankExit, Rendezvous
 
-SRUN_PATIENCE = 20
-AFTER_FAILURE = 5  # seconds from SIGTERM to SIGKILL for the other ranks
-LOCAL_KILL_WAIT = 30  # as Slurm's default
-RENDEZVOUS_PATIENCE = 30
-START_PATIENCE = 300  # A node's prolog may take minutes.
-_SHORTEST_START_PATIENCE = 10
+# All of these are in seconds.
+_KILL_WAIT = 30  # This lies between SIGTERM and SIGKILL, and is Slurm's default too.
+_KILL_WAIT_AFTER_FAILURE = 5
+_SRUN_TIMEOUT = 20
+_RENDEZVOUS_TIMEOUT = 30
+_START_TIMEOUT = 300  # A node's prolog may take minutes.
+_SHORTEST_START_TIMEOUT = 10
 _EXIT_TAKES = 5
 _ANSWER_TAKES = 10
-_ASK_AHEAD = 20  # Slurm is asked for the time left so much earlier, so that a slow answer costs no time to save.
-_PULSE_EVERY = 60
-_LEAD = 0.5  # the share of a service's time that is left when its successor is submitted
-_ASK_AGAIN_AFTER = 10  # at the least; it is looked after four times
-_LOOK_FOR_UPDATE_EVERY = 2
-_LAST_WORDS = 2  # kept back from the time limit, for the record and the requeue
+_LONGEST_STEP = 60
+
+
+def _expects_rendezvous(plan: Plan) -> bool:
+    """Return whether the ranks should connect to MASTER_PORT. If they never do, each trains alone."""
+    return plan.allocation.ranks > 1 and not plan.roles and LAUNCHERS[plan.program.launcher].meets_at_master
 
 
 class RankMonitor:
-    def __init__(
-        self,
-        plan: Plan,
-        host: Allocation,
-        attempt: AttemptFolder,
-        signals: Signals,
-        *,
-        launchers: list[Command],
-        began: float,
-        budget: float | None,
-        record: Callable[[Event], None],
-        launch: Callable[[list[Hello]], Launch],
-        monitor: CheckpointMonitor,
-        is_cancelled: Callable[[], bool],
-        wants_drill: bool,
-    ) -> None:
-        """`budget` is what is left of the total time, counted from `began`."""
-        self.cause: Cause | None = None
+    """Starts the launchers, and then acts on their reports, on signals and on timers with each call of `step`."""
+
+    def __init__(self, attempt: Attempt, commands: list[LauncherCommand], checkpoints: CheckpointMonitor) -> None:
+        self.folder = attempt.folder
+        self.timers = Timers()
+        self.stop_cause: Cause | None = None
         self.exits: list[RankExit] = []
         self.hellos: dict[int, Hello] = {}
         self.peers: list[Peer] = []
         self.silent_nodes: list[str] = []
         self.started_in_time: list[Hello] = []  # This is set when the other launchers are given up.
-        self._plan, self._host, self._attempt, self._signals = plan, host, attempt, signals
-        self._began, self._budget = began, budget
-        self._record, self._launch, self._monitor = record, launch, monitor
-        self._is_cancelled = is_cancelled
-        self._wants_drill = wants_drill
+        self._attempt = attempt
+        self._plan = attempt.plan
+        self._allocation = attempt.allocation
+        self._signals = attempt.signals
+        self._checkpoints = checkpoints
+        self._awaits_rendezvous = _expects_rendezvous(self._plan)
+        self._has_one_step = bool(self._allocation.slurm_id) and len(commands) == 1
         self._is_stalled = False
+        self._last_hello_at = clock.now()
+        self._printed_at = clock.now()
         self._saved_at = 0.0
-        self._answering: set[int] = set()  # The ranks that have been heard from since the order to kill.
-        self._heard_at = clock.now()  # When the last launcher started.
-        self._silence = Silence(attempt, monitor, began, record, self._order_look)
-        self._timers: dict[Callable[[], None], float] = {}
-        self._active_at = clock.now()
-        self._met = (
-            plan.allocation.ranks == 1 or bool(plan.roles) or not LAUNCHERS[plan.program.launcher].meets_at_master
-        )
-        self._has_one_step = bool(host.slurm_id) and len(launchers) == 1
-        self._pipes = LauncherPipes(launchers, signals.fd, self._hear, self._lose_launcher)
-        self._after(0, self._check_time)
-        self._after(1, self._pulse)
-        if host.slurm_id:
-            self._after(self._start_patience, self._check_start)
-        if plan.recovery.service == "deployment" and host.slurm_id:
-            self._after(_LOOK_FOR_UPDATE_EVERY, self._look_for_update)
+        self._answering: set[int] = set()  # These ranks have exited, or have confirmed the order to kill.
+        self._silence = Silence(self.folder, checkpoints, attempt.began, attempt.record, self._order_look)
+        time_limit = TimeLimit(attempt, self.timers, self._stop)
+        self._pipes = LauncherPipes(commands, self._signals.fd, self._take_report, self._note_failed_command)
+        self.timers.after(0, time_limit.check)
+        self.timers.after(1, self._beat)
+        if self._allocation.slurm_id:
+            self.timers.after(self._start_timeout, self._check_start)
+        attempt.lifecycle.start_watching(self)
 
     @property
-    def running(self) -> bool:
+    def are_running(self) -> bool:
         return self._pipes.are_open
 
     @property
-    def said(self) -> str:
-        """Return what srun itself has printed."""
-        return self._pipes.said
-
-    def step(self, most: float = 60) -> None:
-        due = min(self._timers.values(), default=float("inf")) - clock.now()
-        self._pipes.read(max(0, min(due, most)))
-        self.take_signals()
-        for action, when in list(self._timers.items()):
-            if when <= clock.now() and action in self._timers:
-                del self._timers[action]
-                action()
-
-    def take_signals(self) -> None:
-        before = self._signals.terminated
-        numbers = self._signals.take()
-        if signal.SIGUSR1 in numbers and self._host.slurm_id is None:  # `requeue` without Slurm
-            self._stop(Cause.REQUEUED, LOCAL_KILL_WAIT)
-        if signal.SIGUSR2 in numbers:  # `cancel` of one task of a pack
-            self._after(0, self._pulse)
-        if self._signals.terminated and not before:
-            self._interrupted()
-
-    def _lose_launcher(self, pid: int) -> None:
-        # srun ends the other ranks of a killed launcher, but only in its own step.
-        if self._has_one_step:
-            return
-        for hello in () if self._host.slurm_id else self.hellos.values():
-            if hello.pid == pid:
-                with suppress(ProcessLookupError):
-                    os.killpg(hello.group, signal.SIGKILL)
-        self._stop(Cause.LOST, AFTER_FAILURE)
-
-    def _hear(self, rank: int, report: Report) -> None:
-        match report:
-            case Hello():
-                self.hellos[rank] = report
-                self._heard_at = clock.now()
-                if len(self.hellos) == self._plan.allocation.ranks and self.cause is None:
-                    self._start_ranks()
-            case Note(what="signalled") if self.cause is None:
-                self._interrupted()
-            case Note(what="met") if not self._met:
-                self._met = True
-                self._record(Rendezvous(met=True))
-            # What the ranks print once they are being stopped is no sign of life.
-            case Note(what="active") if self.cause is None and not self._is_stalled:
-                self._active_at = clock.now()
-                self._silence.note_life()
-            case Note(what="memory-kill"):
-                self._silence.note_memory_kill(self.hellos[rank].node_name)
-            case Note(what="heard"):
-                self._answering.add(rank)
-            case RankExit():
-                self._answering.add(rank)
-                self.exits.append(report)
-                if len(self.exits) == self._plan.allocation.ranks:
-                    self._pipes.tell(Order(what="leave"))
-                    self._after(SRUN_PATIENCE, self._check_on_srun)
-                if self.cause is None:
-                    self._judge(report)
-
-    def _judge(self, last: RankExit) -> None:
-        if self._plan.roles or self._plan.end_after:
-            verdict = completion.verdict(self._plan, self.exits)
-        else:
-            verdict = False if last.code else None
-        if verdict and len(self.exits) < self._plan.allocation.ranks:
-            self._stop(Cause.COMPLETED, LOCAL_KILL_WAIT)
-        elif last.code or verdict is False:
-            # A rank may die of a peer's preemption before it hears of its own.
-            cause = self._host.interruption()
-            if cause:
-                self._stop(cause, None)
-            elif self._attempt.requeue_asked.exists():
-                self._stop(Cause.REQUEUED, AFTER_FAILURE)
-            elif verdict is False:
-                self._stop(Cause.CRASHED, AFTER_FAILURE)
-
-    def _start_ranks(self) -> None:
-        launch = self._launch([self.hellos[rank] for rank in sorted(self.hellos)])
-        self.peers = launch.peers
-        self._pipes.tell(launch)
-        self._active_at = clock.now()
-        self._after(RENDEZVOUS_PATIENCE, self.note_if_apart)
-        if self._plan.recovery.stall_seconds:
-            self._after(0, self._check_stall)
-        if not self._plan.recovery.service:
-            self._after(0, self._check_silence)
-        if self._wants_drill:
-            self._after(0, self._check_drill)
+    def have_all_started(self) -> bool:
+        return len(self.hellos) == self._plan.allocation.ranks
 
     @property
-    def _start_patience(self) -> float:
-        stall = self._plan.recovery.stall_seconds or START_PATIENCE
-        return min(max(stall, _SHORTEST_START_PATIENCE), START_PATIENCE)
-
-    def _check_start(self) -> None:
-        """Give up on launchers that never start, as on a node whose mount hangs."""
-        if self.launched or self.cause:
-            return
-        left = self._heard_at + self._start_patience - clock.now()
-        if left > 0:
-            self._after(left, self._check_start)
-        elif not self.hellos and self._srun_may_not_have_begun():
-            self._after(self._start_patience, self._check_start)
-        else:
-            self.started_in_time = list(self.hellos.values())
-            self._stop(Cause.BAD_NODE, AFTER_FAILURE)
-
-    def _srun_may_not_have_begun(self) -> bool:
-        if self._plan.program.has_batch_shell or "retrying" in self.said:
-            return True
-        self._host.interruption()
-        return not self._host.answered
-
-    def _check_silence(self) -> None:
-        if self.cause is None:
-            self._after(self._silence.check(), self._check_silence)
-
-    def _check_drill(self) -> None:
-        if self.cause is None and self._monitor.is_ready_for_drill:
-            self._stop(Cause.DRILL, self._plan.recovery.save_seconds)
-        elif self.cause is None:
-            self._after(0.2, self._check_drill)
-
-    def _interrupted(self) -> None:
-        """With no other explanation, a SIGTERM is somebody's `scancel --signal` or `kill`."""
-        # If the controller is silent, guess that which can be undone: it is asked again before any requeue.
-        cause = self._host.interruption() or (Cause.CANCELLED if self._host.answered else Cause.PREEMPTED)
-        if self.cause is not None and cause is Cause.CANCELLED:
-            self.cause = None
-        # Slurm kills the ranks in its own time, once it has begun to end the job.
-        by_slurm = self._host.slurm_id and (self._signals.terminated or cause is not Cause.CANCELLED)
-        self._stop(cause, None if by_slurm else LOCAL_KILL_WAIT)
-
-    def _stop(self, cause: Cause, kill_after: float | None) -> None:
-        if self.cause is None:
-            self.cause = cause
-            self._record(Stopping(cause=cause))
-            # Late enough for Slurm's own SIGTERM to have reached every node, so that no rank gets two.
-            self._after(0 if kill_after else 1, self._order_stop)
-        if kill_after is not None:
-            self._after(kill_after, self._order_kill)
-
-    def _order_stop(self) -> None:
-        self._pipes.tell(Order(what="stop"))
-
-    def _order_look(self, number: int) -> None:
-        self._pipes.tell(Order(what="look", look=number))
-
-    def _order_kill(self) -> None:
-        self._pipes.tell(Order(what="kill"))
-        self._after(_EXIT_TAKES, self._abandon_if_all_answer)
-        self._after(_ANSWER_TAKES, self._abandon_silent_nodes)
-
-    def _nodes_without_answer(self) -> list[str]:
-        nodes = {hello.node_name for hello in self.hellos.values()}
-        return sorted(nodes - {self.hellos[rank].node_name for rank in self._answering & self.hellos.keys()})
-
-    def _abandon_if_all_answer(self) -> None:
-        if not self._nodes_without_answer():
-            self._pipes.abandon()
-
-    def _abandon_silent_nodes(self) -> None:
-        """Slurm takes minutes to notice a dead node, and the other ranks have lost it long before."""
-        nodes = self._nodes_without_answer()
-        # If our own node is among them, it is rather the file system that holds up the launchers.
-        if self.running and self._host.slurm_id and os.environ.get("SLURMD_NODENAME") not in nodes:
-            self.silent_nodes = nodes
-        self._pipes.abandon()
-
-    def _check_on_srun(self) -> None:
-        """Launchers may still be tidying up. Or srun waits for a controller that is down, as that of 26.05 does."""
-        self._host.interruption()
-        if self._host.answered:
-            self._after(10 * SRUN_PATIENCE, self._check_on_srun)
-        else:
-            self._pipes.abandon()
-
-    def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        self._timers[action] = min(clock.now() + seconds, self._timers.get(action, float("inf")))
-
-    def _check_time(self) -> None:
-        budget = self._budget and self._budget - (clock.now() - self._began)
-        allocated = self._host.seconds_left()
-        is_deployment = self._plan.recovery.service == "deployment"
-        if is_deployment and allocated and (budget or float("inf")) > allocated + self._plan.recovery.save_seconds:
-            # Early costs nothing, since this job ends as soon as the next is ready, and the queue may be long.
-            self._after(allocated * (1 - _LEAD), self._call_successor)
-        limits = [seconds for seconds in (allocated, budget) if seconds is not None]
-        if not limits:
-            return
-        left = min(limits)
-        save = self._plan.recovery.save_seconds
-        last_words = min(_LAST_WORDS, save / 10)
-        until_stop = left - last_words - save
-        if until_stop > _ASK_AHEAD + 1:
-            self._after(until_stop - _ASK_AHEAD, self._check_time)
-        else:
-            ends_at = clock.now() + left - last_words
-            self._after(until_stop, lambda: self._stop(Cause.TIME_LIMIT, max(ends_at - clock.now(), 0.1)))
-
-    def _look_for_update(self) -> None:
-        if self._attempt.successor_asked.exists():
-            self._call_successor()
-        else:
-            self._after(_LOOK_FOR_UPDATE_EVERY, self._look_for_update)
-
-    def _call_successor(self) -> None:
-        if self.cause is None and not self._host.call_successor():
-            self._after(max(_ASK_AGAIN_AFTER, (self._plan.allocation.seconds or 0) * _LEAD / 4), self._call_successor)
-
-    def _check_stall(self) -> None:
-        patience = self._plan.recovery.stall_seconds or 0
-        interval = max(patience / 10, 1)
-        # Files are looked at only while nothing is printed, and a change is dated by the look that finds it.
-        if clock.now() - self._active_at > interval:
-            self._saved_at = self._monitor.last_sign_of_life()
-        left = max(self._active_at, self._saved_at) + patience - clock.now()
-        if left > 0:
-            self._after(min(left, interval), self._check_stall)
-        elif self.cause is None:
-            self._pipes.tell(Order(what="dump"))
-            self._silence.look()
-            self._silence.declare()
-            self._timers.pop(self._check_silence, None)
-            self._is_stalled = True
-            self._after(stacks.ANSWER_TAKES, lambda: self._stop(Cause.STALLED, AFTER_FAILURE))
-
-    def _pulse(self) -> None:
-        seconds = clock.now() - self._began
-        with suppress(OSError):
-            files.replace(self._attempt.pulse, Heartbeat(seconds=seconds))
-            if self._is_cancelled():  # for when `cancel` could not reach Slurm
-                self._stop(Cause.CANCELLED, LOCAL_KILL_WAIT)
-        self._after(min(1 + seconds / 10, _PULSE_EVERY), self._pulse)
-
-    def note_if_apart(self) -> None:
-        if not self._met:
-            self._record(Rendezvous(met=False))
-
-    @property
-    def is_terminated(self) -> bool:
-        return self._signals.terminated
+    def srun_output(self) -> str:
+        """Return the end of what srun itself has printed."""
+        return self._pipes.other_output
 
     @property
     def memory_kill_on(self) -> str | None:
         """Return the node on which a process was killed for memory, if the ranks have been silent since."""
         return self._silence.recorded.memory_kill_on
 
-    @property
-    def launched(self) -> bool:
-        return len(self.hellos) == self._plan.allocation.ranks
+    def step(self) -> None:
+        """Wait for a report, a signal or a timer, and act on it."""
+        self._pipes.read(min(self.timers.seconds_until_next(), _LONGEST_STEP))
+        self.take_signals()
+        self.timers.run_due()
 
     def close(self) -> None:
-        while self.running:
+        """Wait until the launchers have ended or have been given up."""
+        while self.are_running:
             self.step()
         self._pipes.close()
+
+    def take_signals(self) -> None:
+        was_terminated = self._signals.terminated
+        numbers = self._signals.take()
+        if signal.SIGUSR1 in numbers and self._allocation.slurm_id is None:  # `requeue` sends this without Slurm.
+            self._stop(Cause.REQUEUED, _KILL_WAIT)
+        if signal.SIGUSR2 in numbers:  # `cancel` sends this for one task of a pack.
+            self.timers.after(0, self._beat)
+        if self._signals.terminated and not was_terminated:
+            self._stop_after_sigterm()
+
+    def record_missed_rendezvous(self) -> None:
+        """Record that the ranks have not connected to one another, if they should have."""
+        if self._awaits_rendezvous:
+            self._attempt.record(Rendezvous(met=False))
+
+    def _take_report(self, rank: int, report: Report) -> None:
+        match report:
+            case Hello():
+                self._take_hello(rank, report)
+            case Note():
+                self._take_note(rank, report)
+            case RankExit():
+                self._take_exit(rank, report)
+
+    def _take_hello(self, rank: int, hello: Hello) -> None:
+        self.hellos[rank] = hello
+        self._last_hello_at = clock.now()
+        if self.have_all_started and self.stop_cause is None:
+            self._start_ranks()
+
+    def _take_note(self, rank: int, note: Note) -> None:
+        match note.what:
+            case "signalled" if self.stop_cause is None:
+                log.debug("The launcher of rank %d has received SIGTERM.", rank)
+                self._stop_after_sigterm()
+            case "met" if self._awaits_rendezvous:
+                self._awaits_rendezvous = False
+                self._attempt.record(Rendezvous(met=True))
+            # What the ranks print once they are being stopped is no sign of life.
+            case "active" if self.stop_cause is None and not self._is_stalled:
+                self._printed_at = clock.now()
+                self._silence.note_life()
+            case "memory-kill":
+                self._silence.note_memory_kill(self.hellos[rank].node_name)
+            case "heard":
+                self._answering.add(rank)
+
+    def _take_exit(self, rank: int, rank_exit: RankExit) -> None:
+        self._answering.add(rank)
+        self.exits.append(rank_exit)
+        if len(self.exits) == self._plan.allocation.ranks:
+            self._pipes.send(Order(what="leave"))
+            self.timers.after(_SRUN_TIMEOUT, self._check_on_srun)
+        if self.stop_cause is not None:
+            return
+        result = completion.judge_after_exit(self._plan, self.exits)
+        if result is Completion.SUCCEEDED and len(self.exits) < self._plan.allocation.ranks:
+            self._stop(Cause.COMPLETED, _KILL_WAIT)
+        elif rank_exit.code or result is Completion.FAILED:
+            self._react_to_failed_rank(has_attempt_failed=result is Completion.FAILED)
+
+    def _react_to_failed_rank(self, has_attempt_failed: bool) -> None:
+        # A rank may die of a peer's preemption before it hears of its own.
+        self._allocation.refresh()
+        if self._allocation.interruption:
+            self._stop(self._allocation.interruption, None)
+        elif self.folder.requeue_asked.exists():
+            self._stop(Cause.REQUEUED, _KILL_WAIT_AFTER_FAILURE)
+        elif has_attempt_failed:
+            self._stop(Cause.CRASHED, _KILL_WAIT_AFTER_FAILURE)
+
+    def _note_failed_command(self, pid: int) -> None:
+        """Stop the ranks after a launcher, or an srun, has died."""
+        # srun ends the other ranks of a killed launcher, but only in its own step.
+        if self._has_one_step:
+            return
+        if not self._allocation.slurm_id:
+            for hello in self.hellos.values():
+                if hello.pid == pid:
+                    with suppress(ProcessLookupError):
+                        os.killpg(hello.group, signal.SIGKILL)
+        self._stop(Cause.LOST, _KILL_WAIT_AFTER_FAILURE)
+
+    def _start_ranks(self) -> None:
+        launch = launching.make_launch_order(self._attempt, [self.hellos[rank] for rank in sorted(self.hellos)])
+        self.peers = launch.peers
+        self._pipes.send(launch)
+        log.debug("Ranks launched: %d.", len(self.hellos))
+        self._printed_at = clock.now()
+        self.timers.after(_RENDEZVOUS_TIMEOUT, self.record_missed_rendezvous)
+        if self._plan.recovery.stall_seconds:
+            self.timers.after(0, self._check_stall)
+        if self._attempt.lifecycle.reports_silence:
+            self.timers.after(0, self._check_silence)
+        if self._plan.recovery.drill and not self._has_had_drill():
+            self.timers.after(0, self._check_drill)
+
+    @property
+    def _start_timeout(self) -> float:
+        stall_seconds = self._plan.recovery.stall_seconds or _START_TIMEOUT
+        return min(max(stall_seconds, _SHORTEST_START_TIMEOUT), _START_TIMEOUT)
+
+    def _check_start(self) -> None:
+        """Give up on launchers that never start, as on a node whose mount hangs."""
+        if self.have_all_started or self.stop_cause:
+            return
+        left = self._last_hello_at + self._start_timeout - clock.now()
+        if left > 0:
+            self.timers.after(left, self._check_start)
+        elif not self.hellos and (self._is_srun_held_up() or not self._is_controller_answering()):
+            self.timers.after(self._start_timeout, self._check_start)
+        else:
+            self.started_in_time = list(self.hellos.values())
+            self._stop(Cause.BAD_NODE, _KILL_WAIT_AFTER_FAILURE)
+
+    def _is_srun_held_up(self) -> bool:
+        """Return whether srun may still be waiting for --setup-once, or for its step to be created."""
+        return self._plan.program.has_batch_shell or "retrying" in self.srun_output
+
+    def _is_controller_answering(self) -> bool:
+        self._allocation.refresh()
+        return self._allocation.has_answered
+
+    def _check_silence(self) -> None:
+        if self.stop_cause is None:
+            pause = self._silence.check()
+            self.timers.after(pause, self._check_silence)
+
+    def _check_stall(self) -> None:
+        """Stop the ranks once they have neither printed nor saved for --stall-timeout."""
+        timeout = self._plan.recovery.stall_seconds or 0
+        interval = max(timeout / 10, 1)
+        # Files are looked at only while nothing is printed, and a change is dated by the look that finds it.
+        if clock.now() - self._printed_at > interval:
+            self._saved_at = self._checkpoints.last_sign_of_life()
+        left = max(self._printed_at, self._saved_at) + timeout - clock.now()
+        if left > 0:
+            self.timers.after(min(left, interval), self._check_stall)
+        elif self.stop_cause is None:
+            self._pipes.send(Order(what="dump"))
+            self._silence.ask_for_stacks()
+            self._silence.record_silence()
+            self.timers.cancel(self._check_silence)
+            self._is_stalled = True
+            self.timers.after(stacks.ANSWER_TAKES, lambda: self._stop(Cause.STALLED, _KILL_WAIT_AFTER_FAILURE))
+
+    def _has_had_drill(self) -> bool:
+        history = self._attempt.history
+        return any(one.ended and one.ended.cause is Cause.DRILL for one in history.attempts_of(history.number))
+
+    def _check_drill(self) -> None:
+        """Interrupt the ranks on purpose, once they have something to resume from."""
+        if self.stop_cause is not None:
+            return
+        if self._checkpoints.is_ready_for_drill:
+            self._stop(Cause.DRILL, self._plan.recovery.save_seconds)
+        else:
+            self.timers.after(0.2, self._check_drill)
+
+    def _beat(self) -> None:
+        """Write the heartbeat, and look in the records for a `cancel` that could not reach Slurm."""
+        with log.on_error("The heartbeat could not be written, or the job's requests could not be read.", OSError):
+            self._attempt.write_heartbeat()
+            if self._attempt.is_cancelled():
+                self._stop(Cause.CANCELLED, _KILL_WAIT)
+        self.timers.after(self._attempt.heartbeat_interval, self._beat)
+
+    def _stop_after_sigterm(self) -> None:
+        cause = self._explain_sigterm()
+        if cause is Cause.CANCELLED:
+            # A cancellation overrides any earlier cause.
+            self.stop_cause = None
+        # Once Slurm has begun to end the job, it kills the ranks in its own time.
+        is_ended_by_slurm = self._allocation.slurm_id and (self._signals.terminated or cause is not Cause.CANCELLED)
+        self._stop(cause, None if is_ended_by_slurm else _KILL_WAIT)
+
+    def _explain_sigterm(self) -> Cause:
+        self._allocation.refresh()
+        if self._allocation.interruption:
+            return self._allocation.interruption
+        if self._allocation.has_answered:
+            # Slurm has done nothing, so this was somebody's `scancel --signal` or `kill`.
+            return Cause.CANCELLED
+        # The controller is silent, so guess the cause that can be undone. It is asked again before any requeue.
+        return Cause.PREEMPTED
+
+    def _stop(self, cause: Cause, kill_after: float | None) -> None:
+        """Have the ranks stop, and kill them after so many seconds. With None, Slurm does the killing."""
+        if self.stop_cause is None:
+            self.stop_cause = cause
+            self._attempt.record_stopping(cause)
+            # Slurm's own SIGTERM needs a second to reach every node, and no rank may get two.
+            self.timers.after(0 if kill_after else 1, self._order_stop)
+        if kill_after is not None:
+            self.timers.after(kill_after, self._order_kill)
+
+    def _order_stop(self) -> None:
+        self._pipes.send(Order(what="stop"))
+
+    def _order_look(self, number: int) -> None:
+        self._pipes.send(Order(what="look", look=number))
+
+    def _order_kill(self) -> None:
+        self._pipes.send(Order(what="kill"))
+        log.debug("The launchers have been ordered to kill their ranks.")
+        self.timers.after(_EXIT_TAKES, self._abandon_if_all_answer)
+        self.timers.after(_ANSWER_TAKES, self._abandon_silent_nodes)
+
+    def _list_nodes_without_answer(self) -> list[str]:
+        nodes = {hello.node_name for hello in self.hellos.values()}
+        answering = {hello.node_name for rank, hello in self.hellos.items() if rank in self._answering}
+        return sorted(nodes - answering)
+
+    def _abandon_if_all_answer(self) -> None:
+        if not self._list_nodes_without_answer():
+            self._pipes.abandon()
+
+    def _abandon_silent_nodes(self) -> None:
+        """Stop waiting for nodes that do not answer. Slurm takes minutes to notice that a node is dead."""
+        nodes = self._list_nodes_without_answer()
+        # If the supervisor's own node is among them, it is rather the file system that holds up the launchers.
+        if self.are_running and self._allocation.slurm_id and os.environ.get("SLURMD_NODENAME") not in nodes:
+            self.silent_nodes = nodes
+        self._pipes.abandon()
+
+    def _check_on_srun(self) -> None:
+        """Stop waiting for an srun that outlives its ranks because the controller is down, as that of 26.05 does."""
+        if self._is_controller_answering():
+            # The launchers may still be tidying up.
+            self.timers.after(10 * _SRUN_TIMEOUT, self._check_on_srun)
+        else:
+            self._pipes.abandon()

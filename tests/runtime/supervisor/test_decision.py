@@ -1,6 +1,7 @@
 import pytest
 
-from computeai_hpc.runtime.supervisor.decision import AttemptCounts, decide
+from computeai_hpc.runtime.supervisor.decision import AttemptCounts, DecisionRules, decide
+from computeai_hpc.runtime.supervisor.lifecycles.service import ServiceLifecycle
 from computeai_hpc.spec.plan import Recovery
 from computeai_hpc.storage.workspace.records import Cause
 
@@ -25,5 +26,20 @@ from computeai_hpc.storage.workspace.records import Cause
     ],
 )
 def test_table(causes, seconds, progressed, policy, outcome, limit):
-    tally = AttemptCounts(list(map(Cause, causes.split())), seconds, progressed)
-    assert decide(tally, Recovery(**policy)) == (outcome, limit)
+    counts = AttemptCounts(list(map(Cause, causes.split())), seconds, progressed)
+    assert decide(counts, Recovery(**policy), DecisionRules()) == (outcome, limit)
+
+
+@pytest.mark.parametrize(
+    ("causes", "seconds", "policy", "outcome", "limit"),
+    [
+        ("time-limit", 0, {}, "done", "total-time"),
+        ("time-limit", 0, {"slices": True}, "again", None),
+        ("preempted", 900, {"total_seconds": 1000, "enabled": False}, "done", "total-time"),
+        ("crashed handed-over crashed", 0, {"retries": 1}, "again", None),
+        ("handed-over crashed crashed", 0, {"retries": 1}, "failed", "retries"),
+    ],
+)
+def test_the_rules_of_a_service(causes, seconds, policy, outcome, limit):
+    counts = AttemptCounts(list(map(Cause, causes.split())), seconds, progressed=False)
+    assert decide(counts, Recovery(**policy), ServiceLifecycle.rules) == (outcome, limit)

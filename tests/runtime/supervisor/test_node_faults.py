@@ -34,13 +34,13 @@ BECAUSE = "\nThe above exception was the direct cause of the following exception
     ],
 )
 def test_whose_fault_it_is(tail, kind):
-    fault = node_faults.in_output(RankExit(rank=0, host="h", code=1, tail=tail), "n1", has_gpus=True)
+    fault = node_faults.find_in_output(RankExit(rank=0, host="h", code=1, tail=tail), "n1", has_gpus=True)
     assert (fault and fault.kind) == kind
 
 
 def test_a_job_with_no_gpus_misses_none():
     failure = RankExit(rank=0, host="h", code=1, tail="RuntimeError: No CUDA GPUs are available")
-    assert node_faults.in_output(failure, "n1", has_gpus=False) is None
+    assert node_faults.find_in_output(failure, "n1", has_gpus=False) is None
 
 
 @pytest.mark.parametrize(
@@ -58,29 +58,29 @@ def test_a_job_with_no_gpus_misses_none():
 )
 def test_which_faults_have_followed_a_job(runs, count):
     runs = [EndedAttempt(kind and NodeFault(kind=Fault(kind), nodes=["n"]), *rest) for kind, *rest in runs]
-    assert node_faults.in_a_row(runs) == count
+    assert node_faults.count_in_a_row(runs) == count
 
 
 @pytest.mark.parametrize(("nodes", "count"), [("n1 n2 n3", 3), ("n1 n1 n2", 2), ("n1 n2 n1 n1", 3)])
 def test_it_is_different_nodes_that_count(nodes, count):
     runs = [EndedAttempt(NodeFault(kind=Fault.GPU, nodes=[node]), 9, False) for node in nodes.split()]
-    assert node_faults.in_a_row(runs) == count
+    assert node_faults.count_in_a_row(runs) == count
 
 
 def test_a_script_that_hides_its_own_gpus_blames_no_node():
     failure = RankExit(rank=0, host="h", code=1, tail="RuntimeError: No CUDA GPUs are available", has_its_gpus=True)
-    assert node_faults.in_output(failure, "n1", has_gpus=True) is None
+    assert node_faults.find_in_output(failure, "n1", has_gpus=True) is None
 
 
 def test_a_warning_of_a_rank_that_we_stopped_blames_no_node():
     tail = "Failed to initialize NVML: Driver/library version mismatch"
-    assert node_faults.in_output(RankExit(rank=1, host="h", code=-15, tail=tail, stopped=True), "n1", True) is None
+    assert node_faults.find_in_output(RankExit(rank=1, host="h", code=-15, tail=tail, stopped=True), "n1", True) is None
 
 
 @pytest.mark.parametrize(("seconds", "count"), [(9, 3), (86400, 1)])
 def test_a_service_needs_no_checkpoint_to_have_run_soundly(seconds, count):
     runs = [EndedAttempt(NodeFault(kind=Fault.GPU, nodes=[node]), seconds, False) for node in ("n1", "n2", "n3")]
-    assert node_faults.in_a_row(runs, is_service=True) == count
+    assert node_faults.count_in_a_row(runs, saves_checkpoints=False) == count
 
 
 def test_a_build_for_nvidia_on_another_makers_node_blames_no_node(monkeypatch, tmp_path):
