@@ -2,11 +2,12 @@
 
 import shutil
 import time
-from contextlib import suppress
 
 import msgspec
 
+from computeai_hpc.cluster import query_cache
 from computeai_hpc.cluster.schedulers.slurm import load
+from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, Partition
 from computeai_hpc.cluster.schedulers.slurm.load import GpuPool
 from computeai_hpc.cluster.site.site import FACTS_LIFETIME, Site
 from computeai_hpc.common import files
@@ -14,6 +15,8 @@ from computeai_hpc.errors import ComputeAIError
 
 
 class ClusterLoad(msgspec.Struct, frozen=True, kw_only=True):
+    """How busy the cluster is. After an error, the numbers are those of the last answer."""
+
     asked: float = 0
     answered: float | None = None
     pools: list[GpuPool] = []
@@ -22,7 +25,9 @@ class ClusterLoad(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
-    load: ClusterLoad | None  # None without Slurm
+    """The cluster's load, and the space on the workspace's disk."""
+
+    load: ClusterLoad | None  # It is None without Slurm.
     workspace: str
     disk_used: int
     disk_size: int
@@ -33,53 +38,59 @@ class SubmitChoices(msgspec.Struct, frozen=True, kw_only=True):
     """The choices for a new job."""
 
     cluster: str
-    gpu_types: dict[str, list[str]]  # by partition
+    gpu_types: dict[str, list[str]]  # Those of each partition.
     time_limits: dict[str, int | None]
     default_partition: str | None
 
 
 def offer(site: Site) -> SubmitChoices:
+    """Return the partitions, GPU types and time limits that a form for a new job offers."""
     cluster = site.cluster(FACTS_LIFETIME)
     site.remember_facts()
-    found = {
-        p.name: sorted({name for kind in cluster.nodes_in([p]) for name, _ in kind.gpus if name})
-        for p in cluster.partitions
-    }
     return SubmitChoices(
         cluster=cluster.name,
-        gpu_types={name: list(site.profile.gpu_types) or types for name, types in found.items()},
+        gpu_types={partition.name: _list_gpu_types(site, cluster, partition) for partition in cluster.partitions},
         time_limits={partition.name: partition.max_seconds for partition in cluster.partitions},
         default_partition=next((partition.name for partition in cluster.partitions if partition.default), None),
     )
 
 
-def _load(site: Site, cached_only: bool) -> ClusterLoad:
-    """Two queries at half the queue's pace, so that both together stay within the site's interval."""
-    path = site.cached("load")
-    known = files.read_if_whole(path, ClusterLoad) or ClusterLoad()
-    if cached_only or abs(time.time() - known.asked) < 2 * site.query_interval:
-        return known
-    known = msgspec.structs.replace(known, asked=time.time())
-    with suppress(OSError):  # so that other windows do not ask meanwhile
-        files.replace(path, known)
-    try:
-        known = ClusterLoad(
-            asked=known.asked, answered=time.time(), pools=load.pools(site.environ), waiting=load.waiting(site.environ)
-        )
-    except ComputeAIError as error:
-        known = msgspec.structs.replace(known, error=error.detail or error.title)
-    with suppress(OSError):
-        files.replace(path, known)
-    return known
-
-
 def capacity(site: Site, cached_only: bool) -> Capacity:
+    """Return the cluster's load and the workspace's disk space. If `cached_only`, Slurm is not asked."""
     root = site.create_workspace().root
     disk = shutil.disk_usage(root)
     return Capacity(
-        load=_load(site, cached_only) if site.scheduler.has_queue else None,
+        load=_read_load(site, cached_only) if site.scheduler.has_queue else None,
         workspace=str(root),
         disk_used=disk.used,
         disk_size=disk.used + disk.free,
         purge_days=site.profile.purge_days,
     )
+
+
+def _list_gpu_types(site: Site, cluster: ClusterFacts, partition: Partition) -> list[str]:
+    if site.profile.gpu_types:
+        return list(site.profile.gpu_types)
+    return sorted({name for kind in cluster.nodes_in([partition]) for name, _ in kind.gpus if name})
+
+
+def _read_load(site: Site, cached_only: bool) -> ClusterLoad:
+    path = site.cached("load")
+    cached = files.read_if_whole(path, ClusterLoad) or ClusterLoad()
+    # The load takes two queries, so it is asked for at half the queue's pace.
+    if cached_only or abs(time.time() - cached.asked) < 2 * site.query_interval:
+        return cached
+    # The time is stored first, so that other windows do not ask meanwhile.
+    cached = msgspec.structs.replace(cached, asked=time.time())
+    query_cache.store(path, cached)
+    try:
+        latest = ClusterLoad(
+            asked=cached.asked,
+            answered=time.time(),
+            pools=load.query_pools(site.environ),
+            waiting=load.count_waiting(site.environ),
+        )
+    except ComputeAIError as error:
+        latest = msgspec.structs.replace(cached, error=error.detail or error.title)
+    query_cache.store(path, latest)
+    return latest

@@ -6,42 +6,64 @@ from collections.abc import Mapping
 from computeai_hpc.cluster import quota
 from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import tres
+from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.spec.plan import Cost, Plan, Resources
 
 
-def hourly(amounts: Mapping[str, float], prices: Mapping[str, float]) -> float:
-    """A GPU whose type has a price costs that, and any other the price of "gpu"."""
-    typed = {name: amount for name, amount in amounts.items() if name.startswith("gpu:") and name in prices}
-    counted = {name: amounts.get(name, 0) for name in ("cpu", "shard", "mps")}
-    counted |= typed | {"gpu": max(0, amounts.get("gpu", 0) - sum(typed.values())), "mem": amounts.get("mem", 0) / 1024}
-    return sum(amount * prices.get(name, 0) for name, amount in counted.items())
+def price_hour(amounts: Mapping[str, float], prices: Mapping[str, float]) -> float:
+    """Return the price of these resources for an hour. A GPU whose type has no price costs the price of "gpu"."""
+    priced_types = {name: amount for name, amount in amounts.items() if name.startswith("gpu:") and name in prices}
+    charged = {name: amounts.get(name, 0) for name in ("cpu", "shard", "mps")} | priced_types
+    charged["gpu"] = max(0, amounts.get("gpu", 0) - sum(priced_types.values()))
+    charged["mem"] = amounts.get("mem", 0) / 1024  # Memory is counted in MB, and priced by the GB.
+    return sum(amount * prices.get(name, 0) for name, amount in charged.items())
 
 
 def most_hourly(site: Site, asked: Resources, whole_nodes: bool = False) -> float:
-    """Whatever the request leaves to Slurm is taken at its dearest."""
-    cluster, prices, amounts = site.cluster(), site.profile.prices, quota.needs([asked])
+    """Return the most that an hour of this request can cost. Whatever it leaves to Slurm is taken at its dearest."""
+    cluster = site.cluster()
+    prices = site.profile.prices
     partitions = cluster.partitions_for(asked.partition)
-    kinds = [kind for kind in cluster.nodes_in(partitions) if not asked.gpus or kind.gpus_of(asked.gpu_type)]
-    nodes, costs = asked.nodes or asked.ranks, []
-    per_cpu = max((partition.default_memory_per_cpu or 0 for partition in partitions), default=0)
-    for kind in kinds:
-        own: tres.Amounts = {name: amount for name, amount in amounts.items() if not name.startswith("gpu:")}
-        if whole_nodes or any(partition.whole_nodes for partition in partitions):
-            own |= {"cpu": kind.cpus * nodes, "gpu": kind.gpus_of(None) * nodes}
-        own["mem"] = own["mem"] or own["cpu"] * per_cpu or kind.memory_mb * nodes
-        types = [asked.gpu_type] if asked.gpu_type else [name for name, _ in kind.gpus] or [""]
-        costs += [hourly(own | {f"gpu:{name.lower()}": own["gpu"]}, prices) for name in types]
-    return max(costs, default=hourly(amounts, prices))
+    whole_nodes = whole_nodes or any(partition.whole_nodes for partition in partitions)
+    memory_per_cpu = max((partition.default_memory_per_cpu or 0 for partition in partitions), default=0)
+    costs = []
+    for kind in cluster.nodes_in(partitions):
+        if asked.gpus and not kind.gpus_of(asked.gpu_type):
+            continue
+        amounts = _estimate_allocation(asked, kind, whole_nodes, memory_per_cpu)
+        for gpu_type in _list_possible_types(asked, kind):
+            costs.append(price_hour(amounts | {f"gpu:{gpu_type.lower()}": amounts["gpu"]}, prices))
+    return max(costs, default=price_hour(quota.needs([asked]), prices))
 
 
 def most(site: Site, plan: Plan) -> Cost | None:
-    """Of all its tasks and attempts. None where nothing has a price."""
+    """Return the most that all the job's tasks and attempts can cost, or None if that cannot be priced."""
     seconds = plan.recovery.total_seconds if plan.recovery.enabled else plan.allocation.seconds
     if not site.profile.prices or not seconds or not make_scheduler(plan.scheduler).has_accounts:
         return None
-    rate = sum(
-        most_hourly(site, part, "--exclusive" in plan.directives) for part in plan.components or [plan.allocation]
-    )
-    hours = math.ceil(seconds / 60) / 60 * (len(plan.array.tasks) if plan.array else 1)
+    is_exclusive = "--exclusive" in plan.directives
+    rate = sum(most_hourly(site, part, is_exclusive) for part in plan.components or [plan.allocation])
+    tasks = len(plan.array.tasks) if plan.array else 1
+    minutes = math.ceil(seconds / 60)
+    hours = minutes / 60 * tasks
     return Cost(hourly=rate, hours=hours, most=rate * hours, currency=site.profile.currency)
+
+
+def _estimate_allocation(asked: Resources, kind: NodeKind, whole_nodes: bool, memory_per_cpu: int) -> tres.Amounts:
+    """Return what Slurm would give the request on this kind of node, without the type of its GPUs."""
+    nodes = asked.nodes or asked.ranks
+    amounts = {name: amount for name, amount in quota.needs([asked]).items() if not name.startswith("gpu:")}
+    if whole_nodes:
+        amounts["cpu"] = kind.cpus * nodes
+        amounts["gpu"] = kind.gpus_of(None) * nodes
+    if not amounts["mem"]:
+        # With no default for each CPU, Slurm gives a job all the memory of its nodes.
+        amounts["mem"] = amounts["cpu"] * memory_per_cpu or kind.memory_mb * nodes
+    return amounts
+
+
+def _list_possible_types(asked: Resources, kind: NodeKind) -> list[str]:
+    if asked.gpu_type:
+        return [asked.gpu_type]
+    return [name for name, _ in kind.gpus] or [""]

@@ -7,12 +7,15 @@ import msgspec
 from computeai_hpc.cluster import query_cache
 from computeai_hpc.cluster.schedulers.slurm import associations, limits, tres
 from computeai_hpc.cluster.schedulers.slurm.associations import Association, Kind
+from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, Partition
 from computeai_hpc.cluster.site.site import FACTS_LIFETIME, Site
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec.plan import Resources
 
 
 class Quota(msgspec.Struct, frozen=True, kw_only=True):
+    """One limit on an account, or on the user's share of it, and how much of the limit is used."""
+
     account: str
     is_yours_alone: bool
     kind: Kind
@@ -23,145 +26,241 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def what(self) -> str:
-        noun = tres.label(self.resource)
-        return {"hours": f"{noun.removesuffix('s')} hours", "each job": f"{noun} for each job"}.get(self.kind, noun)
+        """Return the noun for what is limited, such as "GPU hours"."""
+        if self.kind == "hours":
+            return tres.describe_hours(self.resource)
+        if self.kind == "each job":
+            return f"{tres.describe(self.resource)} for each job"
+        return tres.describe(self.resource)
 
     @property
     def whose(self) -> str:
+        """Return the owner of the limit, in words."""
         return f"your share of {self.account}" if self.is_yours_alone else self.account
 
     def shown(self, amount: float) -> str:
-        return tres.shown("" if self.kind == "hours" else self.resource, amount)
+        """Return an amount of what is limited as text."""
+        return tres.format_amount("" if self.kind == "hours" else self.resource, amount)
 
 
 def require_accounting(site: Site, what: str) -> None:
+    """Raise an error unless the cluster keeps accounts. `what` names the things that need them."""
     if not site.scheduler.has_accounts:
         raise InputError(f"there is no Slurm here, so there are no {what}", fix="computeai clusters")
     if not site.cluster(FACTS_LIFETIME).accounting and not site.cluster(max_age=0).accounting:
-        detail = "Slurm keeps them in slurmdbd, and AccountingStorageType does not name it."
-        raise InputError(f"this cluster keeps no accounts, so there are no {what}", detail, "ask its admin")
+        detail = "Slurm keeps accounts in slurmdbd, and AccountingStorageType does not name slurmdbd."
+        raise InputError(f"this cluster keeps no accounts, so there are no {what}", detail, "ask the cluster's admin")
 
 
 def known(site: Site, max_age: float | None = None) -> list[Association]:
+    """Return the associations that the user may see, from a cache that is at most `max_age` seconds old."""
     return query_cache.answer(
         site, "associations", list[Association], lambda: associations.query_for_user(site.user, site.environ), max_age
     )
 
 
-def mine(every: list[Association]) -> list[str]:
-    return sorted({one.account for one in every if one.user})
+def list_own_accounts(visible: list[Association]) -> list[str]:
+    """Return the accounts of which the user is a member."""
+    return sorted({association.account for association in visible if association.user})
 
 
-def default_account(every: list[Association]) -> str | None:
-    return next((one.account for one in every if one.user and one.is_default), None)
+def default_account(visible: list[Association]) -> str | None:
+    """Return the account that Slurm charges if a job names none."""
+    return next((association.account for association in visible if association.user and association.is_default), None)
 
 
 def require_member(site: Site, project: str) -> None:
+    """Raise an error unless the user is in this project. A cached "no" is checked with Slurm."""
     require_accounting(site, "projects")
-    if project not in mine(known(site)) and project not in (own := mine(known(site, 0))):
-        fix = f"--project {meant}" if (meant := nearest(project, own)) else "ask an admin to add you"
-        raise InputError(f'you are not in a project "{project}"', f"Yours: {', '.join(own) or 'none'}.", fix)
+    if project in list_own_accounts(known(site)):
+        return
+    own = list_own_accounts(known(site, max_age=0))
+    if project in own:
+        return
+    meant = nearest(project, own)
+    fix = f"--project {meant}" if meant else "ask an admin to add you"
+    raise InputError(f'you are not in a project "{project}"', f"Yours: {', '.join(own) or 'none'}.", fix)
 
 
-def list_for_account(every: list[Association], account: str, partition: str | None = None) -> list[Quota]:
-    """The user's own limits in it, its own, and those of the accounts above it."""
-    own = [one for one in every if one.user and one.account == account and one.partition in ("", partition)]
-    own = sorted(own, key=lambda one: one.partition)[-1:]
-    return [
-        Quota(
-            account=one.account,
-            is_yours_alone=bool(one.user),
-            kind=limit.kind,
-            resource=limit.resource,
-            limit=limit.limit,
-            used=limit.used,
-            left=max(0, limit.limit - limit.used),
-        )
-        for one in (*own, *associations.lineage(every, account))
-        for limit in one.limits
-        # A user's association already holds the limit for each job that it inherits.
-        if limit.kind != "each job" or one.user or not own
-    ]
+def list_for_account(visible: list[Association], account: str, partition: str | None = None) -> list[Quota]:
+    """Return the user's own limits in an account, the account's limits, and those of the accounts above it."""
+    own = _find_own_association(visible, account, partition)
+    chain = associations.list_upwards(visible, account)
+    if own:
+        chain.insert(0, own)
+    quotas = []
+    for association in chain:
+        for limit in association.limits:
+            # The user's association already holds any limit for each job that it inherits.
+            if limit.kind == "each job" and own and not association.user:
+                continue
+            quota = Quota(
+                account=association.account,
+                is_yours_alone=bool(association.user),
+                kind=limit.kind,
+                resource=limit.resource,
+                limit=limit.limit,
+                used=limit.used,
+                left=max(0, limit.limit - limit.used),
+            )
+            quotas.append(quota)
+    return quotas
 
 
 def needs(parts: list[Resources]) -> tres.Amounts:
-    """The least that Slurm will count."""
+    """Return the least that Slurm will count for a job with these components."""
     total: tres.Amounts = {"jobs": 1}
     for part in parts:
-        nodes, cpus = part.nodes or 1, part.ranks * (part.cpus_per_task or 1)
-        memory = (part.memory_mb or 0) * {"node": nodes, "cpu": cpus, "gpu": part.gpus}[part.memory_per]
-        own = {"cpu": cpus, "mem": memory, "node": nodes, "gpu": part.gpus}
-        own |= {f"gpu:{part.gpu_type.lower()}": part.gpus} if part.gpu_type else {}
-        for words in (gres.split(":") for gres in part.other_gres):
-            own[words[0]] = nodes * (int(words[-1]) if words[-1].isdecimal() else 1)
-        total |= {name: total.get(name, 0) + amount for name, amount in own.items()}
+        for name, amount in _count_resources(part).items():
+            total[name] = total.get(name, 0) + amount
     return total
 
 
-def _against(every: list[Association], parts: list[Resources]) -> Iterator[tuple[Quota, float]]:
-    first, wanted = parts[0], needs(parts)
-    for quota in list_for_account(every, (first.account or default_account(every) or "").lower(), first.partition):
-        if amount := wanted.get(quota.resource, 0):
-            yield quota, amount * ((first.seconds or 0) / 3600 if quota.kind == "hours" else 1)
-
-
-def _impossible(site: Site, parts: list[Resources], max_age: float | None) -> list[tuple[Quota, float]]:
-    # Only with "safe" does Slurm hold a job whose time would overrun the hours.
-    is_safe = site.cluster().counts_hours_ahead
-    found = _against(known(site, max_age), parts)
-    return [(quota, need) for quota, need in found if need > quota.limit and (is_safe or quota.kind != "hours")]
-
-
-def _fix(quota: Quota, asked: Resources, need: float) -> str:
-    most, kind = int(quota.limit), quota.resource.partition(":")[0]
-    smaller = {
-        "gpu": f"--gpus {asked.gpu_type + ':' if asked.gpu_type else ''}{most}",
-        "cpu": f"--cpus-per-task {most // asked.ranks}" if most >= asked.ranks else "fewer ranks",
-        "mem": f"--mem {tres.shown('mem', most // (asked.nodes or 1))}",
-    }.get(kind, "a smaller job")
-    if quota.kind == "hours":
-        smaller = f"--time {int((asked.seconds or 0) / 60 * quota.limit / need)}m"
-    return f"{smaller}, or " * bool(most) + "another --project, or ask for a larger quota"
-
-
 def check(site: Site, parts: list[Resources]) -> None:
-    """Slurm would take such a job, and let it wait for ever."""
+    """Refuse a job that can never fit a quota. Slurm would take such a job, and let it wait for ever."""
     if not site.scheduler.has_accounts or not site.cluster().enforces_limits:
         return
-    if _impossible(site, parts, None) and (found := _impossible(site, parts, 0)):
-        overridden = limits.set_by_qos(site.cluster(), parts[0], site.environ)
-        for quota, need in (pair for pair in found if (pair[0].kind, pair[0].resource) not in overridden):
+    # A job is refused only on a fresh answer, since the quota may just have been raised.
+    if not _list_exceeded(site, parts, max_age=None):
+        return
+    exceeded = _list_exceeded(site, parts, max_age=0)
+    if not exceeded:
+        return
+    overridden = limits.list_set_by_qos(site.cluster(), parts[0], site.environ)
+    for quota, need in exceeded:
+        if (quota.kind, quota.resource) not in overridden:
+            title = f"the job can never fit the quota of {quota.whose}"
             detail = f"The limit on {quota.what} is {quota.shown(quota.limit)}, and it needs {quota.shown(need)}."
-            raise InputError(f"the job can never fit the quota of {quota.whose}", detail, _fix(quota, parts[0], need))
+            raise InputError(title, detail, _suggest_fix(quota, parts[0], need))
 
 
 def in_the_way(site: Site, parts: list[Resources]) -> list[str]:
-    """The limits for which a job waits."""
-    return [
-        f"The quota of {quota.whose} on {quota.what} is {quota.shown(quota.limit)}; "
-        f"{quota.shown(quota.used)} {'spent' if quota.kind == 'hours' else 'in use'}, and it needs {quota.shown(need)}."
-        for quota, need in _against(known(site, None if site.is_watching else 0), parts)
-        if need > quota.left
-    ]
+    """Return a sentence for each quota that has too little left for this job to start."""
+    visible = known(site, None if site.is_watching else 0)
+    sentences = []
+    for quota, need in _pair_with_needs(visible, parts):
+        if need > quota.left:
+            used = "spent" if quota.kind == "hours" else "in use"
+            sentences.append(
+                f"The quota of {quota.whose} on {quota.what} is {quota.shown(quota.limit)}; "
+                f"{quota.shown(quota.used)} {used}, and it needs {quota.shown(need)}."
+            )
+    return sentences
 
 
 def check_partitions(site: Site, asked: Resources) -> None:
-    """Some releases take a job into a partition that is closed to its account, and never start it."""
+    """Refuse a job whose partitions are closed to its account. Some releases would take it, and never start it."""
+    if not site.scheduler.has_accounts or not asked.partition:
+        return
+    # A job is refused only on a fresh answer, since a partition may just have been opened.
+    if not _find_barred_account(site, asked, fresh=False):
+        return
+    account = _find_barred_account(site, asked, fresh=True)
+    if not account:
+        return
+    first = site.cluster().partition(asked.partition.split(",")[0])
+    detail = ""
+    if first and first.allowed_accounts:
+        detail = f"The partition is kept for {', '.join(first.allowed_accounts)}."
+    title = f'partition "{asked.partition}" is closed to {account}'
+    raise InputError(title, detail, "another --partition or --project")
 
-    def closed(max_age: float) -> str | None:
-        cluster = site.cluster(max_age)
-        named = [p for p in cluster.partitions if p.name in (asked.partition or "").split(",")]
-        if not named or not cluster.accounting or not all(p.allowed_accounts or p.denied_accounts for p in named):
-            return None
-        every = known(site, 0 if max_age == 0 else None)
-        account = (asked.account or default_account(every) or "").lower()
-        # From 23.02 on, an account's place in the list is its children's too.
-        above = [one.account for one in associations.lineage(every, account)] * (cluster.release >= (23, 2))
-        is_hidden = cluster.release >= (23, 2) and "root" not in above  # by PrivateData
-        return None if not account or is_hidden or any(p.admits({account, *above}) for p in named) else account
 
-    if site.scheduler.has_accounts and asked.partition and closed(FACTS_LIFETIME) and (account := closed(0)):
-        pool = site.cluster().partition(asked.partition.split(",")[0])
-        detail = f"It is kept for {', '.join(pool.allowed_accounts)}." if pool and pool.allowed_accounts else ""
-        title = f'partition "{asked.partition}" is closed to {account}'
-        raise InputError(title, detail, "another --partition or --project")
+def _find_own_association(visible: list[Association], account: str, partition: str | None) -> Association | None:
+    """Return the user's association in an account for this partition, or else the one for all partitions."""
+    own = {
+        association.partition: association
+        for association in visible
+        if association.user and association.account == account
+    }
+    return own.get(partition or "") or own.get("")
+
+
+def _find_charged_account(visible: list[Association], asked: Resources) -> str:
+    return (asked.account or default_account(visible) or "").lower()
+
+
+def _count_resources(part: Resources) -> tres.Amounts:
+    nodes = part.nodes or 1
+    cpus_per_rank = part.cpus_per_task or 1
+    cpus = part.ranks * cpus_per_rank
+    megabytes_per_unit = part.memory_mb or 0
+    memory_units = {"node": nodes, "cpu": cpus, "gpu": part.gpus}[part.memory_per]
+    amounts: tres.Amounts = {"cpu": cpus, "mem": megabytes_per_unit * memory_units, "node": nodes, "gpu": part.gpus}
+    if part.gpu_type:
+        amounts[f"gpu:{part.gpu_type.lower()}"] = part.gpus
+    for gres in part.other_gres:
+        words = gres.split(":")
+        per_node = int(words[-1]) if words[-1].isdecimal() else 1
+        amounts[words[0]] = nodes * per_node
+    return amounts
+
+
+def _pair_with_needs(visible: list[Association], parts: list[Resources]) -> Iterator[tuple[Quota, float]]:
+    """Yield each quota that applies to the job, with how much of it the job needs."""
+    first = parts[0]
+    needed = needs(parts)
+    hours = (first.seconds or 0) / 3600
+    for quota in list_for_account(visible, _find_charged_account(visible, first), first.partition):
+        amount = needed.get(quota.resource)
+        if amount:
+            yield quota, amount * hours if quota.kind == "hours" else amount
+
+
+def _list_exceeded(site: Site, parts: list[Resources], max_age: float | None) -> list[tuple[Quota, float]]:
+    """Return the quotas that are too small for the job even when unused, each with what the job needs."""
+    counts_hours_ahead = site.cluster().counts_hours_ahead
+    return [
+        (quota, need)
+        for quota, need in _pair_with_needs(known(site, max_age), parts)
+        if need > quota.limit and (counts_hours_ahead or quota.kind != "hours")
+    ]
+
+
+def _suggest_fix(quota: Quota, asked: Resources, need: float) -> str:
+    others = "another --project, or ask for a larger quota"
+    if int(quota.limit) == 0:
+        return others
+    return f"{_suggest_smaller_job(quota, asked, need)}, or {others}"
+
+
+def _suggest_smaller_job(quota: Quota, asked: Resources, need: float) -> str:
+    if quota.kind == "hours":
+        minutes = (asked.seconds or 0) / 60
+        return f"--time {int(minutes * quota.limit / need)}m"
+    most = int(quota.limit)
+    resource = quota.resource.partition(":")[0]
+    if resource == "gpu":
+        return f"--gpus {asked.gpu_type}:{most}" if asked.gpu_type else f"--gpus {most}"
+    if resource == "cpu":
+        return f"--cpus-per-task {most // asked.ranks}" if most >= asked.ranks else "fewer ranks"
+    if resource == "mem":
+        return f"--mem {tres.format_amount('mem', most // (asked.nodes or 1))}"
+    return "a smaller job"
+
+
+def _find_barred_account(site: Site, asked: Resources, fresh: bool) -> str | None:
+    """Return the job's account if it is certain that none of the job's partitions admits it."""
+    cluster = site.cluster(0 if fresh else FACTS_LIFETIME)
+    partitions = cluster.partitions_for(asked.partition)
+    if not partitions or not cluster.accounting or not all(map(_restricts_accounts, partitions)):
+        return None
+    visible = known(site, 0 if fresh else None)
+    account = _find_charged_account(visible, asked)
+    names = _list_names_for_admission(cluster, visible, account)
+    if not account or not names or any(partition.admits(names) for partition in partitions):
+        return None
+    return account
+
+
+def _list_names_for_admission(cluster: ClusterFacts, visible: list[Association], account: str) -> set[str]:
+    """Return the names that stand for this account in a partition's lists, or none if PrivateData hides some."""
+    if cluster.release < (23, 2):
+        return {account}
+    # From 23.02 on, an account in a partition's list stands for the accounts below it too.
+    upwards = {association.account for association in associations.list_upwards(visible, account)}
+    return upwards if "root" in upwards else set()
+
+
+def _restricts_accounts(partition: Partition) -> bool:
+    return bool(partition.allowed_accounts or partition.denied_accounts)

@@ -12,7 +12,7 @@ ASK = """
 import os, sys, msgspec
 from computeai_hpc.cluster.site.site import Site
 queries = Site(os.environ).queries
-if queries.choice[0] == "pyslurm":
+if queries.examined(os.environ).name == "pyslurm":
     os.environ["PATH"] = ""  # so that no command can answer in its place
 found = [queries.my_jobs(os.environ), queries.node_kinds(os.environ)]
 found.append(queries.accounted_states(sys.argv[1:], os.environ))
@@ -34,6 +34,7 @@ def answers(user, ids, pyslurm):
 
 
 def test_both_give_the_same_values(alice, bob):
+    alice.configure("pyslurm = true")
     if "does not match" in (queries := alice.json("doctor")["queries"])["source"]:
         assert queries["value"] == "commands"
         pytest.skip(queries["source"])

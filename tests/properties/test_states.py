@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from computeai_hpc.cluster.queue_cache import Queue, QueueView
+from computeai_hpc.cluster.queue_cache import Queue
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
+from computeai_hpc.cluster.schedulers.snapshot import QueueView
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.jobs.status import job_state

@@ -1,1 +1,1 @@
-"""Slurm's commands, and local processes where there is no Slurm."""
+"""The Scheduler interface, and its two implementations: Slurm, and local processes where there is no Slurm."""

@@ -1,6 +1,5 @@
 """Locks, bounds and switched-off features. A layer's policy binds every later layer."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from computeai_hpc.cluster.schedulers.factory import make_scheduler
@@ -8,7 +7,7 @@ from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import MEGABYTE, parse_duration, parse_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import ALTERNATIVES, JobSpec, flag, options, said
-from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.plan import Plan, Resources
 from computeai_hpc.spec.toml import TomlFile
 
 _TIMES = ("time", "total_time", "save_time")
@@ -18,12 +17,15 @@ _FEATURES = ("local", "resubmit")
 
 
 class Bound(NamedTuple):
+    """A maximum or minimum for one setting or option."""
+
     key: str
     is_max: bool
-    typed: str
+    typed: str  # The limit as the file has it, such as 2h.
     source: str
 
     def allows(self, amount: float) -> bool:
+        """Return whether an amount, as `measure` gives it, is within the bound."""
         limit = measure(self.key, self.typed)
         return amount <= limit if self.is_max else amount >= limit
 
@@ -32,99 +34,96 @@ class Bound(NamedTuple):
 
 
 def measure(key: str, value: Any) -> float:
+    """Return the value of a setting or option as a number: seconds, bytes, or a count."""
     if key in _TIMES:
         return parse_duration(str(value), key)
-    return parse_size(str(value), key) if key in _SIZES else float(value)
+    if key in _SIZES:
+        return parse_size(str(value), key)
+    return float(value)
 
 
 class Policy:
+    """The rules of all the layers so far. No rule is ever taken back."""
+
     def __init__(self) -> None:
-        self.locked: dict[str, str] = {}  # each to the file that said so
+        # These two have each name with the file that first locked or disabled it.
+        self.locked: dict[str, str] = {}
         self.disabled: dict[str, str] = {}
         self.bounds: list[Bound] = []
 
     def add(self, file: TomlFile, table: Any) -> None:
+        """Add the rules of a file's [policy] table."""
         values = file.known(table, ("locked", "disabled", "max", "min"), "policy")
-        lockable = [*Profile.__struct_fields__, *options()]
-        switchable = [*_FEATURES, *options()]
-        for key, known, rules in (("locked", lockable, self.locked), ("disabled", switchable, self.disabled)):
-            names = file.convert(key, values.get(key, []), list[str])
-            for name in file.known(dict.fromkeys(names), known):
-                rules.setdefault(name, str(file.path))
+        for name in _read_names(file, values, "locked", [*Profile.__struct_fields__, *options()]):
+            self.locked.setdefault(name, str(file.path))
+        for name in _read_names(file, values, "disabled", [*_FEATURES, *options()]):
+            self.disabled.setdefault(name, str(file.path))
         for side in ("max", "min"):
-            for key, value in file.known(values.get(side, {}), (*_TIMES, *_SIZES, *_COUNTS), side).items():
-                typed = f"{file.convert(key, value, float):g}" if key in _COUNTS else str(value)
-                try:
-                    measure(key, typed)
-                except InputError as error:
-                    raise file.error(key, error.title) from None
-                self.bounds.append(Bound(key, side == "max", typed, str(file.path)))
+            limits = file.known(values.get(side, {}), (*_TIMES, *_SIZES, *_COUNTS), side)
+            for key, value in limits.items():
+                self.bounds.append(Bound(key, side == "max", _read_limit(file, key, value), str(file.path)))
 
     def lock_on(self, key: str) -> str | None:
-        """Locking `mem` must also lock `mem_per_cpu`, or it would lock nothing."""
-        groups = [(*group, "gres") if "gpus" in group else group for group in ALTERNATIVES]
-        same = next((group for group in groups if key in group), (key,))
-        return next((self.locked[name] for name in same if name in self.locked), None)
+        """Return the file that locks this key or an alternative to it. A lock on `mem` must hold `mem_per_cpu` too."""
+        for name in _list_alternatives(key):
+            if name in self.locked:
+                return self.locked[name]
+        return None
 
     def objection(self, key: str, value: Any, current: Any) -> str | None:
-        """Why a later layer may not change this setting or option."""
+        """Return why a later layer may not change this setting or option, or None if it may."""
         if value == current:
             return None
-        if source := self.lock_on(key):
-            return f"{key} is locked{'' if current is None else f' to {current}'} by {source}"
+        source = self.lock_on(key)
+        if source:
+            locked = "locked" if current is None else f"locked to {current}"
+            return f"{key} is {locked} by {source}"
         if key in self.disabled and value is not False:
             return f"{key} is turned off by {self.disabled[key]}"
+        # The bounds on a job's options are checked on its plan.
         if key in Profile.__struct_fields__:
-            for bound in self.bounds:
-                if bound.key == key and not bound.allows(measure(key, value)):
+            for bound in self._bounds_on(key):
+                if not bound.allows(measure(key, value)):
                     return f"{bound}, by {bound.source}"
         return None
 
     def check_options(self, spec: JobSpec, defaults: JobSpec) -> None:
+        """Refuse an option that is locked or turned off."""
         for key, value in said(spec).items():
-            if objection := self.objection(key, value, getattr(defaults, key)):
+            objection = self.objection(key, value, getattr(defaults, key))
+            if objection:
                 raise InputError(f"{flag(key)} is not allowed here", f"{objection}.", f"leave out {flag(key)}")
 
     def ceiling(self, key: str) -> int | None:
-        """For values that we choose ourselves, and should not choose so as to be refused."""
-        limits = [measure(key, bound.typed) for bound in self.bounds if bound.key == key and bound.is_max]
+        """Return the lowest maximum for this key, so that a value which we choose ourselves is never refused."""
+        limits = [measure(key, bound.typed) for bound in self._bounds_on(key) if bound.is_max]
         return int(min(limits)) if limits else None
 
     def within(self, key: str, amount: int) -> int:
-        """The nearest that is allowed to an amount that we chose."""
-        for bound in self.bounds:
-            if bound.key == key and not bound.allows(amount):
+        """Return the allowed amount that is nearest to one that we have chosen."""
+        for bound in self._bounds_on(key):
+            if not bound.allows(amount):
                 amount = int(measure(key, bound.typed))
         return amount
 
-    def bounded(self, profile: Profile) -> Iterator[tuple[Bound, str | float]]:
-        """The settings that were out of bounds before the bound was made, as a built-in one may be."""
+    def list_broken_bounds(self, profile: Profile) -> list[tuple[Bound, str | float]]:
+        """Return each bound that a setting breaks, with the nearest allowed value.
+
+        Such a setting was made before the bound, as a built-in one is.
+        """
+        broken: list[tuple[Bound, str | float]] = []
         for bound in self.bounds:
-            now = getattr(profile, bound.key, None)
-            if now is not None and not bound.allows(measure(bound.key, now)):
-                yield bound, bound.typed if bound.key in _SIZES else float(bound.typed)
+            value = getattr(profile, bound.key, None)
+            if value is not None and not bound.allows(measure(bound.key, value)):
+                broken.append((bound, bound.typed if bound.key in _SIZES else float(bound.typed)))
+        return broken
 
     def check_plan(self, plan: Plan) -> None:
-        """Bounds apply to what is asked of Slurm, by whichever options it was said."""
+        """Refuse a plan that is out of bounds, whichever options have led to its amounts."""
         if not make_scheduler(plan.scheduler).has_compute_nodes and "local" in self.disabled:
-            detail = f"It is turned off by {self.disabled['local']}."
+            detail = f"Local jobs are turned off by {self.disabled['local']}."
             raise InputError("jobs may not run without Slurm here", detail, "unset COMPUTEAI_SITE")
-        asked, recovery = plan.allocation, plan.recovery
-        per_node = {"node": 1, "gpu": asked.gpus_per_node or asked.gpus}
-        per_node["cpu"] = (asked.cpus_per_task or 1) * (asked.ranks_per_node or asked.ranks)
-        # --mem 0 asks for all that a node has.
-        memory = None if asked.memory_mb is None else asked.memory_mb * per_node[asked.memory_per] or float("inf")
-        amounts = {
-            "time": asked.seconds,
-            "total_time": recovery.total_seconds,
-            "save_time": recovery.save_seconds,
-            "mem": memory and memory * MEGABYTE,
-            "nodes": asked.nodes or asked.ranks,
-            "gpus": asked.gpus,
-            "cpus_per_task": asked.cpus_per_task,
-            "retries": recovery.retries,
-            "max_attempts": recovery.max_attempts,
-        }
+        amounts = _measure_plan(plan)
         for bound in self.bounds:
             amount = amounts.get(bound.key)
             if amount is not None and not bound.allows(amount):
@@ -135,8 +134,64 @@ class Policy:
                 )
 
     def describe(self) -> list[str]:
+        """Return a line for each rule, with the file that it comes from."""
         return [
             *(f"{key} is locked ({source})" for key, source in self.locked.items()),
             *(f"{key} is turned off ({source})" for key, source in self.disabled.items()),
             *(f"{bound} ({bound.source})" for bound in self.bounds),
         ]
+
+    def _bounds_on(self, key: str) -> list[Bound]:
+        return [bound for bound in self.bounds if bound.key == key]
+
+
+def _read_names(file: TomlFile, values: dict[str, Any], key: str, known: list[str]) -> list[str]:
+    names = file.convert(key, values.get(key, []), list[str])
+    return list(file.known(dict.fromkeys(names), known))
+
+
+def _read_limit(file: TomlFile, key: str, value: Any) -> str:
+    typed = f"{file.convert(key, value, float):g}" if key in _COUNTS else str(value)
+    try:
+        measure(key, typed)
+    except InputError as error:
+        raise file.error(key, error.title) from None
+    return typed
+
+
+def _list_alternatives(key: str) -> list[str]:
+    """Return all the options that say the same thing as this one, itself included."""
+    for group in ALTERNATIVES:
+        names = list(group)
+        if "gpus" in names:
+            names.append("gres")
+        if key in names:
+            return names
+    return [key]
+
+
+def _measure_plan(plan: Plan) -> dict[str, float | None]:
+    asked = plan.allocation
+    recovery = plan.recovery
+    return {
+        "time": asked.seconds,
+        "total_time": recovery.total_seconds,
+        "save_time": recovery.save_seconds,
+        "mem": _measure_memory_per_node(asked),
+        "nodes": asked.nodes or asked.ranks,
+        "gpus": asked.gpus,
+        "cpus_per_task": asked.cpus_per_task,
+        "retries": recovery.retries,
+        "max_attempts": recovery.max_attempts,
+    }
+
+
+def _measure_memory_per_node(asked: Resources) -> float | None:
+    if asked.memory_mb is None:
+        return None
+    cpus_per_rank = asked.cpus_per_task or 1
+    ranks_per_node = asked.ranks_per_node or asked.ranks
+    units_per_node = {"node": 1, "gpu": asked.gpus_per_node or asked.gpus, "cpu": cpus_per_rank * ranks_per_node}
+    megabytes = asked.memory_mb * units_per_node[asked.memory_per]
+    # --mem 0 asks for all that a node has.
+    return megabytes * MEGABYTE if megabytes else float("inf")

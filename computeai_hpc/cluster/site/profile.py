@@ -9,7 +9,7 @@ TorchBuild = Annotated[str, msgspec.Meta(pattern=r"^(cpu|xpu|cu\d{3}|rocm\d+(\.\
 
 
 class GpuType(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """For sites that choose a GPU type by other means than its name in GRES."""
+    """How to ask for one type of GPU, at a site that does not name the type in GRES."""
 
     constraint: str | None = None
     partition: str | None = None
@@ -23,7 +23,7 @@ class Flavor(msgspec.Struct, frozen=True, kw_only=True):
     description: str = ""
     cpus: Annotated[int, msgspec.Meta(ge=1)] | None = None
     mem: int | str | None = None
-    gpus: int | str | None = None  # as for --gpus-per-node; a MIG slice is a type
+    gpus: int | str | None = None  # It is written as for --gpus-per-node. A MIG slice is a type.
     share: Annotated[str, msgspec.Meta(pattern=r"^(shard|mps)(:[\w.+-]+)?:\d+$")] | None = None
     gpu_memory: str | None = None
     architecture: str | None = None
@@ -33,26 +33,26 @@ class Flavor(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Tool(msgspec.Struct, frozen=True, kw_only=True):
-    """A program of the field's own. With a command, it is an engine that speaks OpenAI's protocol.
+    """An outside program that computeai installs. With a command, it is an engine that speaks OpenAI's protocol.
 
     A command may use {model}, {name}, {gpus}, {cpus}, and {port} or {socket}.
     """
 
-    requirements: list[str] = []  # for pip
-    conda: str = ""  # or else this, from conda-forge
+    requirements: list[str] = []  # pip installs these.
+    conda: str = ""  # Where there are no requirements, this package is installed from conda-forge.
     conda_builds: dict[str, str] = {}  # These are the package's builds for "cpu", "cu12", "cu13" and "rocm".
     cuda: int | None = None  # Its wheels are built for this CUDA alone, and it chooses its own PyTorch.
     glibc: Annotated[str, msgspec.Meta(pattern=r"^\d+\.\d+$")] | None = None  # Its wheels need this, or a later one.
     size: str = "0"  # This is about what it takes on disk, without PyTorch.
     files: int = 0
     command: list[str] = []
-    adapter_command: list[str] = []  # for an adapter, {model}, on the model {base}
+    adapter_command: list[str] = []  # It serves the adapter {model} on the model {base}.
     options_of: Literal["vllm", "sglang"] | None = None  # It has that engine's options, which are fitted to the model.
     gpu_check: list[str] = []  # It runs before the command, and fails if the GPUs cannot be used.
     fills_gpus: bool = False  # It takes all of its GPUs' memory.
     health: str = "/health"
     variables: dict[str, str] = {}
-    model_name: str = "{name}"  # what requests to it must call the model
+    model_name: str = "{name}"  # Requests to the engine must call the model this.
     adapter_name: str | None = None  # Requests call an adapter this, where that differs.
     formats: list[str] = msgspec.field(default_factory=lambda: ["huggingface"])
     untried: bool = False
@@ -62,6 +62,8 @@ Priced = Annotated[str, msgspec.Meta(pattern=r"^(cpu|mem|shard|mps|gpu(:[a-z0-9_
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    """Every setting of a site, with its built-in value."""
+
     site: str = "generic"
     description: str = ""
     untried: bool = False
@@ -101,7 +103,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     prices: dict[Priced, Annotated[float, msgspec.Meta(ge=0)]] = {}
     currency: str = ""
 
-    pyslurm: bool = True
+    pyslurm: bool = False
     query_interval: Annotated[float, msgspec.Meta(ge=0)] = 30
     snapshot_max_size: str = "200M"
     link_over: str = "10M"

@@ -5,49 +5,70 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from computeai_hpc.cluster.schedulers.slurm import commands, tres
-from computeai_hpc.cluster.schedulers.slurm.discovery import rows_of, settings_of
+from computeai_hpc.cluster.schedulers.slurm.discovery import query_config, rows_of
 from computeai_hpc.cluster.schedulers.slurm.limits import show
 from computeai_hpc.cluster.teams.declared import Limits
 
-_LIMITS = "GrpJobs,GrpTRES,GrpTRESMins"
+_LIMIT_FIELDS = "GrpJobs,GrpTRES,GrpTRESMins"
 
 
-def _limits(jobs: str, at_once: str, minutes: str) -> Limits:
-    found = {("GrpJobs", ""): int(jobs)} if jobs.isdecimal() else {}
-    for field, text in (("GrpTRES", at_once), ("GrpTRESMins", minutes)):
-        found |= {(field, name): round(amount) for name, amount in tres.parse(text).items()}
-    return found
+class ActualTeams:
+    """One reading of the cluster's accounts, users, QOS and partitions."""
 
-
-class Actual:
     def __init__(self, user: str, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self.config = settings_of(commands.run(["scontrol", "show", "config"], environ))
+        self.config = query_config(environ)
         self.cluster = self.config["ClusterName"]
-        shown = commands.run(["scontrol", "--all", "--oneliner", "show", "partition"], environ)
-        self.partitions = {row["PartitionName"]: row for row in rows_of(shown, "PartitionName")}
+        self.cluster_filter = f"cluster={self.cluster}"  # This keeps sacctmgr to this cluster.
+        self.partitions = {row["PartitionName"]: row for row in self._show_all("partition", "PartitionName")}
+        # A description may hold the separator.
         self.descriptions = {row[0]: "|".join(row[1:]) for row in show(environ, "account", "format=Account,Descr")}
-        self.qos = {row[0]: _limits(*row[1:]) for row in show(environ, "qos", f"format=Name,{_LIMITS}")}
-        users = show(environ, "user", f"cluster={self.cluster}", "format=User,DefaultAccount")
+        self.qos = {row[0]: _parse_limits(*row[1:]) for row in show(environ, "qos", f"format=Name,{_LIMIT_FIELDS}")}
+        users = show(environ, "user", self.cluster_filter, "format=User,DefaultAccount")
         self.default_accounts = {row[0]: row[1] for row in users}
-        self.parents, self.limits, self.granted = dict[str, str](), dict[str, Limits](), dict[str, set[str]]()
+        # These four go by the account's name.
+        self.parents: dict[str, str] = {}
+        self.limits: dict[str, Limits] = {}
+        self.allowed_qos: dict[str, set[str]] = {}
         self.members = defaultdict[str, set[str]](set)
-        fields = f"format=Account,User,ParentName,{_LIMITS}"
-        for account, member, parent, *limits in show(environ, "assoc", f"cluster={self.cluster}", "WOPLimits", fields):
+        self._read_associations()
+        self.admin_level = self._query_admin_level(user)
+
+    def expand_nodes(self, node_list: str) -> set[str]:
+        """Return the names in a list such as n[1-4]."""
+        return set(commands.run(["scontrol", "show", "hostnames", node_list], self._environ).split())
+
+    def query_nodes(self) -> set[str]:
+        """Return the names of all the cluster's nodes."""
+        return {row["NodeName"] for row in self._show_all("node", "NodeName")}
+
+    def _show_all(self, what: str, key: str) -> list[dict[str, str]]:
+        return rows_of(commands.run(["scontrol", "--all", "--oneliner", "show", what], self._environ), key)
+
+    def _read_associations(self) -> None:
+        # WOPLimits leaves out the limits that an account only inherits.
+        fields = f"format=Account,User,ParentName,{_LIMIT_FIELDS}"
+        for account, member, parent, *limits in show(self._environ, "assoc", self.cluster_filter, "WOPLimits", fields):
             if member:
                 self.members[account].add(member)
             else:
-                self.parents[account], self.limits[account] = parent, _limits(*limits)
-        for account, member, qos in show(environ, "assoc", f"cluster={self.cluster}", "format=Account,User,QOS"):
+                self.parents[account] = parent
+                self.limits[account] = _parse_limits(*limits)
+        for account, member, qos in show(self._environ, "assoc", self.cluster_filter, "format=Account,User,QOS"):
             if not member:
-                self.granted[account] = set(qos.split(","))
-        runs_slurm = os.getuid() == 0 or self.config.get("SlurmUser", "").partition("(")[0] == user
-        levels = [row[0] for row in show(environ, "user", user, "format=AdminLevel")]
-        self.level = "Administrator" if runs_slurm else next(iter(levels), "None")
+                self.allowed_qos[account] = set(qos.split(","))
 
-    def hosts(self, nodes: str) -> set[str]:
-        return set(commands.run(["scontrol", "show", "hostnames", nodes], self._environ).split())
+    def _query_admin_level(self, user: str) -> str:
+        rows = show(self._environ, "user", user, "format=AdminLevel")
+        slurm_user = self.config.get("SlurmUser", "").partition("(")[0]
+        if os.getuid() == 0 or user == slurm_user:
+            return "Administrator"
+        return rows[0][0] if rows else "None"
 
-    def nodes(self) -> set[str]:
-        shown = commands.run(["scontrol", "--all", "--oneliner", "show", "node"], self._environ)
-        return {row["NodeName"] for row in rows_of(shown, "NodeName")}
+
+def _parse_limits(jobs: str, at_once: str, minutes: str) -> Limits:
+    limits = {("GrpJobs", ""): int(jobs)} if jobs.isdecimal() else {}
+    for field, text in (("GrpTRES", at_once), ("GrpTRESMins", minutes)):
+        for resource, amount in tres.parse(text).items():
+            limits[field, resource] = round(amount)
+    return limits

@@ -13,73 +13,88 @@ from computeai_hpc.errors import InputError, nearest
 
 
 class Project(msgspec.Struct, frozen=True, kw_only=True):
+    """One of Slurm's accounts, as the user sees it."""
+
     name: str
     tenant: str | None
     is_member: bool
-    is_current: bool  # what a job is charged to unless it says
+    is_current: bool  # A job is charged to this project unless it names another.
     folder: str | None
     quota: list[Quota]
 
 
 def accounts_under(site: Site, typed: str) -> list[str]:
-    """A tenant stands for its projects too."""
+    """Return the account of this name, and for a tenant its projects too. A cached "no" is checked with Slurm."""
     quota.require_accounting(site, "projects")
     name = projects.checked_name(typed)
     for max_age in (None, 0):
-        every = quota.known(site, max_age)
-        if any(one.account == name for one in every):
-            return associations.family(every, name)
-    raise InputError(f'there is no project "{name}"', fix=nearest(name, quota.mine(every)) or "computeai projects")
+        visible = quota.known(site, max_age)
+        if any(association.account == name for association in visible):
+            return associations.list_downwards(visible, name)
+    meant = nearest(name, quota.list_own_accounts(visible))
+    raise InputError(f'there is no project "{name}"', fix=meant or "computeai projects")
 
 
 class Projects:
+    """The client's calls about projects."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
     @remote()
     def current(self) -> str | None:
-        """As chosen or configured. It asks nothing of Slurm."""
+        """Return the project that the user has chosen or configured, without asking Slurm."""
         defaults = self._site.settings.defaults
         return projects.chosen(self._site) or defaults.project or defaults.account
 
     @remote()
     def all(self, everyones: bool = False) -> list[Project]:
+        """Return the user's projects, or with `everyones` all the accounts that the user may see."""
         site = self._site
         quota.require_accounting(site, "projects")
         site.create_workspace()
-        every = quota.known(site)
-        own, current = quota.mine(every), self.current() or quota.default_account(every)
-        parents = {one.account: one.parent for one in every if not one.user}
+        visible = quota.known(site)
+        own = quota.list_own_accounts(visible)
+        current = self.current() or quota.default_account(visible)
+        parents = {association.account: association.parent for association in visible if not association.user}
+        names = sorted({*parents, *own} - {"root"}) if everyones else own
         return [
             Project(
                 name=name,
                 tenant=None if parents.get(name, "") in ("", "root") else parents[name],
                 is_member=name in own,
                 is_current=name == current,
-                folder=str(place)
-                if (place := projects.place(site, name)) and place.parent.exists() and place.exists()
-                else None,
-                quota=quota.list_for_account(every, name),
+                folder=_find_folder(site, name),
+                quota=quota.list_for_account(visible, name),
             )
-            for name in (sorted({*parents, *own} - {"root"}) if everyones else own)
+            for name in names
         ]
 
     @remote()
     def use(self, project: str | None) -> str | None:
-        """None leaves it to the settings, and to Slurm."""
+        """Choose the project that later jobs are charged to. None leaves that to the settings, and to Slurm."""
         if project is not None:
             project = projects.checked_name(project)
             quota.require_member(self._site, project)
             settings = self._site.settings
-            if objection := settings.policy.objection("project", project, settings.defaults.project):
+            objection = settings.policy.objection("project", project, settings.defaults.project)
+            if objection:
                 raise InputError("the project cannot be chosen here", f"{objection}.")
         projects.choose(self._site, project)
         return project
 
     @remote()
     def jobs(self, project: str) -> list[TeamJob]:
-        """Those of all its members that wait or run, as far as Slurm's PrivateData shows them."""
-        site, accounts = self._site, accounts_under(self._site, project)
+        """Return the waiting and running jobs of all the project's members, as far as PrivateData shows them."""
+        site = self._site
+        accounts = accounts_under(site, project)
         return query_cache.answer(
             site, f"jobs-of-{accounts[0]}", list[TeamJob], lambda: queue.query_account_jobs(accounts, site.environ)
         )
+
+
+def _find_folder(site: Site, project: str) -> str | None:
+    folder = projects.locate_group_folder(site, project)
+    if folder and folder.parent.exists() and folder.exists():
+        return str(folder)
+    return None

@@ -19,28 +19,45 @@ _NOUNS = (
 
 
 def new_id() -> str:
-    """Sorts by time, to the millisecond."""
+    """Return a new job id. Ids sort by time, to the millisecond."""
     now = time.time()
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03}{os.urandom(2).hex()}"
+    second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    millisecond = int(now % 1 * 1000)
+    return f"{second}-{millisecond:03}{os.urandom(2).hex()}"
 
 
 def free(wanted: str, workspace: Workspace) -> str:
-    """For callers whose names may repeat, or hold anything."""
+    """Turn any text into a valid name that no job has, by adding a number if need be."""
     base = slug(wanted, keep=".+=@")
     if workspace.named(base) is None:
         return base
-    numbers = (name.removeprefix(f"{base}-") for name in files.names_in(workspace.names) if name.startswith(f"{base}-"))
-    return f"{base}-{max((int(number) for number in numbers if number.isdecimal() and len(number) < 9), default=1) + 1}"
+    prefix = f"{base}-"
+    suffixes = [name.removeprefix(prefix) for name in files.names_in(workspace.names) if name.startswith(prefix)]
+    numbers = [int(suffix) for suffix in suffixes if suffix.isdecimal() and len(suffix) < 9]
+    return f"{prefix}{max(numbers, default=1) + 1}"
 
 
-def made_up(command: list[str], workspace: Workspace) -> str:
-    module = [command[at + 1] for at, word in enumerate(command[:-1]) if word == "-m"]
-    scripts = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
-    stem = slug(next(iter(scripts + module), Path(command[0]).name) if command else "job")
+def make_up(command: list[str], workspace: Workspace) -> str:
+    """Return a name such as train-brisk-otter. Each time that the name is taken, the next try has one more digit."""
+    stem = slug(_name_program(command))
     for digits in range(8):
-        first, second, *rest = os.urandom(10)
-        suffix = "".join(str(byte % 10) for byte in rest[:digits])
-        name = f"{stem}-{_ADJECTIVES.split()[first % 32]}-{_NOUNS.split()[second % 32]}{suffix}"
+        suffix = "".join(_choose(list("0123456789")) for _ in range(digits))
+        name = f"{stem}-{_choose(_ADJECTIVES.split())}-{_choose(_NOUNS.split())}{suffix}"
         if workspace.named(name) is None:
             break
     return name
+
+
+def _name_program(command: list[str]) -> str:
+    """Return the name of the command's script, or else of its module, or else of its program."""
+    for word in command:
+        if word.endswith((".py", ".sh")):
+            return Path(word).stem
+    if "-m" in command[:-1]:
+        return command[command.index("-m") + 1]
+    return Path(command[0]).name if command else "job"
+
+
+def _choose(words: list[str]) -> str:
+    # The module `random` is not used, because the program that calls us may have seeded it.
+    return words[os.urandom(1)[0] % len(words)]

@@ -1,11 +1,11 @@
-"""Catalogue the models that jobs could not: a home may be read-only on the nodes, or a supervisor killed."""
+"""Register the models that jobs could not: a home may be read-only on the nodes, or a supervisor killed."""
 
 import time
 from contextlib import suppress
 
 from computeai_hpc.cluster.queue_cache import Queue
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.jobs.status import job_state
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.runtime.registration import pending
@@ -13,22 +13,37 @@ from computeai_hpc.storage.workspace.history import DamagedJobError
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Catalogued
 
-_A_JOB_TAKES = 600
+# A job is given this long to register its own model.
+_REGISTRATION_SECONDS = 600
 
 
 def catch_up(site: Site, patient: bool = False) -> None:
-    """If `patient`, what a job may be at just now is left to it."""
+    """Register the model of each ended job that has yet to do so.
+
+    If `patient`, a job that may be registering its model just now is left to finish.
+    """
     queue = Queue(site)
     for job in map(site.workspace.job, files.names_in(site.workspace.uncatalogued)):
-        with suppress(DamagedJobError, FileNotFoundError):
-            recent = time.time() - job.uncatalogued.stat().st_mtime < _A_JOB_TAKES
-            if patient and recent and not (files.read_if_whole(job.catalogued, Catalogued) or Catalogued()).problem:
+        # The marker is gone if another process has registered the model meanwhile.
+        with log.on_error(f"cannot register the model of {job.id}", DamagedJobError), suppress(FileNotFoundError):
+            marked_at = job.uncatalogued.stat().st_mtime
+            if patient and _may_be_registering(job, marked_at):
                 continue
             found = job_state.standings(JobRef(job), queue, brief=True)
-            if not any(now.state in ("PENDING", "RUNNING") for _, now in found):
-                pending.carry_out(found[0][0].records)
+            if not any(now.is_live for _, now in found):
+                first_task, _ = found[0]
+                pending.carry_out(first_task.records)
 
 
 def supersede(job: JobFolder, model: str) -> None:
-    if (found := files.read_if_whole(job.catalogued, Catalogued)) and (found.in_place or found.refusal):
+    """Record a model that was added by hand as the job's, if the job's own was left in place or refused."""
+    record = files.read_if_whole(job.catalogued, Catalogued)
+    if record and (record.in_place or record.refusal):
         files.replace(job.catalogued, Catalogued(model=model))
+
+
+def _may_be_registering(job: JobFolder, marked_at: float) -> bool:
+    if time.time() - marked_at >= _REGISTRATION_SECONDS:
+        return False
+    record = files.read_if_whole(job.catalogued, Catalogued)
+    return record is None or not record.problem

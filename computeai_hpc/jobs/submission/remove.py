@@ -9,122 +9,134 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.cluster.schedulers import local
-from computeai_hpc.cluster.schedulers.factory import make_scheduler
-from computeai_hpc.cluster.schedulers.slurm import commands
+from computeai_hpc.cluster.queue_cache import Queue
+from computeai_hpc.cluster.schedulers.factory import group_by_scheduler, list_possible_schedulers
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
-from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning import after
 from computeai_hpc.jobs.status import reports, warnings
 from computeai_hpc.jobs.status.job_refs import JobRef
-from computeai_hpc.jobs.submission import control, submit
+from computeai_hpc.jobs.submission import job_files
 from computeai_hpc.runtime.registration import pending
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 
-_PAUSES = (0, 1, 3)  # A job that has just ended takes a moment to leave the queue.
+_PAUSES = (0, 1, 3)  # A job that has just ended takes a few seconds to leave the queue.
+# NFS keeps a deleted file while it is open, and then the folder that holds it cannot be deleted.
+_STILL_OPEN = (errno.ENOTEMPTY, errno.EBUSY)
 
 
 class Removal(msgspec.Struct, frozen=True, kw_only=True):
+    """What `rm` has deleted, or in a dry run would delete."""
+
     name: str
     folders: list[str]
     files: int
     size: int
     deleted: bool
     warnings: list[str] = []
-    left: str | None = None  # NFS keeps a file that is open, and the folder that holds it.
+    left: str | None = None  # A folder that could not be deleted, because a file in it is still open.
 
 
-def remove(site: Site, address: JobRef, dry_run: bool) -> Removal:
-    job = address.job
-    (now,) = reports.report_jobs(site, [job], brief=True) or [reports.report_job(site, JobRef(job))]
-    if address.task is not None:
-        raise InputError("a task cannot be removed alone", fix=f"computeai rm {now.name}")
-    if not now.is_over:
-        now = reports.report_job(site, address, fresh=True, brief=True)
-    if not now.is_over:
-        raise InputError(f"{now.name} is still {now.state}", fix=f"computeai cancel {now.name}")
+def remove(site: Site, ref: JobRef, dry_run: bool) -> Removal:
+    """Delete the files of a job that has ended. A damaged job can be removed too, so its records are optional."""
+    job = ref.job
+    name = _require_ended(site, ref)
     if files.exists(job.uncatalogued):
         with suppress(DamagedJobError):
             pending.carry_out(JobRecords(job))
-    on_model = warnings.on_model(job, now.name)[1]
+    model_warnings = warnings.on_model(job, name)[1]
     folders = [folder for folder in (job.path, job.checkpoints, job.recipe) if files.exists(folder)]
     if not dry_run:
-        _refuse_if_alive(site, job, now.name)
+        _refuse_if_alive(site, job, name)
         _wait_for_the_ranks(site, job)
-    sizes = [size for folder in folders for size in _sizes(folder)]
+    sizes = [size for folder in folders for size in _list_file_sizes(folder)]
+    left = None if dry_run else _delete(job, name)
     return Removal(
-        name=now.name,
+        name=name,
         folders=list(map(str, folders)),
         files=len(sizes),
         size=sum(sizes),
         deleted=not dry_run,
-        warnings=on_model,
-        left=None if dry_run else _delete(job, now.name),
+        warnings=model_warnings,
+        left=left,
     )
 
 
-def _delete(job: JobFolder, name: str) -> str | None:
-    """Return a folder that could not be deleted yet."""
-    after.release_followers(job)
-    left = None
-    hidden = job.path.with_name(f".tmp-{job.id}")
-    for folder in (job.checkpoints, job.recipe, job.path):
-        try:
-            if folder != job.path:
-                files.delete_tree(folder)
-            elif job.path.exists():
-                submit.discard(job, name)
-            else:
-                submit.release_name(job, name)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EBUSY):
-                raise
-            left = (
-                hidden if folder == job.path else folder.rename(hidden.with_name(f"{hidden.name}-{folder.parent.name}"))
-            )
-    return str(left) if left else None
+def _require_ended(site: Site, ref: JobRef) -> str:
+    """Refuse anything but a whole job that has ended, and return its name."""
+    listed = reports.report_jobs(site, [ref.job], brief=True)
+    status = listed[0] if listed else reports.report_job(site, JobRef(ref.job))
+    if ref.task is not None:
+        raise InputError("a task cannot be removed alone", fix=f"computeai rm {status.name}")
+    if not status.is_over:
+        status = reports.report_job(site, ref, fresh=True, brief=True)
+    if not status.is_over:
+        raise InputError(f"{status.name} is still {status.state}", fix=f"computeai cancel {status.name}")
+    return status.name
 
 
 def _refuse_if_alive(site: Site, job: JobFolder, name: str) -> None:
     """Ask the scheduler itself, unless each task has recorded that it has ended or is to end."""
     with suppress(DamagedJobError):
-        if all(history.ending or history.cancelled for history in JobRecords(job).histories()):
+        records = JobRecords(job)
+        site = site.on(records.cluster)
+        if all(task.ending or task.cancelled for task in records.histories()):
             return
+    schedulers = list_possible_schedulers(site.scheduler)
     for pause in _PAUSES:
         time.sleep(pause)
-        live = control.in_queue(site, job) if site.scheduler.has_queue else []
-        if not live and not local.has_supervisor(job):
+        queue = Queue(site, fresh=True)
+        holder = next((scheduler for scheduler in schedulers if scheduler.has_job(job, queue)), None)
+        if holder is None:
             return
-    on_its_cluster = commands.cluster_flags(site.on(control.cluster_of(site, job)).environ)
-    fix = " ".join(["scancel", *on_its_cluster, *live[:10]]) if live else "again once it has ended"
+        fix = holder.suggest_stopping(site, queue, job)
     raise InputError(f"{name} is still with the scheduler, whatever its records say", fix=fix)
 
 
 def _wait_for_the_ranks(site: Site, job: JobFolder) -> None:
-    """Those of a job that has just been cancelled may still be writing."""
+    """Wait for the ranks of a job that has just been cancelled, since they may still be writing."""
     with suppress(DamagedJobError):
         records = JobRecords(job)
-        control.wait_until_still(list(records.histories()))
-        unended = [
-            h for h in records.histories() if make_scheduler(h.plan.scheduler).has_queue and h.last and not h.last.ended
-        ]
-        if unended and control.in_queue(site, job):
-            deadline = time.monotonic() + site.cluster().kill_wait + 5
-            while unended and time.monotonic() < deadline:
-                time.sleep(0.2)
-                unended = [history for history in unended if not history.again().attempts[-1].ended]
-            if unended and control.in_queue(site, job):
-                raise ComputeAIError(f"{records.job.name} is still ending", fix="again in a moment")
+        site = site.on(records.cluster)
+        for scheduler, tasks in group_by_scheduler(records.histories()):
+            scheduler.wait_until_stopped(site, Queue(site, fresh=True), tasks)
 
 
-def _sizes(folder: Path) -> list[int]:
+def _list_file_sizes(folder: Path) -> list[int]:
+    if folder.is_symlink():
+        return []
     sizes = []
-    for top, subfolders, names in os.walk(folder) if not folder.is_symlink() else ():
+    for top, subfolders, names in os.walk(folder):
+        # os.walk counts a link to a folder among the subfolders.
         for name in names + subfolders:
             with suppress(FileNotFoundError):
-                found = os.lstat(f"{top}/{name}")
-                if not stat.S_ISDIR(found.st_mode):
-                    sizes.append(found.st_size)
+                status = os.lstat(f"{top}/{name}")
+                if not stat.S_ISDIR(status.st_mode):
+                    sizes.append(status.st_size)
     return sizes
+
+
+def _delete(job: JobFolder, name: str) -> str | None:
+    """Delete the job's folders. Return the hidden name of a folder that could not be deleted yet."""
+    after.release_followers(job)
+    hidden = job.path.with_name(f".tmp-{job.id}")
+    left = None
+    for folder in (job.checkpoints, job.recipe):
+        try:
+            files.delete_tree(folder)
+        except OSError as error:
+            if error.errno not in _STILL_OPEN:
+                raise
+            left = folder.rename(f"{hidden}-{folder.parent.name}")
+    try:
+        if job.path.exists():
+            job_files.discard_job(job, name)
+        else:
+            job_files.release_name(job, name)
+    except OSError as error:
+        if error.errno not in _STILL_OPEN:
+            raise
+        left = hidden  # discard_job has renamed the folder.
+    return str(left) if left else None

@@ -1,4 +1,4 @@
-"""Continue a job, or those tasks of a sweep that have ended short."""
+"""Continue a job, or those tasks of a sweep that have ended without completing."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.cluster.queue_cache import Queue, asked_now
-from computeai_hpc.cluster.schedulers.slurm import commands
+from computeai_hpc.cluster.schedulers.factory import group_by_scheduler, make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
@@ -14,126 +14,186 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.planning import environment, plan
 from computeai_hpc.jobs.status import job_state, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
-from computeai_hpc.jobs.submission import control, submit
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission import dispatch, job_files
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.runtime.supervisor import prerequisites
 from computeai_hpc.spec.job import JobSpec, overlay
+from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.snapshots import frozen_code
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 
-def _chosen(address: JobRef, queue: Queue, only_failed: bool, is_service: bool) -> list[TaskRecords]:
-    found = job_state.standings(address, queue)
-    first, now = found[0]
-    several = address.task is None and first.records.sweep
-    name = first.job.name if several else first.name
-    if not several and now.state in (JobState.PENDING, JobState.RUNNING):
-        raise InputError(f"{name} is still {now.state}", "Only an ended job can be resumed.", f"computeai wait {name}")
-    states = [JobState.FAILED, JobState.CANCELLED, JobState.UNKNOWN] if several else [now.state]
-    if only_failed:
-        states = [JobState.FAILED]
-    if is_service:
-        states.append(JobState.COMPLETED)
-    if not (chosen := [history for history, now in found if now.state in states]):
-        title = f"nothing in {name} has {'failed' if only_failed else 'ended without completing'}"
-        raise InputError(title, fix=f"computeai status {name}")
-    return chosen
-
-
-def _check(history: TaskRecords, changes: JobSpec, fresh_code: bool) -> None:
-    code, folder = history.plan.code, Path(history.job.folder)
-    environment.refuse_our_names(changes)
-    if (changes.link or changes.in_place is not None) and not fresh_code:
-        raise InputError("--link and --in-place change how the code is frozen", fix="add --fresh-code")
-    if not fresh_code and code.snapshot and not frozen_code.archive(history.folder, code.snapshot).exists():
-        detail = "Scratch may have been purged."
-        raise ComputeAIError(f"the frozen code of {history.name} is gone", detail, "--fresh-code")
-    if gone := [str(pin) for pin in history.plan.inputs.code if not fresh_code and not os.path.exists(pin.path)]:
-        raise InputError(f"the shared code {', '.join(gone)} of {history.name} has been removed", fix="--fresh-code")
-    if (fresh_code or not code.snapshot) and not folder.is_dir():
-        raise InputError(f"{folder}, from which {history.name} was submitted, is gone", fix="put it back")
-
-
-def _conditions(site: Site, chosen: list[TaskRecords], queue: Queue) -> list[str]:
-    if not queue.is_loaded:
-        return []
-    live = set(control.in_queue(site, chosen[0].folder, queue))
-    # The ranks of a cancelled job may still be saving.
-    ending = {
-        i for history in chosen if history.last and not history.last.ended for i in history.slurm_ids[-1:] if i in live
-    }
-    array = chosen[0].plan.array
-    if array and array.max_parallel and live - ending:
-        return ["singleton"]  # after the sweep's other arrays, so that --max-parallel holds
-    return [f"afterany:{':'.join(sorted(ending))}"] if ending else []
-
-
 def resume(
     site: Site,
-    address: JobRef,
+    ref: JobRef,
     changes: JobSpec,
     fresh_code: bool,
     only_failed: bool,
     dry_run: bool,
     service: plan.Service | None = None,
 ) -> Submitted:
-    """`changes.command` holds arguments to add."""
-    before = next(address.histories()).plan
-    site = site.on(before.cluster)
-    if changes.clusters and changes.clusters.lower() != site.cluster().name:
-        detail = f"It is on {site.cluster().name}, and its records go by that cluster's job ids."
-        raise InputError(f"{before.name} cannot move to another cluster", detail, "a new run with --clusters")
-    queue = asked_now(site, before.scheduler, before.cluster)
-    chosen = _chosen(address, queue, only_failed, service is not None)
-    history, job = max(chosen, key=lambda history: history.number), address.job
-    tasks, number = TaskSet.from_numbers(history.index for history in chosen), max(history.records.requests) + 1
-    if history.plan.kind.is_service and not service:
-        kind = history.plan.kind
-        raise InputError(f"{history.name} is a {kind.name}'s job", fix=kind.start_command or "")
-    _check(history, changes, fresh_code)
-    if history.plan.kind.runs_user_script:
+    """Submit the job's ended tasks again, as a new request. `changes.command` holds arguments to add."""
+    first_plan = next(ref.histories()).plan
+    site = site.on(first_plan.cluster)
+    _refuse_other_cluster(site, first_plan, changes)
+    queue = asked_now(site, first_plan.scheduler, first_plan.cluster)
+    tasks = _choose_tasks(ref, queue, only_failed, is_service=service is not None)
+    # The new request builds on the latest one among these tasks.
+    latest = max(tasks, key=lambda task: task.number)
+    kind = latest.plan.kind
+    if kind.is_service and not service:
+        raise InputError(f"{latest.name} is a {kind.name}'s job", fix=kind.start_command or "")
+    environment.refuse_our_names(changes)
+    _check_code(latest, changes, fresh_code)
+    indexes = TaskSet.from_numbers(task.index for task in tasks)
+    conditions = _list_conditions(tasks, queue)
+    if kind.runs_user_script:
         from computeai_hpc.jobs.submission import user_script
 
-        return user_script.resume(site, history, tasks, changes, _conditions(site, chosen, queue), fresh_code, dry_run)
-    words = [*map(os.fsdecode, history.submission.words), *(changes.command or [])]
-    spec = msgspec.structs.replace(overlay(history.submission.spec, changes), command=words, name=history.job.name)
-    charged = (history.plan.components or [history.plan.allocation])[0].account
-    for rule in site.profile.gpu_types.values():  # it may go on with another type
-        charged = charged and charged.removesuffix(rule.account_suffix)
-    if charged and not spec.account and not spec.project:  # whichever project is in use by now
-        spec = msgspec.structs.replace(spec, account=charged)
-    if not changes.after:  # by id, since a name may be another job's by now; and not at all once they have completed
-        cleared = files.exists(job.request(history.number, "cleared"))
-        spec = msgspec.structs.replace(spec, after=None if cleared else prerequisites.remaining(history) or None)
-    environ = environment.for_job(site.environ) | history.job.environ
-    spec = msgspec.structs.replace(spec, data=[*map(str, history.plan.inputs.datasets), *(changes.data or [])] or None)
-    spec = msgspec.structs.replace(spec, model=changes.model or list(map(str, history.plan.inputs.models)) or None)
-    code, shared = (None, None) if fresh_code else (history.plan.code, history.plan.inputs.code)
-    earlier = plan.Earlier(
-        code,
-        history.records.sweep,
-        tasks,
-        _conditions(site, chosen, queue),
-        shared,
-        [] if changes.image else history.plan.containers,
-        environment.notes_on_secrets(history.job, site.environ),
-    )
-    planned = plan.make(site, spec, Path(history.job.folder), job, number, environ, earlier, service, dry_run)
+        return user_script.resume(site, latest, indexes, changes, conditions, fresh_code, dry_run)
+
+    spec = _build_spec(site, latest, changes)
+    environ = environment.for_job(site.environ) | latest.job.environ
+    earlier = _describe_earlier(site, latest, indexes, conditions, changes, fresh_code)
+    number = max(latest.records.requests) + 1
+    planned = plan.make(site, spec, Path(latest.job.folder), ref.job, number, environ, earlier, service, dry_run)
     if dry_run:
-        return Submitted(name=history.job.name, id=address.id, plan=planned.plan, script=planned.script)
+        return Submitted(name=latest.job.name, id=ref.id, plan=planned.plan, script=planned.script)
+
     site.create_workspace()
-    control.wait_until_still(chosen)
-    submit.write_later_request(job, number, spec, planned)
+    for scheduler, its_tasks in group_by_scheduler(tasks):
+        scheduler.wait_before_resume(its_tasks)
+    job_files.add_request(ref.job, number, spec, planned)
     try:
-        done = submit.hand_over(site, job, number, planned, environ)
-    except (commands.NoAnswer, submit.PartlySubmittedError):
+        submitted = dispatch.send(site, ref.job, number, planned, environ)
+    except dispatch.MAY_BE_SUBMITTED:
         raise
     except (ComputeAIError, OSError):
-        submit.withdraw(job, number)
+        job_files.withdraw_request(ref.job, number)
         raise
-    now = reports.report_job(site, address) if len(chosen) == 1 else None
-    name = history.name if address.task is not None else history.job.name
-    attempts: list[object] = list(now.attempts[: len(history.attempts)]) if now else []
-    slurm_ids = [*(history.records.slurm_ids if history.records.sweep else history.slurm_ids), *done.slurm_ids]
-    return msgspec.structs.replace(done, name=name, id=address.id, slurm_ids=slurm_ids, attempts=attempts)
+    return _add_past(site, ref, latest, submitted, is_one_task=len(tasks) == 1)
+
+
+def _refuse_other_cluster(site: Site, earlier: Plan, changes: JobSpec) -> None:
+    if changes.clusters and changes.clusters.lower() != site.cluster().name:
+        detail = f"The job is on {site.cluster().name}, and its records go by that cluster's job ids."
+        raise InputError(f"{earlier.name} cannot move to another cluster", detail, "a new run with --clusters")
+
+
+def _choose_tasks(ref: JobRef, queue: Queue, only_failed: bool, is_service: bool) -> list[TaskRecords]:
+    """Return the tasks to resume. One task may be resumed from any ending, but a sweep keeps what it has completed."""
+    found = job_state.standings(ref, queue)
+    first_task, first_state = found[0]
+    if ref.task is None and first_task.records.sweep:
+        name = first_task.job.name
+        wanted = [JobState.FAILED, JobState.CANCELLED, JobState.UNKNOWN]
+    else:
+        name = first_task.name
+        wanted = [first_state.state]
+        if first_state.is_live:
+            detail = "Only an ended job can be resumed."
+            raise InputError(f"{name} is still {first_state.state}", detail, f"computeai wait {name}")
+    if only_failed:
+        wanted = [JobState.FAILED]
+    if is_service:
+        wanted.append(JobState.COMPLETED)
+    tasks = [task for task, now in found if now.state in wanted]
+    if not tasks:
+        ending = "failed" if only_failed else "ended without completing"
+        raise InputError(f"nothing in {name} has {ending}", fix=f"computeai status {name}")
+    return tasks
+
+
+def _check_code(task: TaskRecords, changes: JobSpec, fresh_code: bool) -> None:
+    """Refuse to resume a task whose code cannot be had."""
+    if not fresh_code:
+        _check_frozen_code(task, changes)
+    folder = Path(task.job.folder)
+    needs_folder = fresh_code or not task.plan.code.snapshot
+    if needs_folder and not folder.is_dir():
+        raise InputError(f"{folder}, from which {task.name} was submitted, is gone", fix="put that folder back")
+
+
+def _check_frozen_code(task: TaskRecords, changes: JobSpec) -> None:
+    if changes.link or changes.in_place is not None:
+        raise InputError("--link and --in-place change how the code is frozen", fix="add --fresh-code")
+    snapshot = task.plan.code.snapshot
+    if snapshot and not frozen_code.archive(task.folder, snapshot).exists():
+        raise ComputeAIError(f"the frozen code of {task.name} is gone", "Scratch may have been purged.", "--fresh-code")
+    removed = [str(pin) for pin in task.plan.inputs.code if not os.path.exists(pin.path)]
+    if removed:
+        raise InputError(f"the shared code {', '.join(removed)} of {task.name} has been removed", fix="--fresh-code")
+
+
+def _list_conditions(tasks: list[TaskRecords], queue: Queue) -> list[str]:
+    """Return the dependencies on whatever the job's earlier submissions still have with a scheduler."""
+    names = {submission.plan.scheduler for submission in tasks[0].records.submissions.values()}
+    conditions = []
+    for name in names:
+        conditions += make_scheduler(name).list_resume_conditions(tasks, queue)
+    return conditions
+
+
+def _build_spec(site: Site, task: TaskRecords, changes: JobSpec) -> JobSpec:
+    """Return the task's last options with the changes laid over them, and with its inputs pinned as they were."""
+    spec = overlay(task.submission.spec, changes)
+    inputs = task.plan.inputs
+    datasets = [*map(str, inputs.datasets), *(changes.data or [])]
+    models = changes.model or list(map(str, inputs.models))
+    spec = msgspec.structs.replace(
+        spec,
+        name=task.job.name,
+        command=[*map(os.fsdecode, task.submission.words), *(changes.command or [])],
+        data=datasets or None,
+        model=models or None,
+    )
+    # The same account is charged, whichever project is in use by now.
+    account = _find_charged_account(site, task.plan)
+    if account and not spec.account and not spec.project:
+        spec = msgspec.structs.replace(spec, account=account)
+    if not changes.after:
+        spec = msgspec.structs.replace(spec, after=_list_open_prerequisites(task))
+    return spec
+
+
+def _find_charged_account(site: Site, earlier: Plan) -> str:
+    """Return the account of a plan without its suffix for a GPU type, since the job may go on with another type."""
+    resources = earlier.components[0] if earlier.components else earlier.allocation
+    account = resources.account or ""
+    for gpu_type in site.profile.gpu_types.values():
+        account = account.removesuffix(gpu_type.account_suffix)
+    return account
+
+
+def _list_open_prerequisites(task: TaskRecords) -> list[str] | None:
+    """Return what the task has yet to come after. They go by id, since a name may be another job's by now."""
+    if files.exists(task.folder.request(task.number, "cleared")):
+        return None
+    return prerequisites.remaining(task) or None
+
+
+def _describe_earlier(
+    site: Site, task: TaskRecords, indexes: TaskSet, conditions: list[str], changes: JobSpec, fresh_code: bool
+) -> plan.Earlier:
+    """Return what the new plan takes over from the task's last one."""
+    code = None if fresh_code else task.plan.code
+    shared_code = None if fresh_code else task.plan.inputs.code
+    containers = [] if changes.image else task.plan.containers
+    notes = environment.notes_on_secrets(task.job, site.environ)
+    return plan.Earlier(code, task.records.sweep, indexes, conditions, shared_code, containers, notes)
+
+
+def _add_past(site: Site, ref: JobRef, task: TaskRecords, submitted: Submitted, is_one_task: bool) -> Submitted:
+    """Add the earlier Slurm ids to the result, and for a single task its earlier attempts."""
+    attempts = []
+    if is_one_task:
+        attempts = reports.report_job(site, ref).attempts[: len(task.attempts)]
+    earlier_ids = task.records.slurm_ids if task.records.sweep else task.slurm_ids
+    return msgspec.structs.replace(
+        submitted,
+        name=task.job.name if ref.task is None else task.name,
+        id=ref.id,
+        slurm_ids=[*earlier_ids, *submitted.slurm_ids],
+        attempts=attempts,
+    )

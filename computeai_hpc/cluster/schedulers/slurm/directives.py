@@ -1,12 +1,12 @@
 """Write #SBATCH lines such that no value can become another flag."""
 
 import re
+from collections.abc import Iterable
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.batch_script import SHORT
 from computeai_hpc.spec.job import flag, options
 
-# Flags that the plan must know about, or that would cut the job off from its records; and what to use instead.
+# The plan must know about these flags, or they would cut the job off from its records. Each has what to use instead.
 _RESERVED = {
     "job-name": "--name",
     "no-requeue": "--no-requeue",
@@ -34,6 +34,7 @@ _RESERVED = {
 
 
 def directive(name: str, value: object = None) -> str:
+    """Return one flag as an #SBATCH line has it, quoted if need be."""
     if value is None:
         return f"--{name}"
     text = str(value)
@@ -44,21 +45,52 @@ def directive(name: str, value: object = None) -> str:
     return f"--{name}={text}"
 
 
+def find_value(directives: list[str], name: str) -> str:
+    """Return the value that `directive` gave to the last flag of this name, or "" if there is no such flag."""
+    prefix = f"--{name}="
+    for line in reversed(directives):
+        if line.startswith(prefix):
+            return _unquote(line.removeprefix(prefix))
+    return ""
+
+
+def render_lines(directives: Iterable[str]) -> str:
+    """Return the #SBATCH lines for these flags."""
+    return "".join(f"#SBATCH {line}\n" for line in directives)
+
+
 def passed_through(text: str) -> tuple[str, str | None]:
-    """The long name and the value of one flag given with --sbatch."""
-    match = re.fullmatch(r"--([a-z][a-z0-9_-]*)(?:=(.*)| +([^-].*))?", text.strip(), re.S)
+    """Return the long name and the value of one flag given with --sbatch. Refuse a flag that is ours to set."""
+    name, value = _parse_flag(text)
+    _refuse_reserved(name)
+    return name, value and _unquote(value)
+
+
+def _parse_flag(text: str) -> tuple[str, str | None]:
+    # It is imported here to keep it out of the start-up of submits and supervisors.
+    from computeai_hpc.spec.batch_script import SHORT
+
+    long = re.fullmatch(r"--([a-z][a-z0-9_-]*)(?:=(.*)| +([^-].*))?", text.strip(), re.S)
+    if long:
+        name, after_equals, after_space = long.groups()
+        return name, after_space or after_equals
     short = re.fullmatch(r"-([A-Za-z]) *([^-\s].*)?", text.strip(), re.S)
-    if match:
-        name, value = match[1], match[2] if match[3] is None else match[3]
-    elif short and short[1] in SHORT:
-        name, value = SHORT[short[1]], short[2]
-    else:
-        fix = "--sbatch '--mail-type=END' --sbatch '--exclusive'"
-        raise InputError(f"--sbatch {text!r} is not one sbatch flag", fix=fix)
-    instead = {flag(field)[2:]: flag(field) for field in options()} | _RESERVED
+    if short and short[1] in SHORT:
+        return SHORT[short[1]], short[2]
+    fix = "--sbatch '--mail-type=END' --sbatch '--exclusive'"
+    raise InputError(f"--sbatch {text!r} is not one sbatch flag", fix=fix)
+
+
+def _refuse_reserved(name: str) -> None:
+    instead = {flag(field).removeprefix("--"): flag(field) for field in options()} | _RESERVED
     # sbatch takes any unambiguous start of a flag's name.
-    if taken := name if name in instead else next((full for full in instead if full.startswith(name)), None):
-        raise InputError(f"--{taken} cannot be passed with --sbatch", "computeai looks after it.", instead[taken])
-    if value and len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
-        value = value[1:-1]
-    return name, value
+    matches = [reserved for reserved in instead if reserved.startswith(name)]
+    if matches:
+        meant = name if name in matches else matches[0]
+        detail = "computeai looks after that flag itself."
+        raise InputError(f"--{meant} cannot be passed with --sbatch", detail, instead[meant])
+
+
+def _unquote(value: str) -> str:
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if is_quoted else value

@@ -1,9 +1,11 @@
-"""Choose the nodes that a job can do without. One that excluded a node that it needs would never start."""
+"""Choose the nodes that a job can do without. A job that excluded a node that it needs would never start."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from computeai_hpc.cluster.schedulers.slurm import commands
+from computeai_hpc.cluster.schedulers.slurm.directives import render_lines
+from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError
 
 _LACKS_NODES = re.compile(
@@ -14,31 +16,36 @@ _LACKS_NODES = re.compile(
 
 
 def joined(*lists: str) -> str:
+    """Join lists of nodes into one, leaving out the empty lists."""
     return ",".join(filter(None, lists))
 
 
 def script_of(directives: list[str]) -> str:
-    return "#!/bin/sh\n" + "".join(f"#SBATCH {line}\n" for line in directives)
+    """Return an sbatch file that has these directives and no command, for `sbatch --test-only`."""
+    return "#!/bin/sh\n" + render_lines(directives)
 
 
 def _can_do_without(nodes: str, script: str, flags: Sequence[str], environ: Mapping[str, str]) -> bool:
-    # A flag reaches only the first part of a heterogeneous job.
     script = re.sub(r"^#SBATCH --exclude=.*\n", "", script, flags=re.M)
+    # A flag reaches only the first component of a heterogeneous job, so the others get a directive.
     script = script.replace("#SBATCH hetjob\n", f"#SBATCH hetjob\n#SBATCH --exclude={nodes}\n")
     try:
         commands.test_submit(script, [*flags, f"--exclude={nodes}"], environ)
     except commands.SlurmRefusal as refusal:
         return not _LACKS_NODES.search(refusal.detail)
-    except ComputeAIError:
-        # Sites that have no sbatch on their nodes are large, and have others to spare.
-        return True
+    except ComputeAIError as error:
+        # Sites that have no sbatch on their nodes are large, and have other nodes to spare.
+        log.warning("cannot ask whether the job can do without %s: %s", nodes, error.title)
     return True
 
 
 def spared(
     nodes: list[str], excluded: str, script: str, environ: Mapping[str, str], flags: Sequence[str] = ()
 ) -> list[str]:
-    """Return those of `nodes` that the sbatch file `script` can do without, beside `excluded`. Earlier ones win."""
+    """Return those of `nodes` that the sbatch file `script` can do without, beside the list `excluded`.
+
+    If the job cannot do without all of them, the earlier nodes are preferred.
+    """
     if not nodes or _can_do_without(joined(excluded, *nodes), script, flags, environ):
         return nodes
     if len(nodes) == 1:

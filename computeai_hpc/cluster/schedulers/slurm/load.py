@@ -3,18 +3,21 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from computeai_hpc.cluster.schedulers.slurm import commands, tres
-from computeai_hpc.cluster.schedulers.slurm.discovery import gres_of, node_kind, rows_of
+from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind, gres_of, node_kind, rows_of
 
+# In sinfo's short form, the states of a node that takes jobs begin with one of these.
 _USABLE = ("idle", "mix", "alloc", "comp", "plnd")
+# In scontrol's form, this is the state of a node on which a job could start now.
+_HAS_ROOM = r"(IDLE|MIXED)(\+(CLOUD|DYNAMIC\w*|PLANNED|POWER\w+))*"
 
 
 class GpuPool(msgspec.Struct, frozen=True):
-    """The GPUs of one type in one partition; or, with no type, its nodes that have none."""
+    """The GPUs of one type in one partition. With no type, it counts the partition's nodes that have no GPU."""
 
     partition: str
     gpu_type: str | None
@@ -23,62 +26,97 @@ class GpuPool(msgspec.Struct, frozen=True):
     down: int
 
 
-def _gpus(gres: str) -> Counter[str]:
-    return Counter({name or "gpu": count for name, count in gres_of(gres, "gpu")})
-
-
-def parse_pools(text: str) -> list[GpuPool]:
-    totals: dict[tuple[str, str | None], list[int]] = {}
-    for line in filter(None, text.splitlines()):
-        partition, state, gres, used = line.split("|")[:4]
-        usable = state.startswith(_USABLE) and not state.endswith(("*", "$"))
-        taken = _gpus(used)
-        amounts: dict[str | None, tuple[int, int]] = {name: (count, taken[name]) for name, count in _gpus(gres).items()}
-        for name, (count, busy) in (amounts or {None: (1, not state.startswith("idle"))}).items():
-            sums = totals.setdefault((partition, name), [0, 0, 0])
-            for position, amount in enumerate((count, (count - busy) * usable, count * (not usable))):
-                sums[position] += amount
-    return [GpuPool(partition, name, *sums) for (partition, name), sums in totals.items()]
-
-
-def pools(environ: Mapping[str, str]) -> list[GpuPool]:
-    fields = "--Format=PartitionName:|,StateCompact:|,Gres:|,GresUsed:|,NodeList:"
-    return parse_pools(commands.run(["sinfo", "--noheader", "--Node", fields], environ))
-
-
-def waiting(environ: Mapping[str, str]) -> dict[str, int]:
-    """Everybody's jobs, by partition."""
-    lines = commands.run(["squeue", "--noheader", "--array", "--states=PENDING", "--format=%P"], environ)
-    return Counter(re.findall(r"[^,\s]+", lines))
-
-
 class FreeNode(msgspec.Struct, frozen=True):
+    """A node on which a job could start now, and what it has left."""
+
     partitions: tuple[str, ...]
     features: tuple[str, ...]
     is_idle: bool
     free: tres.Amounts
 
 
-def _free(row: dict[str, str]) -> FreeNode:
-    kind, taken = node_kind(row), tres.parse(row.get("AllocTRES", ""))
-    busy, gpus = dict(gres_of(row.get("GresUsed", ""), "gpu")), kind.gpus_of(None)
-    free = {"cpu": kind.cpus - taken.get("cpu", 0), "mem": kind.memory_mb - float(row.get("AllocMem", 0))}
-    whole = sum(count - busy.get(name, 0) for name, count in kind.gpus)
-    # A GPU is given either whole or in shares. GresUsed counts shares only where accounting does not.
-    in_shares = 0
-    for share in ("shard", "mps"):
-        if gpus and (each := sum(count for _, count in gres_of(row.get("Gres", ""), share)) / gpus):
-            used = taken.get(share) or sum(count for _, count in gres_of(row.get("GresUsed", ""), share))
-            free[share], in_shares = whole * each - used, in_shares + math.ceil(used / each)
-    free["gpu"] = whole - in_shares
-    free |= {f"gpu:{name.lower()}": min(free["gpu"], count - busy.get(name, 0)) for name, count in kind.gpus if name}
-    return FreeNode(kind.partitions, kind.features, not taken, {name: max(0, n) for name, n in free.items()})
+def query_pools(environ: Mapping[str, str]) -> list[GpuPool]:
+    """Return how many GPUs of each type are free in each partition."""
+    fields = "--Format=PartitionName:|,StateCompact:|,Gres:|,GresUsed:|,NodeList:"
+    return parse_pools(commands.run(["sinfo", "--noheader", "--Node", fields], environ))
+
+
+def count_waiting(environ: Mapping[str, str]) -> dict[str, int]:
+    """Count everybody's waiting jobs, by partition."""
+    lines = commands.run(["squeue", "--noheader", "--array", "--states=PENDING", "--format=%P"], environ)
+    return Counter(re.findall(r"[^,\s]+", lines))
 
 
 def free_nodes(environ: Mapping[str, str]) -> list[FreeNode]:
+    """Return the nodes on which a job could start now."""
     rows = rows_of(commands.run(["scontrol", "--oneliner", "--details", "show", "node"], environ), "NodeName")
-    return [
-        _free(row)
-        for row in rows
-        if re.fullmatch(r"(IDLE|MIXED)(\+(CLOUD|DYNAMIC\w*|PLANNED|POWER\w+))*", row["State"])
-    ]
+    return [_make_free_node(row) for row in rows if re.fullmatch(_HAS_ROOM, row["State"])]
+
+
+def parse_pools(text: str) -> list[GpuPool]:
+    """Add up the output of sinfo, which has a line for each node in each of its partitions."""
+    total = Counter[tuple[str, str | None]]()
+    free = Counter[tuple[str, str | None]]()
+    down = Counter[tuple[str, str | None]]()
+    for line in filter(None, text.splitlines()):
+        partition, state, gres, gres_used = line.split("|")[:4]
+        # A node that does not respond is marked with *, and one in maintenance with $.
+        is_usable = state.startswith(_USABLE) and not state.endswith(("*", "$"))
+        for gpu_type, count, busy in _count_on_node(state, gres, gres_used):
+            total[partition, gpu_type] += count
+            if is_usable:
+                free[partition, gpu_type] += count - busy
+            else:
+                down[partition, gpu_type] += count
+    return [GpuPool(*pool, total[pool], free[pool], down[pool]) for pool in total]
+
+
+def _count_on_node(state: str, gres: str, gres_used: str) -> Iterator[tuple[str | None, int, int]]:
+    """Yield each type of GPU, how many the node has, and how many are busy. A node with no GPU counts itself."""
+    gpus = _count_gpus(gres)
+    if not gpus:
+        yield None, 1, 0 if state.startswith("idle") else 1
+    busy = _count_gpus(gres_used)
+    for gpu_type, count in gpus.items():
+        yield gpu_type, count, busy.get(gpu_type, 0)
+
+
+def _count_gpus(gres: str) -> dict[str, int]:
+    return {gpu_type or "gpu": count for gpu_type, count in gres_of(gres, "gpu")}
+
+
+def _make_free_node(row: dict[str, str]) -> FreeNode:
+    kind = node_kind(row)
+    allocated = tres.parse(row.get("AllocTRES", ""))
+    free = {"cpu": kind.cpus - allocated.get("cpu", 0), "mem": kind.memory_mb - float(row.get("AllocMem", 0))}
+    free |= _count_free_gpus(row, kind, allocated)
+    is_idle = not allocated
+    return FreeNode(kind.partitions, kind.features, is_idle, {name: max(0, amount) for name, amount in free.items()})
+
+
+def _count_free_gpus(row: dict[str, str], kind: NodeKind, allocated: tres.Amounts) -> tres.Amounts:
+    """Return a node's free shares and GPUs. Slurm gives out each GPU either whole or in shares."""
+    gres_used = row.get("GresUsed", "")
+    busy = dict(gres_of(gres_used, "gpu"))
+    unclaimed = [(gpu_type, count - busy.get(gpu_type, 0)) for gpu_type, count in kind.gpus]
+    not_given_whole = sum(count for _, count in unclaimed)
+    free: tres.Amounts = {}
+    given_in_shares = 0
+    for share in ("shard", "mps"):
+        shares = _count_gres(row.get("Gres", ""), share)
+        if not shares or not kind.gpus_of(None):
+            continue
+        shares_per_gpu = shares / kind.gpus_of(None)
+        # GresUsed counts shares only where accounting does not.
+        used = allocated.get(share) or _count_gres(gres_used, share)
+        free[share] = not_given_whole * shares_per_gpu - used
+        given_in_shares += math.ceil(used / shares_per_gpu)
+    free["gpu"] = not_given_whole - given_in_shares
+    for gpu_type, count in unclaimed:
+        if gpu_type:
+            free[f"gpu:{gpu_type.lower()}"] = min(free["gpu"], count)
+    return free
+
+
+def _count_gres(gres: str, name: str) -> int:
+    return sum(count for _, count in gres_of(gres, name))

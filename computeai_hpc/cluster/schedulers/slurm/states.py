@@ -6,6 +6,8 @@ from computeai_hpc.storage.workspace.records import Cause
 
 
 class JobState(StrEnum):
+    """The states that we show for a job, whichever scheduler runs it."""
+
     PENDING = "PENDING"
     RUNNING = "RUNNING"
     COMPLETED = "COMPLETED"
@@ -26,7 +28,7 @@ _TABLE: dict[str, tuple[JobState, Cause | None]] = {
     "RUNNING": (JobState.RUNNING, None),
     "COMPLETING": (JobState.RUNNING, None),
     "RESIZING": (JobState.RUNNING, None),
-    "REVOKED": (JobState.RUNNING, None),  # another cluster of the federation has it
+    "REVOKED": (JobState.RUNNING, None),  # Another cluster of the federation has the job.
     "SIGNALING": (JobState.RUNNING, None),
     "STAGE_OUT": (JobState.RUNNING, None),
     "STOPPED": (JobState.RUNNING, None),
@@ -45,6 +47,11 @@ _TABLE: dict[str, tuple[JobState, Cause | None]] = {
 
 
 def translate(slurm_state: str) -> tuple[JobState, Cause | None]:
-    """Our state and, for a job that has ended, the cause that Slurm's word implies."""
+    """Return our state and, for a job that has ended, the cause that Slurm's state implies."""
     # sacct says "CANCELLED by 1000".
     return _TABLE.get(slurm_state.partition(" ")[0].rstrip("+"), (JobState.UNKNOWN, None))
+
+
+def has_ended(slurm_state: str) -> bool:
+    """Return whether Slurm's state is final. A state that is not in the table is taken not to be."""
+    return translate(slurm_state)[1] is not None
