@@ -1,28 +1,35 @@
-"""Whether a checkpoint file is whole, by its container. Nothing is unpickled."""
+"""Check whether a checkpoint file is whole, from the structure of its container. Nothing is unpickled."""
 
+import errno
 import json
 import os
-import pickletools
 import re
-import struct
-from collections import deque
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-_ZIP, _HDF5, _PICKLE = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n", b"\x80"
-_LEGACY_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
-_ITEM_BYTES |= {"ComplexFloat": 8, "ComplexDouble": 16}
-_NEVER_RAW = (".pt", ".pth", ".ckpt", ".tar", ".zip", ".pkl", ".pickle", "pytorch_model.bin")
+from computeai_hpc.storage.file_formats import hdf5_superblock, pickles, pytorch, safetensors_header
+
+_ZIP = b"PK\x03\x04"
+_HDF5 = hdf5_superblock.SIGNATURE
+_PICKLE = b"\x80"
+_PICKLE_PROTOCOLS = (b"", b"\x02", b"\x03", b"\x04", b"\x05")  # A file that is cut short may end before this byte.
+_LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_NEVER_RAW_NUMBERS = (".pt", ".pth", ".ckpt", ".tar", ".zip", ".pkl", ".pickle", "pytorch_model.bin")
+_HEAD = 64
 _LARGEST_INDEX = 100 * 2**20
 
 
 class IntegrityResult(NamedTuple):
     problem: str | None = None
-    checked: bool = True  # False for a format that we do not know
+    checked: bool = True  # This is False where a torn file could pass, as in a format that we do not know.
+
+
+_WHOLE = IntegrityResult()
+_UNCHECKED = IntegrityResult(checked=False)
+_CUT_SHORT = IntegrityResult("cut short")
 
 
 def is_known(path: str) -> bool:
-    """Say whether a file begins like one of the formats that we can check."""
+    """Return whether a file begins like one of the formats that we can check."""
     with open(path, "rb") as file:
         return file.read(8).startswith((_ZIP, _HDF5, _PICKLE)) or path.endswith((".safetensors", ".json"))
 
@@ -33,140 +40,151 @@ def check(path: str, checksums: bool = False) -> IntegrityResult:
     Raises OSError where the file cannot be read, since that is no proof that it is torn.
     """
     with open(path, "rb") as file:
-        head = file.read(64)
+        head = file.read(_HEAD)
         file.seek(0)
         size = os.fstat(file.fileno()).st_size
+        if size == 0:
+            return IntegrityResult("empty")
         try:
-            verdict = _check(path, file, head, size)
-            if checksums and head.startswith(_ZIP) and not verdict.problem:
-                return IntegrityResult(_zip_checksums(file))
-            return verdict
-        except ImportError:  # the environment that had h5py is gone
-            return IntegrityResult(checked=False)
-        except Exception as error:  # parsers of broken files raise nearly anything
-            if isinstance(error, OSError) and error.errno not in (None, 22):
+            result = _check_by_signature(path, file, head, size) or _check_by_suffix(path, file, head, size)
+            if checksums and head.startswith(_ZIP) and not result.problem:
+                return _check_zip_checksums(file)
+            return result
+        except ImportError:  # A broken install is no sign of a broken file.
+            return _UNCHECKED
+        except Exception as error:  # Parsers of broken files raise nearly anything.
+            # EINVAL comes from a seek to a damaged offset. Any other number is a fault of the file system.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
             return IntegrityResult("cut short or damaged")
 
 
-def _check(path: str, file: IO[bytes], head: bytes, size: int) -> IntegrityResult:
-    if size == 0:
-        return IntegrityResult("empty")
-    # The first bytes count for more than the name, since torch.save writes its own format under any name.
+def _check_by_signature(path: str, file: IO[bytes], head: bytes, size: int) -> IntegrityResult | None:
+    """Check the format that a file's first bytes show. They outrank its name, since torch.save accepts any name."""
     if head.startswith(_HDF5):
-        return IntegrityResult(_hdf5(path))
+        return _check_hdf5(path, file, size)
     if head.startswith(_ZIP) or _ZIP.startswith(head):
-        return IntegrityResult(_zip(path, file))
+        return _check_zip(path, file)
+    is_legacy_torch = _LEGACY_TORCH_MAGIC in head[:24]
     # A safetensors file begins with a length, which may look like a pickle's first bytes.
-    if path.endswith(".safetensors") and _LEGACY_TORCH not in head[:24]:
-        return IntegrityResult(_safetensors(file, size))
-    if head.startswith(_PICKLE) and head[1:2] in (b"", b"\x02", b"\x03", b"\x04", b"\x05"):
-        return IntegrityResult(_pickle(file, _LEGACY_TORCH in head[:24], size))
-    # Other bytes under these names are another format, such as a compressed joblib file, and no sign of damage.
-    if path.endswith((".h5", ".hdf5")) and (_HDF5.startswith(head) or not any(head)):
-        return IntegrityResult(_hdf5(path))
-    if path.endswith((".keras", ".npz")) and not any(head):
-        return IntegrityResult(_zip(path, file))
+    if path.endswith(".safetensors") and not is_legacy_torch:
+        return _check_size(size, safetensors_header.read_header(file).file_size)
+    if not head.startswith(_PICKLE) or head[1:2] not in _PICKLE_PROTOCOLS:
+        return None
+    if is_legacy_torch:
+        return _check_legacy_torch(file, size)
+    return _check_pickle(file, size)
+
+
+def _check_by_suffix(path: str, file: IO[bytes], head: bytes, size: int) -> IntegrityResult:
+    """Check a file that has no known signature.
+
+    Zeros are a sign of damage, since a crash of the file server leaves them. Other bytes are most likely another
+    format, such as a compressed joblib file.
+    """
+    is_zeroed = not any(head)
+    if path.endswith((".h5", ".hdf5")) and (is_zeroed or _HDF5.startswith(head)):
+        return _check_hdf5(path, file, size)
+    if path.endswith((".keras", ".npz")) and is_zeroed:
+        return _check_zip(path, file)
     if path.endswith(".json") and size < _LARGEST_INDEX:
         json.load(file)
-        return IntegrityResult()
-    # A crash of the file server leaves zeros. A file of raw numbers may well begin with some.
-    is_zeroed = len(head) == 64 and not any(head) and path.endswith(_NEVER_RAW)
-    return IntegrityResult("holds only zeros") if is_zeroed else IntegrityResult(checked=False)
+        return _WHOLE
+    # A file of raw numbers may well begin with zeros.
+    if is_zeroed and len(head) == _HEAD and path.endswith(_NEVER_RAW_NUMBERS):
+        return IntegrityResult("holds only zeros")
+    return _UNCHECKED
 
 
-def _storages(file: IO[bytes]) -> dict[str, int]:
-    """The bytes of each tensor storage that a torch pickle refers to, from its opcodes."""
-    storages, memo = {}, dict[Any, Any]()
-    recent = deque[Any](maxlen=7)
-    for opcode, argument, _ in pickletools.genops(file):
-        if opcode.name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
-            memo[len(memo) if argument is None else argument] = recent[-1]
-        elif opcode.name == "BINPERSID":
-            # ("storage", type, key, device, count[, view])
-            values = [value for value in recent if value is not None]
-            if len(values) >= 4 and isinstance(values[-1], int):
-                kind = re.search(r"(\w+)Storage", str(values[-4]))
-                storages[str(values[-3])] = values[-1] * _ITEM_BYTES.get(kind[1] if kind else "", 1)
-        elif opcode.name != "FRAME":
-            recent.append(memo.get(argument) if opcode.name in ("BINGET", "LONG_BINGET") else argument)
-    return storages
+def _check_size(size: int, expected: int) -> IntegrityResult:
+    return _CUT_SHORT if size < expected else _WHOLE
 
 
-def _zip(path: str, file: IO[bytes]) -> str | None:
-    """An exception in mid-save, such as from a signal handler, still closes the zip, with members missing."""
-    import zipfile
+def _check_zip(path: str, file: IO[bytes]) -> IntegrityResult:
+    """Check that a zip has all of its members. An exception in mid-save still closes the zip, with some missing."""
+    import zipfile  # Each rank imports this module, and few of them check a file.
 
     with zipfile.ZipFile(file) as archive:
         members = set(archive.namelist())
-        index = next((name for name in members if re.fullmatch(r"[^/]+/data\.pkl", name)), None)
-        if path.endswith(".keras") and not index and not any(name.startswith("model.weights") for name in members):
-            return "has no weights"
-        if index and archive.getinfo(index).file_size < _LARGEST_INDEX:
-            with archive.open(index) as pickled:
-                if {f"{index[:-4]}/{key}" for key in _storages(pickled)} - members:
-                    return "lacks some of its tensors"
-        elif not members or (not index and any(re.fullmatch(r"[^/]+/version", name) for name in members)):
-            return "has no contents"
-    return None
+        pickle_name = pytorch.find_pickle(members)
+        if pickle_name is None:
+            return _check_members(path, members)
+        if archive.getinfo(pickle_name).file_size >= _LARGEST_INDEX:
+            return _WHOLE
+        with archive.open(pickle_name) as pickled:
+            needed = {pytorch.member_name(pickle_name, key) for key in pytorch.read_storage_sizes(pickled)}
+    return IntegrityResult("lacks some of its tensors") if needed - members else _WHOLE
 
 
-def _zip_checksums(file: IO[bytes]) -> str | None:
+def _check_members(path: str, members: set[str]) -> IntegrityResult:
+    """Check a zip that has no pickle of PyTorch's."""
+    if path.endswith(".keras") and not any(name.startswith("model.weights") for name in members):
+        return IntegrityResult("has no weights")
+    is_pytorch_archive = any(re.fullmatch(r"[^/]+/version", name) for name in members)
+    if is_pytorch_archive or not members:
+        return IntegrityResult("has no contents")
+    return _WHOLE
+
+
+def _check_zip_checksums(file: IO[bytes]) -> IntegrityResult:
     """Find holes, which a node that dies can leave in a file of the right size."""
     import zipfile
 
     with zipfile.ZipFile(file) as archive:
-        # PyTorch can be told to write no checksums, and then leaves zeros.
-        for member in (member for member in archive.infolist() if member.CRC):
+        for member in archive.infolist():
+            if not member.CRC:  # PyTorch can be told to write no checksums, and then leaves zeros.
+                continue
             try:
                 with archive.open(member) as data:
                     while data.read(2**20):
                         pass
             except zipfile.BadZipFile:
-                return "fails its checksums"
-    return None
+                return IntegrityResult("fails its checksums")
+    return _WHOLE
 
 
-class _Skipping:
-    """Seeks over the large strings in a pickle, which hold its arrays."""
-
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self._size = file, size
-        self.readline = file.readline
-
-    def read(self, count: int) -> bytes:
-        if count < 2**20:
-            return self._file.read(count)
-        # Zeros cost no memory until they are touched.
-        return bytes(count) if self._file.seek(count, os.SEEK_CUR) <= self._size else b""
+def _check_pickle(file: IO[bytes], size: int) -> IntegrityResult:
+    return _WHOLE if pickles.has_an_end(pickles.skip_arrays(file, size)) else _CUT_SHORT
 
 
-def _pickle(file: IO[bytes], is_torch: bool, size: int) -> str | None:
-    stream: Any = _Skipping(file, size)
-    if not is_torch:
-        # joblib puts raw arrays between the opcodes; what can be seen is that the pickle ends.
-        for _, argument, _ in pickletools.genops(stream):
-            if isinstance(argument, str) and argument.startswith("joblib.numpy_pickle"):
-                file.seek(-1, os.SEEK_END)
-                return None if file.read() == b"." else "cut short"
-        return None
-    # Five pickles: a magic number, a version, the system, the object and its keys. Then each storage, after its length.
-    storages = [_storages(stream) for _ in range(5)][3]
-    return "cut short" if size < file.tell() + sum(8 + length for length in storages.values()) else None
+def _check_legacy_torch(file: IO[bytes], size: int) -> IntegrityResult:
+    """Check the format of PyTorch before 1.6: five pickles, and then each storage after 8 bytes for its length."""
+
+    stream = pickles.skip_arrays(file, size)
+    for _ in range(3):  # These are a magic number, a version and a description of the system.
+        pickles.read_outline(stream)
+    storage_sizes = pytorch.read_storage_sizes(stream)
+    pickles.read_outline(stream)  # This lists the storages' keys.
+    return _check_size(size, file.tell() + sum(8 + length for length in storage_sizes.values()))
 
 
-def _safetensors(file: IO[bytes], size: int) -> str | None:
-    (length,) = struct.unpack("<Q", file.read(8))
-    header = json.loads(file.read(min(length, _LARGEST_INDEX)))
-    end = max((entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"), default=0)
-    return "cut short" if size < 8 + length + end else None
+def _check_hdf5(path: str, file: IO[bytes], size: int) -> IntegrityResult:
+    superblock = hdf5_superblock.read_superblock(file)
+    if superblock is None:
+        return _check_hdf5_datasets(path)
+    if size < superblock.end_of_file:
+        return _CUT_SHORT
+    # A file that was flushed and then left open can be read, except that HDF5 refuses one of version 3.
+    is_readable_while_open = size == superblock.end_of_file and superblock.version < 3
+    if superblock.is_open_for_writing and not is_readable_while_open:
+        return IntegrityResult("was not closed by its writer")
+    return _check_hdf5_datasets(path)
 
 
-def _hdf5(path: str) -> str | None:
-    import h5py
+def _check_hdf5_datasets(path: str) -> IntegrityResult:
+    """Walk an HDF5 file, which an exception in mid-save may have closed with no datasets. This needs h5py."""
+    try:
+        import h5py
+    except ImportError:
+        return _UNCHECKED
 
-    datasets = []
-    # Without a lock, which would make the script's next save fail.
+    shapes = []
+
+    def note_dataset(_name: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset):
+            shapes.append(item.shape)
+
+    # A lock would make the script's next save fail.
     with h5py.File(path, "r", locking=False) as file:
-        file.visititems(lambda _, item: datasets.append(item.shape) if isinstance(item, h5py.Dataset) else None)
-    return None if datasets else "has no weights"
+        file.visititems(note_dataset)
+    return _WHOLE if shapes else IntegrityResult("has no weights")
