@@ -19,7 +19,7 @@ from typing import Iterator, SupportsFloat
 
 __all__ = ["checkpoint", "log", "resume_checkpoint", "resume_epoch", "stop_requested"]
 
-_stop: bool | None = None  # None until we listen
+_stop: bool | None = None  # This is None until the handler of SIGTERM is installed.
 
 
 def _rank() -> str:
@@ -40,13 +40,13 @@ def log(epoch: int | None = None, step: int | None = None, **metrics: SupportsFl
             "values": {name: value if math.isfinite(value) else None for name, value in numbers.items()},
         }
         path = Path(folder, f"logged-{_rank()}.jsonl")
-        with suppress(OSError), path.open("a", encoding="ascii") as file:  # never worth a crash
+        with suppress(OSError), path.open("a", encoding="ascii") as file:  # A full disk must not end training.
             file.write("\n" + json.dumps(row))
 
 
 @contextmanager
 def checkpoint(name: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write a file or folder to, which takes its name only once it is whole.
+    """Give a path to write a file or folder to, which takes its name only once it is whole.
 
     with computeai.checkpoint(f"epoch_{epoch}.pt") as path:
         torch.save(state, path)
@@ -54,18 +54,15 @@ def checkpoint(name: str | os.PathLike[str]) -> Iterator[Path]:
     A relative name is in $CHECKPOINT_DIR, or outside a job in the current folder.
     """
     final = Path(os.environ.get("CHECKPOINT_DIR", "."), name)
-    # A folder, so that the file has its own name: libraries choose the format by it.
+    # The draft is in a folder so that it can have its final name, by which libraries choose the format.
     staging = final.parent / f".tmp-{os.urandom(6).hex()}"
     staging.mkdir(parents=True)
     draft = staging / final.name
     try:
         yield draft
-        if not draft.exists() and _rank() != "0":  # many libraries save only on rank 0
+        if not draft.exists() and _rank() != "0":  # Many libraries save only on rank 0.
             return
-        for path in [draft, *draft.rglob("*")] if draft.is_dir() else [draft]:
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+        _flush(draft)
         ranks = os.environ.get("WORLD_SIZE") or os.environ.get("COMPUTEAI_RANKS", "1")
         if draft.is_dir() and int(ranks) > 1:
             _merge(draft, final)
@@ -77,8 +74,17 @@ def checkpoint(name: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _flush(draft: Path) -> None:
+    """Write a file, or all the files of a folder, through to the disk."""
+    paths = draft.rglob("*") if draft.is_dir() else [draft]
+    for path in paths:
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
 def _merge(draft: Path, final: Path) -> None:
-    """Each rank may bring its own part of one folder."""
+    """Move a folder into place, or its entries if the place is taken, since each rank may bring its own part."""
     try:
         draft.rename(final)
     except OSError:
@@ -89,22 +95,23 @@ def _merge(draft: Path, final: Path) -> None:
 
 
 def resume_checkpoint() -> Path | None:
-    """The newest intact checkpoint, or None on a fresh start."""
+    """Return the newest intact checkpoint, or None on a fresh start."""
     path = os.environ.get("COMPUTEAI_RESUME_CHECKPOINT")
     return Path(path) if path else None
 
 
 def resume_epoch() -> int | None:
-    """The highest completed epoch, as the script numbered it. Go on with the next."""
+    """Return the highest completed epoch, as the script numbered it. Go on with the next."""
     epoch = os.environ.get("COMPUTEAI_RESUME_EPOCH")
     return int(epoch) if epoch else None
 
 
 def stop_requested() -> bool:
-    """Whether to save and exit. From the first call on, SIGTERM no longer ends the process by itself."""
+    """Return whether to save and exit. From the first call on, SIGTERM no longer ends the process."""
     global _stop
     if _stop is None and "COMPUTEAI_ATTEMPT" in os.environ and threading.current_thread() is threading.main_thread():
-        _stop, earlier = False, signal.getsignal(signal.SIGTERM)
+        _stop = False
+        earlier = signal.getsignal(signal.SIGTERM)
 
         def note(number: int, frame: FrameType | None) -> None:
             global _stop

@@ -18,8 +18,9 @@ from importlib import metadata
 from typing import NoReturn
 
 _FIRST_WITH_TOKENS = (2, 52)
-_PATIENCE = 600
+_SECONDS_TO_JOIN = 600
 _OBJECT_STORE_SHARE = 0.3  # This is Ray's own default, which it takes of the whole node.
+_SMALLEST_OBJECT_STORE = 80 * 2**20
 _WAIT_FOR_NODES = """
 import logging, sys, time, ray
 ray.init(log_to_driver=False, logging_level=logging.ERROR)
@@ -50,9 +51,10 @@ def _resources() -> list[str]:
     flags.append(f"--num-cpus={cpus}")
     megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(cpus)
     if megabytes:
+        memory = megabytes * 2**20
         room = shutil.disk_usage("/dev/shm").free * 0.9
-        store = int(max(min(megabytes * 2**20 * _OBJECT_STORE_SHARE, room), 80 * 2**20))
-        flags += [f"--object-store-memory={store}", f"--memory={max(megabytes * 2**20 - store, store)}"]
+        store = int(max(min(memory * _OBJECT_STORE_SHARE, room), _SMALLEST_OBJECT_STORE))
+        flags += [f"--object-store-memory={store}", f"--memory={max(memory - store, store)}"]
     return flags
 
 
@@ -79,7 +81,7 @@ def _head_answers() -> bool:
     return True
 
 
-def _be_a_worker() -> int:
+def _run_worker() -> int:
     while not _head_answers():
         time.sleep(0.2)
     _start_ray(f"--address={os.environ['RAY_ADDRESS']}")
@@ -91,17 +93,18 @@ def _be_a_worker() -> int:
     return 128 + signal.SIGTERM
 
 
-def _be_the_head(command: list[str], folder: str) -> NoReturn:
+def _run_head(command: list[str], folder: str) -> NoReturn:
     port, client_port, dashboard_port = os.environ["COMPUTEAI_RAY_PORTS"].split(",")
     ports = [f"--port={port}", f"--ray-client-server-port={client_port}", f"--dashboard-port={dashboard_port}"]
     # Ray Train asks the dashboard for its actors' state. It listens on loopback, and wants the token too.
     _start_ray("--head", f"--temp-dir={folder}/ray", *ports)
     nodes = os.environ["COMPUTEAI_RANKS"]
     try:
-        subprocess.run([sys.executable, "-c", _WAIT_FOR_NODES, nodes], timeout=_PATIENCE, check=True)
+        subprocess.run([sys.executable, "-c", _WAIT_FOR_NODES, nodes], timeout=_SECONDS_TO_JOIN, check=True)
     except subprocess.SubprocessError:
         raise SystemExit(f"computeai: not all {nodes} nodes have joined Ray. See the other ranks' logs.") from None
-    print(f"computeai: Ray runs on {nodes} node{'' if nodes == '1' else 's'}", flush=True)
+    noun = "node" if nodes == "1" else "nodes"
+    print(f"computeai: Ray runs on {nodes} {noun}", flush=True)
     # The command takes our place, so that SIGTERM reaches it as under any other launcher.
     argv = [sys.executable, *command] if command[0].endswith(".py") else command
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -118,8 +121,8 @@ def main(command: list[str]) -> int:
     if os.stat(folder).st_uid != os.getuid():
         raise SystemExit(f"computeai: {folder} belongs to another user")
     if os.environ["COMPUTEAI_RANK"] == "0":
-        _be_the_head(command, folder)
-    return _be_a_worker()
+        _run_head(command, folder)
+    return _run_worker()
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ _PROJECT = os.environ.get("COMPUTEAI_PROJECT", "")
 _FROZEN = os.environ.get("COMPUTEAI_FROZEN", "")
 
 
-def _frozen(path: str) -> str:
-    """The place of a project's path in the frozen copy. Data and environments there lead back by links."""
+def _find_frozen(path: str) -> str:
+    """Return the place of a project's path in the frozen copy. Data and environments there are links back."""
     real = os.path.realpath(path)
     inside = os.path.isabs(path) and (real + "/").startswith(_PROJECT.rstrip("/") + "/")
     if not inside or (real + "/").startswith(os.environ.get("USER_WORKSPACE", _FROZEN) + "/"):
@@ -23,7 +23,7 @@ def _frozen(path: str) -> str:
 
 
 class _FrozenFinder:
-    """`pip install -e` may add a finder of its own, which would lead to the live files."""
+    """Redirects imports to the frozen copy. `pip install -e` may add a finder that leads to the live files."""
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> object:
@@ -31,12 +31,13 @@ class _FrozenFinder:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None  # type: ignore[arg-type]
             if spec:
                 origin = spec.origin if spec.has_location else None
-                copy = origin and _frozen(origin)
+                copy = origin and _find_frozen(origin)
                 return spec if copy == origin else spec_from_file_location(name, copy)
         return None
 
 
-def _run_the_one_we_hide() -> None:
+def _run_hidden_sitecustomize() -> None:
+    """Run the environment's own sitecustomize, which this one hides."""
     here = os.path.dirname(__file__)
     spec = PathFinder.find_spec(
         "sitecustomize",
@@ -56,10 +57,10 @@ def _start_the_probe() -> None:
 
 
 if _PROJECT and _FROZEN:
-    sys.path[:] = [_frozen(entry) for entry in sys.path]
+    sys.path[:] = [_find_frozen(entry) for entry in sys.path]
     sys.meta_path.insert(sys.meta_path.index(PathFinder) + 1, _FrozenFinder)  # type: ignore[arg-type]
 # For --stall-timeout. A process that has no handler for SIGURG ignores it, so it can be sent to all.
 faulthandler.register(signal.SIGURG, file=2, all_threads=True)
-_run_the_one_we_hide()
+_run_hidden_sitecustomize()
 if os.environ.get("COMPUTEAI_PROBE") and sys.version_info[:2] >= _OLDEST_PYTHON:
     _start_the_probe()

@@ -18,7 +18,7 @@ _ASSUMED_SPEED = 100 * 2**20  # This many bytes a second are assumed until a sav
 _ASSUMED_OVERHEAD = 0.03
 
 
-class _Budget:
+class _SaveBudget:
     """All of a process's calls of `fit` share one budget."""
 
     began = time.monotonic()
@@ -26,6 +26,7 @@ class _Budget:
 
 
 def notes_path(checkpoint: str, rank: int) -> str:
+    """Return the file in which a rank keeps what the library's checkpoint lacks, such as its random state."""
     return f"{os.path.dirname(checkpoint)}/rank-{rank}.pkl"
 
 
@@ -60,7 +61,7 @@ class Autosaves:
     def seconds_until_affordable(self) -> float:
         """Return how long the run must go on before another save stays within its share of the time."""
         seconds = self._seconds or _ASSUMED_OVERHEAD + self._estimate_size() / _ASSUMED_SPEED
-        return (_Budget.spent + seconds) / _SHARE_OF_TIME - (time.monotonic() - _Budget.began)
+        return (_SaveBudget.spent + seconds) / _SHARE_OF_TIME - (time.monotonic() - _SaveBudget.began)
 
     def save(self, name: str, step: int, write: Callable[[str], None], notes: dict[str, Any]) -> None:
         """Call `write` with a path on every rank. A save that fails costs one line in the log."""
@@ -81,17 +82,19 @@ class Autosaves:
         # No rank may exit before rank 0 has reported the save.
         self._ranks.any(False)
         self._seconds = time.monotonic() - began
-        _Budget.spent += self._seconds
+        _SaveBudget.spent += self._seconds
 
     def _has_room(self) -> bool:
-        return previous.free_bytes(events.orders()["task"]) >= _ROOM * (self._size or self._estimate_size())
+        size = self._size or self._estimate_size()
+        return previous.free_bytes(events.orders()["task"]) >= _ROOM * size
 
     def _report(self, event: str, **fields: object) -> None:
         if self._ranks.rank == 0:
             events.write(event, **fields)
 
     def _write(self, path: str, write: Callable[[str], None], notes: dict[str, Any]) -> str | None:
-        state = randomness.of_everything()
+        """Write this rank's part, and return what went wrong, if anything. The random state is left as it was."""
+        state = randomness.capture_all()
         # The library's own hooks then take what it writes for parts of a save that is reported already.
         ROUNDS.saves_under_way.append(path)
         try:
@@ -105,6 +108,7 @@ class Autosaves:
         return None
 
     def _conclude(self, folder: str, path: str, problem: str | None) -> None:
+        """Report the save, and delete either the older saves or this failed one."""
         if problem:
             shutil.rmtree(folder, ignore_errors=True)
             events.log(f"the probe made no save of {self._library}: {problem}")

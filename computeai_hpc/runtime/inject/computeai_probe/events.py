@@ -1,6 +1,6 @@
 """The probe's link to the supervisor: orders come in one file, and each process appends events to its own.
 
-runtime/seen/ has the other end, and defines the fields of both.
+runtime/probe_events/ has the other end, and defines the fields of both.
 """
 
 from __future__ import annotations
@@ -27,10 +27,12 @@ def _number(*names: str) -> int | None:
 
 
 def rank() -> int:
+    """Return this process's rank, from whichever launcher's variables are set."""
     if "RANK" not in os.environ and "LOCAL_RANK" in os.environ and "NODE_RANK" in os.environ:
         # Lightning tells the ranks that it starts only their place on the node.
-        on_each_node = world_size() // (_number("COMPUTEAI_RANKS") or 1)
-        return (_number("NODE_RANK") or 0) * on_each_node + (_number("LOCAL_RANK") or 0)
+        ranks_per_node = world_size() // (_number("COMPUTEAI_RANKS") or 1)
+        node = _number("NODE_RANK") or 0
+        return node * ranks_per_node + (_number("LOCAL_RANK") or 0)
     return _number("RANK", "COMPUTEAI_RANK", "SLURM_PROCID", "LOCAL_RANK") or 0
 
 
@@ -40,6 +42,7 @@ def world_size() -> int:
 
 @functools.lru_cache(maxsize=None)
 def orders() -> dict[str, Any]:
+    """Return the supervisor's orders. probe_events/events.py describes their fields."""
     import json
 
     with open(_ORDERS, "rb") as file:

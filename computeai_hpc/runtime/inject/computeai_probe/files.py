@@ -15,14 +15,14 @@ from _thread import get_ident
 
 from . import events, previous, project, saves, searches
 from .given import GIVEN
-from .hooking import Library
+from .hooking import HookedLibrary
 from .rounds import ROUNDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-LIBRARY = Library("file operations")
+LIBRARY = HookedLibrary("file operations")
 _SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".keras", ".h5"),
     *(".pkl", ".pickle", ".npz", ".msgpack", ".pdparams", ".joblib"),
@@ -33,7 +33,7 @@ _opens_of_a_copy: set[str] = set()
 
 
 def _is_our_own(path: str) -> bool:
-    """Say whether this is a safety copy, which the probe itself is moving."""
+    """Return whether this is a safety copy, which the probe itself is moving."""
     orders = events.orders()
     own = (f"{orders['task']}/previous/", f"{orders['task']}/kept/", f"{orders['task']}/autosaves/")
     return path.startswith(own) or f"/{orders['beside']}/" in path
@@ -51,9 +51,11 @@ def _opened(name: Any, mode: str | None, flags: int) -> None:
     elif mode is not None:
         project.note_sought(name)
     # A name that is given to os.open has no mode, and may be relative to a folder that we are not told.
-    if mode is None or isinstance(name, int):
-        return
-    name = os.fsdecode(name)
+    if mode is not None and not isinstance(name, int):
+        _opened_by_name(os.fsdecode(name), flags)
+
+
+def _opened_by_name(name: str, flags: int) -> None:
     if name.endswith((".py", ".pyc", ".jsonl")):
         return
     if name in _opens_of_a_copy:
@@ -69,6 +71,7 @@ def _opened(name: Any, mode: str | None, flags: int) -> None:
 
 
 def _is_starting() -> bool:
+    """Return whether the script has yet to train or save, so that what it reads may be for resuming."""
     return not (ROUNDS.steps or ROUNDS.has_saved or saves.is_loader_worker)
 
 
@@ -101,18 +104,23 @@ def _opened_to_write(name: str) -> None:
 
 
 def _named(how: str, source: Any, name: Any, source_folder: int = -1, folder: int = -1) -> None:
+    """Handle a rename, a link or a copy. One that is relative to an open folder cannot be followed."""
     if source_folder != -1 or folder != -1:
         return
     if how != "copy":
         project.before_change(name, follows_last=False)
     if how == "rename":
         project.before_change(source, follows_last=False)
-    if saves.is_loader_worker:
-        return
+    if not saves.is_loader_worker:
+        _follow_name(how, source, name)
+
+
+def _follow_name(how: str, source: Any, name: Any) -> None:
     is_checkpoint = os.fsdecode(name).endswith(_SUFFIXES)
     if not is_checkpoint and not ROUNDS.has_saved:
         return
-    source, path = _real_name(source), _real_name(name)
+    source = _real_name(source)
+    path = _real_name(name)
     if _is_our_own(source) or _is_our_own(path):
         return
     if saves.enclosing(path, ROUNDS.saves_under_way):
@@ -139,8 +147,9 @@ def _report_name(how: str, source: str, path: str) -> None:
 
 
 def _copied(source: Any, name: Any) -> None:
-    """A new copy of an earlier checkpoint is no save. It is no load either, until the script reads the copy."""
-    source, name = os.fsdecode(source), os.fsdecode(name)
+    """Handle a copy. A new copy of an earlier checkpoint is no save, and no load until the script reads it."""
+    source = os.fsdecode(source)
+    name = os.fsdecode(name)
     original = os.path.realpath(source)
     if _is_starting() and saves.earlier_checkpoint(original) and not os.path.exists(name):
         _copied_from[os.path.realpath(name)] = original
@@ -187,6 +196,7 @@ def _globbed(pattern: Any, *_: object) -> None:
     project.note_pattern(pattern)
 
 
+# Each audit event has a handler that takes the event's arguments. A folder of -1 means that no dir_fd was given.
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _opened,
     "os.rename": functools.partial(_named, "rename"),
@@ -244,6 +254,7 @@ def noting_misses(exists: Callable[..., bool], is_for_files: bool = True) -> Cal
 
 
 def watch() -> None:
+    """Start to follow the process's file operations."""
     for name in ("exists", "isfile", "isdir"):
         wrapper = noting_misses(getattr(os.path, name), is_for_files=name != "isdir")
         # Pickle finds a function by the module that defines it.

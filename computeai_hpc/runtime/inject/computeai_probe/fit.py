@@ -17,7 +17,7 @@ _MOST_FINISHED_CALLS = 20  # A script that calls `fit` once for each epoch must 
 _VARIES = re.compile(r"seed|port|time|rank|pid|(^|_)id$")
 
 
-class Model(NamedTuple):
+class FitDescription(NamedTuple):
     """What a hook tells about the call."""
 
     shapes: object  # A checkpoint of other shapes could not be loaded.
@@ -27,8 +27,10 @@ class Model(NamedTuple):
     step: Callable[[], int]
 
 
-class Fit:
-    def __init__(self, library: str, call: str, model: Model, device: Any = None) -> None:
+class ManagedFit:
+    """Decides when one call of a training loop is saved. The hooks of its library do the saving and loading."""
+
+    def __init__(self, library: str, call: str, model: FitDescription, device: Any = None) -> None:
         self.ranks = Ranks(device)
         self.signal = stop.HeldSignal()
         self.is_stopping = False
@@ -38,16 +40,18 @@ class Fit:
         self._shapes = program.digest(model.shapes)
         self._settings = program.digest(sorted(item for item in numbers.items() if not _VARIES.search(item[0])))
         # Every rank follows rank 0, since ranks that disagreed would hang.
-        self.call, self.checkpoint, self._is_left_to_script = self.ranks.of_the_first((call, *self._decide(call)))
+        decision = (call, *self._decide(call))
+        self.call, self.checkpoint, self._is_left_to_script = self.ranks.broadcast(decision)
         self.autosaves = autosaves.Autosaves(self.call, library, self.ranks, model.estimate_size)
         self.is_saved = self._can_be_saved()
         self.has_slow_steps = self.is_saved  # Until a step has been timed, a save must not wait for one.
-        self.notes: dict[str, Any] = {}
+        self.notes: dict[str, Any] = {}  # What the hooks saved beside the checkpoint that is being resumed.
         if self.checkpoint and self.checkpoint.startswith(self.autosaves.folder):
             self.notes = autosaves.read_notes(autosaves.notes_path(self.checkpoint, 0))
             self.notes.update(autosaves.read_notes(autosaves.notes_path(self.checkpoint, self.ranks.rank)))
-        self._boundaries = 0
-        self._stride = self._countdown = 1
+        self._polls = 0
+        self._stride = 1  # The ranks ask each other whether to save once in so many steps.
+        self._countdown = 1
         self._polled_at = time.monotonic()
         self._due_at = time.monotonic() + events.orders()["save_every"]
 
@@ -70,6 +74,7 @@ class Fit:
         return can_agree and not self._is_left_to_script
 
     def begin(self) -> None:
+        """Report the call, and have the script's own saves note their step from now on."""
         stop.is_training = self.is_saved
         saves.position_in_fit = lambda: {"call": self.call, "step": self._model.step()}
         fields = {"shapes": self._shapes, "settings": self._settings, "origin": self._model.origin}
@@ -83,16 +88,17 @@ class Fit:
             events.write(event, call=self.call, **fields)
 
     def report_resumed(self) -> None:
+        """Report that the loop has taken its checkpoint, if it was given one."""
         if self.checkpoint:
             self._report("resumed", path=self.checkpoint)
 
     def is_due(self) -> bool:
-        """Say whether to save now. Every rank calls this between the same two steps, and gets the same answer."""
+        """Return whether to save now. Every rank calls this between the same two steps, and gets the same answer."""
         self._countdown -= 1
         if self._countdown > 0 or not self.is_saved:
             return False
-        self._boundaries += 1
-        if self._boundaries == 1:
+        self._polls += 1
+        if self._polls == 1:
             self.signal.hold()
             return False
         is_first = self.ranks.rank == 0
@@ -105,12 +111,14 @@ class Fit:
         )
         self.is_stopping = bool(is_stopping)
         self.has_slow_steps = bool(is_slow)
-        self._stride = self._countdown = stride
+        self._stride = stride
+        self._countdown = stride
         return bool(is_stopping or is_time)
 
     def _time_steps(self) -> float:
         """Return the mean seconds of a step since the ranks last asked each other."""
-        earlier, self._polled_at = self._polled_at, time.monotonic()
+        earlier = self._polled_at
+        self._polled_at = time.monotonic()
         return max(self._polled_at - earlier, 1e-6) / self._stride
 
     def _next_stride(self, seconds_a_step: float) -> int:
@@ -127,12 +135,13 @@ class Fit:
         return wait <= 0
 
     def save(self, name: str, write: Callable[[str], None], notes: dict[str, Any]) -> None:
+        """Save the call under this name. Every rank calls this, and `write` is given the path."""
         self.autosaves.save(name, self._model.step(), write, notes)
         self._due_at = time.monotonic() + events.orders()["save_every"]
 
     def is_worth_a_last_save(self) -> bool:
-        """Say whether to save the finished call, so that a restart in a later stage need not train it again."""
-        if not self.is_saved or not self._boundaries:
+        """Return whether to save the finished call, so that a restart in a later stage need not train it again."""
+        if not self.is_saved or not self._polls:
             return False
         is_affordable = False
         if self.ranks.rank == 0:

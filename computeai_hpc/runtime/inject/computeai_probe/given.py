@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from types import FrameType
 
 
-class Given:
-    """The checkpoint that the script's option was filled in for. The script is stopped if it resumes from it twice."""
+class GivenCheckpoint:
+    """The checkpoint that the script's option was filled in for. Resuming from it twice stops the script."""
 
     def __init__(self) -> None:
         self.path: str | None = None
@@ -22,6 +22,7 @@ class Given:
         self._is_read_after_step = False
 
     def note_read(self, name: str) -> None:
+        """Stop the script if it reads the checkpoint from the same place in its code for a second time."""
         if self.path is None or os.path.basename(self.path) not in name:
             return
         import threading
@@ -41,6 +42,7 @@ class Given:
             self._first_reads.add(read)
 
     def note_new_optimizer_restored(self) -> None:
+        """Stop the script if it has trained, read the checkpoint, and now restores a fresh optimizer."""
         if self._is_read_after_step:
             self._stop()
 
@@ -58,4 +60,4 @@ def _stack() -> tuple[object, ...]:
     return tuple(places)
 
 
-GIVEN = Given()
+GIVEN = GivenCheckpoint()

@@ -13,7 +13,7 @@ _LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 @functools.lru_cache(maxsize=None)
 def _are_held() -> bool:
-    """Say whether this process has NVIDIA's or AMD's GPUs, and has not hidden them on purpose."""
+    """Return whether this process has NVIDIA's or AMD's GPUs, and has not hidden them on purpose."""
     is_hidden = any(os.environ.get(name) in ("", "-1") for name in _LISTS)
     return os.environ.get("COMPUTEAI_HAS_GPUS") == "1" and not is_hidden and any(map(os.path.exists, _DRIVERS))
 
@@ -30,8 +30,11 @@ def check_torch(optimizer: Any) -> None:
     torch = sys.modules["torch"]
     if not _are_held() or "jax" in sys.modules or torch.cuda.is_available():
         return
-    if any(weight.device.type != "cpu" for group in optimizer.param_groups for weight in group["params"]):
-        return
+    if all(weight.device.type == "cpu" for group in optimizer.param_groups for weight in group["params"]):
+        _end_if_torch_is_unusable(torch)
+
+
+def _end_if_torch_is_unusable(torch: Any) -> None:
     if not (torch.version.cuda or torch.version.hip):
         _end("PyTorch", f"{torch.__version__} is built for CPUs only")
     if os.path.exists("/dev/kfd") and not torch.version.hip:
@@ -43,6 +46,7 @@ def check_torch(optimizer: Any) -> None:
 
 
 def check_keras(backend: str) -> None:
+    """End the script if this backend of Keras finds none of the job's GPUs."""
     if not _are_held():
         return
     if backend == "tensorflow" and not sys.modules["tensorflow"].config.list_physical_devices("GPU"):

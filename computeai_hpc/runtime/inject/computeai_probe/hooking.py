@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     Steps = Iterator[None]
 
 
-class Call:
+class HookedCall:
     """One call of a wrapped function.
 
     A hook is a generator that is given the call. The function runs where the hook yields, or after it returns.
@@ -35,18 +35,20 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
     def argument(self, position: int, name: str) -> Any:
+        """Return an argument, whether it was passed by position or by name."""
         if position < len(self.args):
             return self.args[position]
         return self.kwargs.get(name)
 
     def replace(self, position: int, name: str, value: object) -> None:
+        """Change an argument before the function runs."""
         if position < len(self.args):
             self.args[position] = value
         else:
             self.kwargs[name] = value
 
 
-class Library:
+class HookedLibrary:
     """The hooks of one library, which step aside together."""
 
     def __init__(self, name: str, package: str = "", oldest: tuple[int, ...] = (), newest_major: int = 0) -> None:
@@ -59,6 +61,7 @@ class Library:
         self._is_aside = False
 
     def is_hooked(self) -> bool:
+        """Return whether the hooks still run. The first call checks the library's version."""
         # The version is read at the first call, because a package that is still being imported may not have one yet.
         if not self._is_checked:
             self._is_checked = True
@@ -68,6 +71,7 @@ class Library:
         return not self._is_aside
 
     def step_aside(self, reason: object) -> None:
+        """Turn this library's hooks off for good, with one line in the log."""
         if self._is_aside:
             return
         self._is_aside = True
@@ -76,14 +80,15 @@ class Library:
         if self.on_step_aside:
             self.on_step_aside()
 
-    def wrap(self, owner: Any, name: str, hook: Callable[[Call], Steps]) -> None:
+    def wrap(self, owner: Any, name: str, hook: Callable[[HookedCall], Steps]) -> None:
+        """Replace a function of a module or class by one that runs the hook around it."""
         function = getattr(owner, name)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not self.is_hooked():
                 return function(*args, **kwargs)
-            call = Call(function, args, kwargs)
+            call = HookedCall(function, args, kwargs)
             steps = hook(call)
             self._advance(steps)
             try:
@@ -114,7 +119,7 @@ def version(package: str) -> tuple[int, ...]:
 
 def _hook(module: Any, target: str) -> None:
     file, _, function = target.partition(":")
-    library = Library(file)
+    library = HookedLibrary(file)
     try:
         hooks = importlib.import_module(f"{__package__}.hooks.{file}")
         library = hooks.LIBRARY
@@ -137,7 +142,9 @@ class _AfterImport:
         self._searching.add(name)
         try:
             for finder in sys.meta_path:
-                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if not hasattr(finder, "find_spec"):
+                    continue
+                spec = finder.find_spec(name, path, target)
                 if spec:
                     self._follow(spec.loader, name)
                     return spec
@@ -160,6 +167,7 @@ class _AfterImport:
 
 
 def hook_after_import(hooks: dict[str, str]) -> None:
+    """Hook each of these modules when the script imports it, or now if it has been imported."""
     sys.meta_path.insert(0, _AfterImport(hooks))
     for name, target in hooks.items():
         if name in sys.modules:

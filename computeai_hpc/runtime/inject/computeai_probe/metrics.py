@@ -35,6 +35,7 @@ def _number(value: Any) -> float | None:
 
 
 def numbers(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """Return the scalars among these values. Those of an inner mapping get names such as "outer/inner"."""
     found = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
@@ -47,6 +48,7 @@ def numbers(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
 
 
 def on_split(values: dict[str, float], split: str) -> dict[str, float]:
+    """Put a split before each name that has none."""
     return {name if _SPLIT.search(name) else f"{split}_{name}": value for name, value in values.items()}
 
 
@@ -57,6 +59,7 @@ def take_count(values: dict[str, float], *names: str) -> int | None:
 
 
 def record(library: str, values: dict[str, float], **place: float | None) -> None:
+    """Append one row to this rank's file. `place` is its epoch, step or batch."""
     if not values:
         return
     finite = {name: value if math.isfinite(value) else None for name, value in values.items()}

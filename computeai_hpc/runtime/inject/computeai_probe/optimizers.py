@@ -9,7 +9,7 @@ from . import events, program
 _COUNTER_WORDS = ("epoch", "step", "iter")
 
 
-class Optimizers:
+class OptimizerTracker:
     """Tells from the optimizers behind two saves whether they are of one run."""
 
     def __init__(self) -> None:
@@ -21,6 +21,7 @@ class Optimizers:
         return optimizer in self.since_save or optimizer in self._before_save
 
     def note_save(self, state: object) -> None:
+        """Report another model if this save is of other optimizers than the last, and its counters have not gone on."""
         if not self.since_save:
             return
         counters = _counters(state)
@@ -40,4 +41,4 @@ def _counters(state: object) -> dict[str, int]:
     return {name: value for name, value in numbers.items() if any(word in name for word in _COUNTER_WORDS)}
 
 
-OPTIMIZERS = Optimizers()
+OPTIMIZERS = OptimizerTracker()

@@ -18,11 +18,12 @@ _reported: set[str] = set()
 
 
 def means_resume(flag: str) -> bool:
+    """Return whether an option's name plainly means resuming."""
     return flag.startswith("--") and _PLAINLY.fullmatch(flag[2:].replace("-", "_").lower()) is not None
 
 
 def _is_starting_point(value: str) -> bool:
-    """Say whether a value names a checkpoint that the job did not save, which the job's own should replace."""
+    """Return whether a value names a checkpoint that the job did not save, which the job's own should replace."""
     if "://" in value:
         return True
     if os.path.isfile(value):
@@ -40,18 +41,29 @@ def offer(flag: str, takes: str | None, value: object) -> str | bool | None:
     if flag not in _reported and events.rank() == 0:
         _reported.add(flag)
         events.write("option", program=program.name(), flag=flag, takes=takes, is_used=is_used)
-    order = events.orders()["fill"]
-    if not order or is_used or takes is None or (order["program"], order["flag"]) != (program.name(), flag):
+    if is_used or takes is None:
         return None
-    path: str = order["shards"].get(str(events.rank()), order["path"])
-    # An earlier stage of this attempt may have saved another model over it.
-    if os.path.isfile(path) and os.path.getmtime(path) > events.orders()["started"]:
+    path = _find_ordered_path(flag)
+    if path is None:
         return None
     GIVEN.path = path
     return True if takes == "nothing" else path
 
 
+def _find_ordered_path(flag: str) -> str | None:
+    """Return the checkpoint that the supervisor has ordered for this option of this program, if any."""
+    order = events.orders()["fill"]
+    if not order or (order["program"], order["flag"]) != (program.name(), flag):
+        return None
+    path: str = order["shards"].get(str(events.rank()), order["path"])
+    # An earlier stage of this attempt may have saved another model over it.
+    if os.path.isfile(path) and os.path.getmtime(path) > events.orders()["started"]:
+        return None
+    return path
+
+
 def report_filled(flag: str, value: str | bool) -> None:
+    """Say once, in the log and to the supervisor, what was added to the script's arguments."""
     words = [flag] if value is True else [flag, str(value)]
     if events.rank() == 0 and "filled" not in _reported:
         _reported.add("filled")

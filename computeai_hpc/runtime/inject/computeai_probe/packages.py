@@ -12,6 +12,7 @@ _TOOLS = ("conda", "mamba", "poetry", "pip", "pip3")
 
 
 def record() -> None:
+    """Write down the installed packages, once for each Python of an attempt."""
     program = os.path.basename((getattr(sys, "argv", None) or [""])[0])
     if events.rank() or program in _TOOLS:
         return
@@ -20,8 +21,7 @@ def record() -> None:
     if os.path.exists(path):
         return
     try:
-        places = [place for place in sys.path if place.endswith("-packages") and os.path.isdir(place)]
-        names = [name for place in places for name in os.listdir(place) if name.endswith((".dist-info", ".egg-info"))]
+        names = _list_installed()
         os.makedirs(folder, exist_ok=True)
         draft = os.path.join(folder, f".{os.getpid()}")
         with open(draft, "wb") as file:
@@ -29,3 +29,8 @@ def record() -> None:
         os.replace(draft, path)
     except OSError:
         pass  # Training goes on when the disk is full.
+
+
+def _list_installed() -> list[str]:
+    places = [place for place in sys.path if place.endswith("-packages") and os.path.isdir(place)]
+    return [name for place in places for name in os.listdir(place) if name.endswith((".dist-info", ".egg-info"))]

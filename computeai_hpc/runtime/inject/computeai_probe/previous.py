@@ -51,7 +51,7 @@ def flush(path: str) -> None:
         os.fsync(file.fileno())
 
 
-class Previous:
+class PreviousVersion:
     """The previous version of one file."""
 
     def __init__(self, path: str) -> None:
@@ -113,6 +113,7 @@ class Previous:
             raise
 
     def _vacate(self) -> None:
+        """Put an empty file with the same permissions in this one's place."""
         empty = f"{self.copy}.empty"
         try:
             with open(empty, "wb"):
@@ -125,15 +126,17 @@ class Previous:
             raise
 
     def put_back(self) -> None:
+        """Put this version in its place again, since the save over it has failed."""
         with suppress(FileNotFoundError):
             os.replace(self.copy, self.path)
         self.drop()
 
     def drop(self) -> None:
+        """Delete this version, and our folder on another file system if that is empty now."""
         with suppress(FileNotFoundError):
             os.unlink(self.copy)
         if self._home != events.orders()["task"]:
-            with suppress(OSError):
+            with suppress(OSError):  # The folder may hold other versions.
                 os.rmdir(f"{self._home}/previous")
                 os.rmdir(self._home)
 
@@ -146,7 +149,7 @@ class Previous:
         self.drop()
 
     def _is_at_stake(self) -> bool:
-        """Say whether this is an earlier attempt's work, which a script that has started over would destroy."""
+        """Return whether this is an earlier attempt's work, which a script that has started over would destroy."""
         orders = events.orders()
         is_earlier = orders["first_started"] <= self._status.st_mtime <= orders["started"]
         return bool(orders["keep_earlier"] and is_earlier and free_bytes(self._home) > _SPARE_ROOM * self.size)

@@ -20,6 +20,7 @@ _STARTED = time.time_ns()
 
 
 def digest(value: object) -> str:
+    """Return a short hash of a value, without the dates in it."""
     import hashlib
     import re
 
@@ -39,6 +40,7 @@ def name() -> str:
 
 
 def mark_ended() -> None:
+    """Leave a file which shows that a program with these arguments has trained and ended."""
     with open(f"{events.FOLDER}/{_mark()}{time.time_ns()}", "wb"):
         pass
 
@@ -92,9 +94,9 @@ def _place(frame: FrameType) -> list[object]:
     if not 0 < frame.f_lineno <= len(lines):
         return [frame.f_code.co_name, frame.f_lineno]
     text = lines[frame.f_lineno - 1]
-    twins_above = lines[: frame.f_lineno].count(text)
+    same_lines_above = lines[: frame.f_lineno].count(text)
     values = [frame.f_locals.get(variable) for variable in _loop_variables(frame.f_code.co_filename, frame.f_lineno)]
-    return [frame.f_code.co_name, text, twins_above, [_plain(value) for value in values]]
+    return [frame.f_code.co_name, text, same_lines_above, [_plain(value) for value in values]]
 
 
 def _plain(value: object) -> object:
@@ -110,13 +112,13 @@ def _plain(value: object) -> object:
 
 @functools.lru_cache(maxsize=None)
 def _loop_variables(file: str, line: int) -> list[str]:
+    """Return the variables in the heads of the loops around a line."""
     import ast
     import linecache
 
     names = []
     for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-        if isinstance(node, ast.For) and node.lineno <= line <= (node.end_lineno or 0):
-            names += [leaf.id for leaf in ast.walk(node.target) if isinstance(leaf, ast.Name)]
-        elif isinstance(node, ast.While) and node.lineno <= line <= (node.end_lineno or 0):
-            names += [leaf.id for leaf in ast.walk(node.test) if isinstance(leaf, ast.Name)]
+        if isinstance(node, (ast.For, ast.While)) and node.lineno <= line <= (node.end_lineno or 0):
+            head = node.target if isinstance(node, ast.For) else node.test
+            names += [leaf.id for leaf in ast.walk(head) if isinstance(leaf, ast.Name)]
     return names

@@ -30,6 +30,7 @@ _reported: dict[str, set[str]] = {"changed": set(), "missed": set()}
 
 
 def _below(path: str, folder: str) -> str | None:
+    """Return a path relative to a folder, or None if it is not inside that folder."""
     return path[len(folder) + 1 :] if path.startswith(f"{folder}/") else None
 
 
@@ -39,7 +40,7 @@ def _listed(kind: str) -> frozenset[str]:
 
 
 def _is_among(inner: str | None, kind: str) -> bool:
-    """Say whether a path within the project is one of those in the orders, or is inside one."""
+    """Return whether a path within the project is one of those in the orders, or is inside one."""
     while inner and inner not in _listed(kind):
         inner = os.path.dirname(inner)
     return bool(inner)
@@ -55,12 +56,14 @@ def _guarded_link(path: str, follows_last: bool) -> str | None:
     """Return the link by which a path leaves the frozen copy for the project, if it does."""
     for _ in range(_MOST_LINKS):
         parts = path.split("/")
-        heads = ("/".join(parts[:count]) for count in range(2, len(parts) + follows_last))
+        depth = len(parts) if follows_last else len(parts) - 1
+        heads = ("/".join(parts[:count]) for count in range(2, depth + 1))
         link = next((head for head in heads if os.path.islink(head)), None)
         if link is None:
             return None
         target = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
-        rest, link = path[len(link) :], os.path.normpath(link)
+        rest = path[len(link) :]
+        link = os.path.normpath(link)
         is_in_copy = _below(link, os.path.realpath(_FROZEN)) is not None
         if is_in_copy and _is_among(_below(target, _PROJECT), "guarded"):
             return link
@@ -68,7 +71,7 @@ def _guarded_link(path: str, follows_last: bool) -> str | None:
     return None
 
 
-def _beside(link: str) -> str:
+def _name_draft(link: str) -> str:
     return f"{os.path.dirname(link)}/.tmp-{os.urandom(6).hex()}"
 
 
@@ -88,13 +91,14 @@ def _replace_once(link: str, draft: str) -> None:
         os.rmdir(turn)
 
 
-def _own_file(link: str, keeps_content: bool) -> bool:
+def _replace_file_link(link: str, keeps_content: bool) -> bool:
+    """Put a file of the task's own in a link's place. Return False if the file is too large to copy."""
     import shutil
 
     original = os.path.realpath(link)
     if keeps_content and os.path.getsize(original) > _LARGEST_COPY:
         return False
-    draft = _beside(link)
+    draft = _name_draft(link)
     try:
         if keeps_content:
             shutil.copy2(original, draft)
@@ -107,7 +111,7 @@ def _own_file(link: str, keeps_content: bool) -> bool:
     return True
 
 
-def _own_folder(link: str) -> bool:
+def _replace_folder_link(link: str) -> bool:
     """Make real folders with a link for each file. All levels are made, since os.walk follows no link to a folder.
 
     The link is then pointed there. A folder cannot take its place in one step, and a reader would meet the gap.
@@ -126,13 +130,13 @@ def _own_folder(link: str) -> bool:
         if count > _MOST_ENTRIES:
             return False
         tree.append((folder, names))
-    draft = _beside(link)
+    draft = _name_draft(link)
     try:
         for folder, names in tree:
-            twin = draft + folder[len(original) :]
-            os.mkdir(twin)
+            mirror = draft + folder[len(original) :]
+            os.mkdir(mirror)
             for name in names:
-                os.symlink(f"{folder}/{name}", f"{twin}/{name}")
+                os.symlink(f"{folder}/{name}", f"{mirror}/{name}")
         os.rename(draft, own)
     except OSError:
         if not os.path.isdir(own):
@@ -153,15 +157,27 @@ def before_change(name: object, follows_last: bool = True, keeps_content: bool =
     path = os.path.join(os.getcwd(), os.fsdecode(name)).rstrip("/")
     if not _listed("guarded") or "/__pycache__" in path:
         return
+    _replace_links(path, follows_last, keeps_content)
+    if is_sure:
+        _report_if_guarded(path, follows_last)
+
+
+def _replace_links(path: str, follows_last: bool, keeps_content: bool) -> None:
+    """Replace each link by which a path leads into the project, up to the first that is too large to copy."""
     while True:
         link = _guarded_link(path, follows_last)
         if link is None or link in _too_large:
-            break
-        if not (_own_folder(link) if os.path.isdir(link) else _own_file(link, keeps_content)):
+            return
+        is_replaced = _replace_folder_link(link) if os.path.isdir(link) else _replace_file_link(link, keeps_content)
+        if not is_replaced:
             _too_large.add(link)
+
+
+def _report_if_guarded(path: str, follows_last: bool) -> None:
     folder, leaf = os.path.split(path)
-    inner = _below(os.path.realpath(path) if follows_last else f"{os.path.realpath(folder)}/{leaf}", _PROJECT)
-    if is_sure and inner and _is_among(inner, "guarded"):
+    real = os.path.realpath(path) if follows_last else f"{os.path.realpath(folder)}/{leaf}"
+    inner = _below(real, _PROJECT)
+    if inner and _is_among(inner, "guarded"):
         _report("changed", inner)
 
 
@@ -205,6 +221,7 @@ def note_sought(name: object) -> None:
 
 
 def note_pattern(pattern: object) -> None:
+    """Report each path that a glob pattern asks for, and that was left out of the frozen copy."""
     if not _listed("left_out") or not isinstance(pattern, (str, os.PathLike)):
         return
     from fnmatch import fnmatchcase

@@ -7,7 +7,7 @@ import sys
 from typing import Any, Sequence
 
 
-def of_the_host(generators: Sequence[Any] = ()) -> dict[str, Any]:
+def capture_cpu(generators: Sequence[Any] = ()) -> dict[str, Any]:
     """Take the generators that data loading uses. It costs some tens of microseconds."""
     state = {"python": random.getstate(), "own": [generator.get_state() for generator in generators]}
     if "numpy.random" in sys.modules:
@@ -17,8 +17,9 @@ def of_the_host(generators: Sequence[Any] = ()) -> dict[str, Any]:
     return state
 
 
-def of_everything(generators: Sequence[Any] = ()) -> dict[str, Any]:
-    state = of_the_host(generators)
+def capture_all(generators: Sequence[Any] = ()) -> dict[str, Any]:
+    """Take the generators of the CPU, and CUDA's if it is in use."""
+    state = capture_cpu(generators)
     if _uses_cuda():
         state["cuda"] = sys.modules["torch"].cuda.get_rng_state()
     return state
@@ -29,6 +30,7 @@ def _uses_cuda() -> bool:
 
 
 def restore(state: dict[str, Any], generators: Sequence[Any] = ()) -> None:
+    """Put back a state that `capture_cpu` or `capture_all` took."""
     random.setstate(state["python"])
     for generator, own in zip(generators, state["own"]):
         generator.set_state(own)

@@ -25,9 +25,10 @@ class Ranks:
         return list(tensor.tolist())
 
     def any(self, flag: bool) -> bool:
+        """Return whether the flag is true on any rank."""
         return bool(self.largest(flag)[0])
 
-    def of_the_first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Return rank 0's value."""
         values = [value]
         if self.count > 1:

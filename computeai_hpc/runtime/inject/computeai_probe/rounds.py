@@ -31,13 +31,14 @@ class Rounds:
         self.key = (0, 0)  # The steps before the round, and the number of rounds since the last step.
         self._paths: set[str] = set()
         self._templates: set[str] = set()
-        self._held: dict[str, previous.Previous] = {}
+        self._held: dict[str, previous.PreviousVersion] = {}
         self._is_open = False
         self._is_reported = False
         self._has_failed_save = False
         self._lock = RLock()
 
     def step(self) -> None:
+        """Count an optimizer step, which settles the open round."""
         self.steps += 1
         if self.steps == 1:
             events.write("step")
@@ -51,7 +52,8 @@ class Rounds:
                 self._settle(by_step=False)
             if not self._is_open:
                 self._is_open = True
-                self.key = (self.steps, self.key[1] + 1 if self.key[0] == self.steps else 0)
+                steps_before, number = self.key
+                self.key = (self.steps, number + 1 if steps_before == self.steps else 0)
             self.has_saved = True
             self._paths.add(path)
             self._templates.add(path.translate(_NO_DIGITS))
@@ -68,11 +70,12 @@ class Rounds:
         self._is_reported = True
         events.write(event, round=(program.name(), *self.key), **fields)
 
-    def _largest_held(self) -> list[previous.Previous]:
+    def _largest_held(self) -> list[previous.PreviousVersion]:
         present = [held for held in self._held.values() if os.path.exists(held.copy)]
         return sorted(present, key=lambda held: held.size)[-1:]
 
     def _is_repeat(self, path: str) -> bool:
+        """Return whether saving this path begins a new round, since the open one has it or is full."""
         if len(self._paths) >= _MOST_FILES:
             return True
         if path in self._paths:
@@ -87,7 +90,7 @@ class Rounds:
             if not stamp or stamp[0] == 0 or path in self._held or not os.access(path, os.W_OK):
                 return
             try:
-                held = previous.Previous(path)
+                held = previous.PreviousVersion(path)
                 is_ours = held.keep(vacate, writers)
             except FileNotFoundError:
                 return
@@ -99,6 +102,7 @@ class Rounds:
                 self.report("previous", path=path, copy=held.copy, stamp=held.stamp)
 
     def put_back(self, path: str) -> None:
+        """Put back the previous version of a file whose save has failed."""
         with self._lock:
             if path in self._held:
                 self._held.pop(path).put_back()
@@ -110,9 +114,11 @@ class Rounds:
             self._held = {path: held for path, held in self._held.items() if not path.startswith(f"{folder}/")}
 
     def holds_room(self) -> bool:
+        """Return whether any previous version is being kept."""
         return bool(self._held)
 
     def give_up_room(self) -> None:
+        """Delete all the previous versions, so that the script's save has room."""
         with self._lock:
             for held in self._held.values():
                 held.drop()
@@ -133,6 +139,7 @@ class Rounds:
             self._has_failed_save = False
 
     def note_exit(self) -> None:
+        """Report that the process has ended in good order, if it has."""
         # Python sets this after an exception that nothing caught.
         if hasattr(sys, "last_value") or self._has_failed_save:
             return

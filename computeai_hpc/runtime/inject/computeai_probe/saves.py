@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    from .hooking import Call, Steps
+    from .hooking import HookedCall, Steps
 
 EVERYTHING = {"weights", "optimizer"}
 _FREE_EVENTS = 1000
@@ -25,6 +25,7 @@ position_in_fit: Callable[[], dict[str, object]] = dict  # A call of `fit` repla
 is_loader_worker = False
 _holdings: dict[str, set[str]] = {}  # What each save under way has turned out to hold.
 loads_under_way: list[str] = []
+# These two are kept apart for the names that suggest a checkpoint, and for all others.
 _unsure_events = {True: 0, False: 0}
 _last_unsure_event = {True: 0.0, False: 0.0}
 
@@ -51,15 +52,16 @@ def is_worth_an_event(path: str) -> bool:
     if is_loader_worker:
         return False
     name = os.path.basename(path).lower()
-    kind = any(word in name for word in _CHECKPOINT_WORDS)
-    _unsure_events[kind] += 1
-    if _unsure_events[kind] > _FREE_EVENTS and time.monotonic() < _last_unsure_event[kind] + 1:
+    is_likely = any(word in name for word in _CHECKPOINT_WORDS)
+    _unsure_events[is_likely] += 1
+    if _unsure_events[is_likely] > _FREE_EVENTS and time.monotonic() < _last_unsure_event[is_likely] + 1:
         return False
-    _last_unsure_event[kind] = time.monotonic()
+    _last_unsure_event[is_likely] = time.monotonic()
     return True
 
 
 def report_begun(path: str, library: str | None, holds: set[str], replaces: tuple[int, int] | None) -> None:
+    """Report that a save has begun. `library` is None for a file that the script has opened itself."""
     ROUNDS.report(
         "save",
         path=path,
@@ -72,7 +74,7 @@ def report_begun(path: str, library: str | None, holds: set[str], replaces: tupl
     )
 
 
-class Save:
+class SaveInProgress:
     """A library's save of one file or folder. Files that are written below a folder's path are parts of it."""
 
     def __init__(self, path: str, library: str, holds: set[str]) -> None:
@@ -87,6 +89,7 @@ class Save:
         _holdings[path] = self._holds
 
     def end(self, failed: bool) -> None:
+        """Report the end of the save, or put back what a failed save has replaced."""
         ROUNDS.saves_under_way.remove(self.path)
         _holdings.pop(self.path, None)
         stamp = previous.stamp(self.path)
@@ -103,7 +106,7 @@ def _leave_original(target: object) -> None:
     sys.audit("computeai.write", target, False)
 
 
-def saving(call: Call, target: object, library: str, holds: set[str]) -> Steps:
+def saving(call: HookedCall, target: object, library: str, holds: set[str]) -> Steps:
     """Observe a save whose files are opened by Python, or by other functions that we observe."""
     _leave_original(target)
     path = path_of(target)
@@ -113,12 +116,12 @@ def saving(call: Call, target: object, library: str, holds: set[str]) -> Steps:
     if whole:
         _holdings.get(whole, set()).update(holds)
         return
-    save = Save(path, library, holds)
+    save = SaveInProgress(path, library, holds)
     yield
     save.end(call.failed)
 
 
-def saving_file(call: Call, target: object, library: str, holds: set[str], by_rename: bool = False) -> Steps:
+def saving_file(call: HookedCall, target: object, library: str, holds: set[str], by_rename: bool = False) -> Steps:
     """Observe a save by compiled code, whose opening of the file Python does not see."""
     _leave_original(target)
     path = path_of(target)
@@ -134,7 +137,7 @@ def saving_file(call: Call, target: object, library: str, holds: set[str], by_re
     next(steps, None)
 
 
-def _saving_to_open_file(call: Call, path: str | None, library: str, holds: set[str]) -> Steps:
+def _saving_to_open_file(call: HookedCall, path: str | None, library: str, holds: set[str]) -> Steps:
     """Observe a save into a file that the script has opened, and that was protected then."""
     if path is None or not os.path.isfile(path) or enclosing(path, ROUNDS.saves_under_way):
         return
@@ -142,8 +145,8 @@ def _saving_to_open_file(call: Call, path: str | None, library: str, holds: set[
     yield from saving(call, path, library, holds)
 
 
-def _run_with_room(call: Call, folder: str) -> Any:
-    """Save once more without the previous versions, if it is they that took the last of a quota."""
+def _run_with_room(call: HookedCall, folder: str) -> Any:
+    """SaveInProgress once more without the previous versions, if it is they that took the last of a quota."""
     try:
         return call.run()
     except Exception:
@@ -170,7 +173,9 @@ def report_load(path: str, library: str | None, began: float) -> None:
     events.write("load", path=path, library=library, began=began, steps=ROUNDS.steps, after_save=ROUNDS.has_saved)
 
 
-def loading(call: Call, target: object, library: str, is_model: Callable[[Any], object] = lambda _: True) -> Steps:
+def loading(
+    call: HookedCall, target: object, library: str, is_model: Callable[[Any], object] = lambda _: True
+) -> Steps:
     """Observe a load. Tensors that are no model are left out, since a dataset may load one for each sample."""
     path = None if is_loader_worker else path_of(target)
     if path is None or enclosing(path, loads_under_way):

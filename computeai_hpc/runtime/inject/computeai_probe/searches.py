@@ -5,6 +5,7 @@ A script that looked for a file, and later saves it, will find it after a restar
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections import deque
@@ -47,21 +48,28 @@ def _real(paths: deque[str]) -> list[str]:
     return [os.path.realpath(path) for path in set(paths)]
 
 
-_resolved: list[list[str]] = []
+@functools.lru_cache(maxsize=None)
+def _resolve() -> tuple[list[str], list[str], list[str]]:
+    """Return the real paths of the files, patterns and folders. Nothing is added to those after the first save."""
+    return _real(_files), _real(_patterns), _real(_folders)
 
 
 def sought(path: str) -> str | None:
     """Return "file" if the script looked for this very checkpoint, and "folder" if it looked in its folder."""
     from fnmatch import fnmatchcase
 
-    if not _resolved:
-        _resolved.extend([_real(_files), _real(_patterns), _real(_folders)])
-    files, patterns, folders = _resolved
-    is_file = "." in os.path.basename(path)
-    if is_file and (path in files or any(fnmatchcase(path, pattern) for pattern in patterns if pattern[-1] != "*")):
+    files, patterns, folders = _resolve()
+    matching = [pattern for pattern in patterns if fnmatchcase(path, pattern)]
+    # A pattern that ends in * asks for whatever the folder holds.
+    is_named = path in files or any(not pattern.endswith("*") for pattern in matching)
+    if is_named and "." in os.path.basename(path):
         return "file"
-    folder = os.path.dirname(path)
-    if path in files or folder in folders or any(fnmatchcase(path, pattern) for pattern in patterns):
+    if is_named or matching or os.path.dirname(path) in folders or _is_below_a_tracker(path, files):
         return "folder"
+    return None
+
+
+def _is_below_a_tracker(path: str, files: list[str]) -> bool:
+    """Return whether the script looked for a file such as `latest` in a folder above this path."""
     trackers = [file for file in files if any(word in os.path.basename(file) for word in _TRACKER_WORDS)]
-    return "folder" if any(path.startswith(os.path.dirname(tracker) + "/") for tracker in trackers) else None
+    return any(path.startswith(os.path.dirname(tracker) + "/") for tracker in trackers)

@@ -26,12 +26,13 @@ _MOST_FRAMES = 100
 
 
 def watch() -> None:
+    """Start the thread that answers the launcher, if the launcher may ask."""
     request = os.environ.get("COMPUTEAI_LOOK")
     if request:
-        _Watcher(request).start()
+        _StackWatcher(request).start()
 
 
-class _Watcher:
+class _StackWatcher:
     def __init__(self, request: str) -> None:
         self._request = request
         self._pid = os.getpid()
@@ -104,6 +105,7 @@ class _Watcher:
 
 
 def _add_process_groups(answer: dict[str, Any], with_nccl: bool) -> None:
+    """Add the last collective call of each of PyTorch's process groups, from its flight recorder."""
     import json
 
     distributed = sys.modules.get("torch.distributed")
@@ -113,7 +115,10 @@ def _add_process_groups(answer: dict[str, Any], with_nccl: bool) -> None:
     answer["world_size"] = distributed.get_world_size()
     calls = dict.fromkeys(distributed.distributed_c10d._world.pg_names.values(), (0, ""))
     compiled = sys.modules["torch"]._C._distributed_c10d
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json") if with_nccl else ("_dump_fr_trace_json",):
+    dumpers = ["_dump_fr_trace_json"]
+    if with_nccl:
+        dumpers.append("_dump_nccl_trace_json")
+    for name in dumpers:
         recorded = json.loads(getattr(compiled, name)()) if hasattr(compiled, name) else {}
         for entry in recorded.get("entries", ()):
             if not entry["is_p2p"]:

@@ -11,12 +11,15 @@ is_training = False  # A data loader's forked workers inherit this.
 
 
 class HeldSignal:
+    """A handler of SIGTERM that only notes the signal, until it is passed on."""
+
     def __init__(self) -> None:
         self.has_come = False
         self._earlier: Any = None
         self._pid = os.getpid()
 
     def hold(self) -> None:
+        """Install the handler, where that can be undone."""
         earlier = signal.getsignal(signal.SIGTERM)
         # Python cannot put back a handler that compiled code has installed.
         if threading.current_thread() is threading.main_thread() and earlier is not None:
@@ -30,6 +33,7 @@ class HeldSignal:
             self.pass_on()
 
     def release(self) -> None:
+        """Put the earlier handler back, unless the script has installed another since."""
         if self._earlier is not None and signal.getsignal(signal.SIGTERM) == self._note:
             signal.signal(signal.SIGTERM, self._earlier)
 

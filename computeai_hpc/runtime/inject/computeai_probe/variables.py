@@ -10,6 +10,7 @@ _NAMES = ("COMPUTEAI_RESUME_CHECKPOINT", "COMPUTEAI_RESUME_EPOCH", "resume_epoch
 
 
 def watch() -> None:
+    """Report the first time that the script asks for each resume variable that is unset."""
     # Only variables that are unset are watched, because a copy of the environment reads all that are set.
     unasked = {name for name in _NAMES if name not in os.environ}
     environ = type(os.environ)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .. import saves
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("Accelerate", "accelerate", oldest=(0, 20), newest_major=1)
+LIBRARY = HookedLibrary("Accelerate", "accelerate", oldest=(0, 20), newest_major=1)
 
 
 def hook_accelerator(module: Any) -> None:
@@ -18,14 +18,15 @@ def hook_accelerator(module: Any) -> None:
     LIBRARY.wrap(module.Accelerator, "load_state", _load)
 
 
-def _save(call: Call) -> Steps:
-    accelerator, folder = call.args[0], call.argument(1, "output_dir")
+def _save(call: HookedCall) -> Steps:
+    accelerator = call.args[0]
+    folder = call.argument(1, "output_dir")
     if accelerator.project_configuration.automatic_checkpoint_naming:
         folder = f"{accelerator.project_dir}/checkpoints/checkpoint_{accelerator.save_iteration}"
     holds = saves.EVERYTHING if accelerator._optimizers else {"weights"}
     yield from saves.saving(call, folder, "Accelerate", holds)
 
 
-def _load(call: Call) -> Steps:
+def _load(call: HookedCall) -> Steps:
     # With no argument it picks a folder itself, and the loads of that folder's files are recorded.
     yield from saves.loading(call, call.argument(1, "input_dir"), "Accelerate")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from .. import options
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("argparse")
+LIBRARY = HookedLibrary("argparse")
 
 
 def hook_parser(module: Any) -> None:
@@ -19,23 +19,33 @@ def hook_parser(module: Any) -> None:
 
 
 def _takes(action: Any) -> str | None:
+    """Return "nothing" for a switch, "path" for an option that could take one, and None for any other."""
     if action.nargs == 0:
-        return "nothing" if action.const is True or type(action).__name__ == "BooleanOptionalAction" else None
+        is_switch = action.const is True or type(action).__name__ == "BooleanOptionalAction"
+        return "nothing" if is_switch else None
+    return "path" if _could_take_path(action) else None
+
+
+def _could_take_path(action: Any) -> bool:
     converter = getattr(action.type, "__name__", "str").lower()
     is_text = converter == "str" or any(word in converter for word in ("path", "file", "dir"))
-    is_switch = action.nargs is None and isinstance(action.default, (bool, int))
-    return "path" if is_text and action.nargs in (None, "?") and not action.choices and not is_switch else None
+    takes_true_or_false = action.nargs is None and isinstance(action.default, (bool, int))
+    return is_text and action.nargs in (None, "?") and not action.choices and not takes_true_or_false
 
 
-def _parse(call: Call) -> Steps:
+def _parse(call: HookedCall) -> Steps:
     # The value is set after parsing, because a word that is added to the arguments may be taken by a positional one.
     yield
     if call.failed:
         return
-    parser, namespace = call.args[0], call.result[0]
+    parser = call.args[0]
+    namespace = call.result[0]
     for action in parser._actions:
         flag = next(filter(options.means_resume, action.option_strings), None)
-        value = flag and options.offer(flag, _takes(action), getattr(namespace, action.dest, None))
-        if flag and value:
-            action(parser, namespace, [] if value is True else parser._get_values(action, [value]), flag)
+        if flag is None:
+            continue
+        value = options.offer(flag, _takes(action), getattr(namespace, action.dest, None))
+        if value:
+            parsed = [] if value is True else parser._get_values(action, [value])
+            action(parser, namespace, parsed, flag)
             options.report_filled(flag, value)

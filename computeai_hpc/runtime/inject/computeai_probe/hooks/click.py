@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from .. import options
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("click")
+LIBRARY = HookedLibrary("click")
 
 
 def hook_command(module: Any) -> None:
@@ -19,20 +19,24 @@ def hook_command(module: Any) -> None:
 
 
 def _takes(option: Any) -> str | None:
+    """Return "nothing" for a switch, "path" for an option that could take one, and None for any other."""
     if getattr(option, "is_bool_flag", False):
         return "nothing"
     is_text = option.type.name in ("text", "path", "file", "directory")
     return "path" if is_text and option.nargs == 1 and not option.multiple else None
 
 
-def _parse(call: Call) -> Steps:
+def _parse(call: HookedCall) -> Steps:
     yield
     if call.failed:
         return
-    command, context = call.args[0], call.argument(1, "ctx")
+    command = call.args[0]
+    context = call.argument(1, "ctx")
     for option in command.params:
         flag = next(filter(options.means_resume, option.opts), None)
-        value = flag and options.offer(flag, _takes(option), context.params.get(option.name))
-        if flag and value:
+        if flag is None:
+            continue
+        value = options.offer(flag, _takes(option), context.params.get(option.name))
+        if value:
             context.params[option.name] = option.process_value(context, value)
             options.report_filled(flag, value)

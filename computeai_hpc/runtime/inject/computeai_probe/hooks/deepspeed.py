@@ -6,12 +6,12 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .. import saves
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("DeepSpeed", "deepspeed", oldest=(0, 9), newest_major=0)
+LIBRARY = HookedLibrary("DeepSpeed", "deepspeed", oldest=(0, 9), newest_major=0)
 
 
 def hook_engine(module: Any) -> None:
@@ -19,14 +19,14 @@ def hook_engine(module: Any) -> None:
     LIBRARY.wrap(module.DeepSpeedEngine, "load_checkpoint", _load)
 
 
-def _save(call: Call) -> Steps:
+def _save(call: HookedCall) -> Steps:
     tag = call.argument(2, "tag")
     if tag is None:
         tag = f"global_step{call.args[0].global_steps}"
     yield from saves.saving(call, f"{call.argument(1, 'save_dir')}/{tag}", "DeepSpeed", saves.EVERYTHING)
 
 
-def _load(call: Call) -> Steps:
+def _load(call: HookedCall) -> Steps:
     began = time.time()
     yield
     # It returns the path of one part, or None if there was nothing to load.

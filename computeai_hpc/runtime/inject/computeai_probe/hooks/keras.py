@@ -13,16 +13,16 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .. import autosaves, events, fit, gpus, program, saves
-from ..hooking import Library
+from ..hooking import HookedLibrary
 from ..rounds import ROUNDS
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("Keras", "keras", oldest=(3, 0), newest_major=3)
+LIBRARY = HookedLibrary("Keras", "keras", oldest=(3, 0), newest_major=3)
 # ModelCheckpoint, EarlyStopping, ReduceLROnPlateau and History remember these from epoch to epoch.
 _MEMORY = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch", "history", "epoch")
-_runs: list[Run] = []
+_runs: list[KerasRun] = []
 
 
 def hook_saving(module: Any) -> None:
@@ -32,7 +32,7 @@ def hook_saving(module: Any) -> None:
     LIBRARY.wrap(module, "load_weights", lambda call: saves.loading(call, call.argument(1, "filepath"), "Keras"))
 
 
-def _save(call: Call) -> Steps:
+def _save(call: HookedCall) -> Steps:
     has_optimizer = getattr(call.argument(0, "model"), "optimizer", None) is not None
     holds = saves.EVERYTHING if has_optimizer else {"weights"}
     yield from saves.saving_file(call, call.argument(1, "filepath"), "Keras", holds)
@@ -41,28 +41,29 @@ def _save(call: Call) -> Steps:
 
 
 def hook_fit(module: Any) -> None:
-    LIBRARY.on_step_aside = _let_go
+    LIBRARY.on_step_aside = _abandon_runs
     # The class has another name in each backend and release.
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     (trainer,) = (kind for kind in classes if kind.__module__ == module.__name__ and "fit" in vars(kind))
     LIBRARY.wrap(trainer, "fit", _fit)
 
 
-def _let_go() -> None:
+def _abandon_runs() -> None:
     while _runs:
         _runs.pop().fit.end(failed=True)
 
 
-def _fit(call: Call) -> Steps:
+def _fit(call: HookedCall) -> Steps:
     gpus.check_keras(sys.modules["keras"].backend.backend())
     arguments = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
     callbacks = arguments.get("callbacks")
-    listed = callbacks if isinstance(callbacks, (list, tuple)) else getattr(callbacks, "callbacks", [callbacks])
-    resumes_by_itself = any(type(callback).__name__ == "BackupAndRestore" for callback in listed)
+    if not isinstance(callbacks, (list, tuple)):  # It is a CallbackList, a single callback or None.
+        callbacks = getattr(callbacks, "callbacks", [callbacks])
+    resumes_by_itself = any(type(callback).__name__ == "BackupAndRestore" for callback in callbacks)
     if resumes_by_itself or _runs or not events.orders()["manages_fits"]:
         return
     model = call.args[0]
-    run = Run(model, arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
+    run = KerasRun(model, arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
     _runs.append(run)
     run.fit.begin()
     yield
@@ -81,12 +82,12 @@ def hook_callbacks(module: Any) -> None:
     LIBRARY.wrap(module.CallbackList, "on_epoch_end", _end_epoch)
 
 
-def _run_of(callbacks: Any) -> Run | None:
+def _run_of(callbacks: Any) -> KerasRun | None:
     """Return the call that these callbacks belong to. A callback may train another model of its own."""
     return _runs[0] if _runs and callbacks is _runs[0].callbacks else None
 
 
-def _begin_training(call: Call) -> Steps:
+def _begin_training(call: HookedCall) -> Steps:
     if not _runs or _runs[0].callbacks is not None:
         return
     run = _runs[0]
@@ -98,7 +99,7 @@ def _begin_training(call: Call) -> Steps:
         call.afterwards = run.restore
 
 
-def _begin_batch(call: Call) -> Steps:
+def _begin_batch(call: HookedCall) -> Steps:
     run = _run_of(call.args[0])
     if ROUNDS.steps or call.argument(1, "batch"):
         ROUNDS.step()
@@ -109,7 +110,7 @@ def _begin_batch(call: Call) -> Steps:
     yield
 
 
-def _end_epoch(call: Call) -> Steps:
+def _end_epoch(call: HookedCall) -> Steps:
     run = _run_of(call.args[0])
     if not ROUNDS.steps:
         ROUNDS.step()
@@ -121,7 +122,7 @@ def _end_epoch(call: Call) -> Steps:
             run.note_memory()
 
 
-class Run:
+class KerasRun:
     """One call of `Model.fit`."""
 
     def __init__(self, model: Any, initial_epoch: int, epochs: int) -> None:
@@ -135,8 +136,8 @@ class Run:
         if hasattr(model.optimizer, "get_config"):
             settings["learning_rate"] = model.optimizer.get_config().get("learning_rate")
         origin = f"epoch {initial_epoch}" if initial_epoch else None
-        description = fit.Model(shapes, settings, origin, self._size, lambda: self.epochs_done)
-        self.fit = fit.Fit("Keras", program.name_call(), description)
+        description = fit.FitDescription(shapes, settings, origin, self._size, lambda: self.epochs_done)
+        self.fit = fit.ManagedFit("Keras", program.name_call(), description)
 
     def _size(self) -> int:
         variables = [*self._model.variables, *getattr(self._model.optimizer, "variables", [])]
@@ -158,7 +159,7 @@ class Run:
         with suppress(OSError):
             autosaves.write_notes(self._notes_of_epoch(self.epochs_done), self._notes(_MEMORY))
             for name in os.listdir(self.fit.autosaves.folder):
-                if name.startswith("epoch-") and int(name[6:-4]) < self.epochs_done - 1:
+                if name.startswith("epoch-") and int(name[len("epoch-") : -len(".pkl")]) < self.epochs_done - 1:
                     os.unlink(f"{self.fit.autosaves.folder}/{name}")
 
     def save(self, is_finished: bool) -> None:
@@ -182,6 +183,7 @@ class Run:
                 callback.append = True
 
     def restore(self) -> None:
+        """Load the weights and what the callbacks remembered, and set the epoch to go on with."""
         self._model.load_weights(self.fit.checkpoint)
         for callback, (name, values) in zip(self.callbacks.callbacks, self.fit.notes.get("memory", [])):
             if type(callback).__name__ == name:

@@ -13,14 +13,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import events, fit, program, randomness, saves
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("Lightning")
+LIBRARY = HookedLibrary("Lightning")
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}  # They run the training loop for trials of their own.
-_runs: dict[int, Run] = {}  # By the id of the trainer.
+_runs: dict[int, LightningRun] = {}  # By the id of the trainer.
 
 
 def hook_slurm(module: Any) -> None:
@@ -30,26 +30,26 @@ def hook_slurm(module: Any) -> None:
 
 
 def hook_fabric(module: Any) -> None:
-    library = Library("Lightning Fabric", module.__name__.partition(".")[0], oldest=(2, 0), newest_major=2)
+    library = HookedLibrary("Lightning Fabric", module.__name__.partition(".")[0], oldest=(2, 0), newest_major=2)
     library.wrap(module.Fabric, "save", _save_fabric)
     library.wrap(module.Fabric, "load", _load)
 
 
-def _save_fabric(call: Call) -> Steps:
+def _save_fabric(call: HookedCall) -> Steps:
     values = call.argument(2, "state").values()
     has_optimizer = any(hasattr(value, "param_groups") for value in values)
     holds = saves.EVERYTHING if has_optimizer else {"weights"}
     yield from saves.saving(call, call.argument(1, "path"), "Lightning", holds)
 
 
-def _load(call: Call) -> Steps:
+def _load(call: HookedCall) -> Steps:
     yield from saves.loading(call, call.argument(1, "path"), "Lightning")
 
 
 def hook_trainer(module: Any) -> None:
     package = module.__name__[: -len(".trainer.trainer")]
-    library = Library("Lightning", package.partition(".")[0], oldest=(2, 0), newest_major=2)
-    library.on_step_aside = _let_go
+    library = HookedLibrary("Lightning", package.partition(".")[0], oldest=(2, 0), newest_major=2)
+    library.on_step_aside = _abandon_runs
     connector = module._CheckpointConnector
     library.wrap(module.Trainer, "save_checkpoint", _save)
     library.wrap(module.Trainer, "fit", _name_call)
@@ -60,17 +60,17 @@ def hook_trainer(module: Any) -> None:
     library.wrap(sys.modules[f"{package}.loops.fetchers"]._DataFetcher, "__iter__", _start_epoch)
 
 
-def _let_go() -> None:
+def _abandon_runs() -> None:
     while _runs:
         _runs.popitem()[1].fit.end(failed=True)
 
 
-def _save(call: Call) -> Steps:
+def _save(call: HookedCall) -> Steps:
     holds = {"weights"} if call.argument(2, "weights_only") else saves.EVERYTHING
     yield from saves.saving(call, call.argument(1, "filepath"), "Lightning", holds)
 
 
-def _name_call(call: Call) -> Steps:
+def _name_call(call: HookedCall) -> Steps:
     # The name is kept on the trainer, which some strategies send to processes of their own.
     trainer = call.args[0]
     trainer._computeai_call = program.name_call()
@@ -80,12 +80,18 @@ def _name_call(call: Call) -> Steps:
         _runs.pop(id(trainer)).fit.end(failed=True)
 
 
-def _choose_checkpoint(call: Call) -> Steps:
-    trainer, origin = call.args[0].trainer, call.argument(1, "checkpoint_path")
+def _is_plain_fit(trainer: Any) -> bool:
+    """Return whether the trainer is in `fit`, with no tuner and no fast_dev_run."""
     is_tuning = any(kind.__name__ in _TUNERS for callback in trainer.callbacks for kind in type(callback).__mro__)
-    is_plain_fit = hasattr(trainer, "_computeai_call") and not is_tuning and not trainer.fast_dev_run
-    if is_plain_fit and events.orders()["manages_fits"] and id(trainer) not in _runs:
-        run = _runs[id(trainer)] = Run(trainer, origin and (saves.path_of(origin) or str(origin)))
+    return hasattr(trainer, "_computeai_call") and not is_tuning and not trainer.fast_dev_run
+
+
+def _choose_checkpoint(call: HookedCall) -> Steps:
+    trainer = call.args[0].trainer
+    origin = call.argument(1, "checkpoint_path")
+    if _is_plain_fit(trainer) and events.orders()["manages_fits"] and id(trainer) not in _runs:
+        run = LightningRun(trainer, origin and (saves.path_of(origin) or str(origin)))
+        _runs[id(trainer)] = run
         run.fit.begin()
         if run.fit.checkpoint:
             call.replace(1, "checkpoint_path", run.fit.checkpoint)
@@ -95,7 +101,7 @@ def _choose_checkpoint(call: Call) -> Steps:
     yield from saves.loading(call, call.argument(1, "checkpoint_path"), "Lightning")
 
 
-def _keep_best_scores(call: Call) -> Steps:
+def _keep_best_scores(call: HookedCall) -> Steps:
     """Keep ModelCheckpoint from forgetting its best score because the restart logs to a new version folder."""
     connector = call.args[0]
     run = _runs.get(id(connector.trainer))
@@ -107,7 +113,7 @@ def _keep_best_scores(call: Call) -> Steps:
     yield
 
 
-def _run_fit_loop(call: Call) -> Steps:
+def _run_fit_loop(call: HookedCall) -> Steps:
     trainer = call.args[0].trainer
     run = _runs.get(id(trainer))
     if run is None:
@@ -122,14 +128,14 @@ def _run_fit_loop(call: Call) -> Steps:
         call.afterwards = run.stop
 
 
-def _start_epoch(call: Call) -> Steps:
+def _start_epoch(call: HookedCall) -> Steps:
     for run in _runs.values():
         if call.args[0] is run.trainer.fit_loop._data_fetcher:
             run.note_epoch_start()
     yield
 
 
-def _advance(call: Call) -> Steps:
+def _advance(call: HookedCall) -> Steps:
     run = _runs.get(id(call.args[0].trainer))
     if run is None:
         return
@@ -141,15 +147,17 @@ def _advance(call: Call) -> Steps:
     yield
 
 
-class Run:
+class LightningRun:
     """One call of `Trainer.fit`."""
 
     def __init__(self, trainer: Any, origin: str | None) -> None:
         self.trainer = trainer
         self._loop = trainer.fit_loop.epoch_loop
         module = trainer.lightning_module
-        model = fit.Model(fit.torch_shapes(module), module.hparams, origin, self._size, lambda: trainer.global_step)
-        self.fit = fit.Fit("Lightning", trainer._computeai_call, model, trainer.strategy.root_device)
+        model = fit.FitDescription(
+            fit.torch_shapes(module), module.hparams, origin, self._size, lambda: trainer.global_step
+        )
+        self.fit = fit.ManagedFit("Lightning", trainer._computeai_call, model, trainer.strategy.root_device)
         self.is_behind = "batches" in self.fit.notes
         self._epoch: dict[str, Any] = {}  # How this epoch's data was shuffled.
         self._loader_states: list[Any] = []
@@ -174,6 +182,7 @@ class Run:
         return [loop.batch_progress, loop.scheduler_progress, loop.val_loop.batch_progress, *optimization]
 
     def prepare(self) -> None:
+        """Restore what Lightning's checkpoint lacks, and have a half-done epoch begin as a new one."""
         self.fit.report_resumed()
         self.trainer._logger_connector._callback_metrics.update(self.fit.notes.get("metrics", {}))
         if self.fit.notes.get("stopped_early"):
@@ -189,14 +198,17 @@ class Run:
             one._restarting = one._loaded_from_state_dict = one._resuming_from_checkpoint = False
 
     def note_epoch_start(self) -> None:
+        """Take the random state that this epoch's data is shuffled with."""
         self._epoch = {
-            "at_iter": randomness.of_the_host(self._generators()),
+            "at_iter": randomness.capture_cpu(self._generators()),
             "starts_workers": [getattr(loader, "_iterator", None) is None for loader in self._loaders()],
         }
 
-    def wind_forward(self, call: Call) -> Any:
+    def wind_forward(self, call: HookedCall) -> Any:
+        """Skip the batches that were trained before the save, and then train the next."""
         self.is_behind = False
-        notes, fetcher = self.fit.notes, self.trainer.fit_loop._data_fetcher
+        notes = self.fit.notes
+        fetcher = self.trainer.fit_loop._data_fetcher
         for tracker, state in zip(self._trackers(), notes["trackers"]):
             tracker.load_state_dict(state)
         if self._loader_states:
@@ -211,6 +223,7 @@ class Run:
         return call.run()
 
     def _read_again(self, fetcher: Any, epoch: dict[str, Any], batches: int) -> None:
+        """Draw an epoch's first batches as they were drawn before, and drop them."""
         for loader, starts_workers in zip(self._loaders(), epoch["starts_workers"]):
             if starts_workers and getattr(loader, "_iterator", None) is not None:
                 loader._iterator = None
@@ -226,7 +239,7 @@ class Run:
         """Save if that is due, and return whether to stop."""
         batches = self._loop.batch_progress.current.ready
         if "at_first_batch" not in self._epoch:
-            self._epoch["at_first_batch"] = randomness.of_the_host(self._generators())
+            self._epoch["at_first_batch"] = randomness.capture_cpu(self._generators())
         if self._loop.restarting or batches % self.trainer.accumulate_grad_batches or not self.fit.is_due():
             return False
         trackers = [tracker.state_dict() for tracker in self._trackers()]
@@ -234,6 +247,7 @@ class Run:
         return self.fit.is_stopping
 
     def finish(self) -> None:
+        """Save the finished call, if that is worth its time."""
         if "stopped_early" in self.fit.notes and self.trainer.global_step == self.fit.notes["step"]:
             randomness.restore(self.fit.notes["random"], self._generators())
         if self.fit.is_worth_a_last_save():
@@ -242,7 +256,7 @@ class Run:
     def _save(self, **notes: Any) -> None:
         trainer = self.trainer
         metrics = {name: value.detach().cpu() for name, value in trainer._logger_connector._callback_metrics.items()}
-        notes.update(step=trainer.global_step, metrics=metrics, random=randomness.of_everything(self._generators()))
+        notes.update(step=trainer.global_step, metrics=metrics, random=randomness.capture_all(self._generators()))
         self.fit.save(f"epoch={trainer.current_epoch}-step={trainer.global_step}.ckpt", self._write, notes)
 
     def _write(self, path: str) -> None:

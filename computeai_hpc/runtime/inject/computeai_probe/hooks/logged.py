@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from .. import events, metrics
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("logged metrics")
+LIBRARY = HookedLibrary("logged metrics")
 _POINTS_OF_AN_EPOCH = 100
 _HELD_OUT_FOLDER = re.compile(r"(?:\D*_)?(val|valid|validation|eval|dev|test)")
 _best_paths: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _keras_epochs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _uncommitted: dict[str, float] = {}  # wandb keeps these for the row of its next call.
-_trained: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_final_steps: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def hook_lightning(module: Any) -> None:
-    library = Library("lightning's metrics", module.__name__.partition(".")[0], oldest=(2, 0), newest_major=2)
+    library = HookedLibrary("lightning's metrics", module.__name__.partition(".")[0], oldest=(2, 0), newest_major=2)
     library.wrap(module._LoggerConnector, "log_metrics", _lightning_logs)
     library.wrap(module._LoggerConnector, "update_train_epoch_metrics", _lightning_ends_epoch)
 
@@ -41,7 +41,7 @@ def _record_lightning(trainer: Any, values: dict[str, float]) -> None:
     metrics.record("Lightning", values, epoch=epoch, step=trainer.global_step)
 
 
-def _lightning_logs(call: Call) -> Steps:
+def _lightning_logs(call: HookedCall) -> Steps:
     trainer = call.args[0].trainer
     # Only a single batch of an evaluation comes with a step of its own.
     is_whole = call.argument(2, "step") is None
@@ -50,57 +50,65 @@ def _lightning_logs(call: Call) -> Steps:
     yield
 
 
-def _lightning_ends_epoch(call: Call) -> Steps:
+def _lightning_ends_epoch(call: HookedCall) -> Steps:
     """Record the last batch too, since Lightning logs every fiftieth, and an epoch may be shorter."""
     trainer = call.args[0].trainer
     if not trainer.is_global_zero:
         return
     of_steps = [one for one in trainer._results.result_metrics if one.meta.on_step and not one.meta.on_epoch]
     _record_lightning(trainer, metrics.numbers({one.meta.name: one._forward_cache for one in of_steps}))
+    _report_lightning_best(trainer)
+    yield
+
+
+def _report_lightning_best(trainer: Any) -> None:
+    """Report the best save of the first ModelCheckpoint that monitors a metric, if that has changed."""
     chooser = next((one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None)), None)
     if chooser and chooser.best_model_path and _best_paths.get(trainer) != chooser.best_model_path:
         _best_paths[trainer] = chooser.best_model_path
         events.write("best", path=os.path.realpath(chooser.best_model_path))
-    yield
 
 
 def hook_trainer(module: Any) -> None:
-    library = Library("transformers' metrics", "transformers", oldest=(4, 30), newest_major=5)
+    library = HookedLibrary("transformers' metrics", "transformers", oldest=(4, 30), newest_major=5)
     library.wrap(module.CallbackHandler, "on_log", _trainer_logs)
 
 
-def _trainer_logs(call: Call) -> Steps:
-    handler, args, state = call.args[0], call.argument(1, "args"), call.argument(2, "state")
+def _trainer_logs(call: HookedCall) -> Steps:
+    handler = call.args[0]
+    args = call.argument(1, "args")
+    state = call.argument(2, "state")
     values = metrics.numbers(call.argument(4, "logs"))
     if not state.is_world_process_zero or state.epoch is None:
         return
     metrics.take_count(values, "epoch", "step")
-    has_gone_back = args.load_best_model_at_end and _trained.get(handler) == state.global_step
+    has_gone_back = args.load_best_model_at_end and _final_steps.get(handler) == state.global_step
     if has_gone_back:
         values = {metrics.FINAL + name: value for name, value in values.items()}
     if "train_runtime" in values:
-        _trained[handler] = state.global_step
+        _final_steps[handler] = state.global_step
     epoch = max(1, metrics.take_count({"epoch": round(state.epoch, 6)}, "epoch") or 0)
     metrics.record("the Trainer", values, epoch=epoch, step=state.global_step)
     yield
 
 
 def hook_keras(module: Any) -> None:
-    library = Library("keras' metrics", "keras", oldest=(3, 0), newest_major=3)
+    library = HookedLibrary("keras' metrics", "keras", oldest=(3, 0), newest_major=3)
     library.wrap(module.CallbackList, "on_epoch_begin", _keras_begins_epoch)
     library.wrap(module.CallbackList, "on_train_batch_end", _keras_ends_batch)
     library.wrap(module.CallbackList, "on_epoch_end", _keras_ends_epoch)
 
 
-def _keras_begins_epoch(call: Call) -> Steps:
+def _keras_begins_epoch(call: HookedCall) -> Steps:
     # Keras prints epochs from 1, and names its files so.
     _keras_epochs[call.args[0]] = call.argument(1, "epoch") + 1
     yield
 
 
-def _keras_ends_batch(call: Call) -> Steps:
+def _keras_ends_batch(call: HookedCall) -> Steps:
     """Record some running means of the first epoch, which may be the only one."""
-    callbacks, done = call.args[0], call.argument(1, "batch") + 1
+    callbacks = call.args[0]
+    done = call.argument(1, "batch") + 1
     if _keras_epochs.get(callbacks) != 1:
         return
     steps = (getattr(callbacks, "params", None) or {}).get("steps") or done
@@ -109,26 +117,26 @@ def _keras_ends_batch(call: Call) -> Steps:
     yield
 
 
-def _keras_ends_epoch(call: Call) -> Steps:
+def _keras_ends_epoch(call: HookedCall) -> Steps:
     yield
     metrics.record("Keras", metrics.numbers(call.argument(2, "logs") or {}), epoch=call.argument(1, "epoch") + 1)
 
 
 def hook_summary_writer(module: Any) -> None:
-    library = Library("SummaryWriter")
+    library = HookedLibrary("SummaryWriter")
     library.wrap(module.SummaryWriter, "add_scalar", _add_scalar)
     library.wrap(module.SummaryWriter, "add_scalars", _add_scalars)
 
 
-def _add_scalar(call: Call) -> Steps:
+def _add_scalar(call: HookedCall) -> Steps:
     yield from _write_scalars(call, {call.argument(1, "tag"): call.argument(2, "scalar_value")})
 
 
-def _add_scalars(call: Call) -> Steps:
+def _add_scalars(call: HookedCall) -> Steps:
     yield from _write_scalars(call, {call.argument(1, "main_tag"): call.argument(2, "tag_scalar_dict")})
 
 
-def _write_scalars(call: Call, scalars: dict[str, Any]) -> Steps:
+def _write_scalars(call: HookedCall, scalars: dict[str, Any]) -> Steps:
     yield
     if call.failed:
         return
@@ -148,10 +156,10 @@ def hook_wandb(module: Any) -> None:
     # A disabled run has a class and a method of its own.
     run = getattr(module, "NoopRun", None) or module.Run
     if "log" in vars(run):
-        Library("wandb").wrap(run, "log", _wandb_logs)
+        HookedLibrary("wandb").wrap(run, "log", _wandb_logs)
 
 
-def _wandb_logs(call: Call) -> Steps:
+def _wandb_logs(call: HookedCall) -> Steps:
     yield
     if call.failed:
         return

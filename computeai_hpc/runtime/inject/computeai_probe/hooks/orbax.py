@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import events, saves
-from ..hooking import Library
+from ..hooking import HookedLibrary
 from ..rounds import ROUNDS
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("Orbax", "orbax.checkpoint", oldest=(0, 10), newest_major=0)
-_in_the_background: dict[str, saves.Save] = {}
+LIBRARY = HookedLibrary("Orbax", "orbax.checkpoint", oldest=(0, 10), newest_major=0)
+_in_the_background: dict[str, saves.SaveInProgress] = {}
 
 
 def hook_checkpointer(module: Any) -> None:
@@ -44,12 +44,12 @@ def _has_optimizer(tree: Any, depth: int = 6) -> bool:
     return any(_has_optimizer(branch, depth - 1) for branch in branches[:64])
 
 
-def _begin(call: Call) -> saves.Save | None:
+def _begin(call: HookedCall) -> saves.SaveInProgress | None:
     path = saves.path_of(call.argument(1, "directory"))
     if path is None or (os.path.exists(path) and not call.kwargs.get("force")):
         return None
     has_optimizer = _has_optimizer([call.args[2:], call.kwargs])
-    save = saves.Save(path, "Orbax", saves.EVERYTHING if has_optimizer else {"weights"})
+    save = saves.SaveInProgress(path, "Orbax", saves.EVERYTHING if has_optimizer else {"weights"})
     # Orbax removes the old folder before it writes the new one.
     if events.rank() == 0:
         for top, _, names in os.walk(path):
@@ -58,14 +58,14 @@ def _begin(call: Call) -> saves.Save | None:
     return save
 
 
-def _save(call: Call) -> Steps:
+def _save(call: HookedCall) -> Steps:
     save = _begin(call)
     yield
     if save:
         save.end(call.failed)
 
 
-def _start_save(call: Call) -> Steps:
+def _start_save(call: HookedCall) -> Steps:
     # The call would wait for the save before it too, and it is the call that reports that one's errors.
     thread = call.args[0]._async_manager._thread
     if thread:
@@ -79,12 +79,12 @@ def _start_save(call: Call) -> Steps:
             save.end(failed=True)
 
 
-def _finish_save(call: Call) -> Steps:
+def _finish_save(call: HookedCall) -> Steps:
     yield
     save = _in_the_background.pop(saves.path_of(call.argument(1, "directory")) or "", None)
     if save:
         save.end(failed=call.failed or not os.path.isdir(save.path))
 
 
-def _restore(call: Call) -> Steps:
+def _restore(call: HookedCall) -> Steps:
     yield from saves.loading(call, call.argument(1, "directory"), "Orbax")

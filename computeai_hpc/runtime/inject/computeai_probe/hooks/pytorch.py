@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from .. import contents, gpus, saves, stop
 from ..given import GIVEN
-from ..hooking import Library
+from ..hooking import HookedLibrary
 from ..optimizers import OPTIMIZERS
 from ..rounds import ROUNDS
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("PyTorch", "torch", oldest=(2, 0), newest_major=2)
+LIBRARY = HookedLibrary("PyTorch", "torch", oldest=(2, 0), newest_major=2)
 
 
 def hook_serialization(module: Any) -> None:
@@ -22,7 +22,7 @@ def hook_serialization(module: Any) -> None:
     LIBRARY.wrap(module, "load", _load)
 
 
-def _save(call: Call) -> Steps:
+def _save(call: HookedCall) -> Steps:
     target = call.argument(1, "f")
     # Pickling a tensor also calls torch.save, into memory.
     if not saves.path_of(target):
@@ -34,7 +34,7 @@ def _save(call: Call) -> Steps:
     yield from saves.saving_file(call, target, "PyTorch", holds)
 
 
-def _load(call: Call) -> Steps:
+def _load(call: HookedCall) -> Steps:
     yield from saves.loading(call, call.argument(0, "f"), "PyTorch", is_model=contents.holds)
 
 
@@ -43,7 +43,7 @@ def hook_optimizers(module: Any) -> None:
     LIBRARY.wrap(module.Optimizer, "load_state_dict", _restore)
 
 
-def _restore(call: Call) -> Steps:
+def _restore(call: HookedCall) -> Steps:
     if not OPTIMIZERS.has_stepped(call.args[0]):
         GIVEN.note_new_optimizer_restored()
     yield
@@ -71,7 +71,7 @@ def hook_loader_workers(module: Any) -> None:
     LIBRARY.wrap(module, "_set_worker_signal_handlers", _start_worker)
 
 
-def _start_worker(call: Call) -> Steps:
+def _start_worker(call: HookedCall) -> Steps:
     saves.is_loader_worker = True
     yield
     stop.shield_worker()

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .. import contents, saves
-from ..hooking import Library, version
+from ..hooking import HookedLibrary, version
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("safetensors", "safetensors", oldest=(0, 3), newest_major=0)
+LIBRARY = HookedLibrary("safetensors", "safetensors", oldest=(0, 3), newest_major=0)
 
 
 def hook_files(module: Any) -> None:
@@ -18,11 +18,11 @@ def hook_files(module: Any) -> None:
     LIBRARY.wrap(module, "load_file", _load)
 
 
-def _save(call: Call) -> Steps:
+def _save(call: HookedCall) -> Steps:
     holds = contents.holds(call.argument(0, "tensors") or call.kwargs.get("tensor_dict"))
     by_rename = version("safetensors") >= (0, 8)
     yield from saves.saving_file(call, call.argument(1, "filename"), "safetensors", holds, by_rename)
 
 
-def _load(call: Call) -> Steps:
+def _load(call: HookedCall) -> Steps:
     yield from saves.loading(call, call.argument(0, "filename"), "safetensors", is_model=contents.holds)

@@ -6,19 +6,19 @@ import os
 import signal
 from typing import TYPE_CHECKING, Any
 
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("torchrun", "torch", oldest=(2, 0), newest_major=2)
+LIBRARY = HookedLibrary("torchrun", "torch", oldest=(2, 0), newest_major=2)
 
 
 def hook_agent(module: Any) -> None:
     LIBRARY.wrap(module.LocalElasticAgent, "_shutdown", _shut_down)
 
 
-def _shut_down(call: Call) -> Steps:
+def _shut_down(call: HookedCall) -> Steps:
     workers = call.args[0]._pcontext
     seconds = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
     # The signal is named only where torchrun itself has had one.

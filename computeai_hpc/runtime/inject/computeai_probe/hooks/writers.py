@@ -5,19 +5,19 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ..hooking import Library
+from ..hooking import HookedLibrary
 
 if TYPE_CHECKING:
-    from ..hooking import Call, Steps
+    from ..hooking import HookedCall, Steps
 
-LIBRARY = Library("h5py and Parquet")
+LIBRARY = HookedLibrary("h5py and Parquet")
 
 
 def hook_hdf5(module: Any) -> None:
     LIBRARY.wrap(module.File, "__init__", _open_hdf5)
 
 
-def _open_hdf5(call: Call) -> Steps:
+def _open_hdf5(call: HookedCall) -> Steps:
     mode = call.argument(2, "mode")
     if mode not in (None, "r"):
         sys.audit("computeai.write", call.argument(1, "name"), mode != "w")
@@ -28,6 +28,6 @@ def hook_parquet(module: Any) -> None:
     LIBRARY.wrap(module.ParquetWriter, "__init__", _open_parquet)
 
 
-def _open_parquet(call: Call) -> Steps:
+def _open_parquet(call: HookedCall) -> Steps:
     sys.audit("computeai.write", call.argument(1, "where"), False)
     yield
