@@ -130,7 +130,7 @@ def test_no_value_escapes_its_directive(value):
 def test_checkpoint_names(pattern, prefix, epoch, width):
     parts = names.DIGITS.split(prefix + pattern.format(str(epoch).zfill(width)))
     shape = names.guess_file_shape(names.template("".join(parts)), is_dedicated=False)
-    assert (shape.kind, int(parts[shape.epoch])) == ("epoch", epoch)
+    assert (shape.order[0], int(parts[shape.epoch])) == (shape.epoch, epoch)
 
 
 @given(

@@ -14,7 +14,9 @@ class AsideFolder(NamedTuple):
     beside: str  # For a file on another file system: where the folder is, relative to the file's own.
 
     def place_for(self, path: str) -> Path:
-        root = next((root for root in self.roots if Path(path).parent.is_relative_to(root)), Path(path).parent)
+        """Return where in this folder a file belongs."""
+        parent = Path(path).parent
+        root = next((root for root in self.roots if parent.is_relative_to(root)), parent)
         return self.folder / Path(path).relative_to(root)
 
     def take(self, path: str, name: str | None = None) -> str:

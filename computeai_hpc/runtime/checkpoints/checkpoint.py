@@ -3,9 +3,11 @@
 import os
 import stat
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from computeai_hpc.runtime.checkpoints import flaws, folders, names
+from computeai_hpc.runtime.checkpoints.name_patterns import DIGITS
 from computeai_hpc.runtime.checkpoints.names import Shape, Tier
 from computeai_hpc.runtime.checkpoints.scan import Found, ModelKey
 from computeai_hpc.runtime.checkpoints.search import Search
@@ -32,7 +34,8 @@ class CheckpointPart(NamedTuple):
     writes: list[Write]  # The saves of it, or of its files, that the probe saw.
 
     def digits(self, position: int) -> str:
-        return names.DIGITS.split(os.path.basename(self.path))[position]
+        """Return one of the numbers in its name, as it is written."""
+        return DIGITS.split(os.path.basename(self.path))[position]
 
     def number(self, position: int | None) -> int | None:
         return None if position is None else int(self.digits(position))
@@ -43,37 +46,45 @@ class CheckpointPart(NamedTuple):
 
     @property
     def holds(self) -> set[str]:
+        """Return which of "weights" and "optimizer" the probe saw it hold."""
         return {what for write in self.writes for what in write.holds}
 
     @property
     def is_named_as_a_model(self) -> bool:
-        return names.says_model(self.shape.template) or names.says_nothing(self.shape.template)
+        return names.says_model(self.shape.template) or names.is_only_a_count(self.shape.template)
 
 
 def read_part(search: Search, model: ModelKey, found: Found) -> CheckpointPart | None:
-    """Return None for what is gone, is not this task's, or turns out to be no checkpoint."""
+    """Look at a file or folder. Return None if it is gone, is not this task's, or turns out to be no checkpoint."""
     order, name, shape = found
     path = f"{model.folder}/{name}"
     try:
-        status = os.lstat(path)
-        inside = folders.contents(path) if stat.S_ISDIR(status.st_mode) else None
+        size, modified, inside = _measure(path)
     except FileNotFoundError:  # The script prunes too.
         return None
-    size, modified = status.st_size, status.st_mtime
-    if inside:
-        size = sum(size for size, _ in inside.values())
-        modified = max(modified for _, modified in inside.values())
-    if not search.is_our_checkpoint(path, modified, list(inside or ())):
+    inner_names = list(inside or ())
+    if not search.is_our_checkpoint(path, modified, inner_names):
         return None
-    paths = [path, *(f"{path}/{name}" for name in inside or ())]
+    paths = [path, *(f"{path}/{name}" for name in inner_names)]
     writes = list(filter(None, map(search.writes.of, paths)))
-    if inside is not None and order and not (search.pattern or writes or folders.is_checkpoint(path, inside)):
+    is_only_guessed = not (search.pattern or writes)
+    if inside is not None and order and is_only_guessed and not folders.is_checkpoint(path, inside):
         return None
     return CheckpointPart(path, model, shape, size, modified, inside, writes)
 
 
+def _measure(path: str) -> tuple[int, float, folders.Contents | None]:
+    """Return the size and time of a file or folder, and a folder's contents."""
+    status = os.lstat(path)
+    inside = folders.contents(path) if stat.S_ISDIR(status.st_mode) else None
+    if not inside:
+        return status.st_size, status.st_mtime, inside
+    sizes, times = zip(*inside.values(), strict=True)
+    return sum(sizes), max(times), inside
+
+
 def _prominence(part: CheckpointPart) -> tuple[object, ...]:
-    """Sort the file to hand to the script first. Scripts mostly write that one first."""
+    """Return a key that sorts the file to hand to the script first. Scripts mostly write that one first."""
     holds = part.holds
     seen = ("weights" not in holds, part.shape.role == "ema", "optimizer" not in holds)
     guessed = (part.shape.role != "model", part.shape.tier, not part.is_named_as_a_model)
@@ -105,19 +116,16 @@ class Checkpoint:
 
     @cached_property
     def earlier(self) -> list["Checkpoint"]:
-        """Return the two saves before it."""
-        following = self.series.slice(self.index + 1, self.index + 9) if self.order else []
-        found = []
-        for other in following:
-            if other.order < self.order:
-                found.append(other)
-            if len(found) == 2:
-                break
-        return found
+        """Return the two saves before it, the later one first."""
+        if not self.order:
+            return []
+        # A few may have the same number, where a script has started over.
+        candidates = self.series.slice(self.index + 1, self.index + 9)
+        return list(islice((other for other in candidates if other.order < self.order), 2))
 
     @cached_property
     def _counts_steps(self) -> bool:
-        """Say whether a number with no word is a step: that of ckpt_10000.pt is, and that of ckpt_3.pt is not."""
+        """Return whether a number with no word is a step: that of ckpt_10000.pt is, and that of ckpt_3.pt is not."""
         shape = self.main.shape
         if not shape.is_bare or len(self.order) != 1:
             return False
@@ -131,8 +139,13 @@ class Checkpoint:
 
     @property
     def epoch(self) -> int | None:
-        epoch = self.main.number(self.main.shape.epoch) if self.order else None
-        return None if epoch is None or epoch >= _TIMESTAMP or self._counts_steps else epoch
+        """Return the epoch in its name."""
+        if not self.order:
+            return None
+        epoch = self.main.number(self.main.shape.epoch)
+        if epoch is None or epoch >= _TIMESTAMP or self._counts_steps:
+            return None
+        return epoch
 
     @property
     def step(self) -> int | None:
@@ -145,8 +158,8 @@ class Checkpoint:
         """Return the last epoch that is done. A script that saves several times in an epoch names the one under way."""
         if len(self.order) < 2 or self.epoch is None or not self.earlier:
             return self.epoch
-        is_midway = len({other.epoch for other in (self, *self.earlier)}) <= len(self.earlier)
-        if not is_midway:
+        epochs = [save.epoch for save in (self, *self.earlier)]
+        if len(set(epochs)) == len(epochs):  # No epoch has two saves.
             return self.epoch
         return self.epoch - 1 if self.epoch else None
 
@@ -156,8 +169,8 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        data = [path for part in self.parts for path in paths_of(part)[1:]]
-        return sum(part.size for part in self.parts) + sum(map(os.path.getsize, data))
+        data_files = [path for part in self.parts for path in paths_of(part)[1:]]
+        return sum(part.size for part in self.parts) + sum(map(os.path.getsize, data_files))
 
     @cached_property
     def flaw(self) -> flaws.Flaw | None:
@@ -169,6 +182,7 @@ class Checkpoint:
         return self.flaw.text if self.flaw else None
 
     def point(self) -> ResumePoint:
+        """Return what a script is given to resume from this checkpoint."""
         own = [part for part in self.parts if part.model == self.main.model and not part.shape.total]
         shards = {part.rank: part.path for part in own if part.rank is not None}
         return ResumePoint(

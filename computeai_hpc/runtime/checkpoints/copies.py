@@ -29,9 +29,11 @@ def refresh(catalog: Catalog, limit: int) -> dict[str, str]:
     """Copy each file that is overwritten in place to NAME.intact. Return those that cannot be, with the reason."""
     _drop_orphans(catalog.scan)
     unprotected = {}
-    for head in [head for head in catalog.heads if _is_overwritten_unseen(head)][:_MOST_COPIED]:
+    at_risk = list(filter(_is_overwritten_unseen, catalog.heads))
+    for head in at_risk[:_MOST_COPIED]:
         stale = [part for part in head.parts if not _is_copied(part)]
-        if reason := _obstacle(head, limit):
+        reason = _obstacle(head, limit)
+        if reason:
             unprotected[head.path] = reason
         elif _is_saved_anew(head, stale) and head.flaw is None:
             for part in stale:
@@ -40,18 +42,20 @@ def refresh(catalog: Catalog, limit: int) -> dict[str, str]:
 
 
 def _is_saved_anew(checkpoint: Checkpoint, stale: list[CheckpointPart]) -> bool:
-    """Say whether a save is over. While only some of the files that have copies are new, it is still being written."""
+    """Return whether a save is over. It is not while only some of the files that have copies are new."""
     are_first_versions = not any(os.path.exists(part.path + COPY_SUFFIX) for part in stale)
     return len(stale) == len(checkpoint.parts) or (bool(stale) and are_first_versions)
 
 
 def _is_overwritten_unseen(checkpoint: Checkpoint) -> bool:
+    """Return whether the script saves over this file each time, where the probe does not see it."""
     shape = checkpoint.main.shape
     has_lasting_name = not (checkpoint.order or shape.epoch or shape.step)
     return has_lasting_name and not checkpoint.writes and checkpoint.tier <= Tier.BEST
 
 
 def _obstacle(checkpoint: Checkpoint, limit: int) -> str | None:
+    """Return why a checkpoint cannot be copied, if it cannot."""
     if checkpoint.main.inside is not None or checkpoint.main.path.endswith(".index"):
         return "it has several files, and the probe does not see them being saved"
     if checkpoint.size > limit:
@@ -93,8 +97,8 @@ def _drop_orphans(scan: Scan) -> None:
 def keep_earlier(catalog: Catalog, kept: AsideFolder, limit: int) -> None:
     """Copy checkpoints before an attempt, since a script that starts over writes the same names again."""
     room = min(limit, _SHARE_KEPT * _free_bytes(kept.roots[0]))
-    unseen = [checkpoint for head in catalog.heads for checkpoint in head.series.slice(0, _MOST_KEPT)]
-    unseen = [checkpoint for checkpoint in unseen if not checkpoint.writes]
+    recent = [checkpoint for head in catalog.heads for checkpoint in head.series.slice(0, _MOST_KEPT)]
+    unseen = [checkpoint for checkpoint in recent if not checkpoint.writes]  # The probe keeps the others.
     for checkpoint in sorted(unseen, key=lambda checkpoint: checkpoint.modified, reverse=True)[:_MOST_KEPT]:
         room -= checkpoint.size
         if room < 0:
@@ -102,8 +106,10 @@ def keep_earlier(catalog: Catalog, kept: AsideFolder, limit: int) -> None:
         for path in checkpoint.paths:
             target = kept.place_for(path)
             target.parent.mkdir(parents=True, exist_ok=True)
-            copy = shutil.copytree if os.path.isdir(path) else shutil.copy2
-            copy(path, target)
+            if os.path.isdir(path):
+                shutil.copytree(path, target)
+            else:
+                shutil.copy2(path, target)
 
 
 def homes(task: TaskFolder, writes: Writes) -> list[Path]:

@@ -1,4 +1,4 @@
-"""--keep-last and --keep-best."""
+"""Choose and delete the checkpoints that --keep-last and --keep-best do not keep."""
 
 import os
 import shutil
@@ -22,29 +22,42 @@ METRICS_LAG = 2  # A launcher may hold back a printed loss for this many seconds
 
 def surplus(catalog: Catalog, rules: CheckpointRules, scores: Scores, is_running: bool) -> Iterator[CheckpointPart]:
     """Yield the files and folders to delete. They are whole, numbered checkpoints, counted for each model."""
-    linked = {os.path.realpath(link) for link in catalog.scan.links}
+    link_targets = {os.path.realpath(link) for link in catalog.scan.links}
     for series in _prunable(catalog):
-        by_model = defaultdict(list)
-        for save in (save for save in series if save.flaw is None):
+        for model_name, saves in _group_whole_saves(series).items():
+            for save in _surplus_of_model(saves, rules, scores, is_running):
+                if not _is_linked(save, link_targets):
+                    yield from _parts_of_model(save, model_name)
+
+
+def _group_whole_saves(series: Series) -> dict[str, list[Checkpoint]]:
+    """Return the whole saves of a series, under the name of each model that has a part in them."""
+    by_model = defaultdict(list)
+    for save in series:
+        if save.flaw is None:
             for name in {part.model.name for part in save.parts}:
                 by_model[name].append(save)
-        for name, own in by_model.items():
-            for save in _surplus_of_model(own, rules, scores, is_running):
-                if _is_linked(save, linked):
-                    continue
-                yield from (part for part in save.parts if part.model.name == name and _is_checkpoint(part, save))
+    return by_model
 
 
-def _prunable(catalog: Catalog) -> list[Series]:
-    """Return the series that were seen to be models, or that are named so in the place that we would resume from."""
-    sure = [one for one in catalog.series if one.shape.order and catalog.rank(one).tier is Tier.SURE]
-    best_place = catalog.rank(catalog.series[0]).is_elsewhere if catalog.series else None
-    return [one for one in sure if catalog.rank(one).is_elsewhere == best_place or (one.head and one.head.holds)]
+def _parts_of_model(save: Checkpoint, model_name: str) -> list[CheckpointPart]:
+    return [part for part in save.parts if part.model.name == model_name and _is_checkpoint(part, save)]
 
 
-def _is_linked(save: Checkpoint, linked: set[str]) -> bool:
-    """Say whether a link such as best.pt leads to this save, or into it."""
-    return any(f"{target}/".startswith(f"{part.path}/") for part in save.parts for target in linked)
+def _prunable(catalog: Catalog) -> Iterator[Series]:
+    """Yield the series that were seen to be models, or that are named so in the place that we would resume from."""
+    for series in catalog.series:
+        rank = catalog.rank(series)
+        if not series.shape.order or rank.tier is not Tier.SURE:
+            continue
+        is_in_first_place = rank.is_elsewhere == catalog.rank(catalog.series[0]).is_elsewhere
+        if is_in_first_place or (series.head and series.head.holds):
+            yield series
+
+
+def _is_linked(save: Checkpoint, link_targets: set[str]) -> bool:
+    """Return whether a link such as best.pt leads to this save, or into it."""
+    return any(f"{target}/".startswith(f"{part.path}/") for part in save.parts for target in link_targets)
 
 
 def _is_checkpoint(part: CheckpointPart, save: Checkpoint) -> bool:
@@ -57,8 +70,11 @@ def _surplus_of_model(
     saves: list[Checkpoint], rules: CheckpointRules, scores: Scores, is_running: bool
 ) -> list[Checkpoint]:
     """Choose among one model's whole saves, which come with the highest number first."""
-    kept = {*saves[: rules.keep_last or 1], max(saves, key=lambda save: save.modified), saves[0].series.tracked}
+    kept: set[Checkpoint | None] = set(saves[: rules.keep_last or 1])
+    kept.add(max(saves, key=lambda save: save.modified))
+    kept.add(saves[0].series.tracked)
     kept.add(_last_finite(saves, scores, is_running))
+    # The loss of a very new save may still be on its way.
     if is_running and scores.is_loss_finite(saves[0], exactly=True) is None:
         kept.update(save for save in saves if time.time() - save.modified < METRICS_LAG)
     if rules.goal:
@@ -85,6 +101,7 @@ def _last_finite(saves: list[Checkpoint], scores: Scores, is_running: bool) -> C
 
 
 def delete(part: CheckpointPart) -> None:
+    """Delete a file or folder of a checkpoint."""
     for path in map(Path, paths_of(part)):
         with suppress(FileNotFoundError):
             if path.is_dir():

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 
+from computeai_hpc.common import log
 from computeai_hpc.runtime.checkpoints import integrity, names
+from computeai_hpc.runtime.checkpoints.name_patterns import template
 from computeai_hpc.runtime.checkpoints.search import Search
 from computeai_hpc.runtime.probe_events.events import Previous
-from computeai_hpc.runtime.probe_events.writes import Round, Writes, stamp_of
+from computeai_hpc.runtime.probe_events.writes import Round, Write, Writes, stamp_of
 
 _LONGEST_PAUSE = 60  # Seconds between two files of one save.
 
@@ -15,77 +16,97 @@ _LONGEST_PAUSE = 60  # Seconds between two files of one save.
 def held_versions(writes: Writes) -> Iterator[tuple[Round, list[Previous]]]:
     """Yield each round of which previous versions are still on disk, with those versions."""
     # Each path has one place for its copy, which belongs to the last round that used it.
-    owners = {kept.copy: one for one in writes.rounds.values() for kept in one.previous.values()}
-    for one in dict.fromkeys(owners.values()):
-        own = [kept for kept in one.previous.values() if owners[kept.copy] is one]
-        if held := [kept for kept in own if stamp_of(kept.copy) == kept.stamp]:
-            yield one, held
+    owners = {kept.copy: save_round for save_round in writes.rounds.values() for kept in save_round.previous.values()}
+    for save_round in dict.fromkeys(owners.values()):
+        own = [kept for kept in save_round.previous.values() if owners[kept.copy] is save_round]
+        held = [kept for kept in own if stamp_of(kept.copy) == kept.stamp]
+        if held:
+            yield save_round, held
 
 
-def to_put_back(search: Search, one: Round, held: list[Previous], checksums: bool) -> list[Previous]:
+def to_put_back(search: Search, save_round: Round, held: list[Previous], checksums: bool) -> list[Previous]:
     """Choose the versions that make the round's files whole, and of one save, again."""
-    torn = {path for path in one.paths if _is_torn(search.writes, path, checksums)}
-    is_broken = not one.is_settled and (any(map(_is_part_of_a_save, torn)) or _lacks_a_file(search, one))
+    torn = {path for path in save_round.paths if _is_torn(search.writes, path, checksums)}
+    is_broken = _is_broken(search, save_round, torn)
     chosen = []
     for kept in held:
-        folder = next((path for path in one.paths if kept.path.startswith(f"{path}/")), None)
+        folder = _find_enclosing_folder(save_round, kept.path)
+        is_torn = (folder or kept.path) in torn
         # With only some of the previous versions, the files would be of two saves.
-        goes_with_round = is_broken and (one.is_protected or names.is_best(os.path.basename(kept.path)))
-        if ((folder or kept.path) in torn or goes_with_round) and _may_replace(search, kept, folder):
+        goes_with_round = is_broken and (save_round.is_protected or names.is_best(os.path.basename(kept.path)))
+        if (is_torn or goes_with_round) and _may_replace(search, kept, folder):
             chosen.append(kept)
     return chosen
+
+
+def _find_enclosing_folder(save_round: Round, path: str) -> str | None:
+    return next((folder for folder in save_round.paths if path.startswith(f"{folder}/")), None)
+
+
+def _is_broken(search: Search, save_round: Round, torn: set[str]) -> bool:
+    """Return whether a round was cut short in a way that spoils its checkpoint. A torn file of results does not."""
+    if save_round.is_settled:
+        return False
+    has_torn_part = any(not names.is_result(os.path.basename(path)) for path in torn)
+    return has_torn_part or _lacks_a_file(search, save_round)
 
 
 def _is_torn(writes: Writes, path: str, checksums: bool) -> bool:
     if not os.path.isfile(path):
         return writes.is_unfinished(path)
-    with suppress(OSError):
-        verdict = integrity.check(path, checksums)
-        return verdict.problem is not None or (not verdict.checked and writes.is_unfinished(path))
+    with log.on_error(f"cannot check {path}", OSError):
+        result = integrity.check(path, checksums)
+        return result.problem is not None or (not result.checked and writes.is_unfinished(path))
     return False
 
 
-def _is_part_of_a_save(path: str) -> bool:
-    return not names.is_result(os.path.basename(path))
-
-
-def _lacks_a_file(search: Search, one: Round) -> bool:
-    """Say whether the round was cut short before a rank's part or an optimizer that has always come with its files."""
-    writes = search.writes
-    earlier = [
-        other.paths
-        for other in writes.rounds.values()
-        if other.attempt == one.attempt and other.is_settled and other.name < one.name and other.paths & one.paths
-    ]
-    if not earlier:
-        return False
-    written = list(filter(None, map(writes.by_path.get, one.paths)))
-    is_self_contained = any(write.holds >= {"weights", "optimizer"} for write in written)
-    for missing in filter(None, map(writes.by_path.get, set.intersection(*earlier) - one.paths)):
-        name = os.path.basename(missing.path)
-        alike = [write for write in written if names.template(write.path) == names.template(missing.path)]
+def _lacks_a_file(search: Search, save_round: Round) -> bool:
+    """Return whether the round ended before a rank's part or an optimizer that has always come with its files."""
+    by_path = search.writes.by_path
+    written = list(filter(None, map(by_path.get, save_round.paths)))
+    missing_paths = _find_usual_paths(search.writes, save_round) - save_round.paths
+    for missing in filter(None, map(by_path.get, missing_paths)):
         # A name that differs in a number is another rank's part, or else the same file of an earlier epoch.
-        if alike and all(write.process != missing.process for write in alike):
-            return True
-        if alike or is_self_contained or names.is_best(name) or names.is_result(name):
-            continue
-        shape = names.guess_file_shape(names.template(name), True)
-        is_optimizer = "optimizer" in missing.holds or (shape and shape.role.startswith("opt"))
-        if is_optimizer and not _has_gone_on(search, one):
+        alike = [write for write in written if template(write.path) == template(missing.path)]
+        if alike:
+            if all(write.process != missing.process for write in alike):
+                return True
+        elif _is_needed_optimizer(missing, written) and not _has_gone_on(search, save_round):
             return True
     return False
 
 
-def _has_gone_on(search: Search, one: Round) -> bool:
-    """Say whether the script was done with the round, as with a final save of the weights alone."""
-    written = max((stamp[1] / 1e9 for stamp in map(stamp_of, one.paths) if stamp), default=0)
-    ended = search.end_of_attempt_at(written)
-    is_writing = any(map(search.writes.is_unfinished, one.paths))
-    return one.is_followed_by_exit or (not is_writing and ended - written > _LONGEST_PAUSE)
+def _find_usual_paths(writes: Writes, save_round: Round) -> set[str]:
+    """Return the paths that were in every earlier round of the attempt that shares a file with this one."""
+    settled = [other for other in writes.rounds.values() if other.attempt == save_round.attempt and other.is_settled]
+    earlier = [other.paths for other in settled if other.name < save_round.name and other.paths & save_round.paths]
+    return set.intersection(*earlier) if earlier else set()
+
+
+def _is_needed_optimizer(missing: Write, written: list[Write]) -> bool:
+    name = os.path.basename(missing.path)
+    is_self_contained = any(write.holds >= {"weights", "optimizer"} for write in written)
+    if is_self_contained or names.is_best(name) or names.is_result(name):
+        return False
+    if "optimizer" in missing.holds:
+        return True
+    shape = names.guess_file_shape(template(name), True)
+    return shape is not None and shape.role.startswith("opt")
+
+
+def _has_gone_on(search: Search, save_round: Round) -> bool:
+    """Return whether the script was done with the round, as with a final save of the weights alone."""
+    if save_round.is_followed_by_exit:
+        return True
+    if any(map(search.writes.is_unfinished, save_round.paths)):
+        return False
+    stamps = filter(None, map(stamp_of, save_round.paths))
+    written_at = max((nanoseconds / 1e9 for _, nanoseconds in stamps), default=0)
+    return search.end_of_attempt_at(written_at) - written_at > _LONGEST_PAUSE
 
 
 def _may_replace(search: Search, kept: Previous, folder: str | None) -> bool:
-    """Say whether the file is still this task's. One that the script has removed stays removed."""
+    """Return whether the file is still this task's. One that the script has removed stays removed."""
     try:
         status = os.stat(kept.path)
     except FileNotFoundError:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from computeai_hpc.runtime.probe_events.ledger import ProbeLog
-from computeai_hpc.runtime.probe_events.writes import Writes, stamp_of
+from computeai_hpc.runtime.probe_events.writes import Write, Writes, stamp_of
 from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Resuming
@@ -33,9 +33,11 @@ class SearchFolder(NamedTuple):
 
 @dataclass
 class Search:
+    """The folders to look in, and what tells a task's own files from those of others."""
+
     places: list[SearchFolder]
     own: tuple[str, ...]  # Nobody else writes under these.
-    born: float = 0
+    born: float = 0  # The job was submitted at this time, by the file server's clock.
     spans: Sequence[Span] = ()
     ranks: int = 1  # This holds where no span says.
     pattern: str | None = None
@@ -43,25 +45,32 @@ class Search:
     writes: Writes = field(default_factory=Writes)
     has_neighbours: bool = False  # Other tasks run the same script, and may write the same paths.
     private: tuple[str, ...] = ()  # Paths in the command that no other task of the sweep is given.
-    incomplete: dict[str, float] = field(default_factory=dict)
+    incomplete: dict[str, float] = field(default_factory=dict)  # Saves that have lost a part, each with its time.
 
     def is_ours(self, path: str, modified: float) -> bool:
+        """Return whether a file's time shows that this task may have written it."""
         if f"{path}/".startswith(self.own):
             return modified >= self.born
         return any(span.start <= modified <= span.end for span in self.spans)
 
     def is_our_checkpoint(self, path: str, modified: float, inside: Sequence[str] = ()) -> bool:
-        """Say whether this task wrote a file or folder. Outside its own folders, others write too."""
+        """Return whether this task wrote a file or folder. Outside its own folders, others write too."""
         if not self.is_ours(path, modified):
             return False
         if f"{path}/".startswith(self.own):
             return True
-        write = self.writes.of(path) or next(filter(None, (self.writes.of(f"{path}/{name}") for name in inside)), None)
+        write = self._find_write(path, inside)
         if write and write.stamp:
             return write.stamp == stamp_of(write.path)
+        # The probe sees this task's saves into that folder, so a file that it did not see is another task's.
         if not write and os.path.dirname(path) in self._folders_written:
             return False
         return not self.has_neighbours or path.startswith(self.private) or self.place_of(path) is not None
+
+    def _find_write(self, path: str, inside: Sequence[str]) -> Write | None:
+        """Return the save of a path, or else of the first file inside it that the probe saw."""
+        inner_writes = (self.writes.of(f"{path}/{name}") for name in inside)
+        return self.writes.of(path) or next(filter(None, inner_writes), None)
 
     @cached_property
     def _folders_written(self) -> set[str]:
@@ -77,21 +86,26 @@ class Search:
     def end_of_attempt_at(self, modified: float) -> float:
         """Return when the attempt that ran at this time ended, or the time itself if that was not recorded."""
         begun = self.attempt_at(modified)
-        end = self.spans[begun - 1].end if begun else math.inf
-        return modified if end == math.inf else end - self.spans[begun - 1].late
+        if not begun:
+            return modified
+        span = self.spans[begun - 1]
+        return modified if span.end == math.inf else span.end - span.late
 
     def ranks_at(self, modified: float) -> int:
+        """Return how many ranks the attempt had that ran at this time."""
         begun = self.attempt_at(modified)
         return self.spans[begun - 1].ranks if begun else self.ranks
 
 
-def plan_search(history: TaskRecords, ledger: ProbeLog) -> Search:
+def plan_search(history: TaskRecords, probe_log: ProbeLog) -> Search:
+    """Return where to look for a task's checkpoints."""
     task = history.task
     places = [SearchFolder(task.checkpoints, True), SearchFolder(task.output, False)]
     shares_folder = not history.plan.code.snapshot and task.shares_folder.exists()
     if not shares_folder:
         places.append(SearchFolder(working_folder.root(history), False))
-    if told := _told_folder(history):
+    told = _told_folder(history)
+    if told:
         places.insert(0, SearchFolder(told, True))
     resumings = filter(None, (attempt.last(Resuming) for attempt in history.attempts))
     return Search(
@@ -101,7 +115,7 @@ def plan_search(history: TaskRecords, ledger: ProbeLog) -> Search:
         spans=_spans(history),
         pattern=history.plan.checkpoints.pattern,
         skip=(str(task.job.workspace.root), str(task.autosaves)),
-        writes=ledger.writes,
+        writes=probe_log.writes,
         has_neighbours=shares_folder or len(history.records.tasks) > 1,
         private=_private_paths(history),
         incomplete={path: time for resuming in resumings for path, time in resuming.incomplete.items()},
@@ -109,6 +123,7 @@ def plan_search(history: TaskRecords, ledger: ProbeLog) -> Search:
 
 
 def _told_folder(history: TaskRecords) -> Path | None:
+    """Return the folder of --checkpoint-dir, unless all of a sweep's tasks would share it."""
     folder = history.plan.checkpoints.folder
     if folder is None:
         return None
@@ -120,6 +135,7 @@ def _told_folder(history: TaskRecords) -> Path | None:
 
 
 def _private_paths(history: TaskRecords) -> tuple[str, ...]:
+    """Return the paths in a task's command that a sweep has filled in."""
     common = set(history.plan.program.argv)
     values = [word.rpartition("=")[2] for word in history.argv if word not in common and "/" in word]
     return tuple(os.path.realpath(working_folder.locate_working_folder(history) / value) for value in values)
@@ -128,7 +144,8 @@ def _private_paths(history: TaskRecords) -> tuple[str, ...]:
 def _spans(history: TaskRecords) -> list[Span]:
     spans = []
     for attempt in history.attempts:
-        start, ended = attempt.started.file_time, attempt.ended
+        start = attempt.started.file_time
+        ended = attempt.ended
         plan = history.submissions[attempt.started.request].plan
         late = plan.recovery.kill_wait + _LATE_SAVES
         end = math.inf

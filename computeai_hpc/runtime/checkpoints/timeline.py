@@ -14,12 +14,12 @@ from computeai_hpc.storage.workspace.history import TaskRecords
 _NEAR = 0.1  # A save belongs to a row if it is within this share of the time to the next row.
 
 
-def slack_of(modified: float) -> float:
+def time_slack(modified: float) -> float:
     """Return how much later a file may have been written than its time says. Lustre gives whole seconds."""
     return 1 if modified.is_integer() else 0
 
 
-class Stretch:
+class MetricsSegment:
     """Rows that one attempt gave without going back in its count."""
 
     def __init__(self, attempt: int | None, rows: list[MetricsRow]) -> None:
@@ -28,6 +28,7 @@ class Stretch:
 
     @cached_property
     def places(self) -> dict[By, dict[int, MetricsRow]]:
+        """Return the row of each epoch and of each step. Steps that start again in each epoch are left out."""
         steps = [row for row in self.rows if row.step is not None]
         by_step = merging.table(steps, "step")
         is_unique = len({row.step for row in by_step}) == len(by_step)
@@ -54,75 +55,89 @@ class Stretch:
 
     @cached_property
     def has_trained_on(self) -> bool:
-        """Say whether training went on after the last measurement."""
+        """Return whether training went on after the last measurement."""
         last = self.measurements[-1]
         return self.rows[-1].time != last.time and merging.table(self.rows, None)[-1] != last
 
     def nearest_to(self, time: float) -> int:
+        """Return the index of the measurement that is nearest in time, and of two as near the later one."""
         return min(reversed(range(len(self.times))), key=lambda at: abs(self.times[at] - time))
 
 
 class Timeline:
+    """Places a file's time among a task's rows of metrics."""
+
     def __init__(self, history: TaskRecords, source: MetricsSource | None) -> None:
         self._history = history
-        self._stretches = _stretches(source, len(history.attempts)) if source else []
+        self._segments = _cut_into_segments(source, len(history.attempts)) if source else []
 
     def on_node_clock(self, modified: float) -> float:
+        """Convert a time of the file server's clock to that of the node, by which rows are timed."""
         started = self._history.attempt_at(modified).started
         return modified - started.file_time + started.time
 
-    def stretch_at(self, modified: float) -> Stretch | None:
+    def segment_at(self, modified: float) -> MetricsSegment | None:
         """Return the rows of the run that wrote a file, since another attempt or fold has the same epochs."""
-        if not self._stretches:
+        if not self._segments:
             return None
-        own = [one for one in self._stretches if one.attempt in (None, self._history.attempt_at(modified).number)]
+        attempt = self._history.attempt_at(modified).number
+        own = [one for one in self._segments if one.attempt in (None, attempt)]
         if len(own) < 2:
             return next(iter(own), None)
         if any(one.began is None for one in own):
             return None
-        return next((one for one in reversed(own) if (one.began or 0) <= self.on_node_clock(modified)), None)
+        saved = self.on_node_clock(modified)
+        return next((one for one in reversed(own) if (one.began or 0) <= saved), None)
 
     def row_near(self, modified: float) -> MetricsRow | None:
         """Find the measurement that a save came just before or after."""
-        stretch = self.stretch_at(modified)
-        if stretch is None or len(stretch.times) < 2:
+        segment = self.segment_at(modified)
+        if segment is None or len(segment.times) < 2:
             return None
         saved = self.on_node_clock(modified)
-        nearest = stretch.nearest_to(saved)
-        gaps = [later - time for time, later in pairwise(stretch.times)]
+        nearest = segment.nearest_to(saved)
+        gaps = [later - time for time, later in pairwise(segment.times)]
         # One long gap among short ones is of a launcher that was held up, so the usual gap counts too.
-        gap = min(*gaps[max(0, nearest - 1) : nearest + 1], sorted(gaps)[(len(gaps) - 1) // 2])
-        is_near = gap > SHORTEST_GAP and abs(stretch.times[nearest] - saved) + slack_of(modified) < _NEAR * gap
-        return stretch.measurements[nearest] if is_near else None
+        median_gap = sorted(gaps)[(len(gaps) - 1) // 2]
+        adjacent_gaps = gaps[max(0, nearest - 1) : nearest + 1]
+        gap = min(median_gap, *adjacent_gaps)
+        distance = abs(segment.times[nearest] - saved) + time_slack(modified)
+        if gap > SHORTEST_GAP and distance < _NEAR * gap:
+            return segment.measurements[nearest]
+        return None
 
     def is_before_all_rows(self, modified: float) -> bool:
-        stretch = self.stretch_at(modified)
-        return bool(stretch and stretch.began and self.on_node_clock(modified) + SHORTEST_GAP < stretch.began)
+        """Return whether a file is clearly older than the first row of the run that wrote it."""
+        segment = self.segment_at(modified)
+        return bool(segment and segment.began and self.on_node_clock(modified) + SHORTEST_GAP < segment.began)
 
 
-def _in_step(series: list[list[MetricsRun]]) -> list[list[MetricsRun]]:
+def _drop_other_step_counts(series: list[list[MetricsRun]]) -> list[list[MetricsRun]]:
     """Leave out the series that count steps, where the validation's count epochs and call them steps."""
-
-    def last_step(runs: list[MetricsRun]) -> int:
-        return max((row.step or 0 for run in runs for row in run.rows), default=0)
-
-    held_out = [runs for runs in series if not any(merging.is_training(row) for run in runs for row in run.rows)]
-    steps = {row.step for runs in held_out for run in runs for row in run.rows if row.step is not None}
-    if not steps or max(steps) > len(steps):
+    held_out_steps: set[int] = set()
+    for runs in series:
+        if not any(merging.is_training(row) for run in runs for row in run.rows):
+            held_out_steps |= _steps_in(runs)
+    counts_epochs = held_out_steps and max(held_out_steps) <= len(held_out_steps)
+    if not counts_epochs:
         return series
-    return [runs for runs in series if last_step(runs) <= max(steps) + 1]
+    return [runs for runs in series if max(_steps_in(runs), default=0) <= max(held_out_steps) + 1]
 
 
-def _stretches(source: MetricsSource, attempts: int) -> list[Stretch]:
+def _steps_in(runs: list[MetricsRun]) -> set[int]:
+    return {row.step for run in runs for row in run.rows if row.step is not None}
+
+
+def _cut_into_segments(source: MetricsSource, attempts: int) -> list[MetricsSegment]:
     found = defaultdict[tuple[int | None, int], list[MetricsRow]](list)
-    for runs in _in_step(source.series):
+    for runs in _drop_other_step_counts(source.series):
         if attempts > 1 and any(run.attempt is None for run in runs):
             # A file does not say which attempt wrote a row.
             found[None, 0] += merging.surviving(runs)
             continue
         counts = defaultdict[int | None, int](int)
         for run in runs:
-            for rows in merging.stretches(run):
+            for rows in merging.split_at_restarts(run):
                 found[run.attempt, counts[run.attempt]] += rows
                 counts[run.attempt] += 1
-    return [Stretch(attempt, rows) for (attempt, _), rows in found.items() if rows]
+    return [MetricsSegment(attempt, rows) for (attempt, _), rows in found.items() if rows]

@@ -6,18 +6,24 @@ from pathlib import Path
 
 from computeai_hpc.common import files
 
-# DeepSpeed's, nanotron's, Megatron's and verl's, and that of Detectron2 and MMEngine.
-NAMES = ("latest", "latest.txt", "latest_checkpointed_iteration.txt", "last_checkpoint")
+NAMES = (
+    "latest",  # DeepSpeed
+    "latest.txt",  # nanotron
+    "latest_checkpointed_iteration.txt",  # Megatron and verl
+    "last_checkpoint",  # Detectron2 and MMEngine
+)
 _LONGEST = 4096
 
 
 class Tracker:
+    """A file in which a project names its latest whole checkpoint."""
+
     def __init__(self, path: str) -> None:
-        self.folder, self.name = os.path.split(path)
+        self.folder = os.path.dirname(path)
         self._text = os.path.basename(files.read_text(Path(path), most=_LONGEST).strip().rstrip("/"))
 
     def names(self, name: str, order: tuple[int, ...]) -> bool:
-        """Say whether it names this checkpoint in its folder, in full or by its number."""
+        """Return whether it names this checkpoint in its folder, in full or by its number."""
         return self._text == name or (self._text.isdecimal() and order[-1:] == (int(self._text),))
 
 

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.runtime.metrics.rows import MetricsRow
 
 if TYPE_CHECKING:
@@ -24,11 +23,13 @@ _POINTS_OF_FIRST_EPOCH = 200
 
 
 class Follower:
-    def __init__(self, log: Path, metrics: Path) -> None:
-        self._log = log
+    """Reads the metrics that a rank prints, and appends them to a file of rows."""
+
+    def __init__(self, log_file: Path, metrics: Path) -> None:
+        self._log = log_file
         self._metrics = metrics
         self._reader: LogReader | None = None
-        self._offset = self.size = files.size(log)
+        self._offset = self.size = files.size(log_file)
         self._written_at = 0.0
         self._credit = _MOST_CREDIT
         self._credited_at = time.monotonic()
@@ -43,10 +44,12 @@ class Follower:
         return self._offset < self.size
 
     def note_written(self, count: int) -> None:
+        """Note that so many bytes have been added to the log."""
         self.size += count
         self._written_at = time.time()
 
     def read_some(self) -> None:
+        """Read as much as the share of time allows."""
         now = time.monotonic()
         self._credit = min(self._credit + (now - self._credited_at) * _SHARE, _MOST_CREDIT)
         self._credited_at = now
@@ -64,7 +67,8 @@ class Follower:
             if time.monotonic() > deadline:
                 self._skip_to_last(_THIN_BLOCK // 8)
             self._read_block()
-        self._save(self._worth_saving(self._reader.finish(), self._written_at) if self._reader else [])
+        last_rows = self._reader.finish() if self._reader else []
+        self._save(self._worth_saving(last_rows, self._written_at))
         if self._thinned:
             self._append([MetricsRow(thinned=self._thinned)])
 
@@ -85,18 +89,22 @@ class Follower:
         thin = waiting > _FAR_BEHIND
         count = _THIN_BLOCK if thin else min(waiting, _BLOCK)
         data = b""
-        with suppress(OSError), self._log.open("rb", buffering=0) as file:
+        with (
+            log.on_error("cannot read printed metrics", OSError),
+            self._log.open("rb", buffering=0) as file,
+        ):
             file.seek(self._offset)
             data = file.read(count)
         self._offset += len(data) or waiting
-        self._thinned += len(data) if thin else 0
+        if thin:
+            self._thinned += len(data)
         self._reader = self._reader or LogReader()
         # Only the newest lines are known to have been printed just now.
         printed_at = self._written_at if waiting <= _BLOCK else None
         self._append(self._worth_saving(self._reader.feed(data, thin), printed_at))
 
     def _worth_saving(self, rows: Iterable[MetricsRow], printed_at: float | None) -> list[MetricsRow]:
-        """Keep the first and the last word on each place, since a progress bar speaks many times a second."""
+        """Keep the first and the last row of each place, since a progress bar is drawn many times a second."""
         due = []
         for row in rows:
             row = msgspec.structs.replace(row, time=printed_at)
@@ -105,12 +113,15 @@ class Follower:
                 earlier = self._unsaved.values if self._unsaved else {}
                 self._unsaved = msgspec.structs.replace(row, values=earlier | row.values)
                 continue
-            due += [self._unsaved, row] if self._unsaved else [row]
+            if self._unsaved:
+                due.append(self._unsaved)
+            due.append(row)
             self._place = place
             self._unsaved = None
         return due
 
     def _place_of(self, row: MetricsRow) -> object:
+        """Return what the rows that are merged have in common. The first epoch has many places, for a curve."""
         if len(self._epochs) < 2 and not row.is_adrift:
             self._epochs.add(row.epoch)
         if len(self._epochs) > 1:
@@ -119,11 +130,13 @@ class Follower:
         return row.epoch, row.step, row.is_adrift, within
 
     def _save(self, rows: list[MetricsRow]) -> None:
-        self._append([*rows, self._unsaved] if self._unsaved else rows)
+        if self._unsaved:
+            rows = [*rows, self._unsaved]
+        self._append(rows)
         self._unsaved = None
         self._saved_at = time.monotonic()
 
     def _append(self, rows: list[MetricsRow]) -> None:
         if rows:
-            with suppress(OSError):
+            with log.on_error("cannot record the printed metrics", OSError):
                 files.append(self._metrics, *rows)

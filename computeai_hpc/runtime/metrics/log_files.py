@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from computeai_hpc.common.csv_file import CsvFile
+from computeai_hpc.common.csv_file import CsvFile, CsvRow
 from computeai_hpc.common.encoding import text_of
 from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.metrics import rows
@@ -19,23 +20,25 @@ from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
 
 MAX_FILE = 64 * 2**20
+_LAST_HEADER_LINE = 10
 _PLACES = {"epoch", "epochs", "step", "global_step", "iteration", "iter"}
 _MAY_BE_A_LOG = re.compile(rb"(?i)(?<![a-z_])(epochs?|(global_)?step|iter(ation)?)[\"' ]*[,;|\t\r\n]")
 _ONE_OR_TWO_WORDS = re.compile(r"[a-z]+([-_ ][a-z\d]+)?", re.IGNORECASE)
 _NAME_COLUMNS = ("metric", "name", "tag", "key")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+(e[-+]?\d+)?%?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_DOTTED_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
 _TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,)]+)[,)].*")
 
 
-def _read(path: str) -> bytes:
+def _read_bytes(path: str) -> bytes:
     if os.path.getsize(path) > MAX_FILE:
         raise InputError(f"{path} is over 64 MB")
     return Path(path).read_bytes()
 
 
 def split_of_file(path: str, columns: list[str]) -> str | None:
-    """Say which held-out data a file such as val.csv or validation/log.csv is about."""
+    """Return which held-out data a file such as val.csv or validation/log.csv is about."""
     if any(map(goals.names_a_split, columns)):
         return None
     folder, name = os.path.split(path)
@@ -45,15 +48,17 @@ def split_of_file(path: str, columns: list[str]) -> str | None:
     return goals.split_in(folder_name) if folder_name.isalpha() else None
 
 
-def _number(cell: str, has_decimal_commas: bool) -> float | None:
+def _parse_number(cell: str, has_decimal_commas: bool) -> float | None:
     cell = _TENSOR.sub(r"\1", cell).replace(" ", "").replace("\u2212", "-")
     if has_decimal_commas and _DECIMAL_COMMA.fullmatch(cell):
         cell = cell.replace(".", "").replace(",", ".")
     elif _THOUSANDS.fullmatch(cell):
         cell = cell.replace(",", "")
     try:
-        return round(float(cell[:-1]) / 100, 12) if cell.endswith("%") else float(cell)
-    except ValueError:
+        if cell.endswith("%"):
+            return round(float(cell[:-1]) / 100, 12)
+        return float(cell)
+    except ValueError:  # The cell holds text.
         return None
 
 
@@ -65,13 +70,15 @@ def _has_decimal_commas(path: str, file: CsvFile, records: list[dict[str, str]])
                 continue
             if file.delimiter == ";" or not _THOUSANDS.fullmatch(cell):
                 return True
-            doubtful = doubtful or (cell if goals.is_quality(name) else None)
+            if doubtful is None and goals.is_quality(name):
+                doubtful = cell
     if doubtful:
         raise InputError(f'{path}: "{doubtful}" may have a decimal comma or a thousands separator')
     return False
 
 
 def _split_of_record(record: dict[str, str], of_file: str | None) -> str | None:
+    """Return the held-out split that a cell such as "val" names, or else that of the whole file."""
     if "is_train" in record:
         return "eval" if record["is_train"].lower() in ("false", "0") else None
     words = (cell for name, cell in record.items() if _ONE_OR_TWO_WORDS.fullmatch(cell) and name not in _NAME_COLUMNS)
@@ -79,19 +86,28 @@ def _split_of_record(record: dict[str, str], of_file: str | None) -> str | None:
     return goals.split_in(named) if named else of_file
 
 
-def _row(record: dict[str, str], of_file: str | None, has_decimal_commas: bool) -> MetricsRow:
+def _parse_cell(column: str, cell: str, has_decimal_commas: bool) -> float | None:
+    if column not in _PLACES:
+        return _parse_number(cell, has_decimal_commas)
+    if has_decimal_commas and _DOTTED_THOUSANDS.fullmatch(cell):  # Step 1.000 is then the thousandth.
+        cell = cell.replace(".", "")
+    return _parse_number(cell, has_decimal_commas=False)
+
+
+def _parse_record(record: dict[str, str], of_file: str | None, has_decimal_commas: bool) -> MetricsRow:
     split = _split_of_record(record, of_file)
     numbers = {}
-    for name, cell in record.items():
-        is_grouped = has_decimal_commas and name in _PLACES and re.fullmatch(r"\d{1,3}(\.\d{3})+", cell)
-        number = _number(cell.replace(".", "") if is_grouped else cell, has_decimal_commas and name not in _PLACES)
+    for column, cell in record.items():
+        number = _parse_cell(column, cell, has_decimal_commas)
         if number is not None:
-            numbers[name] = number
+            numbers[column] = number
+    # A log may have one metric to a line, with its name in one column and its value in another.
     metric = next((record[column] for column in _NAME_COLUMNS if record.get(column)), None)
     if metric and "value" in numbers:
         numbers[metric.lower()] = numbers.pop("value")
     row = rows.make_row(numbers)
-    return msgspec.structs.replace(row, values={goals.on_split(name, split): x for name, x in row.values.items()})
+    values = {goals.on_split(name, split): value for name, value in row.values.items()}
+    return msgspec.structs.replace(row, values=values)
 
 
 def read_csv(path: str, is_closed: bool) -> list[MetricsRow]:
@@ -102,42 +118,68 @@ def read_csv(path: str, is_closed: bool) -> list[MetricsRow]:
     with open(path, "rb") as start:
         if not _MAY_BE_A_LOG.search(start.read(2**14).replace(b"\0", b"")):
             return []
-    text = text_of(_read(path), path)
+    text = text_of(_read_bytes(path), path)
     if not is_closed:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
     file = CsvFile(text, path)
     lines = file.rows()
-    names: list[str] = []
-    while not _PLACES.intersection(names) or any("." in name and _number(name, False) for name in names):
-        header = next(lines, None)
-        if header is None or header.line > 10:
-            return []
-        names = [cell.strip().lower() for cell in header.cells]
-    if twice := [name for name in names if names.count(name) > 1 and goals.is_quality(name)]:
-        raise InputError(f"{path}: two columns are called {twice[0]}")
+    names = _find_header(lines)
+    if names is None:
+        return []
+    records = _read_records(path, names, lines)
+    has_decimal_commas = _has_decimal_commas(path, file, records)
+    split = split_of_file(path, names)
+    found = [_parse_record(record, split, has_decimal_commas) for record in records]
+    return _with_empty_as_nan(_without_single_batches(found))
+
+
+def _find_header(lines: Iterator[CsvRow]) -> list[str] | None:
+    """Read up to the first line that names an epoch or a step and has no fractions, and return its names."""
+    for line in lines:
+        if line.line > _LAST_HEADER_LINE:
+            break
+        names = [cell.strip().lower() for cell in line.cells]
+        has_fractions = any("." in name and _parse_number(name, has_decimal_commas=False) for name in names)
+        if _PLACES.intersection(names) and not has_fractions:
+            return names
+    return None
+
+
+def _read_records(path: str, names: list[str], lines: Iterator[CsvRow]) -> list[dict[str, str]]:
+    for name in names:
+        if names.count(name) > 1 and goals.is_quality(name):
+            raise InputError(f"{path}: two columns are called {name}")
     records = []
     for line in lines:
         if line.width > len(names):
             raise InputError(f"{path}, line {line.line}: it has more values than there are columns")
         records.append({name: cell for name, cell in zip(names, line.cells, strict=False) if name})
-    has_decimal_commas = _has_decimal_commas(path, file, records)
-    split = split_of_file(path, names)
-    found = [_row(record, split, has_decimal_commas) for record in records]
-    return _with_empty_as_nan(_without_single_batches(found))
+    return records
 
 
 def _without_single_batches(found: list[MetricsRow]) -> list[MetricsRow]:
     """Drop an evaluation that has a row for each batch, picture or class, since none of them is the whole."""
-    alone = [row for row in found if not any(map(_is_of_training, row.values))]
-    counts = Counter((name, row.epoch, row.step) for row in alone for name in filter(goals.is_quality, row.values))
-    places = Counter(name for name, _, _ in counts)
-    crowded = Counter(name for (name, _, _), count in counts.items() if count > 1)
-    in_turn = any((row.epoch, row.step) == (later.epoch, later.step) for row, later in pairwise(alone))
-    parts = {name for name in crowded if in_turn and crowded[name] > places[name] / 2}
-    return [
-        msgspec.structs.replace(row, values={name: x for name, x in row.values.items() if name not in parts})
-        for row in found
-    ]
+    evaluations = [row for row in found if not any(map(_is_of_training, row.values))]
+    if not _repeats_a_place(evaluations):
+        return found
+    dropped = _find_crowded_metrics(evaluations)
+    kept = []
+    for row in found:
+        values = {name: value for name, value in row.values.items() if name not in dropped}
+        kept.append(msgspec.structs.replace(row, values=values))
+    return kept
+
+
+def _repeats_a_place(found: list[MetricsRow]) -> bool:
+    return any(row.place == later.place for row, later in pairwise(found))
+
+
+def _find_crowded_metrics(found: list[MetricsRow]) -> set[str]:
+    """Return the metrics that have several values at most of their epochs or steps."""
+    counts = Counter((name, row.place) for row in found for name in filter(goals.is_quality, row.values))
+    places = Counter(name for name, _ in counts)
+    crowded_places = Counter(name for (name, _), count in counts.items() if count > 1)
+    return {name for name, count in crowded_places.items() if count > places[name] / 2}
 
 
 def _is_of_training(name: str) -> bool:
@@ -146,30 +188,36 @@ def _is_of_training(name: str) -> bool:
 
 def _with_empty_as_nan(found: list[MetricsRow]) -> list[MetricsRow]:
     """Read a loss that is in every row and then in none as NaN, which pandas writes as an empty cell."""
-    for name in filter(goals.is_whole_loss, found[0].values if found else ()):
+    if not found or _repeats_a_place(found):
+        return found
+    for name in filter(goals.is_whole_loss, found[0].values):
         count = sum(name in row.values for row in found)
         rest = found[count:]
-        is_new_place = all((row.epoch, row.step) != (later.epoch, later.step) for row, later in pairwise(found))
-        is_alike = all(row.values.keys() <= found[0].values.keys() - {name} for row in rest)
-        if is_new_place and is_alike and all((row.epoch, row.step) != (None, None) for row in rest):
+        other_names = found[0].values.keys() - {name}
+        if all(row.has_place and row.values.keys() <= other_names for row in rest):
             found[count:] = [msgspec.structs.replace(row, values=row.values | {name: None}) for row in rest]
     return found
 
 
 def trainer_state(path: str) -> dict[str, Any]:
-    # The json module reads the NaN that the Trainer writes.
+    """Return the contents of a trainer_state.json."""
+    # Unlike msgspec, the json module reads the NaN that the Trainer writes.
     try:
-        state = json.loads(_read(path))
+        state = json.loads(_read_bytes(path))
     except ValueError:
         raise InputError(f"{path} is not valid JSON") from None
     return state if isinstance(state, dict) else {}
 
 
 def read_trainer_state(path: str) -> list[MetricsRow]:
+    """Return the rows of the log in a trainer_state.json."""
     found = []
     for entry in trainer_state(path).get("log_history") or []:
+        # A callback may have logged an entry that is no dictionary, or an epoch that is not finite.
         with suppress(AttributeError, ValueError, OverflowError):
-            numbers = {name.lower(): float(x) for name, x in entry.items() if isinstance(x, int | float)}
+            numbers = {name.lower(): float(value) for name, value in entry.items() if isinstance(value, int | float)}
             row = rows.make_row(numbers)
-            found.append(rows.make_trainer_row(row, numbers["epoch"]) if "epoch" in numbers else row)
+            if "epoch" in numbers:
+                row = rows.make_trainer_row(row, numbers["epoch"])
+            found.append(row)
     return found

@@ -18,14 +18,18 @@ class LogReader:
         self._rest = b""
 
     def feed(self, data: bytes, thin: bool = False) -> Iterator[MetricsRow]:
+        """Yield the rows of the next bytes of the log. A last line with no end waits for the next call."""
         data = self._rest + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self._rest = data[end:][:_LONGEST_LINE]
-        for line in _thinned(data[:end]) if thin else data[:end].splitlines():
-            if row := self._lines.read(line[:_LONGEST_LINE].decode(errors="replace")):
+        lines = _thinned(data[:end]) if thin else data[:end].splitlines()
+        for line in lines:
+            row = self._lines.read(line[:_LONGEST_LINE].decode(errors="replace"))
+            if row:
                 yield row
 
     def finish(self) -> Iterator[MetricsRow]:
+        """Yield the row of a last line that has no end."""
         return self.feed(b"\n")
 
 
@@ -36,11 +40,9 @@ def _thinned(block: bytes) -> list[bytes]:
     if not words:
         return []
     lines = block.splitlines()
-    # No line may vanish, or the two lists would not match.
+    # A line's shape is the line without its digits. No line may vanish, or the two lists would not match.
     shapes = lower.replace(b"\r\n", b"\n").replace(b"\r", b"\n").translate(None, b"0123456789").split(b"\n")
-    counts = Counter(shapes)
-    wanted = {shape: min(count, _RARE + 1) for shape, count in counts.items() if any(map(shape.__contains__, words))}
-    room = {shape: 1 if count > _RARE else count for shape, count in wanted.items()}
+    room = _allot_lines(shapes, words)
     kept: list[bytes] = []
     for at in reversed(range(len(lines))):
         if not room or len(kept) == _MOST_LINES:
@@ -51,3 +53,12 @@ def _thinned(block: bytes) -> list[bytes]:
             if not room[shapes[at]]:
                 del room[shapes[at]]
     return kept[::-1]
+
+
+def _allot_lines(shapes: list[bytes], words: list[bytes]) -> dict[bytes, int]:
+    """Return how many lines to keep of each shape that has one of these words."""
+    room = {}
+    for shape, count in Counter(shapes).items():
+        if any(map(shape.__contains__, words)):
+            room[shape] = 1 if count > _RARE else count
+    return room

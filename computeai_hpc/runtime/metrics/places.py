@@ -31,15 +31,17 @@ _COUNTER_FORMS = (
     r"^\[\s*,\s*(?P<at>\d{1,12})\]",
     r"\bbatch(?:_idx)?\s*[:=]?\s*(?P<at>\d{1,12})(?![\w.])",
 )
-_EPOCHS, _STEPS, _COUNTERS = (
-    [re.compile(form, re.IGNORECASE) for form in forms] for forms in (_EPOCH_FORMS, _STEP_FORMS, _COUNTER_FORMS)
-)
+_EPOCHS = [re.compile(form, re.IGNORECASE) for form in _EPOCH_FORMS]
+_STEPS = [re.compile(form, re.IGNORECASE) for form in _STEP_FORMS]
+_COUNTERS = [re.compile(form, re.IGNORECASE) for form in _COUNTER_FORMS]
 _OTHER_COUNT = re.compile(
     r"\b(?:fold|seed|run|trial|rank|task|round|stage|patience)\W{1,3}\d+\s?/\s?\d+", re.IGNORECASE
 )
 
 
 class Count(NamedTuple):
+    """A number such as that of "epoch 3" or of "120/500"."""
+
     at: float
     total: int | None
     start: int  # Where in the line it stands.
@@ -49,7 +51,7 @@ class Count(NamedTuple):
 class TrainingPosition(NamedTuple):
     epoch: Count | None
     step: Count | None
-    counter: Count | None
+    counter: Count | None  # This counts the batches or samples of one pass over the data.
 
 
 def _blank(line: str, span: tuple[int, int]) -> str:
@@ -59,7 +61,8 @@ def _blank(line: str, span: tuple[int, int]) -> str:
 def _take(line: str, forms: list[re.Pattern[str]]) -> tuple[Count | None, str]:
     """Return the first count that one of these forms finds, and the line without it."""
     for form in forms:
-        if match := form.search(line):
+        match = form.search(line)
+        if match:
             parts = match.groupdict()
             total = int(parts["total"]) if parts.get("total") else None
             count = Count(float(parts["at"]), total, match.start(), bool(parts.get("samples")))
@@ -74,6 +77,6 @@ def find_position(line: str, values: list[tuple[int, int]]) -> TrainingPosition:
     step, rest = _take(line, _STEPS)
     epoch, rest = _take(rest, _EPOCHS)
     counter, _ = _take(_OTHER_COUNT.sub("", rest), _COUNTERS)
-    if counter and counter.total is not None and not counter.at <= counter.total > 0:
+    if counter and counter.total is not None and (counter.total == 0 or counter.at > counter.total):
         counter = None
     return TrainingPosition(epoch, step, counter)

@@ -23,6 +23,15 @@ class MetricsRow(msgspec.Struct, frozen=True, omit_defaults=True):
     thinned: int = 0  # So many bytes of the log came too quickly to be read line by line.
 
     @property
+    def place(self) -> tuple[int | None, int | None]:
+        return self.epoch, self.step
+
+    @property
+    def has_place(self) -> bool:
+        """Return whether it names an epoch or a step."""
+        return self.epoch is not None or self.step is not None
+
+    @property
     def epochs_done(self) -> float | None:
         """Return the epoch, or for a row within it the point that the epoch had reached."""
         if self.epoch is None or self.progress is None:
@@ -38,17 +47,26 @@ class MetricsRun(NamedTuple):
 
 
 def finite(value: float) -> float | None:
+    """Return a number, or None for NaN and infinity, which JSON cannot hold."""
     return value if math.isfinite(value) else None
 
 
 def make_row(numbers: Mapping[str, float]) -> MetricsRow:
     """Make a row of a record that may name its epoch and step."""
     values = {name: finite(value) for name, value in numbers.items()}
-    epochs = [values.pop(name, None) for name in ("epoch", "epochs", "train/epoch")]
-    steps = [values.pop(name, None) for name in ("step", "global_step", "train/global_step", "iteration", "iter")]
-    epoch = next((value for value in epochs if value is not None), None)
-    step = next((value for value in steps if value is not None), None)
-    return MetricsRow(None if epoch is None else math.ceil(epoch), None if step is None else int(step), values)
+    epoch = _pop_first(values, "epoch", "epochs", "train/epoch")
+    step = _pop_first(values, "step", "global_step", "train/global_step", "iteration", "iter")
+    return MetricsRow(
+        epoch=None if epoch is None else math.ceil(epoch),
+        step=None if step is None else int(step),
+        values=values,
+    )
+
+
+def _pop_first(values: Metrics, *names: str) -> float | None:
+    """Remove all of these names from the values, and return the first finite number among them."""
+    numbers = [values.pop(name, None) for name in names]
+    return next((number for number in numbers if number is not None), None)
 
 
 def make_trainer_row(row: MetricsRow, epochs_done: float) -> MetricsRow:

@@ -24,6 +24,7 @@ from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import Cause
 
 Kind = Literal["logged", "probe", "tensorboard", "csv", "trainer-state", "printed"]
+_FileReader = Callable[[str], list[MetricsRow]]
 _LOOPS = ("Lightning", "the Trainer", "Keras")
 _LOGGERS = ("wandb.log", "SummaryWriter")
 _ROWS = msgspec.json.Decoder(MetricsRow)
@@ -65,11 +66,13 @@ def file_of(attempt: AttemptFolder, stem: str) -> Path | None:
 
 
 def recorded(attempt: AttemptFolder, stem: str) -> Iterator[MetricsRow]:
+    """Yield the rows of one of an attempt's files of metrics: "logged", "seen" or "parsed"."""
     path = file_of(attempt, stem)
     return files.each_line(path, _ROWS) if path else iter(())
 
 
 def printed(attempt: AttemptRecords) -> Iterator[MetricsRow]:
+    """Yield the rows of the lines that an attempt printed."""
     if attempt.started.stdout is not None:
         return _read_user_script_rows(attempt)
     if attempt.ended and attempt.ended.cause in (Cause.LOST, Cause.NODE_FAILURE):
@@ -81,20 +84,24 @@ def _read_killed_launcher_rows(attempt: AttemptFolder) -> Iterator[MetricsRow]:
     """Yield the rows that a launcher has recorded, and then those of the lines that it had no time to read."""
     rows = list(recorded(attempt, "parsed"))
     yield from rows
-    last = next((row for row in reversed(rows) if (row.epoch, row.step) != (None, None)), None)
+    last = next((row for row in reversed(rows) if row.has_place), None)
     if rows and last is None:  # Rows with no place cannot be told from those that are recorded.
         return
     parsed = file_of(attempt, "parsed")
-    log = attempt.log(int(parsed.stem.partition("-")[2]) if parsed else 0)
+    rank = int(parsed.stem.partition("-")[2]) if parsed else 0
+    log = attempt.log(rank)
     text = files.read_end(log, most=_UNREAD_AT_MOST)
     if files.size(log) > _UNREAD_AT_MOST:
         text = text.partition("\n")[2]
-    yield from (row for row in LogReader().feed(text.encode()) if last is None or merging.follows(row, last))
+    for row in LogReader().feed(text.encode()):
+        if last is None or merging.follows(row, last):
+            yield row
 
 
 def _read_user_script_rows(attempt: AttemptRecords) -> Iterator[MetricsRow]:
     """Read a log that does not pass through a launcher."""
-    path, start = Path(attempt.started.stdout or ""), attempt.started.stdout_start
+    path = Path(attempt.started.stdout or "")
+    start = attempt.started.stdout_start
     end = attempt.stdout_end or files.size(path)
     if not path.is_file():
         return
@@ -102,8 +109,9 @@ def _read_user_script_rows(attempt: AttemptRecords) -> Iterator[MetricsRow]:
     with path.open("rb") as file:
         at = start
         while at < end:
-            if at - start >= _LARGEST_LOG and end - at > _READ_WHOLE:
-                at, reader = end - _READ_WHOLE, LogReader()
+            if at - start >= _LARGEST_LOG and end - at > _READ_WHOLE:  # Of a huge log, the middle is skipped.
+                at = end - _READ_WHOLE
+                reader = LogReader()
             thin = at - start >= _READ_WHOLE and end - at > _READ_WHOLE
             file.seek(at)
             yield from reader.feed(file.read(min(_BLOCK, end - at)), thin)
@@ -114,16 +122,24 @@ def _read_user_script_rows(attempt: AttemptRecords) -> Iterator[MetricsRow]:
 
 
 class Sources:
+    """All the sources of one task's metrics."""
+
     def __init__(self, history: TaskRecords, logs: list[str]) -> None:
-        """`logs` are the files of the task that may hold metrics."""
+        """Prepare to read a task's metrics. `logs` are its files that may hold some."""
         self.unread: list[str] = []
         self._history = history
         self._logs = sorted(filter(os.path.exists, logs), key=os.path.getmtime)
 
     def __iter__(self) -> Iterator[MetricsSource]:
         """Yield those that have rows. Each is read only when it is reached."""
-        for group in ("_logged", "_seen", "_tensorboard", "_guessed"):
-            yield from (source for source in getattr(self, group) if source.rows)
+        for group in self._groups():
+            yield from (source for source in group if source.rows)
+
+    def _groups(self) -> Iterator[list[MetricsSource]]:
+        yield self._logged
+        yield self._seen
+        yield self._tensorboard
+        yield self._guessed
 
     def best(self, suits: Callable[[MetricsSource], object] = lambda _: True) -> MetricsSource | None:
         """Return the first that suits. One that has only speeds and learning rates comes last."""
@@ -134,18 +150,17 @@ class Sources:
             others.append(source)
         return next(iter(others), None)
 
-    def _of_attempts(self, read: Callable[[AttemptRecords], Iterator[MetricsRow]]) -> list[MetricsRun]:
+    def _read_attempts(self, read: Callable[[AttemptRecords], Iterator[MetricsRow]]) -> list[MetricsRun]:
         return [MetricsRun(list(read(attempt)), attempt.number) for attempt in self._history.attempts]
 
     @cached_property
     def _logged(self) -> list[MetricsSource]:
-        return [
-            MetricsSource("logged", "computeai.log", [self._of_attempts(lambda one: recorded(one.folder, "logged"))])
-        ]
+        runs = self._read_attempts(lambda attempt: recorded(attempt.folder, "logged"))
+        return [MetricsSource("logged", "computeai.log", [runs])]
 
     @cached_property
     def _seen(self) -> list[MetricsSource]:
-        runs = self._of_attempts(lambda attempt: recorded(attempt.folder, "seen"))
+        runs = self._read_attempts(lambda attempt: recorded(attempt.folder, "seen"))
         found = []
         for library in (*_LOOPS, *_LOGGERS):
             own = [MetricsRun([row for row in run.rows if row.library == library], run.attempt) for run in runs]
@@ -153,7 +168,8 @@ class Sources:
             found.append(MetricsSource("probe", f"{library}, through the probe", series))
         return found
 
-    def _read(self, path: str, read: Callable[[str], list[MetricsRow]]) -> list[MetricsRow]:
+    def _read(self, path: str, read: _FileReader) -> list[MetricsRow]:
+        """Return a file's rows. If it cannot be read, note why for the user."""
         try:
             return read(path)
         except FileNotFoundError:  # The script has pruned it.
@@ -164,14 +180,28 @@ class Sources:
             self.unread.append(error.title)
         return []
 
-    def _of_files(
-        self, paths: list[str], read: Callable[[str], list[MetricsRow]]
-    ) -> tuple[list[list[MetricsRun]], list[str]]:
+    def _read_files(self, paths: list[str], read: _FileReader) -> tuple[list[list[MetricsRun]], list[str]]:
         """Return the series of these files, and the files that were used.
 
         The files that each start of a script makes anew follow one another. Others that give the same metrics are of
         other runs, such as folds, and only the newest is used.
         """
+        series = []
+        used: list[str] = []
+        taken: set[str] = set()
+        for runs in self._read_lineages(paths, read):
+            names = {name for run in runs.values() for row in run.rows for name in row.values}
+            repeated = sorted(filter(goals.is_quality, taken & names))
+            if repeated:
+                self.unread += [f"{path}: a newer file has {repeated[0]} too" for path in runs]
+                continue
+            series.append(self._assign_attempts(runs))
+            used += runs
+            taken |= names
+        return series[::-1], sorted(used)
+
+    def _read_lineages(self, paths: list[str], read: _FileReader) -> list[dict[str, MetricsRun]]:
+        """Group the files that differ only in the start that made them. The group with the newest file comes first."""
         lineages = defaultdict[str, dict[str, MetricsRun]](dict)
         for path in paths:
             rows = self._read(path, read)
@@ -179,53 +209,51 @@ class Sources:
             if any(row.values for row in rows):
                 lineage = file_names.lineage(f"{folder}/{name.partition('.')[0]}")
                 lineages[lineage][path] = MetricsRun(rows)
-        series, used, taken = [], list[str](), set[str]()
-        for runs in sorted(lineages.values(), key=lambda runs: -paths.index(next(reversed(runs)))):
-            names = {name for run in runs.values() for row in run.rows for name in row.values}
-            if repeated := sorted(name for name in taken & names if goals.is_quality(name)):
-                self.unread += [f"{path}: a newer file has {repeated[0]} too" for path in runs]
-                continue
-            series.append(
-                [MetricsRun(run.rows, self._attempt_of(path)) if len(runs) > 1 else run for path, run in runs.items()]
-            )
-            used += runs
-            taken |= names
-        return series[::-1], sorted(used)
+        return sorted(lineages.values(), key=lambda runs: -paths.index(next(reversed(runs))))
 
-    def _attempt_of(self, path: str) -> int:
-        return self._history.attempt_at(os.path.getmtime(path)).number
+    def _assign_attempts(self, runs: dict[str, MetricsRun]) -> list[MetricsRun]:
+        """Give each of several files the attempt that wrote it. A single file may be of them all."""
+        if len(runs) == 1:
+            return list(runs.values())
+        attempt_at = self._history.attempt_at
+        return [MetricsRun(run.rows, attempt_at(os.path.getmtime(path)).number) for path, run in runs.items()]
 
     @cached_property
     def _tensorboard(self) -> list[MetricsSource]:
         paths = [path for path in self._logs if os.path.basename(path).startswith(tensorboard.PREFIX)]
-        series, used = self._of_files(paths, tensorboard.read_scalars)
+        series, used = self._read_files(paths, tensorboard.read_scalars)
         folders = ", ".join(dict.fromkeys(map(os.path.dirname, used)))
         each = [own for runs in series for own in merging.by_metric(runs)]
         return [MetricsSource("tensorboard", f"TensorBoard's files in {folders}", each)]
 
     @cached_property
     def _guessed(self) -> list[MetricsSource]:
-        """Of these, the one with the most epochs comes first. They count epochs differently, so are never mixed."""
+        """Return the guessed sources, the one with the most epochs first. Each counts its own way, so none is mixed."""
         found = [self._csv(), self._trainer_state(), self._printed()]
         return sorted(found, key=lambda source: -len(source.epochs))
 
     def _csv(self) -> MetricsSource:
         ended = self._history.attempts[-1].ended if self._history.attempts else None
+        # Python closes its files when it exits by itself, also after an exception.
         has_exited = ended and (ended.cause is Cause.COMPLETED or (ended.failure and ended.failure.code == 1))
         paths = [path for path in self._logs if path.endswith((".csv", ".tsv"))]
-        series, used = self._of_files(paths, lambda path: log_files.read_csv(path, is_closed=bool(has_exited)))
+        series, used = self._read_files(paths, lambda path: log_files.read_csv(path, is_closed=bool(has_exited)))
         return MetricsSource("csv", ", ".join(used), series)
 
     def _trainer_state(self) -> MetricsSource:
         # Each holds the whole history up to its own step.
         for path in reversed(self._logs):
-            if path.endswith(".json") and (rows := self._read(path, log_files.read_trainer_state)):
+            if not path.endswith(".json"):
+                continue
+            rows = self._read(path, log_files.read_trainer_state)
+            if rows:
                 return MetricsSource("trainer-state", path, [[MetricsRun(rows)]])
         return MetricsSource("trainer-state", "", [])
 
     def _printed(self) -> MetricsSource:
-        runs = self._of_attempts(printed)
+        runs = self._read_attempts(printed)
         source = MetricsSource("printed", "the lines that it printed", [runs])
-        if thinned := sum(row.thinned for run in runs for row in run.rows):
+        thinned = sum(row.thinned for run in runs for row in run.rows)
+        if thinned:
             source.notes.append(f"Only some lines of {format_size(thinned)} of its output were read.")
         return source

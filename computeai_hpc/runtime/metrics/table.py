@@ -10,7 +10,7 @@ from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.runtime.metrics.sources import Kind, MetricsSource, Sources
 from computeai_hpc.spec import goals
 from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
-from computeai_hpc.storage.workspace.records import Continued
+from computeai_hpc.storage.workspace.records import Continued, ResumePoint
 
 
 class MetricsTable(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,7 +34,7 @@ def first_rows(attempt: AttemptRecords, count: int) -> list[MetricsRow]:
 
 
 def choose(
-    every: Sources, by: By | None = None, metric: str | None = None, kind: Kind | None = None
+    all_sources: Sources, by: By | None = None, metric: str | None = None, kind: Kind | None = None
 ) -> MetricsSource | None:
     """Return the best source that has what is asked for, or else the best."""
 
@@ -43,24 +43,28 @@ def choose(
         return bool(has_metric and (by is None or any(getattr(row, by) is not None for row in source.rows)))
 
     if kind:
-        return every.best(lambda source: source.kind == kind)
-    return every.best(suits) or every.best()
+        return all_sources.best(lambda source: source.kind == kind)
+    return all_sources.best(suits) or all_sources.best()
 
 
-def notes_on(every: Sources, source: MetricsSource | None) -> list[str]:
-    return [*(source.notes if source else []), *(f"Not read: {problem}." for problem in every.unread)]
+def notes_on(all_sources: Sources, source: MetricsSource | None) -> list[str]:
+    """Return what the user should know about a source, and about the files that could not be read."""
+    notes = source.notes if source else []
+    return notes + [f"Not read: {problem}." for problem in all_sources.unread]
 
 
 def read_source(history: TaskRecords, source: MetricsSource, by: By | None = None) -> list[MetricsRow]:
+    """Return the rows of one source, one for each epoch or step."""
     return merging.table(_up_to_resume_point(history, source), by)
 
 
 def read_task_metrics(
     history: TaskRecords, logs: list[str], by: By | None = None, metric: str | None = None, kind: Kind | None = None
 ) -> MetricsTable:
-    every = Sources(history, logs)
-    source = choose(every, by, metric or history.plan.checkpoints.keep_best, kind)
-    notes = notes_on(every, source)
+    """Return a task's metrics from its best source. `logs` are its files that may hold some."""
+    all_sources = Sources(history, logs)
+    source = choose(all_sources, by, metric or history.plan.checkpoints.keep_best, kind)
+    notes = notes_on(all_sources, source)
     if source is None:
         return MetricsTable(notes=notes)
     return MetricsTable(rows=read_source(history, source, by), source=source.label, notes=notes)
@@ -68,17 +72,32 @@ def read_task_metrics(
 
 def _up_to_resume_point(history: TaskRecords, source: MetricsSource) -> list[MetricsRow]:
     """Drop the rows that are lost with the last interruption, while the resumed script has given none of its own."""
-    last = history.attempts[-1] if history.attempts else None
-    point = last.offered if last and isinstance(last.verdict, Continued) else None
-    runs = [run for series in source.series for run in series if run.rows]
-    if not (last and point) or any(run.attempt in (None, last.number) for run in runs):
-        return source.rows
-    if isinstance(last.verdict, Continued) and last.verdict.path not in (None, point.path):
+    point = _find_resume_point(history)
+    if point is None or _may_have_rows_of(source, history.attempts[-1].number):
         return source.rows
     if point.step is not None:
-        return [row for row in source.rows if row.step is None or row.step <= point.step]
+        return _rows_up_to(source.rows, "step", point.step)
     if point.epoch is None:
         return source.rows
-    # A script may print epoch + 1 and save epoch.
-    shift = int(0 not in source.epochs and 0 in history.first_epochs_saved)
-    return [row for row in source.rows if row.epoch is None or row.epoch <= point.epoch + shift]
+    prints_one_higher = 0 not in source.epochs and 0 in history.first_epochs_saved
+    last_epoch = point.epoch + 1 if prints_one_higher else point.epoch
+    return _rows_up_to(source.rows, "epoch", last_epoch)
+
+
+def _find_resume_point(history: TaskRecords) -> ResumePoint | None:
+    """Return the checkpoint that the last attempt was offered, if the script went on from that one."""
+    if not history.attempts:
+        return None
+    last = history.attempts[-1]
+    point = last.offered
+    if point and isinstance(last.verdict, Continued) and last.verdict.path in (None, point.path):
+        return point
+    return None
+
+
+def _may_have_rows_of(source: MetricsSource, attempt: int) -> bool:
+    return any(run.rows and run.attempt in (None, attempt) for series in source.series for run in series)
+
+
+def _rows_up_to(rows: list[MetricsRow], by: By, last: int) -> list[MetricsRow]:
+    return [row for row in rows if getattr(row, by) is None or getattr(row, by) <= last]

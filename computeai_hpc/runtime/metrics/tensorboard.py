@@ -10,6 +10,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.metrics import rows
 from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
+from computeai_hpc.storage.file_formats.field_numbers import TfEvent, TfSummary, TfSummaryValue, TfTensorProto
 from computeai_hpc.storage.file_formats.protobuf import ProtobufMessage
 
 PREFIX = "events.out.tfevents."
@@ -17,15 +18,11 @@ _FRAME = struct.Struct("<QI")  # A record's length, and a checksum of that.
 _CHECKSUM = 4
 _LARGEST_SCALARS = 2**14  # A larger record holds pictures, histograms or a graph.
 _MOST_RECORDS = 1_000_000
-# These are the field numbers of Event, Summary, Summary.Value and TensorProto.
-_WALL_TIME, _STEP, _SUMMARY = 1, 2, 5
-_VALUES = 1
-_TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8
-_DTYPE, _CONTENT, _FLOATS, _DOUBLES = 1, 4, 5, 6
-_FORMATS = {1: "<f", 2: "<d"}
+_FORMATS = {1: "<f", 2: "<d"}  # The keys are TensorFlow's DT_FLOAT and DT_DOUBLE.
+_DATA_FIELDS = (TfTensorProto.TENSOR_CONTENT, TfTensorProto.FLOAT_VAL, TfTensorProto.DOUBLE_VAL)
 
 
-def _records(path: str) -> Iterator[bytes]:
+def _read_records(path: str) -> Iterator[bytes]:
     with open(path, "rb") as file:
         for _ in range(_MOST_RECORDS):
             frame = file.read(_FRAME.size)
@@ -44,31 +41,34 @@ def _records(path: str) -> Iterator[bytes]:
     raise InputError(f"{path} has over {_MOST_RECORDS:,} events")
 
 
-def _scalar(value: ProtobufMessage) -> float | None:
-    if _SIMPLE_VALUE in value:
-        form, data = "<f", b"".join(value.blobs(_SIMPLE_VALUE))
+def _read_scalar(value: ProtobufMessage) -> float | None:
+    if TfSummaryValue.SIMPLE_VALUE in value:
+        form = "<f"
+        data = b"".join(value.blobs(TfSummaryValue.SIMPLE_VALUE))
     else:
-        tensor = value.child(_TENSOR)
-        form = _FORMATS.get(tensor.number(_DTYPE), "")
-        data = b"".join(blob for field in (_CONTENT, _FLOATS, _DOUBLES) for blob in tensor.blobs(field))
+        tensor = value.child(TfSummaryValue.TENSOR)
+        form = _FORMATS.get(tensor.number(TfTensorProto.DTYPE), "")
+        data = b"".join(blob for field in _DATA_FIELDS for blob in tensor.blobs(field))
     if not form or len(data) != struct.calcsize(form):
         return None
     (number,) = struct.unpack(form, data)
     return float(f"{number:.7g}" if form == "<f" else number)
 
 
-def _events(path: str) -> Iterator[tuple[float, int, dict[str, float]]]:
-    for record in _records(path):
+def _read_events(path: str) -> Iterator[tuple[float, int, dict[str, float]]]:
+    """Yield the time, the step and the scalars of each event that has any."""
+    for record in _read_records(path):
         event = ProtobufMessage(record)
-        scalars = {value.text(_TAG).lower(): _scalar(value) for value in event.child(_SUMMARY).each(_VALUES)}
+        values = event.child(TfEvent.SUMMARY).each(TfSummary.VALUE)
+        scalars = {value.text(TfSummaryValue.TAG).lower(): _read_scalar(value) for value in values}
         numbers = {tag: number for tag, number in scalars.items() if number is not None and tag != "hp_metric"}
         if numbers:
-            (time,) = struct.unpack("<d", event.blobs(_WALL_TIME)[0])
-            yield time, event.number(_STEP), numbers
+            (time,) = struct.unpack("<d", event.blobs(TfEvent.WALL_TIME)[0])
+            yield time, event.number(TfEvent.STEP), numbers
 
 
 def _split_of_folder(folder: str) -> str | None:
-    """Say which held-out data the writer of a folder such as runs/val is for. A run's own name may say "test"."""
+    """Return the held-out split of a folder such as runs/val. A run's own name may say "test" too."""
     name = os.path.basename(folder)
     split = None if any(map(str.isdigit, name)) else goals.split_in(name.rpartition("_")[2])
     # Keras calls the folder "validation", and its metrics val_loss and so on.
@@ -76,19 +76,20 @@ def _split_of_folder(folder: str) -> str | None:
 
 
 def read_scalars(path: str) -> list[MetricsRow]:
+    """Return a row for each step of an event file."""
     steps: list[tuple[float, int, dict[str, float]]] = []
     try:
-        for time, step, numbers in _events(path):
+        for time, step, numbers in _read_events(path):
             if steps and steps[-1][1] == step:
                 numbers = steps.pop()[2] | numbers
             steps.append((time, step, numbers))
     except (ValueError, IndexError, struct.error):
         raise InputError(f"{path} is damaged") from None
     split = _split_of_folder(os.path.dirname(path))
-    return [_row(time, step, numbers, split) for time, step, numbers in steps]
+    return [_make_row(time, step, numbers, split) for time, step, numbers in steps]
 
 
-def _row(time: float, step: int, numbers: dict[str, float], split: str | None) -> MetricsRow:
+def _make_row(time: float, step: int, numbers: dict[str, float], split: str | None) -> MetricsRow:
     # Keras logs epoch_loss against the epoch, which it counts from 0 here and from 1 everywhere else.
     if all(tag.startswith("epoch_") for tag in numbers) and "epoch_loss" in numbers:
         named = {tag.removeprefix("epoch_"): number for tag, number in numbers.items()} | {"epoch": step + 1}

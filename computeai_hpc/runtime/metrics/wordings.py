@@ -51,6 +51,7 @@ _COMPILED = [(text.lower(), re.compile(pattern, re.IGNORECASE), usual) for text,
 
 
 def tidy(line: str) -> str:
+    """Return a line without thousands separators, and with its numbers worded in the usual way."""
     line = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), line)
     lower = line.lower()
     for text, pattern, usual in _COMPILED:

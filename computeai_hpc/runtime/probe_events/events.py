@@ -39,12 +39,16 @@ class Save(Event, frozen=True, kw_only=True):
 
 
 class Saved(Event, frozen=True, kw_only=True):
+    """A save has ended well."""
+
     path: str
     holds: frozenset[str]
     stamp: Stamp | None
 
 
 class Named(Event, frozen=True, kw_only=True):
+    """A file or folder has got a name, by a rename, a link or a copy."""
+
     round: RoundName
     how: Literal["rename", "link", "copy", "symlink"]
     source: str
@@ -62,6 +66,8 @@ class Previous(Event, frozen=True, kw_only=True):
 
 
 class Unprotected(Event, frozen=True, kw_only=True):
+    """The version of `path` that a save replaces could not be kept."""
+
     round: RoundName
     path: str
     reason: str
@@ -88,6 +94,8 @@ class Another(Event, frozen=True, kw_only=True):
 
 
 class Load(Event, frozen=True, kw_only=True):
+    """The script has loaded a file or folder, after so many optimizer steps."""
+
     path: str
     steps: int
     after_save: bool
@@ -107,6 +115,8 @@ class Option(Event, frozen=True, kw_only=True):
 
 
 class Filled(Event, frozen=True, kw_only=True):
+    """The probe has added these words to the script's arguments."""
+
     words: list[str]
 
 
@@ -131,11 +141,15 @@ class Fit(Event, frozen=True, kw_only=True):
 
 
 class Resumed(Event, frozen=True, kw_only=True):
+    """A training loop has taken the checkpoint that the probe gave it."""
+
     call: str
     path: str
 
 
 class Fitted(Event, frozen=True, kw_only=True):
+    """A call of a training loop has returned."""
+
     call: str
 
 
@@ -146,10 +160,12 @@ class Best(Event, frozen=True, kw_only=True):
 
 
 class Unsaved(Event, frozen=True, kw_only=True):
+    """The probe could not save a training loop."""
+
     reason: str
 
 
-class Changed(Event, frozen=True, kw_only=True):
+class ProjectChanged(Event, frozen=True, kw_only=True, tag="changed"):
     """The script has written to this path of the user's project, which could not be copied first."""
 
     path: str
@@ -168,12 +184,14 @@ class Aside(Event, frozen=True, kw_only=True):
 
 
 _OfSaves = Save | Saved | Named | Previous | Unprotected | Settled | Exited
-_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another | Changed | Missed
+_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another | ProjectChanged | Missed
 _OfFits = Fit | Resumed | Fitted | Unsaved | Best
 _DECODER: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(_OfSaves | _OfTheScript | _OfFits)
 
 
 class FillOrder(msgspec.Struct, frozen=True, kw_only=True):
+    """Tells the probe to give a checkpoint to a program's resume option."""
+
     program: str
     flag: str
     path: str
@@ -181,6 +199,8 @@ class FillOrder(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FitOrder(msgspec.Struct, frozen=True, kw_only=True):
+    """Tells the probe to resume one call of a training loop."""
+
     checkpoint: str
     step: int
     origin: str | None  # What the script asked to start from in its first attempt.
@@ -190,7 +210,7 @@ class FitOrder(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Orders(msgspec.Struct, frozen=True, kw_only=True):
-    """orders.json"""
+    """What the supervisor tells the probe for one attempt, in orders.json."""
 
     task: str
     beside: str
@@ -226,7 +246,8 @@ class EventReader:
         self._attempt = attempt
         self._offsets: dict[str, int] = {}
 
-    def news(self) -> Iterator[tuple[ProbedProcess, Event]]:
+    def read_new(self) -> Iterator[tuple[ProbedProcess, Event]]:
+        """Yield the new events, each with the process that wrote it."""
         grown = []
         for name in files.names_in(self._folder):
             with suppress(FileNotFoundError):
@@ -236,10 +257,10 @@ class EventReader:
         # A shell script may run several programs in turn.
         for _, name in sorted(grown):
             process = ProbedProcess(self._attempt, name)
-            for event in self._rest_of(name):
+            for event in self._read_rest(name):
                 yield process, event
 
-    def _rest_of(self, name: str) -> Iterator[Event]:
+    def _read_rest(self, name: str) -> Iterator[Event]:
         with (self._folder / name).open("rb") as file:
             file.seek(self._offsets.get(name, 0))
             for line in file:
@@ -247,5 +268,5 @@ class EventReader:
                     return
                 self._offsets[name] = self._offsets.get(name, 0) + len(line)
                 if line != b"\n":
-                    with suppress(msgspec.DecodeError):
+                    with suppress(msgspec.DecodeError):  # A full disk may have cut the line short.
                         yield _DECODER.decode(line)

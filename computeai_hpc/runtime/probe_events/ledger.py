@@ -7,7 +7,6 @@ from computeai_hpc.runtime.probe_events.events import (
     Another,
     Aside,
     Best,
-    Changed,
     Event,
     EventReader,
     Filled,
@@ -16,7 +15,7 @@ from computeai_hpc.runtime.probe_events.events import (
     Load,
     Missed,
     Option,
-    ProbedProcess,
+    ProjectChanged,
     Resumed,
     Save,
     Step,
@@ -45,9 +44,9 @@ class AttemptEvents:
     fits: dict[str, Fit] = field(default_factory=dict)
     running_fit: Fit | None = None
     resumed: str | None = None  # What the probe last resumed a training loop from.
-    unsaved: str | None = None
-    changed: set[str] = field(default_factory=set)
-    missed: set[str] = field(default_factory=set)
+    unsaved: str | None = None  # Why the probe's last save of a training loop failed.
+    changed: set[str] = field(default_factory=set)  # The paths of the user's project that it wrote to.
+    missed: set[str] = field(default_factory=set)  # The paths that it looked for, and that were not frozen.
 
     @property
     def loading(self) -> str | None:
@@ -55,17 +54,68 @@ class AttemptEvents:
         given = self.running_fit.checkpoint if self.running_fit else None
         return None if given == self.resumed else given
 
+    def add(self, event: Event) -> None:
+        """Take in one event. Each of the three methods below ignores the events of the others."""
+        self._add_activity(event)
+        self._add_resume_sign(event)
+        self._add_fit_event(event)
+
+    def _add_activity(self, event: Event) -> None:
+        match event:
+            case Save():
+                self.has_saved = True
+                if event.round is None:  # The probe has begun another save of its own.
+                    self.unsaved = None
+            case Step():
+                self.has_stepped = True
+            case ProjectChanged():
+                self.changed.add(event.path)
+            case Missed():
+                self.missed.add(event.path)
+
+    def _add_resume_sign(self, event: Event) -> None:
+        match event:
+            case Load(steps=0, after_save=False) if event.path not in self.loads:
+                self.loads = [*self.loads[-_MOST_LOADS:], event.path]
+            case Option():
+                self.options[event.program, event.flag] = event
+            case Filled():
+                self.filled = event.words
+            case Another(is_stopped=True):
+                self.is_stopped = True
+            case Variable():
+                self.variables.add(event.name)
+
+    def _add_fit_event(self, event: Event) -> None:
+        match event:
+            case Fit():
+                self.running_fit = event
+                self.fits[event.call] = event
+                if len(self.fits) > _MOST_FITS:
+                    del self.fits[next(iter(self.fits))]
+            case Fitted():
+                self.running_fit = None
+            case Aside() if self.running_fit and self.running_fit.library in event.library:
+                self.running_fit = None
+            case Resumed():
+                self.resumed = event.path
+            case Unsaved():
+                self.unsaved = event.reason
+
 
 class ProbeLog:
+    """The probe's events of a task, summed up."""
+
     def __init__(self, task: TaskFolder | None = None) -> None:
-        """Read what there is of `task`. With no task, the ledger stays empty."""
+        """Read what there is of `task`. With no task, the log stays empty."""
         self.writes = Writes()
         self.runs = Runs()
         self.attempts: defaultdict[int, AttemptEvents] = defaultdict(AttemptEvents)
         self.count = 0
         self.best: str | None = None  # The save that the training loop last held to be its best.
-        numbers = task.attempt_numbers() if task else []
-        self._readers = [EventReader(task.attempt(number).probe, number) for number in numbers if task]
+        self._readers: list[EventReader] = []
+        if task:
+            self._readers = [EventReader(task.attempt(number).probe, number) for number in task.attempt_numbers()]
         self.catch_up()
         # Only the last attempt can still be running.
         self._readers = self._readers[-1:]
@@ -73,50 +123,15 @@ class ProbeLog:
     @property
     def variables(self) -> set[str]:
         """Return the resume variables that the script asked for in the attempts in which it saved."""
-        return {name for doings in self.attempts.values() if doings.has_saved for name in doings.variables}
+        return {name for seen in self.attempts.values() if seen.has_saved for name in seen.variables}
 
     def catch_up(self) -> None:
+        """Read the events that have been written since the last call."""
         for reader in self._readers:
-            for process, event in reader.news():
+            for process, event in reader.read_new():
                 self.count += 1
                 self.writes.add(process, event)
                 self.runs.add(process, event)
-                self._add(process, event)
-
-    def _add(self, process: ProbedProcess, event: Event) -> None:
-        doings = self.attempts[process.attempt]
-        match event:
-            case Save():
-                doings.has_saved = True
-                if event.round is None:
-                    doings.unsaved = None
-            case Step():
-                doings.has_stepped = True
-            case Load(steps=0, after_save=False) if event.path not in doings.loads:
-                doings.loads = [*doings.loads[-_MOST_LOADS:], event.path]
-            case Option():
-                doings.options[event.program, event.flag] = event
-            case Filled():
-                doings.filled = event.words
-            case Another(is_stopped=True):
-                doings.is_stopped = True
-            case Variable():
-                doings.variables.add(event.name)
-            case Fit():
-                doings.running_fit = doings.fits[event.call] = event
-                if len(doings.fits) > _MOST_FITS:
-                    del doings.fits[next(iter(doings.fits))]
-            case Fitted():
-                doings.running_fit = None
-            case Aside() if doings.running_fit and doings.running_fit.library in event.library:
-                doings.running_fit = None
-            case Resumed():
-                doings.resumed = event.path
-            case Changed():
-                doings.changed.add(event.path)
-            case Missed():
-                doings.missed.add(event.path)
-            case Best():
-                self.best = event.path
-            case Unsaved():
-                doings.unsaved = event.reason
+                self.attempts[process.attempt].add(event)
+                if isinstance(event, Best):
+                    self.best = event.path

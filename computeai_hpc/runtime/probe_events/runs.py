@@ -4,6 +4,8 @@ from computeai_hpc.runtime.probe_events.events import Another, Event, Fit, Optio
 
 
 class Runs:
+    """Follows how often, and with how many models, each of a job's programs has run."""
+
     def __init__(self) -> None:
         self._repeated: set[str] = set()  # These were run several times with the same words.
         self._with_several_models: set[str] = set()
@@ -11,12 +13,14 @@ class Runs:
         self._first_fits: dict[tuple[int, str], ProbedProcess] = {}
 
     def is_repeated(self, program: str) -> bool:
+        """Return whether a program has trained several times with the same arguments."""
         return _words(program) in self._repeated
 
     def has_several_models(self, program: str) -> bool:
         return self.is_repeated(program) or program in self._with_several_models
 
     def add(self, process: ProbedProcess, event: Event) -> None:
+        """Take in one event."""
         match event:
             case Another():
                 self._with_several_models.add(event.program)

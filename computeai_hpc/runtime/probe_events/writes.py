@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field, replace
 
+from computeai_hpc.common import log
 from computeai_hpc.runtime.probe_events.events import (
     Event,
     Exited,
@@ -22,9 +23,12 @@ _MOST_ROUNDS = 200
 
 
 def stamp_of(path: str) -> Stamp | None:
+    """Return the size and time that tell one version of a file from another, or None if it cannot be seen."""
     try:
         status = os.stat(path)
-    except OSError:
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):
+            log.debug("cannot read the size and time of %s: %s", path, error)
         return None
     return status.st_size, status.st_mtime_ns
 
@@ -45,6 +49,8 @@ class Round:
 
 @dataclass(eq=False, slots=True)
 class Write:
+    """One save of a path."""
+
     path: str
     process: ProbedProcess
     save: Save
@@ -53,11 +59,11 @@ class Write:
     replaces: Stamp | None
     stamp: Stamp | None = None
     renamed_from: str | None = None
-    before: "Write | None" = None
+    before: "Write | None" = None  # The save of the same path that this one replaced.
 
     @property
     def is_undone(self) -> bool:
-        """Say whether what this save replaced is in its place again."""
+        """Return whether what this save replaced is in its place again."""
         if self.replaces:
             return stamp_of(self.path) == self.replaces
         if self.save.is_new or self.round is None:
@@ -65,8 +71,16 @@ class Write:
         parts = [one for one in self.round.previous.values() if one.path.startswith(f"{self.path}/")]
         return bool(parts) and all(stamp_of(one.path) == one.stamp for one in parts)
 
+    @property
+    def is_whole_folder(self) -> bool:
+        """Return whether, if the path is a folder, a library saved all of it as one checkpoint."""
+        # save_pretrained often exports a model into the folder that holds the checkpoints.
+        return self.save.library not in (None, "save_pretrained")
+
 
 class Writes:
+    """The saves that the probe has seen."""
+
     def __init__(self) -> None:
         self.by_path: dict[str, Write] = {}
         self.rounds: dict[tuple[int, RoundName], Round] = {}
@@ -80,32 +94,33 @@ class Writes:
         return write.before if write and write.is_undone else write
 
     def is_unfinished(self, path: str) -> bool:
-        """Say whether a save of this path was seen to begin, and not to end on every rank."""
+        """Return whether a save of this path was seen to begin, and not to end on every rank."""
         return bool(self._under_way.get(path)) and not self.by_path[path].is_undone
 
     def add(self, process: ProbedProcess, event: Event) -> None:
+        """Take in one event."""
         match event:
             case Save():
                 self._begin(process, event)
             case Saved():
                 self._end(process, event)
             case Named():
-                self._name(process, event)
+                self._add_name(process, event)
             case Previous():
-                self._round(process, event.round).previous[event.path] = event
+                self._find_round(process, event.round).previous[event.path] = event
                 self.side_folders.add(event.copy.rsplit("/", 2)[0])
                 self.unprotected.pop(event.path, None)
             case Unprotected():
-                self._round(process, event.round).is_protected = False
+                self._find_round(process, event.round).is_protected = False
                 self.unprotected[event.path] = event.reason
             case Settled():
-                settled = self._round(process, event.round)
+                settled = self._find_round(process, event.round)
                 settled.is_settled = True
                 settled.is_followed_by_step |= event.by_step
             case Exited():
-                self._round(process, event.round).is_followed_by_exit = True
+                self._find_round(process, event.round).is_followed_by_exit = True
 
-    def _round(self, process: ProbedProcess, name: RoundName) -> Round:
+    def _find_round(self, process: ProbedProcess, name: RoundName) -> Round:
         key = (process.attempt, name)
         if key not in self.rounds:
             self._forget_old_rounds()
@@ -115,7 +130,7 @@ class Writes:
     def _join(self, process: ProbedProcess, name: RoundName | None, path: str) -> Round | None:
         if name is None:
             return None
-        joined = self._round(process, name)
+        joined = self._find_round(process, name)
         joined.paths.add(path)
         joined.is_settled = False
         return joined
@@ -153,14 +168,16 @@ class Writes:
         self.by_path[write.path] = write
         self._forget_old_writes()
 
-    def _name(self, process: ProbedProcess, named: Named) -> None:
+    def _add_name(self, process: ProbedProcess, named: Named) -> None:
         if named.how == "symlink":
             return
         joined = self._join(process, named.round, named.path)
         source = self.by_path.get(named.source)
-        unknown = Save(time=named.time, path=named.path, library=None, round=named.round, is_new=False)
-        save = source.save if source else unknown
-        write = Write(named.path, process, save, joined, source.holds if source else frozenset(), named.replaces)
+        if source:
+            write = Write(named.path, process, source.save, joined, source.holds, named.replaces)
+        else:
+            unseen = Save(time=named.time, path=named.path, library=None, round=named.round, is_new=False)
+            write = Write(named.path, process, unseen, joined, frozenset(), named.replaces)
         if source and named.how != "copy":
             write.stamp = source.stamp
         if named.how == "rename":
@@ -169,6 +186,7 @@ class Writes:
         self._put(write)
 
     def _rename(self, source: str, path: str, joined: Round | None) -> None:
+        """Move the saves of a file, or of the files in a folder, to their new paths."""
         moved = [source]
         if source not in self.by_path:
             moved = [inner for inner in self.by_path if inner.startswith(f"{source}/")]
@@ -184,8 +202,8 @@ class Writes:
         if len(self.by_path) <= _MOST_WRITES:
             return
         # A script may write data for hours between two checkpoints, so data is forgotten first.
-        oldest_first = sorted(self.by_path.values(), key=lambda write: bool(write.holds))
-        for write in oldest_first[: _MOST_WRITES // 4]:
+        data_first = sorted(self.by_path.values(), key=lambda write: bool(write.holds))
+        for write in data_first[: _MOST_WRITES // 4]:
             del self.by_path[write.path]
             self._under_way.pop(write.path, None)
             self.unprotected.pop(write.path, None)
