@@ -1,29 +1,50 @@
-"""A job that has really run, into whose folders tests put checkpoints."""
+"""The folders of a task, into which tests put checkpoints. No job is started."""
 
+import math
 import os
 import time
 import zipfile
 
+from computeai_hpc.runtime.checkpoints.aside import AsideFolder
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.scan import scan_task
-from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.layout import JobFolder
-from tests.support import User
+from computeai_hpc.runtime.checkpoints.rescue import Rescue
+from computeai_hpc.runtime.checkpoints.scan import Scan
+from computeai_hpc.runtime.checkpoints.search import Search, SearchFolder, Span
 
 
 class Task:
-    def __init__(self, root, *options):
-        self.user = User(root)
-        self.user.write("model_epoch_99.pt", "frozen with the code")
-        self.user.run("--wait", "--link", "model_epoch_99.pt", *options, "true")
-        self.job = JobFolder(self.user.folder("job"))
-        self.cwd, self.checkpoints = self.job.task().cwd, self.job.task().checkpoints
+    """A task in its first attempt, whose saves the probe has not seen."""
+
+    def __init__(self, root, ranks=1, pattern=None):
+        self._root = root
+        self.checkpoints = root / "checkpoints"
+        self.output = root / "output"
+        self.cwd = root / "cwd"
+        for folder in (self.checkpoints, self.output, self.cwd):
+            folder.mkdir()
         self._clock = time.time()
+        submitted = self._clock - 1
+        self.search = Search(
+            places=[
+                SearchFolder(self.checkpoints, True),
+                SearchFolder(self.output, False),
+                SearchFolder(self.cwd, False),
+            ],
+            own=(f"{root}/",),
+            born=submitted,
+            spans=[Span(submitted, math.inf, ranks)],
+            pattern=pattern,
+        )
+
+    def path(self, name):
+        """Return the path of a name, which is in the working folder unless it begins with one of the variables."""
+        name = name.replace("$CHECKPOINT_DIR", str(self.checkpoints)).replace("$JOB_OUTPUT_DIR", str(self.output))
+        return self.cwd / name
 
     def put(self, *names, torn=False):
-        """Each a second newer than the one before."""
+        """Write files, each a second newer than the one before."""
         for name in names:
-            path = self.cwd / name
+            path = self.path(name)
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.suffix == ".json":
                 path.write_text("{}")
@@ -32,14 +53,23 @@ class Task:
                     archive.writestr("model.weights.h5", "weights")
             if torn:
                 os.truncate(path, path.stat().st_size // 2)
-            self._clock += 1
-            os.utime(path, (self._clock, self._clock))
+            self.make_newest(path)
+
+    def make_newest(self, path):
+        self._clock += 1
+        os.utime(path, (self._clock, self._clock), follow_symlinks=False)
 
     def catalog(self):
-        return Catalog(scan_task(TaskRecords(self.job)))
+        return Catalog(Scan(self.search))
 
-    def choice(self):
-        return self.catalog().choose()
+    def choice(self, needs_epoch=False):
+        return self.catalog().choose(needs_epoch)
+
+    def restart(self):
+        """Do what comes before another attempt. Return the choice, and the paths that were set aside."""
+        rescue = Rescue(self.search, AsideFolder(self._root / "set-aside", [self._root], ".set-aside"))
+        _, choice = rescue.choose()
+        return choice, rescue.set_aside
 
     def resumes_from(self):
         point = self.choice().point

@@ -1,3 +1,5 @@
+"""Which checkpoint is chosen, from names, times and bytes. No job is started."""
+
 import os
 
 import pytest
@@ -123,7 +125,7 @@ def test_deepspeed_folders_count_once_latest_names_them(task):
 
 @pytest.mark.parametrize("pattern", ["ckpt_epoch{}_rank{}.pt", "epoch_{}/rank_{}.pt"])
 def test_sharded_ones_need_every_rank(tmp_path, pattern):
-    task = Task(tmp_path, "--ntasks", 3)
+    task = Task(tmp_path, ranks=3)
     task.put(pattern.format(1, 0), pattern.format(1, 1))
     assert task.resumes_from() is None
     task.put(pattern.format(1, 2), pattern.format(2, 0), pattern.format(2, 2))
@@ -140,12 +142,81 @@ def test_a_file_that_predates_the_job_never_counts(task):
     assert task.resumes_from() == ("epoch_1.pt", 1, None)
 
 
-def test_another_folder_and_another_pattern(tmp_path):
-    elsewhere = tmp_path / "elsewhere"
-    task = Task(tmp_path, "--checkpoint-dir", elsewhere, "--checkpoint-pattern", "v2-*.{epoch}.dat")
-    task.put(*(elsewhere / name for name in ("v2-a7.10.dat", "v2-b.9.dat", "epoch_99.pt")))
-    point = task.choice().point
-    assert (point.path, point.epoch) == (str(elsewhere / "v2-a7.10.dat"), 10)
+def test_a_pattern_replaces_the_usual_names(tmp_path):
+    task = Task(tmp_path, pattern="v2-*.{epoch}.dat")
+    task.put("v2-a7.10.dat", "v2-b.9.dat", "epoch_99.pt")
+    assert task.resumes_from() == ("v2-a7.10.dat", 10, None)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "$CHECKPOINT_DIR/opt-125m_epoch_#.pt",
+        "$CHECKPOINT_DIR/embedding_epoch_#.pt",
+        "$CHECKPOINT_DIR/epoch_#.pt $JOB_OUTPUT_DIR/ema_epoch_#.pt $JOB_OUTPUT_DIR/model_epoch_#.pt",
+        "$CHECKPOINT_DIR/netG_epoch_#.pth $CHECKPOINT_DIR/netD_epoch_#.pth",
+        "$CHECKPOINT_DIR/models/model_#.pt $CHECKPOINT_DIR/optim/optimizer_#.pt",
+        "$CHECKPOINT_DIR/model.pt $JOB_OUTPUT_DIR/emb_000#.pt $JOB_OUTPUT_DIR/scaler_#.pkl",
+    ],
+)
+def test_the_first_name_is_chosen_and_nothing_is_moved(task, names):
+    for epoch in "01234":
+        task.put(*names.replace("#", epoch).split())
+    first = names.split()[0]
+    choice, set_aside = task.restart()
+    assert choice.point.path == str(task.path(first.replace("#", "4")))
+    assert choice.point.epoch == (4 if "#" in first else None)
+    assert set_aside == []
+
+
+def test_only_a_torn_file_is_set_aside(task):
+    task.put("epoch_1.pt", "optimizer_7.pt")
+    task.put("epoch_2.pt", torn=True)
+    choice, set_aside = task.restart()
+    assert choice.point.epoch == 1
+    assert list(map(os.path.basename, set_aside)) == ["epoch_2.pt"]
+    assert sorted(os.listdir(task.cwd)) == ["epoch_1.pt", "optimizer_7.pt"]
+
+
+@pytest.mark.parametrize(("needs_epoch", "expected"), [(True, ("epoch_5.pt", 5)), (False, ("last.pt", None))])
+def test_the_path_and_the_epoch_are_of_one_save(task, needs_epoch, expected):
+    for epoch in range(9):
+        task.put("last.pt")
+        if epoch % 5 == 0:
+            task.put(f"epoch_{epoch}.pt")
+    point = task.choice(needs_epoch).point
+    assert (os.path.basename(point.path), point.epoch) == expected
+
+
+def test_numbers_that_are_used_in_turn_are_no_epochs(task):
+    task.put(*(f"checkpoint_{epoch % 3}.pt" for epoch in range(4)))
+    assert task.resumes_from() == ("checkpoint_0.pt", None, None)
+
+
+def test_checkpoints_are_found_beside_many_other_files(task):
+    for number in range(12_000):
+        (task.output / f"sample_{number}.png").touch()
+    task.put(*(f"$JOB_OUTPUT_DIR/{folder}epoch_2.pt" for folder in ("", "ckpt/", "models/")))
+    assert task.choice().point.epoch == 2
+    assert len(task.catalog().all()) == 3
+
+
+def test_a_model_parallel_save_is_whole_with_fewer_parts_than_ranks(tmp_path):
+    task = Task(tmp_path, ranks=4)
+    task.put("step_100_rank0.pt", "step_100_rank1.pt")
+    assert task.resumes_from() == ("step_100_rank0.pt", None, 100)
+
+
+def test_a_shard_that_is_newer_than_its_marker_spoils_the_folder(task):
+    folder = task.cwd / "checkpoint"
+    folder.mkdir()
+    for name, content in (("__0_0.distcp", "a"), ("__1_0.distcp", "b"), (".metadata", "__0_0.distcp __1_0.distcp")):
+        (folder / name).write_text(content)
+        task.make_newest(folder / name)
+    assert task.resumes_from() == ("checkpoint", None, None)
+    task.make_newest(folder / "__0_0.distcp")
+    assert task.resumes_from() is None
+    assert task.catalog().flawed()[0].flaw.damaged == ()
 
 
 def test_formats_that_cannot_be_checked(task):

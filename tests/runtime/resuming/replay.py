@@ -1,4 +1,4 @@
-"""Writes one layout's files in its first attempt, and prints what it is given in its second."""
+"""As a job, this writes one layout's files in its first attempt, and prints what it is given in its second."""
 
 import io
 import json
@@ -29,18 +29,30 @@ CONTENTS = {
     "bytes": b"some bytes of no known format",
 }
 
-if os.environ["COMPUTEAI_ATTEMPT"] != "1":
-    print(json.dumps([os.environ.get("COMPUTEAI_RESUME_CHECKPOINT"), os.environ.get("COMPUTEAI_RESUME_EPOCH")]))
-elif os.environ["RANK"] == "0":
-    layout = json.loads(Path("layouts.jsonl").read_text().splitlines()[int(sys.argv[1])])
-    for entry in layout["files"]:
-        name, _, description = entry.partition(" ")
-        kind, _, text = description.partition("=")
-        path = Path(os.path.expandvars(name))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        time.sleep(0.02)  # Files that are written in turn get different times.
-        if kind == "symlink":
-            path.symlink_to(text)
-        else:
-            path.write_bytes(text.encode() if kind == "text" else CONTENTS[kind])
-    sys.exit(1)
+
+def write_entry(entry, locate):
+    """Write a file that is described as "NAME KIND=TEXT", at the path that `locate` gives, and return the path."""
+    name, _, description = entry.partition(" ")
+    kind, _, text = description.partition("=")
+    path = Path(locate(name))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "symlink":
+        path.symlink_to(text)
+    else:
+        path.write_bytes(text.encode() if kind == "text" else CONTENTS[kind])
+    return path
+
+
+def main():
+    if os.environ["COMPUTEAI_ATTEMPT"] != "1":
+        print(json.dumps([os.environ.get("COMPUTEAI_RESUME_CHECKPOINT"), os.environ.get("COMPUTEAI_RESUME_EPOCH")]))
+    elif os.environ["RANK"] == "0":
+        layout = json.loads(Path("layouts.jsonl").read_text().splitlines()[int(sys.argv[1])])
+        for entry in layout["files"]:
+            time.sleep(0.02)  # Files that are written in turn get different times.
+            write_entry(entry, os.path.expandvars)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

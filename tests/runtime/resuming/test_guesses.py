@@ -1,8 +1,10 @@
-"""The rules that hold for scripts whose saves are only files to us."""
+"""The rules that hold for scripts whose saves are only files to us, in real jobs.
+
+The cases that need no job are in checkpoints/test_choice.py.
+"""
 
 import os
 import shutil
-import time
 import zipfile
 
 import pytest
@@ -24,18 +26,14 @@ BY_THE_VARIABLES = """
 @pytest.mark.parametrize(
     "names",
     [
-        "$CHECKPOINT_DIR/opt-125m_epoch_#.pt",
-        "$CHECKPOINT_DIR/embedding_epoch_#.pt",
         "$CHECKPOINT_DIR/epoch_#.pt $JOB_OUTPUT_DIR/ema_epoch_#.pt $JOB_OUTPUT_DIR/model_epoch_#.pt",
-        "$CHECKPOINT_DIR/netG_epoch_#.pth $CHECKPOINT_DIR/netD_epoch_#.pth",
         "$CHECKPOINT_DIR/models/model_#.pt $CHECKPOINT_DIR/optim/optimizer_#.pt",
-        "$CHECKPOINT_DIR/model.pt $JOB_OUTPUT_DIR/emb_000#.pt $JOB_OUTPUT_DIR/scaler_#.pkl",
     ],
 )
 def test_the_first_name_is_given_and_nothing_is_moved(user, names):
     job = interrupted(user, BY_THE_VARIABLES, words=names.split())
     name = os.path.basename(names.split()[0])
-    assert f"given {name.replace('#', '4')} {5 if '#' in name else 0}\n" in user.log("--attempt", 2)
+    assert f"given {name.replace('#', '4')} 5\n" in user.log("--attempt", 2)
     assert job["attempts"][1]["set_aside"] == []
 
 
@@ -118,16 +116,22 @@ def test_a_projects_own_tracker_is_trusted(user):
     assert "loaded 40" in user.log()
 
 
-def test_checkpoints_are_found_beside_many_other_files(user):
+def test_another_folder_and_another_pattern(user):
     script = """
-        for number in range(12_000 * (ATTEMPT == 1)):
-            open(f"{OUT}/sample_{number}.png", "w").close()
-        for folder in ("", "ckpt/", "models/"):
-            save(1, f"{OUT}/{folder}epoch_2.pt")
+        for name in ("v2-a7.10.dat", "v2-b.9.dat", "epoch_99.pt") * (ATTEMPT == 1):
+            save(1, f"{sys.argv[1]}/{name}")
         pause()
         """
-    assert interrupted(user, script)["attempts"][1]["resume_epoch"] == 2
-    assert len(user.json("checkpoints", "job")) == 3
+    folder = user.home / "elsewhere"
+    options = ["--checkpoint-dir", folder, "--checkpoint-pattern", "v2-*.{epoch}.dat"]
+    attempt = interrupted(user, script, *options, words=[folder])["attempts"][1]
+    assert (attempt["resume_checkpoint"], attempt["resume_epoch"]) == (str(folder / "v2-a7.10.dat"), 10)
+
+
+def test_a_file_of_the_project_is_no_checkpoint_of_the_job(user):
+    user.write("model_epoch_99.pt", "frozen with the code")
+    job = interrupted(user, 'save(1, "epoch_1.pt"); pause()', "--link", "model_epoch_99.pt")
+    assert job["attempts"][1]["resume_epoch"] == 1
 
 
 @pytest.mark.parametrize("folder", ["/shared/runs", "/shared/runs/{lr}"])
@@ -229,27 +233,6 @@ def test_a_doubtful_folder_is_passed_over_and_is_no_reason_to_prune(user):
     job = interrupted(user, script, "--keep-last", 1)
     assert job["attempts"][1]["resume_checkpoint"].endswith("iter_100")
     assert len(names_in(user.folder("checkpoints"))) == 6
-
-
-def test_a_model_parallel_save_is_whole_with_fewer_parts_than_ranks(user):
-    script = """
-        if os.environ["RANK"] in "01" and ATTEMPT == 1:
-            save(1, f"{CK}/step_100_rank{os.environ['RANK']}.pt")
-        while len(os.listdir(CK)) < 2:
-            time.sleep(0.05)
-        time.sleep(0.1)
-        pause()
-        """
-    assert interrupted(user, script, "--ntasks", 4)["attempts"][1]["resume_checkpoint"].endswith("step_100_rank0.pt")
-
-
-def test_a_shard_that_is_newer_than_its_marker_spoils_the_folder(task):
-    for name, content in (("__0_0.distcp", "a"), ("__1_0.distcp", "b"), (".metadata", "__0_0.distcp __1_0.distcp")):
-        (task.cwd / "checkpoint").mkdir(exist_ok=True)
-        (task.cwd / "checkpoint" / name).write_text(content)
-    assert task.resumes_from() == ("checkpoint", None, None)
-    os.utime(task.cwd / "checkpoint/__0_0.distcp", (time.time() + 1,) * 2)
-    assert task.resumes_from() is None and task.catalog().flawed()[0].flaw.damaged == ()
 
 
 def test_after_a_lost_node_a_file_with_a_hole_is_not_chosen(alice, lab):

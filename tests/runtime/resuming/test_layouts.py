@@ -1,4 +1,7 @@
-"""The files that public training projects save. The expected readings in layouts.jsonl are model-labelled."""
+"""The files that public training projects save, in jobs whose saves the probe sees.
+
+The expected readings in layouts.jsonl are model-labelled. checkpoints/test_layouts.py reads the same files with no job.
+"""
 
 import json
 from pathlib import Path
@@ -28,13 +31,12 @@ def reading(history):
     return path and short(path), epoch and int(epoch), star and star.step, [short(c.path) for c in listed if c.problem]
 
 
-@pytest.mark.parametrize("probe", ["--probe", "--no-probe"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_each_is_read_rightly_and_nothing_is_moved(user, ranks, probe):
+def test_with_the_probe_each_is_read_rightly_and_nothing_is_moved(user, ranks):
     for name in ("replay.py", "layouts.jsonl"):
         user.write(name, (HERE / name).read_bytes())
     tasks = [task for task, layout in enumerate(LAYOUTS) if layout["ranks"] == ranks]
-    options = ["--ntasks", ranks, "--retries", 1, "--no-register", "--max-parallel", 4, probe]
+    options = ["--ntasks", ranks, "--retries", 1, "--no-register", "--max-parallel", 4]
     job = user.run("--wait", *options, "--array", ",".join(map(str, tasks)), "replay.py", "{task}")
     (folder,) = user.home.glob(f"**/jobs/{job['id']}")
     wrong = {}
@@ -42,7 +44,6 @@ def test_each_is_read_rightly_and_nothing_is_moved(user, ranks, probe):
         layout = LAYOUTS[task]
         path, epoch, step, torn = found = reading(TaskRecords(JobFolder(folder), task))
         is_right = path in layout["starred"] and torn == layout["torn"] and layout["step"] in ("any", step)
-        # Without the probe, nothing shows that `last` and a numbered file are of one save.
-        if not is_right or not (epoch in layout["epoch"] or (epoch is None and probe == "--no-probe")):
+        if not is_right or epoch not in layout["epoch"]:
             wrong[layout["id"]] = found
     assert wrong == {}
