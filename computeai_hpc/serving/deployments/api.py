@@ -14,23 +14,30 @@ from computeai_hpc.jobs.submission.submit import Submitted
 from computeai_hpc.registry import resolve_model
 from computeai_hpc.registry.models import Calling
 from computeai_hpc.serving.deployments import folders, launch, service_jobs, status, team, updates
-from computeai_hpc.serving.deployments.changes import DeploymentChange, choices
+from computeai_hpc.serving.deployments.changes import DeploymentChange, get_job_choices
 from computeai_hpc.serving.deployments.launch import Launched
 from computeai_hpc.serving.deployments.options import Serving
 from computeai_hpc.serving.deployments.status import DeploymentStatus
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.spec.job import JobSpec, said
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
-from computeai_hpc.storage.deployments.records import Directory, Revision
+from computeai_hpc.storage.deployments.records import Deployment, Directory, Revision
 from computeai_hpc.storage.versions.records import ModelUsage
 
 
-def _essence(folder: DeploymentFolder, change: DeploymentChange, revision: Revision) -> object:
+def _get_visible_settings(folder: DeploymentFolder, change: DeploymentChange, revision: Revision) -> object:
     """Return what tells two revisions apart for a user: the model, its options and its resources."""
-    job = change.whole(folder.job_of(revision))
-    return replace(revision, job=None, registered=None, loader_folder=None), choices(job)
+    job = change.complete_job(folder.job_of(revision))
+    return replace(revision, job=None, registered=None, loader_folder=None), get_job_choices(job)
+
+
+def _is_router_with_job(deployment: Deployment) -> bool:
+    return get_kind(deployment.kind).follows_routes and not deployment.in_foreground
 
 
 class Deployments:
+    """Starts, reports on, changes and removes the user's deployments."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
@@ -60,17 +67,18 @@ class Deployments:
         dry_run: bool = False,
         watcher: Watcher | None = None,
     ) -> Launched:
-        """`source` is a model, a job, or the full path of a model's file or of a Triton repository.
+        """Make a deployment, and submit its job.
 
-        With `options.health` there is none, and `options.arguments` is the command.
+        `source` is a model, a job, or the full path of a model's file or of a Triton repository. With `options.health`
+        there is no source, and `options.arguments` is the command.
         """
         return launch.launch(self._site, source, spec, options, calling, job_id, dry_run, watcher)
 
     @remote(once=True, uploads={"folder": "nothing"})
     def route(self, spec: JobSpec, options: Serving, folder: str, job_id: str) -> Launched:
-        """A router that has ended under the name comes back, with its keys."""
+        """Submit a router. A router that has ended under the same name comes back, with its keys."""
         before = folders.named(self._site.workspace, spec.name or "")
-        if before and before.spec.exists() and before.read().kind == "router" and not before.read().in_foreground:
+        if before and before.spec.exists() and _is_router_with_job(before.read()):
             now = self.start(spec.name or "", spec, options)
             address = service_jobs.addresses(before)[0]
             plan = next(address.histories()).plan
@@ -80,9 +88,9 @@ class Deployments:
 
     @remote()
     def route_here(self, spec: JobSpec, options: Serving, deployment_id: str, everywhere: bool = False) -> list[str]:
-        """Return the arguments of the gateway, which the caller runs."""
-        folder = launch.in_foreground(self._site, spec, options, deployment_id, everywhere)
-        return service_jobs.service(folder, folder.id).words[1:]
+        """Make a router that has no job, and return the arguments for `gateway.main.serve_in_foreground`."""
+        folder = launch.prepare_foreground_router(self._site, spec, options, deployment_id, everywhere)
+        return service_jobs.make_service(folder, folder.id).words[1:]
 
     @remote()
     def names(self) -> list[str]:
@@ -95,6 +103,7 @@ class Deployments:
 
     @remote()
     def of_project(self, project: str) -> list[team.TeamDeployment]:
+        """Return the deployments of all members of a project."""
         return team.list_for_project(self._site, project)
 
     @remote()
@@ -103,7 +112,7 @@ class Deployments:
 
     @remote()
     def directory(self, name: str) -> Directory:
-        """Costs Slurm nothing."""
+        """Return what a caller needs in order to reach a deployment. This asks Slurm nothing."""
         folder = self._find(name)
         directory = folder.directory()
         if directory.servers or self._runs_in_foreground(folder):
@@ -115,7 +124,7 @@ class Deployments:
     def _runs_in_foreground(folder: DeploymentFolder) -> bool:
         return folder.read().in_foreground and any(server.is_alive for server in folder.read_servers())
 
-    def _after(self, folder: DeploymentFolder, change: DeploymentChange) -> DeploymentStatus:
+    def _report_change(self, folder: DeploymentFolder, change: DeploymentChange) -> DeploymentStatus:
         return replace(status.report_deployment(self._site, folder), notes=change.notes)
 
     @remote(once=True, uploads={"calling": "loader", "source": "model"})
@@ -129,7 +138,10 @@ class Deployments:
         watcher: Watcher | None = None,
         resources: JobSpec | None = None,
     ) -> DeploymentStatus:
-        """With no source: to the latest version of its model; or, if options are given, to the same with those."""
+        """Change a deployment's model, options or resources, without a gap in service.
+
+        With no source or options, it goes to the latest version of its model. With options alone, the version stays.
+        """
         folder = self._find_to_change(name)
         options.check()
         resources = resources or JobSpec()
@@ -138,33 +150,34 @@ class Deployments:
         is_adjusted = options != Serving() or python or said(resources) or calling.over(ModelUsage()) != ModelUsage()
         if not source and not is_adjusted and now.format not in ("repository", "command", "routes"):
             source = now.model.partition("@")[0]
-        revision = updates.following(
+        revision = updates.make_next_revision(
             self._site, folder.settings_of(change.job), now, source, options, calling, python, watcher
         )
-        change.update(revision, change.job_with(resources, options))
-        return self._after(folder, change)
+        change.update(revision, change.make_job(resources, options))
+        return self._report_change(folder, change)
 
     @remote(once=True)
     def roll_back(self, name: str, watcher: Watcher | None = None) -> DeploymentStatus:
-        """Go back to the model, options and resources that it had before."""
+        """Go back to the model, options and resources that the deployment had before."""
         folder = self._find_to_change(name)
         change = DeploymentChange(self._site, folder, ProgressMeter(watcher))
-        now = _essence(folder, change, change.revision)
-        earlier = (folder.revision(number) for number in folder.usable_revisions() if number < change.now.number)
+        present = _get_visible_settings(folder, change, change.revision)
+        earlier = (folder.revision(number) for number in folder.usable_revisions() if number < change.current.number)
+        different = (revision for revision in earlier if _get_visible_settings(folder, change, revision) != present)
+        before = next(different, None)
         fix = f"computeai deployments update {name} MODEL@VERSION"
-        if (
-            before := next((revision for revision in earlier if _essence(folder, change, revision) != now), None)
-        ) is None:
+        if before is None:
             raise InputError(f"{name} has served nothing else", fix=fix)
         if before.registered is not None:  # Triton serves it from the registry.
             resolve_model.model(self._site, before.model, None, False, watcher)
         if not before.command and not Path(before.path).exists():
             raise InputError(f"{before.model} has been removed", fix=fix)
-        change.update(before, change.whole(folder.job_of(before)))
-        return self._after(folder, change)
+        change.update(before, change.complete_job(folder.job_of(before)))
+        return self._report_change(folder, change)
 
     @remote()
     def stop(self, name: str) -> DeploymentStatus:
+        """Cancel a deployment's jobs. Its keys and settings stay, for `start`."""
         folder = self._find(name)
         if self._runs_in_foreground(folder):
             raise InputError(f"{name} runs in a terminal of yours", fix="Ctrl-C there")
@@ -182,7 +195,7 @@ class Deployments:
         python: str | None = None,
         watcher: Watcher | None = None,
     ) -> DeploymentStatus:
-        """One that has ended, with its keys, and with its total time counted afresh."""
+        """Start a deployment that has ended, with its keys, and with its total time counted afresh."""
         folder = self._find_to_change(name)
         deployment = folder.read()
         options = options or Serving()
@@ -197,16 +210,19 @@ class Deployments:
         if change.revision.format in ("repository", "command") and not Path(change.revision.path).exists():
             raise InputError(f"{change.revision.path} has been removed", fix="put it back")
         if now.state == "FAILED":
-            calling = updates.with_mended_loader(self._site, change.revision, calling)
-        revision = updates.following(self._site, deployment, change.revision, None, options, calling, python, watcher)
-        change.start(revision, change.job_with(resources, options))
-        return self._after(folder, change)
+            calling = updates.reread_loader(self._site, change.revision, calling)
+        revision = updates.make_next_revision(
+            self._site, deployment, change.revision, None, options, calling, python, watcher
+        )
+        change.start(revision, change.make_job(resources, options))
+        return self._report_change(folder, change)
 
     @remote(once=True)
     def remove(self, name: str) -> DeploymentStatus:
-        """With its keys and its jobs."""
+        """Delete a deployment that has ended, with its keys and its jobs."""
         folder = self._find_to_change(name)
-        if not (now := status.report_deployment(self._site, folder, fresh=True)).is_over:
+        now = status.report_deployment(self._site, folder, fresh=True)
+        if not now.is_over:
             raise InputError(f"{name} is still {now.state}", fix=f"computeai deployments stop {name}")
         for address in service_jobs.addresses(folder):
             remove.remove(self._site, address, dry_run=False)

@@ -1,10 +1,9 @@
 """Fit an engine's options to the model. An option that the user gives takes the place of ours."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.cluster.site.profile import Tool
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.deployments import model_traits, parsers
 
@@ -33,37 +32,44 @@ _DEFAULTS = (
 )
 
 
-def full_name(option: str) -> str:
+def get_full_name(option: str) -> str:
+    """Return the one spelling by which we know an option that has several."""
     name = option.replace("_", "-")
     return _OTHER_NAMES.get(name, name)
 
 
-def given_in(words: list[str]) -> dict[str, str]:
+def parse_options(words: list[str]) -> dict[str, str]:
     """Return the options among the user's words, and in their --config file, by their full names."""
     found = {}
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word.startswith("-"):
             name, equals, value = word.partition("=")
-            found[full_name(name)] = value if equals else following
-    return _in_file(found["--config"]) | found if "--config" in found else found
+            found[get_full_name(name)] = value if equals else following
+    if "--config" in found:
+        return _read_config_file(found["--config"]) | found
+    return found
 
 
-def _in_file(path: str) -> dict[str, str]:
-    """The engines let the command line override this file, so our options would hide the user's."""
+def _read_config_file(path: str) -> dict[str, str]:
+    """Return the options in an engine's --config file. The command line overrides them, so ours would hide them."""
     import yaml
 
-    # The engine itself tells of a file that it cannot read.
-    with suppress(OSError, yaml.YAMLError):
-        if isinstance(settings := yaml.safe_load(files.read_text(Path(path))), dict):
-            return {full_name(f"--{name}"): str(value) for name, value in settings.items()}
-    return {}
+    try:
+        settings = yaml.safe_load(files.read_text(Path(path)))
+    except (OSError, yaml.YAMLError) as error:  # The engine itself reports a file that it cannot read.
+        log.debug("%s cannot be read: %s", path, type(error).__name__)
+        return {}
+    if not isinstance(settings, dict):
+        return {}
+    return {get_full_name(f"--{name}"): str(value) for name, value in settings.items()}
 
 
-def _without(words: list[str], given: dict[str, str]) -> list[str]:
+def _drop_overridden(words: list[str], given: dict[str, str]) -> list[str]:
+    """Return our words without those of our defaults, and their values, that the user has given too."""
     kept = []
     remaining = iter(words)
     for word in remaining:
-        name = full_name(word)
+        name = get_full_name(word)
         if name not in given or name not in _DEFAULTS:
             kept.append(word)
         elif name != "--enable-auto-tool-choice":
@@ -71,8 +77,8 @@ def _without(words: list[str], given: dict[str, str]) -> list[str]:
     return kept
 
 
-def _vllm_rank(adapter: Path) -> int:
-    rank = model_traits.adapter_rank(adapter)
+def _choose_vllm_rank(adapter: Path) -> int:
+    rank = model_traits.read_adapter_rank(adapter)
     if rank > _VLLM_RANKS[-1]:
         raise InputError(
             f"the adapter has rank {rank}, and vLLM takes at most {_VLLM_RANKS[-1]}",
@@ -81,7 +87,7 @@ def _vllm_rank(adapter: Path) -> int:
     return next(allowed for allowed in _VLLM_RANKS if allowed >= rank)
 
 
-def _text_of_adapter(adapter: Path, engine: str, given: dict[str, str]) -> list[str]:
+def _make_adapter_text_options(adapter: Path, engine: str, given: dict[str, str]) -> list[str]:
     """Return the options by which an adapter is served with the template and stop tokens that it was trained on."""
     wanted = {"--chat-template": adapter / "chat_template.jinja"}
     if (adapter / "tokenizer_config.json").exists():
@@ -96,13 +102,14 @@ def make_engine_arguments(tool: Tool, model: Path, base: Path | None, extra: lis
     words = list(tool.adapter_command if base else tool.command)
     if tool.options_of is None:
         return [*words, *extra]
-    given = given_in(extra)
+    given = parse_options(extra)
     has_own_text = base is not None and (model / "chat_template.jinja").exists()
     if has_own_text:
-        words += _text_of_adapter(model, tool.options_of, given)
+        words += _make_adapter_text_options(model, tool.options_of, given)
     # SGLang finds its parsers and the adapter's rank by itself.
     if tool.options_of == "vllm":
-        words += parsers.for_vllm(model if has_own_text else base or model)
+        with_template = base if base and not has_own_text else model
+        words += parsers.for_vllm(with_template)
         if base and "--max-lora-rank" not in given:
-            words += ["--max-lora-rank", str(_vllm_rank(model))]
-    return [*_without(words, given), *extra]
+            words += ["--max-lora-rank", str(_choose_vllm_rank(model))]
+    return [*_drop_overridden(words, given), *extra]

@@ -23,34 +23,36 @@ from computeai_hpc.storage.deployments.records import Deployment, Revision, Serv
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 
-def _settings(job: ServiceJob) -> Deployment:
+def _get_settings(job: ServiceJob) -> Deployment:
     assert job.settings
     return job.settings
 
 
-def choices(job: ServiceJob) -> object:
-    """Return what a user has chosen for a whole job, all of which takes a new job to change."""
-    settings = _settings(job)
+def get_job_choices(job: ServiceJob) -> object:
+    """Return what a user has chosen for a job as a whole. Changing any of it takes a new job."""
+    settings = _get_settings(job)
     return job.spec, job.replicas, settings.idle_seconds, settings.request_limit, settings.tls
 
 
 class DeploymentChange:
+    """One update or start of a deployment, beginning from the revision and the job that it has now."""
+
     def __init__(self, site: Site, folder: DeploymentFolder, meter: ProgressMeter) -> None:
         self._site = site
         self._folder = folder
         self._meter = meter
-        self.now = service_jobs.current(site, folder, fresh=True)
-        self.revision = folder.revision(self.now.number)
-        self.job = self.whole(self.now.job)
+        self.current = service_jobs.current(site, folder, fresh=True)
+        self.revision = folder.revision(self.current.number)
+        self.job = self.complete_job(self.current.job)
         self.notes: list[str] = []
 
-    def _history(self, job_id: str) -> TaskRecords | None:
+    def _read_history(self, job_id: str) -> TaskRecords | None:
         job = self._site.workspace.job(job_id)
         return next(JobRef(job).histories()) if job.path.exists() else None
 
-    def whole(self, job: ServiceJob) -> ServiceJob:
-        """Return it with its options, which version 1 of the workspace kept only with the job on scratch."""
-        if job.spec is None and (history := self._history(job.id)):
+    def complete_job(self, job: ServiceJob) -> ServiceJob:
+        """Return a job with its spec and settings. Version 1 of the workspace kept the spec only on scratch."""
+        if job.spec is None and (history := self._read_history(job.id)):
             job = replace(job, spec=history.submission.spec, folder=history.job.folder)
         if job.spec is None:
             job = replace(job, spec=JobSpec(gpus=str(job.gpus) if job.gpus else None))
@@ -58,11 +60,12 @@ class DeploymentChange:
             job = replace(job, folder=str(home(self._site.environ)))
         return replace(job, settings=job.settings or replace(self._folder.read(), secret=""))
 
-    def job_with(self, resources: JobSpec, options: Serving) -> ServiceJob:
+    def make_job(self, resources: JobSpec, options: Serving) -> ServiceJob:
+        """Return the present job, changed by the resources and options that the user has given."""
         spec = overlay(self.job.spec or JobSpec(), replace(resources, name=None))
         if resources.gpus and not services.asks_for_gpus(spec):
             spec = replace(spec, mem_per_gpu=resources.mem_per_gpu)
-        settings = _settings(self.job)
+        settings = _get_settings(self.job)
         if options.idle_timeout is not None:
             settings = replace(settings, idle_seconds=services.idle_seconds(options.idle_timeout))
         if options.max_request_size is not None:
@@ -71,9 +74,9 @@ class DeploymentChange:
             settings = privacy.with_tls(self._site, settings, options.tls)
         return replace(self.job, spec=spec, replicas=options.replicas or self.job.replicas, settings=settings)
 
-    def _prepared(self, job: ServiceJob) -> ServiceJob:
-        """Return it with what it needs to start: Triton, and TLS unless the user has opted out."""
-        settings = privacy.with_tls(self._site, _settings(job), None)
+    def _prepare_job(self, job: ServiceJob) -> ServiceJob:
+        """Return a job with what it needs to start: Triton, and TLS unless the user has opted out."""
+        settings = privacy.with_tls(self._site, _get_settings(job), None)
         folders.make_authority(self._folder, settings)
         if settings.engine:
             settings = replace(settings, engine=triton_setup.prepare(self._site, settings.engine, self._meter))
@@ -81,16 +84,17 @@ class DeploymentChange:
 
     def _can_keep_job(self, revision: Revision, job: ServiceJob) -> bool:
         on_host_network = bool(privacy.why_on_host_network(self._site, self._folder, revision.command))
-        return choices(job) == choices(self.job) and on_host_network == self.job.on_host_network
+        return get_job_choices(job) == get_job_choices(self.job) and on_host_network == self.job.on_host_network
 
-    def _in_same_job(self, revision: Revision) -> Revision:
-        history = self._history(self.job.id)
+    def _fit_to_present_job(self, revision: Revision) -> Revision:
+        history = self._read_history(self.job.id)
         asked = history.plan.allocation if history else None
-        there = self._site.on(history.plan.cluster) if history else self._site
-        fitted = commands.fitted(there, revision, self.job.gpus, self._meter, asked)
+        job_site = self._site.on(history.plan.cluster) if history else self._site
+        fitted = commands.fit_to_gpus(job_site, revision, self.job.gpus, self._meter, asked)
         return replace(fitted, job=self.job)
 
-    def _add(self, revision: Revision) -> int:
+    def _add_revision(self, revision: Revision) -> int:
+        """Store a revision under the next number, and return that number."""
         while True:
             number = self._folder.revision_numbers()[0] + 1
             with suppress(FileExistsError):  # Another update took the number.
@@ -98,57 +102,58 @@ class DeploymentChange:
                 return number
 
     def update(self, revision: Revision, job: ServiceJob) -> None:
-        """Have this served from now on. A deployment that has ended stays so, until `start`."""
-        settings = _settings(self.job)
+        """Have this revision served from now on. A deployment that has ended stays ended, until `start`."""
+        settings = _get_settings(self.job)
         is_kept = self._can_keep_job(revision, job)
         if settings.in_foreground:
             if not is_kept:
                 raise InputError(f"{settings.name} has no job", fix="those options on routes serve --foreground")
-            self._add(revision)
+            self._add_revision(revision)
         elif is_kept:
             if settings.engine:
                 triton_setup.prepare(self._site, settings.engine, self._meter)
-            self._add(self._in_same_job(revision))
+            self._add_revision(self._fit_to_present_job(revision))
         else:
-            self._in_new_job(revision, job, submits=not self.now.is_over)
+            self._move_to_new_job(revision, job, submits=not self.current.is_over)
 
     def start(self, revision: Revision, job: ServiceJob) -> None:
         """Submit what has ended: all of it, or those replicas that have failed."""
-        if self.job.id not in self.now.statuses or not self._can_keep_job(revision, job):
-            self._in_new_job(revision, job, submits=True)
+        if self.job.id not in self.current.statuses or not self._can_keep_job(revision, job):
+            self._move_to_new_job(revision, job, submits=True)
             return
-        revision = replace(self._in_same_job(revision), job=self._prepared(self.job))
-        self._wake()
-        is_newest = self.now.is_usable and self.now.number == self._folder.revision_numbers()[0]
+        revision = replace(self._fit_to_present_job(revision), job=self._prepare_job(self.job))
+        self._clear_idle_state()
+        is_newest = self.current.is_usable and self.current.number == self._folder.revision_numbers()[0]
         if revision != self.revision or not is_newest:
-            self._add(revision)  # Even one that has failed may load now, if its environment has been mended.
+            self._add_revision(revision)  # Even one that has failed may load now, if its environment has been mended.
         address = JobRef(self._site.workspace.job(self.job.id))
-        service = service_jobs.service(self._folder, self.job.id)
+        service = service_jobs.make_service(self._folder, self.job.id)
         resume.resume(self._site, address, JobSpec(), False, False, False, service)
 
-    def _wake(self) -> None:
+    def _clear_idle_state(self) -> None:
         self._folder.verdicts.mkdir(parents=True, exist_ok=True)
         self._folder.idle.unlink(missing_ok=True)
         self._folder.restarted.touch()
 
-    def _in_new_job(self, revision: Revision, job: ServiceJob, submits: bool) -> None:
+    def _move_to_new_job(self, revision: Revision, job: ServiceJob, submits: bool) -> None:
+        """Store a revision that belongs to a new job, and with `submits` also submit that job."""
         site = self._site
         folder = self._folder
-        earlier = next(filter(None, map(self._history, self.now.statuses)), None)
-        job = replace(job, id=naming.new_id(), takes_over=not self.now.is_over)
-        settings = _settings(job)
+        earlier = next(filter(None, map(self._read_history, self.current.statuses)), None)
+        job = replace(job, id=naming.new_id(), takes_over=not self.current.is_over)
+        settings = _get_settings(job)
         planned = PlannedJob(site, folder, settings.name, revision, job, earlier.job.environ if earlier else None)
-        asked = planned.tried.plan.allocation
-        self.notes = [*planned.notes, *planned.tried.plan.notes]
+        asked = planned.preview.plan.allocation
+        self.notes = [*planned.notes, *planned.preview.plan.notes]
         site.create_workspace()
-        there = site.on(planned.tried.plan.cluster)
-        revision = commands.fitted(there, revision, planned.job.gpus, self._meter, asked)
-        shared = team.folder_for(site, asked.account, folder.id)
+        job_site = site.on(planned.preview.plan.cluster)
+        revision = commands.fit_to_gpus(job_site, revision, planned.job.gpus, self._meter, asked)
+        shared = team.prepare_project_folder(site, asked.account, folder.id)
         job = replace(planned.job, settings=replace(settings, project=asked.account, project_folder=shared))
-        number = self._add(replace(revision, job=self._prepared(job)))
+        number = self._add_revision(replace(revision, job=self._prepare_job(job)))
         if not submits:
             return
-        self._wake()
+        self._clear_idle_state()
         try:
             planned.submit()
         except NoAnswer:  # The job may exist.
@@ -161,8 +166,12 @@ class DeploymentChange:
     def _cancel_idle_jobs(self) -> None:
         """Cancel the earlier jobs that serve nobody. The others end by themselves, once the new one serves."""
         serving = {server.job or self._folder.id for server in self._folder.read_servers() if server.is_ready}
-        for job_id, status in self.now.statuses.items():
+        for job_id, status in self.current.statuses.items():
             if not status.is_over and job_id not in serving:
                 control.cancel(self._site, JobRef(self._site.workspace.job(job_id)))
-                for number in (number for number, job in self._folder.revision_jobs().items() if job.id == job_id):
-                    self._folder.record_verdict(number, "a later update took its place before it had served")
+                self._reject_revisions(job_id)
+
+    def _reject_revisions(self, job_id: str) -> None:
+        for number, job in self._folder.revision_jobs().items():
+            if job.id == job_id:
+                self._folder.record_verdict(number, "a later update took its place before it had served")

@@ -27,90 +27,115 @@ from computeai_hpc.storage.versions import purge
 from computeai_hpc.storage.versions.records import Version
 
 
-def _engine_for(site: Site, version: Version, kind: str, named: str | None, has_gpu: bool) -> tuple[str, Tool]:
+def _choose_engine(
+    site: Site, version: Version, model_format: str, named: str | None, has_gpu: bool
+) -> tuple[str, Tool]:
     engines = {name: tool for name, tool in tools.known(site).items() if tool.command}
     usual = "vllm" if has_gpu else "transformers"
-    if kind == "gguf":
+    if model_format == "gguf":
         usual = "llama.cpp"
-    if (name := (named or usual).lower()) not in engines:
+    name = (named or usual).lower()
+    if name not in engines:
         fix = f"--engine {nearest(name, engines) or usual}"
         raise InputError(f'there is no engine "{name}"', f"There are: triton, {', '.join(engines)}.", fix)
-    if kind not in (tool := engines[name]).formats:
-        raise InputError(
-            f"{name} serves {' and '.join(tool.formats)} models, and {version} is {kind}", fix=f"--engine {usual}"
-        )
+    tool = engines[name]
+    if model_format not in tool.formats:
+        title = f"{name} serves {' and '.join(tool.formats)} models, and {version} is {model_format}"
+        raise InputError(title, fix=f"--engine {usual}")
     return name, tool
 
 
-def _gpu_check(tool: Tool) -> list[str]:
+def _make_gpu_check(tool: Tool) -> list[str]:
     script = (PACKAGE / "registry/tools/scripts/check_torch.py").read_text("utf-8")
     return [word.replace("{check_torch}", script) for word in tool.gpu_check]
 
 
-def for_model(
-    site: Site, version: Version, kind: str, options: Serving, has_gpu: bool, like: Command | None
+def make_engine_command(
+    site: Site, version: Version, model_format: str, options: Serving, has_gpu: bool, like: Command | None
 ) -> tuple[Command, str]:
-    """And the base model, if it is an adapter. `like` is what serves now."""
-    name, tool = _engine_for(site, version, kind, options.engine or (like.engine if like else None), has_gpu)
+    """Return the command that serves a language model, and the name of its base model if it is an adapter.
+
+    `like` is the command that serves now, whose choices hold unless the options change them.
+    """
+    like = like or Command(words=[])
+    name, tool = _choose_engine(site, version, model_format, options.engine or like.engine, has_gpu)
+    extra = options.arguments
+    if not extra and like.engine == name:
+        extra = like.extra
+    stores = StoreResolver(site, "models")
     base = resolve_model.under_adapter(site, version)
-    if base and not tool.adapter_command:
-        raise InputError(
-            f"{version} is an adapter, which {name} cannot serve", fix=f"computeai finetune {version} --merge"
-        )
-    extra = options.arguments or (like.extra if like and like.engine == name else [])
-    shelves = StoreResolver(site, "models")
-    path = shelves.of(version.project).path(version)
-    base_path = shelves.of(base.project).path(base) if base else None
+    base_path = None
+    model_name = tool.model_name
+    if base:
+        if not tool.adapter_command:
+            title = f"{version} is an adapter, which {name} cannot serve"
+            raise InputError(title, fix=f"computeai finetune {version} --merge")
+        base_path = stores.of(base.project).path(base)
+        model_name = tool.adapter_name or tool.model_name
     command = Command(
-        words=arguments.make_engine_arguments(tool, path, base_path, extra),
+        words=arguments.make_engine_arguments(tool, stores.of(version.project).path(version), base_path, extra),
         health=tool.health,
         variables=caches.variables(site) | tool.variables,
         engine=name,
         extra=extra,
-        model_name=(base and tool.adapter_name) or tool.model_name,
+        model_name=model_name,
         base=str(base_path or ""),
-        host_network=options.host_network or bool(like and like.host_network),
-        gpu_check=_gpu_check(tool),
+        host_network=options.host_network or like.host_network,
+        gpu_check=_make_gpu_check(tool),
         fills_gpus=tool.fills_gpus,
     )
     return command, str(base or "")
 
 
-def placed(site: Site, revision: Revision, given: JobSpec, folder: Path, meter: ProgressMeter | None) -> Revision:
-    """Put the command in the engine's own environment, unless the user names one.
+def _find_environment(site: Site, command: Command, given: JobSpec, folder: Path) -> tuple[str | None, str | None]:
+    """Return the folder with the command's programs, and its image. Either may be None."""
+    if given.image:
+        return None, given.image
+    if given.python:
+        return os.path.dirname(program.python_of(given, folder, site.environ)) or None, None
+    if not command.engine or given.conda or given.module or given.setup:
+        return None, None
+    install = tools.provided(site, command.engine) or tools.unfitted(site, command.engine)
+    return install.programs, install.image
 
-    Without a meter, no image is pulled. An engine that is ours to set up is left for `fitted`, which knows the GPUs.
+
+def choose_environment(
+    site: Site, revision: Revision, given: JobSpec, folder: Path, meter: ProgressMeter | None
+) -> Revision:
+    """Return the revision with its command in the engine's own environment, unless the user names another.
+
+    Without a meter, no image is pulled. An engine that is ours to set up is left to `fit_to_gpus`.
     """
-    if (command := revision.command) is None:
+    command = revision.command
+    if command is None:
         return revision
-    image = given.image
-    programs = None
-    if given.python and not image:
-        programs = os.path.dirname(program.python_of(given, folder, site.environ)) or None
-    elif command.engine and not (image or given.conda or given.module or given.setup):
-        programs, image, _ = tools.provided(site, command.engine) or tools.unfitted(site, command.engine)
-    mounts = [path for path in (str(site.workspace.root), revision.path, command.base, command.folder) if path]
-    mounts += site.profile.container_mounts
-    container = Images(site).for_job(image, folder, given.registry_auth, mounts, not meter)[0] if image else None
+    programs, image = _find_environment(site, command, given, folder)
+    container = None
+    if image:
+        needed = (str(site.workspace.root), revision.path, command.base, command.folder)
+        mounts = [*filter(None, needed), *site.profile.container_mounts]
+        container = Images(site).for_job(image, folder, given.registry_auth, mounts, not meter)[0]
     variables = {name: value for name, value in command.variables.items() if name not in (given.env or {})}
     return replace(revision, command=replace(command, programs=programs, container=container, variables=variables))
 
 
-def fitted(
+def fit_to_gpus(
     site: Site, revision: Revision, gpus: int, meter: ProgressMeter | None, asked: Resources | None = None
 ) -> Revision:
-    """Make a revision that is `placed` ready to start on that many GPUs. `asked` tells their type.
+    """Return a revision that has its environment, made ready to start on so many GPUs. `asked` tells their type.
 
-    It raises InputError for GPUs that cannot work, before it sets up the engine. It fetches whatever a purge has
-    taken. Without a meter, nothing is fetched or written.
+    GPUs that cannot work are refused before the engine is set up. Whatever a purge has taken is fetched again.
+    Without a meter, nothing is fetched or written.
     """
-    if (command := revision.command) is None or (tool := tools.known(site).get(command.engine)) is None:
+    command = revision.command
+    tool = tools.known(site).get(command.engine) if command else None
+    if command is None or tool is None:
         return revision
     _make_model_whole(site, revision, meter)
     command = replace(
         command,
-        words=parallel.words_for(tool, command, revision, gpus),
-        gpu_check=_gpu_check(tool),
+        words=parallel.spread_over_gpus(tool, command, revision, gpus),
+        gpu_check=_make_gpu_check(tool),
         fills_gpus=tool.fills_gpus,
     )
     if command.programs and environments.is_ours(site.workspace, command.programs):
@@ -127,12 +152,12 @@ def fitted(
 
 
 def _make_model_whole(site: Site, revision: Revision, meter: ProgressMeter | None) -> None:
-    shelves = StoreResolver(site, "models")
+    stores = StoreResolver(site, "models")
     for reference in filter(None, (revision.model, revision.base)):
-        version = shelves.find(reference)
+        version = stores.find(reference)
         if meter:
             refetch.if_purged(site, version, meter)
-        purge.refuse_if_purged(shelves.of(version.project), version)
+        purge.refuse_if_purged(stores.of(version.project), version)
 
 
 def _refuse_without_gpus(site: Site, name: str, tool: Tool, gpus: int) -> None:
@@ -142,14 +167,14 @@ def _refuse_without_gpus(site: Site, name: str, tool: Tool, gpus: int) -> None:
         raise InputError(f"{name} needs a GPU, and none was asked for", fix="--gpus 1, or --engine transformers")
 
 
-def for_service(site: Site, words: list[str], options: Serving, given: JobSpec, folder: Path) -> Revision:
+def make_service_revision(site: Site, words: list[str], options: Serving, given: JobSpec, folder: Path) -> Revision:
+    """Return the revision that runs a user's own command as an HTTP service."""
     health = (options.health or "").strip()
     if not re.fullmatch(r"/[!-~]*", health):
         raise InputError(f'--health "{health}" is not a path', fix="--health /health")
     if not words:
         raise InputError("there is no command to serve", fix=f"--health {health} -- python app.py --port {{port}}")
-    resolved = program.resolve(
-        replace(given, command=words, launcher="none"), folder, folder, site.environ, frozen=False
-    )[0]
+    spec = replace(given, command=words, launcher="none")
+    resolved = program.resolve(spec, folder, folder, site.environ, frozen=False)[0]
     command = Command(words=resolved.argv, health=health, folder=str(folder), host_network=bool(options.host_network))
     return Revision(model=shlex.join(words)[:60], path=str(folder), format="command", command=command)

@@ -10,7 +10,7 @@ from computeai_hpc.storage.deployments.folder import DeploymentFolder
 
 
 def explained(site: Site, address: JobRef, explanation: Explanation) -> Explanation:
-    """Lead with the reason that the server gave, in place of its exit status and the end of Triton's log."""
+    """Return the explanation led by the reason that the server gave, in place of its exit status and its log."""
     folder = DeploymentFolder.from_job(site.workspace, next(address.histories()))
     if folder is None or not folder.spec.exists():
         return explanation
@@ -21,10 +21,11 @@ def explained(site: Site, address: JobRef, explanation: Explanation) -> Explanat
     if not is_newest or "FAILED" not in (now.state, explanation.state):  # An update has failed, and not this job.
         return replace(explanation, warnings=[*now.warnings[:1], *explanation.warnings])
     cause, _, rest = now.problem.partition("\n")
-    log = f"{explanation.name}/0" if explanation.tasks else explanation.name
+    job = f"{explanation.name}/0" if explanation.tasks else explanation.name
+    command = "start" if now.is_over else "update"
     return replace(
         explanation,
         summary=cause,
-        findings=[Finding(f"All that it printed: computeai logs {log}", rest)],
-        next=f"put that right, then computeai deployments {'start' if now.is_over else 'update'} {now.name}",
+        findings=[Finding(f"All that it printed: computeai logs {job}", rest)],
+        next=f"put that right, then computeai deployments {command} {now.name}",
     )

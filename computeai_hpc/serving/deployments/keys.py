@@ -1,7 +1,6 @@
 """API keys."""
 
 import base64
-import re
 import secrets
 import time
 from itertools import count
@@ -14,15 +13,19 @@ from computeai_hpc.common import files
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.units import parse_duration
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.serving.deployments import folders, spending
+from computeai_hpc.serving.deployments import folders, limits, spending
 from computeai_hpc.serving.gateway.admission import hash_key
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
-from computeai_hpc.storage.deployments.records import Allowance, Key
+from computeai_hpc.storage.deployments.records import Key, Use
 
-_PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PREFIX = "cai_"
+_SHOWN_LETTERS = 10
 
 
 class KeyStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """A key as it may be shown, which is without the key itself."""
+
     deployment: str
     name: str
     holder: str
@@ -39,46 +42,31 @@ class KeyStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class NewKey(KeyStatus, frozen=True, kw_only=True):
+    """A key that has just been made. Only its hash is stored, so it cannot be shown again."""
+
     key: str
 
 
-def _rate(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"([1-9][0-9]{0,8})\s*/\s*(s|sec|second|m|min|minute|h|hour|d|day)", text.strip().lower())
-    if found is None:
-        raise InputError(
-            f'--rate "{text}" is not a rate',
-            "It is a number of requests in a second, minute, hour or day.",
-            "--rate 100/min",
-        )
-    return int(found[1]), _PERIODS[found[2][0]]
+def _choose_name(given: str | None, taken: set[str]) -> str:
+    if given is not None:
+        return given.strip()
+    return next(f"key-{number}" for number in count(1) if f"key-{number}" not in taken)
 
 
-def _allowance(text: str | None, option: str) -> Allowance | None:
-    if text is None:
+def _parse_expiry(text: str | None) -> float | None:
+    if text is None or text == "never":
         return None
-    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)\s*([km]?)(?:\s*/\s*(\w+))?", text.strip().lower())
-    periods = {
-        "": "",
-        "s": "s",
-        "sec": "s",
-        "second": "s",
-        "m": "min",
-        "min": "min",
-        "minute": "min",
-        "h": "h",
-        "hour": "h",
-        "d": "day",
-        "day": "day",
-        "month": "month",
-    }
-    if found is None or (found[3] or "") not in periods:
-        detail = "It is an amount in all, or in a minute, hour, day or month, with no separator of thousands."
-        raise InputError(
-            f'{option} "{text}" is not a limit', detail, f"{option} {'2M/day' if option == '--tokens' else '20/month'}"
-        )
-    return msgspec.convert(
-        {"amount": float(found[1]) * {"k": 1e3, "m": 1e6}.get(found[2], 1), "per": periods[found[3] or ""]}, Allowance
-    )
+    return time.time() + parse_duration(text, "--expires")
+
+
+def _parse_rate(text: str | None) -> tuple[int | None, int]:
+    if text is None or text == "any":
+        return None, 1
+    return limits.parse_rate(text)
+
+
+def _make_secret() -> str:
+    return _PREFIX + base64.b32encode(secrets.token_bytes(32)).decode().rstrip("=").lower()
 
 
 def _check_labels(name: str, holder: str) -> None:
@@ -90,33 +78,37 @@ def _check_labels(name: str, holder: str) -> None:
         raise InputError(f"{holder!r} cannot be a key's holder", "That is a line of up to 64 characters.")
 
 
-def _report(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> list[KeyStatus]:
+def _report_key(deployment: str, key: Key, uses: list[Use]) -> KeyStatus:
+    return KeyStatus(
+        deployment=deployment,
+        name=key.name,
+        holder=key.holder,
+        project=key.project,
+        start=key.start,
+        created=key.time,
+        expires=key.expires,
+        expired=key.expires is not None and key.expires <= time.time(),
+        rate=limits.format_rate(key.requests, key.per_seconds) if key.requests else None,
+        tokens=str(key.tokens) if key.tokens else None,
+        spend=str(key.spend) if key.spend else None,
+        requests=sum(use.requests for use in uses),
+        last_used=max((use.last for use in uses), default=None),
+    )
+
+
+def _report_keys(deployment: str, folder: DeploymentFolder, keys: dict[str, Key]) -> list[KeyStatus]:
+    """Return the status of these keys, oldest first, with their use on all of the deployment's servers."""
     tallies = [server.tally for server in folder.read_servers(recent=False)]
-    units = {n: u for u, n in _PERIODS.items()}
-    found = []
+    statuses = []
     for digest, key in sorted(keys.items(), key=lambda item: item[1].time):
         uses = [tally.keys[digest] for tally in tallies if digest in tally.keys]
-        found.append(
-            KeyStatus(
-                deployment=deployment,
-                name=key.name,
-                holder=key.holder,
-                project=key.project,
-                start=key.start,
-                created=key.time,
-                expires=key.expires,
-                expired=key.expires is not None and key.expires <= time.time(),
-                rate=f"{key.requests}/{units[key.per_seconds]}" if key.requests else None,
-                tokens=str(key.tokens) if key.tokens else None,
-                spend=str(key.spend) if key.spend else None,
-                requests=sum(use.requests for use in uses),
-                last_used=max((use.last for use in uses), default=None),
-            )
-        )
-    return found
+        statuses.append(_report_key(deployment, key, uses))
+    return statuses
 
 
 class Keys:
+    """Makes, lists and revokes the keys of the user's deployments."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
@@ -133,54 +125,58 @@ class Keys:
         tokens: str | None = None,
         spend: str | None = None,
     ) -> NewKey:
+        """Make a key for a deployment. The limits are given as a user types them."""
         folder = folders.find(self._site.workspace, deployment)
         taken = {key.name for key in folder.read_keys().values()}
         holder = (holder or name or self._site.user).strip()
-        name = next(f"key-{n}" for n in count(1) if f"key-{n}" not in taken) if name is None else name.strip()
+        name = _choose_name(name, taken)
         _check_labels(name, holder)
         project = projects.checked_name(project) if project else folder.settings().project
         if name in taken:
-            raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that one")
-        if (tokens or spend) and folder.read().kind not in ("language", "router"):
+            raise InputError(f'{deployment} has a key "{name}"', fix="another --name, or revoke that key")
+        if (tokens or spend) and not get_kind(folder.read().kind).counts_tokens:
             raise InputError(f"{deployment} counts no tokens", fix="--rate")
-        requests, period = (None, 1) if rate is None or rate == "any" else _rate(rate)
-        ends = None if expires is None or expires == "never" else time.time() + parse_duration(expires, "--expires")
-        secret = "cai_" + base64.b32encode(secrets.token_bytes(32)).decode().rstrip("=").lower()
+        requests, per_seconds = _parse_rate(rate)
+        secret = _make_secret()
         key = Key(
             name=name,
-            start=secret[:10],
+            start=secret[:_SHOWN_LETTERS],
             time=time.time(),
-            expires=ends,
+            expires=_parse_expiry(expires),
             requests=requests,
-            per_seconds=period,
+            per_seconds=per_seconds,
             holder=holder,
             project=project,
-            tokens=_allowance(tokens, "--tokens"),
-            spend=_allowance(spend, "--spend"),
+            tokens=limits.parse_allowance(tokens, "--tokens"),
+            spend=limits.parse_allowance(spend, "--spend"),
         )
         if key.spend:
             spending.require_prices(folder)
-        files.create(folder.keys / f"{(digest := hash_key(secret.encode()))}.json", key)
-        return NewKey(**msgspec.structs.asdict(_report(deployment, folder, {digest: key})[0]), key=secret)
+        files.create(folder.keys / f"{hash_key(secret.encode())}.json", key)
+        return NewKey(**msgspec.structs.asdict(_report_key(deployment, key, uses=[])), key=secret)
 
     @remote()
     def all(self, deployment: str | None = None) -> list[KeyStatus]:
+        """Return the keys of one deployment, or of all."""
         workspace = self._site.workspace
-        chosen = {
-            name: folders.find(workspace, name) for name in ([deployment] if deployment else folders.names(workspace))
-        }
-        return [key for name, folder in chosen.items() for key in _report(name, folder, folder.read_keys())]
+        names = [deployment] if deployment else folders.names(workspace)
+        statuses = []
+        for name in names:
+            folder = folders.find(workspace, name)
+            statuses += _report_keys(name, folder, folder.read_keys())
+        return statuses
 
     @remote(once=True)
     def revoke(self, deployment: str, name: str) -> list[KeyStatus]:
-        """By its name, or by its start."""
+        """Revoke a key, given its name or its first letters, and return what was revoked."""
         folder = folders.find(self._site.workspace, deployment)
         keys = folder.read_keys()
-        if not (doomed := {d: key for d, key in keys.items() if name == key.name or name.startswith(key.start)}):
+        matching = {digest: key for digest, key in keys.items() if name == key.name or name.startswith(key.start)}
+        if not matching:
             meant = nearest(name, (key.name for key in keys.values()))
-            shown = name[:10] if name.startswith("cai_") else name
+            shown = name[:_SHOWN_LETTERS] if name.startswith(_PREFIX) else name  # The user may have typed a whole key.
             raise InputError(f'{deployment} has no key "{shown}"', fix=meant or f"computeai keys list {deployment}")
-        report = _report(deployment, folder, doomed)
-        for digest in doomed:
+        statuses = _report_keys(deployment, folder, matching)
+        for digest in matching:
             (folder.keys / f"{digest}.json").unlink(missing_ok=True)
-        return report
+        return statuses

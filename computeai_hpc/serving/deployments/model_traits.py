@@ -1,9 +1,10 @@
 """Read what an engine's options depend on from a Hugging Face folder."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from computeai_hpc.common import log
 
 
 class Heads(NamedTuple):
@@ -11,16 +12,19 @@ class Heads(NamedTuple):
     key_value: int
 
 
-def settings(path: Path) -> dict[str, Any]:
-    """Return a JSON file's object, or an empty one. The engine tells better than we could what is wrong with it."""
-    with suppress(OSError, ValueError):
-        if isinstance(found := json.loads(path.read_bytes()), dict):
-            return found
-    return {}
+def read_settings(path: Path) -> dict[str, Any]:
+    """Return a JSON file's object, or an empty one. The engine explains better than we could what is wrong with it."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        log.debug("%s is not used: %r", path, error)
+        return {}
+    return settings if isinstance(settings, dict) else {}
 
 
-def heads(model: Path) -> Heads | None:
-    config = settings(model / "config.json")
+def read_heads(model: Path) -> Heads | None:
+    """Return the model's numbers of attention heads, or None if its configuration does not give them."""
+    config = read_settings(model / "config.json")
     # A model that also takes images keeps its language model's settings apart.
     config = config.get("text_config") or config.get("llm_config") or config
     attention = config.get("num_attention_heads") or config.get("n_head")
@@ -30,27 +34,31 @@ def heads(model: Path) -> Heads | None:
     return Heads(attention, key_value if key_value and isinstance(key_value, int) else attention)
 
 
-def adapter_rank(adapter: Path) -> int:
+def read_adapter_rank(adapter: Path) -> int:
     """Return the largest rank, since single layers may have their own."""
-    config = settings(adapter / "adapter_config.json")
+    config = read_settings(adapter / "adapter_config.json")
     ranks = [config.get("r"), *(config.get("rank_pattern") or {}).values()]
     return max((rank for rank in ranks if isinstance(rank, int)), default=0)
 
 
-def added_tokens(model: Path) -> set[str]:
-    listed = settings(model / "tokenizer.json").get("added_tokens", [])
-    numbered = settings(model / "tokenizer_config.json").get("added_tokens_decoder", {})
+def read_added_tokens(model: Path) -> set[str]:
+    """Return the tokens that have been added to the tokenizer's vocabulary."""
+    listed = read_settings(model / "tokenizer.json").get("added_tokens", [])
+    numbered = read_settings(model / "tokenizer_config.json").get("added_tokens_decoder", {})
     return {token.get("content", "") for token in (*listed, *numbered.values())}
 
 
-def chat_template(model: Path) -> str:
-    with suppress(OSError):
+def read_chat_template(model: Path) -> str:
+    """Return the template that the model uses for a chat with tools, or "" if it has none."""
+    try:
         return (model / "chat_template.jinja").read_text("utf-8", "replace")
+    except OSError as error:
+        log.debug("the chat template has no file of its own: %r", error)
     for name in ("tokenizer_config.json", "chat_template.json"):
-        found = settings(model / name).get("chat_template")
-        if isinstance(found, list):  # It has one template for plain chat, and others such as one for tools.
-            by_name = {one.get("name"): one.get("template") for one in found}
-            found = by_name.get("tool_use") or by_name.get("default")
-        if isinstance(found, str):
-            return found
+        template = read_settings(model / name).get("chat_template")
+        if isinstance(template, list):  # There is one template for plain chat, and others such as one for tools.
+            by_name = {entry.get("name"): entry.get("template") for entry in template}
+            template = by_name.get("tool_use") or by_name.get("default")
+        if isinstance(template, str):
+            return template
     return ""

@@ -11,12 +11,14 @@ from computeai_hpc.storage.deployments.records import Batching
 from computeai_hpc.storage.versions.records import Repricing
 
 LARGEST_EXAMPLE = 2**23
-_MOST = {"replicas": 64, "max_batch_size": 65_536, "instances": 64}
+_RANGES = {"replicas": (1, 64), "max_batch_size": (0, 65_536), "instances": (1, 64)}
+_MICROSECONDS_IN = {"s": 10**6, "ms": 10**3, "us": 1, "µs": 1}
+_LONGEST_DELAY = 10 * _MICROSECONDS_IN["s"]
 _LARGEST_REQUEST = 2**30  # gRPC carries no more than 2 GB
 
 
 class Serving(msgspec.Struct, frozen=True, kw_only=True):
-    """As typed. None is "not said"."""
+    """The options as the user typed them. None means that an option was not given."""
 
     replicas: int | None = None
     max_batch_size: int | None = None
@@ -32,42 +34,44 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
     host_network: bool = False
     price: Repricing = Repricing()
 
-    def of_the_model(self) -> "Serving":
-        """Return it without the options that are about its job and its gateway."""
+    def without_job_options(self) -> "Serving":
+        """Return only the options that are about the model, and not about its job or its gateway."""
         return msgspec.structs.replace(self, replicas=None, idle_timeout=None, max_request_size=None, tls=None)
 
     def check(self) -> None:
+        """Raise InputError if a price, the example or a count is out of range."""
         self.price.over()
         if self.example and len(self.example[1]) > LARGEST_EXAMPLE:
             raise InputError("--example is over 8 MB", fix="a file with one example")
-        for name, most in _MOST.items():
-            least = int(name != "max_batch_size")
+        for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not least <= value <= most:
                 raise InputError(f"{flag(name)} {value} is out of range", f"It must be from {least} to {most:,}.")
 
     def batching(self, before: Batching) -> Batching:
+        """Return the earlier batching, changed by whichever of its options are given."""
         self.check()
-        delay = before.queue_delay_microseconds if self.queue_delay is None else _microseconds(self.queue_delay)
+        delay = before.queue_delay_microseconds if self.queue_delay is None else _parse_microseconds(self.queue_delay)
         size = before.max_batch_size if self.max_batch_size is None else self.max_batch_size
         return Batching(
             max_batch_size=size, queue_delay_microseconds=delay, instances=self.instances or before.instances
         )
 
     def request_limit(self) -> int:
+        """Return the size of the largest request, in bytes."""
         size = parse_size("64M" if self.max_request_size is None else self.max_request_size, "--max-request-size")
         if not 2**10 <= size <= _LARGEST_REQUEST:
             raise InputError(f"--max-request-size {self.max_request_size} is out of range", "It must be from 1K to 1G.")
         return size
 
 
-def _microseconds(text: str) -> int:
-    found = re.fullmatch(r"0|(\d{1,8}(?:\.\d{1,6})?)\s*([uµm]?)s", text.strip().lower())
-    delay = found and round(float(found[1] or 0) * {"": 10**6, "m": 10**3}.get(found[2], 1))
-    if delay is None or delay > 10**7:
-        raise InputError(
-            f'--queue-delay "{text}" cannot be used',
-            "It has a unit, us, ms or s, and is at most 10s.",
-            "--queue-delay 2ms",
-        )
-    return delay
+def _parse_microseconds(text: str) -> int:
+    typed = text.strip().lower()
+    if typed == "0":
+        return 0
+    if found := re.fullmatch(r"(\d{1,8}(?:\.\d{1,6})?)\s*([uµm]?s)", typed):
+        delay = round(float(found[1]) * _MICROSECONDS_IN[found[2]])
+        if delay <= _LONGEST_DELAY:
+            return delay
+    detail = "A delay needs a unit (us, ms or s), and is at most 10s."
+    raise InputError(f'--queue-delay "{text}" cannot be used', detail, "--queue-delay 2ms")

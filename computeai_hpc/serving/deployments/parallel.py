@@ -10,16 +10,17 @@ from computeai_hpc.serving.deployments.model_traits import Heads
 from computeai_hpc.storage.deployments.records import Command, Revision
 
 _TENSOR = "--tensor-parallel-size"
-_OTHER_WAYS = ("--pipeline-parallel-size", "--data-parallel-size")
+_PIPELINE = "--pipeline-parallel-size"
+_DATA = "--data-parallel-size"
 _MOST_ON_A_NODE = 16
 
 
 def _divides(heads: Heads, shares: int) -> bool:
-    """Heads for keys and values are copied where there are fewer of them than GPUs."""
+    """Return whether the heads can be split into so many shares. Heads for keys and values may be copied instead."""
     return heads.attention % shares == 0 and (heads.key_value % shares == 0 or shares % heads.key_value == 0)
 
 
-def _number(given: dict[str, str], option: str) -> int:
+def _read_count(given: dict[str, str], option: str) -> int:
     text = given.get(option, "1")
     if not text.isdecimal() or not int(text):
         raise InputError(f'{option} "{text}" is not a count', fix=f"{option} 2")
@@ -27,7 +28,7 @@ def _number(given: dict[str, str], option: str) -> int:
 
 
 def _check_heads(revision: Revision, model: Path, shares: int, groups: int, option: str) -> None:
-    heads = model_traits.heads(model)
+    heads = model_traits.read_heads(model)
     if heads is None or _divides(heads, shares):
         return
     working = [count * groups for count in range(1, _MOST_ON_A_NODE + 1) if _divides(heads, count)]
@@ -39,16 +40,16 @@ def _check_heads(revision: Revision, model: Path, shares: int, groups: int, opti
     )
 
 
-def words_for(tool: Tool, command: Command, revision: Revision, gpus: int) -> list[str]:
-    """Return the command's words for that many GPUs. Those that the user has not spread otherwise split the tensors."""
-    given = arguments.given_in(command.extra)
+def spread_over_gpus(tool: Tool, command: Command, revision: Revision, gpus: int) -> list[str]:
+    """Return the command's words for so many GPUs. Tensors are split over the GPUs that the user leaves free."""
+    given = arguments.parse_options(command.extra)
     # With this option, SGLang divides the heads by rules of its own.
     if tool.options_of is None or not gpus or "--enable-dp-attention" in given:
         return command.words
     model = Path(command.base or revision.path)
-    groups = _number(given, _OTHER_WAYS[0]) * _number(given, _OTHER_WAYS[1])
+    groups = _read_count(given, _PIPELINE) * _read_count(given, _DATA)
     if _TENSOR in given:
-        shares = _number(given, _TENSOR)
+        shares = _read_count(given, _TENSOR)
         _check_heads(revision, model, shares, 1, _TENSOR)
         if shares * groups > gpus:
             detail = f"The deployment has {gpus}, and a model is served on one node."
@@ -58,8 +59,12 @@ def words_for(tool: Tool, command: Command, revision: Revision, gpus: int) -> li
         title = f"the words after -- make {groups} groups, which cannot share {plural(gpus, 'GPU')}"
         raise InputError(title, fix=f"--gpus {groups}, or a multiple of it")
     _check_heads(revision, model, gpus // groups, groups, "--gpus")
-    words = list(command.words)
+    return _set_tensor_size(command.words, "{gpus}" if groups == 1 else str(gpus // groups))
+
+
+def _set_tensor_size(words: list[str], size: str) -> list[str]:
+    changed = list(words)
     for index, word in enumerate(words[:-1]):
-        if arguments.full_name(word) == _TENSOR:
-            words[index + 1] = "{gpus}" if groups == 1 else str(gpus // groups)
-    return words
+        if arguments.get_full_name(word) == _TENSOR:
+            changed[index + 1] = size
+    return changed

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from computeai_hpc.common import log
 from computeai_hpc.serving.deployments import model_traits
 
 
@@ -41,32 +42,39 @@ _ANY_OTHER = _Format((), "hermes")
 
 
 def for_vllm(model: Path) -> list[str]:
+    """Return the options with which vLLM parses this model's tool calls and reasoning."""
+    tool_parser, reasoning_parser = _choose_parsers(model)
+    words = ["--enable-auto-tool-choice", "--tool-call-parser", tool_parser]
+    if reasoning_parser:
+        words += ["--reasoning-parser", reasoning_parser]
+    return words
+
+
+def _choose_parsers(model: Path) -> tuple[str, str | None]:
     # vLLM reads this family's answers, reasoning and all, by code that serves no other.
-    if model_traits.settings(model / "config.json").get("model_type") == "gpt_oss":
-        return ["--enable-auto-tool-choice", "--tool-call-parser", "openai"]
-    template = model_traits.chat_template(model)
-    known = next((one for one in _FORMATS if _is_of_format(model, template, one)), None)
-    described = model_traits.settings(model / "tokenizer_config.json").get("response_template")
-    fields = described.get("fields", {}) if isinstance(described, dict) else {}
+    if model_traits.read_settings(model / "config.json").get("model_type") == "gpt_oss":
+        return "openai", None
+    template = model_traits.read_chat_template(model)
+    for known in _FORMATS:
+        if _has_format(model, template, known):
+            return known.tools, _choose_reasoning_parser(template, known)
     # The parser "hf" follows the model's own description of its answers, and vLLM does not start without one.
-    if known is None and "tool_calls" in fields:
-        tools = "hf"
-        reasoning = "hf" if "thinking" in fields or "reasoning_content" in fields else None
-    else:
-        tools = (known or _ANY_OTHER).tools
-        reasoning = _reasoning_parser(template, known or _ANY_OTHER)
-    words = ["--enable-auto-tool-choice", "--tool-call-parser", tools]
-    return [*words, "--reasoning-parser", reasoning] if reasoning else words
+    described = model_traits.read_settings(model / "tokenizer_config.json").get("response_template")
+    fields = described.get("fields", {}) if isinstance(described, dict) else {}
+    if "tool_calls" in fields:
+        has_reasoning = "thinking" in fields or "reasoning_content" in fields
+        return "hf", "hf" if has_reasoning else None
+    return _ANY_OTHER.tools, _choose_reasoning_parser(template, _ANY_OTHER)
 
 
-def _is_of_format(model: Path, template: str, known: _Format) -> bool:
+def _has_format(model: Path, template: str, known: _Format) -> bool:
     if not all(mark in template for mark in known.marks):
         return False
     # A distilled model has its teacher's template, with the tokens of the model that it was made from.
-    return not known.needs_token or known.marks[0] in model_traits.added_tokens(model)
+    return not known.needs_token or known.marks[0] in model_traits.read_added_tokens(model)
 
 
-def _reasoning_parser(template: str, known: _Format) -> str | None:
+def _choose_reasoning_parser(template: str, known: _Format) -> str | None:
     if known.tools == "gemma4":
         return "gemma4"
     # These parsers take an answer with no </think> for nothing but thought. A model that does not think gets none.
@@ -74,16 +82,17 @@ def _reasoning_parser(template: str, known: _Format) -> str | None:
 
 
 def _thinks_unasked(template: str) -> bool:
+    """Return whether a model with this template reasons before it answers, unless it is told not to."""
     if "<think>" not in template:
         return False
-    usual = _prompt(template)
+    usual = _render_prompt(template)
     if usual.endswith("<think>"):
         return True
     # Other models open the thought themselves. Their template can only close it beforehand, when it is told to.
-    return not usual.endswith("</think>") and _prompt(template, enable_thinking=False).endswith("</think>")
+    return not usual.endswith("</think>") and _render_prompt(template, enable_thinking=False).endswith("</think>")
 
 
-def _prompt(template: str, **switches: bool) -> str:
+def _render_prompt(template: str, **switches: bool) -> str:
     """Return the text after which the model begins its answer, or "" if the template needs more than we have."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -98,6 +107,7 @@ def _prompt(template: str, **switches: bool) -> str:
         text = environment.from_string(plain).render(
             messages=messages, add_generation_prompt=True, strftime_now=time.strftime, **switches
         )
-    except Exception:  # A template is a program, and can raise anything.
+    except Exception as error:  # A template is a program, and can raise anything.
+        log.debug("the chat template cannot be rendered: %r", error)
         return ""
     return text.strip()

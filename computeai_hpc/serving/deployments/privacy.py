@@ -14,24 +14,31 @@ from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.deployments.records import Command, Deployment
 
-_REFUSAL_HOLDS_FOR = 30 * 86400
+_SECONDS_REFUSAL_HOLDS = 30 * 86400  # After this long, a network namespace is tried again.
 
 
 def with_tls(site: Site, deployment: Deployment, wanted: bool | None) -> Deployment:
-    """Return it with TLS as the user wants it. Unasked, that is on wherever it listens beyond loopback."""
-    if wanted is False or (wanted is None and deployment.no_tls):
+    """Return the deployment with TLS as the user wants it. By default TLS is on wherever it listens beyond loopback."""
+    is_declined = deployment.no_tls if wanted is None else not wanted
+    if is_declined:
         return replace(deployment, tls=None, site_certificate=None, no_tls=True)
     if deployment.tls:
         return deployment
-    profile = site.profile
     # A site's certificate is for its compute nodes.
-    if profile.tls_certificate and not deployment.in_foreground:
-        texts = (profile.tls_certificate, profile.tls_key or profile.tls_certificate)
-        certificate, key = (str(expand(text, site.environ) or text) for text in texts)
-        return replace(deployment, tls="site", site_certificate=(certificate, key), no_tls=False)
+    if not deployment.in_foreground and (pair := _find_site_certificate(site)):
+        return replace(deployment, tls="site", site_certificate=pair, no_tls=False)
     if wanted or deployment.is_on_network:
         return replace(deployment, tls="own", no_tls=False)
     return deployment
+
+
+def _find_site_certificate(site: Site) -> tuple[str, str] | None:
+    """Return the files of the site's certificate and of its key, if the profile names them."""
+    certificate = site.profile.tls_certificate
+    if not certificate:
+        return None
+    key = site.profile.tls_key or certificate
+    return str(expand(certificate, site.environ) or certificate), str(expand(key, site.environ) or key)
 
 
 def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command | None) -> str | None:
@@ -44,7 +51,7 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
         return "under Pyxis its own port is open to the node"
     if subprocess.run(network_namespace.COMMAND, capture_output=True, check=False).returncode == 0:
         with suppress(FileNotFoundError):
-            if time.time() - folder.no_namespace.stat().st_mtime < _REFUSAL_HOLDS_FOR:
+            if time.time() - folder.no_namespace.stat().st_mtime < _SECONDS_REFUSAL_HOLDS:
                 return f"a node has refused a network namespace lately, as {folder.no_namespace} records"
         return None
     if not site.scheduler.has_compute_nodes:
@@ -56,16 +63,18 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
     return "network namespaces are off here, so its own port is open to the node"
 
 
-def exclusive(site: Site, spec: JobSpec, reason: str) -> JobSpec:
-    """Return it asking for a whole node, or refuse where the site's policy forbids that."""
+def ask_for_whole_node(site: Site, spec: JobSpec, reason: str) -> JobSpec:
+    """Return the spec with --exclusive, or refuse where the site's policy forbids that."""
     if not site.scheduler.has_compute_nodes or any(
-        text in ("--exclusive", "--exclusive=user") for text in spec.sbatch or []
+        text in ("--ask_for_whole_node", "--ask_for_whole_node=user") for text in spec.sbatch or []
     ):
         return spec
-    whole = JobSpec(sbatch=[*(spec.sbatch or []), "--exclusive"])
+    whole = JobSpec(sbatch=[*(spec.sbatch or []), "--ask_for_whole_node"])
     try:
         site.settings.policy.check_options(whole, site.settings.defaults)
     except InputError as error:
         detail = f"That is because {reason}. {error.detail}"
-        raise InputError("it needs a node to itself", detail, "a command that listens on {socket}") from None
+        raise InputError(
+            "the deployment needs a node to itself", detail, "a command that listens on {socket}"
+        ) from None
     return replace(spec, sbatch=whole.sbatch)

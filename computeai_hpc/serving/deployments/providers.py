@@ -14,7 +14,7 @@ from computeai_hpc.storage.deployments import routing
 from computeai_hpc.storage.deployments.routing import Protocol, Provider, Route
 from computeai_hpc.storage.versions.records import Price, Repricing
 
-_HOMES: dict[Protocol, str] = {
+_DEFAULT_URLS: dict[Protocol, str] = {
     "openai": "https://api.openai.com/v1",
     "anthropic": "https://api.anthropic.com",
     "zhipu": "https://open.bigmodel.cn/api/paas/v4",
@@ -22,7 +22,7 @@ _HOMES: dict[Protocol, str] = {
 
 
 class ProviderStatus(msgspec.Struct, frozen=True, kw_only=True):
-    """All but the secret."""
+    """A provider as it may be shown, which is without its secret."""
 
     name: str
     protocol: str
@@ -31,13 +31,18 @@ class ProviderStatus(msgspec.Struct, frozen=True, kw_only=True):
     costs: dict[str, Price]
 
 
-def _status(one: Provider) -> ProviderStatus:
+def _report(provider: Provider) -> ProviderStatus:
     return ProviderStatus(
-        name=one.name, protocol=one.protocol, url=one.url, has_secret=bool(one.secret), costs=one.costs
+        name=provider.name,
+        protocol=provider.protocol,
+        url=provider.url,
+        has_secret=bool(provider.secret),
+        costs=provider.costs,
     )
 
 
-def _url(typed: str) -> str:
+def _parse_url(typed: str) -> str:
+    """Return a provider's base URL, given that or the URL of one of its routes."""
     url = re.sub(r"(/chat/completions|/messages)?/*$", "", typed.strip())
     try:
         parts = urlsplit(url)
@@ -46,73 +51,81 @@ def _url(typed: str) -> str:
         is_plain = False
     if not is_plain or not re.fullmatch(r"[!-~]+", url) or re.search(r"[@?#]", url):
         detail = "It starts with https:// or http://, and has no login or query, since it is shown."
-        raise InputError("--url cannot be used", detail, f"--url {_HOMES['openai']}")
+        raise InputError("--url cannot be used", detail, f"--url {_DEFAULT_URLS['openai']}")
     return url
 
 
-def _named_protocol(name: str) -> Protocol | None:
-    return next((protocol for protocol in _HOMES if protocol == name.lower()), None)
+def _find_protocol_named(name: str) -> Protocol | None:
+    return next((protocol for protocol in _DEFAULT_URLS if protocol == name.lower()), None)
 
 
-def _address(name: str, protocol: Protocol, url: str | None, before: Provider | None) -> str:
-    """Many providers speak a protocol, so only the name of its maker implies an address."""
+def _choose_url(name: str, protocol: Protocol, url: str | None, before: Provider | None) -> str:
+    """Return a provider's URL. Many providers speak each protocol, so only its maker's name implies a URL."""
     if url:
-        return _url(url)
+        return _parse_url(url)
     if before and before.protocol == protocol:
         return before.url
-    if _named_protocol(name) == protocol:
-        return _HOMES[protocol]
+    if _find_protocol_named(name) == protocol:
+        return _DEFAULT_URLS[protocol]
     raise InputError(
         f"{name} needs an address",
-        f"Its secret would go there, and only a provider named {protocol} is taken to be at {_HOMES[protocol]}.",
+        f"Its secret would go there, and only a provider named {protocol} is taken to be at {_DEFAULT_URLS[protocol]}.",
         f"computeai providers add {name} --protocol {protocol} --url URL",
     )
 
 
+def _clean_secret(pasted: str) -> str:
+    secret = pasted.strip().removeprefix("\ufeff").removeprefix("Bearer ")
+    if not re.fullmatch(r"[!-~]{0,4096}", secret):
+        raise InputError("the secret has a space, a line break or another odd character", fix="paste only the key")
+    return secret
+
+
 class Providers:
+    """Adds, prices and removes the outside services to which a router may send requests."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
     @remote()
     def all(self) -> list[ProviderStatus]:
-        return list(map(_status, routing.read_all(self._site.workspace, Provider).values()))
+        return list(map(_report, routing.read_all(self._site.workspace, Provider).values()))
 
-    def _keep(self, provider: Provider) -> ProviderStatus:
-        path = router_files.path_of(self._site, Provider, provider.name)
+    def _store(self, provider: Provider) -> ProviderStatus:
+        path = router_files.prepare_path(self._site, Provider, provider.name)
         files.replace(path, provider)  # The folder is private, so nobody can read it before the chmod.
         path.chmod(0o600)
-        return _status(provider)
+        return _report(provider)
 
     @remote()
     def set(
         self, name: str, protocol: Protocol | None, url: str | None, secret: str, cost: Repricing
     ) -> ProviderStatus:
-        """What is not said stays as it was. A damaged file is replaced."""
-        before = router_files.if_whole(self._site, Provider, name)
-        protocol = protocol or (before.protocol if before else _named_protocol(name)) or "openai"
-        secret = secret.strip().removeprefix("\ufeff").removeprefix("Bearer ")
-        if not re.fullmatch(r"[!-~]{0,4096}", secret):
-            raise InputError("the secret has a space, a line break or another odd character", fix="paste only the key")
-        address = _address(name, protocol, url, before)
+        """Add or change a provider. What is not given stays as it was, and a damaged file is replaced."""
+        before = router_files.read_if_whole(self._site, Provider, name)
+        if not protocol:
+            protocol = before.protocol if before else _find_protocol_named(name) or "openai"
+        secret = _clean_secret(secret)
+        address = _choose_url(name, protocol, url, before)
         if not secret and before and before.url == address:
             secret = before.secret
         costs = before.costs if before else {}
         if cost != Repricing():
             costs["*"] = cost.over(costs.get("*"))
-        return self._keep(Provider(name=name, protocol=protocol, url=address, secret=secret, costs=costs))
+        return self._store(Provider(name=name, protocol=protocol, url=address, secret=secret, costs=costs))
 
     @remote()
     def set_cost(self, name: str, model: str, cost: Repricing) -> ProviderStatus:
-        provider = router_files.named(self._site, Provider, name)
-        return self._keep(
-            msgspec.structs.replace(provider, costs=provider.costs | {model: cost.over(provider.cost_of(model))})
-        )
+        """Set what a provider charges for the models that match a pattern."""
+        provider = router_files.find(self._site, Provider, name)
+        costs = provider.costs | {model: cost.over(provider.cost_of(model))}
+        return self._store(msgspec.structs.replace(provider, costs=costs))
 
     @remote(once=True)
     def remove(self, name: str) -> ProviderStatus | None:
-        """Return None for one whose file was damaged."""
-        routes = routing.read_all(self._site.workspace, Route)
-        if used := [r.name for r in routes.values() if any(t.is_provider and t.name == name for t in r.targets)]:
-            raise InputError(f"{name} is in use by the route {used[0]}", fix=f"computeai routes rm {used[0]}")
+        """Remove a provider that no route uses. Return the provider, or None if its file was damaged."""
+        for route in routing.read_all(self._site.workspace, Route).values():
+            if any(target.is_provider and target.name == name for target in route.targets):
+                raise InputError(f"{name} is in use by the route {route.name}", fix=f"computeai routes rm {route.name}")
         provider = router_files.remove(self._site, Provider, name)
-        return _status(provider) if provider else None
+        return _report(provider) if provider else None

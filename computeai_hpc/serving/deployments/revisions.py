@@ -24,18 +24,20 @@ from computeai_hpc.storage.versions.records import Lineage, ModelUsage, Price, V
 from computeai_hpc.storage.versions.version_store import as_name
 
 _NEEDS = {"onnx": "onnxruntime", "torchscript": "torch", "pt2": "torch", "keras": "keras", "savedmodel": "tensorflow"}
-_HAS = "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))"
+_CHECK_MODULE = "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))"
 
 
 class ResolvedRevision(NamedTuple):
-    name: str  # for a deployment that is given none
+    """A revision, with what is known about it only while it is being made."""
+
+    name: str  # A deployment that is given no name gets this one.
     revision: Revision
     lineage: Lineage | None = None
     notes: tuple[str, ...] = ()
 
 
-def _usage_of(version: Version, like: Revision | None) -> ModelUsage:
-    """Return how to call it. Of what a deployment was told and what the registry was told, the later wins."""
+def _choose_usage(version: Version, like: Revision | None) -> ModelUsage:
+    """Return how to call the model. Of what the deployment and the registry were told, the later wins."""
     if like is None or like.model != str(version):
         return version.usage
     before = like.registered or version.usage
@@ -47,13 +49,17 @@ def _usage_of(version: Version, like: Revision | None) -> ModelUsage:
     return usage
 
 
-def _loader_folder(calling: Calling, usage: ModelUsage, like: Revision | None) -> str | None:
+def _choose_loader_folder(calling: Calling, usage: ModelUsage, like: Revision | None) -> str | None:
+    """Return the folder from which the loader can be read again, if there is one."""
     if calling.loader:
-        return calling.folder if calling.loader_files is None else None  # Else it has come from a laptop.
-    return like.loader_folder if like and like.usage.loader_files == usage.loader_files else None
+        is_from_laptop = calling.loader_files is not None
+        return None if is_from_laptop else calling.folder
+    if like and like.usage.loader_files == usage.loader_files:
+        return like.loader_folder
+    return None
 
 
-def _kept_from(like: Revision | None, options: Serving) -> tuple[tuple[str, bytes] | None, Price]:
+def _carry_over(like: Revision | None, options: Serving) -> tuple[tuple[str, bytes] | None, Price]:
     """Return the example and the price that carry over to another version of the model."""
     if like is None:
         return options.example, Price()
@@ -72,70 +78,86 @@ def find(
     has_gpu: bool = False,
     engine: Command | None = None,
 ) -> ResolvedRevision:
-    """`source` is a model, a job, or a full path. `like` is what serves now, if that is a version of the same model.
+    """Return the revision that serves `source`, which is a model, a job, or a full path.
 
-    `engine` is the one that serves now, for a language model.
+    `like` is what serves now, if that is a version of the same model. `engine` is the engine that serves now.
     """
     batching = options.batching(before)
-    example, price = _kept_from(like, options)
-    is_for_triton = batching != before or calling.over(ModelUsage()) != ModelUsage()
-    if os.path.isabs(source) and _is_repository(Path(source)):
-        if is_for_triton:
-            raise InputError(
-                "a Triton repository is taken as it is", fix="set batching and tensors in its config.pbtxt"
-            )
+    example, price = _carry_over(like, options)
+    has_triton_options = batching != before or calling.over(ModelUsage()) != ModelUsage()
+    if _is_repository(source):
+        if has_triton_options:
+            fix = "set batching and tensors in its config.pbtxt"
+            raise InputError("a Triton repository is taken as it is", fix=fix)
         revision = Revision(model=source, path=source, format="repository", batching=batching, example=example)
         return ResolvedRevision(as_name(Path(source).name), revision)
     version = resolve_model.model(site, source, calling, dry_run, watcher)
-    shelf = StoreResolver(site, "models").of(version.project)
-    if (state := purge.examine(shelf, version, None, 100)).damage:
-        raise InputError(f"{version} is not whole", state.damage, state.fix)
-    path = shelf.path(version)
-    usage = calling.over(_usage_of(version, like))
+    path = _find_whole_model(site, version)
+    usage = calling.over(_choose_usage(version, like))
     interface = readiness.interface(path, usage, str(version), strict=True)
-    price = options.price.over(price if version.price == Price() else version.price)
+    if version.price != Price():
+        price = version.price
+    price = options.price.over(price)
     plain = Revision(model=str(version), path=str(path), format=interface.format, version=version.number, price=price)
-    named = (options.engine or "").lower()
     is_language_model = interface.ready and not interface.inputs
-    if named != "triton" and (named or engine or is_language_model):
-        if is_for_triton or options.example:
-            raise InputError("batching, tensors and --example are for Triton", fix="the engine's own flags, after --")
-        return _for_engine(site, version, plain, options, has_gpu, engine)
-    if options.arguments or options.host_network or is_language_model:
-        raise InputError(
-            "Triton takes no further arguments, and needs tensors and a loader for a language model", fix="--engine"
-        )
+    if _needs_engine(options, engine, is_language_model, has_triton_options):
+        return _resolve_for_engine(site, version, plain, options, has_gpu, engine)
     if not interface.ready and like:
         usage = calling.over(like.usage)
     revision = replace(
         plain,
-        usage=_with_tensors(path, usage, version),
+        usage=_complete_usage(path, usage, version),
         batching=batching,
         example=example,
         registered=version.usage,
-        loader_folder=_loader_folder(calling, usage, like),
+        loader_folder=_choose_loader_folder(calling, usage, like),
     )
-    return _for_triton(version, revision)
+    return _resolve_for_triton(version, revision)
 
 
-def _is_repository(path: Path) -> bool:
+def _find_whole_model(site: Site, version: Version) -> Path:
+    """Return the path of a model's files, or refuse if a purge has taken any of the first hundred."""
+    store = StoreResolver(site, "models").of(version.project)
+    state = purge.examine(store, version, None, 100)
+    if state.damage:
+        raise InputError(f"{version} is not whole", state.damage, state.fix)
+    return store.path(version)
+
+
+def _needs_engine(options: Serving, engine: Command | None, is_language_model: bool, has_triton_options: bool) -> bool:
+    """Return whether an engine serves the model, and not Triton. Refuse options that are meant for the other."""
+    named = (options.engine or "").lower()
+    needs_engine = named != "triton" if named else bool(engine) or is_language_model
+    if needs_engine:
+        if has_triton_options or options.example:
+            raise InputError("batching, tensors and --example are for Triton", fix="the engine's own flags, after --")
+    elif options.arguments or options.host_network or is_language_model:
+        title = "Triton takes no further arguments, and needs tensors and a loader for a language model"
+        raise InputError(title, fix="--engine")
+    return needs_engine
+
+
+def _is_repository(source: str) -> bool:
+    path = Path(source)
+    if not path.is_absolute():
+        return False
     if (path / "config.pbtxt").exists():
         raise InputError(f"{path} is one model of a Triton repository", fix=f"the folder above it, {path.parent}")
     return model_files.is_repository(path)
 
 
-def _for_engine(
+def _resolve_for_engine(
     site: Site, version: Version, plain: Revision, options: Serving, has_gpu: bool, like: Command | None
 ) -> ResolvedRevision:
-    command, base = commands.for_model(site, version, plain.format, options, has_gpu, like)
+    command, base = commands.make_engine_command(site, version, plain.format, options, has_gpu, like)
     found = ResolvedRevision(version.name, replace(plain, command=command, base=base))
     if not tools.known(site)[command.engine].untried:
         return found
     return found._replace(notes=(f"We have never run {command.engine} on an accelerator.",))
 
 
-def _with_tensors(path: Path, usage: ModelUsage, version: Version) -> ModelUsage:
-    """Return it with every tensor that Triton needs to know, or refuse."""
+def _complete_usage(path: Path, usage: ModelUsage, version: Version) -> ModelUsage:
+    """Return the usage with every tensor that Triton needs to know, or refuse."""
     interface = readiness.interface(path, usage, str(version), strict=True)
     if not interface.ready:
         detail = "\n".join(f"It lacks {lack}" for lack in interface.lacks)
@@ -149,8 +171,8 @@ def _with_tensors(path: Path, usage: ModelUsage, version: Version) -> ModelUsage
     return replace(usage, inputs=interface.inputs, outputs=interface.outputs)
 
 
-def _for_triton(version: Version, revision: Revision) -> ResolvedRevision:
-    # A member's record chooses no program for us to run.
+def _resolve_for_triton(version: Version, revision: Revision) -> ResolvedRevision:
+    # A project's model may have been added by another member, whose record must not choose a Python for us to run.
     found = ResolvedRevision(version.name, revision, None if version.project else version.lineage)
     if repository.may_batch(revision) or not revision.batching.max_batch_size:
         return found
@@ -159,31 +181,53 @@ def _for_triton(version: Version, revision: Revision) -> ResolvedRevision:
 
 
 def names_an_environment(spec: JobSpec) -> bool:
+    """Return whether the user has chosen the job's Python or its set-up."""
     return bool(spec.python or spec.conda or spec.module or spec.setup)
 
 
-def _has(site: Site, python: str, module: str) -> bool:
-    return subprocess.run([python, "-c", _HAS, module], env=site.environ, capture_output=True, cwd="/").returncode == 0
+def _has_module(site: Site, python: str, module: str) -> bool:
+    return (
+        subprocess.run([python, "-c", _CHECK_MODULE, module], env=site.environ, capture_output=True, cwd="/").returncode
+        == 0
+    )
 
 
-def with_python(
-    site: Site, revision: Revision, pythons: list[str], engine: TritonInstall | None, is_set_up: bool
+def _find_python_with(site: Site, pythons: list[str], module: str) -> str | None:
+    return next((python for python in pythons if os.path.isabs(python) and _has_module(site, python, module)), None)
+
+
+def _drop_missing(pythons: list[str]) -> list[str]:
+    return [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]
+
+
+def choose_python(
+    site: Site, revision: Revision, pythons: list[str], triton: TritonInstall | None, has_setup: bool
 ) -> Revision:
-    """Give it the first of `pythons` with the model's framework. After set-up lines, only the job can tell."""
-    if engine is None:
+    """Return the revision with the first of `pythons` that has the model's framework.
+
+    If the job has set-up lines, only the job can tell what is installed, so the first is taken.
+    """
+    if triton is None:
         return revision
     needed = "numpy" if revision.usage.loader else _NEEDS.get(revision.format)
-    pythons = [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]
-    if needed is None or (is_set_up and needed != "onnxruntime"):
+    pythons = _drop_missing(pythons)
+    if needed is None or (has_setup and needed != "onnxruntime"):
         return replace(revision, python=pythons[0])
-    if able := next((python for python in filter(os.path.isabs, pythons) if _has(site, python, needed)), None):
+    if able := _find_python_with(site, pythons, needed):
         return replace(revision, python=able)
-    if engine.kind != "wheel" and repository.native_backend(revision, ("onnxruntime", "pytorch")):
+    if triton.kind != "wheel" and repository.native_backend(revision, ("onnxruntime", "pytorch")):
         return replace(revision, python=pythons[0])
     if needed != "onnxruntime":
         fix = "activate its environment, or give --python, --conda or --module"
         raise InputError(f"{revision.model} needs {needed}", f"It is not in {' or '.join(pythons)}.", fix)
-    spare = f"{engine.path}/bin/python"
-    if is_set_up:
+    return _fall_back_on_tritons_python(revision, triton, pythons, has_setup)
+
+
+def _fall_back_on_tritons_python(
+    revision: Revision, triton: TritonInstall, pythons: list[str], has_setup: bool
+) -> Revision:
+    """Return the revision with the Python that was set up for Triton's wheel, which has onnxruntime for CPUs."""
+    spare = f"{triton.path}/bin/python"
+    if has_setup:
         return replace(revision, python=pythons[0], spare_python=spare)
     return replace(revision, python=spare)

@@ -20,7 +20,8 @@ from computeai_hpc.storage.deployments.folder import GATEWAY, DeploymentFolder
 from computeai_hpc.storage.deployments.records import Revision, ServiceJob
 
 
-def service(folder: DeploymentFolder, job_id: str) -> plan.Service:
+def make_service(folder: DeploymentFolder, job_id: str) -> plan.Service:
+    """Return the program that a job of this deployment runs, which is the gateway."""
     words = [GATEWAY, str(folder.workspace.root), str(folder.workspace.durable), folder.id]
     if job_id != folder.id:
         words.append(job_id)
@@ -28,12 +29,14 @@ def service(folder: DeploymentFolder, job_id: str) -> plan.Service:
 
 
 def addresses(folder: DeploymentFolder) -> list[JobRef]:
-    """Return those of its jobs that still have records, newest first."""
+    """Return those of a deployment's jobs that still have records, newest first."""
     ids = dict.fromkeys(job.id for job in folder.revision_jobs().values())
     return [JobRef(job) for job in map(folder.workspace.job, ids) if job.path.exists()]
 
 
-class Current(NamedTuple):
+class CurrentJob(NamedTuple):
+    """The revision and the job that stand for a deployment now."""
+
     number: int  # This revision serves, or will.
     is_usable: bool  # Else it has failed, and nothing stands in for it.
     job: ServiceJob
@@ -41,7 +44,7 @@ class Current(NamedTuple):
 
     @property
     def status(self) -> JobStatus | None:
-        """Return how its job stands. If that has yet to be submitted, the one before it speaks."""
+        """Return the job's status. If the job has yet to be submitted, return that of the job before it."""
         return self.statuses.get(self.job.id) or next(iter(self.statuses.values()), None)
 
     @property
@@ -49,17 +52,23 @@ class Current(NamedTuple):
         return all(status.is_over for status in self.statuses.values())
 
 
-def current(site: Site, folder: DeploymentFolder, fresh: bool = False) -> Current:
-    statuses = {address.id: job_status.report_job(site, address, fresh) for address in addresses(folder)}
-    jobs = folder.revision_jobs()
-    # Nothing from before a fresh start stands in for it.
+def _list_candidates(folder: DeploymentFolder, jobs: dict[int, ServiceJob]) -> list[int]:
+    """Return the revisions that may serve, newest first. No revision from before a fresh start stands in for it."""
     fresh_start = next((job.id for job in jobs.values() if not job.takes_over), folder.id)
     first = min((number for number, job in jobs.items() if job.id == fresh_start), default=0)
-    usable = [number for number in folder.usable_revisions() if number >= first and number in jobs]
+    return [number for number in folder.usable_revisions() if number >= first and number in jobs]
+
+
+def current(site: Site, folder: DeploymentFolder, fresh: bool = False) -> CurrentJob:
+    """Return the revision that serves, or will, with its job. With `fresh`, no cached answer of Slurm's is used."""
+    statuses = {address.id: job_status.report_job(site, address, fresh) for address in addresses(folder)}
+    jobs = folder.revision_jobs()
+    candidates = _list_candidates(folder, jobs)
     live = {job_id for job_id, status in statuses.items() if not status.is_over}
     # If a new job has ended while the one before it still runs, that one stays.
-    number = next((number for number in usable if jobs[number].id in live), (usable or list(jobs))[0])
-    return Current(number, bool(usable), jobs[number], statuses)
+    running = [number for number in candidates if jobs[number].id in live]
+    number = (running or candidates or list(jobs))[0]
+    return CurrentJob(number, bool(candidates), jobs[number], statuses)
 
 
 class PlannedJob:
@@ -75,17 +84,17 @@ class PlannedJob:
         kept_environ: Mapping[str, str] | None = None,
     ) -> None:
         self._site = site
-        self._service = service(folder, job.id)
+        self._service = make_service(folder, job.id)
         self._kept_environ = kept_environ
         self.notes: list[str] = []
         self.job = job
-        self.spec = _job_spec(site, job, name)
+        self.spec = _make_job_spec(site, job, name)
         if reason := privacy.why_on_host_network(site, folder, revision.command):
-            self.spec = privacy.exclusive(site, self.spec, reason)
+            self.spec = privacy.ask_for_whole_node(site, self.spec, reason)
             if site.scheduler.has_queue:
                 self.notes.append(f"It takes a whole node, and is charged for one, since {reason}.")
-        self.tried = self.submit(dry_run=True)
-        asked = self.tried.plan.allocation
+        self.preview = self.submit(dry_run=True)
+        asked = self.preview.plan.allocation
         self.job = replace(job, gpus=asked.gpus or int(asked.has_gpu), on_host_network=bool(reason))
 
     def submit(self, dry_run: bool = False) -> Submitted:
@@ -93,13 +102,12 @@ class PlannedJob:
         return submit.submit(self._site, self.spec, where, self.job.id, dry_run, self._service, self._kept_environ)
 
 
-def _job_spec(site: Site, job: ServiceJob, name: str) -> JobSpec:
+def _make_job_spec(site: Site, job: ServiceJob, name: str) -> JobSpec:
     usual_total = parse_duration(site.profile.service_total_time, "service_total_time")
     on_recovery = {"total_time": format_duration(site.settings.policy.within("total_time", usual_total)), "retries": 3}
     job_name = naming.free(f"serve-{name}", site.workspace)
     spec = services.job_spec(site, job.spec or JobSpec(), Path(job.folder), job_name, on_recovery)
     if job.replicas == 1:
         return replace(spec, array=None, max_parallel=None)
-    return replace(
-        spec, array=f"0-{job.replicas - 1}", max_parallel=job.replicas if not site.scheduler.has_queue else None
-    )
+    max_parallel = None if site.scheduler.has_queue else job.replicas
+    return replace(spec, array=f"0-{job.replicas - 1}", max_parallel=max_parallel)

@@ -2,6 +2,7 @@
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.deployments import folders
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.serving.gateway.llm import pricing
 from computeai_hpc.storage.deployments import routing
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
@@ -10,7 +11,7 @@ from computeai_hpc.storage.versions.records import Price
 from computeai_hpc.storage.workspace.layout import Workspace
 
 
-def _price_of(folder: DeploymentFolder) -> Price:
+def _read_price(folder: DeploymentFolder) -> Price:
     return folder.revision(folder.wanted_revision()).price
 
 
@@ -24,13 +25,13 @@ def _refuse_if_missing(what: str, options: list[str], command: str) -> None:
 
 
 def _check_target(workspace: Workspace, route: Route, target: Target, providers: dict[str, Provider]) -> None:
-    """An upstream that has been removed answers nothing, and so needs no price."""
+    """Refuse if a route's upstream lacks a price. An upstream that has been removed answers nothing, and needs none."""
     if target.is_provider and target.name in providers:
         model = target.model or route.model
         price = pricing.find_route_price(route, providers[target.name].cost_of(model))
         command = f"computeai providers price {target.name} '{model}'"
     elif not target.is_provider and (folder := folders.named(workspace, target.name)):
-        price = pricing.find_route_price(route, _price_of(folder))
+        price = pricing.find_route_price(route, _read_price(folder))
         command = f"computeai deployments update {target.name}"
     else:
         return
@@ -41,8 +42,8 @@ def _check_target(workspace: Workspace, route: Route, target: Target, providers:
 def require_prices(folder: DeploymentFolder) -> None:
     """Raise InputError if a caller of this deployment could use tokens that have no price."""
     deployment = folder.read()
-    if deployment.kind != "router":
-        options = pricing.missing_options(_price_of(folder), "*", is_provider=False)
+    if not get_kind(deployment.kind).follows_routes:
+        options = pricing.missing_options(_read_price(folder), "*", is_provider=False)
         _refuse_if_missing(deployment.name, options, f"computeai deployments update {deployment.name}")
         return
     providers = routing.read_all(folder.workspace, Provider)

@@ -1,7 +1,7 @@
-"""How a deployment stands."""
+"""Report a deployment's state, from the records of its jobs and of its servers."""
 
 from collections import Counter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -10,14 +10,12 @@ from computeai_hpc.jobs.status import advice
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import JobStatus
 from computeai_hpc.serving.deployments import service_jobs
-from computeai_hpc.serving.deployments.service_jobs import Current
+from computeai_hpc.serving.deployments.service_jobs import CurrentJob
 from computeai_hpc.serving.gateway.kinds import get_kind
-from computeai_hpc.serving.gateway.triton import repository
 from computeai_hpc.spec.tensors import Tensor
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.deployments.records import (
     BUCKETS_PER_DOUBLING,
-    Deployment,
     Kind,
     RequestCounts,
     Revision,
@@ -28,7 +26,6 @@ from computeai_hpc.storage.workspace.records import Limit
 State = Literal["PENDING", "STARTING", "READY", "FAILED", "STOPPED"]
 _ANSWERS = "It answers requests."
 _WITHOUT_ROOM = "If there is no room for both jobs, use `deployments stop` and then `start`."
-_NOT_LOADED = ("Its model cannot be loaded.", "Its command does not come up.")
 
 
 class ServerStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +37,8 @@ class ServerStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that `deployments show` knows of a deployment. Its fields are those of --json."""
+
     name: str
     id: str
     kind: Kind
@@ -92,14 +91,14 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def news(self) -> str:
-        """Return what somebody who waits for it should hear."""
+        """Return what to tell somebody who waits for the deployment."""
         if self.updating_to and self.summary == _ANSWERS:
             return f"Loading {self.updating_to}."
         return self.summary
 
     @property
     def is_settled(self) -> bool:
-        """Say whether there is nothing more to wait for."""
+        """Return whether there is nothing more to wait for."""
         return self.is_over or (self.state == "READY" and (not self.updating_to or self.is_stuck))
 
     @property
@@ -107,35 +106,48 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
         return self.state in ("FAILED", "STOPPED")
 
 
-def percentiles(buckets: Counter[int]) -> dict[str, float]:
-    found = dict[str, float]()
+def _find_percentiles(buckets: dict[int, int]) -> dict[str, float]:
+    """Return p50, p90 and p99 in milliseconds, from the number of requests in each bucket of latency."""
+    total = sum(buckets.values())
+    percentiles: dict[str, float] = {}
     seen = 0
     for bucket, count in sorted(buckets.items()):
         seen += count
-        for share in (share for share in (50, 90, 99) if 100 * seen >= share * buckets.total()):
-            found.setdefault(f"p{share}", float(f"{2 ** ((bucket + 0.5) / BUCKETS_PER_DOUBLING) / 1000:.3g}"))
-    return found
+        milliseconds = 2 ** ((bucket + 0.5) / BUCKETS_PER_DOUBLING) / 1000
+        for percent in (50, 90, 99):
+            if 100 * seen >= percent * total:
+                percentiles.setdefault(f"p{percent}", float(f"{milliseconds:.3g}"))
+    return percentiles
 
 
-def _state(folder: DeploymentFolder, now: Current, alive: list[Server], problem: str | None) -> tuple[State, str]:
-    job = now.status
+def _find_state(
+    folder: DeploymentFolder, current: CurrentJob, alive: list[Server], problem: str | None
+) -> tuple[State, str]:
+    """Return the deployment's state, and a sentence that explains it."""
+    job = current.status
     deployment = folder.read()
+    kind = get_kind(deployment.kind)
     if any(server.is_ready for server in alive):
-        return "READY", _ANSWERS + _next_job(job, alive)
+        obstacle = _describe_obstacle(job, alive)
+        return "READY", f"{_ANSWERS} {obstacle} {_WITHOUT_ROOM}" if obstacle else _ANSWERS
     if deployment.in_foreground:
         return "STOPPED", "It runs only in the foreground."
     if job is None:
         return "STOPPED", "Its job has been removed."
-    if problem and not now.is_usable:
-        return "FAILED", _NOT_LOADED[deployment.kind == "http"]
+    if problem and not current.is_usable:
+        return "FAILED", kind.load_failure_text
     if job.state == "RUNNING":
-        return "STARTING", "Triton is loading the model." if deployment.kind == "triton" else "Its server is starting."
-    if not job.is_over:
-        return "PENDING", f"It waits: {advice.waiting_for(job.reason)}." if job.reason else "Its job is about to start."
-    return _ended(folder, job)
+        return "STARTING", kind.starting_text
+    if job.is_over:
+        return _explain_end(folder, job)
+    return "PENDING", _describe_wait(job)
 
 
-def _ended(folder: DeploymentFolder, job: JobStatus) -> tuple[State, str]:
+def _describe_wait(job: JobStatus) -> str:
+    return f"It waits: {advice.waiting_for(job.reason)}." if job.reason else "Its job is about to start."
+
+
+def _explain_end(folder: DeploymentFolder, job: JobStatus) -> tuple[State, str]:
     if folder.is_idle(job.id):
         return "STOPPED", "No request came within its idle timeout."
     if job.state == "COMPLETED" or job.limit is Limit.TOTAL_TIME:
@@ -145,52 +157,60 @@ def _ended(folder: DeploymentFolder, job: JobStatus) -> tuple[State, str]:
     return "FAILED", job.summary
 
 
-def _next_job(job: JobStatus | None, alive: list[Server]) -> str:
-    """Return a sentence on a job that must start before an update can end, if there is one."""
+def _describe_obstacle(job: JobStatus | None, alive: list[Server]) -> str | None:
+    """Return a sentence on a job that must start before an update can end, if there is such a job."""
     if job and job.state == "PENDING" and job.reason:
-        return f" Its next job waits: {advice.waiting_for(job.reason)}. {_WITHOUT_ROOM}"
-    if job and len({server.job for server in alive}) > 1 and any(task.state == "PENDING" for task in job.tasks):
-        return f" Its earlier job serves until all new replicas do, and some still wait. {_WITHOUT_ROOM}"
+        return f"Its next job waits: {advice.waiting_for(job.reason)}."
+    if job and _is_partly_replaced(job, alive):
+        return "Its earlier job serves until all new replicas do, and some still wait."
     if any(server.is_ready and server.awaits_successor for server in alive):
-        return f" The new model does not fit beside the old one, so it gets a job of its own. {_WITHOUT_ROOM}"
-    return ""
+        return "The new model does not fit beside the old one, so it gets a job of its own."
+    return None
 
 
-def _alive(folder: DeploymentFolder, now: Current, servers: list[Server]) -> list[Server]:
+def _is_partly_replaced(job: JobStatus, alive: list[Server]) -> bool:
+    has_two_jobs = len({server.job for server in alive}) > 1
+    return has_two_jobs and any(task.state == "PENDING" for task in job.tasks)
+
+
+def _may_be_running(server: Server, job: JobStatus | None) -> bool:
+    """Return whether the records of a server's job leave room for that server to be running."""
+    if job is None or job.is_over:
+        return False
+    by_replica = {task.task: task.attempts for task in job.tasks} or {0: job.attempts}
+    # An attempt that has a successor looks "lost", though it serves until that successor is ready.
+    attempts = by_replica.get(server.replica, [])
+    return all(attempt.cause in (None, "lost") for attempt in attempts if attempt.number == server.attempt)
+
+
+def _list_alive(folder: DeploymentFolder, current: CurrentJob, servers: list[Server]) -> list[Server]:
+    reporting = [server for server in servers if server.is_alive]
     if folder.read().in_foreground:
-        return [server for server in servers if server.is_alive]
-    running = {job_id: job for job_id, job in now.statuses.items() if not job.is_over}
-    # Only the last attempt is known to run, or else the one whose successor it is.
-    ended = {
-        (job_id, replica, attempt.number)
-        for job_id, job in running.items()
-        for replica, attempts in ({task.task: task.attempts for task in job.tasks} or {0: job.attempts}).items()
-        for attempt in attempts
-        if attempt.cause not in (None, "lost")
-    }
-    places = ((server, server.job or folder.id) for server in servers if server.is_alive)
-    return [one for one, job_id in places if job_id in running and (job_id, one.replica, one.attempt) not in ended]
+        return reporting
+    return [server for server in reporting if _may_be_running(server, current.statuses.get(server.job or folder.id))]
 
 
-def _problem(folder: DeploymentFolder, now: Current, newest: int) -> str | None:
+def _find_problem(folder: DeploymentFolder, current: CurrentJob, newest: int) -> str | None:
     """Return why the newest revision does not serve, if it has been given up."""
-    if (verdict := folder.verdict(newest)) and verdict.problem:
+    verdict = folder.verdict(newest)
+    if verdict and verdict.problem:
         return verdict.problem
-    job = now.statuses.get(folder.job_of(folder.revision(newest)).id)
-    if job and job.is_over and not now.is_over and newest > now.number:
+    job = current.statuses.get(folder.job_of(folder.revision(newest)).id)
+    if job and job.is_over and not current.is_over and newest > current.number:
         return f"its job {job.name} is {job.state}. {job.summary}"
     return None
 
 
-def _rejection(folder: DeploymentFolder, now: Current, newest: int, problem: str) -> str:
+def _describe_rejection(folder: DeploymentFolder, current: CurrentJob, newest: int, problem: str) -> str:
     revision = folder.revision(newest)
     text = f"{revision.model} cannot be served: {problem}"
-    if (job := now.statuses.get(folder.job_of(revision).id)) and job is not now.status:
+    job = current.statuses.get(folder.job_of(revision).id)
+    if job and job is not current.status:
         text += f"\nThat was its job {job.name}, which `computeai logs` takes."
     return text
 
 
-def _warnings(job: JobStatus | None, ready: list[Server]) -> list[str]:
+def _list_warnings(job: JobStatus | None, ready: list[Server]) -> list[str]:
     tasks = job.tasks if job else []
     found = [f"Replica {task.task} has failed: computeai why {task.name}" for task in tasks if task.state == "FAILED"]
     if job and job.query_error:
@@ -198,52 +218,68 @@ def _warnings(job: JobStatus | None, ready: list[Server]) -> list[str]:
     return [*found, *dict.fromkeys(warning for server in ready for warning in server.warnings)]
 
 
-def _example(deployment: Deployment, revision: Revision, ready: list[Server]) -> tuple[str, str | None]:
-    if deployment.kind == "http" and revision.command:
-        return revision.command.health, None
-    if deployment.kind != "triton":
-        return "/v1/models", None
-    if ready and ready[0].typed_request:
-        return f"/v2/models/{deployment.name}/infer", ready[0].typed_request
-    return "/v2/health/ready" if revision.format == "repository" else f"/v2/models/{deployment.name}", None
-
-
-def _max_batch_size(deployment: Deployment, revision: Revision, ready: list[Server]) -> int | None:
-    if revision.format == "repository" or deployment.kind != "triton":
-        return None
-    if ready and ready[0].max_batch_size is not None:
-        return ready[0].max_batch_size
-    return revision.batching.max_batch_size if repository.may_batch(revision) else 0
-
-
-def _total_time(site: Site, job: JobStatus | None) -> int | None:
+def _read_total_time(site: Site, job: JobStatus | None) -> int | None:
     if job is None or not job.scheduler:
         return None
     return next(JobRef(site.workspace.job(job.id)).histories()).plan.recovery.total_seconds
 
 
-def _ready(alive: list[Server]) -> list[Server]:
-    """Return those that answer, with the one to call first at the front."""
+def _sort_ready(alive: list[Server]) -> list[Server]:
+    """Return the servers that answer, with the one to call first at the front."""
     ready = (server for server in alive if server.is_ready)
     return sorted(ready, key=lambda server: (-server.revision, server.replica, -server.attempt))
 
 
-def _last_problem(servers: list[Server]) -> str | None:
-    return max(servers, key=lambda server: server.time).problem if servers else None
+class _Condition(NamedTuple):
+    state: State
+    summary: str
+    problem: str | None
+    warnings: list[str]
 
 
-def _ended_replicas(job: JobStatus | None) -> int:
+def _assess(folder: DeploymentFolder, current: CurrentJob, servers: list[Server], alive: list[Server]) -> _Condition:
+    """Return the deployment's state, with whatever is wrong."""
+    newest = folder.revision_numbers()[0]
+    problem = _find_problem(folder, current, newest)
+    state, summary = _find_state(folder, current, alive, problem)
+    warnings = _list_warnings(current.status, _sort_ready(alive))
+    if state == "FAILED" and servers:
+        last_server = max(servers, key=lambda server: server.time)
+        if last_server.problem:
+            problem = last_server.problem
+            summary = get_kind(folder.read().kind).load_failure_text
+    if problem and state != "FAILED":
+        warnings.insert(0, _describe_rejection(folder, current, newest, problem))
+    return _Condition(state, summary, problem, warnings)
+
+
+def _find_revision_in_service(current: CurrentJob, ready: list[Server]) -> int:
+    """Return the revision that still answers during an update, or else the current one."""
+    return next((server.revision for server in ready if server.revision != current.number), current.number)
+
+
+def _is_stuck(folder: DeploymentFolder, current: CurrentJob, in_service: Revision, problem: str | None) -> bool:
+    if problem or not _count_ended_replicas(current.status):
+        return False
+    return folder.job_of(in_service).id != current.job.id
+
+
+def _find_mean_batch_size(counts: RequestCounts) -> float | None:
+    return round(counts.inferences / counts.batches, 2) if counts.batches else None
+
+
+def _count_ended_replicas(job: JobStatus | None) -> int:
     return sum(task.state not in ("PENDING", "RUNNING") for task in job.tasks) if job else 0
 
 
-def _of_server(folder: DeploymentFolder, server: Server) -> ServerStatus:
+def _report_server(folder: DeploymentFolder, server: Server) -> ServerStatus:
     model = folder.revision(server.revision).model if server.revision else None
     return ServerStatus(
         replica=server.replica, state=server.state, url=server.url, model=model, slurm_id=server.slurm_id
     )
 
 
-def _total(servers: list[Server]) -> RequestCounts:
+def _sum_counts(servers: list[Server]) -> RequestCounts:
     total = RequestCounts()
     latencies = Counter[int]()
     for server in servers:
@@ -258,58 +294,54 @@ def _total(servers: list[Server]) -> RequestCounts:
 
 
 def report_deployment(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentStatus:
-    now = service_jobs.current(site, folder, fresh)
-    job = now.status
+    """Return a deployment's status. With `fresh`, no cached answer of Slurm's is used."""
+    current = service_jobs.current(site, folder, fresh)
+    job = current.status
     servers = folder.read_servers(recent=False)
-    alive = _alive(folder, now, servers)
-    ready = _ready(alive)
-    in_service = next((server.revision for server in ready if server.revision != now.number), now.number)
+    alive = _list_alive(folder, current, servers)
+    ready = _sort_ready(alive)
+    shown = next(iter(ready), None)
+    in_service = _find_revision_in_service(current, ready)
     revision = folder.revision(in_service)
-    # The address that is shown decides which authority a caller needs.
-    deployment = folder.settings_of(folder.job_of(folder.revision(ready[0].revision)) if ready else now.job)
-    newest = folder.revision_numbers()[0]
-    problem = _problem(folder, now, newest)
-    state, summary = _state(folder, now, alive, problem)
-    if state == "FAILED" and (last_words := _last_problem(servers)):
-        problem = last_words
-        summary = _NOT_LOADED[deployment.kind == "http"]
-    warnings = _warnings(job, ready)
-    if problem and state != "FAILED":
-        warnings.insert(0, _rejection(folder, now, newest, problem))
-    traffic = _total(servers)
-    example_route, example_body = _example(deployment, revision, ready)
+    # The server whose address is shown decides which authority a caller needs.
+    shown_job = folder.job_of(folder.revision(shown.revision)) if shown else current.job
+    deployment = folder.settings_of(shown_job)
+    kind = get_kind(deployment.kind)
+    condition = _assess(folder, current, servers, alive)
+    counts = _sum_counts(servers)
+    example = kind.make_example(deployment.name, revision, shown)
     return DeploymentStatus(
         name=deployment.name,
         id=deployment.id,
-        kind=deployment.kind,
-        engine=revision.command.engine if revision.command else "triton" * (deployment.kind == "triton"),
-        state=state,
-        summary=summary,
-        url=ready[0].url if ready else None,
+        kind=kind.name,
+        engine=kind.find_engine_name(revision),
+        state=condition.state,
+        summary=condition.summary,
+        url=shown.url if shown else None,
         model=revision.model,
-        updating_to=folder.revision(now.number).model if now.number != in_service else None,
-        problem=problem,
+        updating_to=folder.revision(current.number).model if current.number != in_service else None,
+        problem=condition.problem,
         job=job.name if job else "",
         slurm_ids=job.slurm_ids if job else [],
-        replicas=now.job.replicas,
+        replicas=current.job.replicas,
         ready=len({server.replica for server in ready}),
-        failed_replicas=_ended_replicas(job),
-        is_stuck=bool(_ended_replicas(job)) and not problem and folder.job_of(revision).id != now.job.id,
-        servers=[_of_server(folder, server) for server in alive],
+        failed_replicas=_count_ended_replicas(job),
+        is_stuck=_is_stuck(folder, current, revision, condition.problem),
+        servers=[_report_server(folder, server) for server in alive],
         inputs=revision.usage.inputs,
         outputs=revision.usage.outputs,
-        max_batch_size=_max_batch_size(deployment, revision, ready),
-        example_route=example_route,
-        example_body=example_body,
-        requests=traffic.requests,
-        errors=traffic.errors,
-        unauthorised=traffic.refused,
-        latency_ms=percentiles(Counter(traffic.latencies)),
-        mean_batch_size=round(traffic.inferences / traffic.batches, 2) if traffic.batches else None,
+        max_batch_size=kind.find_max_batch_size(revision, shown),
+        example_route=example.route,
+        example_body=example.body,
+        requests=counts.requests,
+        errors=counts.errors,
+        unauthorised=counts.refused,
+        latency_ms=_find_percentiles(counts.latencies),
+        mean_batch_size=_find_mean_batch_size(counts),
         keys=len(folder.read_keys()),
         ca_certificate=str(folder.authority) if deployment.tls == "own" else None,
         idle_timeout=deployment.idle_seconds,
-        total_time=_total_time(site, job),
+        total_time=_read_total_time(site, job),
         created=deployment.time,
-        warnings=warnings,
+        warnings=condition.warnings,
     )

@@ -27,12 +27,13 @@ _MOST_BYTES = 1500 * 2**20
 _MOST_FILES = 15_000
 
 
-def _own_folder(site: Site) -> Path:
+def _get_own_link(site: Site) -> Path:
     tool = Tool(requirements=[triton_wheel.WHEEL, *triton_wheel.LIBRARIES])
     return environments.link_for(site.workspace, "triton", tool, environments.ANY_BUILD)
 
 
-def _named(site: Site, named: str) -> TritonInstall:
+def _find_named(site: Site, named: str) -> TritonInstall:
+    """Return the Triton that the profile names, which is an image, a program, or a folder with the wheel."""
     runtime = site.profile.container_runtime
     if "://" in named or "#" in named:
         return TritonInstall(kind=runtime, path=named)
@@ -51,14 +52,14 @@ def choose(site: Site) -> TritonInstall:
     # Version 1 of the workspace kept it in the durable folder.
     stored = site.workspace.durable / "triton" / triton_wheel.WHEEL.replace("==", "-")
     if site.profile.triton is not None:
-        engine = _named(site, site.profile.triton)
+        engine = _find_named(site, site.profile.triton)
     elif found := shutil.which("tritonserver", path=site.environ.get("PATH")):
         engine = TritonInstall(kind="program", path=found)
     elif platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
         detail = f"This is {platform.system()} on {platform.machine()}."
         raise InputError("Triton's wheel needs Linux on x86-64 or Arm", detail, _AN_IMAGE)
     else:
-        engine = TritonInstall(kind="wheel", path=str(stored if stored.exists() else _own_folder(site)))
+        engine = TritonInstall(kind="wheel", path=str(stored if stored.exists() else _get_own_link(site)))
     if engine.kind in ("wheel", "program") and start_command.shm_guard() is None:
         raise InputError("Triton cannot be kept private here", start_command.NO_PRIVATE_SHM, _AN_IMAGE)
     return engine
@@ -80,7 +81,7 @@ def _set_up(site: Site, link: Path, meter: ProgressMeter) -> None:
         raise
 
 
-def _in_container(site: Site, engine: TritonInstall, meter: ProgressMeter) -> TritonInstall:
+def _prepare_image(site: Site, engine: TritonInstall, meter: ProgressMeter) -> TritonInstall:
     images = Images(site)
     path = engine.container.path if engine.container else engine.path
     if not os.path.exists(path):
@@ -93,9 +94,10 @@ def _in_container(site: Site, engine: TritonInstall, meter: ProgressMeter) -> Tr
 
 
 def prepare(site: Site, engine: TritonInstall, meter: ProgressMeter) -> TritonInstall:
-    """Set it up or pull it, unless that has been done and no purge has taken any of it."""
+    """Set Triton up or pull its image, unless that has been done and no purge has taken any of it."""
     if engine.kind in ("apptainer", "pyxis"):
-        return _in_container(site, engine, meter)
-    if (own := _own_folder(site)) == Path(engine.path) and not environments.is_whole(own):
+        return _prepare_image(site, engine, meter)
+    own = _get_own_link(site)
+    if own == Path(engine.path) and not environments.is_whole(own):
         _set_up(site, own, meter)
     return engine

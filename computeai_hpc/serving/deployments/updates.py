@@ -1,12 +1,12 @@
 """From what serves now, and what a user asks for, to the next revision."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
+from computeai_hpc.common import log
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning import program
@@ -14,24 +14,25 @@ from computeai_hpc.registry import loaders
 from computeai_hpc.registry.models import Calling
 from computeai_hpc.serving.deployments import commands, revisions
 from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.records import Deployment, Revision
 from computeai_hpc.storage.versions.records import ModelUsage
 
 
-def with_mended_loader(site: Site, failed: Revision, calling: Calling) -> Calling:
+def reread_loader(site: Site, failed: Revision, calling: Calling) -> Calling:
     """Read the --loader of a revision that failed again from its folder, unless another has been named since."""
     if calling.loader or not failed.loader_folder or not failed.usage.loader:
         return calling
     if StoreResolver(site, "models").find(failed.model).usage != failed.registered:
         return calling
-    with suppress(OSError):
+    with log.on_error("the loader cannot be read again, so its stored copy is used", OSError):
         if loaders.collect(failed.usage.loader, Path(failed.loader_folder))[1]:
             return replace(calling, loader=failed.usage.loader, folder=failed.loader_folder, loader_files=None)
     return calling
 
 
-def following(
+def make_next_revision(
     site: Site,
     deployment: Deployment,
     now: Revision,
@@ -42,55 +43,70 @@ def following(
     watcher: Watcher | None,
 ) -> Revision:
     """Return the revision after `now`. With no source, it has the same version of the same model."""
-    options = options.of_the_model()
-    if deployment.kind in ("http", "router"):
-        if (
-            source
-            or python
-            or replace(options, host_network=False) != Serving()
-            or calling.over(ModelUsage()) != ModelUsage()
-        ):
+    options = options.without_job_options()
+    kind = get_kind(deployment.kind)
+    if not kind.serves_model:
+        if _is_about_a_model(source, options, calling, python):
             raise InputError(f"{deployment.name} serves no model", fix="only resources, or no options at all")
-        return _on_host_network(now) if options.host_network else now
-    if deployment.kind == "triton" and options.engine:
+        return _move_to_host_network(now) if options.host_network else now
+    if kind.uses_triton and options.engine:
         raise InputError(f"{deployment.name} is Triton's", fix="a deployment under another name")
-    keeps_model = source is None
-    source = source or now.model
-    like = now if source.partition("@")[0] == now.model.partition("@")[0] else None
-    found = revisions.find(site, source, calling, options, now.batching, watcher=watcher, like=like, engine=now.command)
+    found = _resolve_model(site, now, source, options, calling, watcher)
     revision = found.revision
-    if keeps_model:  # The deployment may have a price of its own, beside the registry's.
-        revision = replace(revision, price=options.price.over(now.price))
     if bool(now.command) != bool(revision.command):
         title = f"{revision.model} is not of the kind that {deployment.name} serves"
         raise InputError(title, fix="a deployment under another name")
+    folder = Path(calling.folder)
     if revision.command:
-        return _in_environment_of(site, now, revision, python, Path(calling.folder), ProgressMeter(watcher))
-    trained_with = None
-    if revision.model != now.model and found.lineage and not found.lineage.setup:
-        trained_with = found.lineage.python
-    active = program.python_of(JobSpec(python=python), Path(calling.folder), site.environ)
+        return _keep_environment(site, now, revision, python, folder, ProgressMeter(watcher))
+    active = program.python_of(JobSpec(python=python), folder, site.environ)
     if python:
-        return revisions.with_python(site, revision, [active], deployment.engine, False)
-    pythons = [one for one in (trained_with, now.python, active) if one]
-    is_set_up = not Path(now.python).is_absolute()
-    return revisions.with_python(site, revision, pythons, deployment.engine, is_set_up)
+        return revisions.choose_python(site, revision, [active], deployment.engine, has_setup=False)
+    pythons = list(filter(None, (_find_training_python(found, now), now.python, active)))
+    has_setup = not Path(now.python).is_absolute()
+    return revisions.choose_python(site, revision, pythons, deployment.engine, has_setup)
 
 
-def _on_host_network(now: Revision) -> Revision:
+def _is_about_a_model(source: str | None, options: Serving, calling: Calling, python: str | None) -> bool:
+    has_model_options = replace(options, host_network=False) != Serving() or calling.over(ModelUsage()) != ModelUsage()
+    return bool(source or python) or has_model_options
+
+
+def _resolve_model(
+    site: Site, now: Revision, source: str | None, options: Serving, calling: Calling, watcher: Watcher | None
+) -> revisions.ResolvedRevision:
+    wanted = source or now.model
+    is_same_model = wanted.partition("@")[0] == now.model.partition("@")[0]
+    like = now if is_same_model else None
+    found = revisions.find(site, wanted, calling, options, now.batching, watcher=watcher, like=like, engine=now.command)
+    if source is not None:
+        return found
+    # The deployment may have a price of its own, beside the registry's.
+    return found._replace(revision=replace(found.revision, price=options.price.over(now.price)))
+
+
+def _find_training_python(found: revisions.ResolvedRevision, now: Revision) -> str | None:
+    """Return the Python that trained a new model, unless it needs set-up lines that the running job lacks."""
+    if found.revision.model != now.model and found.lineage and not found.lineage.setup:
+        return found.lineage.python
+    return None
+
+
+def _move_to_host_network(now: Revision) -> Revision:
     if not now.command:
         return now
     return replace(now, command=replace(now.command, host_network=True))
 
 
-def _in_environment_of(
+def _keep_environment(
     site: Site, now: Revision, revision: Revision, python: str | None, folder: Path, meter: ProgressMeter
 ) -> Revision:
+    """Return a new revision in the environment of the present one, unless its engine or Python is another."""
     before = now.command
     command = revision.command
     assert before and command
     if python or command.engine != before.engine:
-        return commands.placed(site, revision, JobSpec(python=python), folder, meter)
+        return commands.choose_environment(site, revision, JobSpec(python=python), folder, meter)
     container = before.container
     if container:
         mounts = dict.fromkeys([*container.mounts, *filter(None, (revision.path, command.base))])

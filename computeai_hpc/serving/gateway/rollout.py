@@ -37,7 +37,7 @@ class Rollout:
             usable = self._succession.usable
             is_serving = self._app.backend is not None
             if not usable:
-                if not is_serving or self._succession.is_rejected(self._server.revision):
+                if not is_serving or self._folder.is_rejected(self._server.revision):
                     return NOT_WORTH_A_RETRY
             elif not is_serving or usable[0] != self._server.revision:
                 can_go_on = await self._roll_to(usable[0])

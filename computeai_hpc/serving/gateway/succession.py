@@ -56,12 +56,7 @@ class Succession:
     def _is_fully_served(self, number: int, ready: list[Server]) -> bool:
         """Return whether all replicas serve a revision. Until they do, one of them may fail and undo the update."""
         replicas = {server.replica for server in ready if server.revision == number}
-        return len(replicas) >= self._jobs[number].replicas and not self.is_rejected(number)
-
-    def is_rejected(self, number: int) -> bool:
-        """Return whether a revision has failed to load."""
-        verdict = self._folder.verdict(number)
-        return bool(verdict and verdict.problem)
+        return len(replicas) >= self._jobs[number].replicas and not self._folder.is_rejected(number)
 
     def has_predecessor(self, own: Server, others: list[Server]) -> bool:
         """Say whether an earlier job still serves."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.storage.deployments.records import (
     FORMAT,
@@ -23,10 +23,15 @@ from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import Workspace
 
 GATEWAY = "computeai_hpc.serving.gateway.main"
+_SERVER_FILE = re.compile(r"(?P<replica>[0-9]+)-(?P<attempt>[0-9]+)(?P<job>-.+)?\.json")
+_MOST_ALIVE = 6  # No more servers of one replica than this can be alive at once.
 
 
 class DeploymentFolder:
-    """Clients write the durable half. Servers write the half on scratch, since they may not be able to write there."""
+    """The files of one deployment, in two folders.
+
+    Clients write in the durable folder. Servers write on scratch, since a node may see the other read-only.
+    """
 
     def __init__(self, workspace: Workspace, deployment_id: str) -> None:
         self.id = deployment_id
@@ -46,14 +51,17 @@ class DeploymentFolder:
 
     @staticmethod
     def links(workspace: Workspace) -> Path:
-        """Making a link there is what claims a name."""
+        """Return the folder with a link for each deployment's name. Making a link there is what claims a name."""
         return workspace.deployment_names
 
     @classmethod
     def named(cls, workspace: Workspace, name: str) -> "DeploymentFolder | None":
+        """Return the deployment with this name, if there is one."""
+        if "/" in name:
+            return None
         try:
-            return cls(workspace, (cls.links(workspace) / name).readlink().name) if "/" not in name else None
-        except (OSError, ValueError):
+            return cls(workspace, (cls.links(workspace) / name).readlink().name)
+        except (OSError, ValueError):  # The name is as a user typed it, so it may be too long or no file's name at all.
             return None
 
     @classmethod
@@ -67,11 +75,13 @@ class DeploymentFolder:
         return cls(workspace, deployment_id)
 
     def directory(self) -> Directory:
+        """Return the servers, keys and settings that a caller needs in order to reach the deployment."""
         servers = self.read_servers()
         ready = [server for server in servers if server.is_ready]
         deployment = self.read()
         price = Price()
-        if ready and (ready[0].revision > 1 or deployment.kind == "language"):
+        # Triton's first revision adds nothing, and may hold an example that is too large to read twice a second.
+        if ready and (ready[0].revision > 1 or deployment.engine is None):
             revision = self.revision(ready[0].revision)
             deployment = self.settings_of(self.job_of(revision))
             price = revision.price
@@ -85,53 +95,64 @@ class DeploymentFolder:
         )
 
     def read(self) -> Deployment:
+        """Return the settings with which the deployment was made."""
         files.refuse_if_newer(self.spec, FORMAT)
-        if (found := files.read_if_whole(self.spec, Deployment)) is None:
+        deployment = files.read_if_whole(self.spec, Deployment)
+        if deployment is None:
             raise ComputeAIError(f"{self.spec} is missing or damaged", fix=f"restore it, or delete {self.path}")
-        return found
+        return deployment
 
     # Each of these lists its folder first, which makes NFS look again.
 
     def revision_numbers(self) -> list[int]:
-        """Newest first."""
-        return sorted(
-            (int(name[:-5]) for name in files.names_in(self.revisions) if name[:-5].isdecimal()), reverse=True
-        )
+        """Return the number of every revision, newest first."""
+        stems = (name.removesuffix(".json") for name in files.names_in(self.revisions) if name.endswith(".json"))
+        return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
 
     def revision(self, number: int) -> Revision:
-        if (found := files.read_if_whole(self.revisions / f"{number}.json", Revision)) is None:
+        revision = files.read_if_whole(self.revisions / f"{number}.json", Revision)
+        if revision is None:
             raise ComputeAIError(f"revision {number} in {self.path} is missing or damaged", fix="serve it again")
-        return found
+        return revision
 
     def verdict(self, number: int) -> LoadResult | None:
+        """Return whether a revision has loaded, or None if no server has finished trying it."""
         name = f"{number}.json"
         return files.read_if_whole(self.verdicts / name, LoadResult) if name in files.names_in(self.verdicts) else None
 
     def record_verdict(self, number: int, problem: str | None, overrules: bool = False) -> None:
-        with suppress(OSError):
-            (files.replace if overrules else files.create)(
-                self.verdicts / f"{number}.json", LoadResult(problem=problem)
-            )
+        """Record that a revision has loaded, or why it has not. The first verdict stands unless this `overrules` it."""
+        write = files.replace if overrules else files.create
+        with log.on_error(f"the verdict on revision {number} cannot be recorded", OSError), suppress(FileExistsError):
+            write(self.verdicts / f"{number}.json", LoadResult(problem=problem))
+
+    def is_rejected(self, number: int) -> bool:
+        """Return whether a revision has failed to load."""
+        verdict = self.verdict(number)
+        return bool(verdict and verdict.problem)
 
     def usable_revisions(self) -> list[int]:
-        return [n for n in self.revision_numbers() if not ((verdict := self.verdict(n)) and verdict.problem)]
+        """Return the numbers of the revisions that have not failed to load, newest first."""
+        return [number for number in self.revision_numbers() if not self.is_rejected(number)]
 
     def job_of(self, revision: Revision) -> ServiceJob:
+        """Return the job that is to serve a revision."""
         if revision.job:
             return revision.job
         deployment = self.read()
         return ServiceJob(id=self.id, replicas=deployment.replicas, gpus=deployment.gpus)
 
     def settings_of(self, job: ServiceJob) -> Deployment:
+        """Return the deployment's settings as they hold for one of its jobs."""
         first = self.read()
         return replace(job.settings or first, secret=first.secret, replicas=job.replicas, gpus=job.gpus)
 
     def settings(self) -> Deployment:
-        """Return those of the job that is to serve."""
+        """Return the settings of the job that is to serve."""
         return self.settings_of(self.job_of(self.revision(self.wanted_revision())))
 
     def is_idle(self, job_id: str) -> bool:
-        """Say whether this job has ended for want of requests. The mark names any job but the first."""
+        """Return whether this job has ended for want of requests. The file is empty for the deployment's first job."""
         return self.idle.exists() and (files.read_text(self.idle) or self.id) == job_id
 
     def revision_jobs(self) -> dict[int, ServiceJob]:
@@ -139,18 +160,30 @@ class DeploymentFolder:
         return {number: self.job_of(self.revision(number)) for number in self.revision_numbers()}
 
     def wanted_revision(self) -> int:
+        """Return the newest revision that has not failed to load, or the newest of all if each has failed."""
         return (self.usable_revisions() or self.revision_numbers())[0]
 
     def read_keys(self, known: dict[str, Key] | None = None) -> dict[str, Key]:
-        digests = (name.removesuffix(".json") for name in files.names_in(self.keys))
-        found = ((d, (known or {}).get(d) or files.read_if_whole(self.keys / f"{d}.json", Key)) for d in digests)
-        return {digest: key for digest, key in found if key}
+        """Return the keys by their hashes. A key's file never changes, so the `known` keys are not read again."""
+        known = known or {}
+        keys = {}
+        for name in files.names_in(self.keys):
+            digest = name.removesuffix(".json")
+            if key := known.get(digest) or files.read_if_whole(self.keys / f"{digest}.json", Key):
+                keys[digest] = key
+        return keys
 
     def read_servers(self, recent: bool = True) -> list[Server]:
-        """`recent` is the last few of each replica: no more than those can be alive."""
-        ids = (re.fullmatch(r"([0-9]+)-([0-9]+)(-.+)?\.json", name) for name in files.names_in(self.servers))
-        by_replica: dict[tuple[str, int], list[str]] = {}
-        for job, replica, _, name in sorted((one[3] or "", int(one[1]), int(one[2]), one[0]) for one in ids if one):
-            by_replica.setdefault((job, replica), []).append(name)
-        names = (name for own in by_replica.values() for name in (own[-6:] if recent else own))
-        return [server for name in names if (server := files.read_if_whole(self.servers / name, Server))]
+        """Return the records of the servers. With `recent`, those that are too old to be alive are left out."""
+        by_replica: dict[tuple[str, int], list[tuple[int, str]]] = {}
+        for name in files.names_in(self.servers):
+            if parts := _SERVER_FILE.fullmatch(name):
+                replica = (parts["job"] or "", int(parts["replica"]))
+                by_replica.setdefault(replica, []).append((int(parts["attempt"]), name))
+        servers = []
+        for replica in sorted(by_replica):
+            attempts = sorted(by_replica[replica])
+            if recent:
+                attempts = attempts[-_MOST_ALIVE:]
+            servers += [files.read_if_whole(self.servers / name, Server) for _, name in attempts]
+        return [server for server in servers if server]

@@ -10,12 +10,14 @@ from computeai_hpc.spec.plan import Container
 from computeai_hpc.storage.versions.records import ModelUsage, Price
 
 FORMAT = 1
-BUCKETS_PER_DOUBLING = 8  # of a latency in microseconds
-BEAT_EVERY = 2
-SILENT_AFTER = 30  # also what the clocks of two hosts may differ by
+BUCKETS_PER_DOUBLING = 8  # Latencies, in microseconds, are counted in buckets on a logarithmic scale.
+BEAT_EVERY = 2  # A server renews its record this often, in seconds.
+SILENT_AFTER = 30  # A server whose record is older is taken for dead. This allows for clocks that differ.
 
 
-Kind = Literal["triton", "language", "http", "router"]
+Kind = Literal["triton", "language", "http", "router"]  # serving/gateway/kinds.py has a class for each.
+LimitPeriod = Literal["", "s", "min", "h", "day", "month"]  # A limit with the period "" holds for all time.
+PERIOD_SECONDS = {"s": 1, "min": 60, "h": 3600, "day": 86400}
 
 
 class DeploymentRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,28 +25,32 @@ class DeploymentRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TritonInstall(DeploymentRecord, frozen=True, kw_only=True):
+    """Where Triton comes from: our own copy of its wheel, a program on the host, or an image."""
+
     kind: Literal["wheel", "program", "apptainer", "pyxis"]
     path: str
     container: Container | None = None  # An image has one once it has been pulled.
 
 
 class Deployment(DeploymentRecord, frozen=True, kw_only=True):
+    """deployment.json: the settings with which a deployment was made."""
+
     format: int = FORMAT
     name: str
-    id: str  # its job's too
+    id: str  # Its first job has the same id.
     time: float
-    secret: str  # the owner's own key, and how a server proves itself to `connect`
+    secret: str  # This is the owner's own key, and a server proves itself to `connect` with it.
     kind: Kind = "triton"
-    engine: TritonInstall | None = None  # Triton
+    engine: TritonInstall | None = None  # Only Triton's deployments have one.
     replicas: int = 1  # These two are its first job's.
     gpus: int = 0
     idle_seconds: int | None = None
     request_limit: int
     tls: Literal["own", "site"] | None = None
     no_tls: bool = False  # The user has opted out.
-    site_certificate: tuple[str, str] | None = None  # its file, and its key's
+    site_certificate: tuple[str, str] | None = None  # These are the files of the certificate and of its key.
     on_slurm: bool = True
-    in_foreground: bool = False  # it has no job
+    in_foreground: bool = False  # It runs in a terminal, and has no job.
     listens_everywhere: bool = False  # In the foreground, the user has asked for more than loopback.
     owner: str = ""
     project: str | None = None
@@ -52,6 +58,7 @@ class Deployment(DeploymentRecord, frozen=True, kw_only=True):
 
     @property
     def is_on_network(self) -> bool:
+        """Return whether its servers listen on more than loopback."""
         return self.listens_everywhere if self.in_foreground else self.on_slurm
 
 
@@ -69,6 +76,8 @@ class ServiceJob(DeploymentRecord, frozen=True, kw_only=True):
 
 
 class Batching(DeploymentRecord, frozen=True, kw_only=True):
+    """How Triton joins requests, and how many copies of the model it runs on each device."""
+
     max_batch_size: int = 32
     queue_delay_microseconds: int = 0
     instances: int = 1
@@ -81,12 +90,12 @@ class Command(DeploymentRecord, frozen=True, kw_only=True):
     health: str = "/"
     variables: dict[str, str] = {}
     engine: str = ""
-    extra: list[str] = []  # those of its words that the user added
-    model_name: str = "{name}"  # what the engine calls the model
-    base: str = ""  # the path of an adapter's model
-    programs: str | None = None  # goes first on PATH
+    extra: list[str] = []  # The user added these words.
+    model_name: str = "{name}"  # The engine knows the model by this name.
+    base: str = ""  # For an adapter, this is the path of its base model.
+    programs: str | None = None  # This folder goes first on PATH.
     container: Container | None = None
-    folder: str | None = None  # of a user's own service
+    folder: str | None = None  # A user's own service runs in this folder.
     host_network: bool = False
     gpu_check: list[str] = []  # Runs first where there are GPUs. If it fails, its output says why they cannot be used.
     fills_gpus: bool = False  # It takes all of its GPUs' memory, so no second one loads beside it.
@@ -105,55 +114,64 @@ class Revision(DeploymentRecord, frozen=True, kw_only=True):
     version: int = 1
     usage: ModelUsage = ModelUsage()
     python: str = "python3"
-    spare_python: str | None = None  # for ONNX, should the job's own have no onnxruntime
+    spare_python: str | None = None  # This runs an ONNX model if the job's own Python has no onnxruntime.
     batching: Batching = Batching()
     example: tuple[str, bytes] | None = None  # a file's name and content, for the test inference
     price: Price = Price()
     command: Command | None = None
-    base: str = ""  # of an adapter
+    base: str = ""  # For an adapter, this is the NAME@VERSION of its base model.
     job: ServiceJob | None = None  # No other job loads it. None is the first.
     registered: ModelUsage | None = None  # What the registry said, so that a later `models set` is noticed.
     loader_folder: str | None = None  # A --loader that was given for this deployment was read here.
 
 
 class Allowance(msgspec.Struct, frozen=True):
+    """A limit on a key's tokens or spend, for each period or in all."""
+
     amount: float
-    per: Literal["", "s", "min", "h", "day", "month"] = ""
+    per: LimitPeriod = ""
 
     def __str__(self) -> str:
-        return f"{self.amount:,.10g}{f'/{self.per}' if self.per else ' in all'}"
+        period = f"/{self.per}" if self.per else " in all"
+        return f"{self.amount:,.10g}{period}"
 
 
 class Key(DeploymentRecord, frozen=True, kw_only=True):
     """keys/SHA256.json. A key is 256 random bits, so a slow hash would add nothing."""
 
     name: str
-    start: str  # its first letters, by which its holder can tell it
+    start: str  # The holder can recognise the key by these first letters.
     time: float
     expires: float | None = None
-    requests: int | None = None  # at most so many
+    requests: int | None = None  # It may make this many requests in `per_seconds`.
     per_seconds: int = 1
     holder: str = ""
-    project: str | None = None  # that owes for its use
+    project: str | None = None  # This project owes for the key's use.
     tokens: Allowance | None = None
     spend: Allowance | None = None
 
 
 class Spent(msgspec.Struct, frozen=True):
+    """How much of an allowance has been used in one period."""
+
     until: float  # the end of its period
     amount: float
 
 
 class Use(msgspec.Struct):
+    """One caller's use of one server."""
+
     requests: int = 0
     last: float = 0
     spent: dict[str, Spent] = {}
 
 
 class RequestCounts(msgspec.Struct, kw_only=True):
+    """What one server has answered since it started."""
+
     requests: int = 0
     errors: int = 0
-    refused: int = 0  # for want of a key
+    refused: int = 0  # These requests had no valid key.
     latencies: dict[int, int] = {}  # by bucket
     inferences: int = 0
     batches: int = 0
@@ -195,7 +213,8 @@ class Server(msgspec.Struct, kw_only=True):
 
     @property
     def url(self) -> str:
-        return f"http{'s' * bool(self.certificate)}://{self.host}:{self.port}"
+        scheme = "https" if self.certificate else "http"
+        return f"{scheme}://{self.host}:{self.port}"
 
 
 class Notice(DeploymentRecord, frozen=True, kw_only=True):

@@ -16,7 +16,8 @@ Protocol = Literal["openai", "anthropic", "zhipu"]
 R = TypeVar("R", bound=DeploymentRecord)
 
 
-def _exactness(pattern: str) -> tuple[bool, int]:
+def _rank_pattern(pattern: str) -> tuple[bool, int]:
+    """Return a key by which a more exact pattern sorts later: an exact name, and else the longest pattern."""
     return not set(pattern) & set("*?["), len(pattern.replace("*", ""))
 
 
@@ -31,15 +32,18 @@ class Provider(DeploymentRecord, frozen=True, kw_only=True):
     costs: dict[str, Price] = msgspec.field(default_factory=dict)  # by a pattern of its models
 
     def cost_of(self, model: str) -> Price:
+        """Return what the provider charges for a model, by the most exact pattern that matches."""
         patterns = [pattern for pattern in self.costs if fnmatchcase(model, pattern)]
         if not patterns:
             return Price()
-        cost = self.costs[max(patterns, key=_exactness)]
+        cost = self.costs[max(patterns, key=_rank_pattern)]
         # A cost is stored only once something has been said, so one that is all zeros is free.
         return cost if cost.said() else Price.saying({"input": 0, "output": 0})
 
 
 class Target(msgspec.Struct, frozen=True):
+    """One of a route's upstreams."""
+
     name: str  # of a deployment or a provider
     is_provider: bool
     model: str | None = None  # the provider's; None for the one that was asked for
@@ -51,7 +55,7 @@ class Target(msgspec.Struct, frozen=True):
 
 
 class Route(DeploymentRecord, frozen=True, kw_only=True):
-    """routes/NAME.json"""
+    """routes/NAME.json: which upstreams answer for the models and paths that match its patterns."""
 
     format: int = FORMAT
     name: str
@@ -63,22 +67,23 @@ class Route(DeploymentRecord, frozen=True, kw_only=True):
     fills_price: bool = False  # Whether the upstream's price fills in what `price` leaves unsaid.
 
 
-def folder_of(workspace: Workspace, kind: type[DeploymentRecord]) -> Path:
-    return workspace.durable / ("providers" if kind is Provider else "routes")
+def get_folder(workspace: Workspace, record_type: type[DeploymentRecord]) -> Path:
+    """Return the folder that holds the providers, or the routes."""
+    return workspace.durable / ("providers" if record_type is Provider else "routes")
 
 
-def read_each(workspace: Workspace, kind: type[R]) -> tuple[dict[str, R], dict[str, ComputeAIError]]:
+def read_each(workspace: Workspace, record_type: type[R]) -> tuple[dict[str, R], dict[str, ComputeAIError]]:
     """Return the records that can be read, and what is wrong with each of the others. Both are by name."""
-    folder = folder_of(workspace, kind)
+    folder = get_folder(workspace, record_type)
     found: dict[str, R] = {}
     unreadable: dict[str, ComputeAIError] = {}
     for path in sorted(folder / name for name in files.names_in(folder) if name.endswith(".json")):
         try:
             files.refuse_if_newer(path, FORMAT)
-            if record := files.read(path, kind):
+            if record := files.read(path, record_type):
                 found[path.stem] = record
         except files.DamagedRecordError as error:
-            command = "providers add" if kind is Provider else "routes rm"
+            command = "providers add" if record_type is Provider else "routes rm"
             unreadable[path.stem] = ComputeAIError(error.title, fix=f"restore it, or computeai {command} {path.stem}")
         except ComputeAIError as error:
             unreadable[path.stem] = error
@@ -87,15 +92,15 @@ def read_each(workspace: Workspace, kind: type[R]) -> tuple[dict[str, R], dict[s
     return found, unreadable
 
 
-def read_all(workspace: Workspace, kind: type[R]) -> dict[str, R]:
-    """Raise ComputeAIError if a file cannot be read, since a list that lacked it would mislead."""
-    found, unreadable = read_each(workspace, kind)
+def read_all(workspace: Workspace, record_type: type[R]) -> dict[str, R]:
+    """Return every record by name. Raise ComputeAIError if one is unreadable, since a list without it would mislead."""
+    found, unreadable = read_each(workspace, record_type)
     if unreadable:
         raise unreadable[min(unreadable)]
     return found
 
 
-def route_for(routes: dict[str, Route], model: str, path: str) -> Route | None:
-    """The most exact one wins."""
-    fitting = (one for one in routes.values() if fnmatchcase(model, one.model) and fnmatchcase(path, one.path))
-    return max(fitting, key=lambda one: (_exactness(one.model), _exactness(one.path)), default=None)
+def find_route(routes: dict[str, Route], model: str, path: str) -> Route | None:
+    """Return the route whose patterns match this model and path most exactly."""
+    matching = (route for route in routes.values() if fnmatchcase(model, route.model) and fnmatchcase(path, route.path))
+    return max(matching, key=lambda route: (_rank_pattern(route.model), _rank_pattern(route.path)), default=None)

@@ -45,7 +45,7 @@ def add_adapter(site, folder, base, template=None, **config):
 def placed(site, model, engine, *extra, **given):
     options = Serving(engine=engine, arguments=list(extra))
     revision = revisions.find(site, model, Calling(), options, Batching()).revision
-    return commands.placed(site, revision, JobSpec(**given), Path("/"), None)
+    return commands.choose_environment(site, revision, JobSpec(**given), Path("/"), None)
 
 
 def filled(revision, words, gpus):
@@ -56,5 +56,5 @@ def filled(revision, words, gpus):
 
 def command_of(site, model, engine, *extra, gpus=1):
     """Return the words that the gateway would run in a user's own environment."""
-    revision = commands.fitted(site, placed(site, model, engine, *extra, module=["engine"]), gpus, None)
+    revision = commands.fit_to_gpus(site, placed(site, model, engine, *extra, module=["engine"]), gpus, None)
     return filled(revision, revision.command.words, gpus)

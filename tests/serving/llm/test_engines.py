@@ -98,7 +98,7 @@ def test_the_users_words_and_file_take_the_place_of_ours(site, model, tmp_path):
 @pytest.mark.parametrize(("gpus", "fix"), [(3, 2), (6, 4), (8, 4)])
 def test_a_count_that_cannot_share_the_heads_is_refused_before_any_download(user, site, model, engine, gpus, fix):
     with pytest.raises(InputError, match=rf"(?s)These counts work: 1, 2, 4, 12\..*--gpus {fix}"):
-        commands.fitted(site, placed(site, model, engine), gpus, ProgressMeter(None))
+        commands.fit_to_gpus(site, placed(site, model, engine), gpus, ProgressMeter(None))
     assert not (site.workspace.root / "tools").exists()
 
 
@@ -117,12 +117,12 @@ def test_our_vllm_is_refused_where_it_cannot_run_and_a_users_own_is_not(user, tm
     model = add_model(site, tmp_path / "net")
     ours = placed(site, model, "vllm")
     with pytest.raises(InputError, match="CUDA 13 has no code for v100"):
-        commands.fitted(site, ours, 1, None, asking(gpu_type="v100"))
+        commands.fit_to_gpus(site, ours, 1, None, asking(gpu_type="v100"))
     with pytest.raises(InputError, match="vllm needs a GPU"):
-        commands.fitted(site, ours, 0, None)
-    assert commands.fitted(site, ours, 1, None, asking(gpu_type="a100")).command.fills_gpus
+        commands.fit_to_gpus(site, ours, 0, None)
+    assert commands.fit_to_gpus(site, ours, 1, None, asking(gpu_type="a100")).command.fills_gpus
     theirs = placed(site, model, "vllm", python=sys.executable)
-    assert commands.fitted(site, theirs, 1, None, asking(gpu_type="v100")) == theirs
+    assert commands.fit_to_gpus(site, theirs, 1, None, asking(gpu_type="v100")) == theirs
 
 
 def test_an_engines_caches_are_on_scratch_unless_the_job_sets_them(user, site, model):
@@ -134,7 +134,7 @@ def test_an_engines_caches_are_on_scratch_unless_the_job_sets_them(user, site, m
 def test_what_has_no_engine_is_returned_as_it_is(site):
     for command in (None, Command(words=["python", "app.py"])):
         revision = Revision(model="app", path="/", format="command", command=command)
-        assert commands.fitted(site, revision, 3, ProgressMeter(None)) is revision
+        assert commands.fit_to_gpus(site, revision, 3, ProgressMeter(None)) is revision
 
 
 def test_a_revision_is_made_whole_and_follows_the_count_of_gpus(user, index):  # noqa: F811
@@ -142,16 +142,16 @@ def test_a_revision_is_made_whole_and_follows_the_count_of_gpus(user, index):  #
     user.configure(f'scratch = "$SCRATCH"\n{mirror(index)}{engine}')
     with serving(user, language_model()):
         site = Site(user.environ)
-        revision = commands.fitted(site, placed(site, "hf://org/net", "small"), 0, ProgressMeter(None))
+        revision = commands.fit_to_gpus(site, placed(site, "hf://org/net", "small"), 0, ProgressMeter(None))
         assert torch_of(revision.command) == "2.9.1+cpu"
-        assert commands.fitted(site, revision, 0, ProgressMeter(None)) == revision
+        assert commands.fit_to_gpus(site, revision, 0, ProgressMeter(None)) == revision
         weights = Path(revision.path, "model.safetensors")
         purge(weights, torch_of(revision.command, "__file__"))
         with pytest.raises(InputError, match="computeai models add hf://org/net@"):
-            commands.fitted(site, revision, 0, None)
-        assert torch_of(commands.fitted(site, revision, 0, ProgressMeter(None)).command) == "2.9.1+cpu"
+            commands.fit_to_gpus(site, revision, 0, None)
+        assert torch_of(commands.fit_to_gpus(site, revision, 0, ProgressMeter(None)).command) == "2.9.1+cpu"
         assert weights.exists()
-    assert torch_of(commands.fitted(site, revision, 1, ProgressMeter(None)).command) == "2.9.1+cu126"
+    assert torch_of(commands.fit_to_gpus(site, revision, 1, ProgressMeter(None)).command) == "2.9.1+cu126"
 
 
 @pytest.mark.parametrize("engine", ["transformers", "vllm", "sglang", "vllm-ascend", "mindie"])

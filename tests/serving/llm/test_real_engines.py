@@ -125,7 +125,7 @@ def test_llama_cpp_is_set_up_for_cuda_from_a_login_node_with_no_gpu(user):
     site = Site(certificates | user.environ | {"CONDA_EXE": micromamba})
     revision = placed(site, str(FOLDER / "smol.gguf"), "llama.cpp")
     try:
-        folder = Path(commands.fitted(site, revision, 1, ProgressMeter(None)).command.programs).parent
+        folder = Path(commands.fit_to_gpus(site, revision, 1, ProgressMeter(None)).command.programs).parent
         assert folder.is_relative_to(user.scratch)
         assert any(folder.glob("conda-meta/llama.cpp-*-cuda12*.json"))
         assert not tools.find(site, "llama.cpp", 1).is_due

@@ -164,7 +164,7 @@ class Router(Upstreams):
         return Upstream(target.name, model, post, route.timeout, price, provider, traits=traits)
 
     def _find_route(self, model: str, path: str) -> Route:
-        route = routing.route_for(self._routes, model, path)
+        route = routing.find_route(self._routes, model, path)
         for name in sorted(self._unreadable_routes):
             if name not in self._routes or self._routes[name] is route:
                 raise HttpError(503, f"the file routes/{name}.json cannot be read, and may hold the route for {model}")
