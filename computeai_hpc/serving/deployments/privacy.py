@@ -65,11 +65,10 @@ def why_on_host_network(site: Site, folder: DeploymentFolder, command: Command |
 
 def ask_for_whole_node(site: Site, spec: JobSpec, reason: str) -> JobSpec:
     """Return the spec with --exclusive, or refuse where the site's policy forbids that."""
-    if not site.scheduler.has_compute_nodes or any(
-        text in ("--ask_for_whole_node", "--ask_for_whole_node=user") for text in spec.sbatch or []
-    ):
+    options = spec.sbatch or []
+    if not site.scheduler.has_compute_nodes or "--exclusive" in options or "--exclusive=user" in options:
         return spec
-    whole = JobSpec(sbatch=[*(spec.sbatch or []), "--ask_for_whole_node"])
+    whole = JobSpec(sbatch=[*options, "--exclusive"])
     try:
         site.settings.policy.check_options(whole, site.settings.defaults)
     except InputError as error:
