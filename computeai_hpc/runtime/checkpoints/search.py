@@ -62,8 +62,7 @@ class Search:
         write = self._find_write(path, inside)
         if write and write.stamp:
             return write.stamp == stamp_of(write.path)
-        # The probe sees this task's saves into that folder, so a file that it did not see is another task's.
-        if not write and os.path.dirname(path) in self._folders_written:
+        if not write and self._would_have_been_seen(path):
             return False
         return not self.has_neighbours or path.startswith(self.private) or self.place_of(path) is not None
 
@@ -71,6 +70,14 @@ class Search:
         """Return the save of a path, or else of the first file inside it that the probe saw."""
         inner_writes = (self.writes.of(f"{path}/{name}") for name in inside)
         return self.writes.of(path) or next(filter(None, inner_writes), None)
+
+    def _would_have_been_seen(self, path: str) -> bool:
+        """Return whether the probe sees this task's saves beside a file, so that an unseen one is another task's."""
+        # The probe misses TensorFlow's files and those with an unusual suffix. In --checkpoint-dir they still count.
+        place = self.place_of(path)
+        if place and place.is_dedicated and (self.pattern or path.endswith(".index")):
+            return False
+        return os.path.dirname(path) in self._folders_written
 
     @cached_property
     def _folders_written(self) -> set[str]:

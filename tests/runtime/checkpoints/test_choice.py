@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from computeai_hpc.runtime.probe_events.events import ProbedProcess, RoundName, Save
 from tests.runtime.task import Task
 
 
@@ -146,6 +147,24 @@ def test_a_pattern_replaces_the_usual_names(tmp_path):
     task = Task(tmp_path, pattern="v2-*.{epoch}.dat")
     task.put("v2-a7.10.dat", "v2-b.9.dat", "epoch_99.pt")
     assert task.resumes_from() == ("v2-a7.10.dat", 10, None)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names", "epoch"),
+    [
+        ("net-{epoch}.dat", "net-3.dat", 3),
+        (None, "ckpt-epoch3.data-00000-of-00001 ckpt-epoch3.index", 3),
+        (None, "epoch_3.pt", None),  # The probe would have seen this one, so it is another job's.
+    ],
+)
+def test_a_save_that_the_probe_cannot_see_counts_beside_a_file_that_it_saw(tmp_path, pattern, names, epoch):
+    task = Task(tmp_path, pattern=pattern)
+    task.search.own = (f"{task.cwd}/",)  # The folder of checkpoints is then one that --checkpoint-dir names.
+    task.put(*(f"$CHECKPOINT_DIR/{name}" for name in names.split()))
+    history = Save(time=0, path=f"{task.checkpoints}/history.pkl", library=None, round=RoundName("train.py", 0, 0))
+    task.search.writes.add(ProbedProcess(1, "0-node-1.jsonl"), history)
+    point = task.choice().point
+    assert (point and point.epoch) == epoch
 
 
 @pytest.mark.parametrize(

@@ -284,7 +284,7 @@ def test_our_copies_leave_room_for_the_scripts_saves(alice, lab, probe):
         alice.run("--wait", "true", name="first")
         size = shutil.disk_usage(lab.small_disk).free // 10
         assert interrupted(alice, script, probe, words=[size])["warnings"] == []
-        assert len(list((lab.small_disk / "work").rglob("epoch_*"))) == 8
+        assert len(list((lab.small_disk / "work").rglob("epoch_*.pt"))) == 8
     finally:
         shutil.rmtree(lab.small_disk / "work")
 
