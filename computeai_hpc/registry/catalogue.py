@@ -1,4 +1,4 @@
-"""Models that a project, or the site, offers: each a version with the alias "listed", a description and a price."""
+"""List the models that a project or the site offers. Each is a version with the alias "listed", and has a price."""
 
 import msgspec
 
@@ -16,6 +16,8 @@ _ALIAS = "listed"
 
 
 class Listed(msgspec.Struct, frozen=True, kw_only=True):
+    """A model in the catalogue."""
+
     name: str
     project: str
     reference: str
@@ -36,13 +38,13 @@ class Catalogue:
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    def _listed(self, shelf: VersionStore, version: Version) -> Listed:
+    def _describe(self, store: VersionStore, version: Version) -> Listed:
         return Listed(
             name=version.name,
             project=version.project,
             reference=str(version),
-            format=model_files.format_of(shelf.path(version)) or "",
-            is_language_model=model_files.is_language_model(shelf.path(version)),
+            format=model_files.format_of(store.path(version)) or "",
+            is_language_model=model_files.is_language_model(store.path(version)),
             size=version.size,
             author=version.author,
             description=version.description,
@@ -53,10 +55,10 @@ class Catalogue:
     @remote()
     def all(self) -> list[Listed]:
         return [
-            self._listed(shelf, shelf.find(f"{name}@{_ALIAS}"))
-            for shelf in StoreResolver(self._site, "models").shared
-            for name in shelf.names()
-            if _ALIAS in shelf.aliases(name)
+            self._describe(store, store.find(f"{name}@{_ALIAS}"))
+            for store in StoreResolver(self._site, "models").shared
+            for name in store.names()
+            if _ALIAS in store.aliases(name)
         ]
 
     @remote(once=True)
@@ -68,31 +70,40 @@ class Catalogue:
         price: Repricing,
         watcher: Watcher | None = None,
     ) -> Listed:
-        """It is published there first, if need be. A listing moves to another version only by its number."""
-        price.over()
-        shelves, models = StoreResolver(self._site, "models"), Models(self._site)
+        """List a model, and publish it to the project first if need be.
+
+        A listing moves to another version only when `model` names that version.
+        """
+        price.over()  # This refuses a bad price before anything is copied.
+        stores = StoreResolver(self._site, "models")
+        models = Models(self._site)
         item = models.item(model)
-        if not (project := project or item.project):
+        project = project or item.project
+        if not project:
             raise InputError(f"{item.reference} is yours alone", fix="--project NAME, or --site")
-        shelf = shelves.of(project, to_write=True)
-        if "@" not in model and _ALIAS in shelf.aliases(item.name):
-            item = models.item(f"{shelf.project}:{item.name}@{_ALIAS}")
-        elif item.project != shelf.project:
+        store = stores.of(project, to_write=True)
+        if "@" not in model and _ALIAS in store.aliases(item.name):
+            item = models.item(f"{store.project}:{item.name}@{_ALIAS}")
+        elif item.project != store.project:
             item = models.publish(item.reference, project, watcher=watcher)
-        version = shelves.find(item.reference)
-        before = shelf.find(f"{item.name}@{_ALIAS}") if _ALIAS in shelf.aliases(item.name) else version
-        about = version.description or before.description if description is None else description
-        version = shelf.amend(version, description=about, price=price.over(before.price))
-        shelf.set_alias(version.name, _ALIAS, version.number)
-        return self._listed(shelf, version)
+        version = stores.find(item.reference)
+        before = store.find(f"{item.name}@{_ALIAS}") if _ALIAS in store.aliases(item.name) else version
+        if description is None:
+            description = version.description or before.description
+        version = store.amend(version, description=description, price=price.over(before.price))
+        store.set_alias(version.name, _ALIAS, version.number)
+        return self._describe(store, version)
 
     @remote(once=True)
     def withdraw(self, model: str) -> Listed:
-        """The model stays, and so does whatever serves it."""
+        """Take a model out of the catalogue. The model stays, and so does whatever serves it."""
         typed = model.strip().partition("@")[0]
-        found = [one for one in self.all() if typed in (one.name, f"{one.project}:{one.name}")]
-        if len(found) != 1:
-            fix = " or ".join(f"{one.project}:{one.name}" for one in found) or "computeai catalogue"
-            raise InputError(f'"{typed}" is listed {"more than once" if found else "nowhere"}', fix=fix)
-        StoreResolver(self._site, "models").of(found[0].project, to_write=True).set_alias(found[0].name, _ALIAS, None)
+        found = [entry for entry in self.all() if typed in (entry.name, f"{entry.project}:{entry.name}")]
+        if not found:
+            raise InputError(f'"{typed}" is listed nowhere', fix="computeai catalogue")
+        if len(found) > 1:
+            fix = " or ".join(f"{entry.project}:{entry.name}" for entry in found)
+            raise InputError(f'"{typed}" is listed more than once', fix=fix)
+        store = StoreResolver(self._site, "models").of(found[0].project, to_write=True)
+        store.set_alias(found[0].name, _ALIAS, None)
         return found[0]

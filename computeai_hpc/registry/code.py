@@ -13,29 +13,31 @@ from computeai_hpc.spec.job import slug
 from computeai_hpc.storage.versions import folders
 from computeai_hpc.storage.versions.records import Version
 
-_OURS = ("computeai", "sitecustomize")
+_OUR_MODULES = ("computeai", "sitecustomize")
 
 
 def is_not_code(name: str) -> bool:
-    return (
-        name.startswith(".") or name.endswith((".pyc", ".egg-info")) or name == "__pycache__" or folders.is_litter(name)
-    )
+    """Return whether a file or folder of this name is left out of shared code."""
+    if name.startswith(".") or name.endswith((".pyc", ".egg-info")):
+        return True
+    return name == "__pycache__" or folders.is_litter(name)
 
 
 def _check_importable(path: Path, name: str) -> None:
     if not name.isidentifier():
-        raise InputError(
-            f'Python could not import "{name}"',
-            fix=f"--name {slug(name).replace('-', '_').lstrip('0123456789_') or 'shared'}",
-        )
-    if name in sys.stdlib_module_names or name in _OURS:
+        valid_name = slug(name).replace("-", "_").lstrip("0123456789_") or "shared"
+        raise InputError(f'Python could not import "{name}"', fix=f"--name {valid_name}")
+    if name in sys.stdlib_module_names or name in _OUR_MODULES:
         raise InputError(f'"{name}" would hide the module of that name from every job', fix=f"--name my_{name}")
     if not (path / "__init__.py").exists() and any((path / mark).exists() for mark in ("pyproject.toml", "setup.py")):
-        inside = sorted(
-            [*path.glob("*/__init__.py"), *path.glob("src/*/__init__.py")], key=lambda p: "test" in p.parent.name
-        )
-        fix = f"computeai code add {inside[0].parent if inside else path / 'PACKAGE'}"
+        fix = f"computeai code add {_guess_package(path)}"
         raise InputError(f"{path} is a project, not the package that is imported", fix=fix)
+
+
+def _guess_package(project: Path) -> Path:
+    """Return the package that a project most likely exists for."""
+    packages = [path.parent for path in (*project.glob("*/__init__.py"), *project.glob("src/*/__init__.py"))]
+    return min(packages, key=lambda package: "test" in package.name, default=project / "PACKAGE")
 
 
 class SharedCode(Collection):
@@ -54,22 +56,32 @@ class SharedCode(Collection):
         project: str | None = None,
         watcher: Watcher | None = None,
     ) -> VersionInfo:
-        path = fetch.existing(source)
+        """Add a module, a package, or any other file that scripts open, as a new version."""
+        path = fetch.check_exists(source)
         is_module = path.suffix == ".py" and not path.is_dir()
-        name = (path.name if name is None else name).removesuffix(".py" * is_module)
-        if is_module or path.is_dir():  # anything else is a file for scripts to open
+        suffix = ".py" if is_module else ""
+        if name is None:
+            name = path.name
+        name = name.removesuffix(suffix)
+        if is_module or path.is_dir():
             _check_importable(path, name)
-        main = name + ".py" * is_module
-        (shelf := self._shelves.of(project)).check_name(name)
-        shelf.check_free(main)
-        if (latest := shelf.latest(name)) and latest.main != main:
-            raise InputError(
-                f"{name} is {latest.main} so far, not {main}", fix=f"computeai code rm {name}, or another --name"
-            )
-        found, limit = fetch.walk(self._site, path, main, is_not_code), self._site.profile.snapshot_max_size
-        if (size := sum(item.status.st_size for item in found)) > parse_size(limit, "snapshot_max_size"):
+        main = name + suffix
+        store = self._stores.of(project)
+        store.check_name(name)
+        store.check_free(main)
+        latest = store.latest(name)
+        if latest and latest.main != main:
+            fix = f"computeai code rm {name}, or another --name"
+            raise InputError(f"{name} is {latest.main} so far, not {main}", fix=fix)
+        found = fetch.walk(self._site, path, main, is_not_code)
+        self._check_size(path, sum(file.status.st_size for file in found))
+        with self._start_draft(store, name, source, watcher) as draft:
+            folders.copy(draft, found, source)
+            version = draft.commit(source=printable(source), main=main, description=printable(description))
+            return self._report(version)
+
+    def _check_size(self, path: Path, size: int) -> None:
+        limit = self._site.profile.snapshot_max_size
+        if size > parse_size(limit, "snapshot_max_size"):
             detail = f"It is {format_size(size)}, and snapshot_max_size is {limit}."
             raise InputError(f"{path} is too large for code", detail, "computeai data add, for the data in it")
-        with self._draft(shelf, name, source, watcher) as draft:
-            folders.copy(draft, found, source)
-            return self._item(draft.commit(source=printable(source), main=main, description=printable(description)))

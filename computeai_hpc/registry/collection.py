@@ -1,38 +1,38 @@
-"""What datasets, shared code and models have in common."""
+"""List, inspect, copy and remove versions. Datasets, shared code and models have these methods in common."""
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import msgspec
 
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.registry import export, in_use
+from computeai_hpc.registry.contents import Contents, FileChange, VersionFiles, compare, describe_contents, index_files
 from computeai_hpc.registry.sources import fetch
 from computeai_hpc.spec.plan import qualified
-from computeai_hpc.storage.file_formats import preview
-from computeai_hpc.storage.file_formats.preview import Preview
-from computeai_hpc.storage.versions import folders, manifest, purge, summary
+from computeai_hpc.storage.versions import folders, manifest, purge
 from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.manifest import FOLDER, ManifestEntry
 from computeai_hpc.storage.versions.records import Kind, Lineage, Version
 from computeai_hpc.storage.versions.version_store import VersionStore
 
-_SAMPLE_TO_LIST, _SAMPLE_TO_SHOW = 100, 2000
-_FIRST_FILES, _MOST_PREVIEWS = 12, 8
-Texts = list[str]
+# Only this many of a version's files are looked for, to tell whether the version is whole.
+_SAMPLE_TO_LIST = 100
+_SAMPLE_TO_SHOW = 2000
 
 
 class VersionInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A version as users see it."""
+
     name: str
     version: int
     path: str
@@ -44,10 +44,10 @@ class VersionInfo(msgspec.Struct, frozen=True, kw_only=True):
     source: str
     linked: bool
     description: str
-    aliases: Texts
+    aliases: list[str]
     whole: bool
     purge_date: float | None
-    warnings: Texts
+    warnings: list[str]
     lineage: Lineage | None = None
     metrics: dict[str, float | None] = {}
     project: str = ""
@@ -62,36 +62,11 @@ class VersionInfo(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.full_name}@{self.version}"
 
 
-class FileLine(msgspec.Struct, frozen=True):
-    path: str
-    size: int
-
-
-class Contents(msgspec.Struct, frozen=True, kw_only=True):
-    versions: list[int]
-    first_files: list[FileLine]
-    kinds: dict[str, int]  # how many files have each extension
-    classes: dict[str, dict[str, int]]
-    previews: list[Preview]
-
-
-class FileChange(msgspec.Struct, frozen=True):
-    change: Literal["added", "removed", "changed"]
-    path: str
-    size_before: int | None
-    size_after: int | None
-
-
-Items = list[VersionInfo]
-Changes = list[FileChange]
-
-
-def _text(raw: bytes) -> str:
-    return printable(os.fsdecode(raw))
-
-
 class Collection:
-    """A version is given as NAME, NAME@3 or NAME@ALIAS, and a project's after "PROJECT:". Paths are full ones."""
+    """The versions of one kind, the user's own and those of the user's projects.
+
+    A reference is NAME, NAME@3 or NAME@ALIAS. A project's starts with "PROJECT:". All paths are full paths.
+    """
 
     KIND: ClassVar[Kind]
 
@@ -99,35 +74,41 @@ class Collection:
         self._site = site
 
     @property
-    def _shelves(self) -> StoreResolver:
+    def _stores(self) -> StoreResolver:
         return StoreResolver(self._site, self.KIND)
 
-    def _at(self, version: Version) -> VersionStore:
-        return self._shelves.of(version.project)
+    def _get_store(self, version: Version) -> VersionStore:
+        return self._stores.of(version.project)
 
     def _find(self, reference: str) -> Version:
-        return self._shelves.find(reference)
+        return self._stores.find(reference)
 
-    def _draft(
+    def _start_draft(
         self,
-        shelf: VersionStore,
+        store: VersionStore,
         name: str,
         key: str,
         watcher: Watcher | None,
         fresh_for: float = 0,
         on_scratch: bool = False,
     ) -> Draft:
-        shelf.check_name(name)
+        store.check_name(name)
         self._site.create_workspace()
-        return Draft(self._shelves.of(shelf.project, to_write=True), name, key, watcher, fresh_for, on_scratch)
+        return Draft(self._stores.of(store.project, to_write=True), name, key, watcher, fresh_for, on_scratch)
 
-    def _item(self, version: Version, most: int | None = _SAMPLE_TO_LIST, by_content: bool = False) -> VersionInfo:
-        shelf = self._at(version)
-        state = purge.examine(shelf, version, self._site.profile.purge_days, most, by_content)
+    def _report(self, version: Version, most: int | None = _SAMPLE_TO_LIST, by_content: bool = False) -> VersionInfo:
+        """Describe a version, after looking for `most` of its files, or with None for all of them."""
+        store = self._get_store(version)
+        state = purge.examine(store, version, self._site.profile.purge_days, most, by_content)
+        warnings = []
+        if state.damage:
+            warnings.append(f"{state.damage} Try: {state.fix}")
+        if state.warning:
+            warnings.append(state.warning)
         return VersionInfo(
             name=version.name,
             version=version.number,
-            path=str(shelf.path(version)),
+            path=str(store.path(version)),
             files=version.files,
             size=version.size,
             new_files=version.new_files,
@@ -136,143 +117,132 @@ class Collection:
             source=version.source,
             linked=version.linked,
             description=version.description,
-            aliases=[alias for alias, number in shelf.aliases(version.name).items() if number == version.number],
+            aliases=[alias for alias, number in store.aliases(version.name).items() if number == version.number],
             whole=state.health.is_whole,
             purge_date=state.date,
-            warnings=list(filter(None, (state.damage and f"{state.damage} Try: {state.fix}", state.warning))),
+            warnings=warnings,
             lineage=version.lineage,
             metrics=version.metrics,
             project=version.project,
             author=version.author,
         )
 
-    def _entries(self, version: Version) -> Iterator[ManifestEntry]:
-        listing = self._at(version).content(version) / manifest.NAME
+    def _read_entries(self, version: Version) -> Iterator[ManifestEntry]:
+        listing = self._get_store(version).content(version) / manifest.NAME
         if not listing.exists():
-            state = purge.examine(self._at(version), version, None, 1)
+            state = purge.examine(self._get_store(version), version, None, 1)
             raise ComputeAIError(f"{version} is not whole", state.damage or "", state.fix)
         return manifest.read(listing)
 
-    def _latest(self) -> list[Version]:
-        shelves = self._shelves
-        return [version for shelf in (shelves.own, *shelves.shared) for version in shelf.all_latest()]
+    def _list_latest(self) -> list[Version]:
+        stores = self._stores
+        return [version for store in (stores.own, *stores.shared) for version in store.all_latest()]
 
     @remote()
-    def names(self) -> Texts:
-        return [qualified(version.project, version.name) for version in self._latest()]
+    def names(self) -> list[str]:
+        return [qualified(version.project, version.name) for version in self._list_latest()]
 
     @remote()
-    def all(self, name: str | None = None, every_version: bool = False) -> Items:
-        found = [self._find(name)] if name else self._latest()
+    def all(self, name: str | None = None, every_version: bool = False) -> list[VersionInfo]:
+        """Return the latest version of each name, or all versions of one name or of every name."""
+        found = [self._find(name)] if name else self._list_latest()
         for latest in found:
-            with suppress(OSError):  # a kill, or a purge, may have left its link behind
-                self._at(latest).publish(latest.name)
+            # A kill or a purge may have left the link to the latest version out of date.
+            with log.on_error(f"the link to {latest} cannot be renewed", OSError):
+                self._get_store(latest).publish(latest.name)
         most = None if name or every_version else 1
-        return [self._item(version) for one in found for version in islice(self._at(one).versions(one.name), most)]
+        reports = []
+        for latest in found:
+            reports += [
+                self._report(version) for version in islice(self._get_store(latest).versions(latest.name), most)
+            ]
+        return reports
 
     @remote(once=True)
     def publish(
         self, reference: str, project: str, name: str | None = None, watcher: Watcher | None = None
     ) -> VersionInfo:
-        """A copy that is the project's own, whatever becomes of the original."""
+        """Give a project a copy of a version, which stays whatever becomes of the original."""
         version = self._find(reference)
-        source, target = self._at(version), self._shelves.of(projects.checked_name(project), to_write=True)
-        if (state := purge.examine(source, version, None, None)).damage:
+        source = self._get_store(version)
+        target = self._stores.of(projects.checked_name(project), to_write=True)
+        state = purge.examine(source, version, None, None)
+        if state.damage:
             raise InputError(f"{version} is not whole", state.damage, state.fix)
         if name not in (None, version.name) and self.KIND == "code":
             raise InputError("code is imported by its name", fix="leave out --name")
-        with self._draft(target, name or version.name, f"{version} {version.content}", watcher) as draft:
+        with self._start_draft(target, name or version.name, f"{version} {version.content}", watcher) as draft:
             folders.copy(draft, folders.walk(source.root(version), "", lambda _: False), str(version))
-            said = {key: getattr(version, key) for key in ("main", "description", "metrics", "usage", "price")}
+            kept = {key: getattr(version, key) for key in ("main", "description", "metrics", "usage", "price")}
             # The author's environment is not the members', and its set-up lines would run as them.
             # A command may hold a token.
             lineage = version.lineage and msgspec.structs.replace(version.lineage, python=None, setup=[], command=[])
-            return self._item(draft.commit(source=f"{version}, as published", lineage=lineage, **said))
+            return self._report(draft.commit(source=f"{version}, as published", lineage=lineage, **kept))
 
     @remote()
     def item(self, reference: str) -> VersionInfo:
-        return self._item(self._find(reference), _SAMPLE_TO_SHOW)
+        return self._report(self._find(reference), _SAMPLE_TO_SHOW)
 
     @remote()
     def check(self, reference: str, by_content: bool = False) -> VersionInfo:
-        return self._item(self._find(reference), None, by_content)
+        """Look for every file of a version. With `by_content`, compare their checksums too."""
+        return self._report(self._find(reference), None, by_content)
 
     @remote()
     def contents(self, reference: str, file: str | None = None, rows: int = 5, encoding: str | None = None) -> Contents:
-        shelf = self._at(version := self._find(reference))
-        content, root = shelf.content(version), shelf.root(version)
-        counted = files.read_if_whole(content / summary.NAME, summary.Summary) or summary.Summary()
-        chosen = [self._file(version, file)] if file else [os.fsdecode(kind.first) for kind in counted.kinds]
-        made = (preview.preview_file(root / path, path, rows, encoding) for path in chosen)
-        previews = list(islice(filter(None, made), _MOST_PREVIEWS))
-        if file and not previews:
-            raise InputError(f"there is no preview of such a file as {file}", fix=f"less {root / chosen[0]}")
-        first = islice(manifest.read(content / manifest.NAME), _FIRST_FILES)
-        return Contents(
-            versions=sorted(other.number for other in shelf.versions(version.name)),
-            first_files=[
-                FileLine(printable(entry.path) + "/" * (entry.digest == FOLDER), entry.size) for entry in first
-            ],
-            kinds={kind.extension: kind.files for kind in counted.kinds},
-            classes={_text(top) or ".": {_text(name): n for name, n in counts} for top, counts in counted.classes},
-            previews=previews,
-        )
+        """Summarise a version, with a preview of one file, or else of the first file of each kind."""
+        version = self._find(reference)
+        path = self._find_file(version, file) if file else None
+        return describe_contents(self._get_store(version), version, path, rows, encoding)
 
     @remote()
     def file(self, reference: str, typed: str) -> str:
-        return self._file(self._find(reference), typed)
+        """Return the path within a version of the file that the user has typed, or raise InputError."""
+        return self._find_file(self._find(reference), typed)
 
-    def _file(self, version: Version, typed: str) -> str:
+    def _find_file(self, version: Version, typed: str) -> str:
         path = os.path.normpath(typed)
-        if path.split("/")[0] in ("", "..") or not (self._at(version).root(version) / path).is_file():
-            meant = nearest(path, (entry.path for entry in islice(self._entries(version), 2000)))
-            raise InputError(
-                f'{version} has no file "{typed}"', fix=meant or f"computeai {self._at(version).command} show {version}"
-            )
+        if path.split("/")[0] in ("", "..") or not (self._get_store(version).root(version) / path).is_file():
+            meant = nearest(path, (entry.path for entry in islice(self._read_entries(version), 2000)))
+            fix = meant or f"computeai {self._get_store(version).command} show {version}"
+            raise InputError(f'{version} has no file "{typed}"', fix=fix)
         return path
 
     @remote()
-    def diff(self, before: str, after: str | None = None) -> Changes:
-        """With one version, against the one before it."""
+    def diff(self, before: str, after: str | None = None) -> list[FileChange]:
+        """Compare two versions, or one version with the one before it."""
         new = self._find(after or before)
-        earlier = (version for version in self._at(new).versions(new.name) if version.number < new.number)
-        if (old := self._find(before) if after else next(earlier, None)) is None:
-            raise InputError(f"{new} has no earlier version", fix="give two versions")
-        left, right = ({entry.path: entry for entry in self._entries(v) if entry.digest != FOLDER} for v in (old, new))
-        changes = []
-        for path in sorted(left.keys() | right.keys()):
-            was, now = left.get(path), right.get(path)
-            if not (was and now and self._is_same(old, was, new, now)):
-                kind: Literal["added", "removed", "changed"] = (
-                    "changed" if was and now else "added" if now else "removed"
-                )
-                changes.append(FileChange(kind, printable(path), was.size if was else None, now.size if now else None))
-        return changes
+        old = self._find(before) if after else self._find_previous(new)
+        return compare(self._index_files(old), self._index_files(new))
 
-    def _is_same(self, old: Version, was: ManifestEntry, new: Version, now: ManifestEntry) -> bool:
-        if was.size != now.size or (old.linked and new.linked and old.source == new.source):
-            return (was.size, was.stamp) == (now.size, now.stamp)
-        pairs = ((old, was), (new, now))
-        first, second = (e.digest or files.digest_of(self._at(v).root(v) / e.path) for v, e in pairs)
-        return first == second
+    def _find_previous(self, version: Version) -> Version:
+        for other in self._get_store(version).versions(version.name):
+            if other.number < version.number:
+                return other
+        raise InputError(f"{version} has no earlier version", fix="give two versions")
+
+    def _index_files(self, version: Version) -> VersionFiles:
+        return index_files(version, self._get_store(version).root(version), self._read_entries(version))
 
     @remote(downloads="folder")
     def get(
         self,
         reference: str,
         folder: str,
-        only: Texts | None = None,
+        only: list[str] | None = None,
         force: bool = False,
         watcher: Watcher | None = None,
-    ) -> Texts:
-        """The paths of the files, within `folder`."""
+    ) -> list[str]:
+        """Copy a version's files to a folder, and return their paths within that folder."""
         version = self._find(reference)
-        entries = self._matching(version, only)
-        export.copy_out(version, self._at(version).root(version), entries, Path(folder), force, ProgressMeter(watcher))
+        entries = self._select_entries(version, only)
+        export.copy_out(
+            version, self._get_store(version).root(version), entries, Path(folder), force, ProgressMeter(watcher)
+        )
         return [printable(entry.path) for entry in entries if entry.digest != FOLDER]
 
-    def _matching(self, version: Version, only: Texts | None) -> list[ManifestEntry]:
-        entries = list(self._entries(version))
+    def _select_entries(self, version: Version, only: list[str] | None) -> list[ManifestEntry]:
+        entries = list(self._read_entries(version))
         if only:
             wanted = fetch.select([entry.path for entry in entries], only)
             entries = [entry for entry in entries if entry.path in wanted]
@@ -281,50 +251,59 @@ class Collection:
         return entries
 
     @remote()
-    def listing(self, reference: str, only: Texts | None) -> tuple[str, list[ManifestEntry]]:
-        """Its folder, and its files with their checksums, for a copy to another machine."""
-        root = self._at(version := self._find(reference)).root(version)
-        entries = self._matching(version, only)
-        return str(root), [e if e.digest else e._replace(digest=files.digest_of(root / e.path)) for e in entries]
+    def listing(self, reference: str, only: list[str] | None) -> tuple[str, list[ManifestEntry]]:
+        """Return a version's folder, and its files with their checksums, for a copy to another machine."""
+        version = self._find(reference)
+        root = self._get_store(version).root(version)
+        entries = [
+            entry._replace(digest=entry.digest or files.digest_of(root / entry.path))
+            for entry in self._select_entries(version, only)
+        ]
+        return str(root), entries
 
     def _amend(self, reference: str, **changes: object) -> Version:
         version = self._find(reference)
-        return self._shelves.of(version.project, to_write=True).amend(version, **changes)
+        return self._stores.of(version.project, to_write=True).amend(version, **changes)
 
     @remote()
     def set_source(self, reference: str, source: str) -> VersionInfo:
-        return self._item(self._amend(reference, source=printable(source)))
+        return self._report(self._amend(reference, source=printable(source)))
 
     @remote()
     def describe(self, reference: str, description: str) -> VersionInfo:
-        return self._item(self._amend(reference, description=printable(description)))
+        return self._report(self._amend(reference, description=printable(description)))
 
     @remote(once=True)
     def alias(self, reference: str, alias: str, remove: bool = False) -> VersionInfo:
-        version = self._find(f"{reference.partition('@')[0]}@{alias}" if remove else reference)
-        self._shelves.of(version.project, to_write=True).set_alias(
-            version.name, alias, None if remove else version.number
-        )
-        return self._item(version)
+        """Point an alias at a version, or remove the alias."""
+        if remove:
+            reference = f"{reference.partition('@')[0]}@{alias}"
+        version = self._find(reference)
+        store = self._stores.of(version.project, to_write=True)
+        store.set_alias(version.name, alias, None if remove else version.number)
+        return self._report(version)
 
     @remote(once=True)
-    def remove(self, reference: str, dry_run: bool = False, up_to: int | None = None) -> Items:
-        """A name alone is all of its versions, or those `up_to` this number."""
-        shelf = self._at(found := self._find(reference))
-        doomed = (
-            [found] if "@" in reference else [v for v in shelf.versions(found.name) if v.number <= (up_to or v.number)]
-        )
-        users = in_use.users(self._site, self.KIND)
-        for version in doomed:
+    def remove(self, reference: str, dry_run: bool = False, up_to: int | None = None) -> list[VersionInfo]:
+        """Remove a version. A name alone stands for all of its versions, or for those `up_to` this number."""
+        found = self._find(reference)
+        store = self._get_store(found)
+        versions = [found]
+        if "@" not in reference:
+            versions = [version for version in store.versions(found.name) if not up_to or version.number <= up_to]
+        self._check_removable(versions)
+        reports = [self._report(version, 1) for version in versions]
+        if not dry_run:
+            for version in reversed(versions):
+                store.remove(version)
+        return reports
+
+    def _check_removable(self, versions: list[Version]) -> None:
+        users = in_use.find_users(self._site, self.KIND)
+        for version in versions:
             if version.project and version.author != self._site.user:
-                raise InputError(
-                    f"{version} was added by {version.author}, who alone can remove it", "Nothing was removed."
-                )
+                title = f"{version} was added by {version.author}, who alone can remove it"
+                raise InputError(title, "Nothing was removed.")
             if jobs := users.get(str(version)):
-                raise InputError(
-                    f"{version} is in use by {', '.join(jobs[:10])}", "Nothing was removed.", "again once it has ended"
-                )
-        items = [self._item(version, 1) for version in doomed]
-        for version in () if dry_run else reversed(doomed):
-            shelf.remove(version)
-        return items
+                title = f"{version} is in use by {', '.join(jobs[:10])}"
+                raise InputError(title, "Nothing was removed.", "again, once those jobs have ended")

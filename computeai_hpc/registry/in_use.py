@@ -1,4 +1,4 @@
-"""What the jobs that have not ended depend on."""
+"""Find the versions that unfinished jobs depend on."""
 
 from collections import defaultdict
 
@@ -8,15 +8,23 @@ from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.versions.records import Kind
 
 
-def users(site: Site, kind: Kind) -> dict[str, list[str]]:
-    """The names of jobs, by NAME@VERSION."""
-    found = defaultdict(list)
-    for history in job_state.live_tasks(site):
-        for pin in getattr(history.plan.inputs, kind, []):
-            found[str(pin)].append(history.job.name)
-        if kind == "models" and (folder := DeploymentFolder.from_job(site.workspace, history)):
-            served = (server.revision for server in folder.read_servers() if server.is_ready)
-            for number in {*folder.usable_revisions()[:1], *served}:
-                for model in (folder.revision(number).model, folder.revision(number).base):
-                    found[model].append(history.job.name)
-    return found
+def find_users(site: Site, kind: Kind) -> dict[str, list[str]]:
+    """Return the names of the unfinished jobs that use each version, by NAME@VERSION."""
+    users = defaultdict(list)
+    for task in job_state.live_tasks(site):
+        references = [str(pin) for pin in getattr(task.plan.inputs, kind, [])]
+        if kind == "models" and (folder := DeploymentFolder.from_job(site.workspace, task)):
+            references += _list_served_models(folder)
+        for reference in references:
+            users[reference].append(task.job.name)
+    return users
+
+
+def _list_served_models(folder: DeploymentFolder) -> list[str]:
+    """Return the models that a deployment serves or is about to serve, with their bases."""
+    ready = (server.revision for server in folder.read_servers() if server.is_ready)
+    models = []
+    for number in {*folder.usable_revisions()[:1], *ready}:
+        revision = folder.revision(number)
+        models += [revision.model, revision.base]
+    return models

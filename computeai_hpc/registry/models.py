@@ -1,11 +1,11 @@
-"""The model registry."""
+"""Add models to the registry, and record how they are called."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from computeai_hpc.common import log
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.text import is_url
@@ -24,33 +24,48 @@ from computeai_hpc.storage.versions.records import ModelUsage, Version
 from computeai_hpc.storage.versions.version_store import as_name
 
 FOLDER_MARKERS = ("saved_model.pb", "config.json")  # A user who names one of these files means its folder.
-_KNOWN = ".onnx, .pt, .pth, .pt2, .h5, .keras, .safetensors, .gguf, a SavedModel or a Hugging Face folder"
+_KNOWN_FORMATS = ".onnx, .pt, .pth, .pt2, .h5, .keras, .safetensors, .gguf, a SavedModel or a Hugging Face folder"
 
 
 class Calling(msgspec.Struct, frozen=True, kw_only=True):
-    """As typed. What is not said stays as it was."""
+    """How a model is called, as the user has typed it. What is left out stays as it was."""
 
     inputs: list[str] = []
     outputs: list[str] = []
     loader: str | None = None
-    folder: str = "/"  # where the loader's module is looked for
-
-    loader_files: dict[str, bytes] | None = None
+    folder: str = "/"  # The loader's module is looked for here.
+    loader_files: dict[str, bytes] | None = None  # This is set once the loader's code has been read.
 
     def collected(self) -> "Calling":
-        """For another machine, which does not have that folder."""
-        loader, code = loaders.collect(self.loader, Path(self.folder)) if self.loader else (None, {})
+        """Return a copy that holds the loader's code, for another machine, which does not have the folder."""
+        if not self.loader:
+            return msgspec.structs.replace(self, loader=None, loader_files={}, folder=".")
+        loader, code = loaders.collect(self.loader, Path(self.folder))
         return msgspec.structs.replace(self, loader=loader, loader_files=code, folder=".")
 
     def over(self, usage: ModelUsage) -> ModelUsage:
-        own = self.collected() if self.loader_files is None else self
-        loader, code = (own.loader, own.loader_files or {}) if own.loader else (usage.loader, usage.loader_files)
+        """Return a model's usage with these options applied."""
+        collected = self.collected() if self.loader_files is None else self
+        if collected.loader:
+            usage = msgspec.structs.replace(usage, loader=collected.loader, loader_files=collected.loader_files or {})
         return ModelUsage(
             inputs=parse_tensors(self.inputs, "--input-tensor") or usage.inputs,
             outputs=parse_tensors(self.outputs, "--output-tensor") or usage.outputs,
-            loader=loader,
-            loader_files=code,
+            loader=usage.loader,
+            loader_files=usage.loader_files,
         )
+
+
+def _make_usage(calling: Calling | None) -> ModelUsage:
+    return calling.over(ModelUsage()) if calling else ModelUsage()
+
+
+def _find_main(folder: Path, label: str) -> str:
+    """Return the path of the model within a folder. It is "" if the folder itself is the model."""
+    found = model_files.find(folder)
+    if not found:
+        raise InputError(f"{label} holds no model", f"A model is {_KNOWN_FORMATS}.", "give the model's own file")
+    return "" if found[0] == folder else str(found[0].relative_to(folder))
 
 
 class Models(Collection):
@@ -60,21 +75,23 @@ class Models(Collection):
         registration.catch_up(self._site)
         return super()._find(reference)
 
-    def _latest(self) -> list[Version]:
+    def _list_latest(self) -> list[Version]:
         registration.catch_up(self._site)
-        return super()._latest()
+        return super()._list_latest()
 
     @remote()
     def interface(self, reference: str) -> Interface:
+        """Return a model's inputs and outputs, and what the model still lacks to be served."""
         version = self._find(reference)
-        return readiness.interface(self._at(version).path(version), version.usage, str(version))
+        return readiness.interface(self._get_store(version).path(version), version.usage, str(version))
 
     @remote(uploads={"calling": "loader"})
     def set_calling(self, reference: str, calling: Calling) -> VersionInfo:
+        """Change a model's recorded inputs, outputs or loader."""
         version = self._find(reference)
         usage = calling.over(version.usage)
-        readiness.interface(self._at(version).path(version), usage, str(version), strict=True)
-        return self._item(self._amend(str(version), usage=usage))
+        readiness.interface(self._get_store(version).path(version), usage, str(version), strict=True)
+        return self._report(self._amend(str(version), usage=usage))
 
     @remote(once=True, uploads={"calling": "loader", "source": "new_model"})
     def add(
@@ -88,55 +105,58 @@ class Models(Collection):
         project: str | None = None,
         watcher: Watcher | None = None,
     ) -> VersionInfo:
-        usage = calling.over(ModelUsage()) if calling else ModelUsage()
-        name = fetch.name_for(source) if name is None else name
+        """Add a path, an archive, a URL or a hub's model as a new version."""
+        usage = _make_usage(calling)
+        if name is None:
+            name = fetch.suggest_name(source)
         # A project's copy is for all its members, who cannot read this user's scratch.
         on_scratch = hubs.is_hub(source) and not project
         is_plain = not only and not description and usage == ModelUsage()
-        if on_scratch and is_plain and (purged := self._purged(name, source)):
-            for version in purged:
-                refetch.if_purged(self._site, version, ProgressMeter(watcher))
-            return self._item(purged[0])
-        key = f"{fetch.key_of(source)} {only}"
+        if on_scratch and is_plain:
+            restored = self._restore_purged(name, source, watcher)
+            if restored:
+                return self._report(restored[0])
+        key = f"{fetch.make_resume_key(source)} {only}"
         fresh_for = purge.fresh_for(self._site.profile.purge_days) if on_scratch else 0
-        with self._draft(self._shelves.of(project), name, key, watcher, fresh_for, on_scratch) as draft:
-            is_packed = archives.SUFFIX.search(source) and not os.path.isdir(source)
-            if only or is_packed or is_url(source):
-                source = fetch.fill(self._site, draft, source, True, only or [])
-                main = self._main_in(draft.root, source)
-            else:
-                main = self._copy(draft, Path(source), usage)
+        with self._start_draft(self._stores.of(project), name, key, watcher, fresh_for, on_scratch) as draft:
+            source, main = self._fill(draft, source, only, usage)
             readiness.interface(draft.root / main, usage, source, strict=True)
             version = draft.commit(source=printable(source), main=main, usage=usage, description=printable(description))
-        return self._item(version)
+        return self._report(version)
 
-    def _purged(self, name: str, source: str) -> list[Version]:
-        """Return the versions of that very revision which have lost files."""
-        shelf = self._shelves.own
-        same = (version for version in shelf.versions(name) if version.hub_files and version.source == source)
-        return [version for version in same if purge.examine(shelf, version, None, None).damage]
+    def _restore_purged(self, name: str, source: str, watcher: Watcher | None) -> list[Version]:
+        """Fetch again the versions of that very revision which have lost files, and return them."""
+        store = self._stores.own
+        same = (version for version in store.versions(name) if version.hub_files and version.source == source)
+        purged = [version for version in same if purge.examine(store, version, None, None).damage]
+        for version in purged:
+            refetch.if_purged(self._site, version, ProgressMeter(watcher))
+        return purged
 
-    @staticmethod
-    def _main_in(folder: Path, label: str) -> str:
-        if not (found := model_files.find(folder)):
-            raise InputError(f"{label} holds no model", f"A model is {_KNOWN}.", "give the model's own file")
-        return "" if found[0] == folder else str(found[0].relative_to(folder))
+    def _fill(self, draft: Draft, source: str, only: list[str] | None, usage: ModelUsage) -> tuple[str, str]:
+        """Fill the draft. Return the source to record, and the model's path within the draft."""
+        is_archive = archives.SUFFIX.search(source) and not os.path.isdir(source)
+        if only or is_archive or is_url(source):
+            source = fetch.fill(self._site, draft, source, extract=True, only=only or [])
+            return source, _find_main(draft.root, source)
+        return source, self._copy(draft, Path(source), usage)
 
     def _copy(self, draft: Draft, path: Path, usage: ModelUsage) -> str:
+        """Copy a model on this machine into the draft, and return its path there."""
         if path.name in FOLDER_MARKERS:
             path = path.parent
-        kind = model_files.format_of(path)
-        if kind is None and not usage.loader:
+        if model_files.format_of(path) is None and not usage.loader:
             if path.is_file():
                 raise InputError(
-                    f"{path} is not of a known format", f"A model is {_KNOWN}.", "--loader module:function"
+                    f"{path} is not of a known format", f"A model is {_KNOWN_FORMATS}.", "--loader module:function"
                 )
-            if len(found := model_files.find(path)) > 1:
+            found = model_files.find(path)
+            if len(found) > 1:
                 raise InputError(f"{path} holds {len(found):,} models", fix=f"one of them, such as {found[0]}")
-            return self._copy(draft, path / self._main_in(path, str(path)), usage)
+            return self._copy(draft, path / _find_main(path, str(path)), usage)
         if not path.name.isprintable():
             raise InputError(f"the name of {path} is not plain text", fix="rename it")
-        readiness.interface(path, usage, str(path), strict=True)  # before a long copy
+        readiness.interface(path, usage, str(path), strict=True)  # This refuses before a long copy.
         main = "" if path.is_dir() else path.name
         parts = model_files.parts(path, main)
         folders.copy(draft, {part.path: part for part in parts}.values(), str(path))
@@ -153,24 +173,32 @@ class Models(Collection):
         project: str | None = None,
         watcher: Watcher | None = None,
     ) -> VersionInfo:
-        """Whatever its state, and whatever the cap."""
+        """Add a job's best model, whatever the job's state, and whatever the limit on registered models."""
         registration.catch_up(self._site)
-        usage = calling.over(ModelUsage()) if calling else ModelUsage()
-        histories = list(job_refs.find(self._site, job).histories())
-        begun = [history for history in histories if history.attempts]
-        completed = [history for history in begun if history.ending and history.ending.outcome == "done"]
-        if (best := winner.best(completed or begun)) is None:
-            detail = f"It has no intact checkpoint, and has written none of {_KNOWN}."
-            raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")
-        self._site.create_workspace()
-        self._shelves.of(project, to_write=True)  # before a long copy
-        version = register.add(
-            self._shelves.own, as_name(best[0].job.name) if name is None else name, *best, None, watcher
-        )
-        with suppress(OSError):
-            registration.supersede(best[0].folder, str(version))
-        version = self._shelves.own.amend(version, description=printable(description))
+        usage = _make_usage(calling)
+        version = self._register_best(job, name, project, watcher)
+        store = self._stores.own
+        version = store.amend(version, description=printable(description))
         if usage != ModelUsage():
-            readiness.interface(self._shelves.own.path(version), usage, str(version), strict=True)
-            version = self._shelves.own.amend(version, usage=usage)
-        return self.publish(str(version), project, watcher=watcher) if project else self._item(version)
+            readiness.interface(store.path(version), usage, str(version), strict=True)
+            version = store.amend(version, usage=usage)
+        if project:
+            return self.publish(str(version), project, watcher=watcher)
+        return self._report(version)
+
+    def _register_best(self, job: str, name: str | None, project: str | None, watcher: Watcher | None) -> Version:
+        started = [task for task in job_refs.find(self._site, job).histories() if task.attempts]
+        completed = [task for task in started if task.ending and task.ending.outcome == "done"]
+        best = winner.best(completed or started)
+        if best is None:
+            detail = f"It has no intact checkpoint, and has written none of {_KNOWN_FORMATS}."
+            raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")
+        task = best[0]
+        self._site.create_workspace()
+        self._stores.of(project, to_write=True)  # This refuses before a long copy.
+        if name is None:
+            name = as_name(task.job.name)
+        version = register.add(self._stores.own, name, *best, None, watcher)
+        with log.on_error(f"the records of {job} cannot be told about {version}", OSError):
+            registration.supersede(task.folder, str(version))
+        return version

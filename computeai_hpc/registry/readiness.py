@@ -1,4 +1,4 @@
-"""How a model is called, and what it still lacks to be served."""
+"""Find out how a model is called, and what it still lacks to be served."""
 
 import json
 from pathlib import Path
@@ -15,6 +15,8 @@ from computeai_hpc.storage.versions.records import ModelUsage
 
 
 class Interface(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's inputs and outputs. The model is ready to be served if it lacks nothing."""
+
     format: str
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -24,55 +26,70 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
     lacks: list[str]
 
 
-def signature(path: Path, kind: str, label: str) -> Signature:
-    """Raises InputError for a file that is not what its name says."""
+def _check_huggingface_folder(folder: Path) -> None:
+    for part in folder.glob("*.safetensors"):
+        next(weights.safetensors(part))
+    for part in folder.glob("*model*.bin"):
+        pytorch.tensors(part)
+    for index in folder.glob("*.index.json"):
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        missing = sorted(shard for shard in shards if not (folder / shard).exists())
+        # An index with no shard at all is for another framework, whose weights were left out.
+        if missing and any(folder.glob(f"*{Path(missing[0]).suffix}")):
+            raise ValueError(f"it lacks {missing[0]}")
+
+
+def _check_weights(path: Path, kind: str) -> None:
+    """Read the headers of a model's weights, which raises an error if they are damaged."""
+    if kind == "safetensors":
+        next(weights.safetensors(path))
+    elif kind == "gguf":
+        next(weights.gguf(path))
+    elif kind == "huggingface":
+        _check_huggingface_folder(path)
+    elif kind in ("weights", "torchscript"):
+        if path.suffix == ".h5":
+            next(weights.hdf5(path))
+        else:
+            pytorch.tensors(path)
+
+
+def read_signature(path: Path, kind: str, label: str) -> Signature:
+    """Return the tensors that a model's file declares. Raise InputError for a file that is not what its name says."""
     with reading(label):
         if kind in signatures.READERS:
             return signatures.READERS[kind](path)
-        if kind in ("safetensors", "gguf"):
-            next(getattr(weights, kind)(path))
-        elif kind == "huggingface":
-            for part in path.glob("*.safetensors"):
-                next(weights.safetensors(part))
-            for part in path.glob("*model*.bin"):
-                pytorch.tensors(part)
-            for index in path.glob("*.index.json"):
-                shards = set(json.loads(index.read_bytes())["weight_map"].values())
-                missing = sorted(shard for shard in shards if not (path / shard).exists())
-                if missing and any(path.glob(f"*{Path(missing[0]).suffix}")):  # else it is of another framework
-                    raise ValueError(f"it lacks {missing[0]}")
-        elif kind in ("weights", "torchscript"):
-            next(weights.hdf5(path)) if path.suffix == ".h5" else pytorch.tensors(path)
+        _check_weights(path, kind)
     return Signature(needs_loader=kind != "torchscript")
 
 
 def _check_names(given: list[Tensor], stored: list[Tensor], option: str, label: str) -> None:
     names = [tensor.name for tensor in stored]
-    if stored and (odd := next((tensor.name for tensor in given if tensor.name not in names), None)):
+    unknown = [tensor.name for tensor in given if tensor.name not in names]
+    if stored and unknown:
+        noun = option.removeprefix("--").replace("-", " ")
         raise InputError(
-            f'{label} has no {option[2:].replace("-", " ")} "{odd}"',
-            f"It has: {', '.join(names)}.",
-            f"{option} {stored[0]}",
+            f'{label} has no {noun} "{unknown[0]}"', f"It has: {', '.join(names)}.", f"{option} {stored[0]}"
         )
 
 
-def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -> Interface:
-    """`strict` raises what would else be listed as lacking."""
-    kind, lacks, stored = (model_files.format_of(path) if path.exists() else None) or "other", [], Signature()
-    try:
-        stored = signature(path, kind, label)
-    except InputError as error:
-        if strict:
-            raise
-        lacks.append(f"a whole file: {error.detail}")
-    if not lacks and usage == ModelUsage() and path.exists() and model_files.is_language_model(path):
-        return Interface(format=kind, inputs=[], outputs=[], loader=None, loader_is_kept=False, ready=True, lacks=[])
-    inputs, outputs = usage.inputs or stored.inputs, usage.outputs or stored.outputs
-    if kind in ("onnx", "savedmodel") and not usage.loader:  # these are called by name
-        if strict:
-            _check_names(usage.inputs, stored.inputs, "--input-tensor", label)
-            _check_names(usage.outputs, stored.outputs, "--output-tensor", label)
-        inputs = list(({t.name: t for t in stored.inputs} | {t.name: t for t in usage.inputs}).values())
+def _choose_tensors(
+    kind: str, stored: Signature, usage: ModelUsage, label: str, strict: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the inputs and the outputs. Those that the user has given take the place of the file's own."""
+    outputs = usage.outputs or stored.outputs
+    if kind not in ("onnx", "savedmodel") or usage.loader:
+        return usage.inputs or stored.inputs, outputs
+    # These formats are called by their tensors' names, so the user's inputs replace only those of the same name.
+    if strict:
+        _check_names(usage.inputs, stored.inputs, "--input-tensor", label)
+        _check_names(usage.outputs, stored.outputs, "--output-tensor", label)
+    inputs = {tensor.name: tensor for tensor in (*stored.inputs, *usage.inputs)}
+    return list(inputs.values()), outputs
+
+
+def _list_lacks(stored: Signature, usage: ModelUsage, inputs: list[Tensor], outputs: list[Tensor]) -> list[str]:
+    lacks = []
     if stored.needs_loader and not usage.loader:
         lacks.append("the code that builds it from its weights: --loader module:function")
     if not inputs:
@@ -82,6 +99,26 @@ def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -
     for tensor in (*inputs, *outputs):
         if tensor.dtype not in TRITON_TYPES:
             lacks.append(f'a plain tensor for "{tensor.name}", which is of a type that Triton does not have')
+    return lacks
+
+
+def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -> Interface:
+    """Return how a model is called. With `strict`, a damaged file or an unknown tensor raises InputError."""
+    kind = "other"
+    if path.exists():
+        kind = model_files.format_of(path) or kind
+    lacks = []
+    stored = Signature()
+    try:
+        stored = read_signature(path, kind, label)
+    except InputError as error:
+        if strict:
+            raise
+        lacks.append(f"a whole file: {error.detail}")
+    if not lacks and usage == ModelUsage() and path.exists() and model_files.is_language_model(path):
+        return Interface(format=kind, inputs=[], outputs=[], loader=None, loader_is_kept=False, ready=True, lacks=[])
+    inputs, outputs = _choose_tensors(kind, stored, usage, label, strict)
+    lacks += _list_lacks(stored, usage, inputs, outputs)
     return Interface(
         format=kind,
         inputs=inputs,

@@ -1,4 +1,4 @@
-"""From whatever a user calls a model to a version in the registry."""
+"""Turn whatever a user calls a model into a version in the registry."""
 
 import os
 import re
@@ -17,18 +17,22 @@ from computeai_hpc.storage.versions.records import Version
 from computeai_hpc.storage.versions.version_store import as_name
 
 
-def _fetched(shelves: StoreResolver, source: str) -> Version | None:
-    """`models add` is what looks for a newer revision."""
-    found = (v for shelf in (shelves.own, *shelves.shared) for name in shelf.names() for v in shelf.versions(name))
-    return next((version for version in found if source in (version.source, version.source.rpartition("@")[0])), None)
+def _find_fetched(stores: StoreResolver, source: str) -> Version | None:
+    """Return a version that came from this source, at any revision. Only `models add` looks for a newer revision."""
+    for store in (stores.own, *stores.shared):
+        for name in store.names():
+            for version in store.versions(name):
+                if source in (version.source, version.source.rpartition("@")[0]):
+                    return version
+    return None
 
 
 def model(site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None) -> Version:
-    """`source` is a model, a job, a full path or a URL. The last three are added first.
+    """Return the version that a model, a job, a full path or a URL stands for. The last three are added first.
 
     Unless this is a dry run, whatever a purge took of it, or of an adapter's base, is fetched again.
     """
-    version = _found_or_added(site, source, calling, dry_run, watcher)
+    version = _find_or_add(site, source, calling, dry_run, watcher)
     if not dry_run:
         make_whole(site, version, ProgressMeter(watcher))
     return version
@@ -37,7 +41,8 @@ def model(site: Site, source: str, calling: Calling | None, dry_run: bool, watch
 def make_whole(site: Site, version: Version, meter: ProgressMeter) -> None:
     """Fetch again what a purge took of a hub's model, or of the one under an adapter."""
     refetch.if_purged(site, version, meter)
-    if _is_adapter(site, version) and (base := base_of(site, version)):
+    base = base_of(site, version) if _is_adapter(site, version) else None
+    if base:
         make_whole(site, base, meter)
 
 
@@ -45,50 +50,65 @@ def _is_adapter(site: Site, version: Version) -> bool:
     return (StoreResolver(site, "models").of(version.project).path(version) / "adapter_config.json").exists()
 
 
-def _found_or_added(
-    site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None
-) -> Version:
-    shelves, models = StoreResolver(site, "models"), Models(site)
+def _refuse_in_dry_run(source: str, dry_run: bool) -> None:
+    if dry_run:
+        raise InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
+
+
+def _names_job(site: Site, stores: StoreResolver, source: str) -> bool:
+    """Return whether the source is a job's name or a Slurm id. A model of the same name comes first."""
+    if stores.own.latest(source.partition("@")[0]):
+        return False
+    job = source.partition("/")[0]
+    return bool(site.workspace.named(job)) or job.partition("_")[0].isdecimal()
+
+
+def _find_registered(site: Site, stores: StoreResolver, job: str) -> Version | None:
+    """Return the model that has been registered from a job."""
+    job_ref = job_refs.find(site, job)
+    for version in stores.own.versions(as_name(next(job_ref.histories()).job.name)):
+        if version.lineage and version.lineage.attempt.startswith(f"{job_ref.id}/"):
+            return version
+    return None
+
+
+def _find_or_add(site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None) -> Version:
+    stores = StoreResolver(site, "models")
     registration.catch_up(site)
-    not_yet = InputError("a dry run adds nothing to the registry", fix=f"computeai models add {source}")
-    if hubs.is_hub(source) and (version := _fetched(shelves, source)):
+    if hubs.is_hub(source) and (version := _find_fetched(stores, source)):
         return version
     if os.path.isabs(source) or is_url(source):
-        if dry_run:
-            raise not_yet
-        return shelves.find(models.add(source, calling=calling, watcher=watcher).reference)
-    job = source.partition("/")[0]
-    if shelves.own.latest(source.partition("@")[0]) or not (
-        site.workspace.named(job) or job.partition("_")[0].isdecimal()
-    ):
-        if re.fullmatch(r"[\w.-]+/[\w.-]+", source):
-            raise InputError(f'there is no model or file "{source}"', fix=f"hf://{source}, for one on Hugging Face")
-        return shelves.find(source)
-    address = job_refs.find(site, source)
-    for version in shelves.own.versions(as_name(next(address.histories()).job.name)):
-        if version.lineage and version.lineage.attempt.startswith(f"{address.id}/"):
+        _refuse_in_dry_run(source, dry_run)
+        return stores.find(Models(site).add(source, calling=calling, watcher=watcher).reference)
+    if _names_job(site, stores, source):
+        if version := _find_registered(site, stores, source):
             return version
-    if dry_run:
-        raise not_yet
-    return shelves.find(models.add_of_job(source, watcher=watcher).reference)
+        _refuse_in_dry_run(source, dry_run)
+        return stores.find(Models(site).add_of_job(source, watcher=watcher).reference)
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", source):
+        raise InputError(f'there is no model or file "{source}"', fix=f"hf://{source}, for one on Hugging Face")
+    return stores.find(source)
 
 
 def base_of(site: Site, version: Version) -> Version | None:
-    """The model that it was trained from, if that is still there."""
-    shelves, base = StoreResolver(site, "models"), version.lineage and version.lineage.base
-    if not base or (version.project and ":" not in base):  # the author's own, which a namesake of ours is not
+    """Return the model that a version was trained from, if that is still in the registry."""
+    base = version.lineage and version.lineage.base
+    if not base:
+        return None
+    if version.project and ":" not in base:  # That is the author's own model, and not ours of the same name.
         return None
     try:
-        return shelves.find(base)
-    except InputError:
+        return StoreResolver(site, "models").find(base)
+    except InputError:  # The base has been removed.
         return None
 
 
 def under_adapter(site: Site, version: Version) -> Version | None:
-    """The whole model that an adapter needs. None for a model that is whole itself."""
+    """Return the whole model that an adapter needs, or None for a model that is whole itself."""
     found = version
     while _is_adapter(site, found):
-        if (base := base_of(site, found)) is None:
+        base = base_of(site, found)
+        if base is None:
             raise InputError(f"{found} is an adapter, and its base model is not in the registry", fix="add it merged")
         found = base
     purge.refuse_if_purged(StoreResolver(site, "models").of(found.project), found)

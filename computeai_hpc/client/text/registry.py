@@ -7,7 +7,8 @@ from computeai_hpc.common.progress import Progress
 from computeai_hpc.common.text import aligned, labelled
 from computeai_hpc.common.units import format_day, format_size, plural
 from computeai_hpc.errors import printable
-from computeai_hpc.registry.collection import Contents, FileChange, VersionInfo
+from computeai_hpc.registry.collection import VersionInfo
+from computeai_hpc.registry.contents import Contents, FileChange
 
 _WIDEST_CELL, _MOST_CLASSES = 60, 20
 

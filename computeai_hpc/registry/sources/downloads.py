@@ -10,22 +10,24 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc import __version__
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.storage.versions.draft import CHUNK, Draft
 
 _TIMEOUT = 60
 _FRUITLESS_TRIES = 3
+_PARTIAL_CONTENT = 206
+_REFUSALS = (400, 401, 403, 404, 410)
 
 
-class _Begun(msgspec.Struct, frozen=True):
+class _StartedDownload(msgspec.Struct, frozen=True):
     name: str
     size: int | None
-    validator: str | None  # without one, two halves might be of different files
+    validator: str | None  # This is an ETag or a date. Without one, two halves might be of different files.
 
 
-def shown(url: str) -> str:
-    """Without the password or the query, which may hold a token."""
+def hide_secrets(url: str) -> str:
+    """Return the URL without its password, and without its query, which may hold a token."""
     parts = urllib.parse.urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -34,7 +36,8 @@ def _open(url: str, headers: dict[str, str]) -> http.client.HTTPResponse:
     parts = urllib.parse.urlsplit(url)
     passwords = urllib.request.HTTPPasswordMgrWithDefaultRealm()
     if parts.username:
-        passwords.add_password(None, shown(url), *map(urllib.parse.unquote, (parts.username, parts.password or "")))
+        user = urllib.parse.unquote(parts.username)
+        passwords.add_password(None, hide_secrets(url), user, urllib.parse.unquote(parts.password or ""))
     plain = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
     request = urllib.request.Request(urllib.parse.quote(plain, safe="%/:=&?~#+!$,;'@()*[]"), headers=headers)
     opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
@@ -42,49 +45,64 @@ def _open(url: str, headers: dict[str, str]) -> http.client.HTTPResponse:
     return response
 
 
-def _try(draft: Draft, url: str, body: Path) -> _Begun:
-    note = body.with_name("begun.json")
-    begun, have = files.read_if_whole(note, _Begun), files.size(body)
+def _describe_response(url: str, response: http.client.HTTPResponse) -> _StartedDownload:
+    name = response.headers.get_filename() or urllib.parse.unquote(urllib.parse.urlsplit(url).path)
+    safe_name = os.path.basename(name.replace("\0", "")).lstrip(".")[-80:] or "download"
+    tag = response.headers.get("ETag", "")
+    is_strong_tag = tag.startswith('"')
+    return _StartedDownload(safe_name, response.length, tag if is_strong_tag else response.headers.get("Last-Modified"))
+
+
+def _download_rest(draft: Draft, url: str, body: Path) -> _StartedDownload:
+    """Download what `body` still lacks, or the whole file if the server cannot go on from there."""
+    record = body.with_name("begun.json")
+    download = files.read_if_whole(record, _StartedDownload)
+    offset = files.size(body)
     headers = {"User-Agent": f"computeai/{__version__}"}
-    if begun and begun.validator and have:
-        have -= 1  # so that a finished download is confirmed rather than refused
-        headers |= {"Range": f"bytes={have}-", "If-Range": begun.validator}
+    if download and download.validator and offset:
+        offset -= 1  # With one byte to send, the server confirms a finished download rather than refusing.
+        headers |= {"Range": f"bytes={offset}-", "If-Range": download.validator}
     with _open(url, headers) as response:
-        if response.status != 206 or begun is None:
-            tag = response.headers.get("ETag", "")
-            name = response.headers.get_filename() or urllib.parse.unquote(urllib.parse.urlsplit(url).path)
-            validator = tag if tag.startswith('"') else response.headers.get("Last-Modified")
-            name = os.path.basename(name.replace("\0", "")).lstrip(".")[-80:] or "download"
-            begun, have = _Begun(name, response.length, validator), 0
+        if response.status != _PARTIAL_CONTENT or download is None:
+            download = _describe_response(url, response)
+            offset = 0
             body.write_bytes(b"")
-            files.replace(note, begun)
-        os.truncate(body, have)
-        draft.check_room((begun.size or 0) - have, shown(url))
-        draft.meter.begin("downloading", begun.size)
-        draft.meter.advance(have)
+            files.replace(record, download)
+        os.truncate(body, offset)
+        draft.check_room((download.size or 0) - offset, hide_secrets(url))
+        draft.meter.begin("downloading", download.size)
+        draft.meter.advance(offset)
         with body.open("ab") as file:
             while data := response.read1(CHUNK):
                 draft.meter.advance(file.write(data))
-    if begun.size is not None and files.size(body) != begun.size:
+    if download.size is not None and files.size(body) != download.size:
         raise ConnectionError("The connection ended early")
-    return begun
+    return download
 
 
 def fetch(draft: Draft, url: str) -> tuple[Path, str]:
-    """The file, and its name."""
+    """Download a URL beside the draft, and return the file and its name. Tries go on for as long as they gain bytes."""
     draft.incoming.mkdir(exist_ok=True)
-    body, tries = draft.incoming / "body", 0
+    body = draft.incoming / "body"
+    fruitless_tries = 0
     while True:
-        before = files.size(body)
+        size_before = files.size(body)
         try:
-            return body, _try(draft, url, body).name
+            return body, _download_rest(draft, url, body).name
         except (ValueError, http.client.InvalidURL):
             raise InputError("that is not a URL", fix="https://HOST/PATH") from None
         except (OSError, http.client.HTTPException) as error:
-            if isinstance(error, urllib.error.HTTPError) and error.code in (400, 401, 403, 404, 410):
-                raise InputError(f"{shown(url)} answers {error.code} {error.reason}", fix="check the URL") from None
+            if isinstance(error, urllib.error.HTTPError) and error.code in _REFUSALS:
+                raise InputError(
+                    f"{hide_secrets(url)} answers {error.code} {error.reason}", fix="check the URL"
+                ) from None
             if isinstance(error, OSError) and error.errno in files.FULL:
                 raise
-            if (tries := tries + (files.size(body) <= before)) >= _FRUITLESS_TRIES:
+            log.debug("the download of %s has stopped: %s", hide_secrets(url), type(error).__name__)
+            if files.size(body) <= size_before:
+                fruitless_tries += 1
+            if fruitless_tries >= _FRUITLESS_TRIES:
                 detail = f"{getattr(error, 'reason', error)}. Downloads need a host that reaches the internet."
-                raise ComputeAIError(f"cannot download {shown(url)}", detail, "again: it goes on from here") from None
+                raise ComputeAIError(
+                    f"cannot download {hide_secrets(url)}", detail, "again: it goes on from here"
+                ) from None

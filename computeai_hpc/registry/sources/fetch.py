@@ -15,37 +15,45 @@ from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.version_store import as_name
 
 
-def name_for(source: str) -> str:
-    last = os.path.basename(re.split(r"[?#]|@[^/]*$", source)[0].rstrip("/") if is_url(source) else source)
-    return as_name(last if os.path.isdir(source) else os.path.splitext(archives.SUFFIX.sub(".x", last))[0])
+def suggest_name(source: str) -> str:
+    """Return the name that a version from this source gets unless the user gives one."""
+    path = source
+    if is_url(source):
+        path = re.split(r"[?#]|@[^/]*$", source)[0].rstrip("/")  # This drops a query, a fragment or a revision.
+    name = os.path.basename(path)
+    if os.path.isdir(source):
+        return as_name(name)
+    # An archive's suffix may have two parts, as .tar.gz has, so it is first made into one.
+    return as_name(os.path.splitext(archives.SUFFIX.sub(".archive", name))[0])
 
 
-def existing(source: str) -> Path:
+def check_exists(source: str) -> Path:
+    """Return the source as a path, or raise InputError with the name that may have been meant."""
     path = Path(source)
-    if not path.exists():
-        meant = (
-            nearest(path.name, os.listdir(path.parent))
-            if os.access(path.parent, os.R_OK) and path.parent.is_dir()
-            else None
-        )
-        raise InputError(f"there is no {path}", fix=str(path.with_name(meant)) if meant else "check the path")
-    return path
+    if path.exists():
+        return path
+    meant = None
+    if os.access(path.parent, os.R_OK) and path.parent.is_dir():
+        meant = nearest(path.name, os.listdir(path.parent))
+    raise InputError(f"there is no {path}", fix=str(path.with_name(meant)) if meant else "check the path")
 
 
-def key_of(source: str) -> str:
-    """What an interrupted add must have in common with this one, for this to go on from it."""
-    path = None if is_url(source) else existing(source)
-    return f"{source} {manifest.stamp_of(path.stat())}" if path and path.is_file() else source
+def make_resume_key(source: str) -> str:
+    """Return what an interrupted add must have in common with this one, for this one to go on from it."""
+    if is_url(source):
+        return source
+    path = check_exists(source)
+    return f"{source} {manifest.stamp_of(path.stat())}" if path.is_file() else source
 
 
 def matches(path: str, patterns: list[str]) -> bool:
-    """A pattern is a path, a folder, or a glob."""
+    """Return whether a path matches any pattern. A pattern is a path, a folder, or a glob."""
     tidy = (os.path.normpath(pattern) for pattern in patterns)
     return any(f"{path}/".startswith(f"{pattern}/") or fnmatchcase(path, pattern) for pattern in tidy)
 
 
 def select(paths: list[str], patterns: list[str]) -> set[str]:
-    """A pattern that is the name of a file, such as x[1].csv, is no glob."""
+    """Return the paths that match any pattern. A pattern that is a file's name, such as x[1].csv, is no glob."""
     found = set[str]()
     for pattern in map(os.path.normpath, patterns):
         named = {path for path in paths if f"{path}/".startswith(f"{pattern}/")}
@@ -56,6 +64,7 @@ def select(paths: list[str], patterns: list[str]) -> set[str]:
 def walk(
     site: Site, path: Path, inner: str, skips: Callable[[str], bool] = folders.is_litter
 ) -> list[folders.FoundFile]:
+    """List the files of a path, named as if they lay under `inner`. Refuse a path that holds the workspace."""
     for ours in (site.workspace.root, site.workspace.durable):
         if ours.is_relative_to(path.resolve()):
             raise InputError(f"{path} holds the workspace itself", fix="give the folder that has only the files to add")
@@ -63,29 +72,43 @@ def walk(
 
 
 def fill(site: Site, draft: Draft, source: str, extract: bool, only: list[str]) -> str:
-    """What to record as its source."""
+    """Fill a draft from a source, and return what to record as the version's source."""
     if hubs.is_hub(source):
         return hubs.fetch(draft, source, only, site.environ)
     if only and not os.path.isdir(source):
-        raise InputError("--only picks among the files of a folder or a hub", fix="leave it out")
+        raise InputError("--only picks among the files of a folder or a hub", fix="leave out --only")
     if is_url(source):
-        if not source.lower().startswith(("http://", "https://")):
-            detail = "A source is a path, or begins with https://, http://, hf:// or modelscope://."
-            raise InputError(
-                f"{source.partition('//')[0]}// is not understood", detail, "download it, and add the file"
-            )
-        from computeai_hpc.registry.sources import downloads
-
-        (path, name), source = downloads.fetch(draft, source), downloads.shown(source)
+        source = _fill_from_url(site, draft, source, extract)
     else:
-        path, name = existing(source), os.path.basename(source)
-    if extract and path.is_file() and archives.SUFFIX.search(name):
-        archives.unpack(draft, path, source, site.profile)
-    elif is_url(source):
-        draft.take(name, path)
-    else:
-        found = walk(site, path, "" if path.is_dir() else name)
-        wanted = select([f.path for f in found if not f.is_folder], only)
-        folders.copy(draft, (f for f in found if not only or f.path in wanted), source)
+        _fill_from_path(site, draft, source, extract, only)
     draft.finish_writing()
     return printable(source)
+
+
+def _fill_from_url(site: Site, draft: Draft, url: str, extract: bool) -> str:
+    """Download into the draft, and return the URL without its secrets."""
+    if not url.lower().startswith(("http://", "https://")):
+        detail = "A source is a path, or begins with https://, http://, hf:// or modelscope://."
+        raise InputError(f"{url.partition('//')[0]}// is not understood", detail, "download it, and add the file")
+    from computeai_hpc.registry.sources import downloads
+
+    path, name = downloads.fetch(draft, url)
+    label = downloads.hide_secrets(url)
+    if extract and archives.SUFFIX.search(name):
+        archives.unpack(draft, path, label, site.profile)
+    else:
+        draft.take(name, path)
+    return label
+
+
+def _fill_from_path(site: Site, draft: Draft, source: str, extract: bool, only: list[str]) -> None:
+    path = check_exists(source)
+    name = os.path.basename(source)
+    if extract and path.is_file() and archives.SUFFIX.search(name):
+        archives.unpack(draft, path, source, site.profile)
+        return
+    found = walk(site, path, "" if path.is_dir() else name)
+    if only:
+        wanted = select([file.path for file in found if not file.is_folder], only)
+        found = [file for file in found if file.path in wanted]
+    folders.copy(draft, found, source)

@@ -18,11 +18,11 @@ def needed(sizes: dict[str, int]) -> list[str]:
     """Return one copy of the weights, and all files that are not weights."""
     if any(name.endswith(".safetensors") for name in sizes):
         return [name for name in sizes if not name.endswith(_OTHER_FRAMEWORKS)]
-    kept = _one_quantisation(sizes)
+    kept = _choose_quantisation(sizes)
     return [name for name in sizes if name in kept or not (kept and name.endswith(".gguf"))]
 
 
-def _one_quantisation(sizes: dict[str, int]) -> list[str]:
+def _choose_quantisation(sizes: dict[str, int]) -> list[str]:
     """Return the shards of the preferred quantisation, or else those of the smallest."""
     shards = defaultdict(list)
     for name in sizes:

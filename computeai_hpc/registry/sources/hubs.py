@@ -1,24 +1,24 @@
-"""hf:// and modelscope://, through the hubs' own clients, which resume and know the user's token."""
+"""Fetch hf:// and modelscope:// through the hubs' own clients, which resume and know the user's token."""
 
 import glob
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from pathlib import Path
 
-from computeai_hpc.common import files
+from computeai_hpc.common import extras, files
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.registry.sources import hub_choice, room
 from computeai_hpc.storage.versions import folders
 from computeai_hpc.storage.versions.draft import Draft
 
-_CLIENTS = {"hf": "huggingface_hub", "modelscope": "modelscope_hub"}
-_CLIENTS_OWN = (".cache", ".gitattributes", ".download_state", "._____temp", ".msc", ".mv", ".mdl", ".lock")
-_SOURCE = re.compile(r"(\w+)://(?:(?:dataset|model)s/(?=.+/))?([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?")
+_CLIENTS = {"hf": "huggingface_hub", "modelscope": "modelscope_hub"}  # Each key is also the name of an extra.
+_CLIENTS_OWN_FILES = (".cache", ".gitattributes", ".download_state", "._____temp", ".msc", ".mv", ".mdl", ".lock")
+_SOURCE = re.compile(
+    r"\w+://(?:(?:dataset|model)s/(?=.+/))?(?P<name>[\w.-]+(?:/[\w.-]+)?)/?(?:@(?P<revision>[\w./-]+))?"
+)
 _REFUSALS = re.compile("NotFound|NotExist|Gated|Authentication|PermissionDenied|Validation")
 
 
@@ -26,7 +26,7 @@ def is_hub(source: str) -> bool:
     return source.partition("://")[0] in _CLIENTS and "://" in source
 
 
-class _HuggingFace:
+class _HuggingFaceRepository:
     def __init__(self, name: str, kind: str, revision: str | None, environ: Mapping[str, str]) -> None:
         from huggingface_hub import HfApi
 
@@ -58,7 +58,7 @@ class _HuggingFace:
                 raise ConnectionError(f"{name} has not arrived")
 
 
-class _ModelScope:
+class _ModelScopeRepository:
     def __init__(self, name: str, kind: str, revision: str | None, environ: Mapping[str, str]) -> None:
         from modelscope_hub import HubApi
 
@@ -83,7 +83,7 @@ class _ModelScope:
         )
 
 
-_Repository = _HuggingFace | _ModelScope
+_HubRepository = _HuggingFaceRepository | _ModelScopeRepository
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -91,32 +91,31 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 
 @contextmanager
-def _opened(source: str, kind: str, environ: Mapping[str, str]) -> Iterator[_Repository]:
-    """Give the repository, and turn whatever its client raises into an error of ours."""
+def _open_repository(source: str, kind: str, environ: Mapping[str, str]) -> Iterator[_HubRepository]:
+    """Yield the repository, and turn whatever its client raises into an error of ours."""
     hub = source.partition("://")[0]
-    if not (found := _SOURCE.fullmatch(source)):
+    found = _SOURCE.fullmatch(source)
+    if not found:
         fix = f"{hub}://ORG/NAME, or {hub}://ORG/NAME@REVISION"
         raise InputError(f'"{source}" does not name a {kind} on a hub', fix=fix)
-    if find_spec(_CLIENTS[hub]) is None:
-        package = _CLIENTS[hub].replace("_", "-")
-        raise ComputeAIError(f"{hub}:// needs the hub's own client", fix=f"{sys.executable} -m pip install {package}")
-    client = _HuggingFace if hub == "hf" else _ModelScope
+    extras.require(_CLIENTS[hub], hub, f"{hub}://")
+    client = _HuggingFaceRepository if hub == "hf" else _ModelScopeRepository
     try:
-        yield client(found[2], kind, found[3], environ)
+        yield client(found["name"], kind, found["revision"], environ)
     except ComputeAIError:
         raise
     except Exception as error:  # Each client has errors of its own, and its HTTP library's.
         if isinstance(error, OSError) and error.errno in files.FULL:
             raise
-        said = f"{type(error).__name__}: {str(error).strip()[:600]}"
+        reason = f"{type(error).__name__}: {str(error).strip()[:600]}"
         # LocalEntryNotFoundError is a FileNotFoundError, and means that the hub did not answer.
         if not isinstance(error, FileNotFoundError) and _REFUSALS.search(type(error).__name__):
             fix = "check the name, or log in to the hub"
-            raise InputError(f"the hub does not give out {source}", said, fix) from None
-        raise ComputeAIError(f"cannot download {source}", said, "again: it goes on from here") from None
+            raise InputError(f"the hub does not give out {source}", reason, fix) from None
+        raise ComputeAIError(f"cannot download {source}", reason, "again: it goes on from here") from None
 
 
-def _landing(draft: Draft, repository: _Repository) -> Path:
+def _prepare_download_folder(draft: Draft, repository: _HubRepository) -> Path:
     """Return the folder to download to. What an earlier try left of another revision is deleted."""
     into = draft.incoming / "repository"
     mark = draft.incoming / "revision.json"
@@ -127,7 +126,7 @@ def _landing(draft: Draft, repository: _Repository) -> Path:
     return into
 
 
-def _download_exactly(repository: _Repository, sizes: dict[str, int], into: Path) -> None:
+def _download_exactly(repository: _HubRepository, sizes: dict[str, int], into: Path) -> None:
     # An interrupted download has left whole files, and parts of files under the client's own names.
     arrived = sum(path.stat().st_size for path in into.rglob("*") if path.is_file())
     room.check(into, repository.source, max(0, sum(sizes.values()) - arrived), len(sizes))
@@ -135,7 +134,7 @@ def _download_exactly(repository: _Repository, sizes: dict[str, int], into: Path
         repository.download([glob.escape(name) for name in sizes], into)
 
 
-def _files_of_model(draft: Draft, repository: _Repository, patterns: list[str]) -> dict[str, int]:
+def _choose_model_files(draft: Draft, repository: _HubRepository, patterns: list[str]) -> dict[str, int]:
     sizes = repository.sizes()
     if patterns:
         return {name: size for name, size in sizes.items() if _matches(name, patterns)}
@@ -150,13 +149,13 @@ def fetch(draft: Draft, source: str, only: list[str], environ: Mapping[str, str]
     """Fill the draft, and return the source with the revision that was taken."""
     # What was typed may be a folder.
     patterns = [pattern for typed in map(os.path.normpath, only) for pattern in (typed, f"{typed}/*")]
-    with _opened(source, draft.shelf.noun, environ) as repository:
-        into = _landing(draft, repository)
+    with _open_repository(source, draft.shelf.noun, environ) as repository:
+        into = _prepare_download_folder(draft, repository)
         if draft.shelf.kind == "models":
-            _download_exactly(repository, _files_of_model(draft, repository, patterns), into)
+            _download_exactly(repository, _choose_model_files(draft, repository, patterns), into)
         else:
             repository.download(patterns, into)
-    for item in list(folders.walk(into, "", lambda name: name in _CLIENTS_OWN or folders.is_litter(name))):
+    for item in list(folders.walk(into, "", lambda name: name in _CLIENTS_OWN_FILES or folders.is_litter(name))):
         if not item.is_folder:
             draft.take(item.path, Path(item.source))
     return repository.source
@@ -164,7 +163,7 @@ def fetch(draft: Draft, source: str, only: list[str], environ: Mapping[str, str]
 
 def fetch_files(draft: Draft, source: str, sizes: dict[str, int], environ: Mapping[str, str]) -> Path:
     """Download the named files alone, and return the folder that has them."""
-    with _opened(source, draft.shelf.noun, environ) as repository:
-        into = _landing(draft, repository)
+    with _open_repository(source, draft.shelf.noun, environ) as repository:
+        into = _prepare_download_folder(draft, repository)
         _download_exactly(repository, sizes, into)
     return into

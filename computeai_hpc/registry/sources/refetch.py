@@ -17,8 +17,8 @@ from computeai_hpc.storage.versions.records import Version
 
 def if_purged(site: Site, version: Version, meter: ProgressMeter) -> None:
     """Make a hub's model whole. Any other model is left as it is."""
-    shelf = StoreResolver(site, "models").of(version.project)
-    content = shelf.content(version)
+    store = StoreResolver(site, "models").of(version.project)
+    content = store.content(version)
     if not version.hub_files or manifest.check(content).is_whole:
         return
     site.create_workspace()
@@ -26,11 +26,12 @@ def if_purged(site: Site, version: Version, meter: ProgressMeter) -> None:
     lost = [entry for entry in entries if not _is_intact(content, entry)]
     if lost:
         meter.announce(f"fetching what {version} has lost from {version.source}")
-        with Draft(shelf, version.name, version.content, on_scratch=True) as draft:
-            arrived = hubs.fetch_files(draft, version.source, {e.path: e.size for e in lost}, site.environ)
+        with Draft(store, version.name, version.content, on_scratch=True) as draft:
+            sizes = {entry.path: entry.size for entry in lost}
+            arrived = hubs.fetch_files(draft, version.source, sizes, site.environ)
             for entry in lost:
                 _check_same(version, entry, arrived / entry.path)
-            _move_in(lost, arrived, shelf.root(version))
+            _move_in(lost, arrived, store.root(version))
             draft.discard()
     # The list comes last, since a file that is newer than the list counts as changed.
     files.replace(content / summary.NAME, summary.summarise(entries))
@@ -48,7 +49,7 @@ def _is_intact(content: Path, entry: ManifestEntry) -> bool:
 
 
 def _check_same(version: Version, entry: ManifestEntry, arrived: Path) -> None:
-    """A ModelScope revision is a branch, which may have moved on."""
+    """Refuse a file that differs from the lost one. A ModelScope revision is a branch, which may have moved on."""
     if not arrived.is_file() or files.digest_of(arrived) != entry.digest:
         raise InputError(
             f"{version} cannot be fetched again",

@@ -24,12 +24,12 @@ def check(folder: Path, what: str, size: int, file_count: int) -> None:
     if status.f_files and file_count > status.f_favail:
         detail = f"It needs about {file_count:,} files, and {folder} has room for {status.f_favail:,}."
         raise InputError(title, detail, _FIX)
-    if files.is_full(folder) or _passes_quota(folder, size):
+    if files.is_full(folder) or _exceeds_quota(folder, size):
         raise InputError(title, f"It needs about {format_size(size)}, which your quota for {folder} lacks.", _FIX)
 
 
-def _passes_quota(folder: Path, size: int) -> bool:
-    """Reserve the space for a moment, since statvfs does not tell of a user's own quota."""
+def _exceeds_quota(folder: Path, size: int) -> bool:
+    """Return whether `size` more bytes pass the user's quota. statvfs does not show that, so the space is reserved."""
     if sys.platform != "linux" or not size:
         return False
     # os.posix_fallocate would write every block where the file system cannot reserve space.

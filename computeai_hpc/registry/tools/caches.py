@@ -29,23 +29,24 @@ _FOLDERS = {
 _MARK = "begun"
 
 
-def _top(site: Site) -> Path:
+def _locate_caches(site: Site) -> Path:
     return site.workspace.root / "tools" / "caches"
 
 
-def _current(site: Site) -> Path:
-    """A compiler trusts a cache that has lost files, so a new one is begun once a purge has reached the last.
+def _find_current_folder(site: Site) -> Path:
+    """Return the folder for caches now.
 
+    A compiler trusts a cache that has lost files, so a new folder is begun once a purge has reached the last one.
     The mark is the oldest file of a cache, and is never read. A purge by age therefore takes it first.
     """
-    last = max((int(name) for name in files.names_in(_top(site)) if name.isdecimal()), default=0)
-    is_untouched = (_top(site) / str(last) / _MARK).exists()
-    return _top(site) / str(last if is_untouched else last + 1)
+    last = max((int(name) for name in files.names_in(_locate_caches(site)) if name.isdecimal()), default=0)
+    is_untouched = (_locate_caches(site) / str(last) / _MARK).exists()
+    return _locate_caches(site) / str(last if is_untouched else last + 1)
 
 
 def begin(site: Site) -> None:
     """Make the folder that `variables` names."""
-    folder = _current(site)
+    folder = _find_current_folder(site)
     if not (folder / _MARK).exists():
         site.create_workspace()
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,18 +55,18 @@ def begin(site: Site) -> None:
 
 def variables(site: Site) -> dict[str, str]:
     """Return a value for each variable that the user has not set. Nothing is written."""
-    own = {**site.environ, **(site.settings.defaults.env or {})}
-    folder = _current(site)
-    found = {name: str(folder / inner) for name, inner in _FOLDERS.items() if not own.get(name)}
-    if "HF_HOME" in found and not own.get("HF_TOKEN_PATH"):
+    environ = {**site.environ, **(site.settings.defaults.env or {})}
+    folder = _find_current_folder(site)
+    found = {name: str(folder / inner) for name, inner in _FOLDERS.items() if not environ.get(name)}
+    if "HF_HOME" in found and not environ.get("HF_TOKEN_PATH"):
         # The user's login to the hub stays where the hub's client put it.
-        usual = Path(own.get("XDG_CACHE_HOME") or home(own) / ".cache")
+        usual = Path(environ.get("XDG_CACHE_HOME") or home(environ) / ".cache")
         found["HF_TOKEN_PATH"] = str(usual / "huggingface" / "token")
     return found
 
 
 def renewed(site: Site, earlier: Mapping[str, str]) -> dict[str, str]:
     """Return `earlier`, with those of its values that `variables` gave pointed at the current folder."""
-    folder = _current(site)
-    ours = (name for name in _FOLDERS if Path(earlier.get(name, "")).is_relative_to(_top(site)))
+    folder = _find_current_folder(site)
+    ours = (name for name in _FOLDERS if Path(earlier.get(name, "")).is_relative_to(_locate_caches(site)))
     return {**earlier, **{name: str(folder / _FOLDERS[name]) for name in ours}}

@@ -16,6 +16,7 @@ _CUDA = {"cu11": "11.8", "cu12": "12.9", "cu13": "13.9"}
 
 
 def program(site: Site) -> str | None:
+    """Return the path of micromamba, mamba or conda, if one is installed."""
     found = (shutil.which(name, path=site.environ.get("PATH")) for name in ("micromamba", "mamba", "conda"))
     return next(filter(None, found), site.environ.get("CONDA_EXE"))
 
@@ -26,6 +27,7 @@ def family(build: str) -> str:
 
 
 def install(site: Site, name: str, tool: Tool, folder: Path, build: str) -> None:
+    """Make a conda environment with the tool in the folder, or raise SetUpError."""
     package = tool.conda
     # The downloads are not kept, since conda would trust them after a purge.
     downloads = folder.with_name(f"downloads-{folder.name}")
@@ -36,7 +38,7 @@ def install(site: Site, name: str, tool: Tool, folder: Path, build: str) -> None
     }
     if build != ANY_BUILD:
         if build not in tool.conda_builds:
-            raise SetUpError(f"conda-forge has no {build} build of it, which these GPUs need.")
+            raise SetUpError(f"conda-forge has no {build} build of {name}, which these GPUs need.")
         package = f"{tool.conda}=*={tool.conda_builds[build]}"
         variables["CONDA_OVERRIDE_CUDA"] = _CUDA.get(build, "")
     room.check(folder.parent, name, parse_size(tool.size, "size"), tool.files)

@@ -27,7 +27,7 @@ class UvSettings(NamedTuple):
     no_index: bool
 
 
-def _read(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
+def _read_pip_settings(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
     listed = step([python, "-m", "pip", "config", "list"], environ)
     found = re.findall(r"""^(\S+)\.([\w-]+)=['"](.*)['"]$""", listed, re.MULTILINE)
     settings = {}
@@ -40,7 +40,7 @@ def _read(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
 
 def for_uv(python: Path, environ: Mapping[str, str]) -> UvSettings:
     """Ask the pip of `python` for its settings. A variable of uv's own that the user has set is kept."""
-    settings = _read(python, environ)
+    settings = _read_pip_settings(python, environ)
     # Like pip, this takes the best version of all the indexes.
     variables = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_SYSTEM_CERTS": "1"}
     for name, (variable, separator) in _VARIABLES.items():

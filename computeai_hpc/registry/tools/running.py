@@ -4,22 +4,27 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError, printable
 
-_NOT_THE_TOOLS = ("PYTHONPATH", "PYTHONHOME", "PIP_USER")
+_DROPPED_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PIP_USER")  # These are for the user's own Python.
 
 
 def run(argv: Sequence[str | Path], environ: Mapping[str, str], cwd: str | None = None) -> tuple[int, str]:
-    """Its status; and its output, or if it fails the end of what it said."""
-    own = {name: value for name, value in environ.items() if name not in _NOT_THE_TOOLS}
+    """Run a program, and return its status and its output. After a failure, the output is the end of its errors."""
+    kept = {name: value for name, value in environ.items() if name not in _DROPPED_VARIABLES}
     try:
         done = subprocess.run(
-            argv, env=own, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            argv, env=kept, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
     except FileNotFoundError:
         raise ComputeAIError(f"{argv[0]} is not on PATH", fix="load its module first") from None
-    said = "\n".join((done.stderr or done.stdout).strip().splitlines()[-6:])
-    return done.returncode, printable(said) if done.returncode else done.stdout
+    # The arguments stay out of the log, since an index's address may hold a password.
+    log.debug("%s ended with status %d", argv[0], done.returncode)
+    if done.returncode == 0:
+        return 0, done.stdout
+    last_lines = (done.stderr or done.stdout).strip().splitlines()[-6:]
+    return done.returncode, printable("\n".join(last_lines))
 
 
 class SetUpError(Exception):
@@ -28,7 +33,12 @@ class SetUpError(Exception):
 
 def step(argv: Sequence[str | Path], environ: Mapping[str, str], cwd: Path | None = None) -> str:
     """Return the program's output, or raise SetUpError."""
-    status, said = run(argv, environ, str(cwd) if cwd else None)
+    status, output = run(argv, environ, str(cwd) if cwd else None)
     if status:
-        raise SetUpError(said)
-    return said
+        raise SetUpError(output)
+    return output
+
+
+def make_venv(python: str, folder: Path, environ: Mapping[str, str]) -> None:
+    """Make a virtual environment that has pip, or raise SetUpError."""
+    step([python, "-m", "venv", folder], environ)
