@@ -1,4 +1,4 @@
-"""What a client can do with recipes. MODEL is a model, a job, a full path or a URL."""
+"""Start fine-tunes and evaluations, and report their scores."""
 
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from computeai_hpc.spec.job import JobSpec
 
 
 class Recipes:
+    """The client's topic for recipes. A `source` is a model, a job, a full path or a URL."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
@@ -27,6 +29,7 @@ class Recipes:
         dry_run: bool = False,
         watcher: Watcher | None = None,
     ) -> Tuned:
+        """Check the rows, and submit a job that fine-tunes the model."""
         return finetune.start(self._site, source, tuning, spec, Path(folder).resolve(), job_id, dry_run, watcher)
 
     @remote(once=True, uploads={"folder": "nothing", "source": "model"})
@@ -40,8 +43,10 @@ class Recipes:
         dry_run: bool = False,
         watcher: Watcher | None = None,
     ) -> Begun:
+        """Submit the jobs that score the model and its base."""
         return evaluation.start(self._site, source, testing, spec, Path(folder).resolve(), job_id, dry_run, watcher)
 
     @remote()
     def evaluations(self, source: str) -> list[Comparison]:
-        return scores.comparisons(self._site, source)
+        """Return the model's evaluations, oldest first, each beside the scores of its base."""
+        return scores.list_comparisons(self._site, source)

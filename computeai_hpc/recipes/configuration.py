@@ -1,4 +1,4 @@
-"""LLaMA-Factory's settings: ours, the user's, and those that an adapter was trained with."""
+"""Make LLaMA-Factory's settings: ours, the user's, and those that an adapter was trained with."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from computeai_hpc.errors import InputError
 Method = Literal["lora", "qlora", "full", "freeze"]
 Stage = Literal["sft", "dpo", "ppo", "rm", "kto", "pt"]
 FILE = "llamafactory.yaml"
-_OURS = {
+# --set may not change these. Each comes with what to type instead.
+_RESERVED = {
     "model_name_or_path": "MODEL",
     "dataset": "--data",
     "dataset_dir": "--data",
@@ -21,25 +22,36 @@ _OURS = {
     "stage": "--stage",
     "finetuning_type": "--method",
 }
-_OF_THE_TEXT = ("resize_vocab", "add_tokens", "add_special_tokens")
+_TOKENIZER_SETTINGS = ("resize_vocab", "add_tokens", "add_special_tokens")
+
+
+def _parse_value(text: str) -> object:
+    """Read a value as JSON or else as text. YAML would read 5e-5 as text, and "no" as false."""
+    if text == "None":
+        return None
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return json.loads(re.sub(r"^\.(?=\d)", "0.", text))  # JSON does not know .5.
+    except ValueError:
+        return text
 
 
 def parse(typed: list[str]) -> dict[str, Any]:
-    found = {}
+    """Return the settings that the user has typed as KEY=VALUE."""
+    settings = {}
     for text in typed:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not equals or not re.fullmatch(r"\w+", key := key.lstrip("-").replace("-", "_"), re.ASCII):
+        key, equals, value = text.partition("=")
+        key = key.strip().lstrip("-").replace("-", "_")
+        if not equals or not re.fullmatch(r"\w+", key, re.ASCII):
             raise InputError(f'--set "{text}" is not KEY=VALUE', fix="--set learning_rate=5e-5")
-        if key in _OURS:
-            raise InputError(f"--set cannot change {key}", fix=_OURS[key])
-        try:  # as JSON, since YAML would read 5e-5 as text, and "no" as false
-            found[key] = json.loads(value.lower() if value in ("True", "False") else re.sub(r"^\.(?=\d)", "0.", value))
-        except ValueError:
-            found[key] = None if value == "None" else value
-    return found
+        if key in _RESERVED:
+            raise InputError(f"--set cannot change {key}", fix=_RESERVED[key])
+        settings[key] = _parse_value(value.strip())
+    return settings
 
 
-def usual(method: Method, stage: Stage, datasets: int) -> dict[str, Any]:
+def make_defaults(method: Method, stage: Stage, datasets: int) -> dict[str, Any]:
     """Return our own settings. The length limit is not among them, since it follows from the rows."""
     is_adapter = method in ("lora", "qlora")
     learning_rate = 1e-4 if is_adapter else 1e-5
@@ -67,7 +79,7 @@ def usual(method: Method, stage: Stage, datasets: int) -> dict[str, Any]:
     }
 
 
-def of_model(path: str) -> dict[str, Any]:
+def make_model_settings(path: str) -> dict[str, Any]:
     """Return the settings that start from a whole model."""
     settings = {"model_name_or_path": path}
     config = Path(path, "config.json")
@@ -77,18 +89,20 @@ def of_model(path: str) -> dict[str, Any]:
     return settings
 
 
-def of_adapter(path: str) -> dict[str, Any]:
+def make_adapter_settings(path: str) -> dict[str, Any]:
     """Return the settings that go on from an adapter. Its base's tokenizer must get the same new tokens again."""
     settings: dict[str, Any] = {"adapter_name_or_path": path}
-    if (file := Path(path, FILE)).is_file():
+    file = Path(path, FILE)
+    if file.is_file():
         earlier = yaml.safe_load(file.read_text("utf-8"))
-        settings |= {key: earlier[key] for key in _OF_THE_TEXT if key in earlier}
+        settings |= {key: earlier[key] for key in _TOKENIZER_SETTINGS if key in earlier}
         if earlier.get("resize_vocab") and earlier.get("template"):
             settings["template"] = earlier["template"]
     return settings
 
 
 def write(folder: Path, settings: dict[str, Any]) -> str:
+    """Write the settings into a job's folder, and return their text."""
     text = yaml.safe_dump(settings, sort_keys=False)
     (folder / FILE).write_text(text)
     return text

@@ -1,4 +1,4 @@
-"""An evaluation: the job that scores a model and its base, and the one in which a judge grades their answers."""
+"""Submit the job that scores a model and its base, and the job in which a judge grades their answers."""
 
 import json
 import time
@@ -26,11 +26,13 @@ from computeai_hpc.storage.versions.records import Version
 from computeai_hpc.storage.workspace import runtime_bundle
 
 _RUBRIC = "The answer is correct, complete and to the point, and agrees with the reference where there is one."
-_CHECK = ["evaluate.py", "check"]
-_FETCHES = "Its environment cannot be entered on the login node, so the job will fetch the tasks' data."
+_CHECK_COMMAND = ["evaluate.py", "check"]
+_JOB_WILL_FETCH = "Its environment cannot be entered on the login node, so the job will fetch the tasks' data."
 
 
 class Testing(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of an evaluation."""
+
     tasks: list[str] = []
     include_path: str | None = None
     fewshot: int | None = None
@@ -46,21 +48,29 @@ class Testing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Questions(NamedTuple):
-    version: str = ""  # It is the dataset's.
-    source: str = ""  # It is the version, with the path in it.
+    """The dataset whose rows a model is asked. It is empty for an evaluation by tasks."""
+
+    version: str = ""
+    source: str = ""  # This is the version, with the path within it.
     digests: tuple[str, ...] = ()
 
 
 class Begun(msgspec.Struct, frozen=True, kw_only=True):
+    """An evaluation that has been submitted."""
+
     model: str
     jobs: list[Submitted]
 
 
-def _check(testing: Testing) -> None:
-    if bool(testing.tasks) == bool(testing.data):
-        raise InputError("give either --tasks or --data", "Each is an evaluation of its own.")
+def _check_judge_options(testing: Testing) -> None:
     if (testing.judge and not testing.data) or (testing.rubric and not testing.judge):
         raise InputError("--rubric needs --judge, and --judge needs --data")
+
+
+def _check_options(testing: Testing) -> None:
+    if bool(testing.tasks) == bool(testing.data):
+        raise InputError("give either --tasks or --data", "Each is an evaluation of its own.")
+    _check_judge_options(testing)
     if testing.thinking and testing.tasks and not testing.chat_template:
         raise InputError("--thinking needs --chat-template, or --data")
     if testing.include_path and not Path(testing.include_path).is_dir():
@@ -70,12 +80,14 @@ def _check(testing: Testing) -> None:
 
 
 def _write_questions(site: Site, testing: Testing, path: Path) -> Questions:
+    """Check all rows of the dataset, and write those that are to be asked."""
     version, inner = conversations.find(site, testing.data or "")
     rows = list(conversations.located(site, version, inner, "eval", testing.encoding, to_train=False))
     digests = []
     with path.open("w", encoding="ascii") as file:
         for where, row in islice(rows, testing.limit):
-            if media := [kind for kind in conversations.MEDIA if kind in row]:
+            media = [kind for kind in conversations.MEDIA if kind in row]
+            if media:
                 detail = "eval --data asks in text only, and a question without its media is another question."
                 raise InputError(f"{version}/{where}: it has {media[0]}", detail, "a dataset without such rows")
             *before, expected = messages_of(row["conversations"], row["system"])
@@ -85,14 +97,14 @@ def _write_questions(site: Site, testing: Testing, path: Path) -> Questions:
     return Questions(str(version), f"{version}/{inner}".rstrip("/"), tuple(digests))
 
 
-def _method(testing: Testing, data: str) -> str:
+def _describe_method(testing: Testing, data: str) -> str:
     """Name what makes two evaluations comparable. How the files are read is no part of that."""
     fields = msgspec.structs.asdict(testing) | {"data": data}
     del fields["encoding"], fields["trust_remote_code"]
     return msgspec.json.encode(fields).decode()
 
 
-def _title(testing: Testing, data: str, model: dict[str, Any]) -> str:
+def _make_title(testing: Testing, data: str, model: dict[str, Any]) -> str:
     parts = [data or ",".join(testing.tasks)]
     if testing.fewshot is not None:
         parts.append(f"{testing.fewshot}-shot")
@@ -109,43 +121,46 @@ def _title(testing: Testing, data: str, model: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _describe(site: Site, model: Version, whole: Version | None, questions: Questions) -> dict[str, Any]:
-    seen = trained_on.questions_of(site, model) if questions.digests else set()
+def _describe_model(site: Site, model: Version, whole: Version | None, questions: Questions) -> dict[str, Any]:
+    """Describe a model for the job's script. `whole` is the model under it, if it is an adapter."""
+    seen = trained_on.read_questions(site, model) if questions.digests else set()
     return {
         "name": str(model),
-        "path": tool_job.path_of(site, whole or model),
-        "adapter": whole and tool_job.path_of(site, model),
+        "path": tool_job.locate_model(site, whole or model),
+        "adapter": whole and tool_job.locate_model(site, model),
         "training_rows": sum(digest in seen for digest in questions.digests),
     }
 
 
-def _prepare(
+def _prepare_on_login_node(
     site: Site, spec: JobSpec, testing: Testing, folder: Path, meter: ProgressMeter, dry_run: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Do the login node's part. Return the job's variables, and what to tell the user."""
     caches = {f"HF_{kind}_CACHE": str(site.workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
     if testing.data:
         meter.announce("checking the questions against the model's chat template")
-        tool_job.check_here(site, spec, folder, _CHECK, {}, dry_run)
+        tool_job.check_here(site, spec, folder, _CHECK_COMMAND, {}, dry_run)
     if testing.data or dry_run:
         return caches, []
     meter.announce("fetching the tasks' data, since the nodes may be offline")
-    if tool_job.check_here(site, spec, folder, _CHECK, caches, dry_run) is None:
-        return caches, [_FETCHES]
+    if tool_job.check_here(site, spec, folder, _CHECK_COMMAND, caches, dry_run) is None:
+        return caches, [_JOB_WILL_FETCH]
     return caches | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}, []
 
 
-def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where: Path, dry_run: bool) -> Submitted:
-    """A job of its own, so that no GPU waits for the judge."""
+def _submit_judge(
+    site: Site, judging: Judging, first: Submitted, given: JobSpec, where: Path, dry_run: bool
+) -> Submitted:
+    """Submit the judge's job. It is a job of its own, so that no GPU waits for the judge."""
     job_id = f"{first.id}j"
-    with tool_job.folder_for(site, job_id, None) as folder:
+    with tool_job.make_folder(site, job_id, None) as folder:
         files.replace(folder / "judging.json", judging)
         command = [
             *runtime_bundle.command(runtime_bundle.locate(site.workspace)),
             "service",
             "computeai_hpc.serving.gateway.llm.judge",
         ]
-        own = JobSpec(
+        judge = JobSpec(
             command=[*command, "judging.json"],
             name=naming.free(f"{first.name}-judge", site.workspace),
             after=None if dry_run else [first.id],
@@ -153,10 +168,10 @@ def _judge(site: Site, judging: Judging, first: Submitted, given: JobSpec, where
             account=given.account,
             register=False,
         )
-        return submit.submit(site, tool_job.charged_as(site, own, where), folder, job_id, dry_run)
+        return submit.submit(site, tool_job.add_project_defaults(site, judge, where), folder, job_id, dry_run)
 
 
-def _judge_of(site: Site, typed: str) -> tuple[str, str]:
+def _find_judge(site: Site, typed: str) -> tuple[str, str]:
     """Return the deployment and the model that `--judge` names, if a job can reach them."""
     name, model = Routes(site).speaker(typed)
     deployment = folders.find(site.workspace, name).read()
@@ -169,16 +184,57 @@ def _judge_of(site: Site, typed: str) -> tuple[str, str]:
     return name, model
 
 
-def _subjects(site: Site, version: Version, method: str, meter: ProgressMeter, dry_run: bool) -> list[Version]:
+def _choose_models(site: Site, version: Version, method: str, meter: ProgressMeter, dry_run: bool) -> list[Version]:
     """Return the model, and its base unless that has been scored in this way before."""
     base = resolve_model.base_of(site, version)
     if not base:
         return [version]
     if not dry_run:
         resolve_model.make_whole(site, base, meter)
-    if scores.has(site, str(base), method):
+    if scores.is_scored(site, str(base), method):
         return [version]
     return [version, base]
+
+
+def _write_plan(
+    site: Site, testing: Testing, models: list[dict[str, Any]], job_id: str, where: Path, folder: Path
+) -> None:
+    """Write what the job's script is to do into the job's folder."""
+    workspace = site.workspace
+    plan = msgspec.structs.asdict(testing) | {
+        "models": models,
+        "stores": [str(top / "evaluations" / f"{job_id}.scores") for top in (workspace.durable, workspace.root)],
+        "folder": str(where) if where.is_dir() else None,  # A task's files may be named from the user's folder.
+    }
+    files.replace(folder / "evaluation.json", plan)
+
+
+def _make_job(site: Site, given: JobSpec, models: list[Version], questions: Questions, env: dict[str, str]) -> JobSpec:
+    """Return the options of the job that scores. The first model is the one that the user has named."""
+    return JobSpec(
+        command=["python", "evaluate.py", "run"],
+        name=given.name or naming.free(f"eval-{models[0].name}", site.workspace),
+        model=list(map(str, models)),
+        data=[questions.version] if questions.version else None,
+        env=env | tool_job.VARIABLES,
+        launcher="none",
+        register=False,
+    )
+
+
+def _plan_judging(site: Site, testing: Testing, judge: tuple[str, str], job_id: str, models: list[str]) -> Judging:
+    workspace = site.workspace
+    deployment, model = judge
+    output = workspace.job(job_id).task().output
+    return Judging(
+        evaluation=job_id,
+        root=str(workspace.root),
+        durable=str(workspace.durable),
+        deployment=folders.find(workspace, deployment).id,
+        model=model,
+        rubric=testing.rubric or _RUBRIC,
+        answers={name: str(output / f"answers-{number}.jsonl") for number, name in enumerate(models, 1)},
+    )
 
 
 def start(
@@ -191,60 +247,42 @@ def start(
     dry_run: bool,
     watcher: Watcher | None,
 ) -> Begun:
-    _check(testing)
-    meter, workspace = ProgressMeter(watcher), site.workspace
-    speaker = _judge_of(site, testing.judge) if testing.judge else None
-    with tool_job.folder_for(site, job_id, "evaluate.py") as folder:
+    """Check an evaluation, and submit its jobs. `given` has the user's options for the job, from the folder `where`."""
+    _check_options(testing)
+    meter = ProgressMeter(watcher)
+    judge = _find_judge(site, testing.judge) if testing.judge else None
+    with tool_job.make_folder(site, job_id, "evaluate.py") as folder:
         questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
         version = resolve_model.model(site, source, None, dry_run, watcher)
-        method = _method(testing, questions.source)
-        subjects = _subjects(site, version, method, meter, dry_run)
-        wholes = [resolve_model.under_adapter(site, one) for one in subjects]
-        described = [_describe(site, one, whole, questions) for one, whole in zip(subjects, wholes, strict=True)]
-        stores = [str(top / "evaluations" / f"{job_id}.scores") for top in (workspace.durable, workspace.root)]
-        folder_there = str(where) if where.is_dir() else None  # a task's files may be named from there
-        files.replace(
-            folder / "evaluation.json",
-            msgspec.structs.asdict(testing) | {"models": described, "stores": stores, "folder": folder_there},
-        )
-        spec = tool_job.in_tool(site, "lm-eval", given, where, None if dry_run else meter)
-        environ, notes = _prepare(site, spec, testing, folder, meter, dry_run)
+        method = _describe_method(testing, questions.source)
+        subjects = _choose_models(site, version, method, meter, dry_run)
+        wholes = [resolve_model.under_adapter(site, model) for model in subjects]
+        described = [
+            _describe_model(site, model, whole, questions) for model, whole in zip(subjects, wholes, strict=True)
+        ]
+        _write_plan(site, testing, described, job_id, where, folder)
+
+        spec = tool_job.add_environment(site, "lm-eval", given, where, None if dry_run else meter)
+        environ, notes = _prepare_on_login_node(site, spec, testing, folder, meter, dry_run)
         if seen := described[0]["training_rows"]:
             notes.append(f"{version} was trained on {seen:,} of these {len(questions.digests):,} questions.")
-        own = JobSpec(
-            command=["python", "evaluate.py", "run"],
-            name=given.name or naming.free(f"eval-{version.name}", workspace),
-            model=[str(one) for one in (*subjects, *wholes) if one],
-            data=[questions.version] if testing.data else None,
-            env=environ | tool_job.VARIABLES,
-            launcher="none",
-            register=False,
-        )
-        jobs = [tool_job.with_notes(submit.submit(site, overlay(spec, own), folder, job_id, dry_run), notes)]
+        recipe = _make_job(site, given, [*subjects, *filter(None, wholes)], questions, environ)
+        scoring = tool_job.add_notes(submit.submit(site, overlay(spec, recipe), folder, job_id, dry_run), notes)
     models = list(map(str, subjects))
     if not dry_run:
-        scores.begin(
-            site,
-            Evaluation(
-                id=job_id,
-                time=time.time(),
-                job=jobs[0].name,
-                title=_title(testing, questions.source, described[0]),
-                method=method,
-                models=models,
-                is_judged=bool(speaker),
-            ),
+        evaluation = Evaluation(
+            id=job_id,
+            time=time.time(),
+            job=scoring.name,
+            title=_make_title(testing, questions.source, described[0]),
+            method=method,
+            models=models,
+            is_judged=bool(judge),
         )
-    if speaker:
-        output = workspace.job(job_id).task().output
-        judging = Judging(
-            evaluation=job_id,
-            root=str(workspace.root),
-            durable=str(workspace.durable),
-            deployment=folders.find(workspace, speaker[0]).id,
-            model=speaker[1],
-            rubric=testing.rubric or _RUBRIC,
-            answers={name: str(output / f"answers-{at}.jsonl") for at, name in enumerate(models, 1)},
+        scores.record(site, evaluation)
+    jobs = [scoring]
+    if judge:
+        jobs.append(
+            _submit_judge(site, _plan_judging(site, testing, judge, job_id, models), scoring, given, where, dry_run)
         )
-        jobs.append(_judge(site, judging, jobs[0], given, where, dry_run))
     return Begun(model=str(version), jobs=jobs)

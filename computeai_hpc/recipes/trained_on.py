@@ -1,13 +1,13 @@
-"""Which questions a model was trained on, so that an evaluation can say when it asks one of them."""
+"""Record which questions a model was trained on, so that an evaluation can say when it asks one of them."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
+from computeai_hpc.common import log
 from computeai_hpc.errors import InputError
 from computeai_hpc.recipes import conversations
 from computeai_hpc.recipes.conversations import Row
@@ -20,12 +20,13 @@ FILE = "trained-on.txt"
 
 def digests(row: Row) -> list[str]:
     """Return a digest for each of a row's questions, with all that precedes it. Case and spacing do not count."""
-    running, found = hashlib.blake2b(digest_size=8), []
+    so_far = hashlib.blake2b(digest_size=8)
+    found = []
     texts = [row.get("system", ""), *(turn["value"] for turn in row.get("conversations", []))]
-    for at, text in enumerate(texts):
-        running.update(json.dumps(text.casefold().split()).encode())
-        if at % 2:
-            found.append(running.hexdigest())
+    for position, text in enumerate(texts):
+        so_far.update(json.dumps(text.casefold().split()).encode())
+        if position % 2:  # The system prompt comes first, so the questions are at odd positions.
+            found.append(so_far.hexdigest())
     return found
 
 
@@ -34,15 +35,15 @@ def write(folder: Path, questions: Iterable[str]) -> None:
         file.writelines(f"{digest}\n" for digest in sorted(questions))
 
 
-def _of_datasets(site: Site, references: list[str]) -> Iterator[str]:
+def _digest_datasets(site: Site, references: list[str]) -> Iterator[str]:
     for reference in references:
-        with suppress(InputError):  # It may be gone, or hold no conversations.
+        with log.on_error(f"{reference} is gone, or holds no conversations", InputError):
             version = StoreResolver(site, "datasets").find(reference)
             for _, row in conversations.located(site, version, "", "eval", None, to_train=True):
                 yield from digests(row)
 
 
-def questions_of(site: Site, model: Version) -> set[str]:
+def read_questions(site: Site, model: Version) -> set[str]:
     """Return the digests of what a model and those before it were trained on, as far as that is known."""
     found: set[str] = set()
     version: Version | None = model
@@ -51,6 +52,6 @@ def questions_of(site: Site, model: Version) -> set[str]:
         if path.is_file():
             found.update(path.read_text("ascii", "replace").split())
         elif version.lineage:
-            found.update(_of_datasets(site, version.lineage.datasets))
+            found.update(_digest_datasets(site, version.lineage.datasets))
         version = resolve_model.base_of(site, version)
     return found

@@ -162,7 +162,7 @@ class Collection:
     def publish(
         self, reference: str, project: str, name: str | None = None, watcher: Watcher | None = None
     ) -> VersionInfo:
-        """Give a project a copy of a version, which stays whatever becomes of the original."""
+        """Give a project a copy of a version that stays whatever becomes of the original."""
         version = self._find(reference)
         source = self._get_store(version)
         target = self._stores.of(projects.checked_name(project), to_write=True)

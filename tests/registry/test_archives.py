@@ -144,6 +144,31 @@ def test_damage_anywhere_is_a_message_or_a_version(user, name, pack):
     assert outcomes == {True, False}
 
 
+def test_a_damaged_header_is_not_taken_for_the_end(user):
+    damaged = bytearray(tar_of({"a": b"a", "b": b"b"}, format=tarfile.GNU_FORMAT))
+    damaged[1024] ^= 1
+    with pytest.raises(InputError, match="checksum"):
+        add(user, "a.tar", bytes(damaged))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [(tarfile.GNUTYPE_LONGNAME, 2**40), (tarfile.XHDTYPE, 2**40), (tarfile.REGTYPE, -512)]
+)
+def test_a_header_of_an_impossible_size_is_refused(user, kind, size):
+    header = tarfile.TarInfo("a")
+    header.type = kind
+    header.size = size
+    with pytest.raises(InputError, match=r"size is impossible|header cannot be read"):
+        add(user, "a.tar", header.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+
+
+def test_a_sparse_file_is_refused(user):
+    os.truncate(user.write("holes"), 2**24)
+    subprocess.run(["tar", "--sparse", "-cf", "a.tar", "holes"], cwd=user.project, check=True)
+    with pytest.raises(InputError, match="sparse file"):
+        Client(user.environ).datasets.add(str(user.project / "a.tar"))
+
+
 def test_what_is_not_to_be_unpacked(user):
     assert list(tree(add(user, "a.zip", zip_of(CLEAN), extract=False).path)) == ["a.zip"]
     assert list(tree(add(user, "net.pth.tar", zip_of(CLEAN)).path)) == ["net.pth.tar"]

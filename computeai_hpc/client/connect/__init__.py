@@ -1,1 +1,1 @@
-"""The caller's side of a deployment. It may run on a laptop."""
+"""Call deployments and sessions, from the login node or from a laptop."""

@@ -1,4 +1,4 @@
-"""A local address for a session, which follows it to whichever node it has."""
+"""Give a session a local address, which follows the session to whichever node it has."""
 
 import asyncio
 import hmac
@@ -14,53 +14,56 @@ from computeai_hpc.serving.sessions.api import Door
 from computeai_hpc.serving.sessions.kinds import cookie_of, token_of
 
 
-class _Visit(connections.Splicing):
-    """code-server takes no token in a URL, so that is exchanged for its cookie here."""
+class _CookieLogin(connections.Splicing):
+    """A browser's connection to code-server, which takes no token in a URL. The token is exchanged for its cookie."""
 
     def __init__(self, dial: connections.Dial, secret: str) -> None:
         super().__init__(dial)
         self._secret = secret
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Hold the connection, and dial only once the first request has been read."""
         connections.Holding.connection_made(self, transport)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         found = re.match(rb"GET /\?token=(\w+) ", data)
         if not found or not hmac.compare_digest(found[1], token_of(self._secret).encode()):
-            return super().connection_made(self._transport)
+            super().connection_made(self._transport)
+            return
         cookie = f"code-server-session={cookie_of(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
         self._transport.write(
             f"HTTP/1.1 302 Found\r\nLocation: /\r\nSet-Cookie: {cookie}\r\nConnection: close\r\n\r\n".encode()
         )
-        return self._transport.close()
+        self._transport.close()
 
 
-def offer(look: Callable[[], Door], locate: Locate, listener: socket.socket) -> str:
-    """The URL, which works for as long as this process lives."""
-    door = look()
+def offer(find_door: Callable[[], Door], locate: Locate, listener: socket.socket) -> str:
+    """Serve a session on the listener, and return its URL, which works for as long as this process lives."""
+    door = find_door()
 
-    async def reach() -> asyncio.Transport:
+    async def connect() -> asyncio.Transport:
         if door.server is None:
-            raise ConnectionError("it has not started")
+            raise ConnectionError("the session has not started")
         return await connections.dial_server(door.server, door.secret, locate(door.server.host, door.server.port))
 
     async def dial() -> asyncio.Transport:
         nonlocal door
         try:
-            return await reach()
-        except OSError:
+            return await connect()
+        except OSError:  # The session may have moved to another node.
             try:
-                door = await asyncio.to_thread(look)
+                door = await asyncio.to_thread(find_door)
             except ComputeAIError as error:
                 raise ConnectionError(error.title) from None
-            return await reach()
+            return await connect()
 
     async def serve() -> None:
-        def visit() -> connections.Splicing:
-            return _Visit(dial, door.secret) if door.logs_in_by_cookie else connections.Splicing(dial)
+        def accept() -> connections.Splicing:
+            return _CookieLogin(dial, door.secret) if door.logs_in_by_cookie else connections.Splicing(dial)
 
-        await (await asyncio.get_running_loop().create_server(visit, sock=listener)).serve_forever()
+        server = await asyncio.get_running_loop().create_server(accept, sock=listener)
+        await server.serve_forever()
 
     threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
     return f"http://127.0.0.1:{listener.getsockname()[1]}/{door.start_page}?token={token_of(door.secret)}"

@@ -1,4 +1,4 @@
-"""A conversation with one model."""
+"""Hold a conversation with one model."""
 
 import asyncio
 import time
@@ -26,11 +26,14 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for name, least, most in (("temperature", 0, 2), ("top_p", 0, 1), ("max_tokens", 1, 10**7)):
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
                 raise InputError(f"{name.replace('_', '-')} must be from {least} to {most:,}")
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True):
+    """One answer of the model, with what it has cost."""
+
     model: str
     text: str
     tokens_in: int
@@ -47,19 +50,21 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
 
 class Conversation:
     def __init__(self, client: "Client", name: str) -> None:
-        self.name, self._client = name, client
+        self.name = name
+        self._client = client
         self._deployment, self._model = client.routes.speaker(name)
         self.messages: list[dict[str, str]] = []
 
     async def say(self, text: str, sampling: Sampling, hear: Callable[[str], object]) -> Turn:
-        """A turn that fails or is cancelled is forgotten."""
-        look = partial(self._client.deployments.directory, self._deployment)
-        balancer, began = await asyncio.to_thread(Balancer, look, self._client.locate), time.monotonic()
+        """Send a message, and pass the answer's pieces to `hear`. A turn that fails or is cancelled is forgotten."""
+        find_servers = partial(self._client.deployments.directory, self._deployment)
+        balancer = await asyncio.to_thread(Balancer, find_servers, self._client.locate)
+        began = time.monotonic()
         settings = {name: value for name, value in msgspec.structs.asdict(sampling).items() if value is not None}
         system = [{"role": "system", "content": settings.pop("system")}] if "system" in settings else []
-        asked = {"role": "user", "content": text.encode(errors="replace").decode()}
-        said = await complete(
-            balancer, {"model": self._model, "messages": [*system, *self.messages, asked], **settings}, hear
+        question = {"role": "user", "content": text.encode(errors="replace").decode()}
+        answer = await complete(
+            balancer, {"model": self._model, "messages": [*system, *self.messages, question], **settings}, hear
         )
-        self.messages += [asked, {"role": "assistant", "content": said.text}]
-        return Turn(model=self.name, seconds=time.monotonic() - began, **said._asdict())
+        self.messages += [question, {"role": "assistant", "content": answer.text}]
+        return Turn(model=self.name, seconds=time.monotonic() - began, **answer._asdict())

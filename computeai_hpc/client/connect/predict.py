@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy
 
@@ -18,101 +20,132 @@ from computeai_hpc.storage.deployments.records import Directory
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import Array
 
-_AT_ONCE = 4
-_WAITS_FOR = 60  # a restart, in the middle of a file
-_FOR_THE_HEAD = 512  # bytes for each input, at most
+_REQUESTS_AT_ONCE = 4
+_RESTART_TIMEOUT = 60  # A server may restart in the middle of a file.
+_HEADER_BYTES_PER_INPUT = 512  # A request's JSON takes no more than this for each input.
+_UNAVAILABLE = 503
 
 
-def _shown(array: Array) -> Array:
+def _decode_strings(array: Array) -> Array:
     """Return strings as text. Bytes that are not UTF-8 become escapes."""
     if array.dtype != object:
         return array
     return numpy.array([item.decode(errors="backslashreplace") for item in array.flat], str).reshape(array.shape)
 
 
-class _Caller:
+class _ModelCaller:
+    """Calls one model of a deployment by Triton's HTTP protocol, with the owner's secret."""
+
     def __init__(self, balancer: Balancer, model: str) -> None:
-        self._balancer, self._model = balancer, model
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._balancer = balancer
+        self._model = model
+        self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
 
-    async def _send(self, route: str, head: bytes = b"", data: bytes = b"") -> tuple[Any, bytes]:
-        from urllib.parse import quote
-
-        deadline, deployment = time.monotonic() + _WAITS_FOR, self._balancer.directory.deployment
-        headers = (
-            f"Authorization: Bearer {deployment.secret}\r\n"
-            + f"Inference-Header-Content-Length: {len(head)}\r\n" * bool(head)
-        )
+    async def _send(self, route: str, header: bytes = b"", data: bytes = b"") -> tuple[Any, bytes]:
+        """Send a request of JSON and binary data, and return the same two parts of the answer."""
+        deployment = self._balancer.directory.deployment
+        deadline = time.monotonic() + _RESTART_TIMEOUT
+        method = b"POST" if header else b"GET"
         target = f"/v2/models/{quote(self._model, safe='')}/{route}".encode()
+        headers = f"Authorization: Bearer {deployment.secret}\r\n"
+        if header:
+            headers += f"Inference-Header-Content-Length: {len(header)}\r\n"
         while True:
             try:
-                answer = await self._balancer.send(b"POST" if head else b"GET", target, headers.encode(), head + data)
-                break
-            except HttpError as refusal:
-                if refusal.status != 503 or self._balancer.directory.is_over or time.monotonic() > deadline:
-                    raise ComputeAIError(refusal.message, fix=f"computeai deployments show {deployment.name}") from None
+                answer = await self._balancer.send(method, target, headers.encode(), header + data)
+            except HttpError as error:
+                if error.status != _UNAVAILABLE or self._balancer.directory.is_over or time.monotonic() > deadline:
+                    raise ComputeAIError(error.message, fix=f"computeai deployments show {deployment.name}") from None
                 await asyncio.sleep(0.5)
-        body = answer.body
-        reply, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
-        if answer.status != 200:
-            kind = InputError if answer.status < 500 else ComputeAIError
-            raise kind(f"{deployment.name} answers {answer.status}", json.loads(body)["error"])
-        return json.loads(body[:end]) if reply else reply, body[end:]
+            else:
+                return _split_answer(deployment.name, answer.status, answer.body)
 
-    async def schema(self) -> Schema:
-        return Schema((await self._send("config"))[0])
+    async def read_schema(self) -> Schema:
+        config, _ = await self._send("config")
+        return Schema(config)
 
-    async def infer(self, given: dict[str, Array], schema: Schema) -> dict[str, Array]:
-        async with self._turns:
-            reply, data = await self._send("infer", *schema.binary_request(given))
-        return {name: _shown(array) for name, array in schema.binary_outputs(reply, data).items()}
+    async def infer(self, inputs: dict[str, Array], schema: Schema) -> dict[str, Array]:
+        async with self._slots:
+            header, data = await self._send("infer", *schema.binary_request(inputs))
+        return {name: _decode_strings(array) for name, array in schema.binary_outputs(header, data).items()}
 
 
-def _parts(given: dict[str, Array], schema: Schema, limit: int) -> list[dict[str, Array]]:
-    lengths = {name: len(array) for name, array in given.items()}
+def _split_answer(deployment: str, status: int, body: bytes) -> tuple[Any, bytes]:
+    """Return an answer's JSON and the binary data after it, or raise the error that the answer reports."""
+    # Latin-1 has one character for each byte, so this finds the byte at which the JSON ends.
+    _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+    if status != 200:
+        kind = InputError if status < 500 else ComputeAIError
+        raise kind(f"{deployment} answers {status}", json.loads(body)["error"])
+    return json.loads(body[:end]), body[end:]
+
+
+def _measure_largest_row(array: Array) -> int:
+    """Return the bytes of an array's largest row. Only rows of strings differ in size."""
+    count = len(array) if array.dtype == object else 1
+    return max(len(arrays.raw(array[row : row + 1])) for row in range(count))
+
+
+def _choose_batch_size(inputs: dict[str, Array], schema: Schema, limit: int) -> int:
+    """Return how many rows fit both the model's batch and a request of `limit` bytes."""
+    if len({len(array) for array in inputs.values()}) > 1:
+        detail = ", ".join(f"{name} has {len(array):,}" for name, array in inputs.items())
+        raise InputError("the inputs differ in their number of rows", detail)
+    row_bytes = sum(map(_measure_largest_row, inputs.values()))
+    rows_that_fit = (limit - _HEADER_BYTES_PER_INPUT * len(inputs)) // row_bytes
+    return max(1, min(schema.max_batch_size, rows_that_fit))
+
+
+def _choose_rows_per_request(inputs: dict[str, Array], schema: Schema, limit: int) -> dict[str, int]:
     if schema.max_batch_size:
-        if len(set(lengths.values())) > 1:
-            raise InputError(
-                "the inputs differ in their number of rows",
-                ", ".join(f"{name} has {n:,}" for name, n in lengths.items()),
-            )
-        row = sum(
-            max(len(arrays.raw(a[i : i + 1])) for i in range(len(a) if a.dtype == object else 1))
-            for a in given.values()
-        )
-        steps = dict.fromkeys(given, max(1, min(schema.max_batch_size, (limit - _FOR_THE_HEAD * len(given)) // row)))
-    else:
-        steps = {name: own if (own := schema.inputs[name].shape[0]) > 0 else lengths[name] for name in given}
-    counts = {-(-lengths[name] // steps[name]) for name in given}
+        return dict.fromkeys(inputs, _choose_batch_size(inputs, schema, limit))
+    rows = {}
+    for name, array in inputs.items():
+        fixed_length = schema.inputs[name].shape[0]
+        rows[name] = fixed_length if fixed_length > 0 else len(array)
+    return rows
+
+
+def _split_into_requests(inputs: dict[str, Array], schema: Schema, limit: int) -> list[dict[str, Array]]:
+    rows = _choose_rows_per_request(inputs, schema, limit)
+    counts = {math.ceil(len(array) / rows[name]) for name, array in inputs.items()}
     if len(counts) > 1:
         raise InputError("the inputs do not divide into the same number of requests", fix="one request's inputs")
-    return [
-        {name: array[at * steps[name] :][: steps[name]] for name, array in given.items()} for at in range(counts.pop())
-    ]
+    requests = []
+    for index in range(counts.pop()):
+        requests.append({name: array[index * rows[name] : (index + 1) * rows[name]] for name, array in inputs.items()})
+    return requests
+
+
+async def _infer_all(
+    balancer: Balancer, model: str, files: list[tuple[str | None, Path]], encoding: str | None
+) -> list[dict[str, Array]]:
+    caller = _ModelCaller(balancer, model)
+    schema = await caller.read_schema()
+    if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
+        raise InputError(f"{model} takes bfloat16, which no such file holds", fix="tritonclient")
+    if files:
+        inputs = await asyncio.to_thread(arrays.read, files, schema.tensors, schema.optional, encoding)
+    else:
+        inputs = arrays.made_up(schema.tensors)
+    requests = _split_into_requests(inputs, schema, balancer.limit)
+    return await asyncio.gather(*(caller.infer(request, schema) for request in requests))
 
 
 def predict(
-    look: Callable[[], Directory],
+    find_servers: Callable[[], Directory],
     locate: Locate,
     model: str,
     files: list[tuple[str | None, Path]],
     encoding: str | None = None,
 ) -> dict[str, Array]:
-    """With no files, zeros are sent."""
+    """Return a model's outputs for the inputs in some files, each with its input's name. Without files, send zeros."""
 
     async def run() -> list[dict[str, Array]]:
-        balancer = Balancer(look, locate)
+        balancer = Balancer(find_servers, locate)
         in_background(balancer.follow())
         try:
-            schema = await (caller := _Caller(balancer, model)).schema()
-            if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
-                raise InputError(f"{model} takes bfloat16, which no such file holds", fix="tritonclient")
-            wanted, optional = schema.tensors, schema.optional
-            if files:
-                given = await asyncio.to_thread(arrays.read, files, wanted, optional, encoding)
-            else:
-                given = arrays.made_up(wanted)
-            return await asyncio.gather(*(caller.infer(part, schema) for part in _parts(given, schema, balancer.limit)))
+            return await _infer_all(balancer, model, files, encoding)
         finally:
             await balancer.close()
 
@@ -120,6 +153,5 @@ def predict(
     try:
         return {name: numpy.concatenate([result[name] for result in results]) for name in results[0]}
     except ValueError:
-        raise ComputeAIError(
-            "the outputs for the parts of this input differ in shape", fix="a file with one batch"
-        ) from None
+        title = "the outputs for the parts of this input differ in shape"
+        raise ComputeAIError(title, fix="a file with one batch") from None

@@ -1,4 +1,4 @@
-"""A stock tritonclient that follows a deployment."""
+"""Make a stock tritonclient that follows a deployment."""
 
 import os
 import time
@@ -7,10 +7,23 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Literal
 
+from computeai_hpc.client import Client
 from computeai_hpc.client.connect.local import Relay, listen
 from computeai_hpc.client.remote.choice import client_for
 from computeai_hpc.client.remote.clusters import VARIABLE
 from computeai_hpc.errors import ComputeAIError, InputError
+
+
+def _wait_until_ready(client: Client, name: str, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while True:
+        status = client.deployments.status(name)
+        if status.state == "READY":
+            return
+        if status.is_over or time.monotonic() > deadline:
+            detail = status.problem or status.summary
+            raise ComputeAIError(f"{name} is {status.state}", detail, f"computeai deployments show {name}")
+        time.sleep(0.5)
 
 
 def triton_client(
@@ -22,24 +35,23 @@ def triton_client(
     timeout: float = 600,
     **options: Any,
 ) -> Any:
-    """An InferenceServerClient for your deployment `name`, once that is ready. `options` are the client's own."""
+    """Wait until your deployment `name` is ready, and return an InferenceServerClient for it, made with `options`."""
     if protocol not in ("http", "grpc"):
         raise InputError(f'there is no protocol "{protocol}"', fix='"http" or "grpc"')
     try:
         library = import_module(f"tritonclient.{protocol}")
     except (ImportError, RuntimeError):
         raise ComputeAIError("tritonclient is not installed", fix="pip install 'computeai-hpc[triton]'") from None
-    environ = {**os.environ, **({VARIABLE: cluster} if cluster else {})}
-    client, deadline = client_for(environ), time.monotonic() + timeout
-    while (now := client.deployments.status(name)).state != "READY":
-        if now.is_over or time.monotonic() > deadline:
-            raise ComputeAIError(
-                f"{name} is {now.state}", now.problem or now.summary, f"computeai deployments show {name}"
-            )
-        time.sleep(0.5)
+    environ = dict(os.environ)
+    if cluster:
+        environ[VARIABLE] = cluster
+    client = client_for(environ)
+    _wait_until_ready(client, name, timeout)
     relay = Relay(partial(client.deployments.directory, name), client.locate, listen(0, name))
-    made = library.InferenceServerClient(relay.address, **options)
-    bearer = f"Bearer {relay.directory.deployment.secret if key is None else key}"
-    made.register_plugin(lambda request: request.headers.update(authorization=bearer))
-    weakref.finalize(made, relay.close)
-    return made
+    triton = library.InferenceServerClient(relay.address, **options)
+    if key is None:
+        key = relay.directory.deployment.secret
+    bearer = f"Bearer {key}"
+    triton.register_plugin(lambda request: request.headers.update(authorization=bearer))
+    weakref.finalize(triton, relay.close)
+    return triton

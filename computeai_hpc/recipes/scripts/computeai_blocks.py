@@ -1,4 +1,4 @@
-"""Divides plain texts into blocks for `--stage pt`, with no token left out."""
+"""Divide plain texts into blocks for `--stage pt`, with no token left out."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from llamafactory.data.processor import PretrainDatasetProcessor
 
 
 class WholeTexts(PretrainDatasetProcessor):  # type: ignore[misc]
-    """LLaMA-Factory's own drops the end of each 1,000 rows, and writes the start token over a block's first."""
+    """Replaces LLaMA-Factory's processor, which drops the end of each 1,000 rows and a block's first token."""
 
     def preprocess_dataset(self, examples: dict[str, list[Any]]) -> Any:
         if not self.data_args.packing:
@@ -24,4 +24,5 @@ class WholeTexts(PretrainDatasetProcessor):  # type: ignore[misc]
 
 
 def install() -> None:
+    """Have LLaMA-Factory use this processor."""
     loader.PretrainDatasetProcessor = WholeTexts

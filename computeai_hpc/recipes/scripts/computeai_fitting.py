@@ -1,4 +1,4 @@
-"""Encodes every row as training will, to find those that the template cannot express or that are too long."""
+"""Encode every row as training will, to find those that the template cannot express or that are too long."""
 
 import json
 import shutil
@@ -20,13 +20,13 @@ _USUAL_LIMIT = 2048
 _MEDIA = ("images", "videos", "audios")
 
 
-class Limit(NamedTuple):
+class TokenLimit(NamedTuple):
     tokens: int | None
-    name: str  # It completes "rows are longer than".
+    name: str  # This completes "rows are longer than".
     is_users: bool = False
 
 
-class Piece(NamedTuple):
+class TrainingRow(NamedTuple):
     """A row to train on."""
 
     row: Json
@@ -34,33 +34,34 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Tally:
+class RowCounts:
     rows: int = 0
     split: int = 0
     longest_kept: int = 0
     too_long: list[tuple[int, str]] = field(default_factory=list)  # Each has its length and its place.
 
 
-class Encoder:
+class RowEncoder:
     def __init__(self, template: ServedTemplate, settings: Json) -> None:
         self._template = template
         self._settings = settings
 
-    def pieces(self, row: Json) -> list[Piece]:
+    def pieces(self, row: Json) -> list[TrainingRow]:
+        """Return the rows to train on for one row of the dataset, each with its length."""
         stage = self._settings["stage"]
         if stage == "pt":
             if self._settings.get("packing") is not False:
-                return [Piece(row, 0)]  # Texts are joined, and then divided into blocks.
-            return [Piece(row, len(self._template.tokenizer.encode(row["text"])) + 1)]
+                return [TrainingRow(row, 0)]  # Texts are joined, and then divided into blocks.
+            return [TrainingRow(row, len(self._template.tokenizer.encode(row["text"])) + 1)]
         turns = row["conversations"]
         if stage in ("dpo", "rm"):
-            longer = max(self._length(row, [*turns, row[side]])[0] for side in ("chosen", "rejected"))
-            return [Piece(row, longer)]
+            longer = max(self._measure(row, [*turns, row[side]])[0] for side in ("chosen", "rejected"))
+            return [TrainingRow(row, longer)]
         if stage != "sft" or self._settings.get("mask_history"):
-            return [Piece(row, self._length(row, turns)[0])]
-        return list(self._conversations(row))
+            return [TrainingRow(row, self._measure(row, turns)[0])]
+        return list(self._split_conversation(row))
 
-    def _conversations(self, row: Json) -> Iterator[Piece]:
+    def _split_conversation(self, row: Json) -> Iterator[TrainingRow]:
         """Give an answer a row of its own if the template rewrites it once the conversation goes on."""
         turns = row["conversations"]
         while turns:
@@ -69,13 +70,14 @@ class Encoder:
                 used = sum(turn["value"].count(f"<{kind[:-1]}>") for turn in turns)
                 if turns is not row["conversations"]:
                     shorter[kind] = row[kind][:used]
-            tokens, answers = self._length(shorter, turns)
-            yield Piece(shorter, tokens)
+            tokens, answers = self._measure(shorter, turns)
+            yield TrainingRow(shorter, tokens)
             turns = turns[: -2 * answers]
 
-    def _length(self, row: Json, turns: list[Json]) -> tuple[int, int]:
+    def _measure(self, row: Json, turns: list[Json]) -> tuple[int, int]:
         """Count the tokens, and the answers that are learnt from."""
-        template, tokenizer = self._template, self._template.tokenizer
+        template = self._template
+        tokenizer = template.tokenizer
         messages = [{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in turns]
         media = [row.get(kind) or [] for kind in _MEDIA]
         try:
@@ -89,7 +91,7 @@ class Encoder:
         return len(before) + sum(len(prompt) + len(answer) for prompt, answer in pairs), len(pairs)
 
 
-def _context(settings: Json) -> int | None:
+def _read_context(settings: Json) -> int | None:
     if settings.get("rope_scaling"):
         return None  # LLaMA-Factory stretches the context to the limit.
     trusts = bool(settings.get("trust_remote_code"))
@@ -98,16 +100,16 @@ def _context(settings: Json) -> int | None:
     return context
 
 
-def _limit(settings: Json, context: int | None) -> Limit:
+def _choose_limit(settings: Json, context: int | None) -> TokenLimit:
     asked = settings.get("cutoff_len")
     if asked is not None and not isinstance(asked, int):
         raise Refusal(f'cutoff_len "{asked}" is not a whole number', fix="--set cutoff_len=4096")
     if asked and (context is None or asked <= context):
-        return Limit(asked, f"cutoff_len, {asked:,} tokens", is_users=True)
-    return Limit(context, f"the model's context, {context or 0:,} tokens")
+        return TokenLimit(asked, f"cutoff_len, {asked:,} tokens", is_users=True)
+    return TokenLimit(context, f"the model's context, {context or 0:,} tokens")
 
 
-def _write_fitting(source: Path, target: Path, encoder: Encoder, most: int | None, tally: Tally) -> int:
+def _write_fitting(source: Path, target: Path, encoder: RowEncoder, most: int | None, counts: RowCounts) -> int:
     """Write the rows that fit, and count them."""
     kept = 0
     draft = target.with_name(f".{target.name}")
@@ -118,58 +120,71 @@ def _write_fitting(source: Path, target: Path, encoder: Encoder, most: int | Non
             except Unfit as error:
                 fix = f"change such rows; or --set template={PLAIN}, which teaches the model a new format"
                 raise Refusal(f"{row['where']}: {error.title}", error.detail, fix) from None
-            tally.rows += 1
+            counts.rows += 1
             length = max(piece.tokens for piece in pieces)
             if most is not None and length > most:
-                tally.too_long.append((length, row["where"]))
+                counts.too_long.append((length, row["where"]))
                 continue
             kept += 1
             if len(pieces) > 1:
-                tally.split += 1
-            tally.longest_kept = max(tally.longest_kept, length)
+                counts.split += 1
+            counts.longest_kept = max(counts.longest_kept, length)
             file.writelines(json.dumps(piece.row, ensure_ascii=False) + "\n" for piece in pieces)
     draft.replace(target)
     return kept
 
 
-def _refuse_long_rows(tally: Tally, limit: Limit, context: int | None, may_skip: bool) -> Refusal:
-    length, where = max(tally.too_long)
+def _refuse_long_rows(counts: RowCounts, limit: TokenLimit, context: int | None, may_skip: bool) -> Refusal:
+    length, where = max(counts.too_long)
     ways = ["shorten them"]
     if limit.is_users and (context is None or length <= context):
         ways = ["leave out --set cutoff_len, and it will fit them"]
     if may_skip:
         ways.append("--skip-long-rows, to train without them")
-    title = f"{len(tally.too_long):,} of {tally.rows:,} rows are longer than {limit.name}"
+    title = f"{len(counts.too_long):,} of {counts.rows:,} rows are longer than {limit.name}"
     return Refusal(title, f"The longest has {length:,}: {where}.", "; or ".join(ways))
 
 
-def fit(template: ServedTemplate, settings: Json, into: Path, skips_long_rows: bool) -> Json:
-    """Write the rows to train on into a folder. Return the length limit, their number, and what to tell the user."""
-    context = _context(settings)
-    limit = _limit(settings, context)
-    # Packing keeps one token of the limit for itself.
-    reserved = 1 if settings.get("packing") or settings.get("neat_packing") else 0
-    most = limit.tokens and limit.tokens - reserved
-    encoder, tally = Encoder(template, settings), Tally()
-    names = [f"{name}.jsonl" for name in settings["dataset"].split(",")]
-    kept = [_write_fitting(Path(name), into / name, encoder, most, tally) for name in names]
-    if tally.too_long and not (skips_long_rows and all(kept)):
-        raise _refuse_long_rows(tally, limit, context, may_skip=all(kept))
-    if into != Path():
-        shutil.copy("dataset_info.json", into)
-
-    notes = list(template.notes)
+def _choose_cutoff(settings: Json, context: int | None, longest: int) -> tuple[int, list[str]]:
+    """Return the length limit to train with, and what to tell the user about it."""
+    notes = []
     cutoff = settings.get("cutoff_len")
     if not cutoff:
-        cutoff = max(_USUAL_LIMIT, tally.longest_kept + reserved)
+        cutoff = max(_USUAL_LIMIT, longest)
         if cutoff > _USUAL_LIMIT:
             notes.append(f"cutoff_len is raised to {cutoff:,} tokens, to fit the longest row.")
     elif context and cutoff > context:
         notes.append(f"cutoff_len is lowered to the model's context, {context:,} tokens.")
-    if tally.too_long:
-        notes.append(f"{len(tally.too_long):,} of {tally.rows:,} rows are left out, as longer than {limit.name}.")
-    if tally.split:
+    return min(cutoff, context or cutoff), notes
+
+
+def _describe_changed_rows(counts: RowCounts, limit: TokenLimit) -> list[str]:
+    notes = []
+    if counts.too_long:
+        notes.append(f"{len(counts.too_long):,} of {counts.rows:,} rows are left out, as longer than {limit.name}.")
+    if counts.split:
         notes.append(
-            f"{tally.split:,} of {tally.rows:,} rows are split, since the chat template rewrites earlier turns."
+            f"{counts.split:,} of {counts.rows:,} rows are split, since the chat template rewrites earlier turns."
         )
-    return {"cutoff_len": min(cutoff, context or cutoff), "rows": sum(kept), "notes": notes}
+    return notes
+
+
+def fit(template: ServedTemplate, settings: Json, into: Path, skips_long_rows: bool) -> Json:
+    """Write the rows to train on into a folder. Return the length limit, their number, and what to tell the user."""
+    context = _read_context(settings)
+    limit = _choose_limit(settings, context)
+    # Packing keeps one token of the limit for itself.
+    reserved = 1 if settings.get("packing") or settings.get("neat_packing") else 0
+    most = limit.tokens and limit.tokens - reserved
+    encoder = RowEncoder(template, settings)
+    counts = RowCounts()
+    names = [f"{name}.jsonl" for name in settings["dataset"].split(",")]
+    kept = [_write_fitting(Path(name), into / name, encoder, most, counts) for name in names]
+    if counts.too_long and not (skips_long_rows and all(kept)):
+        raise _refuse_long_rows(counts, limit, context, may_skip=all(kept))
+    if into != Path():
+        shutil.copy("dataset_info.json", into)
+
+    cutoff, cutoff_notes = _choose_cutoff(settings, context, counts.longest_kept + reserved)
+    notes = [*template.notes, *cutoff_notes, *_describe_changed_rows(counts, limit)]
+    return {"cutoff_len": cutoff, "rows": sum(kept), "notes": notes}

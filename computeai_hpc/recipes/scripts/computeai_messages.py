@@ -1,4 +1,4 @@
-"""A checked row, as the messages and tools that a caller would send to the served model."""
+"""Convert a checked row to the messages and tools that a caller would send to the served model."""
 
 import json
 import re
@@ -26,13 +26,16 @@ def tools_of(text: str | None) -> list[Json] | None:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in given] or None
 
 
-def _calling(text: str, place: int) -> Json:
+def _convert_calls(text: str, place: int) -> Json:
     remark, _, listed = text.rpartition(SEPARATOR)
     if thought := _THOUGHT.match(listed):
-        remark, listed = thought[0], listed[thought.end() :]
+        remark = thought[0]
+        listed = listed[thought.end() :]
     calls = json.loads(listed)
+    if not isinstance(calls, list):
+        calls = [calls]
     made = []
-    for number, call in enumerate(calls if isinstance(calls, list) else [calls]):
+    for number, call in enumerate(calls):
         arguments = call.get("arguments", {})
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
@@ -42,7 +45,7 @@ def _calling(text: str, place: int) -> Json:
     return {"role": "assistant", "content": remark, "tool_calls": made}
 
 
-def _results(text: str, calls: list[Json]) -> list[Json]:
+def _convert_results(text: str, calls: list[Json]) -> list[Json]:
     made = [{"role": "tool", "content": result} for result in text.split(SEPARATOR)]
     for message, call in zip(made, calls, strict=False):
         message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
@@ -50,13 +53,15 @@ def _results(text: str, calls: list[Json]) -> list[Json]:
 
 
 def messages_of(turns: list[Json], system: str | None) -> list[Json]:
-    """Convert ShareGPT's turns."""
+    """Convert ShareGPT's turns to OpenAI's messages."""
     made: list[Json] = [{"role": "system", "content": system}] if system else []
     for place, turn in enumerate(turns):
         if turn["from"] == "function_call":
-            made.append(_calling(turn["value"], place))
+            made.append(_convert_calls(turn["value"], place))
         elif turn["from"] == "observation":
-            made += _results(turn["value"], made[-1].get("tool_calls", []) if made else [])
+            calls = made[-1].get("tool_calls", []) if made else []
+            made += _convert_results(turn["value"], calls)
         else:
-            made.append({"role": "user" if turn["from"] == "human" else "assistant", "content": turn["value"]})
+            role = "user" if turn["from"] == "human" else "assistant"
+            made.append({"role": role, "content": turn["value"]})
     return made

@@ -1,4 +1,4 @@
-"""What a model's folder says of its chat template, its stop tokens and its context."""
+"""Read what a model's folder says of its chat template, its stop tokens and its context."""
 
 import json
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_text("utf-8"))) if path.is_file() else {}
 
 
@@ -21,22 +21,24 @@ def plain_template(tokenizer: Any) -> str:
 def template_of(tokenizer: Any, model: str, adapter: str | None) -> Any:
     """Return the template that an adapter was trained with, or else the model's. Several come as a dict, by name."""
     if adapter and not isinstance(tokenizer.chat_template, dict):
-        if (path := Path(adapter, "chat_template.jinja")).is_file():
+        path = Path(adapter, "chat_template.jinja")
+        if path.is_file():
             return path.read_text("utf-8")
-        if isinstance(saved := _read(Path(adapter, "tokenizer_config.json")).get("chat_template"), str):
+        saved = _read_json(Path(adapter, "tokenizer_config.json")).get("chat_template")
+        if isinstance(saved, str):
             return saved
     # A model for images may keep it with its processor.
-    return tokenizer.chat_template or _read(Path(model, "chat_template.json")).get("chat_template")
+    return tokenizer.chat_template or _read_json(Path(model, "chat_template.json")).get("chat_template")
 
 
-def _generation_config(model: str, adapter: str | None) -> dict[str, Any]:
-    saved = _read(Path(adapter, "generation_config.json")) if adapter else {}
-    return saved or _read(Path(model, "generation_config.json"))
+def _read_generation_config(model: str, adapter: str | None) -> dict[str, Any]:
+    saved = _read_json(Path(adapter, "generation_config.json")) if adapter else {}
+    return saved or _read_json(Path(model, "generation_config.json"))
 
 
 def declared_stops(tokenizer: Any, model: str, adapter: str | None) -> list[int]:
     """Return the tokens at which an engine would stop."""
-    config = _generation_config(model, adapter) or _read(Path(model, "config.json"))
+    config = _read_generation_config(model, adapter) or _read_json(Path(model, "config.json"))
     given = config.get("eos_token_id")
     listed = given if isinstance(given, list) else [given]
     every = dict.fromkeys([*listed, tokenizer.eos_token_id])
@@ -46,7 +48,7 @@ def declared_stops(tokenizer: Any, model: str, adapter: str | None) -> list[int]
 def save_stops(folder: Path, stops: list[int], model: str, adapter: str | None) -> None:
     """Have engines stop where the result was taught to."""
     path = folder / "generation_config.json"
-    config = _read(path) or _generation_config(model, adapter)
+    config = _read_json(path) or _read_generation_config(model, adapter)
     config.pop("_from_model_config", None)  # With it, Transformers may go back to config.json's tokens.
     path.write_text(json.dumps(config | {"eos_token_id": stops}, indent=2))
 
@@ -60,5 +62,6 @@ def context_of(config: Any) -> int | None:
     scaling = getattr(config, "rope_scaling", None) or {}
     if context and "yarn" in (scaling.get("rope_type"), scaling.get("type")):
         original = scaling.get("original_max_position_embeddings") or context
-        return max(context, int(original * (scaling.get("factor") or 1)))
+        factor = scaling.get("factor") or 1
+        return max(context, int(original * factor))
     return context

@@ -1,4 +1,4 @@
-"""Asks a model a dataset's questions, with the text that it was trained on and is served with."""
+"""Ask a model a dataset's questions, with the text that it was trained on and is served with."""
 
 import json
 from pathlib import Path
@@ -14,15 +14,16 @@ from computeai_refusal import Refusal
 Json = dict[str, Any]
 
 
-class Outcome(NamedTuple):
+class AnsweredQuestion(NamedTuple):
     answer: str
     reference: str
     is_cut: bool
-    loss: float  # It is summed over the reference's tokens.
+    loss: float  # This is summed over the reference's tokens.
     tokens: int
 
 
 def tokenizer_for(asked: Json, model: Json) -> Any:
+    """Load a model's tokenizer."""
     from transformers import AutoConfig, AutoTokenizer
 
     # An adapter's own may have tokens that its base lacks.
@@ -38,7 +39,7 @@ def tokenizer_for(asked: Json, model: Json) -> Any:
         raise Refusal(f"{model['name']} brings code of its own", fix="--trust-remote-code, if you trust it") from None
 
 
-def _checked(chat: Chat, questions: list[Json]) -> Chat:
+def _check_questions(chat: Chat, questions: list[Json]) -> Chat:
     for row in questions:
         try:
             chat.check([*row["conversation"], row["expected"]], row["tools"])
@@ -55,21 +56,21 @@ def chat_for(asked: Json, model: Json, questions: list[Json]) -> Chat:
     if tokenizer.chat_template:
         try:
             # A model that cannot stop is still scored, and its answers count as cut.
-            return _checked(Chat(tokenizer, stops, must_stop=False), questions)
+            return _check_questions(Chat(tokenizer, stops, must_stop=False), questions)
         except Unfit as error:
             # A base model is only there to be compared with, and its fine-tune may have learnt a richer format.
             if model is asked["models"][0]:
                 raise
             print(f"computeai: {model['name']} is asked in the plain format, since {error.title}", flush=True)
     tokenizer.chat_template = computeai_model.plain_template(tokenizer)
-    return _checked(Chat(tokenizer, stops), questions)
+    return _check_questions(Chat(tokenizer, stops), questions)
 
 
 def _without_stop(chat: Chat, ids: list[int]) -> list[int]:
     return ids[:-1] if ids and ids[-1] in chat.stop_ids else ids
 
 
-def _words_of(chat: Chat, prompt: str, ids: list[int]) -> str:
+def _decode_words(chat: Chat, prompt: str, ids: list[int]) -> str:
     """Return what a caller would be shown of these tokens."""
     text = chat.without_thought(prompt, chat.tokenizer.decode(_without_stop(chat, ids)))
     for token in chat.tokenizer.added_tokens_decoder.values():
@@ -78,14 +79,33 @@ def _words_of(chat: Chat, prompt: str, ids: list[int]) -> str:
     return str(text.strip())
 
 
-def _loss(network: Any, given: list[int], wanted: list[int], device: Any) -> float:
+def _measure_loss(network: Any, given: list[int], wanted: list[int], device: Any) -> float:
     ids = torch.tensor([given + wanted], device=device)
     logits = network(input_ids=ids).logits[0, len(given) - 1 : -1]
     return float(torch.nn.functional.cross_entropy(logits.float(), ids[0, len(given) :], reduction="sum"))
 
 
-def _ask(asked: Json, chat: Chat, loaded: Any, row: Json) -> Outcome:
-    before, expected, tools = row["conversation"], row["expected"], row["tools"]
+def _generate(chat: Chat, loaded: Any, given: list[int], most: int) -> list[int]:
+    """Return up to so many tokens that the model writes after the given ones."""
+    if most <= 0:
+        return []
+    ids = torch.tensor([given], device=loaded.device)
+    output = loaded.model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=most,
+        do_sample=False,
+        eos_token_id=chat.stop_ids,
+        pad_token_id=chat.stop_ids[0],
+    )
+    return list(output[0, len(given) :].tolist())
+
+
+def _ask(asked: Json, chat: Chat, loaded: Any, row: Json) -> AnsweredQuestion:
+    """Have the model answer one question, and measure its loss on the reference."""
+    before = row["conversation"]
+    expected = row["expected"]
+    tools = row["tools"]
     thought, words = split_thought(expected["content"])
     if not words and "tool_calls" not in expected:
         expected = expected | {"content": expected["content"] + "-"}  # Some templates refuse an empty answer.
@@ -106,32 +126,36 @@ def _ask(asked: Json, chat: Chat, loaded: Any, row: Json) -> Outcome:
     if context:
         room = min(room, context - len(given))
         wanted = wanted[: max(0, context - len(given))]
-    made = []
-    if room > 0:
-        ids = torch.tensor([given], device=loaded.device)
-        made = loaded.model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=room,
-            do_sample=False,
-            eos_token_id=chat.stop_ids,
-            pad_token_id=chat.stop_ids[0],
-        )[0, len(given) :].tolist()
+    made = _generate(chat, loaded, given, room)
     if "tool_calls" in expected:
-        words = _words_of(chat, prompt, reference_ids)
+        words = _decode_words(chat, prompt, reference_ids)
     if not words:
         wanted = []
-    return Outcome(
-        answer=_words_of(chat, prompt, opening + made),
+    return AnsweredQuestion(
+        answer=_decode_words(chat, prompt, opening + made),
         reference=words,
         is_cut=not made or made[-1] not in chat.stop_ids,
-        loss=_loss(loaded.model, given, wanted, loaded.device) if wanted else 0.0,
+        loss=_measure_loss(loaded.model, given, wanted, loaded.device) if wanted else 0.0,
         tokens=len(wanted),
     )
 
 
+def _compare_with_references(outcomes: list[AnsweredQuestion]) -> Json:
+    """Return the scores of the answers that have a reference."""
+    known = [outcome for outcome in outcomes if outcome.reference]
+    if not known:
+        return {}
+    return {
+        "exact match": sum(is_same(one.answer, one.reference) for one in known) / len(known),
+        "word F1": sum(overlap(one.answer, one.reference) for one in known) / len(known),
+        "loss of the reference": sum(one.loss for one in known) / max(1, sum(one.tokens for one in known)),
+    }
+
+
 def score(asked: Json, model: Json, chat: Chat, loaded: Any, questions: list[Json], record: Path) -> Json:
-    outcomes, lines = [], []
+    """Ask all questions, write the answers to `record`, and return the scores."""
+    outcomes = []
+    lines = []
     for row in questions:
         with torch.no_grad():
             outcome = _ask(asked, chat, loaded, row)
@@ -146,10 +170,4 @@ def score(asked: Json, model: Json, chat: Chat, loaded: Any, questions: list[Jso
         "cut answers": sum(outcome.is_cut for outcome in outcomes),
         "training rows": model["training_rows"],
     }
-    if not (known := [outcome for outcome in outcomes if outcome.reference]):
-        return counts
-    return counts | {
-        "exact match": sum(is_same(one.answer, one.reference) for one in known) / len(known),
-        "word F1": sum(overlap(one.answer, one.reference) for one in known) / len(known),
-        "loss of the reference": sum(one.loss for one in known) / max(1, sum(one.tokens for one in known)),
-    }
+    return counts | _compare_with_references(outcomes)

@@ -1,4 +1,4 @@
-"""How a recipe's script refuses its input, on the login node and in a job."""
+"""Refuse a recipe's input, on the login node and in a job."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Has LLaMA-Factory train on the text of the chat template that the result is saved with.
+"""Have LLaMA-Factory train on the text of the chat template that the result is saved with.
 
 Its own templates are written by hand, and many differ from the tokenizer's for a system prompt, a second turn or a
 tool. So it is given one that asks the tokenizer.
@@ -22,10 +22,11 @@ from llamafactory.model import load_config, load_tokenizer
 Json = dict[str, Any]
 Pair = tuple[list[int], list[int]]
 
-OWN, PLAIN = "tokenizer", "plain"
+OWN = "tokenizer"
+PLAIN = "plain"
 ROLES = {"human": "user", "gpt": "assistant", "observation": "observation", "function_call": "function"}
 _SPEAKERS = {role: speaker for speaker, role in ROLES.items()}
-_OF_THE_TOKENIZER = (
+_TOKENIZER_SETTINGS = (
     "model_name_or_path",
     "trust_remote_code",
     "use_fast_tokenizer",
@@ -44,6 +45,8 @@ _SAMPLE = [{"role": "user", "content": "Which bird is this?"}, {"role": "assista
 
 
 class ServedTemplate(Template):  # type: ignore[misc]
+    """A template for LLaMA-Factory that encodes rows with the tokenizer's chat template."""
+
     chat: Chat
     processor: Any
     notes: list[str]  # These are for the user.
@@ -78,13 +81,14 @@ class ServedTemplate(Template):  # type: ignore[misc]
         return pairs
 
 
-def _with_defaults(jinja: Any, settings: Json) -> Any:
+def _add_defaults(jinja: Any, settings: Json) -> Any:
     """Write the settings that change the text into the template, so that they hold when it is served."""
     if isinstance(jinja, dict):
-        return {name: _with_defaults(one, settings) for name, one in jinja.items()}
+        return {name: _add_defaults(one, settings) for name, one in jinja.items()}
     lines = []
     for name in ("enable_thinking", "preserve_thinking"):
-        if isinstance(value := settings.get(name), bool):
+        value = settings.get(name)
+        if isinstance(value, bool):
             lines.append(f"{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}")
     if system := settings.get("default_system"):
         message = json.dumps({"role": "system", "content": str(system)}, ensure_ascii=False)
@@ -94,7 +98,8 @@ def _with_defaults(jinja: Any, settings: Json) -> Any:
     return "".join(lines) + jinja
 
 
-def _named(name: str) -> Any:
+def _find_named(name: str) -> Any:
+    """Return LLaMA-Factory's template of this name, or None for one of our two."""
     if name in (OWN, PLAIN):
         return None
     if name not in TEMPLATES:
@@ -103,13 +108,13 @@ def _named(name: str) -> Any:
     return TEMPLATES[name]
 
 
-def _text_of_named(named: Any, tokenizer: Any) -> str:
+def _render_sample_with_named(named: Any, tokenizer: Any) -> str:
     prompt, answer = named.encode_oneturn(tokenizer, copy.deepcopy(_SAMPLE))
     ending = [tokenizer.eos_token_id] if named.efficient_eos else []
     return str(tokenizer.decode(prompt + answer + ending))
 
 
-def _text_of_jinja(jinja: Any, tokenizer: Any, stops: list[int]) -> str:
+def _render_sample_with_jinja(jinja: Any, tokenizer: Any, stops: list[int]) -> str:
     tokenizer.chat_template = jinja
     try:
         chat = Chat(tokenizer, stops)
@@ -129,13 +134,14 @@ def _jinja_for_named(name: str, named: Any, own: Any, tokenizer: Any, stops: lis
         candidates.append(dataclasses.replace(named, format_assistant=ending))
     else:
         candidates.append(named)
-    wanted, served = _text_of_named(named, tokenizer), ""
+    wanted = _render_sample_with_named(named, tokenizer)
+    served = ""
     for candidate in candidates:
         try:
             jinja = own if candidate is own else candidate._get_jinja_template(tokenizer)
         except ValueError:  # It has parts that cannot be written as a chat template.
             continue
-        served = _text_of_jinja(jinja, tokenizer, stops)
+        served = _render_sample_with_jinja(jinja, tokenizer, stops)
         if wanted.rstrip() == served.rstrip():
             return jinja
     detail = f"It trains on: {wanted!r}\nThe model would be served with: {served!r}"
@@ -143,7 +149,8 @@ def _jinja_for_named(name: str, named: Any, own: Any, tokenizer: Any, stops: lis
 
 
 def _choose_jinja(name: str, named: Any, settings: Json, tokenizer: Any) -> Any:
-    model, adapter = settings["model_name_or_path"], settings.get("adapter_name_or_path")
+    model = settings["model_name_or_path"]
+    adapter = settings.get("adapter_name_or_path")
     own = computeai_model.template_of(tokenizer, model, adapter)
     if named:
         stops = computeai_model.declared_stops(tokenizer, model, adapter)
@@ -154,7 +161,7 @@ def _choose_jinja(name: str, named: Any, settings: Json, tokenizer: Any) -> Any:
     return own
 
 
-def _unlearnable_stop(settings: Json, tokenizer: Any, declared: list[int]) -> str | None:
+def _find_unlearnable_stop(settings: Json, tokenizer: Any, declared: list[int]) -> str | None:
     """Return the token that ends the template's answers, if this training cannot teach the model to write it."""
     if computeai_untrained.trains_output_layer(settings):
         return None
@@ -165,14 +172,14 @@ def _unlearnable_stop(settings: Json, tokenizer: Any, declared: list[int]) -> st
 
 
 def _set_jinja(template: ServedTemplate, jinja: Any, settings: Json) -> None:
-    template.jinja = jinja and _with_defaults(jinja, settings)
+    template.jinja = jinja and _add_defaults(jinja, settings)
     template.fix_jinja_template(template.tokenizer)
 
 
 def _learn_to_stop(template: ServedTemplate, settings: Json) -> None:
     """Find the tokens that end an answer, and make sure that the model can learn them."""
     tokenizer = template.tokenizer
-    if token := _unlearnable_stop(settings, tokenizer, template.stop_ids):
+    if token := _find_unlearnable_stop(settings, tokenizer, template.stop_ids):
         reason = f"The model was never trained to write {token}, and this method cannot teach it that."
         if settings["template"] != OWN:
             raise Refusal("the model would never learn to stop", reason, f"--set template={PLAIN}, or --method full")
@@ -184,7 +191,7 @@ def _learn_to_stop(template: ServedTemplate, settings: Json) -> None:
 
 def _load(settings: Json) -> Any:
     """Return the tokenizer and the processor, as training will load them."""
-    arguments = ModelArguments(**{key: settings[key] for key in _OF_THE_TOKENIZER if key in settings})
+    arguments = ModelArguments(**{key: settings[key] for key in _TOKENIZER_SETTINGS if key in settings})
     try:
         load_config(arguments)
         return load_tokenizer(arguments)
@@ -200,7 +207,7 @@ def install(settings: Json) -> ServedTemplate:
     if settings.get("tool_format"):
         detail = "Tools are written as the model's chat template writes them, since it is served that way."
         raise Refusal("--set cannot change tool_format", detail, "leave it out")
-    named = _named(name)
+    named = _find_named(name)
     loaded = _load(settings)
     tokenizer = loaded["tokenizer"]
 
@@ -217,7 +224,8 @@ def install(settings: Json) -> ServedTemplate:
     template.tokenizer = tokenizer
     template.notes = []
     _set_jinja(template, _choose_jinja(name, named, settings, tokenizer), settings)
-    model, adapter = settings["model_name_or_path"], settings.get("adapter_name_or_path")
+    model = settings["model_name_or_path"]
+    adapter = settings.get("adapter_name_or_path")
     template.stop_ids = computeai_model.declared_stops(tokenizer, model, adapter)
     if settings["do_train"] and settings["stage"] != "pt":
         _learn_to_stop(template, settings)

@@ -1,4 +1,4 @@
-"""Finds a stop token that a model cannot learn to write.
+"""Find a stop token that a model cannot learn to write.
 
 Some base models come with a chat template whose tokens were never in their training text. The output layer then has
 nearly the same row for each of them, and no change to the other layers makes one likelier than its twins.
@@ -16,6 +16,7 @@ _NAMING_LAYERS = ("lora_target", "additional_target", "freeze_extra_modules")
 
 
 def trains_output_layer(settings: dict[str, Any]) -> bool:
+    """Return whether training with these settings changes the output layer."""
     if settings["finetuning_type"] == "full" or settings.get("resize_vocab"):
         return True
     named = " ".join(str(settings.get(key)) for key in _NAMING_LAYERS)
@@ -36,6 +37,7 @@ def _output_rows(model: str, start: int, end: int) -> Any:
 
 
 def has_twin(model: str, token: int) -> bool:
+    """Return whether a nearby token has nearly the same row in the output layer."""
     start = max(token - _NEIGHBOURS, 0)
     rows = _output_rows(model, start, token + _NEIGHBOURS + 1)
     if rows is None or token - start >= len(rows):

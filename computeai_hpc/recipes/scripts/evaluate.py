@@ -1,4 +1,4 @@
-"""Scores models, in the Python of lm-evaluation-harness. After an interruption, those that are done are passed over."""
+"""Score models, in the Python of lm-evaluation-harness. After an interruption, those that are done are passed over."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from computeai_refusal import Refusal, ending_the_job, report
 Json = dict[str, Any]
 
 
-def _manager(asked: Json) -> Any:
+def _make_task_manager(asked: Json) -> Any:
     import datasets
     from lm_eval.tasks import TaskManager
 
@@ -25,10 +25,10 @@ def _manager(asked: Json) -> Any:
     return TaskManager(include_path=asked["include_path"])
 
 
-def _fetch(asked: Json) -> None:
+def _fetch_tasks(asked: Json) -> None:
     from lm_eval.tasks import get_task_dict
 
-    manager = _manager(asked)
+    manager = _make_task_manager(asked)
     if unknown := [name for name in asked["tasks"] if name not in manager.all_tasks]:
         raise Refusal(f"there is no task {', '.join(unknown)}", fix="lm-eval ls tasks")
     try:
@@ -37,21 +37,21 @@ def _fetch(asked: Json) -> None:
         raise Refusal("the tasks cannot be loaded", f"{type(error).__name__}: {str(error)[:800]}") from None
 
 
-def _questions() -> list[Json]:
+def _read_questions() -> list[Json]:
     return list(map(json.loads, Path("questions.jsonl").read_text().splitlines()))
 
 
 def check(asked: Json) -> Json:
     """Check the model and the questions, or fetch the tasks' data."""
     if asked["data"]:
-        computeai_questions.chat_for(asked, asked["models"][0], _questions())
+        computeai_questions.chat_for(asked, asked["models"][0], _read_questions())
     else:
         computeai_questions.tokenizer_for(asked, asked["models"][0])
-        _fetch(asked)
+        _fetch_tasks(asked)
     return {}
 
 
-def _loaded(asked: Json, model: Json, tokenizer: Any, device: str, **options: Any) -> Any:
+def _load_model(asked: Json, model: Json, tokenizer: Any, device: str, **options: Any) -> Any:
     import torch
     from lm_eval.models.huggingface import HFLM
 
@@ -71,24 +71,24 @@ def _loaded(asked: Json, model: Json, tokenizer: Any, device: str, **options: An
     )
 
 
-def _loaded_for_tasks(asked: Json, model: Json, device: str) -> Any:
+def _load_model_for_tasks(asked: Json, model: Json, device: str) -> Any:
     if not asked["chat_template"]:
-        return _loaded(asked, model, computeai_questions.tokenizer_for(asked, model), device)
+        return _load_model(asked, model, computeai_questions.tokenizer_for(asked, model), device)
     chat = computeai_questions.chat_for(asked, model, [])
     switches = {"enable_thinking": asked["thinking"]}
     closer = chat.thought_marks()[1]
-    loaded = _loaded(asked, model, chat.tokenizer, device, think_end_token=closer, chat_template_args=switches)
+    loaded = _load_model(asked, model, chat.tokenizer, device, think_end_token=closer, chat_template_args=switches)
     loaded.model.generation_config.eos_token_id = chat.stop_ids
     return loaded
 
 
-def on_tasks(asked: Json, model: Json, device: str, record: Path) -> Json:
+def score_on_tasks(asked: Json, model: Json, device: str, record: Path) -> Json:
     from lm_eval import simple_evaluate
 
     found = simple_evaluate(
-        _loaded_for_tasks(asked, model, device),
+        _load_model_for_tasks(asked, model, device),
         tasks=asked["tasks"],
-        task_manager=_manager(asked),
+        task_manager=_make_task_manager(asked),
         limit=asked["limit"],
         num_fewshot=asked["fewshot"],
         apply_chat_template=asked["chat_template"],
@@ -105,35 +105,37 @@ def on_tasks(asked: Json, model: Json, device: str, record: Path) -> Json:
     }
 
 
-def on_questions(asked: Json, model: Json, device: str, record: Path) -> Json:
-    questions = _questions()
+def score_on_questions(asked: Json, model: Json, device: str, record: Path) -> Json:
+    questions = _read_questions()
     chat = computeai_questions.chat_for(asked, model, questions)
-    loaded = _loaded(asked, model, chat.tokenizer, device)
+    loaded = _load_model(asked, model, chat.tokenizer, device)
     return dict(computeai_questions.score(asked, model, chat, loaded, questions, record))
 
 
 def _save(path: Path, value: Json) -> None:
     path.parent.mkdir(exist_ok=True)
-    (draft := path.with_name(f".{path.name}")).write_text(json.dumps(value, indent=2))
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(json.dumps(value, indent=2))
     draft.replace(path)
 
 
 def run(asked: Json) -> None:
+    """Score each model that an earlier attempt has not, and store all scores."""
     device = computeai_devices.choose()
     output = Path(os.environ["JOB_OUTPUT_DIR"])
     scores = json.loads((output / "scores.json").read_text()) if (output / "scores.json").exists() else {}
-    for at, model in enumerate(asked["models"], 1):
+    for number, model in enumerate(asked["models"], 1):
         if model["name"] not in scores:
             if asked["data"]:
-                found = on_questions(asked, model, device, output / f"answers-{at}.jsonl")
+                found = score_on_questions(asked, model, device, output / f"answers-{number}.jsonl")
             else:
-                found = on_tasks(asked, model, device, output / f"results-{at}.json")
+                found = score_on_tasks(asked, model, device, output / f"results-{number}.json")
             scores[model["name"]] = {name: value if math.isfinite(value) else None for name, value in found.items()}
             _save(output / "scores.json", scores)
     durable, scratch = map(Path, asked["stores"])
     try:
         _save(durable, scores)
-    except OSError:  # a node may see it read-only
+    except OSError:  # A node may see the durable folder read-only.
         _save(scratch, scores)
 
 

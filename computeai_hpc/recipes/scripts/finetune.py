@@ -1,4 +1,4 @@
-"""Checks a fine-tune on the login node, or runs it as one rank of a job, in LLaMA-Factory's own Python.
+"""Check a fine-tune on the login node, or run it as one rank of a job, in LLaMA-Factory's own Python.
 
 LLaMA-Factory is imported late. That takes long, and a job whose GPUs are of no use should not wait for it.
 """
@@ -35,22 +35,23 @@ def _install_template(settings: Json) -> Any:
     return install(settings)
 
 
-def check(settings: Json, words: list[str]) -> Json:
+def check(settings: Json, flags: list[str]) -> Json:
+    """Check the settings and the rows on the login node."""
     from computeai_fitting import fit
 
     template = _install_template(settings)
     if not settings["do_train"]:
         return {}
-    return dict(fit(template, settings, Path(), "skip-long-rows" in words))
+    return dict(fit(template, settings, Path(), "skip-long-rows" in flags))
 
 
-def _check_in_job(template: Any, settings: Json, words: list[str]) -> Json:
+def _check_in_job(template: Any, settings: Json, flags: list[str]) -> Json:
     """Do what the login node could not. Each rank has its own copy of the rows, so none waits for another."""
     from computeai_fitting import fit
 
     folder = Path("cache", f"rank-{os.environ.get('RANK', '0')}")
     folder.mkdir(parents=True, exist_ok=True)
-    found = fit(template, settings, folder, "skip-long-rows" in words)
+    found = fit(template, settings, folder, "skip-long-rows" in flags)
     for note in found["notes"]:
         print(f"computeai: {note}", flush=True)
     return {"cutoff_len": found["cutoff_len"], "dataset_dir": str(folder)}
@@ -66,21 +67,24 @@ def _choose_device(settings: Json) -> str:
     return "cpu"
 
 
-def run(settings: Json, words: list[str]) -> None:
+def run(settings: Json, flags: list[str]) -> None:
+    """Train or merge as one rank. Rank 0 then puts the result into the job's output folder."""
     with ending_the_job():
         device = _choose_device(settings)
         template = _install_template(settings)
-        if "unchecked" in words:
-            settings |= _check_in_job(template, settings, words)
+        if "unchecked" in flags:
+            settings |= _check_in_job(template, settings, flags)
     import computeai_training
 
-    work, output = Path(os.environ["CHECKPOINT_DIR"]), Path(os.environ["JOB_OUTPUT_DIR"])
-    model, adapter = settings["model_name_or_path"], settings.get("adapter_name_or_path")
+    work = Path(os.environ["CHECKPOINT_DIR"])
+    output = Path(os.environ["JOB_OUTPUT_DIR"])
+    model = settings["model_name_or_path"]
+    adapter = settings.get("adapter_name_or_path")
     if settings["do_train"]:
         computeai_training.train(dict(settings), device, work)
     if os.environ.get("RANK", "0") != "0":
         return
-    if "merge" not in words:
+    if "merge" not in flags:
         for path in filter(Path.is_file, work.iterdir()):
             shutil.move(path, output / path.name)
     elif settings["do_train"]:
