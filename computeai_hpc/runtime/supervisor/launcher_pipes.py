@@ -4,11 +4,13 @@ import os
 import selectors
 import signal
 import subprocess
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
+from computeai_hpc.cluster.schedulers.slurm.commands import log_command
 from computeai_hpc.common import log
 from computeai_hpc.runtime.channel import Launch, LineSplitter, Order, Report, ReportDecoder
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
@@ -36,6 +38,7 @@ class LauncherPipes:
         self._reports = ReportDecoder()
         self._selector = selectors.DefaultSelector()
         self._selector.register(wake_up, selectors.EVENT_READ)
+        self._started = time.monotonic()
         self._children = [self._spawn(command) for command in commands]
 
     def _spawn(self, command: LauncherCommand) -> "subprocess.Popen[bytes]":
@@ -66,8 +69,11 @@ class LauncherPipes:
         if data:
             return
         self._selector.unregister(key.fileobj)
-        if key.fileobj is child.stdout and child.wait():
-            log.debug("%s has exited with status %d.", os.path.basename(child.args[0]), child.returncode)
+        if key.fileobj is not child.stdout:
+            return
+        status = child.wait()
+        log_command(child.args, self._started, f"status {status}")
+        if status:
             self._on_failure(child.pid)
 
     def _take_line(self, line: bytes) -> None:
