@@ -178,7 +178,7 @@ def test_edits_while_a_job_waits_do_not_change_it(alice, lab):
     alice.write("data/big.bin", b"ok" * 6_000_000)
     (slurm_id,) = alice.run("--sbatch", "--hold", "main.py")["slurm_ids"]
     alice.write("helper.py", "WORD = 'edited'")
-    assert "you hold it" in alice("why", "job").stdout or "an admin holds it" in alice("why", "job").stdout
+    assert "put it on hold" in alice("why", "job").stdout
     lab.admin("scontrol", "release", slurm_id)
     alice.wait()
     assert alice.log() == "frozen b'ok'\n"
