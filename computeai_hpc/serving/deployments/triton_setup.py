@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.profile import Tool
 from computeai_hpc.cluster.site.settings import expand
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.common import files
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.images import Images
@@ -69,16 +68,13 @@ def _set_up(site: Site, link: Path, meter: ProgressMeter) -> None:
     link.parent.mkdir(exist_ok=True)
     room.check(link.parent, "Triton", _MOST_BYTES, _MOST_FILES)
     meter.announce(f"setting up Triton in {link.parent}")
-    folder = link.with_name(f"{link.name}.{os.urandom(4).hex()}")
     try:
-        triton_wheel.set_up(folder, site.environ)
-        environments.seal(folder, link)
-    except BaseException as error:
-        files.delete_tree(folder)
-        if isinstance(error, SetUpError):
-            fix = f"again, from a host that reaches PyPI and conda-forge; or {_AN_IMAGE}"
-            raise ComputeAIError("Triton could not be set up", str(error), fix) from None
-        raise
+        with environments.new_folder(link) as folder:
+            triton_wheel.set_up(folder, site.environ)
+            environments.seal(folder, link)
+    except SetUpError as error:
+        fix = f"again, from a host that reaches PyPI and conda-forge; or {_AN_IMAGE}"
+        raise ComputeAIError("Triton could not be set up", str(error), fix) from None
 
 
 def _prepare_image(site: Site, engine: TritonInstall, meter: ProgressMeter) -> TritonInstall:

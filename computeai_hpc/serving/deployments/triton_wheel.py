@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from computeai_hpc.common import files
-from computeai_hpc.registry.tools.running import run, step
+from computeai_hpc.registry.tools.running import make_venv, run, step
 from computeai_hpc.serving.gateway.triton.start_command import wheel_server
 
 WHEEL = "nvidia-pytriton==0.7.0"
@@ -99,7 +99,7 @@ def set_up(folder: Path, environ: Mapping[str, str]) -> None:
     """Use the host's own Python and C library where they will do, and else conda-forge's. Raise SetUpError."""
     if _has_new_glibc() and (found := _find_host_python(environ)):
         python, version, library = found
-        step([python, "-m", "venv", folder], environ)
+        make_venv(python, folder, environ)
         _install_wheels(folder, version, environ)
         (folder / "lib" / library.name).symlink_to(library)
         return
