@@ -6,6 +6,8 @@ PACKAGE = Path(__file__).parent.parent
 
 
 def bundled(folder: str) -> Path:
-    """In a checkout these folders stand beside the package; a wheel carries them inside it."""
-    beside = PACKAGE.parent
-    return (beside if (beside / "pyproject.toml").exists() else PACKAGE / "data") / folder
+    """Return a folder that ships with the package. A checkout has it beside the package, and a wheel inside."""
+    is_checkout = (PACKAGE.parent / "pyproject.toml").exists()
+    if is_checkout:
+        return PACKAGE.parent / folder
+    return PACKAGE / "data" / folder

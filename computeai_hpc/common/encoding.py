@@ -13,6 +13,7 @@ SAVE_AS_UTF8 = "save it as UTF-8"
 
 
 def check(encoding: str | None) -> None:
+    """Raise InputError unless Python knows this text encoding."""
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
@@ -26,8 +27,8 @@ def opened(file: Any, name: str, encoding: str | None = None, fix: str = NAME_TH
     A code page is never guessed, since the same bytes are good text in several.
     """
     check(encoding)
-    marked = json.detect_encoding(file.peek(4)[:4])
-    chosen = encoding if encoding and marked == "utf-8" else marked
+    detected = json.detect_encoding(file.peek(4)[:4])  # It gives plain "utf-8" where the first bytes show nothing.
+    chosen = encoding if encoding and detected == "utf-8" else detected
     try:
         yield io.TextIOWrapper(file, chosen, newline="")
     except UnicodeError:
@@ -35,5 +36,6 @@ def opened(file: Any, name: str, encoding: str | None = None, fix: str = NAME_TH
 
 
 def text_of(data: bytes, name: str, encoding: str | None = None, fix: str = NAME_THE_ENCODING) -> str:
+    """Decode the contents of the file called `name`, by the rules of `opened`."""
     with opened(io.BufferedReader(io.BytesIO(data)), name, encoding, fix) as file:
         return file.read()

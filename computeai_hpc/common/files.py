@@ -14,12 +14,14 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
+from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError
 
 T = TypeVar("T")
 FULL = (errno.ENOSPC, errno.EDQUOT)
 BROKEN_MOUNT = (errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ESHUTDOWN)
-_PROBE = 256 * 1024
+DRAFT_PREFIX = ".tmp-"  # Listings pass over such a name, and `clean` deletes one that a killed command has left.
+_PROBE_SIZE = 256 * 1024
 
 
 class DamagedRecordError(ComputeAIError):
@@ -35,11 +37,11 @@ def _refresh_folder_of(path: Path) -> None:
     except FileNotFoundError:
         if path.parent != path.parent.parent:
             _refresh_folder_of(path.parent)
-    except OSError:
-        pass
+    except OSError as error:
+        log.debug("cannot list %s: %s", path.parent, error.strerror)
 
 
-def _fresh(path: Path, look: Callable[[Path], T]) -> T:
+def _look_afresh(path: Path, look: Callable[[Path], T]) -> T:
     """Look at a file or folder that another host may just have made or replaced."""
     try:
         return look(path)
@@ -51,17 +53,18 @@ def _fresh(path: Path, look: Callable[[Path], T]) -> T:
 
 
 def opened(path: Path) -> BinaryIO:
-    return _fresh(path, lambda path: path.open("rb"))
+    """Open a file for reading, even if another host has only just made it."""
+    return _look_afresh(path, lambda path: path.open("rb"))
 
 
 def read_bytes(path: Path) -> bytes:
-    return _fresh(path, Path.read_bytes)
+    return _look_afresh(path, Path.read_bytes)
 
 
 def status_of(path: Path) -> os.stat_result:
     """Return a file's present size and time, which NFS asks for only when the file is opened."""
     # A log may be a pipe, whose opening would otherwise never return.
-    descriptor = _fresh(path, lambda path: os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+    descriptor = _look_afresh(path, lambda path: os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
     try:
         return os.fstat(descriptor)
     finally:
@@ -69,17 +72,23 @@ def status_of(path: Path) -> os.stat_result:
 
 
 def exists(path: Path) -> bool:
+    """Return whether a name exists, even if another host has only just made it. A broken link counts."""
     try:
-        _fresh(path, os.lstat)
+        _look_afresh(path, os.lstat)
     except FileNotFoundError:
         return False
     return True
 
 
+def name_draft(path: Path) -> Path:
+    """Return a new hidden name beside `path`, for something that is being written or deleted."""
+    return path.with_name(DRAFT_PREFIX + os.urandom(6).hex())
+
+
 @contextmanager
 def draft(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path`, which is gone afterwards."""
-    temporary = path.with_name(f".tmp-{os.urandom(6).hex()}")
+    """Yield a hidden name beside `path`, and delete any file that still has that name afterwards."""
+    temporary = name_draft(path)
     try:
         yield temporary
     finally:
@@ -88,27 +97,30 @@ def draft(path: Path) -> Iterator[Path]:
 
 def _write(path: Path, record: Any, shared: bool) -> None:
     path.write_bytes(msgspec.json.encode(record))
-    if shared:  # whatever the umask: it is the folder that keeps strangers out
+    if shared:  # The umask does not count, because it is the folder that keeps strangers out.
         path.chmod(0o644)
 
 
 def make_shared(folder: Path, top: Path) -> None:
-    """Make the folders down from `top`, each as open as that is."""
-    mode, path = stat.S_IMODE(top.stat().st_mode), top
+    """Make the folders from `top` down to `folder`, each with the permissions of `top`."""
+    mode = stat.S_IMODE(top.stat().st_mode)
+    path = top
     for name in folder.relative_to(top).parts:
+        path /= name
         with suppress(FileExistsError):
-            (path := path / name).mkdir()
+            path.mkdir()
             path.chmod(mode)
 
 
 def replace(path: Path, record: Any, shared: bool = False) -> None:
+    """Write a record as JSON, whole or not at all. If `shared`, a project's other members can read it."""
     with draft(path) as temporary:
         _write(temporary, record, shared)
         temporary.replace(path)
 
 
 def create(path: Path, record: Any, shared: bool = False) -> None:
-    """Write a whole file or none; raises FileExistsError for all but the first writer."""
+    """Write a new record as JSON, whole or not at all. Raises FileExistsError for all but the first writer."""
     with draft(path) as temporary:
         _write(temporary, record, shared)
         os.link(temporary, path)
@@ -121,7 +133,7 @@ def report_unwritten(path: Path, error: OSError) -> None:
 
 
 def read(path: Path, kind: type[T]) -> T | None:
-    """Return None for a file that is missing. Raises DamagedRecordError."""
+    """Read a record, or return None if it is missing. Raises DamagedRecordError if it cannot be understood."""
     try:
         return msgspec.json.decode(read_bytes(path), type=kind)
     except FileNotFoundError:
@@ -131,10 +143,15 @@ def read(path: Path, kind: type[T]) -> T | None:
 
 
 def read_if_whole(path: Path, kind: type[T], damaged: set[Path] | None = None) -> T | None:
-    """Read a cache, or a record whose damage the caller reports. Its path is then added to `damaged`."""
+    """Read a record, or return None if it is missing or damaged.
+
+    This is for a cache, or for a record whose damage the caller reports. A damaged record is logged, and its path is
+    added to `damaged`.
+    """
     try:
         return read(path, kind)
     except DamagedRecordError:
+        log.warning("the record %s is damaged", path)
         if damaged is not None:
             damaged.add(path)
         return None
@@ -145,13 +162,14 @@ class _Versioned(msgspec.Struct):
 
 
 def format_of(path: Path) -> int:
-    """Readable even where the rest of a later release's record is not. 0 for a damaged file."""
+    """Return a record's format, even if a later release wrote the rest. A missing or damaged record has format 0."""
     versioned = read_if_whole(path, _Versioned)
     return versioned.format if versioned else 0
 
 
 def append(path: Path, *records: Any) -> None:
-    # Leading with the newline keeps a line torn by a full disk from spoiling this one.
+    """Add records to a file of JSON lines."""
+    # Each begins with its newline, so that a line that a full disk has torn does not spoil the next.
     with path.open("ab") as file:
         file.write(b"".join(b"\n" + msgspec.json.encode(record) for record in records))
 
@@ -162,11 +180,18 @@ def each_line(path: Path, decoder: "msgspec.json.Decoder[T]", damaged: set[Path]
         for line in file:
             try:
                 yield decoder.decode(line)
-            except msgspec.ValidationError:
+            except msgspec.ValidationError:  # The line is whole, and of a kind that this release does not know.
                 continue
             except (msgspec.DecodeError, UnicodeDecodeError):
-                if damaged is not None and line.strip():
-                    damaged.add(path)
+                if line.strip():
+                    _note_torn_line(path, damaged)
+
+
+def _note_torn_line(path: Path, damaged: set[Path] | None) -> None:
+    # This is no warning, because the last line of a file is often still being written.
+    log.debug("%s has a torn line", path)
+    if damaged is not None:
+        damaged.add(path)
 
 
 def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]", damaged: set[Path] | None = None) -> list[T]:
@@ -174,7 +199,7 @@ def read_lines(path: Path, decoder: "msgspec.json.Decoder[T]", damaged: set[Path
 
 
 def read_text(path: Path, offset: int = 0, most: int = 2**20) -> str:
-    """Part of a log, which may not exist yet."""
+    """Read up to `most` bytes of a log as text. A log that does not exist yet is empty."""
     with suppress(FileNotFoundError), opened(path) as file:
         file.seek(offset)
         return file.read(most).decode(errors="replace")
@@ -182,11 +207,15 @@ def read_text(path: Path, offset: int = 0, most: int = 2**20) -> str:
 
 
 def read_end(path: Path, start: int = 0, stop: int | None = None, most: int = 2**16) -> str:
-    stop = size(path) if stop is None else stop
-    return read_text(path, max(start, stop - most), max(0, min(most, stop - start)))
+    """Read the last `most` bytes of the part of a log from `start` to `stop`, or to its end."""
+    if stop is None:
+        stop = size(path)
+    offset = max(start, stop - most)
+    return read_text(path, offset, max(0, stop - offset))
 
 
 def size(path: Path) -> int:
+    """Return a file's present size, or 0 if it is missing."""
     try:
         return status_of(path).st_size
     except FileNotFoundError:
@@ -194,25 +223,26 @@ def size(path: Path) -> int:
 
 
 def names_in(folder: Path) -> list[str]:
+    """Return the names in a folder that are not hidden, in no order. A missing folder has none."""
     try:
-        return [name for name in _fresh(folder, os.listdir) if not name.startswith(".")]
+        return [name for name in _look_afresh(folder, os.listdir) if not name.startswith(".")]
     except FileNotFoundError:
         return []
 
 
 def has_more_names_than(folder: Path, count: int) -> bool:
     """Return whether a folder has more than `count` entries, without listing all of them."""
-    with suppress(FileNotFoundError), _fresh(folder, os.scandir) as entries:
+    with suppress(FileNotFoundError), _look_afresh(folder, os.scandir) as entries:
         return next(islice(entries, count, None), None) is not None
     return False
 
 
 def is_full(folder: Path) -> bool:
-    """Try to write, since no call tells of every kind of quota."""
+    """Return whether a folder's disk or quota is full. It tries to write, since no call tells of every quota."""
     try:
         with draft(folder / "probe") as probe, probe.open("wb", buffering=0) as file:
             for _ in range(2):  # The first write may be cut short without an error.
-                file.write(os.urandom(_PROBE))
+                file.write(os.urandom(_PROBE_SIZE))
             os.fsync(file.fileno())
     except OSError as error:
         return error.errno in FULL
@@ -220,7 +250,7 @@ def is_full(folder: Path) -> bool:
 
 
 def unlock_tree(folder: Path) -> None:
-    """Versions and some caches have read-only folders."""
+    """Make a folder and its subfolders writable. Versions and some caches have read-only folders."""
     folder.chmod(0o700)
     for top, subfolders, _ in os.walk(folder):
         for path in (f"{top}/{name}" for name in subfolders):
@@ -231,7 +261,7 @@ def unlock_tree(folder: Path) -> None:
 
 
 def delete_tree(path: Path) -> None:
-    """No link is followed."""
+    """Delete a file, a link or a whole folder, if it exists. No link is followed."""
     import shutil
 
     with suppress(FileNotFoundError):
@@ -243,6 +273,7 @@ def delete_tree(path: Path) -> None:
 
 
 def digest_of(path: Path | str) -> str:
+    """Return the SHA-256 of a file."""
     import hashlib
 
     with open(path, "rb") as file:
@@ -250,5 +281,6 @@ def digest_of(path: Path | str) -> str:
 
 
 def refuse_if_newer(path: Path, known: int) -> None:
+    """Raise ComputeAIError if a record's format is later than `known`."""
     if format_of(path) > known:
         raise ComputeAIError(f"{path} was written by a newer computeai", fix="upgrade computeai")

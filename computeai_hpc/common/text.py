@@ -12,30 +12,43 @@ def is_url(text: str) -> bool:
 
 
 def located(text: str, folder: str) -> str:
-    """A full path, or a URL as it is."""
+    """Return the full path of what a user typed in a folder. A URL stays as it is."""
     if not text:
         raise InputError("a path is empty", "If it comes from a shell variable, that may be unset.")
-    return text if is_url(text) else os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
+    if is_url(text):
+        return text
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
 
 
 def model_source(typed: str, folder: str, models: Collection[str], jobs: Collection[str]) -> str:
-    """A name in the registry, or a job's, goes before a file of that name. A path is made whole."""
+    """Return a model's name as it is, and a path in full. A model or a job wins over a file of the same name."""
     first, slash, rest = typed.partition("/")
-    if typed.partition("@")[0] in models or (first in jobs and (not slash or rest.isdecimal())):
+    is_model = typed.partition("@")[0] in models
+    is_job_or_task = first in jobs and (not slash or rest.isdecimal())
+    if is_model or is_job_or_task:
         return typed
+    if os.path.lexists(os.path.join(folder, typed)):
+        return located(typed, folder)
     is_hub_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", typed) and not os.path.lexists(os.path.join(folder, first))
-    is_path = os.path.lexists(os.path.join(folder, typed)) or (slash and not is_hub_name)
-    return located(typed, folder) if is_path else typed
+    if slash and not is_hub_name:
+        return located(typed, folder)
+    return typed
 
 
 def indented(text: str, by: int = 4) -> str:
-    return "\n".join(" " * by + line for line in text.splitlines())
+    margin = "".ljust(by)
+    return "\n".join(margin + line for line in text.splitlines())
 
 
 def labelled(fields: Sequence[tuple[str, object]]) -> list[str]:
-    """Those that have a value."""
+    """Return a line for each field that has a value, with the values in one column."""
     width = max(len(label) for label, _ in fields) + 2
-    return [f"  {label.ljust(width)}{indented(str(value), width + 2).lstrip()}" for label, value in fields if value]
+    lines = []
+    for label, value in fields:
+        if value:
+            text = indented(str(value), width + 2).lstrip()
+            lines.append(f"  {label.ljust(width)}{text}")
+    return lines
 
 
 def aligned(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -144,7 +144,7 @@ def test_an_interrupted_add_goes_on(user, client, monkeypatch, packed):
     files = {"a": b"small", "b": os.urandom(5 * 2**20), "c": b"last"}
     sources = [user.write(f"set/{name}", content).parent for name, content in files.items()]
     source = user.write("set.tgz", tar_of(files, "w:gz")) if packed else sources[0]
-    monkeypatch.setattr(progress, "_EVERY", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", 0)
 
     def interrupt(now):
         if now.done > 3 * 2**20:

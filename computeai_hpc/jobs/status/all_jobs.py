@@ -7,7 +7,6 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.jobs.status import reports, warnings
 from computeai_hpc.jobs.status.reports import AttemptStatus, JobReading, JobStatus, TaskStatus
-from computeai_hpc.storage.workspace.history import list_changeable_paths
 from computeai_hpc.storage.workspace.layout import JobFolder
 
 # Fewer jobs than this are read in less time than it takes to import the index's library.
@@ -59,7 +58,7 @@ def _has_few_jobs(site: Site) -> bool:
 
 
 def _collect_with_index(site: Site, brief: bool) -> EncodedJobs:
-    from computeai_hpc.storage.workspace.index import JobIndex, JobSummary
+    from computeai_hpc.storage.workspace.index import JobIndex, JobSummary, list_changeable_paths
 
     workspace = site.workspace
     queue = Queue(site)

@@ -9,6 +9,7 @@ import msgspec
 from computeai_hpc.cluster.queue_cache import Queue
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
+from computeai_hpc.cluster.schedulers.snapshot import QueueView
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
@@ -21,8 +22,8 @@ from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS
-from computeai_hpc.storage.workspace.history import TaskRecords, list_changeable_paths
-from computeai_hpc.storage.workspace.index import JobIndex, JobSummary
+from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.index import JobIndex, JobSummary, list_changeable_paths
 from computeai_hpc.storage.workspace.layout import JobFolder
 
 _SPARKLINE_POINTS = 10
@@ -101,8 +102,7 @@ class JobList:
         stamp = tuple(folder.stat().st_mtime_ns for folder in (workspace.jobs, workspace.unfinished))
         rows = [self._read_job(job, queue)[0] for job in workspace.unfinished_jobs() if job.path.exists()]
         if view:
-            foreign = [entry for entry in view.entries if not entry.script.startswith(f"{workspace.jobs}/")]
-            rows += _make_foreign_rows(foreign, view.answered or 0)
+            rows += _make_foreign_rows(view, f"{workspace.jobs}/")
         return ActiveJobs(
             lines=rows,
             stamp=stamp,
@@ -270,13 +270,15 @@ def _list_interruptions(tasks: list[TaskRecords]) -> list[str]:
     return [text for _, text in sorted(interruptions)]
 
 
-def _make_foreign_rows(entries: list[QueueEntry], answered: float) -> list[JobRow]:
+def _make_foreign_rows(view: QueueView, our_folder: str) -> list[JobRow]:
     """Return rows for the user's other Slurm jobs. The elements of an array that have not started share one row."""
     groups = defaultdict[str, list[QueueEntry]](list)
-    for entry in entries:
+    for entry in view.entries:
+        if entry.script.startswith(our_folder):
+            continue
         slurm_id = entry.id if entry.batch_host else entry.id.partition("_")[0]
         groups[slurm_id].append(entry)
-    return [_make_foreign_row(slurm_id, members, answered) for slurm_id, members in groups.items()]
+    return [_make_foreign_row(slurm_id, members, view.answered or 0) for slurm_id, members in groups.items()]
 
 
 def _make_foreign_row(slurm_id: str, members: list[QueueEntry], answered: float) -> JobRow:

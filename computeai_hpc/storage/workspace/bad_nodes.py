@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from computeai_hpc.common import files
 from computeai_hpc.storage.workspace.layout import Workspace
 from computeai_hpc.storage.workspace.records import BadNode
 
-AVOIDED_FOR = 86400
+AVOIDED_FOR = 86400  # These are seconds.
 
 
-def _stored(workspace: Workspace) -> Iterator[tuple[Path, BadNode]]:
+def _read_all(workspace: Workspace) -> Iterator[tuple[Path, BadNode]]:
     for name in files.names_in(workspace.bad_nodes):
         path = workspace.bad_nodes / name
         if report := files.read_if_whole(path, BadNode):
@@ -25,7 +24,7 @@ def _is_current(report: BadNode) -> bool:
 
 def current(workspace: Workspace) -> list[BadNode]:
     """Return the reports of the last day, the newest first."""
-    reports = [report for _, report in _stored(workspace) if _is_current(report)]
+    reports = [report for _, report in _read_all(workspace) if _is_current(report)]
     return sorted(reports, key=lambda report: -report.time)
 
 
@@ -33,11 +32,13 @@ def add(workspace: Workspace, report: BadNode) -> None:
     """Store a report, and delete those that are out of date."""
     workspace.bad_nodes.mkdir(exist_ok=True)
     files.replace(workspace.bad_nodes / f"{report.node}@{report.slurm_id}.{report.task}.{report.attempt}.json", report)
-    remove(workspace, [old for _, old in _stored(workspace) if not _is_current(old)])
+    remove(workspace, [old for _, old in _read_all(workspace) if not _is_current(old)])
 
 
 def remove(workspace: Workspace, reports: list[BadNode]) -> None:
-    for path, report in _stored(workspace) if reports else ():
+    """Delete these reports."""
+    if not reports:
+        return
+    for path, report in _read_all(workspace):
         if report in reports:
-            with suppress(FileNotFoundError):
-                path.unlink()
+            path.unlink(missing_ok=True)

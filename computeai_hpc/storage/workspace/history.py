@@ -1,7 +1,7 @@
 """Read a job's folder back: what was asked of it, and what each attempt recorded."""
 
-from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
@@ -37,7 +37,7 @@ from computeai_hpc.storage.workspace.records import (
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Event)
-_EPITAPHS = dict[int, SlurmFinalState]
+_FINAL_STATES = dict[int, SlurmFinalState]
 _EVENTS: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(Event)
 
 
@@ -51,6 +51,8 @@ class DamagedJobError(ComputeAIError):
 
 
 class AttemptRecords:
+    """One reading of one attempt's events."""
+
     def __init__(self, folder: AttemptFolder, events: list[Event], started: Started, damaged: set[Path]) -> None:
         self.folder = folder
         self.number = folder.number
@@ -60,6 +62,7 @@ class AttemptRecords:
         self.ended = self.last(Ended) or files.read_if_whole(folder.closed, Ended, damaged)
 
     def last(self, kind: type[E]) -> E | None:
+        """Return the attempt's last event of this kind."""
         return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
 
     @property
@@ -73,12 +76,13 @@ class AttemptRecords:
 
     @property
     def offered(self) -> ResumePoint | None:
+        """Return the checkpoint that the script was offered."""
         resuming = self.last(Resuming)
         return resuming.point if resuming else None
 
     @property
     def went_on_from(self) -> float:
-        """Return the time of the checkpoint that it built on, as far as is known, or 0."""
+        """Return the time of the checkpoint that the attempt built on, as far as is known, or 0."""
         verdict = self.verdict
         if isinstance(verdict, StartedOver):
             return 0
@@ -88,7 +92,7 @@ class AttemptRecords:
 
     @property
     def set_aside(self) -> list[str]:
-        """Return where the files are that were moved before or after it."""
+        """Return the new paths of the torn files that were moved before or after the attempt."""
         return [path for event in self.events if isinstance(event, Resuming | Mended) for path in event.set_aside]
 
     @property
@@ -97,11 +101,13 @@ class AttemptRecords:
 
     @property
     def seconds(self) -> float:
+        """Return how long the attempt is known to have run."""
         record = self.ended or files.read_if_whole(self.folder.pulse, Heartbeat)
         return record.seconds if record else 0.0
 
 
 def read_attempts(task: TaskFolder, damaged: set[Path]) -> list[AttemptRecords]:
+    """Read the attempts that have recorded their start, and add the paths of damaged records to `damaged`."""
     attempts = []
     for number in task.attempt_numbers():
         folder = task.attempt(number)
@@ -109,13 +115,15 @@ def read_attempts(task: TaskFolder, damaged: set[Path]) -> list[AttemptRecords]:
         if events and isinstance(events[0], Started):
             attempts.append(AttemptRecords(folder, events, events[0], damaged))
     for attempt, later in pairwise(attempts):
-        own = attempt.started
-        if own.stdout and later.started.stdout == own.stdout and later.started.stdout_start >= own.stdout_start:
+        started = attempt.started
+        shares_output = started.stdout and later.started.stdout == started.stdout
+        if shares_output and later.started.stdout_start >= started.stdout_start:
             attempt.stdout_end = later.started.stdout_start
     return attempts
 
 
 def read_requests(folder: JobFolder) -> dict[int, Request]:
+    """Read a job's runs, resumes and cancels, in their order. Raises DamagedJobError."""
     stems = (name.removesuffix(".json") for name in files.names_in(folder.requests))
     try:
         return {
@@ -126,21 +134,30 @@ def read_requests(folder: JobFolder) -> dict[int, Request]:
         raise DamagedJobError(folder) from None
 
 
+def _read_job_record(folder: JobFolder) -> JobRecord | None:
+    """Return spec.json, or None if it is missing or damaged. Raises ComputeAIError if it has a newer format."""
+    job = files.read_if_whole(folder.spec, JobRecord)
+    job_format = job.format if job else files.format_of(folder.spec)
+    if job_format > FORMAT:
+        raise ComputeAIError(
+            f"the job in {folder.path} was written by a newer computeai",
+            f"It has format {job_format}; this version reads format {FORMAT}.",
+            "upgrade computeai",
+        )
+    return job
+
+
 class JobRecords:
     """One reading of what all of a job's tasks share."""
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
         self.damaged: set[Path] = set()  # Those of the records read so far that could not be understood.
-        job = files.read_if_whole(folder.spec, JobRecord)
-        if (found := job.format if job else files.format_of(folder.spec)) > FORMAT:
-            raise ComputeAIError(
-                f"the job in {folder.path} was written by a newer computeai",
-                f"It has format {found}; this version reads format {FORMAT}.",
-                "upgrade computeai",
-            )
+        job = _read_job_record(folder)
         self.requests = read_requests(folder)
-        self.submissions = {n: request for n, request in self.requests.items() if isinstance(request, Submission)}
+        self.submissions = {
+            number: request for number, request in self.requests.items() if isinstance(request, Submission)
+        }
         if job is None or not self.submissions:
             raise DamagedJobError(folder)
         self.job = job
@@ -148,51 +165,72 @@ class JobRecords:
         self.sweep = self.first_plan.sweep
         self.cluster = self.first_plan.cluster
         self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
-        self.covered = {number: _covered(request) for number, request in self.requests.items()}
-        self.receipt = cache(lambda number: self._read(folder.request(number, "receipt.json"), Receipt) or Receipt())
-        self.epitaphs = cache(lambda number: self._read(folder.request(number, "epitaph.json"), _EPITAPHS) or {})
+        # These are the tasks that each request is for. None stands for all.
+        self.covered = {number: _find_covered_tasks(request) for number, request in self.requests.items()}
+        self._receipts: dict[int, Receipt] = {}
+        self._final_states: dict[int, dict[int, SlurmFinalState]] = {}
+
+    def receipt(self, request: int) -> Receipt:
+        """Return what the scheduler has taken of a submission."""
+        if request not in self._receipts:
+            self._receipts[request] = self._read(self.folder.request(request, "receipt.json"), Receipt) or Receipt()
+        return self._receipts[request]
+
+    def epitaphs(self, request: int) -> dict[int, SlurmFinalState]:
+        """Return by task how Slurm said that a submission ended, where the task could not record that itself."""
+        if request not in self._final_states:
+            self._final_states[request] = self._read(self.folder.request(request, "epitaph.json"), _FINAL_STATES) or {}
+        return self._final_states[request]
 
     def _read(self, path: Path, kind: type[T]) -> T | None:
         return files.read_if_whole(path, kind, self.damaged)
 
     def requests_for(self, task: int) -> list[int]:
+        """Return the numbers of the requests that concern a task."""
         return [number for number, tasks in self.covered.items() if tasks is None or task in tasks]
 
     @cached_property
     def begun(self) -> set[str]:
-        """So that a task that waits costs no look at the file system."""
+        """Return the names of the tasks' folders, so that a task that waits costs no look at the file system."""
         return set(files.names_in(self.folder.tasks))
 
     @cached_property
     def handovers(self) -> dict[str, Handover]:
-        ids = (name.removesuffix(".json") for name in files.names_in(self.folder.handovers))
-        return {slurm_id: found for slurm_id in ids if (found := self._read(self.folder.handover(slurm_id), Handover))}
+        """Return by Slurm id what became of each Slurm job that ended with tasks left."""
+        handovers = {}
+        for name in files.names_in(self.folder.handovers):
+            slurm_id = name.removesuffix(".json")
+            if handover := self._read(self.folder.handover(slurm_id), Handover):
+                handovers[slurm_id] = handover
+        return handovers
 
     @cached_property
     def slurm_ids(self) -> list[str]:
-        """Of whole jobs and arrays."""
+        """Return the ids of the whole Slurm jobs and arrays, oldest first."""
         ids = [slurm_id for number in self.submissions for slurm_id in self.receipt(number).slurm_ids]
         successors = (handover.successor for handover in self.handovers.values() if handover.successor)
         return sorted({*ids, *(successor.partition("_")[0] for successor in successors)}, key=int)
 
     @cached_property
-    def _rows(self) -> list[bytes]:
+    def _sweep_rows(self) -> list[bytes]:
         return self.folder.rows.read_bytes().splitlines()
 
     def parameters(self, task: int) -> dict[str, str]:
+        """Return the values that a sweep gives one of its tasks."""
         if self.sweep is None or not self.sweep.names:
             return {}
         try:
-            row = msgspec.json.decode(self._rows[sweep.row_of(self.sweep, task)]) if self.sweep.columns else []
+            row = msgspec.json.decode(self._sweep_rows[sweep.row_of(self.sweep, task)]) if self.sweep.columns else []
         except (FileNotFoundError, IndexError, msgspec.DecodeError):
             raise DamagedJobError(self.folder) from None
         return sweep.values(self.sweep, task, row)
 
     def histories(self) -> Iterator["TaskRecords"]:
+        """Return the records of each task."""
         return (TaskRecords(self, task) for task in self.tasks)
 
 
-def _covered(request: Request) -> TaskSet | None:
+def _find_covered_tasks(request: Request) -> TaskSet | None:
     if isinstance(request, Submission):
         return request.plan.array.tasks if request.plan.array else None
     return None if request.tasks is None else TaskSet(request.tasks)
@@ -202,16 +240,20 @@ class TaskRecords:
     """One reading of one task. A plain job has the single task 0."""
 
     def __init__(self, source: JobFolder | JobRecords, index: int = 0) -> None:
-        self.records = records = source if isinstance(source, JobRecords) else JobRecords(source)
-        self.folder, self.job, self.index = records.folder, records.job, index
+        records = source if isinstance(source, JobRecords) else JobRecords(source)
+        self.records = records
+        self.folder = records.folder
+        self.job = records.job
+        self.index = index
         numbers = records.requests_for(index)
         self.submissions = {number: records.submissions[number] for number in numbers if number in records.submissions}
-        self.number = max(self.submissions)
+        self.number = max(self.submissions)  # This is the number of the last `run` or `resume`.
         self.submission = self.submissions[self.number]
         self.plan = self.submission.plan
-        self.cancelled = numbers[-1] != self.number
+        self.cancelled = numbers[-1] != self.number  # Only a cancel can follow the last submission.
 
     def again(self) -> "TaskRecords":
+        """Read the same task afresh."""
         return TaskRecords(self.folder, self.index)
 
     @property
@@ -224,37 +266,47 @@ class TaskRecords:
 
     @property
     def inputs(self) -> tuple[Path, Path]:
-        """Its DATASET_DIR and CODE_DIR."""
-        pinned, own, shared = self.plan.inputs, self.folder.inputs(self.number), self.folder.workspace
-        return own / "datasets" if pinned.datasets else shared.datasets, own / "code" if pinned.code else shared.code
+        """Return the task's DATASET_DIR and CODE_DIR."""
+        pinned = self.folder.inputs(self.number)
+        workspace = self.folder.workspace
+        datasets = pinned / "datasets" if self.plan.inputs.datasets else workspace.datasets
+        code = pinned / "code" if self.plan.inputs.code else workspace.code
+        return datasets, code
 
     def fill(self, text: str, shell: bool = False) -> str:
-        """With this task's parameters."""
-        return sweep.fill(text, self._values, shell) if self.records.sweep else text
+        """Return the text with this task's parameters in place of their placeholders."""
+        return sweep.fill(text, self._placeholders, shell) if self.records.sweep else text
 
     @cached_property
-    def _values(self) -> dict[str, str]:
+    def _placeholders(self) -> dict[str, str]:
         return {sweep.TASK: str(self.index)} | self.records.parameters(self.index)
 
     @property
     def argv(self) -> list[str]:
-        every = self.records.sweep
-        if every is None or self.plan.kind.runs_user_script:
+        """Return the task's own command."""
+        if self.records.sweep is None or self.plan.kind.runs_user_script:
             return self.plan.program.argv
-        return sweep.fill_command(self.plan.program.argv, self._values, every.appended)
+        return sweep.fill_command(self.plan.program.argv, self._placeholders, self.records.sweep.appended)
 
     @cached_property
     def attempts(self) -> list[AttemptRecords]:
-        return read_attempts(self.task, self.records.damaged) if str(self.index) in self.records.begun else []
+        """Return the attempts of all submissions, oldest first."""
+        if str(self.index) not in self.records.begun:
+            return []
+        return read_attempts(self.task, self.records.damaged)
 
     @property
     def first_epochs_saved(self) -> set[int]:
-        return {epoch for attempt in self.attempts if (saved := attempt.last(FirstSaves)) for epoch in saved.epochs}
+        records = (attempt.last(FirstSaves) for attempt in self.attempts)
+        return {epoch for saves in records if saves for epoch in saves.epochs}
 
     @property
     def loss(self) -> Loss:
         """Return what was last recorded of the loss."""
-        return next(filter(None, (attempt.last(Loss) for attempt in reversed(self.attempts))), Loss())
+        for attempt in reversed(self.attempts):
+            if loss := attempt.last(Loss):
+                return loss
+        return Loss()
 
     def attempt_at(self, modified: float) -> AttemptRecords:
         """Return the attempt that wrote a file of this time."""
@@ -266,44 +318,56 @@ class TaskRecords:
 
     @property
     def last(self) -> AttemptRecords | None:
-        """Since the last `run` or `resume`."""
-        return next((one for one in reversed(self.attempts_of(self.number)) if not one.is_spare), None)
+        """Return the last attempt since the last `run` or `resume`, passing over a service's spare successors."""
+        return next((attempt for attempt in reversed(self.attempts_of(self.number)) if not attempt.is_spare), None)
 
     @property
     def ending(self) -> Ended | None:
-        """The supervisor's last word, once there will be no other attempt."""
-        ended = last.ended if (last := self.last) else None
+        """Return the supervisor's record of the end, once there will be no other attempt."""
+        last = self.last
+        ended = last.ended if last else None
         return ended if ended and ended.outcome is not Outcome.AGAIN else None
 
     @property
     def epitaph(self) -> SlurmFinalState | None:
-        epitaph = self.records.epitaphs(self.number).get(self.index)
-        return epitaph if epitaph and epitaph.attempts == len(self.attempts) else None
+        """Return how Slurm said that the task ended, unless the task has had another attempt since."""
+        final_state = self.records.epitaphs(self.number).get(self.index)
+        return final_state if final_state and final_state.attempts == len(self.attempts) else None
 
     @property
     def dead_end(self) -> Handover | None:
-        ids = self.slurm_ids_of(self.number) if self.records.handovers else []
-        found = self.records.handovers.get(ids[-1] if ids else f"local-{self.number}")
-        return found if found and not found.successor else None
+        """Return the record that the task's last Slurm job ended with work left and no successor, if it did."""
+        if not self.records.handovers:
+            return None
+        last_id = next(reversed(self.slurm_ids_of(self.number)), f"local-{self.number}")
+        handover = self.records.handovers.get(last_id)
+        return handover if handover and not handover.successor else None
 
     @property
     def recorded_ending(self) -> bool:
-        """Whether the records alone say how the task ended."""
+        """Return whether the records alone say how the task ended."""
         return bool(self.cancelled or self.ending or self.dead_end or self.epitaph)
 
     def part(self, request: int) -> int:
+        """Return which of a submission's Slurm arrays the task is in, counting from 0."""
         array = self.submissions[request].plan.array
         return array.place(self.index)[0] if array else 0
 
-    def slurm_ids_of(self, request: int) -> list[str]:
+    def _find_submitted_id(self, request: int) -> str | None:
+        """Return the id that sbatch gave the task, if a submission got so far."""
         array = self.submissions[request].plan.array
         part, element = array.place(self.index) if array else (0, None)
-        taken = self.records.receipt(request).slurm_ids[part : part + 1]
-        known = [slurm_id if element is None else f"{slurm_id}_{element}" for slurm_id in taken]
+        slurm_ids = self.records.receipt(request).slurm_ids
+        if part >= len(slurm_ids):
+            return None
+        return slurm_ids[part] if element is None else f"{slurm_ids[part]}_{element}"
+
+    def slurm_ids_of(self, request: int) -> list[str]:
+        """Return the Slurm ids that the task has had in one submission. The last id is the one that counts."""
         attempts = self.attempts_of(request)
-        # The last id is the one that counts.
-        ids = {one.started.slurm_id or "": None for one in attempts if one.is_spare}
-        for slurm_id in (*known, *(attempt.started.slurm_id for attempt in attempts)):
+        # Spare successors come first, so that none of them is the last. The dictionary is an ordered set.
+        ids = {attempt.started.slurm_id or "": None for attempt in attempts if attempt.is_spare}
+        for slurm_id in (self._find_submitted_id(request), *(attempt.started.slurm_id for attempt in attempts)):
             while slurm_id and slurm_id not in ids:
                 ids[slurm_id] = None
                 handover = self.records.handovers.get(slurm_id)
@@ -316,40 +380,20 @@ class TaskRecords:
 
     @property
     def lasting_id(self) -> str:
-        """Its first Slurm id, which submitit names files by; made unique where that is shared or absent."""
-        first = self.submissions[min(self.submissions)].plan
-        ids, packed = self.slurm_ids, first.array and first.array.pack > 1
+        """Return the first Slurm id, by which submitit names files, made unique where that id is shared or absent."""
+        array = self.submissions[min(self.submissions)].plan.array
+        ids = self.slurm_ids
         if not ids:
-            return f"{self.folder.id}_{self.index}" if first.array else self.folder.id
-        return f"{ids[0]}-{self.index}" if packed else ids[0]
+            return f"{self.folder.id}_{self.index}" if array else self.folder.id
+        is_packed = array is not None and array.pack > 1
+        return f"{ids[0]}-{self.index}" if is_packed else ids[0]
 
     def scheduler_log(self, attempt: AttemptRecords) -> str:
-        """What Slurm and srun said during it."""
+        """Return the end of what Slurm and srun printed during an attempt."""
         started = attempt.started
-        later = next((other.started for other in self.attempts if other.number > attempt.number), None)
-        same = later and (later.slurm_id, later.stderr) == (started.slurm_id, started.stderr)
         path = Path(started.stderr) if started.stderr else self.folder.scheduler_log(started.slurm_id)
-        return files.read_end(path, started.log_start, later.log_start if later and same else None)
-
-
-def list_changeable_paths(tasks: Iterable[TaskRecords]) -> list[str]:
-    """Return the paths in an ended job's folder at which its tasks may still record something.
-
-    A task without a final record may be requeued by hand, and the ranks of a cancelled task may still be saving.
-    """
-    relative_paths: set[str] = set()
-    for task in tasks:
-        if not task.ending:
-            relative_paths.update(str(path.relative_to(task.folder.path)) for path in _list_open_ends(task))
-    return sorted(relative_paths)
-
-
-def _list_open_ends(task: TaskRecords) -> list[Path]:
-    """Return the paths that change when a task begins another attempt, or its last attempt records more."""
-    if str(task.index) not in task.records.begun:
-        return [task.folder.tasks]
-    numbers = task.task.attempt_numbers()
-    if not numbers:
-        return [task.task.attempts]
-    last = task.task.attempt(numbers[-1])
-    return [task.task.attempts, last.path, last.events]
+        following = next((other.started for other in self.attempts if other.number > attempt.number), None)
+        stop = None
+        if following and following.slurm_id == started.slurm_id and following.stderr == started.stderr:
+            stop = following.log_start
+        return files.read_end(path, started.log_start, stop)

@@ -11,7 +11,7 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from computeai_hpc import __version__
 from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder, Workspace, make_private
 
 if TYPE_CHECKING:
@@ -136,14 +137,11 @@ class JobIndex:
     def _quiet_since(self) -> int:
         """Return a time shortly before the first job was read, in nanoseconds by the file server's clock."""
         now = time.time_ns()
-        with log.on_error("cannot read the file server's clock", OSError), files.draft(self._clock) as probe:
+        clock = self._workspace.cache / "clock"
+        with log.on_error("cannot read the file server's clock", OSError), files.draft(clock) as probe:
             probe.touch()
             now = probe.stat().st_mtime_ns
         return now - _QUIET_SECONDS * 10**9
-
-    @property
-    def _clock(self) -> Path:
-        return self._workspace.cache / "clock"
 
     def _make_entry(self, job_id: str, summary: JobSummary, quiet_since: int) -> _IndexEntry | None:
         """Return None unless the summary is final, and the job has not changed since before it was read."""
@@ -226,6 +224,29 @@ class JobIndex:
             if getattr(error, "sqlite_errorcode", None) not in _NOT_DAMAGE:
                 with log.on_error("cannot delete the damaged index", OSError):
                     self._path.unlink(missing_ok=True)
+
+
+def list_changeable_paths(tasks: Iterable[TaskRecords]) -> list[str]:
+    """Return the paths in an ended job's folder at which its tasks may still record something.
+
+    A task without a final record may be requeued by hand, and the ranks of a cancelled task may still be saving.
+    """
+    relative_paths: set[str] = set()
+    for task in tasks:
+        if not task.ending:
+            relative_paths.update(str(path.relative_to(task.folder.path)) for path in _list_open_ends(task))
+    return sorted(relative_paths)
+
+
+def _list_open_ends(task: TaskRecords) -> list[Path]:
+    """Return the paths that change when a task begins another attempt, or its last attempt records more."""
+    if str(task.index) not in task.records.begun:
+        return [task.folder.tasks]
+    numbers = task.task.attempt_numbers()
+    if not numbers:
+        return [task.task.attempts]
+    last = task.task.attempt(numbers[-1])
+    return [task.task.attempts, last.path, last.events]
 
 
 def _locate_database(workspace: Workspace, environ: Mapping[str, str]) -> Path:

@@ -4,18 +4,20 @@ import heapq
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.common.files import names_in
 from computeai_hpc.errors import ComputeAIError
 
 FORMAT = 1
 PICKLED_STATE = "submitit_state.pkl"  # In $CHECKPOINT_DIR, this is what a function's checkpoint() has returned.
+# The probe gives a task its own version of a linked folder under a name that begins so. It cannot import this module.
+OWN_FOLDER_PREFIX = ".own-"
 
 
 def make_private(folder: Path) -> None:
+    """Make a folder that only this user can enter. Raises ComputeAIError if it is another user's."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if status.st_uid != os.getuid():
@@ -25,11 +27,13 @@ def make_private(folder: Path) -> None:
             "export COMPUTEAI_WORKSPACE=/a/folder/of/yours",
         )
     if stat.S_IMODE(status.st_mode) & 0o777 != 0o700:
-        # Keeps the setgid bit, by which some sites charge files to a group's quota.
+        # This keeps the setgid bit, by which some sites charge files to a group's quota.
         folder.chmod(status.st_mode & stat.S_ISGID | 0o700)
 
 
 class Workspace:
+    """A user's folder on scratch. `durable` is the part that no purge takes, if the site has such a place."""
+
     def __init__(self, root: Path, durable: Path | None = None) -> None:
         self.root = root
         self.durable = durable or root
@@ -38,7 +42,7 @@ class Workspace:
         self.jobs = root / "jobs"
         self.checkpoints = root / "checkpoints"
         self.snapshots = root / "snapshots"
-        self.names = root / "names"  # a link for each name: making one is atomic, and it holds its target
+        self.names = root / "names"  # Each name is a link to its job, because making a link is atomic.
         self.unfinished = root / "unfinished"
         self.uncatalogued = root / "uncatalogued"
         self.services = root / "services"
@@ -52,9 +56,12 @@ class Workspace:
         return self.durable / "deployments" / "names"
 
     def check_format(self) -> None:
+        """Raise ComputeAIError if a newer computeai has written this workspace."""
         for folder in {self.root, self.durable}:
-            with suppress(OSError):  # whoever goes on to use it says what is wrong with it
-                if (found := files.format_of(folder / "format.json")) > FORMAT:
+            # Whatever goes on to use an unreadable workspace reports the fault.
+            with log.on_error("cannot read the workspace's format", OSError):
+                found = files.format_of(folder / "format.json")
+                if found > FORMAT:
                     raise ComputeAIError(
                         f"the workspace {folder} was written by a newer computeai",
                         f"It has format {found}; this version reads format {FORMAT}. Nothing was changed.",
@@ -62,40 +69,46 @@ class Workspace:
                     )
 
     def prepare(self) -> None:
+        """Make the workspace's folders, unless they exist."""
         for folder in {self.root, self.durable}:
             make_private(folder)
             if not (folder / "format.json").exists():
                 files.replace(folder / "format.json", {"format": FORMAT})
-        shared = (self.datasets, self.code, self.jobs, self.checkpoints, self.bad_nodes)
-        for folder in (*shared, self.snapshots, self.names, self.unfinished, self.uncatalogued, self.cache):
+        contents = (self.datasets, self.code, self.jobs, self.checkpoints, self.snapshots)
+        bookkeeping = (self.bad_nodes, self.names, self.unfinished, self.uncatalogued, self.cache)
+        for folder in (*contents, *bookkeeping):
             folder.mkdir(exist_ok=True)
 
     def job(self, job_id: str) -> "JobFolder":
         return JobFolder(self.jobs / job_id)
 
     def named(self, name: str) -> "JobFolder | None":
+        """Return the job that holds a name, if any does."""
         if "/" in name or not name.isprintable():
             return None
         try:
             return self.job((self.names / name).readlink().name)
-        except OSError:
+        except OSError:  # The name is missing, too long, or no link.
             return None
 
     def all_jobs(self) -> Iterator["JobFolder"]:
-        """Newest first: an id starts with its time."""
+        """Return every job, newest first. An id starts with the time of its submit."""
         return map(self.job, sorted(names_in(self.jobs), reverse=True))
 
     def recent_jobs(self, count: int) -> list["JobFolder"]:
-        """The newest, and all that are unfinished."""
+        """Return the newest `count` jobs and all that are unfinished, newest first."""
         ids = {*heapq.nlargest(count, names_in(self.jobs)), *(job.id for job in self.unfinished_jobs())}
         return [self.job(job_id) for job_id in sorted(ids, reverse=True)]
 
     def unfinished_jobs(self) -> list["JobFolder"]:
+        """Return the jobs that are not yet known to have ended, newest first."""
         ids = {name.partition("@")[0] for name in names_in(self.unfinished)}
         return [self.job(job_id) for job_id in sorted(ids, reverse=True)]
 
 
 class JobFolder:
+    """The paths of one job. docs/files.md says what each holds."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
@@ -104,17 +117,17 @@ class JobFolder:
         self.requests = path / "requests"
         self.snapshots = path / "snapshots"
         self.rows = path / "sweep.jsonl"
-        self.script = path / "script"  # of a wrapped job
+        self.script = path / "script"  # This is the user's own sbatch script, if the job wraps one.
         self.handovers = path / "handovers"
         self.preempted = path / "preempted"  # It names the elements that have asked to be requeued.
         self.tasks = path / "tasks"
         self.checkpoints = self.workspace.checkpoints / self.id
-        self.recipe = self.workspace.root / "recipes" / self.id  # what a fine-tune or an evaluation was made of
+        self.recipe = self.workspace.root / "recipes" / self.id  # A fine-tune or an evaluation has its inputs here.
         self.catalogued = path / "catalogued.json"
         self.uncatalogued = self.workspace.uncatalogued / self.id
         self.overview = self.workspace.cache / "sweeps" / f"{self.id}.json"
         self.followers = path / "followers"  # It names the jobs that come after this one.
-        self.met = path / "met"  # It names what this one comes after, which had completed when it was removed.
+        self.met = path / "met"  # It names the jobs that this job comes after, which completed and were removed.
 
     def find_name(self) -> str:
         """Return the name that links to this job, or else its id. This is slow, and meant for a damaged job."""
@@ -125,13 +138,18 @@ class JobFolder:
         return self.id
 
     def inputs(self, request: int) -> Path:
+        """Return the folder of links to the datasets and shared code that a submission has pinned."""
         return self.path / "inputs" / str(request)
 
     def request(self, number: int, suffix: str = "json") -> Path:
+        """Return the record of a run, resume or cancel, or with `suffix` a file that belongs to that request."""
         return self.requests / f"{number}.{suffix}"
 
     def marker(self, request: int) -> Path:
-        """One per submission, so that clearing an ended one cannot hide a later `resume`."""
+        """Return the file that marks a submission as unfinished.
+
+        Each submission has its own, so that clearing the mark of an ended submission cannot hide a later `resume`.
+        """
         return self.workspace.unfinished / f"{self.id}@{request}"
 
     def handover(self, slurm_id: str) -> Path:
@@ -149,17 +167,19 @@ class JobFolder:
 
 
 class TaskFolder:
+    """The paths of one task. A plain job has the single task 0."""
+
     def __init__(self, job: JobFolder, index: int) -> None:
         self.job = job
         self.index = index
         self.path = job.tasks / str(index)
         self.cwd = self.path / "cwd"
-        self.unpacked = self.path / "unpacked.json"  # which snapshot is in cwd
+        self.unpacked = self.path / "unpacked.json"  # It names the snapshot that is in cwd.
         self.output = self.path / "output"
         self.checkpoints = job.checkpoints / str(index)
         self.attempts = self.path / "attempts"
         self.set_aside = self.path / "set-aside"
-        self.shares_folder = self.path / "shares-folder"  # left by any job that runs in place in the same folder
+        self.shares_folder = self.path / "shares-folder"  # Another job runs in place in the same folder.
         self.kept = self.path / "kept"
         self.previous = self.path / "previous"
         self.autosaves = self.path / "autosaves"
@@ -174,11 +194,13 @@ class TaskFolder:
 
 
 class AttemptFolder:
+    """The paths of one attempt of a task."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.number = int(path.name)
         self.events = path / "events.jsonl"
-        self.closed = path / "closed.json"  # the ending, where a later supervisor had to write it
+        self.closed = path / "closed.json"  # It has the ending, if a later supervisor had to write that.
         self.pulse = path / "pulse.json"
         self.setup = path / "setup.sh"
         self.batch_shell = path / "setup-once.sh"

@@ -35,6 +35,8 @@ class Cause(StrEnum):
 
 
 class Outcome(StrEnum):
+    """What becomes of a task after an attempt."""
+
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -86,18 +88,18 @@ class Way(StrEnum):
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower, omit_defaults=True):
-    pass
+    """A stored record. Its tag is its class's name in lower case, so a renamed class must name its old tag."""
 
 
 class JobRecord(Record, tag="job", frozen=True, kw_only=True):
-    """spec.json"""
+    """spec.json: what never changes about a job."""
 
     format: int
     name: str
     time: float
     folder: str
-    environ: dict[str, str] = {}  # the submitting shell's, less whatever looks like a secret
-    secrets: list[str] = []  # The names of those.
+    environ: dict[str, str] = {}  # The submitting shell's variables, less whatever looks like a secret.
+    secrets: list[str] = []  # The names of the variables that were left out as secrets.
 
 
 class LocalProcess(msgspec.Struct, frozen=True):
@@ -109,18 +111,18 @@ class Submission(Record, frozen=True, kw_only=True):
     """requests/N.json, for `run` and for each `resume`."""
 
     time: float
-    spec: JobSpec  # as given, without the command
-    words: list[bytes]  # the command as given, which need not be text
+    spec: JobSpec  # The options as they were given, without the command.
+    words: list[bytes]  # The command as it was given, which need not be text.
     plan: Plan
     submitter: LocalProcess
-    toolkit: str | None = None
+    toolkit: str | None = None  # The copy of this package that the job runs.
 
 
 class Cancellation(Record, frozen=True, kw_only=True):
-    """requests/N.json"""
+    """requests/N.json, for a `cancel`."""
 
     time: float
-    tasks: Runs | None = None  # None for all
+    tasks: Runs | None = None  # None stands for all tasks.
 
 
 class Receipt(Record, frozen=True, kw_only=True):
@@ -128,14 +130,14 @@ class Receipt(Record, frozen=True, kw_only=True):
 
     slurm_ids: list[str] = []
     processes: list[LocalProcess] = []
-    given_up: bool = False  # the other parts will not follow
+    given_up: bool = False  # The other parts will not follow.
 
 
 class SlurmFinalState(Record, tag="epitaph", frozen=True, kw_only=True):
     """requests/N.epitaph.json: how Slurm said each task ended, kept because Slurm forgets."""
 
     slurm_state: str
-    attempts: int  # it is void once there are more: an ended job can be requeued by hand
+    attempts: int  # The record is void once there are more, since an ended job can be requeued by hand.
 
 
 class ResumePoint(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -143,36 +145,38 @@ class ResumePoint(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     epoch: int | None = None
     step: int | None = None
     modified: float = 0.0
-    shards: dict[int, str] = {}  # by rank
+    shards: dict[int, str] = {}  # Each rank's own file.
 
 
 class RankExit(Record, frozen=True, kw_only=True):
-    """rank-N.exit.json"""
+    """rank-N.exit.json: how one rank ended."""
 
     rank: int
     host: str
-    code: int  # negative for a signal
-    stopped: bool = False  # it had been told to stop
+    code: int  # It is negative for a signal.
+    stopped: bool = False  # The rank had been told to stop.
     oom_killed: bool = False
     disk_full: bool = False
     started: bool = True
-    has_its_gpus: bool = False  # It says that it finds no GPU, and yet its launcher does.
+    has_its_gpus: bool = False  # The script says that it finds no GPU, and yet its launcher finds them.
     tail: str = ""
 
 
 class Started(Record, frozen=True, kw_only=True):
+    """The first event of every attempt."""
+
     request: int
     time: float
-    file_time: float  # by the file server's clock, to compare with the times of files
+    file_time: float  # This is by the file server's clock, to compare with the times of files.
     version: str
     ranks: int
     slurm_id: str | None = None
-    own_id: str | None = None  # which differs for an array's element
+    own_id: str | None = None  # An array's element has a plain id of its own, beside ARRAY_INDEX.
     restarts: int = 0
     nodes: str = ""
     snapshot: str | None = None
-    log_start: int = 0  # where this attempt's part of the scheduler's log begins
-    # For a wrapped script, whose output goes where its options say.
+    log_start: int = 0  # Where this attempt's part of the scheduler's log begins.
+    # These are for a wrapped script, whose output goes where its options say.
     stdout: str | None = None
     stdout_start: int = 0
     stderr: str | None = None
@@ -183,7 +187,7 @@ class Outlook(Record, frozen=True, kw_only=True):
 
     way: Way
     path: str | None = None
-    library: str | None = None  # For Way.FIT.
+    library: str | None = None  # The library whose training loop Way.FIT resumes.
     flags: list[str] = []  # The script's resume options.
     is_switch: bool = False  # Its one option takes no path.
     has_failed: bool = False  # An attempt that was started in this way has started over.
@@ -192,12 +196,14 @@ class Outlook(Record, frozen=True, kw_only=True):
 
 
 class Resuming(Record, frozen=True, kw_only=True):
+    """What the supervisor found and did before it started the ranks."""
+
     point: ResumePoint | None = None
     outlook: Outlook | None = None
     set_aside: list[str] = []
     put_back: list[str] = []  # Files whose previous version was restored.
     incomplete: dict[str, float] = {}  # Checkpoints that have lost a part to set_aside, each with its time.
-    args_unfilled: bool = False  # --resume-args needs an epoch that this checkpoint does not name
+    args_unfilled: bool = False  # --resume-args needs an epoch that this checkpoint does not name.
     newer_than_pickle: str | None = None  # A later attempt saved this, and its checkpoint() was not called.
 
 
@@ -221,6 +227,8 @@ class Added(Record, frozen=True, kw_only=True):
 
 
 class Rendezvous(Record, frozen=True, kw_only=True):
+    """Whether the ranks were seen to meet at MASTER_PORT."""
+
     met: bool
 
 
@@ -260,7 +268,9 @@ class Continued(Record, frozen=True, kw_only=True):
 
 
 class StartedOver(Record, frozen=True, kw_only=True):
-    kept_in: str | None = None
+    """The script was seen to begin its training again."""
+
+    kept_in: str | None = None  # The earlier checkpoints were saved in this folder.
     loaded: str | None = None  # It loaded this, and yet counted from its beginning.
 
 
@@ -291,7 +301,7 @@ class NodeFault(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class BadNode(Record, frozen=True, kw_only=True):
-    """bad-nodes/NODE@….json"""
+    """bad-nodes/NODE@….json: a fault that a job met on a node."""
 
     node: str
     cluster: str | None = None  # It is None for the login node's own.
@@ -306,13 +316,15 @@ class BadNode(Record, frozen=True, kw_only=True):
 
 
 class Ended(Record, frozen=True, kw_only=True):
+    """Why an attempt ended, and what follows."""
+
     cause: Cause
     outcome: Outcome
     time: float
     seconds: float
     file_time: float | None = None
     limit: Limit | None = None
-    spare: bool = False  # a successor that ended while its predecessor still served
+    spare: bool = False  # It is a successor that ended while its predecessor still served.
     option_crashed: bool = False  # It crashed before its first step, with an option that the probe had added.
     uncatalogued: bool = False  # The mark that has its model catalogued could not be made.
     lost_output: bool = False  # A log could not be written, since the disk was full.
@@ -325,16 +337,16 @@ class Handover(Record, frozen=True, kw_only=True):
     """handovers/SLURM_ID.json: a Slurm job has ended with tasks left, and was not requeued."""
 
     successor: str | None = None
-    barred: bool = False  # what --after names did not complete
-    detail: str = ""  # why there is no successor
+    barred: bool = False  # A job that --after names did not complete.
+    detail: str = ""  # Why there is no successor.
 
 
 class Catalogued(Record, frozen=True, kw_only=True):
-    """catalogued.json"""
+    """catalogued.json: what became of the job's model."""
 
     model: str | None = None
-    in_place: bool = False
-    problem: str | None = None  # This is tried again.
+    in_place: bool = False  # The registry only links to the job's own file.
+    problem: str | None = None  # Why the last try failed. Cataloguing is tried again.
     refusal: str | None = None  # Why none of its models was taken.
 
 
@@ -345,7 +357,7 @@ class Heartbeat(Record, tag="pulse", frozen=True, kw_only=True):
 
 
 class UsageSample(Record, tag="usage", frozen=True, kw_only=True):
-    """usage-NODE.jsonl"""
+    """usage-NODE.jsonl: what the job used of one node at one time."""
 
     host: str
     seconds: float
@@ -356,7 +368,7 @@ class UsageSample(Record, tag="usage", frozen=True, kw_only=True):
 
 
 Request = Submission | Cancellation
-_OfResuming = Resuming | Unloaded | Added | Continued | StartedOver | Mended
+_ResumingEvent = Resuming | Unloaded | Added | Continued | StartedOver | Mended
 Event = (
     Started
     | Rendezvous
@@ -368,5 +380,5 @@ Event = (
     | PackagesChanged
     | Stopping
     | Ended
-    | _OfResuming
+    | _ResumingEvent
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc import __version__
+from computeai_hpc.common import files
 from computeai_hpc.common.bundled import PACKAGE
 from computeai_hpc.storage.workspace.layout import Workspace
 
@@ -35,9 +36,9 @@ import gc
 import os
 import sys
 
-gc.set_threshold(50_000)  # this and the bare exit are for speed: a launcher runs once per rank
+gc.set_threshold(50_000)  # This and the bare exit are for speed, since a launcher runs once for each rank.
 sys.path.insert(0, __file__.rpartition("/")[0])
-sys.path.append({libraries!r})  # for h5py, should there be an HDF5 checkpoint to check
+sys.path.append({libraries!r})  # This is for h5py, should there be an HDF5 checkpoint to check.
 from computeai_hpc.runtime.entry import main
 
 os._exit(main(sys.argv[1:]))
@@ -83,7 +84,7 @@ def install(bundle: Path) -> None:
         return
     import compileall
 
-    draft = bundle.with_name(f".tmp-{os.urandom(6).hex()}")
+    draft = files.name_draft(bundle)
     library = Path(msgspec.__file__).parent
     try:
         for path in _list_included_files():
