@@ -8,58 +8,71 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 
 ORIGIN = ".computeai-origin"
-PLACEHOLDERS = (".gitkeep", ".gitignore", ".keep")
+PLACEHOLDERS = (".gitkeep", ".gitignore", ".keep")  # Such a file only keeps an empty folder in git.
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """Stands in for .git in the cluster's copy of a laptop's project."""
+    """What stands in for .git in the cluster's copy of a laptop's project."""
 
     machine: str
     project: str
     commit: str | None
     diff: bytes
-    tracked: set[str]  # of those that were sent, and are named as outputs are
+    tracked: set[str]  # Only the tracked paths that look like outputs or weights are listed.
 
 
 def find_root(folder: Path) -> Path | None:
-    marked = (
-        parent for parent in (folder, *folder.parents) if any((parent / name).exists() for name in (".git", ORIGIN))
-    )
-    return next(marked, None)
+    """Return the top of the repository that holds a folder, or of the copy that a laptop has sent."""
+    for candidate in (folder, *folder.parents):
+        if (candidate / ".git").exists() or (candidate / ORIGIN).exists():
+            return candidate
+    return None
 
 
 class Repository:
-    """Answers are empty where there is no repository, no commit or no git: the snapshot needs none."""
+    """A project's repository. The answers are empty where there is no repository, no commit or no git."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._origin = root, files.read_if_whole(root / ORIGIN, Origin)
+        self._root = root
+        self._origin = files.read_if_whole(root / ORIGIN, Origin)
         self._git = shutil.which("git") if (root / ".git").exists() else None
 
-    def _ask(self, *arguments: str) -> bytes:
+    def _run_git(self, *arguments: str) -> bytes:
         if self._git is None:
             return b""
         command = [self._git, "--no-optional-locks", "-C", str(self._root), *arguments]
         result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
-        return result.stdout if result.returncode == 0 else b""
+        if result.returncode != 0:
+            log.debug("git %s failed: %s", arguments[0], result.stderr.decode(errors="replace").strip())
+            return b""
+        return result.stdout
 
     def commit(self) -> str | None:
+        """Return the hash of the commit that is checked out."""
         if self._origin:
             return self._origin.commit
-        return self._ask("rev-parse", "--verify", "HEAD").decode().strip() or None
+        return self._run_git("rev-parse", "--verify", "HEAD").decode().strip() or None
 
     def diff(self) -> bytes:
-        return self._origin.diff if self._origin else self._ask("diff-index", "--patch", "--no-ext-diff", "HEAD", "--")
+        """Return the changes to tracked files since that commit, as a patch."""
+        if self._origin:
+            return self._origin.diff
+        return self._run_git("diff-index", "--patch", "--no-ext-diff", "HEAD", "--")
 
     @cached_property
     def _tracked(self) -> set[str]:
-        paths = os.fsdecode(self._ask("ls-files", "-z")).split("\0")
-        # A placeholder that only keeps an output folder in git does not make it code.
-        kept = [path for path in paths if not path.endswith(PLACEHOLDERS)]
-        folders = {path.rpartition("/")[0] for path in kept}
-        return {*kept, *folders, *(str(parent) for folder in folders for parent in Path(folder).parents)}
+        paths = os.fsdecode(self._run_git("ls-files", "-z")).split("\0")
+        # A placeholder that only keeps an output folder in git does not make that folder code.
+        tracked_files = {path for path in paths if not path.endswith(PLACEHOLDERS)}
+        folders = {path.rpartition("/")[0] for path in tracked_files}
+        higher_folders = {str(parent) for folder in folders for parent in Path(folder).parents}
+        return tracked_files | folders | higher_folders
 
     def is_tracked(self, path: str) -> bool:
-        return path in self._origin.tracked if self._origin else path in self._tracked
+        """Return whether git tracks this file, or a file in this folder."""
+        if self._origin:
+            return path in self._origin.tracked
+        return path in self._tracked
