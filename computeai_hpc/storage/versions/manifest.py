@@ -2,32 +2,42 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from computeai_hpc.common import files
 
 NAME = "manifest.jsonl"
-FOLDER, LINK = "/", "->"
+# These stand in place of a digest.
+FOLDER = "/"
+LINK = "->"
 
 
 class ManifestEntry(NamedTuple):
     path: str
     size: int
-    digest: str  # SHA-256; "/" for an empty folder, "->TARGET" for a link, "" for a file that is not ours
-    stamp: str = ""  # of the source, to tell without reading it that it has not changed
+    digest: str  # A file's SHA-256, "/" for an empty folder, "->TARGET" for a link, or "" for a file that is not ours.
+    stamp: str = ""  # The source's stamp shows, without reading the source, that it has not changed.
     executable: bool = False
 
     @property
     def is_file(self) -> bool:
         return not self.digest.startswith((FOLDER, LINK))
 
+    @property
+    def mode(self) -> int:
+        """Return the permissions of the stored file, which nobody may write to."""
+        return 0o555 if self.executable else 0o444
+
 
 class Health(msgspec.Struct, frozen=True, kw_only=True):
+    """The result of checking a version's files."""
+
     checked: int = 0
     missing: int = 0
     changed: int = 0
@@ -39,65 +49,84 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def stamp_of(status: os.stat_result, linked: bool = False) -> str:
-    # The ctime gives away a file that was replaced by one with the same size and date.
-    return str(status.st_mtime_ns) if linked else f"{status.st_ino}.{status.st_mtime_ns}.{status.st_ctime_ns}"
+    """Return text that changes whenever the file does."""
+    if linked:
+        return str(status.st_mtime_ns)
+    # The ctime gives away a file that was replaced by another with the same size and date.
+    return f"{status.st_ino}.{status.st_mtime_ns}.{status.st_ctime_ns}"
 
 
 def line_of(entry: ManifestEntry) -> bytes:
-    """Led by its newline, so that a torn line spoils no other."""
+    """Encode an entry. The line begins with its newline, so that a torn line spoils no other."""
     try:
         return b"\n" + msgspec.json.encode(entry)
-    except UnicodeEncodeError:  # the json module, though slower, keeps a name that is not UTF-8
+    except UnicodeEncodeError:  # The json module is slower, but keeps a name that is not UTF-8.
         return b"\n" + json.dumps(entry).encode()
 
 
 def _parse(lines: Iterable[bytes]) -> Iterator[ManifestEntry]:
     for line in lines:
-        with suppress(ValueError, TypeError):  # torn by a kill
-            yield ManifestEntry(*json.loads(line)[: len(ManifestEntry._fields)])
+        with suppress(ValueError, TypeError):  # The line is blank, or was torn by a kill.
+            fields = json.loads(line)
+            yield ManifestEntry(*fields[: len(ManifestEntry._fields)])
 
 
 def read(path: Path) -> Iterator[ManifestEntry]:
+    """Yield the entries of a manifest or a journal. A missing file has none."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         yield from _parse(file)
 
 
-def sample(path: Path, most: int) -> Iterator[ManifestEntry]:
-    """All of a short list, or evenly spaced entries of a long one."""
+def _sample(path: Path, most: int) -> Iterator[ManifestEntry]:
+    """Yield all the entries of a short manifest, or evenly spaced entries of a long one."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        file.readline()
-        for place in range(most):
-            if file.tell() < (start := size * place // most):
+        file.readline()  # The first line is blank.
+        for number in range(most):
+            start = size * number // most
+            if file.tell() < start:
                 file.seek(start - 1)
-                file.readline()
+                file.readline()  # This moves on to the start of a line.
             yield from _parse([file.readline()])
 
 
 def is_as_stored(status: os.stat_result, entry: ManifestEntry, sealed: float) -> bool:
+    """Return whether a file's size and time show no change since its version was sealed."""
     if not entry.is_file:
         return True
-    same_age = status.st_mtime <= sealed if entry.digest else stamp_of(status, linked=True) == entry.stamp
-    return status.st_size == entry.size and same_age
+    if status.st_size != entry.size:
+        return False
+    if entry.digest:
+        return status.st_mtime <= sealed
+    return stamp_of(status, linked=True) == entry.stamp
 
 
 def check(content: Path, most: int | None = None, by_content: bool = False) -> Health:
-    """Unless `by_content`, no file is opened, and so no access time moves."""
+    """Check a version's files, or a sample of `most`. Unless `by_content`, none is opened, so no access time moves."""
     listing = content / NAME
     if not listing.exists():
         return Health(checked=1, missing=1, example="the list of its files")
-    checked, missing, changed, example, sealed = 0, 0, 0, "", listing.stat().st_mtime
-    for entry in read(listing) if most is None else sample(listing, most):
-        path, checked = f"{content}/files/{entry.path}", checked + 1
-        try:
-            status = os.stat(path, follow_symlinks=entry.is_file)
-        except (FileNotFoundError, NotADirectoryError):
-            missing, example = missing + 1, example or entry.path
-            continue
-        if by_content and entry.is_file and entry.digest:
-            same = files.digest_of(path) == entry.digest
-        else:
-            same = is_as_stored(status, entry, sealed)
-        if not same:
-            changed, example = changed + 1, example or entry.path
-    return Health(checked=checked, missing=missing, changed=changed, example=ascii(example)[1:-1])
+    sealed = listing.stat().st_mtime
+    entries = read(listing) if most is None else _sample(listing, most)
+    counts = Counter[str]()
+    example = ""
+    for entry in entries:
+        condition = _check_file(f"{content}/files/{entry.path}", entry, sealed, by_content)
+        counts[condition] += 1
+        if condition != "intact" and not example:
+            example = ascii(entry.path)[1:-1]
+    return Health(checked=counts.total(), missing=counts["missing"], changed=counts["changed"], example=example)
+
+
+def _check_file(
+    path: str, entry: ManifestEntry, sealed: float, by_content: bool
+) -> Literal["intact", "missing", "changed"]:
+    try:
+        status = os.stat(path, follow_symlinks=entry.is_file)
+    except (FileNotFoundError, NotADirectoryError):
+        return "missing"
+    if by_content and entry.is_file and entry.digest:
+        is_intact = files.digest_of(path) == entry.digest
+    else:
+        is_intact = is_as_stored(status, entry, sealed)
+    return "intact" if is_intact else "changed"

@@ -17,60 +17,82 @@ _DAY = 86400
 
 class PurgeState(NamedTuple):
     health: Health
-    damage: str | None
-    date: float | None
+    damage: str | None  # What is missing or changed, in words.
+    date: float | None  # When the site may begin to purge the files.
     warning: str | None
-    fix: str
+    fix: str  # The command that deals with the damage.
 
 
 def fresh_for(purge_days: int | None) -> float:
-    """Seconds from a file's writing until we warn: a week ahead, or a quarter of a short period."""
-    return (purge_days - min(7, purge_days / 4)) * _DAY if purge_days else 0
+    """Return the seconds from a file's writing until the warning: a week ahead, or a quarter of a short period."""
+    if not purge_days:
+        return 0
+    notice_days = min(7, purge_days / 4)
+    return (purge_days - notice_days) * _DAY
 
 
 def examine(
-    shelf: VersionStore, version: Version, purge_days: int | None, most: int | None, by_content: bool = False
+    store: VersionStore, version: Version, purge_days: int | None, most: int | None, by_content: bool = False
 ) -> PurgeState:
-    health = manifest.check(shelf.content(version), most, by_content)
-    on_scratch = (shelf.kind == "datasets" and not shelf.project) or version.linked
-    damage = _damage(shelf, version, health, on_scratch or bool(version.hub_files))
-    # Linked data may lie anywhere, so the site's period is known to hold only for a job's own files.
-    is_purged = on_scratch and (not version.linked or version.unasked)
-    date = version.oldest + purge_days * _DAY if purge_days and is_purged else None
-    warning = None
-    if date and time.time() > version.oldest + fresh_for(purge_days):
-        day = format_day(date)
-        warning = f"The site may purge its files from {day}. `computeai {shelf.command} get {version}` copies them out."
+    """Check a version's files, or a sample of `most`, and say when the site may purge them."""
+    health = manifest.check(store.content(version), most, by_content)
+    damage = _describe_damage(store, version, health)
+    date = None
+    if purge_days and _has_known_purge_period(store, version):
+        date = version.oldest + purge_days * _DAY
     if version.linked and version.lineage and not health.is_whole:
+        # The model lay only in its job's folder, so nothing can restore it.
         return PurgeState(health, damage, date, None, f"computeai models rm {version}")
-    if version.unasked and version.linked and version.lineage:
-        in_place = "It was left in its job's folder, since a copy would pass model_copy_max."
-        warning = f"{warning or ''} {in_place} Try: computeai models add {version.lineage.job}".strip()
-    return PurgeState(health, damage, date, warning, _command_that_restores(shelf, version))
+    warning = _write_warning(store, version, date, purge_days)
+    return PurgeState(health, damage, date, warning, _write_restoring_command(store, version))
 
 
-def refuse_if_purged(shelf: VersionStore, version: Version) -> None:
+def refuse_if_purged(store: VersionStore, version: Version) -> None:
     """Raise InputError, with the command that fetches it again, if a hub's model has lost files."""
-    if version.hub_files and (state := examine(shelf, version, None, None)).damage:
+    if not version.hub_files:
+        return
+    state = examine(store, version, purge_days=None, most=None)
+    if state.damage:
         raise InputError(f"{version} is not whole", state.damage, state.fix)
 
 
-def _damage(shelf: VersionStore, version: Version, health: Health, on_scratch: bool) -> str | None:
-    cause = " A scratch purge may be the cause." if health.missing and on_scratch else ""
-    if not (shelf.content(version) / manifest.NAME).exists():
+def _has_known_purge_period(store: VersionStore, version: Version) -> bool:
+    if version.linked:
+        # Linked data may lie anywhere, so the site's period is known to hold only for a job's own files.
+        return version.unasked
+    return store.is_on_scratch
+
+
+def _write_warning(store: VersionStore, version: Version, date: float | None, purge_days: int | None) -> str | None:
+    sentences = []
+    if date and time.time() > version.oldest + fresh_for(purge_days):
+        sentences.append(f"The site may purge its files from {format_day(date)}.")
+        sentences.append(f"`computeai {store.command} get {version}` copies them out.")
+    if version.unasked and version.linked and version.lineage:
+        sentences.append("It was left in its job's folder, since a copy would pass model_copy_max.")
+        sentences.append(f"Try: computeai models add {version.lineage.job}")
+    return " ".join(sentences) or None
+
+
+def _describe_damage(store: VersionStore, version: Version, health: Health) -> str | None:
+    may_be_purged = store.is_on_scratch or version.linked or version.hub_files
+    cause = " A scratch purge may be the cause." if health.missing and may_be_purged else ""
+    if not (store.content(version) / manifest.NAME).exists():
         return f"The list of its files is missing.{cause}"
-    counts = {"missing": health.missing, "changed": health.changed}
-    problems = [f"{count:,} {what}" for what, count in counts.items() if count]
-    if not problems:
+    if health.is_whole:
         return None
-    checked = plural(health.checked, "file") + (" sampled" if health.checked < version.files else "")
-    return f"Of {checked}: {' and '.join(problems)}, such as {health.example}.{cause}"
+    counts = {"missing": health.missing, "changed": health.changed}
+    problems = " and ".join(f"{count:,} {condition}" for condition, count in counts.items() if count)
+    checked = plural(health.checked, "file")
+    if health.checked < version.files:
+        checked += " sampled"
+    return f"Of {checked}: {problems}, such as {health.example}.{cause}"
 
 
-def _command_that_restores(shelf: VersionStore, version: Version) -> str:
-    project = f" --project {shelf.project}" if shelf.project else ""
+def _write_restoring_command(store: VersionStore, version: Version) -> str:
+    project = f" --project {store.project}" if store.project else ""
     if original := re.fullmatch(r"(.*), as published", version.source):
-        return f"computeai {shelf.command} publish {original[1]}{project}"
+        return f"computeai {store.command} publish {original[1]}{project}"
     source = "SOURCE" if version.source.startswith("an edit") else shlex.quote(version.source)
-    link = " --link" if version.linked and shelf.kind == "datasets" else ""
-    return f"computeai {shelf.command} add {source} --name {version.name}{link}{project}"
+    link = " --link" if version.linked and store.kind == "datasets" else ""
+    return f"computeai {store.command} add {source} --name {version.name}{link}{project}"

@@ -15,21 +15,23 @@ Kind = Literal["datasets", "code", "models"]
 
 
 class Lineage(msgspec.Struct, frozen=True, kw_only=True):
+    """Which job made a model, and from what."""
+
     job: str
-    attempt: str  # ID/TASK/ATTEMPT, by which a result is catalogued only once
+    attempt: str  # ID/TASK/ATTEMPT, by which a result is catalogued only once.
     command: list[str]
     commit: str | None = None
     dirty: bool = False
     datasets: list[str] = []
     code: list[str] = []
-    base: str | None = None  # the model that it was trained from
+    base: str | None = None  # The model that it was trained from.
     parameters: dict[str, str] = {}
     epoch: int | None = None
     step: int | None = None
-    python: str | None = None  # with `setup`, where it can be loaded
+    python: str | None = None  # This Python can load the model, after the `setup` commands.
     setup: list[str] = []
-    chosen: str = ""  # why this file, and this task
-    measured: str = ""  # when the metrics were, unless they are known to be of these weights
+    chosen: str = ""  # Why this file and this task were chosen.
+    measured: str = ""  # When the metrics were measured, unless they are known to be those of these weights.
 
 
 class ModelUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -38,7 +40,7 @@ class ModelUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     loader: str | None = None
-    loader_files: dict[str, bytes] = {}  # its module, and what that imports from beside it
+    loader_files: dict[str, bytes] = {}  # The loader's module, and what that imports from beside it.
 
 
 _PRICED_UNITS = {
@@ -51,7 +53,7 @@ _PRICED_UNITS = {
 
 
 class Price(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Amounts for a million tokens, and for a thousand requests. One that is 0 is unsaid, unless `free` names it."""
+    """Amounts for a million tokens, and for a thousand requests. An amount of 0 is unset, unless `free` names it."""
 
     # These defaults are factories, so that the three amounts are written even when they are 0.
     input: float = msgspec.field(default_factory=float)
@@ -63,19 +65,22 @@ class Price(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def saying(cls, amounts: dict[str, float]) -> "Price":
+        """Return the price that sets exactly these amounts."""
         free = tuple(sorted(name for name, amount in amounts.items() if amount == 0))
         return cls(**amounts, free=free)
 
     def said(self) -> dict[str, float]:
+        """Return the amounts that are set, by their names."""
         return {name: getattr(self, name) for name in _PRICED_UNITS if getattr(self, name) or name in self.free}
 
     def shown(self, currency: str = "") -> str:
+        """Return the price in words."""
         parts = (f"{money(amount, currency)} for {_PRICED_UNITS[name]}" for name, amount in self.said().items())
         return ", ".join(parts) or "free"
 
 
 class Repricing(msgspec.Struct, frozen=True):
-    """A price as typed: what is not said stays as it was."""
+    """A change of price as it was typed. An amount that is None stays as it was."""
 
     input: float | None = None
     output: float | None = None
@@ -84,33 +89,36 @@ class Repricing(msgspec.Struct, frozen=True):
     cache_write: float | None = None
 
     def over(self, before: Price | None = None) -> Price:
-        said = {name: amount for name, amount in msgspec.structs.asdict(self).items() if amount is not None}
-        if not all(math.isfinite(amount) and amount >= 0 for amount in said.values()):
+        """Return the price after this change. Raises InputError for an amount that makes no sense."""
+        amounts = {name: amount for name, amount in msgspec.structs.asdict(self).items() if amount is not None}
+        if not all(math.isfinite(amount) and amount >= 0 for amount in amounts.values()):
             raise InputError("a price must be a number, and not below 0")
-        return Price.saying((before or Price()).said() | said)
+        return Price.saying((before or Price()).said() | amounts)
 
 
 class Version(msgspec.Struct, frozen=True, kw_only=True):
+    """One version of a dataset, a shared module or a model."""
+
     format: int = FORMAT
     name: str
     number: int = 0
     time: float
-    content: Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # the folder's name in the store
+    content: Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # The name of its folder in the store.
     files: int
     size: int
-    new_files: int  # those not shared with an earlier version
+    new_files: int  # These are not shared with an earlier version.
     new_size: int
-    oldest: float  # when the oldest of its files was written, which is what a purge goes by
+    oldest: float  # When the oldest of its files was written, which is what a purge goes by.
     source: str = ""
-    linked: bool = False  # the files lie elsewhere, and are not ours
-    main: str = ""  # the module, or the model's file or folder
+    linked: bool = False  # The files lie elsewhere, and are not ours.
+    main: str = ""  # The module, or the model's file or folder.
     description: str = ""
-    removed: bool = False  # the record stays, so that its number is never given out again
-    unasked: bool = False
+    removed: bool = False  # The record stays, so that its number is never given out again.
+    unasked: bool = False  # A job catalogued it by itself, and no command did.
     lineage: Lineage | None = None
     metrics: dict[str, float | None] = {}
     usage: ModelUsage = ModelUsage()
-    project: str = ""  # on whose shelf it was found
+    project: str = ""  # The project in whose store it was found.
     author: str = ""
     price: Price = Price()
     # A hub's model lies on scratch. With each file's size and SHA-256, what a purge takes can be fetched again.
