@@ -3,11 +3,13 @@
 import ast
 import inspect
 import pkgutil
-import re
 import sys
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any, get_type_hints
+from types import ModuleType
+from typing import Any, get_args, get_type_hints
+
+import msgspec
 
 from computeai_hpc.client import Client
 from computeai_hpc.common.rpc import find_declaration
@@ -47,23 +49,46 @@ def read_types(method: AnyMethod) -> dict[str, Any]:
 
 @cache
 def _read_function_types(function: AnyMethod) -> dict[str, Any]:
-    postponed = [text for text in function.__annotations__.values() if isinstance(text, str)]
-    names = set(re.findall(r"\w+", " ".join(postponed)))
-    if not names:
-        return get_type_hints(function)
-    deferred = _list_deferred_imports(function.__module__)
-    imported = {name: pkgutil.resolve_name(deferred[name]) for name in names & deferred.keys()}
-    return get_type_hints(function, localns=imported)
+    types = _read_annotations(function)
+    seen: set[type] = set()
+    for name, kind in types.items():
+        if name != WATCHER:
+            _resolve_fields(kind, seen)
+    return types
+
+
+def _resolve_fields(kind: object, seen: set[type]) -> None:
+    """Import what the fields of each record within a type refer to, so that msgspec can read their annotations."""
+    parts = get_args(kind)
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct | tuple) and kind not in seen:
+        seen.add(kind)
+        parts = tuple(_read_annotations(kind).values())
+    for part in parts:
+        _resolve_fields(part, seen)
+
+
+def _read_annotations(owner: AnyMethod | type) -> dict[str, Any]:
+    """Evaluate the annotations of a function or a class.
+
+    To start faster, modules import some types only under `if TYPE_CHECKING`. Each such import is carried out here,
+    when an annotation turns out to need it.
+    """
+    module = sys.modules[owner.__module__]
+    while True:
+        try:
+            return get_type_hints(owner)
+        except NameError as error:
+            deferred = _list_deferred_imports(module)
+            if error.name not in deferred or hasattr(module, error.name):
+                raise
+            setattr(module, error.name, pkgutil.resolve_name(deferred[error.name]))
 
 
 @cache
-def _list_deferred_imports(module: str) -> dict[str, str]:
-    """Return the full name of everything that a module imports under `if TYPE_CHECKING`, by its name there.
-
-    Topics defer these imports to start faster. Only those that one method's annotations use are then imported.
-    """
+def _list_deferred_imports(module: ModuleType) -> dict[str, str]:
+    """Return the full name of everything that a module imports under `if TYPE_CHECKING`, by its name there."""
     found = {}
-    for block in ast.parse(inspect.getsource(sys.modules[module])).body:
+    for block in ast.parse(inspect.getsource(module)).body:
         if not isinstance(block, ast.If):
             continue
         for statement in block.body:
