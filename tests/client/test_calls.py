@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 import msgspec
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from computeai_hpc.client import Client
 from computeai_hpc.client.remote import install
 from computeai_hpc.client.remote.clusters import KnownCluster, RemotePython
-from computeai_hpc.client.remote.rpc import methods
+from computeai_hpc.client.remote.rpc import methods, values
 from computeai_hpc.client.remote.rpc.link import Link
 from computeai_hpc.client.remote.rpc.messages import CallRequest
 from computeai_hpc.client.remote.rpc.proxy import RemoteClient
@@ -23,6 +23,9 @@ from computeai_hpc.common import log
 from computeai_hpc.common.rpc import UploadKind, find_declaration
 from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.spec.job import JobSpec
+
+if TYPE_CHECKING:
+    from computeai_hpc.common.progress import Progress
 
 PYTHON = RemotePython(path=sys.executable, version="3.11", machine="x86_64", glibc="2.28")
 
@@ -82,6 +85,19 @@ def test_every_argument_and_result_is_plain_data(remote_methods):
         for parameter, kind in methods.read_types(method).items():
             if parameter != methods.WATCHER:
                 assert list(find_custom_types(msgspec.inspect.type_info(kind), set())) == [], (name, parameter)
+
+
+class RecordWithDeferredType(msgspec.Struct):
+    steps: "list[Progress]"
+
+
+def test_a_type_that_is_imported_only_for_checking_is_decoded():
+    def method() -> RecordWithDeferredType | None: ...
+
+    decoded = values.convert(
+        {"steps": [{"doing": "a", "done": 1, "total": None}]}, methods.read_types(method)["return"]
+    )
+    assert decoded.steps[0].done == 1
 
 
 class AgentProcess:

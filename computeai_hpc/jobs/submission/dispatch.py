@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,9 +18,6 @@ from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Receipt
 
-if TYPE_CHECKING:
-    from computeai_hpc.jobs.status.reports import AttemptStatus
-
 
 class AttemptNumber(msgspec.Struct, frozen=True):
     """All that a resume reports of an earlier attempt of a user's own sbatch script."""
@@ -36,7 +32,9 @@ class Submitted(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     state: str = "PENDING"
     slurm_ids: list[str] = []
-    attempts: Sequence["AttemptStatus | AttemptNumber"] = []  # Those before a resume.
+    # These are the attempts before a resume, each an AttemptStatus or an AttemptNumber. msgspec cannot decode a union
+    # of untagged records, so a laptop gets them as dicts.
+    attempts: Sequence[object] = []
     plan: Plan
     script: str | None
     said: str = ""  # What sbatch has printed beside the job's id, and other notes on the submit.
