@@ -14,8 +14,7 @@ _CALLS = {"x86_64": (0xC000003E, 91), "aarch64": (0xC00000B7, 52), "ppc64le": (0
 _LOAD = 0x20
 _SKIP_UNLESS_EQUAL = 0x15
 _RETURN = 0x06
-# These are offsets in struct seccomp_data.
-_CALL = 0
+_CALL = 0  # This and the next two are offsets in struct seccomp_data.
 _ARCHITECTURE = 4
 _SECOND_ARGUMENT = 24
 _PRETEND = 0x00050000
@@ -26,6 +25,7 @@ _FILTER = 2
 
 
 def _install_filter() -> None:
+    """Make fchmod(fd, 0o644) succeed without effect, in this process and all that it starts."""
     architecture, fchmod = _CALLS[os.uname().machine]
     steps = [
         (_LOAD, 0, 0, _ARCHITECTURE),

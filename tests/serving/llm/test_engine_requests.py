@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from computeai_hpc.serving.gateway.llm.confinement import confined
+from computeai_hpc.serving.gateway.llm.confinement import confine
 from computeai_hpc.serving.gateway.llm.dialects import for_engine
 from computeai_hpc.serving.gateway.llm.protocol import Untranslatable
 from tests.serving.llm.conftest import HI, SCHEMA, saying
@@ -37,7 +37,7 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} 
 def test_a_part_that_names_a_file_is_refused(part):
     for content in ([part], part):
         with pytest.raises(Untranslatable, match="read a file"):
-            confined({"messages": [{"role": "tool", "content": content}]})
+            confine({"messages": [{"role": "tool", "content": content}]})
 
 
 @pytest.mark.parametrize(
@@ -55,12 +55,12 @@ def test_a_part_that_names_a_file_is_refused(part):
 )
 def test_an_engines_own_field_that_could_name_a_file_is_refused(fields):
     with pytest.raises(Untranslatable, match=next(iter(fields))):
-        confined({"messages": HI} | fields)
+        confine({"messages": HI} | fields)
 
 
 def test_a_path_beside_harmless_fields_is_left_out():
     part = {"type": "text", "text": "Hi", "uuid": "a", "image_url": "/private.png"}
-    body = confined({"messages": [{"role": "user", "content": [part], "images": ["/private.png"]}]})
+    body = confine({"messages": [{"role": "user", "content": [part], "images": ["/private.png"]}]})
     assert body == {"messages": saying([{"type": "text", "text": "Hi"}])}
 
 
@@ -79,7 +79,7 @@ def test_bytes_and_settings_get_through():
         "generation_config": '{"top_k": 5}',
         "guided_json": {"$ref": "#/$defs/place", "$defs": {"place": SCHEMA}},
     }
-    assert confined(body) == body
+    assert confine(body) == body
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.gateway.llm import anthropic, meter, pricing
 from computeai_hpc.serving.gateway.llm.protocol import Tokens
-from computeai_hpc.serving.gateway.llm.reading import Reading
+from computeai_hpc.serving.gateway.llm.reading import AnswerReader
 from computeai_hpc.serving.gateway.llm.upstreams import Upstream
 from computeai_hpc.storage.deployments.ledger import LedgerEntry
 from computeai_hpc.storage.deployments.routing import Provider, Route
@@ -213,7 +213,7 @@ def counted(*chunks):
     entry = LedgerEntry(format=1, time=0, deployment="a", key="a", holder="a", model="a")
     upstream = Upstream("a", "a", None, 1, Price())
     counter = meter.TokenMeter(entry, upstream)
-    reading = Reading(upstream, {}, counter)
+    reading = AnswerReader(upstream, {}, counter)
     for chunk in chunks:
         reading.chunks(dict(chunk))
     counter.count()

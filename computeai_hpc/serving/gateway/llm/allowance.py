@@ -5,36 +5,42 @@ import math
 import time
 
 from computeai_hpc.serving.gateway.http.errors import HttpError
-from computeai_hpc.storage.deployments.records import Allowance, Key, Server, Spent, Use
-
-_SECONDS = {"s": 1, "min": 60, "h": 3600, "day": 86400}
+from computeai_hpc.storage.deployments.records import PERIOD_SECONDS, Allowance, Key, Server, Spent, Use
 
 
-def _end_of_period(allowance: Allowance) -> float:
-    """Periods follow UTC. 0 is for ever."""
-    now = time.gmtime()
+def _find_end_of_period(allowance: Allowance) -> float:
+    """Return when the present period ends, by UTC, or 0 for a limit that holds for all time."""
+    if not allowance.per:
+        return 0
     if allowance.per == "month":
+        now = time.gmtime()
         return calendar.timegm((now.tm_year + now.tm_mon // 12, now.tm_mon % 12 + 1, 1, 0, 0, 0))
-    return (time.time() // _SECONDS[allowance.per] + 1) * _SECONDS[allowance.per] if allowance.per else 0
+    seconds = PERIOD_SECONDS[allowance.per]
+    return (time.time() // seconds + 1) * seconds
 
 
-def _limits(key: Key) -> dict[str, Allowance]:
+def _get_limits(key: Key) -> dict[str, Allowance]:
     return {name: limit for name, limit in (("tokens", key.tokens), ("spend", key.spend)) if limit}
 
 
+def _get_spent(use: Use, name: str, period_end: float) -> float:
+    spent = use.spent.get(name)
+    return spent.amount if spent and spent.until == period_end else 0
+
+
 def check(caller: str, key: Key, servers: list[Server]) -> None:
-    for name, limit in _limits(key).items():
-        end = _end_of_period(limit)
-        every = (use.spent.get(name) for server in servers if (use := server.tally.keys.get(caller)))
-        if sum(spent.amount for spent in every if spent and spent.until == end) >= limit.amount:
-            raise HttpError(
-                429, f"this key has used its {name}: {limit}", math.ceil(end - time.time()) if end else None
-            )
+    """Raise HttpError if a key has used up one of its limits, counted over all servers."""
+    for name, limit in _get_limits(key).items():
+        end = _find_end_of_period(limit)
+        uses = [server.tally.keys[caller] for server in servers if caller in server.tally.keys]
+        if sum(_get_spent(use, name, end) for use in uses) >= limit.amount:
+            retry_after = math.ceil(end - time.time()) if end else None
+            raise HttpError(429, f"this key has used its {name}: {limit}", retry_after)
 
 
 def charge(use: Use, key: Key, tokens: int, spend: float) -> None:
-    for name, limit in _limits(key).items():
-        end = _end_of_period(limit)
-        before = use.spent.get(name)
-        so_far = before.amount if before and before.until == end else 0
-        use.spent[name] = Spent(end, so_far + (tokens if name == "tokens" else spend))
+    """Add a request to what its key has used of each limit."""
+    amounts = {"tokens": tokens, "spend": spend}
+    for name, limit in _get_limits(key).items():
+        end = _find_end_of_period(limit)
+        use.spent[name] = Spent(end, _get_spent(use, name, end) + amounts[name])

@@ -9,6 +9,7 @@ _NAMES = ("role", "id", "type", "name")
 
 
 def _extend(whole: Json, piece: Json) -> None:
+    """Add a piece of a stream to what has been put together so far."""
     for name, value in piece.items():
         before = whole.get(name)
         if isinstance(value, dict):
@@ -20,8 +21,12 @@ def _extend(whole: Json, piece: Json) -> None:
             whole[name] = before + value
 
 
+def _drop_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class WholeCompletion:
-    """Takes the chunks of a chat completion that has one choice."""
+    """Puts a chat completion that has one choice together from its chunks."""
 
     def __init__(self) -> None:
         self._answer: Json = {}
@@ -40,10 +45,10 @@ class WholeCompletion:
         _extend(call, without(piece, "index"))
 
     def feed(self, chunk: Json) -> None:
-        self._answer |= {name: value for name, value in chunk.items() if value is not None}
+        self._answer |= _drop_nulls(chunk)
         for choice in (chunk.get("choices") or [])[:1]:
             delta = choice.get("delta") or {}
-            self._choice |= {name: value for name, value in without(choice, "delta").items() if value is not None}
+            self._choice |= _drop_nulls(without(choice, "delta"))
             _extend(self._message, without(delta, "tool_calls"))
             for piece in delta.get("tool_calls") or ():
                 self._add_to_call(piece)
@@ -59,7 +64,7 @@ class WholeCompletion:
 
 
 class WholeMessage:
-    """Takes the events of Anthropic's Messages."""
+    """Puts one of Anthropic's messages together from its events."""
 
     def __init__(self) -> None:
         self._message: Json = {}
@@ -76,7 +81,7 @@ class WholeMessage:
             case {"type": "content_block_delta", "index": index, "delta": delta}:
                 _extend(self._blocks[index], without(delta, "type"))
             case {"type": "message_delta", "delta": delta}:
-                counts = {name: value for name, value in (event.get("usage") or {}).items() if value is not None}
+                counts = _drop_nulls(event.get("usage") or {})
                 self._message |= without(event, "type", "delta", "usage") | delta
                 self._message["usage"] = self._message["usage"] | counts
 
@@ -93,26 +98,26 @@ class WholeMessage:
         return self._message | {"content": content}
 
 
-def _delta_of(message: Json) -> Json:
+def _make_delta(message: Json) -> Json:
     calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
     return message | {"tool_calls": calls or None}
 
 
-def chunk_of(completion: Json) -> Json:
-    """Return the one chunk of a stream that says the same."""
+def as_chunk(completion: Json) -> Json:
+    """Return a whole chat completion as the only chunk of a stream."""
     if not completion.get("choices"):
         raise BadAnswer("its answer is empty")
     chunk: Json = completion | {"choices": []}
     for choice in completion["choices"]:
-        made = without(choice, "message") | {"finish_reason": choice.get("finish_reason") or "stop"}
+        converted = without(choice, "message") | {"finish_reason": choice.get("finish_reason") or "stop"}
         if "message" in choice:  # /v1/completions has only text.
             chunk["object"] = "chat.completion.chunk"
-            made["delta"] = _delta_of(choice["message"])
-        chunk["choices"].append(made)
+            converted["delta"] = _make_delta(choice["message"])
+        chunk["choices"].append(converted)
     return chunk
 
 
-def _pieces_of(block: Json) -> tuple[Json, list[Json]]:
+def _split_block(block: Json) -> tuple[Json, list[Json]]:
     """Return the block as it starts, and its deltas."""
     match block:
         case {"type": "text", "text": text}:
@@ -125,12 +130,12 @@ def _pieces_of(block: Json) -> tuple[Json, list[Json]]:
     return block, []
 
 
-def events_of(message: Json) -> list[Json]:
-    """Return the events of a stream that says the same."""
+def as_events(message: Json) -> list[Json]:
+    """Return a whole message as the events of a stream."""
     ending = {name: message.get(name) for name in ("stop_reason", "stop_sequence")}
     events: list[Json] = [{"type": "message_start", "message": message | dict.fromkeys(ending) | {"content": []}}]
     for index, block in enumerate(message["content"]):
-        empty, deltas = _pieces_of(block)
+        empty, deltas = _split_block(block)
         events.append({"type": "content_block_start", "index": index, "content_block": empty})
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})

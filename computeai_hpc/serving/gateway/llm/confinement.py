@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from computeai_hpc.serving.gateway.llm.protocol import OPENAI_LABELS, Json, Untranslatable, kept
+from computeai_hpc.serving.gateway.llm.protocol import OPENAI_LABELS, Json, Untranslatable, pick_fields
 
 _PLAIN_TEXT = OPENAI_LABELS | {
     *("model", "stop", "suffix", "modalities", "prediction", "reasoning_effort", "reasoning_format", "verbosity"),
@@ -21,7 +21,7 @@ _PLAIN_TEXT = OPENAI_LABELS | {
 _SCHEMAS = ("tools", "functions", "response_format", "json_schema", "guided_json", "structured_outputs")
 _PROMPTS = ("prompt", "input")
 _TEMPLATE_TEXT = ("reasoning_effort", "thinking_mode", "model_identity", "custom_instructions", "date_string")
-_OF_A_MESSAGE = (
+_MESSAGE_FIELDS = (
     *("role", "name", "tool_calls", "tool_call_id", "function_call"),
     *("reasoning", "reasoning_content", "refusal", "prefix"),
 )
@@ -32,7 +32,7 @@ _LONGEST_PATH = 4096
 _PLAYLIST = re.compile(rb"#EXTM3U|ffconcat version|<MPD|\Av=0\s")
 
 
-def _refusal(what: str) -> Untranslatable:
+def _make_refusal(what: str) -> Untranslatable:
     return Untranslatable(f"{what} is refused, since it could make the engine read a file or fetch a URL")
 
 
@@ -51,7 +51,7 @@ def _walk(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 def _check_settings(field: str, settings: Any, may_be_text: tuple[str, ...] = ()) -> None:
     for name, value in _walk(settings, field):
         if name == "trust_remote_code" or (isinstance(value, str) and name not in may_be_text):
-            raise _refusal(field if name == field else f"{name} in {field}")
+            raise _make_refusal(field if name == field else f"{name} in {field}")
 
 
 def _check_schemas(field: str, schemas: Any) -> None:
@@ -59,84 +59,92 @@ def _check_schemas(field: str, schemas: Any) -> None:
         if not isinstance(value, str):
             continue
         if name in ("$ref", "$dynamicRef", "$recursiveRef") and not value.startswith("#"):
-            raise _refusal(f"a {name} to another document in {field}")
+            raise _make_refusal(f"a {name} to another document in {field}")
         # Engines also take a schema as JSON in a string.
         if name in (field, "json", "schema", "structural_tag") and value.lstrip().startswith("{"):
             _check_schemas(field, json.loads(value))
 
 
 def _check_prompt(field: str, prompt: Any) -> None:
-    """A prompt is text or tokens. Some engines take an object there, with the paths of images."""
+    """Refuse a prompt that is not text or tokens. Some engines take an object there, with the paths of images."""
     if isinstance(prompt, dict):
-        raise _refusal(f"an object in {field}")
+        raise _make_refusal(f"an object in {field}")
     if isinstance(prompt, list):
         for inner in prompt:
             _check_prompt(field, inner)
 
 
 def _check_media(kind: str, data: str) -> None:
+    """Refuse base64 data that begins as a playlist does."""
     start = re.sub(r"[\r\n=]", "", data[:_LONGEST_PATH])
     if _PLAYLIST.search(base64.b64decode(start[: len(start) // 4 * 4])):
-        raise _refusal(f"a playlist in {kind}")
+        raise _make_refusal(f"a playlist in {kind}")
 
 
-def _data_url(kind: str, url: Any) -> str:
+def _check_data_url(kind: str, url: Any) -> str:
     found = _DATA_URL.fullmatch(url) if isinstance(url, str) else None
     if found is None:
-        raise Untranslatable(f"{_refusal(f'this {kind}')}. Send its bytes, as data:TYPE/SUBTYPE;base64,...")
+        raise Untranslatable(f"{_make_refusal(f'this {kind}')}. Send its bytes, as data:TYPE/SUBTYPE;base64,...")
     _check_media(kind, found[1])
     return found[0]
 
 
-def _audio(audio: Any) -> Json:
-    """A path such as /etc/passwd is valid base64, and an MP3 may begin with a slash too. But it is longer."""
+def _confine_audio(audio: Any) -> Json:
+    """Return audio that cannot be taken for a path.
+
+    A path such as /etc/passwd is valid base64. An MP3 may begin with a slash too, but it is longer than any path.
+    """
     match audio:
         case {"data": str(data), "format": str(kind)} if kind.isalnum() and re.fullmatch(_BASE64, data):
             if not data.startswith("/") or len(data) > _LONGEST_PATH:
                 _check_media("input_audio", data)
                 return {"data": data, "format": kind}
-    raise Untranslatable(f"{_refusal('this input_audio')}. Send its bytes in base64 as data, with their format")
+    raise Untranslatable(f"{_make_refusal('this input_audio')}. Send its bytes in base64 as data, with their format")
 
 
-def _part(part: Any) -> Json:
-    """Each part is made anew, since some engines go by a part's other fields, whatever its type."""
+def _confine_part(part: Any) -> Json:
+    """Return a part made anew from its known fields, since some engines go by a part's other fields."""
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "refusal" | "thinking" as kind} if isinstance(part.get(kind), str):
-            return kept(part, "type", kind)
+            return pick_fields(part, "type", kind)
         case {"type": "image_url" | "video_url" | "audio_url" as kind}:
             given = part[kind] if isinstance(part[kind], dict) else {"url": part[kind]}
-            return {"type": kind, kind: kept(given, "detail") | {"url": _data_url(kind, given["url"])}}
+            return {"type": kind, kind: pick_fields(given, "detail") | {"url": _check_data_url(kind, given["url"])}}
         case {"type": "input_audio"}:
-            return {"type": "input_audio", "input_audio": _audio(part["input_audio"])}
+            return {"type": "input_audio", "input_audio": _confine_audio(part["input_audio"])}
         case {"type": "file"}:
-            return {"type": "file", "file": {"file_data": _data_url("file", part["file"].get("file_data"))}}
-    raise _refusal(f'a part of type "{part.get("type")}"')
+            return {"type": "file", "file": {"file_data": _check_data_url("file", part["file"].get("file_data"))}}
+    raise _make_refusal(f'a part of type "{part.get("type")}"')
 
 
-def _message(message: Json) -> Json:
+def _confine_message(message: Json) -> Json:
     content = message.get("content")
     if isinstance(content, dict):
         content = [content]
     if isinstance(content, list):
-        content = [_part(part) for part in content]
-    return kept(message, *_OF_A_MESSAGE) | {"content": content}
+        content = [_confine_part(part) for part in content]
+    return pick_fields(message, *_MESSAGE_FIELDS) | {"content": content}
 
 
-def confined(body: Json) -> Json:
+def _check_field(field: str, value: Any) -> None:
+    if field in _SCHEMAS:
+        _check_schemas(field, value)
+    elif field in _PROMPTS:
+        _check_prompt(field, value)
+    elif field == "chat_template_kwargs":
+        _check_settings(field, value, _TEMPLATE_TEXT)
+    elif field == "generation_config" and isinstance(value, str):  # transformers takes it as JSON in a string.
+        _check_settings(field, json.loads(value))
+    elif field != "messages" and field not in _PLAIN_TEXT:
+        _check_settings(field, value)
+
+
+def confine(body: Json) -> Json:
     """Return the request as an engine may have it, or raise Untranslatable."""
     for field, value in body.items():
-        if field in _SCHEMAS:
-            _check_schemas(field, value)
-        elif field in _PROMPTS:
-            _check_prompt(field, value)
-        elif field == "chat_template_kwargs":
-            _check_settings(field, value, _TEMPLATE_TEXT)
-        elif field == "generation_config" and isinstance(value, str):  # transformers takes it as JSON in a string.
-            _check_settings(field, json.loads(value))
-        elif field != "messages" and field not in _PLAIN_TEXT:
-            _check_settings(field, value)
+        _check_field(field, value)
     if "messages" in body:
-        return body | {"messages": [_message(message) for message in body["messages"]]}
+        return body | {"messages": [_confine_message(message) for message in body["messages"]]}
     return body

@@ -11,8 +11,8 @@ from computeai_hpc.serving.gateway.http.client import StreamedResponse
 from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.llm import dialects, meter, outgoing, pricing
-from computeai_hpc.serving.gateway.llm.assembly import WholeCompletion, WholeMessage, chunk_of, events_of
-from computeai_hpc.serving.gateway.llm.failures import UpstreamError, error_for
+from computeai_hpc.serving.gateway.llm.assembly import WholeCompletion, WholeMessage, as_chunk, as_events
+from computeai_hpc.serving.gateway.llm.failures import UpstreamError, read_error
 from computeai_hpc.serving.gateway.llm.outgoing import UpstreamRequest
 from computeai_hpc.serving.gateway.llm.protocol import (
     CALLERS_FAULT,
@@ -25,9 +25,9 @@ from computeai_hpc.serving.gateway.llm.protocol import (
     Untranslatable,
     without,
 )
-from computeai_hpc.serving.gateway.llm.reading import Reading
+from computeai_hpc.serving.gateway.llm.reading import AnswerReader
 from computeai_hpc.serving.gateway.llm.upstreams import LARGEST_ANSWER, Upstream, read_whole
-from computeai_hpc.serving.gateway.llm.writers import AnswerWriter, writer_for
+from computeai_hpc.serving.gateway.llm.writers import AnswerWriter, create_writer
 from computeai_hpc.storage.deployments.ledger import LedgerEntry
 
 _STREAM = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-cache")]
@@ -35,8 +35,8 @@ _NOT_A_STREAM = (b"{", b"[", b"<")  # JSON and HTML begin with these. Not every 
 
 
 @contextmanager
-def reading_the_request() -> Iterator[None]:
-    """Whatever goes wrong in here is due to the request, and not to the upstream."""
+def blaming_the_request() -> Iterator[None]:
+    """Blame the request, and not the upstream, for whatever goes wrong in the block."""
     try:
         yield
     except Untranslatable as error:  # Another upstream may speak the caller's protocol.
@@ -47,7 +47,14 @@ def reading_the_request() -> Iterator[None]:
         raise HttpError(400, f"the request cannot be read: {error}") from None
 
 
+def _find_event_data(lines: list[bytes]) -> list[bytes]:
+    texts = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
+    return [text for text in texts if text not in (b"", b"[DONE]")]
+
+
 class Exchange:
+    """Sends a request to one upstream, and keeps the request's entry in the ledger up to date meanwhile."""
+
     def __init__(
         self, path: str, body: Json, upstream: Upstream, entry: LedgerEntry, request: HttpRequest, limits_spend: bool
     ) -> None:
@@ -64,22 +71,20 @@ class Exchange:
         self._silence = asyncio.timeout(upstream.timeout)
 
     async def run(self) -> list[bytes]:
-        """Raise UpstreamError if another upstream may be tried, and Refusal if the request itself is wrong."""
-        entry = self._entry
-        entry.provider = self._upstream.name if self._upstream.provider else ""
-        entry.upstream = self._upstream.model
-        was_silent = False
+        """Answer the caller. Raise UpstreamError if another upstream may be tried, or HttpError for a bad request."""
+        self._entry.provider = self._upstream.name if self._upstream.provider else ""
+        self._entry.upstream = self._upstream.model
         try:
             async with self._silence:
                 return await self._converse()
         except TimeoutError:
-            was_silent = True
             failure = UpstreamError(f"it was silent for {self._upstream.timeout:g} s", 504)
-        except HttpError as refusal:
-            if refusal.status in CALLERS_FAULT:
-                meter.clear(entry)
+            failure.is_paid_for = True  # A silent model may have been thinking, and a provider charges for that.
+        except HttpError as error:
+            if error.status in CALLERS_FAULT:
+                meter.clear(self._entry)
                 raise
-            failure = UpstreamError(refusal.message, refusal.status)
+            failure = UpstreamError(error.message, error.status)
         except UpstreamError as error:
             failure = error
         except OSError as error:
@@ -88,20 +93,24 @@ class Exchange:
             failure = UpstreamError(str(error), seconds=0)
         except MALFORMED:
             failure = UpstreamError("its answer cannot be read")
+        return await self._give_up(failure)
+
+    async def _give_up(self, failure: UpstreamError) -> list[bytes]:
+        """End a stream that has begun with an error event. Otherwise count what the try has cost, and raise."""
         if self._stream.has_begun:
-            entry.outcome = "failed"
+            self._entry.outcome = "failed"
             await self._stream.write(self._writer.failure(f"{self._upstream.name} broke off: {failure}"))
             return self._stream.end()
-        # A model that was silent may have been thinking, and a provider charges for that.
-        failure.is_paid_for = was_silent or bool(self._meter.pieces or self._meter.usage)
+        if self._meter.pieces or self._meter.usage:
+            failure.is_paid_for = True
         if failure.is_paid_for:
             self._meter.count()
         else:
-            meter.clear(entry)
+            meter.clear(self._entry)
         raise failure
 
-    def _adds_a_stream(self) -> bool:
-        """With a stream, a router can tell a long answer from an upstream that hangs."""
+    def _should_add_stream(self) -> bool:
+        """Return whether to ask for a stream unasked. With one, a router can tell a long answer from a hang."""
         if self._upstream.engine or self._body.get("stream"):
             return False
         if self._upstream.traits and not self._upstream.traits.counts_streams:
@@ -109,31 +118,32 @@ class Exchange:
         return outgoing.can_be_streamed(self._path, self._body)
 
     async def _converse(self) -> list[bytes]:
-        with reading_the_request():
-            call = outgoing.call_for(self._path, self._body, self._upstream)
-            self._writer: AnswerWriter = writer_for(self._path, call.path, self._entry.model, self._body)
+        """Translate the request, send it, and give the caller the answer."""
+        with blaming_the_request():
+            call = outgoing.translate_request(self._path, self._body, self._upstream)
+            self._writer: AnswerWriter = create_writer(self._path, call.path, self._entry.model, self._body)
             self._meter.guessed_input = meter.guess_input(self._body)
-            if self._adds_a_stream():
-                call = outgoing.call_for(self._path, self._body | {"stream": True}, self._upstream)
-        reading = Reading(self._upstream, call.body, self._meter)
+            if self._should_add_stream():
+                call = outgoing.translate_request(self._path, self._body | {"stream": True}, self._upstream)
+        reading = AnswerReader(self._upstream, call.body, self._meter)
         self._meter.count()  # A request that is abandoned before its answer is counted too.
-        async with self._answer_to(call) as answer:
+        async with self._post_until_accepted(call) as answer:
             if self._body.get("stream"):
                 return await self._relay(answer, reading)
-            given = await self._whole(answer, reading)
+            given = await self._read_whole(answer, reading)
         completion = reading.completion(given) | {"model": self._entry.model}
-        return self._answered(self._writer.whole(given, completion))
+        return self._finish_with(self._writer.whole(given, completion))
 
-    def _answered(self, body: Json) -> list[bytes]:
+    def _finish_with(self, body: Json) -> list[bytes]:
         encoded = msgspec.json.encode(body)
         self._entry.outcome = "answered"
         return [encode_response(200, encoded)]
 
-    def _mended(self, call: UpstreamRequest, complaint: str) -> UpstreamRequest | None:
-        """Each repair takes away its own cause, so there is an end to them."""
+    def _repair(self, call: UpstreamRequest, complaint: str) -> UpstreamRequest | None:
+        """Return a call that avoids the complaint, if there is one. Each repair removes its cause, so repairs end."""
         # With adaptive thinking, it is for the model to decide whether it thinks at all.
         is_adaptive = self._path == MESSAGES and (self._body.get("thinking") or {}).get("type") == "adaptive"
-        if call.path == CHAT and (body := dialects.mended(call.body, complaint, is_adaptive)):
+        if call.path == CHAT and (body := dialects.repair(call.body, complaint, is_adaptive)):
             return UpstreamRequest(call.path, body)
         # A provider that cannot stream may say so in any words, or in none.
         if self._upstream.provider and call.body.get("stream") and not self._body.get("stream"):
@@ -145,7 +155,7 @@ class Exchange:
     def _check_priced(self, call: UpstreamRequest) -> None:
         if not (self._limits_spend and self._upstream.provider):
             return
-        with reading_the_request():
+        with blaming_the_request():
             unpriced = pricing.surcharges(call.body)
         if unpriced:
             raise UpstreamError(
@@ -153,55 +163,58 @@ class Exchange:
             )
 
     @asynccontextmanager
-    async def _answer_to(self, call: UpstreamRequest) -> AsyncIterator[StreamedResponse]:
+    async def _post_until_accepted(self, call: UpstreamRequest) -> AsyncIterator[StreamedResponse]:
+        """Give the upstream's successful response, after repairing the call as often as that helps."""
         self._check_priced(call)
         while True:
             async with self._upstream.post(call.path, msgspec.json.encode(call.body), self._betas) as answer:
                 if answer.status == 200:
                     yield answer
                     return
-                error = await error_for(answer, self._upstream, call.path)
-            mended = self._mended(call, error.message) if isinstance(error, HttpError) else None
-            if mended is None:
+                error = await read_error(answer, self._upstream, call.path)
+            repaired = self._repair(call, error.message) if isinstance(error, HttpError) else None
+            if repaired is None:
                 raise error
-            call = mended
+            call = repaired
 
-    def _heard(self) -> None:
+    def _restart_silence(self) -> None:
         self._silence.reschedule(asyncio.get_running_loop().time() + self._upstream.timeout)
 
-    async def _start_of(self, answer: StreamedResponse) -> bytes:
-        """Some providers send blank lines while their model works."""
+    async def _read_start(self, answer: StreamedResponse) -> bytes:
+        """Return the first bytes of the answer. Some providers send blank lines while their model works."""
         while (data := await answer.read()).isspace():
-            self._heard()
+            self._restart_silence()
         return data.lstrip()
 
-    async def _batches(self, answer: StreamedResponse, start: bytes, reading: Reading) -> AsyncIterator[list[bytes]]:
+    async def _read_batches(
+        self, answer: StreamedResponse, start: bytes, reading: AnswerReader
+    ) -> AsyncIterator[list[bytes]]:
         """Yield the events that have arrived together, still encoded."""
         if start.startswith(_NOT_A_STREAM):  # The upstream has ignored "stream".
             given = msgspec.json.decode(await read_whole(answer, start), type=Json)
-            events = events_of(given) if self._upstream.protocol == "anthropic" else [chunk_of(given)]
+            events = as_events(given) if self._upstream.protocol == "anthropic" else [as_chunk(given)]
             yield [msgspec.json.encode(event) for event in events]
             return
         rest = b""
         data = start
         while data:
-            self._heard()
+            self._restart_silence()
             *lines, rest = (rest + data).split(b"\n")
             if len(rest) > LARGEST_ANSWER:
                 raise BadAnswer("its answer has no end")
-            texts = (line[5:].strip() for line in lines if line.startswith(b"data:"))
-            yield [text for text in texts if text not in (b"", b"[DONE]")]
+            yield _find_event_data(lines)
             data = await answer.read()
         if not reading.is_finished:
             raise UpstreamError("its stream ended early")
 
-    async def _whole(self, answer: StreamedResponse, reading: Reading) -> Json:
-        start = await self._start_of(answer)
+    async def _read_whole(self, answer: StreamedResponse, reading: AnswerReader) -> Json:
+        """Return the upstream's whole answer, whether it comes as JSON or as a stream."""
+        start = await self._read_start(answer)
         if start.startswith(_NOT_A_STREAM):
             return msgspec.json.decode(await read_whole(answer, start), type=Json)
         whole = WholeMessage() if self._upstream.protocol == "anthropic" else WholeCompletion()
         size = 0
-        async for batch in self._batches(answer, start, reading):
+        async for batch in self._read_batches(answer, start, reading):
             size += sum(map(len, batch))
             if size > LARGEST_ANSWER:
                 raise BadAnswer("its answer has no end")
@@ -213,9 +226,10 @@ class Exchange:
             self._upstream.traits.counts_streams = False
         return whole.answer()
 
-    async def _relay(self, answer: StreamedResponse, reading: Reading) -> list[bytes]:
+    async def _relay(self, answer: StreamedResponse, reading: AnswerReader) -> list[bytes]:
+        """Pass the upstream's answer on to the caller as a stream."""
         unsent = b""
-        async for batch in self._batches(answer, await self._start_of(answer), reading):
+        async for batch in self._read_batches(answer, await self._read_start(answer), reading):
             try:
                 for event in map(msgspec.json.decode, batch):
                     unsent += self._writer.piece(event, reading.chunks(event))
@@ -235,4 +249,4 @@ class Exchange:
             self._stream.begin(200, _STREAM)
         self._silence.reschedule(None)  # A slow caller is no fault of the upstream's.
         await self._stream.write(data)
-        self._heard()
+        self._restart_silence()

@@ -17,7 +17,10 @@ _NO_MONEY = re.compile(r"credit balance|API usage limits?|spend(ing)? (limit|cap
 
 
 class UpstreamError(Exception):
-    """Before the caller has had a byte, so another upstream may be tried. This one goes last for `seconds`."""
+    """An upstream has failed before the caller has had a byte, so another may be tried.
+
+    The upstream that failed is tried last for `seconds`.
+    """
 
     def __init__(self, why: str, status: int = 502, seconds: float = _SHUNNED_FOR) -> None:
         super().__init__(why)
@@ -26,50 +29,55 @@ class UpstreamError(Exception):
         self.is_paid_for = False
 
 
-def message_in(error: Any, upstream: Upstream) -> str:
+def _extract_message(error: Any, upstream: Upstream) -> str:
     """Return the words of an upstream's error, less its secret."""
     while isinstance(error, dict):
         error = error.get("error") or error.get("message") or error.get("detail") or ""
     secret = upstream.provider.secret if upstream.provider else ""
     # Providers quote a key whole, or by its two ends.
     ends = (secret[:8], secret[-8:]) if secret else ()
-    return re.sub(r"\S+", lambda word: "[secret]" if any(end in word[0] for end in ends) else word[0], str(error))
+
+    def hide(word: re.Match[str]) -> str:
+        return "[secret]" if any(end in word[0] for end in ends) else word[0]
+
+    return re.sub(r"\S+", hide, str(error))
 
 
-async def _complaint(answer: StreamedResponse, upstream: Upstream) -> str:
-    said = await read_whole(answer)
+async def _read_complaint(answer: StreamedResponse, upstream: Upstream) -> str:
+    body = await read_whole(answer)
     try:
-        return message_in(msgspec.json.decode(said), upstream)
+        return _extract_message(msgspec.json.decode(body), upstream)
     except MALFORMED:
-        return message_in(said.decode(errors="replace"), upstream)
+        return _extract_message(body.decode(errors="replace"), upstream)
 
 
 def _blame(status: int, complaint: str, upstream: Upstream) -> UpstreamError | HttpError:
+    """Return the error for a status that blames the request, though the cause may be the provider's account."""
     if upstream.provider and _NO_MONEY.search(complaint):
         return UpstreamError("its account has no credit left, or has reached its limit")
     return HttpError(status, complaint)
 
 
-def error_in(event: Json, upstream: Upstream, has_output: bool) -> UpstreamError | HttpError:
-    """Some engines begin a stream with 200, and only then find that the request is wrong, as when it is too long."""
-    complaint = message_in(event, upstream)
+def make_event_error(event: Json, upstream: Upstream, has_output: bool) -> UpstreamError | HttpError:
+    """Return the error for an error event. Some engines answer 200, and only then find that a request is too long."""
+    complaint = _extract_message(event, upstream)
     error = event["error"]
     if not has_output and isinstance(error, dict) and error.get("code") in CALLERS_FAULT:
         return _blame(error["code"], complaint, upstream)
     return UpstreamError(complaint[:300])
 
 
-async def error_for(answer: StreamedResponse, upstream: Upstream, path: str) -> UpstreamError | HttpError:
-    """Return a Refusal if the request itself is wrong, so that no other upstream is worth a try."""
+async def read_error(answer: StreamedResponse, upstream: Upstream, path: str) -> UpstreamError | HttpError:
+    """Return the error for a response. It is an HttpError if the request is wrong, so no other upstream is tried."""
     if upstream.engine and path == EMBEDDINGS and answer.status in (404, 405, 501):
         advice = "Serve an embedding model with vllm, or with llama.cpp and `-- --embeddings`"
         return UpstreamError(
             f"its engine, {upstream.engine}, does not answer {EMBEDDINGS} for this model. {advice}", 400, 0
         )
     if answer.status == CANNOT and not upstream.provider:
-        return UpstreamError(await _complaint(answer, upstream), 400, 0)
+        return UpstreamError(await _read_complaint(answer, upstream), 400, 0)
     if answer.status in CALLERS_FAULT:
-        return _blame(answer.status, await _complaint(answer, upstream), upstream)
+        return _blame(answer.status, await _read_complaint(answer, upstream), upstream)
     after = answer.header(b"retry-after")
     seconds = min(300, int(after[:6])) if after.isdigit() else _SHUNNED_FOR
     status = answer.status if answer.status in (404, 429, 503) else 502

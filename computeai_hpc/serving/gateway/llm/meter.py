@@ -18,31 +18,32 @@ _LABELS = ("role", "type")
 _FILES = ("image_url", "video_url", "audio_url", "input_audio", "file", "input_image", "input_file", "base64", "url")
 
 
-def _size_of_text(value: Any) -> int:
+def _measure_text(value: Any) -> int:
     if isinstance(value, str):
         return len(value.encode(errors="replace"))
     if isinstance(value, dict):
-        return sum(_size_of_text(inner) for key, inner in value.items() if key not in _LABELS)
-    return sum(map(_size_of_text, value)) if isinstance(value, list) else 0
+        return sum(_measure_text(inner) for key, inner in value.items() if key not in _LABELS)
+    return sum(map(_measure_text, value)) if isinstance(value, list) else 0
 
 
-def _size_of_prompt(value: Any) -> int:
+def _measure_prompt(value: Any) -> int:
     match value:
         case int():  # A prompt may be a list of tokens.
             return _BYTES_IN_A_TOKEN
         case list():
-            return sum(map(_size_of_prompt, value))
+            return sum(map(_measure_prompt, value))
         case {"type": "tool_use", "input": arguments}:
             return len(msgspec.json.encode(arguments))
         case {"type": kind} if kind in _FILES:
             return _TOKENS_IN_A_FILE * _BYTES_IN_A_TOKEN
         case dict():
-            return sum(_size_of_prompt(inner) for key, inner in value.items() if key not in _LABELS)
-    return _size_of_text(value)
+            return sum(_measure_prompt(inner) for key, inner in value.items() if key not in _LABELS)
+    return _measure_text(value)
 
 
 def guess_input(request: Json) -> int:
-    size = _size_of_prompt([request.get(name) for name in _PROMPT_FIELDS])
+    """Return an estimate of a request's tokens, for when the upstream gives no count."""
+    size = _measure_prompt([request.get(name) for name in _PROMPT_FIELDS])
     size += sum(len(msgspec.json.encode(request[name])) for name in _SCHEMA_FIELDS if request.get(name))
     return math.ceil(size / _BYTES_IN_A_TOKEN)
 
@@ -56,18 +57,19 @@ def _record(entry: LedgerEntry, tokens: Tokens) -> None:
 
 
 def clear(entry: LedgerEntry) -> None:
+    """Make an entry count nothing, after a try that nobody pays for."""
     _record(entry, Tokens())
     entry.owed = entry.cost = 0
     entry.estimated = False
 
 
 class TokenMeter:
-    """It goes by the upstream's figures. Until those come, it goes by what has been seen."""
+    """Counts one try's tokens by the upstream's figures, and until those come by what it has seen."""
 
     def __init__(self, entry: LedgerEntry, upstream: Upstream) -> None:
         self.guessed_input = 0
-        self.usage: Json = {}  # the upstream's last word, in the form of a chat completion
-        self.early_usage: Json = {}  # what it said before its latest output
+        self.usage: Json = {}  # This is the upstream's final count, in the form of a chat completion.
+        self.early_usage: Json = {}  # This count came before the latest output, so it is too low.
         self.pieces = 0
         self._size = 0
         self._entry = entry
@@ -75,20 +77,22 @@ class TokenMeter:
         self._protocol = upstream.provider.protocol if upstream.provider else None
         self._cost = upstream.provider.cost_of(upstream.model) if upstream.provider else None
 
-    def saw(self, output: Any) -> None:
-        if size := _size_of_text(output):
+    def note_output(self, output: Any) -> None:
+        """Take note of a piece of the model's output."""
+        if size := _measure_text(output):
             self.pieces += 1
             self._size += size
             self.early_usage = self.usage or self.early_usage
             self.usage = {}
 
-    def told(self, usage: Json | None) -> None:
-        """Some upstreams put zeros where they have no count."""
-        if usage and any(Tokens.in_chat(usage)):
+    def note_usage(self, usage: Json | None) -> None:
+        """Take note of the upstream's count, unless it is the zeros that some upstreams put for no count."""
+        if usage and any(Tokens.from_usage(usage)):
             self.usage = usage
 
     def count(self) -> None:
-        tokens = Tokens.in_chat(self.usage or self.early_usage)
+        """Write the tokens so far, and what they come to, into the ledger's entry."""
+        tokens = Tokens.from_usage(self.usage or self.early_usage)
         if not tokens.input:
             tokens = tokens._replace(input=self.guessed_input)
         if not self.usage:

@@ -21,10 +21,11 @@ class UpstreamRequest(NamedTuple):
 
 
 def as_chat(path: str, body: Json, upstream: Upstream) -> Json:
+    """Return a request in any of the protocols as a chat completion's."""
     if path not in (MESSAGES, RESPONSES):
         return body
-    made = anthropic.request_to_openai(body) if path == MESSAGES else requests.to_chat(body)
-    return made if upstream.provider else dialects.with_one_system_message(made)
+    chat = anthropic.request_to_openai(body) if path == MESSAGES else requests.to_chat(body)
+    return chat if upstream.provider else dialects.with_one_system_message(chat)
 
 
 def _for_anthropic(path: str, body: Json, upstream: Upstream) -> UpstreamRequest:
@@ -36,24 +37,24 @@ def _for_anthropic(path: str, body: Json, upstream: Upstream) -> UpstreamRequest
 
 
 def _for_chat(path: str, body: Json, upstream: Upstream) -> UpstreamRequest:
-    made = as_chat(path, body, upstream)
-    if path == MESSAGES and made["messages"][-1]["role"] == "assistant":  # Chat would answer it, not go on with it.
+    chat = as_chat(path, body, upstream)
+    if path == MESSAGES and chat["messages"][-1]["role"] == "assistant":  # Chat would answer it, not go on with it.
         raise cannot_send("a last message with the role assistant")
     if path in (MESSAGES, RESPONSES):
         path = CHAT
-    if made.get("stream"):
-        made = made | {"stream_options": (made.get("stream_options") or {}) | {"include_usage": True}}
+    if chat.get("stream"):
+        chat = chat | {"stream_options": (chat.get("stream_options") or {}) | {"include_usage": True}}
     if upstream.provider is None:
-        made = confinement.confined(dialects.for_engine(made, upstream.engine))
+        chat = confinement.confine(dialects.for_engine(chat, upstream.engine))
     elif upstream.protocol == "zhipu":
-        made = dialects.for_zhipu(made)
+        chat = dialects.for_zhipu(chat)
     elif path == CHAT:
-        made = dialects.for_openai(made, upstream.provider)
-    return UpstreamRequest(path, made)
+        chat = dialects.for_openai(chat, upstream.provider)
+    return UpstreamRequest(path, chat)
 
 
-def call_for(path: str, body: Json, upstream: Upstream) -> UpstreamRequest:
-    """Raise Untranslatable or UpstreamError if this upstream cannot be given the request."""
+def translate_request(path: str, body: Json, upstream: Upstream) -> UpstreamRequest:
+    """Return the request as this upstream takes it. Raise Untranslatable or UpstreamError if it cannot."""
     translate = _for_anthropic if upstream.protocol == "anthropic" else _for_chat
     call = translate(path, body, upstream)
     if upstream.provider:

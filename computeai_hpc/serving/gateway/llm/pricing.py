@@ -29,10 +29,10 @@ _TOOLS_CHARGED_APART = ("web_search", "code_execution", "advisor")
 
 
 def amount(price: Price, tokens: Tokens, protocol: Protocol | None) -> float:
-    """`protocol` is the provider's, or None for an engine of our own."""
-    said = price.said()
-    read_price = said.get("cache_read", price.input * _SHARES[protocol].read)
-    write_price = said.get("cache_write", price.input * _SHARES[protocol].write)
+    """Return what tokens cost at a price. `protocol` is the provider's, or None for an engine of our own."""
+    given = price.said()
+    read_price = given.get("cache_read", price.input * _SHARES[protocol].read)
+    write_price = given.get("cache_write", price.input * _SHARES[protocol].write)
     uncached = max(0, tokens.input - tokens.cache_read - tokens.cache_write)
     writes = tokens.cache_write + tokens.cache_write_1h * (_HOUR_OVER_MINUTES - 1)
     for_input = uncached * price.input + tokens.cache_read * read_price + writes * write_price
@@ -59,13 +59,13 @@ def find_route_price(route: Route, upstream: Price) -> Price:
 
 def missing_options(price: Price, path: str, is_provider: bool) -> list[str]:
     """Return the options that must be given before a limit on spend can hold for requests to this path."""
-    said = price.said()
-    if price.requests and said.keys() == {"requests"}:  # A flat price for each request is whole.
+    given = price.said()
+    if price.requests and given.keys() == {"requests"}:  # A flat price for each request is whole.
         return []
     needed = {"input": "--price-in"}
     if path != EMBEDDINGS:
         needed["output"] = "--price-out"
-    missing = [option for name, option in needed.items() if name not in said]
+    missing = [option for name, option in needed.items() if name not in given]
     # A provider charges for both directions. Nobody sends a bill for our own engine, so it may charge for only one.
     if not is_provider and len(missing) < len(needed):
         return []

@@ -38,6 +38,7 @@ class BadAnswer(ValueError):
 
 
 def cannot_send(what: str) -> Untranslatable:
+    """Return the error for a part of a request that this upstream has no way to take."""
     return Untranslatable(f"{what} cannot be sent to this model")
 
 
@@ -52,32 +53,35 @@ def _says_something(value: Any) -> bool:
     return value is not False and value not in (None, [], {}, "")
 
 
-def kept(body: Json, *names: str) -> Json:
+def pick_fields(body: Json, *names: str) -> Json:
+    """Return only the named fields, and of those only the ones that are not null."""
     return {name: body[name] for name in names if body.get(name) is not None}
 
 
 def without(body: Json, *names: str) -> Json:
+    """Return a copy that lacks the named fields."""
     return {name: value for name, value in body.items() if name not in names}
 
 
-def parts_of(content: Any) -> list[Json]:
-    """Every protocol lets a string stand for one part of text."""
+def as_parts(content: Any) -> list[Json]:
+    """Return a message's content as a list of parts. Every protocol lets a string stand for one part of text."""
     if isinstance(content, str) and content:
         return [{"type": "text", "text": content}]
     return list(content or [])
 
 
-def text_of(content: Any) -> str:
-    return "\n".join(part["text"] for part in parts_of(content) if part["type"] == "text")
+def join_text(content: Any) -> str:
+    """Return the text parts of a message's content, one to a line."""
+    return "\n".join(part["text"] for part in as_parts(content) if part["type"] == "text")
 
 
 def chat_content(parts: list[Json]) -> str | list[Json]:
-    """Text alone becomes a string, which every engine takes."""
-    return text_of(parts) if all(part["type"] == "text" for part in parts) else parts
+    """Return the parts as a chat message's content. Text alone becomes a string, which every engine takes."""
+    return join_text(parts) if all(part["type"] == "text" for part in parts) else parts
 
 
-def reasoning_of(message: Json) -> str:
-    """Engines differ in what they call it."""
+def get_reasoning(message: Json) -> str:
+    """Return a message's reasoning, under either of the names that engines give it."""
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     return reasoning if isinstance(reasoning, str) else ""
 
@@ -93,7 +97,21 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(12).hex()}"
 
 
+def get_first_delta(chunk: Json) -> Json:
+    """Return what a chunk of a chat completion adds to its first choice, which may be nothing."""
+    choices = chunk.get("choices")
+    if not choices:
+        return {}
+    return choices[0].get("delta") or {}
+
+
+def _get_count(counts: Json, name: str) -> int:
+    return int(counts.get(name) or 0)
+
+
 class Tokens(NamedTuple):
+    """The counts of one request's tokens."""
+
     input: int = 0  # This includes the cached ones.
     output: int = 0
     cache_read: int = 0
@@ -102,19 +120,20 @@ class Tokens(NamedTuple):
     reasoning: int = 0  # This is a part of output.
 
     @classmethod
-    def in_chat(cls, usage: Json) -> "Tokens":
-        of_input = usage.get("prompt_tokens_details") or {}
-        of_output = usage.get("completion_tokens_details") or {}
+    def from_usage(cls, usage: Json) -> "Tokens":
+        """Return the counts in a chat completion's usage."""
+        input_details = usage.get("prompt_tokens_details") or {}
+        output_details = usage.get("completion_tokens_details") or {}
         tokens = cls(
-            input=int(usage.get("prompt_tokens") or 0),
-            output=int(usage.get("completion_tokens") or 0),
-            cache_read=int(of_input.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0),
-            cache_write=int(of_input.get("cache_write_tokens") or 0),
-            cache_write_1h=int(of_input.get("cache_write_1h_tokens") or 0),
-            reasoning=int(of_output.get("reasoning_tokens") or 0),
+            input=_get_count(usage, "prompt_tokens"),
+            output=_get_count(usage, "completion_tokens"),
+            cache_read=_get_count(input_details, "cached_tokens") or _get_count(usage, "prompt_cache_hit_tokens"),
+            cache_write=_get_count(input_details, "cache_write_tokens"),
+            cache_write_1h=_get_count(input_details, "cache_write_1h_tokens"),
+            reasoning=_get_count(output_details, "reasoning_tokens"),
         )
         # Some providers count reasoning only in the total, and charge for it as output. Others put the cache there.
-        apart = int(usage.get("total_tokens") or 0) - tokens.input - tokens.output
-        if tokens.input and apart > 0 and apart != tokens.cache_read + tokens.cache_write:
-            return tokens._replace(output=tokens.output + apart)
+        unexplained = _get_count(usage, "total_tokens") - tokens.input - tokens.output
+        if tokens.input and unexplained > 0 and unexplained != tokens.cache_read + tokens.cache_write:
+            return tokens._replace(output=tokens.output + unexplained)
         return tokens

@@ -9,7 +9,7 @@ _FIELDS = ("previous_response_id", "conversation", "container", "thread", "resum
 _HOLDERS = ("messages", "content", "source", "file")
 
 
-def _refusal(name: str) -> Untranslatable:
+def _make_refusal(name: str) -> Untranslatable:
     return Untranslatable(f"{name} cannot be used, since all keys share what the provider stores. Send it in full")
 
 
@@ -19,15 +19,16 @@ def _check_parts(value: Any) -> None:
             _check_parts(inner)
     elif isinstance(value, dict):
         if value.get("file_id"):
-            raise _refusal("file_id")
+            raise _make_refusal("file_id")
         if value.get("role") == "assistant" and value.get("audio"):
-            raise _refusal("an earlier answer's audio")
+            raise _make_refusal("an earlier answer's audio")
         for name in _HOLDERS:
             _check_parts(value.get(name))
 
 
 def refuse_references(body: Json) -> None:
+    """Raise Untranslatable if a request names anything that the provider has stored."""
     for name in _FIELDS:
         if body.get(name):
-            raise _refusal(name)
+            raise _make_refusal(name)
     _check_parts(body)

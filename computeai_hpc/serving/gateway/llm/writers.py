@@ -14,24 +14,28 @@ from computeai_hpc.serving.gateway.llm.responses import answers
 
 
 class AnswerWriter(Protocol):
-    def whole(self, given: Json, completion: Json) -> Json: ...
+    def whole(self, given: Json, completion: Json) -> Json:
+        """Return the body for a caller that has asked for no stream."""
 
-    def piece(self, event: Json, chunks: list[Json]) -> bytes: ...
+    def piece(self, event: Json, chunks: list[Json]) -> bytes:
+        """Return what to send for one of the upstream's events."""
 
-    def end(self, usage: Json) -> bytes: ...
+    def end(self, usage: Json) -> bytes:
+        """Return what ends a stream that is whole."""
 
-    def failure(self, message: str) -> bytes: ...
+    def failure(self, message: str) -> bytes:
+        """Return what ends a stream that has broken off."""
 
 
-def _data(chunk: Json) -> bytes:
+def _encode_data(chunk: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(chunk)
 
 
-def _named(events: list[Json]) -> bytes:
-    return b"".join([b"event: %b\n%b" % (event["type"].encode(), _data(event)) for event in events])
+def _encode_events(events: list[Json]) -> bytes:
+    return b"".join([b"event: %b\n%b" % (event["type"].encode(), _encode_data(event)) for event in events])
 
 
-class _Chat:
+class _ChatWriter:
     def __init__(self, model: str, request: Json) -> None:
         self._model = model
         self._wants_usage = (request.get("stream_options") or {}).get("include_usage")
@@ -45,19 +49,19 @@ class _Chat:
         for chunk in chunks:
             if chunk.get("choices"):
                 self._last = chunk | {"model": self._model}
-                written.append(_data(self._last))
+                written.append(_encode_data(self._last))
         return b"".join(written)
 
     def end(self, usage: Json) -> bytes:
-        counts = _data(self._last | {"choices": [], "usage": usage}) if self._wants_usage else b""
+        counts = _encode_data(self._last | {"choices": [], "usage": usage}) if self._wants_usage else b""
         return counts + b"data: [DONE]\n\n"
 
     def failure(self, message: str) -> bytes:
         return b"data: %b\n\n" % encode_llm_error(502, message)
 
 
-class _Messages:
-    """For an upstream that speaks Messages too."""
+class _MessagesWriter:
+    """Writes Messages from an upstream that speaks Messages too."""
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -68,7 +72,7 @@ class _Messages:
     def piece(self, event: Json, chunks: list[Json]) -> bytes:
         if event["type"] == "message_start":
             event["message"]["model"] = self._model
-        return _named([event])
+        return _encode_events([event])
 
     def end(self, usage: Json) -> bytes:
         return b""
@@ -77,7 +81,7 @@ class _Messages:
         return b"event: error\ndata: %b\n\n" % encode_llm_error(502, message)
 
 
-class _TranslatedMessages(_Messages):
+class _TranslatedMessagesWriter(_MessagesWriter):
     def __init__(self, model: str, request: Json) -> None:
         super().__init__(model)
         thinking = request.get("thinking") or {}
@@ -88,13 +92,13 @@ class _TranslatedMessages(_Messages):
         return anthropic.answer_from_openai(completion, self._shows_thinking)
 
     def piece(self, event: Json, chunks: list[Json]) -> bytes:
-        return b"".join([_named(self._events.feed(chunk)) for chunk in chunks])
+        return b"".join([_encode_events(self._events.feed(chunk)) for chunk in chunks])
 
     def end(self, usage: Json) -> bytes:
-        return _named(self._events.end(usage))
+        return _encode_events(self._events.end(usage))
 
 
-class _Responses:
+class _ResponsesWriter:
     def __init__(self, model: str, request: Json) -> None:
         self._request = request
         self._events = answers.ChunksToResponseEvents(model, request)
@@ -104,18 +108,19 @@ class _Responses:
 
     def piece(self, event: Json, chunks: list[Json]) -> bytes:
         # A comment keeps the caller waiting while a long tool call is held back.
-        return b"".join([_named(self._events.feed(chunk)) for chunk in chunks]) or b":\n"
+        return b"".join([_encode_events(self._events.feed(chunk)) for chunk in chunks]) or b":\n"
 
     def end(self, usage: Json) -> bytes:
-        return _named(self._events.end(usage))
+        return _encode_events(self._events.end(usage))
 
     def failure(self, message: str) -> bytes:
-        return _named(self._events.failure(message))
+        return _encode_events(self._events.failure(message))
 
 
-def writer_for(path: str, upstream_path: str, model: str, request: Json) -> AnswerWriter:
+def create_writer(path: str, upstream_path: str, model: str, request: Json) -> AnswerWriter:
+    """Return the writer for a request to `path` that the upstream answers at `upstream_path`."""
     if path == RESPONSES:
-        return _Responses(model, request)
+        return _ResponsesWriter(model, request)
     if path != MESSAGES:
-        return _Chat(model, request)
-    return _Messages(model) if upstream_path == MESSAGES else _TranslatedMessages(model, request)
+        return _ChatWriter(model, request)
+    return _MessagesWriter(model) if upstream_path == MESSAGES else _TranslatedMessagesWriter(model, request)

@@ -21,7 +21,7 @@ _FIRST_REFUSALS = 4  # After so many more refusals than answers, a kind of row i
 _PAIRS = 3
 _ORDERS_FOR_LABELS = 8  # A label may stay the same by chance.
 _ODD_LABELS = 3
-_TRIAL_TAKES = 60
+_TIME_LIMIT = 60
 _MIXED = "rows that were sent together got other answers than the same rows sent apart"
 _UNSTEADY = "the model answers the same input differently each time, so it cannot be shown that rows stay apart"
 _NOT_SHOWN = (
@@ -52,6 +52,7 @@ class _MixedError(Exception):
 
 
 def _agree(one: Tensors, other: Tensors, share: float) -> bool:
+    """Return whether two answers are the same, but for rounding by this share of the largest value."""
     for name, array in one.items():
         if array.shape != other[name].shape:
             return False
@@ -65,15 +66,17 @@ def _agree(one: Tensors, other: Tensors, share: float) -> bool:
     return True
 
 
-def _raw(row: Tensors) -> bytes:
+def _encode_row(row: Tensors) -> bytes:
     return b"".join(map(arrays.raw, row.values()))
 
 
 class BatchTrial:
+    """Sends a model rows apart and together, and compares the answers."""
+
     def __init__(self, trial: Trial, has_gpus: bool) -> None:
         self.was_refused = False  # The model has failed on one of the rows.
         self._trial = trial
-        self._deadline = time.monotonic() + _TRIAL_TAKES
+        self._deadline = time.monotonic() + _TIME_LIMIT
         self._random = random.Random(0)
         outputs = {slot.datatype for slot in trial.schema.outputs.values()}
         self._gives_floats = bool(outputs & {"FP16", "FP32", "FP64"})
@@ -84,12 +87,12 @@ class BatchTrial:
         else:
             self._rounding = _FULL_PRECISION
 
-    async def _answered(self, source: Iterator[Tensors]) -> list[TrialRow]:
+    async def _answer_rows(self, source: Iterator[Tensors]) -> list[TrialRow]:
         """Return those of the first rows that the model answers."""
         rows: list[TrialRow] = []
         refused = size = 0
         for given in islice(source, _MOST_ROWS):
-            size += len(_raw(given))
+            size += len(_encode_row(given))
             if len(rows) >= 2 and (size > _MOST_BYTES or time.monotonic() > self._deadline):
                 break
             try:
@@ -101,7 +104,7 @@ class BatchTrial:
                     break
         return rows
 
-    async def _together(self, rows: list[TrialRow]) -> list[Tensors]:
+    async def _answer_together(self, rows: list[TrialRow]) -> list[Tensors]:
         """Return each row's answer from one batch, which must be its answer alone."""
         batch = {name: numpy.concatenate([row.given[name] for row in rows]) for name in rows[0].given}
         joined = await self._trial.infer(batch)
@@ -113,9 +116,10 @@ class BatchTrial:
 
     async def _check_pair(self, first: TrialRow, second: TrialRow) -> None:
         """Find a faint influence. Beside a copy of itself, each row has the same place in a batch of the same size."""
-        mixed = await self._together([first, second])
+        mixed = await self._answer_together([first, second])
         for at, row in enumerate((first, second)):
-            if not _agree((await self._together([row, row]))[at], mixed[at], self._rounding.same_size):
+            beside_itself = await self._answer_together([row, row])
+            if not _agree(beside_itself[at], mixed[at], self._rounding.same_size):
                 raise _MixedError
 
     async def _check(self, rows: list[TrialRow]) -> None:
@@ -124,27 +128,29 @@ class BatchTrial:
         # Whole batches find an influence that reaches over several rows.
         size = self._trial.schema.max_batch_size
         order = list(rows)
-        for _ in range(2 if self._gives_floats else _ORDERS_FOR_LABELS):
+        order_count = 2 if self._gives_floats else _ORDERS_FOR_LABELS
+        for _ in range(order_count):
             for start in range(0, len(order), size):
-                await self._together(order[start : start + size])
+                await self._answer_together(order[start : start + size])
             if time.monotonic() > self._deadline:
                 break
             self._random.shuffle(order)
 
-    def _count_telling(self, rows: list[TrialRow]) -> int:
+    def _count_distinguishable(self, rows: list[TrialRow]) -> int:
         """Count the different rows that lack the commonest answer. Rows that all get one answer show no mixing."""
-        distinct = list({_raw(row.given): row for row in rows}.values())
+        distinct = list({_encode_row(row.given): row for row in rows}.values())
         share = self._rounding.same_size
         return min(sum(not _agree(row.alone, other.alone, share) for other in distinct) for row in distinct[:8])
 
-    async def problem(self, answered: Tensors) -> str | None:
+    async def find_problem(self, answered: Tensors) -> str | None:
         """Return why callers' rows must not be joined, or None if they may. The model answers `answered`."""
-        telling = 0
+        distinguishable = 0
         needed = 1 if self._gives_floats else _ODD_LABELS
-        for source in trial_rows.sources(self._trial, answered):
+        for source in trial_rows.generate_sources(self._trial, answered):
             if time.monotonic() > self._deadline:
                 break
-            if len(rows := await self._answered(source)) < 2:
+            rows = await self._answer_rows(source)
+            if len(rows) < 2:
                 continue
             try:
                 await self._check(rows)
@@ -152,9 +158,10 @@ class BatchTrial:
                 return _MIXED if await self._is_steady(rows) else _UNSTEADY
             except TrialError as error:
                 return f"rows that the model answers apart failed together ({str(error)[:300].rstrip('.')})"
-            telling += self._count_telling(rows)
-        return None if telling >= needed else _NOT_SHOWN
+            distinguishable += self._count_distinguishable(rows)
+        return None if distinguishable >= needed else _NOT_SHOWN
 
     async def _is_steady(self, rows: list[TrialRow]) -> bool:
-        again = await self._answered(iter([rows[0].given]))
+        """Return whether the model gives the first row the same answer a second time."""
+        again = await self._answer_rows(iter([rows[0].given]))
         return bool(again) and _agree(rows[0].alone, again[0].alone, self._rounding.same_size)

@@ -17,7 +17,9 @@ _NATIVE = {"onnx": ("onnxruntime", "model.onnx"), "torchscript": ("pytorch", "mo
 _THREAD_SETTINGS = {"onnxruntime": "intra_op_thread_count", "pytorch": "INTRA_OP_THREAD_COUNT"}
 
 
-class Setup(NamedTuple):
+class ModelSetup(NamedTuple):
+    """The choices for one attempt to load a model."""
+
     backend: str
     is_batched: bool
     gpus: int
@@ -31,21 +33,23 @@ def may_batch(revision: Revision) -> bool:
 
 
 def native_backend(revision: Revision, available: Collection[str]) -> str | None:
+    """Return Triton's own backend for a revision's format, if it is available and no loader is needed."""
     native = _NATIVE.get(revision.format, ("",))[0]
     return native if native in available and not revision.usage.loader else None
 
 
-def copies(revision: Revision, gpus: int) -> int:
+def count_copies(revision: Revision, gpus: int) -> int:
+    """Return how many copies of the model are loaded, over all devices."""
     return revision.batching.instances * max(gpus, 1)
 
 
-def threads(revision: Revision, gpus: int) -> int:
+def count_threads(revision: Revision, gpus: int) -> int:
     """Return each copy's share of the job's CPUs."""
     cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or os.cpu_count() or 1
-    return max(1, cpus // copies(revision, gpus))
+    return max(1, cpus // count_copies(revision, gpus))
 
 
-def _tensor(tensor: Tensor, revision: Revision, setup: Setup) -> str:
+def _format_tensor(tensor: Tensor, revision: Revision, setup: ModelSetup) -> str:
     own = tensor.shape[1:] if setup.is_batched else tensor.shape
     dims = own
     # Triton has no scalars, so each becomes a list of one. Callers send the same shape however the trial ends.
@@ -58,32 +62,32 @@ def _tensor(tensor: Tensor, revision: Revision, setup: Setup) -> str:
     return f"{{ {fields} }}"
 
 
-def config(revision: Revision, setup: Setup) -> str:
+def _format_config(revision: Revision, setup: ModelSetup) -> str:
     batching = revision.batching
     lines = [
         f'backend: "{setup.backend}"',
         f"max_batch_size: {batching.max_batch_size if setup.is_batched else 0}",
-        *(f"input {_tensor(tensor, revision, setup)}" for tensor in revision.usage.inputs),
-        *(f"output {_tensor(tensor, revision, setup)}" for tensor in revision.usage.outputs),
+        *(f"input {_format_tensor(tensor, revision, setup)}" for tensor in revision.usage.inputs),
+        *(f"output {_format_tensor(tensor, revision, setup)}" for tensor in revision.usage.outputs),
     ]
     if setup.gpus and setup.backend != "python":
         lines.append(f"instance_group {{ count: {batching.instances} kind: KIND_GPU }}")
     else:  # Our own workers take their GPUs themselves.
-        lines.append(f"instance_group {{ count: {copies(revision, setup.gpus)} kind: KIND_CPU }}")
+        lines.append(f"instance_group {{ count: {count_copies(revision, setup.gpus)} kind: KIND_CPU }}")
     if setting := _THREAD_SETTINGS.get(setup.backend):
-        value = f'string_value: "{threads(revision, setup.gpus)}"'
+        value = f'string_value: "{count_threads(revision, setup.gpus)}"'
         lines.append(f'parameters {{ key: "{setting}" value {{ {value} }} }}')
     if setup.is_batched:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {batching.queue_delay_microseconds} }}")
     return "\n".join(lines) + "\n"
 
 
-def write(root: Path, name: str, revision: Revision, setup: Setup, workers: Path) -> None:
-    """Write it anew. `workers` is the folder with the sockets of our own workers."""
+def write(root: Path, name: str, revision: Revision, setup: ModelSetup, workers: Path) -> None:
+    """Write the repository anew. `workers` is the folder with the sockets of our own workers."""
     shutil.rmtree(root, ignore_errors=True)
     folder = root / name / str(revision.version)
     folder.mkdir(parents=True)
-    (root / name / "config.pbtxt").write_text(config(revision, setup), encoding="utf-8")
+    (root / name / "config.pbtxt").write_text(_format_config(revision, setup), encoding="utf-8")
     if setup.backend != "python":
         model = Path(revision.path)
         expected_name = _NATIVE[revision.format][1]

@@ -19,7 +19,7 @@ from computeai_hpc.serving.gateway.child import ChildProcess, ProcessBackend
 from computeai_hpc.serving.gateway.http import connections
 from computeai_hpc.serving.gateway.triton import repository, start_command
 from computeai_hpc.serving.gateway.triton.batch_trial import BatchTrial
-from computeai_hpc.serving.gateway.triton.repository import Setup
+from computeai_hpc.serving.gateway.triton.repository import ModelSetup
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.serving.gateway.triton.trial import Tensors, Trial, TrialError
 from computeai_hpc.serving.gateway.triton.workers import Workers
@@ -69,7 +69,7 @@ class Triton(ProcessBackend):
 
     @property
     def is_running(self) -> bool:
-        return super().is_running and self._workers.problem() is None
+        return super().is_running and self._workers.find_problem() is None
 
     async def start(self) -> None:
         """Return once an inference has succeeded."""
@@ -80,7 +80,7 @@ class Triton(ProcessBackend):
             raise LoadError(f"{revision.path} is missing")
         try:
             mounts = [*self._mounts, revision.path] if self.is_repository else self._mounts
-            self._command = start_command.start(deployment.engine, deployment.gpus, self._folder, mounts)
+            self._command = start_command.make_command(deployment.engine, deployment.gpus, self._folder, mounts)
             if self.is_repository:
                 await self._run(Path(revision.path))
                 await self._answer_once()
@@ -115,10 +115,11 @@ class Triton(ProcessBackend):
         self.warnings = []
         gpus = self._deployment.gpus
         if repository.may_batch(self._revision):
-            if (problem := await self._try_batches(backend)) is None:
+            problem = await self._try_batches(backend)
+            if problem is None:
                 return
             self.warnings.append(f"Requests are not batched: {problem}.")
-        await self._load(Setup(backend, False, gpus))
+        await self._load(ModelSetup(backend, False, gpus))
         await self._answer_once()
         for warning in self.warnings:
             print(f"computeai: {warning}", flush=True)
@@ -126,7 +127,7 @@ class Triton(ProcessBackend):
     async def _try_batches(self, backend: str) -> str | None:
         """Load the model with batching, and return why batching must be turned off, if it must."""
         gpus = self._deployment.gpus
-        await self._load(Setup(backend, True, gpus))
+        await self._load(ModelSetup(backend, True, gpus))
         try:
             answered = await self._answer_once()
         except TrialError:
@@ -135,20 +136,20 @@ class Triton(ProcessBackend):
             if self._revision.batching.max_batch_size == 1:
                 return None
             trial = BatchTrial(self._create_trial(self._deployment.name), bool(gpus))
-            problem = await trial.problem(answered)
+            problem = await trial.find_problem(answered)
             if problem is None and not trial.was_refused:
                 return None
         if gpus:  # An input that failed may have left a GPU unusable for its process.
             await self._workers.stop()
         if problem is None and (gpus or not self.is_running):
-            await self._load(Setup(backend, True, gpus))
+            await self._load(ModelSetup(backend, True, gpus))
             await self._answer_once()
         return problem
 
-    async def _load(self, setup: Setup) -> None:
+    async def _load(self, setup: ModelSetup) -> None:
         """Write the model's repository anew, and start Triton on it."""
         await self._stop_server()
-        if self._workers.problem():  # A test input has ended one.
+        if self._workers.find_problem():  # A test input has ended one.
             await self._workers.stop()
         models = self._folder / "models"
         repository.write(models, self._deployment.name, self._revision, setup, self._workers.folder)
@@ -188,7 +189,7 @@ class Triton(ProcessBackend):
 
     async def _is_up(self, server: ChildProcess) -> bool:
         if not self.is_running:
-            raise LoadError(self._workers.problem() or _explain_exit(server))
+            raise LoadError(self._workers.find_problem() or _explain_exit(server))
         with suppress(OSError):  # Triton does not listen, or does not answer 200, until it has loaded its models.
             await self._get("/v2/health/ready")
             return True

@@ -36,21 +36,22 @@ def shm_guard() -> list[str] | None:
         try:
             if subprocess.run([*words, "true"], capture_output=True, check=False).returncode == 0:
                 return words
-        except FileNotFoundError:
+        except FileNotFoundError:  # This machine has no `unshare`.
             continue
     return None
 
 
 def wheel_server(environment: Path) -> Path:
+    """Return the folder of the server in an environment with Triton's wheel. Without it, the path does not exist."""
     return next(environment.glob("lib/python3*/site-packages/pytriton/tritonserver"), environment / "missing")
 
 
-def start(engine: TritonInstall, gpus: int, private: Path, seen: list[str]) -> TritonCommand:
-    """Return how to start it. A container gets the `private` folder, and those in `seen`."""
+def make_command(engine: TritonInstall, gpus: int, private: Path, mounts: list[str]) -> TritonCommand:
+    """Return how to start Triton. A container gets the `private` folder, and those in `mounts`."""
     environ = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     if engine.container:
         (private / "shm").mkdir(exist_ok=True)
-        container = replace(engine.container, mounts=[*engine.container.mounts, *seen])
+        container = replace(engine.container, mounts=[*engine.container.mounts, *mounts])
         moved = {f"{private}/shm": "/dev/shm"}
         argv, added = containers.wrap(container, ["tritonserver"], str(private), bool(gpus), {}, moved=moved)
         # The native backends are built for NVIDIA's GPUs.

@@ -4,42 +4,45 @@ import asyncio
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from urllib.parse import quote
 
+from computeai_hpc.common import log
 from computeai_hpc.serving.gateway.http import connections
-from computeai_hpc.serving.gateway.triton.schema import Schema, width_of
+from computeai_hpc.serving.gateway.triton.inputs import get_width
+from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import Array
 
 Tensors = dict[str, Array]
-_AN_INFERENCE_TAKES = 600
+_INFERENCE_TIMEOUT = 600
 _SIZES_TO_TRY = (1, 32, 224)  # These are for a size that varies, since a convolution needs more than one pixel.
 _MOST_TYPED = 32  # So many values fit on a command line that somebody will read.
 _NEEDS_AN_EXAMPLE = "If it is the made-up input that the model refuses, give --example FILE."
 
 
 class TrialError(Exception):
-    pass
+    """A test inference has failed."""
 
 
 class Trial:
+    """Sends test inferences to one model, with the user's example or else with made-up inputs."""
+
     def __init__(self, http: connections.ConnectionPool, model: str, schema: Schema, example: Tensors | None) -> None:
         self.schema = schema
         self.example = example
         self._http = http
         self._model = model
+        self._target = f"/v2/models/{quote(model)}/infer".encode()
 
     async def infer(self, given: Tensors) -> Tensors:
         """Return the model's outputs, or raise TrialError."""
         head, data = self.schema.binary_request(given)
-        target = f"/v2/models/{quote(self._model)}/infer".encode()
         header = b"Inference-Header-Content-Length: %d\r\n" % len(head)
         try:
-            async with asyncio.timeout(_AN_INFERENCE_TAKES):
-                answer = await self._http.send(b"POST", target, header, head + data)
+            async with asyncio.timeout(_INFERENCE_TIMEOUT):
+                answer = await self._http.send(b"POST", self._target, header, head + data)
             body = answer.body
-            end = json.JSONDecoder().raw_decode(body.decode("latin-1"))[1]
+            _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))  # The tensors' bytes follow the JSON.
             reply = json.loads(body[:end])
         except (OSError, ValueError) as error:
             raise TrialError(str(error) or "it gave no answer") from None
@@ -49,15 +52,16 @@ class Trial:
             raise TrialError("it gave no outputs")
         for output in reply["outputs"]:  # Under the wrong numpy, Triton answers with empty tensors.
             size = output.get("parameters", {}).get("binary_data_size", 0)
-            if size < math.prod(output["shape"]) * width_of(output["datatype"]):
+            if size < math.prod(output["shape"]) * get_width(output["datatype"]):
                 raise TrialError(f'output "{output["name"]}" has {size} bytes for shape {output["shape"]}')
         return self.schema.binary_outputs(reply, body[end:])
 
     def sizes(self) -> tuple[int, ...]:
+        """Return the sizes to try for the dimensions that vary."""
         varies = any(-1 in slot.shape[1:] for slot in self.schema.inputs.values())
         return _SIZES_TO_TRY if varies else _SIZES_TO_TRY[:1]
 
-    def _made_up(self) -> Iterator[Tensors]:
+    def _make_up_inputs(self) -> Iterator[Tensors]:
         first_varies = any(slot.shape[:1] == [-1] for slot in self.schema.inputs.values())
         lengths = _SIZES_TO_TRY[:2] if first_varies and not self.schema.max_batch_size else _SIZES_TO_TRY[:1]
         for length in lengths:
@@ -77,7 +81,7 @@ class Trial:
                 raise TrialError(f"a test inference on --example failed: {error}") from None
             return given
         problems = []
-        for given in self._made_up():
+        for given in self._make_up_inputs():
             try:
                 await self.infer(given)
             except TrialError as error:
@@ -95,13 +99,15 @@ class Trial:
             | {"data": array.ravel().tolist()}
             for name, array in given.items()
         ]
-        # JSON has no place for raw bytes or for NaN, and Triton takes no 16-bit floats in it.
-        with suppress(TypeError, ValueError, OSError):
+        try:
             body = json.dumps({"inputs": inputs}, allow_nan=False)
-            async with asyncio.timeout(_AN_INFERENCE_TAKES):
-                answer = await self._http.send(
-                    b"POST", f"/v2/models/{quote(self._model)}/infer".encode(), b"", body.encode()
-                )
-            if answer.status == 200 and len(body) < 100 * _MOST_TYPED:
-                return body
-        return None
+        except (TypeError, ValueError):  # JSON has no place for raw bytes or for NaN.
+            return None
+        try:
+            async with asyncio.timeout(_INFERENCE_TIMEOUT):
+                answer = await self._http.send(b"POST", self._target, b"", body.encode())
+        except OSError as error:
+            log.warning("a test inference in JSON got no answer: %r", error)
+            return None
+        # Triton refuses 16-bit floats in JSON.
+        return body if answer.status == 200 and len(body) < 100 * _MOST_TYPED else None

@@ -12,7 +12,7 @@ _WORDS = ("the", "a", "good", "bad", "film", "I", "love", "hate", "not", "very",
 _VOCABULARIES = (5, 30, 1000)
 
 
-def _random_like(array: Array, random: numpy.random.Generator, below: int) -> Array:
+def _make_random_array(array: Array, random: numpy.random.Generator, below: int) -> Array:
     if array.dtype == object:
         texts = [" ".join(random.choice(_WORDS, random.integers(1, 9))) for _ in range(array.size)]
         return numpy.array(texts, object).reshape(array.shape)
@@ -26,31 +26,37 @@ def _random_like(array: Array, random: numpy.random.Generator, below: int) -> Ar
     return numpy.array(random.integers(most, size=array.shape), array.dtype)
 
 
-def _random(like: Tensors, varied: list[str], below: int) -> Iterator[Tensors]:
+def _generate_random_rows(like: Tensors, varied: list[str], below: int) -> Iterator[Tensors]:
+    """Yield rows without end, in which the `varied` inputs are random. Integers stay under `below`."""
     random = numpy.random.default_rng(below)
     while True:
-        yield like | {name: _random_like(like[name], random, below) for name in varied}
+        yield like | {name: _make_random_array(like[name], random, below) for name in varied}
 
 
-def _of_example(example: Tensors) -> Iterator[Tensors]:
+def _split_example(example: Tensors) -> Iterator[Tensors]:
     for at in range(min(map(len, example.values()))):
         yield {name: array[at : at + 1] for name, array in example.items()}
 
 
-def sources(trial: Trial, answered: Tensors) -> Iterator[Iterator[Tensors]]:
+def _choose_template(trial: Trial, answered: Tensors) -> Tensors:
+    """Return a row with the shapes for random rows. Rows of a single value would show little."""
+    if len(trial.sizes()) == 1 or trial.example:
+        return answered
+    longer = arrays.made_up(trial.schema.tensors, trial.sizes()[1])
+    return max(answered, longer, key=lambda row: sum(array.size for array in row.values()))
+
+
+def generate_sources(trial: Trial, answered: Tensors) -> Iterator[Iterator[Tensors]]:
     """Yield each kind of row, the safest first. A number outside a vocabulary may leave a GPU unusable."""
     if trial.example:
-        yield _of_example(trial.example)
-    like = answered
-    if len(trial.sizes()) > 1 and not trial.example:  # Rows of a single value would show little.
-        longer = arrays.made_up(trial.schema.tensors, trial.sizes()[1])
-        like = max(answered, longer, key=lambda row: sum(array.size for array in row.values()))
+        yield _split_example(trial.example)
+    like = _choose_template(trial, answered)
     names = list(like)
-    yield _random(like, names, 2)
+    yield _generate_random_rows(like, names, 2)
     if like is not answered:
-        yield _random(answered, names, 2)
+        yield _generate_random_rows(answered, names, 2)
     if len(names) > 1:  # The other inputs may be masks or kinds, which take only certain values.
-        yield _random(like, names[:1], 2)
+        yield _generate_random_rows(like, names[:1], 2)
     if integers := [name for name in names if like[name].dtype.kind in "iu"]:
         for below in _VOCABULARIES:
-            yield _random(like, integers[:1], below)
+            yield _generate_random_rows(like, integers[:1], below)

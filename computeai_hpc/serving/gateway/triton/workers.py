@@ -18,7 +18,7 @@ from computeai_hpc.storage.deployments.records import Revision
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
-def _python(revision: Revision) -> str:
+def _choose_python(revision: Revision) -> str:
     if revision.spare_python is None:
         return revision.python
     tried = subprocess.run([revision.python, "-c", "import onnxruntime"], capture_output=True, check=False)
@@ -26,6 +26,8 @@ def _python(revision: Revision) -> str:
 
 
 class Workers:
+    """The worker processes of one revision, one for each copy of the model."""
+
     def __init__(self, revision: Revision, gpus: int, folder: Path) -> None:
         self.folder = folder
         self._revision = revision
@@ -47,17 +49,17 @@ class Workers:
             "outputs": revision.usage.outputs,
             "may_batch": repository.may_batch(revision),
             "gpus": self._gpus,
-            "threads": repository.threads(revision, self._gpus),
+            "threads": repository.count_threads(revision, self._gpus),
         }
         (self.folder / "settings.json").write_bytes(msgspec.json.encode(settings))
 
     def start(self) -> None:
-        """Start them unless they run. Each answers on its socket once it has loaded the model."""
+        """Start the workers unless they run. Each answers on its socket once it has loaded the model."""
         if self._processes:
             return
         self._write_files()
-        program = [_python(self._revision), str(repository.BACKEND / "computeai_worker.py"), str(self.folder)]
-        for number in range(repository.copies(self._revision, self._gpus)):
+        program = [_choose_python(self._revision), str(repository.BACKEND / "computeai_worker.py"), str(self.folder)]
+        for number in range(repository.count_copies(self._revision, self._gpus)):
             path = self.folder / f"{number}.sock"
             path.unlink(missing_ok=True)
             path.with_suffix(".error").unlink(missing_ok=True)
@@ -67,12 +69,13 @@ class Workers:
                 argv = [*program, str(number), str(listener.fileno())]
                 self._processes.append(ChildProcess(argv, _KEEP_MEMORY | os.environ, fds=[listener.fileno()]))
 
-    def problem(self) -> str | None:
-        """Return why one of them has ended, or None while all run."""
+    def find_problem(self) -> str | None:
+        """Return why a worker has ended, or None while all run."""
         for number, process in enumerate(self._processes):
-            # It writes this before Triton hears of its failure, and may take a while to end.
-            if (told := self.folder / f"{number}.error").exists():
-                return told.read_text(encoding="utf-8")[:2000]
+            # A worker writes this before Triton hears of its failure, and may take a while to end.
+            error_file = self.folder / f"{number}.error"
+            if error_file.exists():
+                return error_file.read_text(encoding="utf-8")[:2000]
             if process.status is not None:
                 return process.describe_exit("The model's process")
         return None

@@ -8,13 +8,14 @@ from computeai_hpc.serving.gateway.llm.protocol import Json
 OUR_SIGNATURE = "computeai"
 
 
-def call_of(use: Json) -> Json:
+def to_tool_call(use: Json) -> Json:
+    """Return the tool call of a chat completion for a tool_use block."""
     function = {"name": use["name"], "arguments": json.dumps(use["input"], ensure_ascii=False)}
     return {"id": use["id"], "type": "function", "function": function}
 
 
-def use_of(call: Json) -> Json | None:
-    """Return None if the arguments are not a JSON object, which is all that a block can hold."""
+def to_tool_use(call: Json) -> Json | None:
+    """Return the tool_use block for a tool call, or None if its arguments are not a JSON object."""
     try:
         arguments = json.loads(call["function"].get("arguments") or "{}")
     except json.JSONDecodeError:

@@ -3,17 +3,26 @@
 import time
 from typing import Any, NamedTuple
 
-from computeai_hpc.serving.gateway.llm.anthropic.blocks import use_of
-from computeai_hpc.serving.gateway.llm.assembly import WholeCompletion, chunk_of
-from computeai_hpc.serving.gateway.llm.protocol import BadAnswer, Json, Tokens, ending_of, kept, new_id, reasoning_of
+from computeai_hpc.serving.gateway.llm.anthropic.blocks import to_tool_use
+from computeai_hpc.serving.gateway.llm.assembly import WholeCompletion, as_chunk
+from computeai_hpc.serving.gateway.llm.protocol import (
+    BadAnswer,
+    Json,
+    Tokens,
+    ending_of,
+    get_first_delta,
+    get_reasoning,
+    new_id,
+    pick_fields,
+)
 from computeai_hpc.serving.gateway.llm.responses import tools
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
-_OF_TOOLS: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+_TOOL_DEFAULTS: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _INCOMPLETE_FOR = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class _Kind(NamedTuple):
+class _TextKind(NamedTuple):
     """A kind of text that a model writes, with what its item, its part and its events must hold beside the text."""
 
     name: str
@@ -25,14 +34,14 @@ class _Kind(NamedTuple):
 
 
 _MESSAGE = {"type": "message", "role": "assistant"}
-_TEXT = _Kind("output_text", "text", "msg", _MESSAGE, {"annotations": []}, {"logprobs": []})
-_REFUSAL = _Kind("refusal", "refusal", "msg", _MESSAGE, {}, {})
-_REASONING = _Kind("reasoning_text", "text", "rs", {"type": "reasoning", "summary": []}, {}, {})
+_TEXT = _TextKind("output_text", "text", "msg", _MESSAGE, {"annotations": []}, {"logprobs": []})
+_REFUSAL = _TextKind("refusal", "refusal", "msg", _MESSAGE, {}, {})
+_REASONING = _TextKind("reasoning_text", "text", "rs", {"type": "reasoning", "summary": []}, {}, {})
 
 
-def _usage(usage: Json) -> Json:
-    tokens = Tokens.in_chat(usage)
-    return kept(usage, "cost") | {
+def _convert_usage(usage: Json) -> Json:
+    tokens = Tokens.from_usage(usage)
+    return pick_fields(usage, "cost") | {
         "input_tokens": tokens.input,
         "input_tokens_details": {"cached_tokens": tokens.cache_read, "cache_write_tokens": tokens.cache_write},
         "output_tokens": tokens.output,
@@ -42,16 +51,19 @@ def _usage(usage: Json) -> Json:
 
 
 class ChunksToResponseEvents:
-    """Text is passed on as it comes. Tool calls wait for the end, when it is known whether they are whole."""
+    """Turns the chunks of a chat completion into the events of Responses.
+
+    Text is passed on as it comes. Tool calls wait for the end, when it is known whether they are whole.
+    """
 
     def __init__(self, model: str, request: Json) -> None:
         own = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
         self._response = own | {"store": False, "error": None, "incomplete_details": None}
-        self._response |= _OF_TOOLS | kept(request, *_ECHOED, *_OF_TOOLS)
+        self._response |= _TOOL_DEFAULTS | pick_fields(request, *_ECHOED, *_TOOL_DEFAULTS)
         self._tools = tools.by_chat_name(request)
         self._whole = WholeCompletion()
         self._output: list[Json] = []  # the items that are done
-        self._open: _Kind | None = None
+        self._open: _TextKind | None = None
         self._item: Json = {}
         self._pieces: list[str] = []
         self._events: list[Json] = []
@@ -75,7 +87,7 @@ class ChunksToResponseEvents:
         self._emit("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
 
-    def _write(self, kind: _Kind, text: str) -> None:
+    def _write(self, kind: _TextKind, text: str) -> None:
         if self._open is not kind:
             self._close("completed")
             self._open = kind
@@ -96,8 +108,9 @@ class ChunksToResponseEvents:
         self._pieces = []
 
     def _write_custom_call(self, call: Json, names: Json) -> None:
-        use = use_of(call)
-        if use is None or not isinstance(text := use["input"].get("input"), str):
+        use = to_tool_use(call)
+        text = use["input"].get("input") if use else None
+        if not isinstance(text, str):
             raise BadAnswer("its model called a custom tool without its input")
         self._begin_item({"type": "custom_tool_call", "id": new_id("ctc"), "call_id": call["id"], "input": ""} | names)
         self._emit_in_item("custom_tool_call_input.delta", delta=text)
@@ -106,7 +119,7 @@ class ChunksToResponseEvents:
 
     def _write_call(self, call: Json) -> None:
         tool = self._tools.get(call["function"]["name"])
-        names = tool.names if tool else kept(call["function"], "name")  # A model may make up a name.
+        names = tool.names if tool else pick_fields(call["function"], "name")  # A model may make up a name.
         if tool and tool.is_custom:
             self._write_custom_call(call, names)
             return
@@ -116,22 +129,25 @@ class ChunksToResponseEvents:
         self._emit_in_item("function_call_arguments.done", name=names["name"], arguments=arguments)
         self._end_item(arguments=arguments, status="completed")
 
-    def _taken(self) -> list[Json]:
+    def _take_events(self) -> list[Json]:
         events = self._events
         self._events = []
         return events
 
     def feed(self, chunk: Json) -> list[Json]:
+        """Return the events for a chunk, which may be none."""
         self._whole.feed(chunk)
-        for choice in (chunk.get("choices") or [])[:1]:
-            delta = choice.get("delta") or {}
-            texts = ((_REASONING, reasoning_of(delta)), (_TEXT, delta.get("content")), (_REFUSAL, delta.get("refusal")))
-            for kind, text in texts:
-                if text:
-                    self._write(kind, text)
-        return self._taken()
+        delta = get_first_delta(chunk)
+        if reasoning := get_reasoning(delta):
+            self._write(_REASONING, reasoning)
+        if text := delta.get("content"):
+            self._write(_TEXT, text)
+        if refusal := delta.get("refusal"):
+            self._write(_REFUSAL, refusal)
+        return self._take_events()
 
     def end(self, usage: Json) -> list[Json]:
+        """Return the events that end the stream, with the tool calls that were held back."""
         choice = self._whole.answer()["choices"][0]
         status = "completed"
         if reason := _INCOMPLETE_FOR.get(ending_of(choice["finish_reason"])):
@@ -140,21 +156,24 @@ class ChunksToResponseEvents:
         self._close(status)
         for call in choice["message"].get("tool_calls") or ():
             # A call that was cut off is left out, since agents run every call that they are given.
-            if status == "completed" or (call["function"].get("arguments") and use_of(call)):
+            if status == "completed" or (call["function"].get("arguments") and to_tool_use(call)):
                 self._write_call(call)
-        self._emit(status, response=self._response | {"status": status, "output": self._output, "usage": _usage(usage)})
-        return self._taken()
+        self._emit(
+            status, response=self._response | {"status": status, "output": self._output, "usage": _convert_usage(usage)}
+        )
+        return self._take_events()
 
     def failure(self, message: str) -> list[Json]:
+        """Return the events that end a stream that has broken off."""
         error = {"code": "server_error", "message": message}
         self._emit("failed", response=self._response | {"status": "failed", "output": self._output, "error": error})
         # OpenAI's client raises only for an event that has "error".
-        return [*self._taken(), {"type": "error", "sequence_number": self._count, "error": error, **error}]
+        return [*self._take_events(), {"type": "error", "sequence_number": self._count, "error": error, **error}]
 
 
 def from_chat(answer: Json, request: Json) -> Json:
-    """A whole answer is the last event of a stream with one chunk."""
+    """Return a whole chat completion as a response, which is the last event of a stream with one chunk."""
     writer = ChunksToResponseEvents(answer["model"], request)
-    writer.feed(chunk_of(answer))
+    writer.feed(as_chunk(answer))
     response: Json = writer.end(answer["usage"])[-1]["response"]
     return response

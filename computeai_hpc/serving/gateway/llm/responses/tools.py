@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from computeai_hpc.serving.gateway.llm.protocol import Json, cannot_send, kept, refuse_others
+from computeai_hpc.serving.gateway.llm.protocol import Json, cannot_send, pick_fields, refuse_others
 
 _LONGEST_NAME = 64
-_OF_A_FUNCTION = ("description", "parameters", "strict")
+_FUNCTION_FIELDS = ("description", "parameters", "strict")
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -36,12 +36,12 @@ def _convert_custom_tool(tool: Json) -> Json:
     return {"description": "\n".join(lines).strip(), "parameters": _TEXT_INPUT}
 
 
-def _tool(tool: Json, namespace: Json) -> CallerTool:
+def _convert_tool(tool: Json, namespace: Json) -> CallerTool:
     if tool["type"] == "custom":
         function = _convert_custom_tool(tool)
     elif tool["type"] == "function":
-        refuse_others(tool, ("type", "name", *_OF_A_FUNCTION), "a tool's ")
-        function = kept(tool, *_OF_A_FUNCTION)
+        refuse_others(tool, ("type", "name", *_FUNCTION_FIELDS), "a tool's ")
+        function = pick_fields(tool, *_FUNCTION_FIELDS)
     else:
         raise cannot_send(f'a tool of type "{tool["type"]}"')
     names = {"name": tool["name"]}
@@ -52,18 +52,18 @@ def _tool(tool: Json, namespace: Json) -> CallerTool:
     return CallerTool(names, tool["type"] == "custom", {"name": chat_name(names)} | function)
 
 
-def _flattened(request: Json) -> Iterator[CallerTool]:
+def _list_tools(request: Json) -> Iterator[CallerTool]:
     for tool in request.get("tools") or ():
         if tool["type"] == "namespace":
-            yield from (_tool(inner, tool) for inner in tool["tools"])
+            yield from (_convert_tool(inner, tool) for inner in tool["tools"])
         else:
-            yield _tool(tool, {})
+            yield _convert_tool(tool, {})
 
 
 def by_chat_name(request: Json) -> dict[str, CallerTool]:
-    """Raise Untranslatable for a tool that OpenAI itself would run."""
+    """Return a request's tools by their names in chat. Raise Untranslatable for one that OpenAI itself would run."""
     found: dict[str, CallerTool] = {}
-    for tool in _flattened(request):
+    for tool in _list_tools(request):
         name = tool.function["name"]
         if name in found and found[name].names != tool.names:
             raise cannot_send(f'a second tool whose full name is "{name}"')

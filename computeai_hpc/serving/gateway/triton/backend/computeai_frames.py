@@ -6,12 +6,14 @@ from typing import Any, Sequence
 import numpy
 
 
+def _describe(array: Any) -> "list[Any]":
+    strings = [item.hex() for item in array.flat] if array.dtype == object else None
+    return [array.dtype.str, array.shape, strings]
+
+
 def send(link: Any, arrays: Sequence[Any] = (), error: str = "") -> None:
-    described = [
-        [array.dtype.str, array.shape, [item.hex() for item in array.flat] if array.dtype == object else None]
-        for array in arrays
-    ]
-    link.write(json.dumps([error, described]).encode() + b"\n")
+    """Write a line of JSON that describes the arrays and holds any strings, and then the bytes of the numbers."""
+    link.write(json.dumps([error, [_describe(array) for array in arrays]]).encode() + b"\n")
     for array in arrays:
         if array.dtype != object and array.size:
             link.write(numpy.ascontiguousarray(array).data)
@@ -19,6 +21,7 @@ def send(link: Any, arrays: Sequence[Any] = (), error: str = "") -> None:
 
 
 def receive(link: Any) -> "tuple[str, list[Any]]":
+    """Return the error and the arrays that `send` has written. Raise EOFError if the other end has gone."""
     line = link.readline()
     if not line:
         raise EOFError

@@ -19,7 +19,7 @@ class NoGpuError(Exception):
 
 
 def for_torch(settings: Settings) -> str:
-    """Return the device's name."""
+    """Take this worker's GPU in PyTorch, and return the device's name."""
     import torch
 
     if not settings["gpus"]:
@@ -51,6 +51,7 @@ def for_onnxruntime(settings: Settings) -> "list[Any]":
 
 
 def for_tensorflow(settings: Settings) -> None:
+    """Make this worker's GPU the only one that TensorFlow sees."""
     import tensorflow
 
     gpus = tensorflow.config.list_physical_devices("GPU")
@@ -71,8 +72,8 @@ def check_imported(settings: Settings) -> None:
     for name, check in (
         ("torch", for_torch),
         ("onnxruntime", for_onnxruntime),
-        ("jax", _in_jax),
-        ("tensorflow", _in_tensorflow),
+        ("jax", _check_jax),
+        ("tensorflow", _check_tensorflow),
     ):
         if name in sys.modules:
             try:
@@ -107,11 +108,11 @@ def checked_in_use(run: Run, settings: Settings) -> Run:
     return checked
 
 
-def _in_jax(settings: Settings) -> None:
+def _check_jax(settings: Settings) -> None:
     if sys.modules["jax"].default_backend() == "cpu":
         raise NoGpuError("jax", "it finds only CPUs")
 
 
-def _in_tensorflow(settings: Settings) -> None:
+def _check_tensorflow(settings: Settings) -> None:
     if not sys.modules["tensorflow"].config.list_physical_devices("GPU"):
         raise NoGpuError("tensorflow", "it finds only CPUs")

@@ -1,4 +1,7 @@
-"""For each format, a function from input arrays to the model's outputs. Runs in the user's Python."""
+"""For each format, a function from input arrays to the model's outputs. Runs in the user's Python.
+
+The worker looks each public function up by the name of its format.
+"""
 
 import importlib
 import inspect
@@ -14,11 +17,11 @@ Run = Callable[["dict[str, Any]"], Any]
 Settings = Any
 
 
-def _input_names(settings: Settings) -> "list[str]":
+def _get_input_names(settings: Settings) -> "list[str]":
     return [tensor["name"] for tensor in settings["inputs"]]
 
 
-def _decoded(name: str, array: Any) -> Any:
+def _decode_text(name: str, array: Any) -> Any:
     if array.dtype == object:
         try:
             array.flat[:] = [item.decode() for item in array.flat]
@@ -30,11 +33,16 @@ def _decoded(name: str, array: Any) -> Any:
 def _with_text(call: Run, settings: Settings) -> Run:
     """Decode the inputs that are strings. Those that are bytes stay as they came."""
     raw = {tensor["name"] for tensor in settings["inputs"] if tensor["dtype"] == "bytes"}
-    return lambda given: call({name: array if name in raw else _decoded(name, array) for name, array in given.items()})
+    return lambda given: call(
+        {name: array if name in raw else _decode_text(name, array) for name, array in given.items()}
+    )
 
 
 def _refuse_a_guess(pairs: "dict[str, str]", parameters: "list[str]", optional: "Collection[str]") -> None:
-    """Where only some inputs have the model's own names, another may be meant for any optional parameter."""
+    """Raise TypeError if an input may be meant for any of several optional parameters.
+
+    That can happen where only some of the inputs have the model's own names.
+    """
     left = [name for name in pairs if name not in parameters and not is_numbered(name)]
     free = [name for name in parameters if name not in pairs]
     for name in left:
@@ -42,9 +50,11 @@ def _refuse_a_guess(pairs: "dict[str, str]", parameters: "list[str]", optional: 
             raise TypeError(f'the input "{name}" may be any of {", ".join(free)}. Declare it under one of those names')
 
 
-def _by_name(function: Any, parameters: "list[str]", settings: Settings, optional: "Collection[str]" = ()) -> Run:
-    """Call it with each input as the parameter of that name. Without enough parameters, they go in order."""
-    pairs = pair_up(_input_names(settings), parameters)
+def _make_call_by_name(
+    function: Any, parameters: "list[str]", settings: Settings, optional: "Collection[str]" = ()
+) -> Run:
+    """Return a call with each input as the parameter of that name. Without enough parameters, they go in order."""
+    pairs = pair_up(_get_input_names(settings), parameters)
     if len(pairs) < len(settings["inputs"]):
         return lambda given: function(*given.values())
     _refuse_a_guess(pairs, parameters, optional)
@@ -66,7 +76,7 @@ def onnx(settings: Settings) -> Run:
         raise gpus.NoGpuError("onnxruntime", "it finds no driver or libraries that suit it")
     session.disable_fallback()  # After an error on the GPU, it would go on with the CPU.
     names = [tensor["name"] for tensor in settings["outputs"]]
-    return lambda given: session.run(names, {name: _decoded(name, array) for name, array in given.items()})
+    return lambda given: session.run(names, {name: _decode_text(name, array) for name, array in given.items()})
 
 
 def _with_torch(call: Run, device: str, settings: Settings) -> Run:
@@ -87,7 +97,7 @@ def torchscript(settings: Settings) -> Run:
 
     device = gpus.for_torch(settings)
     module = torch.jit.load(settings["path"], map_location=device).eval()
-    return _with_torch(_call_of(module, module.forward, settings), device, settings)
+    return _with_torch(_make_call(module, module.forward, settings), device, settings)
 
 
 def pt2(settings: Settings) -> Run:
@@ -112,7 +122,7 @@ def pt2(settings: Settings) -> Run:
         results = {name: leaf for name, leaf in zip(outputs, leaves) if torch.is_tensor(leaf)}
         return tuple(results[own] for own in pair_up(named_outputs, list(results)).values())
 
-    return _with_torch(_by_name(call, names, settings), device, settings)
+    return _with_torch(_make_call_by_name(call, names, settings), device, settings)
 
 
 def _with_keras(model: Any, settings: Settings) -> Run:
@@ -124,7 +134,7 @@ def _with_keras(model: Any, settings: Settings) -> Run:
     def predict(*arrays: Any) -> Any:
         return model.predict_on_batch(list(arrays) if len(arrays) > 1 else arrays[0])
 
-    call = model.predict_on_batch if takes_dict else _by_name(predict, parameters, settings)
+    call = model.predict_on_batch if takes_dict else _make_call_by_name(predict, parameters, settings)
 
     def run(given: "dict[str, Any]") -> Any:
         results = call(given)
@@ -165,47 +175,76 @@ def _read_weights(path: Path) -> "dict[str, Any]":
     return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
-def _load_weights(module: Any, path: str) -> None:
-    state = _read_weights(Path(path))
-    inner = (state[key] for key in ("model", "state_dict", "model_state_dict", "model_state", "net") if key in state)
-    state = next((found for found in inner if isinstance(found, dict)), state)
-    own = module.state_dict(keep_vars=True)
+def _unwrap_checkpoint(checkpoint: "dict[str, Any]") -> "dict[str, Any]":
+    """Return the weights, which a training checkpoint keeps under one of several names."""
+    for key in ("model", "state_dict", "model_state_dict", "model_state", "net"):
+        inner = checkpoint.get(key)
+        if isinstance(inner, dict):
+            return inner
+    return checkpoint
+
+
+def _strip_prefixes(state: "dict[str, Any]", own: "dict[str, Any]") -> "dict[str, Any]":
     for prefix in ("module.", "_orig_mod.", "module.", "model."):  # DDP, torch.compile and Lightning wrap a model so.
         if not state.keys() <= own.keys() and all(name.startswith(prefix) for name in state):
             state = {name[len(prefix) :]: value for name, value in state.items()}
+    return state
+
+
+def _load_weights(module: Any, path: str) -> None:
+    state = _unwrap_checkpoint(_read_weights(Path(path)))
+    own = module.state_dict(keep_vars=True)
+    state = _strip_prefixes(state, own)
     # safetensors keeps a weight that two layers share under one of its names.
     shared = {id(own[name]): value for name, value in state.items() if name in own}
     tied = {name: shared[id(weight)] for name, weight in own.items() if id(weight) in shared}
     module.load_state_dict({**tied, **state})
 
 
-def _call_of(model: Any, function: Any, settings: Settings) -> Run:
+def _list_parameters(function: Any) -> "list[inspect.Parameter]":
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (ValueError, TypeError):  # A function that is written in C may have no signature.
+        return []
+
+
+def _is_positional(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+
+
+def _needs_keywords(parameters: "list[inspect.Parameter]", inputs: "list[str]") -> bool:
+    """Return whether the inputs can reach a function only as keyword arguments."""
+    if any(parameter.kind == parameter.KEYWORD_ONLY and parameter.name in inputs for parameter in parameters):
+        return True
+    kinds = {parameter.kind for parameter in parameters}
+    has_room = sum(map(_is_positional, parameters)) >= len(inputs) or inspect.Parameter.VAR_POSITIONAL in kinds
+    return inspect.Parameter.VAR_KEYWORD in kinds and not has_room
+
+
+def _make_call(model: Any, function: Any, settings: Settings) -> Run:
     """Return a call of `model`, whose parameters are those of `function`."""
     if hasattr(function, "schema"):  # It is TorchScript.
         arguments = function.schema.arguments[1:]
-        optional = [one.name for one in arguments if one.has_default_value()]
-        return _by_name(model, [one.name for one in arguments], settings, optional)
-    try:
-        every = list(inspect.signature(function).parameters.values())
-    except (ValueError, TypeError):
-        every = []
-    kinds = {one.kind for one in every}
-    positional = [one.name for one in every if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    has_room = len(positional) >= len(settings["inputs"]) or inspect.Parameter.VAR_POSITIONAL in kinds
-    by_keyword = any(one.kind == one.KEYWORD_ONLY and one.name in _input_names(settings) for one in every)
-    if by_keyword or (inspect.Parameter.VAR_KEYWORD in kinds and not has_room):
+        optional = [argument.name for argument in arguments if argument.has_default_value()]
+        return _make_call_by_name(model, [argument.name for argument in arguments], settings, optional)
+    parameters = _list_parameters(function)
+    if _needs_keywords(parameters, _get_input_names(settings)):
         return lambda given: model(**given)
-    return _by_name(model, positional, settings, [one.name for one in every if one.default is not one.empty])
+    positional = [parameter.name for parameter in parameters if _is_positional(parameter)]
+    optional = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+    return _make_call_by_name(model, positional, settings, optional)
 
 
 def _takes_path(build: Any) -> bool:
+    """Return whether a loader reads the weights itself, from the path that it is given."""
     first = next(iter(inspect.signature(build).parameters.values()), None)
-    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+    if first is None or not _is_positional(first):
         return False
     return first.default is first.empty or "path" in first.name
 
 
 def loader(settings: Settings) -> Run:
+    """Load a model through the user's own function, which may return Keras, PyTorch or any other callable."""
     module_name, _, attribute = settings["loader"].partition(":")
     build: Any = reduce(getattr, attribute.split("."), importlib.import_module(module_name))
     takes_path = _takes_path(build)
@@ -219,10 +258,10 @@ def loader(settings: Settings) -> Run:
         return _with_keras(model, settings)
     if not hasattr(model, "load_state_dict"):
         gpus.check_imported(settings)
-        run: Run = gpus.checked_in_use(_with_text(_call_of(model, model, settings), settings), settings)
+        run: Run = gpus.checked_in_use(_with_text(_make_call(model, model, settings), settings), settings)
         return run
     device = gpus.for_torch(settings)
     if not takes_path:
         _load_weights(model, settings["path"])
     model.to(device).eval()
-    return _with_torch(_call_of(model, model.forward, settings), device, settings)
+    return _with_torch(_make_call(model, model.forward, settings), device, settings)

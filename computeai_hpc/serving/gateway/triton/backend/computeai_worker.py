@@ -16,20 +16,26 @@ from computeai_gpus import NoGpuError
 from computeai_names import pair_up
 
 
-def _as_array(value: Any, tensor: Any, may_batch: bool) -> Any:
+def _convert_type(value: Any, tensor: Any) -> Any:
+    """Return an output as a numpy array of the type that it is declared to have."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = value.float() if "bfloat" in str(value.dtype) else value
-    if tensor["dtype"] in ("string", "bytes"):
+        if "bfloat" in str(value.dtype):
+            value = value.float()
+    dtype = tensor["dtype"]
+    if dtype in ("string", "bytes"):
         array = numpy.array(value, object)
         array.flat[:] = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
-    else:
-        array = numpy.asarray(value)
-        if array.dtype.kind == "f" and not tensor["dtype"].startswith("float"):
-            raise TypeError(
-                f'output "{tensor["name"]}" is said to be {tensor["dtype"]}, but the model gives {array.dtype}'
-            )
-        array = array.astype(tensor["dtype"], copy=False)
+        return array
+    array = numpy.asarray(value)
+    if array.dtype.kind == "f" and not dtype.startswith("float"):
+        raise TypeError(f'output "{tensor["name"]}" is said to be {dtype}, but the model gives {array.dtype}')
+    return array.astype(dtype, copy=False)
+
+
+def _convert_output(value: Any, tensor: Any, may_batch: bool) -> Any:
+    """Return an output as Triton takes it, or raise an error if it is not as declared."""
+    array = _convert_type(value, tensor)
     shape = tensor["shape"]
     if array.ndim != len(shape) or any(own not in (-1, size) for own, size in zip(shape, array.shape)):
         raise ValueError(
@@ -40,25 +46,34 @@ def _as_array(value: Any, tensor: Any, may_batch: bool) -> Any:
     return array
 
 
-def _outputs(result: Any, settings: Any) -> "list[Any]":
-    tensors = settings["outputs"]
-    names = [tensor["name"] for tensor in tensors]
+def _pick_by_name(result: "Mapping[str, Any]", names: "list[str]") -> "list[Any]":
+    if len(result) > len(names) and not all(name in result for name in names):
+        raise ValueError(f"the outputs must be named among those that the model gives: {', '.join(result)}")
+    return [result[own] for own in pair_up(names, list(result)).values()]
+
+
+def _list_values(result: Any, names: "list[str]") -> "list[Any]":
+    """Return the outputs in their declared order, from whatever the model has returned."""
     if hasattr(result, "_asdict") and set(names) & set(result._fields):
         result = result._asdict()
     if isinstance(result, Mapping):
-        if len(result) > len(names) and not all(name in result for name in names):
-            raise ValueError(f"the outputs must be named among those that the model gives: {', '.join(result)}")
-        values = [result[own] for own in pair_up(names, list(result)).values()]
-    elif isinstance(result, tuple) or (isinstance(result, list) and result and hasattr(result[0], "shape")):
-        values = list(result)
-    else:
-        values = [result]
+        return _pick_by_name(result, names)
+    is_list_of_arrays = isinstance(result, list) and result and hasattr(result[0], "shape")
+    if isinstance(result, tuple) or is_list_of_arrays:
+        return list(result)
+    return [result]
+
+
+def _convert_outputs(result: Any, settings: Any) -> "list[Any]":
+    tensors = settings["outputs"]
+    values = _list_values(result, [tensor["name"] for tensor in tensors])
     if len(values) < len(tensors):
         raise ValueError(f"the model is said to have {len(tensors)} outputs, but gives {len(values)}")
-    return [_as_array(value, tensor, settings["may_batch"]) for value, tensor in zip(values, tensors)]
+    return [_convert_output(value, tensor, settings["may_batch"]) for value, tensor in zip(values, tensors)]
 
 
-def _told(error: Exception) -> str:
+def _report_error(error: Exception) -> str:
+    """Print an error's traceback to the log, and return its message for the caller."""
     traceback.print_exc()
     if isinstance(error, NoGpuError):
         return str(error)
@@ -67,20 +82,22 @@ def _told(error: Exception) -> str:
 
 
 def _answer_all(link: Any, run: computeai_runners.Run, settings: Any) -> None:
+    """Tell Triton that the model has loaded, and then answer its batches until it disconnects."""
     send(link)
     while True:
         given = {}
         for tensor, array in zip(settings["inputs"], receive(link)[1]):
             given[tensor["name"]] = array[..., 0] if array.ndim > len(tensor["shape"]) else array
         try:
-            results = _outputs(run(given), settings)
+            results = _convert_outputs(run(given), settings)
         except Exception as error:
-            send(link, error=_told(error))
+            send(link, error=_report_error(error))
         else:
             send(link, results)
 
 
 def main(folder: Path, number: int, listener: socket.socket) -> int:
+    """Load the model, and serve Triton on the listener. If it does not load, write the reason to NUMBER.error."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's reaches us too, with batches still to answer.
     settings = json.loads((folder / "settings.json").read_bytes())
     settings["device"] = number % max(settings["gpus"], 1)
@@ -89,7 +106,7 @@ def main(folder: Path, number: int, listener: socket.socket) -> int:
         run = getattr(computeai_runners, "loader" if settings["loader"] else settings["format"])(settings)
     except Exception as error:
         draft = folder / f"{number}.draft"
-        draft.write_bytes(_told(error).encode(errors="replace"))
+        draft.write_bytes(_report_error(error).encode(errors="replace"))
         draft.rename(draft.with_suffix(".error"))
         return 1
     while True:  # Triton starts again if the model turns out not to take batches.

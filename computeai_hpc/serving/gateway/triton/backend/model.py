@@ -6,7 +6,7 @@ Triton's wheel needs numpy 1 and a Python of its own, while a model needs the li
 import json
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import numpy
 import triton_python_backend_utils as triton
@@ -15,16 +15,26 @@ from computeai_frames import receive, send
 _HERE = Path(__file__).parent
 
 
+def _get_arrays(requests: "list[Any]", name: str) -> "list[Any]":
+    return [triton.get_input_tensor_by_name(request, name).as_numpy() for request in requests]
+
+
+def _join(arrays: "list[Any]") -> Any:
+    return numpy.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+
+
 class TritonPythonModel:
+    """Triton looks for a class with this name, and calls its `initialize` and `execute`."""
+
     def initialize(self, arguments: "dict[str, str]") -> None:
         self.settings = json.loads((_HERE / "settings.json").read_bytes())
         number = arguments["model_instance_name"].rpartition("_")[2]
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(f"{self.settings['workers']}/{number}.sock")
             self.link = connection.makefile("rwb")
-        self._hear()
+        self._receive()
 
-    def _hear(self) -> "list[Any]":
+    def _receive(self) -> "list[Any]":
         try:
             error, arrays = receive(self.link)
         except (EOFError, OSError):
@@ -33,25 +43,28 @@ class TritonPythonModel:
             raise triton.TritonModelException(error)
         return list(arrays)
 
+    def _check_rows(self, results: "list[Any]", row_count: int) -> None:
+        for name, result in zip(self.settings["outputs"], results):
+            if len(result) != row_count:
+                message = f'output "{name}" has no row for each example. Try: --max-batch-size 0'
+                raise triton.TritonModelException(message)
+
+    def _make_response(self, results: "Sequence[Any]") -> Any:
+        tensors = [triton.Tensor(name, result) for name, result in zip(self.settings["outputs"], results)]
+        return triton.InferenceResponse(tensors)
+
     def _answer(self, requests: "list[Any]") -> "list[Any]":
-        names = self.settings["outputs"]
-        given = [
-            [triton.get_input_tensor_by_name(request, name).as_numpy() for request in requests]
-            for name in self.settings["inputs"]
-        ]
-        send(self.link, [numpy.concatenate(parts) if len(parts) > 1 else parts[0] for parts in given])
-        results = self._hear()
-        ends = numpy.cumsum([len(part) for part in given[0]])
-        for name, result in zip(names, results):
-            if self.settings["is_batched"] and len(result) != ends[-1]:
-                raise triton.TritonModelException(
-                    f'output "{name}" has no row for each example. Try: --max-batch-size 0'
-                )
-        pieces = [numpy.split(result, ends[:-1]) if len(requests) > 1 else [result] for result in results]
-        return [
-            triton.InferenceResponse([triton.Tensor(name, parts[at]) for name, parts in zip(names, pieces)])
-            for at in range(len(requests))
-        ]
+        """Join the requests' inputs, run them as one batch, and give each request its own rows of the outputs."""
+        inputs = [_get_arrays(requests, name) for name in self.settings["inputs"]]
+        send(self.link, [_join(arrays) for arrays in inputs])
+        results = self._receive()
+        ends = numpy.cumsum([len(array) for array in inputs[0]])
+        if self.settings["is_batched"]:
+            self._check_rows(results, ends[-1])
+        if len(requests) == 1:
+            return [self._make_response(results)]
+        by_output = [numpy.split(result, ends[:-1]) for result in results]
+        return [self._make_response(own_results) for own_results in zip(*by_output)]
 
     def execute(self, requests: "list[Any]") -> "list[Any]":
         try:
