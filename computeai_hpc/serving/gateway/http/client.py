@@ -43,7 +43,10 @@ class StreamedResponse:
         return next((value for key, value in self.headers if key.lower() == name), b"")
 
     async def read(self) -> bytes:
-        """Return the bytes that have arrived, or b"" at the end. Raise ConnectionError if the body breaks off."""
+        """Return the bytes that have arrived, or b"" at the end.
+
+        Raise ConnectionError if the body has broken off. aiohttp then drops whatever had not been read yet.
+        """
         with _as_connection_error():
             return await self._content.readany()
 

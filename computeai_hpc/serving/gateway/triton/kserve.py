@@ -14,7 +14,6 @@ from computeai_hpc.serving.gateway.http import client, forwarding
 from computeai_hpc.serving.gateway.http.connections import Dial
 from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response, too_large
 from computeai_hpc.serving.gateway.http.server import HttpRequest
-from computeai_hpc.serving.gateway.triton import grpc_proxy
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.serving.gateway.triton.server import Triton
 from computeai_hpc.storage.deployments.records import Revision
@@ -43,6 +42,7 @@ class KServe(Gate[Triton]):
     def serve_grpc(self, socket_folder: Path) -> AbstractAsyncContextManager[Dial | None]:
         if not speedups.has_grpc():
             return super().serve_grpc(socket_folder)
+        from computeai_hpc.serving.gateway.triton import grpc_proxy
 
         return grpc_proxy.serve(self, f"{socket_folder}/rpc", grace_seconds=1)
 
