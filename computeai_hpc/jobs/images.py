@@ -24,220 +24,279 @@ from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
 from computeai_hpc.spec.job import slug
 from computeai_hpc.spec.plan import Container
 
-Credentials = tuple[str, str]
+Credentials = tuple[str, str]  # These are a user and a password.
 _REFERENCE = re.compile(r"((docker|oras|library)://)?\w[\w.:/-]*(@sha256:[0-9a-f]{64})?")
 _SHARED = re.compile(r"project://([^/]+)/(\w[\w.+-]{0,63})")
-_FILES = (".sif", ".sqsh", ".simg")
+_FILE_SUFFIXES = (".sif", ".sqsh", ".simg")
+_WRONG_NAME_OR_LOGIN = r"(?i)unauthorized|authentication|denied|manifest.unknown|name.unknown|not found"
 
 
 class Image(msgspec.Struct, frozen=True, kw_only=True):
-    """images/refs/HASH.json"""
+    """The record of a pulled image, in images/refs/HASH.json."""
 
     format: int = 1
     reference: str
-    digest: str  # of the file
+    digest: str  # This is the digest of the image's file.
     path: str
     size: int
     pulled: float
-    stamp: str = ""  # of the file that it is a copy of
+    stamp: str = ""  # The copy of a file has the size and the time of its original here.
 
 
 def is_path(typed: str) -> bool:
-    return "://" not in typed and (typed.startswith(("/", ".", "~")) or typed.endswith(_FILES))
+    """Return whether an --image looks like a file or a folder, rather than a reference."""
+    if "://" in typed:
+        return False
+    return typed.startswith(("/", ".", "~")) or typed.endswith(_FILE_SUFFIXES)
 
 
-def _registry(reference: str) -> str:
+def _find_registry(reference: str) -> str:
+    """Return the host of a reference's registry, which is docker.io for all names of Docker Hub."""
     first, slash, _ = re.sub(r"^\w+://", "", reference).partition("/")
-    host = first if (slash or "://" in reference) and re.search(r"[.:]|^localhost$", first) else "docker.io"
-    return "docker.io" if f".{host}".endswith(".docker.io") else host
+    may_be_host = slash or "://" in reference
+    is_host = may_be_host and re.search(r"[.:]|^localhost$", first)
+    if not is_host or first.endswith(".docker.io"):
+        return "docker.io"
+    return first
 
 
 def for_enroot(reference: str) -> str:
     """Return a Docker reference in the one form that enroot 3 and 4 read alike."""
     name, _, digest = reference.removeprefix("docker://").partition("@")
-    # Under the name docker.io, enroot would ask a host that is no registry.
-    is_on_hub = _registry(name) == "docker.io"
-    name = re.sub(r"^([\w-]+\.)?docker\.io/", "", name) if is_on_hub else name.replace("/", "#", 1)
-    if digest:  # It stands where the tag would.
+    if _find_registry(name) == "docker.io":
+        # Under the name docker.io, enroot would ask a host that is no registry.
+        name = re.sub(r"^([\w-]+\.)?docker\.io/", "", name)
+    else:
+        name = name.replace("/", "#", 1)
+    if digest:  # The digest stands where the tag would.
         name = re.sub(r":[^/#]*$", "", name) + f":{digest}"
     return f"docker://{name}"
 
 
 def credentials_in(path: Path, reference: str) -> Credentials | None:
-    """Docker's config.json; or OpenPAI's three lines of registry, user and password. Messages never quote it."""
+    """Return the login for an image's registry from a --registry-auth file. No message quotes that file."""
     try:
-        text = text_of(path.read_bytes(), str(path), fix=SAVE_AS_UTF8)
-        if not text.lstrip().startswith("{"):
-            registry, user, password = text.strip().splitlines()
-            known = {registry.strip(): (user.strip(), password)}
-        else:
-            pairs = {key: one.get("auth") for key, one in json.loads(text)["auths"].items()}
-            known = {key: base64.b64decode(auth).decode().partition(":")[::2] for key, auth in pairs.items() if auth}
+        logins = _parse_logins(text_of(path.read_bytes(), str(path), fix=SAVE_AS_UTF8))
     except OSError as error:
         raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
     except (ValueError, KeyError, AttributeError, TypeError):
-        raise InputError(
-            f"{path} holds no registry's login", "It is Docker's config.json, or three lines: registry, user, password."
-        ) from None
-    return next((pair for key, pair in known.items() if _registry(f"{key}/") == _registry(reference)), None)
+        detail = "The file must be Docker's config.json, or three lines: registry, user, password."
+        raise InputError(f"{path} holds no registry's login", detail) from None
+    for registry, login in logins.items():
+        if _find_registry(f"{registry}/") == _find_registry(reference):
+            return login
+    return None
+
+
+def _parse_logins(text: str) -> dict[str, Credentials]:
+    """Read Docker's config.json, or OpenPAI's three lines, into the login for each registry."""
+    if not text.lstrip().startswith("{"):
+        registry, user, password = text.strip().splitlines()
+        return {registry.strip(): (user.strip(), password)}
+    logins = {}
+    for registry, entry in json.loads(text)["auths"].items():
+        if entry.get("auth"):
+            user, _, password = base64.b64decode(entry["auth"]).decode().partition(":")
+            logins[registry] = (user, password)
+    return logins
+
+
+def _complete_reference(typed: str, folder: Path) -> str:
+    """Return the one spelling of an image: a full path, or a reference with its scheme and its tag."""
+    is_unpacked = "://" not in typed and (folder / typed / "bin").is_dir()
+    if is_path(typed) or is_unpacked:
+        path = Path(os.path.abspath(folder / os.path.expanduser(typed)))
+        if not path.exists():
+            raise InputError(f"there is no image {path}", fix="a Docker reference, a SIF file or a folder")
+        return str(path)
+    if _SHARED.fullmatch(typed):
+        return typed
+    reference = typed.strip()
+    if not _REFERENCE.fullmatch(reference):
+        fix = "a Docker reference such as python:3.12, a SIF file or a folder"
+        raise InputError(f'"{reference}" is not an image', fix=fix)
+    if not re.search(r"[:@]", reference.rpartition("/")[2]):
+        reference += ":latest"
+    if "://" not in reference:
+        reference = f"docker://{reference}"
+    return reference
+
+
+def _read_stamp(reference: str) -> str:
+    """Return a text that changes when an image's file does. An image from a registry has none."""
+    if not reference.startswith("/"):
+        return ""
+    status = os.stat(reference)
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _is_mine(path: str | Path) -> bool:
+    return os.stat(path).st_uid == os.getuid()
+
+
+def _make_pull_error(reference: str, stderr: str) -> ComputeAIError:
+    title = f"the image {reference} could not be pulled"
+    detail = printable("\n".join(stderr.strip().splitlines()[-3:]))
+    if re.search(_WRONG_NAME_OR_LOGIN, detail):
+        return InputError(title, detail, "check the image's name; a private image needs --registry-auth")
+    return ComputeAIError(title, detail, "again, from a host that reaches the registry")
 
 
 class Images:
+    """The images in the user's workspace, and those that the user's projects share."""
+
     def __init__(self, site: Site) -> None:
-        self._site, self._folder = site, site.workspace.root / "images"
+        self._site = site
+        self._folder = site.workspace.root / "images"
         self._runtime = site.profile.container_runtime
 
-    def _reference(self, typed: str, folder: Path) -> str:
-        if is_path(typed) or ("://" not in typed and (folder / typed / "bin").is_dir()):
-            if not (path := Path(os.path.abspath(folder / os.path.expanduser(typed)))).exists():
-                raise InputError(f"there is no image {path}", fix="a Docker reference, a SIF file or a folder")
-            return str(path)
-        if _SHARED.fullmatch(typed):
-            return typed
-        if not _REFERENCE.fullmatch(typed := typed.strip()):
-            raise InputError(
-                f'"{typed}" is not an image', fix="a Docker reference such as python:3.12, a SIF file or a folder"
-            )
-        tag = "" if re.search(r"[:@]", typed.rpartition("/")[2]) else ":latest"
-        return ("" if "://" in typed else "docker://") + typed + tag
+    def _locate_record(self, reference: str) -> Path:
+        shared = _SHARED.fullmatch(reference)
+        if shared:
+            project, name = shared.groups()
+            return projects.folder(self._site, projects.checked_name(project)) / "images/refs" / f"{name}.json"
+        key = hashlib.sha256(os.fsencode(f"{self._runtime} {reference}")).hexdigest()[:16]
+        return self._folder / "refs" / f"{key}.json"
 
-    def _record(self, reference: str) -> Path:
-        if shared := _SHARED.fullmatch(reference):
-            return projects.folder(self._site, projects.checked_name(shared[1])) / "images/refs" / f"{shared[2]}.json"
-        return (
-            self._folder
-            / "refs"
-            / f"{hashlib.sha256(os.fsencode(f'{self._runtime} {reference}')).hexdigest()[:16]}.json"
-        )
-
-    @staticmethod
-    def _stamp(reference: str) -> str:
-        return f"{(found := os.stat(reference)).st_size} {found.st_mtime_ns}" if reference.startswith("/") else ""
-
-    def _cached(self, reference: str) -> Image | None:
-        image = files.read_if_whole(self._record(reference), Image)
+    def _find_pulled(self, reference: str) -> Image | None:
+        """Return the image if its copy is whole and up to date. A shared image cannot be pulled, so it must exist."""
+        image = files.read_if_whole(self._locate_record(reference), Image)
         if _SHARED.fullmatch(reference) and not (image and os.path.exists(image.path)):
             raise InputError(f'there is no image "{reference}"', fix="computeai images")
-        return (
-            image
-            if image and files.size(Path(image.path)) == image.size and image.stamp == self._stamp(reference)
-            else None
-        )
+        if image and files.size(Path(image.path)) == image.size and image.stamp == _read_stamp(reference):
+            return image
+        return None
+
+    def _list_program_names(self) -> list[str]:
+        return ["enroot"] if self._runtime == "pyxis" else ["apptainer", "singularity"]
 
     @remote()
     def program(self) -> str | None:
-        names = ("enroot",) if self._runtime == "pyxis" else ("apptainer", "singularity")
-        return next(filter(None, (shutil.which(name, path=self._site.environ.get("PATH")) for name in names)), None)
+        """Return the path of the program that pulls images at this site, or None if it is not on PATH."""
+        for name in self._list_program_names():
+            path = shutil.which(name, path=self._site.environ.get("PATH"))
+            if path:
+                return path
+        return None
 
-    def _fetch(self, reference: str, target: Path, credentials: Credentials | None) -> None:
-        if (program := self.program()) is None:
-            raise InputError(
-                f"{'enroot' if self._runtime == 'pyxis' else 'apptainer'} is not on PATH to pull {reference}",
-                fix="load its module",
-            )
-        # Layers would fill a home, and unpacking them /tmp.
-        environ = {
-            f"{tool}_{what}": str(target.parent)
-            for tool in ("APPTAINER", "SINGULARITY")
-            for what in ("CACHEDIR", "TMPDIR")
-        }
-        environ |= self._site.environ
-        command = [program, "pull", str(target), reference]
-        if self._runtime == "pyxis":
+    def _make_pull_command(self, reference: str, target: Path, credentials: Credentials | None) -> list[str]:
+        program = self.program()
+        if program is None:
+            name = self._list_program_names()[0]
+            raise InputError(f"{name} is not on PATH to pull {reference}", fix=f"load the module that has {name}")
+        if self._runtime != "pyxis":
+            return [program, "pull", str(target), reference]
+        if credentials:
+            fix = "put the login in ~/.config/enroot/.credentials"
+            raise InputError("enroot takes a login only from its own file", fix=fix)
+        return [program, "import", "--output", str(target), for_enroot(reference)]
+
+    def _download(self, reference: str, target: Path, credentials: Credentials | None) -> None:
+        command = self._make_pull_command(reference, target, credentials)
+        environ = dict(self._site.environ)
+        for tool in ("APPTAINER", "SINGULARITY"):
+            # The layers would fill the user's home, and unpacking them would fill /tmp.
+            environ.setdefault(f"{tool}_CACHEDIR", str(target.parent))
+            environ.setdefault(f"{tool}_TMPDIR", str(target.parent))
             if credentials:
-                raise InputError(
-                    "enroot takes a login only from its own file", fix="put it in ~/.config/enroot/.credentials"
-                )
-            command = [program, "import", "--output", str(target), for_enroot(reference)]
-        for tool in ("APPTAINER", "SINGULARITY") if credentials else ():
-            environ |= dict(zip((f"{tool}_DOCKER_USERNAME", f"{tool}_DOCKER_PASSWORD"), credentials or (), strict=True))
+                user, password = credentials
+                environ[f"{tool}_DOCKER_USERNAME"] = user
+                environ[f"{tool}_DOCKER_PASSWORD"] = password
         done = subprocess.run(
             command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
         if done.returncode:
-            said = printable("\n".join(done.stderr.strip().splitlines()[-3:]))
-            is_wrong = re.search(
-                r"(?i)unauthorized|authentication|denied|manifest.unknown|name.unknown|not found", said
-            )
-            fix = (
-                "check its name; a private one needs --registry-auth"
-                if is_wrong
-                else "again, from a host that reaches the registry"
-            )
-            raise (InputError if is_wrong else ComputeAIError)(f"the image {reference} could not be pulled", said, fix)
+            raise _make_pull_error(reference, done.stderr)
+
+    def _store(self, reference: str, credentials: Credentials | None) -> Image:
+        """Copy or download an image into a draft folder, and then move it to the name of its digest."""
+        suffix = ".sqsh" if self._runtime == "pyxis" else ".sif"
+        draft_folder = self._folder / f".tmp-{os.urandom(6).hex()}"
+        draft_folder.mkdir(parents=True)
+        try:
+            stamp = _read_stamp(reference)
+            draft = draft_folder / f"image{suffix}"
+            if stamp:
+                shutil.copyfile(reference, draft)
+            else:
+                self._download(reference, draft, credentials)
+            digest = files.digest_of(draft)
+            path = draft.replace(self._folder / f"{digest}{suffix}")
+        finally:
+            files.delete_tree(draft_folder)
+        size = path.stat().st_size
+        return Image(
+            reference=reference, digest=f"sha256:{digest}", path=str(path), size=size, pulled=time.time(), stamp=stamp
+        )
 
     @remote()
     def pull(
         self, typed: str, credentials: Credentials | None = None, again: bool = False, watcher: Watcher | None = None
     ) -> Image:
-        """A file is copied, so that building it anew changes no job."""
-        if os.path.isdir(reference := self._reference(typed, Path())):
-            raise InputError(
-                f"{reference} is a folder, which is used where it lies", fix=f"computeai run --image {reference}"
-            )
-        if (not again or _SHARED.fullmatch(reference)) and (image := self._cached(reference)):
-            return image
+        """Pull an image, unless it is there already and `again` is false.
+
+        An image that is a file is copied, so that building it anew changes no job.
+        """
+        reference = _complete_reference(typed, Path())
+        if os.path.isdir(reference):
+            fix = f"computeai run --image {reference}"
+            raise InputError(f"{reference} is a folder, which is used where it lies", fix=fix)
+        if not again or _SHARED.fullmatch(reference):
+            pulled = self._find_pulled(reference)
+            if pulled:
+                return pulled
         ProgressMeter(watcher).announce(f"pulling {reference}")
         self._site.create_workspace()
-        (draft := self._folder / f".tmp-{os.urandom(6).hex()}").mkdir(parents=True)
-        try:
-            stamp, suffix = self._stamp(reference), ".sqsh" if self._runtime == "pyxis" else ".sif"
-            made = draft / f"image{suffix}"
-            shutil.copyfile(reference, made) if stamp else self._fetch(reference, made, credentials)
-            path = made.replace(self._folder / f"{(digest := files.digest_of(made))}{suffix}")
-        finally:
-            files.delete_tree(draft)
-        image = Image(
-            reference=reference,
-            digest=f"sha256:{digest}",
-            path=str(path),
-            size=path.stat().st_size,
-            pulled=time.time(),
-            stamp=stamp,
-        )
-        self._record(reference).parent.mkdir(exist_ok=True)
-        files.replace(self._record(reference), image)
+        image = self._store(reference, credentials)
+        record = self._locate_record(reference)
+        record.parent.mkdir(exist_ok=True)
+        files.replace(record, image)
         return image
 
     @remote(once=True)
     def publish(self, typed: str, project: str, name: str | None = None, watcher: Watcher | None = None) -> Image:
-        """It is pulled first, if need be."""
-        top = projects.folder(self._site, project := projects.checked_name(project), to_write=True)
-        name = name or slug(Path(typed).name.removesuffix(":latest").removesuffix(".sif"), keep=".")
-        if not _SHARED.fullmatch(reference := f"project://{project}/{name}"):
+        """Share an image with a project as project://PROJECT/NAME. The image is pulled first, if need be."""
+        project = projects.checked_name(project)
+        project_folder = projects.folder(self._site, project, to_write=True)
+        if not name:
+            name = slug(Path(typed).name.removesuffix(":latest").removesuffix(".sif"), keep=".")
+        reference = f"project://{project}/{name}"
+        if not _SHARED.fullmatch(reference):
             raise InputError(f"{name!r} cannot be an image's name", fix=f"--name {slug(name)}")
-        if self._record(reference).exists() and self._record(reference).stat().st_uid != os.getuid():
+        record = self._locate_record(reference)
+        if record.exists() and not _is_mine(record):
             raise InputError(f"{reference} was published by another member", fix="another --name")
         own = self.pull(typed, watcher=watcher)
-        files.make_shared(top / "images/refs", top)
-        if not (path := top / "images" / os.path.basename(own.path)).exists():
+        files.make_shared(project_folder / "images/refs", project_folder)
+        path = project_folder / "images" / os.path.basename(own.path)
+        if not path.exists():
             with files.draft(path) as draft:
                 shutil.copyfile(own.path, draft).chmod(0o444)
                 draft.replace(path)
         image = msgspec.structs.replace(own, reference=reference, path=str(path), stamp="")
-        files.replace(self._record(reference), image, shared=True)
+        files.replace(record, image, shared=True)
         return image
 
     @cluster_only
     def for_job(
         self, typed: str, folder: Path, auth: str | None, mounts: list[str], dry_run: bool
     ) -> tuple[Container, list[str]]:
-        """And notes."""
-        reference, notes = self._reference(typed, folder), []
+        """Return the container for a job's --image, and notes. `auth` is the path that --registry-auth gives."""
+        reference = _complete_reference(typed, folder)
         if os.path.isdir(reference):
-            path, notes = reference, [f"The image {reference} is a folder, so it is not pinned."]
-        elif image := self._cached(reference):
-            path = image.path
-        elif dry_run:
-            path, notes = reference, [f"{reference} would be pulled first."]
-        else:
-            path = self.pull(
-                reference, credentials_in(folder / os.path.expanduser(auth), reference) if auth else None
-            ).path
-        return self.container(reference, path, mounts), notes
+            note = f"The image {reference} is a folder, so it is not pinned."
+            return self.container(reference, reference, mounts), [note]
+        image = self._find_pulled(reference)
+        if image is None and dry_run:
+            return self.container(reference, reference, mounts), [f"{reference} would be pulled first."]
+        if image is None:
+            credentials = credentials_in(folder / os.path.expanduser(auth), reference) if auth else None
+            image = self.pull(reference, credentials)
+        return self.container(reference, image.path, mounts), []
 
     @cluster_only
     def container(self, reference: str, path: str, mounts: list[str]) -> Container:
+        """Return the container that runs the image at `path` with this site's runtime."""
         return Container(
             runtime=self._runtime,
             program=self.program() or "apptainer",
@@ -247,48 +306,62 @@ class Images:
             srun_flags=self._site.profile.srun_flags,
         )
 
+    def _list_folders(self) -> list[Path]:
+        shared = [projects.folder(self._site, project) / "images" for project in within_reach(self._site)]
+        return [self._folder, *shared]
+
     @remote()
     def all(self) -> list[Image]:
-        tops = [self._site.workspace.root, *(projects.folder(self._site, name) for name in within_reach(self._site))]
-        found = (files.read_if_whole(path, Image) for top in tops for path in top.glob("images/refs/[!.]*.json"))
-        return sorted(
-            (image for image in found if image and os.path.exists(image.path)), key=lambda image: image.reference
-        )
+        """Return the user's images and those of the user's projects, sorted by reference."""
+        images = []
+        for folder in self._list_folders():
+            for record in folder.glob("refs/[!.]*.json"):
+                image = files.read_if_whole(record, Image)
+                if image and os.path.exists(image.path):
+                    images.append(image)
+        return sorted(images, key=lambda image: image.reference)
 
     @cluster_only
     def unnamed(self) -> Iterator[Path]:
-        """Those that a later pull has replaced."""
+        """Yield the user's image files that no reference names any more, because a later pull has replaced them."""
         named = {image.path for image in self.all()}
-        shared = (projects.folder(self._site, name) / "images" for name in within_reach(self._site))
-        return (
-            path
-            for folder in (self._folder, *shared)
-            for path in folder.glob("*.s*")
-            if re.fullmatch(r"[0-9a-f]{64}", path.stem) and str(path) not in named and path.stat().st_uid == os.getuid()
-        )
+        for folder in self._list_folders():
+            for path in folder.glob("*.s*"):
+                is_image = re.fullmatch(r"[0-9a-f]{64}", path.stem)
+                if is_image and str(path) not in named and _is_mine(path):
+                    yield path
 
     @cluster_only
     def users(self) -> dict[str, str]:
-        """An unfinished job's name, by the path of its image."""
+        """Return the name of an unfinished job for each image that is in use, by the image's path."""
         from computeai_hpc.jobs.status import job_state
 
-        return {one.path: task.job.name for task in job_state.live_tasks(self._site) for one in task.plan.containers}
+        tasks = job_state.live_tasks(self._site)
+        return {container.path: task.job.name for task in tasks for container in task.plan.containers}
 
     @remote(once=True)
     def remove(self, typed: str) -> Image:
-        every, reference = self.all(), typed if is_path(typed) else self._reference(typed, Path())
-        if (image := next((one for one in every if typed == one.digest or reference == one.reference), None)) is None:
-            raise InputError(
-                f'there is no image "{typed}"',
-                fix=nearest(reference, (one.reference for one in every)) or "computeai images",
-            )
-        if os.stat(image.path).st_uid != os.getuid():
+        """Remove an image by its reference or its digest. Its file stays while another reference names that."""
+        images = self.all()
+        image = _find_image(typed, images)
+        if not _is_mine(image.path):
             raise InputError(f"{image.reference} can be removed only by the member who published it")
-        if user := self.users().get(image.path):
-            raise InputError(
-                f"{image.reference} is in use by {user}", "Nothing was removed.", "again once it has ended"
-            )
-        self._record(image.reference).unlink(missing_ok=True)
-        if sum(one.path == image.path for one in every) == 1:
+        job_name = self.users().get(image.path)
+        if job_name:
+            title = f"{image.reference} is in use by {job_name}"
+            raise InputError(title, "Nothing was removed.", "again once that job has ended")
+        self._locate_record(image.reference).unlink(missing_ok=True)
+        sharing_the_file = [other for other in images if other.path == image.path]
+        if len(sharing_the_file) == 1:
             os.unlink(image.path)
         return image
+
+
+def _find_image(typed: str, images: list[Image]) -> Image:
+    # The original of a copied file may be gone, so a path is taken as it is.
+    reference = typed if is_path(typed) else _complete_reference(typed, Path())
+    for image in images:
+        if typed == image.digest or reference == image.reference:
+            return image
+    meant = nearest(reference, (image.reference for image in images))
+    raise InputError(f'there is no image "{typed}"', fix=meant or "computeai images")

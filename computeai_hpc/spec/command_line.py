@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import click
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import Count, JobSpec, Switch, Text, flag, options, parse_variables, said
+from computeai_hpc.spec.job import Count, JobSpec, Option, Switch, Text, flag, options, parse_variables, said
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Each runs from this field of JobSpec up to the next section's.
+# Each section of the help begins at this field of JobSpec, and ends where the next begins.
 _SECTIONS = {
     "project": "Resources",
     "sweep": "Sweeps and chains",
@@ -21,20 +21,33 @@ _SECTIONS = {
 
 
 class _JobOption(click.Option):
-    """Told apart from a command's own option of the same name."""
+    """An option from JobSpec, as opposed to a command's own option of the same name."""
+
+
+def _assign_sections() -> dict[str, str]:
+    """Return the title of each option's section, by field name."""
+    titles = {}
+    title = "Options"
+    for name in options():
+        title = _SECTIONS.get(name, title)
+        titles[name] = title
+    return titles
 
 
 class InSections(click.Command):
-    """Its help has its own options first, and then the job's by topic."""
+    """A command whose help has its own options first, and then the job's options by topic."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        titles, title = {}, "Options"
-        for name in options():
-            titles[name] = title = _SECTIONS.get(name, title)
+        titles = _assign_sections()
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in titles.values()}
         for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                sections[titles[parameter.name or ""] if isinstance(parameter, _JobOption) else "Options"].append(row)
+            row = parameter.get_help_record(ctx)
+            if row is None or not isinstance(parameter, click.Option):
+                continue
+            if isinstance(parameter, _JobOption):
+                sections[titles[str(parameter.name)]].append(row)
+            else:
+                sections["Options"].append(row)
         for title, rows in sections.items():
             if rows:
                 with formatter.section(title):
@@ -42,7 +55,7 @@ class InSections(click.Command):
 
 
 class WithArguments(InSections):
-    """The words after -- reach the command's function as `arguments`."""
+    """A command whose function gets the words after -- as `arguments`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -52,56 +65,76 @@ class WithArguments(InSections):
 
 
 def job_options(only: Collection[str] | None = None, without: Collection[str] = ()) -> Callable[[F], F]:
+    """Return a decorator that gives a click command the options of JobSpec, chosen by field name."""
+
     def decorate(function: F) -> F:
         for name, (kind, option) in reversed(options().items()):
-            if name in without or (only is not None and name not in only):
-                continue
-            names = [
-                f"{flag(name)}/--no-{flag(name)[2:]}" if kind == Switch else flag(name),
-                *filter(None, [option.short]),
-            ]
-            settings: dict[str, Any] = {"default": None} if kind == Switch else {"metavar": option.metavar}
-            if kind == Count:
-                settings["type"] = int
-            elif kind not in (Switch, Text):
-                settings["multiple"] = True
-            function = click.option(*names, cls=_JobOption, help=option.help, **settings)(function)
+            is_chosen = only is None or name in only
+            if is_chosen and name not in without:
+                function = _add_option(function, name, kind, option)
         return function
 
     return decorate
 
 
+def _add_option(function: F, name: str, kind: object, option: Option) -> F:
+    names = [flag(name)]
+    settings: dict[str, Any] = {"metavar": option.metavar}
+    if kind == Switch:
+        names = [f"{flag(name)}/{flag(f'no_{name}')}"]
+        settings = {"default": None}
+    elif kind == Count:
+        settings["type"] = int
+    elif kind != Text:
+        settings["multiple"] = True
+    if option.short:
+        names.append(option.short)
+    return click.option(*names, cls=_JobOption, help=option.help, **settings)(function)
+
+
 def spec_from(values: dict[str, Any], command: tuple[str, ...] = ()) -> JobSpec:
-    fields: dict[str, Any] = {
-        name: (list(value) or None) if isinstance(value, tuple) else value for name, value in values.items()
-    }
+    """Return the JobSpec for the values that click has parsed."""
+    fields = dict(values)
+    for name, value in values.items():
+        if isinstance(value, tuple):  # A repeatable option is an empty tuple when it was not given.
+            fields[name] = list(value) or None
     if fields.get("env"):
         fields["env"] = parse_variables(fields["env"])
     return JobSpec(command=list(command) or None, **fields)
 
 
 def parse(words: list[str]) -> JobSpec:
-    """Options alone, with no command."""
-    command = click.command("run", add_help_option=False)(job_options()(lambda **_: None))
+    """Return the JobSpec for some options of `computeai run`, which no command follows."""
+
+    @click.command("run", add_help_option=False)
+    @job_options()
+    def run(**_: object) -> None:
+        """Do nothing, since only the parser is used."""
+
     try:
-        return spec_from(command.make_context("run", list(words)).params)
+        return spec_from(run.make_context("run", list(words)).params)
     except click.ClickException as error:
         raise InputError(error.format_message()) from None
 
 
-def _items(value: object) -> list[Any]:
-    """Return a value for each time that its option is typed."""
+def _spell_option(name: str, value: object) -> list[str]:
+    if value is True:
+        return [flag(name)]
+    if value is False:
+        return [flag(f"no_{name}")]
     if isinstance(value, dict):
-        return [f"{key}={item}" for key, item in value.items()]
-    return value if isinstance(value, list) else [value]
+        value = [f"{key}={item}" for key, item in value.items()]
+    items = value if isinstance(value, list) else [value]
+    words = []
+    for item in items:
+        words += [flag(name), str(item)]
+    return words
 
 
 def spell(spec: JobSpec) -> list[str]:
-    """The words after `computeai run`."""
+    """Return the words after `computeai run` that give this JobSpec. Roles have no options, and are left out."""
     words = []
     for name, value in said(spec).items():
-        if isinstance(value, bool):
-            words.append(flag(name) if value else flag(f"no_{name}"))
-        elif name not in ("command", "roles"):
-            words += [word for item in _items(value) for word in (flag(name), str(item))]
+        if name not in ("command", "roles"):
+            words += _spell_option(name, value)
     return words + (spec.command or [])

@@ -28,69 +28,85 @@ _TEST = {"test"}
 
 
 @lru_cache(maxsize=4096)
-def _words(metric: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])[-@](?=\d)", "", metric.lower())))
+def _split_name(metric: str) -> frozenset[str]:
+    """Return the words of a name. A number stays with the word before it, so top-1 and mAP@50 are one word each."""
+    joined = re.sub(r"(?<=[a-z])[-@](?=\d)", "", metric.lower())
+    return frozenset(re.findall(r"[a-z]+\d*", joined))
 
 
-def _has(words: Collection[str], pattern: str) -> bool:
+def _has_word(words: Collection[str], pattern: str) -> bool:
     return any(re.fullmatch(pattern, word) for word in words)
 
 
 @lru_cache(maxsize=4096)
 def lower_is_better(metric: str) -> bool | None:
-    """Return None where the name does not tell."""
-    words = _words(metric)
+    """Return whether a lower value is better, or None where the name does not tell."""
+    words = _split_name(metric)
     is_dice = re.search(r"(dice|iou|jaccard).coef", metric) is not None
-    if _has(words, _STATISTIC) and not is_dice:
+    if _has_word(words, _STATISTIC) and not is_dice:
         return None
-    # These come first for the sake of dice_loss and top1_error.
-    if _has(words, _LOWER):
+    # The words for lower come first for the sake of dice_loss and top1_error.
+    if _has_word(words, _LOWER):
         return True
-    if _has(words - {"top", "f", "prec"}, _HIGHER):
+    if _has_word(words - {"top", "f", "prec"}, _HIGHER):
         return False
     return None
 
 
 def is_quality(metric: str) -> bool:
-    """Say whether this tells how good a model is, unlike a speed or a learning rate."""
+    """Return whether a metric tells how good a model is, unlike a speed or a learning rate."""
     return lower_is_better(metric) is not None
 
 
 def is_summary(metric: str) -> bool:
-    """Say whether this is no value of the epoch that it stands in, as best_acc is not."""
-    return bool(_words(metric) & _SUMMARY)
+    """Return whether a metric sums up many epochs, as best_acc does."""
+    return bool(_split_name(metric) & _SUMMARY)
 
 
 def is_loss(metric: str) -> bool:
+    """Return whether a metric is a loss of one epoch or step, unlike loss_scale or best_loss."""
     return "loss" in metric and lower_is_better(metric) is True and not is_summary(metric)
 
 
 def is_whole_loss(metric: str) -> bool:
-    """Say whether this is the loss that is trained on, and not one of its terms."""
-    return _words(metric) - _TRAINING - {"total", "epoch", "step"} == {"loss"}
+    """Return whether a metric is the loss that is trained on, and not one of its terms."""
+    return _split_name(metric) - _TRAINING - {"total", "epoch", "step"} == {"loss"}
 
 
 def is_held_out(metric: str) -> bool:
-    is_of_yolo = metric.startswith("metrics/map")
-    return is_of_yolo or bool(_words(metric) & (_VALIDATION | _TEST))
+    """Return whether a metric was measured on validation or test data."""
+    is_from_yolo = metric.startswith("metrics/map")
+    return is_from_yolo or bool(_split_name(metric) & (_VALIDATION | _TEST))
+
+
+def _is_on_test_data(metric: str) -> bool:
+    return bool(_split_name(metric) & _TEST)
 
 
 def names_a_split(metric: str) -> bool:
-    return is_held_out(metric) or bool(_words(metric) & _TRAINING)
+    """Return whether a metric's name says training, validation or test."""
+    return is_held_out(metric) or bool(_split_name(metric) & _TRAINING)
 
 
 def split_in(text: str) -> str | None:
     """Return the one word in a file's or a phase's name that says validation or test."""
-    words = _words(text)
+    words = _split_name(text)
     held_out = sorted(words & (_VALIDATION | _TEST))
-    return held_out[0] if len(held_out) == 1 and not words & _TRAINING else None
+    if len(held_out) != 1 or words & _TRAINING:
+        return None
+    return held_out[0]
 
 
 def on_split(metric: str, split: str | None) -> str:
-    return metric if split is None or names_a_split(metric) else f"{split}_{metric}"
+    """Return a metric's name with the split before it, unless the name has a split already."""
+    if split is None or names_a_split(metric):
+        return metric
+    return f"{split}_{metric}"
 
 
 class Goal(NamedTuple):
+    """A metric to rank by, and whether its lowest value is the best."""
+
     metric: str
     lowest: bool
 
@@ -115,11 +131,6 @@ def parse_goal(text: str, option: str) -> Goal:
     return Goal(metric, lowest)
 
 
-def _sense(metric: str) -> set[str]:
-    """Return the words that tell a held-out metric from others, so that val_loss is valid/loss too."""
-    return {"val" if word in _VALIDATION else word for word in _words(metric) - {"final", "epoch"}}
-
-
 def meanings(metric: str, names: Collection[str]) -> list[str]:
     """Return the columns that a typed name may mean, the likeliest first.
 
@@ -127,56 +138,94 @@ def meanings(metric: str, names: Collection[str]) -> list[str]:
     """
     if metric not in names and f"{metric}_epoch" in names:  # Lightning names the mean of an epoch so.
         metric += "_epoch"
-    words = _words(metric)
-    alike = sorted(name for name in names if _words(name) - _VALIDATION - _TEST == words - _TRAINING)
-    own = [metric] if metric in names else []
+    exact = [metric] if metric in names else []
     if is_held_out(metric):
-        return own or sorted((name for name in sorted(names) if _sense(name) == _sense(metric)), key=is_summary)[:1]
+        return exact or _find_other_spellings(metric, names)[:1]
+    on_any_split = _find_on_any_split(metric, names)
     if names_a_split(metric):
-        return own or [name for name in alike if not is_held_out(name)]
-    held_out = sorted(filter(is_held_out, alike), key=lambda name: bool(_words(name) & _TEST))
-    return held_out[:1] + own
+        return exact or [name for name in on_any_split if not is_held_out(name)]
+    held_out = sorted(filter(is_held_out, on_any_split), key=_is_on_test_data)
+    return held_out[:1] + exact
+
+
+def _find_on_any_split(metric: str, names: Collection[str]) -> list[str]:
+    """Return the names that differ from a training metric only in their split."""
+    words = _split_name(metric) - _TRAINING
+    return sorted(name for name in names if _split_name(name) - _VALIDATION - _TEST == words)
+
+
+def _find_other_spellings(metric: str, names: Collection[str]) -> list[str]:
+    """Return the names for the same held-out metric, such as valid/loss for val_loss, with summaries last."""
+    words = _normalize(metric)
+    same = sorted(name for name in names if _normalize(name) == words)
+    return sorted(same, key=is_summary)
+
+
+def _normalize(metric: str) -> set[str]:
+    words = _split_name(metric) - {"final", "epoch"}
+    return {"val" if word in _VALIDATION else word for word in words}
 
 
 def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
-    """Choose what to rank by: --keep-best, or else a metric of the validation, the test or the training."""
-    if told and (meant := meanings(told.metric, names)):
-        return Goal(meant[0], told.lowest)
-    goals = [Goal(name, lowest) for name in names if (lowest := lower_is_better(name)) is not None]
-    if any(is_held_out(name) and not _has(_words(name), _BOOKKEEPING) for name in names):
+    """Choose what to rank by: the goal of --keep-best, or else a metric of the validation, the test or the training."""
+    if told:
+        meant = meanings(told.metric, names)
+        if meant:
+            return Goal(meant[0], told.lowest)
+    goals = [Goal(name, bool(lower_is_better(name))) for name in names if is_quality(name)]
+    if any(map(_is_held_out_score, names)):
         # The training loss is no stand-in for a held-out score whose direction is unknown.
         goals = [goal for goal in goals if is_held_out(goal.metric)]
-    return min(goals, key=_preference, default=None)
+    return min(goals, key=_rank_goal, default=None)
 
 
-def _preference(goal: Goal) -> tuple[object, ...]:
-    words = _words(goal.metric)
-    is_minor = _has(words, r"(precision|recall)\d*")
-    split = (not is_held_out(goal.metric), is_summary(goal.metric), bool(words & _TEST))
-    # On the training data, scores soon reach their top, and the loss still tells runs apart. An agent's loss does not.
-    kind = (is_minor, goal.lowest) if is_held_out(goal.metric) else (not is_loss(goal.metric), is_minor)
+def _is_held_out_score(metric: str) -> bool:
+    return is_held_out(metric) and not _has_word(_split_name(metric), _BOOKKEEPING)
+
+
+def _rank_goal(goal: Goal) -> tuple[object, ...]:
+    """Return a key that sorts first the metric which best tells models apart."""
+    metric = goal.metric
+    words = _split_name(metric)
+    is_minor = _has_word(words, r"(precision|recall)\d*")
+    # On the training data, scores soon reach their top, and the loss still tells runs apart.
+    kind = (is_minor, goal.lowest) if is_held_out(metric) else (not is_loss(metric), is_minor)
     # XGBoost and LightGBM number the sets that they are given, and the first is most often the training's.
-    is_first_of_several = "_0-" in goal.metric
-    return *split, not words & _REWARD, *kind, len(words - {"total"}), is_first_of_several, goal.metric
+    is_first_of_several = "_0-" in metric
+    return (
+        not is_held_out(metric),
+        is_summary(metric),
+        _is_on_test_data(metric),
+        not words & _REWARD,  # An agent's loss says little, so its reward goes first.
+        kind,
+        len(words - {"total"}),
+        is_first_of_several,
+        metric,
+    )
 
 
 class TaskScore(NamedTuple):
     """What a task is ranked by: the metrics of the model that it leaves."""
 
     values: Metrics
-    has_failed: bool = False  # It failed, was cancelled, or saved only NaN.
-    told: Goal | None = None  # This is its --keep-best.
+    has_failed: bool = False  # The task failed, was cancelled, or saved only NaN.
+    told: Goal | None = None  # This is the task's --keep-best.
 
     def place(self, goal: Goal) -> tuple[bool, bool, float]:
-        """Return a key that sorts a sweep's winner first. One that leaves no model for the registry comes later."""
-        return self.values.get(goal.metric) is None, self.has_failed, goal.rank(self.values)
+        """Return a key that sorts a sweep's winner first. A task that leaves no model for the registry comes later."""
+        lacks_metric = self.values.get(goal.metric) is None
+        return lacks_metric, self.has_failed, goal.rank(self.values)
 
 
-def goal_among(standings: Collection[TaskScore]) -> Goal | None:
-    names = {name for standing in standings for name in standing.values}
-    return goal_of(names, next((standing.told for standing in standings if standing.told), None))
+def goal_among(scores: Collection[TaskScore]) -> Goal | None:
+    """Choose what to rank the tasks of a sweep by."""
+    names = {name for score in scores for name in score.values}
+    keep_best = next((score.told for score in scores if score.told), None)
+    return goal_of(names, keep_best)
 
 
 def plottable(value: float) -> float:
-    """A diverged loss is drawn at the edge, since scaling it would overflow."""
-    return 0.0 if abs(value) < 1e-100 else max(-1e15, min(value, 1e15))
+    """Return a value that a plot can scale. A diverged loss is drawn at the edge, since it would overflow."""
+    if abs(value) < 1e-100:
+        return 0.0
+    return max(-1e15, min(value, 1e15))

@@ -6,14 +6,17 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.spec import launchers
 from computeai_hpc.spec.roles import Role
 
 
 class Option(NamedTuple):
+    """How a field of JobSpec appears on the command line."""
+
     metavar: str
     help: str
     short: str | None = None
-    least: int = 1  # for whole numbers
+    least: int = 1  # This is the smallest value of a whole number.
 
 
 Text = str | None
@@ -23,7 +26,7 @@ Texts = list[str] | None
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Values are kept as typed. None means "not said", so that specs can be laid over one another."""
+    """Values are kept as typed. None means "not set", so that specs can be laid over one another."""
 
     command: Texts = None
     roles: list[Role] | None = None
@@ -49,12 +52,12 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: Annotated[Text, Option("FEATURES", "Features that the nodes must have.", "-C")] = None
     sbatch: Annotated[Texts, Option("--FLAG=VALUE", "Any other sbatch flag. Repeatable.")] = None
     srun: Annotated[Texts, Option("--FLAG=VALUE", "A flag for the srun that starts the ranks. Repeatable.")] = None
-    launcher: Annotated[Text, Option("NAME", "torch (the default), tensorflow, mpi, deepspeed, ray or none.")] = None
+    launcher: Annotated[Text, Option("NAME", launchers.describe_choices())] = None
     end_after: Annotated[Text, Option("N|ROLE", "Complete once so many ranks, or this role's, have succeeded.")] = None
 
     sweep: Annotated[Texts, Option("NAME=A,B|1..5", "A task for each value. Several make a grid.")] = None
     sweep_file: Annotated[Text, Option("FILE", "A task for each row of a CSV or JSON lines file.")] = None
-    encoding: Annotated[Text, Option("NAME", "Of a sweep file that is not UTF-8, such as cp1252.")] = None
+    encoding: Annotated[Text, Option("NAME", "Encoding of a sweep file that is not UTF-8, such as cp1252.")] = None
     array: Annotated[Text, Option("INDEXES", "A task for each index, as in sbatch: 0-9%2.", "-a")] = None
     max_parallel: Annotated[Count, Option("N", "Run at most this many tasks at once.")] = None
     pack: Annotated[Count, Option("N", "Run this many tasks in turn in each Slurm job.")] = None
@@ -69,15 +72,15 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: Annotated[dict[str, str] | None, Option("K=V", "Variable to set. Repeatable.")] = None
     image: Annotated[Text, Option("IMAGE", "Run in a container: a Docker reference, a SIF or a folder.")] = None
     registry_auth: Annotated[Text, Option("FILE", "The login for a private registry.")] = None
-    map_path: Annotated[Texts, Option("URI=PATH", "Where hdfs:// and its kind lead. Repeatable.")] = None
+    map_path: Annotated[Texts, Option("URI=PATH", "Folder that stands for a URI, such as hdfs://. Repeatable.")] = None
     pai_variables: Annotated[Switch, Option("", "Set OpenPAI's PAI_* variables.")] = None
     link: Annotated[Texts, Option("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
     in_place: Annotated[Switch, Option("", "Run in this folder, not in a frozen copy.")] = None
 
     data: Annotated[Texts, Option("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
     model: Annotated[Texts, Option("NAME[@VERSION]", "A model to start from, pinned; it is in $MODEL_PATH.")] = None
-    local_copy: Annotated[Switch, Option("", "Copy those datasets to each node's own disk first.")] = None
-    register: Annotated[Switch, Option("", "Put its model in the registry when it completes. Default: on.")] = None
+    local_copy: Annotated[Switch, Option("", "Copy the datasets of --data to each node's own disk first.")] = None
+    register: Annotated[Switch, Option("", "Register the model when the job completes. Default: on.")] = None
 
     requeue: Annotated[Switch, Option("", "Go on after an interruption. Default: on.")] = None
     retries: Annotated[Count, Option("N", "Go on after this many failures. Default: 0.", least=0)] = None
@@ -87,7 +90,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_attempts: Annotated[Count, Option("N", "Cap on attempts of any kind. Default: 100.")] = None
     probe: Annotated[Switch, Option("", "Observe the script's saves and loads, and resume it. Default: on.")] = None
     save_every: Annotated[Text, Option("TIME", "Save Lightning, the Trainer or Keras this often. Default: 15m.")] = None
-    drill: Annotated[Switch, Option("", "Interrupt it once after its first save, to prove that it resumes.")] = None
+    drill: Annotated[Switch, Option("", "Interrupt the job after its first save, to prove that it resumes.")] = None
     resume_args: Annotated[
         Text, Option("ARGS", "Appended on resuming; may use {checkpoint}, {epoch} and {next_epoch}.")
     ] = None
@@ -98,9 +101,24 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     keep_last: Annotated[Count, Option("N", "Delete all but the newest N checkpoints.")] = None
     keep_best: Annotated[Text, Option("METRIC[:min|:max]", "Delete all but the best and the newest.")] = None
 
+    @property
+    def submit_retries(self) -> int:
+        """Return how often to repeat a submit that Slurm does not answer.
+
+        Only an OpenPAI job is submitted again, because its retryCount covers the submit too.
+        """
+        if not self.is_from_openpai:
+            return 0
+        return self.retries or 0
+
+    @property
+    def is_from_openpai(self) -> bool:
+        """Return whether the job follows OpenPAI's rules. --pai-variables marks such a job, also in a saved file."""
+        return bool(self.pai_variables)
+
 
 def options() -> dict[str, tuple[Any, Option]]:
-    """Each option's type and description, by field name."""
+    """Return each option's type and description, by field name."""
     return {
         name: (hint.__origin__, hint.__metadata__[0])
         for name, hint in JobSpec.__annotations__.items()
@@ -109,71 +127,116 @@ def options() -> dict[str, tuple[Any, Option]]:
 
 
 def shell_lines(spec: JobSpec) -> list[str]:
+    """Return the lines of --setup, --setup-once and --teardown."""
     return [*(spec.setup or []), *(spec.setup_once or []), *(spec.teardown or [])]
 
 
 def flag(field: str) -> str:
+    """Return the option that sets a field, such as --gpus-per-node for gpus_per_node."""
     return "--" + field.replace("_", "-")
 
 
 def said(spec: JobSpec) -> dict[str, Any]:
+    """Return the fields that are set, by name."""
     return {name: value for name, value in msgspec.structs.asdict(spec).items() if value is not None}
 
 
-# Ways to say one thing: a later layer that uses any of them replaces them all.
+# Each group has several ways to say one thing. A later layer that uses any of them replaces them all.
 ALTERNATIVES = (
     ("gpus", "gpus_per_node"),
     ("mem", "mem_per_cpu", "mem_per_gpu"),
     ("ntasks", "ntasks_per_node"),
     ("account", "project"),
 )
-_OF_A_FLAVOR = ("gpus", "gpus_per_node", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
+_SET_BY_A_FLAVOR = ("gpus", "gpus_per_node", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
 _ACCUMULATING = ("module", "setup", "setup_once", "teardown", "sbatch", "srun", "link", "data", "map_path")
 
 
 def overlay(base: JobSpec, top: JobSpec, same_flavor: bool = False) -> JobSpec:
-    """What `top` says wins; lists and variables add up. A new flavor replaces the resources said before."""
+    """Return `base` with what `top` sets. Lists and variables add up.
+
+    A flavor in `top` replaces the resources of `base`, unless `same_flavor` says that they came from that flavor.
+    """
     if top.flavor and not same_flavor:
-        base = msgspec.structs.replace(base, **dict.fromkeys(_OF_A_FLAVOR))
-    values, changes = said(base), said(top)
+        base = msgspec.structs.replace(base, **dict.fromkeys(_SET_BY_A_FLAVOR))
+    values = said(base)
+    changes = said(top)
     for group in ALTERNATIVES:
-        if changes.keys() & set(group):
-            values = {name: value for name, value in values.items() if name not in group}
-    if changes.keys() & {"gpus", "gpus_per_node"} and base.gres:
-        values["gres"] = ",".join(item for item in split_gres(base.gres)[1] if not is_share(item)) or None
-    if top.gres and (split_gres(top.gres)[0] or any(map(is_share, split_gres(top.gres)[1]))):
-        values["gpus"] = values["gpus_per_node"] = None
+        if not changes.keys().isdisjoint(group):
+            values |= dict.fromkeys(group)
+    values |= _drop_replaced_gpus(base, top)
+    return JobSpec(**values | changes | _add_up(base, top))
+
+
+def _drop_replaced_gpus(base: JobSpec, top: JobSpec) -> dict[str, str | None]:
+    """Return the changes by which --gres and the options for GPUs replace one another."""
+    changes: dict[str, str | None] = {}
+    sets_gpus = top.gpus is not None or top.gpus_per_node is not None
+    if sets_gpus and base.gres:
+        _, others = split_gres(base.gres)
+        changes["gres"] = ",".join(item for item in others if not is_share(item)) or None
+    if top.gres and _asks_for_gpu(top.gres):
+        changes["gpus"] = None
+        changes["gpus_per_node"] = None
+    return changes
+
+
+def _asks_for_gpu(gres: str) -> bool:
+    gpus, others = split_gres(gres)
+    return bool(gpus) or any(map(is_share, others))
+
+
+def _add_up(base: JobSpec, top: JobSpec) -> dict[str, Any]:
+    """Return the lists and the variables that `top` adds to."""
+    sums: dict[str, Any] = {}
     if top.sweep and base.sweep:
-        replaced = {text.partition("=")[0] for text in top.sweep}
-        changes["sweep"] = [text for text in base.sweep if text.partition("=")[0] not in replaced] + top.sweep
+        sums["sweep"] = _merge_sweeps(base.sweep, top.sweep)
     for name in _ACCUMULATING:
-        if name in changes:
-            earlier = values.get(name, [])
-            changes[name] = earlier + [item for item in changes[name] if item not in earlier]
+        later = getattr(top, name)
+        if later is not None:
+            sums[name] = _merge_lists(getattr(base, name) or [], later)
     if top.env:
-        changes["env"] = (base.env or {}) | top.env
-    return JobSpec(**values | changes)
+        sums["env"] = (base.env or {}) | top.env
+    return sums
+
+
+def _merge_lists(earlier: list[str], later: list[str]) -> list[str]:
+    return earlier + [item for item in later if item not in earlier]
+
+
+def _merge_sweeps(earlier: list[str], later: list[str]) -> list[str]:
+    replaced = {text.partition("=")[0] for text in later}
+    kept = [text for text in earlier if text.partition("=")[0] not in replaced]
+    return kept + later
 
 
 def is_share(gres: str) -> bool:
-    """Whether it is a part of a GPU."""
+    """Return whether an item of --gres asks for a part of a GPU."""
     return gres.split(":")[0] in ("shard", "mps")
 
 
 def split_gres(gres: str) -> tuple[str | None, list[str]]:
-    """The GPU request in a --gres list, as --gpus-per-node would say it, and everything else."""
-    items = [item.strip() for item in gres.split(",") if item.strip()]
-    gpus = [item for item in items if item.split(":")[0] == "gpu"]
+    """Return the GPUs of a --gres list, as --gpus-per-node would say them, and the list's other items."""
+    gpus = []
+    others = []
+    for item in filter(None, map(str.strip, gres.split(","))):
+        if item.split(":")[0] == "gpu":
+            gpus.append(item)
+        else:
+            others.append(item)
     if len(gpus) > 1:
         raise InputError(f'--gres "{gres}" asks for GPUs twice', fix=f"--gres {gpus[0]}")
-    others = [item for item in items if item not in gpus]
     if not gpus:
         return None, others
     parts = gpus[0].split(":")[1:]
-    return ":".join(parts if parts and parts[-1].isdigit() else [*parts, "1"]), others
+    has_count = bool(parts) and parts[-1].isdigit()
+    if not has_count:
+        parts.append("1")
+    return ":".join(parts), others
 
 
 def parse_variables(assignments: list[str]) -> dict[str, str]:
+    """Read the NAME=VALUE texts of --env."""
     variables = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
@@ -185,28 +248,36 @@ def parse_variables(assignments: list[str]) -> dict[str, str]:
 
 def check(spec: JobSpec) -> None:
     """Refuse what is wrong on any cluster."""
-    values = said(spec)
     for name, (_, option) in options().items():
-        value = values.get(name)
-        if type(value) is int and not option.least <= value <= 1_000_000:
-            limits = f"It must be from {option.least} to 1,000,000."
-            raise InputError(f"{flag(name)} {value} is out of range", limits, f"{flag(name)} 1")
-        if value == "":
-            raise InputError(f"{flag(name)} is empty", "If it comes from a shell variable, that may be unset.")
+        _check_value(name, option, getattr(spec, name))
     if spec.project and spec.account and spec.project.lower() != spec.account.lower():
         raise InputError("--project and --account both say what to charge", fix="keep one of them")
     for name in spec.env or {}:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(f'--env "{name}" is not a variable name', fix="--env NAME=VALUE")
-    if spec.name is not None and (spec.name.isdigit() or not re.fullmatch(r"\w[\w.+=@-]{0,63}", spec.name)):
+    if spec.name is not None:
+        _check_name(spec.name)
+
+
+def _check_value(name: str, option: Option, value: object) -> None:
+    if type(value) is int and not option.least <= value <= 1_000_000:
+        limits = f"It must be from {option.least} to 1,000,000."
+        raise InputError(f"{flag(name)} {value} is out of range", limits, f"{flag(name)} 1")
+    if value == "":
+        raise InputError(f"{flag(name)} is empty", "If the value comes from a shell variable, that may be unset.")
+
+
+def _check_name(name: str) -> None:
+    if name.isdigit() or not re.fullmatch(r"\w[\w.+=@-]{0,63}", name):
         raise InputError(
-            f"{spec.name!r} cannot be a job's name",
+            f"{name!r} cannot be a job's name",
             "A name has up to 64 letters, digits and . _ + = @ -, and starts with a letter or digit.\n"
             "Digits alone would read as a Slurm id.",
-            f"--name {slug(spec.name)}",
+            f"--name {slug(name)}",
         )
 
 
 def slug(text: str, keep: str = "") -> str:
+    """Return a valid name that resembles the text. The characters of `keep` are allowed inside the name."""
     name = re.sub(rf"[^A-Za-z0-9_{keep}]+", "-", text).strip(f"-{keep}")[:48] or "job"
     return f"job-{name}" if name.isdigit() else name

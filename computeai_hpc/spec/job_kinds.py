@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class JobKind(NamedTuple):
+    """What the login node needs to know about one kind of job."""
+
     name: str
     # A service runs until it is stopped, and has neither checkpoints nor metrics.
     is_service: bool = False

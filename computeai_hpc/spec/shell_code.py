@@ -31,13 +31,88 @@ class _Context(Enum):
     DOUBLE_QUOTES = auto()
     SINGLE_QUOTES = auto()
     DOCUMENT = auto()
-    LITERAL_DOCUMENT = auto()  # A here-document in which no variable is expanded.
+    LITERAL_DOCUMENT = auto()  # No variable is expanded in this kind of here-document.
 
 
 class _Span(NamedTuple):
+    """The text from the end of the span before, up to `end`."""
+
     end: int
     context: _Context
-    command: int  # The command that it belongs to begins here.
+    command: int  # The command that the span belongs to begins here.
+
+
+class _ShellScanner:
+    """Cuts shell code into spans, each of which is code, a comment, or some kind of quoted text."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._spans: list[_Span] = []
+        self._position = 0
+        self._command = 0  # The present command begins here.
+        self._closers: list[str] = []  # These marks end what is open, with the innermost last.
+        self._due_documents: list[re.Match[str]] = []  # These here-documents begin on the next line.
+
+    def scan(self) -> list[_Span]:
+        """Return the spans of the whole text."""
+        while token := _TOKEN.search(self._text, self._position):
+            in_quotes = self._closers[-1:] == ['"']
+            self._add(token.start(), _Context.DOUBLE_QUOTES if in_quotes else _Context.CODE)
+            self._position = token.end()
+            is_bracket = self._open_or_close(token[0], in_quotes)
+            if not is_bracket and not in_quotes:
+                self._read_mark(token)
+        self._add(len(self._text), _Context.CODE)
+        return self._spans
+
+    def _add(self, end: int, context: _Context) -> None:
+        self._spans.append(_Span(end, context, self._command))
+
+    def _skip_to(self, end: int, context: _Context) -> None:
+        self._position = end
+        self._add(end, context)
+
+    def _open_or_close(self, mark: str, in_quotes: bool) -> bool:
+        """Follow double quotes, backticks and parentheses. Return whether the mark opened or closed one."""
+        if self._closers[-1:] == [mark]:
+            self._closers.pop()
+        elif mark in ('"', "`"):
+            self._closers.append(mark)
+        elif mark == "$(" or (mark == "(" and not in_quotes):
+            self._closers.append(")")
+        else:
+            return False
+        return True
+
+    def _read_mark(self, token: re.Match[str]) -> None:
+        """Act on a mark that has a meaning only outside double quotes."""
+        mark = token[0]
+        starts_a_word = token.start() == 0 or self._text[token.start() - 1] in " \t\n;"
+        if mark == "'":
+            self._skip_to(self._find_next("'") + 1, _Context.SINGLE_QUOTES)
+        elif mark == "#" and starts_a_word:
+            self._skip_to(self._find_next("\n"), _Context.COMMENT)
+        elif token["end"]:
+            self._due_documents.append(token)
+        elif mark in ("\n", ";", "&&", "||"):
+            self._end_command(mark)
+
+    def _end_command(self, mark: str) -> None:
+        while mark == "\n" and self._due_documents:
+            self._skip_document(self._due_documents.pop(0))
+        if not self._closers:
+            self._command = self._position
+
+    def _find_next(self, mark: str) -> int:
+        found = self._text.find(mark, self._position)
+        return len(self._text) if found < 0 else found
+
+    def _skip_document(self, opener: re.Match[str]) -> None:
+        indent = r"\t*" if opener["tabs"] else ""
+        pattern = re.compile(rf"^{indent}{re.escape(opener['end'])}$\n?", re.MULTILINE)
+        last_line = pattern.search(self._text, self._position)
+        end = last_line.end() if last_line else len(self._text)
+        self._skip_to(end, _Context.LITERAL_DOCUMENT if opener["quote"] else _Context.DOCUMENT)
 
 
 class ShellCode:
@@ -45,102 +120,68 @@ class ShellCode:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._spans = list(self._scan())
-
-    def _scan(self) -> Iterator[_Span]:
-        text = self._text
-        opened: list[str] = []
-        due: list[re.Match[str]] = []  # These here-documents begin on the next line.
-        command = at = 0
-        while token := _TOKEN.search(text, at):
-            mark = token[0]
-            in_quotes = opened[-1:] == ['"']
-            yield _Span(token.start(), _Context.DOUBLE_QUOTES if in_quotes else _Context.CODE, command)
-            at = token.end()
-            if opened and opened[-1] == mark:
-                opened.pop()
-            elif mark in ('"', "`"):
-                opened.append(mark)
-            elif mark == "$(" or (mark == "(" and not in_quotes):
-                opened.append(")")
-            elif in_quotes:
-                continue
-            elif mark == "'":
-                at = self._find("'", at) + 1
-                yield _Span(at, _Context.SINGLE_QUOTES, command)
-            elif mark == "#" and text[: token.start()][-1:] in " \t\n;":
-                at = self._find("\n", at)
-                yield _Span(at, _Context.COMMENT, command)
-            elif token["end"]:
-                due.append(token)
-            elif mark in ("\n", ";", "&&", "||"):
-                while due and mark == "\n":
-                    span = self._document(due.pop(0), at, command)
-                    at = span.end
-                    yield span
-                command = command if opened else at
-        yield _Span(len(text), _Context.CODE, command)
-
-    def _find(self, mark: str, start: int) -> int:
-        found = self._text.find(mark, start)
-        return len(self._text) if found < 0 else found
-
-    def _document(self, opener: re.Match[str], start: int, command: int) -> _Span:
-        indent = r"\t*" if opener["tabs"] else ""
-        last_line = re.compile(rf"^{indent}{re.escape(opener['end'])}$\n?", re.MULTILINE).search(self._text, start)
-        end = last_line.end() if last_line else len(self._text)
-        return _Span(end, _Context.LITERAL_DOCUMENT if opener["quote"] else _Context.DOCUMENT, command)
+        self._spans = _ShellScanner(text).scan()
 
     def _span_at(self, position: int) -> _Span:
         return self._spans[bisect_right(self._spans, position, key=lambda span: span.end)]
 
+    def _command_at(self, position: int) -> str:
+        start = self._span_at(position).command
+        end = max(span.end for span in self._spans if span.command == start)
+        return self._text[start:end]
+
     def is_text(self, position: int) -> bool:
-        """Say whether this is in quotes or in a here-document."""
+        """Return whether a position is in quotes or in a here-document."""
         return self._span_at(position).context not in (_Context.CODE, _Context.COMMENT)
 
     def calls_of(self, program: str) -> Iterator[str]:
         """Yield the commands that run a program, and not those that only mention it."""
         for word in re.finditer(rf"(?<![\w.-]){program}\s", self._text):
-            span = self._span_at(word.start())
-            before = self._text[span.command : word.start()]
-            if span.context is _Context.CODE:
-                is_call = not _IN_A_MESSAGE.search(before)
-            else:
-                is_quoted = span.context in (_Context.SINGLE_QUOTES, _Context.DOUBLE_QUOTES)
-                is_call = is_quoted and _READS_TEXT_AS_CODE.search(before) is not None
-            if is_call:
-                yield self.command_at(word.start())
+            if self._is_call(word.start()):
+                yield self._command_at(word.start())
 
-    def command_at(self, position: int) -> str:
-        start = self._span_at(position).command
-        return self._text[start : max(span.end for span in self._spans if span.command == start)]
+    def _is_call(self, position: int) -> bool:
+        span = self._span_at(position)
+        before = self._text[span.command : position]
+        if span.context is _Context.CODE:
+            return not _IN_A_MESSAGE.search(before)
+        is_quoted = span.context in (_Context.SINGLE_QUOTES, _Context.DOUBLE_QUOTES)
+        return is_quoted and _READS_TEXT_AS_CODE.search(before) is not None
 
     def takes_any_text(self, position: int) -> bool:
-        """Say whether a variable here is expanded, and is not then read as code once more."""
+        """Return whether a variable at this position is expanded, and is not then read as code once more."""
         span = self._span_at(position)
         before = self._text[span.command : position]
         if span.context is _Context.LITERAL_DOCUMENT or _IN_ARITHMETIC.search(before):
             return False
         if span.context is _Context.DOCUMENT and _IN_QUOTES_OF_A_SUBSHELL.search(before):
             return False
-        return not (_READS_TEXT_AS_CODE.search(self.command_at(position)) or self._is_run_later(position))
+        if _READS_TEXT_AS_CODE.search(self._command_at(position)):
+            return False
+        return not self._is_run_later(position)
 
     def _is_run_later(self, position: int) -> bool:
-        """Say whether this command fills a variable or a file that a later one runs as code."""
-        command, rest = self.command_at(position), self._text[position:]
-        if written := _WRITES_A_FILE.match(command):
-            runs = rf"(?:{_SHELL}\s+|\b(?:source|sbatch)\s+|{_COMMAND_START}(?:\.\s+)?)"
-            return re.search(rf"""{runs}['"]?(?:\./)?{re.escape(written[1])}(?![\w.])""", rest) is not None
-        variable = _SETS_A_VARIABLE.match(command)
-        if variable is None:
-            return False
-        uses = (position + use.start() for use in re.finditer(rf"(?<![\w-]){variable[1]}\b", rest))
-        return any(
-            _READS_TEXT_AS_CODE.search(self.command_at(use)) or _IN_ARITHMETIC.search(self._text, 0, use)
-            for use in uses
-        )
+        """Return whether the command here fills a variable or a file that a later command runs as code."""
+        command = self._command_at(position)
+        written = _WRITES_A_FILE.match(command)
+        if written:
+            return self._runs_file(written[1], after=position)
+        assigned = _SETS_A_VARIABLE.match(command)
+        return assigned is not None and self._runs_variable(assigned[1], after=position)
+
+    def _runs_file(self, path: str, after: int) -> bool:
+        runs = rf"(?:{_SHELL}\s+|\b(?:source|sbatch)\s+|{_COMMAND_START}(?:\.\s+)?)"
+        return re.search(rf"""{runs}['"]?(?:\./)?{re.escape(path)}(?![\w.])""", self._text[after:]) is not None
+
+    def _runs_variable(self, name: str, after: int) -> bool:
+        for use in re.finditer(rf"(?<![\w-]){name}\b", self._text[after:]):
+            position = after + use.start()
+            if _READS_TEXT_AS_CODE.search(self._command_at(position)) or _IN_ARITHMETIC.search(self._text, 0, position):
+                return True
+        return False
 
     def reference(self, variable: str, position: int) -> str:
+        """Return the text that expands to a variable's value at this position."""
         if self._span_at(position).context is _Context.SINGLE_QUOTES:
             return f"""'"${variable}"'"""
         # This form is one word outside quotes, and adds no quotes inside them or in a here-document.

@@ -11,43 +11,55 @@ _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 
 def is_plain(value: str) -> bool:
-    """Say whether a value means the same wherever it stands in shell code."""
+    """Return whether a value means the same wherever it stands in shell code."""
     return _PLAIN.fullmatch(value) is not None
 
 
 def code_position(argv: list[str]) -> int | None:
-    """Find the word that a POSIX shell in this command runs as code."""
-    shells = (at for at, word in enumerate(argv) if PurePath(word).name in _POSIX_SHELLS)
-    return next(filter(None, (_code_of_shell(argv, at) for at in shells)), None)
+    """Return the position of the word that a POSIX shell in this command runs as code."""
+    for shell, word in enumerate(argv):
+        if PurePath(word).name in _POSIX_SHELLS:
+            position = _find_code_after(argv, shell)
+            if position is not None:
+                return position
+    return None
 
 
-def _code_of_shell(argv: list[str], shell: int) -> int | None:
+def _is_shell_option(word: str) -> bool:
+    return word.startswith(("-", "+")) and not re.search(r"\s", word)
+
+
+def _find_code_after(argv: list[str], shell: int) -> int | None:
+    """Return the position of the first word after a shell's options, if -c is among those."""
     has_code = False
-    at = shell + 1
-    while at < len(argv) and argv[at].startswith(("-", "+")) and not re.search(r"\s", argv[at]):
-        option = argv[at]
-        at += 1
+    position = shell + 1
+    while position < len(argv) and _is_shell_option(argv[position]):
+        option = argv[position]
+        position += 1
         if option in ("-", "--"):
             break
-        if option.startswith("--"):
-            at += option in ("--rcfile", "--init-file")
-        else:
+        if option in ("--rcfile", "--init-file"):
+            position += 1
+        elif not option.startswith("--"):
             has_code |= "c" in option
-            at += option.lower().count("o")
-    return at if has_code and at < len(argv) else None
+            position += option.lower().count("o")  # Each -o and -O takes a word.
+    if has_code and position < len(argv):
+        return position
+    return None
 
 
 def words_for_another_shell(argv: list[str]) -> list[str]:
-    """Return the words that a shell will read in which we cannot set a variable."""
-    for at, word in enumerate(argv):
-        name = PurePath(word).name
-        runs_code = name in _OTHER_SHELLS and "-c" in argv[at:] and not code_position(argv[at:])
-        joins_arguments = name in _JOIN_THEIR_ARGUMENTS and at == 0
-        if runs_code or joins_arguments:
-            return argv[at + 1 :]
+    """Return the words that will be read by a shell in which we cannot set a variable."""
+    if argv and PurePath(argv[0]).name in _JOIN_THEIR_ARGUMENTS:
+        return argv[1:]
+    for position, word in enumerate(argv):
+        if PurePath(word).name in _OTHER_SHELLS:
+            rest = argv[position:]
+            if "-c" in rest and code_position(rest) is None:
+                return rest[1:]
     return []
 
 
 def with_variables(code: str, variables: dict[str, str]) -> str:
-    """Set the variables at the very beginning, where no quote can be open."""
+    """Return the code with the variables set at its very beginning, where no quote can be open."""
     return "".join(f"{name}={shlex.quote(value)}; " for name, value in variables.items()) + code

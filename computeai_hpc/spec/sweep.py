@@ -7,31 +7,37 @@ from itertools import chain
 
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec import shell_words
-from computeai_hpc.spec.plan import Axis, Sweep
+from computeai_hpc.spec.arrays import Axis, AxisItem, Sweep
 from computeai_hpc.spec.tasks import MAX_TASKS, too_many
 
 _NAME = r"[^\W\d][\w./-]*"
 # {{x}} is the way to say a literal {x}.
-_PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{({_NAME})\}}")
+_PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{_NAME}\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})(?:\.\.([1-9][0-9]{0,17}))?")
-TASK = "task"
+_RANGE_OF_FRACTIONS = r"[-+.\deE]*\d\.\.\.?[-+.\deE]+"
+TASK = "task"  # This placeholder stands for the task's number.
 
 
 def check_name(name: str, where: str) -> None:
-    if not re.fullmatch(_NAME, name):
-        detail = "A name starts with a letter, and has letters, digits and . _ / -"
-        raise InputError(
-            f"{where}: {name!r} cannot be a parameter's name",
-            detail,
-            re.sub(r"\W+", "_", name) if name[:1].isalpha() else "a header row, with a name for each column",
-        )
+    """Refuse a parameter's name that could not be a placeholder."""
+    if re.fullmatch(_NAME, name):
+        return
+    fix = "a header row, with a name for each column"
+    if name[:1].isalpha():
+        fix = re.sub(r"\W+", "_", name)
+    detail = "A name starts with a letter, and has letters, digits and . _ / -"
+    raise InputError(f"{where}: {name!r} cannot be a parameter's name", detail, fix)
 
 
-def _items(text: str) -> list[str]:
+def _split_values(text: str) -> list[str]:
     """Split at commas, but not those in brackets: [1,2],[3,4] is two values."""
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for character in text:
-        depth = max(0, depth + (character in "[({") - (character in "])}"))
+        if character in "[({":
+            depth += 1
+        elif character in "])}":
+            depth = max(0, depth - 1)
         if character == "," and depth == 0:
             items.append("")
         else:
@@ -40,86 +46,120 @@ def _items(text: str) -> list[str]:
 
 
 def parse_axis(text: str) -> Axis:
+    """Read one --sweep, such as lr=0.1,0.2 or seed=1..5."""
     name, _, listed = text.partition("=")
     name = name.strip().removeprefix("--")
     check_name(name, "--sweep")
-    items: list[str | tuple[int, int, int, int]] = []
-    for item in _items(listed):
+    items: list[AxisItem] = []
+    for item in _split_values(listed):
         if not item:
             raise InputError(f'--sweep "{text}" has an empty value', fix=f"--sweep {name}=1,2,3 or {name}=1..3")
-        if match := _RANGE.fullmatch(item):
-            first, last = int(match[1]), int(match[2])
-            step = int(match[3] or 1) * (1 if last >= first else -1)
-            width = len(match[1]) if re.match("0.", match[1]) else 0
-            items.append((first, (last - first) // step + 1, step, width))
-        elif re.fullmatch(r"[-+.\deE]*\d\.\.\.?[-+.\deE]+", item):
+        whole_range = _RANGE.fullmatch(item)
+        if whole_range:
+            items.append(_parse_range(*whole_range.groups()))
+        elif re.fullmatch(_RANGE_OF_FRACTIONS, item):
             raise InputError(f'--sweep "{text}": only whole numbers make a range', fix="list the values with commas")
         else:
             items.append(item)
     return Axis(name=name, items=items)
 
 
-def _size(axis: Axis) -> int:
-    return sum(1 if isinstance(item, str) else item[1] for item in axis.items)
+def _parse_range(first: str, last: str, stride: str | None) -> AxisItem:
+    distance = int(last) - int(first)
+    step = int(stride or 1)
+    if distance < 0:
+        step = -step
+    has_leading_zero = len(first) > 1 and first.startswith("0")
+    width = len(first) if has_leading_zero else 0
+    return int(first), distance // step + 1, step, width
+
+
+def _count_item(item: AxisItem) -> int:
+    return 1 if isinstance(item, str) else item[1]
+
+
+def _count_axis(axis: Axis) -> int:
+    return sum(map(_count_item, axis.items))
+
+
+def _pick_value(axis: Axis, position: int) -> str:
+    for item in axis.items:
+        if position >= _count_item(item):
+            position -= _count_item(item)
+        elif isinstance(item, str):
+            return item
+        else:
+            first, _, step, width = item
+            return str(first + position * step).zfill(width)
+    raise IndexError(position)
 
 
 def count(axes: list[Axis], rows: int) -> int:
-    total = math.prod(map(_size, axes)) * (rows or 1)
+    """Return the number of tasks for a grid and the rows of a sweep file, or refuse too many."""
+    total = math.prod(map(_count_axis, axes), start=max(1, rows))
     if total > MAX_TASKS:
         raise too_many(f"{total:,}")
     return total
 
 
 def row_of(sweep: Sweep, task: int) -> int:
+    """Return the position of a task's row in the sweep file."""
     return task // count(sweep.axes, 0)
 
 
 def values(sweep: Sweep, task: int, row: list[str]) -> dict[str, str]:
-    """The last parameter changes fastest, and the file's row slowest."""
+    """Return a task's value of each parameter. The last parameter changes fastest, and the file's row slowest."""
     chosen = {}
+    rest = task
     for axis in reversed(sweep.axes):
-        task, at = divmod(task, _size(axis))
-        for item in axis.items:
-            if 0 <= at < (1 if isinstance(item, str) else item[1]):
-                chosen[axis.name] = item if isinstance(item, str) else str(item[0] + at * item[2]).zfill(item[3])
-            at -= 1 if isinstance(item, str) else item[1]
-    return dict(zip(sweep.columns, row, strict=True)) | dict(reversed(chosen.items()))
+        rest, position = divmod(rest, _count_axis(axis))
+        chosen[axis.name] = _pick_value(axis, position)
+    from_row = dict(zip(sweep.columns, row, strict=True))
+    return from_row | dict(reversed(chosen.items()))
 
 
 def odd_values(sweep: Sweep, rows: list[list[str]]) -> dict[str, str]:
-    """Return a value that is no plain word, for each parameter that has one."""
+    """Return a value that is no plain word, for each parameter that has such a value."""
     listed = ((axis.name, item) for axis in sweep.axes for item in axis.items if isinstance(item, str))
-    in_rows = (pair for row in rows for pair in zip(sweep.columns, row, strict=True))
+    in_rows = chain.from_iterable(zip(sweep.columns, row, strict=True) for row in rows)
     return {name: value for name, value in chain(listed, in_rows) if not shell_words.is_plain(value)}
 
 
-def placeholders(text: str) -> set[str]:
-    return {match[2] for match in _PLACEHOLDER.finditer(text) if match[2]}
+def placeholders(*texts: str) -> set[str]:
+    """Return the names that stand in braces in these texts."""
+    matches = chain.from_iterable(map(_PLACEHOLDER.finditer, texts))
+    return {match["name"] for match in matches if match["name"]}
 
 
 def unplaced(names: list[str], texts: list[str]) -> list[str]:
-    """The parameters that have no placeholder. Refuses a placeholder that has no parameter."""
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f'the parameter "{twice[0]}" is given twice', fix=f"--sweep {twice[0]}=1,2")
-    used = set[str]().union(*map(placeholders, texts))
-    if unknown := sorted(used - {*names, TASK}):
-        meant = nearest(unknown[0], names)
-        raise InputError(
-            f"the placeholder {{{unknown[0]}}} has no parameter",
-            f"The parameters are: {', '.join(names)}.",
-            (f"{{{meant}}}, or " if meant else "") + f"{{{{{unknown[0]}}}}} for the braces themselves",
-        )
+    """Return the parameters that have no placeholder, and refuse a placeholder that has no parameter."""
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f'the parameter "{name}" is given twice', fix=f"--sweep {name}=1,2")
+    used = placeholders(*texts)
+    unknown = used - {*names, TASK}
+    if unknown:
+        raise _make_placeholder_error(min(unknown), names)
     return [name for name in names if name not in used]
+
+
+def _make_placeholder_error(unknown: str, names: list[str]) -> InputError:
+    fix = "{{" + unknown + "}} for the braces themselves"
+    meant = nearest(unknown, names)
+    if meant:
+        fix = f"{{{meant}}}, or {fix}"
+    detail = f"The parameters are: {', '.join(names)}."
+    return InputError(f"the placeholder {{{unknown}}} has no parameter", detail, fix)
 
 
 def fill(text: str, given: Mapping[str, str], shell: bool = False) -> str:
     """Replace the placeholders. In shell code, a value that is not a plain word is passed as a variable."""
     variables: dict[str, str] = {}
 
-    def value(match: re.Match[str]) -> str:
-        name = match[2]
+    def replace(match: re.Match[str]) -> str:
+        name = match["name"]
         if name not in given:
-            return match[1] or match[0]
+            return match["literal"] or match[0]
         if not shell or shell_words.is_plain(given[name]):
             return given[name]
         from computeai_hpc.spec.shell_code import ShellCode
@@ -128,7 +168,7 @@ def fill(text: str, given: Mapping[str, str], shell: bool = False) -> str:
         variables[variable] = given[name]
         return ShellCode(text).reference(variable, match.start())
 
-    filled = _PLACEHOLDER.sub(value, text)
+    filled = _PLACEHOLDER.sub(replace, text)
     return shell_words.with_variables(filled, variables)
 
 
@@ -136,32 +176,42 @@ def unfit_for_any_text(argv: list[str], setup: list[str], appended: list[str]) -
     """Return the parameters that stand where only a plain word is safe."""
     from computeai_hpc.spec.shell_code import ShellCode
 
-    at_risk = set[str]()
+    at_risk: set[str] = set()
     foreign = shell_words.words_for_another_shell(argv)
     if foreign:
-        at_risk.update(appended, *map(placeholders, foreign))
+        at_risk.update(appended, placeholders(*foreign))
+    shell_texts = list(setup)
     position = shell_words.code_position(argv)
-    codes = setup if position is None else [*setup, _with_appended(argv, position, appended)[position]]
-    for text in codes:
+    if position is not None:
+        shell_texts.append(_append_options(argv, position, appended)[position])
+    for text in shell_texts:
         code = ShellCode(text)
-        placed = (match for match in _PLACEHOLDER.finditer(text) if match[2])
-        at_risk.update(match[2] for match in placed if not code.takes_any_text(match.start()))
+        for match in _PLACEHOLDER.finditer(text):
+            if match["name"] and not code.takes_any_text(match.start()):
+                at_risk.add(match["name"])
     return at_risk
 
 
 def check_appending(argv: list[str], appended: list[str]) -> None:
-    if appended and shell_words.code_position(argv) == len(argv) - 1 and re.search(r"[;|&#\n]", argv[-1].strip()):
-        title = f'it is not clear which command in the shell code should get "{appended[0]}"'
-        raise InputError(title, fix=f"--{appended[0]} {{{appended[0]}}} in its place")
+    """Refuse to append options to shell code that has several commands."""
+    ends_in_code = shell_words.code_position(argv) == len(argv) - 1
+    if appended and ends_in_code and re.search(r"[;|&#\n]", argv[-1].strip()):
+        name = appended[0]
+        title = f'it is not clear which command in the shell code should get "{name}"'
+        raise InputError(title, fix=f"--{name} {{{name}}} after the command that takes it")
 
 
-def _with_appended(argv: list[str], code: int | None, appended: list[str]) -> list[str]:
-    extra = [f"--{name}={{{name}}}" for name in appended]
-    if extra and code == len(argv) - 1:  # After the code they would be the shell's own $0.
-        return [*argv[:-1], " ".join([argv[-1].rstrip(), *extra])]
-    return argv + extra
+def _append_options(argv: list[str], code_position: int | None, appended: list[str]) -> list[str]:
+    options = [f"--{name}={{{name}}}" for name in appended]
+    if options and code_position == len(argv) - 1:
+        # As words after the code, the options would be the shell's own $0 and $1.
+        code = " ".join([argv[-1].rstrip(), *options])
+        return [*argv[:-1], code]
+    return argv + options
 
 
 def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str]) -> list[str]:
-    code = shell_words.code_position(argv)
-    return [fill(word, given, shell=at == code) for at, word in enumerate(_with_appended(argv, code, appended))]
+    """Return one task's command. The parameters in `appended` are added as options."""
+    code_position = shell_words.code_position(argv)
+    words = _append_options(argv, code_position, appended)
+    return [fill(word, given, shell=position == code_position) for position, word in enumerate(words)]

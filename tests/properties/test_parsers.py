@@ -21,8 +21,8 @@ from computeai_hpc.runtime.rank.exec_step import tasks_per_node
 from computeai_hpc.serving.gateway.http.errors import HttpError
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.spec import batch_script
+from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.job import split_gres
-from computeai_hpc.spec.plan import Array
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor, parse_tensors
 

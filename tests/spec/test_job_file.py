@@ -55,3 +55,18 @@ def test_numbers_stay_as_they_are_typed(tmp_path):
     spec = read(tmp_path, 'command = ["echo", 1.10, 1e-5]\nenv = {V = 3.10}\nmodule = "a"\nconstraint = 2.50')
     assert (spec.command, spec.env, spec.constraint) == (["echo", "1.10", "1e-5"], {"V": "3.10"}, "2.50")
     assert read(tmp_path, '[[roles]]\nname = "a"\ncommand = ["echo", 1.10]').roles[0].command == ["echo", "1.10"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{count} = "two"', "it must be a whole number, not 'two'"),
+        ("imgae = 1", r'unknown key "imgae"\.?\s+Try: image'),
+        ("{pair}-{tail} = 1\n{pair}_{tail} = 1", "is given twice"),
+    ],
+)
+def test_options_and_roles_are_checked_by_the_same_rules(tmp_path, line, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, 'script = "a.py"\n' + line.format(count="nodes", pair="keep", tail="last"))
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, '[[roles]]\nname = "a"\nshell = "b"\n' + line.format(count="ranks", pair="min", tail="failed"))

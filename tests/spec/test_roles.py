@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from computeai_hpc.errors import InputError
+from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.openpai import files
 from computeai_hpc.spec.toml import read_job_file
 
@@ -156,3 +157,15 @@ def test_each_role_has_its_own_launcher_and_is_shown(user):
     assert "COMPUTEAI_RESUME_CHECKPOINT" in user("run", "--resume-args", "-r {checkpoint}", "job.toml", status=2).stderr
     user.run("job.toml")
     user.wait()
+
+
+def test_an_image_without_a_name_is_a_problem_of_the_file(tmp_path):
+    text = V2.replace("name: base, ", "").replace("    dockerImage: base\n", "")
+    with pytest.raises(InputError, match=r"prerequisites\[0\].name: it is missing"):
+        read(tmp_path / "a.yaml", text)
+
+
+def test_only_an_openpai_job_repeats_its_submit(tmp_path):
+    spec = read(tmp_path / "a.json", V1.replace('"retryCount": -1', '"retryCount": 2')).spec
+    assert spec.submit_retries == 2
+    assert JobSpec(retries=2).submit_retries == 0

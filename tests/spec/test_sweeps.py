@@ -7,7 +7,7 @@ import pytest
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec import sweep, sweep_file
-from computeai_hpc.spec.plan import Sweep
+from computeai_hpc.spec.arrays import Sweep
 from computeai_hpc.spec.tasks import TaskSet
 
 TABLE = (["lr", "seed", "note"], [["1e-3", "007", "a, b"], ["0.10", "8", "é"]])

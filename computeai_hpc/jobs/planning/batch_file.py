@@ -1,5 +1,6 @@
-"""The sbatch file for a plan."""
+"""The sbatch file for a plan, and its directives."""
 
+import math
 import re
 import shlex
 from pathlib import Path
@@ -8,95 +9,144 @@ import msgspec
 
 from computeai_hpc.cluster.schedulers.slurm.directives import directive, passed_through
 from computeai_hpc.cluster.site.profile import Profile
-from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
 from computeai_hpc.common.units import Gpus, slurm_size, slurm_time
-from computeai_hpc.errors import InputError, printable
-from computeai_hpc.jobs.planning import sweeps
+from computeai_hpc.errors import printable
+from computeai_hpc.jobs.planning import sweeps, template
+from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Array, Plan, Resources
+from computeai_hpc.spec.plan import Plan, Resources, by_need
 from computeai_hpc.storage.workspace.layout import JobFolder
 
-Flags = dict[str, object]
-_ABOUT = "The supervisor picks the checkpoint, starts the ranks with srun, and goes on after an interruption."
+Flags = dict[str, object]  # These are sbatch's flags by their long names.
+# Each part of a heterogeneous job needs its own copy of these.
+_FOR_EVERY_PART = r"--(job-name|(no-)?requeue|reservation|exclude|exclusive)\b"
 
 
 def resource_flags(asked: Resources, profile: Profile) -> Flags:
-    gres = list(asked.other_gres)
-    flags: Flags = {"partition": asked.partition, "account": asked.account, "qos": asked.qos}
-    flags |= {"constraint": asked.constraint, "nodes": asked.nodes}
-    flags |= {"ntasks-per-node": asked.ranks_per_node} if asked.ranks_per_node else {"ntasks": asked.ranks}
-    if asked.gpus and not asked.gpus_per_node:
-        # With --gpus, Slurm may put five tasks on a node with four of the GPUs.
-        flags["gpus-per-task"] = Gpus(asked.gpus // asked.ranks, asked.gpu_type)
-    elif asked.gpus_per_node and profile.gpu_request == "gres":
-        gres.insert(0, f"gpu:{Gpus(asked.gpus_per_node, asked.gpu_type)}")
-    elif asked.gpus_per_node and profile.gpu_request in ("gpus", "gpus-per-node"):
-        count = asked.gpus if profile.gpu_request == "gpus" else asked.gpus_per_node
-        flags[profile.gpu_request] = Gpus(count, asked.gpu_type)
-        if asked.nodes != 1:  # With only a total, Slurm may give 3 and 1 GPUs to 2 and 2 ranks.
-            flags["gpus-per-node"] = Gpus(asked.gpus_per_node, asked.gpu_type)
-    flags |= {"gres": ",".join(gres) or None, "cpus-per-task": asked.cpus_per_task}
+    """Return the flags that ask for these resources, in the way that the site wants."""
+    flags: Flags = {
+        "partition": asked.partition,
+        "account": asked.account,
+        "qos": asked.qos,
+        "constraint": asked.constraint,
+        "nodes": asked.nodes,
+    }
+    if asked.ranks_per_node:
+        flags["ntasks-per-node"] = asked.ranks_per_node
+    else:
+        flags["ntasks"] = asked.ranks
+    flags |= _make_gpu_flags(asked, profile)
+    flags["gres"] = _make_gres(asked, profile)
+    flags["cpus-per-task"] = asked.cpus_per_task
     if asked.memory_mb is not None:
-        flags["mem" if asked.memory_per == "node" else f"mem-per-{asked.memory_per}"] = slurm_size(asked.memory_mb)
-    flags["time"] = asked.seconds and slurm_time(asked.seconds + -asked.seconds % 60)
+        name = "mem" if asked.memory_per == "node" else f"mem-per-{asked.memory_per}"
+        flags[name] = slurm_size(asked.memory_mb)
+    if asked.seconds:
+        flags["time"] = slurm_time(math.ceil(asked.seconds / 60) * 60)
     return {name: value for name, value in flags.items() if value is not None}
 
 
+def _make_gpu_flags(asked: Resources, profile: Profile) -> Flags:
+    """Return the flags for GPUs that are not asked for with --gres."""
+    if asked.gpus and not asked.gpus_per_node:
+        # With --gpus, Slurm may put five tasks on a node with four of the GPUs.
+        return {"gpus-per-task": Gpus(asked.gpus // asked.ranks, asked.gpu_type)}
+    if not asked.gpus_per_node or profile.gpu_request not in ("gpus", "gpus-per-node"):
+        return {}
+    per_node: Flags = {"gpus-per-node": Gpus(asked.gpus_per_node, asked.gpu_type)}
+    if profile.gpu_request == "gpus-per-node":
+        return per_node
+    total: Flags = {"gpus": Gpus(asked.gpus, asked.gpu_type)}
+    if asked.nodes == 1:
+        return total
+    # With only a total, Slurm may give 3 and 1 GPUs to 2 and 2 ranks.
+    return total | per_node
+
+
+def _make_gres(asked: Resources, profile: Profile) -> str | None:
+    items = list(asked.other_gres)
+    if asked.gpus_per_node and profile.gpu_request == "gres":
+        items.insert(0, f"gpu:{Gpus(asked.gpus_per_node, asked.gpu_type)}")
+    return ",".join(items) or None
+
+
 def resource_options(asked: Resources, profile: Profile) -> list[str]:
-    """The same request, as words of sbatch's command line."""
+    """Return the flags for these resources as words of sbatch's command line."""
     return [f"--{name}={value}" for name, value in resource_flags(asked, profile).items()]
 
 
-def directives(
-    name: str, asked: Resources, spec: JobSpec, profile: Profile, job: JobFolder, array: Array | None, after: list[str]
+def make_directives(
+    spec: JobSpec, parts: list[Resources], profile: Profile, job: JobFolder, array: Array | None, conditions: list[str]
 ) -> list[str]:
-    flags: Flags = {"job-name": name} | resource_flags(
-        msgspec.structs.replace(asked, seconds=array.seconds) if array else asked, profile
-    )
-    flags |= sweeps.flags_of_part(array, 0, []) if array else {}
-    log = "/slurm-%A_%a.log" if array else "/slurm-%j.log"
-    flags |= {"output": str(job.path).replace("%", "%%") + log, "open-mode": "append"}
-    flags |= {"chdir": job.path, "no-requeue" if spec.requeue is False else "requeue": None}
-    passed = list(map(passed_through, spec.sbatch or []))
-    conditions = [value for name, value in passed if "dependency".startswith(name) and len(name) > 2 and value]
-    if after:  # a second --dependency would replace the first
-        passed.append(("dependency", ",".join([*conditions[-1:], *after])))
-    return [directive(*pair) for pair in (*flags.items(), *passed)]
+    """Return a job's directives. Several `parts` make it heterogeneous, and `conditions` go to --dependency."""
+    first, *others = (parts[position] for position in by_need(parts))
+    flags = _make_job_flags(spec, first, profile, job, array)
+    directives = _format_flags(flags) + _pass_through(spec.sbatch or [], conditions)
+    shared = [line for line in directives if re.match(_FOR_EVERY_PART, line)]
+    for part in others:
+        directives += ["hetjob", *shared, *_format_flags(resource_flags(part, profile))]
+    return directives
+
+
+def _format_flags(flags: Flags) -> list[str]:
+    return [directive(name, value) for name, value in flags.items()]
+
+
+def _make_job_flags(spec: JobSpec, asked: Resources, profile: Profile, job: JobFolder, array: Array | None) -> Flags:
+    flags: Flags = {"job-name": spec.name or job.id}
+    if array:
+        flags |= resource_flags(msgspec.structs.replace(asked, seconds=array.seconds), profile)
+        flags |= sweeps.flags_of_part(array, 0, [])
+    else:
+        flags |= resource_flags(asked, profile)
+    log_folder = str(job.path).replace("%", "%%")
+    log_name = "slurm-%A_%a.log" if array else "slurm-%j.log"
+    requeue = "no-requeue" if spec.requeue is False else "requeue"
+    return flags | {"output": f"{log_folder}/{log_name}", "open-mode": "append", "chdir": job.path, requeue: None}
+
+
+def _pass_through(typed: list[str], conditions: list[str]) -> list[str]:
+    """Return the directives for the user's --sbatch flags, and a --dependency for our own conditions."""
+    flags = [passed_through(text) for text in typed]
+    if conditions:
+        # A second --dependency would replace the user's, so ours repeats the user's last one.
+        users = [value for name, value in flags if value and _abbreviates_dependency(name)]
+        flags.append(("dependency", ",".join([*users[-1:], *conditions])))
+    return [directive(name, value) for name, value in flags]
+
+
+def _abbreviates_dependency(name: str) -> bool:
+    return len(name) > 2 and "dependency".startswith(name)
 
 
 def with_cluster(directives: list[str], cluster_name: str | None) -> list[str]:
-    return [directive("clusters", cluster_name), *directives] if cluster_name else directives
-
-
-def render_components(parts: list[Resources], first: list[str], profile: Profile) -> list[str]:
-    """Each later part of a heterogeneous job, after the lines of the first."""
-    own = [line for line in first if re.match(r"--(job-name|(no-)?requeue|reservation|exclude|exclusive)\b", line)]
-    flags = ([directive(*pair) for pair in resource_flags(part, profile).items()] for part in parts[1:])
-    return [line for lines in flags for line in ("hetjob", *own, *lines)]
+    """Return the directives with --clusters before them, unless the job is for the login node's own cluster."""
+    if not cluster_name:
+        return directives
+    return [directive("clusters", cluster_name), *directives]
 
 
 def one_line(words: list[str], most: int = 200) -> str:
+    """Return a command as one printable line of at most `most` characters."""
     text = printable(shlex.join(words)).replace("\n", "\\n").replace("\t", "\\t")
-    return text if len(text) <= most else text[: most - 3] + "..."
+    if len(text) <= most:
+        return text
+    return text[: most - 3] + "..."
 
 
-def render(plan: Plan, supervisor: list[str], template: Path | None) -> str:
-    start = shlex.join(supervisor) + ' "$@"' * bool(plan.array and plan.array.parts > 1)  # the number of its part
-    summary, command = f"{plan.name}: {plan.allocation.describe()}", one_line(plan.program.argv)
-    if template is None:  # as job.sbatch.j2 gives it, without the fifth of a submit's time that importing Jinja takes
-        header = "".join(f"#SBATCH {line}\n" for line in plan.directives)
-        return f"#!/bin/bash\n{header}\n# {summary}\n#   {command}\n# {_ABOUT}\nexec {start}\n"
-    import jinja2
-
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    try:
-        text = environment.from_string(text_of(template.read_bytes(), str(template), fix=SAVE_AS_UTF8)).render(
-            directives=plan.directives, summary=summary, command=command, supervisor=start
-        )
-    except (OSError, ValueError, jinja2.TemplateError) as error:
-        raise InputError(
-            f"the template {template} cannot be used", f"{error}.", "correct it, or unset `template`"
-        ) from None
-    if f"exec {start}" not in text:
-        raise InputError(f"the template {template} does not start the job", fix="end it with: exec {{ supervisor }}")
-    return text
+def render(plan: Plan, supervisor: list[str], own_template: Path | None) -> str:
+    """Return the text of the sbatch file, from the site's own template or else from the shipped one."""
+    start = shlex.join(supervisor)
+    if plan.array and plan.array.parts > 1:
+        start += ' "$@"'  # Each sbatch passes the number of its part.
+    # Sites' own templates use these names, so none may be removed.
+    variables = {
+        "sbatch_lines": "\n".join(f"#SBATCH {line}" for line in plan.directives),
+        "directives": plan.directives,
+        "summary": f"{plan.name}: {plan.allocation.describe()}",
+        "command": one_line(plan.program.argv),
+        "supervisor": start,
+    }
+    if own_template is None:
+        return template.fill_shipped(variables)
+    return template.fill_with_jinja(own_template, variables)

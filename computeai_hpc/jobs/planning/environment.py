@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.launchers import LAUNCHERS
 from computeai_hpc.storage.workspace.records import JobRecord
 
+# These belong to one login, and would mislead a later job.
 _OF_ONE_LOGIN = re.compile(r"(SSH|XDG|KRB5|TMUX|DBUS|SLURM|COMPUTEAI).*|DISPLAY|XAUTHORITY|TMPDIR|STY|HOSTNAME", re.I)
 _SECRET = re.compile(r"secret|passw|passphrase|credential|cookie|auth(?!or(?!i))|jwt|_pat$|_pass$|_dsn$", re.I)
 _SECRET_UNLESS_A_NUMBER = re.compile(r"token(?!i[sz])|key(?!point|word|frame|board|map)", re.I)
@@ -25,7 +27,7 @@ _OF_THE_JOB = (
     "COMPUTEAI_RESUME_EPOCH", "COMPUTEAI_HAS_GPUS", "COMPUTEAI_RANK", "COMPUTEAI_RANKS", "COMPUTEAI_LOOK",
 )  # fmt: skip
 _ANOTHER_NAME = "another name for your variable"
-# Each variable that we set, with what to use instead.
+# We set each of these variables. Its value here says what the user can use instead.
 _OURS = {
     "CHECKPOINT_DIR": "--checkpoint-dir, with that folder given to the script",
     "JOB_OUTPUT_DIR": _ANOTHER_NAME,
@@ -39,7 +41,8 @@ _OF_A_SWEEP = ("COMPUTEAI_TASK", "SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT"
 
 
 def for_job(environ: Mapping[str, str]) -> dict[str, str]:
-    # SBATCH_ACCOUNT and its kind are settings here, which are read before they are dropped.
+    """Return the shell's variables without those of a Slurm job that the shell may be in."""
+    # SBATCH_ACCOUNT and the like are settings here, which are read before they are dropped.
     settings = {name: value for name, value in environ.items() if name.startswith("SBATCH_")}
     return commands.without_job_variables(environ) | settings
 
@@ -47,7 +50,8 @@ def for_job(environ: Mapping[str, str]) -> dict[str, str]:
 def _is_secret(name: str, value: str) -> bool:
     if _SECRET.search(name) or _URL_WITH_A_LOGIN.search(value):
         return True
-    if _COUNTS_TOKENS.search(name) and value.isdecimal() and len(value) < 15:
+    is_count = value.isdecimal() and len(value) < 15
+    if is_count and _COUNTS_TOKENS.search(name):
         return False
     return bool(_SECRET_UNLESS_A_NUMBER.search(name)) and not _NUMBER.fullmatch(value)
 
@@ -67,7 +71,7 @@ def to_store(environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
 
 
 def notes_on_secrets(job: JobRecord, environ: Mapping[str, str]) -> list[str]:
-    """Say which secrets a resumed job takes from the present shell, and which it goes without."""
+    """Return notes on which secrets a resumed job takes from the present shell, and which it goes without."""
     present = [name for name in job.secrets if name in environ]
     missing = [name for name in job.secrets if name not in environ]
     notes = []
@@ -79,12 +83,15 @@ def notes_on_secrets(job: JobRecord, environ: Mapping[str, str]) -> list[str]:
 
 
 def refuse_our_names(spec: JobSpec) -> None:
+    """Refuse an --env for a variable that we set."""
     ours = dict(_OURS)
     if spec.model:
         ours["MODEL_PATH"] = "leave out --model"
     if spec.sweep or spec.sweep_file or spec.array:
         ours |= dict.fromkeys(_OF_A_SWEEP, "--array")
-    if spec.launcher == "tensorflow":
-        ours["TF_CONFIG"] = "--launcher none"
-    for name in sorted(ours.keys() & (spec.env or {})):
+    if spec.launcher in LAUNCHERS:
+        ours |= dict.fromkeys(LAUNCHERS[spec.launcher].reserved_variables, "--launcher none")
+    clashes = ours.keys() & (spec.env or {})
+    if clashes:
+        name = min(clashes)
         raise InputError(f"--env cannot set {name}", "Every job gets its own value of that variable.", ours[name])

@@ -6,16 +6,19 @@ from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec.job import JobSpec, overlay
 
 
-def named(name: str, profile: Profile) -> Flavor:
-    if name not in profile.flavors:
-        detail = f"There are: {', '.join(profile.flavors)}." if profile.flavors else "This site's profile has none."
-        raise InputError(f'there is no flavor "{name}"', detail, nearest(name, profile.flavors) or "computeai flavors")
-    return profile.flavors[name]
+def find(name: str, profile: Profile) -> Flavor:
+    """Return the flavor of this name, or refuse the name."""
+    if name in profile.flavors:
+        return profile.flavors[name]
+    detail = "This site's profile has none."
+    if profile.flavors:
+        detail = f"There are: {', '.join(profile.flavors)}."
+    raise InputError(f'there is no flavor "{name}"', detail, nearest(name, profile.flavors) or "computeai flavors")
 
 
-def _options(name: str, settings: Settings) -> JobSpec:
-    """Without its CPUs, which are divided once the ranks are known."""
-    flavor = named(name, settings.profile)
+def _convert_to_options(name: str, settings: Settings) -> JobSpec:
+    """Return a flavor's options, without its CPUs, which are divided once the ranks are known."""
+    flavor = find(name, settings.profile)
     if flavor.gpus and flavor.share:
         raise InputError(f'the flavor "{name}" has both gpus and a share of one', fix="keep one of them")
     return JobSpec(
@@ -30,12 +33,13 @@ def _options(name: str, settings: Settings) -> JobSpec:
 
 
 def combined(settings: Settings, given: JobSpec) -> JobSpec:
-    """The defaults, then the flavor, then the options."""
+    """Return the user's options laid over the flavor, and the flavor laid over the defaults."""
     defaults = settings.defaults
     if given.flavor:
-        options = _options(given.flavor, settings)
+        options = _convert_to_options(given.flavor, settings)
         settings.policy.check_options(options, defaults)
         defaults = overlay(defaults, options)
     elif defaults.flavor:
-        defaults = overlay(_options(defaults.flavor, settings), defaults, same_flavor=True)
+        # The other defaults were written with the default flavor in mind, so they win over it.
+        defaults = overlay(_convert_to_options(defaults.flavor, settings), defaults, same_flavor=True)
     return overlay(defaults, given, same_flavor=True)

@@ -1,4 +1,7 @@
-"""Pin the datasets and the shared code that a job is submitted with."""
+"""Pin the datasets, models and shared code that a job is submitted with.
+
+The registry's modules are imported where they are needed, because the usual submit needs none of them.
+"""
 
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.profile import Profile
@@ -11,69 +14,83 @@ from computeai_hpc.spec.plan import Inputs, Pin, Registry
 from computeai_hpc.storage.workspace.layout import Workspace
 
 _LOCAL_DISKS = ["$SLURM_TMPDIR", "$LOCAL_SCRATCH", "$LSCRATCH", "$L_SCRATCH", "$TMPDIR", "/tmp"]
-_SAMPLE = 300
+_FILES_TO_SAMPLE = 300  # So many files of a dataset are looked for, to see whether scratch has been purged.
 
 
 def registry(spec: JobSpec, profile: Profile, workspace: Workspace) -> Registry | None:
+    """Return where the job's model goes, or None with --no-register."""
     limit = parse_size(profile.model_copy_max, "model_copy_max")
-    return None if spec.register is False else Registry(durable=str(workspace.durable), copy_limit=limit)
+    if spec.register is False:
+        return None
+    return Registry(durable=str(workspace.durable), copy_limit=limit)
 
 
 def shared_code(site: Site, project: str | None) -> list[Pin]:
-    """The user's own, and that of the project that the job is charged to by name."""
-    project = project if project and projects.readable(site, projects.checked_name(project)) else None
-    if not project and not files.names_in(
-        site.workspace.durable / "catalogue" / "code"
-    ):  # the usual submit imports no more
+    """Pin the latest shared code of the user, and of the project that the job names. The user's own wins."""
+    if project and not projects.readable(site, projects.checked_name(project)):
+        project = None
+    if not project and not files.names_in(site.workspace.durable / "catalogue" / "code"):
         return []
     from computeai_hpc.cluster.store_resolver import StoreResolver
 
-    shelves = StoreResolver(site, "code")
-    return list(
-        {
-            one.name: shelf.pin(one) for shelf in (shelves.of(project), shelves.own) for one in shelf.all_latest()
-        }.values()
-    )
+    stores = StoreResolver(site, "code")
+    pins = {}
+    for store in (stores.of(project), stores.own):
+        for version in store.all_latest():
+            pins[version.name] = store.pin(version)
+    return list(pins.values())
 
 
-def _models(site: Site, references: list[str]) -> list[Pin]:
-    from computeai_hpc.cluster.store_resolver import StoreResolver
-    from computeai_hpc.storage.versions import purge
-
-    shelves = StoreResolver(site, "models")
-    versions = list(map(shelves.find, references))
-    for version in versions:
-        purge.refuse_if_purged(shelves.of(version.project), version)
-    return [shelves.of(version.project).pin(version) for version in versions]
-
-
-def pin(spec: JobSpec, profile: Profile, site: Site, code: list[Pin] | None) -> tuple[Inputs, list[str]]:
-    """And notes. `code` is what a resumed job keeps."""
-    if code is None:
-        code = shared_code(site, spec.project)
-    models = _models(site, spec.model) if spec.model else []
+def pin(spec: JobSpec, profile: Profile, site: Site, kept_code: list[Pin] | None) -> tuple[Inputs, list[str]]:
+    """Return the job's inputs, and notes on them. A resumed job may have `kept_code`."""
+    code = shared_code(site, spec.project) if kept_code is None else kept_code
+    models = _pin_models(site, spec.model) if spec.model else []
     if not spec.data:
         if spec.local_copy:
             raise InputError("--local-copy copies the datasets that --data names", fix="add --data NAME")
         return Inputs(code=code, models=models), []
+    datasets, size, notes = _pin_datasets(site, spec.data, profile)
+    disks = _list_local_disks(profile) if spec.local_copy else []
+    return Inputs(datasets=datasets, code=code, models=models, local_disks=disks, size=size), notes
+
+
+def _list_local_disks(profile: Profile) -> list[str]:
+    return [profile.local_disk] if profile.local_disk else _LOCAL_DISKS
+
+
+def _pin_models(site: Site, references: list[str]) -> list[Pin]:
     from computeai_hpc.cluster.store_resolver import StoreResolver
     from computeai_hpc.storage.versions import purge
 
-    shelves, notes = StoreResolver(site, "datasets"), []
-    # Of one name, the last counts: so an option replaces a file's, and `resume` the job's.
-    references = {reference.strip().rpartition(":")[2].partition("@")[0]: reference for reference in spec.data}
-    versions = list(map(shelves.find, references.values()))
+    stores = StoreResolver(site, "models")
+    versions = [stores.find(reference) for reference in references]
     for version in versions:
-        state = purge.examine(shelves.of(version.project), version, profile.purge_days, _SAMPLE)
+        purge.refuse_if_purged(stores.of(version.project), version)
+    return [stores.of(version.project).pin(version) for version in versions]
+
+
+def _keep_last_of_each_name(references: list[str]) -> list[str]:
+    """Drop the earlier references to a name, so that an option replaces a file's, and `resume` replaces the job's."""
+    by_name = {}
+    for reference in references:
+        without_project = reference.strip().rpartition(":")[2]
+        by_name[without_project.partition("@")[0]] = reference
+    return list(by_name.values())
+
+
+def _pin_datasets(site: Site, references: list[str], profile: Profile) -> tuple[list[Pin], int, list[str]]:
+    """Return the datasets, their total size, and notes on their health."""
+    from computeai_hpc.cluster.store_resolver import StoreResolver
+    from computeai_hpc.storage.versions import purge
+
+    stores = StoreResolver(site, "datasets")
+    versions = [stores.find(reference) for reference in _keep_last_of_each_name(references)]
+    notes = []
+    for version in versions:
+        state = purge.examine(stores.of(version.project), version, profile.purge_days, _FILES_TO_SAMPLE)
+        # The files of a linked dataset are the user's own, and may change as long as none is missing.
         if state.damage and (state.health.missing or not version.linked):
             raise InputError(f"{version} is not whole", state.damage, state.fix)
         notes += [f"{version}: {text}" for text in (state.damage, state.warning) if text]
-    disks = ([profile.local_disk] if profile.local_disk else _LOCAL_DISKS) if spec.local_copy else []
-    size = sum(version.size for version in versions)
-    return Inputs(
-        datasets=[shelves.of(v.project).pin(v) for v in versions],
-        code=code,
-        models=models,
-        local_disks=disks,
-        size=size,
-    ), notes
+    pins = [stores.of(version.project).pin(version) for version in versions]
+    return pins, sum(version.size for version in versions), notes

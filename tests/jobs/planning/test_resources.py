@@ -189,4 +189,4 @@ def test_a_request_that_is_over_its_qos_is_warned_of(options, allowed):
     qos = {"main": QosLimits(max_seconds=3600, per_user={"gpu": 2})}
     cluster = msgspec.structs.replace(with_gpu_partition(qos="main"), qos=qos)
     notes = resolve(JobSpec(**options), "torch", Profile(), Policy(), cluster).notes
-    assert [note.removeprefix("Its QOS allows ").partition(",")[0] for note in notes] == allowed
+    assert [note.removeprefix("The job's QOS allows ").partition(",")[0] for note in notes] == allowed
