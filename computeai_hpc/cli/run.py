@@ -77,7 +77,7 @@ def run(
 
 def _submit(client: Client, spec: JobSpec, dry_run: bool) -> Submitted:
     """OpenPAI's retryCount covers the submit too. Its id stays the same, so it cannot be doubled."""
-    job_id, tries = new_id(), (spec.retries or 0) * bool(spec.pai_variables and not dry_run)
+    job_id, tries = new_id(), 0 if dry_run else spec.submit_retries
     for number in range(tries):
         try:
             return client.jobs.submit(spec, current_folder(), job_id, dry_run)

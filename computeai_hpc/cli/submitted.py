@@ -10,8 +10,9 @@ from computeai_hpc.cli.common import json_option, print_result, print_status, sa
 from computeai_hpc.client import Client
 from computeai_hpc.common.units import format_duration, format_size, money, plural
 from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.command_line import F
-from computeai_hpc.spec.plan import Array, Cost
+from computeai_hpc.spec.plan import Cost
 
 
 def ways_to_submit(function: F) -> F:

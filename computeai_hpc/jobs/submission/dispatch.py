@@ -13,7 +13,8 @@ from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.planning import sweeps
 from computeai_hpc.jobs.planning.plan import Planned
 from computeai_hpc.jobs.submission import job_files
-from computeai_hpc.spec.plan import Array, Plan
+from computeai_hpc.spec.arrays import Array
+from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Receipt

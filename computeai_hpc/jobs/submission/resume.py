@@ -11,7 +11,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.planning import environment, plan
+from computeai_hpc.jobs.planning import environment, plan, planner, services
 from computeai_hpc.jobs.status import job_state, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.submission import dispatch, job_files
@@ -57,7 +57,10 @@ def resume(
     environ = environment.for_job(site.environ) | latest.job.environ
     earlier = _describe_earlier(site, latest, indexes, conditions, changes, fresh_code)
     number = max(latest.records.requests) + 1
-    planned = plan.make(site, spec, Path(latest.job.folder), ref.job, number, environ, earlier, service, dry_run)
+    if service:  # A service starts again from the package as it is now, whichever release submitted it.
+        spec = msgspec.structs.replace(spec, command=services.make_command(site, service))
+    request = plan.JobRequest(spec, Path(latest.job.folder), ref.job, environ, number, earlier, service, dry_run)
+    planned = planner.make_plan(site, request)
     if dry_run:
         return Submitted(name=latest.job.name, id=ref.id, plan=planned.plan, script=planned.script)
 

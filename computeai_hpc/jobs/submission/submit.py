@@ -7,7 +7,7 @@ import msgspec
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs.planning import environment, plan
+from computeai_hpc.jobs.planning import environment, plan, planner
 from computeai_hpc.jobs.submission import dispatch, job_files, naming
 from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.jobs.submission.job_files import NameInUseError
@@ -38,7 +38,7 @@ def submit(
         return interrupted.repeat_submit(site, job, service)
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.make_up(spec.command or [], workspace))
-    planned = plan.make(site, spec, folder, job, 1, environ, service=service, dry_run=dry_run)
+    planned = planner.make_plan(site, plan.JobRequest(spec, folder, job, environ, service=service, dry_run=dry_run))
     name = planned.plan.name
     holder = workspace.named(name)
     if holder:

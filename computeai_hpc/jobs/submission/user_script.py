@@ -19,19 +19,9 @@ from computeai_hpc.jobs.planning.plan import Planned
 from computeai_hpc.jobs.submission import job_files, naming
 from computeai_hpc.jobs.submission.dispatch import AttemptNumber, Submitted
 from computeai_hpc.spec import batch_script
+from computeai_hpc.spec.arrays import Array, Sweep
 from computeai_hpc.spec.job import JobSpec, flag, said
-from computeai_hpc.spec.plan import (
-    Array,
-    CheckpointRules,
-    Code,
-    Inputs,
-    Plan,
-    Program,
-    Recovery,
-    Resources,
-    Sweep,
-    Wrapped,
-)
+from computeai_hpc.spec.plan import CheckpointRules, Code, Inputs, Plan, Program, Recovery, Resources, Wrapped
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from computeai_hpc.runtime.channel import Launch
-from computeai_hpc.runtime.rank import launchers
+from computeai_hpc.spec.launchers import LAUNCHERS, RankContext
 from computeai_hpc.storage.workspace.layout import AttemptFolder, Workspace
 from computeai_hpc.storage.workspace.records import ResumePoint
 
@@ -221,8 +221,9 @@ def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[
     """And all of its variables."""
     role = launch.find_role(rank)
     argv = [os.fsdecode(word) for word in (role.command if role else launch.argv)]
-    told, argv = launchers.TELLS[role.launcher if role else launch.launcher](
-        launchers.RankContext(rank, launch.peers, variables, argv, launch.gpus_per_rank)
+    token_file = AttemptFolder(Path(variables["COMPUTEAI_ATTEMPT_DIR"])).ray_token
+    told, argv = LAUNCHERS[role.launcher if role else launch.launcher].prepare(
+        RankContext(rank, launch.peers, variables, argv, launch.gpus_per_rank, token_file)
     )
     variables = variables | told
     if "PET_NNODES" in variables:

@@ -8,7 +8,8 @@ from computeai_hpc.runtime.rank import variables
 from computeai_hpc.runtime.supervisor import batch_shell, working_folder
 from computeai_hpc.runtime.supervisor.attempt import Attempt
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
-from computeai_hpc.spec.plan import LAUNCHERS, Plan
+from computeai_hpc.spec.launchers import LAUNCHERS
+from computeai_hpc.spec.plan import Plan
 
 _REPORT_EVERY = 5  # A launcher reports at most once in so many seconds that its rank is printing.
 

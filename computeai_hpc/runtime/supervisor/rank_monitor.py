@@ -15,7 +15,8 @@ from computeai_hpc.runtime.supervisor.launcher_pipes import LauncherPipes
 from computeai_hpc.runtime.supervisor.silence import Silence
 from computeai_hpc.runtime.supervisor.time_limit import TimeLimit
 from computeai_hpc.runtime.supervisor.timers import Timers
-from computeai_hpc.spec.plan import LAUNCHERS, Plan
+from computeai_hpc.spec.launchers import LAUNCHERS
+from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.records import Cause, RankExit, Rendezvous
 
 # All of these are in seconds.

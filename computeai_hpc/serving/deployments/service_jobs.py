@@ -88,7 +88,7 @@ class PlannedJob:
         self._kept_environ = kept_environ
         self.notes: list[str] = []
         self.job = job
-        self.spec = _make_job_spec(site, job, name)
+        self.spec = _make_job_spec(site, self._service, job, name)
         if reason := privacy.why_on_host_network(site, folder, revision.command):
             self.spec = privacy.ask_for_whole_node(site, self.spec, reason)
             if site.scheduler.has_queue:
@@ -102,11 +102,11 @@ class PlannedJob:
         return submit.submit(self._site, self.spec, where, self.job.id, dry_run, self._service, self._kept_environ)
 
 
-def _make_job_spec(site: Site, job: ServiceJob, name: str) -> JobSpec:
+def _make_job_spec(site: Site, service: plan.Service, job: ServiceJob, name: str) -> JobSpec:
     usual_total = parse_duration(site.profile.service_total_time, "service_total_time")
     on_recovery = {"total_time": format_duration(site.settings.policy.within("total_time", usual_total)), "retries": 3}
     job_name = naming.free(f"serve-{name}", site.workspace)
-    spec = services.job_spec(site, job.spec or JobSpec(), Path(job.folder), job_name, on_recovery)
+    spec = services.job_spec(site, service, job.spec or JobSpec(), Path(job.folder), job_name, on_recovery)
     if job.replicas == 1:
         return replace(spec, array=None, max_parallel=None)
     max_parallel = None if site.scheduler.has_queue else job.replicas

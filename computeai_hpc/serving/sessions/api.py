@@ -103,7 +103,7 @@ class Sessions:
         state = site.workspace.services / job_id
         service = plan.Service([_SERVER_MODULE, str(state)], where, "session")
         name = spec.name or naming.free(session_kind.job_name, site.workspace)
-        spec = services.job_spec(site, spec, where, name, {})
+        spec = services.job_spec(site, service, spec, where, name, {})
         preview = submit.submit(site, spec, where, job_id, True, service)
         python = ""
         if session_kind.needs_python:
