@@ -112,7 +112,8 @@ def _find_unused(site: Site) -> Iterator[tuple[str, Path]]:
                 yield "frozen code that no job has", path
     yield from _find_unused_programs(site)
     for folder in (workspace.jobs, workspace.toolkits, workspace.snapshots, workspace.cache, workspace.root / "images"):
-        yield from (("a killed command's files", path) for path in folder.glob(".tmp-*") if _is_settled(path))
+        drafts = folder.glob(f"{files.DRAFT_PREFIX}*")
+        yield from (("a killed command's files", path) for path in drafts if _is_settled(path))
 
 
 def _find_unused_versions(store: VersionStore) -> Iterator[tuple[str, Path]]:

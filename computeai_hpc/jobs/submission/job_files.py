@@ -40,7 +40,7 @@ def create_job(
 ) -> None:
     """Make the job's folder, whole or not at all, and then claim its name. `folder` is where it is submitted from."""
     name = planned.plan.name
-    draft = site.create_workspace().job(f".tmp-{job.id}")
+    draft = site.create_workspace().job(files.DRAFT_PREFIX + job.id)
     try:
         # These are made now, so that no NFS client ever learns that they are missing.
         for subfolder in (draft.requests, draft.tasks, draft.handovers):
@@ -72,7 +72,7 @@ def discard_job(job: JobFolder, name: str) -> None:
     for marker in (*job.workspace.unfinished.glob(f"{job.id}@*"), job.uncatalogued, job.overview):
         marker.unlink(missing_ok=True)
     # The folder is renamed first, so that no reader meets half a job.
-    hidden = job.path.rename(job.path.with_name(f".tmp-{job.id}"))
+    hidden = job.path.rename(job.path.with_name(files.DRAFT_PREFIX + job.id))
     files.delete_tree(hidden)
 
 

@@ -121,7 +121,7 @@ def _list_file_sizes(folder: Path) -> list[int]:
 def _delete(job: JobFolder, name: str) -> str | None:
     """Delete the job's folders. Return the hidden name of a folder that could not be deleted yet."""
     after.release_followers(job)
-    hidden = job.path.with_name(f".tmp-{job.id}")
+    hidden = job.path.with_name(files.DRAFT_PREFIX + job.id)
     left = None
     for folder in (job.checkpoints, job.recipe):
         try:

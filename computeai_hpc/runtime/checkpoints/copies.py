@@ -10,9 +10,10 @@ from computeai_hpc.common.units import format_size
 from computeai_hpc.runtime.checkpoints.aside import AsideFolder
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart
-from computeai_hpc.runtime.checkpoints.names import COPY_SUFFIX, Tier
+from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scan import Scan
 from computeai_hpc.runtime.probe_events.writes import Writes
+from computeai_hpc.storage.model_suffixes import INTACT_COPY
 from computeai_hpc.storage.workspace.layout import TaskFolder
 
 _ROOM = 3  # A copy is made only where there is room for it and for two more saves.
@@ -43,7 +44,7 @@ def refresh(catalog: Catalog, limit: int) -> dict[str, str]:
 
 def _is_saved_anew(checkpoint: Checkpoint, stale: list[CheckpointPart]) -> bool:
     """Return whether a save is over. It is not while only some of the files that have copies are new."""
-    are_first_versions = not any(os.path.exists(part.path + COPY_SUFFIX) for part in stale)
+    are_first_versions = not any(os.path.exists(part.path + INTACT_COPY) for part in stale)
     return len(stale) == len(checkpoint.parts) or (bool(stale) and are_first_versions)
 
 
@@ -67,7 +68,7 @@ def _obstacle(checkpoint: Checkpoint, limit: int) -> str | None:
 
 def _is_copied(part: CheckpointPart) -> bool:
     with suppress(FileNotFoundError):
-        status = os.stat(part.path + COPY_SUFFIX)
+        status = os.stat(part.path + INTACT_COPY)
         return (status.st_size, status.st_mtime) == (part.size, part.modified)
     return False
 
@@ -78,7 +79,7 @@ def _copy(part: CheckpointPart) -> None:
         # The script may have begun its next save since the file was checked.
         statuses = (os.stat(part.path), draft.stat())
         if all((status.st_size, status.st_mtime) == (part.size, part.modified) for status in statuses):
-            draft.replace(part.path + COPY_SUFFIX)
+            draft.replace(part.path + INTACT_COPY)
 
 
 def _own_copies(scan: Scan) -> list[str]:
@@ -89,7 +90,7 @@ def _own_copies(scan: Scan) -> list[str]:
 def _drop_orphans(scan: Scan) -> None:
     """Drop the copy of a file that the script has removed, or whose saves the probe now protects."""
     for copy in _own_copies(scan):
-        original = copy.removesuffix(COPY_SUFFIX)
+        original = copy.removesuffix(INTACT_COPY)
         if not os.path.lexists(original) or original in scan.search.writes.by_path:
             os.unlink(copy)
 

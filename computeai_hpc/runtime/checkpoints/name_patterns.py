@@ -7,6 +7,8 @@ suffixes that hold digits, such as ".h5", are written as they are, and passed th
 
 import re
 
+from computeai_hpc.storage import model_suffixes
+
 DIGITS = re.compile(r"([0-9]+)")
 NUMBER = "/"  # This is the mark, since no file's name can hold it.
 N = NUMBER
@@ -30,15 +32,12 @@ _CHECKPOINT = r"checkpoint|ckpt|chkpt|snapshot|last|latest|resume"
 _DRAFT = r"(temp|partial|incomplete)"
 
 # These say what a file's suffix means.
-_WEIGHT_SUFFIXES = _any_of(
-    *("pt.tar", "pth.tar", "pt", "pth", "ckpt", "keras", "h5", "hdf5", "npz", "safetensors"),
-    *("pkl", "pickle", "msgpack", "pdparams", "bin", "tar", "zip"),
-)
+_WEIGHT_SUFFIXES = _any_of(*model_suffixes.CHECKPOINT)
 _OTHER_SUFFIXES = _any_of(
     *("part", "lock", "intact", "png", "jpg", "jpeg", "gif", "svg", "pdf", "mp4", "wav"),
     *("log", "csv", "out", "err", "html", "py", "yml", "yaml", "onnx"),
 )
-WEIGHTS_SUFFIX = re.compile(rf"(\.weights)?\.({_WEIGHT_SUFFIXES})$|(\.ckpt)?\.index$")
+WEIGHTS_SUFFIX = re.compile(rf"(\.weights)?({_WEIGHT_SUFFIXES})$|(\.ckpt)?\.index$")
 SUFFIXES_OF_MODELS_ONLY = tuple(map(template, (".ckpt", ".keras", ".weights.h5", ".pth.tar", ".ckpt.index")))
 SUFFIXES_OFTEN_OF_RESULTS = (".pkl", ".pickle", ".npz", ".bin", ".tar", ".zip")
 NEVER_A_CHECKPOINT = re.compile(

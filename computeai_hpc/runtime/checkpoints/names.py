@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from computeai_hpc.runtime.checkpoints import name_patterns as patterns
 from computeai_hpc.runtime.checkpoints.name_patterns import DIGITS, NUMBER, template
+from computeai_hpc.storage.model_suffixes import INTACT_COPY
 
-COPY_SUFFIX = ".intact"
 _DATE_DIGITS = 8
 _PATTERN_FIELDS = {
     "{epoch}": "(?P<epoch>[0-9]+)",
@@ -119,7 +119,7 @@ def match_pattern(pattern: str, name: str) -> Shape | None:
     """Match --checkpoint-pattern. `name` is the name itself, since the pattern may hold digits."""
     pieces = re.split(r"(\{epoch\}|\{step\}|\{rank\}|\*)", pattern)
     match = re.fullmatch("".join(_PATTERN_FIELDS.get(piece, re.escape(piece)) for piece in pieces), name)
-    if match is None or name.endswith(COPY_SUFFIX):
+    if match is None or name.endswith(INTACT_COPY):
         return None
     at = {field: 2 * len(DIGITS.findall(name[: match.end(field)])) - 1 for field in match.groupdict()}
     shape = Shape(Tier.SURE, pattern, epoch=at.get("epoch"), step=at.get("step"), rank=at.get("rank"))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart, paths_of
 from computeai_hpc.runtime.checkpoints.names import Tier
@@ -106,6 +107,6 @@ def delete(part: CheckpointPart) -> None:
         with suppress(FileNotFoundError):
             if path.is_dir():
                 # It is renamed first, so that half a folder is never taken for a torn checkpoint.
-                shutil.rmtree(path.rename(path.with_name(f".tmp-{os.urandom(6).hex()}")))
+                shutil.rmtree(path.rename(files.name_draft(path)))
             else:
                 path.unlink()

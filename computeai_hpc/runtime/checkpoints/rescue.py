@@ -8,10 +8,10 @@ from computeai_hpc.runtime.checkpoints import flaws, rollback
 from computeai_hpc.runtime.checkpoints.aside import AsideFolder
 from computeai_hpc.runtime.checkpoints.catalog import Catalog, CheckpointChoice
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
-from computeai_hpc.runtime.checkpoints.names import COPY_SUFFIX
 from computeai_hpc.runtime.checkpoints.scan import Scan
 from computeai_hpc.runtime.checkpoints.search import Search
 from computeai_hpc.runtime.probe_events.writes import stamp_of
+from computeai_hpc.storage.model_suffixes import INTACT_COPY
 
 _MOST_PASSES = 10
 
@@ -51,7 +51,7 @@ class Rescue:
         if flaw is None or not flaw.damaged:
             return
         paths = [part.path for part in checkpoint.parts]
-        if all(os.path.isfile(path + COPY_SUFFIX) for path in paths):
+        if all(os.path.isfile(path + INTACT_COPY) for path in paths):
             self._restore_copies(paths, flaw.damaged)
             return
         for path in flaw.damaged:
@@ -63,8 +63,8 @@ class Rescue:
     def _restore_copies(self, paths: list[str], damaged: tuple[str, ...]) -> None:
         """Put back each copy that differs from its file, so that all the files are of one save again."""
         for path in paths:
-            if path in damaged or stamp_of(path) != stamp_of(path + COPY_SUFFIX):
-                self._restore(path + COPY_SUFFIX, path)
+            if path in damaged or stamp_of(path) != stamp_of(path + INTACT_COPY):
+                self._restore(path + INTACT_COPY, path)
 
     def _set_aside(self, path: str) -> None:
         with log.on_error(f"cannot set {path} aside", OSError), suppress(FileNotFoundError):

@@ -16,6 +16,7 @@ from computeai_hpc.runtime.checkpoints.names import Shape, Tier
 from computeai_hpc.runtime.checkpoints.search import Search
 from computeai_hpc.runtime.probe_events.ledger import ProbeLog
 from computeai_hpc.runtime.probe_events.writes import Write
+from computeai_hpc.storage.model_suffixes import INTACT_COPY
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 _SKIPPED = {"__pycache__", "node_modules", "site-packages", "wandb", "pretrained", "hub", "cache", "conda-meta", "pkgs"}
@@ -170,7 +171,7 @@ class Scan:
     def _note_other_file(self, path: str, name: str) -> None:
         if name.endswith((".csv", ".tsv")) or name.startswith(("trainer_state.json", "events.out.tfevents.")):
             notes = self._logs
-        elif name.endswith(names.COPY_SUFFIX):
+        elif name.endswith(INTACT_COPY):
             notes = self.copies
         elif name in trackers.NAMES:
             notes = self.trackers

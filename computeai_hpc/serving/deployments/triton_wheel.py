@@ -71,7 +71,7 @@ def _install_wheels(folder: Path, version: str, environ: Mapping[str, str]) -> P
 
 def _install_from_conda_forge(folder: Path, environ: Mapping[str, str]) -> None:
     """Make an environment with a Python and a C library of its own."""
-    downloads = folder.with_name(f".tmp-{folder.name}")
+    downloads = folder.with_name(files.DRAFT_PREFIX + folder.name)
     system = "linux-64" if platform.machine() == "x86_64" else f"linux-{platform.machine()}"
     packages = [f"python={_OWN_PYTHON}", "pip", "libstdcxx>=13", f"sysroot_{system}=2.34"]
     try:
