@@ -59,9 +59,8 @@ def make_engine_command(
     """
     like = like or Command(words=[])
     name, tool = _choose_engine(site, version, model_format, options.engine or like.engine, has_gpu)
-    extra = options.arguments
-    if not extra and like.engine == name:
-        extra = like.extra
+    earlier_extra = like.extra if like.engine == name else []
+    extra = options.arguments or earlier_extra
     stores = StoreResolver(site, "models")
     base = resolve_model.under_adapter(site, version)
     base_path = None

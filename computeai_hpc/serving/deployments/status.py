@@ -29,6 +29,8 @@ _WITHOUT_ROOM = "If there is no room for both jobs, use `deployments stop` and t
 
 
 class ServerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """One server of a deployment that is still alive."""
+
     replica: int
     state: str
     url: str

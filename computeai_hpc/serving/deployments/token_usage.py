@@ -37,6 +37,8 @@ class TokenLine(msgspec.Struct, kw_only=True):
 
 
 class TokenReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What `usage --tokens` shows for a period."""
+
     since: float
     until: float
     currency: str

@@ -21,7 +21,7 @@ from computeai_hpc.serving.gateway.triton import start_command
 from computeai_hpc.storage.deployments.records import TritonInstall
 
 _AN_IMAGE = "an NGC tritonserver image, as `triton` in ~/.config/computeai/config.toml"
-# This is while it is set up with a C library of its own.
+# Triton needs this much room while it is being set up with a C library of its own.
 _MOST_BYTES = 1500 * 2**20
 _MOST_FILES = 15_000
 
@@ -65,16 +65,15 @@ def choose(site: Site) -> TritonInstall:
 
 
 def _set_up(site: Site, link: Path, meter: ProgressMeter) -> None:
-    link.parent.mkdir(exist_ok=True)
-    room.check(link.parent, "Triton", _MOST_BYTES, _MOST_FILES)
-    meter.announce(f"setting up Triton in {link.parent}")
-    try:
-        with environments.new_folder(link) as folder:
+    with environments.new_folder(link) as folder:
+        room.check(link.parent, "Triton", _MOST_BYTES, _MOST_FILES)
+        meter.announce(f"setting up Triton in {link.parent}")
+        try:
             triton_wheel.set_up(folder, site.environ)
-            environments.seal(folder, link)
-    except SetUpError as error:
-        fix = f"again, from a host that reaches PyPI and conda-forge; or {_AN_IMAGE}"
-        raise ComputeAIError("Triton could not be set up", str(error), fix) from None
+        except SetUpError as error:
+            fix = f"again, from a host that reaches PyPI and conda-forge; or {_AN_IMAGE}"
+            raise ComputeAIError("Triton could not be set up", str(error), fix) from None
+        environments.seal(folder, link)
 
 
 def _prepare_image(site: Site, engine: TritonInstall, meter: ProgressMeter) -> TritonInstall:

@@ -44,7 +44,7 @@ class Admission:
         return digest
 
     def is_valid(self, caller: str) -> bool:
-        """Say whether a caller that was admitted still has a key."""
+        """Return whether a caller that was admitted still has a key."""
         if caller == OWNER:
             return True
         try:

@@ -31,9 +31,15 @@ class ChildProcess:
     ) -> None:
         self._lines = deque[str](maxlen=400)
         self._process = subprocess.Popen(
-            argv, env=environ, cwd=cwd, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-            process_group=0, pass_fds=fds,
-        )  # fmt: skip
+            argv,
+            env=environ,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+            pass_fds=fds,
+        )
         self._reader = threading.Thread(target=self._pass_on_output, args=(self._process.stdout,), daemon=True)
         self._reader.start()
 
@@ -65,7 +71,7 @@ class ChildProcess:
         return printable("\n".join([f"{ending}: {cause}", *context]))
 
     async def stop(self, grace_seconds: float = 0) -> None:
-        """Kill its group. With `grace_seconds`, it first gets SIGTERM and so many seconds to end."""
+        """Kill the process and its group. With `grace_seconds`, they first get SIGTERM and that long to end."""
         with suppress(ProcessLookupError, PermissionError):
             if grace_seconds:
                 os.killpg(self._process.pid, signal.SIGTERM)

@@ -23,10 +23,10 @@ class Notices:
     def leave(self, server: Server, model: str, keys: dict[str, Key]) -> None:
         """Write the server's notice anew, if the deployment belongs to a project that has a folder."""
         deployment = self._deployment
-        holders = Counter[str]()
         if not deployment.project_folder:
             return
         self._holders |= {digest: key.holder for digest, key in keys.items()}
+        holders = Counter[str]()
         for caller, use in server.tally.keys.items():
             holders[self._holders.get(caller, deployment.owner)] += use.requests
         notice = Notice(

@@ -41,7 +41,7 @@ class Succession:
         return list(takewhile(lambda number: not self._is_own(number), self._jobs))
 
     def is_outdated(self) -> bool:
-        """Say whether a later job has served already, so that this one need not start."""
+        """Return whether a later job has served already, so that this one need not start."""
         verdicts = map(self._folder.verdict, self._list_later_revisions())
         return any(verdict and not verdict.problem for verdict in verdicts)
 
@@ -59,7 +59,7 @@ class Succession:
         return len(replicas) >= self._jobs[number].replicas and not self._folder.is_rejected(number)
 
     def has_predecessor(self, own: Server, others: list[Server]) -> bool:
-        """Say whether an earlier job still serves."""
+        """Return whether an earlier job still serves."""
         later = self._list_later_revisions()
         return any(other.is_ready and other.job != own.job and other.revision not in later for other in others)
 

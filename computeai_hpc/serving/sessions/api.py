@@ -31,6 +31,8 @@ SessionState = Literal["PENDING", "STARTING", "READY", "ENDED"]
 
 
 class SessionStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """A notebook, an editor or a shell, with the state of its job."""
+
     name: str
     id: str
     kind: Kind

@@ -77,6 +77,8 @@ class SessionKind(ABC):
 
 
 class NotebookKind(SessionKind):
+    """JupyterLab, in the user's own Python."""
+
     name = "jupyter"
     job_name = "notebook"
     start_page = "lab"
@@ -111,6 +113,8 @@ class NotebookKind(SessionKind):
 
 
 class CodeServerKind(SessionKind):
+    """VS Code in the browser, served by code-server."""
+
     name = "vscode"
     job_name = "vscode"
     logs_in_by_cookie = True

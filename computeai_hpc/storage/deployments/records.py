@@ -21,7 +21,7 @@ PERIOD_SECONDS = {"s": 1, "min": 60, "h": 3600, "day": 86400}
 
 
 class DeploymentRecord(msgspec.Struct, frozen=True, kw_only=True):
-    pass
+    """The base of the stored records that never change in memory."""
 
 
 class TritonInstall(DeploymentRecord, frozen=True, kw_only=True):

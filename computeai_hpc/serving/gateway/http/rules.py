@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class HttpRules(NamedTuple):
+    """How errors are written, whether answers come piece by piece, and whether WebSockets are let through."""
+
     encode_error: Callable[[int, str], bytes]  # This makes an error's body from its status and its message.
     streams_every_answer: bool
     accepts_websockets: bool

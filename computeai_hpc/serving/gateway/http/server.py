@@ -35,6 +35,8 @@ _MOST_BUFFERED_REQUESTS = 16  # Each key may have this many requests of the larg
 
 @dataclass(slots=True)
 class HttpRequest:
+    """A caller's request. It is filled in as it arrives, and handed to the app once it is whole."""
+
     method: bytes = b""  # This is empty until all headers have arrived.
     target: bytes = b""
     headers: dict[bytes, bytes] = field(default_factory=dict)  # The names are in lower case.

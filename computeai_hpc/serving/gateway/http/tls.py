@@ -23,9 +23,13 @@ def _make_certificate(
     now = datetime.datetime.now(datetime.UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name[:40])])
     builder = x509.CertificateBuilder(
-        issuer or subject, subject, key.public_key(), x509.random_serial_number(),
-        now - datetime.timedelta(days=1), now + datetime.timedelta(days=365 if issuer else 3650),
-    )  # fmt: skip
+        issuer_name=issuer or subject,
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - datetime.timedelta(days=1),
+        not_valid_after=now + datetime.timedelta(days=365 if issuer else 3650),
+    )
     builder = builder.add_extension(x509.BasicConstraints(ca=issuer is None, path_length=None), critical=True)
     identifiers = (
         x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
@@ -72,9 +76,8 @@ def issue(folder: DeploymentFolder, host: str, private: Path) -> tuple[str, str]
     signer = serialization.load_pem_private_key(folder.authority_key.read_bytes(), None)
     assert isinstance(signer, _Key)
     authority = x509.load_pem_x509_certificate(folder.authority.read_bytes()).subject
-    names = x509.SubjectAlternativeName(
-        map(_make_name, dict.fromkeys([host, os.uname().nodename, "localhost", "127.0.0.1"]))
-    )
+    hosts = dict.fromkeys([host, os.uname().nodename, "localhost", "127.0.0.1"])
+    names = x509.SubjectAlternativeName(map(_make_name, hosts))
     purpose = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH])
     key = _write_key(private / "node.key")
     (private / "node.pem").write_bytes(_make_certificate(host, key, authority, signer, [names, purpose]))
@@ -90,7 +93,8 @@ def self_signed(name: str, private: Path) -> tuple[str, str]:
 
 def load_context(certificate: str, key: str) -> tuple[ssl.SSLContext, str]:
     """Return a server's context, and the text of its certificate for `connect` to trust."""
-    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    made.load_cert_chain(certificate, key, password="")
-    made.set_alpn_protocols(["http/1.1", "h2"])  # In this order only gRPC, which offers nothing else, gets h2.
-    return made, x509.load_pem_x509_certificates(Path(certificate).read_bytes())[0].public_bytes(_PEM).decode()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key, password="")
+    context.set_alpn_protocols(["http/1.1", "h2"])  # In this order only gRPC, which offers nothing else, gets h2.
+    chain = x509.load_pem_x509_certificates(Path(certificate).read_bytes())
+    return context, chain[0].public_bytes(_PEM).decode()

@@ -51,9 +51,9 @@ class _MixedError(Exception):
     pass
 
 
-def _agree(one: Tensors, other: Tensors, share: float) -> bool:
+def _agree(answer: Tensors, other: Tensors, share: float) -> bool:
     """Return whether two answers are the same, but for rounding by this share of the largest value."""
-    for name, array in one.items():
+    for name, array in answer.items():
         if array.shape != other[name].shape:
             return False
         if array.dtype.kind == "f":

@@ -52,12 +52,16 @@ class JsonOutput(msgspec.Struct):
 
 
 class JsonInput(JsonOutput, kw_only=True):
+    """An input in a JSON request. Its data stays unparsed."""
+
     shape: list[int]
     datatype: str
     data: msgspec.Raw = msgspec.Raw()
 
 
 class JsonInference(msgspec.Struct):
+    """The JSON of an inference request."""
+
     inputs: list[JsonInput]
     outputs: list[JsonOutput] = []
     id: str = ""

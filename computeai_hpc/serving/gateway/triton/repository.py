@@ -26,7 +26,7 @@ class ModelSetup(NamedTuple):
 
 
 def may_batch(revision: Revision) -> bool:
-    """Say whether its shapes allow batches. Only a trial shows whether the first size really counts examples."""
+    """Return whether its shapes allow batches. Only a trial shows whether the first size really counts examples."""
     tensors = (*revision.usage.inputs, *revision.usage.outputs)
     has_rows = bool(tensors) and all(tensor.shape[:1] == [-1] for tensor in tensors)
     return has_rows and revision.batching.max_batch_size > 0

@@ -119,7 +119,7 @@ class Triton(ProcessBackend):
             if problem is None:
                 return
             self.warnings.append(f"Requests are not batched: {problem}.")
-        await self._load(ModelSetup(backend, False, gpus))
+        await self._load(ModelSetup(backend, is_batched=False, gpus=gpus))
         await self._answer_once()
         for warning in self.warnings:
             print(f"computeai: {warning}", flush=True)
@@ -127,7 +127,7 @@ class Triton(ProcessBackend):
     async def _try_batches(self, backend: str) -> str | None:
         """Load the model with batching, and return why batching must be turned off, if it must."""
         gpus = self._deployment.gpus
-        await self._load(ModelSetup(backend, True, gpus))
+        await self._load(ModelSetup(backend, is_batched=True, gpus=gpus))
         try:
             answered = await self._answer_once()
         except TrialError:
@@ -142,7 +142,7 @@ class Triton(ProcessBackend):
         if gpus:  # An input that failed may have left a GPU unusable for its process.
             await self._workers.stop()
         if problem is None and (gpus or not self.is_running):
-            await self._load(ModelSetup(backend, True, gpus))
+            await self._load(ModelSetup(backend, is_batched=True, gpus=gpus))
             await self._answer_once()
         return problem
 

@@ -13,8 +13,8 @@ def _convert_stop_reason(stop_reason: str | None) -> str:
     return _FINISH_REASONS.get(stop_reason or "end_turn", "length")
 
 
-def _sum_counts(counts: list[Json], name: str) -> int:
-    return sum(one.get(name) or 0 for one in counts)
+def _sum_counts(steps: list[Json], name: str) -> int:
+    return sum(step.get(name) or 0 for step in steps)
 
 
 def _convert_usage(usage: Json) -> Json:

@@ -87,7 +87,7 @@ def check_imported(settings: Settings) -> None:
 
 
 def _may_use_a_gpu() -> bool:
-    """Say whether this process has opened a GPU's driver, or has children that may have."""
+    """Return whether this process has opened a GPU's driver, or has children that may have."""
     opened = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
     has_children = any(path.read_text() for path in Path(f"/proc/self/task/{os.getpid()}").glob("children"))
     return has_children or any(path in _DRIVERS for path in opened)
