@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.cluster.schedulers.slurm.directives import directive, passed_through
+from computeai_hpc.cluster.schedulers.slurm.directives import directive, passed_through, render_lines
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import Gpus, slurm_size, slurm_time
 from computeai_hpc.errors import printable
@@ -109,10 +109,17 @@ def _pass_through(typed: list[str], conditions: list[str]) -> list[str]:
     """Return the directives for the user's --sbatch flags, and a --dependency for our own conditions."""
     flags = [passed_through(text) for text in typed]
     if conditions:
-        # A second --dependency would replace the user's, so ours repeats the user's last one.
-        users = [value for name, value in flags if value and _abbreviates_dependency(name)]
-        flags.append(("dependency", ",".join([*users[-1:], *conditions])))
+        flags.append(("dependency", join_conditions(typed, conditions)))
     return [directive(name, value) for name, value in flags]
+
+
+def join_conditions(typed: list[str], conditions: list[str]) -> str:
+    """Return the job's whole --dependency: the last one among the user's --sbatch flags, and our own conditions.
+
+    sbatch keeps only the last --dependency, so each later one must repeat this.
+    """
+    users = [value for name, value in map(passed_through, typed) if value and _abbreviates_dependency(name)]
+    return ",".join([*users[-1:], *conditions])
 
 
 def _abbreviates_dependency(name: str) -> bool:
@@ -141,7 +148,7 @@ def render(plan: Plan, supervisor: list[str], own_template: Path | None) -> str:
         start += ' "$@"'  # Each sbatch passes the number of its part.
     # Sites' own templates use these names, so none may be removed.
     variables = {
-        "sbatch_lines": "\n".join(f"#SBATCH {line}" for line in plan.directives),
+        "sbatch_lines": render_lines(plan.directives).removesuffix("\n"),
         "directives": plan.directives,
         "summary": f"{plan.name}: {plan.allocation.describe()}",
         "command": one_line(plan.program.argv),

@@ -61,6 +61,7 @@ class Planned(NamedTuple):
     script: str | None  # This is the sbatch file.
     rows: bytes = b""  # These are the rows of a sweep file, as JSON lines.
     packages: dict[str, list[str]] | None = None  # These are installed in the job's Python, where that is known.
+    dependency: str = ""  # This is the sbatch file's --dependency.
 
 
 def settings_for(site: Site, folder: Path, environ: Mapping[str, str]) -> Settings:

@@ -125,7 +125,8 @@ class _Planner:
         plan = self._add_cost(plan)
         bundle, supervisor = supervisor_of(site, request.job, request.number)
         script = self._render(plan, supervisor)
-        return Planned(plan, frozen, bundle, supervisor, script, rows, _list_packages(plan, self._home))
+        dependency = batch_file.join_conditions(spec.sbatch or [], conditions) if directives else ""
+        return Planned(plan, frozen, bundle, supervisor, script, rows, _list_packages(plan, self._home), dependency)
 
     def _read_sweep(self) -> tuple[Sweep | None, bytes]:
         """Return the job's tasks, and the rows of its sweep file as they are stored."""

@@ -7,7 +7,7 @@ import msgspec
 
 from computeai_hpc.cluster.schedulers.base import SubmissionPart
 from computeai_hpc.cluster.schedulers.factory import make_scheduler
-from computeai_hpc.cluster.schedulers.slurm import commands, directives
+from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.planning import sweeps
@@ -91,10 +91,9 @@ def _flags_of_next_part(planned: Planned, earlier_ids: list[str]) -> dict[str, s
     if not array or not earlier_ids:
         return {}
     flags = sweeps.flags_of_part(array, len(earlier_ids), earlier_ids)
-    dependency = directives.find_value(planned.plan.directives, "dependency")
-    if "dependency" in flags and dependency:
+    if "dependency" in flags and planned.dependency:
         # The flag replaces the file's --dependency, so it must repeat that.
-        flags["dependency"] = f"{dependency},{flags['dependency']}"
+        flags["dependency"] = f"{planned.dependency},{flags['dependency']}"
     return flags
 
 

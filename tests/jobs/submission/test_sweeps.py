@@ -119,6 +119,15 @@ def test_the_throttle_holds_over_a_split_sweep(own_cluster, throttle):
     assert [int(index) for _, index in logs] == list(range(10))
 
 
+def test_an_array_that_waits_its_turn_keeps_the_users_dependency(own_cluster):
+    alice = own_cluster(accounting=False, extra=SMALL_ARRAYS)
+    (held,) = alice.run("--sbatch=--hold", "true", name="held")["slurm_ids"]
+    options = ["--array", "0-7", "--max-parallel", 1, f"--sbatch=--depend=afterok:{held}"]
+    first, second = alice.run(*options, "true")["slurm_ids"]
+    dependency = alice.lab.job(second)["Dependency"]
+    assert f"afterok:{held}" in dependency and f"afterany:{first}" in dependency
+
+
 def test_a_pack_goes_on_with_the_task_that_was_interrupted(alice, lab):
     options = ["--sweep", "at=-1,2,-1,0,-1", "--pack", 5, "--time", "10m", "--sbatch", "--nodelist=n1"]
     (array,) = alice.run(*options, "train.py")["slurm_ids"]
