@@ -5,42 +5,59 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import submitit
 from submitit.core import core, utils
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.executor import bundle
 
+if TYPE_CHECKING:
+    from computeai_hpc.client import Client
+
 R = TypeVar("R", covariant=True)
 _UNFINISHED = ("PENDING", "RUNNING")
+_Info = dict[str, str]  # This is what sacct would say of a job, under sacct's names.
 
 
 class _JobWatcher(core.InfoWatcher):
-    """One reading of a whole array serves all its jobs."""
+    """Tells submitit the state of jobs. One reading of a whole array serves all its tasks."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.places: dict[str, tuple[str, int | None]] = {}  # by submitit's id: our id, and the task
-        self._readings: dict[str, tuple[float, dict[int | None, dict[str, str]]]] = {}
+        # Each of submitit's ids has computeai's id of the job, and the task's number if the job is an array.
+        self.places: dict[str, tuple[str, int | None]] = {}
+        # Each job has the time until which its reading is good, and the reading.
+        self._readings: dict[str, tuple[float, dict[int | None, _Info]]] = {}
 
     def register_job(self, job_id: str) -> None:
-        pass
+        """Do nothing, since there is no list of jobs to ask sacct about."""
 
     def forget(self, job_id: str) -> None:
-        self._readings.pop(self.places.get(job_id, (job_id,))[0], None)
+        """Drop the last reading of a job, so that the next question reads it anew."""
+        job, _ = self.places.get(job_id, (job_id, None))
+        self._readings.pop(job, None)
 
-    def get_info(self, job_id: str, mode: str = "standard") -> dict[str, str]:
+    def get_info(self, job_id: str, mode: str = "standard") -> _Info:
         job, task = self.places.get(job_id, (job_id, None))
         good_until, tasks = self._readings.get(job, (0.0, {}))
-        unfinished = tasks.get(task, {}).get("State", "PENDING") in _UNFINISHED
-        if mode != "cache" and time.monotonic() > good_until and (unfinished or mode == "force"):
-            before = time.monotonic()
-            tasks = _read(job)
-            self._readings[job] = (time.monotonic() + max(0.2, 5 * (time.monotonic() - before)), tasks)
-        return tasks.get(task, {"State": "PENDING" if mode == "cache" else "UNKNOWN"})
+        last_known = tasks.get(task, {"State": "PENDING"})
+        if mode == "cache":
+            return last_known
+        may_have_changed = last_known["State"] in _UNFINISHED or mode == "force"
+        if may_have_changed and time.monotonic() > good_until:
+            tasks = self._read_again(job)
+        return tasks.get(task, {"State": "UNKNOWN"})
+
+    def _read_again(self, job: str) -> dict[int | None, _Info]:
+        began = time.monotonic()
+        tasks = _read_tasks(job)
+        now = time.monotonic()
+        # A slow reading is good for longer, so that waiting takes little of the file server's time.
+        self._readings[job] = (now + max(0.2, 5 * (now - began)), tasks)
+        return tasks
 
     def get_state(self, job_id: str, mode: str = "standard") -> str:
         return self.get_info(job_id, mode)["State"]
@@ -49,31 +66,34 @@ class _JobWatcher(core.InfoWatcher):
         return self.get_state(job_id, mode) not in _UNFINISHED
 
 
-def _client() -> Any:
+def _make_client() -> "Client":
     from computeai_hpc.client import Client
 
     return Client(dict(os.environ))
 
 
-def _read(job: str) -> dict[int | None, dict[str, str]]:
+def _read_tasks(job: str) -> dict[int | None, _Info]:
+    """Return the state of each of a job's tasks, and under None that of the whole job."""
     try:
-        now = _client().jobs.status(job)
-    except InputError:  # it has been removed
-        return {}
-    found = {}
-    for index, one in {None: now, **{task.task: task for task in now.tasks}}.items():
-        state = "TIMEOUT" if one.state == "FAILED" and one.cause == "time-limit" else str(one.state)
-        nodes = one.attempts[-1].nodes if one.attempts else ""
-        found[index] = {
-            "JobID": one.slurm_ids[-1] if one.slurm_ids else "",
-            "State": state,
-            "NodeList": nodes,
-            "Name": one.name,
+        whole = _make_client().jobs.status(job)
+    except InputError:
+        return {}  # The job has been removed.
+    statuses = [(None, whole), *((task.task, task) for task in whole.tasks)]
+    found: dict[int | None, _Info] = {}
+    for task, status in statuses:
+        has_timed_out = status.state == "FAILED" and status.cause == "time-limit"
+        found[task] = {
+            "JobID": status.slurm_ids[-1] if status.slurm_ids else "",
+            "State": "TIMEOUT" if has_timed_out else str(status.state),
+            "NodeList": status.attempts[-1].nodes if status.attempts else "",
+            "Name": status.name,
         }
     return found
 
 
 class Job(submitit.Job[R]):
+    """What the Executor returns for each function. Users pickle these, so the attributes keep their names."""
+
     watcher: _JobWatcher = _JobWatcher()
     _has_files = False
 
@@ -83,8 +103,9 @@ class Job(submitit.Job[R]):
         super().__init__(folder, job_id, tasks)
 
     def attach(self, job: str, task: int | None, pickles: Path) -> Self:
-        for one in (self, *self._sub_jobs):
-            one.__dict__.update(_place=(job, task), _bundle=pickles)
+        """Connect this object, and those of its ranks, to a task of a submitted job and to the job's pickles."""
+        for part in (self, *self._sub_jobs):
+            part.__dict__.update(_place=(job, task), _bundle=pickles)
         self._register_in_watcher()
         return self
 
@@ -93,7 +114,7 @@ class Job(submitit.Job[R]):
             self.watcher.places[self.job_id] = self._place
 
     def done(self, force_check: bool = False) -> bool:
-        """Not by the result's file, which an attempt that will be retried also leaves."""
+        """Return whether the job has ended. submitit goes by the result's file, which a retried attempt leaves too."""
         return self.watcher.is_done(self.job_id, "force" if force_check else "standard")
 
     def wait(self) -> None:
@@ -103,37 +124,39 @@ class Job(submitit.Job[R]):
 
     def _get_outcome_and_result(self) -> tuple[str, Any]:
         if self.state == "COMPLETED":
-            self._results_timeout_s = 70  # NFS may hide a new file for a minute
+            self._results_timeout_s = 70  # NFS may hide a new file for a minute.
         elif not self.paths.result_pickle.exists():
             name = self.get_info("cache").get("Name", self.job_id)
-            log = (self.stderr() or self.stdout() or "")[-4000:]
+            tail = (self.stderr() or self.stdout() or "")[-4000:]
             title = f"Job {self.job_id} (task {self.task_id}) has no result (state: {self.state})."
-            raise utils.UncompletedJobError(f"{title} Try: computeai why {name}\n{log}")
+            raise utils.UncompletedJobError(f"{title} Try: computeai why {name}\n{tail}")
         return super()._get_outcome_and_result()
 
     @property
-    def _address(self) -> str:
+    def _reference(self) -> str:
         job, task = self._place
         return job if task is None else f"{job}/{task}"
 
     def cancel(self, check: bool = True) -> None:
         try:
-            _client().jobs.cancel(self._address)
-        except ComputeAIError:
+            _make_client().jobs.cancel(self._reference)
+        except ComputeAIError as error:
             if check:
                 raise
+            log.warning("Job %s could not be cancelled.", self.job_id, error=error)
         self.watcher.forget(self.job_id)
 
     def _interrupt(self, timeout: bool = False) -> None:
         """Interrupt the job as a preemption would, so that its checkpoint() can be tested."""
-        _client().jobs.requeue(self._address)
+        _make_client().jobs.requeue(self._reference)
 
     @property
     def paths(self) -> utils.JobPaths:
-        """Make the files of the submission when they are first asked for, so that a large array costs none."""
+        """Return the job's paths. Its files are made on this first use, so that a large array costs none."""
         if self._bundle and not self._has_files:
             self._has_files = True
-            with suppress(OSError, ComputeAIError):  # The folder may be read-only by now, or the job removed.
+            # The folder may be read-only by now, or the job removed.
+            with log.on_error("The files of the submission could not be written.", OSError, ComputeAIError):
                 self._write_files(self._bundle)
         return self._paths
 
@@ -141,9 +164,11 @@ class Job(submitit.Job[R]):
         paths = self._paths
         paths.folder.mkdir(parents=True, exist_ok=True)
         if not paths.submitted_pickle.exists():
-            _create(paths.submitted_pickle, bundle.read(pickles, self._place[1] or 0))
+            _, task = self._place
+            _create(paths.submitted_pickle, bundle.read(pickles, task or 0))
         if not paths.submission_file.exists():
-            _create(paths.submission_file, _client().jobs.original(self._address)[2].encode())
+            sbatch_file = _make_client().jobs.original(self._reference)[2]
+            _create(paths.submission_file, sbatch_file.encode())
 
 
 def _create(path: Path, content: bytes) -> None:

@@ -13,14 +13,15 @@ from submitit.core import submission, utils
 
 from computeai_hpc.common import files
 from computeai_hpc.executor import bundle
-from computeai_hpc.executor.environment import ComputeaiJobEnvironment, saved_state
-from computeai_hpc.runtime.rank.variables import OF_A_DISTRIBUTED_RUN, own_gpus
+from computeai_hpc.executor.environment import ComputeaiJobEnvironment, locate_saved_state
+from computeai_hpc.runtime.rank.variables import DISTRIBUTED_RUN_VARIABLES, for_own_gpus
 
 
 @contextmanager
-def _copied_to(stream: int, path: Path) -> Iterator[None]:
-    """As well as to the rank's log. The copier must outlive Slurm's SIGTERM, since the save comes after it."""
+def _copy_stream(stream: int, path: Path) -> Iterator[None]:
+    """Send a stream to submitit's log file as well as to the rank's log."""
     original = os.dup(stream)
+    # The copier must outlive Slurm's SIGTERM, since the save comes after that.
     tee = ["sh", "-c", 'trap "" TERM USR1 USR2; exec tee -a "$0"', str(path)]
     copier = subprocess.Popen(tee, stdin=subprocess.PIPE, stdout=original)
     if copier.stdin:
@@ -29,77 +30,91 @@ def _copied_to(stream: int, path: Path) -> Iterator[None]:
         yield
     finally:
         os.dup2(original, stream)
-        with suppress(subprocess.TimeoutExpired):  # a process that the function left behind holds the pipe
+        with suppress(subprocess.TimeoutExpired):  # A process that the function left behind holds the pipe.
             copier.communicate(timeout=2)
 
 
-def _lay_out(paths: utils.JobPaths, pickles: Path) -> None:
+def _prepare_files(paths: utils.JobPaths, pickles: Path) -> None:
+    """Delete an earlier attempt's result, and put the function to call where submitit reads it."""
     paths.folder.mkdir(parents=True, exist_ok=True)
-    for suffix in ("", ".save_tmp"):  # of an earlier attempt
+    for suffix in ("", ".save_tmp"):
         Path(f"{paths.result_pickle}{suffix}").unlink(missing_ok=True)
     with files.draft(paths.submitted_pickle) as draft:
-        if saved_state().exists():
-            draft.symlink_to(saved_state())
+        if locate_saved_state().exists():
+            draft.symlink_to(locate_saved_state())
         else:
             draft.write_bytes(bundle.read(pickles, int(os.environ.get("COMPUTEAI_TASK", 0))))
         draft.replace(paths.submitted_pickle)
 
 
-def _keep_our_rendezvous() -> None:
-    """submitit's helper refuses to run where RANK is set, and takes the node's name, which need not resolve."""
+def _keep_master_address() -> None:
+    """Make submitit's TorchDistributedEnvironment use the job's MASTER_ADDR.
+
+    That helper refuses to run where RANK is set, and takes the node's name, which need not resolve.
+    """
     export = helpers.TorchDistributedEnvironment.export
 
-    def over_ours(
+    def export_with_master_address(
         self: helpers.TorchDistributedEnvironment, set_cuda_visible_devices: bool = True, overwrite: bool = False
     ) -> helpers.TorchDistributedEnvironment:
         self.master_addr = os.environ["MASTER_ADDR"]
         return export(self, set_cuda_visible_devices, overwrite=True)
 
-    helpers.TorchDistributedEnvironment.export = over_ours  # type: ignore[method-assign]
+    helpers.TorchDistributedEnvironment.export = export_with_master_address  # type: ignore[method-assign]
 
 
 def _bind_gpus() -> None:
-    if each := int(os.environ.get("COMPUTEAI_GPUS_PER_TASK", 0)):
-        os.environ |= own_gpus(each, int(os.environ.get("LOCAL_RANK", 0)), os.environ)
-        os.environ["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(each)))
+    """Show the task only its own GPUs, if gpus_per_task was given."""
+    count = int(os.environ.get("COMPUTEAI_GPUS_PER_TASK", 0))
+    if count:
+        os.environ |= for_own_gpus(count, int(os.environ.get("LOCAL_RANK", 0)), os.environ)
+        os.environ["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(count)))
 
 
-def _leave_a_single_task_plain() -> None:
-    """As under submitit, one task is no distributed run, and its framework may use all of its GPUs."""
+def _unset_rank_of_single_task() -> None:
+    """Unset RANK and its kind for a single task, so that its framework may use all its GPUs, as under submitit."""
     if os.environ.get("WORLD_SIZE") == "1":
-        for name in OF_A_DISTRIBUTED_RUN:
+        for name in DISTRIBUTED_RUN_VARIABLES:
             os.environ.pop(name, None)
 
 
-def _as_frozen(folder: Path) -> Path:
+def _locate_in_frozen_code(folder: Path) -> Path:
+    """Return the frozen copy of a folder of the project, or the folder itself if it has none."""
     project = os.environ.get("COMPUTEAI_PROJECT")
     if project and folder.is_relative_to(project):
         return os.environ["COMPUTEAI_FROZEN"] / folder.relative_to(project)
     return folder
 
 
-def main() -> int:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder")
     parser.add_argument("pickles", type=Path)
     parser.add_argument("--merge", action="store_true")
     parser.add_argument("--imports", type=Path)
     parser.add_argument("--teardown", action="append", default=[])
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    """Call the submitted function, and return the rank's exit status."""
+    arguments = _parse_arguments()
     os.environ |= {"SUBMITIT_EXECUTOR": ComputeaiJobEnvironment.name(), "SUBMITIT_FOLDER": arguments.folder}
     paths = ComputeaiJobEnvironment().paths
-    _lay_out(paths, arguments.pickles)
-    _keep_our_rendezvous()
+    _prepare_files(paths, arguments.pickles)
+    _keep_master_address()
     _bind_gpus()
     rank = os.environ.get("RANK", "0")
-    _leave_a_single_task_plain()
+    _unset_rank_of_single_task()
     if arguments.imports:
-        sys.path.insert(0, str(_as_frozen(arguments.imports)))
-    with _copied_to(1, paths.stdout), _copied_to(2, paths.stdout if arguments.merge else paths.stderr):
+        sys.path.insert(0, str(_locate_in_frozen_code(arguments.imports)))
+    stderr = paths.stdout if arguments.merge else paths.stderr
+    with _copy_stream(1, paths.stdout), _copy_stream(2, stderr):
         try:
             submission.process_job(arguments.folder)
         except Exception:
-            sys.excepthook(*sys.exc_info())  # while the copy is still being made
+            # The traceback is printed here, while the streams are still being copied.
+            sys.excepthook(*sys.exc_info())
             return 1
         finally:
             # The stored commands of format 1 have these lines, and such a job can still be resumed.

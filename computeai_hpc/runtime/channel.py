@@ -86,6 +86,14 @@ class Launch(Message, frozen=True, kw_only=True):
         role = self.find_role(rank)
         return role.container if role else self.container
 
+    def find_launcher(self, rank: int) -> str:
+        role = self.find_role(rank)
+        return role.launcher if role else self.launcher
+
+    def count_gpus(self, rank: int) -> int:
+        role = self.find_role(rank)
+        return role.gpus if role else self.gpus_per_rank
+
 
 class Order(Message, frozen=True, kw_only=True):
     """An order to every launcher.

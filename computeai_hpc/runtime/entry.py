@@ -10,11 +10,12 @@ from computeai_hpc.storage.workspace.layout import AttemptFolder, JobFolder
 
 
 def main(arguments: list[str]) -> int:
+    """Run the program that the first argument names, and return its exit status."""
     match arguments:
-        case ["supervise", job, *numbers]:
+        case ["supervise", job, *request_and_part]:
             from computeai_hpc.runtime.supervisor.main import supervise
 
-            return supervise(JobFolder(Path(job)), *map(int, numbers))
+            return supervise(JobFolder(Path(job)), *map(int, request_and_part))
         case ["launch", attempt]:
             from computeai_hpc.runtime.rank.main import launch
 
@@ -26,15 +27,15 @@ def main(arguments: list[str]) -> int:
         case ["copy", inputs, *argv]:
             from computeai_hpc.runtime.rank import local_copy
 
-            local_copy.start(msgspec.json.decode(inputs, type=Inputs), argv)
+            local_copy.copy_and_exec(msgspec.json.decode(inputs, type=Inputs), argv)
         case ["enter", attempt, *argv]:
             from computeai_hpc.runtime.rank import attach
 
-            return attach.shell(attempt, argv)
+            return attach.exec_shell(attempt, argv)
         case ["sshd", attempt, keys]:
             from computeai_hpc.runtime.rank import attach
 
-            return attach.sshd(attempt, keys)
+            attach.exec_sshd(attempt, keys)
         case ["service", module, *words]:
             status: int = import_module(module).main(*words)
             return status

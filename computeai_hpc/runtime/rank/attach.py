@@ -9,74 +9,96 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
+from computeai_hpc.runtime.own_command import make_own_command
 from computeai_hpc.runtime.rank import processes
 
-MARK = "COMPUTEAI_ENTERED"
-_OF_THIS_STEP = re.compile(r"TERM|SSH_.*|SLURM_(STEP.*|SRUN.*|TASK_PID|PTY.*)|SLURMD_NODENAME")
-_SFTP = ("/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server", "/usr/lib/ssh/sftp-server")
+MARK = "COMPUTEAI_ENTERED"  # This variable tells an attached shell from the job's own processes.
+# These describe the terminal and the step of the new shell, and are not taken from the rank.
+_OWN_VARIABLES = re.compile(r"TERM|SSH_.*|SLURM_(STEP.*|SRUN.*|TASK_PID|PTY.*)|SLURMD_NODENAME")
+_SFTP_SERVERS = ("/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server", "/usr/lib/ssh/sftp-server")
+_NO_RANK = 10**9
 
 
 def processes_of(attempt: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """On this node, the oldest first."""
+    """Yield the pid and the variables of each of the attempt's processes on this node, the oldest first."""
     found = []
     for name in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError):
-            if os.stat(f"/proc/{name}").st_uid == os.getuid():
-                environ = processes.environment_of(int(name))
-                if environ.get("COMPUTEAI_ATTEMPT_DIR") == attempt:
-                    started = int(Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[19])
-                    found.append((started, int(name), environ))
-    return ((pid, environ) for _, pid, environ in sorted(found, key=lambda item: item[:2]))
+        with suppress(OSError):  # The process has exited.
+            if os.stat(f"/proc/{name}").st_uid != os.getuid():
+                continue
+            environ = processes.read_variables(int(name))
+            if environ.get("COMPUTEAI_ATTEMPT_DIR") == attempt:
+                found.append((_read_start_time(name), int(name), environ))
+    for _, pid, environ in sorted(found, key=lambda process: process[:2]):
+        yield pid, environ
 
 
-def _move_in(attempt: str) -> dict[str, str]:
-    """From a running process, since only that shows what conda and modules have made of them."""
+def _read_start_time(pid: str) -> int:
+    fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+    return int(fields[19])
+
+
+def _join_rank(attempt: str) -> dict[str, str]:
+    """Change to the folder of the lowest rank on this node, and return its variables.
+
+    They are read from a running process, since only that shows what conda and modules have made of them.
+    """
     node = os.environ.get("SLURMD_NODENAME")
-    ranks = [
-        (pid, environ)
-        for pid, environ in processes_of(attempt)
-        if MARK not in environ and node in (None, environ.get("SLURMD_NODENAME"))
-    ]
-    if not ranks:
+    candidates = []
+    for pid, environ in processes_of(attempt):
+        is_on_this_node = node is None or node == environ.get("SLURMD_NODENAME")
+        if is_on_this_node and MARK not in environ:
+            candidates.append((pid, environ))
+    if not candidates:
         raise SystemExit("computeai: the job has no process on this node just now")
-    pid, environ = min(ranks, key=lambda rank: int(rank[1].get("COMPUTEAI_RANK", 10**9)))
-    with suppress(OSError):
+    pid, environ = min(candidates, key=lambda candidate: int(candidate[1].get("COMPUTEAI_RANK", _NO_RANK)))
+    with suppress(OSError):  # The process has exited, or its folder exists only in its container.
         os.chdir(os.readlink(f"/proc/{pid}/cwd"))
-    own = {name: value for name, value in os.environ.items() if _OF_THIS_STEP.fullmatch(name)}
+    own = {name: value for name, value in os.environ.items() if _OWN_VARIABLES.fullmatch(name)}
     return environ | own | {MARK: "1", "PWD": os.getcwd()}
 
 
-def shell(attempt: str, argv: list[str]) -> int:
-    environ, login_shell = _move_in(attempt), pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
-    if command := os.environ.get("SSH_ORIGINAL_COMMAND") if not argv else None:
-        argv = [login_shell, "-c", command]
+def exec_shell(attempt: str, argv: list[str]) -> int:
+    """Become this command, or else what SSH has asked for, or else a shell. Return only if that cannot start."""
+    environ = _join_rank(attempt)
+    argv = argv or _choose_default_command()
     try:
-        os.execvpe((argv or [login_shell])[0], argv or [login_shell], environ)
+        os.execvpe(argv[0], argv, environ)
     except OSError as error:
-        print(f"computeai: cannot run {(argv or [login_shell])[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        print(f"computeai: cannot run {argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
     return 127
 
 
-def sshd(attempt: str, keys: str) -> int:
-    """On stdin and stdout, so that it has no port, and only the job's owner gets to it."""
-    if (program := shutil.which("sshd", path=f"{os.environ.get('PATH')}:/usr/sbin:/usr/local/sbin")) is None:
+def _choose_default_command() -> list[str]:
+    login_shell = pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
+    command = os.environ.get("SSH_ORIGINAL_COMMAND")
+    if command:
+        return [login_shell, "-c", command]
+    return [login_shell]
+
+
+def exec_sshd(attempt: str, keys: str) -> NoReturn:
+    """Become an sshd on stdin and stdout. It has no port, so only the job's owner can reach it."""
+    program = shutil.which("sshd", path=f"{os.environ.get('PATH')}:/usr/sbin:/usr/local/sbin")
+    if program is None:
         raise SystemExit("computeai: this node has no sshd. Try: computeai shell")
+    sftp_server = next(filter(os.path.exists, _SFTP_SERVERS), "sftp-server")
     options = {
         "HostKey": f'"{keys}/host"',
         "AuthorizedKeysFile": f'"{keys.replace("%", "%%")}/authorized"',
         "AuthenticationMethods": "publickey",
-        "StrictModes": "no",  # the workspace is private, whatever lies above it
+        "StrictModes": "no",  # The workspace is private, whatever lies above it.
         "UsePAM": "no",
         "PidFile": "none",
         "LogLevel": "ERROR",
-        "Subsystem": f"sftp {next(filter(os.path.exists, _SFTP), 'sftp-server')}",
-        "ForceCommand": shlex.join([sys.executable, "-I", "-S", sys.argv[0], "enter", attempt]),
+        "Subsystem": f"sftp {sftp_server}",
+        "ForceCommand": shlex.join(make_own_command("enter", attempt)),
     }
-    # Our Python may need the first.
-    if kept := [
-        f'"{name}={os.environ[name]}"' for name in ("LD_LIBRARY_PATH", "SLURMD_NODENAME") if name in os.environ
-    ]:
-        options["SetEnv"] = " ".join(kept)
-    argv = [program, "-i", "-e", "-f", "/dev/null", *(f"-o{name}={value}" for name, value in options.items())]
-    os.execve(program, argv, _move_in(attempt))
+    # The Python of the forced command may need LD_LIBRARY_PATH.
+    kept = [name for name in ("LD_LIBRARY_PATH", "SLURMD_NODENAME") if name in os.environ]
+    if kept:
+        options["SetEnv"] = " ".join(f'"{name}={os.environ[name]}"' for name in kept)
+    flags = [f"-o{name}={value}" for name, value in options.items()]
+    os.execve(program, [program, "-i", "-e", "-f", "/dev/null", *flags], _join_rank(attempt))

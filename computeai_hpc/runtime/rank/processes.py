@@ -14,33 +14,42 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 class ProcessInfo(NamedTuple):
     pid: int
-    cpu_seconds: float  # with those of the children that it has waited for
+    cpu_seconds: float  # This includes the children that it has waited for.
     memory: int
 
 
 def adopt_orphans() -> None:
-    """So that a process that outlives its parent can still be found, and ended."""
+    """Become the parent of every descendant that outlives its own, so that it can still be found and ended."""
     if sys.platform == "linux":
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _children() -> dict[int, list[ProcessInfo]]:
-    children = defaultdict(list)
-    ticks, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
-    for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+def _list_children() -> dict[int, list[ProcessInfo]]:
+    """Return the children of each process on this node."""
+    children: dict[int, list[ProcessInfo]] = defaultdict(list)
+    if sys.platform != "linux":
+        return children
+    ticks_per_second = os.sysconf("SC_CLK_TCK")
+    page_size = os.sysconf("SC_PAGE_SIZE")
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        # A process may exit at any moment.
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+            # proc(5) lists these fields. They follow the name, which is in brackets.
             fields = file.read(1024).rpartition(b")")[2].split()
-            process = ProcessInfo(int(name), sum(map(int, fields[11:15])) / ticks, int(fields[21]) * page)
-            children[int(fields[1])].append(process)
+            parent = int(fields[1])
+            cpu_seconds = sum(map(int, fields[11:15])) / ticks_per_second
+            memory = int(fields[21]) * page_size
+            children[parent].append(ProcessInfo(int(name), cpu_seconds, memory))
     return children
 
 
 def descendants(pids: Iterable[int]) -> list[ProcessInfo]:
-    children = _children()
+    """Return all processes below these."""
+    children = _list_children()
     found = [child for pid in pids for child in children[pid]]
-    for process in found:
+    for process in found:  # The list grows as it is walked.
         found.extend(children[process.pid])
     return found
 
@@ -49,7 +58,7 @@ class ProcessTree:
     """The processes of this node, as they are now."""
 
     def __init__(self) -> None:
-        self._children = _children()
+        self._children = _list_children()
 
     def children(self, pid: int) -> list[int]:
         return [child.pid for child in self._children.get(pid, [])]
@@ -59,27 +68,28 @@ class ProcessTree:
 
 
 def _read(pid: int, name: str) -> bytes:
-    """Return nothing for a process that is gone, or that is another user's."""
+    """Read a file of a process. Return no bytes if the process is gone, or is another user's."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/{name}").read_bytes()
     return b""
 
 
-def name_of(pid: int) -> str:
+def read_name(pid: int) -> str:
     return os.fsdecode(_read(pid, "comm")).strip()
 
 
-def program_of(pid: int) -> str:
+def read_program(pid: int) -> str:
+    """Return the name of a process's executable, or an empty text if the process is gone or is another user's."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/exe").readlink().name
     return ""
 
 
-def arguments_of(pid: int) -> list[str]:
+def read_arguments(pid: int) -> list[str]:
     return os.fsdecode(_read(pid, "cmdline")).split("\0")
 
 
-def environment_of(pid: int) -> dict[str, str]:
+def read_variables(pid: int) -> dict[str, str]:
     pairs = (pair.partition("=") for pair in os.fsdecode(_read(pid, "environ")).split("\0"))
     return {name: value for name, _, value in pairs if name}
 
@@ -90,38 +100,45 @@ def is_alive(pid: int) -> bool:
 
 
 def _is_in_mask(pid: int, mask: bytes, number: int) -> bool:
-    bits = _read(pid, "status").partition(mask)[2].split()[:1]
-    return bool(bits and int(bits[0], 16) >> (number - 1) & 1)
+    words = _read(pid, "status").partition(mask)[2].split()
+    if not words:
+        return False
+    bits = int(words[0], 16)
+    return bool(bits & (1 << (number - 1)))
 
 
 def catches(pid: int, number: int) -> bool:
+    """Return whether a process has a handler for this signal."""
     return _is_in_mask(pid, b"SigCgt:", number)
 
 
 def dies_of(pid: int, number: int) -> bool:
+    """Return whether a process neither catches, ignores nor blocks this signal."""
     return not any(_is_in_mask(pid, mask, number) for mask in (b"SigCgt:", b"SigIgn:", b"SigBlk:"))
 
 
-def outside_with(variables: dict[str, str], tree: ProcessTree) -> set[int]:
+def find_outsiders_with(variables: dict[str, str], tree: ProcessTree) -> set[int]:
     """Return the processes that have these variables, and that are not below this one."""
     own = {process.pid for process in descendants([os.getpid()])}
-    return {pid for pid in tree.all() if pid not in own and variables.items() <= environment_of(pid).items()}
+    return {pid for pid in tree.all() if pid not in own and variables.items() <= read_variables(pid).items()}
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Send a signal to those of these processes that still exist and that are this user's."""
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 class SignalCanary:
-    """Tells whether a signal that we got has reached our descendants too, by dying of it.
+    """A child that dies of any signal, and so shows whether a signal to this process has reached its descendants too.
 
     Some sites signal only the processes that Slurm started, and others all below them. A user's program must get
     the signal once: twice may cut short its save.
     """
 
     def __init__(self, own_group: bool = False) -> None:
+        """Start the child. With `own_group`, it leads a new process group, which other children can join."""
         self.process = self._start(0 if own_group else None)
         self.group = os.getpgid(self.process.pid)
 
@@ -130,6 +147,7 @@ class SignalCanary:
         return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=group)
 
     def saw(self, number: int) -> bool:
+        """Return whether the child has died of this signal. A dead child is replaced."""
         try:
             code = self.process.wait(0.3)
         except subprocess.TimeoutExpired:
@@ -142,9 +160,9 @@ class SignalCanary:
         self.process.communicate()
 
 
-def oom_kills() -> int:
-    """How many processes the kernel has killed for memory on this node."""
-    with suppress(OSError):
+def count_oom_kills() -> int:
+    """Return how many processes the kernel has killed for memory on this node."""
+    with suppress(OSError):  # Only Linux has this file.
         for line in Path("/proc/vmstat").read_bytes().splitlines():
             if line.startswith(b"oom_kill "):
                 return int(line.split()[1])

@@ -5,32 +5,35 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-# Below the range from which the kernel gives out ports, so that no outgoing connection takes ours.
+# Below the range from which the kernel gives out ports, so that no outgoing connection takes the chosen port.
 PORTS = range(20000, 32768)
 _LISTENING = "0A"
 
 
 def reserve_port() -> socket.socket:
-    """Holding the UDP port of the same number keeps other jobs off it, and leaves the TCP port free."""
+    """Find a free TCP port, and return a socket that holds the UDP port of the same number.
+
+    That keeps other jobs off the number, and leaves the TCP port free for the ranks.
+    """
     first = int.from_bytes(os.urandom(4))
     for offset in range(len(PORTS)):
         port = PORTS[(first + offset) % len(PORTS)]
-        claim = socket.socket(type=socket.SOCK_DGRAM)
+        reserved = socket.socket(type=socket.SOCK_DGRAM)
         try:
-            claim.bind(("", port))
+            reserved.bind(("", port))
             with socket.socket() as probe:
                 probe.bind(("", port))
-            return claim
+            return reserved
         except OSError:
-            claim.close()
+            reserved.close()  # The port is taken.
     raise OSError(f"no port from {PORTS[0]} to {PORTS[-1]} is free")
 
 
 def is_in_use(port: int) -> bool:
-    """Whether this node has a connection to or from the port. A closed one shows for a minute more."""
+    """Return whether this node has a connection to or from the port. A closed one shows for a minute more."""
     ending = f":{port:04X}"
     for table in ("tcp", "tcp6"):
-        with suppress(OSError):
+        with suppress(OSError):  # A node may have no IPv6, or no /proc.
             for line in Path("/proc/net", table).read_text(encoding="ascii").splitlines():
                 _, local, remote, state, _ = line.split(None, 4)
                 if state != _LISTENING and (local.endswith(ending) or remote.endswith(ending)):

@@ -1,51 +1,49 @@
-"""The variables that a job gets: those of the contract, and those that steer frameworks."""
+"""The variables that a job gets: those that the docs promise, and those that steer frameworks."""
 
 import os
 import re
 import shlex
-import sys
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from computeai_hpc.runtime.channel import Launch
-from computeai_hpc.spec.launchers import LAUNCHERS, RankContext
 from computeai_hpc.storage.workspace.layout import AttemptFolder, Workspace
 from computeai_hpc.storage.workspace.records import ResumePoint
 
-if TYPE_CHECKING:  # a launcher has no use for it
+if TYPE_CHECKING:  # A launcher has no use for this module.
     from computeai_hpc.storage.workspace.history import TaskRecords
 
 LOOPBACK = "127.0.0.1"
 INJECTED = Path(__file__).parent.parent / "inject"
 # By these, frameworks take a process for one GPU's part of a distributed run.
-OF_A_DISTRIBUTED_RUN = (
+DISTRIBUTED_RUN_VARIABLES = (
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "TORCHELASTIC_RUN_ID",
 )  # fmt: skip
 
 
-def _joined(*parts: object) -> str:
+def _join_paths(*parts: object) -> str:
     return ":".join(str(part) for part in parts if part)
 
 
 def for_workspace(
     workspace: Workspace, environ: Mapping[str, str], own: tuple[Path, Path] | None = None
 ) -> dict[str, str]:
+    """Return the variables of the workspace. `own` has a job's own DATASET_DIR and CODE_DIR."""
     datasets, code = own or (workspace.datasets, workspace.code)
     return {
         "USER_WORKSPACE": str(workspace.root),
         "DATASET_DIR": str(datasets),
         "CODE_DIR": str(code),
-        "PYTHONPATH": _joined(INJECTED, environ.get("PYTHONPATH"), code),
+        "PYTHONPATH": _join_paths(INJECTED, environ.get("PYTHONPATH"), code),
     }
 
 
 def for_task(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables of a task and its attempt, which a user's own sbatch script gets too."""
     return for_workspace(history.folder.workspace, environ, history.inputs) | {
         "JOB_OUTPUT_DIR": str(history.task.output),
         "CHECKPOINT_DIR": str(history.task.checkpoints),
@@ -57,29 +55,52 @@ def for_task(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[st
 
 
 def for_all_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mapping[str, str]) -> dict[str, str]:
-    plan, own = history.plan, {name: history.fill(value) for name, value in history.plan.program.variables.items()}
-    given = {**{name: value for name, value in environ.items() if name != "PYTHONPATH" or not plan.containers}, **own}
+    """Return the variables that the supervisor adds for every rank of an attempt."""
+    plan = history.plan
+    from_job = {name: history.fill(value) for name, value in plan.program.variables.items()}
+    given = dict(environ)
+    if plan.containers:
+        # The node's packages do not fit the image's Python.
+        given.pop("PYTHONPATH", None)
+    given |= from_job
+    variables = {name: value for name, value in _make_defaults(history).items() if name not in given}
+    variables |= from_job
+    if plan.program.python_folder:
+        variables["PATH"] = _join_paths(plan.program.python_folder, given.get("PATH", os.defpath))
+    return variables | _describe_job(history) | for_task(history, attempt, given)
+
+
+def _make_defaults(history: "TaskRecords") -> dict[str, str]:
+    """Return the variables that are set unless the user has set them."""
+    plan = history.plan
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "WANDB_RUN_ID": f"{history.folder.id}-{history.index}",
         "WANDB_RESUME": "allow",
         # torchrun would kill its workers 30 seconds into their save. Slurm and the supervisor do that in time.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(max(plan.recovery.save_seconds, 3600)),
-        **({"WANDB_MODE": "offline"} if plan.offline else {}),
     }
-    # As torchrun does, but with each rank's own CPUs: by default every rank would use all of the node's.
+    if plan.offline:
+        defaults["WANDB_MODE"] = "offline"
+    # By default every rank would use all of the node's CPUs. torchrun sets this too, but always to 1.
     if plan.has_rank_variables and plan.program.launcher != "none" and plan.allocation.ranks > 1:
         defaults["OMP_NUM_THREADS"] = str(plan.allocation.cpus_per_task or 1)
-    variables = {name: value for name, value in defaults.items() if name not in given} | own
-    if plan.program.python_folder:
-        variables["PATH"] = _joined(plan.program.python_folder, given.get("PATH", os.defpath))
-    variables["COMPUTEAI_HAS_GPUS"] = "1" if plan.allocation.has_gpu else "0"
+    return defaults
+
+
+def _describe_job(history: "TaskRecords") -> dict[str, str]:
+    """Return the variables that tell a rank about its job, whatever the user has set."""
+    plan = history.plan
+    variables = {"COMPUTEAI_HAS_GPUS": "1" if plan.allocation.has_gpu else "0"}
     if plan.inputs.models:
         variables["MODEL_PATH"] = plan.inputs.models[0].path
     if plan.code.snapshot:
-        variables |= {"COMPUTEAI_PROJECT": plan.code.project, "COMPUTEAI_FROZEN": str(history.task.cwd)}
-    if history.records.sweep:  # Slurm's own numbers start again in each part, and a pack shares one
-        variables["COMPUTEAI_TASK"] = variables["SLURM_ARRAY_TASK_ID"] = str(history.index)
+        variables["COMPUTEAI_PROJECT"] = plan.code.project
+        variables["COMPUTEAI_FROZEN"] = str(history.task.cwd)
+    if history.records.sweep:
+        # Slurm's own numbers start again in each part of a sweep, and the tasks of a pack share one number.
+        variables["COMPUTEAI_TASK"] = str(history.index)
+        variables["SLURM_ARRAY_TASK_ID"] = str(history.index)
         variables["SLURM_ARRAY_TASK_COUNT"] = str(len(history.records.tasks))
     variables["COMPUTEAI_JOB_ID"] = history.lasting_id
     # With either of these, Lightning neither requeues nor checks srun's flags. The probe needs neither.
@@ -87,23 +108,27 @@ def for_all_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mappi
         variables["TORCHELASTIC_RUN_ID"] = history.folder.id
     elif not plan.checkpoints.probe and not plan.kind.is_service:
         variables["SLURM_JOB_NAME"] = "interactive"
-    return variables | for_task(history, attempt, given)
+    return variables
 
 
 def make_strict(lines: list[str]) -> list[str]:
     """Make each shell line end the shell if it fails."""
-    return [
-        f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'computeai: this set-up line failed: {line}')}; exit 1; }}"
-        for line in lines
-    ]
+    strict = []
+    for line in lines:
+        message = f"computeai: this set-up line failed: {line}"
+        strict.append(f"eval {shlex.quote(line)} || {{ echo {shlex.quote(message)}; exit 1; }}")
+    return strict
 
 
 def make_python_path_line(code: Path) -> str:
-    """Put our folders back on PYTHONPATH, which a set-up line may have replaced."""
-    return f'export PYTHONPATH={shlex.quote(str(INJECTED))}"${{PYTHONPATH:+:$PYTHONPATH}}":{shlex.quote(str(code))}'
+    """Return a shell line that puts the job's folders back on PYTHONPATH, which a set-up line may have replaced."""
+    first = shlex.quote(str(INJECTED))
+    last = shlex.quote(str(code))
+    return f'export PYTHONPATH={first}"${{PYTHONPATH:+:$PYTHONPATH}}":{last}'
 
 
 def setup_script(lines: list[str], code: Path) -> str:
+    """Return a script that runs these set-up lines, and then becomes the command in its arguments."""
     return "\n".join(
         [
             # A script that is sourced would see the command as its own arguments.
@@ -115,13 +140,14 @@ def setup_script(lines: list[str], code: Path) -> str:
     )
 
 
-def as_set_up(launch: Launch) -> Launch:
-    """Take over the folder and the variables as --setup-once has left them."""
+def adopt_setup(launch: Launch) -> Launch:
+    """Return the order with the folder and the variables that --setup-once has left."""
     changed = {name: os.environ.get(name, value) for name, value in launch.variables.items()}
     return msgspec.structs.replace(launch, cwd=os.getcwd(), variables=changed)
 
 
 def for_place(rank: int, local_rank: int, node: int, ranks_per_node: list[int]) -> dict[str, str]:
+    """Return RANK and its kind, as torchrun sets them."""
     numbers = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
@@ -135,45 +161,63 @@ def for_place(rank: int, local_rank: int, node: int, ranks_per_node: list[int]) 
 
 
 def for_resuming(point: ResumePoint | None, rank: int) -> dict[str, str]:
+    """Return the variables that name a rank's checkpoint and its epoch."""
     if point is None:
         return {}
-    names = () if point.epoch is None else ("COMPUTEAI_RESUME_EPOCH", "resume_epoch")
-    return {"COMPUTEAI_RESUME_CHECKPOINT": point.shards.get(rank, point.path)} | dict.fromkeys(names, str(point.epoch))
+    found = {"COMPUTEAI_RESUME_CHECKPOINT": point.shards.get(rank, point.path)}
+    if point.epoch is not None:
+        found["COMPUTEAI_RESUME_EPOCH"] = str(point.epoch)
+        found["resume_epoch"] = str(point.epoch)
+    return found
 
 
-def own_gpus(count: int, local_rank: int, environ: Mapping[str, str]) -> dict[str, str]:
-    """Of those that its step has on this node. Slurm 22.05's own binding leaves some ranks with none."""
+def for_own_gpus(count: int, local_rank: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that show a rank only its share of the GPUs that its step has on this node.
+
+    Slurm 22.05's own binding leaves some ranks with none.
+    """
     first = local_rank * count
-    names = [name for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK") if name in environ]
-    own = {name: ",".join(environ[name].split(",")[first : first + count]) for name in names}
-    # AMD's runtime applies ROCR's list, and then these two to what is left.
-    is_amd = os.path.exists("/dev/kfd") and "ROCR_VISIBLE_DEVICES" in own
-    return own | dict.fromkeys(
-        ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL") * is_amd, ",".join(map(str, range(count)))
-    )
+    found = {}
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"):
+        if name in environ:
+            devices = environ[name].split(",")
+            found[name] = ",".join(devices[first : first + count])
+    if os.path.exists("/dev/kfd") and "ROCR_VISIBLE_DEVICES" in found:
+        # AMD's runtime applies ROCR's list, and then these two to what is left.
+        renumbered = ",".join(map(str, range(count)))
+        found["CUDA_VISIBLE_DEVICES"] = renumbered
+        found["GPU_DEVICE_ORDINAL"] = renumbered
+    return found
 
 
 def for_rank(launch: Launch, rank: int) -> dict[str, str]:
-    # A role's rank sees only its own GPUs, as if it had a node to itself.
-    nodes = list(range(len(launch.places))) if launch.roles else [node for node, _ in launch.places]
-    node, counts = nodes[rank], [count for _, count in sorted(Counter(nodes).items())]
-    place = for_place(rank, nodes[:rank].count(node), node, counts)
+    """Return all the variables that a launcher adds for its rank."""
+    node_of_rank = _list_nodes_of_ranks(launch)
+    node = node_of_rank[rank]
+    ranks_per_node = [count for _, count in sorted(Counter(node_of_rank).items())]
+    local_rank = node_of_rank[:rank].count(node)
+    place = for_place(rank, local_rank, node, ranks_per_node)
     if not launch.has_rank_variables:
-        place = {name: value for name, value in place.items() if name not in OF_A_DISTRIBUTED_RUN}
+        place = {name: value for name, value in place.items() if name not in DISTRIBUTED_RUN_VARIABLES}
     place |= {"COMPUTEAI_RANK": str(rank), "COMPUTEAI_RANKS": str(len(launch.places))}
-    defaults = _for_role(launch, rank) if launch.roles else _for_jax(launch, rank)
-    role = launch.find_role(rank)
-    if (role.launcher if role else launch.launcher) == "none":
-        defaults |= _for_torchrun(launch, node, len(counts), role.gpus if role else launch.gpus_per_rank)
+    defaults = _for_role(launch, rank) if launch.roles else _for_jax(launch, local_rank)
+    if launch.find_launcher(rank) == "none":
+        defaults |= _for_torchrun(launch, node, len(ranks_per_node), launch.count_gpus(rank))
     return defaults | launch.variables | place | for_resuming(launch.point, rank) | {"PWD": launch.cwd}
 
 
-def _for_jax(launch: Launch, rank: int) -> dict[str, str]:
+def _list_nodes_of_ranks(launch: Launch) -> list[int]:
+    if launch.roles:
+        # A role's rank sees only its own GPUs, as if it had a node to itself.
+        return list(range(len(launch.places)))
+    return [node for node, _ in launch.places]
+
+
+def _for_jax(launch: Launch, local_rank: int) -> dict[str, str]:
     """Give a process all of its GPUs, where JAX would take it to have one."""
     if launch.gpus_per_rank < 2 or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return {}
-    node = launch.places[rank][0]
-    first = launch.gpus_per_rank * sum(other == node for other, _ in launch.places[:rank])
+    first = launch.gpus_per_rank * local_rank
     return {"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, range(first, first + launch.gpus_per_rank)))}
 
 
@@ -203,10 +247,9 @@ def _for_torchrun(launch: Launch, node: int, nodes: int, gpus: int) -> dict[str,
 def _for_role(launch: Launch, rank: int) -> dict[str, str]:
     from computeai_hpc.runtime.rank import peers
 
-    role = launch.find_role(rank)
-    found = peers.variables(launch.peers, rank)
+    found = peers.make_variables(launch.peers, rank)
     if "SLURM_LOCALID" in os.environ:
-        found |= own_gpus(role.gpus if role else 0, int(os.environ["SLURM_LOCALID"]), os.environ)
+        found |= for_own_gpus(launch.count_gpus(rank), int(os.environ["SLURM_LOCALID"]), os.environ)
     if launch.pai_variables:
         found |= peers.make_openpai_variables(launch.peers, rank, launch.cwd)
         found["PAI_OUTPUT_DIR"] = launch.variables["JOB_OUTPUT_DIR"]
@@ -214,53 +257,9 @@ def _for_role(launch: Launch, rank: int) -> dict[str, str]:
 
 
 def can_fill(resume_args: list[str], point: ResumePoint) -> bool:
-    return point.epoch is not None or not any(re.search(r"\{(next_)?epoch\}", word) for word in resume_args)
+    """Return whether the point has all that the placeholders in --resume-args ask for."""
+    return point.epoch is not None or not asks_for_epoch(resume_args)
 
 
-def command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """And all of its variables."""
-    role = launch.find_role(rank)
-    argv = [os.fsdecode(word) for word in (role.command if role else launch.argv)]
-    token_file = AttemptFolder(Path(variables["COMPUTEAI_ATTEMPT_DIR"])).ray_token
-    told, argv = LAUNCHERS[role.launcher if role else launch.launcher].prepare(
-        RankContext(rank, launch.peers, variables, argv, launch.gpus_per_rank, token_file)
-    )
-    variables = variables | told
-    if "PET_NNODES" in variables:
-        argv = _with_accelerate_flags(argv, variables)
-    if point := launch.point:
-        values = {"checkpoint": point.shards.get(rank, point.path), "epoch": point.epoch}
-        values["next_epoch"] = (point.epoch or 0) + 1
-        placeholder = re.compile(r"\{(checkpoint|epoch|next_epoch)\}")
-        argv += [placeholder.sub(lambda match: str(values[match[1]]), word) for word in launch.resume_args]
-    if container := launch.find_container(rank):
-        from computeai_hpc.runtime.rank import containers
-
-        if launch.pai_variables:  # only what exists can be mounted
-            with suppress(OSError):
-                os.makedirs(variables["PAI_OUTPUT_DIR"], exist_ok=True)
-        # The copy's place is known only once it is made.
-        fixed = {name: value for name, value in variables.items() if name != "DATASET_DIR" or not launch.local_copy}
-        argv, added = containers.wrap(container, argv, launch.cwd, bool(role.gpus) if role else launch.has_gpus, fixed)
-        variables = variables | added
-    argv = ["bash", launch.setup_file, *argv] if launch.setup_file else argv
-    if launch.local_copy:
-        argv = [sys.executable, "-I", "-S", sys.argv[0], "copy", msgspec.json.encode(launch.local_copy).decode(), *argv]
-    return argv, variables
-
-
-def _with_accelerate_flags(argv: list[str], variables: Mapping[str, str]) -> list[str]:
-    """accelerate reads none of this from variables. The user's own flags come later, and so win."""
-    pairs = enumerate(pairwise(argv))
-    at = next((at + 2 for at, (word, then) in pairs if (Path(word).name, then) == ("accelerate", "launch")), None)
-    if at is None:
-        return argv
-    flags = {"main_process_port": variables["MASTER_PORT"]}
-    if (nodes := int(variables["PET_NNODES"])) > 1:
-        flags |= {
-            "main_process_ip": variables["MASTER_ADDR"],
-            "num_machines": str(nodes),
-            "machine_rank": variables["NODE_RANK"],
-            "num_processes": str(nodes * int(variables["PET_NPROC_PER_NODE"])),
-        }
-    return [*argv[:at], *(f"--{name}={value}" for name, value in flags.items()), *argv[at:]]
+def asks_for_epoch(resume_args: list[str]) -> bool:
+    return any(re.search(r"\{(next_)?epoch\}", word) for word in resume_args)
