@@ -16,6 +16,7 @@ from computeai_hpc.executor import bundle
 
 if TYPE_CHECKING:
     from computeai_hpc.client import Client
+    from computeai_hpc.jobs.status.reports import JobStatus, TaskStatus
 
 R = TypeVar("R", covariant=True)
 _UNFINISHED = ("PENDING", "RUNNING")
@@ -78,17 +79,20 @@ def _read_tasks(job: str) -> dict[int | None, _Info]:
         whole = _make_client().jobs.status(job)
     except InputError:
         return {}  # The job has been removed.
-    statuses = [(None, whole), *((task.task, task) for task in whole.tasks)]
-    found: dict[int | None, _Info] = {}
-    for task, status in statuses:
-        has_timed_out = status.state == "FAILED" and status.cause == "time-limit"
-        found[task] = {
-            "JobID": status.slurm_ids[-1] if status.slurm_ids else "",
-            "State": "TIMEOUT" if has_timed_out else str(status.state),
-            "NodeList": status.attempts[-1].nodes if status.attempts else "",
-            "Name": status.name,
-        }
+    found: dict[int | None, _Info] = {None: _describe(whole)}
+    for task in whole.tasks:
+        found[task.task] = _describe(task)
     return found
+
+
+def _describe(status: "JobStatus | TaskStatus") -> _Info:
+    has_timed_out = status.state == "FAILED" and status.cause == "time-limit"
+    return {
+        "JobID": status.slurm_ids[-1] if status.slurm_ids else "",
+        "State": "TIMEOUT" if has_timed_out else str(status.state),
+        "NodeList": status.attempts[-1].nodes if status.attempts else "",
+        "Name": status.name,
+    }
 
 
 class Job(submitit.Job[R]):

@@ -1,56 +1,76 @@
-"""See to it that a job's model is catalogued: by its last supervisor if it can, and else by a client."""
+"""See to it that a job's model is registered: by its last supervisor if that can, and otherwise by a client."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError, printable
 from computeai_hpc.runtime.registration import winner
 from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder, Workspace
-from computeai_hpc.storage.workspace.records import Catalogued, Outcome
+from computeai_hpc.storage.workspace.records import Catalogued
 
 
 def mark_pending(history: TaskRecords) -> bool:
-    """Mark the job before its completion is recorded, so that nobody sees one alone. Say whether that worked."""
-    if history.plan.registry:
-        try:
-            history.folder.uncatalogued.parent.mkdir(exist_ok=True)
-            history.folder.uncatalogued.touch()
-        except OSError as error:
-            files.report_unwritten(history.folder.uncatalogued, error)
-            return False
+    """Mark the job as having a model to register, and return whether that worked.
+
+    This comes before the job's completion is recorded, so that nobody sees the completion without the mark.
+    """
+    if not history.plan.registry:
+        return True
+    mark = history.folder.uncatalogued
+    try:
+        mark.parent.mkdir(exist_ok=True)
+        mark.touch()
+    except OSError as error:
+        log.warning("The job could not be marked as having a model to register.", error=error)
+        files.report_unwritten(mark, error)
+        return False
     return True
 
 
 def register_if_job_has_ended(job: JobFolder) -> None:
-    if files.exists(job.uncatalogued):
-        records = JobRecords(job)
-        # From the end, where an unfinished task is soon met.
-        last_first = (records.tasks[position] for position in reversed(range(len(records.tasks))))
-        if all(TaskRecords(records, index).recorded_ending for index in last_first):
-            carry_out(records)
+    """Register the model of a marked job, if none of its tasks is left to run."""
+    if not files.exists(job.uncatalogued):
+        return
+    records = JobRecords(job)
+    # The tasks are read from the end, where an unfinished task is met soonest.
+    for position in reversed(range(len(records.tasks))):
+        if not TaskRecords(records, records.tasks[position]).recorded_ending:
+            return
+    carry_out(records)
 
 
 def carry_out(records: JobRecords) -> None:
-    """For a job that has ended. A failure is noted, and left for the next try."""
+    """Register the model of a job that has ended. A failure is recorded, and the mark stays for the next try."""
     job = records.folder
     try:
-        completed = [h for h in records.histories() if h.ending and h.ending.outcome is Outcome.DONE]
-        if (best := winner.best(completed)) and (registry := best[0].plan.registry):
-            from computeai_hpc.runtime.registration import register
-            from computeai_hpc.storage.versions.version_store import VersionStore, as_name
-
-            shelf = VersionStore(Workspace(job.workspace.root, Path(registry.durable)), "models")
-            version = register.add(shelf, as_name(records.job.name), *best, registry.copy_limit)
-            files.replace(job.catalogued, Catalogued(model=str(version), in_place=version.linked))
+        _register_best(records)
         job.uncatalogued.unlink(missing_ok=True)
     except winner.NoWinnerError as error:
-        with suppress(OSError):
-            refusal = f"{error.title}. Try: {error.fix}" if error.fix else f"{error.title}."
+        # Another try would not help, so the mark goes.
+        refusal = f"{error.title}. Try: {error.fix}" if error.fix else f"{error.title}."
+        with log.on_error("The reason for registering no model could not be recorded.", OSError):
             files.replace(job.catalogued, Catalogued(refusal=printable(refusal)))
             job.uncatalogued.unlink(missing_ok=True)
     except (OSError, ComputeAIError) as error:
-        with suppress(OSError):
-            problem = error.title if isinstance(error, ComputeAIError) else str(error)
+        log.warning("The job's model could not be registered.", error=error)
+        problem = error.title if isinstance(error, ComputeAIError) else str(error)
+        with log.on_error("That failure could not be recorded.", OSError):
             files.replace(job.catalogued, Catalogued(problem=printable(problem)))
+
+
+def _register_best(records: JobRecords) -> None:
+    best = winner.best([history for history in records.histories() if winner.has_completed(history)])
+    if best is None:
+        return
+    history, pick = best
+    registry = history.plan.registry
+    if registry is None:
+        return
+    from computeai_hpc.runtime.registration import register
+    from computeai_hpc.storage.versions.version_store import VersionStore, as_name
+
+    job = records.folder
+    store = VersionStore(Workspace(job.workspace.root, Path(registry.durable)), "models")
+    version = register.add(store, as_name(records.job.name), history, pick, registry.copy_limit)
+    files.replace(job.catalogued, Catalogued(model=str(version), in_place=version.linked))

@@ -15,9 +15,50 @@ from computeai_hpc.storage.versions.version_store import VersionStore
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 
-def lineage(history: TaskRecords, pick: Pick) -> Lineage:
+def add(
+    store: VersionStore,
+    name: str,
+    history: TaskRecords,
+    pick: Pick,
+    copy_limit: int | None,
+    watcher: Watcher | None = None,
+) -> Version:
+    """Add a task's model as a version of this name, and return the version.
+
+    `copy_limit` is given for a model that nobody asked to register. Once all such models together would pass it, the
+    files are linked and stay where they are.
+    """
+    lineage = _make_lineage(history, pick)
+    found = _list_files(pick)
+    is_linked = False
+    if copy_limit is not None:
+        earlier = store.of_attempt(name, lineage.attempt)
+        if earlier:
+            return earlier
+        size = sum(file.status.st_size for file in found if not file.is_folder)
+        is_linked = _measure_unasked_copies(store) + size > copy_limit
+    with Draft(store, name, f"{lineage.attempt} {is_linked}", watcher) as draft:
+        if is_linked:
+            folders.refer(draft, found, by_link=True)
+        else:
+            folders.copy(draft, found, f"the model {name}")
+        return draft.commit(
+            source=str(pick.paths[0]),
+            main=_locate_in_version(pick.paths[0], pick),
+            linked=is_linked,
+            unasked=copy_limit is not None,
+            lineage=lineage,
+            metrics=pick.metrics,
+        )
+
+
+def _measure_unasked_copies(store: VersionStore) -> int:
+    versions = (version for name in store.names() for version in store.versions(name))
+    return sum(version.size for version in versions if version.unasked and not version.linked)
+
+
+def _make_lineage(history: TaskRecords, pick: Pick) -> Lineage:
     plan = history.plan
-    in_folder = plan.program.python_folder and f"{plan.program.python_folder}/python"
     setup = [*plan.program.loads, *plan.program.setup_once, *plan.program.setup]
     return Lineage(
         job=history.name,
@@ -31,48 +72,31 @@ def lineage(history: TaskRecords, pick: Pick) -> Lineage:
         parameters=history.records.parameters(history.index),
         epoch=pick.checkpoint.epoch if pick.checkpoint else None,
         step=pick.checkpoint.step if pick.checkpoint else None,
-        python=history.argv[0] if re.fullmatch(r"python[\d.]*", os.path.basename(history.argv[0])) else in_folder,
+        python=_find_python(history),
         setup=[history.fill(line, shell=True) for line in setup],
         chosen=pick.why,
     )
 
 
-def _inner(path: Path, pick: Pick) -> str:
+def _find_python(history: TaskRecords) -> str | None:
+    """Return the Python that trained the model, if that is known."""
+    program = history.argv[0]
+    if re.fullmatch(r"python[\d.]*", os.path.basename(program)):
+        return program
+    folder = history.plan.program.python_folder
+    return f"{folder}/python" if folder else None
+
+
+def _locate_in_version(path: Path, pick: Pick) -> str:
     return "" if path == pick.base else os.path.relpath(path, pick.base)
 
 
-def _files(pick: Pick) -> list[FoundFile]:
-    found = {item.path: item for path in pick.paths for item in model_files.parts(path, _inner(path, pick))}
+def _list_files(pick: Pick) -> list[FoundFile]:
+    """Return the model's files, each once. An exported model also brings the files beside it, such as a tokenizer."""
+    found: list[FoundFile] = []
+    for path in pick.paths:
+        found += model_files.parts(path, _locate_in_version(path, pick))
     main = pick.paths[0]
     if pick.is_exported and main != pick.base:
-        found |= {item.path: item for item in model_files.side_files(main, _inner(main, pick))}
-    return list(found.values())
-
-
-def add(
-    shelf: VersionStore,
-    name: str,
-    history: TaskRecords,
-    pick: Pick,
-    copy_limit: int | None,
-    watcher: Watcher | None = None,
-) -> Version:
-    """`copy_limit` is for what nobody asked for: past it, the files stay where they are."""
-    origin, found = lineage(history, pick), _files(pick)
-    linked = False
-    if copy_limit is not None:
-        if earlier := shelf.of_attempt(name, origin.attempt):
-            return earlier
-        versions = (version for other in shelf.names() for version in shelf.versions(other))
-        copied = sum(version.size for version in versions if version.unasked and not version.linked)
-        linked = copied + sum(item.status.st_size for item in found if not item.is_folder) > copy_limit
-    with Draft(shelf, name, f"{origin.attempt} {linked}", watcher) as draft:
-        folders.refer(draft, found, by_link=True) if linked else folders.copy(draft, found, f"the model {name}")
-        return draft.commit(
-            source=str(pick.paths[0]),
-            main=_inner(pick.paths[0], pick),
-            linked=linked,
-            unasked=copy_limit is not None,
-            lineage=origin,
-            metrics=pick.metrics,
-        )
+        found += model_files.side_files(main, _locate_in_version(main, pick))
+    return list({file.path: file for file in found}.values())

@@ -1,4 +1,4 @@
-"""Which file of a task is its model."""
+"""Choose which of a task's files is its model."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from computeai_hpc.common import log
 from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.checkpoints import names as file_names
 from computeai_hpc.runtime.checkpoints import scan
@@ -25,14 +26,19 @@ from computeai_hpc.spec.goals import Goal
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import PICKLED_STATE
 
-_PLAIN = ("weights", "safetensors", "keras", "huggingface", None)  # Checkpoints have these formats too.
+# A file in one of these formats may be a checkpoint as well as an exported model.
+_CHECKPOINT_FORMATS = ("weights", "safetensors", "keras", "huggingface", None)
+_HDF5_SUFFIXES = (".h5", ".hdf5")
+_PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle", ".skops")
 
 
 class Pick(NamedTuple):
-    paths: list[Path]  # The first is the model.
-    base: Path
+    """The files that are taken as a task's model."""
+
+    paths: list[Path]  # The first is the model itself.
+    base: Path  # In the registry, the paths are relative to this folder.
     why: str
-    row: MetricsRow | None  # The metrics of that very save.
+    row: MetricsRow | None  # These are the metrics of that very save.
     checkpoint: Checkpoint | None = None
     is_exported: bool = False
 
@@ -41,23 +47,29 @@ class Pick(NamedTuple):
         return self.row.values if self.row else {}
 
 
-def _is_result(path: Path) -> bool:
-    """Say whether a file holds results, in a format that holds models too."""
-    if path.is_dir() or not path.name.endswith((".pt", ".pth", ".safetensors", ".h5", ".hdf5")):
+def _holds_results(path: Path) -> bool:
+    """Return whether a file holds results, in a format that holds models too."""
+    if path.is_dir() or not path.name.endswith((".pt", ".pth", ".safetensors", *_HDF5_SUFFIXES)):
         return False
-    from computeai_hpc.storage.file_formats import weights
+    if path.suffix in _HDF5_SUFFIXES:
+        from computeai_hpc.storage.file_formats import weights
 
-    return not weights.is_keras(path) if path.suffix in (".h5", ".hdf5") else file_names.is_result(path.name)
+        return not weights.is_keras(path)
+    return file_names.is_result(path.name)
 
 
-def _paths_in(folder: Path) -> Iterator[Path]:
+def _iterate_folder(folder: Path) -> Iterator[Path]:
     """Yield what a folder holds. Path.iterdir would keep all the names in memory, and there may be very many."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
         yield from map(Path, listing)
 
 
-def _newest(paths: Iterator[Path]) -> Path | None:
+def _find_newest(paths: Iterator[Path]) -> Path | None:
     return max((path for path in paths if path.name.isprintable()), key=os.path.getmtime, default=None)
+
+
+def _sort_newest_first(saves: list[Checkpoint]) -> list[Checkpoint]:
+    return sorted(saves, key=lambda save: -save.modified)
 
 
 def _has_nan(path: Path) -> bool:
@@ -66,14 +78,20 @@ def _has_nan(path: Path) -> bool:
     return nan.in_model(path)
 
 
+def _detect_format(path: Path) -> str | None:
+    from computeai_hpc.storage.versions import model_files
+
+    return model_files.format_of(path)
+
+
 class Result:
-    """What one task has left."""
+    """What one task has left: its model, and the metrics by which it is ranked."""
 
     def __init__(self, history: TaskRecords) -> None:
         self.history = history
-        self.has_diverged = False  # A model was passed over for being NaN.
-        self._ledger = ProbeLog(history.task)
-        self._scan = scan.scan_task(history, self._ledger)
+        self.has_diverged = False  # The search for `pick` has passed over a model for being NaN.
+        self._probe_log = ProbeLog(history.task)
+        self._scan = scan.scan_task(history, self._probe_log)
         self._scan.found = {model: found for model, found in self._scan.found.items() if model.name != PICKLED_STATE}
         self._catalog = Catalog(self._scan)
         self._saves = [save for save in self._catalog.all() if not self._is_optimizer(save.main.path)]
@@ -81,28 +99,39 @@ class Result:
 
     @cached_property
     def pick(self) -> Pick | None:
-        return self._exported() or self._checkpoint() or self._left_behind()
+        """Return the task's model: one that it exported, or else its best checkpoint, or else any that it wrote."""
+        return self._pick_export() or self._pick_checkpoint() or self._pick_other_model()
 
     @cached_property
     def standing(self) -> MetricsRow:
         """Return what the task is ranked by: the metrics of its model, or else its last."""
         last = MetricsTable(rows=self.scores.rows).last
-        pick, goal = None, self.scores.goal
-        with suppress(FileNotFoundError):  # A task that still runs may prune as we look.
-            pick = self.pick
-        if pick is None or goal is None:
-            return last
-        row = pick.row
-        if row is None or goal.metric not in row.values:
-            row = self._likeliest_row(pick, goal)
-        if row is None or goal.metric not in row.values:
+        row = self._find_row_of_model()
+        if row is None:
             return last
         if (row.epoch, row.step) == (last.epoch, last.step):
             return MetricsRow(row.epoch, row.step, last.values | row.values)
         final = {name: value for name, value in last.values.items() if name.startswith(goals.FINAL)}
         return MetricsRow(row.epoch, row.step, row.values | final)
 
-    def _likeliest_row(self, pick: Pick, goal: Goal) -> MetricsRow | None:
+    def _find_row_of_model(self) -> MetricsRow | None:
+        """Return the metrics of the task's model, if they include the metric that the task is judged by."""
+        goal = self.scores.goal
+        try:
+            pick = self.pick
+        except FileNotFoundError:
+            return None  # A task that still runs has pruned a file during the search.
+        if pick is None or goal is None:
+            return None
+        if pick.row is not None and goal.metric in pick.row.values:
+            return pick.row
+        guess = self._guess_row(pick, goal)
+        if guess is not None and goal.metric in guess.values:
+            return guess
+        return None
+
+    def _guess_row(self, pick: Pick, goal: Goal) -> MetricsRow | None:
+        """Return the likeliest metrics of a model for which none were recorded."""
         save = pick.checkpoint
         if save and save.tier is Tier.BEST:
             return self.scores.best_row(goal, save)
@@ -121,112 +150,157 @@ class Result:
         return file_names.is_training_state(os.path.basename(path))
 
     def _is_no_model(self, path: Path) -> bool:
-        return _is_result(path) or self._is_optimizer(str(path))
+        return _holds_results(path) or self._is_optimizer(str(path))
 
-    def _is_sound(self, save: Checkpoint) -> bool:
+    def _check_soundness(self, save: Checkpoint) -> bool:
+        """Return whether a checkpoint is whole and free of NaN, and note it if it is NaN."""
         if save.problem:
             return False
         is_finite = self.scores.is_loss_finite(save)
         if is_finite is None and save.tier is not Tier.BEST:
             is_finite = not self.scores.was_diverged_at(save.modified)
-        is_nan = is_finite is False or _has_nan(Path(save.path))
-        self.has_diverged |= is_nan
-        return not is_nan
+        if is_finite is False or _has_nan(Path(save.path)):
+            self.has_diverged = True
+            return False
+        return True
 
-    def _of_export(self, paths: list[Path], base: Path, why: str, is_exported: bool = False) -> Pick | None:
+    def _pick_if_sound(self, paths: list[Path], base: Path, why: str, is_exported: bool = False) -> Pick | None:
+        """Take these files as the model unless it is NaN. A checkpoint of the same weights gives the metrics."""
         twin = self.scores.twin_of(str(paths[0]))
         modified = paths[0].stat().st_mtime
-        is_nan = not self._is_sound(twin) if twin else self.scores.was_diverged_at(modified) or _has_nan(paths[0])
-        if is_nan:
+        if twin:
+            is_sound = self._check_soundness(twin)
+        else:
+            is_sound = not self.scores.was_diverged_at(modified) and not _has_nan(paths[0])
+        if not is_sound:
             self.has_diverged = True
             return None
         row = self.scores.row_of(twin) if twin else self.scores.row_of_export(modified)
         return Pick(paths, base, why, row, twin, is_exported)
 
-    def _exported(self) -> Pick | None:
+    def _pick_export(self) -> Pick | None:
+        """Find a model that the script has exported to $JOB_OUTPUT_DIR."""
         output = self.history.task.output
-        if not output.is_dir() or next(_paths_in(output), None) is None:
+        if not output.is_dir() or next(_iterate_folder(output), None) is None:
             return None
         from computeai_hpc.storage.versions import model_files
 
-        # Many scripts are given one folder, and put their checkpoints there too.
-        saves = (save for save in self._catalog.all() if save.tier is not Tier.PLAIN or save.problem)
-        passed_over = {
-            path for save in saves for path in save.paths if save.problem or model_files.format_of(Path(path)) in _PLAIN
-        }
-        found = model_files.find(output, lambda path: str(path) in passed_over or self._is_no_model(path))
-        has_best = any(
-            save.tier is Tier.BEST and save.path.startswith(f"{output}/") and not save.problem for save in self._saves
-        )
-        if not found or (has_best and model_files.format_of(found[0]) in _PLAIN and found[0] != output):
+        checkpoint_paths = self._list_checkpoint_paths()
+        found = model_files.find(output, lambda path: str(path) in checkpoint_paths or self._is_no_model(path))
+        if not found:
             return None
-        return self._of_export(found, output, "exported to $JOB_OUTPUT_DIR", is_exported=True)
+        # Plain weights beside a checkpoint called best are only the last weights.
+        if self._has_best_in(output) and _detect_format(found[0]) in _CHECKPOINT_FORMATS and found[0] != output:
+            return None
+        return self._pick_if_sound(found, output, "exported to $JOB_OUTPUT_DIR", is_exported=True)
 
-    def _left_behind(self) -> Pick | None:
+    def _list_checkpoint_paths(self) -> set[str]:
+        """Return the paths that are no export. Many scripts are given one folder, and put checkpoints there too."""
+        paths: set[str] = set()
+        for save in self._catalog.all():
+            if save.problem:
+                paths.update(save.paths)
+            elif save.tier is not Tier.PLAIN:
+                paths.update(path for path in save.paths if _detect_format(Path(path)) in _CHECKPOINT_FORMATS)
+        return paths
+
+    def _has_best_in(self, folder: Path) -> bool:
+        called_best = (save for save in self._saves if save.tier is Tier.BEST)
+        return any(save.path.startswith(f"{folder}/") and not save.problem for save in called_best)
+
+    def _pick_other_model(self) -> Pick | None:
         """Find a model under a name that says nothing, as mnist_cnn.pt, or in a format that only a loader knows."""
-        from computeai_hpc.storage.versions import model_files
+        newest = _find_newest(self._list_pickled_models()) or _find_newest(self._list_models_in_working_folder())
+        if newest is None:
+            return None
+        return self._pick_if_sound([newest], newest.parent, "the last model that it wrote")
 
-        task, work = self.history.task, working_folder.locate_working_folder(self.history)
-        pickled = (path for path in _paths_in(task.output) if path.suffix in (".joblib", ".pkl", ".pickle", ".skops"))
-        newest = _newest(
-            path for path in pickled if file_names.says_model(path.stem.lower()) and not self._is_no_model(path)
-        )
-        if not newest and (self.history.plan.code.snapshot or not task.shares_folder.exists()):
-            own = (path for path in _paths_in(work) if not path.is_symlink())
-            written = (path for path in own if self._scan.search.is_ours(str(path), path.stat().st_mtime))
-            newest = _newest(path for path in written if model_files.format_of(path) and not self._is_no_model(path))
-        return self._of_export([newest], newest.parent, "the last model that it wrote") if newest else None
+    def _list_pickled_models(self) -> Iterator[Path]:
+        for path in _iterate_folder(self.history.task.output):
+            is_named_as_model = path.suffix in _PICKLE_SUFFIXES and file_names.says_model(path.stem.lower())
+            if is_named_as_model and not self._is_no_model(path):
+                yield path
 
-    def _checkpoint(self) -> Pick | None:
+    def _list_models_in_working_folder(self) -> Iterator[Path]:
+        if not self.history.plan.code.snapshot and self.history.task.shares_folder.exists():
+            return  # A file there may be another job's.
+        for path in _iterate_folder(working_folder.locate_working_folder(self.history)):
+            if path.is_symlink() or not self._scan.search.is_ours(str(path), path.stat().st_mtime):
+                continue
+            if _detect_format(path) and not self._is_no_model(path):
+                yield path
+
+    def _pick_checkpoint(self) -> Pick | None:
         last = self._catalog.choose().chosen
-        if last is None or (last.tier is Tier.UNLIKELY and file_names.is_result(os.path.basename(last.path))):
+        if last is None:
             return None
-        save, why = next((pair for pair in self._choices(last) if self._is_sound(pair[0])), (None, ""))
-        if save is None:
+        if last.tier is Tier.UNLIKELY and file_names.is_result(os.path.basename(last.path)):
             return None
+        for why, saves in self._rank_checkpoints(last):
+            save = next(filter(self._check_soundness, saves), None)
+            if save:
+                paths = self._list_weight_files(save)
+                return Pick(paths, paths[0].parent, why, self.scores.row_of(save), save)
+        return None
+
+    def _list_weight_files(self, save: Checkpoint) -> list[Path]:
         parts = [part for part in save.parts if not self._is_optimizer(part.path)]
-        paths = [Path(path) for part in parts for path in paths_of(part)]
-        return Pick(paths, paths[0].parent, why, self.scores.row_of(save), save)
+        return [Path(path) for part in parts for path in paths_of(part)]
 
-    def _choices(self, last: Checkpoint) -> Iterator[tuple[Checkpoint, str]]:
-        """Yield the checkpoints that may be the model, in the order of their claims, each with its reason."""
-        every = [save for save in self._saves if save.tier <= max(last.tier, Tier.BEST)]
-        every.sort(key=lambda save: -save.modified)
-        goal, is_told = self.scores.goal, bool(self.history.plan.checkpoints.keep_best)
-        if goal and is_told:
-            yield from self._by_goal(every, goal)
-        chosen = self._chosen_by_framework()
-        yield from ((save, "the checkpoint that its framework chose") for save in every if save.path == chosen)
-        yield from ((save, "the checkpoint called best") for save in self._called_best(every))
+    def _rank_checkpoints(self, last: Checkpoint) -> Iterator[tuple[str, list[Checkpoint]]]:
+        """Yield each reason to take a checkpoint as the model, the strongest first, with the checkpoints that it fits.
+
+        `last` is the checkpoint that the task would resume from.
+        """
+        lowest_tier = max(last.tier, Tier.BEST)
+        saves = _sort_newest_first([save for save in self._saves if save.tier <= lowest_tier])
+        yield from self._rank_by_merit(saves)
+        yield "the last checkpoint that it saved", self._list_final(saves, last)
+        yield "the last checkpoint before it became NaN", [save for save in saves if save.series is last.series]
+
+    def _rank_by_merit(self, saves: list[Checkpoint]) -> Iterator[tuple[str, list[Checkpoint]]]:
+        goal = self.scores.goal
+        if goal and self.history.plan.checkpoints.keep_best:
+            yield f"the checkpoint with {goal}", self._sort_by_goal(saves, goal)
+        chosen = self._read_choice_of_framework()
+        yield "the checkpoint that its framework chose", [save for save in saves if save.path == chosen]
+        yield "the checkpoint called best", self._list_called_best(saves)
         if goal and goals.is_held_out(goal.metric):
-            yield from self._by_goal(every, goal)
-        finals = [save for save in every if save.tier is Tier.PLAIN and file_names.says_model(save.main.shape.template)]
-        ends = sorted([*finals, *(save for save in every if save is last)], key=lambda save: -save.modified)
-        yield from ((save, "the last checkpoint that it saved") for save in ends)
-        yield from ((save, "the last checkpoint before it became NaN") for save in every if save.series is last.series)
+            yield f"the checkpoint with {goal}", self._sort_by_goal(saves, goal)
 
-    def _by_goal(self, saves: list[Checkpoint], goal: Goal) -> Iterator[tuple[Checkpoint, str]]:
+    @staticmethod
+    def _list_final(saves: list[Checkpoint], last: Checkpoint) -> list[Checkpoint]:
+        """Return the last checkpoint, and the files with a name such as model.pt, the newest first."""
+        plain = [save for save in saves if save.tier is Tier.PLAIN]
+        final = [save for save in plain if file_names.says_model(save.main.shape.template)]
+        final += [save for save in saves if save is last]
+        return _sort_newest_first(final)
+
+    def _sort_by_goal(self, saves: list[Checkpoint], goal: Goal) -> list[Checkpoint]:
+        """Return the checkpoints that have the goal's metric, the best first."""
         metrics = {save: self.scores.of(save) for save in saves}
         scored = [save for save in saves if metrics[save].get(goal.metric) is not None]
-        for save in sorted(scored, key=lambda save: goal.rank(metrics[save])):
-            yield save, f"the checkpoint with {goal}"
+        return sorted(scored, key=lambda save: goal.rank(metrics[save]))
 
-    def _called_best(self, saves: list[Checkpoint]) -> list[Checkpoint]:
+    def _list_called_best(self, saves: list[Checkpoint]) -> list[Checkpoint]:
         """Order the files called best. A script that is started again may forget its best, and make another."""
-        named = [save for save in saves if save.tier is Tier.BEST]
+        called_best = [save for save in saves if save.tier is Tier.BEST]
         goal = self.scores.goal
-        if goal is None or len(named) < 2:
-            return named
-        return sorted(
-            named, key=lambda save: goal.rank(self.scores.of(save) or self.scores.best_row(goal, save).values)
-        )
+        if goal is None or len(called_best) < 2:
+            return called_best
+        metrics = {save: self.scores.of(save) or self.scores.best_row(goal, save).values for save in called_best}
+        return sorted(called_best, key=lambda save: goal.rank(metrics[save]))
 
-    def _chosen_by_framework(self) -> str | None:
-        if self._ledger.best:
-            return self._ledger.best
+    def _read_choice_of_framework(self) -> str | None:
+        """Return the path that the script's framework has named as its best checkpoint, if it has."""
+        if self._probe_log.best:
+            return self._probe_log.best
         states = [path for path in self._scan.logs if path.endswith(".json")]
-        with suppress(InputError, OSError):
-            state = log_files.trainer_state(max(states, key=os.path.getmtime)) if states else {}
-            if isinstance(best := state.get("best_model_checkpoint"), str):
+        if not states:
+            return None
+        with log.on_error("The Trainer's state could not be read.", InputError, OSError):
+            state = log_files.trainer_state(max(states, key=os.path.getmtime))
+            best = state.get("best_model_checkpoint")
+            if isinstance(best, str):
                 return os.path.realpath(working_folder.locate_working_folder(self.history) / best)
         return None

@@ -1,4 +1,6 @@
-"""Which task of a sweep is the best. `metrics` and the terminal UI rank by the same standings."""
+"""Which task of a sweep is the best. `metrics` and the terminal UI rank by the same scores."""
+
+from typing import NamedTuple
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.registration.selection import Pick, Result
@@ -12,39 +14,65 @@ class NoWinnerError(ComputeAIError):
     """The job has left models, and none of them can be named as its result."""
 
 
+class _TaskWithModel(NamedTuple):
+    history: TaskRecords
+    pick: Pick
+    score: TaskScore
+
+
+def has_completed(history: TaskRecords) -> bool:
+    return history.ending is not None and history.ending.outcome is Outcome.DONE
+
+
 def standing_of(result: Result) -> TaskScore:
+    """Return the score by which a task is ranked among those of its sweep."""
     history = result.history
-    has_failed = history.recorded_ending and not (history.ending and history.ending.outcome is Outcome.DONE)
+    has_failed = history.recorded_ending and not has_completed(history)
     values = result.standing.values
     is_nan = result.has_diverged and result.pick is None
     return TaskScore(values, has_failed or is_nan, history.plan.checkpoints.goal)
 
 
 def best(histories: list[TaskRecords]) -> tuple[TaskRecords, Pick] | None:
-    entrants: list[tuple[TaskRecords, Pick, TaskScore]] = []
-    has_diverged = False
-    for result in map(Result, histories):
-        if result.pick:
-            entrants.append((result.history, result.pick, standing_of(result)))
-        has_diverged |= result.has_diverged
-    if not entrants and has_diverged:
-        raise NoWinnerError("every model that it saved is NaN")
-    if len(entrants) < 2:
-        return entrants[0][:2] if entrants else None
-    goal = goals.goal_among([standing for _, _, standing in entrants])
+    """Return the best of these tasks with its model, or None if none has left a model."""
+    tasks = _list_tasks_with_models(histories)
+    if not tasks:
+        return None
+    if len(tasks) == 1:
+        return tasks[0].history, tasks[0].pick
+    goal = goals.goal_among([task.score for task in tasks])
     if goal is None:
-        return _without_a_goal(entrants)
-    history, pick, _ = min(entrants, key=lambda entrant: entrant[2].place(goal))
-    return history, pick._replace(why=f"{pick.why}, of the task with {goal}")
+        _refuse_if_any_has_metrics(tasks)
+        winner = tasks[0]
+        reason = "of the first task, since no task has metrics"
+    else:
+        winner = min(tasks, key=lambda task: task.score.place(goal))
+        reason = f"of the task with {goal}"
+    return winner.history, winner.pick._replace(why=f"{winner.pick.why}, {reason}")
 
 
-def _without_a_goal(entrants: list[tuple[TaskRecords, Pick, TaskScore]]) -> tuple[TaskRecords, Pick]:
-    history, pick, _ = entrants[0]
-    names = sorted({name for _, _, standing in entrants for name in standing.values})
+def _list_tasks_with_models(histories: list[TaskRecords]) -> list[_TaskWithModel]:
+    """Return the tasks that have left a sound model. Raise NoWinnerError if there were only models that are NaN."""
+    tasks = []
+    has_diverged = False
+    for history in histories:
+        result = Result(history)
+        if result.pick:
+            tasks.append(_TaskWithModel(history, result.pick, standing_of(result)))
+        if result.has_diverged:
+            has_diverged = True
+    if not tasks and has_diverged:
+        raise NoWinnerError("every model that it saved is NaN")
+    return tasks
+
+
+def _refuse_if_any_has_metrics(tasks: list[_TaskWithModel]) -> None:
+    """Ask the user to choose, where the tasks have metrics and no metric's name says which direction is better."""
+    names = sorted({name for task in tasks for name in task.score.values})
     if not names:
-        return history, pick._replace(why=f"{pick.why}, of the first task, since no task has metrics")
+        return
     metric = next(filter(goals.is_held_out, names), names[0])
-    sweep = history.job.name
+    sweep = tasks[0].history.job.name
     raise NoWinnerError(
         f"it is not clear whether a lower or a higher {metric} makes the best task",
         fix=f"computeai metrics {sweep} --sort {metric}:min, and then computeai models add {sweep}/N",

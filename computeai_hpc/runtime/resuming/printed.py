@@ -3,32 +3,36 @@
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.storage.workspace.history import AttemptRecords
 
-Position = tuple[int, int]
-_ROWS = 2000
-_POSITIONS = 4
-
-
-def _first_positions(attempt: AttemptRecords) -> list[Position]:
-    found: list[Position] = []
-    for row in table.first_rows(attempt, _ROWS):
-        if row.epoch is None and row.step is None:
-            continue
-        position = (-1 if row.epoch is None else row.epoch, -1 if row.step is None else row.step)
-        if not found or position > found[-1]:
-            found.append(position)
-        if len(found) == _POSITIONS:
-            break
-    return found
+Position = tuple[int, int]  # This is an epoch and a step, each -1 where it is not known.
+_MOST_ROWS = 2000
+_MOST_POSITIONS = 4
 
 
 def went_on(attempts: list[AttemptRecords], has_loaded: bool) -> bool | None:
     """Compare the beginning of the last attempt with that of the first. Return None while it is too early to say."""
-    *earlier, now = attempts
-    first = next((found for found in map(_first_positions, earlier) if len(found) > 1), [])
-    own = _first_positions(now)
+    *earlier, current = attempts
+    at_first = next((positions for positions in map(_read_first_positions, earlier) if len(positions) > 1), [])
     # Scripts print a line for step 0 before they load, and repeat the epoch that they saved in.
-    patience = 3 if has_loaded else 2
-    pairs = list(zip(own, first[1:], strict=False))[:patience]
-    if any(position >= next_of_first for position, next_of_first in pairs):
+    needed = 3 if has_loaded else 2
+    # An attempt has gone on if it is at least one position ahead of where the first attempt then was.
+    pairs = list(zip(_read_first_positions(current), at_first[1:], strict=False))[:needed]
+    if any(position >= one_ahead for position, one_ahead in pairs):
         return True
-    return False if len(pairs) == patience else None
+    if len(pairs) < needed:
+        return None
+    return False
+
+
+def _read_first_positions(attempt: AttemptRecords) -> list[Position]:
+    """Return the first few positions that an attempt has printed, each further than the one before."""
+    found: list[Position] = []
+    for row in table.first_rows(attempt, _MOST_ROWS):
+        if row.epoch is None and row.step is None:
+            continue
+        epoch = -1 if row.epoch is None else row.epoch
+        step = -1 if row.step is None else row.step
+        if not found or (epoch, step) > found[-1]:
+            found.append((epoch, step))
+        if len(found) == _MOST_POSITIONS:
+            break
+    return found

@@ -2,9 +2,10 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.runtime.checkpoints import copies, rollback, search
 from computeai_hpc.runtime.checkpoints.aside import AsideFolder
 from computeai_hpc.runtime.checkpoints.catalog import Catalog, CheckpointChoice
@@ -22,107 +23,125 @@ from computeai_hpc.storage.workspace.records import Cause, Continued, Outlook, R
 
 _MOST_EARLIER = 500
 _MOST_OF_A_SERIES = 50
+_ABRUPT_ENDINGS = (Cause.NODE_FAILURE, Cause.BAD_NODE, Cause.LOST)
 
 
 class StartingPoint(NamedTuple):
     """What an attempt starts from."""
 
     resuming: Resuming
-    earlier: dict[str, float]  # The checkpoints of earlier attempts, each with its time.
-    reached: dict[str, tuple[int, ...]]  # For each model's lineage, the number of its last whole checkpoint.
+    earlier: dict[str, float]  # These are the checkpoints of earlier attempts, each with its time.
+    reached: dict[str, tuple[int, ...]]  # Each model's lineage has the number of its last whole checkpoint.
 
 
-def _shelf(history: TaskRecords, folder: str, name: str) -> AsideFolder:
-    task = history.task
-    roots = [task.checkpoints, task.output, working_folder.root(history)]
-    return AsideFolder(task.path / folder / name, roots, f"{task.beside}/{folder}/{name}")
-
-
-def kept_name(attempt: int) -> str:
-    return f"before-attempt-{attempt}"
-
-
-def mend(
-    history: TaskRecords, ledger: ProbeLog, last: AttemptRecords, checksums: bool = False, is_complete: bool = False
-) -> Rescue:
-    """Undo the saves that the end of attempt `last` cut short, and let go of the other previous versions."""
-    aside = _shelf(history, history.task.set_aside.name, f"attempt-{last.number + 1}")
-    rescue = Rescue(search.plan_search(history, ledger), aside, checksums)
-    kept = _shelf(history, history.task.kept.name, kept_name(last.number))
-    if not is_complete:
-        rescue.roll_back()
-    for version in (version for _, held in rollback.held_versions(ledger.writes) for version in held):
-        with suppress(OSError):
-            if isinstance(last.verdict, StartedOver) and os.path.getmtime(version.copy) < last.started.file_time:
-                kept.take(version.copy, version.path)
-            else:
-                os.unlink(version.copy)
-    return rescue
-
-
-def prepare(history: TaskRecords, ledger: ProbeLog) -> StartingPoint:
-    """Get ready for the last of `history`'s attempts, which has just been recorded as started."""
+def prepare(history: TaskRecords, probe_log: ProbeLog) -> StartingPoint:
+    """Get ready for the last of the task's attempts, which has just been recorded as started."""
     *earlier_attempts, attempt = history.attempts
     if not earlier_attempts or history.plan.kind.is_service:
-        _give_orders(history, StartingPoint(Resuming(), {}, {}), None, {})
-        return StartingPoint(Resuming(), {}, {})
+        afresh = StartingPoint(Resuming(), earlier={}, reached={})
+        _write_orders(history, afresh, fill=None, fit_orders={})
+        return afresh
     last = earlier_attempts[-1]
     # A node that dies may have written a file's end and not its middle.
-    checksums = last.ended is None or last.ended.cause in (Cause.NODE_FAILURE, Cause.BAD_NODE, Cause.LOST)
-    rescue = mend(history, ledger, last, checksums)
-    catalog, choice = rescue.choose(outlook.needs_epoch(history, ledger))
-    where = catalog.scan.search
-    how = outlook.forecast_resume(history, where, ledger, choice.chosen)
-    fit_orders = fits.orders(history, where, ledger, checksums)
+    checksums = last.ended is None or last.ended.cause in _ABRUPT_ENDINGS
+    rescue = mend(history, probe_log, last, checksums)
+    catalog, choice = rescue.choose(outlook.needs_epoch(history, probe_log))
+    forecast = outlook.forecast_resume(history, catalog.scan.search, probe_log, choice.chosen)
+    fit_orders = fits.make_orders(history, catalog.scan.search, probe_log, checksums)
+    resume_args = history.plan.checkpoints.resume_args
     resuming = Resuming(
         point=choice.point,
-        outlook=how,
+        outlook=forecast,
         set_aside=rescue.set_aside,
         put_back=rescue.put_back,
         incomplete=rescue.incomplete,
-        args_unfilled=bool(choice.point and not variables.can_fill(history.plan.checkpoints.resume_args, choice.point)),
-        newer_than_pickle=_newer_than_pickle(history, catalog),
+        args_unfilled=choice.point is not None and not variables.can_fill(resume_args, choice.point),
+        newer_than_pickle=_find_newer_than_pickle(history, catalog),
     )
-    start = StartingPoint(resuming, _earlier(catalog, fit_orders), _reached(catalog))
+    beginning = StartingPoint(resuming, _list_earlier(catalog, fit_orders), _list_reached(catalog))
     if choice.chosen and _may_start_over(history):
-        kept = _shelf(history, history.task.kept.name, kept_name(attempt.number))
-        try:
-            copies.keep_earlier(catalog, kept, history.plan.checkpoints.copy_limit)
-        except OSError:  # A full quota must not keep the job from going on.
-            files.delete_tree(kept.folder)
-    _give_orders(history, start, _fill(how, choice), fit_orders)
-    return start
+        _keep_earlier_checkpoints(history, catalog, attempt.number)
+    _write_orders(history, beginning, _make_fill_order(forecast, choice), fit_orders)
+    return beginning
 
 
-def _newer_than_pickle(history: TaskRecords, catalog: Catalog) -> str | None:
+def mend(
+    history: TaskRecords, probe_log: ProbeLog, last: AttemptRecords, checksums: bool = False, is_complete: bool = False
+) -> Rescue:
+    """Undo the saves that the end of the attempt `last` cut short, and let go of the other previous versions."""
+    set_aside = _make_aside_folder(history, history.task.set_aside, f"attempt-{last.number + 1}")
+    rescue = Rescue(search.plan_search(history, probe_log), set_aside, checksums)
+    kept = _make_aside_folder(history, history.task.kept, kept_name(last.number))
+    if not is_complete:
+        rescue.roll_back()
+    has_started_over = isinstance(last.verdict, StartedOver)
+    for _, versions in rollback.held_versions(probe_log.writes):
+        for version in versions:
+            with log.on_error(f"{version.copy} could not be tidied away.", OSError), suppress(FileNotFoundError):
+                # A script that started over has overwritten the work of earlier attempts, so that work is kept.
+                if has_started_over and os.path.getmtime(version.copy) < last.started.file_time:
+                    kept.take(version.copy, version.path)
+                else:
+                    os.unlink(version.copy)
+    return rescue
+
+
+def kept_name(attempt: int) -> str:
+    """Return the name of the folder that keeps the checkpoints from before this attempt."""
+    return f"before-attempt-{attempt}"
+
+
+def _list_roots(history: TaskRecords) -> list[Path]:
+    return [history.task.checkpoints, history.task.output, working_folder.root(history)]
+
+
+def _make_aside_folder(history: TaskRecords, parent: Path, name: str) -> AsideFolder:
+    return AsideFolder(parent / name, _list_roots(history), f"{history.task.beside}/{parent.name}/{name}")
+
+
+def _keep_earlier_checkpoints(history: TaskRecords, catalog: Catalog, attempt: int) -> None:
+    kept = _make_aside_folder(history, history.task.kept, kept_name(attempt))
+    try:
+        copies.keep_earlier(catalog, kept, history.plan.checkpoints.copy_limit)
+    except OSError as error:
+        # A full quota must not keep the job from going on.
+        files.delete_tree(kept.folder)
+        log.warning("The earlier checkpoints could not be kept safe from a script that starts over.", error=error)
+
+
+def _find_newer_than_pickle(history: TaskRecords, catalog: Catalog) -> str | None:
     """Find a checkpoint from a later attempt than the one that pickled the Executor's function."""
     try:
-        pickled = (history.task.checkpoints / PICKLED_STATE).stat().st_mtime
+        pickled_at = (history.task.checkpoints / PICKLED_STATE).stat().st_mtime
     except FileNotFoundError:
         return None
     attempt_at = catalog.scan.search.attempt_at
-    return next((head.path for head in catalog.heads if attempt_at(head.modified) > attempt_at(pickled)), None)
+    return next((head.path for head in catalog.heads if attempt_at(head.modified) > attempt_at(pickled_at)), None)
 
 
 def _may_start_over(history: TaskRecords) -> bool:
-    attempts = history.attempts_of(history.number)
-    verdicts = [one.verdict for one in attempts if one.verdict]
-    has_crashed = any(one.ended and one.ended.option_crashed for one in attempts)
-    return has_crashed or not verdicts or not isinstance(verdicts[-1], Continued)
+    """Return whether the script has yet to show that it resumes."""
+    if outlook.has_option_crashed(history):
+        return True
+    verdicts = [attempt.verdict for attempt in history.attempts_of(history.number) if attempt.verdict]
+    return not verdicts or not isinstance(verdicts[-1], Continued)
 
 
-def _earlier(catalog: Catalog, fit_orders: dict[str, FitOrder]) -> dict[str, float]:
+def _list_earlier(catalog: Catalog, fit_orders: dict[str, FitOrder]) -> dict[str, float]:
+    """Return the checkpoints that the script might load, each with its time."""
     found = {order.checkpoint: os.path.getmtime(order.checkpoint) for order in fit_orders.values()}
     for head in catalog.heads:
         if not _is_worth_loading(catalog, head):
             continue
         for checkpoint in head.series.slice(0, _MOST_OF_A_SERIES):
             if len(found) < _MOST_EARLIER:
-                found.update(dict.fromkeys([checkpoint.path, checkpoint.main.path], checkpoint.modified))
+                found[checkpoint.path] = checkpoint.modified
+                found[checkpoint.main.path] = checkpoint.modified
     return found
 
 
-def _reached(catalog: Catalog) -> dict[str, tuple[int, ...]]:
+def _list_reached(catalog: Catalog) -> dict[str, tuple[int, ...]]:
+    """Return, for each model's lineage, the number of its last whole checkpoint."""
     found: dict[str, tuple[int, ...]] = {}
     for head in catalog.heads[:_MOST_OF_A_SERIES]:
         with suppress(FileNotFoundError):
@@ -133,33 +152,36 @@ def _reached(catalog: Catalog) -> dict[str, tuple[int, ...]]:
 
 
 def _is_worth_loading(catalog: Catalog, head: Checkpoint) -> bool:
-    """Leave out results, such as cached features, unless they are all that there is."""
+    """Return False for results, such as cached features, unless they are all that there is."""
     return catalog.rank(head.series).tier < Tier.UNLIKELY or head is catalog.heads[0]
 
 
-def _fill(how: Outlook, choice: CheckpointChoice) -> FillOrder | None:
-    if how.way is not Way.OPTION or choice.chosen is None or choice.point is None:
+def _make_fill_order(forecast: Outlook, choice: CheckpointChoice) -> FillOrder | None:
+    """Return the order to fill in the script's own resume option, if that is the way back."""
+    if forecast.way is not Way.OPTION or choice.chosen is None or choice.point is None:
         return None
-    program = outlook.program_of(choice.chosen) or ""
-    return FillOrder(program=program, flag=how.flags[0], path=choice.point.path, shards=choice.point.shards)
+    program = outlook.find_program(choice.chosen) or ""
+    return FillOrder(program=program, flag=forecast.flags[0], path=choice.point.path, shards=choice.point.shards)
 
 
-def _give_orders(
-    history: TaskRecords, start: StartingPoint, fill: FillOrder | None, fit_orders: dict[str, FitOrder]
+def _write_orders(
+    history: TaskRecords, beginning: StartingPoint, fill: FillOrder | None, fit_orders: dict[str, FitOrder]
 ) -> None:
-    rules, task, attempt = history.plan.checkpoints, history.task, history.attempts[-1]
+    rules = history.plan.checkpoints
     if not rules.probe:
         return
+    attempt = history.attempts[-1]
     orders = Orders(
-        task=str(task.path),
-        beside=task.beside,
+        task=str(history.task.path),
+        beside=history.task.beside,
         attempt=attempt.number,
         first_started=history.attempts[0].started.file_time,
         started=attempt.started.file_time,
-        keep_earlier=bool(start.earlier) and _may_start_over(history),
-        roots=list(map(str, (task.checkpoints, task.output, working_folder.root(history)))),
+        keep_earlier=bool(beginning.earlier) and _may_start_over(history),
+        roots=[str(root) for root in _list_roots(history)],
+        # JSON cannot hold an argument that is not text.
         command=[word.encode(errors="replace").decode() for word in history.argv],
-        earlier=start.earlier,
+        earlier=beginning.earlier,
         fill=fill,
         manages_fits=not rules.resume_args,
         save_every=rules.save_every,

@@ -16,68 +16,94 @@ _MOST_SAVES = 1000
 
 class ResumeVerdict(NamedTuple):
     went_on: bool
-    loaded: str | None = None
-    is_new_stage: bool = False
-    is_final: bool = False  # Otherwise later signs may change it.
+    loaded: str | None = None  # The script was seen to load this checkpoint.
+    is_new_stage: bool = False  # The script loaded nothing, and began a later fold or stage.
+    is_final: bool = False  # Otherwise later signs may change the verdict.
 
 
 def judge_resume(
-    history: TaskRecords, start: StartingPoint, doings: AttemptEvents, catalog: Catalog
+    history: TaskRecords, beginning: StartingPoint, events: AttemptEvents, catalog: Catalog
 ) -> ResumeVerdict | None:
     """Weigh the signs, from the strongest down. Return None while there are none."""
-    if doings.resumed:
-        return ResumeVerdict(True, doings.resumed, is_final=True)
-    loaded = _loaded(start, doings)
-    began = history.attempts[-1].started.file_time
-    new = [save for head in catalog.heads for save in head.series.since(began, _MOST_SAVES)]
-    new = [save for save in new if save.tier < Tier.UNLIKELY or save.lineage in start.reached]
-    by_numbers = _by_numbers(start, new, loaded)
+    if events.resumed:
+        return ResumeVerdict(went_on=True, loaded=events.resumed, is_final=True)
+    loaded = _find_loaded(beginning, events)
+    new_saves = _list_new_saves(history, beginning, catalog)
+    by_numbers = _judge_by_numbers(beginning, new_saves, loaded)
     by_prints = printed.went_on(history.attempts, has_loaded=loaded is not None)
-    # A low number may be a place in a ring of files, and no epoch.
+    # A low number may be a place in a ring of files, and no epoch, so a load and the prints together outweigh it.
     if by_numbers is not None and not (loaded and by_prints):
         return by_numbers
     if by_prints:
-        return ResumeVerdict(True, loaded, is_final=True)
-    if not start.earlier:
-        return ResumeVerdict(False) if by_prints is False and not doings.fits else None
-    if start.reached and _is_new_stage(start, new):
-        return ResumeVerdict(True, loaded, is_new_stage=loaded is None)
-    if by_prints is False:
-        return ResumeVerdict(False, loaded)
+        return ResumeVerdict(went_on=True, loaded=loaded, is_final=True)
+    has_printed_from_start = by_prints is False
+    if beginning.earlier:
+        return _judge_by_weak_signs(beginning, events, new_saves, loaded, has_printed_from_start)
+    if has_printed_from_start and not events.fits:
+        return ResumeVerdict(went_on=False)
+    return None
+
+
+def _judge_by_weak_signs(
+    beginning: StartingPoint,
+    events: AttemptEvents,
+    new_saves: list[Checkpoint],
+    loaded: str | None,
+    has_printed_from_start: bool,
+) -> ResumeVerdict | None:
+    """Judge an attempt that had a checkpoint to load, and whose saves and prints do not show that it went on."""
+    if beginning.reached and _is_new_stage(beginning, new_saves):
+        return ResumeVerdict(went_on=True, loaded=loaded, is_new_stage=loaded is None)
+    if has_printed_from_start:
+        return ResumeVerdict(went_on=False, loaded=loaded)
     if loaded:
-        return ResumeVerdict(True, loaded)
+        return ResumeVerdict(went_on=True, loaded=loaded)
     # The probe would have seen a load, since it sees this script step or save.
-    return ResumeVerdict(False) if doings.has_stepped or any(save.writes for save in new) else None
+    if events.has_stepped or any(save.writes for save in new_saves):
+        return ResumeVerdict(went_on=False)
+    return None
 
 
-def _loaded(start: StartingPoint, doings: AttemptEvents) -> str | None:
+def _list_new_saves(history: TaskRecords, beginning: StartingPoint, catalog: Catalog) -> list[Checkpoint]:
+    """Return what the attempt has saved, without files that look like results."""
+    began = history.attempts[-1].started.file_time
+    saves = [save for head in catalog.heads for save in head.series.since(began, _MOST_SAVES)]
+    return [save for save in saves if save.tier < Tier.UNLIKELY or save.lineage in beginning.reached]
+
+
+def _find_loaded(beginning: StartingPoint, events: AttemptEvents) -> str | None:
     """Return the earlier checkpoint that the script loaded before it began to train."""
-    found = [
-        earlier
-        for path in doings.loads
-        for earlier in start.earlier
-        if path == earlier or path.startswith((f"{earlier}/", f"{earlier}."))
-    ]
-    offered = start.resuming.point
+    found = []
+    for path in events.loads:
+        found += [checkpoint for checkpoint in beginning.earlier if _is_part_of(path, checkpoint)]
+    offered = beginning.resuming.point
     if offered and offered.path in found:
         return offered.path
     return found[-1] if found else None
 
 
-def _by_numbers(start: StartingPoint, new: list[Checkpoint], loaded: str | None) -> ResumeVerdict | None:
+def _is_part_of(path: str, checkpoint: str) -> bool:
+    return path == checkpoint or path.startswith((f"{checkpoint}/", f"{checkpoint}."))
+
+
+def _judge_by_numbers(
+    beginning: StartingPoint, new_saves: list[Checkpoint], loaded: str | None
+) -> ResumeVerdict | None:
     """Compare the numbers that the attempt has saved with those that the same model had reached."""
-    for index, (lineage, reached) in enumerate(start.reached.items()):
-        orders = {save.order for save in new if save.lineage == lineage}
-        if orders - {reached}:
-            went_on = min(orders) >= reached
-            may_yet_print = not went_on and loaded is not None and len(orders) == 1
-            # A script may train an earlier stage again, and then resume the one that was interrupted.
-            return ResumeVerdict(went_on, loaded, is_final=index == 0 and not may_yet_print)
+    for index, (lineage, reached) in enumerate(beginning.reached.items()):
+        numbers = {save.order for save in new_saves if save.lineage == lineage}
+        if not numbers - {reached}:
+            continue
+        went_on = min(numbers) >= reached
+        may_yet_print = not went_on and loaded is not None and len(numbers) == 1
+        # A script may train an earlier stage again, and then resume the stage that was interrupted.
+        is_interrupted_stage = index == 0
+        return ResumeVerdict(went_on, loaded, is_final=is_interrupted_stage and not may_yet_print)
     return None
 
 
-def _is_new_stage(start: StartingPoint, new: list[Checkpoint]) -> bool:
-    """Say whether all that the attempt has saved is of a model that no earlier attempt saved."""
+def _is_new_stage(beginning: StartingPoint, new_saves: list[Checkpoint]) -> bool:
+    """Return whether all that the attempt has saved is of a model that no earlier attempt saved."""
     # The first file called best, or a final export, is no new stage.
-    regular = [save for save in new if save.tier is Tier.SURE or names.stages(save.path)]
-    return bool(regular) and start.reached.keys().isdisjoint(save.lineage for save in new)
+    has_regular_save = any(save.tier is Tier.SURE or names.stages(save.path) for save in new_saves)
+    return has_regular_save and beginning.reached.keys().isdisjoint(save.lineage for save in new_saves)
