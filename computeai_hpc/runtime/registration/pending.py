@@ -60,7 +60,7 @@ def carry_out(records: JobRecords) -> None:
 
 
 def _register_best(records: JobRecords) -> None:
-    best = winner.best([history for history in records.histories() if winner.has_completed(history)])
+    best = winner.best([history for history in records.histories() if history.has_completed])
     if best is None:
         return
     history, pick = best

@@ -7,7 +7,6 @@ from computeai_hpc.runtime.registration.selection import Pick, Result
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
 from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.records import Outcome
 
 
 class NoWinnerError(ComputeAIError):
@@ -20,14 +19,10 @@ class _TaskWithModel(NamedTuple):
     score: TaskScore
 
 
-def has_completed(history: TaskRecords) -> bool:
-    return history.ending is not None and history.ending.outcome is Outcome.DONE
-
-
 def standing_of(result: Result) -> TaskScore:
     """Return the score by which a task is ranked among those of its sweep."""
     history = result.history
-    has_failed = history.recorded_ending and not has_completed(history)
+    has_failed = history.recorded_ending and not history.has_completed
     values = result.standing.values
     is_nan = result.has_diverged and result.pick is None
     return TaskScore(values, has_failed or is_nan, history.plan.checkpoints.goal)

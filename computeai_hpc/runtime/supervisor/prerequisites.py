@@ -9,7 +9,7 @@ from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.supervisor.allocations.base import Allocation
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import Workspace
-from computeai_hpc.storage.workspace.records import Handover, Outcome
+from computeai_hpc.storage.workspace.records import Handover
 
 
 def mark_of(reference: str) -> str:
@@ -23,10 +23,6 @@ def remaining(history: TaskRecords) -> list[str]:
     return [reference for reference in history.plan.after if mark_of(reference) not in met]
 
 
-def has_completed(history: TaskRecords) -> bool:
-    return history.ending is not None and history.ending.outcome is Outcome.DONE
-
-
 def incomplete(workspace: Workspace, references: list[str]) -> list[TaskRecords]:
     """Return the tasks that have not completed, among those that the references name as ID or ID/TASK."""
     histories: list[TaskRecords] = []
@@ -37,7 +33,7 @@ def incomplete(workspace: Workspace, references: list[str]) -> list[TaskRecords]
             histories.append(TaskRecords(records, int(task)))
         else:
             histories += records.histories()
-    return [history for history in histories if not has_completed(history)]
+    return [history for history in histories if not history.has_completed]
 
 
 def wait_until_met(history: TaskRecords, allocation: Allocation, signals: Signals) -> bool:

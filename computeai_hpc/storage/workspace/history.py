@@ -329,6 +329,10 @@ class TaskRecords:
         return ended if ended and ended.outcome is not Outcome.AGAIN else None
 
     @property
+    def has_completed(self) -> bool:
+        return self.ending is not None and self.ending.outcome is Outcome.DONE
+
+    @property
     def epitaph(self) -> SlurmFinalState | None:
         """Return how Slurm said that the task ended, unless the task has had another attempt since."""
         final_state = self.records.epitaphs(self.number).get(self.index)

@@ -37,7 +37,7 @@ class TrainingLifecycle(Lifecycle):
         histories = [TaskRecords(records, task) for task in self.tasks]
         if all(history.cancelled for history in histories) and not self._is_leaving:
             self.allocation.cancel_self()
-        return 0 if all(map(prerequisites.has_completed, histories)) else 1
+        return 0 if all(history.has_completed for history in histories) else 1
 
     @property
     def _is_leaving(self) -> bool:
