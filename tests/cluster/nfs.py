@@ -3,7 +3,7 @@
     nfs.py FOLDER MOUNT_POINT QUOTA_FILE
 
 Attributes are remembered for a minute, and so is a missing name, until the host sees that its folder has changed.
-Opening a file or listing a folder asks the server again. Deleting a file frees none of the quota, and one that is open
+Opening a file or a folder asks the server again. Deleting a file frees none of the quota, and one that is open
 stays under a hidden name. Delayed writes are not imitated. While the file broken-HOST is beside QUOTA_FILE, with an
 errno's name and a part of a path, the paths that hold that part cannot be opened.
 """
@@ -82,6 +82,11 @@ class Client(fusepy.Operations):
             error, part = self.broken.read_text().split()
             if part in path:
                 raise fusepy.FuseOSError(getattr(errno, error))
+
+    def opendir(self, path):
+        """Fetch the folder's attributes, as Linux does for every open in nfs_lookup_verify_inode (fs/nfs/dir.c)."""
+        self.fetch(path)
+        return 0
 
     def readdir(self, path, fh):
         self.fetch(path)

@@ -113,3 +113,17 @@ def test_a_job_can_be_cancelled_on_a_full_quota(alice, lab):
     lab.quota.write_text("blocks")
     alice("cancel", "job")
     alice.wait(state="CANCELLED")
+
+
+def test_the_index_sees_at_once_what_another_host_has_changed(alice, lab):
+    def list_ended_jobs(check):
+        script = f"import os, computeai_hpc.client as c; print(c.Client(os.environ).board.past({check}).lines)"
+        return alice.shell(f"{lab.tool}/bin/python", "-c", script).stdout
+
+    alice.environ["XDG_RUNTIME_DIR"] = str(alice.scratch)
+    alice.run("--wait", "false", status=1)
+    until(lambda: list_ended_jobs(check=True) and "FAILED" in list_ended_jobs(check=False))
+    assert "renamed" not in list_ended_jobs(check=True)
+    rename = """sed 's/"name":"job"/"name":"renamed"/' spec.json > .new; mv .new spec.json"""
+    alice.shell("srun", "--chdir", alice.folder("job"), "sh", "-c", rename)
+    assert "renamed" in list_ended_jobs(check=True)
