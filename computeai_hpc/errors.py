@@ -38,7 +38,7 @@ class UnreachableError(ComputeAIError):
 
 def printable(text: str) -> str:
     """Return the text with its control characters spelt out, so that a terminal shows it rather than obeys it."""
-    if text.isprintable():
+    if text.replace("\n", "").isprintable():  # Nearly all text takes this fast path.
         return text
     return "".join(map(_spell_out, text))
 
