@@ -259,7 +259,7 @@ class RankLauncher:
 
     def _spawn(self, launch: Launch, argv: list[str], environ: dict[str, str]) -> None:
         if not launch.has_rank_variables:
-            # By this variable, Open MPI takes a process for one of srun's ranks, and aborts. Lightning calls Open MPI.
+            # By this variable, Open MPI takes a process for one of srun's ranks, and aborts. Lightning asks Open MPI.
             environ.pop("SLURM_STEP_ID", None)
         reader, writer = os.pipe()
         try:

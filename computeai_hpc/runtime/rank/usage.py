@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -66,6 +65,8 @@ def misses_gpus_by_mistake(output: str) -> bool:
     """Return whether this output complains of missing GPUs, although the node's are in order."""
     if not re.search(NO_GPUS, output):
         return False
+    import shutil  # Every rank imports this module, and few get this far.
+
     if shutil.which("nvidia-smi"):
         _, memory = _measure_gpus()
         return memory is not None
