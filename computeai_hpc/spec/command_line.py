@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import Count, JobSpec, Option, Switch, Text, flag, options, parse_variables, said
+from computeai_hpc.spec.job import Count, Flag, JobSpec, Switch, Text, flag, options, parse_variables, said
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -77,7 +77,7 @@ def job_options(only: Collection[str] | None = None, without: Collection[str] = 
     return decorate
 
 
-def _add_option(function: F, name: str, kind: object, option: Option) -> F:
+def _add_option(function: F, name: str, kind: object, option: Flag) -> F:
     names = [flag(name)]
     settings: dict[str, Any] = {"metavar": option.metavar}
     if kind == Switch:

@@ -10,7 +10,7 @@ from computeai_hpc.spec import launchers
 from computeai_hpc.spec.roles import Role
 
 
-class Option(NamedTuple):
+class Flag(NamedTuple):
     """How a field of JobSpec appears on the command line."""
 
     metavar: str
@@ -30,76 +30,76 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     command: Texts = None
     roles: list[Role] | None = None
-    name: Annotated[Text, Option("NAME", "Unique in your workspace. Default: a made-up one.", "-J")] = None
+    name: Annotated[Text, Flag("NAME", "Unique in your workspace. Default: a made-up one.", "-J")] = None
 
-    project: Annotated[Text, Option("NAME", "Project to charge. Default: that of `projects use`.")] = None
-    flavor: Annotated[Text, Option("NAME", "A preset of resources for each node: see `computeai flavors`.")] = None
-    nodes: Annotated[Count, Option("N", "Number of nodes.", "-N")] = None
-    gpus: Annotated[Text, Option("[TYPE:]N", "GPUs in total.", "-G")] = None
-    gpus_per_node: Annotated[Text, Option("[TYPE:]N", "GPUs on each node.")] = None
-    gres: Annotated[Text, Option("LIST", "Generic resources on each node, as in sbatch.")] = None
-    ntasks: Annotated[Count, Option("N", "Ranks in total.", "-n")] = None
-    ntasks_per_node: Annotated[Count, Option("N", "Ranks on each node. Default: one per GPU.")] = None
-    cpus_per_task: Annotated[Count, Option("N", "CPUs for each rank. Default: the GPUs' share.", "-c")] = None
-    mem: Annotated[Text, Option("SIZE", "Memory on each node. Default: the GPUs' share.")] = None
-    mem_per_cpu: Annotated[Text, Option("SIZE", "Memory for each CPU.")] = None
-    mem_per_gpu: Annotated[Text, Option("SIZE", "Memory for each GPU.")] = None
-    time: Annotated[Text, Option("TIME", "Limit of one attempt: 90m, 2h, 3d or [D-]HH:MM:SS.", "-t")] = None
-    clusters: Annotated[Text, Option("NAME", "Cluster behind this login, or several with commas.", "-M")] = None
-    partition: Annotated[Text, Option("NAME", "Partition, or several with commas.", "-p")] = None
-    account: Annotated[Text, Option("NAME", "Account to charge.", "-A")] = None
-    qos: Annotated[Text, Option("NAME", "Quality of service.", "-q")] = None
-    constraint: Annotated[Text, Option("FEATURES", "Features that the nodes must have.", "-C")] = None
-    sbatch: Annotated[Texts, Option("--FLAG=VALUE", "Any other sbatch flag. Repeatable.")] = None
-    srun: Annotated[Texts, Option("--FLAG=VALUE", "A flag for the srun that starts the ranks. Repeatable.")] = None
-    launcher: Annotated[Text, Option("NAME", launchers.describe_choices())] = None
-    end_after: Annotated[Text, Option("N|ROLE", "Complete once so many ranks, or this role's, have succeeded.")] = None
+    project: Annotated[Text, Flag("NAME", "Project to charge. Default: that of `projects use`.")] = None
+    flavor: Annotated[Text, Flag("NAME", "A preset of resources for each node: see `computeai flavors`.")] = None
+    nodes: Annotated[Count, Flag("N", "Number of nodes.", "-N")] = None
+    gpus: Annotated[Text, Flag("[TYPE:]N", "GPUs in total.", "-G")] = None
+    gpus_per_node: Annotated[Text, Flag("[TYPE:]N", "GPUs on each node.")] = None
+    gres: Annotated[Text, Flag("LIST", "Generic resources on each node, as in sbatch.")] = None
+    ntasks: Annotated[Count, Flag("N", "Ranks in total.", "-n")] = None
+    ntasks_per_node: Annotated[Count, Flag("N", "Ranks on each node. Default: one per GPU.")] = None
+    cpus_per_task: Annotated[Count, Flag("N", "CPUs for each rank. Default: the GPUs' share.", "-c")] = None
+    mem: Annotated[Text, Flag("SIZE", "Memory on each node. Default: the GPUs' share.")] = None
+    mem_per_cpu: Annotated[Text, Flag("SIZE", "Memory for each CPU.")] = None
+    mem_per_gpu: Annotated[Text, Flag("SIZE", "Memory for each GPU.")] = None
+    time: Annotated[Text, Flag("TIME", "Limit of one attempt: 90m, 2h, 3d or [D-]HH:MM:SS.", "-t")] = None
+    clusters: Annotated[Text, Flag("NAME", "Cluster behind this login, or several with commas.", "-M")] = None
+    partition: Annotated[Text, Flag("NAME", "Partition, or several with commas.", "-p")] = None
+    account: Annotated[Text, Flag("NAME", "Account to charge.", "-A")] = None
+    qos: Annotated[Text, Flag("NAME", "Quality of service.", "-q")] = None
+    constraint: Annotated[Text, Flag("FEATURES", "Features that the nodes must have.", "-C")] = None
+    sbatch: Annotated[Texts, Flag("--FLAG=VALUE", "Any other sbatch flag. Repeatable.")] = None
+    srun: Annotated[Texts, Flag("--FLAG=VALUE", "A flag for the srun that starts the ranks. Repeatable.")] = None
+    launcher: Annotated[Text, Flag("NAME", launchers.describe_choices())] = None
+    end_after: Annotated[Text, Flag("N|ROLE", "Complete once so many ranks, or this role's, have succeeded.")] = None
 
-    sweep: Annotated[Texts, Option("NAME=A,B|1..5", "A task for each value. Several make a grid.")] = None
-    sweep_file: Annotated[Text, Option("FILE", "A task for each row of a CSV or JSON lines file.")] = None
-    encoding: Annotated[Text, Option("NAME", "Encoding of a sweep file that is not UTF-8, such as cp1252.")] = None
-    array: Annotated[Text, Option("INDEXES", "A task for each index, as in sbatch: 0-9%2.", "-a")] = None
-    max_parallel: Annotated[Count, Option("N", "Run at most this many tasks at once.")] = None
-    pack: Annotated[Count, Option("N", "Run this many tasks in turn in each Slurm job.")] = None
-    after: Annotated[Texts, Option("JOB", "Start once this job or task has completed. Repeatable.")] = None
+    sweep: Annotated[Texts, Flag("NAME=A,B|1..5", "A task for each value. Several make a grid.")] = None
+    sweep_file: Annotated[Text, Flag("FILE", "A task for each row of a CSV or JSON lines file.")] = None
+    encoding: Annotated[Text, Flag("NAME", "Encoding of a sweep file that is not UTF-8, such as cp1252.")] = None
+    array: Annotated[Text, Flag("INDEXES", "A task for each index, as in sbatch: 0-9%2.", "-a")] = None
+    max_parallel: Annotated[Count, Flag("N", "Run at most this many tasks at once.")] = None
+    pack: Annotated[Count, Flag("N", "Run this many tasks in turn in each Slurm job.")] = None
+    after: Annotated[Texts, Flag("JOB", "Start once this job or task has completed. Repeatable.")] = None
 
-    python: Annotated[Text, Option("PATH", "Python to run. Default: the one active now.")] = None
-    conda: Annotated[Text, Option("ENV", "Conda environment to activate, by name or path.")] = None
-    module: Annotated[Texts, Option("NAME", "Module to load. Repeatable.")] = None
-    setup: Annotated[Texts, Option("LINE", "Shell line to run before the command. Repeatable.")] = None
-    setup_once: Annotated[Texts, Option("LINE", "Shell line to run once, before all ranks. Repeatable.")] = None
-    teardown: Annotated[Texts, Option("LINE", "Shell line to run once, after all ranks. Repeatable.")] = None
-    env: Annotated[dict[str, str] | None, Option("K=V", "Variable to set. Repeatable.")] = None
-    image: Annotated[Text, Option("IMAGE", "Run in a container: a Docker reference, a SIF or a folder.")] = None
-    registry_auth: Annotated[Text, Option("FILE", "The login for a private registry.")] = None
-    map_path: Annotated[Texts, Option("URI=PATH", "Folder that stands for a URI, such as hdfs://. Repeatable.")] = None
-    pai_variables: Annotated[Switch, Option("", "Set OpenPAI's PAI_* variables.")] = None
-    link: Annotated[Texts, Option("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
-    in_place: Annotated[Switch, Option("", "Run in this folder, not in a frozen copy.")] = None
+    python: Annotated[Text, Flag("PATH", "Python to run. Default: the one active now.")] = None
+    conda: Annotated[Text, Flag("ENV", "Conda environment to activate, by name or path.")] = None
+    module: Annotated[Texts, Flag("NAME", "Module to load. Repeatable.")] = None
+    setup: Annotated[Texts, Flag("LINE", "Shell line to run before the command. Repeatable.")] = None
+    setup_once: Annotated[Texts, Flag("LINE", "Shell line to run once, before all ranks. Repeatable.")] = None
+    teardown: Annotated[Texts, Flag("LINE", "Shell line to run once, after all ranks. Repeatable.")] = None
+    env: Annotated[dict[str, str] | None, Flag("K=V", "Variable to set. Repeatable.")] = None
+    image: Annotated[Text, Flag("IMAGE", "Run in a container: a Docker reference, a SIF or a folder.")] = None
+    registry_auth: Annotated[Text, Flag("FILE", "The login for a private registry.")] = None
+    map_path: Annotated[Texts, Flag("URI=PATH", "Folder that stands for a URI, such as hdfs://. Repeatable.")] = None
+    pai_variables: Annotated[Switch, Flag("", "Set OpenPAI's PAI_* variables.")] = None
+    link: Annotated[Texts, Flag("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
+    in_place: Annotated[Switch, Flag("", "Run in this folder, not in a frozen copy.")] = None
 
-    data: Annotated[Texts, Option("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
-    model: Annotated[Texts, Option("NAME[@VERSION]", "A model to start from, pinned; it is in $MODEL_PATH.")] = None
-    local_copy: Annotated[Switch, Option("", "Copy the datasets of --data to each node's own disk first.")] = None
-    register: Annotated[Switch, Option("", "Register the model when the job completes. Default: on.")] = None
+    data: Annotated[Texts, Flag("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
+    model: Annotated[Texts, Flag("NAME[@VERSION]", "A model to start from, pinned; it is in $MODEL_PATH.")] = None
+    local_copy: Annotated[Switch, Flag("", "Copy the datasets of --data to each node's own disk first.")] = None
+    register: Annotated[Switch, Flag("", "Register the model when the job completes. Default: on.")] = None
 
-    requeue: Annotated[Switch, Option("", "Go on after an interruption. Default: on.")] = None
-    retries: Annotated[Count, Option("N", "Go on after this many failures. Default: 0.", least=0)] = None
-    total_time: Annotated[Text, Option("TIME", "Go on past --time, in slices, up to this total.")] = None
-    save_time: Annotated[Text, Option("TIME", "Send SIGTERM this long before the time limit.")] = None
-    stall_timeout: Annotated[Text, Option("TIME", "Fail after this long with no sign of progress.")] = None
-    max_attempts: Annotated[Count, Option("N", "Cap on attempts of any kind. Default: 100.")] = None
-    probe: Annotated[Switch, Option("", "Observe the script's saves and loads, and resume it. Default: on.")] = None
-    save_every: Annotated[Text, Option("TIME", "Save Lightning, the Trainer or Keras this often. Default: 15m.")] = None
-    drill: Annotated[Switch, Option("", "Interrupt the job after its first save, to prove that it resumes.")] = None
+    requeue: Annotated[Switch, Flag("", "Go on after an interruption. Default: on.")] = None
+    retries: Annotated[Count, Flag("N", "Go on after this many failures. Default: 0.", least=0)] = None
+    total_time: Annotated[Text, Flag("TIME", "Go on past --time, in slices, up to this total.")] = None
+    save_time: Annotated[Text, Flag("TIME", "Send SIGTERM this long before the time limit.")] = None
+    stall_timeout: Annotated[Text, Flag("TIME", "Fail after this long with no sign of progress.")] = None
+    max_attempts: Annotated[Count, Flag("N", "Cap on attempts of any kind. Default: 100.")] = None
+    probe: Annotated[Switch, Flag("", "Observe the script's saves and loads, and resume it. Default: on.")] = None
+    save_every: Annotated[Text, Flag("TIME", "Save Lightning, the Trainer or Keras this often. Default: 15m.")] = None
+    drill: Annotated[Switch, Flag("", "Interrupt the job after its first save, to prove that it resumes.")] = None
     resume_args: Annotated[
-        Text, Option("ARGS", "Appended on resuming; may use {checkpoint}, {epoch} and {next_epoch}.")
+        Text, Flag("ARGS", "Appended on resuming; may use {checkpoint}, {epoch} and {next_epoch}.")
     ] = None
-    checkpoint_dir: Annotated[Text, Option("PATH", "Another folder that holds checkpoints.")] = None
+    checkpoint_dir: Annotated[Text, Flag("PATH", "Another folder that holds checkpoints.")] = None
     checkpoint_pattern: Annotated[
-        Text, Option("PATTERN", "Checkpoint names, with {epoch}, {step} and *: 'net-{epoch}.bin'.")
+        Text, Flag("PATTERN", "Checkpoint names, with {epoch}, {step} and *: 'net-{epoch}.bin'.")
     ] = None
-    keep_last: Annotated[Count, Option("N", "Delete all but the newest N checkpoints.")] = None
-    keep_best: Annotated[Text, Option("METRIC[:min|:max]", "Delete all but the best and the newest.")] = None
+    keep_last: Annotated[Count, Flag("N", "Delete all but the newest N checkpoints.")] = None
+    keep_best: Annotated[Text, Flag("METRIC[:min|:max]", "Delete all but the best and the newest.")] = None
 
     @property
     def submit_retries(self) -> int:
@@ -117,7 +117,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.pai_variables)
 
 
-def options() -> dict[str, tuple[Any, Option]]:
+def options() -> dict[str, tuple[Any, Flag]]:
     """Return each option's type and description, by field name."""
     return {
         name: (hint.__origin__, hint.__metadata__[0])
@@ -259,7 +259,7 @@ def check(spec: JobSpec) -> None:
         _check_name(spec.name)
 
 
-def _check_value(name: str, option: Option, value: object) -> None:
+def _check_value(name: str, option: Flag, value: object) -> None:
     if type(value) is int and not option.least <= value <= 1_000_000:
         limits = f"It must be from {option.least} to 1,000,000."
         raise InputError(f"{flag(name)} {value} is out of range", limits, f"{flag(name)} 1")

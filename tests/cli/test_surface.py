@@ -18,7 +18,7 @@ from tests.support import CHECKOUT
         ("run --gpus many train.py", "not a number of GPUs"),
         ("run --env NOVALUE train.py", "has no value"),
         ("run --python /no/python train.py", "not a program"),
-        ("run --launcher spark train.py", "one of torch, deepspeed"),
+        ("run --launcher spark train.py", "one of torch, tensorflow"),
         ("run --resume-args={ckpt} train.py", "Try: {checkpoint}"),
         ("run --keep-best mystery train.py", "mystery:min"),
         ("run --link nothing train.py", "cannot link"),
