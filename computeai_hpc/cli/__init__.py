@@ -1,1 +1,1 @@
-"""The command line: each command parses, calls the client, and prints."""
+"""The command line. Each file in commands/ parses one command, calls the client, and prints."""

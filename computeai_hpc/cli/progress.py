@@ -1,4 +1,4 @@
-"""How far long work has come, on stderr."""
+"""Show how far long work has come, on stderr."""
 
 import sys
 import time
@@ -7,31 +7,33 @@ from contextlib import contextmanager
 
 import click
 
-from computeai_hpc.cli.common import print_status
-from computeai_hpc.client.text import registry
+from computeai_hpc.cli.output import INTERRUPTED, print_status
+from computeai_hpc.client.text.registry import format_progress
 from computeai_hpc.common.progress import Progress, Watcher
 
-_PLAIN_EVERY = 10
+_SECONDS_BETWEEN_LINES = 10
+_CLEAR_LINE = "\r\x1b[K"
 
 
 @contextmanager
-def progress() -> Iterator[Watcher]:
-    """One line that is rewritten; or, into a file, a line now and then."""
-    live, due = sys.stderr.isatty(), 0.0
+def show_progress() -> Iterator[Watcher]:
+    """Yield a watcher that rewrites one line on a terminal, and writes a line now and then to a file."""
+    is_terminal = sys.stderr.isatty()
+    next_line_at = 0.0
 
-    def watch(now: Progress) -> None:
-        nonlocal due
-        if live:
-            click.echo(f"\r\x1b[K{registry.progress(now)}", nl=False, err=True)
-        elif time.monotonic() >= due:
-            due = time.monotonic() + _PLAIN_EVERY
-            print_status(registry.progress(now))
+    def watch(progress: Progress) -> None:
+        nonlocal next_line_at
+        if is_terminal:
+            click.echo(_CLEAR_LINE + format_progress(progress), nl=False, err=True)
+        elif time.monotonic() >= next_line_at:
+            next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+            print_status(format_progress(progress))
 
     try:
         yield watch
     except KeyboardInterrupt:
         print_status("\nInterrupted. The same command goes on from here.")
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
     finally:
-        if live:
-            click.echo("\r\x1b[K", nl=False, err=True)
+        if is_terminal:
+            click.echo(_CLEAR_LINE, nl=False, err=True)

@@ -1,1 +1,1 @@
-"""The terminal UI. It calls only the client. A folder whose package has a PAGE is a screen in the top bar."""
+"""The terminal UI. It calls only the client. pages.py lists the screens of the top bar."""

@@ -1,58 +1,64 @@
-"""Calls to the client, off the UI's thread."""
+"""Call the client off the UI's thread, and hand the result back on that thread."""
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from textual.message_pump import MessagePump
 
 from computeai_hpc.errors import ComputeAIError
 
 T = TypeVar("T")
-Errand = tuple[Callable[[], Any], Callable[[Any], object], Callable[[ComputeAIError], object]]
+ErrorHandler = Callable[[ComputeAIError], object]
+
+
+class _BackgroundCall(NamedTuple):
+    work: Callable[[], Any]
+    on_result: Callable[[Any], object]
+    on_error: ErrorHandler
 
 
 class BackgroundCalls:
-    """One at a time under each key; of those that wait, only the latest runs.
+    """Runs one call at a time under each key. Of the calls that wait under a key, only the latest runs.
 
-    Daemon threads rather than Textual's workers, so that quitting never waits for a silent controller.
+    It uses daemon threads rather than Textual's workers, so that quitting never waits for a silent controller.
     """
 
     def __init__(self, owner: MessagePump) -> None:
         self._owner = owner
-        self._next: dict[str, Errand | None] = {}
+        self._running: set[str] = set()
+        self._waiting: dict[str, _BackgroundCall] = {}
 
     @property
-    def busy(self) -> bool:
-        return bool(self._next)
+    def is_busy(self) -> bool:
+        return bool(self._running)
 
-    def send(
-        self, key: str, work: Callable[[], T], done: Callable[[T], object], failed: Callable[[ComputeAIError], object]
-    ) -> None:
-        if key in self._next:
-            self._next[key] = (work, done, failed)
+    def start(self, key: str, work: Callable[[], T], on_result: Callable[[T], object], on_error: ErrorHandler) -> None:
+        """Run `work` in a thread, and then one of the two handlers on the UI's thread."""
+        call = _BackgroundCall(work, on_result, on_error)
+        if key in self._running:
+            self._waiting[key] = call
         else:
-            self._next[key] = None
-            threading.Thread(target=self._run, args=(key, work, done, failed), daemon=True).start()
+            self._running.add(key)
+            threading.Thread(target=self._run, args=(key, call), daemon=True).start()
 
-    def _run(
-        self, key: str, work: Callable[[], T], done: Callable[[T], object], failed: Callable[[ComputeAIError], object]
-    ) -> None:
-        outcome: tuple[Callable[[Any], object], object]
+    def _run(self, key: str, call: _BackgroundCall) -> None:
         try:
-            outcome = done, work()
+            result = call.work()
         except ComputeAIError as error:
-            outcome = failed, error
+            self._owner.call_later(self._finish, key, call.on_error, error)
         except OSError as error:
-            outcome = failed, ComputeAIError(str(error))
-        except Exception as error:  # a fault of ours: the app must report it, not fall silent
-            outcome = _raise, error
-        self._owner.call_later(self._finish, key, *outcome)
+            self._owner.call_later(self._finish, key, call.on_error, ComputeAIError(str(error)))
+        except Exception as error:  # This is a bug, which the app must report rather than fall silent.
+            self._owner.call_later(self._finish, key, _raise, error)
+        else:
+            self._owner.call_later(self._finish, key, call.on_result, result)
 
-    def _finish(self, key: str, deliver: Callable[[Any], object], value: object) -> None:
-        if following := self._next.pop(key):
-            self.send(key, *following)
-        deliver(value)
+    def _finish(self, key: str, handler: Callable[[Any], object], value: object) -> None:
+        self._running.remove(key)
+        if key in self._waiting:
+            self.start(key, *self._waiting.pop(key))
+        handler(value)
 
 
 def _raise(error: Exception) -> None:

@@ -1,26 +1,38 @@
-"""Find the screens. Each is a folder with a PAGE in its __init__.py, and a SCREEN in its screen.py."""
+"""The screens of the top bar, in their order."""
 
-import pkgutil
-from functools import cache
 from importlib import import_module
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from textual.screen import Screen
 
 
 class Page(NamedTuple):
+    key: str
     title: str
-    order: int
-    key: str = ""  # the first ten have digits
+    class_name: str
 
 
-@cache
-def pages() -> dict[str, Page]:
-    folders = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg)
-    found = {name: getattr(import_module(f"{__package__}.{name}"), "PAGE", None) for name in folders}
-    ordered = sorted(((name, page) for name, page in found.items() if page), key=lambda item: item[1].order)
-    return {name: page._replace(key=page.key or str(n % 10)) for n, (name, page) in enumerate(ordered, 1)}
+# Each name is that of a file in screens/. The app opens with the first.
+PAGES = {
+    "jobs": Page("1", "Jobs", "JobsScreen"),
+    "compare": Page("2", "Compare", "CompareScreen"),
+    "submit": Page("3", "Submit", "SubmitScreen"),
+    "cluster": Page("4", "Cluster", "ClusterScreen"),
+    "data": Page("5", "Data", "DataScreen"),
+    "code": Page("6", "Code", "CodeScreen"),
+    "models": Page("7", "Models", "ModelsScreen"),
+    "serve": Page("8", "Serve", "ServeScreen"),
+    "sessions": Page("9", "Notebooks", "SessionsScreen"),
+    "all_clusters": Page("0", "All", "AllClustersScreen"),
+    "projects": Page("P", "Projects", "ProjectsScreen"),
+    "usage": Page("U", "Usage", "UsageScreen"),
+    "catalogue": Page("L", "Catalogue", "CatalogueScreen"),
+    "chat": Page("T", "Chat", "ChatScreen"),
+}
 
 
-def make_screen(name: str) -> Any:
-    """Imported on first use, so that a new screen costs the first paint nothing."""
-    return import_module(f"{__package__}.{name}.screen").SCREEN()
+def make_screen(name: str) -> Screen[None]:
+    """Return a page's screen. Its file is imported only now, so that the first paint waits for no other screen."""
+    module = import_module(f"computeai_hpc.tui.screens.{name}")
+    screen: Screen[None] = getattr(module, PAGES[name].class_name)()
+    return screen

@@ -7,18 +7,20 @@ import tomllib
 import click
 import pytest
 
-from computeai_hpc.cli import examples
-from computeai_hpc.cli.main import computeai
+from computeai_hpc.cli.main import computeai, read_summary_and_examples
 from tests.guides import blocks
 from tests.support import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *(page for page in (CHECKOUT / "docs").glob("*.md") if page.name != "commands.md")]
+GLOBAL_OPTIONS = {"--cluster": 2, "--debug": 1}  # Each has so many words.
 
 
 def parse(line):
     words = shlex.split(re.split(r" [|<>]| -- ", line)[0], comments=True)[1:]
     context = computeai.make_context("computeai", [], resilient_parsing=True)
-    command, words = computeai, words[2:] if words[:1] == ["--cluster"] else words
+    command = computeai
+    while words and words[0] in GLOBAL_OPTIONS:
+        del words[: GLOBAL_OPTIONS[words[0]]]
     while isinstance(command, click.Group) and words and not words[0].startswith("-"):
         command = command.get_command(context, words.pop(0))
     # Only the parser, since the files that examples name do not exist.
@@ -39,8 +41,9 @@ def every_command(group, path=""):
 def test_every_command_has_an_example():
     for path, command in every_command(computeai):
         assert command.hidden or f"  computeai {path}" in command.get_help(click.Context(command)), path
-    for line in examples.LINES:
-        parse(f"computeai {line}")
+    for name in computeai.list_commands(click.Context(computeai)):
+        for line in read_summary_and_examples(name)[1]:
+            parse(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

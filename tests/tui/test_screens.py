@@ -1,12 +1,10 @@
 import os
-import shutil
-import sys
 import tomllib
 
 import pytest
 
-from computeai_hpc.tui import pages
-from computeai_hpc.tui.job import log_text
+from computeai_hpc.tui.pages import PAGES
+from computeai_hpc.tui.widgets import log_text
 from tests.support import resumed_at
 from tests.tui.driver import opened, run_async
 
@@ -177,7 +175,7 @@ async def test_the_index_follows_what_happened_meanwhile_and_may_be_spoilt(user)
     user.run("--wait", "true", name="doomed")
     async with opened(user) as ui:
         await ui.sees("✗ failed", "doomed")
-        await ui.until(lambda: len(ui.app.store.past) == 2)
+        await ui.until(lambda: len(ui.app.store.ended) == 2)
     user("resume", "job", "--wait")
     user("rm", "doomed", "--yes")
     for spoil in (False, True):
@@ -214,27 +212,15 @@ async def test_bad_settings_are_shown_and_end_nothing(user):
         await ui.sees("Mark jobs")
 
 
-def test_a_screen_is_one_folder(user, tmp_path):
-    package = shutil.copytree(os.path.dirname(os.path.dirname(pages.__file__)), user.project / "computeai_hpc")
-    user.write(package / "tui/notes/__init__.py", "from computeai_hpc.tui.pages import Page\nPAGE = Page('Notes', 45)")
-    screen = """
-        from textual.widgets import Static
-        from computeai_hpc.tui.widgets.base import Base
-        class SCREEN(Base):
-            def body(self): yield Static("my notes")
-        """
-    user.write(package / "tui/notes/screen.py", screen)
-    user.write("driver.py", open(os.path.join(os.path.dirname(__file__), "driver.py")).read())  # noqa: SIM115
-    script = """
-        import driver, os
-        @driver.run_async
-        async def main():
-            async with driver.window(dict(os.environ), ".") as ui:
-                await ui.press("5")
-                await ui.sees("5 Notes", "my notes")
-        main()
-        """
-    user.shell(sys.executable, user.write("main.py", script), env={"XDG_RUNTIME_DIR": str(tmp_path)})
+@run_async
+async def test_every_page_opens_by_its_key(user):
+    async with opened(user) as ui:
+        for page in PAGES.values():
+            await ui.sees("Welcome")
+            await ui.press(page.key)
+            await ui.sees(f" {page.key} {page.title} ")
+            assert type(ui.app.screen).__name__ == page.class_name
+            await ui.press("escape")
 
 
 @run_async

@@ -1,17 +1,19 @@
 """A few questions in a dialog."""
 
+import shlex
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label, Static
 
-from computeai_hpc.tui.widgets.base import plain
+from computeai_hpc.errors import InputError
+from computeai_hpc.tui.widgets.cells import plain
 
-Answers = dict[str, str]
+Answers = dict[str, str]  # Each answer is under its question's label.
 
 
 class Question(NamedTuple):
@@ -19,7 +21,17 @@ class Question(NamedTuple):
     hint: str = ""
 
 
-class Form(ModalScreen[Answers | None]):
+def split_words(answer: str) -> list[str]:
+    """Split an answer as a shell would."""
+    try:
+        return shlex.split(answer)
+    except ValueError as error:
+        raise InputError(f"{answer} cannot be split into words", f"{error}.") from None
+
+
+class FormDialog(ModalScreen[Answers | None]):
+    """Asks questions, starting from the given answers. It closes with the new answers, or with None after Esc."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "dismiss"),
         Binding("down", "app.focus_next"),
@@ -28,7 +40,10 @@ class Form(ModalScreen[Answers | None]):
 
     def __init__(self, title: str, questions: Sequence[Question], answers: Answers, problem: str = "") -> None:
         super().__init__()
-        self._title, self._questions, self._answers, self._problem = title, questions, answers, problem
+        self._title = title
+        self._questions = questions
+        self._answers = answers
+        self._problem = problem
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
@@ -43,16 +58,3 @@ class Form(ModalScreen[Answers | None]):
 
     def on_input_submitted(self) -> None:
         self.dismiss({field.name or "": field.value.strip() for field in self.query(Input)})
-
-
-class NoticeDialog(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter,q", "dismiss")]
-
-    def __init__(self, title: str, text: str) -> None:
-        super().__init__()
-        self._title, self._text = title, text
-
-    def compose(self) -> ComposeResult:
-        with VerticalScroll(classes="dialog"):
-            yield Static(plain(f"{self._title} (Esc closes)\n", "bold"))
-            yield Static(plain(self._text))

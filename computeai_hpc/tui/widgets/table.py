@@ -15,21 +15,22 @@ from textual.strip import Strip
 
 from computeai_hpc.errors import printable
 
-Cell = str | tuple[str, str | Style]  # text, or text with a tone or a style
+Cell = str | tuple[str, str | Style]  # A cell is text, or text with a tone or a style.
+_TONES = ("header", "cursor", "muted", "good", "bad", "warn", "accent")  # app.tcss gives each its colour.
 
 
 class Column(NamedTuple):
     title: str
     width: int
-    grows: int = 0  # its share of the room that is left over
+    grows: int = 0  # This is the column's share of the room that is left over.
     right: bool = False
-    from_width: int = 0  # narrower tables leave it out
+    from_width: int = 0  # Narrower tables leave the column out.
 
 
 class Table(ScrollView, can_focus=True):
-    COMPONENT_CLASSES: ClassVar[set[str]] = {
-        f"table--{n}" for n in ("header", "cursor", "muted", "good", "bad", "warn", "accent")
-    }
+    """Rows of any type under a fixed header. `make_cells` turns a row into its cells when the row comes into view."""
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = {f"table--{tone}" for tone in _TONES}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "Up", show=False),
         Binding("down,j", "move(1)", "Down", show=False),
@@ -40,82 +41,113 @@ class Table(ScrollView, can_focus=True):
     ]
 
     class Moved(Message):
-        pass
+        """The user has moved the cursor."""
 
     class Opened(Message):
-        """By a double click."""
+        """The user has double-clicked a row."""
 
     def __init__(
         self,
         columns: Sequence[Column],
-        cells: Callable[[Any], Sequence[Cell]] = list,
-        empty: str = "",
+        make_cells: Callable[[Any], Sequence[Cell]] = list,
+        empty_text: str = "",
         id: str | None = None,
     ) -> None:
         super().__init__(id=id)
-        self.columns, self.empty = columns, empty
+        self.columns = columns
+        self.empty_text = empty_text
         self.rows: Sequence[Any] = []
         self.cursor = 0
-        self._cells = cells
+        self._make_cells = make_cells
 
     @property
     def current(self) -> Any:
+        """Return the row under the cursor, or None if there are no rows."""
         return self.rows[self.cursor] if self.rows else None
 
     def show(self, rows: Sequence[Any], cursor: int | None = None) -> None:
-        self.rows, before = rows, self.cursor
-        self.cursor = max(0, min(self.cursor if cursor is None else cursor, len(rows) - 1))
+        """Replace the rows. Without a `cursor`, the cursor stays where it is."""
+        before = self.cursor
+        self.rows = rows
+        self._put_cursor(before if cursor is None else cursor)
         self.virtual_size = Size(0, len(rows) + 1)
         if self.cursor != before:
-            self.call_after_refresh(self._reveal)
+            self.call_after_refresh(self._scroll_to_cursor)
         self.refresh()
 
-    def _reveal(self) -> None:
+    def _put_cursor(self, index: int) -> None:
+        self.cursor = max(0, min(index, len(self.rows) - 1))
+
+    def _scroll_to_cursor(self) -> None:
         self.scroll_to_region(Region(0, self.cursor, 1, 2), animate=False, immediate=True, force=True)
 
     def action_move(self, by: int) -> None:
-        before, self.cursor = self.cursor, max(0, min(self.cursor + by, len(self.rows) - 1))
-        for row in (before, self.cursor):
-            self.refresh_line(row + 1)
-        self._reveal()
+        before = self.cursor
+        self._put_cursor(before + by)
+        for index in (before, self.cursor):
+            self.refresh_line(index + 1)
+        self._scroll_to_cursor()
         self.post_message(self.Moved())
 
     def action_page(self, by: int) -> None:
         self.action_move(by * (self.size.height - 2))
 
     def on_click(self, event: events.Click) -> None:
-        if event.y:
-            self.action_move(event.y - 1 + self.scroll_offset.y - self.cursor)
-            if event.chain == 2:
-                self.post_message(self.Opened())
+        if event.y == 0:  # This is the header.
+            return
+        clicked = event.y - 1 + self.scroll_offset.y
+        self.action_move(clicked - self.cursor)
+        if event.chain == 2:
+            self.post_message(self.Opened())
 
-    def _tone(self, tone: str | Style) -> Style:
+    def _resolve_tone(self, tone: str | Style) -> Style:
         if isinstance(tone, Style):
             return tone
         full = self.get_component_rich_style(f"table--{tone}")
         return Style(color=full.color, bold=full.bold)
 
     def render_line(self, y: int) -> Strip:
-        width, index = self.scrollable_content_region.width, y - 1 + self.scroll_offset.y
-        base, is_cursor = self.rich_style, y > 0 and index == self.cursor and self.can_focus
-        cells: Sequence[Cell]
         if y == 0:
-            cells = [(column.title, "header") for column in self.columns]
-        elif index < len(self.rows):
-            cells = self._cells(self.rows[index])
-            base += Style(bgcolor=self.get_component_rich_style("table--cursor").bgcolor) if is_cursor else Style()
-        else:
-            text = f" {self.empty}" if y == 2 and not self.rows else ""
-            return Strip([Segment(text, base + self._tone("muted"))]).adjust_cell_length(width, base)
-        shown = [(column, cell) for column, cell in zip(self.columns, cells, strict=True) if width >= column.from_width]
-        spare = max(0, width - 1 - sum(column.width + 1 for column, _ in shown))
-        shares = sum(column.grows for column, _ in shown) or 1
-        segments = [Segment("▌" if is_cursor else " ", base + self._tone("accent"))]  # seen without colour too
-        for column, cell in shown:
-            text, style = (cell, base) if isinstance(cell, str) else (cell[0], base + self._tone(cell[1]))
-            room = column.width + spare * column.grows // shares
-            text = printable(text[: 4 * room]).replace("\n", " ").replace("\t", " ")
-            text = set_cell_size(text, room - 1) + "…" if cell_len(text) > room else text
-            padding = " " * (room - cell_len(text))
-            segments.append(Segment(f"{padding}{text} " if column.right else f"{text}{padding} ", style))
+            return self._render_cells([(column.title, "header") for column in self.columns], has_cursor=False)
+        index = y - 1 + self.scroll_offset.y
+        if index < len(self.rows):
+            has_cursor = index == self.cursor and self.can_focus
+            return self._render_cells(self._make_cells(self.rows[index]), has_cursor)
+        text = f" {self.empty_text}" if y == 2 and not self.rows else ""
+        strip = Strip([Segment(text, self.rich_style + self._resolve_tone("muted"))])
+        return strip.adjust_cell_length(self.scrollable_content_region.width, self.rich_style)
+
+    def _render_cells(self, cells: Sequence[Cell], has_cursor: bool) -> Strip:
+        width = self.scrollable_content_region.width
+        base = self.rich_style
+        margin = " "
+        if has_cursor:
+            base += Style(bgcolor=self.get_component_rich_style("table--cursor").bgcolor)
+            margin = "▌"  # This shows the cursor where there is no colour.
+        visible = [pair for pair in zip(self.columns, cells, strict=True) if width >= pair[0].from_width]
+        widths = _share_width([column for column, _ in visible], width - len(margin))
+        segments = [Segment(margin, base + self._resolve_tone("accent"))]
+        for (column, cell), cell_width in zip(visible, widths, strict=True):
+            if isinstance(cell, str):
+                segments.append(Segment(_fit(cell, cell_width, column.right), base))
+            else:
+                text, tone = cell
+                segments.append(Segment(_fit(text, cell_width, column.right), base + self._resolve_tone(tone)))
         return Strip(segments).adjust_cell_length(width, base)
+
+
+def _share_width(columns: list[Column], width: int) -> list[int]:
+    """Return each column's width, with the room that is left over shared among the columns that grow."""
+    spare = max(0, width - sum(column.width + 1 for column in columns))
+    shares = sum(column.grows for column in columns) or 1
+    return [column.width + spare * column.grows // shares for column in columns]
+
+
+def _fit(text: str, width: int, aligns_right: bool) -> str:
+    """Return text that is cut or padded to a width, and followed by one space."""
+    # A very long text is cut roughly first, since making it printable is slow.
+    text = printable(text[: 4 * width]).replace("\n", " ").replace("\t", " ")
+    if cell_len(text) > width:
+        text = set_cell_size(text, width - 1) + "…"
+    padding = " " * (width - cell_len(text))
+    return f"{padding}{text} " if aligns_right else f"{text}{padding} "

@@ -1,0 +1,44 @@
+"""Continue an ended job from its checkpoint.
+
+computeai resume resnet --time 8h
+"""
+
+from typing import Any
+
+import click
+
+from computeai_hpc.cli.context import get_client
+from computeai_hpc.cli.options import job_argument
+from computeai_hpc.cli.output import print_status
+from computeai_hpc.cli.submitting import report_submitted, submit_options
+from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+
+
+@click.command(cls=InSections)
+@job_argument
+@click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
+@click.option("--failed", "only_failed", is_flag=True, help="Resume only the tasks of a sweep that failed.")
+@job_options(without=["name", "sweep", "sweep_file", "encoding", "array"])
+@submit_options
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS...]")
+def resume(
+    job: str,
+    arguments: tuple[str, ...],
+    fresh_code: bool,
+    only_failed: bool,
+    dry_run: bool,
+    wait: bool,
+    follow: bool,
+    as_json: bool,
+    **job_values: Any,
+) -> None:
+    """Continue an ended job from its checkpoint, with its retries and total time counted afresh.
+
+    In a sweep, the tasks that ended without completing are resumed. Options replace the job's own.
+    Arguments after -- are added to the job's command.
+    """
+    client = get_client()
+    submitted = client.jobs.resume(job, spec_from(job_values, arguments), fresh_code, only_failed, dry_run)
+    if submitted.plan.code.snapshot and not fresh_code:
+        print_status("The job runs the code as it was frozen. --fresh-code takes your changes since then.")
+    report_submitted(client, submitted, dry_run, wait, follow, as_json)

@@ -1,0 +1,55 @@
+"""Wait for jobs to end.
+
+computeai wait resnet --timeout 2h
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from computeai_hpc.cli.context import get_client
+from computeai_hpc.cli.following import print_ending, wait_for
+from computeai_hpc.cli.options import jobs_argument, json_option
+from computeai_hpc.cli.output import print_json, print_result, print_status
+from computeai_hpc.common.units import parse_duration
+from computeai_hpc.errors import ComputeAIError, UnreachableError
+
+if TYPE_CHECKING:
+    from computeai_hpc.client.types import JobStatus
+
+
+@click.command()
+@jobs_argument
+@click.option("--timeout", metavar="TIME", help="Give up after this long, such as 90s or 2h.")
+@json_option
+def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
+    """Wait for jobs to end, through any interruptions. The exit status is 0 if all of them completed."""
+    deadline = math.inf
+    if timeout:
+        deadline = time.monotonic() + parse_duration(timeout, "--timeout")
+    client = get_client()
+    # Every job is looked up first, so that a mistyped name is refused before any waiting.
+    found = list(map(client.jobs.status, jobs))
+    statuses = []
+    for job in found:
+        status = wait_for(client, job.id, job.name, deadline)
+        statuses.append(status)
+        if status.is_over:
+            print_ending(status, print_status if as_json else print_result)
+    if as_json:
+        print_json(statuses if len(jobs) > 1 else statuses[0])
+    _raise_if_unfinished(statuses)
+    if any(status.state != "COMPLETED" for status in statuses):
+        sys.exit(1)
+
+
+def _raise_if_unfinished(statuses: list[JobStatus]) -> None:
+    for status in statuses:
+        if not status.is_over:
+            error_type = UnreachableError if status.query_error else ComputeAIError
+            raise error_type(f"{status.name} is still {status.state}", "The timeout has passed, and the job goes on.")

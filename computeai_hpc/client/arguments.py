@@ -1,0 +1,56 @@
+"""Make the arguments of the client's calls. This runs on the caller's machine, which may be a laptop.
+
+Each function imports what it needs, so that a command loads only the code that it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from computeai_hpc.common import text
+
+if TYPE_CHECKING:
+    from computeai_hpc.client import Client
+    from computeai_hpc.cluster.teams.declared import Teams
+
+
+def new_job_id() -> str:
+    """Return an id for a job. The caller makes the id, so that a repeated call cannot submit a second job."""
+    from computeai_hpc.jobs.submission import naming
+
+    return naming.new_id()
+
+
+def resolve_model(client: Client, typed: str, folder: str) -> str:
+    """Return what the user typed for a model: a name in the registry, a job, a hub's name, or else a full path."""
+    return text.model_source(typed, folder, client.models.names(), client.jobs.names())
+
+
+def is_image_path(typed: str) -> bool:
+    """Return whether the user named an image by its path, rather than by its name in a registry."""
+    from computeai_hpc.jobs import images
+
+    return images.is_path(typed)
+
+
+def read_registry_login(path: Path, image: str) -> tuple[str, str] | None:
+    """Return the user and the password that a file holds for an image's registry."""
+    from computeai_hpc.jobs import images
+
+    return images.credentials_in(path, image)
+
+
+def read_teams_file(path: Path) -> Teams:
+    """Return the tenants, projects and pools that a teams.toml declares."""
+    from computeai_hpc.cluster.teams import declared
+
+    return declared.read(path)
+
+
+def make_sbatch_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for sbatch, without those of the job that the caller may be running in."""
+    from computeai_hpc.jobs.planning import environment
+
+    return environment.for_job(environ)

@@ -1,0 +1,149 @@
+"""Jobs as text."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from typing import TYPE_CHECKING
+
+from computeai_hpc.common.text import indented, labelled
+from computeai_hpc.common.units import format_day, format_duration, format_moment
+from computeai_hpc.spec.tasks import TaskSet
+
+if TYPE_CHECKING:
+    from computeai_hpc.jobs.status.diagnosis import Explanation
+    from computeai_hpc.jobs.status.reports import AttemptStatus, JobStatus, RoleStatus
+    from computeai_hpc.spec.plan import Code
+
+_MOST_FILES = 5
+_MOST_ATTEMPTS = 10
+_MOST_FAILURES = 20
+_LONGEST_TASK_LIST = 60
+
+
+def format_headline(job: JobStatus) -> str:
+    return f"{job.name}: {job.state}. {job.summary}"
+
+
+def format_commit(code: Code) -> str:
+    """Return the commit of a job's code, and whether files differed from it. The code must have a commit."""
+    commit = f"commit {(code.commit or '')[:8]}"
+    return f"{commit} with changes" if code.dirty else commit
+
+
+def format_failure_tail(job: JobStatus) -> str | None:
+    """Return the end of the failed rank's log, or None unless the job has failed."""
+    if job.state != "FAILED" or not job.attempts:
+        return None
+    failure = job.attempts[-1].failure
+    return indented(failure.tail) if failure else None
+
+
+def format_task_failures(job: JobStatus) -> list[str]:
+    """Return a line for each cause of failure among a sweep's tasks."""
+    lines = []
+    for group in job.failures[:_MOST_FAILURES]:
+        tasks = group.tasks
+        if len(tasks) > _LONGEST_TASK_LIST:
+            tasks = f"{tasks[:_LONGEST_TASK_LIST]}..."
+        line = f"  {group.count:,} {group.cause} (tasks {tasks})"
+        if group.error:
+            line += f": {group.error}"
+        lines.append(line)
+    return lines
+
+
+def format_advice(job: JobStatus) -> list[str]:
+    """Return a job's warnings, and the command to try next."""
+    lines = [f"warning: {warning}" for warning in job.warnings]
+    if job.next:
+        lines.append(f"Try: {job.next}")
+    return lines
+
+
+def format_explanation(why: Explanation) -> list[str]:
+    """Return the lines of `computeai why`."""
+    lines = [format_headline(why)]
+    for finding in why.findings:
+        lines.append(f"  {finding.text}")
+        if evidence := indented(finding.evidence, 6):
+            lines.append(evidence)
+    if why.state == "PENDING" and why.has_queue:
+        if why.expected_start:
+            lines.append(f"  Slurm expects it to start at {_format_expected_start(why)}.")
+        else:
+            lines.append("  Slurm has no estimate of its start.")
+    for option in why.sooner:
+        lines.append(f"  With {option.options} it would start at {format_moment(option.start)}.")
+    return lines + format_advice(why)
+
+
+def format_details(job: JobStatus) -> list[str]:
+    """Return the labelled lines of `computeai status`."""
+    roles = [(f"role {role.name}", _format_role(role)) for role in job.roles]
+    attempts = [(f"attempt {attempt.number}", _format_attempt(attempt)) for attempt in job.attempts[-_MOST_ATTEMPTS:]]
+    return labelled(
+        [
+            ("Slurm id", ", ".join(job.slurm_ids)),
+            ("cluster", job.slurm_cluster),
+            ("runs as", "local processes, without Slurm" if job.is_local else None),
+            ("expected", _format_expected_start(job)),
+            ("command", None if job.roles else job.command),
+            *roles,
+            ("image", "\n".join(job.images)),
+            ("with", " ".join(f"{name}={value}" for name, value in job.parameters.items())),
+            ("asks for", job.resources and job.resources.describe()),
+            ("code", job.code and _format_code(job.code)),
+            ("data", ", ".join(job.datasets)),
+            ("shared code", ", ".join(job.shared_code)),
+            ("model", job.model),
+            *attempts,
+            ("restart", job.restart),
+            ("drill", job.drill),
+            ("works in", job.folders.get("work")),
+            ("output", job.folders.get("output")),
+            ("checkpoints", job.folders.get("checkpoints")),
+            ("purge", _format_purge(job)),
+        ]
+    )
+
+
+def _format_code(code: Code) -> str:
+    parts = [code.project, "frozen" if code.snapshot else "in place"]
+    if code.commit:
+        parts.append(format_commit(code))
+    return ", ".join(parts)
+
+
+def _format_attempt(attempt: AttemptStatus) -> str:
+    lines = [f"{attempt.cause or 'running'}, {format_duration(attempt.seconds)} on {attempt.nodes}, {attempt.origin}"]
+    if attempt.added:
+        lines.append(f"added {shlex.join(attempt.added)}")
+    for action, paths in (("set aside", attempt.set_aside), ("put back", attempt.put_back)):
+        lines += [f"{action} {path}" for path in paths[:_MOST_FILES]]
+        if len(paths) > _MOST_FILES:
+            lines.append(f"{action} {len(paths) - _MOST_FILES:,} more, which --json lists")
+    return "\n".join(lines)
+
+
+def _format_role(role: RoleStatus) -> str:
+    ranks_by_state: dict[str, list[int]] = {}
+    for rank, state in enumerate(role.states):
+        ranks_by_state.setdefault(state, []).append(rank)
+    states = "; ".join(f"{TaskSet.from_numbers(ranks)} {state}" for state, ranks in ranks_by_state.items())
+    return f"{states}\n{role.command}"
+
+
+def _format_expected_start(job: JobStatus) -> str | None:
+    if not job.expected_start:
+        return None
+    seconds_left = max(0, job.expected_start - time.time())
+    return f"{format_moment(job.expected_start)}, in {format_duration(seconds_left)}"
+
+
+def _format_purge(job: JobStatus) -> str | None:
+    if job.purge_from:
+        return f"after {job.purge_days} days, so from {format_day(job.purge_from)} for this job's first files"
+    if job.has_queue:
+        return "no purge period is known for this site (purge_days)"
+    return None

@@ -1,5 +1,0 @@
-"""Datasets."""
-
-from computeai_hpc.tui.pages import Page
-
-PAGE = Page("Data", order=50)

@@ -1,1 +1,0 @@
-"""One job, opened from the list."""
