@@ -11,6 +11,7 @@ from computeai_hpc.common.text import aligned, labelled
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 
 INTERRUPTED = 130  # A shell reports this exit status for Ctrl-C.
+_ITEMS_PER_BATCH = 50
 
 Printer = Callable[[str], None]
 
@@ -38,6 +39,19 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
 
+def print_encoded_list(items: Sequence[bytes]) -> None:
+    """Print what print_json would, given the JSON of each item. Batches keep a long list from being copied whole."""
+    if not items:
+        print_json([])
+        return
+    separator = b"[\n"
+    for start in range(0, len(items), _ITEMS_PER_BATCH):
+        batch = msgspec.json.format(b"[" + b",".join(items[start : start + _ITEMS_PER_BATCH]) + b"]")
+        click.echo(separator + batch.removeprefix(b"[\n").removesuffix(b"\n]"), nl=False)
+        separator = b",\n"
+    click.echo(b"\n]")
+
+
 def print_outcome(value: object, text: str, as_json: bool) -> None:
     """Print the value for --json, and otherwise the text."""
     if as_json:
@@ -55,8 +69,8 @@ def print_fields(fields: Sequence[tuple[str, object]], print_line: Printer = pri
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     header_line, *lines = aligned([header, *rows])
     click.secho(header_line, bold=True)
-    for line in lines:
-        click.secho(line)
+    if lines:
+        click.echo("\n".join(lines))
 
 
 def print_list(

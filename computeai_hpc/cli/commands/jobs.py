@@ -13,7 +13,15 @@ import msgspec
 from computeai_hpc.cli.context import get_client, get_environ
 from computeai_hpc.cli.job_notices import raise_if_query_failed
 from computeai_hpc.cli.options import json_option
-from computeai_hpc.cli.output import print_json, print_list, print_result, print_status, print_table, print_warnings
+from computeai_hpc.cli.output import (
+    print_encoded_list,
+    print_json,
+    print_list,
+    print_result,
+    print_status,
+    print_table,
+    print_warnings,
+)
 from computeai_hpc.client import Client
 from computeai_hpc.common.units import format_duration, format_moment
 from computeai_hpc.errors import ComputeAIError, UnreachableError
@@ -40,6 +48,8 @@ def jobs(active: bool, all_jobs: bool, all_clusters: bool, project: str | None, 
         _list_project_jobs(project, as_json)
     elif all_clusters:
         _list_on_all_clusters(active, newest, as_json)
+    elif as_json and not active:
+        _list_all_jobs_as_json()
     else:
         _list_own_jobs(active, newest, as_json)
 
@@ -51,6 +61,12 @@ def _list_own_jobs(active: bool, newest: int | None, as_json: bool) -> None:
     else:
         _print_jobs(found, active, newest)
     raise_if_query_failed(found)
+
+
+def _list_all_jobs_as_json() -> None:
+    encoded = get_client().jobs.all_as_json()
+    print_encoded_list(encoded.reports)
+    raise_if_query_failed([encoded])
 
 
 def _list_project_jobs(project: str, as_json: bool) -> None:

@@ -103,12 +103,13 @@ def test_the_command_prints_the_same_from_the_index(user):
         copy = original.with_name(f"20200101-000000-{number:07}")
         shutil.copytree(original, copy, symlinks=True, copy_function=os.link)
     expected = read_files(user)
+    expected_json = msgspec.json.format(msgspec.json.encode(expected)).decode() + "\n"
     newest = [line.split() for line in user("jobs").stdout.splitlines()]
     for _ in ("cold", "warm"):
         table = [line.split() for line in user("jobs", "--all").stdout.splitlines()]
         assert table[: len(newest)] == newest
         assert len(table) == len(expected) + 1
-        assert user.json("jobs", "--all") == msgspec.json.decode(msgspec.json.encode(expected))
+        assert user("jobs", "--all", "--json").stdout == expected_json
     assert list(user.scratch.glob("computeai-*/*.db"))
 
 
