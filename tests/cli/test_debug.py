@@ -38,7 +38,7 @@ def test_the_terminal_ui_logs_to_a_file_and_not_over_its_screen(alice):
     with pexpect.spawn(argv[0], argv[1:], env=environ, cwd=alice.project, encoding="utf-8", timeout=90) as screen:
         screen.expect(r"debug log to (\S+\.log)")
         log = Path(screen.match[1])
-        screen.expect("Cluster")
+        screen.expect(r"Welcome|\d+ job")  # Other tests may have left jobs in the queue.
         drawn = screen.before
         screen.send("4")
         screen.expect("jobs wait")
