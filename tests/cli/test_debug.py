@@ -59,3 +59,10 @@ def test_a_bug_shows_its_traceback_and_how_to_get_more(user):
 def test_web_names_its_extra(user):
     patch = "import sys\nsys.modules['textual_serve'] = None"
     assert "pip install 'computeai-hpc[web]'" in run_patched(user, patch, "web", status=2).stderr
+
+
+def test_a_bug_in_the_terminal_ui_says_how_to_get_more(user):
+    user.environ["TEXTUAL_DRIVER"] = "textual.drivers.headless_driver:HeadlessDriver"
+    patch = "from computeai_hpc.tui.store import JobStore\nJobStore.refresh = lambda self: 1 / 0"
+    stderr = run_patched(user, patch, "tui", status=1).stderr
+    assert "ZeroDivisionError" in stderr and "computeai --debug tui" in stderr

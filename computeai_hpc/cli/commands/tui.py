@@ -33,8 +33,10 @@ def tui(debug_file: Path | None) -> None:
         _log_in(environ)
         app = ComputeAI(environ, ".")
         next_cluster = app.run()
+        if app.return_code:  # Textual has caught an exception, and printed its traceback.
+            raise ComputeAIError("the terminal UI has failed unexpectedly", fix="computeai --debug tui, for a log")
         if next_cluster is None:
-            sys.exit(app.return_code)
+            return
         environ = environ | {VARIABLE: next_cluster}
 
 

@@ -6,6 +6,7 @@ from computeai_hpc.client.connect import terminal
 from computeai_hpc.client.remote.clusters import KnownCluster
 from computeai_hpc.client.remote.rpc.link import link_to
 from computeai_hpc.client.remote.rpc.proxy import RemoteClient
+from computeai_hpc.common import log
 from computeai_hpc.errors import UnreachableError
 from computeai_hpc.spec.job import JobSpec
 
@@ -25,7 +26,8 @@ def run_on_cluster(
     with client.sender.project(project, spec, in_place=True) as (folder, sent_spec, notes):
         for note in (*notes, f"It runs in {folder} on {cluster.name}."):
             on_note(note)
-    argv = ["computeai", "sbatch", *options, *(sent_spec.command or [])]
+    program = ["computeai", "--debug"] if log.is_verbose() else ["computeai"]
+    argv = [*program, "sbatch", *options, *(sent_spec.command or [])]
     try:
         return terminal.run(client, argv, False, folder, reads_stdin=reads_stdin)
     except UnreachableError as error:
