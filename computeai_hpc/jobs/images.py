@@ -211,7 +211,7 @@ class Images:
     def _store(self, reference: str, credentials: Credentials | None) -> Image:
         """Copy or download an image into a draft folder, and then move it to the name of its digest."""
         suffix = ".sqsh" if self._runtime == "pyxis" else ".sif"
-        draft_folder = self._folder / f".tmp-{os.urandom(6).hex()}"
+        draft_folder = files.name_draft(self._folder / "image")
         draft_folder.mkdir(parents=True)
         try:
             stamp = _read_stamp(reference)

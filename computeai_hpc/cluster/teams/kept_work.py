@@ -11,7 +11,8 @@ from typing import NamedTuple
 from computeai_hpc.cluster.schedulers.slurm.accounting import AccountingRun
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.storage.workspace.history import AttemptRecords, JobRecords, read_attempts
+from computeai_hpc.storage.workspace.attempts import AttemptRecords, read_attempts
+from computeai_hpc.storage.workspace.history import JobRecords
 from computeai_hpc.storage.workspace.layout import Workspace
 from computeai_hpc.storage.workspace.records import Outcome
 

@@ -21,7 +21,8 @@ from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import AttemptStatus, FailureGroup, JobStatus, TaskStatus
 from computeai_hpc.spec.job import JobSpec, flag, overlay, said
 from computeai_hpc.spec.plan import Resources
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Handover, Silent
 
 _MOST_ALTERNATIVES = 6  # Each estimate is work for the controller.

@@ -7,7 +7,7 @@ from computeai_hpc.common import files
 from computeai_hpc.runtime.supervisor import stacks
 from computeai_hpc.runtime.supervisor.stacks import Frame, Stack
 from computeai_hpc.spec.tasks import TaskSet
-from computeai_hpc.storage.workspace.history import AttemptRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.records import RankExit
 
 _MOST_PLACES = 4

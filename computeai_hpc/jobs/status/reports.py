@@ -22,7 +22,8 @@ from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.spec.plan import Code, Resources
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace import overview
-from computeai_hpc.storage.workspace.history import AttemptRecords, DamagedJobError, JobRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Added, Cause, Limit, RankExit, Stopping
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from computeai_hpc.common import files
 from computeai_hpc.common.units import format_duration
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import (
     Added,
     Cause,

@@ -24,7 +24,8 @@ from computeai_hpc.runtime.registration.selection import Result
 from computeai_hpc.runtime.resuming import fits, outlook
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import UsageSample
 
 _ACCURACY = r"(?<![a-z])(acc(uracy)?|top-?1)(?![a-z])"

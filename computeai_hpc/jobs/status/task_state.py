@@ -8,7 +8,8 @@ from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, has_ended, translate
 from computeai_hpc.runtime.supervisor import causes
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Ended, Limit, Outcome, Stopping
 
 _OUTCOMES = {Outcome.DONE: JobState.COMPLETED, Outcome.FAILED: JobState.FAILED, Outcome.CANCELLED: JobState.CANCELLED}

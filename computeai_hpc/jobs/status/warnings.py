@@ -13,7 +13,8 @@ from computeai_hpc.jobs.status import restarts
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.snapshots import project_scan
-from computeai_hpc.storage.workspace.history import AttemptRecords, JobRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import (
     Catalogued,

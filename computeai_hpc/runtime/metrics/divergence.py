@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from computeai_hpc.runtime.metrics import sources
 from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import goals
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Loss
 
 _TIME_RATIO = 50  # Reading takes one part of the time in so many.

@@ -19,7 +19,8 @@ from computeai_hpc.runtime.metrics import log_files, merging, tensorboard
 from computeai_hpc.runtime.metrics.log_reader import LogReader
 from computeai_hpc.runtime.metrics.rows import MetricsRow, MetricsRun
 from computeai_hpc.spec import goals
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import Cause
 

@@ -9,7 +9,8 @@ from computeai_hpc.runtime.metrics.merging import By
 from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.runtime.metrics.sources import Kind, MetricsSource, Sources
 from computeai_hpc.spec import goals
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Continued, ResumePoint
 
 

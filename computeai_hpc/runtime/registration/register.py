@@ -32,7 +32,7 @@ def add(
     found = _list_files(pick)
     is_linked = False
     if copy_limit is not None:
-        earlier = store.of_attempt(name, lineage.attempt)
+        earlier = store.find_by_attempt(name, lineage.attempt)
         if earlier:
             return earlier
         size = sum(file.status.st_size for file in found if not file.is_folder)

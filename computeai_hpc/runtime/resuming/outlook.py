@@ -14,7 +14,8 @@ from computeai_hpc.runtime.probe_events.ledger import ProbeLog
 from computeai_hpc.runtime.rank import variables
 from computeai_hpc.runtime.resuming import fits
 from computeai_hpc.runtime.supervisor import working_folder
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Continued, Outlook, Resuming, StartedOver, Way
 
 _RESUME_VARIABLE = re.compile(r"COMPUTEAI_RESUME_|\$\{?resume_epoch")

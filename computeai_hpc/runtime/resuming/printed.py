@@ -1,7 +1,7 @@
 """Tell from the epochs and steps that a script prints whether it went on or began again."""
 
 from computeai_hpc.runtime.metrics import table
-from computeai_hpc.storage.workspace.history import AttemptRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
 
 Position = tuple[int, int]  # This is an epoch and a step, each -1 where it is not known.
 _MOST_ROWS = 2000

@@ -14,7 +14,8 @@ from computeai_hpc.runtime.supervisor import causes, clock, fault_reports, input
 from computeai_hpc.runtime.supervisor.decision import AttemptCounts, Decision, decide
 from computeai_hpc.runtime.supervisor.lifecycles.base import Lifecycle
 from computeai_hpc.runtime.supervisor.node_faults import EndedAttempt, count_in_a_row
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import (
     Cause,
     Ended,

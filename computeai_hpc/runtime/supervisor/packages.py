@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from computeai_hpc.common import files
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import PackagesChanged
 
 Listing = dict[str, list[str]]  # This has each folder of packages, with the names of its .dist-info folders.

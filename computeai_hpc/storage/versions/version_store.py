@@ -152,7 +152,7 @@ class VersionStore:
         while True:
             number = max(self._list_numbers(version.name), default=0) + 1
             if version.unasked and version.lineage:
-                earlier = self.of_attempt(version.name, version.lineage.attempt)
+                earlier = self.find_by_attempt(version.name, version.lineage.attempt)
                 if earlier:
                     return earlier
             with suppress(FileExistsError):  # Another process has taken the number.
@@ -160,7 +160,7 @@ class VersionStore:
                 files.create(self._locate_record(version.name, number), version, shared=bool(self.project))
                 return version
 
-    def of_attempt(self, name: str, attempt: str) -> Version | None:
+    def find_by_attempt(self, name: str, attempt: str) -> Version | None:
         """Return the version that was made from this attempt of a job, even if it has been removed."""
         for version in self.history(name):
             if version.lineage and version.lineage.attempt == attempt:

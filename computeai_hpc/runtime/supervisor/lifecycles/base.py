@@ -9,7 +9,8 @@ from computeai_hpc.runtime.supervisor.allocations.base import Assignment, Sbatch
 from computeai_hpc.runtime.supervisor.allocations.factory import make_allocation
 from computeai_hpc.runtime.supervisor.decision import DecisionRules
 from computeai_hpc.runtime.supervisor.timers import Timers
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import Cause
 

@@ -14,7 +14,8 @@ from computeai_hpc.runtime.supervisor.decision import DecisionRules, is_failure
 from computeai_hpc.runtime.supervisor.lifecycles.base import RunningRanks
 from computeai_hpc.runtime.supervisor.lifecycles.training import TrainingLifecycle
 from computeai_hpc.runtime.supervisor.rank_attempt import RankAttempt
-from computeai_hpc.storage.workspace.history import AttemptRecords, TaskRecords
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
+from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Ended, Handover, Outcome
 
 _MOST_SUCCESSORS = 3
