@@ -8,7 +8,7 @@ import click
 from computeai_hpc.client import Client
 from computeai_hpc.client.remote.choice import client_for
 from computeai_hpc.client.remote.clusters import VARIABLE, KnownCluster, KnownClusters
-from computeai_hpc.common.text import located
+from computeai_hpc.common.text import resolve_path
 from computeai_hpc.errors import InputError
 
 
@@ -50,4 +50,4 @@ def current_folder() -> str:
 
 def full_path(text: str) -> str:
     """Return the full path of a file that the user typed. A URL stays as it is."""
-    return located(text, current_folder())
+    return resolve_path(text, current_folder())

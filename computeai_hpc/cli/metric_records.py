@@ -81,7 +81,7 @@ def _parse_sort(sort: str, known: list[str]) -> Goal:
     goal = goals.parse_goal(sort, "--sort")
     if goal.metric in known:
         return goal
-    meant = goals.meanings(goal.metric, known)
+    meant = goals.match_metric(goal.metric, known)
     if not meant:
         raise make_unknown_metric_error(goal.metric, known, "--sort")
     return goal._replace(metric=meant[0])
@@ -92,7 +92,7 @@ def _rank_tasks(client: Client, jobs: list[JobStatus], sort: str | None) -> Metr
     tasks: list[TaskMetrics] = []
     states: dict[str, str] = {}
     for job in jobs:
-        tasks += client.jobs.standings(job.id)
+        tasks += client.jobs.scores(job.id)
         states[job.name] = job.state
         states |= {task.name: task.state for task in job.tasks}
     notes = _list_task_notes(tasks)
@@ -112,14 +112,14 @@ def _list_task_notes(tasks: list[TaskMetrics]) -> list[str]:
 
 def _sort_tasks(tasks: list[TaskMetrics], sort: str | None) -> list[str]:
     """Sort the tasks in place, the winner first, and return notes that say how they were ranked."""
-    known = list(dict.fromkeys(name for task in tasks for name in task.standing.values))
+    known = list(dict.fromkeys(name for task in tasks for name in task.score.values))
     goal: Goal | None
     if sort:
         goal = _parse_sort(sort.removeprefix("last_"), known)
     else:
-        goal = goals.goal_among([task.standing for task in tasks])
+        goal = goals.goal_among([task.score for task in tasks])
     if goal:
-        tasks.sort(key=lambda task: task.standing.place(goal))
+        tasks.sort(key=lambda task: task.score.place(goal))
         return [f"Ranked by {goal}, of the model that each task leaves."]
     if known:
         return ["Not ranked, since no name tells which way is better. Try: --sort METRIC:min, or METRIC:max"]
@@ -133,7 +133,7 @@ def _make_task_record(task: TaskMetrics, state: str, parameters: set[str]) -> Re
     for name, given in task.parameters.items():
         column = f"given_{name}" if name in own_columns else name
         record[column] = given
-    results = {"epoch": task.epoch, "step": task.step} | _restore_nans(task.standing.values)
+    results = {"epoch": task.epoch, "step": task.step} | _restore_nans(task.score.values)
     for name, value in results.items():
         column = f"last_{name}" if name in own_columns or name in parameters else name
         record[column] = value

@@ -56,7 +56,7 @@ def calling_options(command: CommandFunction) -> CommandFunction:
     def collect(
         input_tensor: tuple[str, ...], output_tensor: tuple[str, ...], loader: str | None, **others: Any
     ) -> None:
-        calling = types.Calling(
+        calling = types.CallingOptions(
             inputs=list(input_tensor), outputs=list(output_tensor), loader=loader, folder=current_folder()
         )
         command(calling=calling, **others)

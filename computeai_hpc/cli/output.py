@@ -128,6 +128,6 @@ def confirm_deletion(yes: bool) -> None:
 
 
 def read_stdin(most_bytes: int = -1) -> str:
-    from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+    from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 
-    return text_of(sys.stdin.buffer.read(most_bytes), "what comes from stdin", fix=SAVE_AS_UTF8)
+    return decode(sys.stdin.buffer.read(most_bytes), "what comes from stdin", fix=SAVE_AS_UTF8)

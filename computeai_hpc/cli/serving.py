@@ -79,7 +79,7 @@ def serving_options(command: CommandFunction) -> CommandFunction:
         example: BinaryIO | None,
         **others: Any,
     ) -> None:
-        options = types.Serving(
+        options = types.ServeOptions(
             engine=engine,
             replicas=replicas,
             host_network=host_network,
@@ -130,7 +130,7 @@ def show_and_exit(client: Client, name: str, wait: bool, as_json: bool, was_upda
     if as_json:
         print_json(status)
     else:
-        print_result(deployment_text.details(status))
+        print_result(deployment_text.format_details(status))
     print_warnings(*status.warnings)
     update_failed = was_updated and (status.problem or status.updating_to)
     if wait and (status.is_over or update_failed):

@@ -1,4 +1,4 @@
-"""The one door for every front end. It never prompts or prints, and takes and returns plain values.
+"""The client, which every front end calls. It never prompts or prints, and takes and returns plain values.
 
 Each topic is imported when it is first used, so that a command loads only the code that it runs.
 """

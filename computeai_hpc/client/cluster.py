@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from computeai_hpc.cluster.capacity import Capacity, SubmitChoices
     from computeai_hpc.cluster.teams.usage import By, UsageReport
     from computeai_hpc.jobs.planning.flavor_offers import Offered
-    from computeai_hpc.jobs.submission.submit import Submitted
+    from computeai_hpc.jobs.submission.dispatch import Submitted
     from computeai_hpc.registry.clean import Cleaning
     from computeai_hpc.serving.deployments.token_usage import By as TokensBy
     from computeai_hpc.serving.deployments.token_usage import TokenReport
@@ -48,7 +48,7 @@ class ClusterApi:
     def bad_nodes(self) -> list[AvoidedNode]:
         from computeai_hpc.cluster import avoided_nodes
 
-        return avoided_nodes.listed(self._site)
+        return avoided_nodes.list_avoided(self._site)
 
     @remote(once=True)
     def clear_bad_nodes(self, names: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts
 from computeai_hpc.cluster.site.settings import Settings, bundled_profiles
 from computeai_hpc.cluster.site.site import NO_SCRATCH, Site
 from computeai_hpc.jobs.planning import plan
-from computeai_hpc.spec.job import JobSpec, overlay, said
+from computeai_hpc.spec.job import JobSpec, given_fields, overlay
 from computeai_hpc.spec.toml import TomlFile
 
 # Rank 0 listens at MASTER_PORT, and every other rank must reach it.
@@ -81,20 +81,20 @@ def examine(site: Site, folder: Path) -> Examination:
     """Ask the cluster afresh, and return the settings that a job from this folder would get."""
     cluster = site.cluster(max_age=0)
     site.remember_facts()
-    settings = plan.settings_for(site, folder, site.environ)
+    settings = plan.read_settings(site, folder, site.environ)
     workspace = site.workspace
     warnings = _list_profile_warnings(settings, cluster) + _list_site_warnings(site, cluster)
 
     def add_sources(values: dict[str, object]) -> dict[str, Setting]:
         return {key: Setting(value, settings.sources.get(key, "built-in")) for key, value in values.items()}
 
-    defaults = said(settings.defaults)
+    defaults = given_fields(settings.defaults)
     if "env" in defaults:  # The values may be secrets.
         defaults["env"] = sorted(defaults["env"])
     return Examination(
         version=__version__,
         scheduler=site.scheduler.name,
-        queries=Setting(*site.queries.examined(site.environ)) if site.scheduler.has_queue else None,
+        queries=Setting(*site.queries.examine(site.environ)) if site.scheduler.has_queue else None,
         workspace=Setting(str(workspace.root), site.workspace_source),
         durable=str(workspace.durable),
         cluster=cluster if site.scheduler.has_queue else None,

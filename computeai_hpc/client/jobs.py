@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.status.logs import Log, LogMatch, LogPiece
     from computeai_hpc.jobs.status.reports import JobStatus
     from computeai_hpc.jobs.status.results import CheckpointReport, Curves, NodeUsage, TaskMetrics
+    from computeai_hpc.jobs.submission.dispatch import Submitted
     from computeai_hpc.jobs.submission.remove import Removal
-    from computeai_hpc.jobs.submission.submit import Submitted
     from computeai_hpc.runtime.metrics.merging import By as MetricsBy
     from computeai_hpc.runtime.metrics.sources import Kind
     from computeai_hpc.runtime.metrics.table import MetricsTable
@@ -61,7 +61,7 @@ class JobsApi:
             return None
         from computeai_hpc.serving.deployments import folders, service_jobs
 
-        status = service_jobs.current(self._site, folders.find(self._site.workspace, name)).status
+        status = service_jobs.find_current(self._site, folders.find(self._site.workspace, name)).status
         return status.name if status else None
 
     @remote()
@@ -81,7 +81,7 @@ class JobsApi:
         return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run)
 
     @remote()
-    def id_of(self, job: str) -> str:
+    def find_id(self, job: str) -> str:
         return self._find(job).id
 
     @remote()
@@ -93,12 +93,12 @@ class JobsApi:
         """Return the wanted name, or a name like it that no job has."""
         from computeai_hpc.jobs.submission import naming
 
-        return naming.free(wanted, self._site.workspace)
+        return naming.find_free_name(wanted, self._site.workspace)
 
     @remote()
     def lasting_ids(self, job: str) -> list[str]:
         """Return what each task finds in COMPUTEAI_JOB_ID."""
-        return [history.lasting_id for history in self._find(job).histories()]
+        return [history.lasting_id for history in self._find(job).task_records()]
 
     @remote()
     def all(self, active: bool = False, last: int | None = None, brief: bool = False) -> list[JobStatus]:
@@ -139,7 +139,7 @@ class JobsApi:
 
         if job.startswith("/"):
             return logs.Log(Path(job))
-        return logs.open_log(self._find(job).one(), attempt, rank)
+        return logs.open_log(self._find(job).single_task(), attempt, rank)
 
     @remote()
     def log(self, job: str, attempt: int, rank: int = 0, offset: int = 0, most: int = 2**20) -> LogPiece:
@@ -153,19 +153,19 @@ class JobsApi:
     @remote(returns_folder="folder")
     def original(self, job: str) -> OriginalJob:
         """Return what the job was last submitted with, from which folder, and as which sbatch file."""
-        history = next(self._find(job).histories())
+        history = next(self._find(job).task_records())
         spec = replace(history.submission.spec, command=list(map(os.fsdecode, history.submission.words)))
         script = files.read_text(history.folder.script)  # Only a job of the user's own sbatch script has this file.
         script = script or files.read_text(history.folder.request(history.number, "sbatch"))
         return OriginalJob(spec, history.job.folder, script)
 
     @remote()
-    def curves(self, job: str, with_standing: bool = False, most_tasks: int = 500) -> list[Curves]:
+    def curves(self, job: str, with_score: bool = False, most_tasks: int = 500) -> list[Curves]:
         """Return the metrics over time of each task that has started."""
         from computeai_hpc.jobs.status import results
 
-        started = (history for history in self._find(job).histories() if history.attempts)
-        return [results.curves(history, with_standing) for history in islice(started, most_tasks)]
+        started = (history for history in self._find(job).task_records() if history.attempts)
+        return [results.curves(history, with_score) for history in islice(started, most_tasks)]
 
     @remote()
     def cancel_foreign(self, slurm_id: str) -> None:
@@ -207,17 +207,17 @@ class JobsApi:
 
         job_ref = self._find(job)
         explanation = diagnosis.explain(self._site, job_ref)
-        if not next(job_ref.histories()).plan.kind.has_deployment:
+        if not next(job_ref.task_records()).plan.kind.has_deployment:
             return explanation
         from computeai_hpc.serving.deployments import failures
 
-        return failures.explained(self._site, job_ref, explanation)
+        return failures.explain(self._site, job_ref, explanation)
 
     @remote()
     def checkpoints(self, job: str) -> list[CheckpointReport]:
         from computeai_hpc.jobs.status import results
 
-        return results.checkpoints(self._find(job).one())
+        return results.checkpoints(self._find(job).single_task())
 
     @remote()
     def metrics(
@@ -226,17 +226,17 @@ class JobsApi:
         """Return the job's metrics. Of several sources, one that has `metric` is preferred."""
         from computeai_hpc.jobs.status import results
 
-        return results.metrics(self._find(job).one(), by, metric, source)
+        return results.metrics(self._find(job).single_task(), by, metric, source)
 
     @remote()
-    def standings(self, job: str) -> list[TaskMetrics]:
+    def scores(self, job: str) -> list[TaskMetrics]:
         """Return a summary of each task's metrics, by which a sweep's tasks are compared."""
         from computeai_hpc.jobs.status import results
 
-        return list(map(results.standing, self._find(job).histories()))
+        return list(map(results.score_task, self._find(job).task_records()))
 
     @remote()
     def usage(self, job: str) -> list[NodeUsage]:
         from computeai_hpc.jobs.status import results
 
-        return results.usage(self._find(job).one())
+        return results.usage(self._find(job).single_task())

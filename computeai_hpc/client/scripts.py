@@ -46,4 +46,4 @@ class ScriptsApi:
             workspace = Workspace(Path(root))
         else:
             workspace = self._site.create_workspace()
-        return exec_step.environment(workspace, self._site.profile.master_addr, checkpoint_dir, self._site.environ)
+        return exec_step.make_environment(workspace, self._site.profile.master_addr, checkpoint_dir, self._site.environ)

@@ -30,26 +30,26 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.status.results import Curves as Curves
     from computeai_hpc.jobs.status.results import NodeUsage as NodeUsage
     from computeai_hpc.jobs.status.results import TaskMetrics as TaskMetrics
+    from computeai_hpc.jobs.submission.dispatch import Submitted as Submitted
     from computeai_hpc.jobs.submission.remove import Removal as Removal
-    from computeai_hpc.jobs.submission.submit import Submitted as Submitted
     from computeai_hpc.jobs.submission.user_script import Prepared as Prepared
     from computeai_hpc.jobs.submission.user_script import SbatchRequest as SbatchRequest
     from computeai_hpc.recipes.configuration import Method as TuningMethod
     from computeai_hpc.recipes.configuration import Stage as TuningStage
-    from computeai_hpc.recipes.evaluation import Testing as Testing
-    from computeai_hpc.recipes.finetune import Tuning as Tuning
+    from computeai_hpc.recipes.evaluation import EvaluationOptions as EvaluationOptions
+    from computeai_hpc.recipes.finetune import FinetuneOptions as FinetuneOptions
     from computeai_hpc.recipes.scores import Comparison as Comparison
     from computeai_hpc.registry.catalogue import Listed as Listed
     from computeai_hpc.registry.collection import Collection as Collection
     from computeai_hpc.registry.collection import VersionInfo as VersionInfo
-    from computeai_hpc.registry.models import Calling as Calling
+    from computeai_hpc.registry.models import CallingOptions as CallingOptions
     from computeai_hpc.registry.readiness import Interface as Interface
     from computeai_hpc.runtime.metrics.merging import By as MetricsGrouping
     from computeai_hpc.runtime.metrics.sources import Kind as MetricsSource
     from computeai_hpc.serving.deployments.keys import NewKey as NewKey
     from computeai_hpc.serving.deployments.launch import Launched as Launched
     from computeai_hpc.serving.deployments.options import LARGEST_EXAMPLE as LARGEST_EXAMPLE
-    from computeai_hpc.serving.deployments.options import Serving as Serving
+    from computeai_hpc.serving.deployments.options import ServeOptions as ServeOptions
     from computeai_hpc.serving.deployments.status import DeploymentStatus as DeploymentStatus
     from computeai_hpc.serving.deployments.token_usage import By as TokenGrouping
     from computeai_hpc.serving.deployments.token_usage import TokenLine as TokenLine
@@ -74,15 +74,15 @@ if TYPE_CHECKING:
 
 # Each is the module under computeai_hpc, and the name there.
 _ARGUMENT_MODULES = {
-    "Calling": "registry.models:Calling",
+    "CallingOptions": "registry.models:CallingOptions",
     "LARGEST_EXAMPLE": "serving.deployments.options:LARGEST_EXAMPLE",
     "ProviderProtocol": "storage.deployments.routing:Protocol",
     "Repricing": "storage.versions.records:Repricing",
     "SbatchRequest": "jobs.submission.user_script:SbatchRequest",
-    "Serving": "serving.deployments.options:Serving",
-    "Testing": "recipes.evaluation:Testing",
+    "ServeOptions": "serving.deployments.options:ServeOptions",
+    "EvaluationOptions": "recipes.evaluation:EvaluationOptions",
     "TokenLine": "serving.deployments.token_usage:TokenLine",
-    "Tuning": "recipes.finetune:Tuning",
+    "FinetuneOptions": "recipes.finetune:FinetuneOptions",
     "TuningMethod": "recipes.configuration:Method",
     "TuningStage": "recipes.configuration:Stage",
     "UsageGrouping": "cluster.teams.usage:By",

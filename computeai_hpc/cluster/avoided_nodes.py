@@ -24,7 +24,7 @@ class AvoidedNode(BadNode, frozen=True, kw_only=True, omit_defaults=False, tag=F
     until: float
 
 
-def listed(site: Site) -> list[AvoidedNode]:
+def list_avoided(site: Site) -> list[AvoidedNode]:
     """Return the reports of the nodes that the user's jobs avoid."""
     return [
         AvoidedNode(
@@ -59,7 +59,7 @@ def choose_excluded(
     site: Site, nodes: list[str], excluded: str, script: str, flags: list[str]
 ) -> tuple[list[str], list[str]]:
     """Return those of `nodes` that the job of this sbatch file can do without, and notes for the user."""
-    avoided = exclusion.spared(nodes, excluded, script, site.environ, flags)
+    avoided = exclusion.choose_excludable(nodes, excluded, script, site.environ, flags)
     needed = [node for node in nodes if node not in avoided]
     reason = "where a job of yours met a fault. See: computeai nodes"
     notes = []
@@ -70,16 +70,16 @@ def choose_excluded(
     return avoided, notes
 
 
-def kept_off(site: Site, directives: list[str]) -> tuple[list[str], list[str]]:
+def exclude_bad_nodes(site: Site, directives: list[str]) -> tuple[list[str], list[str]]:
     """Return a job's directives with the bad nodes excluded, and notes for the user."""
     nodes = list_to_avoid(site)
     if not nodes:
         return directives, []
     excluded = find_value(directives, "exclude")
-    avoided, notes = choose_excluded(site, nodes, excluded, exclusion.script_of(directives), [])
+    avoided, notes = choose_excluded(site, nodes, excluded, exclusion.make_test_script(directives), [])
     if not avoided:
         return directives, notes
-    exclude = f"--exclude={exclusion.joined(excluded, *avoided)}"
+    exclude = f"--exclude={exclusion.join_lists(excluded, *avoided)}"
     lines = []
     for line in directives:
         if line == "hetjob":  # Each component of a heterogeneous job has a list of its own.

@@ -20,7 +20,7 @@ def price_hour(amounts: Mapping[str, float], prices: Mapping[str, float]) -> flo
     return sum(amount * prices.get(name, 0) for name, amount in charged.items())
 
 
-def most_hourly(site: Site, asked: Resources, whole_nodes: bool = False) -> float:
+def estimate_max_hourly(site: Site, asked: Resources, whole_nodes: bool = False) -> float:
     """Return the most that an hour of this request can cost. Whatever it leaves to Slurm is taken at its dearest."""
     cluster = site.cluster()
     prices = site.profile.prices
@@ -29,21 +29,21 @@ def most_hourly(site: Site, asked: Resources, whole_nodes: bool = False) -> floa
     memory_per_cpu = max((partition.default_memory_per_cpu or 0 for partition in partitions), default=0)
     costs = []
     for kind in cluster.nodes_in(partitions):
-        if asked.gpus and not kind.gpus_of(asked.gpu_type):
+        if asked.gpus and not kind.count_gpus(asked.gpu_type):
             continue
         amounts = _estimate_allocation(asked, kind, whole_nodes, memory_per_cpu)
         for gpu_type in _list_possible_types(asked, kind):
             costs.append(price_hour(amounts | {f"gpu:{gpu_type.lower()}": amounts["gpu"]}, prices))
-    return max(costs, default=price_hour(quota.needs([asked]), prices))
+    return max(costs, default=price_hour(quota.count_needs([asked]), prices))
 
 
-def most(site: Site, plan: Plan) -> Cost | None:
+def estimate_max_cost(site: Site, plan: Plan) -> Cost | None:
     """Return the most that all the job's tasks and attempts can cost, or None if that cannot be priced."""
     seconds = plan.recovery.total_seconds if plan.recovery.enabled else plan.allocation.seconds
     if not site.profile.prices or not seconds or not make_scheduler(plan.scheduler).has_accounts:
         return None
     is_exclusive = "--exclusive" in plan.directives
-    rate = sum(most_hourly(site, part, is_exclusive) for part in plan.components or [plan.allocation])
+    rate = sum(estimate_max_hourly(site, part, is_exclusive) for part in plan.components or [plan.allocation])
     tasks = len(plan.array.tasks) if plan.array else 1
     minutes = math.ceil(seconds / 60)
     hours = minutes / 60 * tasks
@@ -53,10 +53,10 @@ def most(site: Site, plan: Plan) -> Cost | None:
 def _estimate_allocation(asked: Resources, kind: NodeKind, whole_nodes: bool, memory_per_cpu: int) -> tres.Amounts:
     """Return what Slurm would give the request on this kind of node, without the type of its GPUs."""
     nodes = asked.nodes or asked.ranks
-    amounts = {name: amount for name, amount in quota.needs([asked]).items() if not name.startswith("gpu:")}
+    amounts = {name: amount for name, amount in quota.count_needs([asked]).items() if not name.startswith("gpu:")}
     if whole_nodes:
         amounts["cpu"] = kind.cpus * nodes
-        amounts["gpu"] = kind.gpus_of(None) * nodes
+        amounts["gpu"] = kind.count_gpus(None) * nodes
     if not amounts["mem"]:
         # With no default for each CPU, Slurm gives a job all the memory of its nodes.
         amounts["mem"] = amounts["cpu"] * memory_per_cpu or kind.memory_mb * nodes

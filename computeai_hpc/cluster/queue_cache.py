@@ -25,7 +25,7 @@ class Queue(QueueSnapshot):
         self._path = site.cached("queue")
         self._queues = {site.cluster_name: self}
 
-    def of(self, cluster_name: str | None) -> "Queue":
+    def for_cluster(self, cluster_name: str | None) -> "Queue":
         """Return the queue of the cluster that a job is on. Each cluster has ids of its own."""
         if cluster_name not in self._queues:
             other = Queue(self._site.on(cluster_name), self.fresh)
@@ -81,7 +81,7 @@ class Queue(QueueSnapshot):
         return states
 
 
-def asked_now(site: Site, scheduler: SchedulerName, cluster_name: str | None) -> Queue:
+def snapshot_queue(site: Site, scheduler: SchedulerName, cluster_name: str | None) -> Queue:
     """Return the queue as it is now, for a caller who acts on it. Raise UnreachableError if it cannot be read."""
     queue = Queue(site.on(cluster_name), fresh=True)
     make_scheduler(scheduler).snapshot(queue)

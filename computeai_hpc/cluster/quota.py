@@ -38,7 +38,7 @@ class Quota(msgspec.Struct, frozen=True, kw_only=True):
         """Return the owner of the limit, in words."""
         return f"your share of {self.account}" if self.is_yours_alone else self.account
 
-    def shown(self, amount: float) -> str:
+    def format_amount(self, amount: float) -> str:
         """Return an amount of what is limited as text."""
         return tres.format_amount("" if self.kind == "hours" else self.resource, amount)
 
@@ -52,7 +52,7 @@ def require_accounting(site: Site, what: str) -> None:
         raise InputError(f"this cluster keeps no accounts, so there are no {what}", detail, "ask the cluster's admin")
 
 
-def known(site: Site, max_age: float | None = None) -> list[Association]:
+def read_associations(site: Site, max_age: float | None = None) -> list[Association]:
     """Return the associations that the user may see, from a cache that is at most `max_age` seconds old."""
     return query_cache.answer(
         site, "associations", list[Association], lambda: associations.query_for_user(site.user, site.environ), max_age
@@ -72,9 +72,9 @@ def default_account(visible: list[Association]) -> str | None:
 def require_member(site: Site, project: str) -> None:
     """Raise an error unless the user is in this project. A cached "no" is checked with Slurm."""
     require_accounting(site, "projects")
-    if project in list_own_accounts(known(site)):
+    if project in list_own_accounts(read_associations(site)):
         return
-    own = list_own_accounts(known(site, max_age=0))
+    own = list_own_accounts(read_associations(site, max_age=0))
     if project in own:
         return
     meant = nearest(project, own)
@@ -107,7 +107,7 @@ def list_for_account(visible: list[Association], account: str, partition: str | 
     return quotas
 
 
-def needs(parts: list[Resources]) -> tres.Amounts:
+def count_needs(parts: list[Resources]) -> tres.Amounts:
     """Return the least that Slurm will count for a job with these components."""
     total: tres.Amounts = {"jobs": 1}
     for part in parts:
@@ -130,20 +130,21 @@ def check(site: Site, parts: list[Resources]) -> None:
     for quota, need in exceeded:
         if (quota.kind, quota.resource) not in overridden:
             title = f"the job can never fit the quota of {quota.whose}"
-            detail = f"The limit on {quota.what} is {quota.shown(quota.limit)}, and it needs {quota.shown(need)}."
+            limit = quota.format_amount(quota.limit)
+            detail = f"The limit on {quota.what} is {limit}, and it needs {quota.format_amount(need)}."
             raise InputError(title, detail, _suggest_fix(quota, parts[0], need))
 
 
-def in_the_way(site: Site, parts: list[Resources]) -> list[str]:
+def describe_blocking(site: Site, parts: list[Resources]) -> list[str]:
     """Return a sentence for each quota that has too little left for this job to start."""
-    visible = known(site, None if site.is_watching else 0)
+    visible = read_associations(site, None if site.is_watching else 0)
     sentences = []
     for quota, need in _pair_with_needs(visible, parts):
         if need > quota.left:
             used = "spent" if quota.kind == "hours" else "in use"
             sentences.append(
-                f"The quota of {quota.whose} on {quota.what} is {quota.shown(quota.limit)}; "
-                f"{quota.shown(quota.used)} {used}, and it needs {quota.shown(need)}."
+                f"The quota of {quota.whose} on {quota.what} is {quota.format_amount(quota.limit)}; "
+                f"{quota.format_amount(quota.used)} {used}, and it needs {quota.format_amount(need)}."
             )
     return sentences
 
@@ -199,7 +200,7 @@ def _count_resources(part: Resources) -> tres.Amounts:
 def _pair_with_needs(visible: list[Association], parts: list[Resources]) -> Iterator[tuple[Quota, float]]:
     """Yield each quota that applies to the job, with how much of it the job needs."""
     first = parts[0]
-    needed = needs(parts)
+    needed = count_needs(parts)
     hours = (first.seconds or 0) / 3600
     for quota in list_for_account(visible, _find_charged_account(visible, first), first.partition):
         amount = needed.get(quota.resource)
@@ -212,7 +213,7 @@ def _list_exceeded(site: Site, parts: list[Resources], max_age: float | None) ->
     counts_hours_ahead = site.cluster().counts_hours_ahead
     return [
         (quota, need)
-        for quota, need in _pair_with_needs(known(site, max_age), parts)
+        for quota, need in _pair_with_needs(read_associations(site, max_age), parts)
         if need > quota.limit and (counts_hours_ahead or quota.kind != "hours")
     ]
 
@@ -245,7 +246,7 @@ def _find_barred_account(site: Site, asked: Resources, fresh: bool) -> str | Non
     partitions = cluster.partitions_for(asked.partition)
     if not partitions or not cluster.accounting or not all(map(_restricts_accounts, partitions)):
         return None
-    visible = known(site, 0 if fresh else None)
+    visible = read_associations(site, 0 if fresh else None)
     account = _find_charged_account(visible, asked)
     names = _list_names_for_admission(cluster, visible, account)
     if not account or not names or any(partition.admits(names) for partition in partitions):

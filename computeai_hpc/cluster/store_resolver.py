@@ -10,7 +10,7 @@ from computeai_hpc.storage.versions.records import Kind, Version
 from computeai_hpc.storage.versions.version_store import VersionStore
 
 
-def within_reach(site: Site) -> list[str]:
+def list_readable_projects(site: Site) -> list[str]:
     """Return the projects whose folders the user may read, and last the site's catalogue."""
     names = sorted(_guess_projects(site) - {"", projects.SITE})
     return [name for name in (*names, projects.SITE) if projects.readable(site, name)]
@@ -25,7 +25,7 @@ def _guess_projects(site: Site) -> set[str]:
     names = {*projects.list_unix_groups(), projects.chosen(site) or "", site.settings.defaults.project or ""}
     with log.on_error("cannot ask Slurm for the user's projects", ComputeAIError):
         if site.cluster().accounting:
-            names.update(quota.list_own_accounts(quota.known(site, FACTS_LIFETIME)))
+            names.update(quota.list_own_accounts(quota.read_associations(site, FACTS_LIFETIME)))
     return names
 
 
@@ -37,7 +37,7 @@ class StoreResolver:
         self.kind = kind
         self.own = VersionStore(site.workspace, kind)
 
-    def of(self, project: str | None, to_write: bool = False) -> VersionStore:
+    def for_project(self, project: str | None, to_write: bool = False) -> VersionStore:
         """Return a project's store, or with no project the user's own."""
         if not project:
             return self.own
@@ -48,14 +48,14 @@ class StoreResolver:
     @cached_property
     def shared(self) -> list[VersionStore]:
         """Return the stores of all the projects that the user may read."""
-        return list(map(self.of, within_reach(self._site)))
+        return list(map(self.for_project, list_readable_projects(self._site)))
 
-    def holder(self, reference: str) -> tuple[VersionStore, str]:
+    def find_store(self, reference: str) -> tuple[VersionStore, str]:
         """Return the store that a reference means, and the reference without its project."""
         project, _, in_store = reference.strip().rpartition(":")
         name = in_store.partition("@")[0]
         if project or self.own.latest(name):
-            return self.of(project), in_store
+            return self.for_project(project), in_store
         stores = [store for store in self.shared if store.latest(name)]
         if not stores:
             return self.own, in_store
@@ -66,10 +66,10 @@ class StoreResolver:
 
     def has(self, reference: str) -> bool:
         """Return whether the reference's name has any version."""
-        store, in_store = self.holder(reference)
+        store, in_store = self.find_store(reference)
         return store.latest(in_store.partition("@")[0]) is not None
 
     def find(self, reference: str) -> Version:
         """Return the version that a reference names, or raise an error."""
-        store, in_store = self.holder(reference)
+        store, in_store = self.find_store(reference)
         return store.find(in_store)

@@ -35,7 +35,7 @@ def opened(file: Any, name: str, encoding: str | None = None, fix: str = NAME_TH
         raise InputError(f"{name} is not {encoding or 'UTF-8'} text", fix=fix) from None
 
 
-def text_of(data: bytes, name: str, encoding: str | None = None, fix: str = NAME_THE_ENCODING) -> str:
+def decode(data: bytes, name: str, encoding: str | None = None, fix: str = NAME_THE_ENCODING) -> str:
     """Decode the contents of the file called `name`, by the rules of `opened`."""
     with opened(io.BufferedReader(io.BytesIO(data)), name, encoding, fix) as file:
         return file.read()

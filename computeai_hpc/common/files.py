@@ -61,7 +61,7 @@ def read_bytes(path: Path) -> bytes:
     return _look_afresh(path, Path.read_bytes)
 
 
-def status_of(path: Path) -> os.stat_result:
+def stat_afresh(path: Path) -> os.stat_result:
     """Return a file's present size and time, which NFS asks for only when the file is opened."""
     # A log may be a pipe, whose opening would otherwise never return.
     descriptor = _look_afresh(path, lambda path: os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
@@ -161,7 +161,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def format_of(path: Path) -> int:
+def read_format(path: Path) -> int:
     """Return a record's format, even if a later release wrote the rest. A missing or damaged record has format 0."""
     versioned = read_if_whole(path, _Versioned)
     return versioned.format if versioned else 0
@@ -217,7 +217,7 @@ def read_end(path: Path, start: int = 0, stop: int | None = None, most: int = 2*
 def size(path: Path) -> int:
     """Return a file's present size, or 0 if it is missing."""
     try:
-        return status_of(path).st_size
+        return stat_afresh(path).st_size
     except FileNotFoundError:
         return 0
 
@@ -272,7 +272,7 @@ def delete_tree(path: Path) -> None:
             path.unlink()
 
 
-def digest_of(path: Path | str) -> str:
+def hash_file(path: Path | str) -> str:
     """Return the SHA-256 of a file."""
     import hashlib
 
@@ -282,5 +282,5 @@ def digest_of(path: Path | str) -> str:
 
 def refuse_if_newer(path: Path, known: int) -> None:
     """Raise ComputeAIError if a record's format is later than `known`."""
-    if format_of(path) > known:
+    if read_format(path) > known:
         raise ComputeAIError(f"{path} was written by a newer computeai", fix="upgrade computeai")

@@ -11,7 +11,7 @@ def is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][\w+]*://", text) is not None
 
 
-def located(text: str, folder: str) -> str:
+def resolve_path(text: str, folder: str) -> str:
     """Return the full path of what a user typed in a folder. A URL stays as it is."""
     if not text:
         raise InputError("a path is empty", "If it comes from a shell variable, that may be unset.")
@@ -28,10 +28,10 @@ def model_source(typed: str, folder: str, models: Collection[str], jobs: Collect
     if is_model or is_job_or_task:
         return typed
     if os.path.lexists(os.path.join(folder, typed)):
-        return located(typed, folder)
+        return resolve_path(typed, folder)
     is_hub_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", typed) and not os.path.lexists(os.path.join(folder, first))
     if slash and not is_hub_name:
-        return located(typed, folder)
+        return resolve_path(typed, folder)
     return typed
 
 

@@ -123,7 +123,7 @@ class Executor(submitit.Executor):
     def _submit_under_free_name(self, client: "Client", spec: "JobSpec", job_id: str) -> "Plan":
         from msgspec.structs import replace
 
-        from computeai_hpc.jobs.submission.submit import NameInUseError
+        from computeai_hpc.jobs.submission.job_files import NameInUseError
 
         while True:
             name = client.jobs.free_name(self.parameters.get("job_name", "submitit"))

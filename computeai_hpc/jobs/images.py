@@ -15,9 +15,9 @@ import msgspec
 
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.cluster.store_resolver import within_reach
+from computeai_hpc.cluster.store_resolver import list_readable_projects
 from computeai_hpc.common import files
-from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.rpc import cluster_only, remote
 from computeai_hpc.errors import ComputeAIError, InputError, nearest, printable
@@ -76,7 +76,7 @@ def for_enroot(reference: str) -> str:
 def credentials_in(path: Path, reference: str) -> Credentials | None:
     """Return the login for an image's registry from a --registry-auth file. No message quotes that file."""
     try:
-        logins = _parse_logins(text_of(path.read_bytes(), str(path), fix=SAVE_AS_UTF8))
+        logins = _parse_logins(decode(path.read_bytes(), str(path), fix=SAVE_AS_UTF8))
     except OSError as error:
         raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
     except (ValueError, KeyError, AttributeError, TypeError):
@@ -220,7 +220,7 @@ class Images:
                 shutil.copyfile(reference, draft)
             else:
                 self._download(reference, draft, credentials)
-            digest = files.digest_of(draft)
+            digest = files.hash_file(draft)
             path = draft.replace(self._folder / f"{digest}{suffix}")
         finally:
             files.delete_tree(draft_folder)
@@ -307,7 +307,7 @@ class Images:
         )
 
     def _list_folders(self) -> list[Path]:
-        shared = [projects.folder(self._site, project) / "images" for project in within_reach(self._site)]
+        shared = [projects.folder(self._site, project) / "images" for project in list_readable_projects(self._site)]
         return [self._folder, *shared]
 
     @remote()
@@ -336,7 +336,7 @@ class Images:
         """Return the name of an unfinished job for each image that is in use, by the image's path."""
         from computeai_hpc.jobs.status import job_state
 
-        tasks = job_state.live_tasks(self._site)
+        tasks = job_state.list_live_tasks(self._site)
         return {container.path: task.job.name for task in tasks for container in task.plan.containers}
 
     @remote(once=True)

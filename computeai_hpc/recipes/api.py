@@ -6,8 +6,8 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.progress import Watcher
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.recipes import evaluation, finetune, scores
-from computeai_hpc.recipes.evaluation import Begun, Testing
-from computeai_hpc.recipes.finetune import Tuned, Tuning
+from computeai_hpc.recipes.evaluation import Begun, EvaluationOptions
+from computeai_hpc.recipes.finetune import FinetuneOptions, Tuned
 from computeai_hpc.recipes.scores import Comparison
 from computeai_hpc.spec.job import JobSpec
 
@@ -22,7 +22,7 @@ class Recipes:
     def finetune(
         self,
         source: str,
-        tuning: Tuning,
+        tuning: FinetuneOptions,
         spec: JobSpec,
         folder: str,
         job_id: str,
@@ -36,7 +36,7 @@ class Recipes:
     def evaluate(
         self,
         source: str,
-        testing: Testing,
+        testing: EvaluationOptions,
         spec: JobSpec,
         folder: str,
         job_id: str,

@@ -14,7 +14,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.errors import InputError
 from computeai_hpc.recipes import rows
-from computeai_hpc.recipes.scripts.computeai_messages import SEPARATOR, messages_of, tools_of
+from computeai_hpc.recipes.scripts.computeai_messages import SEPARATOR, make_messages, read_tools
 from computeai_hpc.storage.versions.records import Version
 
 Row = dict[str, Any]
@@ -106,7 +106,7 @@ def _read_turn(message: Any, what: str) -> Row:
     if role == "function_call":
         _check_json(value, what)
         try:
-            messages_of([turn], None)
+            make_messages([turn], None)
         except (AttributeError, KeyError, ValueError):
             raise _refuse_tool_call(what) from None
     return turn
@@ -122,7 +122,7 @@ def _read_tools(given: Any) -> str:
     else:
         text = json.dumps(given)
     try:
-        are_objects = all(isinstance(tool["function"], dict) for tool in tools_of(text) or [])
+        are_objects = all(isinstance(tool["function"], dict) for tool in read_tools(text) or [])
     except (TypeError, ValueError):
         are_objects = False
     if not are_objects:
@@ -276,11 +276,11 @@ def _read_files(root: Path, paths: list[Path], encoding: str | None) -> Iterator
         yield from rows.read_rows(path, str(path.relative_to(root)), encoding)
 
 
-def located(
+def read_checked_rows(
     site: Site, version: Version, inner: str, stage: str, encoding: str | None, to_train: bool
 ) -> Iterator[tuple[str, Row]]:
     """Yield each row after its place. Raise InputError at the end, or after a few bad rows, and name those rows."""
-    root = StoreResolver(site, "datasets").of(version.project).root(version)
+    root = StoreResolver(site, "datasets").for_project(version.project).root(version)
     paths = rows.choose_files(root, str(version), inner, to_train)
     problems = []
     has_good_row = False

@@ -13,10 +13,10 @@ from computeai_hpc.common import files
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.submission import naming, submit
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.recipes import conversations, scores, tool_job, trained_on
 from computeai_hpc.recipes.scores import Evaluation
-from computeai_hpc.recipes.scripts.computeai_messages import messages_of, tools_of
+from computeai_hpc.recipes.scripts.computeai_messages import make_messages, read_tools
 from computeai_hpc.registry import resolve_model
 from computeai_hpc.serving.deployments import folders
 from computeai_hpc.serving.deployments.routes import Routes
@@ -30,7 +30,7 @@ _CHECK_COMMAND = ["evaluate.py", "check"]
 _JOB_WILL_FETCH = "Its environment cannot be entered on the login node, so the job will fetch the tasks' data."
 
 
-class Testing(msgspec.Struct, frozen=True, kw_only=True):
+class EvaluationOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The options of an evaluation."""
 
     tasks: list[str] = []
@@ -62,12 +62,12 @@ class Begun(msgspec.Struct, frozen=True, kw_only=True):
     jobs: list[Submitted]
 
 
-def _check_judge_options(testing: Testing) -> None:
+def _check_judge_options(testing: EvaluationOptions) -> None:
     if (testing.judge and not testing.data) or (testing.rubric and not testing.judge):
         raise InputError("--rubric needs --judge, and --judge needs --data")
 
 
-def _check_options(testing: Testing) -> None:
+def _check_options(testing: EvaluationOptions) -> None:
     if bool(testing.tasks) == bool(testing.data):
         raise InputError("give either --tasks or --data", "Each is an evaluation of its own.")
     _check_judge_options(testing)
@@ -79,10 +79,10 @@ def _check_options(testing: Testing) -> None:
         )
 
 
-def _write_questions(site: Site, testing: Testing, path: Path) -> Questions:
+def _write_questions(site: Site, testing: EvaluationOptions, path: Path) -> Questions:
     """Check all rows of the dataset, and write those that are to be asked."""
     version, inner = conversations.find(site, testing.data or "")
-    rows = list(conversations.located(site, version, inner, "eval", testing.encoding, to_train=False))
+    rows = list(conversations.read_checked_rows(site, version, inner, "eval", testing.encoding, to_train=False))
     digests = []
     with path.open("w", encoding="ascii") as file:
         for where, row in islice(rows, testing.limit):
@@ -90,21 +90,21 @@ def _write_questions(site: Site, testing: Testing, path: Path) -> Questions:
             if media:
                 detail = "eval --data asks in text only, and a question without its media is another question."
                 raise InputError(f"{version}/{where}: it has {media[0]}", detail, "a dataset without such rows")
-            *before, expected = messages_of(row["conversations"], row["system"])
-            question = {"conversation": before, "tools": tools_of(row["tools"]), "expected": expected}
+            *before, expected = make_messages(row["conversations"], row["system"])
+            question = {"conversation": before, "tools": read_tools(row["tools"]), "expected": expected}
             file.write(json.dumps(question | {"where": f"{version}/{where}"}) + "\n")
             digests.append(trained_on.digests(row)[-1])
     return Questions(str(version), f"{version}/{inner}".rstrip("/"), tuple(digests))
 
 
-def _describe_method(testing: Testing, data: str) -> str:
+def _describe_method(testing: EvaluationOptions, data: str) -> str:
     """Name what makes two evaluations comparable. How the files are read is no part of that."""
     fields = msgspec.structs.asdict(testing) | {"data": data}
     del fields["encoding"], fields["trust_remote_code"]
     return msgspec.json.encode(fields).decode()
 
 
-def _make_title(testing: Testing, data: str, model: dict[str, Any]) -> str:
+def _make_title(testing: EvaluationOptions, data: str, model: dict[str, Any]) -> str:
     parts = [data or ",".join(testing.tasks)]
     if testing.fewshot is not None:
         parts.append(f"{testing.fewshot}-shot")
@@ -133,7 +133,7 @@ def _describe_model(site: Site, model: Version, whole: Version | None, questions
 
 
 def _prepare_on_login_node(
-    site: Site, spec: JobSpec, testing: Testing, folder: Path, meter: ProgressMeter, dry_run: bool
+    site: Site, spec: JobSpec, testing: EvaluationOptions, folder: Path, meter: ProgressMeter, dry_run: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Do the login node's part. Return the job's variables, and what to tell the user."""
     caches = {f"HF_{kind}_CACHE": str(site.workspace.cache / f"hf-{kind.lower()}") for kind in ("DATASETS", "HUB")}
@@ -162,7 +162,7 @@ def _submit_judge(
         ]
         judge = JobSpec(
             command=[*command, "judging.json"],
-            name=naming.free(f"{first.name}-judge", site.workspace),
+            name=naming.find_free_name(f"{first.name}-judge", site.workspace),
             after=None if dry_run else [first.id],
             project=given.project,
             account=given.account,
@@ -173,7 +173,7 @@ def _submit_judge(
 
 def _find_judge(site: Site, typed: str) -> tuple[str, str]:
     """Return the deployment and the model that `--judge` names, if a job can reach them."""
-    name, model = Routes(site).speaker(typed)
+    name, model = Routes(site).resolve_model(typed)
     deployment = folders.find(site.workspace, name).read()
     if site.scheduler.has_compute_nodes and not deployment.is_on_network:
         raise InputError(
@@ -186,7 +186,7 @@ def _find_judge(site: Site, typed: str) -> tuple[str, str]:
 
 def _choose_models(site: Site, version: Version, method: str, meter: ProgressMeter, dry_run: bool) -> list[Version]:
     """Return the model, and its base unless that has been scored in this way before."""
-    base = resolve_model.base_of(site, version)
+    base = resolve_model.find_base(site, version)
     if not base:
         return [version]
     if not dry_run:
@@ -197,7 +197,7 @@ def _choose_models(site: Site, version: Version, method: str, meter: ProgressMet
 
 
 def _write_plan(
-    site: Site, testing: Testing, models: list[dict[str, Any]], job_id: str, where: Path, folder: Path
+    site: Site, testing: EvaluationOptions, models: list[dict[str, Any]], job_id: str, where: Path, folder: Path
 ) -> None:
     """Write what the job's script is to do into the job's folder."""
     workspace = site.workspace
@@ -213,7 +213,7 @@ def _make_job(site: Site, given: JobSpec, models: list[Version], questions: Ques
     """Return the options of the job that scores. The first model is the one that the user has named."""
     return JobSpec(
         command=["python", "evaluate.py", "run"],
-        name=given.name or naming.free(f"eval-{models[0].name}", site.workspace),
+        name=given.name or naming.find_free_name(f"eval-{models[0].name}", site.workspace),
         model=list(map(str, models)),
         data=[questions.version] if questions.version else None,
         env=env | tool_job.VARIABLES,
@@ -222,7 +222,9 @@ def _make_job(site: Site, given: JobSpec, models: list[Version], questions: Ques
     )
 
 
-def _plan_judging(site: Site, testing: Testing, judge: tuple[str, str], job_id: str, models: list[str]) -> Judging:
+def _plan_judging(
+    site: Site, testing: EvaluationOptions, judge: tuple[str, str], job_id: str, models: list[str]
+) -> Judging:
     workspace = site.workspace
     deployment, model = judge
     output = workspace.job(job_id).task().output
@@ -240,7 +242,7 @@ def _plan_judging(site: Site, testing: Testing, judge: tuple[str, str], job_id: 
 def start(
     site: Site,
     source: str,
-    testing: Testing,
+    testing: EvaluationOptions,
     given: JobSpec,
     where: Path,
     job_id: str,
@@ -253,7 +255,7 @@ def start(
     judge = _find_judge(site, testing.judge) if testing.judge else None
     with tool_job.make_folder(site, job_id, "evaluate.py") as folder:
         questions = _write_questions(site, testing, folder / "questions.jsonl") if testing.data else Questions()
-        version = resolve_model.model(site, source, None, dry_run, watcher)
+        version = resolve_model.resolve(site, source, None, dry_run, watcher)
         method = _describe_method(testing, questions.source)
         subjects = _choose_models(site, version, method, meter, dry_run)
         wholes = [resolve_model.under_adapter(site, model) for model in subjects]

@@ -12,7 +12,7 @@ from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.submission import naming, submit
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.recipes import configuration, conversations, tool_job, trained_on
 from computeai_hpc.recipes.configuration import Method, Stage
 from computeai_hpc.registry import resolve_model
@@ -25,7 +25,7 @@ _UNCHECKED = "Its environment cannot be entered on the login node, so the job wi
 _NOT_YET_CHECKED = "This dry run has not checked the rows' text and lengths, which sets cutoff_len."
 
 
-class Tuning(msgspec.Struct, frozen=True, kw_only=True):
+class FinetuneOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The options of a fine-tune."""
 
     data: list[str] = []
@@ -45,7 +45,7 @@ class Tuned(msgspec.Struct, frozen=True, kw_only=True):
     rows: int
 
 
-def _check_options(tuning: Tuning, settings: dict[str, Any]) -> None:
+def _check_options(tuning: FinetuneOptions, settings: dict[str, Any]) -> None:
     if not tuning.data and not tuning.merge:
         raise InputError("a fine-tune needs data", fix="--data NAME")
     if tuning.merge and tuning.method not in ("lora", "qlora"):
@@ -55,14 +55,16 @@ def _check_options(tuning: Tuning, settings: dict[str, Any]) -> None:
 
 
 def _write_rows(
-    site: Site, tuning: Tuning, version: Version, inner: str, path: Path, questions: set[str]
+    site: Site, tuning: FinetuneOptions, version: Version, inner: str, path: Path, questions: set[str]
 ) -> tuple[set[str], int]:
     """Write one dataset's rows, and add their digests to `questions`. Return the rows' keys and their number."""
-    root = StoreResolver(site, "datasets").of(version.project).root(version)
+    root = StoreResolver(site, "datasets").for_project(version.project).root(version)
     keys: set[str] = set()
     count = 0
     with path.open("w", encoding="utf-8") as file:
-        for where, row in conversations.located(site, version, inner, tuning.stage, tuning.encoding, to_train=True):
+        for where, row in conversations.read_checked_rows(
+            site, version, inner, tuning.stage, tuning.encoding, to_train=True
+        ):
             for kind in row.keys() & set(conversations.MEDIA):
                 row[kind] = [str(root / str(name)) for name in row[kind]]
             file.write(json.dumps(row | {"where": f"{version}/{where}"}, ensure_ascii=False) + "\n")
@@ -72,7 +74,7 @@ def _write_rows(
     return keys, count
 
 
-def _write_data(site: Site, tuning: Tuning, folder: Path, meter: ProgressMeter) -> tuple[list[Version], int]:
+def _write_data(site: Site, tuning: FinetuneOptions, folder: Path, meter: ProgressMeter) -> tuple[list[Version], int]:
     """Write all rows into the job's folder, as LLaMA-Factory reads them. Return their datasets and their number."""
     versions = []
     dataset_info = {}
@@ -104,7 +106,7 @@ def _check_for_ppo(site: Site, models: list[Version]) -> None:
             raise InputError(f"{model} was saved by Transformers 5", detail, "the adapter, in place of a merged model")
 
 
-def _choose_start(site: Site, version: Version, tuning: Tuning) -> tuple[list[Version], dict[str, Any]]:
+def _choose_start(site: Site, version: Version, tuning: FinetuneOptions) -> tuple[list[Version], dict[str, Any]]:
     """Return the models that the job needs, and our settings for them."""
     whole = resolve_model.under_adapter(site, version)
     if whole is None and not tuning.data:
@@ -129,7 +131,9 @@ def _copy_deepspeed(settings: dict[str, Any], where: Path, folder: Path) -> None
     settings["deepspeed"] = "deepspeed.json"
 
 
-def _choose_resources(site: Site, tuning: Tuning, settings: dict[str, Any], models: list[Version]) -> JobSpec | None:
+def _choose_resources(
+    site: Site, tuning: FinetuneOptions, settings: dict[str, Any], models: list[Version]
+) -> JobSpec | None:
     """Return what a job asks for that has no use for a GPU."""
     if not tuning.data:
         # A merge holds the weights twice.
@@ -145,13 +149,13 @@ def _find_other_models(
     models = []
     for key in _MODEL_SETTINGS:
         if key in typed and not str(typed[key]).startswith(("/", "http")):
-            model = resolve_model.model(site, str(typed[key]), None, dry_run, watcher)
+            model = resolve_model.resolve(site, str(typed[key]), None, dry_run, watcher)
             settings[key] = tool_job.locate_model(site, model)
             models.append(model)
     return models
 
 
-def _choose_tool(site: Site, tuning: Tuning, given: JobSpec, models: list[Version]) -> str:
+def _choose_tool(site: Site, tuning: FinetuneOptions, given: JobSpec, models: list[Version]) -> str:
     if tuning.stage != "ppo":
         return "llamafactory"
     if not tool_job.names_environment(given):
@@ -160,7 +164,7 @@ def _choose_tool(site: Site, tuning: Tuning, given: JobSpec, models: list[Versio
 
 
 def _check_rows(
-    site: Site, spec: JobSpec, tuning: Tuning, folder: Path, dry_run: bool
+    site: Site, spec: JobSpec, tuning: FinetuneOptions, folder: Path, dry_run: bool
 ) -> tuple[tool_job.CheckResult, list[str]]:
     """Check the rows on the login node if that can be done. Return the result, and the flags for the job's script."""
     flags = []
@@ -180,7 +184,7 @@ def _check_rows(
 def start(
     site: Site,
     source: str,
-    tuning: Tuning,
+    tuning: FinetuneOptions,
     given: JobSpec,
     where: Path,
     job_id: str,
@@ -193,7 +197,7 @@ def start(
     meter = ProgressMeter(watcher)
     with tool_job.make_folder(site, job_id, "finetune.py") as folder:
         datasets, count = _write_data(site, tuning, folder, meter)
-        version = resolve_model.model(site, source, None, dry_run, watcher)
+        version = resolve_model.resolve(site, source, None, dry_run, watcher)
         models, settings = _choose_start(site, version, tuning)
         settings |= typed
         models += _find_other_models(site, typed, settings, dry_run, watcher)
@@ -212,7 +216,7 @@ def start(
         kind = tuning.stage if tuning.data else "merged"
         recipe = JobSpec(
             command=["python", "finetune.py", "train", *flags],
-            name=given.name or naming.free(f"{version.name}-{kind}", site.workspace),
+            name=given.name or naming.find_free_name(f"{version.name}-{kind}", site.workspace),
             model=list(map(str, models)),
             data=list(map(str, datasets)) or None,
             env=tool_job.VARIABLES,

@@ -88,8 +88,8 @@ def is_scored(site: Site, model: str, method: str) -> bool:
 
 def list_comparisons(site: Site, source: str) -> list[Comparison]:
     """Return a model's evaluations, oldest first, each beside the scores of the model's base."""
-    version = resolve_model.model(site, source, calling=None, dry_run=True, watcher=None)
-    base = resolve_model.base_of(site, version)
+    version = resolve_model.resolve(site, source, calling=None, dry_run=True, watcher=None)
+    base = resolve_model.find_base(site, version)
     base_results = _list_results(site, str(base)) if base else []
     base_scores = {result.evaluation.method: result.scores for result in base_results if result.scores}
     return [

@@ -16,10 +16,10 @@ from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import InputError, printable
 from computeai_hpc.jobs.images import Images
 from computeai_hpc.jobs.planning import flavors, plan, program
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.registry.tools import caches, running, tools
 from computeai_hpc.runtime.rank import containers
-from computeai_hpc.runtime.rank.variables import setup_script
+from computeai_hpc.runtime.rank.variables import make_setup_script
 from computeai_hpc.spec.job import JobSpec, overlay, split_gres
 from computeai_hpc.spec.plan import GIVES_UP
 from computeai_hpc.storage.versions import model_files
@@ -43,8 +43,8 @@ class CheckResult(msgspec.Struct, frozen=True, kw_only=True):
 
 def locate_model(site: Site, version: Version) -> str:
     """Return the folder of a Hugging Face model, or raise InputError for any other model."""
-    path = StoreResolver(site, "models").of(version.project).path(version)
-    if not path.exists() or model_files.format_of(path) != "huggingface":
+    path = StoreResolver(site, "models").for_project(version.project).path(version)
+    if not path.exists() or model_files.detect_format(path) != "huggingface":
         raise InputError(
             f"{version} is not a whole Hugging Face model", fix="a folder with config.json, or hf://ORG/NAME"
         )
@@ -69,8 +69,8 @@ def make_folder(site: Site, job_id: str, script: str | None) -> Iterator[Path]:
 
 def add_project_defaults(site: Site, given: JobSpec, folder: Path) -> JobSpec:
     """Return the job with the project and partition that a script in the user's folder would get."""
-    in_folder = plan.settings_for(site, folder, site.environ).defaults
-    elsewhere = plan.settings_for(site, Path("/"), site.environ).defaults
+    in_folder = plan.read_settings(site, folder, site.environ).defaults
+    elsewhere = plan.read_settings(site, Path("/"), site.environ).defaults
     from_folder = {}
     for name in _PROJECT_OPTIONS:
         if getattr(in_folder, name) != getattr(elsewhere, name):
@@ -104,10 +104,10 @@ def add_environment(
 
 def _use_tool(site: Site, tool: str, spec: JobSpec, folder: Path, meter: ProgressMeter | None) -> JobSpec:
     """Return the job with the Python or the image of the tool's build for the job's GPUs."""
-    settings = plan.settings_for(site, folder, site.environ)
-    combined = replace(flavors.combined(settings, spec), launcher="torch")
+    settings = plan.read_settings(site, folder, site.environ)
+    combined = replace(flavors.combine_options(settings, spec), launcher="torch")
     # The tool's build is for the GPUs of one cluster, so the job must go to that one.
-    site = plan.on_its_cluster(site, settings, combined)
+    site = plan.choose_site(site, settings, combined)
     spec = replace(spec, clusters=site.cluster_name)
     asked = plan.resources(site, settings, combined).allocation
     gpus: int | None = asked.gpus or int(asked.has_gpu)
@@ -128,8 +128,8 @@ def _asks_for_size(spec: JobSpec, gpus: str | None) -> bool:
 
 def _add_resources(site: Site, spec: JobSpec, folder: Path, usual: JobSpec | None) -> JobSpec:
     """Return the job with default resources, unless the user or the settings give it a size."""
-    settings = plan.settings_for(site, folder, site.environ)
-    combined = flavors.combined(settings, spec)
+    settings = plan.read_settings(site, folder, site.environ)
+    combined = flavors.combine_options(settings, spec)
     gpus = combined.gpus or combined.gpus_per_node or split_gres(combined.gres or "")[0]
     if not site.scheduler.has_compute_nodes or _asks_for_size(combined, gpus):
         return spec
@@ -156,7 +156,7 @@ def _run_here(
         argv, added = containers.wrap(container, argv, str(folder), False, variables)
         variables |= added
     if python.setup:
-        argv = ["bash", "-c", setup_script(python.setup, folder), "bash", *argv]
+        argv = ["bash", "-c", make_setup_script(python.setup, folder), "bash", *argv]
     environ = {**site.environ, **variables}
     # A module may exist only on the nodes, and so may Apptainer.
     if python.setup or spec.image:

@@ -39,7 +39,7 @@ def _digest_datasets(site: Site, references: list[str]) -> Iterator[str]:
     for reference in references:
         with log.on_error(f"{reference} is gone, or holds no conversations", InputError):
             version = StoreResolver(site, "datasets").find(reference)
-            for _, row in conversations.located(site, version, "", "eval", None, to_train=True):
+            for _, row in conversations.read_checked_rows(site, version, "", "eval", None, to_train=True):
                 yield from digests(row)
 
 
@@ -48,10 +48,10 @@ def read_questions(site: Site, model: Version) -> set[str]:
     found: set[str] = set()
     version: Version | None = model
     while version:
-        path = StoreResolver(site, "models").of(version.project).path(version) / FILE
+        path = StoreResolver(site, "models").for_project(version.project).path(version) / FILE
         if path.is_file():
             found.update(path.read_text("ascii", "replace").split())
         elif version.lineage:
             found.update(_digest_datasets(site, version.lineage.datasets))
-        version = resolve_model.base_of(site, version)
+        version = resolve_model.find_base(site, version)
     return found

@@ -31,7 +31,7 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def charges(self) -> str:
-        return self.price.shown(self.currency)
+        return self.price.describe(self.currency)
 
 
 class Catalogue:
@@ -43,7 +43,7 @@ class Catalogue:
             name=version.name,
             project=version.project,
             reference=str(version),
-            format=model_files.format_of(store.path(version)) or "",
+            format=model_files.detect_format(store.path(version)) or "",
             is_language_model=model_files.is_language_model(store.path(version)),
             size=version.size,
             author=version.author,
@@ -81,7 +81,7 @@ class Catalogue:
         project = project or item.project
         if not project:
             raise InputError(f"{item.reference} is yours alone", fix="--project NAME, or --site")
-        store = stores.of(project, to_write=True)
+        store = stores.for_project(project, to_write=True)
         if "@" not in model and _ALIAS in store.aliases(item.name):
             item = models.item(f"{store.project}:{item.name}@{_ALIAS}")
         elif item.project != store.project:
@@ -104,6 +104,6 @@ class Catalogue:
         if len(found) > 1:
             fix = " or ".join(f"{entry.project}:{entry.name}" for entry in found)
             raise InputError(f'"{typed}" is listed more than once', fix=fix)
-        store = StoreResolver(self._site, "models").of(found[0].project, to_write=True)
+        store = StoreResolver(self._site, "models").for_project(found[0].project, to_write=True)
         store.set_alias(found[0].name, _ALIAS, None)
         return found[0]

@@ -81,7 +81,7 @@ def _is_settled(path: Path) -> bool:
 def _list_paths_of_job(job: JobFolder) -> list[str]:
     """Return a job's project and the words of its command, which may be paths."""
     with log.on_error(f"the records of job {job.id} are damaged", DamagedJobError):
-        plan = next(JobRecords(job).histories()).plan
+        plan = next(JobRecords(job).task_records()).plan
         return [plan.code.project, *plan.program.argv]
     return []
 
@@ -147,7 +147,7 @@ def _find_unused_images(site: Site) -> Iterator[tuple[str, Path]]:
 
 def _find_unused_programs(site: Site) -> Iterator[tuple[str, Path]]:
     workspace = site.workspace
-    live = list(job_state.live_tasks(site))
+    live = list(job_state.list_live_tasks(site))
     needed = {history.submission.toolkit for history in live} | {runtime_bundle.locate(workspace).name}
     if None not in needed:  # A job that does not name its copy of computeai may need any of them.
         for name in files.names_in(workspace.toolkits):

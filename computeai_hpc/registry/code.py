@@ -66,7 +66,7 @@ class SharedCode(Collection):
         if is_module or path.is_dir():
             _check_importable(path, name)
         main = name + suffix
-        store = self._stores.of(project)
+        store = self._stores.for_project(project)
         store.check_name(name)
         store.check_free(main)
         latest = store.latest(name)

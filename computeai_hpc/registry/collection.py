@@ -78,7 +78,7 @@ class Collection:
         return StoreResolver(self._site, self.KIND)
 
     def _get_store(self, version: Version) -> VersionStore:
-        return self._stores.of(version.project)
+        return self._stores.for_project(version.project)
 
     def _find(self, reference: str) -> Version:
         return self._stores.find(reference)
@@ -94,7 +94,7 @@ class Collection:
     ) -> Draft:
         store.check_name(name)
         self._site.create_workspace()
-        return Draft(self._stores.of(store.project, to_write=True), name, key, watcher, fresh_for, on_scratch)
+        return Draft(self._stores.for_project(store.project, to_write=True), name, key, watcher, fresh_for, on_scratch)
 
     def _report(self, version: Version, most: int | None = _SAMPLE_TO_LIST, by_content: bool = False) -> VersionInfo:
         """Describe a version, after looking for `most` of its files, or with None for all of them."""
@@ -165,7 +165,7 @@ class Collection:
         """Give a project a copy of a version that stays whatever becomes of the original."""
         version = self._find(reference)
         source = self._get_store(version)
-        target = self._stores.of(projects.checked_name(project), to_write=True)
+        target = self._stores.for_project(projects.checked_name(project), to_write=True)
         state = purge.examine(source, version, None, None)
         if state.damage:
             raise InputError(f"{version} is not whole", state.damage, state.fix)
@@ -256,14 +256,14 @@ class Collection:
         version = self._find(reference)
         root = self._get_store(version).root(version)
         entries = [
-            entry._replace(digest=entry.digest or files.digest_of(root / entry.path))
+            entry._replace(digest=entry.digest or files.hash_file(root / entry.path))
             for entry in self._select_entries(version, only)
         ]
         return str(root), entries
 
     def _amend(self, reference: str, **changes: object) -> Version:
         version = self._find(reference)
-        return self._stores.of(version.project, to_write=True).amend(version, **changes)
+        return self._stores.for_project(version.project, to_write=True).amend(version, **changes)
 
     @remote()
     def set_source(self, reference: str, source: str) -> VersionInfo:
@@ -279,7 +279,7 @@ class Collection:
         if remove:
             reference = f"{reference.partition('@')[0]}@{alias}"
         version = self._find(reference)
-        store = self._stores.of(version.project, to_write=True)
+        store = self._stores.for_project(version.project, to_write=True)
         store.set_alias(version.name, alias, None if remove else version.number)
         return self._report(version)
 

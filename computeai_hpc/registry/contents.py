@@ -88,7 +88,7 @@ class VersionFiles(NamedTuple):
 
     def read_digest(self, path: str) -> str:
         """Return a file's checksum. A linked file has none in the manifest, so it is read."""
-        return self.entries[path].digest or files.digest_of(self.root / path)
+        return self.entries[path].digest or files.hash_file(self.root / path)
 
 
 def index_files(version: Version, root: Path, entries: Iterable[ManifestEntry]) -> VersionFiles:

@@ -63,7 +63,7 @@ def _carry_files(draft: Draft, base: Version, kept: list[ManifestEntry], root: P
         if not entry.is_file or draft.carry(entry, (root, sealed)):
             continue
         path = root / entry.path
-        if not path.exists() or files.digest_of(path) != entry.digest:
+        if not path.exists() or files.hash_file(path) != entry.digest:
             raise ComputeAIError(f"{entry.path} of {base} is missing or altered", fix="--remove or --add that file too")
         draft.copy(entry.path, str(path), path.stat())
 
@@ -87,7 +87,7 @@ class Datasets(Collection):
         """Add a path, an archive, a URL or a hub's dataset as a new version. With `link`, nothing is copied."""
         if name is None:
             name = fetch.suggest_name(source)
-        store = self._stores.of(project)
+        store = self._stores.for_project(project)
         store.check_free(name)
         if link and (only or is_url(source)):
             raise InputError("--link takes a whole file or folder that is on the cluster", fix="leave out --link")

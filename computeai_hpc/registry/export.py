@@ -62,7 +62,7 @@ def _is_copied(root: Path, entry: ManifestEntry, target: Path) -> bool:
         return target.is_symlink() and LINK + os.readlink(target) == entry.digest
     if not target.is_file() or target.stat().st_size != entry.size:
         return False
-    return files.digest_of(target) == (entry.digest or files.digest_of(root / entry.path))
+    return files.hash_file(target) == (entry.digest or files.hash_file(root / entry.path))
 
 
 def _copy_file(version: Version, entry: ManifestEntry, source: Path, target: Path, meter: ProgressMeter) -> None:

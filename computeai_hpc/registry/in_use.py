@@ -11,7 +11,7 @@ from computeai_hpc.storage.versions.records import Kind
 def find_users(site: Site, kind: Kind) -> dict[str, list[str]]:
     """Return the names of the unfinished jobs that use each version, by NAME@VERSION."""
     users = defaultdict(list)
-    for task in job_state.live_tasks(site):
+    for task in job_state.list_live_tasks(site):
         references = [str(pin) for pin in getattr(task.plan.inputs, kind, [])]
         if kind == "models" and (folder := DeploymentFolder.from_job(site.workspace, task)):
             references += _list_served_models(folder)

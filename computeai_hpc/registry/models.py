@@ -27,7 +27,7 @@ FOLDER_MARKERS = ("saved_model.pb", "config.json")  # A user who names one of th
 _KNOWN_FORMATS = ".onnx, .pt, .pth, .pt2, .h5, .keras, .safetensors, .gguf, a SavedModel or a Hugging Face folder"
 
 
-class Calling(msgspec.Struct, frozen=True, kw_only=True):
+class CallingOptions(msgspec.Struct, frozen=True, kw_only=True):
     """How a model is called, as the user has typed it. What is left out stays as it was."""
 
     inputs: list[str] = []
@@ -36,7 +36,7 @@ class Calling(msgspec.Struct, frozen=True, kw_only=True):
     folder: str = "/"  # The loader's module is looked for here.
     loader_files: dict[str, bytes] | None = None  # This is set once the loader's code has been read.
 
-    def collected(self) -> "Calling":
+    def collected(self) -> "CallingOptions":
         """Return a copy that holds the loader's code, for another machine, which does not have the folder."""
         if not self.loader:
             return msgspec.structs.replace(self, loader=None, loader_files={}, folder=".")
@@ -56,7 +56,7 @@ class Calling(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-def _make_usage(calling: Calling | None) -> ModelUsage:
+def _make_usage(calling: CallingOptions | None) -> ModelUsage:
     return calling.over(ModelUsage()) if calling else ModelUsage()
 
 
@@ -86,7 +86,7 @@ class Models(Collection):
         return readiness.interface(self._get_store(version).path(version), version.usage, str(version))
 
     @remote(uploads={"calling": "loader"})
-    def set_calling(self, reference: str, calling: Calling) -> VersionInfo:
+    def set_calling(self, reference: str, calling: CallingOptions) -> VersionInfo:
         """Change a model's recorded inputs, outputs or loader."""
         version = self._find(reference)
         usage = calling.over(version.usage)
@@ -99,7 +99,7 @@ class Models(Collection):
         source: str,
         name: str | None = None,
         *,
-        calling: Calling | None = None,
+        calling: CallingOptions | None = None,
         only: list[str] | None = None,
         description: str = "",
         project: str | None = None,
@@ -118,7 +118,7 @@ class Models(Collection):
                 return self._report(restored[0])
         key = f"{fetch.make_resume_key(source)} {only}"
         fresh_for = purge.fresh_for(self._site.profile.purge_days) if on_scratch else 0
-        with self._start_draft(self._stores.of(project), name, key, watcher, fresh_for, on_scratch) as draft:
+        with self._start_draft(self._stores.for_project(project), name, key, watcher, fresh_for, on_scratch) as draft:
             source, main = self._fill(draft, source, only, usage)
             readiness.interface(draft.root / main, usage, source, strict=True)
             version = draft.commit(source=printable(source), main=main, usage=usage, description=printable(description))
@@ -145,7 +145,7 @@ class Models(Collection):
         """Copy a model on this machine into the draft, and return its path there."""
         if path.name in FOLDER_MARKERS:
             path = path.parent
-        if model_files.format_of(path) is None and not usage.loader:
+        if model_files.detect_format(path) is None and not usage.loader:
             if path.is_file():
                 raise InputError(
                     f"{path} is not of a known format", f"A model is {_KNOWN_FORMATS}.", "--loader module:function"
@@ -168,7 +168,7 @@ class Models(Collection):
         job: str,
         name: str | None = None,
         *,
-        calling: Calling | None = None,
+        calling: CallingOptions | None = None,
         description: str = "",
         project: str | None = None,
         watcher: Watcher | None = None,
@@ -187,15 +187,15 @@ class Models(Collection):
         return self._report(version)
 
     def _register_best(self, job: str, name: str | None, project: str | None, watcher: Watcher | None) -> Version:
-        started = [task for task in job_refs.find(self._site, job).histories() if task.attempts]
+        started = [task for task in job_refs.find(self._site, job).task_records() if task.attempts]
         completed = [task for task in started if task.ending and task.ending.outcome == "done"]
-        best = winner.best(completed or started)
+        best = winner.choose_best(completed or started)
         if best is None:
             detail = f"It has no intact checkpoint, and has written none of {_KNOWN_FORMATS}."
             raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")
         task = best[0]
         self._site.create_workspace()
-        self._stores.of(project, to_write=True)  # This refuses before a long copy.
+        self._stores.for_project(project, to_write=True)  # This refuses before a long copy.
         if name is None:
             name = as_name(task.job.name)
         version = register.add(self._stores.own, name, *best, None, watcher)

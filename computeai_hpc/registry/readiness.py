@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from computeai_hpc.common.extras import MissingExtraError
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 from computeai_hpc.storage.file_formats import pytorch, signatures, weights
@@ -63,6 +64,12 @@ def read_signature(path: Path, kind: str, label: str) -> Signature:
     return Signature(needs_loader=kind != "torchscript")
 
 
+def _describe_unreadable(error: InputError) -> str:
+    if isinstance(error, MissingExtraError):
+        return f"a library that can read the file: {error.fix}"
+    return f"a whole file: {error.detail}"
+
+
 def _check_names(given: list[Tensor], stored: list[Tensor], option: str, label: str) -> None:
     names = [tensor.name for tensor in stored]
     unknown = [tensor.name for tensor in given if tensor.name not in names]
@@ -106,7 +113,7 @@ def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -
     """Return how a model is called. With `strict`, a damaged file or an unknown tensor raises InputError."""
     kind = "other"
     if path.exists():
-        kind = model_files.format_of(path) or kind
+        kind = model_files.detect_format(path) or kind
     lacks = []
     stored = Signature()
     try:
@@ -114,7 +121,7 @@ def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -
     except InputError as error:
         if strict:
             raise
-        lacks.append(f"a whole file: {error.detail}")
+        lacks.append(_describe_unreadable(error))
     if not lacks and usage == ModelUsage() and path.exists() and model_files.is_language_model(path):
         return Interface(format=kind, inputs=[], outputs=[], loader=None, loader_is_kept=False, ready=True, lacks=[])
     inputs, outputs = _choose_tensors(kind, stored, usage, label, strict)

@@ -10,7 +10,7 @@ from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.status import job_refs
 from computeai_hpc.jobs.submission import registration
-from computeai_hpc.registry.models import Calling, Models
+from computeai_hpc.registry.models import CallingOptions, Models
 from computeai_hpc.registry.sources import hubs, refetch
 from computeai_hpc.storage.versions import purge
 from computeai_hpc.storage.versions.records import Version
@@ -27,7 +27,7 @@ def _find_fetched(stores: StoreResolver, source: str) -> Version | None:
     return None
 
 
-def model(site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None) -> Version:
+def resolve(site: Site, source: str, calling: CallingOptions | None, dry_run: bool, watcher: Watcher | None) -> Version:
     """Return the version that a model, a job, a full path or a URL stands for. The last three are added first.
 
     Unless this is a dry run, whatever a purge took of it, or of an adapter's base, is fetched again.
@@ -41,13 +41,13 @@ def model(site: Site, source: str, calling: Calling | None, dry_run: bool, watch
 def make_whole(site: Site, version: Version, meter: ProgressMeter) -> None:
     """Fetch again what a purge took of a hub's model, or of the one under an adapter."""
     refetch.if_purged(site, version, meter)
-    base = base_of(site, version) if _is_adapter(site, version) else None
+    base = find_base(site, version) if _is_adapter(site, version) else None
     if base:
         make_whole(site, base, meter)
 
 
 def _is_adapter(site: Site, version: Version) -> bool:
-    return (StoreResolver(site, "models").of(version.project).path(version) / "adapter_config.json").exists()
+    return (StoreResolver(site, "models").for_project(version.project).path(version) / "adapter_config.json").exists()
 
 
 def _refuse_in_dry_run(source: str, dry_run: bool) -> None:
@@ -66,13 +66,15 @@ def _names_job(site: Site, stores: StoreResolver, source: str) -> bool:
 def _find_registered(site: Site, stores: StoreResolver, job: str) -> Version | None:
     """Return the model that has been registered from a job."""
     job_ref = job_refs.find(site, job)
-    for version in stores.own.versions(as_name(next(job_ref.histories()).job.name)):
+    for version in stores.own.versions(as_name(next(job_ref.task_records()).job.name)):
         if version.lineage and version.lineage.attempt.startswith(f"{job_ref.id}/"):
             return version
     return None
 
 
-def _find_or_add(site: Site, source: str, calling: Calling | None, dry_run: bool, watcher: Watcher | None) -> Version:
+def _find_or_add(
+    site: Site, source: str, calling: CallingOptions | None, dry_run: bool, watcher: Watcher | None
+) -> Version:
     stores = StoreResolver(site, "models")
     registration.catch_up(site)
     if hubs.is_hub(source) and (version := _find_fetched(stores, source)):
@@ -90,7 +92,7 @@ def _find_or_add(site: Site, source: str, calling: Calling | None, dry_run: bool
     return stores.find(source)
 
 
-def base_of(site: Site, version: Version) -> Version | None:
+def find_base(site: Site, version: Version) -> Version | None:
     """Return the model that a version was trained from, if that is still in the registry."""
     base = version.lineage and version.lineage.base
     if not base:
@@ -107,9 +109,9 @@ def under_adapter(site: Site, version: Version) -> Version | None:
     """Return the whole model that an adapter needs, or None for a model that is whole itself."""
     found = version
     while _is_adapter(site, found):
-        base = base_of(site, found)
+        base = find_base(site, found)
         if base is None:
             raise InputError(f"{found} is an adapter, and its base model is not in the registry", fix="add it merged")
         found = base
-    purge.refuse_if_purged(StoreResolver(site, "models").of(found.project), found)
+    purge.refuse_if_purged(StoreResolver(site, "models").for_project(found.project), found)
     return None if found is version else found

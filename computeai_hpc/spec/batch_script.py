@@ -199,7 +199,7 @@ def submits_itself(script: str) -> bool:
     if "sbatch" not in script:
         return False
     code = ShellCode(script)
-    calls = list(code.calls_of("sbatch"))
+    calls = list(code.find_calls("sbatch"))
     if any(re.search(r"\$0|\$\{0|BASH_SOURCE", call) for call in calls):
         return True
-    return bool(calls) and any(code.calls_of("trap"))
+    return bool(calls) and any(code.find_calls("trap"))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import Count, Flag, JobSpec, Switch, Text, flag, options, parse_variables, said
+from computeai_hpc.spec.job import Count, Flag, JobSpec, Switch, Text, flag, given_fields, options, parse_variables
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,7 +92,7 @@ def _add_option(function: F, name: str, kind: object, option: Flag) -> F:
     return click.option(*names, cls=_JobOption, help=option.help, **settings)(function)
 
 
-def spec_from(values: dict[str, Any], command: tuple[str, ...] = ()) -> JobSpec:
+def make_spec(values: dict[str, Any], command: tuple[str, ...] = ()) -> JobSpec:
     """Return the JobSpec for the values that click has parsed."""
     fields = dict(values)
     for name, value in values.items():
@@ -112,7 +112,7 @@ def parse(words: list[str]) -> JobSpec:
         """Do nothing, since only the parser is used."""
 
     try:
-        return spec_from(run.make_context("run", list(words)).params)
+        return make_spec(run.make_context("run", list(words)).params)
     except click.ClickException as error:
         raise InputError(error.format_message()) from None
 
@@ -134,7 +134,7 @@ def _spell_option(name: str, value: object) -> list[str]:
 def spell(spec: JobSpec) -> list[str]:
     """Return the words after `computeai run` that give this JobSpec. Roles have no options, and are left out."""
     words = []
-    for name, value in said(spec).items():
+    for name, value in given_fields(spec).items():
         if name not in ("command", "roles"):
             words += _spell_option(name, value)
     return words + (spec.command or [])

@@ -131,7 +131,7 @@ def parse_goal(text: str, option: str) -> Goal:
     return Goal(metric, lowest)
 
 
-def meanings(metric: str, names: Collection[str]) -> list[str]:
+def match_metric(metric: str, names: Collection[str]) -> list[str]:
     """Return the columns that a typed name may mean, the likeliest first.
 
     A script may print "loss" for its training and for its test. The best model is the one with the best test loss.
@@ -166,10 +166,10 @@ def _normalize(metric: str) -> set[str]:
     return {"val" if word in _VALIDATION else word for word in words}
 
 
-def goal_of(names: Collection[str], told: Goal | None = None) -> Goal | None:
+def choose_goal(names: Collection[str], told: Goal | None = None) -> Goal | None:
     """Choose what to rank by: the goal of --keep-best, or else a metric of the validation, the test or the training."""
     if told:
-        meant = meanings(told.metric, names)
+        meant = match_metric(told.metric, names)
         if meant:
             return Goal(meant[0], told.lowest)
     goals = [Goal(name, bool(lower_is_better(name))) for name in names if is_quality(name)]
@@ -221,7 +221,7 @@ def goal_among(scores: Collection[TaskScore]) -> Goal | None:
     """Choose what to rank the tasks of a sweep by."""
     names = {name for score in scores for name in score.values}
     keep_best = next((score.told for score in scores if score.told), None)
-    return goal_of(names, keep_best)
+    return choose_goal(names, keep_best)
 
 
 def plottable(value: float) -> float:

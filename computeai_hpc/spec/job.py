@@ -136,7 +136,7 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def said(spec: JobSpec) -> dict[str, Any]:
+def given_fields(spec: JobSpec) -> dict[str, Any]:
     """Return the fields that are set, by name."""
     return {name: value for name, value in msgspec.structs.asdict(spec).items() if value is not None}
 
@@ -159,8 +159,8 @@ def overlay(base: JobSpec, top: JobSpec, same_flavor: bool = False) -> JobSpec:
     """
     if top.flavor and not same_flavor:
         base = msgspec.structs.replace(base, **dict.fromkeys(_SET_BY_A_FLAVOR))
-    values = said(base)
-    changes = said(top)
+    values = given_fields(base)
+    changes = given_fields(top)
     for group in ALTERNATIVES:
         if not changes.keys().isdisjoint(group):
             values |= dict.fromkeys(group)

@@ -34,7 +34,7 @@ class RankContext(NamedTuple):
     variables: Variables  # These are RANK and the rest, as torchrun sets them.
     argv: list[str]
     gpus: int
-    token_file: Path  # Under Ray, the supervisor writes a secret here.
+    token_file: Path  # If the launcher needs a token, the supervisor writes it here.
 
 
 def _prepare_nothing(rank: RankContext) -> tuple[Variables, list[str]]:
@@ -118,6 +118,10 @@ class LauncherTraits(NamedTuple):
     runs_on_first_node: bool = False
     # All ranks must be in one step of srun.
     needs_one_step: bool = False
+    # The supervisor writes a secret for each attempt, which `prepare` finds in `token_file`.
+    needs_token: bool = False
+    # `prepare` sets this variable to a folder on the node, which is deleted when the rank ends.
+    temporary_folder_variable: str | None = None
     srun_flags: tuple[str, ...] = ()
     # If there are any, a job's roles must have these names.
     role_names: tuple[str, ...] = ()
@@ -135,7 +139,15 @@ LAUNCHERS = {
     ),
     "mpi": LauncherTraits(needs_one_step=True, srun_flags=("--mpi=pmix",)),
     "deepspeed": LauncherTraits(_prepare_deepspeed, meets_at_master=True),
-    "ray": LauncherTraits(_prepare_ray, ports=3, one_on_each_node=True, starts_its_own=True, runs_on_first_node=True),
+    "ray": LauncherTraits(
+        _prepare_ray,
+        ports=3,
+        one_on_each_node=True,
+        starts_its_own=True,
+        runs_on_first_node=True,
+        needs_token=True,
+        temporary_folder_variable="COMPUTEAI_RAY_FOLDER",
+    ),
     "none": LauncherTraits(one_on_each_node=True, starts_its_own=True),
 }
 

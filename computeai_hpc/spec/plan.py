@@ -71,7 +71,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         return gpus
 
 
-def by_need(parts: list[Resources]) -> list[int]:
+def order_by_need(parts: list[Resources]) -> list[int]:
     """Return the positions of a heterogeneous job's parts, with the most demanding part first.
 
     Slurm plans whole nodes for each part in turn. A modest part that came first could take a node that a later part
@@ -262,7 +262,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     cost: Cost | None = None
     notes: list[str] = []
 
-    def role_of(self, rank: int) -> tuple[PlannedRole, int]:
+    def find_role(self, rank: int) -> tuple[PlannedRole, int]:
         """Return a rank's role, and the rank's number within that role."""
         for role in self.roles:
             if rank < role.ranks:
@@ -276,7 +276,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         every = [self.program.container, *(role.container for role in self.roles)]
         return [container for container in every if container]
 
-    def ports_of(self, role: PlannedRole | None) -> dict[str, int]:
+    def count_ports(self, role: PlannedRole | None) -> dict[str, int]:
         """Return how many free ports a rank of this role needs under each name."""
         ports = dict(role.ports) if role else {}
         launcher = LAUNCHERS[self.program.launcher]

@@ -134,7 +134,7 @@ class ShellCode:
         """Return whether a position is in quotes or in a here-document."""
         return self._span_at(position).context not in (_Context.CODE, _Context.COMMENT)
 
-    def calls_of(self, program: str) -> Iterator[str]:
+    def find_calls(self, program: str) -> Iterator[str]:
         """Yield the commands that run a program, and not those that only mention it."""
         for word in re.finditer(rf"(?<![\w.-]){program}\s", self._text):
             if self._is_call(word.start()):

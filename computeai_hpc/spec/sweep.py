@@ -102,7 +102,7 @@ def count(axes: list[Axis], rows: int) -> int:
     return total
 
 
-def row_of(sweep: Sweep, task: int) -> int:
+def find_row(sweep: Sweep, task: int) -> int:
     """Return the position of a task's row in the sweep file."""
     return task // count(sweep.axes, 0)
 

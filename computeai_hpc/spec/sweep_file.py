@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from computeai_hpc.common.csv_file import CsvFile
-from computeai_hpc.common.encoding import text_of
+from computeai_hpc.common.encoding import decode
 from computeai_hpc.common.units import plural
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.sweep import check_name
@@ -40,7 +40,7 @@ def _read_text(path: Path, encoding: str | None) -> str:
         raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 256 MB", "That is the limit for a sweep file.")
-    text = text_of(data, str(path), encoding)
+    text = decode(data, str(path), encoding)
     if "\0" in text:
         raise InputError(f"{path} is not text", fix='save it as "CSV UTF-8"')
     if text.count("\n") > 2 * MAX_TASKS + 2:  # This allows for a blank line after each row.

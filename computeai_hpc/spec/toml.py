@@ -6,11 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.common.problems import FieldError, Problems, convert_value, match_fields
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec import roles
-from computeai_hpc.spec.job import JobSpec, Texts, check, options, parse_variables, said
+from computeai_hpc.spec.job import JobSpec, Texts, check, given_fields, options, parse_variables
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -39,7 +39,7 @@ class TomlFile:
                 data = file.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise InputError(f"{path} is over 1 MB", "That is the limit for a job or settings file.")
-            self.text = text_of(data, str(path), fix=SAVE_AS_UTF8)
+            self.text = decode(data, str(path), fix=SAVE_AS_UTF8)
             self.table = tomllib.loads(self.text, parse_float=AsTyped)
         except OSError as error:
             raise InputError(f"cannot read {path}", f"{error.strerror}.") from None
@@ -149,7 +149,7 @@ def _read_job_with_roles(path: Path, values: dict[str, Any]) -> JobSpec:
 def _format_job_file(spec: JobSpec) -> str:
     import tomli_w
 
-    table = {name.replace("_", "-"): value for name, value in said(spec).items() if value != []}
+    table = {name.replace("_", "-"): value for name, value in given_fields(spec).items() if value != []}
     if spec.roles:
         table["roles"] = [roles.as_table(role) for role in spec.roles]
     return tomli_w.dumps({"format": FORMAT} | table, multiline_strings=True)

@@ -28,7 +28,7 @@ for _ in range(2):
         Site(os.environ).queries.my_jobs({"PATH": "/nowhere"})
     except UnreachableError as error:
         print(error.title)
-print(*Site(os.environ).queries.examined(os.environ), sep=": ")
+print(*Site(os.environ).queries.examine(os.environ), sep=": ")
 """
 
 

@@ -12,7 +12,7 @@ ASK = """
 import os, sys, msgspec
 from computeai_hpc.cluster.site.site import Site
 queries = Site(os.environ).queries
-if queries.examined(os.environ).name == "pyslurm":
+if queries.examine(os.environ).name == "pyslurm":
     os.environ["PATH"] = ""  # so that no command can answer in its place
 found = [queries.my_jobs(os.environ), queries.node_kinds(os.environ)]
 found.append(queries.accounted_states(sys.argv[1:], os.environ))

@@ -47,14 +47,14 @@ PARSERS = {
     "size": lambda text: units.parse_size(text, "--mem"),
     "GPUs": lambda text: units.parse_gpus(text, "--gpus"),
     "GRES": split_gres,
-    "a node's GRES": lambda text: discovery.gres_of(text, "gpu"),
+    "a node's GRES": lambda text: discovery.parse_gres(text, "gpu"),
     "TRES": tres.parse,
     "array": TaskSet.parse,
     "squeue": queue.parse,
     "sacct": lambda text: list(accounting.parse(text)),
     "#SBATCH": lambda text: batch_script.read_header(f"#!/bin/sh\n#SBATCH {text}"),
     "sbatch's options": lambda text: batch_script.read_options(text.split(" ")),
-    "--sbatch": directives.passed_through,
+    "--sbatch": directives.parse_user_flag,
     "checkpoint": lambda text: [
         (names.guess_file_shape(name, dedicated), names.guess_folder_shape(name), names.guess_marked_folder_shape(name))
         for name in [names.template(text.replace("/", ""))]
@@ -90,7 +90,7 @@ def test_sizes(megabytes, unit):
 @given(st.dictionaries(TYPES, COUNTS, min_size=1, max_size=3), st.sampled_from(["", "(S:0-1)", "(IDX:0,2-3)"]))
 def test_gres(counts, where):
     listed = ",".join([*(f"gpu:{name}:{count}{where}" for name, count in counts.items()), "mps:400"])
-    assert discovery.gres_of(listed, "gpu") == list(counts.items())
+    assert discovery.parse_gres(listed, "gpu") == list(counts.items())
     for name, count in counts.items():
         typed, others = split_gres(f"tmp:9G,gpu:{name}:{count}")
         assert (units.parse_gpus(typed, ""), list(others)) == ((count, name), ["tmp:9G"])

@@ -94,7 +94,7 @@ class World:
     def read(self, brief=False):
         queue = Queue(self.site)
         queue.view = self.view
-        return [now for _, now in job_state.standings(JobRef(self.job), queue, brief)]
+        return [now for _, now in job_state.read_task_states(JobRef(self.job), queue, brief)]
 
     def truth(self):
         return [state.replace("OUT_OF_MEMORY", "FAILED") for state in self.states.values()]

@@ -33,7 +33,9 @@ def read(user, files, stage="sft", inner="", encoding=None):
         user.write(f"talk/{name}", content if isinstance(content, bytes) else content.encode())
     Client(user.environ).datasets.add(str(user.project / "talk"))
     site = Site(user.environ)
-    found = conversations.located(site, *conversations.find(site, f"talk/{inner}"), stage, encoding, to_train=True)
+    found = conversations.read_checked_rows(
+        site, *conversations.find(site, f"talk/{inner}"), stage, encoding, to_train=True
+    )
     return [row for _, row in found]
 
 

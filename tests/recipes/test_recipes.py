@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from computeai_hpc.recipes import conversations, trained_on
-from computeai_hpc.recipes.scripts.computeai_messages import messages_of, tools_of
+from computeai_hpc.recipes.scripts.computeai_messages import make_messages, read_tools
 from computeai_hpc.spec.plan import GIVES_UP, NOT_WORTH_A_RETRY
 from tests.support import causes
 
@@ -37,7 +37,7 @@ def test_calls_keep_their_remark_and_results_stay_apart():
     asks = {"role": "assistant", "content": "Let me look.", "tool_calls": calls}
     results = [{"role": "tool", "content": text} for text in ("wet\nand cold", "dry")]
     row = conversations.normalised({"messages": [QUESTION, asks, *results, ANSWER]}, "sft")
-    _, calling, first, second, _ = messages_of(row["conversations"], row["system"])
+    _, calling, first, second, _ = make_messages(row["conversations"], row["system"])
     assert calling["content"] == "Let me look."
     assert [call["function"]["arguments"]["city"] for call in calling["tool_calls"]] == ["Oslo", "Rome"]
     assert (first["content"], second["content"]) == ("wet\nand cold", "dry")
@@ -46,7 +46,7 @@ def test_calls_keep_their_remark_and_results_stay_apart():
 
 def test_bare_functions_become_tools():
     tool = {"type": "function", "function": {"name": "weather"}}
-    assert tools_of(json.dumps([{"name": "weather"}, tool])) == [tool, tool]
+    assert read_tools(json.dumps([{"name": "weather"}, tool])) == [tool, tool]
 
 
 def test_a_question_is_known_in_any_form():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, Partition
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import InputError
@@ -15,7 +16,7 @@ class KnownSite(Site):
 
     def __init__(self, user, *names, profile="generic", features=()):
         super().__init__(user.environ | {"COMPUTEAI_SITE": profile})
-        self.scheduler = "slurm"
+        self.scheduler = make_scheduler("slurm")
         self._kinds = [
             NodeKind(cpus=4, memory_mb=1, gpus=((name, 4),), features=features, partitions=(name,)) for name in names
         ]

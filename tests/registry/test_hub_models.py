@@ -36,7 +36,7 @@ def add(user, *argv):
 
 def found(user, source):
     site = Site(user.environ)
-    version = resolve_model.model(site, source, None, False, None)
+    version = resolve_model.resolve(site, source, None, False, None)
     return str(version), tree(StoreResolver(site, "models").own.root(version))
 
 
@@ -125,8 +125,8 @@ def test_the_base_of_an_adapter_is_fetched_again(user, hub):
     user.write("tuned/adapter_model.safetensors", MODEL["model.safetensors"])
     assert Path(add(user, "tuned")["path"]).is_relative_to(user.home)
     site = Site(user.environ)
-    shelf = StoreResolver(site, "models").own
-    adapter = shelf.amend(shelf.find("tuned"), lineage=Lineage(job="j", attempt="j/0/1", command=[], base="net@1"))
+    store = StoreResolver(site, "models").own
+    adapter = store.amend(store.find("tuned"), lineage=Lineage(job="j", attempt="j/0/1", command=[], base="net@1"))
     purge(base / "config.json")
     with pytest.raises(InputError, match="net@1 is not whole"):
         resolve_model.under_adapter(site, adapter)
@@ -148,7 +148,7 @@ def test_one_in_the_durable_folder_is_still_used(user, hub):
     for name, content in MODEL.items():
         user.write(f"net/{name}", content)
     add(user, "net")
-    shelf = StoreResolver(Site(user.environ), "models").own
-    shelf.amend(shelf.find("net"), source="hf://org/net@c0ffee")
+    store = StoreResolver(Site(user.environ), "models").own
+    store.amend(store.find("net"), source="hf://org/net@c0ffee")
     assert found(user, "hf://org/net") == ("net@1", MODEL)
     assert hub.sent == []

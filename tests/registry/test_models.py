@@ -12,9 +12,12 @@ import pytest
 import safetensors.torch
 import torch
 
+from computeai_hpc.common import extras
 from computeai_hpc.errors import InputError
-from computeai_hpc.registry.models import Calling
+from computeai_hpc.registry import readiness
+from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.spec.tensors import parse_tensors
+from computeai_hpc.storage.versions.records import ModelUsage
 from tests.models import linear_onnx
 from tests.registry.conftest import tree, zip_of
 
@@ -47,7 +50,7 @@ def test_onnx_with_its_external_weights(user, client):
     assert interface.ready and signature(interface) == ["x:float32:-1,4", "y:float32:-1,3"]
     assert onnx.load(item.path).graph.initializer[0].raw_data
     with pytest.raises(InputError, match="It has: x"):
-        client.models.set_calling("net", Calling(inputs=["image:float32:-1,4"]))
+        client.models.set_calling("net", CallingOptions(inputs=["image:float32:-1,4"]))
     user.write("net.zip", zip_of({"export/net.onnx": linear_onnx().SerializeToString()}))
     assert client.models.add(str(user.project / "net.zip")).path.endswith("export/net.onnx")
 
@@ -239,3 +242,12 @@ def test_a_hugging_face_folder_that_is_not_whole_is_refused(user, client):
     user.write("net/pytorch_model.bin.index.json", '{"weight_map": {"v": "second.bin"}}')
     with pytest.raises(InputError, match=r"lacks second\.bin"):
         client.models.add(str(user.project / "net"))
+
+
+def test_a_missing_extra_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    path = tmp_path / "model.h5"
+    with h5py.File(path, "w") as file:
+        file["weights"] = [1.0]
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    lacks = readiness.interface(path, ModelUsage(), "model").lacks
+    assert "a library that can read the file: pip install 'computeai-hpc[hdf5]'" in lacks

@@ -9,7 +9,7 @@ from computeai_hpc.runtime.checkpoints.aside import AsideFolder
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.rescue import Rescue
 from computeai_hpc.runtime.checkpoints.scan import Scan
-from computeai_hpc.runtime.checkpoints.search import Search, SearchFolder, Span
+from computeai_hpc.runtime.checkpoints.search import Search, SearchFolder, WritingPeriod
 
 
 class Task:
@@ -32,7 +32,7 @@ class Task:
             ],
             own=(f"{root}/",),
             born=submitted,
-            spans=[Span(submitted, math.inf, ranks)],
+            spans=[WritingPeriod(submitted, math.inf, ranks)],
             pattern=pattern,
         )
 

@@ -25,7 +25,7 @@ def test_a_new_entry_is_offered_and_planned(tmp_path, monkeypatch):
     spec = JobSpec(command=["true"], launcher="new", in_place=True)
     request = JobRequest(spec, tmp_path, site.workspace.job("id"), site.environ, dry_run=True)
     plan = planner.make_plan(site, request).plan
-    assert (plan.srun_flags, plan.ports_of(None)) == (["--new"], {"launcher": 2})
+    assert (plan.srun_flags, plan.count_ports(None)) == (["--new"], {"launcher": 2})
     with pytest.raises(InputError, match="cannot set NEW_PEERS"):
         planner.make_plan(site, request._replace(spec=replace(spec, env={"NEW_PEERS": "1"})))
 

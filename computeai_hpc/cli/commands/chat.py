@@ -89,13 +89,13 @@ def _read_prompts() -> Iterator[str]:
 
 
 def _ask_quietly(conversation: Conversation, prompt: str, sampling: Sampling) -> Turn:
-    return asyncio.run(conversation.say(prompt, sampling, lambda _: None))
+    return asyncio.run(conversation.send(prompt, sampling, lambda _: None))
 
 
 def _ask_and_print(conversation: Conversation, prompt: str, sampling: Sampling, with_name: bool) -> None:
     if with_name:
         click.secho(f"{printable(conversation.name)}:", bold=True)
-    turn = asyncio.run(conversation.say(prompt, sampling, _print_piece))
+    turn = asyncio.run(conversation.send(prompt, sampling, _print_piece))
     click.echo()
     print_status(f"({turn})")
 

@@ -111,7 +111,7 @@ def _describe_cluster(
         ssh = ssh or before.ssh
         variables = before.variables | variables
     if ssh is None:
-        needs_system = transports.needs_system_ssh(transports.settings_of(host, port, os.environ))
+        needs_system = transports.needs_system_ssh(transports.read_ssh_settings(host, port, os.environ))
         ssh = "system" if needs_system else "paramiko"
     return KnownCluster(name=name, host=host, port=port, ssh=ssh, variables=variables)
 
@@ -120,10 +120,10 @@ def _install_and_examine(
     cluster: KnownCluster, fingerprints: list[str], python: str | None
 ) -> tuple[KnownCluster, Examination, bool]:
     """Return the cluster with its Python, what `doctor` finds there, and whether the login asked the user anything."""
-    from computeai_hpc.client.remote.rpc.link import Link, carrier_for
+    from computeai_hpc.client.remote.rpc.link import Link, open_transport
     from computeai_hpc.client.remote.rpc.proxy import RemoteClient
 
-    transport = carrier_for(cluster, os.environ, fingerprints)
+    transport = open_transport(cluster, os.environ, fingerprints)
     cluster = msgspec.structs.replace(cluster, python=install.find_python(transport, python))
     examination = RemoteClient(Link(cluster, os.environ, transport)).cluster.examine(".")
     return cluster, examination, getattr(transport, "has_asked", False)
@@ -158,6 +158,6 @@ def rm(name: str) -> None:
     from computeai_hpc.client.remote.ssh import credentials
 
     cluster = KnownClusters(os.environ).remove(name)
-    settings = transports.settings_of(cluster.host, cluster.port, os.environ)
-    credentials.forget_password(credentials.account_of(settings))
+    settings = transports.read_ssh_settings(cluster.host, cluster.port, os.environ)
+    credentials.forget_password(credentials.name_account(settings))
     print_result(f"Removed {name}. What was installed there is in ~/{install.HOME}.")

@@ -123,11 +123,11 @@ def _edit_in_editor(reference: str, file: str) -> VersionInfo | None:
         files.delete_tree(folder)
         raise
     copy = folder / path_in_dataset
-    digest_before = files.digest_of(copy)
+    digest_before = files.hash_file(copy)
     item = None
     try:
         click.edit(filename=str(copy))
-        if files.digest_of(copy) != digest_before:
+        if files.hash_file(copy) != digest_before:
             item = datasets.edit(base, [(str(copy), path_in_dataset)], [])
     except (ComputeAIError, click.ClickException, OSError) as error:
         # The copy is kept, since it holds the user's work.

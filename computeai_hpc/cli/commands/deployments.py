@@ -33,10 +33,10 @@ from computeai_hpc.cli.serving import RESOURCE_OPTIONS, serving_options, show_an
 from computeai_hpc.client.arguments import resolve_model
 from computeai_hpc.client.text import deployments as deployment_text
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.command_line import WithArguments, job_options, spec_from
+from computeai_hpc.spec.command_line import WithArguments, job_options, make_spec
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.types import Calling, Serving
+    from computeai_hpc.client.types import CallingOptions, ServeOptions
 
 _CHANGEABLE_JOB_OPTIONS = ("gpus", "gres", *RESOURCE_OPTIONS, "python")
 
@@ -49,12 +49,12 @@ def deployments(project: str | None, as_json: bool) -> None:
         _list_project_deployments(project, as_json)
         return
     found = get_client().deployments.all()
-    rows = map(deployment_text.row, found)
+    rows = map(deployment_text.format_row, found)
     print_list(found, deployment_text.COLUMNS, rows, as_json, if_empty="None yet. Try: computeai serve MODEL")
 
 
 def _list_project_deployments(project: str, as_json: bool) -> None:
-    found = get_client().deployments.of_project(project)
+    found = get_client().deployments.list_for_project(project)
     rows = []
     for deployment in found:
         urls = " ".join(deployment.urls) or None
@@ -85,8 +85,8 @@ def update(
     deployment: str,
     model: str | None,
     arguments: list[str],
-    options: Serving,
-    calling: Calling,
+    options: ServeOptions,
+    calling: CallingOptions,
     python: str | None,
     wait: bool,
     as_json: bool,
@@ -101,7 +101,7 @@ def update(
     options = msgspec.structs.replace(options, arguments=arguments)
     with show_progress() as watcher:
         source = model and resolve_model(client, model, current_folder())
-        status = client.deployments.update(deployment, source, options, calling, python, watcher, spec_from(job_values))
+        status = client.deployments.update(deployment, source, options, calling, python, watcher, make_spec(job_values))
     print_notes(*status.notes)
     if status.is_over:
         print_notes(f"{deployment} has ended, so this takes effect with: computeai deployments start {deployment}")
@@ -140,8 +140,8 @@ def stop(deployment: str, as_json: bool) -> None:
 def start(
     deployment: str,
     arguments: list[str],
-    options: Serving,
-    calling: Calling,
+    options: ServeOptions,
+    calling: CallingOptions,
     python: str | None,
     wait: bool,
     as_json: bool,
@@ -154,7 +154,7 @@ def start(
     client = get_client()
     options = msgspec.structs.replace(options, arguments=arguments)
     with show_progress() as watcher:
-        status = client.deployments.start(deployment, spec_from(job_values), options, calling, python, watcher)
+        status = client.deployments.start(deployment, make_spec(job_values), options, calling, python, watcher)
     print_notes(*status.notes)
     show_and_exit(client, deployment, wait, as_json)
 

@@ -19,7 +19,7 @@ from computeai_hpc.client import Client
 from computeai_hpc.client.arguments import new_job_id
 from computeai_hpc.client.doctor import Examination
 from computeai_hpc.common.units import format_duration, slurm_size
-from computeai_hpc.spec.command_line import job_options, spec_from
+from computeai_hpc.spec.command_line import job_options, make_spec
 from computeai_hpc.spec.job import JobSpec
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def doctor(test: bool, as_json: bool, **job_values: Any) -> None:
     examination = client.cluster.examine(current_folder())
     if not as_json:
         _print_examination(examination)
-    result = _run_test_job(client, spec_from(job_values)) if test else None
+    result = _run_test_job(client, make_spec(job_values)) if test else None
     if as_json:
         print_json(msgspec.structs.asdict(examination) | {"test": result})
     elif result:

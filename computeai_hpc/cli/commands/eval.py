@@ -21,10 +21,10 @@ from computeai_hpc.cli.progress import show_progress
 from computeai_hpc.cli.submitting import ONE_NODE_OPTIONS, report_submitted
 from computeai_hpc.client import Client
 from computeai_hpc.client.arguments import new_job_id, resolve_model
-from computeai_hpc.client.types import Testing
-from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.client.types import EvaluationOptions
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import Comparison, Submitted
@@ -74,7 +74,7 @@ def eval(
     Without --tasks or --data, this shows the results of earlier evaluations.
     """
     client = get_client()
-    testing = Testing(
+    testing = EvaluationOptions(
         tasks=" ".join(tasks).replace(",", " ").split(),
         rubric=_read_rubric(rubric),
         include_path=include_path and full_path(include_path),
@@ -88,14 +88,14 @@ def eval(
         thinking=thinking,
         trust_remote_code=trust_remote_code,
     )
-    if testing == Testing():
+    if testing == EvaluationOptions():
         is_path = model.startswith(("/", ".", "~"))
         _print_results(client, os.path.basename(full_path(model)) if is_path else model, as_json)
         return
     with show_progress() as watcher:
         folder = current_folder()
         source = resolve_model(client, model, folder)
-        begun = client.recipes.evaluate(source, testing, spec_from(job_values), folder, new_job_id(), dry_run, watcher)
+        begun = client.recipes.evaluate(source, testing, make_spec(job_values), folder, new_job_id(), dry_run, watcher)
     answering_job, *judging_jobs = begun.jobs
     for job in judging_jobs:
         print_status(f"{job.name} grades the answers afterwards")
@@ -117,7 +117,7 @@ def _read_rubric(typed: str | None) -> str | None:
     if not names_a_file:
         return typed
     try:
-        return text_of(Path(typed).read_bytes(), typed, fix=SAVE_AS_UTF8)
+        return decode(Path(typed).read_bytes(), typed, fix=SAVE_AS_UTF8)
     except OSError as error:
         raise InputError(f"cannot read {typed}", f"{error.strerror}.") from None
 

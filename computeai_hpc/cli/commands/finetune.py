@@ -13,9 +13,9 @@ from computeai_hpc.cli.output import print_status
 from computeai_hpc.cli.progress import show_progress
 from computeai_hpc.cli.submitting import ONE_NODE_OPTIONS, report_submitted, submit_options
 from computeai_hpc.client.arguments import new_job_id, resolve_model
-from computeai_hpc.client.types import Tuning, TuningMethod, TuningStage
+from computeai_hpc.client.types import FinetuneOptions, TuningMethod, TuningStage
 from computeai_hpc.common.units import plural
-from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 
 
 @click.command(cls=InSections, no_args_is_help=True)
@@ -53,7 +53,7 @@ def finetune(
     With --gpus 0, the job trains on CPUs.
     """
     client = get_client()
-    tuning = Tuning(
+    tuning = FinetuneOptions(
         data=list(data),
         method=method,
         stage=stage,
@@ -65,7 +65,7 @@ def finetune(
     with show_progress() as watcher:
         folder = current_folder()
         source = resolve_model(client, model, folder)
-        tuned = client.recipes.finetune(source, tuning, spec_from(job_values), folder, new_job_id(), dry_run, watcher)
+        tuned = client.recipes.finetune(source, tuning, make_spec(job_values), folder, new_job_id(), dry_run, watcher)
     summary = f"{plural(tuned.rows, 'row')} to learn from"
     if dry_run:
         summary += f", with this configuration:\n{tuned.configuration}"

@@ -59,7 +59,7 @@ def create(
         print_status(
             f"Whoever calls the deployment's own URL also needs a copy of {status.ca_certificate}, which is no secret."
         )
-    example = deployment_text.curl(status)
+    example = deployment_text.format_curl(status)
     if example:
         print_status(f"  Try: {example}")
 
@@ -71,7 +71,7 @@ def list_keys(deployment: str | None, as_json: bool) -> None:
     """List the keys of one deployment, or of all deployments."""
     found = get_client().keys.all(deployment)
     hint = f"None yet. Try: computeai keys create {deployment or 'DEPLOYMENT'}"
-    print_list(found, deployment_text.KEY_COLUMNS, map(deployment_text.key_row, found), as_json, if_empty=hint)
+    print_list(found, deployment_text.KEY_COLUMNS, map(deployment_text.format_key_row, found), as_json, if_empty=hint)
 
 
 @keys.command()

@@ -31,7 +31,7 @@ from computeai_hpc.client.text.registry import list_interface_fields
 from computeai_hpc.errors import InputError
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.types import Calling, Interface, VersionInfo
+    from computeai_hpc.client.types import CallingOptions, Interface, VersionInfo
 
 
 @group_with_own_list
@@ -57,7 +57,7 @@ versions.VersionCommands(models, "models", _read_interface).add_all()
 def add(
     source: str,
     name: str | None,
-    calling: Calling,
+    calling: CallingOptions,
     only: tuple[str, ...],
     description: str,
     project: str | None,
@@ -92,7 +92,7 @@ def add(
 @versions.reference_argument("models")
 @calling_options
 @json_option
-def set_calling(reference: str, calling: Calling, as_json: bool) -> None:
+def set_calling(reference: str, calling: CallingOptions, as_json: bool) -> None:
     """Set a model's inputs, outputs or loader, where the model's file does not hold them."""
     if not (calling.inputs or calling.outputs or calling.loader):
         raise InputError("there is nothing to set", fix="--input-tensor, --output-tensor or --loader")

@@ -22,8 +22,8 @@ from computeai_hpc.cli.output import print_notes, print_result, print_status, pr
 from computeai_hpc.cli.sessions import session_options, start_session, wait_until_ready
 from computeai_hpc.client import Client
 from computeai_hpc.common.units import format_duration
-from computeai_hpc.spec.command_line import InSections, spec_from
-from computeai_hpc.spec.job import JobSpec, flag, said
+from computeai_hpc.spec.command_line import InSections, make_spec
+from computeai_hpc.spec.job import JobSpec, flag, given_fields
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import SessionKind, SessionStatus
@@ -52,7 +52,7 @@ def notebook(
 ) -> None:
     """Start JupyterLab or VS Code as a job, or go back to a running notebook, and offer its URL until Ctrl-C."""
     client = get_client()
-    spec = spec_from(job_values)
+    spec = make_spec(job_values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     name = None if new else _find_running(client, kind, spec.name)
     if name is None:
@@ -76,7 +76,7 @@ def _find_running(client: Client, kind: SessionKind | None, name: str | None) ->
 
 
 def _note_unused_options(name: str, spec: JobSpec, folder: str | None, idle_timeout: str | None) -> None:
-    given = said(spec) | {"folder": folder, "idle_timeout": idle_timeout}
+    given = given_fields(spec) | {"folder": folder, "idle_timeout": idle_timeout}
     unused = [flag(key) for key, value in given.items() if value and key != "name"]
     if unused:
         print_notes(f"{name} is there already, so {', '.join(unused)} is not used. --new starts another.")
@@ -87,7 +87,7 @@ def _offer_url(client: Client, status: SessionStatus, port: int | None, as_json:
     from computeai_hpc.client.connect.local import listen
 
     listener = listen(port, f"{Path.home()} {status.name}", print_warnings)
-    url = browser.offer(partial(client.sessions.door, status.id), client.locate, listener)
+    url = browser.offer(partial(client.sessions.access, status.id), client.locate, listener)
     # The JSON is one line, so that a caller can read it while this command runs.
     print_result(json.dumps(msgspec.to_builtins(status) | {"url": url}) if as_json else url)
     left = f" for {format_duration(status.seconds_left)} more" if status.seconds_left else ""

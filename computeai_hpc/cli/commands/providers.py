@@ -28,7 +28,7 @@ def providers(as_json: bool) -> None:
     found = get_client().providers.all()
     rows = []
     for provider in found:
-        costs = "; ".join(f"{model}: {cost.shown()}" for model, cost in provider.costs.items())
+        costs = "; ".join(f"{model}: {cost.describe()}" for model, cost in provider.costs.items())
         rows.append((provider.name, provider.protocol, provider.url, costs))
     hint = "None yet. Try: computeai providers add"
     print_list(found, ("NAME", "PROTOCOL", "URL", "COST"), rows, as_json, if_empty=hint)
@@ -67,7 +67,7 @@ def set_price(name: str, model: str, price: Repricing, as_json: bool) -> None:
     if as_json:
         print_json(provider)
     else:
-        print_result(f"{name}/{model}: {provider.costs[model].shown()}")
+        print_result(f"{name}/{model}: {provider.costs[model].describe()}")
 
 
 @providers.command()

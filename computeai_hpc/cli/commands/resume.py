@@ -11,7 +11,7 @@ from computeai_hpc.cli.context import get_client
 from computeai_hpc.cli.options import job_argument
 from computeai_hpc.cli.output import print_status
 from computeai_hpc.cli.submitting import report_submitted, submit_options
-from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 
 
 @click.command(cls=InSections)
@@ -38,7 +38,7 @@ def resume(
     Arguments after -- are added to the job's command.
     """
     client = get_client()
-    submitted = client.jobs.resume(job, spec_from(job_values, arguments), fresh_code, only_failed, dry_run)
+    submitted = client.jobs.resume(job, make_spec(job_values, arguments), fresh_code, only_failed, dry_run)
     if submitted.plan.code.snapshot and not fresh_code:
         print_status("The job runs the code as it was frozen. --fresh-code takes your changes since then.")
     report_submitted(client, submitted, dry_run, wait, follow, as_json)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 def rm(jobs: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete ended jobs, with their logs, outputs and checkpoints. Linked data is never touched."""
     client = get_client()
-    ids = list(dict.fromkeys(map(client.jobs.id_of, jobs)))
+    ids = list(dict.fromkeys(map(client.jobs.find_id, jobs)))
     removals = [client.jobs.remove(job_id, dry_run=True) for job_id in ids]
     for removal in removals:
         _print_preview(removal, print_result if dry_run and not as_json else print_status)

@@ -26,7 +26,7 @@ from computeai_hpc.cli.serving import (
 )
 from computeai_hpc.client import types
 from computeai_hpc.client.arguments import new_job_id
-from computeai_hpc.spec.command_line import job_options, spec_from
+from computeai_hpc.spec.command_line import job_options, make_spec
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import Repricing, Route
@@ -47,10 +47,10 @@ def routes(as_json: bool) -> None:
 def _format_price(route: Route) -> str:
     if route.price is None:
         return "the upstream's"
-    prices_all_tokens = {"input", "output"} <= route.price.said().keys()
+    prices_all_tokens = {"input", "output"} <= route.price.amounts().keys()
     if route.fills_price and not prices_all_tokens:
-        return f"{route.price.shown()}, otherwise the upstream's"
-    return route.price.shown()
+        return f"{route.price.describe()}, otherwise the upstream's"
+    return route.price.describe()
 
 
 @routes.command()
@@ -117,8 +117,8 @@ def serve(
     client = get_client()
     if not idle_timeout:
         idle_timeout = "never" if foreground else None
-    options = types.Serving(replicas=replicas, idle_timeout=idle_timeout, tls=tls)
-    spec = spec_from(job_values | {"name": name})
+    options = types.ServeOptions(replicas=replicas, idle_timeout=idle_timeout, tls=tls)
+    spec = make_spec(job_values | {"name": name})
     if foreground:
         from computeai_hpc.client.connect.router import run_in_foreground
 

@@ -21,7 +21,7 @@ from computeai_hpc.cli.submitting import report_submitted, submit_options
 from computeai_hpc.client import Client
 from computeai_hpc.client.arguments import new_job_id
 from computeai_hpc.errors import InputError, UnreachableError
-from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.toml import read_job_file, save_job_file
 
@@ -69,17 +69,17 @@ def _make_spec(command: tuple[str, ...], job_values: dict[str, Any]) -> tuple[Jo
     """Return the job that the command line describes. Options override what a job file says."""
     first_word = command[0].lower()
     if first_word.endswith(".toml"):
-        typed = spec_from(job_values)
+        typed = make_spec(job_values)
         return overlay(_read_job_file(Path(command[0]), list(command[1:])), typed), {}
     if first_word.endswith((".json", ".yaml", ".yml")):
         from computeai_hpc.spec.openpai import files
 
-        typed = spec_from(job_values, command[1:])
+        typed = make_spec(job_values, command[1:])
         converted, notes, logins = files.read(Path(command[0]))
         spec = overlay(converted, typed)
         print_notes(*notes)
         return spec, logins
-    return spec_from(job_values, command), {}
+    return make_spec(job_values, command), {}
 
 
 def _read_job_file(path: Path, arguments: list[str]) -> JobSpec:

@@ -19,10 +19,10 @@ from computeai_hpc.cli.progress import show_progress
 from computeai_hpc.cli.serving import RESOURCE_OPTIONS, report_launched, serving_options, wait_option
 from computeai_hpc.client.arguments import new_job_id, resolve_model
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.command_line import InSections, job_options, spec_from
+from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.types import Calling, Serving
+    from computeai_hpc.client.types import CallingOptions, ServeOptions
 
 
 @click.command(cls=InSections, no_args_is_help=True)
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 def serve(
     words: tuple[str, ...],
     health: str | None,
-    options: Serving,
-    calling: Calling,
+    options: ServeOptions,
+    calling: CallingOptions,
     dry_run: bool,
     wait: bool,
     as_json: bool,
@@ -59,6 +59,6 @@ def serve(
     client = get_client()
     with show_progress() as watcher:
         source = None if is_own_command else resolve_model(client, words[0], current_folder())
-        spec = spec_from(job_values)
+        spec = make_spec(job_values)
         launched = client.deployments.serve(source, spec, options, calling, new_job_id(), dry_run, watcher)
     report_launched(client, launched, dry_run, wait, as_json)

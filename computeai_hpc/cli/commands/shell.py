@@ -18,8 +18,8 @@ from computeai_hpc.cli.sessions import session_options, start_session, wait_unti
 from computeai_hpc.client import Client
 from computeai_hpc.client.connect import terminal
 from computeai_hpc.errors import InputError, UnreachableError
-from computeai_hpc.spec.command_line import WithArguments, spec_from
-from computeai_hpc.spec.job import said
+from computeai_hpc.spec.command_line import WithArguments, make_spec
+from computeai_hpc.spec.job import given_fields
 
 
 @click.command(cls=WithArguments)
@@ -43,12 +43,12 @@ def shell(
     Without JOB, the terminal opens in a new allocation, which ends when the terminal closes.
     """
     client = get_client()
-    spec = spec_from(job_values)
+    spec = make_spec(job_values)
     if not job:
         if node:
             raise InputError("--node picks among a running job's nodes", fix=f"--sbatch=--nodelist={node}")
         name = start_session(client, "shell", spec, folder, idle_timeout)
-    elif said(spec) or folder or idle_timeout:
+    elif given_fields(spec) or folder or idle_timeout:
         raise InputError(f"{job} has its resources already", fix="leave out JOB, for a new allocation")
     elif stdio:
         sys.exit(terminal.run(client, client.sessions.sshd_command(job, node), False))

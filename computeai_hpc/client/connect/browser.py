@@ -10,8 +10,8 @@ from collections.abc import Callable
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.serving.gateway.balancer import Locate
 from computeai_hpc.serving.gateway.http import connections
-from computeai_hpc.serving.sessions.api import Door
-from computeai_hpc.serving.sessions.kinds import cookie_of, token_of
+from computeai_hpc.serving.sessions.api import SessionAccess
+from computeai_hpc.serving.sessions.kinds import make_cookie, make_token
 
 
 class _CookieLogin(connections.Splicing):
@@ -28,42 +28,44 @@ class _CookieLogin(connections.Splicing):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         found = re.match(rb"GET /\?token=(\w+) ", data)
-        if not found or not hmac.compare_digest(found[1], token_of(self._secret).encode()):
+        if not found or not hmac.compare_digest(found[1], make_token(self._secret).encode()):
             super().connection_made(self._transport)
             return
-        cookie = f"code-server-session={cookie_of(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
+        cookie = f"code-server-session={make_cookie(self._secret)}; Path=/; HttpOnly; SameSite=Lax"
         self._transport.write(
             f"HTTP/1.1 302 Found\r\nLocation: /\r\nSet-Cookie: {cookie}\r\nConnection: close\r\n\r\n".encode()
         )
         self._transport.close()
 
 
-def offer(find_door: Callable[[], Door], locate: Locate, listener: socket.socket) -> str:
+def offer(find_access: Callable[[], SessionAccess], locate: Locate, listener: socket.socket) -> str:
     """Serve a session on the listener, and return its URL, which works for as long as this process lives."""
-    door = find_door()
+    access = find_access()
 
     async def connect() -> asyncio.Transport:
-        if door.server is None:
+        if access.server is None:
             raise ConnectionError("the session has not started")
-        return await connections.dial_server(door.server, door.secret, locate(door.server.host, door.server.port))
+        return await connections.dial_server(
+            access.server, access.secret, locate(access.server.host, access.server.port)
+        )
 
     async def dial() -> asyncio.Transport:
-        nonlocal door
+        nonlocal access
         try:
             return await connect()
         except OSError:  # The session may have moved to another node.
             try:
-                door = await asyncio.to_thread(find_door)
+                access = await asyncio.to_thread(find_access)
             except ComputeAIError as error:
                 raise ConnectionError(error.title) from None
             return await connect()
 
     async def serve() -> None:
         def accept() -> connections.Splicing:
-            return _CookieLogin(dial, door.secret) if door.logs_in_by_cookie else connections.Splicing(dial)
+            return _CookieLogin(dial, access.secret) if access.logs_in_by_cookie else connections.Splicing(dial)
 
         server = await asyncio.get_running_loop().create_server(accept, sock=listener)
         await server.serve_forever()
 
     threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
-    return f"http://127.0.0.1:{listener.getsockname()[1]}/{door.start_page}?token={token_of(door.secret)}"
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/{access.start_page}?token={make_token(access.secret)}"

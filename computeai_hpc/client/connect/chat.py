@@ -12,7 +12,7 @@ from computeai_hpc.common.units import money
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.gateway.balancer import Balancer
 from computeai_hpc.serving.gateway.llm.asking import complete
-from computeai_hpc.serving.gateway.llm.protocol import ending_of
+from computeai_hpc.serving.gateway.llm.protocol import classify_ending
 
 if TYPE_CHECKING:
     from computeai_hpc.client import Client
@@ -43,7 +43,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
     finish: str | None
 
     def __str__(self) -> str:
-        cut = ", cut off at its limit" if ending_of(self.finish) == "length" else ""
+        cut = ", cut off at its limit" if classify_ending(self.finish) == "length" else ""
         tokens = f"{self.tokens_in:,} tokens in, {self.tokens_out:,} out"
         return f"{tokens}, {self.seconds:.1f} s, cost {money(self.cost, '')}{cut}"
 
@@ -52,10 +52,10 @@ class Conversation:
     def __init__(self, client: "Client", name: str) -> None:
         self.name = name
         self._client = client
-        self._deployment, self._model = client.routes.speaker(name)
+        self._deployment, self._model = client.routes.resolve_model(name)
         self.messages: list[dict[str, str]] = []
 
-    async def say(self, text: str, sampling: Sampling, hear: Callable[[str], object]) -> Turn:
+    async def send(self, text: str, sampling: Sampling, hear: Callable[[str], object]) -> Turn:
         """Send a message, and pass the answer's pieces to `hear`. A turn that fails or is cancelled is forgotten."""
         find_servers = partial(self._client.deployments.directory, self._deployment)
         balancer = await asyncio.to_thread(Balancer, find_servers, self._client.locate)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from computeai_hpc.client import Client
 from computeai_hpc.client.arguments import new_job_id
 from computeai_hpc.errors import InputError
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.spec.job import JobSpec
 
 
 def run_in_foreground(
-    client: Client, spec: JobSpec, options: Serving, all_interfaces: bool, on_start: Callable[[], object]
+    client: Client, spec: JobSpec, options: ServeOptions, all_interfaces: bool, on_start: Callable[[], object]
 ) -> int:
     """Record a new router, serve its requests until it is stopped, and return its exit status."""
     if client.is_remote:

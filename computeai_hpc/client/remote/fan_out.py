@@ -17,12 +17,12 @@ T = TypeVar("T")
 def names(environ: Mapping[str, str]) -> list[str]:
     """Return the names of the known clusters, after this machine's own if it runs jobs."""
     known = [cluster.name for cluster in KnownClusters(environ).all()]
-    if not known or shutil.which("sbatch", path=environ.get("PATH")) or client_of(environ, HERE).jobs.names():
+    if not known or shutil.which("sbatch", path=environ.get("PATH")) or open_client(environ, HERE).jobs.names():
         return [HERE, *known]
     return known
 
 
-def client_of(environ: Mapping[str, str], name: str, can_prompt: bool = True) -> Client:
+def open_client(environ: Mapping[str, str], name: str, can_prompt: bool = True) -> Client:
     """Return the client of the cluster that has this name."""
     return client_for({**environ, VARIABLE: name}, can_prompt)
 
@@ -35,7 +35,7 @@ def ask(environ: Mapping[str, str], question: Callable[[Client], T]) -> Iterator
     def work(name: str) -> None:
         answer: T | ComputeAIError = UnreachableError(f"{name} gave no answer")
         try:
-            answer = question(client_of(environ, name))
+            answer = question(open_client(environ, name))
         except ComputeAIError as error:
             answer = error
         finally:

@@ -22,7 +22,7 @@ def _describe_model(status: DeploymentStatus) -> str:
     return f"{status.model} → {status.updating_to}" if status.updating_to else status.model
 
 
-def row(status: DeploymentStatus) -> list[str]:
+def format_row(status: DeploymentStatus) -> list[str]:
     """Return a deployment's cells, in the order of COLUMNS."""
     return [
         status.name,
@@ -47,7 +47,7 @@ def _describe_limits(key: KeyStatus) -> str:
     return ", ".join(limits)
 
 
-def key_row(key: KeyStatus) -> list[str]:
+def format_key_row(key: KeyStatus) -> list[str]:
     """Return a key's cells, in the order of KEY_COLUMNS."""
     return [
         key.deployment,
@@ -71,7 +71,7 @@ def ending(status: DeploymentStatus) -> str:
     return ", or ".join(limits)
 
 
-def curl(status: DeploymentStatus) -> str | None:
+def format_curl(status: DeploymentStatus) -> str | None:
     """Return a request that works on the cluster as it stands, with the key in $KEY."""
     if not status.url:
         return None
@@ -124,7 +124,7 @@ def _list_access_fields(status: DeploymentStatus) -> list[tuple[str, object]]:
     return fields
 
 
-def details(status: DeploymentStatus) -> str:
+def format_details(status: DeploymentStatus) -> str:
     """Return what `deployments show` prints. A field with no value is left out."""
     fields = [
         *_list_access_fields(status),

@@ -24,7 +24,7 @@ def format_quota_cells(project: Project, quota: Quota) -> tuple[str, ...]:
         name += " (yours)"
     elif quota.account != project.name:
         name += f" (shared in {quota.account})"
-    return (name, *map(quota.shown, (quota.used, quota.left, quota.limit)))
+    return (name, *map(quota.format_amount, (quota.used, quota.left, quota.limit)))
 
 
 def format_usage_cells(row: UsageRow, currency: str) -> tuple[str, ...]:

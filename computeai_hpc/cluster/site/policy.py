@@ -6,7 +6,7 @@ from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import MEGABYTE, parse_duration, parse_size
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import ALTERNATIVES, JobSpec, flag, options, said
+from computeai_hpc.spec.job import ALTERNATIVES, JobSpec, flag, given_fields, options
 from computeai_hpc.spec.plan import Plan, Resources
 from computeai_hpc.spec.toml import TomlFile
 
@@ -89,7 +89,7 @@ class Policy:
 
     def check_options(self, spec: JobSpec, defaults: JobSpec) -> None:
         """Refuse an option that is locked or turned off."""
-        for key, value in said(spec).items():
+        for key, value in given_fields(spec).items():
             objection = self.objection(key, value, getattr(defaults, key))
             if objection:
                 raise InputError(f"{flag(key)} is not allowed here", f"{objection}.", f"leave out {flag(key)}")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from computeai_hpc.cluster.schedulers.slurm import commands, tres
-from computeai_hpc.cluster.schedulers.slurm.discovery import query_config, rows_of
+from computeai_hpc.cluster.schedulers.slurm.discovery import parse_rows, query_config
 from computeai_hpc.cluster.schedulers.slurm.limits import show
 from computeai_hpc.cluster.teams.declared import Limits
 
@@ -43,7 +43,7 @@ class ActualTeams:
         return {row["NodeName"] for row in self._show_all("node", "NodeName")}
 
     def _show_all(self, what: str, key: str) -> list[dict[str, str]]:
-        return rows_of(commands.run(["scontrol", "--all", "--oneliner", "show", what], self._environ), key)
+        return parse_rows(commands.run(["scontrol", "--all", "--oneliner", "show", what], self._environ), key)
 
     def _read_associations(self) -> None:
         # WOPLimits leaves out the limits that an account only inherits.

@@ -78,5 +78,5 @@ class GpuTypes:
             return {}
         before_run = [submission for submission in records.submissions.values() if submission.time <= run.start + 1]
         submission = before_run[-1] if before_run else records.submissions[min(records.submissions)]
-        needs = quota.needs([submission.plan.allocation])
+        needs = quota.count_needs([submission.plan.allocation])
         return {name: amount for name, amount in needs.items() if name.startswith("gpu") and amount}

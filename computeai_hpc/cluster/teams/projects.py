@@ -28,7 +28,7 @@ def accounts_under(site: Site, typed: str) -> list[str]:
     quota.require_accounting(site, "projects")
     name = projects.checked_name(typed)
     for max_age in (None, 0):
-        visible = quota.known(site, max_age)
+        visible = quota.read_associations(site, max_age)
         if any(association.account == name for association in visible):
             return associations.list_downwards(visible, name)
     meant = nearest(name, quota.list_own_accounts(visible))
@@ -53,7 +53,7 @@ class Projects:
         site = self._site
         quota.require_accounting(site, "projects")
         site.create_workspace()
-        visible = quota.known(site)
+        visible = quota.read_associations(site)
         own = quota.list_own_accounts(visible)
         current = self.current() or quota.default_account(visible)
         parents = {association.account: association.parent for association in visible if not association.user}

@@ -78,7 +78,7 @@ def _choose_whose(site: Site, project: str | None, user: str | None, everyones: 
         return users, accounts_under(site, project)
     if user or everyones:
         return users, []
-    own_accounts = quota.list_own_accounts(quota.known(site))
+    own_accounts = quota.list_own_accounts(quota.read_associations(site))
     if own_accounts:
         return [], own_accounts
     return [site.user], []
@@ -94,7 +94,7 @@ class _UsageTotals:
         self._by = by
         self._periods = list(period.months()) if by == "month" else [("", period)]
         shared_kinds = [kind for kind in cluster.nodes if kind.shards and kind.gpus]
-        self._shards_per_gpu = max((kind.shards / kind.gpus_of(None) for kind in shared_kinds), default=1)
+        self._shards_per_gpu = max((kind.shards / kind.count_gpus(None) for kind in shared_kinds), default=1)
         self._rows: dict[str, UsageRow] = {}
         self._job_ids = defaultdict[str, set[str]](set)
 

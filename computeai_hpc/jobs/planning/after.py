@@ -1,6 +1,6 @@
 """Plan --after. The job itself judges whether the others completed: see runtime/supervisor/prerequisites.py."""
 
-from computeai_hpc.cluster.queue_cache import asked_now
+from computeai_hpc.cluster.queue_cache import snapshot_queue
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
@@ -14,15 +14,15 @@ from computeai_hpc.storage.workspace.layout import JobFolder
 def resolve(site: Site, references: list[str]) -> tuple[list[str], list[str]]:
     """Return the ids of the jobs and tasks that --after names, and the Slurm jobs to wait for."""
     found = [job_refs.find(site, reference) for reference in references]
-    queue = asked_now(site, site.scheduler.name, site.cluster_name)
+    queue = snapshot_queue(site, site.scheduler.name, site.cluster_name)
     slurm_ids = []
     for job_ref in found:
-        for task in job_ref.histories():
+        for task in job_ref.task_records():
             state = task_state.read_task_state(task, queue).state
             if state is JobState.COMPLETED:
                 continue
             _check_can_wait_for(site, task, state)
-            newest = task.slurm_ids_of(task.number)[-1:]
+            newest = task.list_slurm_ids(task.number)[-1:]
             if job_ref.task is None:  # For a whole job, the id of an array stands for all of its elements.
                 newest = [slurm_id.partition("_")[0] for slurm_id in newest]
             slurm_ids += newest
@@ -65,4 +65,4 @@ def _release(follower: JobRecords, job: JobFolder) -> None:
     for reference in references:
         if _get_job_id(reference) == job.id and not prerequisites.incomplete(job.workspace, [reference]):
             follower.folder.met.mkdir(exist_ok=True)
-            (follower.folder.met / prerequisites.mark_of(reference)).touch()
+            (follower.folder.met / prerequisites.name_mark(reference)).touch()

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.cluster.schedulers.slurm.directives import directive, passed_through, render_lines
+from computeai_hpc.cluster.schedulers.slurm.directives import directive, parse_user_flag, render_lines
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import Gpus, slurm_size, slurm_time
 from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning import sweeps, template
 from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Plan, Resources, by_need
+from computeai_hpc.spec.plan import Plan, Resources, order_by_need
 from computeai_hpc.storage.workspace.layout import JobFolder
 
 Flags = dict[str, object]  # These are sbatch's flags by their long names.
@@ -79,7 +79,7 @@ def make_directives(
     spec: JobSpec, parts: list[Resources], profile: Profile, job: JobFolder, array: Array | None, conditions: list[str]
 ) -> list[str]:
     """Return a job's directives. Several `parts` make it heterogeneous, and `conditions` go to --dependency."""
-    first, *others = (parts[position] for position in by_need(parts))
+    first, *others = (parts[position] for position in order_by_need(parts))
     flags = _make_job_flags(spec, first, profile, job, array)
     directives = _format_flags(flags) + _pass_through(spec.sbatch or [], conditions)
     shared = [line for line in directives if re.match(_FOR_EVERY_PART, line)]
@@ -107,7 +107,7 @@ def _make_job_flags(spec: JobSpec, asked: Resources, profile: Profile, job: JobF
 
 def _pass_through(typed: list[str], conditions: list[str]) -> list[str]:
     """Return the directives for the user's --sbatch flags, and a --dependency for our own conditions."""
-    flags = [passed_through(text) for text in typed]
+    flags = [parse_user_flag(text) for text in typed]
     if conditions:
         flags.append(("dependency", join_conditions(typed, conditions)))
     return [directive(name, value) for name, value in flags]
@@ -118,7 +118,7 @@ def join_conditions(typed: list[str], conditions: list[str]) -> str:
 
     sbatch keeps only the last --dependency, so each later one must repeat this.
     """
-    users = [value for name, value in map(passed_through, typed) if value and _abbreviates_dependency(name)]
+    users = [value for name, value in map(parse_user_flag, typed) if value and _abbreviates_dependency(name)]
     return ",".join([*users[-1:], *conditions])
 
 

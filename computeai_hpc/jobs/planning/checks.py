@@ -7,14 +7,14 @@ import msgspec
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import JobSpec, flag, said
+from computeai_hpc.spec.job import JobSpec, flag, given_fields
 from computeai_hpc.spec.launchers import LAUNCHERS
 from computeai_hpc.spec.plan import Resources
 
 
 def check_text(spec: JobSpec, folder: Path) -> None:
     """Refuse options and a folder that JSON or an sbatch file cannot hold. The command may be any bytes."""
-    for name, value in said(spec).items():
+    for name, value in given_fields(spec).items():
         if name != "command":
             _check_storable(flag(name), value)
     _check_storable("the current folder's path", str(folder))

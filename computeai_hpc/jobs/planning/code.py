@@ -43,7 +43,7 @@ class CodeNeeds(NamedTuple):
     own_environments: set[str]  # The job installs these itself, so they are left out.
 
 
-def project_of(folder: Path, home: Path) -> Path:
+def find_project(folder: Path, home: Path) -> Path:
     """Return the root of the folder's git repository, or else the folder itself."""
     root = git.find_root(folder)
     # A repository of dotfiles does not make a whole home one project.

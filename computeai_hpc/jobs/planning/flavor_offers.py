@@ -43,7 +43,7 @@ def _count_fitting(node: FreeNode, asked: Resources, tracks_memory: bool) -> int
     ignored = {"jobs", "node"}
     if not tracks_memory:
         ignored.add("mem")
-    needs = {name: amount for name, amount in quota.needs([asked]).items() if amount and name not in ignored}
+    needs = {name: amount for name, amount in quota.count_needs([asked]).items() if amount and name not in ignored}
     return int(min(node.free.get(name, 0) // amount for name, amount in needs.items()))
 
 
@@ -66,9 +66,9 @@ def _count_within_quota(site: Site, asked: Resources) -> float:
     """Return how many more such jobs the user's limits allow at once."""
     if not site.cluster().enforces_limits:
         return math.inf
-    associations = quota.known(site)
+    associations = quota.read_associations(site)
     account = asked.account or quota.default_account(associations) or ""
-    needs = quota.needs([asked])
+    needs = quota.count_needs([asked])
     most = math.inf
     for limit in quota.list_for_account(associations, account, asked.partition):
         if limit.kind == "at once" and needs.get(limit.resource):
@@ -79,7 +79,7 @@ def _count_within_quota(site: Site, asked: Resources) -> float:
 def _make_offer(site: Site, settings: Settings, name: str, flavor: Flavor) -> Offered:
     offer = Offered(name=name, **msgspec.structs.asdict(flavor))
     try:
-        spec = flavors.combined(settings, JobSpec(flavor=name, nodes=1))
+        spec = flavors.combine_options(settings, JobSpec(flavor=name, nodes=1))
         asked = plan.resources(site, settings, spec).allocation
         quota.check_partitions(site, asked)
     except InputError as error:
@@ -91,12 +91,14 @@ def _make_offer(site: Site, settings: Settings, name: str, flavor: Flavor) -> Of
         if allowed < room:
             offer = msgspec.structs.replace(offer, note=f"there is room for {room}, but not in your quota")
     if site.profile.prices:
-        offer = msgspec.structs.replace(offer, price=costs.most_hourly(site, asked), currency=site.profile.currency)
+        offer = msgspec.structs.replace(
+            offer, price=costs.estimate_max_hourly(site, asked), currency=site.profile.currency
+        )
     return offer
 
 
 def offered(site: Site, folder: Path) -> list[Offered]:
     """Return each of the site's flavors, as a job from this folder would get it."""
-    settings = plan.settings_for(site, folder, site.environ)
+    settings = plan.read_settings(site, folder, site.environ)
     site.create_workspace()
     return [_make_offer(site, settings, name, flavor) for name, flavor in site.profile.flavors.items()]

@@ -32,7 +32,7 @@ def _convert_to_options(name: str, settings: Settings) -> JobSpec:
     )
 
 
-def combined(settings: Settings, given: JobSpec) -> JobSpec:
+def combine_options(settings: Settings, given: JobSpec) -> JobSpec:
     """Return the user's options laid over the flavor, and the flavor laid over the defaults."""
     defaults = settings.defaults
     if given.flavor:

@@ -74,7 +74,7 @@ class GpuShortage:
     def _suggest_more_nodes(self, per_node: int) -> str:
         asked_nodes = self.nodes or 1
         wanted = math.ceil(self._count * asked_nodes / per_node)
-        existing = sum(kind.count for kind in self.kinds if kind.gpus_of(self.gpu_type) >= per_node)
+        existing = sum(kind.count for kind in self.kinds if kind.count_gpus(self.gpu_type) >= per_node)
         return f"--nodes {min(wanted, existing)} --gpus-per-node {Gpus(per_node, self.gpu_type)}"
 
     def _suggest_other_type(self) -> str:

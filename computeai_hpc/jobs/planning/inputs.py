@@ -35,7 +35,7 @@ def shared_code(site: Site, project: str | None) -> list[Pin]:
 
     stores = StoreResolver(site, "code")
     pins = {}
-    for store in (stores.of(project), stores.own):
+    for store in (stores.for_project(project), stores.own):
         for version in store.all_latest():
             pins[version.name] = store.pin(version)
     return list(pins.values())
@@ -65,8 +65,8 @@ def _pin_models(site: Site, references: list[str]) -> list[Pin]:
     stores = StoreResolver(site, "models")
     versions = [stores.find(reference) for reference in references]
     for version in versions:
-        purge.refuse_if_purged(stores.of(version.project), version)
-    return [stores.of(version.project).pin(version) for version in versions]
+        purge.refuse_if_purged(stores.for_project(version.project), version)
+    return [stores.for_project(version.project).pin(version) for version in versions]
 
 
 def _keep_last_of_each_name(references: list[str]) -> list[str]:
@@ -87,10 +87,10 @@ def _pin_datasets(site: Site, references: list[str], profile: Profile) -> tuple[
     versions = [stores.find(reference) for reference in _keep_last_of_each_name(references)]
     notes = []
     for version in versions:
-        state = purge.examine(stores.of(version.project), version, profile.purge_days, _FILES_TO_SAMPLE)
+        state = purge.examine(stores.for_project(version.project), version, profile.purge_days, _FILES_TO_SAMPLE)
         # The files of a linked dataset are the user's own, and may change as long as none is missing.
         if state.damage and (state.health.missing or not version.linked):
             raise InputError(f"{version} is not whole", state.damage, state.fix)
         notes += [f"{version}: {text}" for text in (state.damage, state.warning) if text]
-    pins = [stores.of(version.project).pin(version) for version in versions]
+    pins = [stores.for_project(version.project).pin(version) for version in versions]
     return pins, sum(version.size for version in versions), notes

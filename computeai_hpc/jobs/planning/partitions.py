@@ -145,14 +145,14 @@ class Placement:
 
     def count_most_gpus(self) -> int:
         """Return the most GPUs of the job's type on one node that the job may get, or 0 if that is unknown."""
-        return max((kind.gpus_of(self.gpu_type) for kind in self.list_kinds()), default=0)
+        return max((kind.count_gpus(self.gpu_type) for kind in self.list_kinds()), default=0)
 
     def _list_fitting_kinds(self, partitions: list[Partition], gpus_per_node: int | None = None) -> list[NodeKind]:
         kinds = constraints.filter_kinds(self.cluster.nodes_in(partitions), self.constraint, self.cluster.nodes)
         if not self.wants_gpus or not self._can_count_gpus(kinds):
             return kinds
         least = gpus_per_node or self.gpus_per_node or 1
-        kinds = [kind for kind in kinds if kind.gpus_of(self.gpu_type) >= least]
+        kinds = [kind for kind in kinds if kind.count_gpus(self.gpu_type) >= least]
         return kinds if self.gpu_type else _prefer_whole_gpus(kinds)
 
     def _can_count_gpus(self, kinds: list[NodeKind]) -> bool:

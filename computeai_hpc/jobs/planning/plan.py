@@ -56,7 +56,7 @@ class Planned(NamedTuple):
 
     plan: Plan
     frozen: code.Frozen
-    toolkit: Path  # This is the job's copy of the package.
+    runtime_bundle: Path  # This is the job's copy of the package.
     supervisor: list[str]  # This command runs the job.
     script: str | None  # This is the sbatch file.
     rows: bytes = b""  # These are the rows of a sweep file, as JSON lines.
@@ -64,9 +64,9 @@ class Planned(NamedTuple):
     dependency: str = ""  # This is the sbatch file's --dependency.
 
 
-def settings_for(site: Site, folder: Path, environ: Mapping[str, str]) -> Settings:
+def read_settings(site: Site, folder: Path, environ: Mapping[str, str]) -> Settings:
     """Return the settings for a job that is submitted from this folder, with those of its project."""
-    project_folder = code.project_of(folder, home(environ).resolve())
+    project_folder = code.find_project(folder, home(environ).resolve())
     return Settings(environ, (project_folder, folder), project=projects.chosen(site))
 
 
@@ -91,7 +91,7 @@ def possible_sites(site: Site, settings: Settings, spec: JobSpec) -> list[Site]:
     return clusters.find_sites(site, asked)
 
 
-def on_its_cluster(site: Site, settings: Settings, spec: JobSpec) -> Site:
+def choose_site(site: Site, settings: Settings, spec: JobSpec) -> Site:
     """Return the site of the cluster to which the job goes."""
     sites = possible_sites(site, settings, spec)
     if len(sites) == 1:
@@ -105,7 +105,7 @@ def on_its_cluster(site: Site, settings: Settings, spec: JobSpec) -> Site:
     return clusters.choose_soonest(sites, make_flags)
 
 
-def supervisor_of(site: Site, job: JobFolder, request: int) -> tuple[Path, list[str]]:
+def make_supervisor_command(site: Site, job: JobFolder, request: int) -> tuple[Path, list[str]]:
     """Return the job's copy of the package, and the command that starts the supervisor from that copy."""
     bundle = runtime_bundle.locate(site.workspace)
     return bundle, [*runtime_bundle.command(bundle), "supervise", str(job.path), str(request)]

@@ -24,7 +24,14 @@ from computeai_hpc.jobs.planning import (
     runners,
     sweeps,
 )
-from computeai_hpc.jobs.planning.plan import JobRequest, Planned, on_its_cluster, resources, settings_for, supervisor_of
+from computeai_hpc.jobs.planning.plan import (
+    JobRequest,
+    Planned,
+    choose_site,
+    make_supervisor_command,
+    read_settings,
+    resources,
+)
 from computeai_hpc.jobs.planning.program import ResolvedProgram
 from computeai_hpc.jobs.planning.resources import ChosenResources
 from computeai_hpc.runtime.supervisor import packages
@@ -54,17 +61,17 @@ class _Planner:
         if self._kept_code:
             self._project = Path(self._kept_code.project)
         else:
-            self._project = code.project_of(request.folder, self._home)
-        self._settings = settings_for(site, request.folder, request.environ)
+            self._project = code.find_project(request.folder, self._home)
+        self._settings = read_settings(site, request.folder, request.environ)
         self._profile = self._settings.profile
         self._policy = self._settings.policy
 
         self._policy.check_options(request.spec, self._settings.defaults)
-        spec = flavors.combined(self._settings, request.spec)
+        spec = flavors.combine_options(self._settings, request.spec)
         check(spec)
         if not request.earlier:
             environment.refuse_our_names(spec)
-            site = on_its_cluster(site, self._settings, spec)
+            site = choose_site(site, self._settings, spec)
         spec = roles.apply_flavors(spec, self._profile)
         roles.check(request.spec, spec)
         self._site = site
@@ -123,7 +130,7 @@ class _Planner:
         for part in (allocation, *components):
             self._policy.check_plan(replace(plan, allocation=part))
         plan = self._add_cost(plan)
-        bundle, supervisor = supervisor_of(site, request.job, request.number)
+        bundle, supervisor = make_supervisor_command(site, request.job, request.number)
         script = self._render(plan, supervisor)
         dependency = batch_file.join_conditions(spec.sbatch or [], conditions) if directives else ""
         return Planned(plan, frozen, bundle, supervisor, script, rows, _list_packages(plan, self._home), dependency)
@@ -212,7 +219,7 @@ class _Planner:
             return directives
         from computeai_hpc.cluster import avoided_nodes
 
-        directives, notes = avoided_nodes.kept_off(site, directives)
+        directives, notes = avoided_nodes.exclude_bad_nodes(site, directives)
         self._notes += notes
         return directives
 
@@ -297,7 +304,7 @@ class _Planner:
             return plan
         from computeai_hpc.cluster import costs
 
-        return replace(plan, cost=costs.most(self._site, plan))
+        return replace(plan, cost=costs.estimate_max_cost(self._site, plan))
 
     def _render(self, plan: Plan, supervisor: list[str]) -> str | None:
         if not self._site.scheduler.has_compute_nodes:

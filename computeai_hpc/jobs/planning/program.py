@@ -63,7 +63,7 @@ def resolve_service(spec: JobSpec, folder: Path, environ: Mapping[str, str]) -> 
     return ResolvedProgram(_make_program(spec, spec.command or [], folder, python), script=None, notes=[])
 
 
-def python_of(spec: JobSpec, folder: Path, environ: Mapping[str, str]) -> str:
+def find_python(spec: JobSpec, folder: Path, environ: Mapping[str, str]) -> str:
     """Return the Python that a script of this job would run in."""
     bare_python = msgspec.structs.replace(spec, command=["python", "-c", ""])
     return resolve(bare_python, folder, folder, environ, frozen=True).program.argv[0]

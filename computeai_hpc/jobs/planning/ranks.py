@@ -74,10 +74,10 @@ def _count_nodes_for_gpus(placement: Placement, gpus: int) -> int:
         detail = "This site keeps its nodes private, so it is not known how many GPUs a node has."
         raise InputError(f"--gpus {gpus} needs a number of nodes here", detail, "--nodes N")
     kinds = placement.list_kinds()
-    sizes = {kind.gpus_of(placement.gpu_type) for kind in kinds} - {0}
+    sizes = {kind.count_gpus(placement.gpu_type) for kind in kinds} - {0}
     for size in sorted(sizes, reverse=True):
         nodes = math.ceil(gpus / size)
-        existing = sum(kind.count for kind in kinds if kind.gpus_of(placement.gpu_type) >= size)
+        existing = sum(kind.count for kind in kinds if kind.count_gpus(placement.gpu_type) >= size)
         if nodes <= existing:
             return nodes
     return math.ceil(gpus / max(sizes, default=gpus))

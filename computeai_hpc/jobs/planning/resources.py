@@ -145,7 +145,7 @@ def _check_nodes(placement: Placement, layout: Layout) -> None:
     if layout.gpus:
         title += f" with {Gpus(layout.gpus_per_node or 1, placement.gpu_type)} GPUs"
     if layout.gpus and placement.gpu_flag == "--gpus":
-        most_gpus = most * max(kind.gpus_of(placement.gpu_type) for kind in kinds)
+        most_gpus = most * max(kind.count_gpus(placement.gpu_type) for kind in kinds)
         fix = f"--gpus {Gpus(most_gpus, placement.gpu_type)}"
     raise ImpossibleError(title, f"The most is {most}.", fix)
 

@@ -110,7 +110,7 @@ def _count_room_on_nodes(site: Site, one_rank: Resources, megabytes: int) -> int
         if cluster.tracks_memory:
             on_node = min(on_node, kind.memory_mb // megabytes)
         if one_rank.gpus and site.profile.gpu_request != "none":
-            on_node = min(on_node, kind.gpus_of(one_rank.gpu_type) // one_rank.gpus)
+            on_node = min(on_node, kind.count_gpus(one_rank.gpu_type) // one_rank.gpus)
         room += kind.count * on_node
     return room
 

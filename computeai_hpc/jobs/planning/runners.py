@@ -56,7 +56,7 @@ def _runs_subcommand(text: str, runner: str, subcommands: str) -> bool:
     from computeai_hpc.spec.shell_code import ShellCode
 
     pattern = rf"\b{runner}(?: +-\S+)* +(?:{subcommands})\b"
-    return any(re.search(pattern, call) for call in ShellCode(text).calls_of(runner))
+    return any(re.search(pattern, call) for call in ShellCode(text).find_calls(runner))
 
 
 def find_reinstalled(texts: list[str]) -> set[str]:

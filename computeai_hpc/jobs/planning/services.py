@@ -38,15 +38,15 @@ def make_command(site: Site, service: Service) -> list[str]:
     return [*runtime_bundle.command(bundle), "service", *service.words]
 
 
-def job_spec(
+def make_job_spec(
     site: Site, service: Service, given: JobSpec, folder: Path, name: str, recovery_options: dict[str, Any]
 ) -> JobSpec:
     """Return the job that runs a service with the user's `given` options.
 
     Our own defaults, which include `recovery_options`, give way to the user's options and to the site's policy.
     """
-    settings = plan.settings_for(site, folder, site.environ)
-    combined = flavors.combined(settings, given)
+    settings = plan.read_settings(site, folder, site.environ)
+    combined = flavors.combine_options(settings, given)
     has_gpus = asks_for_gpus(combined)
     defaults: dict[str, Any] = {}
     if combined.requeue is not False:

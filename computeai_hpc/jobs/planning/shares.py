@@ -51,7 +51,7 @@ class Shares:
         if not self._layout.gpus:
             return None
         gpu_type = self._placement.gpu_type
-        shares = [amount_on(kind) // kind.shares(gpu_type) for kind in self._kinds if kind.gpus_of(None)]
+        shares = [amount_on(kind) // kind.shares(gpu_type) for kind in self._kinds if kind.count_gpus(None)]
         share = min(shares, default=None)
         if not share:
             return None

@@ -58,7 +58,7 @@ def list_task_values(sweep: Sweep, stored_rows: bytes, most: int | None = None) 
     for task in islice(TaskSet(sweep.tasks), most):
         row = []
         if sweep.columns:
-            row = msgspec.json.decode(lines[parameters.row_of(sweep, task)])
+            row = msgspec.json.decode(lines[parameters.find_row(sweep, task)])
         yield task, {parameters.TASK: str(task)} | parameters.values(sweep, task, row)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from computeai_hpc.common.bundled import bundled
-from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.errors import InputError
 
 _COMMENT_OR_VARIABLE = re.compile(r"\{#.*?#\}\n|\{\{ (?P<name>\w+) \}\}", re.DOTALL)
@@ -28,7 +28,7 @@ def fill_with_jinja(path: Path, variables: Mapping[str, object]) -> str:
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     try:
-        source = text_of(path.read_bytes(), str(path), fix=SAVE_AS_UTF8)
+        source = decode(path.read_bytes(), str(path), fix=SAVE_AS_UTF8)
         text = environment.from_string(source).render(variables)
     except (OSError, ValueError, jinja2.TemplateError) as error:
         fix = "correct the template, or unset `template`"

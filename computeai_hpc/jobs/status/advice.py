@@ -128,7 +128,7 @@ def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: 
 
 def _find_last_ending(task: TaskRecords) -> Ended | None:
     """Return how the last attempt since the last `run` or `resume` ended, if it has."""
-    attempts = task.attempts_of(task.number)
+    attempts = task.list_attempts(task.number)
     return attempts[-1].ended if attempts else None
 
 
@@ -156,7 +156,7 @@ def _summarise_failure(task: TaskRecords, cause: Cause, limit: Limit | None) -> 
         return summary, plan.kind.status_command
     if failure and plan.gives_up_with(failure.code):
         return summary, None  # The script is one of ours, and its last lines say what to try.
-    if limit is Limit.NO_PROGRESS and isinstance(task.attempts_of(task.number)[-1].verdict, StartedOver):
+    if limit is Limit.NO_PROGRESS and isinstance(task.list_attempts(task.number)[-1].verdict, StartedOver):
         summary += " It made no progress: the script started over, so another slice would not help."
         return summary, f"make the script resume, as the warning says, or {resume} --time {_format_total_time(plan)}"
     if cause is Cause.CRASHED and (missed := warnings.find_missed_paths(task)):

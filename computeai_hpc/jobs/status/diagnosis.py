@@ -19,7 +19,7 @@ from computeai_hpc.jobs.planning import batch_file, flavors, plan
 from computeai_hpc.jobs.status import advice, hangs, reports, restarts
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import AttemptStatus, FailureGroup, JobStatus, TaskStatus
-from computeai_hpc.spec.job import JobSpec, flag, overlay, said
+from computeai_hpc.spec.job import JobSpec, flag, given_fields, overlay
 from computeai_hpc.spec.plan import Resources
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
@@ -53,7 +53,7 @@ def explain(site: Site, ref: JobRef) -> Explanation:
     status = reports.report_job(site, ref)
     if status.state is JobState.PENDING and status.reason is None and not status.query_error:
         status = reports.report_job(site, ref, fresh=True)  # The cached answer from Slurm is older than the job.
-    task = next(ref.histories())
+    task = next(ref.task_records())
     site = site.on(task.records.cluster)
     explanation = Explanation(**msgspec.structs.asdict(status), findings=_explain_attempts(task, status), sooner=[])
     if status.state is JobState.PENDING:
@@ -84,7 +84,7 @@ def _explain_wait(site: Site, task: TaskRecords, status: Explanation) -> Explana
 def _explain_quota(site: Site, task: TaskRecords, reason: str) -> list[Finding]:
     if reason.startswith("Assoc") and not task.plan.kind.runs_user_script:
         with log.on_error("cannot read the project's quota", ComputeAIError):
-            return list(map(Finding, quota.in_the_way(site, task.plan.components or [task.plan.allocation])))
+            return list(map(Finding, quota.describe_blocking(site, task.plan.components or [task.plan.allocation])))
     return []
 
 
@@ -215,13 +215,15 @@ def _find_sooner_starts(site: Site, task: TaskRecords, status: JobStatus) -> tup
     """Return Slurm's estimate of the start, and the changes that would start sooner, for a job that waits its turn."""
     if status.reason and not status.reason.startswith(_WAITS_ITS_TURN):
         return None, []
-    settings = plan.settings_for(site, Path(task.job.folder), site.environ)
+    settings = plan.read_settings(site, Path(task.job.folder), site.environ)
     spec = msgspec.structs.replace(task.submission.spec, launcher=task.plan.program.launcher)
 
     def estimate_start(change: JobSpec) -> int | None:
         try:
             settings.policy.check_options(change, settings.defaults)
-            allocation = plan.resources(site, settings, overlay(flavors.combined(settings, spec), change)).allocation
+            allocation = plan.resources(
+                site, settings, overlay(flavors.combine_options(settings, spec), change)
+            ).allocation
             return commands.estimate_start(batch_file.resource_options(allocation, settings.profile), site.environ)
         except ComputeAIError as error:
             log.debug("an alternative request was refused: %s", error.title)
@@ -232,7 +234,7 @@ def _find_sooner_starts(site: Site, task: TaskRecords, status: JobStatus) -> tup
     for change in islice(_propose_alternatives(site, task), _MOST_ALTERNATIVES):
         start = estimate_start(change)
         if start and _is_worth_changing(start, expected_start):
-            options = " ".join(f"{flag(name)} {value}" for name, value in said(change).items())
+            options = " ".join(f"{flag(name)} {value}" for name, value in given_fields(change).items())
             sooner.append(Sooner(options, start))
     # Starts within the same minute keep the order of the proposals.
     return expected_start, sorted(sooner, key=lambda option: option.start // _FEWEST_SECONDS_SAVED)

@@ -22,7 +22,7 @@ class Hang(NamedTuple):
 
 def explain(attempt: AttemptRecords, look: int) -> Hang | None:
     """Explain a silence by the stacks of one look. Return None if no rank answered, as without the probe."""
-    by_rank = stacks.by_rank(attempt.folder, look)
+    by_rank = stacks.read_by_rank(attempt.folder, look)
     if not by_rank:
         return None
     evidence = []

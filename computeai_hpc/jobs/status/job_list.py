@@ -85,7 +85,7 @@ class JobList:
     @remote()
     def tasks(self, job: str) -> list[JobRow]:
         """Return a row for each task of a sweep."""
-        tasks = job_state.standings(job_refs.find(self._site, job), Queue(self._site))
+        tasks = job_state.read_task_states(job_refs.find(self._site, job), Queue(self._site))
         rows = []
         for position, (task, state) in enumerate(tasks):
             with_curve = position < _MOST_SWEEP_CURVES or state.state is JobState.RUNNING
@@ -133,7 +133,7 @@ class JobList:
     def _read_job(self, job: JobFolder, queue: Queue) -> tuple[JobRow, list[TaskRecords]]:
         """Return a job's row, and the tasks that were read for it."""
         try:
-            tasks = job_state.standings(JobRef(job), queue, brief=True)
+            tasks = job_state.read_task_states(JobRef(job), queue, brief=True)
             first, first_state = tasks[0]
             if first.records.sweep:
                 row = self._make_sweep_row(tasks)

@@ -24,14 +24,14 @@ class JobRef(NamedTuple):
     def id(self) -> str:
         return self.job.id if self.task is None else f"{self.job.id}/{self.task}"
 
-    def histories(self, records: JobRecords | None = None) -> Iterator[TaskRecords]:
+    def task_records(self, records: JobRecords | None = None) -> Iterator[TaskRecords]:
         """Return the records of each task that is referred to."""
         records = records or JobRecords(self.job)
         if self.task is None:
-            return records.histories()
+            return records.task_records()
         return iter([TaskRecords(records, self.task)])
 
-    def one(self) -> TaskRecords:
+    def single_task(self) -> TaskRecords:
         """Return the records of the single task that is referred to. Raises InputError for a whole sweep."""
         records = JobRecords(self.job)
         if self.task is not None:
@@ -105,7 +105,7 @@ def _match_records(records: JobRecords, name: str) -> JobRef | None:
     array_id = name.partition("_")[0]
     if records.sweep and array_id not in records.slurm_ids:
         return None
-    for task in records.histories():
+    for task in records.task_records():
         if name in task.slurm_ids:
             return JobRef(records.folder, task.index if records.sweep else None)
     return None

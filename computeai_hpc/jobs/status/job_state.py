@@ -38,14 +38,14 @@ def count_states(found: Iterable[TaskState]) -> dict[JobState, int]:
     return {state: counts[state] for state in _PRECEDENCE if counts[state]}
 
 
-def standings(ref: JobRef, queue: Queue, brief: bool = False) -> list[tuple[TaskRecords, TaskState]]:
+def read_task_states(ref: JobRef, queue: Queue, brief: bool = False) -> list[tuple[TaskRecords, TaskState]]:
     """Return each task's records with its state, and record whatever only Slurm knew.
 
     If `brief`, the tasks of a large sweep that wait together are given as one.
     """
     records = JobRecords(ref.job)
-    queue = queue.of(records.cluster)
-    if not queue.is_loaded and any(map(task_state.needs_slurm, ref.histories(records))):
+    queue = queue.for_cluster(records.cluster)
+    if not queue.is_loaded and any(map(task_state.needs_slurm, ref.task_records(records))):
         if _has_recent_unconfirmed(records):
             # That is worth a query out of turn, because the user is deciding whether to submit again.
             queue.fresh = True
@@ -57,7 +57,7 @@ def standings(ref: JobRef, queue: Queue, brief: bool = False) -> list[tuple[Task
     if brief and queue.is_loaded and ref.task is None:
         found = _read_in_brief(JobRecords(ref.job), queue)
     else:
-        found = [(task, task_state.read_task_state(task, queue)) for task in ref.histories()]
+        found = [(task, task_state.read_task_state(task, queue)) for task in ref.task_records()]
     with log.on_error(f"cannot record the state of the job {ref.id}", OSError):
         _record_endings(found, is_whole_job=ref.task is None)
     return found
@@ -65,7 +65,7 @@ def standings(ref: JobRef, queue: Queue, brief: bool = False) -> list[tuple[Task
 
 def was_never_submitted(ref: JobRef, queue: Queue) -> bool:
     """Return whether none of the job's tasks has reached the scheduler, and no process is still submitting them."""
-    return all(now.cause is Cause.NOT_SUBMITTED for _, now in standings(ref, queue))
+    return all(now.cause is Cause.NOT_SUBMITTED for _, now in read_task_states(ref, queue))
 
 
 def mark_finished(records: JobRecords) -> None:
@@ -74,12 +74,12 @@ def mark_finished(records: JobRecords) -> None:
         records.folder.marker(number).unlink(missing_ok=True)
 
 
-def live_tasks(site: Site) -> Iterator[TaskRecords]:
+def list_live_tasks(site: Site) -> Iterator[TaskRecords]:
     """Yield one task for each submission in the workspace that waits or runs."""
     queue = Queue(site, fresh=True)
     for job in site.workspace.unfinished_jobs():
         with log.on_error(f"the damaged job {job.id} is taken to have ended", DamagedJobError):
-            found = standings(JobRef(job), queue, brief=True)
+            found = read_task_states(JobRef(job), queue, brief=True)
             # The ranks of a cancelled task may still be saving, but they read nothing new.
             by_submission = {task.number: task for task, now in found if now.is_live}
             yield from by_submission.values()
@@ -133,7 +133,7 @@ def _group_waiting(records: JobRecords, queue: Queue) -> list[tuple[set[int], Qu
         covered_later = [records.covered[later] for later in records.requests if later > number]
         if not array or None in covered_later:
             continue
-        with_own_state = begun.union(records.epitaphs(number), *filter(None, covered_later))
+        with_own_state = begun.union(records.final_states(number), *filter(None, covered_later))
         for part, entry in _find_waiting_parts(records, number, queue):
             indexes = array.tasks_in(part, entry.elements or []) - with_own_state
             if indexes:
@@ -159,6 +159,6 @@ def _record_endings(found: list[tuple[TaskRecords, TaskState]], is_whole_job: bo
             final_state = SlurmFinalState(slurm_state=now.slurm_state, attempts=len(task.attempts))
             by_submission[task.number][task.index] = final_state
     for number, final_states in by_submission.items():
-        files.replace(records.folder.request(number, "epitaph.json"), records.epitaphs(number) | final_states)
+        files.replace(records.folder.request(number, "epitaph.json"), records.final_states(number) | final_states)
     if is_whole_job and all(now.settled for _, now in found):
         mark_finished(records)

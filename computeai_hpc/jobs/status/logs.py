@@ -37,7 +37,7 @@ class Log(NamedTuple):
     def read(self, offset: int, most: int = _PIECE_SIZE) -> LogPiece:
         """Read up to `most` bytes. A negative offset counts from the end, and a missing log is empty."""
         with suppress(FileNotFoundError):
-            status = files.status_of(self.path)
+            status = files.stat_afresh(self.path)
             # A job may name a pipe or a terminal as its output, and opening that would never return.
             if stat.S_ISREG(status.st_mode):
                 return self._read_file(status.st_size, offset, most)

@@ -240,9 +240,9 @@ def _report_roles(task: TaskRecords, state: JobState) -> list[RoleStatus]:
 
 
 def _read_job(site: Site, ref: JobRef, queue: Queue, brief: bool) -> JobReading:
-    tasks = job_state.standings(ref, queue, brief)
+    tasks = job_state.read_task_states(ref, queue, brief)
     first, first_state = tasks[0]
-    report = _start_report(site, ref, tasks, queue.of(first.records.cluster))
+    report = _start_report(site, ref, tasks, queue.for_cluster(first.records.cluster))
     if first_state.settled:
         report = _add_model(report, ref, first.job.name, brief)
     if ref.task is not None or not first.records.sweep:

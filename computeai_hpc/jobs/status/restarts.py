@@ -116,7 +116,7 @@ def describe_drill(task: TaskRecords) -> str | None:
     """Say how far the --drill has come, if the job has one."""
     if not task.plan.recovery.drill:
         return None
-    attempts = task.attempts_of(task.number)
+    attempts = task.list_attempts(task.number)
     for position, attempt in enumerate(attempts):
         if attempt.ended and attempt.ended.cause is Cause.DRILL:
             return _describe_drill_result(task, attempt, attempts[position + 1 :])
@@ -188,7 +188,7 @@ def list_warnings(task: TaskRecords) -> list[str]:
 
 def _find_restart_without_checkpoint(task: TaskRecords) -> AttemptRecords | None:
     """Return the last attempt, if it is a restart for which no checkpoint was found."""
-    attempts = task.attempts_of(task.number)
+    attempts = task.list_attempts(task.number)
     if not attempts:
         return None
     last = attempts[-1]
@@ -209,7 +209,7 @@ def _warn_of_shared_folder(task: TaskRecords) -> Iterator[str]:
 
 
 def _warn_of_crashed_options(task: TaskRecords) -> Iterator[str]:
-    for attempt in task.attempts_of(task.number):
+    for attempt in task.list_attempts(task.number):
         added = attempt.last(Added)
         if not (added and attempt.ended and attempt.ended.option_crashed):
             continue
@@ -223,7 +223,7 @@ def _warn_of_crashed_options(task: TaskRecords) -> Iterator[str]:
 
 
 def _warn_of_unused_resume_args(task: TaskRecords) -> Iterator[str]:
-    records = (attempt.last(Resuming) for attempt in task.attempts_of(task.number))
+    records = (attempt.last(Resuming) for attempt in task.list_attempts(task.number))
     if any(resuming and resuming.args_unfilled for resuming in records):
         yield "--resume-args was left off, since the checkpoint's name has no epoch. Use {checkpoint} alone."
 

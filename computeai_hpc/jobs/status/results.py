@@ -11,7 +11,7 @@ import msgspec
 from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
-from computeai_hpc.runtime.checkpoints.scan import logs_of, scan_task
+from computeai_hpc.runtime.checkpoints.scan import find_logs, scan_task
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import sources, table
 from computeai_hpc.runtime.metrics.merging import By
@@ -20,7 +20,7 @@ from computeai_hpc.runtime.metrics.sources import Kind
 from computeai_hpc.runtime.metrics.table import MetricsTable
 from computeai_hpc.runtime.probe_events.ledger import ProbeLog
 from computeai_hpc.runtime.registration import winner
-from computeai_hpc.runtime.registration.selection import Result
+from computeai_hpc.runtime.registration.selection import TaskResult
 from computeai_hpc.runtime.resuming import fits, outlook
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
@@ -51,7 +51,7 @@ class TaskMetrics(msgspec.Struct, frozen=True, kw_only=True):
     parameters: dict[str, str]
     epoch: int | None = None
     step: int | None = None
-    standing: TaskScore
+    score: TaskScore
     source: str | None = None
     notes: list[str] = []
 
@@ -61,7 +61,7 @@ class Curves(msgspec.Struct, frozen=True, kw_only=True):
     parameters: dict[str, str]
     axis: By
     points: dict[str, list[tuple[int | float, float]]]  # The keys are the names of metrics.
-    standing: TaskScore | None
+    score: TaskScore | None
     loss: str | None  # These two name the metrics to plot as the loss and the accuracy.
     accuracy: str | None
     interruptions: list[int]  # Where on the axis each attempt but the last ended.
@@ -100,7 +100,7 @@ def checkpoints(task: TaskRecords) -> list[CheckpointReport]:
     reports = []
     for checkpoint in own_checkpoints:
         with suppress(FileNotFoundError):  # The job has just pruned it.
-            reports.append(_report_checkpoint(checkpoint, scores.of(checkpoint), resume_path))
+            reports.append(_report_checkpoint(checkpoint, scores.metrics_for(checkpoint), resume_path))
     reports.sort(key=_rank_by_progress)
     for save in fits.autosaves(probe_log):
         if report := _report_path(save.path):
@@ -152,27 +152,27 @@ def metrics(
     """Return a task's metrics, from what it printed and from the logs that it wrote."""
     if not task.attempts:
         return MetricsTable()
-    return table.read_task_metrics(task, logs_of(task), by, metric, source)
+    return table.read_task_metrics(task, find_logs(task), by, metric, source)
 
 
-def standing(task: TaskRecords) -> TaskMetrics:
+def score_task(task: TaskRecords) -> TaskMetrics:
     """Return the score by which a task is ranked in its sweep."""
     parameters = task.records.parameters(task.index)
     if not task.attempts:
-        return TaskMetrics(name=task.name, parameters=parameters, standing=TaskScore({}))
-    result = Result(task)
+        return TaskMetrics(name=task.name, parameters=parameters, score=TaskScore({}))
+    result = TaskResult(task)
     return TaskMetrics(
         name=task.name,
         parameters=parameters,
-        epoch=result.standing.epoch,
-        step=result.standing.step,
-        standing=winner.standing_of(result),
+        epoch=result.ranking_row.epoch,
+        step=result.ranking_row.step,
+        score=winner.score_task(result),
         source=result.scores.source.label if result.scores.source else None,
         notes=result.scores.notes,
     )
 
 
-def curves(task: TaskRecords, with_standing: bool, most: int = 400) -> Curves:
+def curves(task: TaskRecords, with_score: bool, most: int = 400) -> Curves:
     """Return a task's metrics for a plot, with at most `most` points for each."""
     rows = metrics(task).rows
     axis = _choose_axis(rows)
@@ -183,7 +183,7 @@ def curves(task: TaskRecords, with_standing: bool, most: int = 400) -> Curves:
         parameters=task.records.parameters(task.index),
         axis=axis,
         points={name: _thin_out(line, most) for name, line in points.items()},
-        standing=standing(task).standing if with_standing else None,
+        score=score_task(task).score if with_score else None,
         loss=choose_loss(points),
         accuracy=choose_accuracy(points),
         interruptions=[end for end in ends if end is not None],

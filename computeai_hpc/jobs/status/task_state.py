@@ -42,7 +42,7 @@ def read_task_state(task: TaskRecords, queue: Queue) -> TaskState:
     recorded = _read_recorded_ending(task)
     if recorded:
         return recorded
-    now = _ask_scheduler(task, queue.of(task.records.cluster))
+    now = _ask_scheduler(task, queue.for_cluster(task.records.cluster))
     # These conclusions are drawn from what is absent, and a damaged record may hold it.
     is_inferred = now.cause in (Cause.NOT_SUBMITTED, Cause.NOT_STARTED) or now.limit is Limit.NO_WAY_BACK
     if is_inferred and task.records.damaged:
@@ -63,7 +63,7 @@ def _read_recorded_ending(task: TaskRecords) -> TaskState | None:
         last = task.last
         cause = last.ended.cause if last and last.ended else Cause.NOT_STARTED
         return TaskState(JobState.FAILED, cause, Limit.NO_WAY_BACK, settled=True)
-    final_state = task.epitaph
+    final_state = task.final_state
     if final_state:
         return _infer_ending(task, final_state.slurm_state)
     return None

@@ -159,7 +159,7 @@ def _warn_of_changed_project(task: TaskRecords) -> Iterator[str]:
 
 
 def _warn_of_independent_ranks(task: TaskRecords) -> Iterator[str]:
-    records = (attempt.last(Rendezvous) for attempt in task.attempts_of(task.number))
+    records = (attempt.last(Rendezvous) for attempt in task.list_attempts(task.number))
     meetings = [rendezvous.met for rendezvous in records if rendezvous]
     if meetings and not any(meetings):
         yield (

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from computeai_hpc.cluster.queue_cache import Queue, asked_now
+from computeai_hpc.cluster.queue_cache import Queue, snapshot_queue
 from computeai_hpc.cluster.schedulers.factory import group_by_scheduler
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.schedulers.slurm.states import JobState, translate
@@ -23,7 +23,7 @@ from computeai_hpc.storage.workspace.records import Cancellation
 def cancel(site: Site, ref: JobRef) -> JobStatus:
     """Cancel a job or one task of a sweep, and return its status."""
     # A task whose ending only Slurm has reported counts as open, because it can be requeued by hand.
-    open_tasks = [task for task in ref.histories() if not task.ending and not task.dead_end]
+    open_tasks = [task for task in ref.task_records() if not task.ending and not task.dead_end]
     if not open_tasks:
         return reports.report_job(site, ref)
     # The record comes first, so that a job which Slurm is requeueing at this moment ends itself when it starts.
@@ -49,9 +49,9 @@ def cancel_foreign(site: Site, slurm_id: str) -> None:
 
 def requeue(site: Site, ref: JobRef) -> JobStatus:
     """Interrupt the running tasks of a job, so that each starts a new attempt. Return the job's status."""
-    plan = next(ref.histories()).plan
+    plan = next(ref.task_records()).plan
     site = site.on(plan.cluster)
-    found = job_state.standings(ref, asked_now(site, plan.scheduler, plan.cluster))
+    found = job_state.read_task_states(ref, snapshot_queue(site, plan.scheduler, plan.cluster))
     first_task, _ = found[0]
     name = first_task.job.name if ref.task is None else first_task.name
     if not any(now.is_live for _, now in found):
@@ -82,7 +82,7 @@ def _record_cancellation(ref: JobRef, open_tasks: list[TaskRecords]) -> str | No
 
 def _has_ended_by_itself(task: TaskRecords) -> bool:
     """Return whether Slurm has reported an ending other than a cancellation, which a cancel must not hide."""
-    final_state = task.epitaph
+    final_state = task.final_state
     return final_state is not None and translate(final_state.slurm_state)[0] is not JobState.CANCELLED
 
 

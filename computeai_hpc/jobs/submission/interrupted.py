@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from computeai_hpc.cluster.queue_cache import asked_now
+from computeai_hpc.cluster.queue_cache import snapshot_queue
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.jobs.planning.plan import Service
@@ -21,7 +21,7 @@ def repeat_submit(site: Site, job: JobFolder, service: Service | None) -> Submit
     ref = JobRef(job)
     records = JobRecords(job)
     plan = records.submissions[1].plan
-    if not records.slurm_ids and job_state.was_never_submitted(ref, asked_now(site, plan.scheduler, plan.cluster)):
+    if not records.slurm_ids and job_state.was_never_submitted(ref, snapshot_queue(site, plan.scheduler, plan.cluster)):
         # It goes as a new request, so that a first sbatch that gets through after all starts nothing.
         return resume.resume(site, ref, JobSpec(), fresh_code=False, only_failed=False, dry_run=False, service=service)
     found = reports.report_job(site, ref, fresh=True)
@@ -45,7 +45,7 @@ def _discard_if_unsubmitted(site: Site, job: JobFolder, dry_run: bool) -> bool:
         return False
     if records.begun or len(records.requests) > 1 or records.slurm_ids or records.receipt(1).processes:
         return False
-    queue = asked_now(site, records.submissions[1].plan.scheduler, records.cluster)
+    queue = snapshot_queue(site, records.submissions[1].plan.scheduler, records.cluster)
     if not job_state.was_never_submitted(JobRef(job), queue):
         return False
     if not dry_run:

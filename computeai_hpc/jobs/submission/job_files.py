@@ -112,7 +112,7 @@ def write_receipt(job: JobFolder, number: int, receipt: Receipt) -> str:
 
 def _write_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned) -> None:
     """Write a submission and all that it needs. Raise FileExistsError if another process has taken its number."""
-    runtime_bundle.install(planned.toolkit)
+    runtime_bundle.install(planned.runtime_bundle)
     code, entries, diff = planned.frozen
     if code.snapshot and entries is not None:
         frozen_code.store(job, Path(code.project), entries, code.snapshot)
@@ -122,7 +122,7 @@ def _write_request(job: JobFolder, number: int, spec: JobSpec, planned: Planned)
         words=[os.fsencode(word) for word in spec.command or []],
         plan=planned.plan,
         submitter=this_process(),
-        toolkit=planned.toolkit.name,
+        toolkit=planned.runtime_bundle.name,
     )
     files.create(job.request(number), submission)
     if diff:

@@ -26,7 +26,7 @@ def new_id() -> str:
     return f"{second}-{millisecond:03}{os.urandom(2).hex()}"
 
 
-def free(wanted: str, workspace: Workspace) -> str:
+def find_free_name(wanted: str, workspace: Workspace) -> str:
     """Turn any text into a valid name that no job has, by adding a number if need be."""
     base = slug(wanted, keep=".+=@")
     if workspace.named(base) is None:

@@ -29,10 +29,10 @@ def catch_up(site: Site, patient: bool = False) -> None:
             marked_at = job.uncatalogued.stat().st_mtime
             if patient and _may_be_registering(job, marked_at):
                 continue
-            found = job_state.standings(JobRef(job), queue, brief=True)
+            found = job_state.read_task_states(JobRef(job), queue, brief=True)
             if not any(now.is_live for _, now in found):
                 first_task, _ = found[0]
-                pending.carry_out(first_task.records)
+                pending.register_model(first_task.records)
 
 
 def supersede(job: JobFolder, model: str) -> None:

@@ -45,7 +45,7 @@ def remove(site: Site, ref: JobRef, dry_run: bool) -> Removal:
     name = _require_ended(site, ref)
     if files.exists(job.uncatalogued):
         with suppress(DamagedJobError):
-            pending.carry_out(JobRecords(job))
+            pending.register_model(JobRecords(job))
     model_warnings = warnings.on_model(job, name)[1]
     folders = [folder for folder in (job.path, job.checkpoints, job.recipe) if files.exists(folder)]
     if not dry_run:
@@ -82,7 +82,7 @@ def _refuse_if_alive(site: Site, job: JobFolder, name: str) -> None:
     with suppress(DamagedJobError):
         records = JobRecords(job)
         site = site.on(records.cluster)
-        if all(task.ending or task.cancelled for task in records.histories()):
+        if all(task.ending or task.cancelled for task in records.task_records()):
             return
     schedulers = list_possible_schedulers(site.scheduler)
     for pause in _PAUSES:
@@ -100,7 +100,7 @@ def _wait_for_the_ranks(site: Site, job: JobFolder) -> None:
     with suppress(DamagedJobError):
         records = JobRecords(job)
         site = site.on(records.cluster)
-        for scheduler, tasks in group_by_scheduler(records.histories()):
+        for scheduler, tasks in group_by_scheduler(records.task_records()):
             scheduler.wait_until_stopped(site, Queue(site, fresh=True), tasks)
 
 

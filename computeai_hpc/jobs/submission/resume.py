@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.cluster.queue_cache import Queue, asked_now
+from computeai_hpc.cluster.queue_cache import Queue, snapshot_queue
 from computeai_hpc.cluster.schedulers.factory import group_by_scheduler, make_scheduler
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
@@ -34,10 +34,10 @@ def resume(
     service: plan.Service | None = None,
 ) -> Submitted:
     """Submit the job's ended tasks again, as a new request. `changes.command` holds arguments to add."""
-    first_plan = next(ref.histories()).plan
+    first_plan = next(ref.task_records()).plan
     site = site.on(first_plan.cluster)
     _refuse_other_cluster(site, first_plan, changes)
-    queue = asked_now(site, first_plan.scheduler, first_plan.cluster)
+    queue = snapshot_queue(site, first_plan.scheduler, first_plan.cluster)
     tasks = _choose_tasks(ref, queue, only_failed, is_service=service is not None)
     # The new request builds on the latest one among these tasks.
     latest = max(tasks, key=lambda task: task.number)
@@ -86,7 +86,7 @@ def _refuse_other_cluster(site: Site, earlier: Plan, changes: JobSpec) -> None:
 
 def _choose_tasks(ref: JobRef, queue: Queue, only_failed: bool, is_service: bool) -> list[TaskRecords]:
     """Return the tasks to resume. One task may be resumed from any ending, but a sweep keeps what it has completed."""
-    found = job_state.standings(ref, queue)
+    found = job_state.read_task_states(ref, queue)
     first_task, first_state = found[0]
     if ref.task is None and first_task.records.sweep:
         name = first_task.job.name

@@ -10,10 +10,7 @@ from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.planning import environment, plan, planner
 from computeai_hpc.jobs.submission import dispatch, job_files, naming
 from computeai_hpc.jobs.submission.dispatch import Submitted
-from computeai_hpc.jobs.submission.job_files import NameInUseError
 from computeai_hpc.spec.job import JobSpec
-
-__all__ = ["NameInUseError", "Submitted", "submit"]
 
 
 def submit(

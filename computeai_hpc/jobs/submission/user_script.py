@@ -20,7 +20,7 @@ from computeai_hpc.jobs.submission import job_files, naming
 from computeai_hpc.jobs.submission.dispatch import AttemptNumber, Submitted
 from computeai_hpc.spec import batch_script
 from computeai_hpc.spec.arrays import Array, Sweep
-from computeai_hpc.spec.job import JobSpec, flag, said
+from computeai_hpc.spec.job import JobSpec, flag, given_fields
 from computeai_hpc.spec.plan import CheckpointRules, Code, Inputs, Plan, Program, Recovery, Resources, Wrapped
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
@@ -60,13 +60,13 @@ def prepare(site: Site, request: SbatchRequest, job_id: str) -> Prepared:
     site = site.on(options.get("clusters", "").lower() or None)
     job_plan = _make_plan(site, request, options)
     job = site.workspace.job(job_id)
-    bundle, supervisor = plan.supervisor_of(site, job, 1)
+    bundle, supervisor = plan.make_supervisor_command(site, job, 1)
     text = _render_batch_file(script, job_plan, supervisor)
     text, notes = _exclude_bad_nodes(site, text, options, request.options)
     if batch_script.submits_itself(script):
         notes.insert(0, "The script calls sbatch to go on, so bringing it back is left to it.")
     while True:
-        name = naming.free(job_plan.name, site.workspace)
+        name = naming.find_free_name(job_plan.name, site.workspace)
         named_plan = msgspec.structs.replace(job_plan, name=name)
         planned = Planned(named_plan, code.Frozen(job_plan.code), bundle, supervisor, text)
         try:
@@ -112,7 +112,7 @@ def resume(
         notes=environment.notes_on_secrets(task.job, site.environ),
     )
     number = max(task.records.requests) + 1
-    bundle, supervisor = plan.supervisor_of(site, job, number)
+    bundle, supervisor = plan.make_supervisor_command(site, job, number)
     script = os.fsdecode(job.script.read_bytes())
     options = _merge_options(site, script, wrapped.options)
     text = _render_batch_file(script, new_plan, supervisor)
@@ -230,7 +230,7 @@ def _exclude_bad_nodes(
 def _change_options(task: TaskRecords, changes: JobSpec, fresh_code: bool) -> Wrapped:
     """Return the task's options for sbatch with the changes added. Refuse a change that sbatch has no option for."""
     wrapped = task.plan.wrapped
-    values = said(changes)
+    values = given_fields(changes)
     if "project" in values:
         values["account"] = values.pop("project")
     if fresh_code or wrapped is None or values.keys() - _SBATCH_OPTIONS:

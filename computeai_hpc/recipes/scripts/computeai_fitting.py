@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import computeai_model
 from computeai_chat import Unfit
-from computeai_messages import tools_of
+from computeai_messages import read_tools
 from computeai_refusal import Refusal
 from computeai_template import PLAIN, ROLES, ServedTemplate
 from transformers import AutoConfig
@@ -86,7 +86,7 @@ class RowEncoder:
         except (OSError, ValueError) as error:
             fix = "--set template=NAME, with LLaMA-Factory's template for this model's media"
             raise Refusal(f"{row['where']}: its media cannot be used", str(error)[:600], fix) from None
-        template.chat.check(template.conversation(messages, row["system"]), tools_of(row["tools"]))
+        template.chat.check(template.conversation(messages, row["system"]), read_tools(row["tools"]))
         pairs = template.encode_multiturn(tokenizer, messages, row["system"], row["tools"])
         return len(before) + sum(len(prompt) + len(answer) for prompt, answer in pairs), len(pairs)
 
@@ -96,7 +96,7 @@ def _read_context(settings: Json) -> int | None:
         return None  # LLaMA-Factory stretches the context to the limit.
     trusts = bool(settings.get("trust_remote_code"))
     config = AutoConfig.from_pretrained(settings["model_name_or_path"], trust_remote_code=trusts)
-    context: int | None = computeai_model.context_of(config)
+    context: int | None = computeai_model.read_context(config)
     return context
 
 

@@ -18,7 +18,7 @@ def split_thought(text: str) -> tuple[str, str]:
     return "", text
 
 
-def tools_of(text: str | None) -> list[Json] | None:
+def read_tools(text: str | None) -> list[Json] | None:
     """Return tools in OpenAI's form. ShareGPT lists bare functions."""
     given = json.loads(text or "[]") or []
     if not isinstance(given, list):
@@ -52,7 +52,7 @@ def _convert_results(text: str, calls: list[Json]) -> list[Json]:
     return made
 
 
-def messages_of(turns: list[Json], system: str | None) -> list[Json]:
+def make_messages(turns: list[Json], system: str | None) -> list[Json]:
     """Convert ShareGPT's turns to OpenAI's messages."""
     made: list[Json] = [{"role": "system", "content": system}] if system else []
     for place, turn in enumerate(turns):

@@ -18,7 +18,7 @@ def plain_template(tokenizer: Any) -> str:
     return template
 
 
-def template_of(tokenizer: Any, model: str, adapter: str | None) -> Any:
+def read_template(tokenizer: Any, model: str, adapter: str | None) -> Any:
     """Return the template that an adapter was trained with, or else the model's. Several come as a dict, by name."""
     if adapter and not isinstance(tokenizer.chat_template, dict):
         path = Path(adapter, "chat_template.jinja")
@@ -53,7 +53,7 @@ def save_stops(folder: Path, stops: list[int], model: str, adapter: str | None) 
     path.write_text(json.dumps(config | {"eos_token_id": stops}, indent=2))
 
 
-def context_of(config: Any) -> int | None:
+def read_context(config: Any) -> int | None:
     """Return how many tokens the model takes, if its configuration says."""
     with suppress(ValueError):  # It has several parts for text.
         config = config.get_text_config()

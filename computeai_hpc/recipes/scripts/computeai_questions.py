@@ -52,7 +52,7 @@ def chat_for(asked: Json, model: Json, questions: list[Json]) -> Chat:
     """Return the model's own format, or the plain one if it has none."""
     tokenizer = tokenizer_for(asked, model)
     stops = computeai_model.declared_stops(tokenizer, model["path"], model["adapter"])
-    tokenizer.chat_template = computeai_model.template_of(tokenizer, model["path"], model["adapter"])
+    tokenizer.chat_template = computeai_model.read_template(tokenizer, model["path"], model["adapter"])
     if tokenizer.chat_template:
         try:
             # A model that cannot stop is still scored, and its answers count as cut.
@@ -121,7 +121,7 @@ def _ask(asked: Json, chat: Chat, loaded: Any, row: Json) -> AnsweredQuestion:
     given = prompt_ids + opening
     wanted = _without_stop(chat, reference_ids)[len(opening) :]
 
-    context = computeai_model.context_of(loaded.model.config)
+    context = computeai_model.read_context(loaded.model.config)
     room = asked["max_tokens"]
     if context:
         room = min(room, context - len(given))

@@ -12,7 +12,7 @@ from typing import Any
 import computeai_model
 import computeai_untrained
 from computeai_chat import Chat, Unfit
-from computeai_messages import messages_of, tools_of
+from computeai_messages import make_messages, read_tools
 from computeai_refusal import Refusal
 from llamafactory.data.formatter import StringFormatter
 from llamafactory.data.template import TEMPLATES, Template
@@ -59,10 +59,10 @@ class ServedTemplate(Template):  # type: ignore[misc]
 
     def conversation(self, turns: list[Json], system: str | None) -> list[Json]:
         shared = [{"from": _SPEAKERS[turn["role"]], "value": turn["content"]} for turn in turns]
-        return list(messages_of(shared, system))
+        return list(make_messages(shared, system))
 
     def encode_oneturn(self, tokenizer: Any, turns: list[Json], system: Any = None, tools: Any = None) -> Pair:
-        prompt, answer = self.chat.exchange(self.conversation(turns, system), tools_of(tools))
+        prompt, answer = self.chat.exchange(self.conversation(turns, system), read_tools(tools))
         prompt_ids = self.chat.encode(prompt)
         return prompt_ids, self.chat.encode_after(prompt, prompt_ids, answer)
 
@@ -151,7 +151,7 @@ def _jinja_for_named(name: str, named: Any, own: Any, tokenizer: Any, stops: lis
 def _choose_jinja(name: str, named: Any, settings: Json, tokenizer: Any) -> Any:
     model = settings["model_name_or_path"]
     adapter = settings.get("adapter_name_or_path")
-    own = computeai_model.template_of(tokenizer, model, adapter)
+    own = computeai_model.read_template(tokenizer, model, adapter)
     if named:
         stops = computeai_model.declared_stops(tokenizer, model, adapter)
         return _jinja_for_named(name, named, own, tokenizer, stops)

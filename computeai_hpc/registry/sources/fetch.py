@@ -43,7 +43,7 @@ def make_resume_key(source: str) -> str:
     if is_url(source):
         return source
     path = check_exists(source)
-    return f"{source} {manifest.stamp_of(path.stat())}" if path.is_file() else source
+    return f"{source} {manifest.make_stamp(path.stat())}" if path.is_file() else source
 
 
 def matches(path: str, patterns: list[str]) -> bool:

@@ -149,9 +149,9 @@ def fetch(draft: Draft, source: str, only: list[str], environ: Mapping[str, str]
     """Fill the draft, and return the source with the revision that was taken."""
     # What was typed may be a folder.
     patterns = [pattern for typed in map(os.path.normpath, only) for pattern in (typed, f"{typed}/*")]
-    with _open_repository(source, draft.shelf.noun, environ) as repository:
+    with _open_repository(source, draft.store.noun, environ) as repository:
         into = _prepare_download_folder(draft, repository)
-        if draft.shelf.kind == "models":
+        if draft.store.kind == "models":
             _download_exactly(repository, _choose_model_files(draft, repository, patterns), into)
         else:
             repository.download(patterns, into)
@@ -163,7 +163,7 @@ def fetch(draft: Draft, source: str, only: list[str], environ: Mapping[str, str]
 
 def fetch_files(draft: Draft, source: str, sizes: dict[str, int], environ: Mapping[str, str]) -> Path:
     """Download the named files alone, and return the folder that has them."""
-    with _open_repository(source, draft.shelf.noun, environ) as repository:
+    with _open_repository(source, draft.store.noun, environ) as repository:
         into = _prepare_download_folder(draft, repository)
         _download_exactly(repository, sizes, into)
     return into

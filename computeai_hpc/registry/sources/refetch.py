@@ -17,7 +17,7 @@ from computeai_hpc.storage.versions.records import Version
 
 def if_purged(site: Site, version: Version, meter: ProgressMeter) -> None:
     """Make a hub's model whole. Any other model is left as it is."""
-    store = StoreResolver(site, "models").of(version.project)
+    store = StoreResolver(site, "models").for_project(version.project)
     content = store.content(version)
     if not version.hub_files or manifest.check(content).is_whole:
         return
@@ -36,7 +36,7 @@ def if_purged(site: Site, version: Version, meter: ProgressMeter) -> None:
     # The list comes last, since a file that is newer than the list counts as changed.
     files.replace(content / summary.NAME, summary.summarise(entries))
     with files.draft(content / manifest.NAME) as listing:
-        listing.write_bytes(b"".join(map(manifest.line_of, entries)))
+        listing.write_bytes(b"".join(map(manifest.encode_line, entries)))
         listing.replace(content / manifest.NAME)
 
 
@@ -45,12 +45,12 @@ def _is_intact(content: Path, entry: ManifestEntry) -> bool:
     with suppress(FileNotFoundError):
         if manifest.is_as_stored(path.stat(), entry, (content / manifest.NAME).stat().st_mtime):
             return True
-    return path.is_file() and files.digest_of(path) == entry.digest
+    return path.is_file() and files.hash_file(path) == entry.digest
 
 
 def _check_same(version: Version, entry: ManifestEntry, arrived: Path) -> None:
     """Refuse a file that differs from the lost one. A ModelScope revision is a branch, which may have moved on."""
-    if not arrived.is_file() or files.digest_of(arrived) != entry.digest:
+    if not arrived.is_file() or files.hash_file(arrived) != entry.digest:
         raise InputError(
             f"{version} cannot be fetched again",
             f"It has lost {entry.path}, and {version.source} no longer has the same file.",

@@ -66,7 +66,7 @@ def read_part(search: Search, model: ModelKey, found: Found) -> CheckpointPart |
     if not search.is_our_checkpoint(path, modified, inner_names):
         return None
     paths = [path, *(f"{path}/{name}" for name in inner_names)]
-    writes = list(filter(None, map(search.writes.of, paths)))
+    writes = list(filter(None, map(search.writes.find, paths)))
     is_only_guessed = not (search.pattern or writes)
     if inside is not None and order and is_only_guessed and not folders.is_checkpoint(path, inside):
         return None
@@ -165,11 +165,11 @@ class Checkpoint:
 
     @property
     def paths(self) -> list[str]:
-        return [path for part in self.parts for path in paths_of(part)]
+        return [path for part in self.parts for path in list_paths(part)]
 
     @property
     def size(self) -> int:
-        data_files = [path for part in self.parts for path in paths_of(part)[1:]]
+        data_files = [path for part in self.parts for path in list_paths(part)[1:]]
         return sum(part.size for part in self.parts) + sum(map(os.path.getsize, data_files))
 
     @cached_property
@@ -190,7 +190,7 @@ class Checkpoint:
         )
 
 
-def paths_of(part: CheckpointPart) -> list[str]:
+def list_paths(part: CheckpointPart) -> list[str]:
     """Return a part's path, and then those of the data files that TensorFlow keeps beside an index."""
     if not part.path.endswith(".index"):
         return [part.path]

@@ -62,7 +62,7 @@ def _find_rest_of_save(checkpoint: "Checkpoint", torn_parts: list["CheckpointPar
     cut_short = {one for one in rounds if one and not one.is_settled}
     paths = []
     for part in checkpoint.parts:
-        write = checkpoint.series.search.writes.of(part.path)
+        write = checkpoint.series.search.writes.find(part.path)
         if write and write.round in cut_short and write.save.is_new:
             paths.append(part.path)
     return paths
@@ -99,7 +99,7 @@ def _check_folder(checkpoint: "Checkpoint", part: "CheckpointPart", checksums: b
 
 def _is_one_save(checkpoint: "Checkpoint", folder: "CheckpointPart") -> bool:
     """Return whether a folder may be moved as a whole. One with no number may hold the script's other files too."""
-    write = checkpoint.series.search.writes.of(folder.path)
+    write = checkpoint.series.search.writes.find(folder.path)
     if write and write.save.is_new:
         return True
     if not checkpoint.order:

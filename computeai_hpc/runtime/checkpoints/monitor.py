@@ -249,8 +249,8 @@ class CheckpointMonitor(threading.Thread):
         numbered = [one for one in checkpoints if one.order]
         if not self._rules.keep_best or not numbered:
             return
-        metrics = goals.meanings(self._rules.keep_best, scores.names)
-        if all(scores.of(one).keys().isdisjoint(metrics) for one in numbered):
+        metrics = goals.match_metric(self._rules.keep_best, scores.names)
+        if all(scores.metrics_for(one).keys().isdisjoint(metrics) for one in numbered):
             self._record(Unjudged(metrics=sorted(scores.names)[:_MOST_PATHS]))
 
     def _note_first_epochs(self, checkpoints: list[Checkpoint]) -> None:

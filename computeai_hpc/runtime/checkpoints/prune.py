@@ -10,7 +10,7 @@ from pathlib import Path
 
 from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart, paths_of
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, CheckpointPart, list_paths
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.checkpoints.series import Series
@@ -85,8 +85,8 @@ def _surplus_of_model(
 
 def _best(saves: list[Checkpoint], goal: Goal, scores: Scores) -> Iterator[Checkpoint]:
     """Yield the best save by each metric that the name may mean, and those that cannot be judged."""
-    metrics = {save: scores.of(save) for save in saves}
-    for name in goals.meanings(goal.metric, scores.names) or [goal.metric]:
+    metrics = {save: scores.metrics_for(save) for save in saves}
+    for name in goals.match_metric(goal.metric, scores.names) or [goal.metric]:
         meant = goal._replace(metric=name)
         yield min(saves, key=lambda save: meant.rank(metrics[save]))
         yield from (save for save in saves if name not in metrics[save])
@@ -103,7 +103,7 @@ def _last_finite(saves: list[Checkpoint], scores: Scores, is_running: bool) -> C
 
 def delete(part: CheckpointPart) -> None:
     """Delete a file or folder of a checkpoint."""
-    for path in map(Path, paths_of(part)):
+    for path in map(Path, list_paths(part)):
         with suppress(FileNotFoundError):
             if path.is_dir():
                 # It is renamed first, so that half a folder is never taken for a torn checkpoint.

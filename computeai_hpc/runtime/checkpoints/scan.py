@@ -45,7 +45,7 @@ def scan_task(history: TaskRecords, probe_log: ProbeLog | None = None) -> "Scan"
     return Scan(search.plan_search(history, probe_log or ProbeLog(history.task)))
 
 
-def logs_of(history: TaskRecords) -> list[str]:
+def find_logs(history: TaskRecords) -> list[str]:
     """Return the files of a task that may hold metrics."""
     return scan_task(history, ProbeLog()).logs
 

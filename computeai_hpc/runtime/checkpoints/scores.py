@@ -34,7 +34,7 @@ class Scores:
         self.notes = table.notes_on(sources, self.source)
         self.rows = table.read_source(history, self.source) if self.source else []
         self.names = self.source.names if self.source else set()
-        self.goal = goals.goal_of(self.names, rules.goal)
+        self.goal = goals.choose_goal(self.names, rules.goal)
         self._timeline = Timeline(history, self.source)
         has_completed |= history.ending is not None and history.ending.outcome is Outcome.DONE
         self._shift = self._find_shift(history.first_epochs_saved, has_completed)
@@ -76,7 +76,7 @@ class Scores:
             return "epoch", save.step
         return "step", save.step
 
-    def row_of(self, checkpoint: Checkpoint) -> MetricsRow | None:
+    def find_row(self, checkpoint: Checkpoint) -> MetricsRow | None:
         """Return the row that was measured on a checkpoint's weights, or None if that is not known."""
         segment = self._timeline.segment_at(checkpoint.modified)
         if segment is None:
@@ -87,21 +87,21 @@ class Scores:
             if by == "epoch" and self._shift is None:
                 return None
             return _without_final(segment.places[by].get(number))
-        twin = self.twin_of(checkpoint.path, checkpoint)
+        twin = self.find_twin(checkpoint.path, checkpoint)
         if twin:
-            return self.row_of(twin)
+            return self.find_row(twin)
         if checkpoint.order:
             return None
         if checkpoint.tier is Tier.PLAIN:
-            return self.row_of_export(checkpoint.modified)
+            return self.find_export_row(checkpoint.modified)
         return _without_final(self._row_of_unnumbered(segment, checkpoint))
 
-    def of(self, checkpoint: Checkpoint) -> Metrics:
+    def metrics_for(self, checkpoint: Checkpoint) -> Metrics:
         """Return the metrics of a checkpoint, which are empty if they are not known."""
-        row = self.row_of(checkpoint)
+        row = self.find_row(checkpoint)
         return row.values if row else {}
 
-    def twin_of(self, path: str, checkpoint: Checkpoint | None = None) -> Checkpoint | None:
+    def find_twin(self, path: str, checkpoint: Checkpoint | None = None) -> Checkpoint | None:
         """Find a numbered save of the same weights: one with the same bytes, or made with no step in between."""
         rounds = _rounds_after_steps(checkpoint)
         for other in self._checkpoints:
@@ -123,7 +123,7 @@ class Scores:
             return rows[-1]
         return self._timeline.row_near(checkpoint.modified)
 
-    def row_of_export(self, modified: float) -> MetricsRow | None:
+    def find_export_row(self, modified: float) -> MetricsRow | None:
         """Return the metrics of a model with a plain name, which was saved along the way or when training was over.
 
         At the end, a script may go back to its best weights first. So the last row counts only if it is the best too.
@@ -175,7 +175,7 @@ class Scores:
         if segment is None:
             return None
         if place is None:
-            row = self.row_of(checkpoint)
+            row = self.find_row(checkpoint)
             return _has_finite_loss(row) if row else None
         by, at = place
         for number, row in reversed(segment.places[by].items()):

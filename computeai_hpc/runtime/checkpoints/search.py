@@ -17,7 +17,7 @@ from computeai_hpc.storage.workspace.records import Resuming
 _LATE_SAVES = 60  # After the ending is recorded, ranks may go on saving for Slurm's KillWait, and a little more.
 
 
-class Span(NamedTuple):
+class WritingPeriod(NamedTuple):
     """When an attempt ran, by the file server's clock."""
 
     start: float
@@ -38,7 +38,7 @@ class Search:
     places: list[SearchFolder]
     own: tuple[str, ...]  # Nobody else writes under these.
     born: float = 0  # The job was submitted at this time, by the file server's clock.
-    spans: Sequence[Span] = ()
+    spans: Sequence[WritingPeriod] = ()
     ranks: int = 1  # This holds where no span says.
     pattern: str | None = None
     skip: tuple[str, ...] = ()
@@ -64,17 +64,17 @@ class Search:
             return write.stamp == stamp_of(write.path)
         if not write and self._would_have_been_seen(path):
             return False
-        return not self.has_neighbours or path.startswith(self.private) or self.place_of(path) is not None
+        return not self.has_neighbours or path.startswith(self.private) or self.find_place(path) is not None
 
     def _find_write(self, path: str, inside: Sequence[str]) -> Write | None:
         """Return the save of a path, or else of the first file inside it that the probe saw."""
-        inner_writes = (self.writes.of(f"{path}/{name}") for name in inside)
-        return self.writes.of(path) or next(filter(None, inner_writes), None)
+        inner_writes = (self.writes.find(f"{path}/{name}") for name in inside)
+        return self.writes.find(path) or next(filter(None, inner_writes), None)
 
     def _would_have_been_seen(self, path: str) -> bool:
         """Return whether the probe sees this task's saves beside a file, so that an unseen one is another task's."""
         # The probe misses TensorFlow's files and those with an unusual suffix. In --checkpoint-dir they still count.
-        place = self.place_of(path)
+        place = self.find_place(path)
         if place and place.is_dedicated and (self.pattern or path.endswith(".index")):
             return False
         return os.path.dirname(path) in self._folders_written
@@ -83,7 +83,7 @@ class Search:
     def _folders_written(self) -> set[str]:
         return {os.path.dirname(path) for path in self.writes.by_path}
 
-    def place_of(self, path: str) -> SearchFolder | None:
+    def find_place(self, path: str) -> SearchFolder | None:
         return next((place for place in self.places if f"{path}/".startswith(f"{place.folder}/")), None)
 
     def attempt_at(self, modified: float) -> int:
@@ -110,7 +110,7 @@ def plan_search(history: TaskRecords, probe_log: ProbeLog) -> Search:
     places = [SearchFolder(task.checkpoints, True), SearchFolder(task.output, False)]
     shares_folder = not history.plan.code.snapshot and task.shares_folder.exists()
     if not shares_folder:
-        places.append(SearchFolder(working_folder.root(history), False))
+        places.append(SearchFolder(working_folder.locate_code_root(history), False))
     told = _told_folder(history)
     if told:
         places.insert(0, SearchFolder(told, True))
@@ -148,7 +148,7 @@ def _private_paths(history: TaskRecords) -> tuple[str, ...]:
     return tuple(os.path.realpath(working_folder.locate_working_folder(history) / value) for value in values)
 
 
-def _spans(history: TaskRecords) -> list[Span]:
+def _spans(history: TaskRecords) -> list[WritingPeriod]:
     spans = []
     for attempt in history.attempts:
         start = attempt.started.file_time
@@ -159,5 +159,5 @@ def _spans(history: TaskRecords) -> list[Span]:
         if ended:
             end = (ended.file_time or start + ended.seconds) + late
         ranks = plan.allocation.gpus if plan.program.launcher == "none" else attempt.started.ranks
-        spans.append(Span(start, end, ranks or 1, late))
+        spans.append(WritingPeriod(start, end, ranks or 1, late))
     return spans

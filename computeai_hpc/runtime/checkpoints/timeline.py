@@ -57,7 +57,12 @@ class MetricsSegment:
     def has_trained_on(self) -> bool:
         """Return whether training went on after the last measurement."""
         last = self.measurements[-1]
-        return self.rows[-1].time != last.time and merging.table(self.rows, None)[-1] != last
+        newest = merging.table(self.rows, None)[-1]
+        if newest == last:
+            return False
+        # Lines that reach the launcher together have one time, so only their epochs or steps show their order.
+        is_counted_later = _is_higher(newest.epoch, last.epoch) or _is_higher(newest.step, last.step)
+        return is_counted_later or self.rows[-1].time != last.time
 
     def nearest_to(self, time: float) -> int:
         """Return the index of the measurement that is nearest in time, and of two as near the later one."""
@@ -110,6 +115,10 @@ class Timeline:
         """Return whether a file is clearly older than the first row of the run that wrote it."""
         segment = self.segment_at(modified)
         return bool(segment and segment.began and self.on_node_clock(modified) + SHORTEST_GAP < segment.began)
+
+
+def _is_higher(count: int | None, other: int | None) -> bool:
+    return count is not None and other is not None and count > other
 
 
 def _drop_other_step_counts(series: list[list[MetricsRun]]) -> list[list[MetricsRun]]:

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from computeai_hpc.common.csv_file import CsvFile, CsvRow
-from computeai_hpc.common.encoding import text_of
+from computeai_hpc.common.encoding import decode
 from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.metrics import rows
 from computeai_hpc.runtime.metrics.rows import MetricsRow
@@ -118,7 +118,7 @@ def read_csv(path: str, is_closed: bool) -> list[MetricsRow]:
     with open(path, "rb") as start:
         if not _MAY_BE_A_LOG.search(start.read(2**14).replace(b"\0", b"")):
             return []
-    text = text_of(_read_bytes(path), path)
+    text = decode(_read_bytes(path), path)
     if not is_closed:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
     file = CsvFile(text, path)

@@ -59,7 +59,7 @@ class MetricsSource:
         return any(map(goals.is_quality, self.names))
 
 
-def file_of(attempt: AttemptFolder, stem: str) -> Path | None:
+def find_file(attempt: AttemptFolder, stem: str) -> Path | None:
     """Find the file of the lowest rank that has one, since some scripts print from their last rank."""
     matches = (re.fullmatch(rf"{stem}-(\d+)\.jsonl", name) for name in files.names_in(attempt.path))
     first = min(filter(None, matches), key=lambda match: int(match[1]), default=None)
@@ -68,7 +68,7 @@ def file_of(attempt: AttemptFolder, stem: str) -> Path | None:
 
 def recorded(attempt: AttemptFolder, stem: str) -> Iterator[MetricsRow]:
     """Yield the rows of one of an attempt's files of metrics: "logged", "seen" or "parsed"."""
-    path = file_of(attempt, stem)
+    path = find_file(attempt, stem)
     return files.each_line(path, _ROWS) if path else iter(())
 
 
@@ -88,7 +88,7 @@ def _read_killed_launcher_rows(attempt: AttemptFolder) -> Iterator[MetricsRow]:
     last = next((row for row in reversed(rows) if row.has_place), None)
     if rows and last is None:  # Rows with no place cannot be told from those that are recorded.
         return
-    parsed = file_of(attempt, "parsed")
+    parsed = find_file(attempt, "parsed")
     rank = int(parsed.stem.partition("-")[2]) if parsed else 0
     log = attempt.log(rank)
     text = files.read_end(log, most=_UNREAD_AT_MOST)

@@ -40,7 +40,7 @@ def choose(
     """Return the best source that has what is asked for, or else the best."""
 
     def suits(source: MetricsSource) -> bool:
-        has_metric = metric is None or goals.meanings(metric, source.names)
+        has_metric = metric is None or goals.match_metric(metric, source.names)
         return bool(has_metric and (by is None or any(getattr(row, by) is not None for row in source.rows)))
 
     if kind:

@@ -251,7 +251,7 @@ class EventReader:
         grown = []
         for name in files.names_in(self._folder):
             with suppress(FileNotFoundError):
-                status = files.status_of(self._folder / name)
+                status = files.stat_afresh(self._folder / name)
                 if status.st_size > self._offsets.get(name, 0):
                     grown.append((status.st_mtime, name))
         # A shell script may run several programs in turn.

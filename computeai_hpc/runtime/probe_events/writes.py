@@ -88,7 +88,7 @@ class Writes:
         self.side_folders: set[str] = set()  # Wherever the probe has kept a previous version.
         self._under_way: dict[str, set[ProbedProcess]] = {}
 
-    def of(self, path: str) -> Write | None:
+    def find(self, path: str) -> Write | None:
         """Return the save that made what is at this path now."""
         write = self.by_path.get(path)
         return write.before if write and write.is_undone else write

@@ -21,7 +21,7 @@ _SFTP_SERVERS = ("/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-serv
 _NO_RANK = 10**9
 
 
-def processes_of(attempt: str) -> Iterator[tuple[int, dict[str, str]]]:
+def list_processes(attempt: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield the pid and the variables of each of the attempt's processes on this node, the oldest first."""
     found = []
     for name in filter(str.isdecimal, os.listdir("/proc")):
@@ -47,7 +47,7 @@ def _join_rank(attempt: str) -> dict[str, str]:
     """
     node = os.environ.get("SLURMD_NODENAME")
     candidates = []
-    for pid, environ in processes_of(attempt):
+    for pid, environ in list_processes(attempt):
         is_on_this_node = node is None or node == environ.get("SLURMD_NODENAME")
         if is_on_this_node and MARK not in environ:
             candidates.append((pid, environ))

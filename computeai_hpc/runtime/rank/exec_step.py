@@ -47,7 +47,7 @@ def tasks_per_node(text: str) -> list[int]:
     return counts
 
 
-def environment(
+def make_environment(
     workspace: Workspace, master_addr: str, folder: str | None, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """Return all variables for this rank's command. `folder` is the user's own choice of a checkpoint folder."""

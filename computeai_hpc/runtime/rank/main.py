@@ -16,6 +16,7 @@ from computeai_hpc.runtime.channel import Hello, Launch, LineSplitter, Note, Ord
 from computeai_hpc.runtime.rank import command, processes, rendezvous, usage, variables
 from computeai_hpc.runtime.rank.output import RankOutput
 from computeai_hpc.runtime.rank.stopping import StopRequest
+from computeai_hpc.spec.launchers import LAUNCHERS
 from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import RankExit
 
@@ -247,10 +248,11 @@ class RankLauncher:
             self._cleanup.enter_context(local_copy.held(launch.local_copy))
         own = variables.for_rank(launch, self._rank) | {"COMPUTEAI_LOOK": str(self._look_request)}
         argv, own = command.make_command(launch, self._rank, self._make_node_caches(launch) | own)
-        if launch.launcher == "ray":
+        folder_variable = LAUNCHERS[launch.launcher].temporary_folder_variable
+        if folder_variable:
             import shutil
 
-            self._cleanup.callback(shutil.rmtree, own["COMPUTEAI_RAY_FOLDER"], ignore_errors=True)
+            self._cleanup.callback(shutil.rmtree, own[folder_variable], ignore_errors=True)
         self._spawn(launch, argv, os.environ | own)
         if len(launch.places) > 1:
             jax_port = own["JAX_COORDINATOR_ADDRESS"].rpartition(":")[2]

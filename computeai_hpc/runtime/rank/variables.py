@@ -127,7 +127,7 @@ def make_python_path_line(code: Path) -> str:
     return f'export PYTHONPATH={first}"${{PYTHONPATH:+:$PYTHONPATH}}":{last}'
 
 
-def setup_script(lines: list[str], code: Path) -> str:
+def make_setup_script(lines: list[str], code: Path) -> str:
     """Return a script that runs these set-up lines, and then becomes the command in its arguments."""
     return "\n".join(
         [

@@ -37,10 +37,10 @@ def register_if_job_has_ended(job: JobFolder) -> None:
     for position in reversed(range(len(records.tasks))):
         if not TaskRecords(records, records.tasks[position]).recorded_ending:
             return
-    carry_out(records)
+    register_model(records)
 
 
-def carry_out(records: JobRecords) -> None:
+def register_model(records: JobRecords) -> None:
     """Register the model of a job that has ended. A failure is recorded, and the mark stays for the next try."""
     job = records.folder
     try:
@@ -60,7 +60,7 @@ def carry_out(records: JobRecords) -> None:
 
 
 def _register_best(records: JobRecords) -> None:
-    best = winner.best([history for history in records.histories() if history.has_completed])
+    best = winner.choose_best([history for history in records.task_records() if history.has_completed])
     if best is None:
         return
     history, pick = best

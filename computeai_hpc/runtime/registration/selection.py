@@ -13,7 +13,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.checkpoints import names as file_names
 from computeai_hpc.runtime.checkpoints import scan
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
-from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, paths_of
+from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint, list_paths
 from computeai_hpc.runtime.checkpoints.names import Tier
 from computeai_hpc.runtime.checkpoints.scores import Scores
 from computeai_hpc.runtime.metrics import log_files
@@ -81,10 +81,10 @@ def _has_nan(path: Path) -> bool:
 def _detect_format(path: Path) -> str | None:
     from computeai_hpc.storage.versions import model_files
 
-    return model_files.format_of(path)
+    return model_files.detect_format(path)
 
 
-class Result:
+class TaskResult:
     """What one task has left: its model, and the metrics by which it is ranked."""
 
     def __init__(self, history: TaskRecords) -> None:
@@ -103,7 +103,7 @@ class Result:
         return self._pick_export() or self._pick_checkpoint() or self._pick_other_model()
 
     @cached_property
-    def standing(self) -> MetricsRow:
+    def ranking_row(self) -> MetricsRow:
         """Return what the task is ranked by: the metrics of its model, or else its last."""
         last = MetricsTable(rows=self.scores.rows).last
         row = self._find_row_of_model()
@@ -137,14 +137,14 @@ class Result:
             return self.scores.best_row(goal, save)
         if save and (save.order or re.search("last|latest", os.path.basename(save.path).lower())):
             return None
-        write = self._scan.search.writes.of(str(pick.paths[0]))
+        write = self._scan.search.writes.find(str(pick.paths[0]))
         is_followed_by_step = bool(write and write.round and write.round.is_followed_by_step)
         with suppress(FileNotFoundError):
             return self.scores.likeliest_row(goal, pick.paths[0].stat().st_mtime, is_followed_by_step)
         return None
 
     def _is_optimizer(self, path: str) -> bool:
-        write = self._scan.search.writes.of(path)
+        write = self._scan.search.writes.find(path)
         if write and write.holds:
             return "weights" not in write.holds
         return file_names.is_training_state(os.path.basename(path))
@@ -166,7 +166,7 @@ class Result:
 
     def _pick_if_sound(self, paths: list[Path], base: Path, why: str, is_exported: bool = False) -> Pick | None:
         """Take these files as the model unless it is NaN. A checkpoint of the same weights gives the metrics."""
-        twin = self.scores.twin_of(str(paths[0]))
+        twin = self.scores.find_twin(str(paths[0]))
         modified = paths[0].stat().st_mtime
         if twin:
             is_sound = self._check_soundness(twin)
@@ -175,7 +175,7 @@ class Result:
         if not is_sound:
             self.has_diverged = True
             return None
-        row = self.scores.row_of(twin) if twin else self.scores.row_of_export(modified)
+        row = self.scores.find_row(twin) if twin else self.scores.find_export_row(modified)
         return Pick(paths, base, why, row, twin, is_exported)
 
     def _pick_export(self) -> Pick | None:
@@ -240,12 +240,12 @@ class Result:
             save = next(filter(self._check_soundness, saves), None)
             if save:
                 paths = self._list_weight_files(save)
-                return Pick(paths, paths[0].parent, why, self.scores.row_of(save), save)
+                return Pick(paths, paths[0].parent, why, self.scores.find_row(save), save)
         return None
 
     def _list_weight_files(self, save: Checkpoint) -> list[Path]:
         parts = [part for part in save.parts if not self._is_optimizer(part.path)]
-        return [Path(path) for part in parts for path in paths_of(part)]
+        return [Path(path) for part in parts for path in list_paths(part)]
 
     def _rank_checkpoints(self, last: Checkpoint) -> Iterator[tuple[str, list[Checkpoint]]]:
         """Yield each reason to take a checkpoint as the model, the strongest first, with the checkpoints that it fits.
@@ -278,7 +278,7 @@ class Result:
 
     def _sort_by_goal(self, saves: list[Checkpoint], goal: Goal) -> list[Checkpoint]:
         """Return the checkpoints that have the goal's metric, the best first."""
-        metrics = {save: self.scores.of(save) for save in saves}
+        metrics = {save: self.scores.metrics_for(save) for save in saves}
         scored = [save for save in saves if metrics[save].get(goal.metric) is not None]
         return sorted(scored, key=lambda save: goal.rank(metrics[save]))
 
@@ -288,7 +288,9 @@ class Result:
         goal = self.scores.goal
         if goal is None or len(called_best) < 2:
             return called_best
-        metrics = {save: self.scores.of(save) or self.scores.best_row(goal, save).values for save in called_best}
+        metrics = {
+            save: self.scores.metrics_for(save) or self.scores.best_row(goal, save).values for save in called_best
+        }
         return sorted(called_best, key=lambda save: goal.rank(metrics[save]))
 
     def _read_choice_of_framework(self) -> str | None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.runtime.registration.selection import Pick, Result
+from computeai_hpc.runtime.registration.selection import Pick, TaskResult
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
 from computeai_hpc.storage.workspace.history import TaskRecords
@@ -19,16 +19,16 @@ class _TaskWithModel(NamedTuple):
     score: TaskScore
 
 
-def standing_of(result: Result) -> TaskScore:
+def score_task(result: TaskResult) -> TaskScore:
     """Return the score by which a task is ranked among those of its sweep."""
     history = result.history
     has_failed = history.recorded_ending and not history.has_completed
-    values = result.standing.values
+    values = result.ranking_row.values
     is_nan = result.has_diverged and result.pick is None
     return TaskScore(values, has_failed or is_nan, history.plan.checkpoints.goal)
 
 
-def best(histories: list[TaskRecords]) -> tuple[TaskRecords, Pick] | None:
+def choose_best(histories: list[TaskRecords]) -> tuple[TaskRecords, Pick] | None:
     """Return the best of these tasks with its model, or None if none has left a model."""
     tasks = _list_tasks_with_models(histories)
     if not tasks:
@@ -51,9 +51,9 @@ def _list_tasks_with_models(histories: list[TaskRecords]) -> list[_TaskWithModel
     tasks = []
     has_diverged = False
     for history in histories:
-        result = Result(history)
+        result = TaskResult(history)
         if result.pick:
-            tasks.append(_TaskWithModel(history, result.pick, standing_of(result)))
+            tasks.append(_TaskWithModel(history, result.pick, score_task(result)))
         if result.has_diverged:
             has_diverged = True
     if not tasks and has_diverged:

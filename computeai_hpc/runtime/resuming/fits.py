@@ -32,7 +32,7 @@ def find_checkpoint(search: Search, probe_log: ProbeLog, call: str) -> str | Non
 
 def make_orders(history: TaskRecords, search: Search, probe_log: ProbeLog, checksums: bool) -> dict[str, FitOrder]:
     """Return the probe's order for each call that has a checkpoint to resume from."""
-    since_last_submit = {attempt.number for attempt in history.attempts_of(history.number)}
+    since_last_submit = {attempt.number for attempt in history.list_attempts(history.number)}
     orders = {}
     for call, writes in _group_by_call(probe_log).items():
         found = _find_resumable(search, probe_log, writes, checksums)
@@ -66,7 +66,7 @@ def _group_by_call(probe_log: ProbeLog) -> dict[str, list[Write]]:
     """Return each call's saves, newest first. Of two saves at one step the probe's comes first, since it holds more."""
     found = defaultdict(list)
     for path in list(probe_log.writes.by_path):
-        write = probe_log.writes.of(path)
+        write = probe_log.writes.find(path)
         if write and write.save.call and write.holds:
             found[write.save.call].append(write)
     for writes in found.values():

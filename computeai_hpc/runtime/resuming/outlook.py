@@ -35,7 +35,7 @@ def find_program(checkpoint: Checkpoint) -> str | None:
 
 def has_option_crashed(history: TaskRecords) -> bool:
     """Return whether the script has crashed on an option that the probe filled in, since the last `run` or `resume`."""
-    return any(attempt.ended and attempt.ended.option_crashed for attempt in history.attempts_of(history.number))
+    return any(attempt.ended and attempt.ended.option_crashed for attempt in history.list_attempts(history.number))
 
 
 def forecast_resume(history: TaskRecords, search: Search, probe_log: ProbeLog, chosen: Checkpoint | None) -> Outlook:
@@ -102,7 +102,7 @@ def _read_way(attempt: AttemptRecords) -> Way | None:
 
 def _has_failed(history: TaskRecords, way: Way) -> bool:
     """Return whether the script started over when this way was last tried, since the last `run` or `resume`."""
-    for attempt in reversed(history.attempts_of(history.number)):
+    for attempt in reversed(history.list_attempts(history.number)):
         if attempt.verdict and _read_way(attempt) is way:
             return isinstance(attempt.verdict, StartedOver)
     return False
@@ -175,7 +175,7 @@ def _read_how_sought(chosen: Checkpoint) -> str | None:
 def _has_optimizer(chosen: Checkpoint) -> bool:
     """Return whether the checkpoint holds an optimizer's state, or was saved with a file that holds only that."""
     paths = {path for write in chosen.writes if write.round for path in write.round.paths}
-    saved_together = filter(None, map(chosen.series.search.writes.of, paths))
+    saved_together = filter(None, map(chosen.series.search.writes.find, paths))
     return "optimizer" in chosen.holds or any(write.holds == {"optimizer"} for write in saved_together)
 
 

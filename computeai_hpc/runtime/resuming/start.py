@@ -93,7 +93,7 @@ def kept_name(attempt: int) -> str:
 
 
 def _list_roots(history: TaskRecords) -> list[Path]:
-    return [history.task.checkpoints, history.task.output, working_folder.root(history)]
+    return [history.task.checkpoints, history.task.output, working_folder.locate_code_root(history)]
 
 
 def _make_aside_folder(history: TaskRecords, parent: Path, name: str) -> AsideFolder:
@@ -124,7 +124,7 @@ def _may_start_over(history: TaskRecords) -> bool:
     """Return whether the script has yet to show that it resumes."""
     if outlook.has_option_crashed(history):
         return True
-    verdicts = [attempt.verdict for attempt in history.attempts_of(history.number) if attempt.verdict]
+    verdicts = [attempt.verdict for attempt in history.list_attempts(history.number) if attempt.verdict]
     return not verdicts or not isinstance(verdicts[-1], Continued)
 
 

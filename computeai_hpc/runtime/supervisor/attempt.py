@@ -38,7 +38,7 @@ _LONGEST_HEARTBEAT_INTERVAL = 60
 
 def _count_attempts(history: TaskRecords, request: int, cause: Cause, seconds: float) -> tuple[list[Cause], float]:
     """Return the causes and the seconds that count against a submission, with those of the attempt just ended."""
-    endings = [attempt.ended for attempt in history.attempts_of(request) if attempt.ended and not attempt.is_spare]
+    endings = [attempt.ended for attempt in history.list_attempts(request) if attempt.ended and not attempt.is_spare]
     # An ending that computeai brought about itself is not held against the job.
     counted = [ended.cause for ended in endings if ended.cause is not Cause.DRILL and not ended.option_crashed]
     return [*counted, cause], sum(ended.seconds for ended in endings) + seconds
@@ -160,7 +160,7 @@ class Attempt:
 
     def write_heartbeat(self) -> None:
         """Record how long the attempt has run, in case the supervisor is killed."""
-        files.replace(self.folder.pulse, Heartbeat(seconds=self.seconds))
+        files.replace(self.folder.heartbeat, Heartbeat(seconds=self.seconds))
 
     def record(self, *events: Event) -> None:
         """Append events to the attempt's records. Any thread may call this."""

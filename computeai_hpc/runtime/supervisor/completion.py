@@ -57,7 +57,7 @@ def _count_by_role(plan: Plan, exits: list[RankExit]) -> tuple[Counter[str], Cou
     succeeded = Counter[str]()
     failed = Counter[str]()
     for rank_exit in exits:
-        role, _ = plan.role_of(rank_exit.rank)
+        role, _ = plan.find_role(rank_exit.rank)
         if rank_exit.code == 0:
             succeeded[role.name] += 1
         else:

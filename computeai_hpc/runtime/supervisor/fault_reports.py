@@ -20,7 +20,7 @@ def is_broken_mount(error: Exception, allocation: Allocation) -> bool:
 
 def list_earlier_attempts(history: TaskRecords, attempt_number: int, point: ResumePoint | None) -> list[EndedAttempt]:
     """Return the submission's attempts before this one, which has started from `point`."""
-    earlier = [attempt for attempt in history.attempts_of(history.number) if attempt.number < attempt_number]
+    earlier = [attempt for attempt in history.list_attempts(history.number) if attempt.number < attempt_number]
     # An attempt has progressed if the next one was offered another checkpoint.
     points = [*(attempt.offered for attempt in earlier), point]
     found = []

@@ -21,8 +21,8 @@ def write_launcher_files(attempt: Attempt) -> None:
     if program.setup:
         lines = [history.fill(line, shell=True) for line in program.setup]
         _, code_folder = history.inputs
-        attempt.folder.setup.write_text(variables.setup_script(lines, code_folder), encoding="utf-8")
-    if program.launcher == "ray":
+        attempt.folder.setup.write_text(variables.make_setup_script(lines, code_folder), encoding="utf-8")
+    if LAUNCHERS[program.launcher].needs_token:
         attempt.folder.ray_token.touch(0o600)
         attempt.folder.ray_token.write_text(os.urandom(32).hex(), encoding="ascii")
 
@@ -123,8 +123,8 @@ def _list_peers(plan: Plan, hellos: list[Hello], addresses: dict[str, str]) -> l
         role = None
         index = rank
         if plan.roles:
-            role, index = plan.role_of(rank)
+            role, index = plan.find_role(rank)
         free_ports = iter(hello.ports)
-        ports = {name: list(islice(free_ports, count)) for name, count in plan.ports_of(role).items()}
+        ports = {name: list(islice(free_ports, count)) for name, count in plan.count_ports(role).items()}
         peers.append(Peer(role.name if role else "", index, addresses[hello.node_name], ports))
     return peers

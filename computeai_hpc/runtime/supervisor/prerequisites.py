@@ -12,7 +12,7 @@ from computeai_hpc.storage.workspace.layout import Workspace
 from computeai_hpc.storage.workspace.records import Handover
 
 
-def mark_of(reference: str) -> str:
+def name_mark(reference: str) -> str:
     """Return the name of the file which says that this job or task had completed when it was removed."""
     return reference.replace("/", "@")
 
@@ -20,7 +20,7 @@ def mark_of(reference: str) -> str:
 def remaining(history: TaskRecords) -> list[str]:
     """Return what a job comes after, less the jobs that had completed when they were removed."""
     met = files.names_in(history.folder.met)
-    return [reference for reference in history.plan.after if mark_of(reference) not in met]
+    return [reference for reference in history.plan.after if name_mark(reference) not in met]
 
 
 def incomplete(workspace: Workspace, references: list[str]) -> list[TaskRecords]:
@@ -32,7 +32,7 @@ def incomplete(workspace: Workspace, references: list[str]) -> list[TaskRecords]
         if task:
             histories.append(TaskRecords(records, int(task)))
         else:
-            histories += records.histories()
+            histories += records.task_records()
     return [history for history in histories if not history.has_completed]
 
 

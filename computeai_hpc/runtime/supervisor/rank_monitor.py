@@ -247,7 +247,7 @@ class RankMonitor:
 
     def _has_had_drill(self) -> bool:
         history = self._attempt.history
-        return any(one.ended and one.ended.cause is Cause.DRILL for one in history.attempts_of(history.number))
+        return any(one.ended and one.ended.cause is Cause.DRILL for one in history.list_attempts(history.number))
 
     def _check_drill(self) -> None:
         """Interrupt the ranks on purpose, once they have something to resume from."""

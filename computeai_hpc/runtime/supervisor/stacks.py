@@ -33,7 +33,7 @@ class Stack(msgspec.Struct, frozen=True, kw_only=True):
     collectives: dict[str, Collective] = {}  # This has the last call in each of its process groups.
 
 
-def by_rank(attempt: AttemptFolder, look: int) -> dict[int, Stack]:
+def read_by_rank(attempt: AttemptFolder, look: int) -> dict[int, Stack]:
     """Return the stack of each rank that answered this look or a later one."""
     answers = (files.read_if_whole(attempt.stacks / name, Stack) for name in files.names_in(attempt.stacks))
     stacks = [stack for stack in answers if stack and stack.look >= look]
@@ -46,7 +46,7 @@ def by_rank(attempt: AttemptFolder, look: int) -> dict[int, Stack]:
 def count_work(attempt: AttemptFolder, look: int) -> int:
     """Return a count that grows for as long as the ranks take optimizer steps or make collective calls."""
     work = 0
-    for stack in by_rank(attempt, look).values():
+    for stack in read_by_rank(attempt, look).values():
         work += stack.steps
         work += sum(call.number for call in stack.collectives.values())
     return work

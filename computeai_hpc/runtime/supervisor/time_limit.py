@@ -20,7 +20,7 @@ class TimeLimit:
         self._timers = timers
         self._stop = stop
         history = attempt.history
-        self._used_before = sum(earlier.seconds for earlier in history.attempts_of(history.number))
+        self._used_before = sum(earlier.seconds for earlier in history.list_attempts(history.number))
 
     def check(self) -> None:
         """Ask how much time is left, and set a timer to ask again or to stop the ranks."""

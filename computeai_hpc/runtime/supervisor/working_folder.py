@@ -15,7 +15,7 @@ from computeai_hpc.storage.workspace.layout import AttemptFolder, JobFolder
 from computeai_hpc.storage.workspace.records import ResumePoint
 
 
-def root(history: TaskRecords) -> Path:
+def locate_code_root(history: TaskRecords) -> Path:
     """Return the top of the task's code: its frozen copy, or the project itself for a job that runs in place."""
     if history.plan.code.snapshot:
         return history.task.cwd
@@ -24,7 +24,7 @@ def root(history: TaskRecords) -> Path:
 
 def locate_working_folder(history: TaskRecords) -> Path:
     """Return the folder in which the task's command starts."""
-    return root(history) / history.plan.code.subfolder
+    return locate_code_root(history) / history.plan.code.subfolder
 
 
 def prepare(history: TaskRecords) -> None:
@@ -78,7 +78,9 @@ def _mark_shared_folders(history: TaskRecords) -> None:
 def _mark_if_shared(history: TaskRecords, other_job: JobFolder) -> None:
     records = JobRecords(other_job)
     other = TaskRecords(records, records.tasks[0])
-    is_nested = root(history).is_relative_to(root(other)) or root(other).is_relative_to(root(history))
+    is_nested = locate_code_root(history).is_relative_to(locate_code_root(other)) or locate_code_root(
+        other
+    ).is_relative_to(locate_code_root(history))
     if other.plan.code.snapshot is not None or not is_nested:
         return
     may_be_running = len(records.tasks) > 1 or (other.last and not other.recorded_ending)

@@ -10,16 +10,16 @@ from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.submission import control, remove
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.registry import resolve_model
-from computeai_hpc.registry.models import Calling
+from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.serving.deployments import folders, launch, service_jobs, status, team, updates
 from computeai_hpc.serving.deployments.changes import DeploymentChange, get_job_choices
 from computeai_hpc.serving.deployments.launch import Launched
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.serving.deployments.status import DeploymentStatus
 from computeai_hpc.serving.gateway.kinds import get_kind
-from computeai_hpc.spec.job import JobSpec, said
+from computeai_hpc.spec.job import JobSpec, given_fields
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.deployments.records import Deployment, Directory, Revision
 from computeai_hpc.storage.versions.records import ModelUsage
@@ -27,7 +27,7 @@ from computeai_hpc.storage.versions.records import ModelUsage
 
 def _get_visible_settings(folder: DeploymentFolder, change: DeploymentChange, revision: Revision) -> object:
     """Return what tells two revisions apart for a user: the model, its options and its resources."""
-    job = change.complete_job(folder.job_of(revision))
+    job = change.complete_job(folder.get_job(revision))
     return replace(revision, job=None, registered=None, loader_folder=None), get_job_choices(job)
 
 
@@ -51,7 +51,7 @@ class Deployments:
         """
         folder = self._find(name)
         if status.report_deployment(self._site, folder).state == "FAILED":
-            for job_id, job in service_jobs.current(self._site, folder).statuses.items():
+            for job_id, job in service_jobs.find_current(self._site, folder).statuses.items():
                 if not job.is_over:
                     control.cancel(self._site, JobRef(self._site.workspace.job(job_id)))
         return folder
@@ -61,8 +61,8 @@ class Deployments:
         self,
         source: str | None,
         spec: JobSpec,
-        options: Serving,
-        calling: Calling,
+        options: ServeOptions,
+        calling: CallingOptions,
         job_id: str,
         dry_run: bool = False,
         watcher: Watcher | None = None,
@@ -75,19 +75,21 @@ class Deployments:
         return launch.launch(self._site, source, spec, options, calling, job_id, dry_run, watcher)
 
     @remote(once=True, uploads={"folder": "nothing"})
-    def route(self, spec: JobSpec, options: Serving, folder: str, job_id: str) -> Launched:
+    def route(self, spec: JobSpec, options: ServeOptions, folder: str, job_id: str) -> Launched:
         """Submit a router. A router that has ended under the same name comes back, with its keys."""
         before = folders.named(self._site.workspace, spec.name or "")
         if before and before.spec.exists() and _is_router_with_job(before.read()):
             now = self.start(spec.name or "", spec, options)
-            address = service_jobs.addresses(before)[0]
-            plan = next(address.histories()).plan
+            address = service_jobs.list_jobs(before)[0]
+            plan = next(address.task_records()).plan
             submitted = Submitted(name=now.job, id=address.id, slurm_ids=now.slurm_ids[-1:], plan=plan, script=None)
             return Launched(name=now.name, model=now.model, submitted=submitted, notes=[])
-        return launch.launch(self._site, None, spec, options, Calling(folder=folder), job_id, False, None)
+        return launch.launch(self._site, None, spec, options, CallingOptions(folder=folder), job_id, False, None)
 
     @remote()
-    def route_here(self, spec: JobSpec, options: Serving, deployment_id: str, everywhere: bool = False) -> list[str]:
+    def route_here(
+        self, spec: JobSpec, options: ServeOptions, deployment_id: str, everywhere: bool = False
+    ) -> list[str]:
         """Make a router that has no job, and return the arguments for `gateway.main.serve_in_foreground`."""
         folder = launch.prepare_foreground_router(self._site, spec, options, deployment_id, everywhere)
         return service_jobs.make_service(folder, folder.id).words[1:]
@@ -102,7 +104,7 @@ class Deployments:
         return [status.report_deployment(self._site, folder) for folder in found if folder and folder.spec.exists()]
 
     @remote()
-    def of_project(self, project: str) -> list[team.TeamDeployment]:
+    def list_for_project(self, project: str) -> list[team.TeamDeployment]:
         """Return the deployments of all members of a project."""
         return team.list_for_project(self._site, project)
 
@@ -117,7 +119,7 @@ class Deployments:
         directory = folder.directory()
         if directory.servers or self._runs_in_foreground(folder):
             return directory
-        histories = (history for address in service_jobs.addresses(folder) for history in address.histories())
+        histories = (history for address in service_jobs.list_jobs(folder) for history in address.task_records())
         return replace(directory, is_over=all(history.ending or history.cancelled for history in histories))
 
     @staticmethod
@@ -132,8 +134,8 @@ class Deployments:
         self,
         name: str,
         source: str | None,
-        options: Serving,
-        calling: Calling,
+        options: ServeOptions,
+        calling: CallingOptions,
         python: str | None = None,
         watcher: Watcher | None = None,
         resources: JobSpec | None = None,
@@ -147,11 +149,13 @@ class Deployments:
         resources = resources or JobSpec()
         change = DeploymentChange(self._site, folder, ProgressMeter(watcher))
         now = change.revision
-        is_adjusted = options != Serving() or python or said(resources) or calling.over(ModelUsage()) != ModelUsage()
+        is_adjusted = (
+            options != ServeOptions() or python or given_fields(resources) or calling.over(ModelUsage()) != ModelUsage()
+        )
         if not source and not is_adjusted and now.format not in ("repository", "command", "routes"):
             source = now.model.partition("@")[0]
         revision = updates.make_next_revision(
-            self._site, folder.settings_of(change.job), now, source, options, calling, python, watcher
+            self._site, folder.get_settings(change.job), now, source, options, calling, python, watcher
         )
         change.update(revision, change.make_job(resources, options))
         return self._report_change(folder, change)
@@ -169,10 +173,10 @@ class Deployments:
         if before is None:
             raise InputError(f"{name} has served nothing else", fix=fix)
         if before.registered is not None:  # Triton serves it from the registry.
-            resolve_model.model(self._site, before.model, None, False, watcher)
+            resolve_model.resolve(self._site, before.model, None, False, watcher)
         if not before.command and not Path(before.path).exists():
             raise InputError(f"{before.model} has been removed", fix=fix)
-        change.update(before, change.complete_job(folder.job_of(before)))
+        change.update(before, change.complete_job(folder.get_job(before)))
         return self._report_change(folder, change)
 
     @remote()
@@ -181,7 +185,7 @@ class Deployments:
         folder = self._find(name)
         if self._runs_in_foreground(folder):
             raise InputError(f"{name} runs in a terminal of yours", fix="Ctrl-C there")
-        for address in service_jobs.addresses(folder):
+        for address in service_jobs.list_jobs(folder):
             control.cancel(self._site, address)
         return status.report_deployment(self._site, folder)
 
@@ -190,16 +194,16 @@ class Deployments:
         self,
         name: str,
         resources: JobSpec,
-        options: Serving | None = None,
-        calling: Calling | None = None,
+        options: ServeOptions | None = None,
+        calling: CallingOptions | None = None,
         python: str | None = None,
         watcher: Watcher | None = None,
     ) -> DeploymentStatus:
         """Start a deployment that has ended, with its keys, and with its total time counted afresh."""
         folder = self._find_to_change(name)
         deployment = folder.read()
-        options = options or Serving()
-        calling = calling or Calling()
+        options = options or ServeOptions()
+        calling = calling or CallingOptions()
         options.check()
         if deployment.in_foreground:
             raise InputError(f"{name} has no job", fix=f"computeai routes serve --foreground --name {name}")
@@ -224,7 +228,7 @@ class Deployments:
         now = status.report_deployment(self._site, folder, fresh=True)
         if not now.is_over:
             raise InputError(f"{name} is still {now.state}", fix=f"computeai deployments stop {name}")
-        for address in service_jobs.addresses(folder):
+        for address in service_jobs.list_jobs(folder):
             remove.remove(self._site, address, dry_run=False)
         folders.discard(folder, name)
         return now

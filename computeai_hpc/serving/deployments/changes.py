@@ -15,7 +15,7 @@ from computeai_hpc.jobs.planning import services
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.submission import control, naming, resume
 from computeai_hpc.serving.deployments import commands, folders, privacy, service_jobs, team, triton_setup
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.serving.deployments.service_jobs import PlannedJob
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
@@ -41,14 +41,14 @@ class DeploymentChange:
         self._site = site
         self._folder = folder
         self._meter = meter
-        self.current = service_jobs.current(site, folder, fresh=True)
+        self.current = service_jobs.find_current(site, folder, fresh=True)
         self.revision = folder.revision(self.current.number)
         self.job = self.complete_job(self.current.job)
         self.notes: list[str] = []
 
     def _read_history(self, job_id: str) -> TaskRecords | None:
         job = self._site.workspace.job(job_id)
-        return next(JobRef(job).histories()) if job.path.exists() else None
+        return next(JobRef(job).task_records()) if job.path.exists() else None
 
     def complete_job(self, job: ServiceJob) -> ServiceJob:
         """Return a job with its spec and settings. Version 1 of the workspace kept the spec only on scratch."""
@@ -60,7 +60,7 @@ class DeploymentChange:
             job = replace(job, folder=str(home(self._site.environ)))
         return replace(job, settings=job.settings or replace(self._folder.read(), secret=""))
 
-    def make_job(self, resources: JobSpec, options: Serving) -> ServiceJob:
+    def make_job(self, resources: JobSpec, options: ServeOptions) -> ServiceJob:
         """Return the present job, changed by the resources and options that the user has given."""
         spec = overlay(self.job.spec or JobSpec(), replace(resources, name=None))
         if resources.gpus and not services.asks_for_gpus(spec):

@@ -19,7 +19,7 @@ from computeai_hpc.registry import resolve_model
 from computeai_hpc.registry.sources import refetch
 from computeai_hpc.registry.tools import caches, environments, tools
 from computeai_hpc.serving.deployments import arguments, parallel
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Resources
 from computeai_hpc.storage.deployments.records import Command, Revision
@@ -51,7 +51,7 @@ def _make_gpu_check(tool: Tool) -> list[str]:
 
 
 def make_engine_command(
-    site: Site, version: Version, model_format: str, options: Serving, has_gpu: bool, like: Command | None
+    site: Site, version: Version, model_format: str, options: ServeOptions, has_gpu: bool, like: Command | None
 ) -> tuple[Command, str]:
     """Return the command that serves a language model, and the name of its base model if it is an adapter.
 
@@ -69,10 +69,12 @@ def make_engine_command(
         if not tool.adapter_command:
             title = f"{version} is an adapter, which {name} cannot serve"
             raise InputError(title, fix=f"computeai finetune {version} --merge")
-        base_path = stores.of(base.project).path(base)
+        base_path = stores.for_project(base.project).path(base)
         model_name = tool.adapter_name or tool.model_name
     command = Command(
-        words=arguments.make_engine_arguments(tool, stores.of(version.project).path(version), base_path, extra),
+        words=arguments.make_engine_arguments(
+            tool, stores.for_project(version.project).path(version), base_path, extra
+        ),
         health=tool.health,
         variables=caches.variables(site) | tool.variables,
         engine=name,
@@ -91,7 +93,7 @@ def _find_environment(site: Site, command: Command, given: JobSpec, folder: Path
     if given.image:
         return None, given.image
     if given.python:
-        return os.path.dirname(program.python_of(given, folder, site.environ)) or None, None
+        return os.path.dirname(program.find_python(given, folder, site.environ)) or None, None
     if not command.engine or given.conda or given.module or given.setup:
         return None, None
     install = tools.provided(site, command.engine) or tools.unfitted(site, command.engine)
@@ -156,7 +158,7 @@ def _make_model_whole(site: Site, revision: Revision, meter: ProgressMeter | Non
         version = stores.find(reference)
         if meter:
             refetch.if_purged(site, version, meter)
-        purge.refuse_if_purged(stores.of(version.project), version)
+        purge.refuse_if_purged(stores.for_project(version.project), version)
 
 
 def _refuse_without_gpus(site: Site, name: str, tool: Tool, gpus: int) -> None:
@@ -166,7 +168,9 @@ def _refuse_without_gpus(site: Site, name: str, tool: Tool, gpus: int) -> None:
         raise InputError(f"{name} needs a GPU, and none was asked for", fix="--gpus 1, or --engine transformers")
 
 
-def make_service_revision(site: Site, words: list[str], options: Serving, given: JobSpec, folder: Path) -> Revision:
+def make_service_revision(
+    site: Site, words: list[str], options: ServeOptions, given: JobSpec, folder: Path
+) -> Revision:
     """Return the revision that runs a user's own command as an HTTP service."""
     health = (options.health or "").strip()
     if not re.fullmatch(r"/[!-~]*", health):

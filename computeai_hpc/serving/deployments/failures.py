@@ -9,13 +9,13 @@ from computeai_hpc.serving.deployments import status
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 
 
-def explained(site: Site, address: JobRef, explanation: Explanation) -> Explanation:
+def explain(site: Site, address: JobRef, explanation: Explanation) -> Explanation:
     """Return the explanation led by the reason that the server gave, in place of its exit status and its log."""
-    folder = DeploymentFolder.from_job(site.workspace, next(address.histories()))
+    folder = DeploymentFolder.from_job(site.workspace, next(address.task_records()))
     if folder is None or not folder.spec.exists():
         return explanation
     now = status.report_deployment(site, folder)
-    is_newest = folder.job_of(folder.revision(folder.revision_numbers()[0])).id == address.job.id
+    is_newest = folder.get_job(folder.revision(folder.revision_numbers()[0])).id == address.job.id
     if not now.problem:
         return explanation
     if not is_newest or "FAILED" not in (now.state, explanation.state):  # An update has failed, and not this job.

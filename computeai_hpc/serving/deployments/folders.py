@@ -52,7 +52,7 @@ def discard(folder: DeploymentFolder, name: str) -> None:
     if holder and holder.id == folder.id:
         (links(folder.workspace) / name).unlink(missing_ok=True)
     with log.on_error("the deployment's notices stay in its project's folder", ComputeAIError, OSError):
-        projects = {folder.settings_of(job).project_folder for job in folder.revision_jobs().values()}
+        projects = {folder.get_settings(job).project_folder for job in folder.revision_jobs().values()}
         for shared in filter(None, projects):
             files.delete_tree(Path(shared, "deployments", folder.id))
     for path in (folder.path, folder.state):

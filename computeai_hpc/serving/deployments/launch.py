@@ -16,10 +16,10 @@ from computeai_hpc.common.units import plural
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.planning import flavors, plan, program, services
 from computeai_hpc.jobs.submission import submit
-from computeai_hpc.jobs.submission.submit import Submitted
-from computeai_hpc.registry.models import Calling
+from computeai_hpc.jobs.submission.dispatch import Submitted
+from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.serving.deployments import commands, folders, privacy, revisions, status, team, triton_setup
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.serving.deployments.revisions import ResolvedRevision
 from computeai_hpc.serving.deployments.service_jobs import PlannedJob
 from computeai_hpc.serving.gateway import speedups
@@ -75,7 +75,7 @@ def _create(folder: DeploymentFolder, deployment: Deployment, revision: Revision
         raise InputError(f"another command has just made {deployment.name}", fix="another --name") from None
 
 
-def _make_settings(site: Site, given: JobSpec, options: Serving, deployment_id: str) -> Deployment:
+def _make_settings(site: Site, given: JobSpec, options: ServeOptions, deployment_id: str) -> Deployment:
     """Return the settings that the options alone decide. Bad options are refused here, before a long download."""
     if given.name is not None and not folders.VALID_NAME.fullmatch(given.name):
         raise InputError(
@@ -102,8 +102,8 @@ def _resolve_source(
     site: Site,
     source: str | None,
     given: JobSpec,
-    options: Serving,
-    calling: Calling,
+    options: ServeOptions,
+    calling: CallingOptions,
     dry_run: bool,
     watcher: Watcher | None,
 ) -> tuple[DeploymentKind, ResolvedRevision]:
@@ -118,7 +118,7 @@ def _resolve_source(
     if source is None:
         notes = (_OFFLINE,) if site.profile.offline else ()
         return get_kind("router"), ResolvedRevision("router", _ROUTES, notes=notes)
-    known = flavors.combined(plan.settings_for(site, where, site.environ), given)
+    known = flavors.combine_options(plan.read_settings(site, where, site.environ), given)
     has_gpu = services.asks_for_gpus(known) or bool(known.gres)
     found = revisions.find(site, source, calling, options, Batching(), dry_run, watcher, has_gpu=has_gpu)
     if found.revision.command:
@@ -149,8 +149,8 @@ def _choose_worker_python(
 ) -> Revision:
     """Return the revision with a Python for its workers: the one that trained the model, or else the active one."""
     where = Path(planned.job.folder)
-    defaults = plan.settings_for(site, where, site.environ).defaults
-    pythons = [program.python_of(overlay(defaults, planned.spec), where, site.environ)]
+    defaults = plan.read_settings(site, where, site.environ).defaults
+    pythons = [program.find_python(overlay(defaults, planned.spec), where, site.environ)]
     if training and training.python:
         pythons.insert(0, training.python)
     return revisions.choose_python(site, revision, pythons, triton, bool(planned.preview.plan.program.setup))
@@ -183,8 +183,8 @@ def launch(
     site: Site,
     source: str | None,
     given: JobSpec,
-    options: Serving,
-    calling: Calling,
+    options: ServeOptions,
+    calling: CallingOptions,
     deployment_id: str,
     dry_run: bool,
     watcher: Watcher | None,
@@ -241,7 +241,7 @@ def launch(
 
 
 def prepare_foreground_router(
-    site: Site, given: JobSpec, options: Serving, deployment_id: str, everywhere: bool
+    site: Site, given: JobSpec, options: ServeOptions, deployment_id: str, everywhere: bool
 ) -> DeploymentFolder:
     """Make a router with no job. If there is such a router under the name, it is used again, with its keys."""
     if source := site.settings.policy.disabled.get("local"):

@@ -17,7 +17,7 @@ _LONGEST_DELAY = 10 * _MICROSECONDS_IN["s"]
 _LARGEST_REQUEST = 2**30  # gRPC carries no more than 2 GB
 
 
-class Serving(msgspec.Struct, frozen=True, kw_only=True):
+class ServeOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The options as the user typed them. None means that an option was not given."""
 
     replicas: int | None = None
@@ -34,7 +34,7 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
     host_network: bool = False
     price: Repricing = Repricing()
 
-    def without_job_options(self) -> "Serving":
+    def without_job_options(self) -> "ServeOptions":
         """Return only the options that are about the model, and not about its job or its gateway."""
         return msgspec.structs.replace(self, replicas=None, idle_timeout=None, max_request_size=None, tls=None)
 

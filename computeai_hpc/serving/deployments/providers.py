@@ -118,7 +118,7 @@ class Providers:
     def set_cost(self, name: str, model: str, cost: Repricing) -> ProviderStatus:
         """Set what a provider charges for the models that match a pattern."""
         provider = router_files.find(self._site, Provider, name)
-        costs = provider.costs | {model: cost.over(provider.cost_of(model))}
+        costs = provider.costs | {model: cost.over(provider.find_cost(model))}
         return self._store(msgspec.structs.replace(provider, costs=costs))
 
     @remote(once=True)

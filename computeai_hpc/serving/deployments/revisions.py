@@ -12,10 +12,10 @@ from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import Watcher
 from computeai_hpc.errors import InputError
 from computeai_hpc.registry import readiness, resolve_model
-from computeai_hpc.registry.models import Calling
+from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.registry.tools import tools
 from computeai_hpc.serving.deployments import commands
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.serving.gateway.triton import repository
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.records import Batching, Command, Revision, TritonInstall
@@ -49,7 +49,7 @@ def _choose_usage(version: Version, like: Revision | None) -> ModelUsage:
     return usage
 
 
-def _choose_loader_folder(calling: Calling, usage: ModelUsage, like: Revision | None) -> str | None:
+def _choose_loader_folder(calling: CallingOptions, usage: ModelUsage, like: Revision | None) -> str | None:
     """Return the folder from which the loader can be read again, if there is one."""
     if calling.loader:
         is_from_laptop = calling.loader_files is not None
@@ -59,7 +59,7 @@ def _choose_loader_folder(calling: Calling, usage: ModelUsage, like: Revision | 
     return None
 
 
-def _carry_over(like: Revision | None, options: Serving) -> tuple[tuple[str, bytes] | None, Price]:
+def _carry_over(like: Revision | None, options: ServeOptions) -> tuple[tuple[str, bytes] | None, Price]:
     """Return the example and the price that carry over to another version of the model."""
     if like is None:
         return options.example, Price()
@@ -69,8 +69,8 @@ def _carry_over(like: Revision | None, options: Serving) -> tuple[tuple[str, byt
 def find(
     site: Site,
     source: str,
-    calling: Calling,
-    options: Serving,
+    calling: CallingOptions,
+    options: ServeOptions,
     before: Batching,
     dry_run: bool = False,
     watcher: Watcher | None = None,
@@ -91,7 +91,7 @@ def find(
             raise InputError("a Triton repository is taken as it is", fix=fix)
         revision = Revision(model=source, path=source, format="repository", batching=batching, example=example)
         return ResolvedRevision(as_name(Path(source).name), revision)
-    version = resolve_model.model(site, source, calling, dry_run, watcher)
+    version = resolve_model.resolve(site, source, calling, dry_run, watcher)
     path = _find_whole_model(site, version)
     usage = calling.over(_choose_usage(version, like))
     interface = readiness.interface(path, usage, str(version), strict=True)
@@ -117,14 +117,16 @@ def find(
 
 def _find_whole_model(site: Site, version: Version) -> Path:
     """Return the path of a model's files, or refuse if a purge has taken any of the first hundred."""
-    store = StoreResolver(site, "models").of(version.project)
+    store = StoreResolver(site, "models").for_project(version.project)
     state = purge.examine(store, version, None, 100)
     if state.damage:
         raise InputError(f"{version} is not whole", state.damage, state.fix)
     return store.path(version)
 
 
-def _needs_engine(options: Serving, engine: Command | None, is_language_model: bool, has_triton_options: bool) -> bool:
+def _needs_engine(
+    options: ServeOptions, engine: Command | None, is_language_model: bool, has_triton_options: bool
+) -> bool:
     """Return whether an engine serves the model, and not Triton. Refuse options that are meant for the other."""
     named = (options.engine or "").lower()
     needs_engine = named != "triton" if named else bool(engine) or is_language_model
@@ -147,7 +149,7 @@ def _is_repository(source: str) -> bool:
 
 
 def _resolve_for_engine(
-    site: Site, version: Version, plain: Revision, options: Serving, has_gpu: bool, like: Command | None
+    site: Site, version: Version, plain: Revision, options: ServeOptions, has_gpu: bool, like: Command | None
 ) -> ResolvedRevision:
     command, base = commands.make_engine_command(site, version, plain.format, options, has_gpu, like)
     found = ResolvedRevision(version.name, replace(plain, command=command, base=base))

@@ -151,7 +151,7 @@ class Routes:
         return router_files.remove(self._site, Route, by_model[0])
 
     @remote()
-    def speaker(self, typed: str) -> tuple[str, str]:
+    def resolve_model(self, typed: str) -> tuple[str, str]:
         """Return the deployment to call and the model to ask for, given DEPLOYMENT, a routed MODEL, or ROUTER/MODEL."""
         workspace = self._site.workspace
         kinds = _read_kinds(workspace)

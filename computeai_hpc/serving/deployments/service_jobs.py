@@ -13,7 +13,7 @@ from computeai_hpc.jobs.status import reports as job_status
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import JobStatus
 from computeai_hpc.jobs.submission import naming, submit
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.serving.deployments import privacy
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.folder import GATEWAY, DeploymentFolder
@@ -28,7 +28,7 @@ def make_service(folder: DeploymentFolder, job_id: str) -> plan.Service:
     return plan.Service(words, folder.state)
 
 
-def addresses(folder: DeploymentFolder) -> list[JobRef]:
+def list_jobs(folder: DeploymentFolder) -> list[JobRef]:
     """Return those of a deployment's jobs that still have records, newest first."""
     ids = dict.fromkeys(job.id for job in folder.revision_jobs().values())
     return [JobRef(job) for job in map(folder.workspace.job, ids) if job.path.exists()]
@@ -59,9 +59,9 @@ def _list_candidates(folder: DeploymentFolder, jobs: dict[int, ServiceJob]) -> l
     return [number for number in folder.usable_revisions() if number >= first and number in jobs]
 
 
-def current(site: Site, folder: DeploymentFolder, fresh: bool = False) -> CurrentJob:
+def find_current(site: Site, folder: DeploymentFolder, fresh: bool = False) -> CurrentJob:
     """Return the revision that serves, or will, with its job. With `fresh`, no cached answer of Slurm's is used."""
-    statuses = {address.id: job_status.report_job(site, address, fresh) for address in addresses(folder)}
+    statuses = {address.id: job_status.report_job(site, address, fresh) for address in list_jobs(folder)}
     jobs = folder.revision_jobs()
     candidates = _list_candidates(folder, jobs)
     live = {job_id for job_id, status in statuses.items() if not status.is_over}
@@ -105,8 +105,8 @@ class PlannedJob:
 def _make_job_spec(site: Site, service: plan.Service, job: ServiceJob, name: str) -> JobSpec:
     usual_total = parse_duration(site.profile.service_total_time, "service_total_time")
     on_recovery = {"total_time": format_duration(site.settings.policy.within("total_time", usual_total)), "retries": 3}
-    job_name = naming.free(f"serve-{name}", site.workspace)
-    spec = services.job_spec(site, service, job.spec or JobSpec(), Path(job.folder), job_name, on_recovery)
+    job_name = naming.find_free_name(f"serve-{name}", site.workspace)
+    spec = services.make_job_spec(site, service, job.spec or JobSpec(), Path(job.folder), job_name, on_recovery)
     if job.replicas == 1:
         return replace(spec, array=None, max_parallel=None)
     max_parallel = None if site.scheduler.has_queue else job.replicas

@@ -28,7 +28,7 @@ def _check_target(workspace: Workspace, route: Route, target: Target, providers:
     """Refuse if a route's upstream lacks a price. An upstream that has been removed answers nothing, and needs none."""
     if target.is_provider and target.name in providers:
         model = target.model or route.model
-        price = pricing.find_route_price(route, providers[target.name].cost_of(model))
+        price = pricing.find_route_price(route, providers[target.name].find_cost(model))
         command = f"computeai providers price {target.name} '{model}'"
     elif not target.is_provider and (folder := folders.named(workspace, target.name)):
         price = pricing.find_route_price(route, _read_price(folder))

@@ -197,7 +197,7 @@ def _find_problem(folder: DeploymentFolder, current: CurrentJob, newest: int) ->
     verdict = folder.verdict(newest)
     if verdict and verdict.problem:
         return verdict.problem
-    job = current.statuses.get(folder.job_of(folder.revision(newest)).id)
+    job = current.statuses.get(folder.get_job(folder.revision(newest)).id)
     if job and job.is_over and not current.is_over and newest > current.number:
         return f"its job {job.name} is {job.state}. {job.summary}"
     return None
@@ -206,7 +206,7 @@ def _find_problem(folder: DeploymentFolder, current: CurrentJob, newest: int) ->
 def _describe_rejection(folder: DeploymentFolder, current: CurrentJob, newest: int, problem: str) -> str:
     revision = folder.revision(newest)
     text = f"{revision.model} cannot be served: {problem}"
-    job = current.statuses.get(folder.job_of(revision).id)
+    job = current.statuses.get(folder.get_job(revision).id)
     if job and job is not current.status:
         text += f"\nThat was its job {job.name}, which `computeai logs` takes."
     return text
@@ -223,7 +223,7 @@ def _list_warnings(job: JobStatus | None, ready: list[Server]) -> list[str]:
 def _read_total_time(site: Site, job: JobStatus | None) -> int | None:
     if job is None or not job.scheduler:
         return None
-    return next(JobRef(site.workspace.job(job.id)).histories()).plan.recovery.total_seconds
+    return next(JobRef(site.workspace.job(job.id)).task_records()).plan.recovery.total_seconds
 
 
 def _sort_ready(alive: list[Server]) -> list[Server]:
@@ -263,7 +263,7 @@ def _find_revision_in_service(current: CurrentJob, ready: list[Server]) -> int:
 def _is_stuck(folder: DeploymentFolder, current: CurrentJob, in_service: Revision, problem: str | None) -> bool:
     if problem or not _count_ended_replicas(current.status):
         return False
-    return folder.job_of(in_service).id != current.job.id
+    return folder.get_job(in_service).id != current.job.id
 
 
 def _find_mean_batch_size(counts: RequestCounts) -> float | None:
@@ -297,7 +297,7 @@ def _sum_counts(servers: list[Server]) -> RequestCounts:
 
 def report_deployment(site: Site, folder: DeploymentFolder, fresh: bool = False) -> DeploymentStatus:
     """Return a deployment's status. With `fresh`, no cached answer of Slurm's is used."""
-    current = service_jobs.current(site, folder, fresh)
+    current = service_jobs.find_current(site, folder, fresh)
     job = current.status
     servers = folder.read_servers(recent=False)
     alive = _list_alive(folder, current, servers)
@@ -306,8 +306,8 @@ def report_deployment(site: Site, folder: DeploymentFolder, fresh: bool = False)
     in_service = _find_revision_in_service(current, ready)
     revision = folder.revision(in_service)
     # The server whose address is shown decides which authority a caller needs.
-    shown_job = folder.job_of(folder.revision(shown.revision)) if shown else current.job
-    deployment = folder.settings_of(shown_job)
+    shown_job = folder.get_job(folder.revision(shown.revision)) if shown else current.job
+    deployment = folder.get_settings(shown_job)
     kind = get_kind(deployment.kind)
     condition = _assess(folder, current, servers, alive)
     counts = _sum_counts(servers)

@@ -11,7 +11,7 @@ import msgspec
 
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
-from computeai_hpc.cluster.store_resolver import within_reach
+from computeai_hpc.cluster.store_resolver import list_readable_projects
 from computeai_hpc.cluster.teams.period import Period
 from computeai_hpc.cluster.teams.projects import accounts_under
 from computeai_hpc.common import files, log
@@ -76,7 +76,7 @@ def _read_entries(site: Site, period: Period) -> Iterator[tuple[LedgerEntry, boo
     _copy_from_scratch(site)
     own_tops = [site.workspace.root, site.workspace.durable]
     own = _find_ledgers(own_tops)
-    project_tops = [projects.folder(site, name) for name in within_reach(site)]
+    project_tops = [projects.folder(site, name) for name in list_readable_projects(site)]
     for name, path in _find_ledgers([*own_tops, *project_tops]).items():
         with suppress(PermissionError):  # Another member has closed this ledger to others.
             # The hour allows for a file server whose clock differs.

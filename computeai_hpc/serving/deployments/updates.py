@@ -11,16 +11,16 @@ from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning import program
 from computeai_hpc.registry import loaders
-from computeai_hpc.registry.models import Calling
+from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.serving.deployments import commands, revisions
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.records import Deployment, Revision
 from computeai_hpc.storage.versions.records import ModelUsage
 
 
-def reread_loader(site: Site, failed: Revision, calling: Calling) -> Calling:
+def reread_loader(site: Site, failed: Revision, calling: CallingOptions) -> CallingOptions:
     """Read the --loader of a revision that failed again from its folder, unless another has been named since."""
     if calling.loader or not failed.loader_folder or not failed.usage.loader:
         return calling
@@ -37,8 +37,8 @@ def make_next_revision(
     deployment: Deployment,
     now: Revision,
     source: str | None,
-    options: Serving,
-    calling: Calling,
+    options: ServeOptions,
+    calling: CallingOptions,
     python: str | None,
     watcher: Watcher | None,
 ) -> Revision:
@@ -59,7 +59,7 @@ def make_next_revision(
     folder = Path(calling.folder)
     if revision.command:
         return _keep_environment(site, now, revision, python, folder, ProgressMeter(watcher))
-    active = program.python_of(JobSpec(python=python), folder, site.environ)
+    active = program.find_python(JobSpec(python=python), folder, site.environ)
     if python:
         return revisions.choose_python(site, revision, [active], deployment.engine, has_setup=False)
     pythons = list(filter(None, (_find_training_python(found, now), now.python, active)))
@@ -67,13 +67,20 @@ def make_next_revision(
     return revisions.choose_python(site, revision, pythons, deployment.engine, has_setup)
 
 
-def _is_about_a_model(source: str | None, options: Serving, calling: Calling, python: str | None) -> bool:
-    has_model_options = replace(options, host_network=False) != Serving() or calling.over(ModelUsage()) != ModelUsage()
+def _is_about_a_model(source: str | None, options: ServeOptions, calling: CallingOptions, python: str | None) -> bool:
+    has_model_options = (
+        replace(options, host_network=False) != ServeOptions() or calling.over(ModelUsage()) != ModelUsage()
+    )
     return bool(source or python) or has_model_options
 
 
 def _resolve_model(
-    site: Site, now: Revision, source: str | None, options: Serving, calling: Calling, watcher: Watcher | None
+    site: Site,
+    now: Revision,
+    source: str | None,
+    options: ServeOptions,
+    calling: CallingOptions,
+    watcher: Watcher | None,
 ) -> revisions.ResolvedRevision:
     wanted = source or now.model
     is_same_model = wanted.partition("@")[0] == now.model.partition("@")[0]

@@ -1,1 +1,1 @@
-"""What runs in a service's job: Triton, an engine, a router or a notebook, and the one door to it."""
+"""What runs in a service's job: Triton, an engine, a router or a notebook, and the gateway in front of it."""

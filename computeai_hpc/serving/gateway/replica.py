@@ -43,7 +43,7 @@ class Replica:
         self.folder = folder
         self.succession = Succession(folder, job_id or folder.id)
         self.succession.refresh(is_changing=True)
-        self.deployment = deployment = folder.settings_of(self.succession.job)
+        self.deployment = deployment = folder.get_settings(self.succession.job)
         self.kind = get_kind(deployment.kind)
         host = _find_host(deployment)
         self.socket = bind("" if deployment.is_on_network else host, deployment.name + deployment.id)

@@ -28,7 +28,7 @@ class Succession:
         self.usable = [number for number in self._folder.usable_revisions() if self._is_own(number)]
 
     def _find_job(self, number: int) -> ServiceJob:
-        return self._jobs.get(number) or self._folder.job_of(self._folder.revision(number))
+        return self._jobs.get(number) or self._folder.get_job(self._folder.revision(number))
 
     def _is_own(self, number: int) -> bool:
         return number in self._jobs and self._jobs[number].id == self._job_id

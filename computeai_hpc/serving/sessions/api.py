@@ -20,7 +20,7 @@ from computeai_hpc.jobs.status import job_refs, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import JobStatus
 from computeai_hpc.jobs.submission import naming, submit
-from computeai_hpc.jobs.submission.submit import Submitted
+from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.serving.sessions import attach
 from computeai_hpc.serving.sessions.kinds import Kind, Session, get_session_kind
 from computeai_hpc.spec.job import JobSpec, overlay
@@ -48,7 +48,7 @@ class SessionStatus(msgspec.Struct, frozen=True, kw_only=True):
         return get_session_kind(self.kind).opens_in_browser
 
 
-class Door(msgspec.Struct, frozen=True, kw_only=True):
+class SessionAccess(msgspec.Struct, frozen=True, kw_only=True):
     """What a relay needs in order to reach a session. There is no server until the session has started."""
 
     kind: Kind
@@ -104,13 +104,13 @@ class Sessions:
         )
         state = site.workspace.services / job_id
         service = plan.Service([_SERVER_MODULE, str(state)], where, "session")
-        name = spec.name or naming.free(session_kind.job_name, site.workspace)
-        spec = services.job_spec(site, service, spec, where, name, {})
+        name = spec.name or naming.find_free_name(session_kind.job_name, site.workspace)
+        spec = services.make_job_spec(site, service, spec, where, name, {})
         preview = submit.submit(site, spec, where, job_id, True, service)
         python = ""
         if session_kind.needs_python:
-            defaults = plan.settings_for(site, where, site.environ).defaults
-            python = program.python_of(overlay(defaults, spec), where, site.environ)
+            defaults = plan.read_settings(site, where, site.environ).defaults
+            python = program.find_python(overlay(defaults, spec), where, site.environ)
         if not preview.plan.program.setup:  # After set-up lines, only the job can tell what is installed.
             session_kind.check_installed(python, site.environ)
         site.create_workspace()
@@ -172,10 +172,10 @@ class Sessions:
         return [status for status in statuses if status.state != "ENDED"]
 
     @remote()
-    def door(self, name: str) -> Door:
+    def access(self, name: str) -> SessionAccess:
         """Return what a relay needs in order to reach a session."""
         address, session = self._find(name)
-        return Door(kind=session.kind, secret=session.secret, server=self._read_server(address))
+        return SessionAccess(kind=session.kind, secret=session.secret, server=self._read_server(address))
 
     @remote()
     def shell_command(self, job: str, node: str | None, argv: list[str], has_terminal: bool) -> list[str]:

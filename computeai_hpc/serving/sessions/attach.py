@@ -17,7 +17,7 @@ def command(site: Site, address: JobRef, node: str | None, words: list[str], has
 
     `words` are the program's name and its arguments. The attempt's folder is put in as the first argument.
     """
-    history = address.one()
+    history = address.single_task()
     status = reports.report_job(site, JobRef(address.job, history.index if history.records.sweep else None))
     if status.state != "RUNNING" or not history.last:
         raise InputError(

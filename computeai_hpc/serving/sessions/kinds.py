@@ -43,14 +43,14 @@ class SessionProgram(NamedTuple):
     variables: dict[str, str]
 
 
-def token_of(secret: str) -> str:
+def make_token(secret: str) -> str:
     """Return the token that a browser holds. The session's port does not accept it in place of the secret."""
     return hmac.new(secret.encode(), b"browser", "sha256").hexdigest()
 
 
-def cookie_of(secret: str) -> str:
+def make_cookie(secret: str) -> str:
     """Return the value of the cookie with which a browser is logged in to code-server."""
-    return hashlib.sha256(token_of(secret).encode()).hexdigest()
+    return hashlib.sha256(make_token(secret).encode()).hexdigest()
 
 
 class SessionKind(ABC):
@@ -90,7 +90,7 @@ class NotebookKind(SessionKind):
             raise InputError(f"{python} has no JupyterLab", fix=fix)
 
     def prepare_program(self, session: Session, private: Path) -> SessionProgram:
-        (private / "token").write_text(token_of(session.secret))
+        (private / "token").write_text(make_token(session.secret))
         flags = [
             "--no-browser",
             f"--ServerApp.sock={private}/socket",
@@ -125,7 +125,7 @@ class CodeServerKind(SessionKind):
             raise InputError("code-server is not on PATH", fix=fix)
 
     def prepare_program(self, session: Session, private: Path) -> SessionProgram:
-        (private / "config.yaml").write_text(f'auth: password\nhashed-password: "{cookie_of(session.secret)}"\n')
+        (private / "config.yaml").write_text(f'auth: password\nhashed-password: "{make_cookie(session.secret)}"\n')
         flags = [
             f"--config={private}/config.yaml",
             f"--socket={private}/socket",
@@ -156,7 +156,7 @@ class ShellKind(SessionKind):
         return None
 
     async def find_last_use(self, fetch: FetchJson) -> float:
-        processes = attach.processes_of(os.environ["COMPUTEAI_ATTEMPT_DIR"])
+        processes = attach.list_processes(os.environ["COMPUTEAI_ATTEMPT_DIR"])
         has_open_shell = any(attach.MARK in environ for _, environ in processes)
         return time.time() if has_open_shell else 0
 

@@ -19,7 +19,7 @@ from computeai_hpc.common import files, log
 from computeai_hpc.runtime.rank import processes
 from computeai_hpc.serving.gateway.http import connections, tls
 from computeai_hpc.serving.gateway.http.listening import bind
-from computeai_hpc.serving.sessions.kinds import Session, get_session_kind, token_of
+from computeai_hpc.serving.sessions.kinds import Session, get_session_kind, make_token
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from computeai_hpc.storage.deployments.records import Server
 
@@ -100,7 +100,7 @@ class SessionServer:
 
     async def _fetch_json(self, target: str) -> object:
         pool = connections.ConnectionPool(self._dial)
-        header = f"Authorization: token {token_of(self._session.secret)}\r\n"
+        header = f"Authorization: token {make_token(self._session.secret)}\r\n"
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT):
                 response = await pool.send(b"GET", target.encode(), header.encode())

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from computeai_hpc.common.encoding import SAVE_AS_UTF8, text_of
+from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.common.problems import Problems
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.openpai import v1, v2
@@ -89,7 +89,7 @@ def _parse(path: Path) -> Any:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise ValueError("it is over 1 MB")
-    text = text_of(data, str(path), fix=SAVE_AS_UTF8)
+    text = decode(data, str(path), fix=SAVE_AS_UTF8)
     if _is_json(path):
         without_comments = _STRING_OR_COMMENT.sub(_keep_string, text)
         return json.loads(without_comments, object_pairs_hook=_refuse_repeated_keys, strict=False)

@@ -83,7 +83,7 @@ class DeploymentFolder:
         # Triton's first revision adds nothing, and may hold an example that is too large to read twice a second.
         if ready and (ready[0].revision > 1 or deployment.engine is None):
             revision = self.revision(ready[0].revision)
-            deployment = self.settings_of(self.job_of(revision))
+            deployment = self.get_settings(self.get_job(revision))
             price = revision.price
         return Directory(
             deployment=deployment,
@@ -135,21 +135,21 @@ class DeploymentFolder:
         """Return the numbers of the revisions that have not failed to load, newest first."""
         return [number for number in self.revision_numbers() if not self.is_rejected(number)]
 
-    def job_of(self, revision: Revision) -> ServiceJob:
+    def get_job(self, revision: Revision) -> ServiceJob:
         """Return the job that is to serve a revision."""
         if revision.job:
             return revision.job
         deployment = self.read()
         return ServiceJob(id=self.id, replicas=deployment.replicas, gpus=deployment.gpus)
 
-    def settings_of(self, job: ServiceJob) -> Deployment:
+    def get_settings(self, job: ServiceJob) -> Deployment:
         """Return the deployment's settings as they hold for one of its jobs."""
         first = self.read()
         return replace(job.settings or first, secret=first.secret, replicas=job.replicas, gpus=job.gpus)
 
     def settings(self) -> Deployment:
         """Return the settings of the job that is to serve."""
-        return self.settings_of(self.job_of(self.revision(self.wanted_revision())))
+        return self.get_settings(self.get_job(self.revision(self.wanted_revision())))
 
     def is_idle(self, job_id: str) -> bool:
         """Return whether this job has ended for want of requests. The file is empty for the deployment's first job."""
@@ -157,7 +157,7 @@ class DeploymentFolder:
 
     def revision_jobs(self) -> dict[int, ServiceJob]:
         """Return the job of each revision, newest first."""
-        return {number: self.job_of(self.revision(number)) for number in self.revision_numbers()}
+        return {number: self.get_job(self.revision(number)) for number in self.revision_numbers()}
 
     def wanted_revision(self) -> int:
         """Return the newest revision that has not failed to load, or the newest of all if each has failed."""

@@ -31,14 +31,14 @@ class Provider(DeploymentRecord, frozen=True, kw_only=True):
     secret: str
     costs: dict[str, Price] = msgspec.field(default_factory=dict)  # by a pattern of its models
 
-    def cost_of(self, model: str) -> Price:
+    def find_cost(self, model: str) -> Price:
         """Return what the provider charges for a model, by the most exact pattern that matches."""
         patterns = [pattern for pattern in self.costs if fnmatchcase(model, pattern)]
         if not patterns:
             return Price()
         cost = self.costs[max(patterns, key=_rank_pattern)]
         # A cost is stored only once something has been said, so one that is all zeros is free.
-        return cost if cost.said() else Price.saying({"input": 0, "output": 0})
+        return cost if cost.amounts() else Price.from_amounts({"input": 0, "output": 0})
 
 
 class Target(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from computeai_hpc.common.encoding import text_of
+from computeai_hpc.common.encoding import decode
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.tensors import Tensor
@@ -26,7 +26,7 @@ def _read_text(path: Path, encoding: str | None) -> str:
     size = path.stat().st_size
     if size > _LARGEST_TEXT:
         raise ValueError(f"it has {format_size(size)}, and text may have {format_size(_LARGEST_TEXT)}: save it as .npy")
-    return text_of(path.read_bytes(), str(path), encoding)
+    return decode(path.read_bytes(), str(path), encoding)
 
 
 def _is_list_of_records(value: Any) -> bool:

@@ -64,7 +64,7 @@ class Draft:
         Files older than `fresh_for` seconds are not shared. `on_scratch` is for a model that its hub can give again.
         """
         store.check_name(name)
-        self.shelf = store
+        self.store = store
         self.name = name
         self.meter = ProgressMeter(watcher)
         self.entries: dict[str, ManifestEntry] = {}
@@ -80,7 +80,7 @@ class Draft:
         self._earlier = EarlierFiles(fresh_for)
 
     def __enter__(self) -> "Draft":
-        self.shelf.make(self._parent)
+        self.store.make(self._parent)
         self._take_up_abandoned_draft()
         self._is_resumed = self._place.exists()
         self.root.mkdir(parents=True, exist_ok=True)
@@ -90,7 +90,7 @@ class Draft:
         self._journal = (self._place / "journal").open("ab")
         self._root_fd = os.open(self.root, os.O_RDONLY)
         self._writer = SmallFileWriter(self._root_fd)
-        self._earlier.load(self.shelf, self.name)
+        self._earlier.load(self.store, self.name)
         return self
 
     def _take_up_abandoned_draft(self) -> None:
@@ -160,7 +160,7 @@ class Draft:
 
     def _record(self, entry: ManifestEntry) -> None:
         self.entries[entry.path] = entry
-        self._journal.write(manifest.line_of(entry))
+        self._journal.write(manifest.encode_line(entry))
 
     def _keep_if_done(self, path: str, size: int, stamp: str) -> bool:
         """Keep a file that an interrupted try had finished. Return whether there was such a file."""
@@ -235,12 +235,12 @@ class Draft:
     def copy(self, path: str, source: str, status: os.stat_result) -> None:
         """Add a file of this machine. Raises ComputeAIError if the file changes meanwhile."""
         size = status.st_size
-        stamp = manifest.stamp_of(status)
+        stamp = manifest.make_stamp(status)
         executable = bool(status.st_mode & stat.S_IXUSR)
         before = self._earlier.by_path.get(path)
         # A large file that may be unchanged is hashed first, which costs less than writing it.
         if before and before.size == size and (before.stamp == stamp or size > CHUNK):
-            digest = before.digest if before.stamp == stamp else files.digest_of(source)
+            digest = before.digest if before.stamp == stamp else files.hash_file(source)
             if self.carry(ManifestEntry(path, size, digest, stamp, executable)):
                 return
         changed = ComputeAIError(f"{source} changed while it was being copied", fix="again, once it is written")
@@ -279,7 +279,7 @@ class Draft:
     def take(self, path: str, source: Path) -> None:
         """Move in a file from `incoming`."""
         self._make_way(path)
-        self._move_in(source, ManifestEntry(path, source.stat().st_size, files.digest_of(source)))
+        self._move_in(source, ManifestEntry(path, source.stat().st_size, files.hash_file(source)))
 
     def link(self, path: str, target: str) -> None:
         """Add a symbolic link."""
@@ -309,7 +309,7 @@ class Draft:
         """Add a file that stays where it is."""
         if by_link:
             self.link(path, source)
-        self.entries[path] = ManifestEntry(path, status.st_size, "", manifest.stamp_of(status, linked=True))
+        self.entries[path] = ManifestEntry(path, status.st_size, "", manifest.make_stamp(status, linked=True))
         self._note_old_file(path, status)
         self.meter.advance(status.st_size)
 
@@ -335,7 +335,7 @@ class Draft:
         for name in ("journal", "partial", "partial.json", "incoming"):
             files.delete_tree(self._place / name)
         sealing.lock_folders(self.root, self._folders)
-        if self.shelf.project:
+        if self.store.project:
             sealing.open_to_members(self._place, self.root, new_files)
         if elsewhere:
             self.root.rmdir()
@@ -355,20 +355,20 @@ class Draft:
             new_files=len(new_files),
             new_size=sum(entry.size for entry in new_files),
             oldest=self._oldest,
-            author=pwd.getpwuid(os.getuid()).pw_name if self.shelf.project else "",
+            author=pwd.getpwuid(os.getuid()).pw_name if self.store.project else "",
             **fields,
         )
 
     def _publish(self, version: Version) -> Version:
-        content = self._place.rename(self.shelf.content(version))
+        content = self._place.rename(self.store.content(version))
         try:
-            committed = self.shelf.commit(version)
+            committed = self.store.commit(version)
         except OSError:
             files.delete_tree(content)
             raise
         if committed.content != version.content:  # Another process has catalogued the same attempt first.
             files.delete_tree(content)
-        self.shelf.publish(self.name)
+        self.store.publish(self.name)
         return committed
 
 

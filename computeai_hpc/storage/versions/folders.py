@@ -65,7 +65,7 @@ def _inspect(stored_path: str, source_path: str) -> tuple[FoundFile, list[str]]:
 def copy(draft: Draft, found: Iterable[FoundFile], what: str) -> None:
     """Copy files into a draft. `what` names them in an error."""
     items = list(found)
-    if draft.shelf.project:
+    if draft.store.project:
         items = _drop_private_files(draft, items)
     size = sum(item.status.st_size for item in items if not item.is_folder)
     draft.check_room(size, what)

@@ -48,7 +48,7 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
         return not self.missing and not self.changed
 
 
-def stamp_of(status: os.stat_result, linked: bool = False) -> str:
+def make_stamp(status: os.stat_result, linked: bool = False) -> str:
     """Return text that changes whenever the file does."""
     if linked:
         return str(status.st_mtime_ns)
@@ -56,7 +56,7 @@ def stamp_of(status: os.stat_result, linked: bool = False) -> str:
     return f"{status.st_ino}.{status.st_mtime_ns}.{status.st_ctime_ns}"
 
 
-def line_of(entry: ManifestEntry) -> bytes:
+def encode_line(entry: ManifestEntry) -> bytes:
     """Encode an entry. The line begins with its newline, so that a torn line spoils no other."""
     try:
         return b"\n" + msgspec.json.encode(entry)
@@ -98,7 +98,7 @@ def is_as_stored(status: os.stat_result, entry: ManifestEntry, sealed: float) ->
         return False
     if entry.digest:
         return status.st_mtime <= sealed
-    return stamp_of(status, linked=True) == entry.stamp
+    return make_stamp(status, linked=True) == entry.stamp
 
 
 def check(content: Path, most: int | None = None, by_content: bool = False) -> Health:
@@ -126,7 +126,7 @@ def _check_file(
     except (FileNotFoundError, NotADirectoryError):
         return "missing"
     if by_content and entry.is_file and entry.digest:
-        is_intact = files.digest_of(path) == entry.digest
+        is_intact = files.hash_file(path) == entry.digest
     else:
         is_intact = is_as_stored(status, entry, sealed)
     return "intact" if is_intact else "changed"

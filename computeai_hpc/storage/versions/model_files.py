@@ -41,7 +41,7 @@ _MOST_FOLDERS = 2000
 _MOST_ALIKE = 1000  # More files of one kind than this are results, and not models.
 
 
-def format_of(path: Path) -> str | None:
+def detect_format(path: Path) -> str | None:
     """Return which of FORMATS a file or folder has, or None if it is no model."""
     name = path.name.lower()
     if path.is_dir():
@@ -133,7 +133,7 @@ class _ModelSearch:
 
     def _add_if_model(self, path: Path, depth: int) -> str | None:
         """Note a file or folder if it is a model, and return its format."""
-        model_format = format_of(path)
+        model_format = detect_format(path)
         if model_format:
             rank = _ModelRank(
                 format_position=FORMATS.index(model_format),
@@ -167,7 +167,7 @@ class _ModelSearch:
         if len(self._files_by_depth_and_suffix.get(group, ())) > _MOST_ALIKE or not entry.is_file():
             return
         path = Path(entry)
-        if not self._passes_over(path) and format_of(path):
+        if not self._passes_over(path) and detect_format(path):
             self._files_by_depth_and_suffix[group].append(path)
 
 
@@ -197,11 +197,11 @@ def parts(model: Path, path: str) -> Iterator[FoundFile]:
     """Yield the files that make up one model, to be stored as `path`."""
     if model.is_dir():
         # A Trainer saves its model into the folder that has its checkpoints and logs.
-        skips = _is_surplus_or_run if format_of(model) == "huggingface" else _is_surplus
+        skips = _is_surplus_or_run if detect_format(model) == "huggingface" else _is_surplus
         yield from folders.walk(model, path, skips)
         return
     yield from folders.walk(model, path)
-    if format_of(model) == "onnx":
+    if detect_format(model) == "onnx":
         for name in _list_onnx_weight_files(model):
             yield from folders.walk(model.parent / name, os.path.join(os.path.dirname(path), name))
 
@@ -235,7 +235,7 @@ def side_files(model: Path, path: str) -> Iterator[FoundFile]:
 def _are_side_files(found: list[FoundFile]) -> bool:
     if len(found) > _MOST_SIDE_FILES or sum(item.status.st_size for item in found) > _LARGEST_SIDE_FILE:
         return False
-    return not any(format_of(Path(item.source)) for item in found)
+    return not any(detect_format(Path(item.source)) for item in found)
 
 
 def is_repository(path: Path) -> bool:

@@ -64,18 +64,18 @@ class Price(msgspec.Struct, frozen=True, omit_defaults=True):
     free: tuple[str, ...] = ()
 
     @classmethod
-    def saying(cls, amounts: dict[str, float]) -> "Price":
+    def from_amounts(cls, amounts: dict[str, float]) -> "Price":
         """Return the price that sets exactly these amounts."""
         free = tuple(sorted(name for name, amount in amounts.items() if amount == 0))
         return cls(**amounts, free=free)
 
-    def said(self) -> dict[str, float]:
+    def amounts(self) -> dict[str, float]:
         """Return the amounts that are set, by their names."""
         return {name: getattr(self, name) for name in _PRICED_UNITS if getattr(self, name) or name in self.free}
 
-    def shown(self, currency: str = "") -> str:
+    def describe(self, currency: str = "") -> str:
         """Return the price in words."""
-        parts = (f"{money(amount, currency)} for {_PRICED_UNITS[name]}" for name, amount in self.said().items())
+        parts = (f"{money(amount, currency)} for {_PRICED_UNITS[name]}" for name, amount in self.amounts().items())
         return ", ".join(parts) or "free"
 
 
@@ -93,7 +93,7 @@ class Repricing(msgspec.Struct, frozen=True):
         amounts = {name: amount for name, amount in msgspec.structs.asdict(self).items() if amount is not None}
         if not all(math.isfinite(amount) and amount >= 0 for amount in amounts.values()):
             raise InputError("a price must be a number, and not below 0")
-        return Price.saying((before or Price()).said() | amounts)
+        return Price.from_amounts((before or Price()).amounts() | amounts)
 
 
 class Version(msgspec.Struct, frozen=True, kw_only=True):

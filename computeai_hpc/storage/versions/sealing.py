@@ -28,7 +28,7 @@ def write_listings(content: Path, entries: dict[str, ManifestEntry]) -> None:
     """Write the manifest and the summary of a version."""
     in_order = [entries[path] for path in sorted(entries)]
     with (content / manifest.NAME).open("wb") as listing:
-        listing.writelines(map(manifest.line_of, in_order))
+        listing.writelines(map(manifest.encode_line, in_order))
     files.replace(content / summary.NAME, summary.summarise(in_order))
 
 

@@ -76,7 +76,7 @@ class AttemptRecords:
     @property
     def seconds(self) -> float:
         """Return how long the attempt is known to have run."""
-        record = self.ended or files.read_if_whole(self.folder.pulse, Heartbeat)
+        record = self.ended or files.read_if_whole(self.folder.heartbeat, Heartbeat)
         return record.seconds if record else 0.0
 
 

@@ -55,7 +55,7 @@ def read_requests(folder: JobFolder) -> dict[int, Request]:
 def _read_job_record(folder: JobFolder) -> JobRecord | None:
     """Return spec.json, or None if it is missing or damaged. Raises ComputeAIError if it has a newer format."""
     job = files.read_if_whole(folder.spec, JobRecord)
-    job_format = job.format if job else files.format_of(folder.spec)
+    job_format = job.format if job else files.read_format(folder.spec)
     if job_format > FORMAT:
         raise ComputeAIError(
             f"the job in {folder.path} was written by a newer computeai",
@@ -94,7 +94,7 @@ class JobRecords:
             self._receipts[request] = self._read(self.folder.request(request, "receipt.json"), Receipt) or Receipt()
         return self._receipts[request]
 
-    def epitaphs(self, request: int) -> dict[int, SlurmFinalState]:
+    def final_states(self, request: int) -> dict[int, SlurmFinalState]:
         """Return by task how Slurm said that a submission ended, where the task could not record that itself."""
         if request not in self._final_states:
             self._final_states[request] = self._read(self.folder.request(request, "epitaph.json"), _FINAL_STATES) or {}
@@ -138,12 +138,12 @@ class JobRecords:
         if self.sweep is None or not self.sweep.names:
             return {}
         try:
-            row = msgspec.json.decode(self._sweep_rows[sweep.row_of(self.sweep, task)]) if self.sweep.columns else []
+            row = msgspec.json.decode(self._sweep_rows[sweep.find_row(self.sweep, task)]) if self.sweep.columns else []
         except (FileNotFoundError, IndexError, msgspec.DecodeError):
             raise DamagedJobError(self.folder) from None
         return sweep.values(self.sweep, task, row)
 
-    def histories(self) -> Iterator["TaskRecords"]:
+    def task_records(self) -> Iterator["TaskRecords"]:
         """Return the records of each task."""
         return (TaskRecords(self, task) for task in self.tasks)
 
@@ -231,13 +231,13 @@ class TaskRecords:
         begun = (attempt for attempt in reversed(self.attempts) if attempt.started.file_time <= modified)
         return next(begun, self.attempts[0])
 
-    def attempts_of(self, request: int) -> list[AttemptRecords]:
+    def list_attempts(self, request: int) -> list[AttemptRecords]:
         return [attempt for attempt in self.attempts if attempt.started.request == request]
 
     @property
     def last(self) -> AttemptRecords | None:
         """Return the last attempt since the last `run` or `resume`, passing over a service's spare successors."""
-        return next((attempt for attempt in reversed(self.attempts_of(self.number)) if not attempt.is_spare), None)
+        return next((attempt for attempt in reversed(self.list_attempts(self.number)) if not attempt.is_spare), None)
 
     @property
     def ending(self) -> Ended | None:
@@ -251,9 +251,9 @@ class TaskRecords:
         return self.ending is not None and self.ending.outcome is Outcome.DONE
 
     @property
-    def epitaph(self) -> SlurmFinalState | None:
+    def final_state(self) -> SlurmFinalState | None:
         """Return how Slurm said that the task ended, unless the task has had another attempt since."""
-        final_state = self.records.epitaphs(self.number).get(self.index)
+        final_state = self.records.final_states(self.number).get(self.index)
         return final_state if final_state and final_state.attempts == len(self.attempts) else None
 
     @property
@@ -261,14 +261,14 @@ class TaskRecords:
         """Return the record that the task's last Slurm job ended with work left and no successor, if it did."""
         if not self.records.handovers:
             return None
-        last_id = next(reversed(self.slurm_ids_of(self.number)), f"local-{self.number}")
+        last_id = next(reversed(self.list_slurm_ids(self.number)), f"local-{self.number}")
         handover = self.records.handovers.get(last_id)
         return handover if handover and not handover.successor else None
 
     @property
     def recorded_ending(self) -> bool:
         """Return whether the records alone say how the task ended."""
-        return bool(self.cancelled or self.ending or self.dead_end or self.epitaph)
+        return bool(self.cancelled or self.ending or self.dead_end or self.final_state)
 
     def part(self, request: int) -> int:
         """Return which of a submission's Slurm arrays the task is in, counting from 0."""
@@ -284,9 +284,9 @@ class TaskRecords:
             return None
         return slurm_ids[part] if element is None else f"{slurm_ids[part]}_{element}"
 
-    def slurm_ids_of(self, request: int) -> list[str]:
+    def list_slurm_ids(self, request: int) -> list[str]:
         """Return the Slurm ids that the task has had in one submission. The last id is the one that counts."""
-        attempts = self.attempts_of(request)
+        attempts = self.list_attempts(request)
         # Spare successors come first, so that none of them is the last. The dictionary is an ordered set.
         ids = {attempt.started.slurm_id or "": None for attempt in attempts if attempt.is_spare}
         for slurm_id in (self._find_submitted_id(request), *(attempt.started.slurm_id for attempt in attempts)):
@@ -298,7 +298,7 @@ class TaskRecords:
 
     @property
     def slurm_ids(self) -> list[str]:
-        return [slurm_id for request in self.submissions for slurm_id in self.slurm_ids_of(request)]
+        return [slurm_id for request in self.submissions for slurm_id in self.list_slurm_ids(request)]
 
     @property
     def lasting_id(self) -> str:

@@ -60,7 +60,7 @@ class Workspace:
         for folder in {self.root, self.durable}:
             # Whatever goes on to use an unreadable workspace reports the fault.
             with log.on_error("cannot read the workspace's format", OSError):
-                found = files.format_of(folder / "format.json")
+                found = files.read_format(folder / "format.json")
                 if found > FORMAT:
                     raise ComputeAIError(
                         f"the workspace {folder} was written by a newer computeai",
@@ -201,7 +201,7 @@ class AttemptFolder:
         self.number = int(path.name)
         self.events = path / "events.jsonl"
         self.closed = path / "closed.json"  # It has the ending, if a later supervisor had to write that.
-        self.pulse = path / "pulse.json"
+        self.heartbeat = path / "pulse.json"
         self.setup = path / "setup.sh"
         self.batch_shell = path / "setup-once.sh"
         self.requeue_asked = path / "requeue-asked"  # A function of the Executor has saved itself on SIGUSR2.

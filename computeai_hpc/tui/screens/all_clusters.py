@@ -83,7 +83,7 @@ class AllClustersScreen(ListingScreen[ClusterJobRow]):
 
     def _fetch_jobs(self, cluster: str) -> ActiveJobs:
         if cluster not in self._clients:
-            self._clients[cluster] = fan_out.client_of(self.shared.environ, cluster, can_prompt=False)
+            self._clients[cluster] = fan_out.open_client(self.shared.environ, cluster, can_prompt=False)
         return self._clients[cluster].for_screen(self.shared.is_idle).board.live()
 
     def _take_jobs(self, cluster: str, active: ActiveJobs) -> None:

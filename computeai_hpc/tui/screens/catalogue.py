@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from textual.binding import Binding, BindingType
 
 from computeai_hpc.client.arguments import new_job_id
-from computeai_hpc.client.types import Calling, Serving
+from computeai_hpc.client.types import CallingOptions, ServeOptions
 from computeai_hpc.common.text import labelled
 from computeai_hpc.common.units import format_size
 from computeai_hpc.spec.job import JobSpec
@@ -59,9 +59,9 @@ class CatalogueScreen(ListingScreen["Listed"]):
                 return deployment
         uses_gpu = model.is_language_model and any(client.cluster.offer().gpu_types.values())
         spec = JobSpec(gpus="1" if uses_gpu else None)
-        calling = Calling(folder=self.shared.project)
+        calling = CallingOptions(folder=self.shared.project)
         launched = client.deployments.serve(
-            model.reference, spec, Serving(), calling, new_job_id(), watcher=self.report_progress
+            model.reference, spec, ServeOptions(), calling, new_job_id(), watcher=self.report_progress
         )
         return client.deployments.status(launched.name)
 

@@ -56,7 +56,7 @@ class ChatPane(VerticalScroll):
         self.anchor()
         widget.update(text.copy())
         try:
-            turn = await self.conversation.say(prompt, sampling, append)
+            turn = await self.conversation.send(prompt, sampling, append)
         except ComputeAIError as error:
             append(f"\n! {error}", "bold")
         except asyncio.CancelledError:

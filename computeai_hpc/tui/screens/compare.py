@@ -68,7 +68,7 @@ class CompareScreen(BaseScreen):
         self._tasks = tasks
         metrics = self._list_metrics()
         if self.metric not in metrics:
-            goal = goals.goal_among([task.standing for task in tasks if task.standing])
+            goal = goals.goal_among([task.score for task in tasks if task.score])
             if goal and goal.metric in metrics:
                 self.metric, self._lower_is_better = goal
             else:
@@ -83,7 +83,7 @@ class CompareScreen(BaseScreen):
         if self._lower_is_better is None:
             return self._tasks
         goal = Goal(self.metric, self._lower_is_better)
-        return sorted(self._tasks, key=lambda task: (task.standing or TaskScore({})).place(goal))
+        return sorted(self._tasks, key=lambda task: (task.score or TaskScore({})).place(goal))
 
     def _show_ranking(self) -> None:
         self._parameters = list(dict.fromkeys(name for task in self._tasks for name in task.parameters))
@@ -157,7 +157,7 @@ class CompareScreen(BaseScreen):
             str(place),
             legend,
             task.name,
-            format_number(task.standing.values.get(self.metric) if task.standing else None),
+            format_number(task.score.values.get(self.metric) if task.score else None),
             format_number(values[-1] if values else None),
             format_number(self._find_best(values)),
             f"{task.axis} {points[-1][0]}" if points else "",

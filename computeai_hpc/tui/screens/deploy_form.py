@@ -3,7 +3,7 @@
 from typing import Any
 
 from computeai_hpc.client.arguments import new_job_id, resolve_model
-from computeai_hpc.client.types import Calling, Serving
+from computeai_hpc.client.types import CallingOptions, ServeOptions
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec, overlay
@@ -25,12 +25,12 @@ def ask_and_deploy(screen: ListingScreen[Any], model: str = "") -> None:
     shared = screen.shared
 
     def deploy(answers: Answers) -> str:
-        options = Serving(replicas=_parse_replicas(answers["Replicas"]), idle_timeout=answers["Idle time"] or None)
+        options = ServeOptions(replicas=_parse_replicas(answers["Replicas"]), idle_timeout=answers["Idle time"] or None)
         from_fields = JobSpec(name=answers["Name"] or None, gpus=answers["GPUs"] or None)
         spec = overlay(command_line.parse(split_words(answers["Options"])), from_fields)
         client = shared.make_client()
         source = resolve_model(client, answers["Model"], shared.project)
-        calling = Calling(folder=shared.project)
+        calling = CallingOptions(folder=shared.project)
         launched = client.deployments.serve(
             source, spec, options, calling, new_job_id(), watcher=screen.report_progress
         )

@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 
 from computeai_hpc.client import Client
 from computeai_hpc.client.text import registry
-from computeai_hpc.client.types import Calling
+from computeai_hpc.client.types import CallingOptions
 from computeai_hpc.tui.screens.deploy_form import ask_and_deploy
 from computeai_hpc.tui.screens.versions import VersionsScreen
 from computeai_hpc.tui.widgets.form import Answers, Question
@@ -36,8 +36,8 @@ class ModelsScreen(VersionsScreen):
     def fetch_interface(self, item: VersionInfo) -> Interface:
         return self.shared.make_client().models.interface(item.reference)
 
-    def _make_calling(self, answers: Answers) -> Calling:
-        return Calling(
+    def _make_calling(self, answers: Answers) -> CallingOptions:
+        return CallingOptions(
             inputs=answers["Inputs"].split(),
             outputs=answers["Outputs"].split(),
             loader=answers["Loader"] or None,

@@ -33,7 +33,7 @@ class ProjectsScreen(ListingScreen["Project"]):
         return row.name
 
     def make_cells(self, row: Project) -> Sequence[Cell]:
-        left = ", ".join(f"{quota.shown(quota.left)} {quota.what}" for quota in row.quota)
+        left = ", ".join(f"{quota.format_amount(quota.left)} {quota.what}" for quota in row.quota)
         in_use = "in use" if row.is_current else ""
         return [row.name, row.tenant or "", (in_use, "good"), left or "no limit"]
 

@@ -12,8 +12,8 @@ from textual.binding import Binding, BindingType
 
 from computeai_hpc.client.arguments import resolve_model
 from computeai_hpc.client.text import deployments as deployment_text
-from computeai_hpc.client.types import Calling, Serving
-from computeai_hpc.common.text import aligned, located
+from computeai_hpc.client.types import CallingOptions, ServeOptions
+from computeai_hpc.common.text import aligned, resolve_path
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.tui.screens.deploy_form import ask_and_deploy
@@ -58,15 +58,15 @@ class ServeScreen(ListingScreen["DeploymentStatus"]):
         return row.name
 
     def make_cells(self, row: DeploymentStatus) -> Sequence[Cell]:
-        name, state, *rest = deployment_text.row(row)
+        name, state, *rest = deployment_text.format_row(row)
         return [name, (state, _TONES.get(row.state, "warn")), *rest]
 
     def fetch_details(self, row: DeploymentStatus) -> str:
         lines = [f"! {warning}" for warning in row.warnings]
-        lines.append(deployment_text.details(row))
+        lines.append(deployment_text.format_details(row))
         keys = self.shared.polling_client.keys.all(row.name)
         if keys:
-            table = [deployment_text.KEY_COLUMNS, *map(deployment_text.key_row, keys)]
+            table = [deployment_text.KEY_COLUMNS, *map(deployment_text.format_key_row, keys)]
             lines += ["", *aligned([cells[1:] for cells in table])]  # The first column names the deployment.
         return "\n".join(lines)
 
@@ -100,7 +100,7 @@ class ServeScreen(ListingScreen["DeploymentStatus"]):
         began = time.monotonic()
         inputs: list[tuple[str | None, Path]] = []
         if answers["Input"]:
-            inputs.append((None, Path(located(answers["Input"], self.shared.project))))
+            inputs.append((None, Path(resolve_path(answers["Input"], self.shared.project))))
         outputs = predict(partial(client.deployments.directory, name), client.locate, name, inputs)
         blocks = [f"{output}: {array.dtype} {list(array.shape)}\n{array}" for output, array in outputs.items()]
         return "\n\n".join([*blocks, f"In {1000 * (time.monotonic() - began):.0f} ms"])
@@ -146,7 +146,7 @@ class ServeScreen(ListingScreen["DeploymentStatus"]):
             client = self.shared.make_client()
             folder = self.shared.project
             source = resolve_model(client, answers["Model"], folder) if answers["Model"] else None
-            status = client.deployments.update(deployment.name, source, Serving(), Calling(folder=folder))
+            status = client.deployments.update(deployment.name, source, ServeOptions(), CallingOptions(folder=folder))
             return f"{deployment.name} rolls to {status.updating_to or status.model}"
 
         title = f"Update {deployment.name}, now {deployment.model}"

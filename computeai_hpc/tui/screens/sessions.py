@@ -79,7 +79,7 @@ class SessionsScreen(ListingScreen["SessionStatus"]):
         client = self.shared.make_client()
         warn = partial(self.notify, severity="warning", markup=False)
         listener = listen(None, f"{Path.home()} {session.name}", warn)
-        return browser.offer(partial(client.sessions.door, session.id), client.locate, listener)
+        return browser.offer(partial(client.sessions.access, session.id), client.locate, listener)
 
     def action_start(self) -> None:
         self.ask_and_perform("Start a notebook", _QUESTIONS, self._start_notebook)

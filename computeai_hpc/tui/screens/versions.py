@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 
 from computeai_hpc.client import Client
 from computeai_hpc.client.text import registry
-from computeai_hpc.common.text import located
+from computeai_hpc.common.text import resolve_path
 from computeai_hpc.common.units import format_day, format_size, plural
 from computeai_hpc.tui.screens.listing import ListingScreen
 from computeai_hpc.tui.widgets.form import Answers, Question
@@ -85,7 +85,7 @@ class VersionsScreen(ListingScreen["VersionInfo"]):
         return "\n".join([*(f"! {warning}" for warning in row.warnings), details])
 
     def full_path(self, typed: str) -> str:
-        return located(typed, self.shared.project)
+        return resolve_path(typed, self.shared.project)
 
     def action_versions(self) -> None:
         self._shows_every_version = not self._shows_every_version

@@ -13,7 +13,7 @@ from computeai_hpc.cluster.site.settings import Settings, bundled_profiles
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning import batch_file
 from computeai_hpc.jobs.planning.resources import resolve
-from computeai_hpc.spec.command_line import job_options, spec_from
+from computeai_hpc.spec.command_line import job_options, make_spec
 from computeai_hpc.spec.job import overlay
 
 CENTRES = tomllib.loads(Path(__file__).with_name("centres.toml").read_text())
@@ -22,7 +22,7 @@ CENTRES = tomllib.loads(Path(__file__).with_name("centres.toml").read_text())
 @click.command()
 @job_options()
 def options(**values):
-    return spec_from(values)
+    return make_spec(values)
 
 
 def asked_for(centre, line):

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from computeai_hpc.cluster.schedulers.slurm import discovery
-from computeai_hpc.cluster.schedulers.slurm.directives import directive, passed_through
+from computeai_hpc.cluster.schedulers.slurm.directives import directive, parse_user_flag
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, Partition, QosLimits
 from computeai_hpc.cluster.site.policy import Policy
 from computeai_hpc.cluster.site.profile import Flavor, Profile
@@ -95,16 +95,16 @@ def test_refusals(options, message):
 
 def test_passed_flags():
     typed = ["--exclusive", "--mail-type END", "-x n1", "--comment='a b'"]
-    lines = [directive(*passed_through(text)) for text in typed]
+    lines = [directive(*parse_user_flag(text)) for text in typed]
     assert lines == ["--exclusive", "--mail-type=END", "--exclude=n1", '--comment="a b"']
     for text in ("--out=x", "--wrap=id", "-N 2", "exclusive", "--exclusive --hold"):
         with pytest.raises(InputError):
-            passed_through(text)
+            parse_user_flag(text)
 
 
 def test_gres_as_real_nodes_list_it():
     node = "NodeName=g CPUTot=64 Gres=gpu:a100:3(S:0-1),gpu:1g.5gb:7(S:0),shard:8 RealMemory=9 Reason=Gres=gpu:9"
-    assert discovery.node_kind(discovery.rows_of(node, "NodeName")[0]).gpus == (("a100", 3), ("1g.5gb", 7))
+    assert discovery.node_kind(discovery.parse_rows(node, "NodeName")[0]).gpus == (("a100", 3), ("1g.5gb", 7))
 
 
 def with_nodes(*kinds):

@@ -149,7 +149,7 @@ def test_an_evaluation_of_the_untrained_model_shifts_no_other():
     ],
 )
 def test_what_a_sweep_is_ranked_by(names, goal):
-    assert getattr(goals.goal_of(names.split()), "metric", None) == goal
+    assert getattr(goals.choose_goal(names.split()), "metric", None) == goal
 
 
 def test_what_is_measured_on_restored_weights_is_marked():

@@ -137,7 +137,8 @@ def test_a_term_of_the_loss_that_is_nan_spoils_no_model(user):
 
 def test_a_task_whose_model_is_nan_wins_nowhere(user):
     script = """
-        print(f"epoch 1 loss=1 val_acc={sys.argv[1]}\\nepoch 2 loss={'nan' if sys.argv[1] == '0.9' else 1}")
+        loss = "nan" if sys.argv[1] == "0.9" else 1
+        os.write(1, f"epoch 1 loss=1 val_acc={sys.argv[1]}\\nepoch 2 loss={loss}\\n".encode())  # both at one time
         save(sys.argv[1], "last.pt")
         """
     run(user, script, "--sweep", "accuracy=0.9,0.7", words=["{accuracy}"])

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from computeai_hpc.cluster.store_resolver import StoreResolver
-from computeai_hpc.registry.models import Calling, Models
+from computeai_hpc.registry.models import CallingOptions, Models
 from computeai_hpc.serving.deployments import commands, revisions
-from computeai_hpc.serving.deployments.options import Serving
+from computeai_hpc.serving.deployments.options import ServeOptions
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.deployments.records import Batching
 from computeai_hpc.storage.versions.records import Lineage
@@ -32,19 +32,19 @@ def add_adapter(site, folder, base, template=None, **config):
     if template:
         (folder / "chat_template.jinja").write_text(template)
         for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-            shelf = StoreResolver(site, "models").own
-            if (own := shelf.path(shelf.find(base)) / name).exists():
+            store = StoreResolver(site, "models").own
+            if (own := store.path(store.find(base)) / name).exists():
                 (folder / name).write_bytes(own.read_bytes())
     (folder / "adapter_config.json").write_text(json.dumps({"task_type": "CAUSAL_LM", **config}))
     (folder / "adapter_model.safetensors").write_bytes(language_model()["model.safetensors"])
-    shelf = StoreResolver(site, "models").own
-    version = shelf.find(Models(site).add(str(folder)).reference)
-    return str(shelf.amend(version, lineage=Lineage(job="j", attempt="j/0/1", command=[], base=base)))
+    store = StoreResolver(site, "models").own
+    version = store.find(Models(site).add(str(folder)).reference)
+    return str(store.amend(version, lineage=Lineage(job="j", attempt="j/0/1", command=[], base=base)))
 
 
 def placed(site, model, engine, *extra, **given):
-    options = Serving(engine=engine, arguments=list(extra))
-    revision = revisions.find(site, model, Calling(), options, Batching()).revision
+    options = ServeOptions(engine=engine, arguments=list(extra))
+    revision = revisions.find(site, model, CallingOptions(), options, Batching()).revision
     return commands.choose_environment(site, revision, JobSpec(**given), Path("/"), None)
 
 

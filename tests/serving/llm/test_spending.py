@@ -94,9 +94,9 @@ def test_a_routes_own_price_keeps_the_upstreams_discount():
 def test_prices_that_an_earlier_release_stored_keep_their_zeros():
     half = {"input": 0, "output": 5, "requests": 0}
     route = msgspec.convert({"name": "a", "model": "a", "targets": [], "price": half}, Route)
-    assert pricing.find_route_price(route, Repricing(input=3, output=15).over()).said() == {"input": 0, "output": 5}
+    assert pricing.find_route_price(route, Repricing(input=3, output=15).over()).amounts() == {"input": 0, "output": 5}
     free = {"name": "a", "protocol": "openai", "url": "", "secret": "", "costs": {"*": half | {"output": 0}}}
-    assert pricing.missing_options(msgspec.convert(free, Provider).cost_of("any"), "*", True) == []
+    assert pricing.missing_options(msgspec.convert(free, Provider).find_cost("any"), "*", True) == []
 
 
 def test_embeddings_and_flat_prices_need_no_more():

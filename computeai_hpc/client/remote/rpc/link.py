@@ -29,7 +29,7 @@ _links: dict[str, "Link"] = {}
 _links_lock = threading.Lock()
 
 
-def carrier_for(
+def open_transport(
     cluster: KnownCluster, environ: Mapping[str, str], host_keys: list[str] | None = None, can_prompt: bool = True
 ) -> Transport:
     """Return the kind of SSH that the cluster was added with. `host_keys` is a list only while it is being added."""
@@ -115,7 +115,7 @@ class Link:
         transport = self._state.first_transport
         self._state.first_transport = None
         if transport is None:
-            transport = carrier_for(self.cluster, self._environ, can_prompt=self._can_prompt)
+            transport = open_transport(self.cluster, self._environ, can_prompt=self._can_prompt)
         try:
             return self._start_agent(transport)
         except BaseException as error:

@@ -14,7 +14,7 @@ from computeai_hpc.client.remote.clusters import KnownCluster, parse_host
 from computeai_hpc.client.remote.ssh.credentials import Login
 from computeai_hpc.client.remote.ssh.host_keys import KnownHosts, WrongHostKeyError
 from computeai_hpc.client.remote.ssh.prompts import LoginError, Prompter
-from computeai_hpc.client.remote.ssh.transports import CONNECT_TIMEOUT, Pipe, SshSettings, settings_of
+from computeai_hpc.client.remote.ssh.transports import CONNECT_TIMEOUT, Pipe, SshSettings, read_ssh_settings
 from computeai_hpc.errors import UnreachableError, printable
 
 Dial = Callable[[], socket.socket | paramiko.Channel]
@@ -45,7 +45,7 @@ class BuiltinSsh:
         self._hops: list[paramiko.Transport] = []  # The jump hosts come first, and the login node last.
         self._channel: paramiko.Channel | None = None
         try:
-            self._log_in_through_jumps(settings_of(cluster.host, cluster.port, environ), depth=0)
+            self._log_in_through_jumps(read_ssh_settings(cluster.host, cluster.port, environ), depth=0)
         except BaseException:
             self.close()
             raise
@@ -60,7 +60,7 @@ class BuiltinSsh:
             raise LoginError("ProxyJump goes round in a circle", fix="correct ~/.ssh/config")
         jumps = [jump for jump in settings.get("proxyjump", ["none"])[0].split(",") if jump != "none"]
         for position, jump in enumerate(jumps):
-            jump_settings = settings_of(*parse_host(jump), self._environ)
+            jump_settings = read_ssh_settings(*parse_host(jump), self._environ)
             if position == 0:  # As with ssh, only the first jump host's own ProxyJump counts.
                 self._log_in_through_jumps(jump_settings, depth + 1)
             else:

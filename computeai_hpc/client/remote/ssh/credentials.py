@@ -30,7 +30,7 @@ _passwords: dict[str, str] = {}
 _unlocked_keys: dict[Path, paramiko.PKey] = {}
 
 
-def account_of(settings: SshSettings) -> str:
+def name_account(settings: SshSettings) -> str:
     """Return USER@HOST:PORT, under which a password is kept."""
     return f"{settings['user'][0]}@{settings['hostname'][0]}:{settings['port'][0]}"
 
@@ -87,7 +87,7 @@ class Login:
         self._prompter = prompter
         self._offers_keyring = offers_keyring
         self._user = settings["user"][0]
-        self._account = account_of(settings)
+        self._account = name_account(settings)
         self._accepted_methods: list[str] = []
         self._last_password: str | None = None
         self._password_was_typed = False

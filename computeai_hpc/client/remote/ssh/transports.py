@@ -37,7 +37,7 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def settings_of(host: str, port: int | None, environ: Mapping[str, str]) -> SshSettings:
+def read_ssh_settings(host: str, port: int | None, environ: Mapping[str, str]) -> SshSettings:
     """Return the user's SSH settings for a host. ssh is asked if it is there, since paramiko knows no Include."""
     ssh = shutil.which("ssh", path=environ.get("PATH"))
     if ssh is None:
@@ -124,7 +124,7 @@ class SystemSsh:
             "ServerAliveInterval": 10,
             "ServerAliveCountMax": 3,
         }
-        if "controlpath" not in settings_of(cluster.host, cluster.port, environ):
+        if "controlpath" not in read_ssh_settings(cluster.host, cluster.port, environ):
             options |= _make_sharing_options(cluster)
         if not prompter.can_ask:
             options["BatchMode"] = "yes"

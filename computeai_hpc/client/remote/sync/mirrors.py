@@ -42,13 +42,13 @@ def update(stream: Stream, site: Site, request: MirrorRequest) -> str:
         item = items[index]
         _set_aside_if_changed(root / item.path, item, journal.get(item.path))
     with files.draft(journal_file) as draft:
-        draft.write_bytes(b"".join(map(manifest.line_of, journal.values())))
+        draft.write_bytes(b"".join(map(manifest.encode_line, journal.values())))
         draft.replace(journal_file)
     with journal_file.open("ab") as file:
 
         def record_arrival(item: TransferItem) -> None:
             written = os.lstat(f"{root}/{item.path}").st_mtime_ns
-            file.write(manifest.line_of(ManifestEntry(item.path, item.size, item.kind, f"{item.stamp}|{written}")))
+            file.write(manifest.encode_line(ManifestEntry(item.path, item.size, item.kind, f"{item.stamp}|{written}")))
 
         transfer.receive(stream, root, items, missing, ProgressMeter(None), record_arrival)
     if request.origin:

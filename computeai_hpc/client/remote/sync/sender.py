@@ -18,7 +18,7 @@ from computeai_hpc.common.progress import Progress, ProgressMeter, Watcher
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning import arguments
-from computeai_hpc.jobs.planning.code import not_code, project_of
+from computeai_hpc.jobs.planning.code import find_project, not_code
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.snapshots import git
 from computeai_hpc.storage.versions import folders, model_files
@@ -40,7 +40,7 @@ class _LocalProject:
     def __init__(self, folder: str, spec: JobSpec) -> None:
         self.folder = Path(folder).resolve()
         self._home = Path.home().resolve()
-        self.root = project_of(self.folder, self._home)
+        self.root = find_project(self.folder, self._home)
         self._spec = spec
         named = [*_list_scripts(spec), *filter(None, [spec.sweep_file])]
         self._scripts = [word for word in named if os.path.isfile(self.folder / word)]

@@ -69,7 +69,7 @@ def _describe(found: FoundFile) -> TransferItem:
     if found.is_folder:
         return TransferItem(found.path, "folder")
     is_executable = bool(found.status.st_mode & 0o100)
-    return TransferItem(found.path, "file", found.status.st_size, manifest.stamp_of(found.status), is_executable)
+    return TransferItem(found.path, "file", found.status.st_size, manifest.make_stamp(found.status), is_executable)
 
 
 def list_files(machine_id: str, path: Path, found: list[FoundFile], stays: bool) -> Upload:

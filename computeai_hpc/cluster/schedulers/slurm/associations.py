@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from computeai_hpc.cluster.schedulers.slurm import commands, limits, tres
-from computeai_hpc.cluster.schedulers.slurm.discovery import query_config, rows_of
+from computeai_hpc.cluster.schedulers.slurm.discovery import parse_rows, query_config
 from computeai_hpc.common import log
 
 Kind = Literal["at once", "hours", "each job"]
@@ -62,7 +62,7 @@ def parse(text: str) -> list[Association]:
             is_default=row.get("DefAssoc") == "Yes",
             limits=_parse_limits(row),
         )
-        for row in rows_of(text, "ClusterName")
+        for row in parse_rows(text, "ClusterName")
     ]
 
 

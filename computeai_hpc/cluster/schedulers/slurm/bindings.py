@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pyslurm
 
-from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind, count_threads, gres_of
+from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind, count_threads, parse_gres
 from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry, strip_arguments
 from computeai_hpc.spec.tasks import Runs, TaskSet
 
@@ -83,8 +83,8 @@ def _make_node_kind(node: Any) -> NodeKind:
         threads=count_threads(node.total_cpus, node.sockets * node.cores_per_socket, node.threads_per_core),
         architecture=node.architecture or "",
         memory_mb=(node.real_memory or 1) - (node.memory_reserved_for_system or 0),
-        gpus=tuple(gres_of(gres, "gpu")),
-        shards=sum(count for _, count in gres_of(gres, "shard")),
+        gpus=tuple(parse_gres(gres, "gpu")),
+        shards=sum(count for _, count in parse_gres(gres, "shard")),
         features=tuple(node.available_features),
         partitions=tuple(node.partitions),
     )

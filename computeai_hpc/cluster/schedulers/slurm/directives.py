@@ -59,7 +59,7 @@ def render_lines(directives: Iterable[str]) -> str:
     return "".join(f"#SBATCH {line}\n" for line in directives)
 
 
-def passed_through(text: str) -> tuple[str, str | None]:
+def parse_user_flag(text: str) -> tuple[str, str | None]:
     """Return the long name and the value of one flag given with --sbatch. Refuse a flag that is ours to set."""
     name, value = _parse_flag(text)
     _refuse_reserved(name)

@@ -41,7 +41,7 @@ class NodeKind(msgspec.Struct, frozen=True, kw_only=True):
         """Return whether the node has a GPU that is not a MIG slice."""
         return not all(is_slice(name) for name, _ in self.gpus)
 
-    def gpus_of(self, gpu_type: str | None) -> int:
+    def count_gpus(self, gpu_type: str | None) -> int:
         """Count its GPUs of a type. With no type, MIG slices count only on a node that has nothing else."""
         if gpu_type:
             return sum(count for name, count in self.gpus if name.lower() == gpu_type.lower())
@@ -58,7 +58,7 @@ class NodeKind(msgspec.Struct, frozen=True, kw_only=True):
             size = _SLICE.search(name)
             if size:
                 sevenths += int(size[1]) * count
-        return self.gpus_of(None) + math.ceil(sevenths / _SLICES_OF_A_GPU)
+        return self.count_gpus(None) + math.ceil(sevenths / _SLICES_OF_A_GPU)
 
 
 class QosLimits(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -151,7 +151,7 @@ class ClusterFacts(msgspec.Struct, frozen=True, kw_only=True):
 def discover(environ: Mapping[str, str], query_nodes: Callable[[str], list[NodeKind]]) -> ClusterFacts:
     """Ask Slurm what the cluster has. `query_nodes` is given Slurm's version, and returns the kind of each node."""
     config = query_config(environ)
-    partitions = rows_of(_show_all("partition", environ), "PartitionName")
+    partitions = parse_rows(_show_all("partition", environ), "PartitionName")
     nodes = query_nodes(config.get("SLURM_VERSION", ""))
     return _make_facts(config, partitions, nodes)
 
@@ -164,13 +164,13 @@ def query_config(environ: Mapping[str, str]) -> dict[str, str]:
 
 def node_kinds(environ: Mapping[str, str]) -> list[NodeKind]:
     """Return the kind of each node."""
-    return [node_kind(row) for row in rows_of(_show_all("node", environ), "NodeName")]
+    return [node_kind(row) for row in parse_rows(_show_all("node", environ), "NodeName")]
 
 
 def gpu_types_by_node(environ: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the types of GPU that each node has, in lower case."""
-    rows = rows_of(_show_all("node", environ), "NodeName")
-    return {row["NodeName"]: [name.lower() for name, _ in gres_of(row.get("Gres", ""), "gpu")] for row in rows}
+    rows = parse_rows(_show_all("node", environ), "NodeName")
+    return {row["NodeName"]: [name.lower() for name, _ in parse_gres(row.get("Gres", ""), "gpu")] for row in rows}
 
 
 def host_names(node_list: str, environ: Mapping[str, str]) -> list[str]:
@@ -189,7 +189,7 @@ def node_addresses(template: str, hosts: dict[str, str], environ: Mapping[str, s
     if "{address}" in template:
         with log.on_error("cannot find the nodes' addresses, so their host names are used", ComputeAIError):
             output = commands.run(["scontrol", "--oneliner", "show", "node", ",".join(hosts)], environ, timeout=15)
-            addresses = {row["NodeName"]: row.get("NodeAddr") for row in rows_of(output, "NodeName")}
+            addresses = {row["NodeName"]: row.get("NodeAddr") for row in parse_rows(output, "NodeName")}
     return {
         node: template.replace("{address}", addresses.get(node) or host).replace("{hostname}", host.split(".")[0])
         for node, host in hosts.items()
@@ -206,14 +206,14 @@ def parse_release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def rows_of(text: str, key: str) -> list[dict[str, str]]:
+def parse_rows(text: str, key: str) -> list[dict[str, str]]:
     """Parse the lines of `scontrol --oneliner` that begin with this key into their fields."""
     lines = [line for line in text.splitlines() if line.startswith(f"{key}=")]
     # The fields are reversed, so that a real one wins over a look-alike in the free text of Reason or Comment.
     return [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))) for line in lines]
 
 
-def gres_of(text: str, name: str) -> list[tuple[str, int]]:
+def parse_gres(text: str, name: str) -> list[tuple[str, int]]:
     """Return the types and counts of one resource in a node's GRES. The type is "" where the site names none."""
     plain = re.sub(r"\(null\):|\([^)]*\)|:no_consume", "", text)
     return [(kind, int(count)) for kind, count in re.findall(rf"(?:^|,){name}:(?:([^:,]+):)?(\d+)(?=,|$)", plain)]
@@ -238,8 +238,8 @@ def node_kind(row: dict[str, str]) -> NodeKind:
         architecture=row.get("Arch", ""),
         cpus=_parse_amount(row.get("CPUEfctv")) or total_cpus,
         memory_mb=memory_mb - reserved_mb,
-        gpus=tuple(gres_of(gres, "gpu")),
-        shards=sum(count for _, count in gres_of(gres, "shard")),
+        gpus=tuple(parse_gres(gres, "gpu")),
+        shards=sum(count for _, count in parse_gres(gres, "shard")),
         features=_parse_names(row.get("AvailableFeatures")),
         partitions=_parse_names(row.get("Partitions")),
     )

@@ -15,12 +15,12 @@ _LACKS_NODES = re.compile(
 )
 
 
-def joined(*lists: str) -> str:
+def join_lists(*lists: str) -> str:
     """Join lists of nodes into one, leaving out the empty lists."""
     return ",".join(filter(None, lists))
 
 
-def script_of(directives: list[str]) -> str:
+def make_test_script(directives: list[str]) -> str:
     """Return an sbatch file that has these directives and no command, for `sbatch --test-only`."""
     return "#!/bin/sh\n" + render_lines(directives)
 
@@ -39,17 +39,17 @@ def _can_do_without(nodes: str, script: str, flags: Sequence[str], environ: Mapp
     return True
 
 
-def spared(
+def choose_excludable(
     nodes: list[str], excluded: str, script: str, environ: Mapping[str, str], flags: Sequence[str] = ()
 ) -> list[str]:
     """Return those of `nodes` that the sbatch file `script` can do without, beside the list `excluded`.
 
     If the job cannot do without all of them, the earlier nodes are preferred.
     """
-    if not nodes or _can_do_without(joined(excluded, *nodes), script, flags, environ):
+    if not nodes or _can_do_without(join_lists(excluded, *nodes), script, flags, environ):
         return nodes
     if len(nodes) == 1:
         return []
     half = len(nodes) // 2
-    first = spared(nodes[:half], excluded, script, environ, flags)
-    return first + spared(nodes[half:], joined(excluded, *first), script, environ, flags)
+    first = choose_excludable(nodes[:half], excluded, script, environ, flags)
+    return first + choose_excludable(nodes[half:], join_lists(excluded, *first), script, environ, flags)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from computeai_hpc.cluster.schedulers.slurm import commands, tres
-from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind, gres_of, node_kind, rows_of
+from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind, node_kind, parse_gres, parse_rows
 
 # In sinfo's short form, the states of a node that takes jobs begin with one of these.
 _USABLE = ("idle", "mix", "alloc", "comp", "plnd")
@@ -49,7 +49,7 @@ def count_waiting(environ: Mapping[str, str]) -> dict[str, int]:
 
 def free_nodes(environ: Mapping[str, str]) -> list[FreeNode]:
     """Return the nodes on which a job could start now."""
-    rows = rows_of(commands.run(["scontrol", "--oneliner", "--details", "show", "node"], environ), "NodeName")
+    rows = parse_rows(commands.run(["scontrol", "--oneliner", "--details", "show", "node"], environ), "NodeName")
     return [_make_free_node(row) for row in rows if re.fullmatch(_HAS_ROOM, row["State"])]
 
 
@@ -82,7 +82,7 @@ def _count_on_node(state: str, gres: str, gres_used: str) -> Iterator[tuple[str 
 
 
 def _count_gpus(gres: str) -> dict[str, int]:
-    return {gpu_type or "gpu": count for gpu_type, count in gres_of(gres, "gpu")}
+    return {gpu_type or "gpu": count for gpu_type, count in parse_gres(gres, "gpu")}
 
 
 def _make_free_node(row: dict[str, str]) -> FreeNode:
@@ -97,16 +97,16 @@ def _make_free_node(row: dict[str, str]) -> FreeNode:
 def _count_free_gpus(row: dict[str, str], kind: NodeKind, allocated: tres.Amounts) -> tres.Amounts:
     """Return a node's free shares and GPUs. Slurm gives out each GPU either whole or in shares."""
     gres_used = row.get("GresUsed", "")
-    busy = dict(gres_of(gres_used, "gpu"))
+    busy = dict(parse_gres(gres_used, "gpu"))
     unclaimed = [(gpu_type, count - busy.get(gpu_type, 0)) for gpu_type, count in kind.gpus]
     not_given_whole = sum(count for _, count in unclaimed)
     free: tres.Amounts = {}
     given_in_shares = 0
     for share in ("shard", "mps"):
         shares = _count_gres(row.get("Gres", ""), share)
-        if not shares or not kind.gpus_of(None):
+        if not shares or not kind.count_gpus(None):
             continue
-        shares_per_gpu = shares / kind.gpus_of(None)
+        shares_per_gpu = shares / kind.count_gpus(None)
         # GresUsed counts shares only where accounting does not.
         used = allocated.get(share) or _count_gres(gres_used, share)
         free[share] = not_given_whole * shares_per_gpu - used
@@ -119,4 +119,4 @@ def _count_free_gpus(row: dict[str, str], kind: NodeKind, allocated: tres.Amount
 
 
 def _count_gres(gres: str, name: str) -> int:
-    return sum(count for _, count in gres_of(gres, name))
+    return sum(count for _, count in parse_gres(gres, name))

@@ -13,7 +13,7 @@ from computeai_hpc.storage.workspace.history import TaskRecords
 def observe_task(task: TaskRecords, queue: QueueSnapshot) -> TaskObservation:
     """Return what Slurm knows of a task whose records show no ending."""
     view = queue.view
-    slurm_ids = task.slurm_ids_of(task.number)
+    slurm_ids = task.list_slurm_ids(task.number)
     if not slurm_ids:
         return _observe_without_id(task, view)
     slurm_id = slurm_ids[-1]

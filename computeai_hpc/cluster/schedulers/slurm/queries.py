@@ -56,7 +56,7 @@ class Queries:
         """Return the kind of each node."""
         return self._ask(["nodes"], list[discovery.NodeKind], environ, lambda: discovery.node_kinds(environ))
 
-    def examined(self, environ: Mapping[str, str]) -> QueryMethod:
+    def examine(self, environ: Mapping[str, str]) -> QueryMethod:
         """Return what answers the queries and why, after a trial of pyslurm if that is asked for."""
         if not self._wants_pyslurm:
             return QueryMethod("commands", "the setting pyslurm is false")

@@ -1,5 +1,6 @@
-"""Fail unless PyTorch can compute on the job's devices. usage: COUNT [npu]
+"""Fail unless PyTorch can compute on the job's devices.
 
+Its arguments are COUNT [npu].
 It runs in an engine's own Python. Tools' commands get its text, since an image cannot see this file.
 """
 

@@ -167,7 +167,7 @@ class _AfterImport:
 
 
 def hook_after_import(hooks: dict[str, str]) -> None:
-    """Hook each of these modules when the script imports it, or now if it has been imported."""
+    """Patch each of these modules when the script imports it, or now if it has been imported."""
     sys.meta_path.insert(0, _AfterImport(hooks))
     for name, target in hooks.items():
         if name in sys.modules:

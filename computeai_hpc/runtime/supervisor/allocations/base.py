@@ -153,5 +153,5 @@ class Allocation(ABC):
     def _make_launcher_variables(self) -> dict[str, str]:
         """Return the supervisor's variables, with the number of ports that each launcher is to reserve."""
         roles: list[PlannedRole | None] = [*self._plan.roles] or [None]
-        most_ports = max(sum(self._plan.ports_of(role).values()) for role in roles)
+        most_ports = max(sum(self._plan.count_ports(role).values()) for role in roles)
         return os.environ | {"COMPUTEAI_PORTS": str(most_ports)}

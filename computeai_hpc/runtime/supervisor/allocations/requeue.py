@@ -61,11 +61,11 @@ def _mark_as_preempted(job: JobFolder, slurm_id: str) -> None:
 
 def _list_preempted_together(job: JobFolder, slurm_id: str) -> list[str]:
     """Return the indexes of this element and of the others that were marked as preempted at the same moment."""
-    own_time = files.status_of(job.preempted / slurm_id).st_mtime
+    own_time = files.stat_afresh(job.preempted / slurm_id).st_mtime
     own_array = slurm_id.partition("_")[0]
     indexes = []
     for name in files.names_in(job.preempted):
         array, _, index = name.partition("_")
-        if array == own_array and abs(files.status_of(job.preempted / name).st_mtime - own_time) < _SAME_MOMENT:
+        if array == own_array and abs(files.stat_afresh(job.preempted / name).st_mtime - own_time) < _SAME_MOMENT:
             indexes.append(index)
     return indexes

@@ -98,7 +98,7 @@ class SlurmAllocation(Allocation):
         return srun.make_steps(self._plan, attempt, self._make_launcher_variables())
 
     def find_unfinished(self, histories: list[TaskRecords]) -> list[str]:
-        wanted = {slurm_id for task in histories for slurm_id in task.slurm_ids_of(task.number)[-1:]}
+        wanted = {slurm_id for task in histories for slurm_id in task.list_slurm_ids(task.number)[-1:]}
         unfinished = [entry for entry in queue.my_jobs(os.environ) if not _has_ended(entry)]
         return [slurm_id for entry in unfinished for slurm_id in entry.ids if slurm_id in wanted]
 
@@ -197,7 +197,7 @@ class SlurmAllocation(Allocation):
         with log.on_error("The array could not be given its nodes back.", ComputeAIError), _sigterm_blocked():
             excluded = queue.excluded_nodes(self.slurm_id, os.environ, _QUERY_TIMEOUT)
             names = host_names(excluded, os.environ) if excluded else []
-            still_excluded = exclusion.joined(*(name for name in names if name not in nodes))
+            still_excluded = exclusion.join_lists(*(name for name in names if name not in nodes))
             _run("scontrol", "update", f"JobId={self._array_id}", f"ExcNodeList={still_excluded}")
 
     def _choose_excluded_nodes(self) -> str:
@@ -209,12 +209,14 @@ class SlurmAllocation(Allocation):
         except OSError as error:
             # The node's fault may be that it cannot read the file.
             log.warning("The sbatch file could not be read.", error=error)
-            script = exclusion.script_of(self._plan.directives)
+            script = exclusion.make_test_script(self._plan.directives)
         with log.on_error("The nodes to exclude could not be chosen.", ComputeAIError), _sigterm_blocked():
             excluded = queue.excluded_nodes(self.slurm_id, os.environ, _QUERY_TIMEOUT)
-            dispensable = exclusion.spared(self._avoided, excluded, script, os.environ, self._sbatch_call.flags)
+            dispensable = exclusion.choose_excludable(
+                self._avoided, excluded, script, os.environ, self._sbatch_call.flags
+            )
             if dispensable:
-                return exclusion.joined(excluded, *dispensable)
+                return exclusion.join_lists(excluded, *dispensable)
         return ""
 
     def _exclude(self, nodes: str) -> None:

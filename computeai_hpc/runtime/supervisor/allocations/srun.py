@@ -2,7 +2,7 @@
 
 from computeai_hpc.runtime.own_command import make_own_command
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
-from computeai_hpc.spec.plan import Plan, by_need
+from computeai_hpc.spec.plan import Plan, order_by_need
 from computeai_hpc.storage.workspace.layout import AttemptFolder
 
 # These would show each task only its own GPU, and then set_device(LOCAL_RANK) fails.
@@ -22,7 +22,7 @@ def make_steps(plan: Plan, attempt: AttemptFolder, environ: dict[str, str]) -> l
     for index, component in enumerate(components):
         flags = [f"--ntasks={component.ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all"]
         if len(components) > 1:
-            flags.append(f"--het-group={by_need(components).index(index)}")
+            flags.append(f"--het-group={order_by_need(components).index(index)}")
         if component.cpus_per_task:
             flags.append(f"--cpus-per-task={component.cpus_per_task}")
         argv = ["srun", *flags, *plan.srun_flags, *launcher]

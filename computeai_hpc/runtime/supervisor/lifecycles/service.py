@@ -121,7 +121,7 @@ class DeploymentLifecycle(ServiceLifecycle):
         history = history.again()
         if history.cancelled:
             return False
-        for attempt in history.attempts_of(history.number):
+        for attempt in history.list_attempts(history.number):
             slurm_id = attempt.started.slurm_id
             if attempt.number >= attempt_number or attempt.ended or not slurm_id:
                 continue

@@ -46,7 +46,7 @@ class UserScriptLifecycle(Lifecycle):
         if history.cancelled or history.number != self.request:
             return 1
         self.signals.add(*_PASSED_ON)
-        if self.plan.wrapped and self.plan.wrapped.truncates and not history.attempts_of(self.request):
+        if self.plan.wrapped and self.plan.wrapped.truncates and not history.list_attempts(self.request):
             _truncate_logs()
         return ScriptAttempt(history, self).run()
 

@@ -12,7 +12,7 @@ from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.balancer import Balancer
 from computeai_hpc.serving.gateway.llm.asking import ChatAnswer, complete
-from computeai_hpc.serving.gateway.llm.protocol import Json, ending_of
+from computeai_hpc.serving.gateway.llm.protocol import Json, classify_ending
 from computeai_hpc.storage.deployments.folder import DeploymentFolder
 from computeai_hpc.storage.workspace.layout import Workspace
 
@@ -74,7 +74,7 @@ async def verdict_on(balancer: Balancer, request: Json) -> tuple[int | None, str
             answer = await _ask(balancer, request | {"max_tokens": max_tokens})
         except InputError as error:  # A row that is too long, for one, would be refused each time.
             return None, f"The judge refused it: {error.title!r}"
-        if ending_of(answer.finish) != "length":
+        if classify_ending(answer.finish) != "length":
             return score_in(answer.text), answer.text
     return None, f"The verdict was cut off: {answer.text}"
 

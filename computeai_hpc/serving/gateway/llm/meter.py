@@ -75,7 +75,7 @@ class TokenMeter:
         self._entry = entry
         self._price = upstream.price
         self._protocol = upstream.provider.protocol if upstream.provider else None
-        self._cost = upstream.provider.cost_of(upstream.model) if upstream.provider else None
+        self._cost = upstream.provider.find_cost(upstream.model) if upstream.provider else None
 
     def note_output(self, output: Any) -> None:
         """Take note of a piece of the model's output."""

@@ -30,7 +30,7 @@ _TOOLS_CHARGED_APART = ("web_search", "code_execution", "advisor")
 
 def amount(price: Price, tokens: Tokens, protocol: Protocol | None) -> float:
     """Return what tokens cost at a price. `protocol` is the provider's, or None for an engine of our own."""
-    given = price.said()
+    given = price.amounts()
     read_price = given.get("cache_read", price.input * _SHARES[protocol].read)
     write_price = given.get("cache_write", price.input * _SHARES[protocol].write)
     uncached = max(0, tokens.input - tokens.cache_read - tokens.cache_write)
@@ -43,10 +43,10 @@ def find_route_price(route: Route, upstream: Price) -> Price:
     """Return what the route's callers owe when an upstream with this price answers."""
     if route.price is None:
         return upstream
-    own = route.price.said()
+    own = route.price.amounts()
     if not route.fills_price:
-        return Price.saying({"input": 0.0, "output": 0.0} | own)
-    inherited = upstream.said()
+        return Price.from_amounts({"input": 0.0, "output": 0.0} | own)
+    inherited = upstream.amounts()
     if "input" in own:
         # Cached tokens keep the upstream's discount, so that they never cost more than the route's other tokens.
         for name in inherited.keys() & {"cache_read", "cache_write"}:
@@ -54,12 +54,12 @@ def find_route_price(route: Route, upstream: Price) -> Price:
                 inherited[name] *= own["input"] / upstream.input
             else:
                 del inherited[name]
-    return Price.saying(inherited | own)
+    return Price.from_amounts(inherited | own)
 
 
 def missing_options(price: Price, path: str, is_provider: bool) -> list[str]:
     """Return the options that must be given before a limit on spend can hold for requests to this path."""
-    given = price.said()
+    given = price.amounts()
     if price.requests and given.keys() == {"requests"}:  # A flat price for each request is whole.
         return []
     needed = {"input": "--price-in"}

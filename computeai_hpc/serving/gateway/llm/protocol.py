@@ -86,7 +86,7 @@ def get_reasoning(message: Json) -> str:
     return reasoning if isinstance(reasoning, str) else ""
 
 
-def ending_of(finish_reason: str | None) -> str:
+def classify_ending(finish_reason: str | None) -> str:
     """Return "stop", "content_filter" or "length". An unknown reason is taken for a cut, never for a whole answer."""
     if finish_reason is None or finish_reason in _WHOLE:
         return "stop"

@@ -3,7 +3,7 @@
 from computeai_hpc.serving.gateway.llm import anthropic
 from computeai_hpc.serving.gateway.llm.failures import UpstreamError, make_event_error
 from computeai_hpc.serving.gateway.llm.meter import TokenMeter
-from computeai_hpc.serving.gateway.llm.protocol import BadAnswer, Json, ending_of
+from computeai_hpc.serving.gateway.llm.protocol import BadAnswer, Json, classify_ending
 from computeai_hpc.serving.gateway.llm.upstreams import Upstream
 
 
@@ -25,7 +25,7 @@ class AnswerReader:
             self._owes_a_call = False
             if self._wants_one_call:
                 message["tool_calls"] = [call for call in calls[:1] if not call.get("index")] or None
-        if self._owes_a_call and finish_reason and ending_of(finish_reason) == "stop":
+        if self._owes_a_call and finish_reason and classify_ending(finish_reason) == "stop":
             raise BadAnswer("its model called no tool, though tool_choice requires one. It may not support tools")
 
     def completion(self, given: Json) -> Json:

@@ -158,7 +158,7 @@ class Router(Upstreams):
         provider = self._providers.get(target.name)
         if provider is None:
             return None
-        price = pricing.find_route_price(route, provider.cost_of(model))
+        price = pricing.find_route_price(route, provider.find_cost(model))
         post = partial(self._post_to_provider, provider)
         traits = self._traits.setdefault((provider.name, provider.url), ProviderTraits())
         return Upstream(target.name, model, post, route.timeout, price, provider, traits=traits)

@@ -172,7 +172,7 @@ class TrainerRun:
             self._load_rng_state(checkpoint)
 
     def fetch(self) -> Steps:
-        """Hook the loading of one batch: take the random state before it, or replay the one that was saved."""
+        """Wrap the loading of one batch: take the random state before it, or replay the one that was saved."""
         replay = self._to_replay
         self._to_replay = None
         if replay:
@@ -183,7 +183,7 @@ class TrainerRun:
             randomness.restore(replay["at_step_start"])
 
     def get_batches(self, call: HookedCall) -> Steps:
-        """Hook the fetching of one step's batches, and save afterwards if that is due."""
+        """Wrap the fetching of one step's batches, and save afterwards if that is due."""
         notes = self._begin_step(call.args[0])
         self._is_due = self._is_due or self.fit.is_due()
         before = self._fetch_state() if self._is_due and self._has_watched_last_step else {}

@@ -9,7 +9,7 @@ from computeai_hpc.serving.gateway.llm.protocol import (
     Json,
     Tokens,
     as_parts,
-    ending_of,
+    classify_ending,
     get_first_delta,
     get_reasoning,
     new_id,
@@ -31,7 +31,7 @@ def _convert_usage(usage: Json) -> Json:
 
 def _convert_tool_calls(choice: Json) -> list[Json]:
     """Return the tool_use blocks. A call that was cut off is left out, so that no tool runs without its arguments."""
-    is_whole = ending_of(choice.get("finish_reason")) == "stop"
+    is_whole = classify_ending(choice.get("finish_reason")) == "stop"
     uses = []
     for call in choice["message"].get("tool_calls") or ():
         use = to_tool_use(call)
@@ -43,7 +43,7 @@ def _convert_tool_calls(choice: Json) -> list[Json]:
 
 
 def _convert_stop_reason(choice: Json) -> Json:
-    ending = ending_of(choice.get("finish_reason"))
+    ending = classify_ending(choice.get("finish_reason"))
     sequence = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM and SGLang name the sequence.
     if ending == "length":
         reason = "max_tokens"

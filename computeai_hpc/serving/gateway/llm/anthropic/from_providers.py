@@ -3,7 +3,7 @@
 import time
 
 from computeai_hpc.serving.gateway.llm.anthropic.blocks import to_tool_call
-from computeai_hpc.serving.gateway.llm.protocol import Json, ending_of, pick_fields
+from computeai_hpc.serving.gateway.llm.protocol import Json, classify_ending, pick_fields
 
 _FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "tool_use": "tool_calls", "refusal": "content_filter"}
 
@@ -54,7 +54,7 @@ def answer_to_openai(answer: Json) -> Json:
     blocks = answer["content"]
     finish = _convert_stop_reason(answer.get("stop_reason"))
     # A tool call that was cut off before its arguments is left out.
-    if blocks and blocks[-1].get("input") == {} and ending_of(finish) != "stop":
+    if blocks and blocks[-1].get("input") == {} and classify_ending(finish) != "stop":
         blocks = blocks[:-1]
     return {
         "id": answer["id"],
@@ -122,6 +122,6 @@ class EventsToChunks:
                 usage = event.get("usage") or {}
                 self._usage |= pick_fields(usage, *usage)
                 finish = _convert_stop_reason(delta.get("stop_reason"))
-                chunks = self._end_call() if ending_of(finish) == "stop" else []
+                chunks = self._end_call() if classify_ending(finish) == "stop" else []
                 return [*chunks, self._make_chunk({}, finish) | {"usage": self.usage_so_far}]
         return []

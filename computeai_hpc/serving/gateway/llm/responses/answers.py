@@ -9,7 +9,7 @@ from computeai_hpc.serving.gateway.llm.protocol import (
     BadAnswer,
     Json,
     Tokens,
-    ending_of,
+    classify_ending,
     get_first_delta,
     get_reasoning,
     new_id,
@@ -150,7 +150,7 @@ class ChunksToResponseEvents:
         """Return the events that end the stream, with the tool calls that were held back."""
         choice = self._whole.answer()["choices"][0]
         status = "completed"
-        if reason := _INCOMPLETE_FOR.get(ending_of(choice["finish_reason"])):
+        if reason := _INCOMPLETE_FOR.get(classify_ending(choice["finish_reason"])):
             status = "incomplete"
             self._response["incomplete_details"] = {"reason": reason}
         self._close(status)

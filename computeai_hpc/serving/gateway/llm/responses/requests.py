@@ -53,7 +53,7 @@ def _get_type(item: Json) -> object:
     return "message" if "role" in item else "item_reference"
 
 
-class _Conversation:
+class _ChatHistory:
     """Joins items into messages. Responses has an item for each thing that a model said, and chat has one message."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class _Conversation:
 
 
 def _convert_input(body: Json) -> list[Json]:
-    conversation = _Conversation()
+    conversation = _ChatHistory()
     if body.get("instructions"):
         conversation.add({"role": "system", "content": body["instructions"]})
     items = body["input"]
