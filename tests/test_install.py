@@ -24,13 +24,19 @@ def as_git_url(folder):
     return f"git+file://{folder}"
 
 
+def install(user, package):
+    """Give the user an environment of their own, with no extras."""
+    environment = user.home / "tool"
+    run("/usr/bin/python3", "-m", "venv", "--without-pip", environment)
+    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", package)
+    user.environ["PATH"] = f"/usr/bin:/bin:{environment}/bin"
+    return environment
+
+
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
 def test_the_main_job(alice, lab, tmp_path, source):
-    environment = alice.home / "tool"
-    run("/usr/bin/python3", "-m", "venv", "--without-pip", environment)
     package = next((lab.root / "dist").glob("*.whl")) if source == "wheel" else as_git_url(tmp_path)
-    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", package)
-    alice.environ["PATH"] = f"/usr/bin:/bin:{environment}/bin"
+    environment = install(alice, package)
     assert not {"tui", "tests", "site-config"} & {path.name for path in environment.glob("lib/*/site-packages/*")}
     assert "untried" in alice("doctor", env={"COMPUTEAI_SITE": "mila"}).stdout
     alice.run("--nodes", 2, "--gpus-per-node", "a100:4", "--time", "4h", "train.py", "--at", 2)

@@ -1,4 +1,4 @@
-"""The quick start, line by line as it is printed."""
+"""The quick start, line by line as it is printed, in the default install."""
 
 import re
 import shutil
@@ -6,9 +6,11 @@ import shutil
 from tests.guides import blocks
 from tests.serving.support import with_triton
 from tests.support import CHECKOUT, causes
+from tests.test_install import install
 
 
 def test_it_runs_as_written(alice, lab):
+    install(alice, next((lab.root / "dist").glob("*.whl")))
     shutil.copytree(CHECKOUT / "examples", alice.project / "examples")
     with_triton(alice)
     alice.write("../bin/python", f'#!/bin/sh\nexec {lab.python} "$@"\n').chmod(0o755)  # has torch

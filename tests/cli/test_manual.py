@@ -11,8 +11,13 @@ from computeai_hpc.cli.main import computeai, read_summary_and_examples
 from tests.guides import blocks
 from tests.support import CHECKOUT
 
-PAGES = [CHECKOUT / "README.md", *(page for page in (CHECKOUT / "docs").glob("*.md") if page.name != "commands.md")]
+PAGES = [*CHECKOUT.glob("*.md"), *(page for page in (CHECKOUT / "docs").glob("*.md") if page.name != "commands.md")]
 GLOBAL_OPTIONS = {"--cluster": 2, "--debug": 1}  # Each has so many words.
+
+
+def list_anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def parse(line):
@@ -46,7 +51,7 @@ def test_every_command_has_an_example():
             parse(line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_a_page(page):
     for block in (*blocks(page, "sh"), *blocks(page, "console")):
         for line in re.findall(r"^(?:\$ )?(computeai (?!run \[).*)", block.replace("\\\n", ""), re.M):
@@ -55,8 +60,18 @@ def test_a_page(page):
         assert tomllib.loads(block)
     for block in blocks(page, "python"):
         compile(block, page, "exec")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        assert not anchor or anchor in list_anchors(file), f"{target}#{anchor}"
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = [str(path) for path in CHECKOUT.glob("computeai_hpc/**/*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (CHECKOUT / "docs/architecture.md").read_text())
+    assert named
+    for name in named:
+        assert "NAME" in name or any(path.endswith(f"/{name}") for path in paths), name
 
 
 @pytest.mark.parametrize(
