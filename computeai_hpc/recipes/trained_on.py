@@ -8,6 +8,7 @@ from pathlib import Path
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common import log
+from computeai_hpc.common.extras import MissingExtraError
 from computeai_hpc.errors import InputError
 from computeai_hpc.recipes import conversations
 from computeai_hpc.recipes.conversations import Row
@@ -37,10 +38,14 @@ def write(folder: Path, questions: Iterable[str]) -> None:
 
 def _digest_datasets(site: Site, references: list[str]) -> Iterator[str]:
     for reference in references:
-        with log.on_error(f"{reference} is gone, or holds no conversations", InputError):
+        try:
             version = StoreResolver(site, "datasets").find(reference)
             for _, row in conversations.read_checked_rows(site, version, "", "eval", None, to_train=True):
                 yield from digests(row)
+        except MissingExtraError:
+            raise  # To go on would count none of this dataset's questions as trained on.
+        except InputError as error:
+            log.warning("%s is gone, or holds no conversations", reference, error=error)
 
 
 def read_questions(site: Site, model: Version) -> set[str]:

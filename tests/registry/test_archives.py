@@ -38,6 +38,16 @@ def test_tar_archives(user, name, mode):
     assert tree(add(user, name, tar_of(CLEAN, mode)).path) == CLEAN
 
 
+def test_an_incremental_backup(user):
+    expected = {"set/a.txt": b"a", f"set/{'folder/' * 20}deep.txt": b"deep"}
+    for name, content in expected.items():
+        user.write(name, content)
+    subprocess.run(["tar", "--listed-incremental=state", "-cf", "backup.tar", "set"], cwd=user.project, check=True)
+    added = add(user, "a.tar", (user.project / "backup.tar").read_bytes())
+    assert tree(added.path) == expected
+    assert os.listdir(added.path) == ["set"]
+
+
 @pytest.mark.parametrize("dialect", ["gnu", "posix", "ustar", "oldgnu"])
 def test_what_tar_itself_writes(user, dialect):
     source = user.write(f"source/{'folder/' * 20}deep.txt", "deep").parents[20]

@@ -35,7 +35,8 @@ class Flavor(msgspec.Struct, frozen=True, kw_only=True):
 class Tool(msgspec.Struct, frozen=True, kw_only=True):
     """An outside program that computeai installs. With a command, it is an engine that speaks OpenAI's protocol.
 
-    A command may use {model}, {name}, {gpus}, {cpus}, and {port} or {socket}.
+    A command may use {model}, {name}, {gpus}, {cpus}, and {port} or {socket}. {devices} lists the GPUs' numbers,
+    and {config} is a private file that the command may write.
     """
 
     requirements: list[str] = []  # pip installs these.

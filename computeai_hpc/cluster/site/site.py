@@ -74,7 +74,7 @@ class Site:
         self._variables = {"USER": self.user, **environ, "HOME": str(home(environ))}
         self._workspace_override = expand("$COMPUTEAI_WORKSPACE", environ)
         self._facts: _CachedFacts | None = None
-        self.facts_are_fresh = False
+        self.facts_are_fresh = False  # This process has asked Slurm for the facts, and need not ask again.
         self.query_interval = self.profile.query_interval
         self.is_watching = False  # A screen that refreshes by itself may never query out of turn.
 

@@ -14,6 +14,7 @@ from computeai_hpc.cluster.schedulers.slurm.queue import QueueEntry
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
+from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning.batch_file import one_line
 from computeai_hpc.jobs.status import advice, job_state, restarts, roles, task_state, warnings
 from computeai_hpc.jobs.status.job_refs import JobRef
@@ -182,7 +183,14 @@ def _report_totals(records: JobRecords) -> JobStatus | None:
 
 
 def _report_damage(job: JobFolder, error: DamagedJobError) -> JobStatus:
-    return JobStatus(name=job.find_name(), id=job.id, state=JobState.UNKNOWN, summary=error.title, next=error.fix)
+    # The folder may be a stray one with any name, and JSON takes only text.
+    return JobStatus(
+        name=printable(job.find_name()),
+        id=printable(job.id),
+        state=JobState.UNKNOWN,
+        summary=printable(error.title),
+        next=printable(error.fix),
+    )
 
 
 def report_attempts(task: TaskRecords, state: TaskState) -> list[AttemptStatus]:

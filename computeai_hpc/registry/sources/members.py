@@ -24,6 +24,9 @@ MemberKind = Literal["file", "folder", "link", "hard link", "special file", "spa
 _ZIP_MADE_ON_UNIX = 3
 _ZIP_ENCRYPTED_FLAG = 1
 _ZIP_UTF8_FLAG = 0x800
+_TAR_NAME = slice(0, 100)
+_TAR_MAGIC = slice(257, 265)
+_TAR_PREFIX = slice(345, 500)
 _TAR_VOLUME_LABEL = b"V"
 _TAR_KINDS: dict[bytes, MemberKind] = {
     tarfile.REGTYPE: "file",
@@ -100,20 +103,34 @@ class _StrictTarInfo(tarfile.TarInfo):
 class _BoundedReader(io.BufferedReader):
     """Refuses a huge read, since tarfile takes a long name into memory at whatever size its header claims."""
 
+    last_read = b""
+
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or not 0 <= size <= CHUNK:
             raise ValueError("a header's size is impossible")
-        return super().read(size)
+        self.last_read = super().read(size)
+        return self.last_read
 
 
-def _describe_tar_member(info: tarfile.TarInfo, read: Callable[[int], bytes]) -> Member:
+def _correct_gnu_name(name: bytes, header: bytes) -> bytes:
+    """Remove a false prefix. GNU's incremental backups keep times where POSIX has one, and tarfile takes it as that."""
+    if header[_TAR_MAGIC] == tarfile.POSIX_MAGIC:
+        return name
+    prefix = header[_TAR_PREFIX].partition(b"\0")[0]
+    own_name = header[_TAR_NAME].partition(b"\0")[0]
+    if prefix and name.rstrip(b"/") == prefix + b"/" + own_name.rstrip(b"/"):
+        return own_name
+    return name
+
+
+def _describe_tar_member(info: tarfile.TarInfo, header: bytes, read: Callable[[int], bytes]) -> Member:
     kind = _TAR_KINDS.get(info.type, "special file")
     if info.issparse():
         kind = "sparse file"
     elif kind == "file" and info.name.endswith("/"):
         kind = "folder"
     size = 0 if info.isdir() or info.issym() or info.islnk() else info.size
-    name = info.name.encode(errors="surrogateescape")
+    name = _correct_gnu_name(info.name.encode(errors="surrogateescape"), header)
     target = info.linkname.encode(errors="surrogateescape")
     return Member(name, kind, size, bool(info.mode & stat.S_IXUSR), target, read)
 
@@ -136,5 +153,5 @@ def read_tar(file: IO[bytes], head: bytes) -> Generator[Member, None, None]:
         while (info := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header in memory.
             if info.type != _TAR_VOLUME_LABEL:
-                yield _describe_tar_member(info, read)
+                yield _describe_tar_member(info, stream.last_read, read)
         stream.read(CHUNK)  # The checksum of a compressed stream follows the padding.

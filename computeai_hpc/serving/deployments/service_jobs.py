@@ -53,7 +53,10 @@ class CurrentJob(NamedTuple):
 
 
 def _list_candidates(folder: DeploymentFolder, jobs: dict[int, ServiceJob]) -> list[int]:
-    """Return the revisions that may serve, newest first. No revision from before a fresh start stands in for it."""
+    """Return the revisions that may serve, newest first, which is also the order of `jobs`.
+
+    A job that does not take over from another is a fresh start. Revisions from before the last one never serve again.
+    """
     fresh_start = next((job.id for job in jobs.values() if not job.takes_over), folder.id)
     first = min((number for number, job in jobs.items() if job.id == fresh_start), default=0)
     return [number for number in folder.usable_revisions() if number >= first and number in jobs]

@@ -48,6 +48,7 @@ def _check_size(text: str) -> None:
         elif isinstance(event, yaml.AliasEvent):
             count += _measure_alias(event.anchor, sizes, opened)
         elif isinstance(event, yaml.ScalarEvent):
+            # A long text counts as one more value for each 100 characters, since an alias repeats all of it.
             sizes[event.anchor] = 1 + len(event.value) // 100
             count += sizes[event.anchor]
         if count > MOST_VALUES or len(opened) > DEEPEST:
@@ -55,6 +56,7 @@ def _check_size(text: str) -> None:
 
 
 def _measure_alias(anchor: str | None, sizes: dict[str | None, int], opened: list[tuple[str | None, int]]) -> int:
+    """Return how many values an alias stands for. An unknown alias counts as none, because the loader refuses it."""
     if anchor in sizes:
         return sizes[anchor]
     is_inside_itself = anchor in dict(opened)

@@ -57,6 +57,11 @@ def test_a_warm_index_spares_every_job(indexed, monkeypatch):
     assert Client(indexed.environ).jobs.all() == expected
 
 
+def test_a_stray_folder_whose_name_is_not_text(indexed):
+    os.mkdir(os.fsencode(indexed.workspace.jobs) + b"/x\xff")
+    assert [job.state for job in read_index(indexed).values()].count("UNKNOWN") == 1
+
+
 def test_a_resume_is_seen(indexed):
     job = indexed.workspace.named("crashed")
     submission = msgspec.structs.replace(TaskRecords(job).submission, time=time.time())

@@ -146,7 +146,7 @@ def _saving_to_open_file(call: HookedCall, path: str | None, library: str, holds
 
 
 def _run_with_room(call: HookedCall, folder: str) -> Any:
-    """SaveInProgress once more without the previous versions, if it is they that took the last of a quota."""
+    """Save once more without the previous versions, if it is they that took the last of a quota."""
     try:
         return call.run()
     except Exception:
