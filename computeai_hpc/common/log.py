@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from logging import Logger
 
 MOST_BYTES = 2**20  # A log file is started afresh once it has grown past this size.
+# A job imports from its workspace, so the broken mount that is being logged can also fail the import of logging.
+_IMPORT_ERRORS = (OSError, ImportError)
 
 
 class _LogSettings(NamedTuple):
@@ -24,6 +26,7 @@ class _LogSettings(NamedTuple):
 
 
 _settings: _LogSettings | None = None
+_warned: set[str] = set()
 
 
 def start(file: Path | None = None, is_verbose: bool = True) -> None:
@@ -40,13 +43,23 @@ def is_verbose() -> bool:
 def debug(message: str, *values: object) -> None:
     """Log a step of normal work. The message has a % placeholder for each value."""
     if is_verbose():
-        _make_logger(_settings).debug(message, *values)
+        with suppress(*_IMPORT_ERRORS):
+            _make_logger(_settings).debug(message, *values)
 
 
 def warning(message: str, *values: object, error: BaseException | None = None) -> None:
     """Log a fault that the program works around, with the traceback of the error if there is one."""
     if _settings is not None:
-        _make_logger(_settings).warning(message, *values, exc_info=error)
+        with suppress(*_IMPORT_ERRORS):
+            _make_logger(_settings).warning(message, *values, exc_info=error)
+
+
+def warning_once(message: str, *values: object) -> None:
+    """Log a warning unless this process has logged the same text before, for a fault that a loop keeps meeting."""
+    text = message % values
+    if text not in _warned:
+        _warned.add(text)
+        warning("%s", text)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import socket
+import struct
 
 import pytest
 
@@ -107,3 +108,44 @@ def test_leaving_a_stream_closes_its_connection():
         await asyncio.wait_for(server.tasks[0], 10)
 
     asyncio.run(leave())
+
+
+@pytest.mark.parametrize(
+    ("start", "ending"),
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\nhi", "reset"),
+        (CHUNKED + b"2\r\nhi\r\n", "close"),
+        (CHUNKED + b"2\r\nhi\r\n", "bad chunk"),
+    ],
+)
+def test_a_slow_reader_gets_what_came_before_a_break_and_then_an_error(start, ending):
+    async def run():
+        listener = socket.create_server(("127.0.0.1", 0))
+        near = socket.create_connection(listener.getsockname())
+        far, _ = listener.accept()
+        listener.close()
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.create_connection(connections.Holding, sock=near)
+
+        async def dial():
+            return transport
+
+        def answer():
+            far.recv(4096)
+            far.sendall(start)
+
+        answered = loop.run_in_executor(None, answer)
+        async with asyncio.timeout(10), client.request(dial, b"GET", b"/") as response:
+            await answered
+            if ending == "reset":
+                far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            if ending == "bad chunk":
+                far.sendall(b"ZZ\r\nxx\r\n")
+            far.close()
+            while near.fileno() != -1:  # The transport closes its socket once it has reported the loss.
+                await asyncio.sleep(0)
+            assert await response.read() == b"hi"
+            with pytest.raises(ConnectionError):
+                await response.read()
+
+    asyncio.run(run())

@@ -50,7 +50,7 @@ class Admission:
         try:
             key = self.keys.get(caller) or self.look_up(caller)
         except OSError as error:  # A file server that is away has revoked nothing.
-            log.warning("a key cannot be read, so it stays valid: %s", error.strerror)
+            log.warning_once("a key cannot be read, so it stays valid: %s", error.strerror)
             return True
         return key is not None and not (key.expires and time.time() >= key.expires)
 
@@ -61,7 +61,7 @@ class Admission:
         try:
             key = self.look_up(digest)
         except OSError as error:
-            log.warning("a key cannot be read, so it is refused: %s", error.strerror)
+            log.warning_once("a key cannot be read, so it is refused: %s", error.strerror)
             key = None
         if key:
             self.keys = self.keys | {digest: key}

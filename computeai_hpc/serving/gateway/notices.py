@@ -48,5 +48,5 @@ class Notices:
             files.replace(folder / f"{server.id}.json", notice, shared=True)
         except OSError as error:
             if not self._has_warned:  # A node may never be able to write there.
-                log.warning("the project's members cannot be told of this server: %s", error)
+                log.warning_once("the project's members cannot be told of this server: %s", error)
             self._has_warned = True

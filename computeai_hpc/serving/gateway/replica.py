@@ -73,7 +73,7 @@ class Replica:
             is_mixed = any(other.is_ready and other.revision != self.server.revision for other in self.others)
             self.succession.refresh(is_mixed or self.server.awaits_successor)
         except (OSError, ComputeAIError) as error:
-            log.warning("the deployment's keys and revisions cannot be read: %s", error)
+            log.warning_once("the deployment's keys and revisions cannot be read: %s", error)
 
     def _exchange_records(self, record: bytes) -> None:
         try:
@@ -82,7 +82,7 @@ class Replica:
             self._notices.leave(msgspec.json.decode(record, type=Server), self.model, self.app.admission.keys)
             self.others = [other for other in self.folder.read_servers() if other.id != self.server.id]
         except OSError as error:
-            log.warning("this server's record cannot be renewed: %s", error)
+            log.warning_once("this server's record cannot be renewed: %s", error)
 
     async def report(self) -> None:
         """Write this server's record, and read the records of the others."""

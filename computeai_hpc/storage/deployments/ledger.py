@@ -77,7 +77,6 @@ class TokenLedger:
         self._count = 0
         self._last_unfinished = b"[]"
         self._flushing = asyncio.Lock()
-        self._problems: set[str] = set()
 
     def begin(self, entry: LedgerEntry) -> None:
         """Give an entry its number, and record it as under way. Its owner goes on changing it until `end`."""
@@ -91,10 +90,7 @@ class TokenLedger:
             self._ended.append(entry)
 
     def _warn_once(self, folder: Path, error: OSError) -> None:
-        problem = f"tokens cannot be recorded in {folder}: {error.strerror}"
-        if problem not in self._problems:
-            self._problems.add(problem)
-            log.warning("%s", problem)
+        log.warning_once("tokens cannot be recorded in %s: %s", folder, error.strerror)
 
     def _create_file(self, top: Path, mode: int) -> bool:
         """Create the ledger under a folder, and return whether that has worked."""

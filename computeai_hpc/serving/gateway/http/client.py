@@ -45,10 +45,23 @@ class StreamedResponse:
     async def read(self) -> bytes:
         """Return the bytes that have arrived, or b"" at the end.
 
-        Raise ConnectionError if the body has broken off. aiohttp then drops whatever had not been read yet.
+        If the body has broken off, return what came before the break, and then raise ConnectionError.
         """
+        # After a break, aiohttp has no public way to the bytes that it holds. They may be tokens that must be charged.
+        if self._content.exception() and self._content._buffer:
+            return self._content._buffer.popleft()
         with _as_connection_error():
             return await self._content.readany()
+
+
+class _StrictResponseHandler(ResponseHandler):
+    """Fails a body after a reset, which aiohttp may take for its end, and after a bad chunk, on which aiohttp hangs."""
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        has_broken = exc is not None or self.exception() is not None
+        if has_broken and self._payload is not None and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError())
+        super().connection_lost(exc)
 
 
 class _OpenConnection(aiohttp.BaseConnector):
@@ -64,7 +77,7 @@ class _OpenConnection(aiohttp.BaseConnector):
         if self._is_used or self._transport.is_closing():
             raise aiohttp.ClientConnectionError
         self._is_used = True
-        protocol = ResponseHandler(asyncio.get_running_loop())
+        protocol = _StrictResponseHandler(asyncio.get_running_loop())
         self._transport.set_protocol(protocol)
         protocol.connection_made(self._transport)
         return protocol

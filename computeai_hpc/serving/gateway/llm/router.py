@@ -80,7 +80,7 @@ class Router(Upstreams):
         try:
             await self._read_files()
         except (OSError, ComputeAIError) as error:
-            log.warning("the routes and providers cannot be read, so the earlier ones stay in use: %s", error)
+            log.warning_once("the routes and providers cannot be read, so the earlier ones stay in use: %s", error)
 
     async def _read_files(self) -> None:
         providers, bad_providers = await asyncio.to_thread(routing.read_each, self._workspace, Provider)

@@ -260,7 +260,7 @@ class Triton(ProcessBackend):
             async with asyncio.timeout(2):
                 models = (await self._get("/v2/models/stats"))["model_stats"]
         except OSError as error:
-            log.warning("Triton's statistics cannot be read: %r", error)
+            log.warning_once("Triton's statistics cannot be read: %r", error)
             return self._counted
         return sum(model["inference_count"] for model in models), sum(model["execution_count"] for model in models)
 
