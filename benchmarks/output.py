@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 
-from benchmarks.scale import beginner, uncached
+from benchmarks.scale import make_uncached_command, make_user
 from benchmarks.speed import medians
 from tests.cluster.lab import Lab
 
@@ -37,7 +37,7 @@ def last_number(path):
 
 def printing(lab):
     print("| Output | In a job | To a file | Ratio |\n|---|---|---|---|")
-    user = beginner(lab)
+    user = make_user(lab)
     for what, line in LINES.items():
         user.write("printer.py", PRINTER.replace("LINE", line))
         ours, direct = [], []
@@ -63,7 +63,7 @@ def copy_task(top, count):
 
 def finished_sweep(lab, count):
     """The first and the last task really run."""
-    user = beginner(lab)
+    user = make_user(lab)
     user.write("trainee.py", TRAINEE)
     (array,) = user.run("--sbatch=--hold", "--sweep", f"seed=1..{count}", "trainee.py", name="sweep")["slurm_ids"]
     lab.admin("scontrol", "release", f"{array}_0")
@@ -86,12 +86,12 @@ def seconds(user, *words):
 
 def sweeps(lab):
     print("\n| Tasks | The first `jobs` | Later ones | `status` | `metrics` | `rm` |\n|---|---|---|---|---|---|")
-    empty = beginner(lab, "bob")
+    empty = make_user(lab, "bob")
     for count in (1000, 10_000):
         user = finished_sweep(lab, count)
         first = seconds(user, "jobs") / statistics.median(seconds(empty, "jobs") for _ in range(5))
         assert f"{count:,} completed" in user("jobs").stdout
-        ours, base = (medians(one, 9, uncached(one, "jobs"))[0] for one in (user, empty))
+        ours, base = (medians(one, 9, make_uncached_command(one, ["jobs"]))[0] for one in (user, empty))
         others = [f"{seconds(user, *words, 'sweep'):.1f} s" for words in (["status"], ["metrics"], ["rm", "--yes"])]
         print(f"| {count:,} | {first:.2f} | {ours / base:.2f} | {' | '.join(others)} |", flush=True)
 

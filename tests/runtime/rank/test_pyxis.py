@@ -9,7 +9,7 @@ from tests.serving.support import add_linear
 
 NESTED = """
 import json, subprocess
-from computeai_hpc.runtime import containers
+from computeai_hpc.runtime.rank import containers
 from computeai_hpc.spec.plan import Container
 
 image = Container(runtime="pyxis", program="", reference="", path="/a.sqsh", mounts=[], srun_flags=["--job-name=own"])
