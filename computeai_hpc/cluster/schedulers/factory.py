@@ -1,10 +1,15 @@
 """The one place where a scheduler's name becomes a scheduler."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import cache
+from typing import TYPE_CHECKING
 
 from computeai_hpc.cluster.schedulers.base import Scheduler
-from computeai_hpc.storage.workspace.history import TaskRecords
+
+if TYPE_CHECKING:
+    from computeai_hpc.storage.workspace.history import TaskRecords
 
 
 @cache

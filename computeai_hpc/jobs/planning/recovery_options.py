@@ -25,6 +25,7 @@ _LONG_FLAG = r"--[a-z][\w-]*(=.*)?"
 _DISTURBS_THE_RANKS = r"--(inp|out|err|pty|unb|multi|test|ntasks\b)"
 _USUAL_SAVE_SECONDS = 120
 _USUAL_ATTEMPTS = 100
+_DEFAULT_SAVE_EVERY = 15 * 60
 
 
 def make_srun_flags(spec: JobSpec, profile: Profile, allocation: Resources, launcher: str) -> list[str]:
@@ -162,7 +163,9 @@ def _locate_checkpoint_dir(typed: str | None, folder: Path, project: Path, envir
 
 def save_every(spec: JobSpec) -> int:
     """Return the seconds between the probe's saves."""
-    return parse_duration(spec.save_every or "15m", "--save-every")
+    if not spec.save_every:
+        return _DEFAULT_SAVE_EVERY
+    return parse_duration(spec.save_every, "--save-every")
 
 
 def refuse_shared_folder(rules: CheckpointRules, sweep: Sweep, rows: bytes, in_place: bool) -> None:

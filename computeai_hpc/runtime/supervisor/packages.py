@@ -1,14 +1,19 @@
 """Notice that the packages of a job's Python have changed since it was submitted."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from computeai_hpc.common import files
-from computeai_hpc.storage.workspace.attempts import AttemptRecords
-from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import PackagesChanged
+
+if TYPE_CHECKING:
+    from computeai_hpc.storage.workspace.attempts import AttemptRecords
+    from computeai_hpc.storage.workspace.history import TaskRecords
 
 Listing = dict[str, list[str]]  # This has each folder of packages, with the names of its .dist-info folders.
 _MOST_CHANGES = 50

@@ -18,6 +18,7 @@ PROGRAM_SUFFIXES = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".jl", ".R"
 SOURCE_SUFFIXES = (*PROGRAM_SUFFIXES, ".yaml", ".yml")
 
 # The patterns are compiled when they are first used, since most submits need only some of them.
+# Source files are told by their suffix first, for the same reason.
 _DATA_FOLDER = r"(.*[-_])?(data|datasets?|pretrained)([-_].*)?"
 _NUMBERED = r"([-_.]?\d[\d_.-]*)?"
 _OUTPUT_WORD = r"(out|outputs?|runs|results|logs?|wandb|mlruns|multirun|work_dirs|tensorboard|saved_models)"
@@ -62,11 +63,11 @@ def names_output_folder(name: str) -> bool:
 
 
 def names_output_file(name: str) -> bool:
-    return _matches(_OUTPUT_FILE, name)
+    return not name.endswith(SOURCE_SUFFIXES) and _matches(_OUTPUT_FILE, name)
 
 
 def names_weights(name: str) -> bool:
-    return _matches(_WEIGHTS, name)
+    return not name.endswith(SOURCE_SUFFIXES) and _matches(_WEIGHTS, name)
 
 
 def may_name_output_folder(name: str) -> bool:

@@ -69,7 +69,7 @@ def locate(workspace: Workspace) -> Path:
     fingerprint = hashlib.sha256(f"{_interpreter()} {msgspec.__file__} {msgspec.__version__}".encode())
     for path in _list_included_files():
         status = os.stat(path)
-        fingerprint.update(f"{os.path.basename(path)} {status.st_size} {status.st_mtime_ns}".encode())
+        fingerprint.update(f"{path} {status.st_size} {status.st_mtime_ns}".encode())
     return workspace.toolkits / f"{__version__}-{fingerprint.hexdigest()[:8]}"
 
 

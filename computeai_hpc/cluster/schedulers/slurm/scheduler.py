@@ -15,12 +15,12 @@ from computeai_hpc.cluster.schedulers.base import (
 from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError, UnreachableError
-from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Receipt
 
 if TYPE_CHECKING:
     from computeai_hpc.cluster.schedulers.snapshot import QueueSnapshot
+    from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 
 
 class SlurmScheduler(Scheduler):
