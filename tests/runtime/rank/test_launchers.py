@@ -126,7 +126,7 @@ class Net(lightning.LightningModule):
 
 trainer = lightning.Trainer(accelerator="cpu", devices=2, num_nodes=NODES, max_epochs=1, enable_progress_bar=False)
 trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(8, 2)))
-print("world", trainer.world_size)
+print(f"world {trainer.world_size}\\n", end="")  # One write, since both ranks share the log.
 """
 
 
