@@ -94,7 +94,7 @@ def overhead(user):
 def resume_point():
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder))
-        task.put(*(task.checkpoints / f"epoch_{number}.pt" for number in range(10_000)))
+        task.put(*(f"$CHECKPOINT_DIR/epoch_{number}.pt" for number in range(10_000)))
 
         def ours():
             assert task.choice().point.epoch == 9999
