@@ -151,6 +151,7 @@ class RankMonitor:
         self.exits.append(rank_exit)
         if len(self.exits) == self._plan.allocation.ranks:
             self._pipes.send(Order(what="leave"))
+            log.debug("All ranks have ended.")
             self.timers.after(_SRUN_TIMEOUT, self._check_on_srun)
         if self.stop_cause is not None:
             return
@@ -183,6 +184,7 @@ class RankMonitor:
         self._stop(Cause.LOST, _KILL_WAIT_AFTER_FAILURE)
 
     def _start_ranks(self) -> None:
+        log.debug("All launchers have started.")
         launch = launching.make_launch_order(self._attempt, [self.hellos[rank] for rank in sorted(self.hellos)])
         self.peers = launch.peers
         self._pipes.send(launch)
