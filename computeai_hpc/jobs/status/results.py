@@ -26,7 +26,7 @@ from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.records import UsageSample
+from computeai_hpc.storage.workspace.samples import UsageSample
 
 _ACCURACY = r"(?<![a-z])(acc(uracy)?|top-?1)(?![a-z])"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from computeai_hpc.common import files, log
 from computeai_hpc.common.units import MEGABYTE
 from computeai_hpc.runtime.rank.processes import descendants
-from computeai_hpc.storage.workspace.records import UsageSample
+from computeai_hpc.storage.workspace.samples import UsageSample
 
 _NO_DEVICE = r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device is detected"
 # A build for NVIDIA's GPUs also says these on a node that has another maker's.

@@ -160,6 +160,7 @@ class RankExit(Record, frozen=True, kw_only=True):
     started: bool = True
     has_its_gpus: bool = False  # The script says that it finds no GPU, and yet its launcher finds them.
     tail: str = ""
+    peak_memory: int | None = None  # The most bytes that any one of its processes had resident.
 
 
 class Started(Record, frozen=True, kw_only=True):
@@ -354,17 +355,6 @@ class Heartbeat(Record, tag="pulse", frozen=True, kw_only=True):
     """pulse.json: how long the attempt is known to have run, should it end without a word."""
 
     seconds: float
-
-
-class UsageSample(Record, tag="usage", frozen=True, kw_only=True):
-    """usage-NODE.jsonl: what the job used of one node at one time."""
-
-    host: str
-    seconds: float
-    cpus: float
-    memory: int
-    gpu_percent: float | None = None
-    gpu_memory: int | None = None
 
 
 Request = Submission | Cancellation
