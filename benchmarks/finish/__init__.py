@@ -1,0 +1,1 @@
+"""The time to a result, and the work repeated, under plain sbatch, submitit and computeai."""
