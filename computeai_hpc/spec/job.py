@@ -76,6 +76,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pai_variables: Annotated[Switch, Flag("", "Set OpenPAI's PAI_* variables.")] = None
     link: Annotated[Texts, Flag("PATH", "Link this, rather than copy it or leave it out. Repeatable.")] = None
     in_place: Annotated[Switch, Flag("", "Run in this folder, not in a frozen copy.")] = None
+    check: Annotated[Switch, Flag("", "Refuse a script that cannot compile or import. Default: on.")] = None
 
     data: Annotated[Texts, Flag("NAME[@VERSION]", "A dataset, pinned for every attempt. Repeatable.")] = None
     model: Annotated[Texts, Flag("NAME[@VERSION]", "A model to start from, pinned; it is in $MODEL_PATH.")] = None

@@ -1,6 +1,7 @@
 """From a JobSpec to a Plan. Only images are written, so what --dry-run shows is what a submit does."""
 
 import os
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -34,6 +35,7 @@ from computeai_hpc.jobs.planning.plan import (
 )
 from computeai_hpc.jobs.planning.program import ResolvedProgram
 from computeai_hpc.jobs.planning.resources import ChosenResources
+from computeai_hpc.jobs.planning.script_check import ScriptCheck
 from computeai_hpc.runtime.supervisor import packages
 from computeai_hpc.spec.arrays import Array, Sweep
 from computeai_hpc.spec.job import JobSpec, check, shell_lines
@@ -47,7 +49,8 @@ _ATTEMPTS_OF_A_SERVICE = 1000
 def make_plan(site: Site, request: JobRequest) -> Planned:
     """Plan a submit or a resume, or raise InputError if the job cannot run."""
     checks.check_text(request.spec, request.folder)
-    return _Planner(site, request).make()
+    with ExitStack() as cleanup:
+        return _Planner(site, request).make(cleanup)
 
 
 class _Planner:
@@ -78,7 +81,7 @@ class _Planner:
         self._path_map = paths.read_path_map(spec, self._profile, request.environ)
         self._spec = paths.translate(spec, self._path_map)
 
-    def make(self) -> Planned:
+    def make(self, cleanup: ExitStack) -> Planned:
         """Take each step of planning in turn."""
         request = self._request
         site = self._site
@@ -86,6 +89,7 @@ class _Planner:
 
         sweep, rows = self._read_sweep()
         programs = self._resolve_programs()
+        script_checks = self._start_script_checks(programs, cleanup)
         launcher = programs[0].program.launcher
         chosen, components = self._choose_resources()
         allocation = chosen.allocation
@@ -102,6 +106,8 @@ class _Planner:
         self._notes += chosen.notes
         self._add_last_notes(frozen.code, allocation)
         containers = self._plan_containers(launcher, frozen, pinned, checkpoints)
+        for script_check in script_checks:
+            self._notes += script_check.finish()
 
         plan = Plan(
             name=spec.name or request.job.id,
@@ -160,6 +166,18 @@ class _Planner:
             programs.append(resolved)
             self._notes += resolved.notes
         return programs
+
+    def _start_script_checks(self, programs: list[ResolvedProgram], cleanup: ExitStack) -> list[ScriptCheck]:
+        """Start to check each program, unless it is ours, or is frozen code that may differ from the folder's."""
+        request = self._request
+        is_off = self._spec.check is False or "check" in self._policy.disabled
+        if is_off or request.service or self._kept_code:
+            return []
+        started = []
+        for spec, resolved in zip(roles.split_by_role(self._spec), programs, strict=True):
+            script_check = ScriptCheck(self._site, request, spec, resolved.program, self._project)
+            started.append(cleanup.enter_context(closing(script_check)))
+        return started
 
     def _choose_resources(self) -> tuple[ChosenResources, list[Resources]]:
         """Return the resources of the whole job, and its components if it has roles."""
