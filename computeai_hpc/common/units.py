@@ -44,6 +44,11 @@ def parse_duration(text: str, option: str) -> int:
     return seconds
 
 
+def round_up_to_minutes(seconds: float) -> int:
+    """Return the seconds of the time limit that Slurm would make of this time."""
+    return math.ceil(seconds / 60) * 60
+
+
 def slurm_time(seconds: int) -> str:
     """Return a time as sbatch's --time reads it."""
     days, rest = divmod(seconds, 86400)

@@ -45,6 +45,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     mem_per_cpu: Annotated[Text, Flag("SIZE", "Memory for each CPU.")] = None
     mem_per_gpu: Annotated[Text, Flag("SIZE", "Memory for each GPU.")] = None
     time: Annotated[Text, Flag("TIME", "Limit of one attempt: 90m, 2h, 3d or [D-]HH:MM:SS.", "-t")] = None
+    time_min: Annotated[Text, Flag("TIME", "Start in a gap this short, and go on in slices up to --time.")] = None
     clusters: Annotated[Text, Flag("NAME", "Cluster behind this login, or several with commas.", "-M")] = None
     partition: Annotated[Text, Flag("NAME", "Partition, or several with commas.", "-p")] = None
     account: Annotated[Text, Flag("NAME", "Account to charge.", "-A")] = None

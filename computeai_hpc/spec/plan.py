@@ -33,6 +33,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     memory_mb: int | None = None
     memory_per: MemoryPer = "node"
     seconds: int | None = None
+    min_seconds: int | None = None  # Slurm may shorten the time limit to this, and the job then goes on in slices.
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -59,6 +60,8 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
             parts.append(f"{slurm_size(self.memory_mb)} per {unit}")
         if self.seconds:
             parts.append(format_duration(self.seconds))
+        if self.min_seconds:
+            parts.append(f"slices of {format_duration(self.min_seconds)} or more")
         if self.partition:
             parts.append(f"partition {self.partition}")
         return ", ".join(parts)

@@ -10,7 +10,7 @@ from computeai_hpc.spec.job import ALTERNATIVES, JobSpec, flag, given_fields, op
 from computeai_hpc.spec.plan import Plan, Resources
 from computeai_hpc.spec.toml import TomlFile
 
-_TIMES = ("time", "total_time", "save_time")
+_TIMES = ("time", "time_min", "total_time", "save_time")
 _SIZES = ("mem", "snapshot_max_size", "link_over", "checkpoint_copy_max", "model_copy_max", "archive_max_size")
 _COUNTS = ("nodes", "gpus", "cpus_per_task", "retries", "max_attempts", "query_interval")
 _FEATURES = ("local", "resubmit")
@@ -175,6 +175,7 @@ def _measure_plan(plan: Plan) -> dict[str, float | None]:
     recovery = plan.recovery
     return {
         "time": asked.seconds,
+        "time_min": asked.min_seconds,
         "total_time": recovery.total_seconds,
         "save_time": recovery.save_seconds,
         "mem": _measure_memory_per_node(asked),

@@ -1,6 +1,5 @@
 """The sbatch file for a plan, and its directives."""
 
-import math
 import re
 import shlex
 from pathlib import Path
@@ -9,7 +8,7 @@ import msgspec
 
 from computeai_hpc.cluster.schedulers.slurm.directives import directive, parse_user_flag, render_lines
 from computeai_hpc.cluster.site.profile import Profile
-from computeai_hpc.common.units import Gpus, slurm_size, slurm_time
+from computeai_hpc.common.units import Gpus, round_up_to_minutes, slurm_size, slurm_time
 from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning import sweeps, template
 from computeai_hpc.spec.arrays import Array
@@ -42,7 +41,9 @@ def resource_flags(asked: Resources, profile: Profile) -> Flags:
         name = "mem" if asked.memory_per == "node" else f"mem-per-{asked.memory_per}"
         flags[name] = slurm_size(asked.memory_mb)
     if asked.seconds:
-        flags["time"] = slurm_time(math.ceil(asked.seconds / 60) * 60)
+        flags["time"] = slurm_time(round_up_to_minutes(asked.seconds))
+    if asked.min_seconds:
+        flags["time-min"] = slurm_time(round_up_to_minutes(asked.min_seconds))
     return {name: value for name, value in flags.items() if value is not None}
 
 

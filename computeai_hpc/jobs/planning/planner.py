@@ -23,6 +23,7 @@ from computeai_hpc.jobs.planning import (
     recovery_options,
     roles,
     runners,
+    slices,
     sweeps,
 )
 from computeai_hpc.jobs.planning.plan import (
@@ -69,8 +70,9 @@ class _Planner:
         self._profile = self._settings.profile
         self._policy = self._settings.policy
 
-        self._policy.check_options(request.spec, self._settings.defaults)
-        spec = flavors.combine_options(self._settings, request.spec)
+        self._typed = slices.adopt_sbatch_flag(request.spec)
+        self._policy.check_options(self._typed, self._settings.defaults)
+        spec = slices.adopt_sbatch_flag(flavors.combine_options(self._settings, self._typed))
         check(spec)
         if not request.earlier:
             environment.refuse_our_names(spec)
@@ -92,7 +94,7 @@ class _Planner:
         script_checks = self._start_script_checks(programs, cleanup)
         launcher = programs[0].program.launcher
         chosen, components = self._choose_resources()
-        allocation = chosen.allocation
+        allocation, components = self._allow_slices(chosen.allocation, components)
         checks.check_charging(site, spec, components or [allocation])
         checks.check_launcher(launcher, site, components)
         recovery = self._plan_recovery(allocation)
@@ -188,8 +190,16 @@ class _Planner:
 
         return role_resources.choose_for_roles(self._site, self._spec, choose)
 
+    def _allow_slices(self, allocation: Resources, components: list[Resources]) -> tuple[Resources, list[Resources]]:
+        """Add --time-min to the resources. A service cannot go on in slices, and without a queue there are no gaps."""
+        if not self._spec.time_min or self._request.service or not self._site.scheduler.has_queue:
+            return allocation, components
+        minimum = slices.choose_minimum(self._spec, components or [allocation], is_typed=bool(self._typed.time_min))
+        return replace(allocation, min_seconds=minimum), [replace(part, min_seconds=minimum) for part in components]
+
     def _plan_recovery(self, allocation: Resources) -> Recovery:
-        recovery = recovery_options.plan_recovery(self._spec, allocation.seconds, self._policy, self._profile)
+        recovery = recovery_options.plan_recovery(self._spec, allocation, self._policy, self._profile)
+        self._notes += slices.describe(allocation, recovery.enabled)
         recovery = replace(recovery, kill_wait=self._site.cluster().kill_wait)
         service = self._request.service
         if not service:

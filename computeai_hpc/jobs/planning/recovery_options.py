@@ -12,7 +12,7 @@ from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.cluster.site.settings import expand
 from computeai_hpc.common.units import format_duration, parse_duration, parse_size
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.planning import sweeps
+from computeai_hpc.jobs.planning import slices, sweeps
 from computeai_hpc.spec.arrays import Sweep
 from computeai_hpc.spec.goals import parse_goal
 from computeai_hpc.spec.job import JobSpec, flag
@@ -48,12 +48,15 @@ def usual_total(seconds: int | None, policy: Policy) -> int | None:
     return policy.within("total_time", 3 * seconds)
 
 
-def plan_recovery(spec: JobSpec, seconds: int | None, policy: Policy, profile: Profile) -> Recovery:
-    """Return the rules by which a job with this time limit goes on."""
+def plan_recovery(spec: JobSpec, asked: Resources, policy: Policy, profile: Profile) -> Recovery:
+    """Return the rules by which a job with these resources goes on."""
+    seconds = asked.seconds
     total = _parse_optional_duration(spec.total_time, "--total-time")
+    if seconds and asked.min_seconds and not total:
+        total = slices.read_whole_time(spec, seconds)
     save = _parse_optional_duration(spec.save_time, "--save-time")
     stall = _parse_optional_duration(spec.stall_timeout, "--stall-timeout")
-    shortest = min(filter(None, (seconds, total)), default=None)
+    shortest = min(filter(None, (asked.min_seconds, seconds, total)), default=None)
     _check_save_time(spec, save, shortest)
     _check_needs_requeue(spec)
     return Recovery(
@@ -63,7 +66,7 @@ def plan_recovery(spec: JobSpec, seconds: int | None, policy: Policy, profile: P
         total_seconds=total or usual_total(seconds, policy),
         save_seconds=save or _choose_save_seconds(shortest, policy),
         stall_seconds=stall,
-        max_attempts=spec.max_attempts or _choose_max_attempts(spec, seconds, total, policy),
+        max_attempts=spec.max_attempts or _choose_max_attempts(spec, shortest, total, policy),
         may_resubmit=profile.submit_from_nodes and "resubmit" not in policy.disabled,
         drill=bool(spec.drill),
     )
@@ -99,9 +102,9 @@ def _choose_save_seconds(limit: int | None, policy: Policy) -> int:
 
 def _choose_max_attempts(spec: JobSpec, seconds: int | None, total: int | None, policy: Policy) -> int:
     """Return the default of --max-attempts, which leaves room for all slices and all retries."""
-    slices = math.ceil(total / seconds) if total and seconds else 0
+    most_slices = math.ceil(total / seconds) if total and seconds else 0
     retries = spec.retries or 0
-    return policy.within("max_attempts", max(_USUAL_ATTEMPTS, 2 * slices, retries + 1))
+    return policy.within("max_attempts", max(_USUAL_ATTEMPTS, 2 * most_slices, retries + 1))
 
 
 def plan_checkpoints(

@@ -10,7 +10,7 @@ from computeai_hpc import __version__
 from computeai_hpc.common import files, log
 from computeai_hpc.runtime.checkpoints.monitor import CheckpointMonitor
 from computeai_hpc.runtime.registration import pending
-from computeai_hpc.runtime.supervisor import causes, clock, fault_reports, inputs, working_folder
+from computeai_hpc.runtime.supervisor import causes, clock, fault_reports, inputs, slices, working_folder
 from computeai_hpc.runtime.supervisor.decision import AttemptCounts, Decision, decide
 from computeai_hpc.runtime.supervisor.lifecycles.base import Lifecycle
 from computeai_hpc.runtime.supervisor.node_faults import EndedAttempt, count_in_a_row
@@ -115,6 +115,7 @@ class Attempt:
         self.point: ResumePoint | None = None
         self.unrecorded: list[Event] = []  # These could not be written, and are tried again with the next event.
         self.has_lost_output = False
+        self.was_in_vain = False
         self.fault: NodeFault | None = None
         self._recording = threading.Lock()
         self._reserve = self.folder.path / ".reserve"
@@ -220,7 +221,9 @@ class Attempt:
             self.plan.recovery.retries,
             total_seconds,
         )
-        return decide(AttemptCounts(counted, total_seconds, progressed, same_faults), self.plan.recovery, rules)
+        may_get_longer = self.allocation.may_submit and slices.was_short(self.plan, seconds)
+        counts = AttemptCounts(counted, total_seconds, progressed, same_faults, may_get_longer)
+        return decide(counts, self.plan.recovery, rules)
 
     def end(
         self,
@@ -249,6 +252,7 @@ class Attempt:
             failure=failure,
             fault=self.fault,
             detail=detail,
+            in_vain=self.was_in_vain,
             lost_output=self.has_lost_output,
         )
         if cause is Cause.COMPLETED and not pending.mark_pending(self.history):

@@ -20,6 +20,7 @@ class AttemptCounts(NamedTuple):
     seconds: float
     progressed: bool  # The last attempt went on from earlier work, and left a newer checkpoint.
     same_faults: int = 0  # So many nodes in a row have failed the task in the same way.
+    may_get_longer: bool = False  # The last attempt was a short slice, and the next can ask for a longer one.
 
 
 class DecisionRules(NamedTuple):
@@ -46,6 +47,7 @@ def decide(counts: AttemptCounts, recovery: Recovery, rules: DecisionRules) -> D
     if cause in _REGARDLESS_OF_LIMITS:
         return Decision(_REGARDLESS_OF_LIMITS[cause])
     is_time_limit = cause is Cause.TIME_LIMIT
+    is_stuck = rules.saves_checkpoints and not counts.progressed and not counts.may_get_longer
     # The first limit that applies is the one that is reported.
     applies = {
         Limit.RECOVERY_OFF: not recovery.enabled,
@@ -53,7 +55,7 @@ def decide(counts: AttemptCounts, recovery: Recovery, rules: DecisionRules) -> D
         Limit.RETRIES: is_failure(cause) and _count_failures(counts.causes, rules) > recovery.retries,
         Limit.TOTAL_TIME: _is_total_time_spent(counts.seconds, recovery),
         Limit.NO_SLICES: is_time_limit and not recovery.slices,
-        Limit.NO_PROGRESS: is_time_limit and rules.saves_checkpoints and not counts.progressed,
+        Limit.NO_PROGRESS: is_time_limit and is_stuck,
         Limit.ATTEMPTS: len(counts.causes) >= recovery.max_attempts,
     }
     if rules.is_done_when_time_is_up and (applies[Limit.TOTAL_TIME] or applies[Limit.NO_SLICES]):

@@ -67,7 +67,9 @@ class RankAttempt(Attempt):
             return self.end(cause, Decision(Outcome.FAILED), failure)
         if checkpoints.has_failed_on_our_option(cause):
             return self.end(Cause.CRASHED, Decision(Outcome.AGAIN), failure, option_crashed=True)
-        decision = self.decide(cause, self._has_progressed(cause, checkpoints))
+        progressed = self._has_progressed(cause, checkpoints)
+        self.was_in_vain = cause is Cause.TIME_LIMIT and not progressed
+        decision = self.decide(cause, progressed)
         if self._may_tidy_first(cause, decision):
             checkpoints.conclude(decision.outcome)
         # If no rank has reported a failure, only srun's own output can explain one.

@@ -328,6 +328,7 @@ class Ended(Record, frozen=True, kw_only=True):
     spare: bool = False  # It is a successor that ended while its predecessor still served.
     option_crashed: bool = False  # It crashed before its first step, with an option that the probe had added.
     uncatalogued: bool = False  # The mark that has its model catalogued could not be made.
+    in_vain: bool = False  # It met its time limit before it had added to the job's work.
     lost_output: bool = False  # A log could not be written, since the disk was full.
     failure: RankExit | None = None
     fault: NodeFault | None = None

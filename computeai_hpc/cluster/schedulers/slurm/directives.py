@@ -61,12 +61,13 @@ def render_lines(directives: Iterable[str]) -> str:
 
 def parse_user_flag(text: str) -> tuple[str, str | None]:
     """Return the long name and the value of one flag given with --sbatch. Refuse a flag that is ours to set."""
-    name, value = _parse_flag(text)
+    name, value = parse_flag(text)
     _refuse_reserved(name)
     return name, value and _unquote(value)
 
 
-def _parse_flag(text: str) -> tuple[str, str | None]:
+def parse_flag(text: str) -> tuple[str, str | None]:
+    """Return the long name and the value of one flag of sbatch."""
     # It is imported here to keep it out of the start-up of submits and supervisors.
     from computeai_hpc.spec.batch_script import SHORT
 

@@ -84,7 +84,7 @@ class Allocation(ABC):
         return limit - (clock.now() - self._attempt_began)
 
     def has_time_left(self, share: float) -> bool:
-        """Return whether the allocation has this share of one attempt's time limit left."""
+        """Return whether the allocation has this share of one attempt's time limit, or of its shortest slice, left."""
         return True
 
     def refresh(self) -> None:
@@ -117,6 +117,10 @@ class Allocation(ABC):
     def requeue_self(self, signals: Signals) -> None:
         """Leave, and have the job started again: by a requeue, or else as a new job."""
         self.has_left = True
+
+    def submit_next_slice(self, history: TaskRecords) -> None:
+        """Leave, and submit a new job for the task's next slice. Do neither if that job cannot be had."""
+        return
 
     def resubmit(self, dependency: str, refusal: str = "", excluded: str = "") -> None:
         """Leave, and submit a new job in this job's place. `refusal` is why Slurm would not requeue this one."""

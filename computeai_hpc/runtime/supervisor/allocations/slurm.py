@@ -13,7 +13,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import translate
 from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.channel import Signals
-from computeai_hpc.runtime.supervisor import causes, clock
+from computeai_hpc.runtime.supervisor import causes, clock, slices
 from computeai_hpc.runtime.supervisor.allocations import requeue, srun
 from computeai_hpc.runtime.supervisor.allocations.base import Allocation, Assignment, SbatchCall
 from computeai_hpc.runtime.supervisor.allocations.scheduler_log import SchedulerLog, UserScriptLog
@@ -77,7 +77,9 @@ class SlurmAllocation(Allocation):
         self._sbatch_call = sbatch_call
         self._array_id = slurm_id.partition("_")[0]
         self._time_limit = time_limit
-        self._ends_at = clock.now() + time_limit if time_limit else None
+        # Until Slurm has said how much time it has granted, only the minimum is certain.
+        certain = plan.allocation.min_seconds or time_limit
+        self._ends_at = clock.now() + certain if certain else None
         # This is None where the log has shown that the job is ending, but not whether it has been requeued.
         self._is_requeued: bool | None = False
         self._avoided: list[str] = []
@@ -165,11 +167,12 @@ class SlurmAllocation(Allocation):
         return entry is not None and entry.state != "COMPLETING" and not _has_ended(entry)
 
     def seconds_left(self) -> float | None:
-        """Ask Slurm how long the attempt may still run, since an admin may have changed the limit."""
+        """Ask Slurm how long the attempt may still run, since backfill or an admin may have changed the limit."""
         entry = self._query_unless_ending()
         if entry and entry.seconds_left:
-            # Slurm has rounded the limit up to whole minutes.
-            rounding = -(self._time_limit or 0) % 60
+            asked = self._time_limit or 0
+            # Slurm has rounded the limit up to whole minutes, unless it has granted less than was asked for.
+            rounding = -asked % 60 if (entry.limit or 0) >= asked else 0
             self._ends_at = clock.now() + entry.seconds_left - rounding
         elif entry:
             self._ends_at = None
@@ -182,7 +185,7 @@ class SlurmAllocation(Allocation):
         return min(filter(None, limits), default=None)
 
     def has_time_left(self, share: float) -> bool:
-        limit = self._plan.allocation.seconds
+        limit = self._plan.allocation.min_seconds or self._plan.allocation.seconds
         if not limit or not self._ends_at:
             return True
         return self._ends_at - clock.now() > limit * share
@@ -278,6 +281,27 @@ class SlurmAllocation(Allocation):
             return True
         return False
 
+    def submit_next_slice(self, history: TaskRecords) -> None:
+        """Prefer a new job to a requeue, which Slurm holds for two minutes, and which keeps a shortened time limit."""
+        if not self.may_submit or self._is_requeued:
+            return
+        wanted = slices.read_next(history)
+        is_throttled = self._plan.array is not None and self._plan.array.max_parallel is not None
+        needs_longer = wanted.min_seconds > (self._plan.allocation.min_seconds or 0)
+        if is_throttled and not needs_longer:
+            return  # Only a requeue keeps an element under its array's throttle.
+        with log.on_error("The next slice could not be submitted, so this job is requeued.", ComputeAIError):
+            excluded = self._read_excluded_after_faults(history)
+            # The user's own --begin was meant for the first slice.
+            self._replace_self(self._dependency_of_replacement, excluded, "--begin=now", *wanted.flags)
+
+    def _read_excluded_after_faults(self, history: TaskRecords) -> str:
+        """Return the job's excluded nodes if it has met a bad one, which its sbatch file does not name."""
+        if not any(attempt.ended and attempt.ended.fault for attempt in history.list_attempts(history.number)):
+            return ""
+        with _sigterm_blocked():
+            return queue.excluded_nodes(self.slurm_id, os.environ, _QUERY_TIMEOUT)
+
     def resubmit(self, dependency: str, refusal: str = "", excluded: str = "") -> None:
         if not self.may_submit:
             self.hand_over(Handover(detail=f"{refusal}\nThis site allows no sbatch from inside a job.".strip()))
@@ -288,8 +312,8 @@ class SlurmAllocation(Allocation):
             log.warning("No new job could be submitted.", error=error)
             self.hand_over(Handover(detail=f"{refusal}\n{error.detail or error.title}".strip()))
 
-    def _replace_self(self, dependency: str, excluded: str) -> None:
-        flags = [f"--dependency={dependency}"]
+    def _replace_self(self, dependency: str, excluded: str, *other_flags: str) -> None:
+        flags = [f"--dependency={dependency}", *other_flags]
         if excluded:
             flags.append(f"--exclude={excluded}")
         successor = self.submit_copy(*flags)

@@ -59,6 +59,8 @@ class TrainingLifecycle(Lifecycle):
                 if exit_status is not None:
                     return exit_status
                 if self._must_leave(history, ended):
+                    if self._has_finished_slice(ended):
+                        self.allocation.submit_next_slice(history.again())
                     self._leave(ended, has_more_tasks=self.plan.recovery.enabled and task != self.tasks[-1])
                     return None
             finally:
@@ -106,6 +108,11 @@ class TrainingLifecycle(Lifecycle):
             return True
         return ended.outcome is Outcome.AGAIN and not self._can_retry_here(ended.cause)
 
+    def _has_finished_slice(self, ended: Ended) -> bool:
+        """Return whether a job with --time-min has used up this allocation, and has time left for another."""
+        is_sliced = self.plan.allocation.min_seconds is not None
+        return is_sliced and ended.cause is Cause.TIME_LIMIT and ended.outcome is Outcome.AGAIN
+
     def _can_retry_here(self, cause: Cause) -> bool:
         if self.allocation.slurm_id and cause in (Cause.LOST, Cause.OUT_OF_MEMORY):
             return False
@@ -114,6 +121,8 @@ class TrainingLifecycle(Lifecycle):
 
     def _leave(self, ended: Ended, has_more_tasks: bool) -> None:
         """Leave the allocation: by a requeue if work remains, and otherwise so that the job does not come back."""
+        if self.allocation.has_left:
+            return
         is_cancelled = ended.outcome is Outcome.CANCELLED
         if ended.outcome is Outcome.AGAIN or (has_more_tasks and not is_cancelled):
             log.debug("The supervisor leaves, and the job is to go on in another allocation.")
