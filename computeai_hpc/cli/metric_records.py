@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
-
 from computeai_hpc.client import Client
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec import goals
@@ -16,6 +14,7 @@ if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus, MetricsGrouping, MetricsSource, TaskMetrics
 
 Record = dict[str, Any]
+_USAGE = ("host", "seconds", "cpus", "memory", "gpu_percent", "gpu_memory")
 
 
 class MetricsQuery(NamedTuple):
@@ -153,7 +152,7 @@ def _list_started_tasks(jobs: list[JobStatus]) -> list[tuple[str, str]]:
 
 def _read_usage(client: Client, tasks: list[tuple[str, str]]) -> list[Record]:
     return [
-        {"job": name, "attempt": node.attempt} | msgspec.structs.asdict(node.sample)
+        {"job": name, "attempt": node.attempt} | {column: getattr(node.sample, column) for column in _USAGE}
         for name, reference in tasks
         for node in client.jobs.usage(reference)
     ]

@@ -119,6 +119,7 @@ class RankLauncher:
             started=self._child is not None,
             has_its_gpus=code != 0 and usage.misses_gpus_by_mistake(self._output.tail),
             tail=self._output.tail if code else "",
+            peak_memory=processes.measure_largest_child(),
         )
 
     def wait_for_the_others(self) -> None:
@@ -287,8 +288,7 @@ class RankLauncher:
         node, _ = launch.places[self._rank]
         if any(other == node for other, _ in launch.places[: self._rank]):
             return
-        launchers = [pid for other, pid in launch.places if other == node]
-        arguments = (self._attempt.usage(node), launchers)
+        arguments = (self._attempt.usage(node), launch, node)
         threading.Thread(target=usage.sample_for_ever, args=arguments, daemon=True).start()
 
     def _make_node_caches(self, launch: Launch) -> dict[str, str]:

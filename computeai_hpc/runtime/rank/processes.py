@@ -15,7 +15,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 class ProcessInfo(NamedTuple):
     pid: int
     cpu_seconds: float  # This includes the children that it has waited for.
-    memory: int
 
 
 def adopt_orphans() -> None:
@@ -32,7 +31,6 @@ def _list_children() -> dict[int, list[ProcessInfo]]:
     if sys.platform != "linux":
         return children
     ticks_per_second = os.sysconf("SC_CLK_TCK")
-    page_size = os.sysconf("SC_PAGE_SIZE")
     for name in filter(str.isdecimal, os.listdir("/proc")):
         # A process may exit at any moment.
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
@@ -40,8 +38,7 @@ def _list_children() -> dict[int, list[ProcessInfo]]:
             fields = file.read(1024).rpartition(b")")[2].split()
             parent = int(fields[1])
             cpu_seconds = sum(map(int, fields[11:15])) / ticks_per_second
-            memory = int(fields[21]) * page_size
-            children[parent].append(ProcessInfo(int(name), cpu_seconds, memory))
+            children[parent].append(ProcessInfo(int(name), cpu_seconds))
     return children
 
 
@@ -158,6 +155,15 @@ class SignalCanary:
 
     def dismiss(self) -> None:
         self.process.communicate()
+
+
+def measure_largest_child() -> int | None:
+    """Return the most bytes that any one descendant has had resident, of those that have ended."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
 
 
 def count_oom_kills() -> int:

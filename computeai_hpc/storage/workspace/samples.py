@@ -25,7 +25,7 @@ class UsageSample(Record, tag="usage", frozen=True, kw_only=True):
     memory: int
     gpu_percent: float | None = None  # This is the mean of the node's GPUs.
     gpu_memory: int | None = None  # This is their sum.
-    gpus: list[GpuSample] = []
+    gpus: list[GpuSample] = msgspec.field(default_factory=list)
     time: float | None = None  # This is by the node's clock.
     is_proportional: bool = False  # `memory` counts a page once, however many processes share it.
     shm_files: int = 0  # The user has so many more bytes in files of /dev/shm that no process of the job maps.
