@@ -208,6 +208,7 @@ class AttemptFolder:
         self.successor_asked = path / "successor-asked"  # A deployment's next model does not fit beside its last.
         self.orders = path / "orders.json"
         self.probe = path / "probe"
+        self.timings = path / "timings"
         self.stacks = path / "stacks"
         self.packages = path / "packages"
         self.ray_token = path / "ray-token"
