@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -41,8 +41,8 @@ class Sampler:
         self._cpu_seconds_before = 0.0
         self._sampled_at = began
 
-    def run(self) -> None:
-        """Append samples, ever less often as the job goes on."""
+    def run(self, on_sample: Callable[[UsageSample], None] | None = None) -> None:
+        """Append samples, ever less often as the job goes on. `on_sample` gets each, even if it cannot be written."""
         while True:
             span = min(max(1.0, (self._sampled_at - self._began) / 4), _LONGEST_SPAN)
             due = self._sampled_at + span
@@ -53,6 +53,8 @@ class Sampler:
             sample = self._make_sample(self._look())
             with log.on_error("A sample of the node's usage could not be written.", OSError):
                 files.append(self._path, sample)
+            if on_sample:
+                on_sample(sample)
 
     def _look(self) -> float:
         """Look at the processes and the GPUs once, and return when the processes were seen."""
