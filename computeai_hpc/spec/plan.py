@@ -165,6 +165,14 @@ class Recovery(msgspec.Struct, frozen=True, kw_only=True):
     service: ServiceKind | None = None  # Read this through `Plan.kind`.
 
 
+class IdleRules(msgspec.Struct, frozen=True, kw_only=True):
+    """What happens when a job's GPUs sit idle. None means never, or nowhere."""
+
+    flag_seconds: float | None = None
+    end_seconds: float | None = None
+    project_folder: str | None = None  # The job fills in {project}, and leaves its summary there.
+
+
 class CheckpointRules(msgspec.Struct, frozen=True, kw_only=True):
     """Where a job's checkpoints are, which are kept, and how the script is told to load one."""
 
@@ -249,6 +257,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     code: Code
     recovery: Recovery
     checkpoints: CheckpointRules
+    idle: IdleRules = IdleRules()
     inputs: Inputs = Inputs()
     registry: Registry | None = None
     roles: list[PlannedRole] = []

@@ -59,6 +59,8 @@ def list_news(before: JobRow, now: JobRow) -> Iterator[tuple[str, SeverityLevel]
     if now.state == "RUNNING" and before.state == "PENDING":
         verb = "resumed" if now.attempts > 1 and not now.tasks else "started"
         yield f"{now.name} has {verb}", "information"
+    if now.idle_gpus and not before.idle_gpus:
+        yield f"{now.name} has idle GPUs", "warning"
     if now.state not in ACTIVE and before.state in ACTIVE:
         yield _describe_ending(now)
 

@@ -23,7 +23,7 @@ from computeai_hpc.cli.output import (
     print_warnings,
 )
 from computeai_hpc.client import Client
-from computeai_hpc.common.units import format_duration, format_moment
+from computeai_hpc.common.units import format_duration, format_moment, plural
 from computeai_hpc.errors import ComputeAIError, UnreachableError
 
 if TYPE_CHECKING:
@@ -136,8 +136,11 @@ def _format_slurm_id(job: JobStatus) -> str | None:
 def _format_note(job: JobStatus) -> str:
     if job.query_error:
         return "last known"
-    if job.counts:
-        return ", ".join(f"{count:,} {state.lower()}" for state, count in job.counts.items())
+    notes = [f"{count:,} {state.lower()}" for state, count in job.counts.items()]
+    if job.idle_gpus:
+        notes.append(plural(job.idle_gpus, "idle GPU"))
+    if notes:
+        return ", ".join(notes)
     if job.reason:
         return job.reason
     if job.state == "FAILED" and job.cause:

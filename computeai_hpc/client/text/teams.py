@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from computeai_hpc.cluster.teams.usage import UsageRow
     from computeai_hpc.serving.deployments.token_usage import TokenLine
 
-USAGE_COLUMNS = ("JOBS", "ATTEMPTS", "GPU HOURS", "CPU HOURS", "LOST GPU H", "LOST CPU H", "COST")
+USAGE_COLUMNS = ("JOBS", "ATTEMPTS", "GPU HOURS", "IDLE", "UNMEASURED", "CPU HOURS", "LOST GPU H", "LOST CPU H", "COST")
 TOKEN_COLUMNS = ("REQUESTS", "UNFINISHED", "TOKENS IN", "CACHED", "TOKENS OUT")
 
 
@@ -29,12 +29,19 @@ def format_quota_cells(project: Project, quota: Quota) -> tuple[str, ...]:
 
 def format_usage_cells(row: UsageRow, currency: str) -> tuple[str, ...]:
     """Return a row's name, and then its cells under USAGE_COLUMNS."""
-    hours = (row.gpu_hours, row.cpu_hours, row.lost_gpu_hours, row.lost_cpu_hours)
+    hours = (
+        row.gpu_hours,
+        row.idle_gpu_hours,
+        row.unmeasured_gpu_hours,
+        row.cpu_hours,
+        row.lost_gpu_hours,
+        row.lost_cpu_hours,
+    )
     return (
         f"{row.key} {row.name}".strip(),
         f"{row.jobs:,}",
         f"{row.attempts:,}",
-        *(f"{amount:,.2f}" for amount in hours),
+        *("-" if amount is None else f"{amount:,.2f}" for amount in hours),
         money(row.cost, currency),
     )
 

@@ -11,6 +11,7 @@ from computeai_hpc.spec.plan import Plan, Resources
 from computeai_hpc.spec.toml import TomlFile
 
 _TIMES = ("time", "time_min", "total_time", "save_time")
+_TIMES_OR_NEVER = ("gpu_idle_warning", "gpu_idle_timeout")
 _SIZES = ("mem", "snapshot_max_size", "link_over", "checkpoint_copy_max", "model_copy_max", "archive_max_size")
 _COUNTS = ("nodes", "gpus", "cpus_per_task", "retries", "max_attempts", "query_interval")
 _FEATURES = ("local", "resubmit")
@@ -35,7 +36,9 @@ class Bound(NamedTuple):
 
 def measure(key: str, value: Any) -> float:
     """Return the value of a setting or option as a number: seconds, bytes, or a count."""
-    if key in _TIMES:
+    if key in _TIMES_OR_NEVER and str(value).strip().lower() == "never":
+        return float("inf")
+    if key in _TIMES or key in _TIMES_OR_NEVER:
         return parse_duration(str(value), key)
     if key in _SIZES:
         return parse_size(str(value), key)
@@ -59,7 +62,7 @@ class Policy:
         for name in _read_names(file, values, "disabled", [*_FEATURES, *options()]):
             self.disabled.setdefault(name, str(file.path))
         for side in ("max", "min"):
-            limits = file.known(values.get(side, {}), (*_TIMES, *_SIZES, *_COUNTS), side)
+            limits = file.known(values.get(side, {}), (*_TIMES, *_TIMES_OR_NEVER, *_SIZES, *_COUNTS), side)
             for key, value in limits.items():
                 self.bounds.append(Bound(key, side == "max", _read_limit(file, key, value), str(file.path)))
 
@@ -115,7 +118,7 @@ class Policy:
         for bound in self.bounds:
             value = getattr(profile, bound.key, None)
             if value is not None and not bound.allows(measure(bound.key, value)):
-                broken.append((bound, bound.typed if bound.key in _SIZES else float(bound.typed)))
+                broken.append((bound, float(bound.typed) if bound.key in _COUNTS else bound.typed))
         return broken
 
     def check_plan(self, plan: Plan) -> None:

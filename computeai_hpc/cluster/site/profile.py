@@ -99,6 +99,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     template: str | None = None
 
     project_folder: Annotated[str, msgspec.Meta(pattern=r"^[/~$].*\{project\}")] | None = None
+    project_summaries: bool = True
     site_catalogue: Annotated[str, msgspec.Meta(pattern=r"^[/~$]")] | None = None
     flavors: dict[str, Flavor] = {}
     prices: dict[Priced, Annotated[float, msgspec.Meta(ge=0)]] = {}
@@ -122,6 +123,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     service_total_time: str = "3d"
     service_idle_timeout: str = "4h"
     session_idle_timeout: str = "1h"
+    gpu_idle_warning: str = "10m"
+    gpu_idle_timeout: str = "never"
     tls_certificate: str | None = None
     tls_key: str | None = None
     archive_max_size: str = "10T"

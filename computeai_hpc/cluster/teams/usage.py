@@ -1,6 +1,6 @@
 """Where the hours went, from Slurm's own accounting."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Literal
 
 import msgspec
@@ -12,6 +12,7 @@ from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import FACTS_LIFETIME, Site
 from computeai_hpc.cluster.teams.gpu_types import GpuTypes
+from computeai_hpc.cluster.teams.idle_hours import IdleHours
 from computeai_hpc.cluster.teams.kept_work import KeptWork
 from computeai_hpc.cluster.teams.period import Period
 from computeai_hpc.cluster.teams.projects import accounts_under
@@ -20,10 +21,12 @@ from computeai_hpc.errors import InputError
 
 By = Literal["project", "user", "job", "month"]
 _INTERRUPTED = ("REQUEUED", "PREEMPTED", "NODE_FAIL")
+_MOST_IDLE_USERS = 10
+_FEWEST_HOURS_SHOWN = 0.005
 
 
 class UsageRow(msgspec.Struct, kw_only=True):
-    """The totals of one project, user, job or month. The lost hours are part of the hours."""
+    """The totals of one project, user, job or month. The lost, idle and unmeasured hours are part of the hours."""
 
     key: str
     name: str = ""  # Only a job has a name.
@@ -34,6 +37,8 @@ class UsageRow(msgspec.Struct, kw_only=True):
     lost_gpu_hours: float = 0
     lost_cpu_hours: float = 0
     cost: float | None = None
+    idle_gpu_hours: float | None = None  # It is None if none of the hours were measured.
+    unmeasured_gpu_hours: float = 0
 
 
 class UsageReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,6 +71,8 @@ def report(
     doubtful = totals.gpu_types.doubtful
     if doubtful:
         notes.append(f"{plural(doubtful, 'run')} had GPUs of an unknown type, and got the dearest price.")
+    if project and by != "user":
+        notes += totals.name_idle_users()
     return UsageReport(
         since=period.since, until=period.until, currency=site.profile.currency, lines=totals.list_rows(), notes=notes
     )
@@ -90,6 +97,8 @@ class _UsageTotals:
     def __init__(self, site: Site, cluster: ClusterFacts, by: By, period: Period) -> None:
         self.gpu_types = GpuTypes(site)
         self._kept_work = KeptWork(site.workspace)
+        self._idle_hours = IdleHours(site, period)
+        self._idle_by_user = defaultdict[str, float](float)
         self._prices = site.profile.prices
         self._by = by
         self._periods = list(period.months()) if by == "month" else [("", period)]
@@ -114,6 +123,14 @@ class _UsageTotals:
             return sorted(self._rows.values(), key=lambda row: row.key)
         return sorted(self._rows.values(), key=lambda row: (-row.gpu_hours, -row.cpu_hours))
 
+    def name_idle_users(self) -> list[str]:
+        """Return a note on whose GPU hours were idle, if any were."""
+        most = Counter(self._idle_by_user).most_common(_MOST_IDLE_USERS)
+        users = [f"{user} {hours:,.2f}" for user, hours in most if hours >= _FEWEST_HOURS_SHOWN]
+        if not users:
+            return []
+        return [f"Idle GPU hours: {', '.join(users)}. For more, add --by user, or --by job --user NAME."]
+
     def _find_row(self, run: AccountingRun, month: str) -> UsageRow:
         array_id = run.job.partition("+")[0].partition("_")[0]
         key = {"project": run.account, "user": run.user, "job": array_id, "month": month}[self._by]
@@ -133,12 +150,21 @@ class _UsageTotals:
         cpus = resources.get("cpu", 0)
         row.gpu_hours += gpus * hours
         row.cpu_hours += cpus * hours
+        if gpus:
+            self._add_idle_hours(row, run, gpus, hours, period)
         if self._prices:
             row.cost = (row.cost or 0) + costs.price_hour(resources, self._prices) * hours
         if run.state.startswith(_INTERRUPTED):
             lost_hours = _count_overlap(run, period, skipped=self._kept_work.count_seconds(run)) / 3600
             row.lost_gpu_hours += gpus * lost_hours
             row.lost_cpu_hours += cpus * lost_hours
+
+    def _add_idle_hours(self, row: UsageRow, run: AccountingRun, gpus: float, hours: float, period: Period) -> None:
+        measured, idle = self._idle_hours.count(run, gpus, hours, period)
+        row.unmeasured_gpu_hours += gpus * hours - measured
+        if measured:
+            row.idle_gpu_hours = (row.idle_gpu_hours or 0) + idle
+            self._idle_by_user[run.user] += idle
 
 
 def _count_overlap(run: AccountingRun, period: Period, skipped: float = 0) -> float:

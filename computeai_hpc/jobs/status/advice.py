@@ -27,6 +27,7 @@ _CAUSES = {
     Cause.HANDED_OVER: "made way for its successor",
     Cause.CRASHED: "failed",
     Cause.STALLED: "hung, with no output and no checkpoint within --stall-timeout",
+    Cause.IDLE_GPUS: "was ended because all of its GPUs sat idle for longer than gpu_idle_timeout",
     Cause.OUT_OF_MEMORY: "ran out of memory on the host",
     Cause.GPU_OUT_OF_MEMORY: "ran out of memory on a GPU (CUDA)",
     Cause.DISK_FULL: "ran out of space: the disk is full, or your quota is",
@@ -211,6 +212,7 @@ def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failur
         Cause.DISK_FULL: f"free some space (computeai rm OLD_JOB), then {resume} --keep-last 2",
         Cause.DEPENDENCY: f"resume the job that it comes after, then {resume}",
         Cause.CRASHED: f"correct the script, then {resume} --fresh-code",
+        Cause.IDLE_GPUS: f"computeai logs {task.name} shows what it did; then {resume}, with --gpus 0 if it needs none",
         Cause.STALLED: f"computeai why {task.name} shows where the ranks stood; then {resume}",
     }
     return remedies.get(cause, resume)

@@ -21,6 +21,7 @@ _BRIEF_FIELDS = (
     "cause",
     "reason",
     "warnings",
+    "idle_gpus",
     "query_error",
     "scheduler",
     "submitted",

@@ -15,7 +15,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs.status import job_refs, job_state, reports, results
+from computeai_hpc.jobs.status import idle_gpus, job_refs, job_state, reports, results
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import AttemptStatus
 from computeai_hpc.jobs.status.task_state import TaskState
@@ -30,6 +30,7 @@ _SPARKLINE_POINTS = 10
 _BATCH_SECONDS = 1.0
 _MOST_SWEEP_CURVES = 200
 _MOST_CACHED_CURVES = 2000
+_IDLE_NOTE = "idle GPUs"
 
 
 class JobRow(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -44,6 +45,7 @@ class JobRow(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     elapsed: float = 0
     remaining: float | None = None
     gpus: int = 0
+    idle_gpus: int = 0
     attempts: int = 0
     epoch: int | None = None
     losses: tuple[float, ...] = ()
@@ -161,6 +163,7 @@ class JobList:
             elapsed=sum(attempt.seconds for attempt in attempts),
             remaining=_compute_seconds_left(task, state, attempts),
             gpus=_count_gpus(task, state),
+            idle_gpus=idle_gpus.count([(task, state)]),
             attempts=len(attempts),
             epoch=curve.epoch,
             losses=curve.losses,
@@ -185,6 +188,7 @@ class JobList:
             submitted=records.job.time,
             elapsed=max((row.elapsed for row in begun), default=0),
             gpus=gpus_in_use or first.plan.allocation.gpus,
+            idle_gpus=idle_gpus.count(tasks),
             attempts=sum(row.attempts for row in begun),
             interruptions=len(interruptions),
             interrupted_by=next(reversed(interruptions), ""),
@@ -226,7 +230,9 @@ def _make_curve(rows: list[MetricsRow]) -> _LossCurve:
 
 
 def _write_task_note(task: TaskRecords, state: TaskState, attempts: list[AttemptStatus]) -> str:
-    """Say why a task waits, or why it has failed."""
+    """Say why a task waits, why it has failed, or that its GPUs are idle."""
+    if idle_gpus.count([(task, state)]):
+        return _IDLE_NOTE
     if state.state is JobState.FAILED:
         return str(state.cause or "")
     if state.state is not JobState.PENDING:
@@ -239,6 +245,8 @@ def _write_task_note(task: TaskRecords, state: TaskState, attempts: list[Attempt
 def _write_sweep_note(tasks: list[tuple[TaskRecords, TaskState]], counts: dict[JobState, int]) -> str:
     """Say how many tasks have failed and how many run, or else why the tasks wait."""
     notes = [f"{counts[state]:,} {state.lower()}" for state in (JobState.FAILED, JobState.RUNNING) if state in counts]
+    if idle_gpus.count(tasks):
+        notes.insert(0, _IDLE_NOTE)
     if notes:
         return ", ".join(notes)
     return next((state.entry.reason for _, state in tasks if state.entry and state.state is JobState.PENDING), "")

@@ -16,7 +16,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning.batch_file import one_line
-from computeai_hpc.jobs.status import advice, job_state, restarts, roles, task_state, warnings
+from computeai_hpc.jobs.status import advice, idle_gpus, job_state, restarts, roles, task_state, warnings
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
@@ -89,6 +89,7 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     reason: str | None = None  # Slurm's reason, while the job waits.
     expected_start: int | None = None
     warnings: list[str] = []
+    idle_gpus: int = 0  # So many of its GPUs are idle now, and have been for gpu_idle_warning.
     restart: str | None = None  # What a restart would do, while the job is not over.
     drill: str | None = None
     query_error: str | None = None  # With an error, the state is only the last one known.
@@ -278,6 +279,7 @@ def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskSt
         state=first_state.state,
         reason=waiting.reason if waiting and waiting.reason else None,
         expected_start=waiting.start_time if waiting else None,
+        idle_gpus=idle_gpus.count(tasks),
         query_error=queue.view.error if has_asked_slurm else None,
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,

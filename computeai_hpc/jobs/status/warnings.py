@@ -9,7 +9,7 @@ from pathlib import Path
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.common import files
 from computeai_hpc.common.units import format_duration
-from computeai_hpc.jobs.status import restarts
+from computeai_hpc.jobs.status import idle_gpus, restarts
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.snapshots import project_scan
@@ -35,6 +35,7 @@ _MISSING_FILE_LINE = r"(?im)^.*(?:no such file|not found|not exist).*$"
 def on_task(task: TaskRecords, state: TaskState) -> list[str]:
     """Return the warnings about a plain job, or about one task of a sweep."""
     warnings = list(_warn_of_silence(task, state.state))
+    warnings += idle_gpus.warn_of_task(task, state)
     if not task.plan.kind.is_service:
         warnings += _warn_of_diverged_loss(task)
         warnings += _warn_of_unused_keep_best(task)
@@ -49,7 +50,7 @@ def on_task(task: TaskRecords, state: TaskState) -> list[str]:
 
 
 def on_sweep(tasks: list[tuple[TaskRecords, TaskState]]) -> list[str]:
-    """Return the warnings of the first task that has any, and name the other tasks whose loss is NaN."""
+    """Return the warnings of the first task that has any, and name the tasks whose loss is NaN or whose GPUs idle."""
     example = tasks[0][0]
     warnings = []
     for task, state in tasks:
@@ -61,6 +62,7 @@ def on_sweep(tasks: list[tuple[TaskRecords, TaskState]]) -> list[str]:
     if diverged:
         numbers = str(TaskSet.from_numbers(diverged))
         warnings.append(f"The loss is NaN or infinite in these tasks: {numbers[:200]}.")
+    warnings += idle_gpus.warn_of_sweep(tasks)
     return warnings + on_damage(example.records)
 
 

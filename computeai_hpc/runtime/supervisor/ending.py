@@ -111,7 +111,7 @@ def _diagnose_stop(ranks: RankMonitor, by_slurm: Cause | None) -> Diagnosis | No
         return Diagnosis(Cause.OUT_OF_MEMORY)
     if cause in (Cause.STALLED, Cause.TIME_LIMIT) and ranks.memory_kill_on:
         return Diagnosis(Cause.OUT_OF_MEMORY)
-    if cause in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.STALLED):
+    if cause in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.STALLED, Cause.IDLE_GPUS):
         return Diagnosis(cause)
     return None
 

@@ -25,6 +25,7 @@ class Cause(StrEnum):
     HANDED_OVER = "handed-over"
     CRASHED = "crashed"
     STALLED = "stalled"
+    IDLE_GPUS = "idle-gpus"
     OUT_OF_MEMORY = "out-of-memory"
     GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
     DISK_FULL = "disk-full"
@@ -290,6 +291,15 @@ class Silent(Record, frozen=True, kw_only=True):
     memory_kill_on: str | None = None  # The kernel killed a process on this node as the silence began.
 
 
+class IdleGpus(Record, frozen=True, kw_only=True):
+    """So many of the attempt's GPUs have been idle for long. With a count of 0, none is any more."""
+
+    count: int = 0
+    of: int = 0
+    since: float = 0  # These two are in seconds from the attempt's start.
+    ends_at: float | None = None
+
+
 class PackagesChanged(Record, frozen=True, kw_only=True):
     changes: list[str] = []
     since_attempt: int | None = None  # It is None where they are known from the submit.
@@ -368,6 +378,7 @@ Event = (
     | Unjudged
     | ProjectChanges
     | Silent
+    | IdleGpus
     | PackagesChanged
     | Stopping
     | Ended

@@ -294,6 +294,8 @@ def _make_reason_cell(job: JobRow) -> Cell:
     reason = job.note
     if job.foreign and not reason:
         reason = "other job"
+    if job.idle_gpus:
+        return reason, "warn"
     return reason, "bad" if job.state == "FAILED" else "muted"
 
 
