@@ -22,8 +22,7 @@ class Regression(lightning.LightningModule):
 
     def training_step(self, batch, _):
         inputs, targets = batch
-        # The CPU waits as it would for a GPU. Steps end on a fixed beat, so the host's load does not add up.
-        time.sleep(STEP_SECONDS - time.monotonic() % STEP_SECONDS)
+        time.sleep(STEP_SECONDS)  # The CPU waits as it would for a GPU.
         with self.journal.open("a") as journal:
             journal.write(f"{self.global_step} {time.time()}\n")
         loss = torch.nn.functional.mse_loss(self.layer(inputs), targets)
