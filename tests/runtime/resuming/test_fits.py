@@ -66,6 +66,7 @@ def libraries(request, tmp_path_factory):
     [
         ("with_lightning.py", "", [2, 4, 5, 11], 12),
         ("with_lightning.py", "--validate --checkpoints --workers 1", [3, 4, 8, 10], 12),
+        ("with_lightning.py", "--checkpoints --save-last --start-from last", [2, 6, 8, 11], 12),
         ("with_lightning.py", "--accumulate 2 --validate", [1, 2, 3], 6),
         ("with_trainer.py", "", [2, 4, 5, 11], 12),
         ("with_trainer.py", "--validate --checkpoints", [3, 4, 8, 10], 12),

@@ -16,6 +16,7 @@ parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--validate", action="store_true")
 parser.add_argument("--checkpoints", action="store_true")
+parser.add_argument("--save-last", action="store_true")
 parser.add_argument("--folds", type=int, default=1)
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--ballast", type=int, default=0, help="megabytes of weights that are not trained")
@@ -60,7 +61,9 @@ class Net(lightning.LightningModule):
 for fold in range(arguments.folds):
     lightning.seed_everything(fold)
     model = Net(first_step=100 * fold)
+    saver = lightning.callbacks.ModelCheckpoint("saves", save_last=True)
     trainer = lightning.Trainer(
+        callbacks=[saver] if arguments.save_last else [],
         max_epochs=arguments.epochs,
         accumulate_grad_batches=arguments.accumulate,
         enable_checkpointing=arguments.checkpoints,

@@ -25,6 +25,7 @@ class FitDescription(NamedTuple):
     origin: str | None  # The script itself asks to start from this.
     estimate_size: Callable[[], int]
     step: Callable[[], int]
+    wants_newest: bool = False  # The script asked for its latest checkpoint, and the library found `origin`.
 
 
 class ManagedFit:
@@ -60,13 +61,18 @@ class ManagedFit:
         order = events.orders()["fits"].get(call)
         if not order:
             return None, False
-        origin = self._model.origin
-        is_own_choice = origin is not None and (origin != order["origin"] or origin in order["own"])
-        if is_own_choice or saves.loaded.intersection(order["own"]):
+        if self._has_script_chosen(order) or saves.loaded.intersection(order["own"]):
             return None, True
         if order["shapes"] != self._shapes or order["settings"] not in (None, self._settings):
             return None, False
         return order["checkpoint"], False
+
+    def _has_script_chosen(self, order: dict[str, Any]) -> bool:
+        """Return whether the script has picked a checkpoint that a newer save of this call must not replace."""
+        origin = self._model.origin
+        if origin in order["own"]:
+            return not self._model.wants_newest
+        return origin is not None and origin != order["origin"]
 
     def _can_be_saved(self) -> bool:
         # Ranks that have no process group of PyTorch's cannot agree on a step.

@@ -74,8 +74,9 @@ def _name_call(call: HookedCall) -> Steps:
     # The name is kept on the trainer, which some strategies send to processes of their own.
     trainer = call.args[0]
     trainer._computeai_call = program.name_call()
+    trainer._computeai_wants_newest = call.argument(5, "ckpt_path") == "last"
     yield
-    del trainer._computeai_call
+    del trainer._computeai_call, trainer._computeai_wants_newest
     if id(trainer) in _runs:
         _runs.pop(id(trainer)).fit.end(failed=True)
 
@@ -155,7 +156,12 @@ class LightningRun:
         self._loop = trainer.fit_loop.epoch_loop
         module = trainer.lightning_module
         model = fit.FitDescription(
-            fit.torch_shapes(module), module.hparams, origin, self._size, lambda: trainer.global_step
+            fit.torch_shapes(module),
+            module.hparams,
+            origin,
+            self._size,
+            lambda: trainer.global_step,
+            trainer._computeai_wants_newest,
         )
         self.fit = fit.ManagedFit("Lightning", trainer._computeai_call, model, trainer.strategy.root_device)
         self.is_behind = "batches" in self.fit.notes
