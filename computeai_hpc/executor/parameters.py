@@ -98,7 +98,8 @@ def _translate_times(values: Parameters, slices: int) -> None:
     if isinstance(values["time"], float):
         values["time"] = math.ceil(values["time"])
     seconds = parse_duration(str(values["time"]), "timeout_min")
-    if 0 < values.get("signal_delay_s", 0) < seconds:
+    shortest = parse_duration(str(values["time_min"]), "time_min") if values.get("time_min") else seconds
+    if 0 < values.get("signal_delay_s", 0) < min(seconds, shortest):
         values.setdefault("save_time", f"{values['signal_delay_s']}s")
     if slices > 1 and values.get("requeue") is not False:
         values.setdefault("total_time", f"{slices * seconds}s")

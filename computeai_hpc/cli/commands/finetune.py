@@ -31,7 +31,9 @@ from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting of LLaMA-Factory. Repeatable.")
 @click.option("--skip-long-rows", is_flag=True, help="Train without the rows that are over the length limit.")
 @encoding_option
-@job_options(only=(*ONE_NODE_OPTIONS, "nodes", "gpus_per_node", "ntasks", "ntasks_per_node", "retries", "save_time"))
+@job_options(
+    only=(*ONE_NODE_OPTIONS, "nodes", "gpus_per_node", "ntasks", "ntasks_per_node", "retries", "save_time", "time_min")
+)
 @submit_options
 def finetune(
     model: str,

@@ -98,6 +98,7 @@ def format_details(job: JobStatus) -> list[str]:
             ("shared code", ", ".join(job.shared_code)),
             ("model", job.model),
             *attempts,
+            ("slices", job.slices),
             ("restart", job.restart),
             ("drill", job.drill),
             ("works in", job.folders.get("work")),

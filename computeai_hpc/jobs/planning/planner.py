@@ -74,6 +74,8 @@ class _Planner:
         self._typed = slices.adopt_sbatch_flag(request.spec)
         self._policy.check_options(self._typed, self._settings.defaults)
         spec = slices.adopt_sbatch_flag(flavors.combine_options(self._settings, self._typed))
+        if request.service:  # It would be down between its slices.
+            spec = replace(spec, time_min=None)
         check(spec)
         if not request.earlier:
             environment.refuse_our_names(spec)
@@ -139,7 +141,7 @@ class _Planner:
         )
         for part in (allocation, *components):
             self._policy.check_plan(replace(plan, allocation=part))
-        plan = self._add_cost(plan)
+        plan = self._add_cost(self._warn_of_starting_over(plan))
         bundle, supervisor = make_supervisor_command(site, request.job, request.number)
         script = self._render(plan, supervisor)
         dependency = batch_file.join_conditions(spec.sbatch or [], conditions) if directives else ""
@@ -193,15 +195,15 @@ class _Planner:
         return role_resources.choose_for_roles(self._site, self._spec, choose)
 
     def _allow_slices(self, allocation: Resources, components: list[Resources]) -> tuple[Resources, list[Resources]]:
-        """Add --time-min to the resources. A service cannot go on in slices, and without a queue there are no gaps."""
-        if not self._spec.time_min or self._request.service or not self._site.scheduler.has_queue:
+        """Add --time-min to the resources. Without a queue there are no gaps, and the job gets all of its time."""
+        if not self._spec.time_min or not self._site.scheduler.has_queue:
             return allocation, components
         minimum = slices.choose_minimum(self._spec, components or [allocation], is_typed=bool(self._typed.time_min))
         return replace(allocation, min_seconds=minimum), [replace(part, min_seconds=minimum) for part in components]
 
     def _plan_recovery(self, allocation: Resources) -> Recovery:
         recovery = recovery_options.plan_recovery(self._spec, allocation, self._policy, self._profile)
-        self._notes += slices.describe(allocation, recovery.enabled)
+        self._notes += slices.list_notes(self._spec, allocation, recovery)
         recovery = replace(recovery, kill_wait=self._site.cluster().kill_wait)
         service = self._request.service
         if not service:
@@ -328,6 +330,13 @@ class _Planner:
             completed = program.adapt_to_site(resolved, self._profile, allocation.gpus_per_node)
             completed = replace(completed, container=container)
         return replace(completed, variables=runner_variables | completed.variables | self._site.variables_for_job())
+
+    def _warn_of_starting_over(self, plan: Plan) -> Plan:
+        if not plan.allocation.min_seconds or not plan.recovery.enabled:
+            return plan
+        from computeai_hpc.jobs.planning import earlier_runs
+
+        return replace(plan, notes=[*plan.notes, *earlier_runs.warn_of_starting_over(self._site.workspace, plan)])
 
     def _add_cost(self, plan: Plan) -> Plan:
         if not self._profile.prices:

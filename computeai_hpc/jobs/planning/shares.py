@@ -175,6 +175,9 @@ class Shares:
         seconds = parse_duration(typed, "--time")
         longest = find_longest_time(placement.partitions)
         if seconds > longest and not placement.may_exceed_partition:
+            # A strict placement is refused, so that a partition which allows the whole time is tried first.
+            if self._spec.time_min and not placement.is_strict and "total_time" not in self._policy.disabled:
+                return int(longest)
             limit = format_duration(longest)
             raise ImpossibleError(
                 f"--time {typed} is over the limit of {placement.where}",

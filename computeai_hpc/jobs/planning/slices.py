@@ -6,7 +6,7 @@ from computeai_hpc.cluster.schedulers.slurm.directives import parse_flag
 from computeai_hpc.common.units import format_duration, parse_duration, round_up_to_minutes
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Resources
+from computeai_hpc.spec.plan import Recovery, Resources
 
 
 def adopt_sbatch_flag(spec: JobSpec) -> JobSpec:
@@ -28,9 +28,10 @@ def choose_minimum(spec: JobSpec, parts: list[Resources], is_typed: bool) -> int
         return None
     minimum = parse_duration(spec.time_min, "--time-min")
     refusal = _find_refusal(spec, minimum, parts)
-    if refusal and is_typed:
-        raise refusal
     limit = parts[0].seconds
+    needs_slices = limit is not None and read_whole_time(spec, limit) > limit
+    if refusal and (is_typed or needs_slices):
+        raise refusal
     if refusal or limit is None:
         return None
     minimum = min(round_up_to_minutes(minimum), limit)
@@ -63,8 +64,13 @@ def _find_refusal(spec: JobSpec, minimum: int, parts: list[Resources]) -> InputE
     )
 
 
-def describe(allocation: Resources, goes_on: bool) -> list[str]:
-    """Return a note for a job that Slurm may cut short, and that would not go on."""
-    if not allocation.min_seconds or goes_on:
+def list_notes(spec: JobSpec, allocation: Resources, recovery: Recovery) -> list[str]:
+    """Return a note if the job's slices will not be what its options suggest."""
+    limit = allocation.seconds
+    if not limit or not allocation.min_seconds:
         return []
-    return [f"Recovery is off, so the job may get only {format_duration(allocation.min_seconds)}, and will end then."]
+    if not recovery.enabled:
+        return [f"Recovery is off, so the job ends with its first slice, which may be {spec.time_min}."]
+    if read_whole_time(spec, limit) > limit:
+        return [f"The partition allows {format_duration(limit)} at a time, so the job gets its {spec.time} in slices."]
+    return []

@@ -9,6 +9,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.common.units import format_duration, plural, slurm_size
 from computeai_hpc.jobs.status import warnings
 from computeai_hpc.jobs.status.task_state import TaskState
+from computeai_hpc.runtime.supervisor import slices
 from computeai_hpc.runtime.supervisor.node_faults import MOST_IN_A_ROW
 from computeai_hpc.spec.job import options
 from computeai_hpc.spec.plan import Plan
@@ -136,6 +137,8 @@ def _find_last_ending(task: TaskRecords) -> Ended | None:
 def _summarise_wait(task: TaskRecords, reason: str | None) -> str:
     ended = _find_last_ending(task)
     summary = f"It {_CAUSES[ended.cause]}, and waits to go on" if ended else "It waits to start"
+    if ended and ended.cause is Cause.TIME_LIMIT and task.plan.allocation.min_seconds:
+        summary = "It waits for its next slice"
     if reason:
         return f"{summary}: {waiting_for(reason)}."
     return f"{summary}."
@@ -174,6 +177,8 @@ def _describe_limit(limit: Limit | None, plan: Plan) -> str:
     recovery = plan.recovery
     if limit is None or (limit is Limit.RETRIES and not recovery.retries):
         return ""
+    if limit is Limit.TOTAL_TIME and plan.allocation.min_seconds:
+        return f" Its slices have added up to its {_format_total_time(plan)}."
     sentences = {
         Limit.RECOVERY_OFF: "Recovery is off (--no-requeue).",
         Limit.RETRIES: f"Its retries are used up (--retries {recovery.retries}).",
@@ -202,7 +207,7 @@ def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failur
         return f"{resume} {_format_double_memory(plan)}, or use fewer data loader workers"
     if limit is Limit.NO_PROGRESS:
         return (
-            f"save more often and {resume} --fresh-code, or {resume} --time {format_duration(2 * seconds)}. "
+            f"save more often and {resume} --fresh-code, or {resume} {_format_longer_time(task)}. "
             "If the script did save, say where with --checkpoint-dir"
         )
     if limit is Limit.NO_SLICES:
@@ -216,6 +221,15 @@ def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failur
         Cause.STALLED: f"computeai why {task.name} shows where the ranks stood; then {resume}",
     }
     return remedies.get(cause, resume)
+
+
+def _format_longer_time(task: TaskRecords) -> str:
+    """Return the option that gives a task twice the time that its last attempt had."""
+    limit = task.plan.allocation.seconds or 3600
+    had = task.attempts[-1].seconds
+    if slices.was_short(task.plan, had):
+        return f"--time-min {format_duration(slices.choose_longer(task.plan, had))}"
+    return f"--time {format_duration(2 * limit)}"
 
 
 def _format_double_memory(plan: Plan) -> str:

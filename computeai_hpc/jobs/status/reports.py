@@ -16,7 +16,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning.batch_file import one_line
-from computeai_hpc.jobs.status import advice, idle_gpus, job_state, restarts, roles, task_state, warnings
+from computeai_hpc.jobs.status import advice, idle_gpus, job_state, restarts, roles, slices, task_state, warnings
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
@@ -92,6 +92,7 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     idle_gpus: int = 0  # So many of its GPUs are idle now, and have been for gpu_idle_warning.
     restart: str | None = None  # What a restart would do, while the job is not over.
     drill: str | None = None
+    slices: str | None = None  # How far a job with --time-min has come.
     query_error: str | None = None  # With an error, the state is only the last one known.
     scheduler: str | None = None
     slurm_cluster: str | None = None  # It is None for the login node's own cluster.
@@ -318,6 +319,7 @@ def _add_task(report: JobStatus, task: TaskRecords, state: TaskState) -> JobStat
         restart=restarts.describe_restart(task),
         warnings=warnings.on_task(task, state) + report.warnings + warnings.on_damage(task.records),
         drill=restarts.describe_drill(task),
+        slices=slices.describe_slices(task),
         command=one_line(task.argv, _LONGEST_COMMAND),
         parameters=task.records.parameters(task.index),
         folders={

@@ -1,5 +1,6 @@
 """What a job with --time-min asks Slurm for after each slice."""
 
+import math
 from typing import NamedTuple
 
 from computeai_hpc.common import files
@@ -7,7 +8,7 @@ from computeai_hpc.common.units import round_up_to_minutes, slurm_time
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.records import Ended, Outlook, StartedOver
+from computeai_hpc.storage.workspace.records import Continued, Ended, Outlook, StartedOver, Way
 
 _NEARLY_WHOLE = 0.9  # A slice with this share of --time is as good as any that Slurm could give.
 
@@ -32,6 +33,12 @@ def was_short(plan: Plan, seconds: float) -> bool:
     return seconds + plan.recovery.save_seconds < asked.seconds * _NEARLY_WHOLE
 
 
+def choose_longer(plan: Plan, seconds: float) -> int:
+    """Return the minimum to ask for after a slice whose attempt left no checkpoint in so many seconds."""
+    minutes = max(1, round((seconds + plan.recovery.save_seconds) / 60))
+    return round_up_to_minutes(min(2 * minutes * 60, plan.allocation.seconds or math.inf))
+
+
 def choose_next(plan: Plan, endings: list[Ended], starts_over: bool) -> NextSlice:
     """Return what to ask for after attempts that have ended so. This is pure."""
     recovery = plan.recovery
@@ -42,8 +49,8 @@ def choose_next(plan: Plan, endings: list[Ended], starts_over: bool) -> NextSlic
         # No later slice could build on the next one, so that must be long enough for all of the work.
         minimum = seconds
     else:
-        too_short = [ended.seconds + recovery.save_seconds for ended in endings if ended.in_vain]
-        minimum = round_up_to_minutes(max(plan.allocation.min_seconds or 0, 2 * max(too_short, default=0)))
+        longer = [choose_longer(plan, ended.seconds) for ended in endings if ended.in_vain]
+        minimum = max([round_up_to_minutes(plan.allocation.min_seconds or limit), *longer])
     if plan.array and plan.array.pack > 1:
         # The pack's other tasks need their time too.
         return NextSlice(round_up_to_minutes(plan.array.seconds or limit), min(minimum, seconds))
@@ -59,8 +66,11 @@ def read_next(history: TaskRecords) -> NextSlice:
 
 def is_seen_to_start_over(attempt: AttemptRecords) -> bool:
     """Return whether the attempt has shown that its script does not go on from its checkpoints."""
-    # With no checkpoint to go on from, starting over says nothing against the script.
-    if isinstance(attempt.verdict, StartedOver) and attempt.offered:
-        return True
+    if isinstance(attempt.verdict, Continued):
+        return False
     outlook = files.read_if_whole(attempt.folder.outlook, Outlook)
-    return outlook is not None and outlook.way.starts_over
+    if outlook and outlook.way.starts_over:
+        return True
+    # A script that has only now come to its first save had nothing to go on from.
+    has_first_save = not attempt.offered and outlook is not None and outlook.way is not Way.NO_SAVE
+    return isinstance(attempt.verdict, StartedOver) and not has_first_save

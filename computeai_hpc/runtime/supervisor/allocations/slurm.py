@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from computeai_hpc.cluster.schedulers.slurm import commands, exclusion, queue
+from computeai_hpc.cluster.schedulers.slurm.directives import find_value
 from computeai_hpc.cluster.schedulers.slurm.discovery import host_names, node_addresses
 from computeai_hpc.cluster.schedulers.slurm.states import translate
 from computeai_hpc.common import files, log
@@ -283,7 +284,8 @@ class SlurmAllocation(Allocation):
 
     def submit_next_slice(self, history: TaskRecords) -> None:
         """Prefer a new job to a requeue, which Slurm holds for two minutes, and which keeps a shortened time limit."""
-        if not self.may_submit or self._is_requeued:
+        # A new job would be held again, as the sbatch file says.
+        if not self.may_submit or self._is_requeued or "--hold" in self._plan.directives:
             return
         wanted = slices.read_next(history)
         is_throttled = self._plan.array is not None and self._plan.array.max_parallel is not None
@@ -292,8 +294,10 @@ class SlurmAllocation(Allocation):
             return  # Only a requeue keeps an element under its array's throttle.
         with log.on_error("The next slice could not be submitted, so this job is requeued.", ComputeAIError):
             excluded = self._read_excluded_after_faults(history)
-            # The user's own --begin was meant for the first slice.
-            self._replace_self(self._dependency_of_replacement, excluded, "--begin=now", *wanted.flags)
+            flags = wanted.flags
+            if find_value(self._plan.directives, "begin"):
+                flags.append("--begin=now")  # The user's own --begin was meant for the first slice.
+            self._replace_self(self._dependency_of_replacement, excluded, *flags)
 
     def _read_excluded_after_faults(self, history: TaskRecords) -> str:
         """Return the job's excluded nodes if it has met a bad one, which its sbatch file does not name."""

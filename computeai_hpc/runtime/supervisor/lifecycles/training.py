@@ -48,7 +48,7 @@ class TrainingLifecycle(Lifecycle):
         while history := self._read_if_due(task):
             if self._lacks_time_to_begin(history):
                 log.debug("Too little time is left here to begin task %d.", task)
-                self.requeue()
+                self._leave_for_more_time(history)
                 return 1
             self._has_run_an_attempt = True
             attempt = RankAttempt(history, self)
@@ -58,9 +58,10 @@ class TrainingLifecycle(Lifecycle):
                 exit_status = self._follow_up(attempt, ended)
                 if exit_status is not None:
                     return exit_status
+                if self._has_finished_slice(ended):
+                    self._leave_for_more_time(history.again())
+                    return None
                 if self._must_leave(history, ended):
-                    if self._has_finished_slice(ended):
-                        self.allocation.submit_next_slice(history.again())
                     self._leave(ended, has_more_tasks=self.plan.recovery.enabled and task != self.tasks[-1])
                     return None
             finally:
@@ -113,6 +114,13 @@ class TrainingLifecycle(Lifecycle):
         is_sliced = self.plan.allocation.min_seconds is not None
         return is_sliced and ended.cause is Cause.TIME_LIMIT and ended.outcome is Outcome.AGAIN
 
+    def _leave_for_more_time(self, history: TaskRecords) -> None:
+        """Leave an allocation whose time is up, and have the task go on in another."""
+        if self.plan.allocation.min_seconds:
+            self.allocation.submit_next_slice(history)
+        if not self.allocation.has_left:
+            self.requeue()
+
     def _can_retry_here(self, cause: Cause) -> bool:
         if self.allocation.slurm_id and cause in (Cause.LOST, Cause.OUT_OF_MEMORY):
             return False
@@ -121,8 +129,6 @@ class TrainingLifecycle(Lifecycle):
 
     def _leave(self, ended: Ended, has_more_tasks: bool) -> None:
         """Leave the allocation: by a requeue if work remains, and otherwise so that the job does not come back."""
-        if self.allocation.has_left:
-            return
         is_cancelled = ended.outcome is Outcome.CANCELLED
         if ended.outcome is Outcome.AGAIN or (has_more_tasks and not is_cancelled):
             log.debug("The supervisor leaves, and the job is to go on in another allocation.")
