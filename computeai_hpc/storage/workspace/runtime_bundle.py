@@ -38,9 +38,10 @@ import sys
 
 gc.set_threshold(50_000)  # This and the bare exit are for speed, since a launcher runs once for each rank.
 sys.path.insert(0, __file__.rpartition("/")[0])
-sys.path.append({libraries!r})  # This is for h5py, should there be an HDF5 checkpoint to check.
 from computeai_hpc.runtime.entry import main
 
+# This is for h5py, should there be an HDF5 checkpoint to check. It comes late, or msgspec would import more from there.
+sys.path.append({libraries!r})
 os._exit(main(sys.argv[1:]))
 """
 
