@@ -17,6 +17,7 @@ import msgspec
 from computeai_hpc.common import log
 from computeai_hpc.spec.plan import Container, Inputs, PlannedRole
 from computeai_hpc.storage.workspace.records import RankExit, ResumePoint
+from computeai_hpc.storage.workspace.samples import UsageSample
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True, tag=str.lower):
@@ -45,6 +46,13 @@ class Note(Message, frozen=True, kw_only=True):
     """
 
     what: Literal["signalled", "met", "active", "heard", "memory-kill"]
+
+
+class Sampled(Message, frozen=True, kw_only=True):
+    """A sample of a node that has GPUs, from the launcher of its first rank."""
+
+    sample: UsageSample
+    is_staging: bool  # The rank is still making its local copy of the datasets.
 
 
 class Peer(msgspec.Struct, frozen=True, array_like=True):
@@ -102,14 +110,16 @@ class Order(Message, frozen=True, kw_only=True):
     kill: send SIGKILL to all of the rank's processes.
     look: have the probe write the rank's stacks to the attempt's folder.
     dump: have the rank print its stacks to its log.
+    warn: put the text in the rank's log.
     leave: exit, since every rank has ended.
     """
 
-    what: Literal["stop", "kill", "look", "dump", "leave"]
+    what: Literal["stop", "kill", "look", "dump", "warn", "leave"]
     look: int = 0  # This numbers the orders to look.
+    text: str = ""
 
 
-Report = Hello | Note | RankExit
+Report = Hello | Note | Sampled | RankExit
 
 # srun keeps the lines of different tasks apart only up to 1,024 bytes, so a report is sent in pieces.
 _PIECE_BYTES = 900

@@ -14,7 +14,7 @@ from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.units import parse_duration, parse_size, slurm_seconds, slurm_time
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.planning import code, environment, inputs, plan, recovery_options
+from computeai_hpc.jobs.planning import code, environment, idle_rules, inputs, plan, recovery_options
 from computeai_hpc.jobs.planning.plan import Planned
 from computeai_hpc.jobs.submission import job_files, naming
 from computeai_hpc.jobs.submission.dispatch import AttemptNumber, Submitted
@@ -175,6 +175,7 @@ def _make_plan(site: Site, request: SbatchRequest, options: batch_script.Options
             probe=defaults.probe is not False,
             save_every=recovery_options.save_every(defaults),
         ),
+        idle=idle_rules.plan_idle_rules(site.profile, site.environ, may_end=False),
         inputs=Inputs(code=inputs.shared_code(site, project)),
         registry=inputs.registry(defaults, site.profile, site.workspace),
         sweep=Sweep(tasks=indexes.runs) if indexes else None,

@@ -11,6 +11,7 @@ import msgspec
 from computeai_hpc.common import log
 from computeai_hpc.runtime.channel import Launch
 from computeai_hpc.runtime.own_command import make_own_command
+from computeai_hpc.runtime.rank import processes
 from computeai_hpc.spec.launchers import LAUNCHERS, RankContext
 from computeai_hpc.spec.plan import Container
 from computeai_hpc.storage.workspace.layout import AttemptFolder
@@ -36,6 +37,12 @@ def make_command(launch: Launch, rank: int, variables: dict[str, str]) -> tuple[
     if launch.local_copy:
         argv = make_own_command("copy", msgspec.json.encode(launch.local_copy).decode(), *argv)
     return argv, variables
+
+
+def is_copying(pid: int) -> bool:
+    """Return whether a rank's process is still making its local copy, and so has yet to become the user's command."""
+    copy = make_own_command("copy")
+    return processes.read_arguments(pid)[: len(copy)] == copy
 
 
 def _add_accelerate_flags(argv: list[str], variables: Mapping[str, str]) -> list[str]:

@@ -6,19 +6,21 @@ import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
 
 from computeai_hpc.common import files, log
-from computeai_hpc.runtime.channel import Hello, Launch, LineSplitter, Note, Order, Signals, send_report
+from computeai_hpc.runtime.channel import Hello, Launch, LineSplitter, Note, Order, Sampled, Signals, send_report
 from computeai_hpc.runtime.rank import command, processes, rendezvous, usage, variables
 from computeai_hpc.runtime.rank.output import RankOutput
 from computeai_hpc.runtime.rank.stopping import StopRequest
 from computeai_hpc.spec.launchers import LAUNCHERS
 from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import RankExit
+from computeai_hpc.storage.workspace.samples import UsageSample
 
 # The user's command may have a use for the last three, and they must not end the launcher.
 _HANDLED = (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
@@ -82,6 +84,9 @@ class RankLauncher:
         self._stop_request: StopRequest | None = None
         self._may_leave = False
         self._unmet_ports: list[int] = []
+        # The sampler's thread sends nothing itself, since the pieces of two reports must not mix.
+        self._samples = deque[UsageSample]()
+        self._has_seen_gpus = False
         # The probe watches the size of this file, which is the number of the supervisor's last order to look.
         self._look_request = Path(f"/dev/shm/computeai-{os.urandom(12).hex()}")
         self._began = time.monotonic()
@@ -169,6 +174,16 @@ class RankLauncher:
         if now >= self._next_oom_check:
             self._next_oom_check = now + 1
             self._report_memory_kills()
+        self._report_samples()
+
+    def _report_samples(self) -> None:
+        """Send the node's samples, from the first that shows a GPU. A later one without GPUs is news too."""
+        while self._samples:
+            sample = self._samples.popleft()
+            self._has_seen_gpus |= bool(sample.gpus)
+            if self._has_seen_gpus:
+                is_staging = self._running_pid is not None and command.is_copying(self._running_pid)
+                send_report(self._rank, Sampled(sample=sample, is_staging=is_staging))
 
     def _report_memory_kills(self) -> None:
         kills = processes.count_oom_kills()
@@ -229,6 +244,8 @@ class RankLauncher:
                     self._may_leave = True
                 case Order(what="look") as order:
                     self._ask_for_stacks(order.look)
+                case Order(what="warn") as order:
+                    self._output.write(f"\ncomputeai: {order.text}\n".encode())
                 case Order(what="dump"):
                     self._output.write(b"\ncomputeai: no sign of progress. The Python stacks of this rank:\n")
                     processes.send(self._list_processes(), signal.SIGURG)
@@ -288,7 +305,7 @@ class RankLauncher:
         node, _ = launch.places[self._rank]
         if any(other == node for other, _ in launch.places[: self._rank]):
             return
-        arguments = (self._attempt.usage(node), launch, node)
+        arguments = (self._attempt.usage(node), launch, node, self._samples.append)
         threading.Thread(target=usage.sample_for_ever, args=arguments, daemon=True).start()
 
     def _make_node_caches(self, launch: Launch) -> dict[str, str]:

@@ -10,9 +10,8 @@ import msgspec
 
 from computeai_hpc.common import files, log
 from computeai_hpc.common.units import MEGABYTE
-from computeai_hpc.runtime.channel import Launch
 from computeai_hpc.runtime.rank import memory, processes
-from computeai_hpc.runtime.rank.gpus import make_reader
+from computeai_hpc.runtime.rank.gpus import GpuReader
 from computeai_hpc.storage.workspace.samples import GpuSample, UsageSample
 
 _LONGEST_SPAN = 60.0
@@ -24,13 +23,15 @@ _LEAVES_THE_TREE = ("srun", "ssh", "docker", "podman")
 class Sampler:
     """Looks at the processes below a node's launchers and at their GPUs, and writes a sample after some looks."""
 
-    def __init__(self, path: Path, launch: Launch, node: int, began: float) -> None:
+    def __init__(
+        self, path: Path, launchers: list[int], gpus: GpuReader, limits: Mapping[str, str], began: float
+    ) -> None:
+        """Take as `limits` the variables in which Slurm says what the job has on this node."""
         self._path = path
         self._began = began
-        self._launchers = [pid for place, pid in launch.places if place == node]
-        self._gpus = make_reader(launch, node)
-        # Each role may have a step of its own, and this launcher knows only its step's limits.
-        self._limits: Mapping[str, str] = {} if launch.roles else os.environ
+        self._launchers = launchers
+        self._gpus = gpus
+        self._limits = limits
         self._tmpfs_at_start = memory.measure_tmpfs()
         self._next_memory_look = began
         self._memory_looks: list[memory.MemoryUse] = []

@@ -3,9 +3,11 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from computeai_hpc.runtime.channel import Launch
+from computeai_hpc.storage.workspace.samples import UsageSample
 
 _NO_DEVICE = r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device is detected"
 # A build for NVIDIA's GPUs also says these on a node that has another maker's.
@@ -29,10 +31,14 @@ def misses_gpus_by_mistake(output: str) -> bool:
     return not re.search(_NO_DEVICE, output)
 
 
-def sample_for_ever(path: Path, launch: Launch, node: int) -> None:
+def sample_for_ever(path: Path, launch: Launch, node: int, on_sample: Callable[[UsageSample], None]) -> None:
     """Append samples of what the job uses on this node. The ranks have its first moments to themselves."""
     began = time.monotonic()
     time.sleep(0.9)
+    from computeai_hpc.runtime.rank.gpus import make_reader
     from computeai_hpc.runtime.rank.sampler import Sampler
 
-    Sampler(path, launch, node, began).run()
+    launchers = [pid for place, pid in launch.places if place == node]
+    # Each role may have a step of its own, and this launcher knows only its step's limits.
+    limits = {} if launch.roles else os.environ
+    Sampler(path, launchers, make_reader(launch, node), limits, began).run(on_sample)

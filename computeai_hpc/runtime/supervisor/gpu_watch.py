@@ -1,5 +1,6 @@
 """Flag an attempt's idle GPUs, and say when the site wants the attempt ended for them."""
 
+import math
 from collections.abc import Callable
 
 from computeai_hpc.common.units import format_duration
@@ -39,7 +40,7 @@ class GpuWatch:
 
     def _warn_if_due(self) -> None:
         timeout = self._rules.end_seconds
-        if timeout is None or self._all_idle_for < self._rules.flag_seconds:
+        if timeout is None or self._all_idle_for < (self._rules.flag_seconds or timeout / 2):
             return
         allowed = timeout if self._idleness.has_worked else _TIMES_LONGER_AT_THE_START * timeout
         # Samples may be far apart for a short timeout, and the warning must still come well before the end.
@@ -49,7 +50,8 @@ class GpuWatch:
         self._warn(f"no GPU of this job has worked for {idle}. Unless one does, the job is ended in about {left}.")
 
     def _flag(self, now: float) -> None:
-        idle = [seconds for seconds in self._idleness.list_idle_seconds(now) if seconds >= self._rules.flag_seconds]
+        threshold = self._rules.flag_seconds or math.inf
+        idle = [seconds for seconds in self._idleness.list_idle_seconds(now) if seconds >= threshold]
         is_to_end = self._end_after is not None
         if len(idle) == self._recorded.count and is_to_end == (self._recorded.ends_at is not None):
             return

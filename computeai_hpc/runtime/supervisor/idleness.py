@@ -44,11 +44,12 @@ class Idleness:
         self.has_worked = False
         self.asked = gpus
         self._fewest_nodes = nodes
-        self._nodes: dict[int, _SampledNode] = {}
+        self._nodes: dict[str, _SampledNode] = {}
 
-    def take(self, node: int, sample: UsageSample, now: float, is_staging: bool = False) -> None:
+    def take(self, node: str, sample: UsageSample, now: float, is_staging: bool = False) -> None:
         """Add a node's next sample. While the node copies its datasets, its GPUs are not held against the job."""
-        before = self._nodes.get(node, _SampledNode(0, now, {}))
+        # It is not known when a node's first sample began, so that one counts for no time.
+        before = self._nodes.get(node, _SampledNode(sample.seconds, now, {}))
         span = sample.seconds - before.seconds
         gpus = {}
         for gpu in sample.gpus:

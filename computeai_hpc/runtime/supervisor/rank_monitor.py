@@ -5,12 +5,13 @@ import signal
 from contextlib import suppress
 
 from computeai_hpc.common import log
-from computeai_hpc.runtime.channel import Hello, Note, Order, Peer, Report
+from computeai_hpc.runtime.channel import Hello, Note, Order, Peer, Report, Sampled
 from computeai_hpc.runtime.checkpoints.monitor import CheckpointMonitor
 from computeai_hpc.runtime.supervisor import clock, completion, launching, stacks
 from computeai_hpc.runtime.supervisor.attempt import Attempt
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
 from computeai_hpc.runtime.supervisor.completion import Completion
+from computeai_hpc.runtime.supervisor.gpu_monitor import GpuMonitor
 from computeai_hpc.runtime.supervisor.launcher_pipes import LauncherPipes
 from computeai_hpc.runtime.supervisor.silence import Silence
 from computeai_hpc.runtime.supervisor.time_limit import TimeLimit
@@ -29,6 +30,7 @@ _SHORTEST_START_TIMEOUT = 10
 _EXIT_TAKES = 5
 _ANSWER_TAKES = 10
 _LONGEST_STEP = 60
+_CHECK_GPUS_EVERY = 60
 
 
 def _expects_rendezvous(plan: Plan) -> bool:
@@ -61,6 +63,7 @@ class RankMonitor:
         self._saved_at = 0.0
         self._answering: set[int] = set()  # These ranks have exited, or have confirmed the order to kill.
         self._silence = Silence(self.folder, checkpoints, attempt.began, attempt.record, self._order_look)
+        self._gpus: GpuMonitor | None = None  # A job with GPUs has one, once its ranks have started.
         time_limit = TimeLimit(attempt, self.timers, self._stop)
         self._pipes = LauncherPipes(commands, self._signals.fd, self._take_report, self._note_failed_command)
         self.timers.after(0, time_limit.check)
@@ -98,6 +101,8 @@ class RankMonitor:
         while self.are_running:
             self.step()
         self._pipes.close()
+        if self._gpus:
+            self._gpus.close()
 
     def take_signals(self) -> None:
         was_terminated = self._signals.terminated
@@ -120,6 +125,10 @@ class RankMonitor:
                 self._take_hello(rank, report)
             case Note():
                 self._take_note(rank, report)
+            case Sampled() if self._gpus:
+                self._gpus.take(self.hellos[rank].node_name, report.sample, report.is_staging)
+                # The samples of many nodes share one check.
+                self.timers.after(0.5, self._check_gpus)
             case RankExit():
                 self._take_exit(rank, report)
 
@@ -195,6 +204,10 @@ class RankMonitor:
             self.timers.after(0, self._check_stall)
         if self._attempt.lifecycle.reports_silence:
             self.timers.after(0, self._check_silence)
+        if self._plan.allocation.gpus:
+            # Some roles may have no GPU, and then neither have their nodes.
+            nodes = 1 if self._plan.roles else len({hello.node_name for hello in self.hellos.values()})
+            self._gpus = GpuMonitor(self._attempt, self._plan.allocation.gpus, nodes, self._order_warning)
         if self._plan.recovery.drill and not self._has_had_drill():
             self.timers.after(0, self._check_drill)
 
@@ -228,6 +241,14 @@ class RankMonitor:
         if self.stop_cause is None:
             pause = self._silence.check()
             self.timers.after(pause, self._check_silence)
+
+    def _check_gpus(self) -> None:
+        if self._gpus is None or self.stop_cause:
+            return
+        if self._gpus.check():
+            self._stop(Cause.IDLE_GPUS, self._plan.recovery.save_seconds)
+        # The flag must also clear when no more samples come.
+        self.timers.after(_CHECK_GPUS_EVERY, self._check_gpus)
 
     def _check_stall(self) -> None:
         """Stop the ranks once they have neither printed nor saved for --stall-timeout."""
@@ -292,6 +313,8 @@ class RankMonitor:
         if self.stop_cause is None:
             self.stop_cause = cause
             self._attempt.record_stopping(cause)
+            if self._gpus:
+                self._gpus.finish()
             # Slurm's own SIGTERM needs a second to reach every node, and no rank may get two.
             self.timers.after(0 if kill_after else 1, self._order_stop)
         if kill_after is not None:
@@ -299,6 +322,9 @@ class RankMonitor:
 
     def _order_stop(self) -> None:
         self._pipes.send(Order(what="stop"))
+
+    def _order_warning(self, text: str) -> None:
+        self._pipes.send(Order(what="warn", text=text))
 
     def _order_look(self, number: int) -> None:
         self._pipes.send(Order(what="look", look=number))

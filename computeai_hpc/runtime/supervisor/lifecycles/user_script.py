@@ -16,6 +16,7 @@ from computeai_hpc.runtime.supervisor import causes, clock, node_faults, working
 from computeai_hpc.runtime.supervisor.allocations.base import SbatchCall
 from computeai_hpc.runtime.supervisor.attempt import Attempt, close_unended_attempt
 from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS, Decision
+from computeai_hpc.runtime.supervisor.gpu_monitor import watch_own_node
 from computeai_hpc.runtime.supervisor.lifecycles.base import Lifecycle
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Ended, Limit, Outcome, RankExit
@@ -81,11 +82,16 @@ class ScriptAttempt(Attempt):
         with rendezvous.reserve_port() as reserved:
             script = self._start(master_port=reserved.getsockname()[1])
             self._checkpoints.start()
+            gpus = watch_own_node(self)
             self._wait_for(script, stops_at_interruption=True)
             self._checkpoints.stop()
+            if gpus:
+                gpus.finish()
             ended = self._conclude(script.returncode)
             self._wait_for(script, stops_at_interruption=False)
             self._checkpoints.conclude(ended.outcome)
+            if gpus:
+                gpus.close()
         if script.returncode < 0 and ended.cause is not Cause.CANCELLED:
             _die_of(-script.returncode)
         return script.returncode % 256 or int(self.allocation.has_left)

@@ -1,0 +1,47 @@
+"""What a user sees of idle GPUs, from samples that the script hands in. tests/gpu/test_idle.py has real GPUs."""
+
+from computeai_hpc.cluster.site.site import Site
+from computeai_hpc.jobs.status.job_list import JobList
+from computeai_hpc.tui.store import list_news
+from tests.support import SCRIPTS, causes, until
+
+# A real GPU of this machine must not add samples of its own.
+UNREAD = ("--env", "CUDA_VISIBLE_DEVICES=")
+
+
+def write_script(user):
+    return user.write("gpus.py", (SCRIPTS / "idle_gpus.py").read_text())
+
+
+def test_a_job_is_flagged_cleared_warned_ended_and_resumed(user):
+    user.configure('gpu_idle_timeout = "30m"')
+    user.run(*UNREAD, "--gpus", 2, "--ntasks", 1, "--retries", 3, write_script(user), "90,0")
+    percents = user.folder("output") / "percents"
+    until(lambda: user.status()["idle_gpus"] == 1)
+    assert "warning: 1 of its 2 GPUs has been idle for " in user("status", "job").stdout
+    assert user("jobs").stdout.splitlines()[1].endswith("1 idle GPU")
+
+    percents.write_text("90,90")
+    until(lambda: user.status()["idle_gpus"] == 0)
+    assert user.status()["warnings"] == [] and "no GPU of this job" not in user.log()
+
+    percents.write_text("0,0")
+    job = user.wait(state="FAILED")
+    assert causes(job) == ["idle-gpus"] and job["idle_gpus"] == 0
+    assert "gpu_idle_timeout" in job["summary"] and "computeai resume job" in job["next"]
+    assert "computeai: no GPU of this job has worked for" in user.log()
+    job = user.json("resume", "job", "--wait")
+    assert causes(job) == ["idle-gpus", "completed"] and job["attempts"][1]["resume_epoch"] == 1
+
+
+def test_a_sweep_names_its_idle_tasks_and_the_terminal_ui_tells_of_them(user):
+    user.run(*UNREAD, "--gpus", 1, "--max-parallel", 2, "--sweep", "percent=90,0", write_script(user), "{percent}")
+    until(lambda: user.status()["idle_gpus"] == 1)
+    assert "These tasks have idle GPUs: 1." in user.status()["warnings"]
+    assert user("jobs").stdout.splitlines()[1].endswith("2 running, 1 idle GPU")
+    rows = JobList(Site(user.environ))
+    (sweep,) = rows.live().lines
+    assert sweep.note == "idle GPUs, 2 running"
+    busy, idle = rows.tasks("job")
+    assert (busy.note, idle.note) == ("", "idle GPUs")
+    assert list(list_news(busy, idle)) == [("job/1 has idle GPUs", "warning")] and not list(list_news(idle, idle))
