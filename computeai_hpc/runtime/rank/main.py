@@ -28,6 +28,7 @@ _HANDLED = (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, sign
 _READING_AT_THE_END = 4
 _READING_WHEN_STOPPED = 0.5
 _DYING_TAKES = 2
+_FIRST_RENDEZVOUS_CHECK = 5  # The kernel takes long to list its connections, and the ranks are busy starting.
 _ORDERS = 0  # The supervisor's orders arrive on stdin.
 
 
@@ -90,7 +91,7 @@ class RankLauncher:
         # The probe watches the size of this file, which is the number of the supervisor's last order to look.
         self._look_request = Path(f"/dev/shm/computeai-{os.urandom(12).hex()}")
         self._began = time.monotonic()
-        self._next_rendezvous_check = self._began
+        self._next_rendezvous_check = self._began + _FIRST_RENDEZVOUS_CHECK
         self._next_report = self._began
         self._next_oom_check = self._began
         self._oom_kills_at_start = processes.count_oom_kills()
@@ -104,7 +105,7 @@ class RankLauncher:
             if self._is_over(is_saving):
                 break
             self._step()
-        self._kill()
+        self._kill_leftovers()
         while self._pipe is not None and select.select([self._pipe], [], [], 1)[0]:
             self._read_output()
         self._output.metrics.finish(_READING_WHEN_STOPPED if self._is_stopping else _READING_AT_THE_END)
@@ -152,9 +153,14 @@ class RankLauncher:
         # A shell dies of SIGTERM at once, while the program that it started is still saving.
         return self._pipe is None and not is_saving
 
+    @property
+    def _longest_wait(self) -> float:
+        if self._is_stopping:
+            return 0.01  # No signal announces the end of a grandchild that was saving.
+        return 0.1 if self._output.metrics.is_behind else 1
+
     def _step(self) -> None:
-        is_in_a_hurry = self._output.metrics.is_behind or self._is_stopping
-        ready = select.select(self._watched, [], [], 0.1 if is_in_a_hurry else 1)[0]
+        ready = select.select(self._watched, [], [], self._longest_wait)[0]
         if self._pipe in ready:
             self._read_output()
         self._reap()
@@ -169,7 +175,7 @@ class RankLauncher:
     def _run_due_checks(self) -> None:
         now = time.monotonic()
         if self._rank == 0 and now >= self._next_rendezvous_check:
-            self._next_rendezvous_check = now + min(1 + (now - self._began) / 20, 45)
+            self._next_rendezvous_check = now + min(_FIRST_RENDEZVOUS_CHECK + (now - self._began) / 20, 45)
             self._look_for_rendezvous()
         if now >= self._next_oom_check:
             self._next_oom_check = now + 1
@@ -333,7 +339,7 @@ class RankLauncher:
             send_report(self._rank, Note(what="active"))
 
     def _look_for_rendezvous(self) -> None:
-        if any(map(rendezvous.is_in_use, self._unmet_ports)):
+        if self._unmet_ports and rendezvous.is_any_in_use(self._unmet_ports):
             self._unmet_ports = []
             send_report(self._rank, Note(what="met"))
 
@@ -358,6 +364,13 @@ class RankLauncher:
         if self._running_pid:
             self._stop_request = StopRequest(self._pipe, self._nested_step)
             self._stop_request.send(self._running_pid)
+
+    def _kill_leftovers(self) -> None:
+        """Kill what is left of the rank. Orphans come to the launcher, so without a child there is none to look for."""
+        self._canary.process.kill()
+        self._canary.process.wait()
+        if self._nested_step or processes.has_children():
+            self._kill()
 
     def _kill(self) -> None:
         if self._killed_at is None:

@@ -25,6 +25,17 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def has_children() -> bool:
+    """Return whether this process has a child. That is far quicker than a search of the node's processes."""
+    if sys.platform != "linux":
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def _list_children() -> dict[int, list[ProcessInfo]]:
     """Return the children of each process on this node."""
     children: dict[int, list[ProcessInfo]] = defaultdict(list)

@@ -29,13 +29,13 @@ def reserve_port() -> socket.socket:
     raise OSError(f"no port from {PORTS[0]} to {PORTS[-1]} is free")
 
 
-def is_in_use(port: int) -> bool:
-    """Return whether this node has a connection to or from the port. A closed one shows for a minute more."""
-    ending = f":{port:04X}"
+def is_any_in_use(ports: list[int]) -> bool:
+    """Return whether this node has a connection to or from any of the ports. A closed one shows for a minute more."""
+    endings = tuple(f":{port:04X}" for port in ports)
     for table in ("tcp", "tcp6"):
         with suppress(OSError):  # A node may have no IPv6, or no /proc.
             for line in Path("/proc/net", table).read_text(encoding="ascii").splitlines():
                 _, local, remote, state, _ = line.split(None, 4)
-                if state != _LISTENING and (local.endswith(ending) or remote.endswith(ending)):
+                if state != _LISTENING and (local.endswith(endings) or remote.endswith(endings)):
                     return True
     return False
