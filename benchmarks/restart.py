@@ -9,6 +9,7 @@ import signal
 import statistics
 import sys
 import time
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
@@ -24,7 +25,7 @@ TIMED_SRUN = 'echo "$EPOCHREALTIME"; srun --kill-on-bad-exit "$@" >&2; echo "$EP
 # The heading, the kind of script, whether the job comes back in a new allocation, and the rounds.
 CASES = {
     "light": ("Light script", "light", False, 9),
-    "torch": ("PyTorch DDP", "torch", False, 3),
+    "torch": ("PyTorch DDP", "torch", False, 5),
     "requeued": ("Light script, new allocation", "light", True, 3),
 }
 NOTICE = "Noticing the fault"
@@ -104,6 +105,15 @@ class SupervisorLog:
         return [(at - float(match[2]), at) for at, match in matches if match]
 
 
+@contextmanager
+def paused(lab, pids):
+    """Keep the job's processes from slowing down the baseline."""
+    lab.kill(pids, signal.SIGSTOP)
+    yield
+    lab.kill(pids, signal.SIGCONT)
+    time.sleep(0.3)  # Their timers have all run out.
+
+
 def start_bare(user, ranks):
     """Time the script under bare srun, in an allocation on the other two nodes."""
     variables = {"MASTER_ADDR": "node3", "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
@@ -151,9 +161,10 @@ def measure(lab, kind, is_requeued, rounds):
     processes, _ = ours.follow()
     (bare.folder / "checkpoints/epoch_0.pt").hardlink_to(ours.folder / "checkpoints/epoch_0.pt")
     for attempt in range(1, rounds + 1):
-        baseline = start_bare(user, bare)
+        supervisor = lab.process("n1", "start.py supervise")
+        with paused(lab, [supervisor, *(pid for process in processes for pid in (process.pid, process.parent))]):
+            baseline = start_bare(user, bare)
         if is_requeued:
-            supervisor = lab.process("n1", "start.py supervise")
             marks = [("", time.time())]
             left = requeue(lab, slurm_id, supervisor)
         else:
