@@ -99,6 +99,10 @@ def _print_plan(submitted: Submitted) -> None:
         ("linked", _format_paths(plan.code.linked)),
         ("left out", left_out and f"{left_out} (--link PATH brings one in)"),
     ]
+    if submitted.expected_start or submitted.start_note:
+        from computeai_hpc.client.text.sooner import list_forecast_fields
+
+        fields += list_forecast_fields(submitted)
     print_fields(fields, print_status)
     print_notes(*plan.notes, *submitted.said.splitlines())
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from computeai_hpc.jobs.status.results import CheckpointReport, Curves, NodeUsage, TaskMetrics
     from computeai_hpc.jobs.submission.dispatch import Submitted
     from computeai_hpc.jobs.submission.remove import Removal
+    from computeai_hpc.jobs.submission.update import Updated
     from computeai_hpc.runtime.metrics.merging import By as MetricsBy
     from computeai_hpc.runtime.metrics.sources import Kind
     from computeai_hpc.runtime.metrics.table import MetricsTable
@@ -185,6 +186,13 @@ class JobsApi:
         from computeai_hpc.jobs.submission import control
 
         return control.requeue(self._site, self._find(job))
+
+    @remote(once=True)
+    def update(self, job: str, changes: JobSpec) -> Updated:
+        """Change what a waiting job asks for, such that it keeps its place in the queue."""
+        from computeai_hpc.jobs.submission import update
+
+        return update.update(self._site, self._find(job), changes)
 
     @remote(once=True, uploads={"job": "project_of_job"})
     def resume(

@@ -79,11 +79,16 @@ def exclude_bad_nodes(site: Site, directives: list[str]) -> tuple[list[str], lis
     avoided, notes = choose_excluded(site, nodes, excluded, exclusion.make_test_script(directives), [])
     if not avoided:
         return directives, notes
-    exclude = f"--exclude={exclusion.join_lists(excluded, *avoided)}"
+    return with_exclusion(directives, exclusion.join_lists(excluded, *avoided)), notes
+
+
+def with_exclusion(directives: list[str], nodes: str) -> list[str]:
+    """Return a job's directives with these nodes as the ones to exclude."""
+    exclude = f"--exclude={nodes}"
     lines = []
     for line in directives:
         if line == "hetjob":  # Each component of a heterogeneous job has a list of its own.
             lines.append(exclude)
         if not line.startswith("--exclude="):
             lines.append(line)
-    return [*lines, exclude], notes
+    return [*lines, exclude]

@@ -6,6 +6,7 @@ import shlex
 import time
 from typing import TYPE_CHECKING
 
+from computeai_hpc.client.text.sooner import list_suggestions
 from computeai_hpc.common.text import indented, labelled
 from computeai_hpc.common.units import format_day, format_duration, format_moment
 from computeai_hpc.spec.tasks import TaskSet
@@ -73,8 +74,9 @@ def format_explanation(why: Explanation) -> list[str]:
             lines.append(f"  Slurm expects it to start at {_format_expected_start(why)}.")
         else:
             lines.append("  Slurm has no estimate of its start.")
-    for option in why.sooner:
-        lines.append(f"  With {option.options} it would start at {format_moment(option.start)}.")
+    if why.start_note:
+        lines.append(f"  {why.start_note}")
+    lines += [f"  {line}" for line in list_suggestions(why.sooner, why.maybe_sooner)]
     return lines + format_advice(why)
 
 

@@ -14,7 +14,7 @@ _TIMES = ("time", "time_min", "total_time", "save_time")
 _TIMES_OR_NEVER = ("gpu_idle_warning", "gpu_idle_timeout")
 _SIZES = ("mem", "snapshot_max_size", "link_over", "checkpoint_copy_max", "model_copy_max", "archive_max_size")
 _COUNTS = ("nodes", "gpus", "cpus_per_task", "retries", "max_attempts", "query_interval")
-_FEATURES = ("local", "resubmit")
+_FEATURES = ("local", "resubmit", "estimates", "update")
 
 
 class Bound(NamedTuple):

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.settings import Settings, home
 from computeai_hpc.cluster.site.site import FACTS_LIFETIME, Site
@@ -62,6 +64,24 @@ class Planned(NamedTuple):
     rows: bytes = b""  # These are the rows of a sweep file, as JSON lines.
     packages: dict[str, list[str]] | None = None  # These are installed in the job's Python, where that is known.
     dependency: str = ""  # This is the sbatch file's --dependency.
+
+
+class Sooner(msgspec.Struct, frozen=True):
+    """Other options for a job, and when Slurm expects that it would start with them."""
+
+    options: str
+    start: int
+    trade: str = ""  # This says what the change costs.
+    in_place: bool = False  # A waiting job can take these options from `update`.
+
+
+class Forecast(msgspec.Struct, frozen=True):
+    """When Slurm expects a job to start. sooner.py makes this."""
+
+    expected_start: int | None = None
+    sooner: list[Sooner] = []
+    untimed: Sooner | None = None  # This may start sooner too, but Slurm cannot say when. Its start is the job's own.
+    note: str = ""  # This says why there is no estimate, or what the estimate rests on.
 
 
 def read_settings(site: Site, folder: Path, environ: Mapping[str, str]) -> Settings:

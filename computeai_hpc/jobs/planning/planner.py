@@ -52,10 +52,10 @@ def make_plan(site: Site, request: JobRequest) -> Planned:
     """Plan a submit or a resume, or raise InputError if the job cannot run."""
     checks.check_text(request.spec, request.folder)
     with ExitStack() as cleanup:
-        return _Planner(site, request).make(cleanup)
+        return Planner(site, request).make(cleanup)
 
 
-class _Planner:
+class Planner:
     """Holds what the steps of one plan share. The order of the steps decides which mistake the user hears of first."""
 
     def __init__(self, site: Site, request: JobRequest) -> None:

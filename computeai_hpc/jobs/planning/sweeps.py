@@ -123,7 +123,7 @@ def plan_array(site: Site, spec: JobSpec, tasks: TaskSet, asked: Resources) -> A
         pack=pack,
         part_size=_choose_part_size(tasks, pack, cluster.max_array_size),
         max_parallel=throttle,
-        seconds=_choose_element_seconds(cluster, asked, pack),
+        seconds=choose_element_seconds(cluster, asked, pack),
     )
 
 
@@ -138,7 +138,7 @@ def _choose_part_size(tasks: TaskSet, pack: int, max_array_size: int) -> int | N
     return math.ceil(elements / parts)
 
 
-def _choose_element_seconds(cluster: ClusterFacts, asked: Resources, pack: int) -> int | None:
+def choose_element_seconds(cluster: ClusterFacts, asked: Resources, pack: int) -> int | None:
     """Return the time for `pack` tasks in turn, as far as the partition allows more than one task's time."""
     if not asked.seconds:
         return asked.seconds

@@ -1,33 +1,23 @@
 """`why`: the reason that a job waits, or that each attempt ended, with the evidence."""
 
-import time
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
-
 import msgspec
 
 from computeai_hpc.cluster import quota
-from computeai_hpc.cluster.schedulers.slurm import commands
-from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
-from computeai_hpc.common.units import Gpus, format_duration, plural
+from computeai_hpc.common.units import format_duration, plural
 from computeai_hpc.errors import ComputeAIError
-from computeai_hpc.jobs.planning import batch_file, flavors, plan
+from computeai_hpc.jobs.planning import revision, sooner
+from computeai_hpc.jobs.planning.plan import Forecast, Sooner
 from computeai_hpc.jobs.status import advice, hangs, reports, restarts
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import AttemptStatus, FailureGroup, JobStatus, TaskStatus
-from computeai_hpc.spec.job import JobSpec, flag, given_fields, overlay
-from computeai_hpc.spec.plan import Resources
+from computeai_hpc.jobs.submission import update
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Handover, Silent
 
-_MOST_ALTERNATIVES = 6  # Each estimate is work for the controller.
-_FEWEST_SECONDS_SAVED = 60
-_SHORTEST_DIVISIBLE_TIME = 1200
 _WAITS_ITS_TURN = ("Priority", "Resources", "ReqNodeNotAvail", "Nodes required")
 
 
@@ -36,16 +26,11 @@ class Finding(msgspec.Struct, frozen=True):
     evidence: str = ""
 
 
-class Sooner(msgspec.Struct, frozen=True):
-    """Other options for a waiting job, and when Slurm expects that it would start with them."""
-
-    options: str
-    start: int
-
-
 class Explanation(JobStatus, frozen=True, kw_only=True):
     findings: list[Finding]
     sooner: list[Sooner]
+    maybe_sooner: Sooner | None = None
+    start_note: str = ""
 
 
 def explain(site: Site, ref: JobRef) -> Explanation:
@@ -64,21 +49,38 @@ def explain(site: Site, ref: JobRef) -> Explanation:
 def _explain_wait(site: Site, task: TaskRecords, status: Explanation) -> Explanation:
     """Add the quotas that hold a waiting job back, and the requests that would start sooner."""
     findings = status.findings + _explain_quota(site, task, status.reason or "")
-    expected_start = status.expected_start
-    sooner: list[Sooner] = []
-    if status.has_queue and status.resources and not status.query_error and not site.is_watching:
+    forecast = Forecast(status.expected_start)
+    if _may_start_sooner(site, task, status):
         with log.on_error("cannot estimate when the job would start", ComputeAIError):
-            estimate, sooner = _find_sooner_starts(site, task, status)
-            expected_start = expected_start or estimate
-    if sooner:
-        next_command = f"computeai cancel {status.name} && computeai resume {status.name} {sooner[0].options}"
-    elif status.reason == "DependencyNeverSatisfied":
-        next_command = f"computeai cancel {status.name}"
-    else:
-        next_command = f"computeai wait {status.name}"
+            request = revision.recall_request(site, task)
+            forecast = sooner.forecast(site, request, task.plan, is_queued=True, expected_start=status.expected_start)
     return msgspec.structs.replace(
-        status, findings=findings, expected_start=expected_start, sooner=sooner, next=next_command
+        status,
+        findings=findings,
+        expected_start=forecast.expected_start,
+        sooner=forecast.sooner,
+        maybe_sooner=forecast.untimed,
+        start_note=forecast.note,
+        next=_choose_next_command(site, task, status, forecast),
     )
+
+
+def _may_start_sooner(site: Site, task: TaskRecords, status: JobStatus) -> bool:
+    """Return whether the job only waits its turn, and Slurm may be asked about other requests."""
+    if not status.has_queue or status.query_error or site.is_watching or task.plan.kind.runs_user_script:
+        return False
+    return not status.reason or status.reason.startswith(_WAITS_ITS_TURN)
+
+
+def _choose_next_command(site: Site, task: TaskRecords, status: JobStatus, forecast: Forecast) -> str:
+    if status.reason == "DependencyNeverSatisfied":
+        return f"computeai cancel {status.name}"
+    best = forecast.sooner[0] if forecast.sooner else forecast.untimed
+    if best and best.in_place and not task.plan.kind.is_service and not update.find_obstacle(site, task):
+        return f"computeai update {task.job.name} {best.options}"
+    if forecast.sooner:  # A mere chance of a gap is not worth the job's place in the queue.
+        return f"computeai cancel {status.name} && computeai resume {status.name} {forecast.sooner[0].options}"
+    return f"computeai wait {status.name}"
 
 
 def _explain_quota(site: Site, task: TaskRecords, reason: str) -> list[Finding]:
@@ -181,67 +183,3 @@ def _read_stack_of_first_rank(attempt: AttemptRecords) -> str:
     tail = files.read_end(attempt.folder.log(0))
     stack = tail.rpartition("computeai: no sign of progress. ")[2]
     return "\n".join(stack.splitlines()[:20])
-
-
-def _propose_other_gpu_types(request: Resources, cluster: ClusterFacts) -> Iterator[JobSpec]:
-    if not request.gpu_type or not request.gpus_per_node:
-        return
-    for gpu_type in dict.fromkeys(name for kind in cluster.nodes for name, _ in kind.gpus):
-        if gpu_type and gpu_type != request.gpu_type:
-            yield JobSpec(nodes=request.nodes, gpus_per_node=str(Gpus(request.gpus_per_node, gpu_type)))
-
-
-def _propose_other_partitions(request: Resources, cluster: ClusterFacts) -> Iterator[JobSpec]:
-    for partition in cluster.partitions:
-        is_current = partition.name == request.partition if request.partition else partition.default
-        if partition.open and not is_current:
-            yield JobSpec(partition=partition.name)
-
-
-def _propose_alternatives(site: Site, task: TaskRecords) -> Iterator[JobSpec]:
-    """Yield changes that may start sooner: other GPUs, shorter slices, fewer nodes, and other partitions."""
-    request = task.plan.allocation
-    recovery = task.plan.recovery
-    yield from _propose_other_gpu_types(request, site.cluster())
-    if request.seconds and request.seconds >= _SHORTEST_DIVISIBLE_TIME and recovery.enabled:
-        total_time = format_duration(recovery.total_seconds or request.seconds)
-        yield JobSpec(time=format_duration(request.seconds // 4), total_time=total_time)
-    if request.gpus_per_node and request.nodes and request.nodes > 1:
-        yield JobSpec(nodes=request.nodes // 2, gpus_per_node=str(Gpus(request.gpus_per_node, request.gpu_type)))
-    yield from _propose_other_partitions(request, site.cluster())
-
-
-def _find_sooner_starts(site: Site, task: TaskRecords, status: JobStatus) -> tuple[int | None, list[Sooner]]:
-    """Return Slurm's estimate of the start, and the changes that would start sooner, for a job that waits its turn."""
-    if status.reason and not status.reason.startswith(_WAITS_ITS_TURN):
-        return None, []
-    settings = plan.read_settings(site, Path(task.job.folder), site.environ)
-    spec = msgspec.structs.replace(task.submission.spec, launcher=task.plan.program.launcher)
-
-    def estimate_start(change: JobSpec) -> int | None:
-        try:
-            settings.policy.check_options(change, settings.defaults)
-            allocation = plan.resources(
-                site, settings, overlay(flavors.combine_options(settings, spec), change)
-            ).allocation
-            return commands.estimate_start(batch_file.resource_options(allocation, settings.profile), site.environ)
-        except ComputeAIError as error:
-            log.debug("an alternative request was refused: %s", error.title)
-            return None
-
-    expected_start = status.expected_start or estimate_start(JobSpec())
-    sooner = []
-    for change in islice(_propose_alternatives(site, task), _MOST_ALTERNATIVES):
-        start = estimate_start(change)
-        if start and _is_worth_changing(start, expected_start):
-            options = " ".join(f"{flag(name)} {value}" for name, value in given_fields(change).items())
-            sooner.append(Sooner(options, start))
-    # Starts within the same minute keep the order of the proposals.
-    return expected_start, sorted(sooner, key=lambda option: option.start // _FEWEST_SECONDS_SAVED)
-
-
-def _is_worth_changing(start: int, expected_start: int | None) -> bool:
-    """Return whether a start is clearly sooner. Where the job has no estimate, only an immediate start is."""
-    if expected_start:
-        return start < expected_start - _FEWEST_SECONDS_SAVED
-    return start < time.time() + _FEWEST_SECONDS_SAVED

@@ -11,7 +11,7 @@ from computeai_hpc.cluster.schedulers.slurm import commands
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.planning import sweeps
-from computeai_hpc.jobs.planning.plan import Planned
+from computeai_hpc.jobs.planning.plan import JobRequest, Planned, Sooner
 from computeai_hpc.jobs.submission import job_files
 from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.plan import Plan
@@ -39,6 +39,11 @@ class Submitted(msgspec.Struct, frozen=True, kw_only=True):
     plan: Plan
     script: str | None
     said: str = ""  # What sbatch has printed beside the job's id, and other notes on the submit.
+    # Only a dry run has the rest. They are as in Forecast.
+    expected_start: int | None = None
+    sooner: list[Sooner] = []
+    maybe_sooner: Sooner | None = None
+    start_note: str = ""
 
     @property
     def has_queue(self) -> bool:
@@ -52,6 +57,23 @@ class PartlySubmittedError(ComputeAIError):
 
 # After these errors the scheduler has some or all of the submission, or may have, so its files must stay.
 MAY_BE_SUBMITTED = (commands.NoAnswer, PartlySubmittedError)
+
+
+def preview(site: Site, request: JobRequest, planned: Planned, job_id: str) -> Submitted:
+    """Return the result of a dry run, with the start that Slurm expects."""
+    from computeai_hpc.jobs.planning import sooner
+
+    forecast = sooner.forecast_dry_run(site, request, planned.plan)
+    return Submitted(
+        name=planned.plan.name,
+        id=job_id,
+        plan=planned.plan,
+        script=planned.script,
+        expected_start=forecast.expected_start,
+        sooner=forecast.sooner,
+        maybe_sooner=forecast.untimed,
+        start_note=forecast.note,
+    )
 
 
 def send(site: Site, job: JobFolder, number: int, planned: Planned, environ: Mapping[str, str]) -> Submitted:

@@ -11,7 +11,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.planning import environment, plan, planner, services
+from computeai_hpc.jobs.planning import environment, plan, planner, revision, services
 from computeai_hpc.jobs.status import job_state, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.submission import dispatch, job_files
@@ -62,7 +62,7 @@ def resume(
     request = plan.JobRequest(spec, Path(latest.job.folder), ref.job, environ, number, earlier, service, dry_run)
     planned = planner.make_plan(site, request)
     if dry_run:
-        return Submitted(name=latest.job.name, id=ref.id, plan=planned.plan, script=planned.script)
+        return dispatch.preview(site, request, planned, ref.id)
 
     site.create_workspace()
     for scheduler, its_tasks in group_by_scheduler(tasks):
@@ -151,22 +151,10 @@ def _build_spec(site: Site, task: TaskRecords, changes: JobSpec) -> JobSpec:
         data=datasets or None,
         model=models or None,
     )
-    # The same account is charged, whichever project is in use by now.
-    account = _find_charged_account(site, task.plan)
-    if account and not spec.account and not spec.project:
-        spec = msgspec.structs.replace(spec, account=account)
+    spec = revision.keep_account(site, spec, task.plan)
     if not changes.after:
         spec = msgspec.structs.replace(spec, after=_list_open_prerequisites(task))
     return spec
-
-
-def _find_charged_account(site: Site, earlier: Plan) -> str:
-    """Return the account of a plan without its suffix for a GPU type, since the job may go on with another type."""
-    resources = earlier.components[0] if earlier.components else earlier.allocation
-    account = resources.account or ""
-    for gpu_type in site.profile.gpu_types.values():
-        account = account.removesuffix(gpu_type.account_suffix)
-    return account
 
 
 def _list_open_prerequisites(task: TaskRecords) -> list[str] | None:

@@ -35,7 +35,8 @@ def submit(
         return interrupted.repeat_submit(site, job, service)
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.make_up(spec.command or [], workspace))
-    planned = planner.make_plan(site, plan.JobRequest(spec, folder, job, environ, service=service, dry_run=dry_run))
+    request = plan.JobRequest(spec, folder, job, environ, service=service, dry_run=dry_run)
+    planned = planner.make_plan(site, request)
     name = planned.plan.name
     holder = workspace.named(name)
     if holder:
@@ -43,7 +44,7 @@ def submit(
 
         interrupted.reclaim_name(site, holder, name, dry_run)
     if dry_run:
-        return Submitted(name=name, id=job_id, plan=planned.plan, script=planned.script)
+        return dispatch.preview(site, request, planned, job_id)
     job_files.create_job(site, job, spec, planned, folder, environ)
     try:
         return dispatch.send(site, job, 1, planned, environ)

@@ -15,6 +15,7 @@ from computeai_hpc.runtime.supervisor.lifecycles.factory import make_lifecycle
 from computeai_hpc.storage.workspace import overview
 from computeai_hpc.storage.workspace.history import JobRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
+from computeai_hpc.storage.workspace.updates import find_kept
 
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGCHLD)
 
@@ -22,12 +23,13 @@ _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signa
 def supervise(job: JobFolder, request: int, part: int = 0) -> int:
     """Run one part of a submission. The exit status is 0 only on completion, so that `afterok` means what it says."""
     signals = Signals(*_HANDLED)
-    plan = JobRecords(job).submissions[request].plan
+    assignment = _read_assignment(job, request, part)
+    plan = assignment.plan
     # Each attempt has a log of its own. This one is created only if something happens before the first attempt.
     slurm_job_id = os.environ.get("SLURM_JOB_ID", "local")
     log.start(job.supervisor_log(f"{slurm_job_id}-{request}-{part}"))
     clock.start()
-    lifecycle = make_lifecycle(Assignment(job, request, part, plan), signals)
+    lifecycle = make_lifecycle(assignment, signals)
     try:
         # The node's copy of the datasets is kept from one attempt or task to the next.
         with local_copy.held(plan.inputs):
@@ -43,6 +45,17 @@ def supervise(job: JobFolder, request: int, part: int = 0) -> int:
             overview.keep_if_last(job)
         pending.register_if_job_has_ended(job)
     return exit_status
+
+
+def _read_assignment(job: JobFolder, request: int, part: int) -> Assignment:
+    """Return the plan that Slurm has for this job. An element that ran during an update of its sweep keeps its own."""
+    submission = JobRecords(job).submissions[request]
+    array = submission.plan.array
+    if array and submission.replaced:
+        first_task = array.tasks_at(part, int(os.environ["SLURM_ARRAY_TASK_ID"]))[0]
+        if kept := find_kept(submission.replaced, first_task):
+            return Assignment(job, request, part, kept.plan, kept.script)
+    return Assignment(job, request, part, submission.plan)
 
 
 def _leave_broken_mount(error: Exception, lifecycle: Lifecycle) -> None:

@@ -26,6 +26,7 @@ from computeai_hpc.storage.workspace.records import (
     SlurmFinalState,
     Submission,
 )
+from computeai_hpc.storage.workspace.updates import find_kept
 
 T = TypeVar("T")
 _FINAL_STATES = dict[int, SlurmFinalState]
@@ -103,6 +104,12 @@ class JobRecords:
     def _read(self, path: Path, kind: type[T]) -> T | None:
         return files.read_if_whole(path, kind, self.damaged)
 
+    def submission_for(self, request: int, task: int) -> Submission:
+        """Return a submission as it holds for one task, which keeps its plan if it was not waiting during an update."""
+        submission = self.submissions[request]
+        kept = find_kept(submission.replaced, task)
+        return msgspec.structs.replace(submission, spec=kept.spec, plan=kept.plan) if kept else submission
+
     def requests_for(self, task: int) -> list[int]:
         """Return the numbers of the requests that concern a task."""
         return [number for number, tasks in self.covered.items() if tasks is None or task in tasks]
@@ -164,7 +171,9 @@ class TaskRecords:
         self.job = records.job
         self.index = index
         numbers = records.requests_for(index)
-        self.submissions = {number: records.submissions[number] for number in numbers if number in records.submissions}
+        self.submissions = {
+            number: records.submission_for(number, index) for number in numbers if number in records.submissions
+        }
         self.number = max(self.submissions)  # This is the number of the last `run` or `resume`.
         self.submission = self.submissions[self.number]
         self.plan = self.submission.plan

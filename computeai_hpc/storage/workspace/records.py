@@ -7,6 +7,7 @@ import msgspec
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import Runs
+from computeai_hpc.storage.workspace.updates import Replaced
 
 FORMAT = 1
 
@@ -117,6 +118,7 @@ class Submission(Record, frozen=True, kw_only=True):
     plan: Plan
     submitter: LocalProcess
     toolkit: str | None = None  # The copy of this package that the job runs.
+    replaced: list[Replaced] = []  # Each `update` has changed the spec and the plan, and added the old ones here.
 
 
 class Cancellation(Record, frozen=True, kw_only=True):

@@ -11,6 +11,7 @@ from textual.containers import VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Static
 
+from computeai_hpc.client.text.sooner import list_suggestions
 from computeai_hpc.common.units import format_duration, format_size
 from computeai_hpc.tui.widgets.cells import draw_sparkline, format_age, format_number, plain
 from computeai_hpc.tui.widgets.plot import Plot
@@ -181,9 +182,11 @@ def _render_expected_starts(why: Explanation) -> list[Text]:
     paragraphs = []
     if why.expected_start:
         paragraphs.append(plain(f"Slurm expects it to start in {_format_time_until(why.expected_start)}."))
-    for option in why.sooner:
-        paragraphs.append(plain(f"With {option.options} it would start in {_format_time_until(option.start)}."))
-    if why.state == "PENDING" and why.has_queue and not why.sooner:
+    suggestions = list_suggestions(why.sooner, why.maybe_sooner)
+    paragraphs += map(plain, suggestions)
+    if suggestions:
+        paragraphs.append(plain(f"Try: {why.next}", "bold"))
+    if why.state == "PENDING" and why.has_queue and not suggestions:
         paragraphs.append(plain("Press o to ask Slurm for a request that would start sooner.", "dim"))
     return paragraphs
 

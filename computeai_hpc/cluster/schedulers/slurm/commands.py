@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError, UnreachableError
@@ -53,6 +54,13 @@ class SlurmRefusal(ComputeAIError):
 
 class NoAnswer(UnreachableError):
     """The request may or may not have reached Slurm."""
+
+
+class Estimate(NamedTuple):
+    """The answer of `sbatch --test-only`, which counts running jobs and roughly those that wait, but no backfill."""
+
+    start: int
+    preempts: bool
 
 
 def without_slurm_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -157,16 +165,20 @@ def is_in_doubt(status: int, complaint: str) -> bool:
     return was_killed or re.search(_NO_ANSWER, complaint) is not None
 
 
+def estimate(script: str, flags: list[str], environ: Mapping[str, str]) -> Estimate | None:
+    """Return when Slurm would start this sbatch file, if it says. Raise SlurmRefusal if it would not take the file."""
+    answer = _run(["sbatch", "--test-only", *flags], environ_for_queries(environ), 15, stdin=script).stderr
+    start = re.search(r"to start at (\d+) ", answer)
+    return Estimate(int(start[1]), "Preempts" in answer) if start else None
+
+
 def estimate_start(flags: list[str], environ: Mapping[str, str]) -> int | None:
     """Return when Slurm would start such a job, or None if it would refuse the job or preempt others for it."""
     try:
-        answer = _run(["sbatch", "--test-only", *flags, "--wrap=true"], environ_for_queries(environ), 20).stderr
+        found = estimate("#!/bin/sh\n", flags, environ)
     except SlurmRefusal:
         return None
-    start = re.search(r"to start at (\d+) ", answer)
-    if start is None or "Preempts" in answer:
-        return None
-    return int(start[1])
+    return found.start if found and not found.preempts else None
 
 
 def test_submit(script: str, flags: list[str], environ: Mapping[str, str]) -> None:

@@ -23,6 +23,7 @@ class Assignment(NamedTuple):
     request: int
     part: int
     plan: Plan
+    script: str = "sbatch"  # This is the suffix of the plan's sbatch file, among the request's files.
 
 
 class SbatchCall(NamedTuple):

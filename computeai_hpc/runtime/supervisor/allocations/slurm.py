@@ -209,7 +209,7 @@ class SlurmAllocation(Allocation):
         if not self._avoided:
             return ""
         try:
-            script = files.read_text(self._job.request(self._assignment.request, "sbatch"))
+            script = files.read_text(self._job.request(self._assignment.request, self._assignment.script))
         except OSError as error:
             # The node's fault may be that it cannot read the file.
             log.warning("The sbatch file could not be read.", error=error)
@@ -340,7 +340,7 @@ class SlurmAllocation(Allocation):
         options = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
         options.pop("SBATCH_WAIT", None)
         environ = commands.without_job_variables(os.environ) | options
-        script = self._job.request(self._assignment.request, "sbatch")
+        script = self._job.request(self._assignment.request, self._assignment.script)
         with _sigterm_blocked():
             new_id, _ = commands.sbatch(
                 script, environ, *all_flags, cwd=self._sbatch_call.folder, part=self._assignment.part
