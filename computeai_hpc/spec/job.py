@@ -37,6 +37,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     nodes: Annotated[Count, Flag("N", "Number of nodes.", "-N")] = None
     gpus: Annotated[Text, Flag("[TYPE:]N", "GPUs in total.", "-G")] = None
     gpus_per_node: Annotated[Text, Flag("[TYPE:]N", "GPUs on each node.")] = None
+    gpu_types: Annotated[Text, Flag("A,B", "Start on whichever of these types of GPU is free first.")] = None
     gres: Annotated[Text, Flag("LIST", "Generic resources on each node, as in sbatch.")] = None
     ntasks: Annotated[Count, Flag("N", "Ranks in total.", "-n")] = None
     ntasks_per_node: Annotated[Count, Flag("N", "Ranks on each node. Default: one per GPU.")] = None
@@ -47,7 +48,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     time: Annotated[Text, Flag("TIME", "Limit of one attempt: 90m, 2h, 3d or [D-]HH:MM:SS.", "-t")] = None
     time_min: Annotated[Text, Flag("TIME", "Start in a gap this short, and go on in slices up to --time.")] = None
     clusters: Annotated[Text, Flag("NAME", "Cluster behind this login, or several with commas.", "-M")] = None
-    partition: Annotated[Text, Flag("NAME", "Partition, or several with commas.", "-p")] = None
+    partition: Annotated[Text, Flag("NAME", "Partition, or several with commas for the first free.", "-p")] = None
     account: Annotated[Text, Flag("NAME", "Account to charge.", "-A")] = None
     qos: Annotated[Text, Flag("NAME", "Quality of service.", "-q")] = None
     constraint: Annotated[Text, Flag("FEATURES", "Features that the nodes must have.", "-C")] = None
@@ -151,6 +152,8 @@ ALTERNATIVES = (
     ("account", "project"),
 )
 _SET_BY_A_FLAVOR = ("gpus", "gpus_per_node", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
+_TYPE_BEFORE_COUNT = r"^(?:gpu:)?(?!gpu:)[\w.+-]+:(?=\d+$)"
+_TYPE_IN_GRES = r"(?<![^,\s])gpu:(?!\d+(?:,|$))[\w.+-]+"
 _ACCUMULATING = ("module", "setup", "setup_once", "teardown", "sbatch", "srun", "link", "data", "map_path")
 
 
@@ -161,6 +164,7 @@ def overlay(base: JobSpec, top: JobSpec, same_flavor: bool = False) -> JobSpec:
     """
     if top.flavor and not same_flavor:
         base = msgspec.structs.replace(base, **dict.fromkeys(_SET_BY_A_FLAVOR))
+    base = _drop_replaced_types(base, top)
     values = given_fields(base)
     changes = given_fields(top)
     for group in ALTERNATIVES:
@@ -168,6 +172,24 @@ def overlay(base: JobSpec, top: JobSpec, same_flavor: bool = False) -> JobSpec:
             values |= dict.fromkeys(group)
     values |= _drop_replaced_gpus(base, top)
     return JobSpec(**values | changes | _add_up(base, top))
+
+
+def _drop_replaced_types(base: JobSpec, top: JobSpec) -> JobSpec:
+    """Return `base` without its type of GPU if `top` has --gpu-types, and the other way round."""
+    if top.gpu_types:
+        return _without_gpu_type(base)
+    if base.gpu_types and _without_gpu_type(top) != top:
+        return msgspec.structs.replace(base, gpu_types=None)
+    return base
+
+
+def _without_gpu_type(spec: JobSpec) -> JobSpec:
+    return msgspec.structs.replace(
+        spec,
+        gpus=spec.gpus and re.sub(_TYPE_BEFORE_COUNT, "", spec.gpus),
+        gpus_per_node=spec.gpus_per_node and re.sub(_TYPE_BEFORE_COUNT, "", spec.gpus_per_node),
+        gres=spec.gres and re.sub(_TYPE_IN_GRES, "gpu", spec.gres),
+    )
 
 
 def _drop_replaced_gpus(base: JobSpec, top: JobSpec) -> dict[str, str | None]:

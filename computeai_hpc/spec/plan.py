@@ -28,8 +28,13 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     gpus: int = 0
     gpus_per_node: int | None = None
     gpu_type: str | None = None
+    gpu_types: list[str] = []  # The job takes any of these, and then asks Slurm for GPUs of no type.
+    nodes_by_type: dict[str, str] = {}  # Each of those types has its nodes, as a list such as n[1-4].
+    excluded_nodes: str | None = None  # These have other types.
     other_gres: list[str] = []
     cpus_per_task: int | None = None
+    cpus_follow_node: bool = False  # The ranks divide all the CPUs that the job gets, which may be more.
+    whole_nodes: bool = False
     memory_mb: int | None = None
     memory_per: MemoryPer = "node"
     seconds: int | None = None
@@ -53,8 +58,12 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         if self.gpus:
             parts.append(self._describe_gpus())
         parts += filter(is_share, self.other_gres)
-        if self.cpus_per_task:
+        if self.whole_nodes:
+            parts.append("all of each node's CPUs")
+        elif self.cpus_per_task:
             parts.append(f"{plural(self.cpus_per_task, 'CPU')} per rank")
+        if self.memory_mb == 0:
+            parts.append("all of each node's memory")
         if self.memory_mb:
             unit = {"node": "node", "cpu": "CPU", "gpu": "GPU"}[self.memory_per]
             parts.append(f"{slurm_size(self.memory_mb)} per {unit}")
@@ -63,11 +72,11 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         if self.min_seconds:
             parts.append(f"slices of {format_duration(self.min_seconds)} or more")
         if self.partition:
-            parts.append(f"partition {self.partition}")
+            parts.append(f"partition {self.partition.replace(',', ' or ')}")
         return ", ".join(parts)
 
     def _describe_gpus(self) -> str:
-        noun = f"{self.gpu_type or ''} GPU".strip()
+        noun = f"{self.gpu_type or ' or '.join(self.gpu_types)} GPU".strip()
         gpus = plural(self.gpus_per_node or self.gpus, noun)
         if self.gpus_per_node and self.nodes != 1:
             return f"{gpus} per node"

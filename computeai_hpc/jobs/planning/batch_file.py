@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.cluster.schedulers.slurm.directives import directive, parse_user_flag, render_lines
+from computeai_hpc.cluster.schedulers.slurm.directives import directive, find_value, parse_user_flag, render_lines
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import Gpus, round_up_to_minutes, slurm_size, slurm_time
 from computeai_hpc.errors import printable
@@ -44,7 +44,11 @@ def resource_flags(asked: Resources, profile: Profile) -> Flags:
         flags["time"] = slurm_time(round_up_to_minutes(asked.seconds))
     if asked.min_seconds:
         flags["time-min"] = slurm_time(round_up_to_minutes(asked.min_seconds))
-    return {name: value for name, value in flags.items() if value is not None}
+    flags["exclude"] = asked.excluded_nodes
+    given = {name: value for name, value in flags.items() if value is not None}
+    if asked.whole_nodes:
+        given["exclusive"] = None
+    return given
 
 
 def _make_gpu_flags(asked: Resources, profile: Profile) -> Flags:
@@ -73,20 +77,32 @@ def _make_gres(asked: Resources, profile: Profile) -> str | None:
 
 def resource_options(asked: Resources, profile: Profile) -> list[str]:
     """Return the flags for these resources as words of sbatch's command line."""
-    return [f"--{name}={value}" for name, value in resource_flags(asked, profile).items()]
+    flags = resource_flags(asked, profile)
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]
 
 
 def make_directives(
     spec: JobSpec, parts: list[Resources], profile: Profile, job: JobFolder, array: Array | None, conditions: list[str]
 ) -> list[str]:
     """Return a job's directives. Several `parts` make it heterogeneous, and `conditions` go to --dependency."""
+    excluded = [part.excluded_nodes for part in parts if part.excluded_nodes]
+    parts = [msgspec.structs.replace(part, excluded_nodes=None) for part in parts]
     first, *others = (parts[position] for position in order_by_need(parts))
     flags = _make_job_flags(spec, first, profile, job, array)
     directives = _format_flags(flags) + _pass_through(spec.sbatch or [], conditions)
+    if excluded:
+        directives = _exclude_too(directives, excluded)
     shared = [line for line in directives if re.match(_FOR_EVERY_PART, line)]
     for part in others:
         directives += ["hetjob", *shared, *_format_flags(resource_flags(part, profile))]
     return directives
+
+
+def _exclude_too(directives: list[str], lists: list[str]) -> list[str]:
+    """Add nodes to those that the user excludes. sbatch keeps only the last --exclude."""
+    nodes = dict.fromkeys(filter(None, [find_value(directives, "exclude"), *lists]))
+    others = [line for line in directives if not line.startswith("--exclude=")]
+    return [*others, directive("exclude", ",".join(nodes))]
 
 
 def _format_flags(flags: Flags) -> list[str]:

@@ -16,6 +16,31 @@ def add_features(constraint: str | None, features: str | None) -> str | None:
     return f"{_bracket(constraint)}&{_bracket(features)}"
 
 
+def add_one_of(constraint: str | None, features: list[str], for_all_nodes: bool) -> str | None:
+    """Return a constraint that also requires one of `features`. With `for_all_nodes`, all nodes have the same one."""
+    either = "|".join(features)
+    if not for_all_nodes:
+        return add_features(constraint, either)
+    if not constraint:
+        return f"[{either}]"
+    return f"{_bracket(constraint)}&[{either}]"
+
+
+def may_extend(constraint: str | None) -> bool:
+    """Return whether a constraint is plain enough to keep its meaning when alternatives are added."""
+    return not constraint or bool(_parse(constraint))
+
+
+def is_one_feature(text: str | None) -> bool:
+    return re.fullmatch(_FEATURE, text or "") is not None
+
+
+def is_met(kind: NodeKind, constraint: str) -> bool:
+    """Return whether these nodes certainly meet a constraint."""
+    terms = _parse(constraint)
+    return bool(terms) and _meets(kind, terms)
+
+
 def _bracket(term: str) -> str:
     if "|" in term and "(" not in term:
         return f"({term})"

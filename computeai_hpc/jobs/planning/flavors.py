@@ -1,9 +1,11 @@
 """A flavor, as the options that it stands for."""
 
+from msgspec.structs import replace
+
 from computeai_hpc.cluster.site.profile import Flavor, Profile
 from computeai_hpc.cluster.site.settings import Settings
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.spec.job import JobSpec, overlay
+from computeai_hpc.spec.job import JobSpec, is_share, overlay, split_gres
 
 
 def find(name: str, profile: Profile) -> Flavor:
@@ -42,4 +44,13 @@ def combine_options(settings: Settings, given: JobSpec) -> JobSpec:
     elif defaults.flavor:
         # The other defaults were written with the default flavor in mind, so they win over it.
         defaults = overlay(_convert_to_options(defaults.flavor, settings), defaults, same_flavor=True)
-    return overlay(defaults, given, same_flavor=True)
+    combined = overlay(defaults, given, same_flavor=True)
+    if not combined.gpu_types:
+        return combined
+    from_gres, others = split_gres(combined.gres or "")
+    is_shared = any(map(is_share, others))
+    if not given.gpu_types:  # The default types are for the jobs that ask for whole GPUs.
+        return replace(combined, gpu_types=None) if is_shared else combined
+    if is_shared or from_gres or combined.gpus or combined.gpus_per_node or combined.roles:
+        return combined
+    return replace(combined, gpus_per_node="1")

@@ -68,6 +68,7 @@ def _make_spec_of_one_rank(spec: JobSpec, role: Role, profile: Profile) -> JobSp
         launcher="none",
         nodes=1,
         gpus_per_node=str(gpus) if gpus.number else None,
+        gpu_types=spec.gpu_types if gpus.number else None,
         gres=flavor.share or spec.gres,
         cpus_per_task=role.cpus,
         mem=role.mem if profile.memory_flags else None,

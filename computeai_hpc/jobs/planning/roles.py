@@ -35,6 +35,8 @@ def check(given: JobSpec, spec: JobSpec) -> None:
         if allowed_names and role.name not in allowed_names:
             problem = f"--launcher {spec.launcher} knows only {', '.join(allowed_names)}"
             problems.add(role.field("name", position), problem)
+        if given.gpu_types and role.gpu_type:
+            problems.add(role.field("gpu_type", position), "--gpu-types names the types for all roles")
         if given.resume_args and not role.command:
             problem = "--resume-args cannot be added to a shell line; use $COMPUTEAI_RESUME_CHECKPOINT"
             problems.add(role.field("shell", position), problem)
@@ -61,7 +63,10 @@ def apply_flavors(spec: JobSpec, profile: Profile) -> JobSpec:
     """Return the job with the resources of each role's flavor, which are those of each of the role's ranks."""
     if not spec.roles:
         return spec
-    return replace(spec, roles=[_apply_flavor(role, profile) for role in spec.roles])
+    applied = [_apply_flavor(role, profile) for role in spec.roles]
+    # The nodes that --gpu-types excludes are lost to every role, so a role's own type replaces the default types.
+    has_own_type = any(role.gpu_type for role in applied)
+    return replace(spec, roles=applied, gpu_types=None if has_own_type else spec.gpu_types)
 
 
 def _apply_flavor(role: Role, profile: Profile) -> Role:

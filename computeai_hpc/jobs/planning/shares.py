@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable
 
 from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind, Partition
 from computeai_hpc.cluster.site.policy import Policy
+from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import MEGABYTE, format_duration, parse_duration, parse_size, plural, slurm_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning.partitions import ImpossibleError, Placement
 from computeai_hpc.jobs.planning.ranks import Layout
-from computeai_hpc.spec.job import flag
+from computeai_hpc.spec.job import JobSpec, flag
 from computeai_hpc.spec.plan import MemoryPer
 
 DEFAULT_SECONDS = 4 * 3600
@@ -21,6 +22,12 @@ _ONE_THREAD = re.compile(r"--(hint[= ]+nomultithread|threads-per-core[= ]+1)\b")
 def find_longest_time(partitions: list[Partition]) -> float:
     """Return the longest time limit of these partitions in seconds, which is infinite if one has none."""
     return max((partition.max_seconds or math.inf for partition in partitions), default=math.inf)
+
+
+def counts_cores(spec: JobSpec, profile: Profile) -> bool:
+    """Return whether the job's --cpus-per-task counts cores, and not their threads."""
+    flags = [*(spec.sbatch or []), *(spec.srun or [])]
+    return profile.counts_cores or any(map(_ONE_THREAD.match, flags))
 
 
 def _find_least(limits: Iterable[float | None]) -> int | None:
@@ -40,8 +47,7 @@ class Shares:
         self._profile = placement.profile
         self._kinds = placement.list_kinds(layout.gpus_per_node)
         self._partitions = placement.partitions_for_defaults
-        flags = [*(self._spec.sbatch or []), *(self._spec.srun or [])]
-        self._counts_cores = self._profile.counts_cores or any(map(_ONE_THREAD.match, flags))
+        self._counts_cores = counts_cores(self._spec, self._profile)
 
     def _find_gpu_share(self, resource: str, amount_on: Callable[[NodeKind], int]) -> float | None:
         """Return how much of a resource goes with each GPU, or None for a job without GPUs.

@@ -162,14 +162,19 @@ def query_config(environ: Mapping[str, str]) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= (.*)$", output, re.M))
 
 
+def node_rows(environ: Mapping[str, str]) -> list[dict[str, str]]:
+    """Return scontrol's fields for each node."""
+    return parse_rows(_show_all("node", environ), "NodeName")
+
+
 def node_kinds(environ: Mapping[str, str]) -> list[NodeKind]:
     """Return the kind of each node."""
-    return [node_kind(row) for row in parse_rows(_show_all("node", environ), "NodeName")]
+    return [node_kind(row) for row in node_rows(environ)]
 
 
 def gpu_types_by_node(environ: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the types of GPU that each node has, in lower case."""
-    rows = parse_rows(_show_all("node", environ), "NodeName")
+    rows = node_rows(environ)
     return {row["NodeName"]: [name.lower() for name, _ in parse_gres(row.get("Gres", ""), "gpu")] for row in rows}
 
 

@@ -1,0 +1,83 @@
+"""Let the CPUs and the memory of a job that may get several kinds of node follow the node. Pure.
+
+A request has one figure for each, whatever the node. Slurm varies it in two ways only: by the defaults of the partition
+in which the job starts, and for a job that takes whole nodes.
+"""
+
+from msgspec.structs import replace
+
+from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, Partition
+from computeai_hpc.cluster.site.policy import Policy
+from computeai_hpc.jobs.planning.partitions import Placement
+from computeai_hpc.jobs.planning.shares import counts_cores
+from computeai_hpc.spec.plan import Resources
+
+
+def without_partial_defaults(cluster: ClusterFacts, partitions: list[Partition], asked: Resources) -> ClusterFacts:
+    """Return the facts without those defaults of the site that the job cannot rely on in all of its partitions."""
+    cpus_per_gpu = {partition.cpus_per_gpu for partition in partitions}
+    changes: dict[str, object] = {}
+    # With --gpus-per-task and defaults that differ, Slurm 22.05 gives a job the wrong number of GPUs.
+    if None in cpus_per_gpu or (len(cpus_per_gpu) > 1 and not asked.gpus_per_node):
+        changes["cpus_per_gpu"] = None
+    if not all(partition.sets_memory for partition in partitions):
+        changes["sets_memory"] = False
+    return replace(cluster, partitions=[replace(partition, **changes) for partition in cluster.partitions])
+
+
+def order_by_default_cpus(partitions: list[Partition]) -> list[Partition]:
+    """Put the most generous default first. Slurm 22.05 gives no more CPUs than in the first partition that it tries."""
+    return sorted(partitions, key=lambda partition: -(partition.cpus_per_gpu or 0))
+
+
+def follow_node(
+    asked: Resources, placement: Placement, kinds: list[NodeKind], policy: Policy
+) -> tuple[Resources, list[str]]:
+    """Return the request for the smallest share, widened where Slurm can give a larger node's, and a note if not."""
+    spec = placement.spec
+    kinds = [kind for kind in kinds if kind.count_gpus(None) >= (asked.gpus_per_node or 1)]
+    if not asked.gpus or not kinds:
+        return asked, []
+    # The ranks' CPUs are counted in threads, which srun would refuse where it counts cores.
+    may_divide = bool(asked.ranks_per_node) and not counts_cores(spec, placement.profile)
+    if asked.cpus_per_task is None and may_divide and all(one.cpus_per_gpu for one in placement.partitions):
+        asked = replace(asked, cpus_follow_node=True)
+    takes_all_gpus = all(kind.shares(None) == asked.gpus_per_node and kind.has_whole_gpus for kind in kinds)
+    fixed = []
+    is_our_cpus = asked.cpus_per_task and not spec.cpus_per_task and not placement.flavor.cpus
+    if is_our_cpus and len({kind.cpus // kind.shares(None) for kind in kinds}) > 1:
+        if takes_all_gpus and may_divide and not _limits_cpus(placement, policy):
+            asked = replace(asked, whole_nodes=True, cpus_follow_node=True)
+        else:
+            fixed.append("CPUs")
+    is_our_memory = asked.memory_mb and not (spec.mem or spec.mem_per_cpu or spec.mem_per_gpu)
+    if is_our_memory and _differ([kind.memory_mb // kind.shares(None) for kind in kinds]):
+        if takes_all_gpus and not _limits_memory(placement, policy):
+            asked = replace(asked, memory_mb=0, memory_per="node")
+        else:
+            fixed.append("memory")
+    if not fixed:
+        return asked, []
+    return asked, [f"On any of its nodes, the job gets the smallest node's share of {' and '.join(fixed)}."]
+
+
+def _differ(megabytes: list[int]) -> bool:
+    """Return whether these amounts differ by more than those of nodes that are alike."""
+    return max(megabytes) > min(megabytes) * 1.05
+
+
+def _limits_cpus(placement: Placement, policy: Policy) -> bool:
+    if placement.profile.cpus_per_gpu or policy.ceiling("cpus_per_task"):
+        return True
+    return any(partition.max_cpus_per_node for partition in placement.partitions) or _qos_limits(placement, "cpu")
+
+
+def _limits_memory(placement: Placement, policy: Policy) -> bool:
+    if policy.ceiling("mem") or _qos_limits(placement, "mem"):
+        return True
+    return any(partition.max_memory_per_node or partition.max_memory_per_cpu for partition in placement.partitions)
+
+
+def _qos_limits(placement: Placement, resource: str) -> bool:
+    every = placement.list_qos_limits(placement.partitions)
+    return any(resource in qos.per_job | qos.per_user | qos.per_node for qos in every)
