@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _JOB_OPTIONS = (
     "name", "project", "flavor", "gpus", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu", "time",
     "clusters", "partition", "account", "qos", "constraint", "sbatch", "python", "conda", "module", "setup", "env",
-    "data",
+    "data", "gpu_types",
 )  # fmt: skip
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from computeai_hpc.cluster import quota
 from computeai_hpc.cluster.schedulers.factory import make_scheduler
 from computeai_hpc.cluster.schedulers.slurm import tres
@@ -25,8 +27,11 @@ def estimate_max_hourly(site: Site, asked: Resources, whole_nodes: bool = False)
     cluster = site.cluster()
     prices = site.profile.prices
     partitions = cluster.partitions_for(asked.partition)
-    whole_nodes = whole_nodes or any(partition.whole_nodes for partition in partitions)
+    whole_nodes = whole_nodes or asked.whole_nodes or any(partition.whole_nodes for partition in partitions)
     memory_per_cpu = max((partition.default_memory_per_cpu or 0 for partition in partitions), default=0)
+    cpus_per_gpu = max((partition.cpus_per_gpu or 0 for partition in partitions), default=0)
+    if asked.cpus_per_task is None and asked.gpus and cpus_per_gpu:
+        asked = replace(asked, cpus_per_task=math.ceil(cpus_per_gpu * asked.gpus / asked.ranks))
     costs = []
     for kind in cluster.nodes_in(partitions):
         if asked.gpus and not kind.count_gpus(asked.gpu_type):
@@ -57,7 +62,9 @@ def _estimate_allocation(asked: Resources, kind: NodeKind, whole_nodes: bool, me
     if whole_nodes:
         amounts["cpu"] = kind.cpus * nodes
         amounts["gpu"] = kind.count_gpus(None) * nodes
-    if not amounts["mem"]:
+    if asked.memory_mb == 0:
+        amounts["mem"] = kind.memory_mb * nodes
+    elif not amounts["mem"]:
         # With no default for each CPU, Slurm gives a job all the memory of its nodes.
         amounts["mem"] = amounts["cpu"] * memory_per_cpu or kind.memory_mb * nodes
     return amounts
@@ -66,4 +73,7 @@ def _estimate_allocation(asked: Resources, kind: NodeKind, whole_nodes: bool, me
 def _list_possible_types(asked: Resources, kind: NodeKind) -> list[str]:
     if asked.gpu_type:
         return [asked.gpu_type]
-    return [name for name, _ in kind.gpus] or [""]
+    names = [name for name, _ in kind.gpus] or [""]
+    if asked.gpu_types and all(names):
+        return [name for name in names if name.lower() in asked.gpu_types]
+    return names

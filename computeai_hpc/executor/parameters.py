@@ -10,7 +10,7 @@ from submitit.slurm.slurm import SlurmExecutor
 
 from computeai_hpc.common.units import parse_duration, parse_gpus
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.spec.job import JobSpec, options, overlay, split_gres
+from computeai_hpc.spec.job import COMMA_LISTS, JobSpec, options, overlay, split_gres
 
 Parameters = dict[str, Any]
 
@@ -133,7 +133,9 @@ def _convert(name: str, value: Any) -> Any:
     """Return a parameter's value as the type that its option has."""
     kind = options()[name][0]
     plain = value
-    if kind == str | None and not isinstance(value, str):
+    if name in COMMA_LISTS and isinstance(value, list | tuple):
+        plain = ",".join(map(str, value))
+    elif kind == str | None and not isinstance(value, str):
         plain = str(value)
     elif kind == list[str] | None and isinstance(value, str):
         plain = [value]

@@ -151,9 +151,10 @@ ALTERNATIVES = (
     ("ntasks", "ntasks_per_node"),
     ("account", "project"),
 )
-_SET_BY_A_FLAVOR = ("gpus", "gpus_per_node", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
+_SET_BY_A_FLAVOR = ("gpus", "gpus_per_node", "gpu_types", "gres", "cpus_per_task", "mem", "mem_per_cpu", "mem_per_gpu")
 _TYPE_BEFORE_COUNT = r"^(?:gpu:)?(?!gpu:)[\w.+-]+:(?=\d+$)"
 _TYPE_IN_GRES = r"(?<![^,\s])gpu:(?!\d+(?:,|$))[\w.+-]+"
+COMMA_LISTS = ("gpu_types", "partition")  # A file or a program may give these as lists.
 _ACCUMULATING = ("module", "setup", "setup_once", "teardown", "sbatch", "srun", "link", "data", "map_path")
 
 

@@ -1,6 +1,8 @@
 """Plan: a JobSpec resolved for one cluster. It is what --dry-run shows, what is stored, and what runs."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -48,6 +50,14 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     def has_gpu(self) -> bool:
         """Return whether the job has a GPU, or a share of a GPU."""
         return bool(self.gpus) or any(map(is_share, self.other_gres))
+
+    def count_cpus_per_rank(self, environ: Mapping[str, str]) -> int | None:
+        """Return the CPUs that each rank has, given the job's variables. The job's smallest node decides."""
+        if not self.cpus_follow_node or not self.ranks_per_node:
+            return self.cpus_per_task
+        # Slurm writes 16(x2),32 for two nodes with 16 CPUs and one with 32.
+        counts = re.findall(r"(?:^|,)(\d+)", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+        return min(map(int, counts), default=0) // self.ranks_per_node or self.cpus_per_task
 
     def describe(self) -> str:
         """Return the request as one line for people."""

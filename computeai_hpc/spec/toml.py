@@ -10,7 +10,7 @@ from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.common.problems import FieldError, Problems, convert_value, match_fields
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec import roles
-from computeai_hpc.spec.job import JobSpec, Texts, check, given_fields, options, parse_variables
+from computeai_hpc.spec.job import COMMA_LISTS, JobSpec, Texts, check, given_fields, options, parse_variables
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -91,7 +91,9 @@ class TomlFile:
         if "env" in values:
             values["env"] = self._read_variables(values["env"])
         for key, value in values.items():
-            if key in kinds:
+            if key in COMMA_LISTS and isinstance(value, list):
+                values[key] = ",".join(self.words(key, value))
+            elif key in kinds:
                 values[key] = self.convert(key, value, kinds[key])
         return values
 

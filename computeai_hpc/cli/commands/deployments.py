@@ -38,7 +38,7 @@ from computeai_hpc.spec.command_line import WithArguments, job_options, make_spe
 if TYPE_CHECKING:
     from computeai_hpc.client.types import CallingOptions, ServeOptions
 
-_CHANGEABLE_JOB_OPTIONS = ("gpus", "gres", *RESOURCE_OPTIONS, "python")
+_CHANGEABLE_JOB_OPTIONS = ("gpus", "gpu_types", "gres", *RESOURCE_OPTIONS, "python")
 
 
 @listing_group

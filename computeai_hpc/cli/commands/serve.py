@@ -24,6 +24,8 @@ from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 if TYPE_CHECKING:
     from computeai_hpc.client.types import CallingOptions, ServeOptions
 
+_JOB_OPTIONS = ("gpus", "gpu_types", "gres", *RESOURCE_OPTIONS, "python", "conda", "module", "setup", "env", "image")
+
 
 @click.command(cls=InSections, no_args_is_help=True)
 @click.argument("words", nargs=-1, metavar="MODEL[@VERSION]|JOB|PATH [-- ENGINE ARGS...]")
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 @click.option("--health", metavar="/PATH", help="Serve a command of your own, which answers at this path once ready.")
 @serving_options
 @calling_options
-@job_options(only=("gpus", "gres", *RESOURCE_OPTIONS, "python", "conda", "module", "setup", "env", "image"))
+@job_options(only=_JOB_OPTIONS)
 @dry_run_option
 @wait_option
 @json_option

@@ -83,6 +83,8 @@ def _is_of_type(asked: Resources, rule: GpuType) -> bool:
 
 def _list_types_in_profile(site: Site, asked: Resources | None) -> list[str]:
     rules = site.profile.gpu_types
+    if rules and asked and asked.gpu_types:
+        return asked.gpu_types
     return [name for name, rule in rules.items() if asked and _is_of_type(asked, rule)] or list(rules)
 
 
@@ -116,6 +118,8 @@ def _find_gpu_in_features(kind: NodeKind) -> str:
 def _list_types_in_slurm(site: Site, asked: Resources | None) -> list[str]:
     if asked and asked.gpu_type:
         return [asked.gpu_type]
+    if asked and asked.gpu_types:
+        return asked.gpu_types
     names = []
     for kind in _list_gpu_nodes(site, asked):
         names += [name or _find_gpu_in_features(kind) for name, _ in kind.gpus]

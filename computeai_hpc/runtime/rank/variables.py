@@ -63,14 +63,14 @@ def for_all_ranks(history: "TaskRecords", attempt: AttemptFolder, environ: Mappi
         # The node's packages do not fit the image's Python.
         given.pop("PYTHONPATH", None)
     given |= from_job
-    variables = {name: value for name, value in _make_defaults(history).items() if name not in given}
+    variables = {name: value for name, value in _make_defaults(history, environ).items() if name not in given}
     variables |= from_job
     if plan.program.python_folder:
         variables["PATH"] = _join_paths(plan.program.python_folder, given.get("PATH", os.defpath))
     return variables | _describe_job(history) | for_task(history, attempt, given)
 
 
-def _make_defaults(history: "TaskRecords") -> dict[str, str]:
+def _make_defaults(history: "TaskRecords", environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that are set unless the user has set them."""
     plan = history.plan
     defaults = {
@@ -84,7 +84,7 @@ def _make_defaults(history: "TaskRecords") -> dict[str, str]:
         defaults["WANDB_MODE"] = "offline"
     # By default every rank would use all of the node's CPUs. torchrun sets this too, but always to 1.
     if plan.has_rank_variables and plan.program.launcher != "none" and plan.allocation.ranks > 1:
-        defaults["OMP_NUM_THREADS"] = str(plan.allocation.cpus_per_task or 1)
+        defaults["OMP_NUM_THREADS"] = str(plan.allocation.count_cpus_per_rank(environ) or 1)
     return defaults
 
 

@@ -23,8 +23,9 @@ def make_steps(plan: Plan, attempt: AttemptFolder, environ: dict[str, str]) -> l
         flags = [f"--ntasks={component.ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all"]
         if len(components) > 1:
             flags.append(f"--het-group={order_by_need(components).index(index)}")
-        if component.cpus_per_task:
-            flags.append(f"--cpus-per-task={component.cpus_per_task}")
+        cpus = component.count_cpus_per_rank(environ)
+        if cpus:
+            flags.append(f"--cpus-per-task={cpus}")
         argv = ["srun", *flags, *plan.srun_flags, *launcher]
         steps.append(LauncherCommand(argv, environ | {"COMPUTEAI_FIRST_RANK": str(first_rank)}))
         first_rank += component.ranks
