@@ -43,7 +43,7 @@ def test_an_idle_job_is_flagged_warned_and_ended(user):
 
     work.unlink()
     (warning,) = until(lambda: user.status()["warnings"])
-    assert "Its GPU has been idle" in warning and "it is ended in about" in warning
+    assert "Its GPU has been idle" in warning and "is ended in about" in warning
     job = user.wait(state="FAILED")
     assert causes(job) == ["idle-gpus"]
     assert "computeai: no GPU of this job has worked for" in user.log()

@@ -22,7 +22,6 @@ from computeai_hpc.errors import InputError
 By = Literal["project", "user", "job", "month"]
 _INTERRUPTED = ("REQUEUED", "PREEMPTED", "NODE_FAIL")
 _MOST_IDLE_USERS = 10
-_FEWEST_HOURS_SHOWN = 0.005
 
 
 class UsageRow(msgspec.Struct, kw_only=True):
@@ -126,7 +125,7 @@ class _UsageTotals:
     def name_idle_users(self) -> list[str]:
         """Return a note on whose GPU hours were idle, if any were."""
         most = Counter(self._idle_by_user).most_common(_MOST_IDLE_USERS)
-        users = [f"{user} {hours:,.2f}" for user, hours in most if hours >= _FEWEST_HOURS_SHOWN]
+        users = [f"{user} {hours:,.2f}" for user, hours in most if hours]
         if not users:
             return []
         return [f"Idle GPU hours: {', '.join(users)}. For more, add --by user, or --by job --user NAME."]

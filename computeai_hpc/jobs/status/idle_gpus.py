@@ -34,9 +34,11 @@ def warn_of_task(task: TaskRecords, state: TaskState) -> Iterator[str]:
     seconds = task.last.seconds
     idle_for = max(seconds - flag.since, task.plan.idle.flag_seconds or 1)
     sentences = [f"{_name_gpus(flag)} been idle for {format_duration(idle_for)}."]
+    if task.plan.kind.runs_user_script:
+        sentences.append("Only its first node is watched.")
     if flag.ends_at is not None:
         left = format_duration(max(flag.ends_at - seconds, 1))
-        sentences.append(f"Unless its work goes on, it is ended in about {left} (gpu_idle_timeout).")
+        sentences.append(f"Unless a GPU gets work, the job is ended in about {left} (gpu_idle_timeout).")
     if flag.count < flag.of:
         sentences.append("If it cannot use them all, ask for fewer next time.")
     elif not task.plan.kind.is_service:

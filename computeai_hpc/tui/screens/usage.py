@@ -32,13 +32,13 @@ class UsageScreen(ListingScreen[UsageRow]):
     COLUMNS = (
         Column("", 12, grows=1),
         Column("JOBS", 7, right=True, from_width=90),
-        Column("ATTEMPTS", 8, right=True, from_width=125),
+        Column("ATTEMPTS", 8, right=True, from_width=116),
         Column("GPU HOURS", 11, right=True),
         Column("IDLE", 9, right=True),
         Column("UNMEASURED", 10, right=True, from_width=100),
         Column("CPU HOURS", 12, right=True),
         Column("LOST GPU H", 10, right=True),
-        Column("LOST CPU H", 10, right=True, from_width=125),
+        Column("LOST CPU H", 10, right=True, from_width=116),
         Column("COST", 14, right=True),
     )
     BINDINGS: ClassVar[list[BindingType]] = [

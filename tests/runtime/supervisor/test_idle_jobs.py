@@ -1,5 +1,7 @@
 """What a user sees of idle GPUs, from samples that the script hands in. tests/gpu/test_idle.py has real GPUs."""
 
+import json
+
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.jobs.status.job_list import JobList
 from computeai_hpc.tui.store import list_news
@@ -32,6 +34,18 @@ def test_a_job_is_flagged_cleared_warned_ended_and_resumed(user):
     assert "computeai: no GPU of this job has worked for" in user.log()
     job = user.json("resume", "job", "--wait")
     assert causes(job) == ["idle-gpus", "completed"] and job["attempts"][1]["resume_epoch"] == 1
+
+
+def test_a_users_own_sbatch_script_is_sampled_and_never_ended(alice):
+    alice.configure('gpu_idle_timeout = "1s"')
+    script = alice.write("own.sh", "#!/bin/sh\n#SBATCH --gres=gpu:1 -J job\nuntil [ -e finish ]; do sleep 0.1; done\n")
+    alice("sbatch", script)
+    folder = alice.folder("job")
+    until((folder / "tasks/0/attempts/1/usage-0.jsonl").exists)
+    rules = json.loads((folder / "requests/1.json").read_text())["plan"]["idle"]
+    assert (rules["flag_seconds"], rules["end_seconds"]) == (600, None)
+    alice.write("finish")
+    alice.wait()
 
 
 def test_a_sweep_names_its_idle_tasks_and_the_terminal_ui_tells_of_them(user):
