@@ -11,6 +11,11 @@ from computeai_hpc.runtime.rank.processes import ProcessInfo
 
 SHM = "/dev/shm"
 _MOST_SHM_FILES = 100_000
+# Each version of cgroups has a line that names the step, a file of the peak, and a prefix for sums in memory.stat.
+_CGROUP_VERSIONS = (
+    (r"^\d+:(?P<controller>memory):/(?P<path>.*slurm.*/step_\w+)", "memory.max_usage_in_bytes", "total_"),
+    (r"^0:(?P<controller>):/(?P<path>.*slurm.*/step_\w+)", "memory.peak", ""),
+)
 
 
 class MemoryUse(NamedTuple):
@@ -59,9 +64,24 @@ def measure(processes: list[ProcessInfo], tmpfs_at_start: int, shm: str = SHM) -
         total=total,
         is_proportional=guessed <= total / 10,
         shm_files=shm_files,
-        bound=total + given_back + max(shm_files, new_tmpfs),
+        bound=max(total + given_back + max(shm_files, new_tmpfs), read_step_peak(Path("/"))),
         largest_process=largest,
     )
+
+
+def read_step_peak(root: Path) -> int:
+    """Return the peak of this Slurm step's cgroup without its present cache of files, or 0 if it has none.
+
+    This includes processes that began and ended between two looks.
+    """
+    for pattern, peak_file, prefix in _CGROUP_VERSIONS:
+        with suppress(OSError, ValueError):  # An old kernel keeps no peak.
+            if step := re.search(pattern, (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+                folder = root / "sys/fs/cgroup" / step["controller"] / step["path"]
+                sizes = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cache = sum(int(sizes.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                return int((folder / peak_file).read_text()) - cache
+    return 0
 
 
 def _measure_unmapped_files(shm: str, processes: list[ProcessInfo]) -> int:

@@ -139,3 +139,21 @@ def test_the_bound_covers_memory_that_was_given_back_before_the_look(tmp_path):
     with running(SPIKES) as tree:
         use = memory.measure(tree, memory.measure_tmpfs(), str(tmp_path))
     assert use.total < 50 * MB and use.bound > 290 * MB
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "peak_file", "prefix"),
+    [
+        ("0::/slurmstepd.scope/job_7/step_0/user/task_0", "slurmstepd.scope/job_7/step_0", "memory.peak", ""),
+        ("4:memory:/slurm/job_7/step_0/task_0", "memory/slurm/job_7/step_0", "memory.max_usage_in_bytes", "total_"),
+    ],
+)
+def test_a_steps_peak_leaves_out_its_cache_of_files(tmp_path, line, folder, peak_file, prefix):
+    assert memory.read_step_peak(tmp_path) == 0
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"9:cpu:/other\n{line}\n")
+    step = tmp_path / "sys/fs/cgroup" / folder
+    step.mkdir(parents=True)
+    (step / peak_file).write_text("1000\n")
+    (step / "memory.stat").write_text(f"{prefix}shmem 50\n{prefix}active_file 100\n{prefix}inactive_file 200\n")
+    assert memory.read_step_peak(tmp_path) == 700
