@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,8 +15,10 @@ import click
 from computeai_hpc.cli.output import INTERRUPTED, Printer, print_json, print_result, print_status, print_warnings
 from computeai_hpc.client import Client
 from computeai_hpc.client.text import jobs as job_text
+from computeai_hpc.common import log
 from computeai_hpc.common.terminal import ColourFilter
 from computeai_hpc.common.text import indented
+from computeai_hpc.errors import ComputeAIError
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus
@@ -25,6 +27,7 @@ LogWriter = Callable[[int, bytes], None]  # It takes an attempt's number and a p
 
 # So many seconds are enough to learn that a completed job has no model. A large model may take longer to copy.
 _WAIT_FOR_MODEL = 10
+_MOST_TASKS_SUMMARISED = 200  # A report reads several files of each task.
 
 
 def choose_poll_interval(began: float) -> float:
@@ -119,7 +122,7 @@ def make_log_writer(to_stderr: bool = False) -> LogWriter:
     return lambda _, data: click.echo(colours.feed(data), nl=False, err=to_stderr)
 
 
-def print_ending(status: JobStatus, print_headline: Printer) -> None:
+def print_ending(status: JobStatus, print_headline: Printer, summary: Sequence[str] = ()) -> None:
     """Print how a job has ended. All but the headline goes to stderr."""
     print_headline(job_text.format_headline(status))
     tail = job_text.format_failure_tail(status)
@@ -129,8 +132,26 @@ def print_ending(status: JobStatus, print_headline: Printer) -> None:
         print_status(line)
     if status.drill:
         print_status(f"drill: {status.drill}")
-    for line in job_text.format_advice(status):
+    advice = job_text.format_advice(status)
+    # After a failure, the last line says what to do about it.
+    lines = [*advice, *summary] if status.state == "COMPLETED" else [*summary, *advice]
+    for line in lines:
         print_status(line)
+
+
+def summarise_run(client: Client, status: JobStatus) -> list[str]:
+    """Return a line on how an ended job has used its time, and a line on where its outputs are."""
+    from computeai_hpc.client.text import report as report_text
+
+    if not status.attempts_in_all:
+        return []
+    if len(status.tasks) > _MOST_TASKS_SUMMARISED:
+        return [f"Where the time went: computeai report {status.name}", f"Outputs: {status.folders['work']}"]
+    # The exit status tells how the job has ended, so nothing that goes wrong here may change it.
+    with log.on_error("cannot summarise the job", ComputeAIError, OSError):
+        report = client.jobs.report(status.id)
+        return [report_text.format_summary(report), report_text.format_outputs(report)]
+    return []
 
 
 def follow_to_end(client: Client, job: str, name: str, log_from_attempt: int | None, as_json: bool) -> NoReturn:
@@ -140,7 +161,7 @@ def follow_to_end(client: Client, job: str, name: str, log_from_attempt: int | N
         follower = LogFollower(client, 0, log_from_attempt, make_log_writer(to_stderr=as_json))
     with detach_on_interrupt(name):
         status = _print_news(client, job, follower)
-    print_ending(status, print_status if as_json or follower else print_result)
+    print_ending(status, print_status if as_json or follower else print_result, summarise_run(client, status))
     if as_json:
         print_json(status)
     sys.exit(0 if status.state == "COMPLETED" else 1)

@@ -10,10 +10,10 @@ from computeai_hpc.client import Client
 from computeai_hpc.errors import UnreachableError
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.types import EncodedJobs, JobStatus
+    from computeai_hpc.client.types import EncodedJobs, JobReport, JobStatus
 
 
-def raise_if_query_failed(jobs: Iterable[JobStatus | EncodedJobs]) -> None:
+def raise_if_query_failed(jobs: Iterable[JobStatus | JobReport | EncodedJobs]) -> None:
     """Raise an error if Slurm did not answer, so that old states are not taken for current ones."""
     for job in jobs:
         if job.query_error:

@@ -19,6 +19,7 @@ from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
 
 if TYPE_CHECKING:
+    from computeai_hpc.jobs.report.job_report import JobReport
     from computeai_hpc.jobs.status.all_jobs import EncodedJobs
     from computeai_hpc.jobs.status.diagnosis import Explanation
     from computeai_hpc.jobs.status.job_refs import JobRef
@@ -220,6 +221,13 @@ class JobsApi:
         from computeai_hpc.serving.deployments import failures
 
         return failures.explain(self._site, job_ref, explanation)
+
+    @remote()
+    def report(self, job: str) -> JobReport:
+        """Say where a job's time and resources went, and what to ask for next time."""
+        from computeai_hpc.jobs.report import job_report
+
+        return job_report.report_job(self._site, self._find(job))
 
     @remote()
     def checkpoints(self, job: str) -> list[CheckpointReport]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from computeai_hpc.cluster.teams.usage import By as UsageGrouping
     from computeai_hpc.cluster.teams.usage import UsageReport as UsageReport
     from computeai_hpc.cluster.teams.usage import UsageRow as UsageRow
+    from computeai_hpc.jobs.report.job_report import JobReport as JobReport
     from computeai_hpc.jobs.status.all_jobs import EncodedJobs as EncodedJobs
     from computeai_hpc.jobs.status.diagnosis import Explanation as Explanation
     from computeai_hpc.jobs.status.job_list import ActiveJobs as ActiveJobs

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from computeai_hpc.cli.context import current_folder, full_path, get_client
-from computeai_hpc.cli.following import wait_for
+from computeai_hpc.cli.following import summarise_run, wait_for
 from computeai_hpc.cli.options import dry_run_option, encoding_option, json_option
 from computeai_hpc.cli.output import print_json, print_status, print_table
 from computeai_hpc.cli.progress import show_progress
@@ -128,6 +128,8 @@ def _wait_until_completed(client: Client, job: Submitted) -> None:
     if status.state != "COMPLETED":
         print_status(f"{status.name}: {status.state}. {status.summary}\n  Try: computeai why {status.name}")
         sys.exit(1)
+    for line in summarise_run(client, status):
+        print_status(line)
 
 
 def _print_results(client: Client, model: str, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from computeai_hpc.cli.context import get_client
-from computeai_hpc.cli.following import print_ending, wait_for
+from computeai_hpc.cli.following import print_ending, summarise_run, wait_for
 from computeai_hpc.cli.options import jobs_argument, json_option
 from computeai_hpc.cli.output import print_json, print_result, print_status
 from computeai_hpc.common.units import parse_duration
@@ -40,7 +40,7 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
         status = wait_for(client, job.id, job.name, deadline)
         statuses.append(status)
         if status.is_over:
-            print_ending(status, print_status if as_json else print_result)
+            print_ending(status, print_status if as_json else print_result, summarise_run(client, status))
     if as_json:
         print_json(statuses if len(jobs) > 1 else statuses[0])
     _raise_if_unfinished(statuses)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from computeai_hpc.common import files
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.scan import find_logs, scan_task
@@ -26,7 +25,7 @@ from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import TaskScore
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.samples import UsageSample
+from computeai_hpc.storage.workspace.samples import UsageSample, read_samples
 
 _ACCURACY = r"(?<![a-z])(acc(uracy)?|top-?1)(?![a-z])"
 
@@ -228,9 +227,8 @@ def _find_end_of_attempt(attempt: AttemptRecords, following: AttemptRecords, axi
 
 def usage(task: TaskRecords) -> list[NodeUsage]:
     """Return the samples of CPU, memory and GPU use of every node in every attempt."""
-    decoder = msgspec.json.Decoder(UsageSample)
     samples = []
     for attempt in task.attempts:
-        for path in sorted(attempt.folder.path.glob("usage-*.jsonl")):
-            samples += [NodeUsage(attempt.number, sample) for sample in files.each_line(path, decoder)]
+        for of_node in read_samples(attempt.folder):
+            samples += [NodeUsage(attempt.number, sample) for sample in of_node]
     return samples

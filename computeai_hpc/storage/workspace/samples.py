@@ -2,6 +2,8 @@
 
 import msgspec
 
+from computeai_hpc.common import files
+from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import Record
 
 
@@ -34,3 +36,15 @@ class UsageSample(Record, tag="usage", frozen=True, kw_only=True):
     is_partial: bool = False  # Some of the work runs outside the sampled processes, through srun or ssh.
     cpu_limit: int | None = None  # Slurm has given the job this many of the node's CPUs.
     memory_limit: int | None = None
+
+    @property
+    def peak_memory(self) -> int:
+        """Return the most memory that the node is known to have held. A process's own peak may lie between looks."""
+        return max(self.memory, self.largest_process)
+
+
+def read_samples(attempt: AttemptFolder) -> list[list[UsageSample]]:
+    """Return the samples of each node that has any, in the order of the nodes."""
+    decoder = msgspec.json.Decoder(UsageSample)
+    paths = sorted(attempt.path.glob("usage-*.jsonl"), key=lambda path: (len(path.name), path.name))
+    return [samples for path in paths if (samples := files.read_lines(path, decoder))]

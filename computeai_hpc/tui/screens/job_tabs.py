@@ -154,7 +154,7 @@ def _make_usage_row(node_usages: list[NodeUsage]) -> list[Cell]:
         f"{last.cpus:.1f}",
         (_draw_recent(cpus, scale_includes=[0]), "accent"),
         format_size(last.memory),
-        format_size(max(sample.memory for sample in samples)),
+        format_size(max(sample.peak_memory for sample in samples)),
         f"{gpu_percents[-1]:.0f}%" if gpu_percents else "-",
         (_draw_recent(gpu_percents, scale_includes=[0, 100]), "accent"),
         format_size(last.gpu_memory) if last.gpu_memory else "-",

@@ -1,0 +1,153 @@
+"""What advice rests on: the measurements of a job, and what its site lets it ask for."""
+
+import os
+from typing import NamedTuple
+
+import msgspec
+
+from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind
+from computeai_hpc.cluster.site.policy import Policy
+from computeai_hpc.common import files
+from computeai_hpc.common.units import parse_duration
+from computeai_hpc.jobs.report import resource_use
+from computeai_hpc.jobs.report.resource_use import NodeRun, NodeUse
+from computeai_hpc.jobs.report.time_split import TimeReport
+from computeai_hpc.runtime.probe_events.events import EventReader, Save
+from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.plan import CheckpointRules, Plan, Recovery, Resources
+from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.records import Cause, Continued, Outlook, Way
+
+_SLOW_SAVES = 0.15  # Below this share of the time, nobody asks whose saves they were.
+
+
+class MeasuredTask(NamedTuple):
+    task: TaskRecords
+    times: TimeReport
+    runs: list[NodeRun]
+
+
+class Room(NamedTuple):
+    """What the job may ask for next time."""
+
+    policy: Policy
+    nodes: list[NodeKind]  # The job may land on any of these kinds. There are none if that is unknown.
+    takes_memory: bool = True  # The site accepts --mem.
+    has_queue: bool = True
+
+
+class Evidence(msgspec.Struct, frozen=True, kw_only=True):
+    """What was measured of a job, or of all tasks of a sweep. None stands for "cannot be judged"."""
+
+    spec: JobSpec
+    asked: Resources
+    recovery: Recovery
+    checkpoints: CheckpointRules
+    words: list[str] = []  # This is the command.
+    times: TimeReport
+    tasks: int = 1
+    gpu_percent: float | None = None
+    cpu_share: float | None = None  # The busiest node used this share of the job's CPUs there.
+    peak_memory: int | None = None
+    memory_bound: int | None = None  # No node is known to have needed more so far.
+    memory_limit: int | None = None
+    cpus_per_rank: int | None = None
+    time_limit: int | None = None  # This is --time, which a pack multiplies and slices divide.
+    is_saved_by_probe: bool = False  # --save-every decides how much work an interruption loses.
+    has_only_probes_saves: bool = False  # --save-every also decides how much time goes to saves.
+    # These are known only if every task has completed, and was watched throughout.
+    whole_seconds: float | None = None  # The longest task took so long, over all of its attempts.
+    needed_memory: int | None = None
+    used_gpus: list[int] | None = None  # These are the numbers of the GPUs that were used on any node.
+
+
+def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
+    """Collect the evidence of a job's tasks. `times` is their sum."""
+    latest = max((one.task for one in measured), key=lambda task: task.number)
+    plan = latest.plan
+    spec = latest.submission.spec
+    runs = [run for one in measured for run in one.runs]
+    nodes = resource_use.summarise_nodes(runs)
+    bound = resource_use.bound_memory(runs)
+    is_whole = all(_is_whole_run(one, plan.allocation) for one in measured)
+    is_watched = is_whole and all(resource_use.is_well_sampled(one.task, one.runs) for one in measured)
+    has_all_memory = is_watched and not plan.inputs.local_disks and not any(_ran_out(one.task) for one in measured)
+    sample = max(measured, key=lambda one: one.times.allocated).task
+    is_saved_by_probe = _is_saved_by_probe(sample)
+    has_slow_saves = (times.time.checkpoint or 0) > _SLOW_SAVES * times.allocated
+    return Evidence(
+        spec=spec,
+        asked=plan.allocation,
+        recovery=plan.recovery,
+        checkpoints=plan.checkpoints,
+        words=list(map(os.fsdecode, plan.program.command)),
+        times=times,
+        tasks=sum(bool(one.times.allocated) for one in measured),
+        gpu_percent=resource_use.average_gpu_use(runs),
+        cpu_share=max((node.cpus / node.cpu_limit for node in nodes if node.cpu_limit), default=None),
+        peak_memory=max((node.peak_memory + node.shm_files for node in nodes), default=None),
+        memory_bound=bound,
+        memory_limit=min((node.memory_limit for node in nodes if node.memory_limit), default=None),
+        cpus_per_rank=_count_cpus_per_rank(plan.allocation, nodes),
+        time_limit=parse_duration(spec.time, "--time") if spec.time else _find_default_limit(plan),
+        is_saved_by_probe=is_saved_by_probe,
+        has_only_probes_saves=is_saved_by_probe and has_slow_saves and _has_only_probes_saves(sample),
+        whole_seconds=max(one.times.allocated for one in measured) if is_whole else None,
+        needed_memory=bound if has_all_memory else None,
+        used_gpus=_list_used_gpus(measured, plan.allocation) if is_watched else None,
+    )
+
+
+def _count_cpus_per_rank(asked: Resources, nodes: list[NodeUse]) -> int | None:
+    if asked.cpus_per_task or not asked.ranks_per_node:
+        return asked.cpus_per_task
+    on_node = min((node.cpu_limit for node in nodes if node.cpu_limit), default=0)
+    return on_node // asked.ranks_per_node or None
+
+
+def _find_default_limit(plan: Plan) -> int | None:
+    is_packed = plan.array is not None and plan.array.pack > 1
+    return None if is_packed else plan.allocation.seconds
+
+
+def _is_whole_run(measured: MeasuredTask, asked: Resources) -> bool:
+    """Return whether a task did all of its work from the beginning to the end, with the ranks that it has now."""
+    task = measured.task
+    if not task.has_completed:
+        return False
+    first = task.attempts[0]
+    if first.offered or isinstance(first.verdict, Continued):
+        return False
+    earlier = (submission.plan.allocation for submission in task.submissions.values())
+    shape = (asked.ranks, asked.gpus, asked.gpu_type)
+    return all((other.ranks, other.gpus, other.gpu_type) == shape for other in earlier)
+
+
+def _ran_out(task: TaskRecords) -> bool:
+    return any(attempt.ended and attempt.ended.cause is Cause.OUT_OF_MEMORY for attempt in task.attempts)
+
+
+def _list_used_gpus(measured: list[MeasuredTask], asked: Resources) -> list[int] | None:
+    used: set[int] = set()
+    for one in measured:
+        last_runs = [run for run in one.runs if run.attempt is one.task.last]
+        if len(resource_use.summarise_gpus(last_runs)) != asked.gpus:
+            return None
+        # Another attempt may have had the same card under another number.
+        gpus = [gpu for run in one.runs for gpu in resource_use.summarise_gpus([run])]
+        if any(gpu.index is None or gpu.percent is None for gpu in gpus):
+            return None
+        used |= {gpu.index or 0 for gpu in gpus if not gpu.is_unused}
+    return sorted(used)
+
+
+def _is_saved_by_probe(task: TaskRecords) -> bool:
+    outlooks = (files.read_if_whole(attempt.folder.outlook, Outlook) for attempt in task.attempts)
+    return any(outlook and outlook.way is Way.FIT for outlook in outlooks)
+
+
+def _has_only_probes_saves(task: TaskRecords) -> bool:
+    """Return whether hardly any of the saves were the script's own."""
+    events = (EventReader(attempt.folder.probe, attempt.number).read_new() for attempt in task.attempts)
+    saves = [event for read in events for _, event in read if isinstance(event, Save) and event.library]
+    return sum(save.round is None for save in saves) > 0.8 * len(saves)
