@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
 
-from benchmarks.finish.contenders import CONTENDERS, OURS
+from benchmarks.finish.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.finish.trial import STEPS, make_lab, run_trial
 from benchmarks.finish.workloads import WORKLOADS
 from tests.support import CHECKOUT
@@ -35,21 +35,22 @@ def run_one(lab, workload, contender):
     return outcome
 
 
-def describe_ratio(figures):
-    """Compare our figure with the lowest among the peers. A contender that did not finish has no figure."""
-    peers = [figure for name, figure in figures.items() if name != OURS and figure is not None]
-    if figures.get(OURS) is None or not peers or min(peers) == 0:
-        return "none"
-    return f"{figures[OURS] / min(peers):.2f}"
-
-
 def print_row(label, figures):
-    cells = ["unfinished" if figure is None else f"{figure:.0f}" for figure in figures.values()]
-    print(f"| {label} | {' | '.join(cells)} | {describe_ratio(figures)} |")
+    """Follow each of our figures with its ratio to the lowest among the peers. An unfinished run has no figure."""
+    best = min((figure for name, figure in figures.items() if name in PEERS and figure is not None), default=None)
+    cells = []
+    for name, figure in figures.items():
+        if figure is None:
+            cells.append("unfinished")
+        elif name in OURS and best:
+            cells.append(f"{figure:.0f}: {figure / best:.2f}")
+        else:
+            cells.append(f"{figure:.0f}")
+    print(f"| {label} | {' | '.join(cells)} |")
 
 
 def print_comparison(outcomes, workloads, contenders):
-    print(f"| Workload | {' | '.join(contenders)} | Ratio to the best peer |\n|{'---|' * (len(contenders) + 2)}")
+    print(f"| Workload | {' | '.join(contenders)} |\n|{'---|' * (len(contenders) + 1)}")
     for workload in workloads:
         row = {name: outcomes[workload, name] for name in contenders}
         print_row(f"{workload}: seconds to the result", {name: one.seconds for name, one in row.items()})

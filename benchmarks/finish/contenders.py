@@ -62,16 +62,19 @@ def _submitit(user, partition, script):
     user.shell(_python(user), "-c", launch, *script, env={"PYTHONPATH": str(borrowed)})
 
 
-def _computeai(user, partition, script):
-    slices = [f"--time-min={LEAST_MINUTES}", f"--save-time={WARNING_SECONDS}s"]
-    user("run", *_resources(partition), *slices, _python(user), *script)
+def _computeai(user, partition, script, options=()):
+    user("run", *_resources(partition), *options, _python(user), *script)
 
 
-_BEST_OPTIONS = (f"--time-min={LEAST_MINUTES}", f"--signal=USR1@{WARNING_SECONDS}", "--requeue")
-OURS = "computeai"
-CONTENDERS = {
+_TIME_MIN = f"--time-min={LEAST_MINUTES}"
+_AUTO_REQUEUE = (f"--signal=USR1@{WARNING_SECONDS}", "--requeue")
+PEERS = {
     "sbatch-plain": _sbatch,
-    "sbatch": partial(_sbatch, options=_BEST_OPTIONS, setup=_COPY_REQUEUE_SAVE),
+    "sbatch": partial(_sbatch, options=(_TIME_MIN, *_AUTO_REQUEUE), setup=_COPY_REQUEUE_SAVE),
     "submitit": _submitit,
-    OURS: _computeai,
 }
+OURS = {
+    "computeai-plain": _computeai,
+    "computeai": partial(_computeai, options=(_TIME_MIN, f"--save-time={WARNING_SECONDS}s")),
+}
+CONTENDERS = PEERS | OURS

@@ -36,7 +36,7 @@ class PeerLab(Lab):
 
 
 def make_lab(workload, contender):
-    kind = Lab if contender == OURS else PeerLab
+    kind = Lab if contender in OURS else PeerLab
     settings = f"PriorityType=priority/multifactor\nPriorityWeightAge=1000\n{workload.settings}"
     return kind(accounting=False, extra=settings, changes=_SLURM_CHANGES)
 
@@ -62,7 +62,7 @@ def run_trial(lab, workload, contender):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         # A peer has a user who never sleeps, and submits it again as soon as it ends unfinished.
         if not alice.shell("squeue", "--me", "--noheader").stdout and not result.exists():
-            if contender == OURS:
+            if contender in OURS:
                 break
             CONTENDERS[contender](alice, workload.partition, script)
             resubmissions += 1
