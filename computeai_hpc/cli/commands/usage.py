@@ -65,6 +65,9 @@ def usage(
 
     Lost hours are the hours of interrupted attempts. For your own jobs, only the time after the checkpoint that the
     job resumed from is lost. For other users' jobs, the whole attempt counts as lost.
+
+    Idle hours are the GPU hours in which a GPU did nothing, by the summaries that jobs leave in their project's folder.
+    The hours that no summary covers are unmeasured.
     """
     check_one_format(plot, as_csv, as_json)
     if tokens and providers:
