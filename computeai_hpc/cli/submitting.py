@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 ONE_NODE_OPTIONS = (
     "name", "project", "flavor", "gpus", "gres", "cpus_per_task", "mem", "time", "total_time", "partition", "account",
     "clusters", "qos", "constraint", "sbatch", "after", "python", "conda", "module", "setup", "env", "image",
+    "gpu_types",
 )  # fmt: skip
 _MOST_PATHS = 12
 

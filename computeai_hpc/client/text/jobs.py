@@ -120,6 +120,8 @@ def _format_code(code: Code) -> str:
 
 def _format_attempt(attempt: AttemptStatus) -> str:
     lines = [f"{attempt.cause or 'running'}, {format_duration(attempt.seconds)} on {attempt.nodes}, {attempt.origin}"]
+    if attempt.granted:
+        lines.append(f"got {attempt.granted.describe()}")
     if attempt.added:
         lines.append(f"added {shlex.join(attempt.added)}")
     for action, paths in (("set aside", attempt.set_aside), ("put back", attempt.put_back)):

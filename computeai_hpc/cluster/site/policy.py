@@ -14,7 +14,7 @@ _TIMES = ("time", "time_min", "total_time", "save_time")
 _TIMES_OR_NEVER = ("gpu_idle_warning", "gpu_idle_timeout")
 _SIZES = ("mem", "snapshot_max_size", "link_over", "checkpoint_copy_max", "model_copy_max", "archive_max_size")
 _COUNTS = ("nodes", "gpus", "cpus_per_task", "retries", "max_attempts", "query_interval")
-_FEATURES = ("local", "resubmit", "estimates", "update")
+_FEATURES = ("local", "resubmit", "partition_lists", "estimates", "update")
 
 
 class Bound(NamedTuple):
@@ -83,6 +83,8 @@ class Policy:
             return f"{key} is {locked} by {source}"
         if key in self.disabled and value is not False:
             return f"{key} is turned off by {self.disabled[key]}"
+        if key == "partition" and "," in str(value) and "partition_lists" in self.disabled:
+            return f"lists of partitions are turned off by {self.disabled['partition_lists']}"
         # The bounds on a job's options are checked on its plan.
         if key in Profile.__struct_fields__:
             for bound in self._bounds_on(key):
@@ -94,6 +96,8 @@ class Policy:
         """Refuse an option that is locked or turned off."""
         for key, value in given_fields(spec).items():
             objection = self.objection(key, value, getattr(defaults, key))
+            if objection and key == "partition" and not self.objection(key, first := value.split(",")[0], None):
+                raise InputError("--partition takes only one name here", f"{objection}.", f"--partition {first}")
             if objection:
                 raise InputError(f"{flag(key)} is not allowed here", f"{objection}.", f"leave out {flag(key)}")
 
@@ -164,6 +168,8 @@ def _read_limit(file: TomlFile, key: str, value: Any) -> str:
 
 def _list_alternatives(key: str) -> list[str]:
     """Return all the options that say the same thing as this one, itself included."""
+    if key == "gpu_types":  # It replaces the type of the others.
+        return [key, *_list_alternatives("gpus")]
     for group in ALTERNATIVES:
         names = list(group)
         if "gpus" in names:

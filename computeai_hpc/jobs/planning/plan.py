@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.settings import Settings, home
 from computeai_hpc.cluster.site.site import FACTS_LIFETIME, Site
@@ -92,13 +93,22 @@ def read_settings(site: Site, folder: Path, environ: Mapping[str, str]) -> Setti
 
 def resources(site: Site, settings: Settings, spec: JobSpec) -> ChosenResources:
     """Choose the resources of a job without roles. A refusal is never based on cached facts about the cluster."""
-    launcher = program.choose_launcher(spec)
     try:
-        return resolve(spec, launcher, settings.profile, settings.policy, site.cluster(FACTS_LIFETIME))
+        return _resolve(site, settings, spec, site.cluster(FACTS_LIFETIME))
     except ImpossibleError:
         if site.facts_are_fresh:
             raise
-    return resolve(spec, launcher, settings.profile, settings.policy, site.cluster(max_age=0))
+    return _resolve(site, settings, spec, site.cluster(max_age=0))
+
+
+def _resolve(site: Site, settings: Settings, spec: JobSpec, cluster: ClusterFacts) -> ChosenResources:
+    launcher = program.choose_launcher(spec)
+    if not spec.gpu_types and "," not in (spec.partition or ""):
+        return resolve(spec, launcher, settings.profile, settings.policy, cluster)
+    from computeai_hpc.jobs.planning.first_free import FirstFree
+    from computeai_hpc.jobs.planning.survey import make_survey
+
+    return FirstFree(launcher, settings.profile, settings.policy, cluster, make_survey(site, spec)).resolve(spec)
 
 
 def possible_sites(site: Site, settings: Settings, spec: JobSpec) -> list[Site]:

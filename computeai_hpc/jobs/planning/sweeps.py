@@ -142,7 +142,9 @@ def choose_element_seconds(cluster: ClusterFacts, asked: Resources, pack: int) -
     """Return the time for `pack` tasks in turn, as far as the partition allows more than one task's time."""
     if not asked.seconds:
         return asked.seconds
-    longest = find_longest_time(cluster.partitions_for(asked.partition))
+    # A longer time would shut the job out of some partitions of its list.
+    limits = [find_longest_time([partition]) for partition in cluster.partitions_for(asked.partition)]
+    longest = min(limits, default=math.inf)
     return int(max(asked.seconds, min(asked.seconds * pack, longest)))
 
 

@@ -26,7 +26,7 @@ from computeai_hpc.storage.workspace import overview
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
-from computeai_hpc.storage.workspace.records import Added, Cause, Limit, RankExit, Stopping
+from computeai_hpc.storage.workspace.records import Added, Cause, Granted, Limit, RankExit, Stopping
 
 _LONGEST_COMMAND = 2000
 
@@ -47,6 +47,7 @@ class AttemptStatus(msgspec.Struct, frozen=True, kw_only=True):
     set_aside: list[str]
     put_back: list[str]
     failure: RankExit | None
+    granted: Granted | None = None
 
 
 class RoleStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -212,6 +213,7 @@ def _report_attempt(attempt: AttemptRecords, state: TaskState | None) -> Attempt
         number=attempt.number,
         slurm_id=started.slurm_id,
         nodes=started.nodes,
+        granted=started.granted,
         ranks=started.ranks,
         started=started.time,
         seconds=round(seconds, 1),

@@ -11,6 +11,7 @@ from computeai_hpc.common import files, log
 from computeai_hpc.runtime.checkpoints.monitor import CheckpointMonitor
 from computeai_hpc.runtime.registration import pending
 from computeai_hpc.runtime.supervisor import causes, clock, fault_reports, inputs, slices, working_folder
+from computeai_hpc.runtime.supervisor.allocations import granted
 from computeai_hpc.runtime.supervisor.decision import AttemptCounts, Decision, decide
 from computeai_hpc.runtime.supervisor.lifecycles.base import Lifecycle
 from computeai_hpc.runtime.supervisor.node_faults import EndedAttempt, count_in_a_row
@@ -136,6 +137,7 @@ class Attempt:
             own_id=os.environ["SLURM_JOB_ID"] if allocation.slurm_id else None,
             restarts=allocation.restarts,
             nodes=allocation.nodes,
+            granted=granted.read(self.plan, os.environ) if allocation.slurm_id else None,
             snapshot=self.plan.code.snapshot,
             log_start=allocation.scheduler_log.start,
         )

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
+from computeai_hpc.common.units import plural
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import Runs
@@ -166,6 +167,23 @@ class RankExit(Record, frozen=True, kw_only=True):
     peak_memory: int | None = None  # The most bytes that any one of its processes had resident.
 
 
+class Granted(msgspec.Struct, frozen=True, kw_only=True):
+    """What Slurm gave an attempt of a job that had several types of GPU or several partitions to start on."""
+
+    partition: str
+    gpu_types: list[str] = []  # These are the types of --gpu-types that its nodes have.
+    cpus_per_task: int | None = None
+
+    def describe(self) -> str:
+        """Return a line for people."""
+        place = f"partition {self.partition}"
+        if self.gpu_types:
+            place = f"{' and '.join(self.gpu_types)} GPUs in {place}"
+        if not self.cpus_per_task:
+            return place
+        return f"{place}, {plural(self.cpus_per_task, 'CPU')} per rank"
+
+
 class Started(Record, frozen=True, kw_only=True):
     """The first event of every attempt."""
 
@@ -178,6 +196,7 @@ class Started(Record, frozen=True, kw_only=True):
     own_id: str | None = None  # An array's element has a plain id of its own, beside ARRAY_INDEX.
     restarts: int = 0
     nodes: str = ""
+    granted: Granted | None = None
     snapshot: str | None = None
     log_start: int = 0  # Where this attempt's part of the scheduler's log begins.
     # These are for a wrapped script, whose output goes where its options say.
