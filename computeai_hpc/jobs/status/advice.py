@@ -9,7 +9,6 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.common.units import format_duration, plural, slurm_size
 from computeai_hpc.jobs.status import warnings
 from computeai_hpc.jobs.status.task_state import TaskState
-from computeai_hpc.runtime.supervisor import slices
 from computeai_hpc.runtime.supervisor.node_faults import MOST_IN_A_ROW
 from computeai_hpc.spec.job import options
 from computeai_hpc.spec.plan import Plan
@@ -207,7 +206,7 @@ def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failur
         return f"{resume} {_format_double_memory(plan)}, or use fewer data loader workers"
     if limit is Limit.NO_PROGRESS:
         return (
-            f"save more often and {resume} --fresh-code, or {resume} {_format_longer_time(task)}. "
+            f"save more often and {resume} --fresh-code, or {resume} --time {format_duration(2 * seconds)}. "
             "If the script did save, say where with --checkpoint-dir"
         )
     if limit is Limit.NO_SLICES:
@@ -221,15 +220,6 @@ def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failur
         Cause.STALLED: f"computeai why {task.name} shows where the ranks stood; then {resume}",
     }
     return remedies.get(cause, resume)
-
-
-def _format_longer_time(task: TaskRecords) -> str:
-    """Return the option that gives a task twice the time that its last attempt had."""
-    limit = task.plan.allocation.seconds or 3600
-    had = task.attempts[-1].seconds
-    if slices.was_short(task.plan, had):
-        return f"--time-min {format_duration(slices.choose_longer(task.plan, had))}"
-    return f"--time {format_duration(2 * limit)}"
 
 
 def _format_double_memory(plan: Plan) -> str:

@@ -12,7 +12,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import ComputeAIError, InputError, UnreachableError
 from computeai_hpc.jobs.planning import sweeps
 from computeai_hpc.jobs.planning.plan import JobRequest, Planned, Sooner
-from computeai_hpc.jobs.submission import job_files
+from computeai_hpc.jobs.submission import head_start, job_files
 from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import TaskSet
@@ -89,8 +89,9 @@ def send(site: Site, job: JobFolder, number: int, planned: Planned, environ: Map
     job_environ = commands.on_cluster(commands.without_slurm_variables(environ), None)
     receipt = Receipt(slurm_ids=[], processes=[])
     notes = []
+    whole_time = head_start.choose_flags(site, planned) if plan.allocation.min_seconds else {}
     for index in range(plan.array.parts if plan.array else 1):
-        flags = _flags_of_next_part(planned, receipt.slurm_ids)
+        flags = _flags_of_next_part(planned, receipt.slurm_ids) | whole_time
         part = SubmissionPart(job, plan.name, number, index, planned.supervisor, flags, job_environ)
         try:
             message = _send_part(site, plan, part, receipt)
@@ -101,6 +102,8 @@ def send(site: Site, job: JobFolder, number: int, planned: Planned, environ: Map
             raise
         # Only the last part's notes are kept, since the parts are alike and each receipt replaces the one before.
         notes = [message, job_files.write_receipt(job, number, receipt)]
+    if whole_time:
+        notes.append(head_start.end(site, job, plan, receipt.slurm_ids[0]))
     said = "\n".join(filter(None, notes))
     return Submitted(
         name=plan.name, id=job.id, slurm_ids=receipt.slurm_ids, plan=plan, script=planned.script, said=said

@@ -223,8 +223,7 @@ class Attempt:
             self.plan.recovery.retries,
             total_seconds,
         )
-        may_get_longer = self.allocation.may_submit and slices.was_short(self.plan, seconds)
-        counts = AttemptCounts(counted, total_seconds, progressed, same_faults, may_get_longer)
+        counts = AttemptCounts(counted, total_seconds, progressed, same_faults, slices.was_short(self.plan, seconds))
         return decide(counts, self.plan.recovery, rules)
 
     def end(

@@ -1,6 +1,5 @@
 """What a job with --time-min asks Slurm for after each slice."""
 
-import math
 from typing import NamedTuple
 
 from computeai_hpc.common import files
@@ -24,6 +23,11 @@ class NextSlice(NamedTuple):
         """Return the flags with which sbatch asks for the slice."""
         return [f"--time={slurm_time(self.seconds)}", f"--time-min={slurm_time(self.min_seconds)}"]
 
+    @property
+    def fields(self) -> list[str]:
+        """Return the words with which `scontrol update` asks for the slice."""
+        return [f"TimeLimit={slurm_time(self.seconds)}", f"TimeMin={slurm_time(self.min_seconds)}"]
+
 
 def was_short(plan: Plan, seconds: float) -> bool:
     """Return whether an attempt that met its time limit after so many seconds had only a part of --time."""
@@ -33,10 +37,10 @@ def was_short(plan: Plan, seconds: float) -> bool:
     return seconds + plan.recovery.save_seconds < asked.seconds * _NEARLY_WHOLE
 
 
-def choose_longer(plan: Plan, seconds: float) -> int:
+def _choose_longer(plan: Plan, seconds: float) -> int:
     """Return the minimum to ask for after a slice whose attempt left no checkpoint in so many seconds."""
     minutes = max(1, round((seconds + plan.recovery.save_seconds) / 60))
-    return round_up_to_minutes(min(2 * minutes * 60, plan.allocation.seconds or math.inf))
+    return 2 * minutes * 60
 
 
 def choose_next(plan: Plan, endings: list[Ended], starts_over: bool) -> NextSlice:
@@ -49,7 +53,7 @@ def choose_next(plan: Plan, endings: list[Ended], starts_over: bool) -> NextSlic
         # No later slice could build on the next one, so that must be long enough for all of the work.
         minimum = seconds
     else:
-        longer = [choose_longer(plan, ended.seconds) for ended in endings if ended.in_vain]
+        longer = [_choose_longer(plan, ended.seconds) for ended in endings if ended.in_vain]
         minimum = max([round_up_to_minutes(plan.allocation.min_seconds or limit), *longer])
     if plan.array and plan.array.pack > 1:
         # The pack's other tasks need their time too.

@@ -10,6 +10,7 @@ from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.supervisor import clock
 from computeai_hpc.runtime.supervisor.allocations.scheduler_log import SchedulerLog
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
+from computeai_hpc.runtime.supervisor.slices import NextSlice
 from computeai_hpc.spec.plan import Plan, PlannedRole
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import AttemptFolder, JobFolder
@@ -46,6 +47,7 @@ class Allocation(ABC):
     may_submit = False  # Other jobs can be submitted from here.
     needs_new_job = False  # A requeue would not bring the job back.
     has_left = False  # Nothing more is to run in this allocation.
+    next_slice: NextSlice | None = None  # A job with --time-min asks for this time when it comes back.
 
     # `refresh` sets these two.
     interruption: Cause | None = None  # What the scheduler has done to the job, if anything.
@@ -120,7 +122,7 @@ class Allocation(ABC):
         self.has_left = True
 
     def submit_next_slice(self, history: TaskRecords) -> None:
-        """Leave, and submit a new job for the task's next slice. Do neither if that job cannot be had."""
+        """Leave, and submit a new job for `next_slice`. Do neither if a requeue must do instead."""
         return
 
     def resubmit(self, dependency: str, refusal: str = "", excluded: str = "") -> None:

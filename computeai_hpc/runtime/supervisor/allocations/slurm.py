@@ -14,7 +14,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import translate
 from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.channel import Signals
-from computeai_hpc.runtime.supervisor import causes, clock, slices
+from computeai_hpc.runtime.supervisor import causes, clock
 from computeai_hpc.runtime.supervisor.allocations import requeue, srun
 from computeai_hpc.runtime.supervisor.allocations.base import Allocation, Assignment, SbatchCall
 from computeai_hpc.runtime.supervisor.allocations.scheduler_log import SchedulerLog, UserScriptLog
@@ -234,6 +234,7 @@ class SlurmAllocation(Allocation):
         self.has_left = True
         if self._is_requeued:
             log.debug("Slurm has requeued the job already.")
+            self._ask_for_next_slice()
             return
         # This comes before the requeue, after which Slurm leaves the supervisor only its KillWait.
         excluded = self._choose_excluded_nodes()
@@ -247,10 +248,17 @@ class SlurmAllocation(Allocation):
             return
         if excluded:
             self._exclude(excluded)
+        self._ask_for_next_slice()
         # The requeue undoes an scancel that came just before it. Slurm's last line in the log shows such an scancel.
         is_terminated = signals.wait_for_termination(_SIGTERM_AFTER_REQUEUE)
         if is_terminated and causes.in_slurm_log(self.scheduler_log.read()) is Cause.CANCELLED:
             self.cancel_self()
+
+    def _ask_for_next_slice(self) -> None:
+        """Set the time of a requeued job, which would else keep the limit that backfill has shortened."""
+        if self.next_slice:
+            with log.on_error("The time of the next slice could not be set.", ComputeAIError):
+                _run("scontrol", "update", f"JobId={self.slurm_id}", *self.next_slice.fields)
 
     def _send_requeue(self) -> None:
         with _sigterm_blocked():
@@ -283,21 +291,16 @@ class SlurmAllocation(Allocation):
         return False
 
     def submit_next_slice(self, history: TaskRecords) -> None:
-        """Prefer a new job to a requeue, which Slurm holds for two minutes, and which keeps a shortened time limit."""
-        # A new job would be held again, as the sbatch file says.
-        if not self.may_submit or self._is_requeued or "--hold" in self._plan.directives:
+        # A new job would be outside its array's throttle, and would be held again if the sbatch file says so.
+        is_throttled = bool(self._plan.array and self._plan.array.max_parallel)
+        is_held = "--hold" in self._plan.directives
+        if self.next_slice is None or not self.may_submit or self._is_requeued or is_throttled or is_held:
             return
-        wanted = slices.read_next(history)
-        is_throttled = self._plan.array is not None and self._plan.array.max_parallel is not None
-        needs_longer = wanted.min_seconds > (self._plan.allocation.min_seconds or 0)
-        if is_throttled and not needs_longer:
-            return  # Only a requeue keeps an element under its array's throttle.
+        flags = self.next_slice.flags
+        if find_value(self._plan.directives, "begin"):
+            flags.append("--begin=now")  # The user's own --begin was meant for the first slice.
         with log.on_error("The next slice could not be submitted, so this job is requeued.", ComputeAIError):
-            excluded = self._read_excluded_after_faults(history)
-            flags = wanted.flags
-            if find_value(self._plan.directives, "begin"):
-                flags.append("--begin=now")  # The user's own --begin was meant for the first slice.
-            self._replace_self(self._dependency_of_replacement, excluded, *flags)
+            self._replace_self(self._dependency_of_replacement, self._read_excluded_after_faults(history), *flags)
 
     def _read_excluded_after_faults(self, history: TaskRecords) -> str:
         """Return the job's excluded nodes if it has met a bad one, which its sbatch file does not name."""

@@ -1,7 +1,7 @@
 """Training: run the allocation's tasks in turn, each for as many attempts as fit, and requeue for the rest."""
 
 from computeai_hpc.common import log
-from computeai_hpc.runtime.supervisor import prerequisites
+from computeai_hpc.runtime.supervisor import prerequisites, slices
 from computeai_hpc.runtime.supervisor.attempt import close_unended_attempt
 from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS
 from computeai_hpc.runtime.supervisor.lifecycles.base import Lifecycle
@@ -59,9 +59,11 @@ class TrainingLifecycle(Lifecycle):
                 if exit_status is not None:
                     return exit_status
                 if self._has_finished_slice(ended):
-                    self._leave_for_more_time(history.again())
+                    self._leave_for_more_time(history)
                     return None
                 if self._must_leave(history, ended):
+                    if ended.outcome is Outcome.AGAIN:
+                        self._choose_next_slice(history)
                     self._leave(ended, has_more_tasks=self.plan.recovery.enabled and task != self.tasks[-1])
                     return None
             finally:
@@ -114,10 +116,14 @@ class TrainingLifecycle(Lifecycle):
         is_sliced = self.plan.allocation.min_seconds is not None
         return is_sliced and ended.cause is Cause.TIME_LIMIT and ended.outcome is Outcome.AGAIN
 
-    def _leave_for_more_time(self, history: TaskRecords) -> None:
-        """Leave an allocation whose time is up, and have the task go on in another."""
+    def _choose_next_slice(self, history: TaskRecords) -> None:
         if self.plan.allocation.min_seconds:
-            self.allocation.submit_next_slice(history)
+            self.allocation.next_slice = slices.read_next(history.again())
+
+    def _leave_for_more_time(self, history: TaskRecords) -> None:
+        """Leave an allocation whose time is up. A new job for the next slice is not held as a requeued one is."""
+        self._choose_next_slice(history)
+        self.allocation.submit_next_slice(history)
         if not self.allocation.has_left:
             self.requeue()
 
