@@ -5,7 +5,7 @@ from statistics import median_low
 
 import msgspec
 
-from computeai_hpc.runtime.probe_events.timings import Pace, Timeline
+from computeai_hpc.runtime.probe_events.timings import Pace, TimedProcess
 
 _FEWEST_SAMPLES = 8
 _LEAST_SHARE = 0.1
@@ -25,7 +25,7 @@ class SlowRank(msgspec.Struct, frozen=True, kw_only=True):
     share: float  # The others wait for it for this share of a step.
 
 
-def find_slow_ranks(timelines: list[Timeline], attempt: int) -> list[SlowRank] | None:
+def find_slow_ranks(timelines: list[TimedProcess], attempt: int) -> list[SlowRank] | None:
     """Return an attempt's slow ranks, slowest first, or None if no two ranks can be compared."""
     roles: defaultdict[str, dict[int, tuple[str, Pace]]] = defaultdict(dict)
     # If a rank ran several programs, the longest comes last and counts.

@@ -9,7 +9,7 @@ from computeai_hpc.jobs.report.slow_ranks import SlowRank, find_slow_ranks
 from computeai_hpc.jobs.report.time_split import AttemptTimes, TimeReport, split_time
 from computeai_hpc.jobs.report.training import TimedTraining
 from computeai_hpc.runtime.probe_events.events import EventReader, Step
-from computeai_hpc.runtime.probe_events.timings import Timeline, read_timelines
+from computeai_hpc.runtime.probe_events.timings import TimedProcess, read_timelines
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Continued, Ended, Outcome
@@ -28,8 +28,8 @@ def report_time(task: TaskRecords, now: float | None = None) -> TimeReport:
     for attempt, later in pairwise(attempts):
         if _share_allocation(attempt, later):
             # The pause between the two is part of the later one's start.
-            first, second = times[attempt.number], times[later.number]
-            pause = max(second.started - _find_end(attempt, first), 0.0)
+            second = times[later.number]
+            pause = max(second.started - _find_end(attempt, times[attempt.number]), 0.0)
             times[later.number] = second._replace(
                 seconds=second.seconds + pause, started=second.started - pause, file_time=second.file_time - pause
             )
@@ -40,7 +40,7 @@ def report_time(task: TaskRecords, now: float | None = None) -> TimeReport:
     )
 
 
-def _read_all_timelines(attempts: list[AttemptRecords]) -> dict[int, list[Timeline]]:
+def _read_all_timelines(attempts: list[AttemptRecords]) -> dict[int, list[TimedProcess]]:
     """Read each attempt's timelines. Processes that only read batches count only in a task that never steps."""
     found = {attempt.number: read_timelines(attempt.folder) for attempt in attempts}
     stepping = {number: [one for one in timelines if one.total.steps] for number, timelines in found.items()}
@@ -48,7 +48,7 @@ def _read_all_timelines(attempts: list[AttemptRecords]) -> dict[int, list[Timeli
 
 
 def _read_attempt(
-    task: TaskRecords, attempt: AttemptRecords, timelines: list[Timeline], now: float | None
+    task: TaskRecords, attempt: AttemptRecords, timelines: list[TimedProcess], now: float | None
 ) -> AttemptTimes:
     training = TimedTraining(timelines) if timelines else None
     started = attempt.started
@@ -83,7 +83,8 @@ def _find_origin(attempt: AttemptRecords, training: TimedTraining | None) -> flo
 
 
 def _share_allocation(attempt: AttemptRecords, later: AttemptRecords) -> bool:
-    first, second = attempt.started, later.started
+    first = attempt.started
+    second = later.started
     return (first.request, first.slurm_id, first.restarts) == (second.request, second.slurm_id, second.restarts)
 
 
@@ -117,7 +118,7 @@ def _find_end_of_wait(task: TaskRecords, submission: int, now: float | None) -> 
     return task.records.requests[later[0]].time if is_cancel else None
 
 
-def _list_slow_ranks(timelines: dict[int, list[Timeline]]) -> list[SlowRank] | None:
+def _list_slow_ranks(timelines: dict[int, list[TimedProcess]]) -> list[SlowRank] | None:
     """Return the slow ranks of the longest attempt whose ranks can be compared."""
 
     def length(number: int) -> float:

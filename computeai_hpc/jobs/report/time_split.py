@@ -70,36 +70,53 @@ def split_time(queue: float | None, attempts: list[AttemptTimes], is_cut_short: 
     if not trainings:
         known = TimeSplit(queue=queue, repeated=0.0 if len(attempts) == 1 else None)
         return TimeReport(time=known, wall=wall, allocated=allocated, unsplit=allocated)
+    return _split_training(queue, attempts, trainings, is_cut_short)
+
+
+def _split_training(
+    queue: float | None, attempts: list[AttemptTimes], trainings: list[TimedTraining], is_cut_short: bool
+) -> TimeReport:
+    allocated = sum(attempt.seconds for attempt in attempts)
+    unsplit = sum(attempt.seconds for attempt in attempts if not attempt.is_watched)
     lost = _find_lost_shares(attempts)
-    shares = lost or [0.0 for _ in attempts]
-    parts = [
-        _split_attempt(one, one.training, share) for one, share in zip(attempts, shares, strict=True) if one.training
-    ]
+    parts = _split_attempts(attempts, lost)
     total = _Parts(*map(sum, zip(*parts, strict=True)))
-    unsplit = sum(attempt.seconds for attempt in attempts if not attempt.training and not attempt.is_watched)
-    sees_data = all(training.sees_data for training in trainings)
     time = TimeSplit(
         queue=queue,
         startup=max(allocated - unsplit - total.data - total.compute - total.checkpoint - total.repeated, 0.0),
-        data=total.data if sees_data else None,
-        compute=total.compute if sees_data else total.compute + total.data,
+        data=total.data if _sees_data(attempts) else None,
+        compute=total.compute,
         checkpoint=total.checkpoint,
         repeated=total.repeated if lost else None,
     )
     steps = sum(training.steps for training in trainings)
     unsaved = _find_unsaved_share(trainings[-1]) if is_cut_short and steps else 0.0
-    kept = (time.compute or 0.0) - unsaved * (parts[-1].compute + (0.0 if sees_data else parts[-1].data))
+    has_goodput = lost and steps and allocated and not unsplit
     return TimeReport(
         time=time,
-        wall=wall,
+        wall=allocated + (queue or 0.0),
         allocated=allocated,
         unsplit=unsplit,
-        goodput=max(kept, 0.0) / allocated if lost and steps and allocated and not unsplit else None,
+        goodput=(total.compute - unsaved * parts[-1].compute) / allocated if has_goodput else None,
         steps=steps or None,
         shutdown=total.shutdown,
         unsaved=unsaved * (parts[-1].data + parts[-1].compute),
-        loader_workers=max(trainings, key=lambda training: training.data).workers if sees_data else None,
+        loader_workers=max(trainings, key=lambda training: training.data).workers if time.data else None,
     )
+
+
+def _sees_data(attempts: list[AttemptTimes]) -> bool:
+    return all(attempt.training.sees_data for attempt in attempts if attempt.training)
+
+
+def _split_attempts(attempts: list[AttemptTimes], lost: list[float] | None) -> list[_Parts]:
+    parts = []
+    for position, attempt in enumerate(attempts):
+        if attempt.training:
+            parts.append(_split_attempt(attempt, attempt.training, lost[position] if lost else 0.0))
+    if _sees_data(attempts):
+        return parts
+    return [part._replace(data=0.0, compute=part.compute + part.data) for part in parts]
 
 
 def _find_lost_shares(attempts: list[AttemptTimes]) -> list[float] | None:
@@ -140,8 +157,8 @@ def _split_attempt(attempt: AttemptTimes, training: TimedTraining, lost: float) 
     timed = min(training.working, attempt.seconds - checkpoint)
     outside = attempt.seconds - checkpoint - timed
     before = min(max(training.began - attempt.started, 0.0), outside)
-    # The first step also compiles and warms up, so only the length of a mean step counts as work.
-    first_step = min(training.mean_step, outside)
+    # The first step also compiles and warms up, so only the length of the shortest step counts as work.
+    first_step = min(training.first_steps, outside)
     repeated = timed + first_step if lost == 1 else timed * lost
     kept = timed + first_step - repeated
     data = kept * training.data / training.working if training.working else 0.0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from computeai_hpc.runtime.probe_events.timings import Lap, Timeline
+from computeai_hpc.runtime.probe_events.timings import Lap, TimedProcess
 
 _MOST_STEPS_OF_A_BATCH = 8  # With fewer batches than that, the DataLoader only serves validation.
 _FILE_TIME_SLACK = 2.0  # Some file systems keep whole seconds.
@@ -12,7 +12,7 @@ _FILE_TIME_SLACK = 2.0  # Some file systems keep whole seconds.
 class TimedTraining:
     """The training of one attempt. The first rank gives the timeline, since all ranks step together."""
 
-    def __init__(self, timelines: list[Timeline]) -> None:
+    def __init__(self, timelines: list[TimedProcess]) -> None:
         self._timelines = timelines
         first_rank = min(timeline.rank for timeline in timelines)
         self._leading = _in_turn(timeline for timeline in timelines if timeline.rank == first_rank)
@@ -21,6 +21,7 @@ class TimedTraining:
         self.ended = totals[-1].time
         self.seconds = sum(total.seconds for total in totals)
         self.steps = sum(total.steps for total in totals)
+        self.first_steps = sum(total.shortest_step for total in totals)  # No process times its first step.
         self.sees_data = all(total.fed_steps * _MOST_STEPS_OF_A_BATCH >= total.steps for total in totals)
         # Every rank waits for the one that takes longest over its saves or its batches.
         by_rank = self._list_totals_by_rank()
@@ -30,16 +31,10 @@ class TimedTraining:
         self.workers = max((timeline.total for timeline in timelines), key=lambda total: total.data).workers
 
     def _list_totals_by_rank(self) -> list[list[Lap]]:
-        ranks: dict[int, list[Timeline]] = {}
+        ranks: dict[int, list[TimedProcess]] = {}
         for timeline in self._timelines:
             ranks.setdefault(timeline.rank, []).append(timeline)
         return [[timeline.total for timeline in _in_turn(timelines)] for timelines in ranks.values()]
-
-    @property
-    def mean_step(self) -> float:
-        """Return the mean seconds of a step. Each process's first step is not timed."""
-        timed_steps = self.steps - len(self._leading)
-        return self.working / timed_steps if timed_steps > 0 else 0.0
 
     @property
     def last_save(self) -> float | None:
@@ -64,9 +59,9 @@ class TimedTraining:
         return min(max(1 - before / whole, 0.0), 1.0) if whole > 0 else 0.0
 
 
-def _in_turn(timelines: Iterable[Timeline]) -> list[Timeline]:
+def _in_turn(timelines: Iterable[TimedProcess]) -> list[TimedProcess]:
     """Return the processes that ran one after another. Of those that ran side by side, the longest is taken."""
-    chosen: list[Timeline] = []
+    chosen: list[TimedProcess] = []
     for timeline in sorted(timelines, key=lambda timeline: -timeline.total.seconds):
         if all(timeline.total.time <= other.began or other.total.time <= timeline.began for other in chosen):
             chosen.append(timeline)

@@ -24,6 +24,7 @@ class Lap(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float
     steps: int = 0
     fed_steps: int = 0  # A DataLoader gave a batch before each of these steps.
+    shortest_step: float = 0.0
     data: float = 0.0
     saving: float = 0.0
     workers: int | None = None  # This is num_workers of the loader that was waited for longest.
@@ -38,7 +39,7 @@ class Lap(msgspec.Struct, frozen=True, kw_only=True):
         return self.seconds - self.saving
 
 
-class Timeline(NamedTuple):
+class TimedProcess(NamedTuple):
     """The laps of one process, in their order."""
 
     rank: int
@@ -57,7 +58,7 @@ class Timeline(NamedTuple):
 _DECODER: "msgspec.json.Decoder[Lap]" = msgspec.json.Decoder(Lap)
 
 
-def read_timelines(attempt: AttemptFolder) -> list[Timeline]:
+def read_timelines(attempt: AttemptFolder) -> list[TimedProcess]:
     """Read the laps of each process of an attempt. A file is called RANK-HOST-PID.jsonl."""
     timelines = []
     for name in sorted(files.names_in(attempt.timings)):
@@ -68,5 +69,5 @@ def read_timelines(attempt: AttemptFolder) -> list[Timeline]:
         if laps and rank.isdecimal():
             # A save in the background is written when it ends, with the totals of its beginning.
             laps.sort(key=lambda lap: lap.seconds)
-            timelines.append(Timeline(int(rank), rest.rpartition("-")[0], laps))
+            timelines.append(TimedProcess(int(rank), rest.rpartition("-")[0], laps))
     return timelines

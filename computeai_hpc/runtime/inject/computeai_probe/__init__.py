@@ -42,6 +42,7 @@ _HOOKS = {
     "torch.optim.optimizer": "pytorch:hook_optimizers",
     "torch.serialization": "pytorch:hook_serialization",
     "torch.utils.data._utils.signal_handling": "pytorch:hook_loader_workers",
+    "torch.utils.data.dataloader": "loaders:hook_loader",
     "torch.utils.tensorboard.writer": "logged:hook_summary_writer",
     "transformers.modeling_utils": "transformers:hook_models",
     "transformers.trainer": "transformers:hook_trainer",

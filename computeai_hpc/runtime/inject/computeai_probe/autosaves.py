@@ -11,6 +11,7 @@ from typing import Any, Callable
 from . import events, previous, randomness
 from .ranks import Ranks
 from .rounds import ROUNDS
+from .stopwatch import STOPWATCH
 
 _SHARE_OF_TIME = 0.02
 _ROOM = 1.5  # The script's own saves need room too.
@@ -66,6 +67,7 @@ class Autosaves:
     def save(self, name: str, step: int, write: Callable[[str], None], notes: dict[str, Any]) -> None:
         """Call `write` with a path on every rank. A save that fails costs one line in the log."""
         began = time.monotonic()
+        lap = STOPWATCH.begin_save()
         self._count += 1
         folder = f"{self.folder}/{events.orders()['attempt']}-{self._count}"
         path = f"{folder}/{name}"
@@ -81,6 +83,7 @@ class Autosaves:
             self._conclude(folder, path, problem)
         # No rank may exit before rank 0 has reported the save.
         self._ranks.any(False)
+        STOPWATCH.end_save(lap, path, failed=problem is not None)
         self._seconds = time.monotonic() - began
         _SaveBudget.spent += self._seconds
 

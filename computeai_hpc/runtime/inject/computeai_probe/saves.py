@@ -9,6 +9,7 @@ import time
 from . import events, previous, searches
 from .given import GIVEN
 from .rounds import ROUNDS
+from .stopwatch import STOPWATCH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def is_worth_an_event(path: str) -> bool:
 
 def report_begun(path: str, library: str | None, holds: set[str], replaces: tuple[int, int] | None) -> None:
     """Report that a save has begun. `library` is None for a file that the script has opened itself."""
+    if library is None:
+        STOPWATCH.open_file(path)
     ROUNDS.report(
         "save",
         path=path,
@@ -82,6 +85,7 @@ class SaveInProgress:
         self._holds = set(holds)
         replaces = previous.stamp(path)
         self._is_reported = bool(holds or replaces or os.path.isdir(path)) or is_worth_an_event(path)
+        self._lap = STOPWATCH.begin_save() if self._is_reported else None
         ROUNDS.join(path)
         if self._is_reported:
             report_begun(path, library, holds, replaces)
@@ -92,6 +96,7 @@ class SaveInProgress:
         """Report the end of the save, or put back what a failed save has replaced."""
         ROUNDS.saves_under_way.remove(self.path)
         _holdings.pop(self.path, None)
+        STOPWATCH.end_save(self._lap, self.path, failed)
         stamp = previous.stamp(self.path)
         # The file is still empty if the library has declined to overwrite it.
         if failed or (stamp and stamp[0] == 0):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .. import autosaves, events, fit, gpus, program, saves
 from ..hooking import HookedLibrary
 from ..rounds import ROUNDS
+from ..stopwatch import STOPWATCH
 
 if TYPE_CHECKING:
     from ..hooking import HookedCall, Steps
@@ -103,6 +104,9 @@ def _begin_batch(call: HookedCall) -> Steps:
     run = _run_of(call.args[0])
     if ROUNDS.steps or call.argument(1, "batch"):
         ROUNDS.step()
+    # The end of a batch may be reported by another thread, so the next batch or the epoch's end stands for it.
+    if call.argument(1, "batch"):
+        STOPWATCH.step(call.args[0])
     if run and run.fit.is_due():
         run.save(is_finished=False)
         if run.fit.is_stopping:
@@ -114,6 +118,7 @@ def _end_epoch(call: HookedCall) -> Steps:
     run = _run_of(call.args[0])
     if not ROUNDS.steps:
         ROUNDS.step()
+    STOPWATCH.step(call.args[0])
     if run:
         run.epochs_done = call.argument(1, "epoch") + 1
         run.script_has_saved = False

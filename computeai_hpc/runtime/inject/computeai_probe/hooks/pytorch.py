@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from .. import contents, gpus, saves, stop
 from ..given import GIVEN
+from ..gpu_clock import GPU_CLOCK, IDLE_GAPS
 from ..hooking import HookedLibrary
 from ..optimizers import OPTIMIZERS
+from ..pace import PACE
 from ..rounds import ROUNDS
+from ..stopwatch import STOPWATCH
 
 if TYPE_CHECKING:
     from ..hooking import HookedCall, Steps
 
 LIBRARY = HookedLibrary("PyTorch", "torch", oldest=(2, 0), newest_major=2)
+_TIMING = HookedLibrary("the timing of steps")
 
 
 def hook_serialization(module: Any) -> None:
@@ -65,6 +69,19 @@ def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         OPTIMIZERS.since_save.add(optimizer)
     except (OSError, TypeError) as error:
         LIBRARY.step_aside(repr(error))
+    if _TIMING.is_hooked():
+        _time_step(optimizer)
+
+
+def _time_step(optimizer: Any) -> None:
+    try:
+        if not STOPWATCH.steps:
+            GPU_CLOCK.follow(optimizer)
+        IDLE_GAPS.collect()
+        if STOPWATCH.step(optimizer):
+            PACE.step()
+    except Exception as error:
+        _TIMING.step_aside(repr(error))
 
 
 def hook_loader_workers(module: Any) -> None:
