@@ -32,6 +32,7 @@ def test_code_is_sent_and_only_what_has_changed_again(laptop):
     (laptop.project / "gone.py").unlink()
     laptop("resume", "job", "--fresh-code", "--wait")
     assert "later ['pkg'," in laptop.log()
+    assert laptop.json("report", "job") == laptop.far.json("report", "job")
     assert {name for name, inode in before.items() if inodes(laptop).get(name) != inode} == {"helper.py", "gone.py"}
     assert "Try: train.py" in laptop("run", "trian.py", status=2).stderr
 

@@ -24,7 +24,7 @@ _MEANINGS = {
     "compute": "training steps",
     "checkpoint": "saving",
     "repeated": "work done again after an interruption",
-    "not split": "",
+    "not split": "on nodes",
 }
 
 
@@ -97,6 +97,7 @@ def _format_headline(report: JobReport) -> str:
 
 def _format_times(report: JobReport) -> list[str]:
     parts = {name: getattr(report.time, name, None) for name in _MEANINGS}
+    parts["repeated"] = report.time.repeated or None
     parts["not split"] = report.unsplit or None
     if not report.attempts:
         parts = {"queue": parts["queue"]}
@@ -156,6 +157,8 @@ def _format_nodes(nodes: list[NodeUse]) -> list[str]:
 
 
 def _format_tasks(tasks: list[TaskSummary]) -> list[str]:
+    if len(tasks) > _MOST_ROWS:
+        tasks = sorted(tasks, key=lambda task: (not task.allocated, task.goodput or 0))
     rows = [
         (
             task.name,

@@ -12,10 +12,12 @@ _SHORTEST_RUN = 10
 _SHORTEST_RUN_BY_DEFAULT = 300  # A trial that leaves the limit to its default has not asked for too much.
 _MEMORY_MARGIN = 1.5
 _LEAST_MEMORY_GAIN = 4 * GIGABYTE
+_CPU_MARGIN = 2
 _TIME_MARGIN = 1.5
 _TIME_MARGIN_FOR_ANY_GPU = 4
 _SLOW_START = 300
 _LEAST_TIME_GAIN = 3600
+_TIME_STEPS = ((3600, 300), (4 * 3600, 1800), (math.inf, 3600))  # Up to each time, a limit is a multiple of this.
 _LEAST_LOSS = 0.15
 _AIMED_LOSS = 0.05
 _SHORTEST_SAVE_INTERVAL = 60
@@ -77,8 +79,10 @@ def _advise_on_gpus(evidence: Evidence, room: Room) -> Advice | None:
 
 
 def _keep_the_rest(evidence: Evidence, room: Room, gpus: int) -> list[str] | None:
-    """Return the options that keep the ranks, CPUs and memory, which follow the GPUs. None says that none can."""
+    """Return the options that keep enough ranks, CPUs and memory, which would follow the GPUs, or else None."""
     asked = evidence.asked
+    if evidence.memory_bound is None:
+        return None  # The work ran out of the sampler's sight.
     memory = _choose_memory(evidence, room)
     if evidence.memory_limit:
         memory = size_memory(min(memory or evidence.memory_limit, evidence.memory_limit), room) or memory
@@ -88,7 +92,9 @@ def _keep_the_rest(evidence: Evidence, room: Room, gpus: int) -> list[str] | Non
     if asked.ranks_per_node != max(gpus, 1):
         options.append(f"--ntasks-per-node {asked.ranks_per_node}")
     if evidence.cpus_per_rank and not room.policy.lock_on("cpus_per_task"):
-        options.append(f"--cpus-per-task {evidence.cpus_per_rank}")
+        share = evidence.cpus_per_rank * gpus // (asked.gpus_per_node or 1)
+        needed = math.ceil(_CPU_MARGIN * evidence.peak_cpus / asked.ranks_per_node)
+        options.append(f"--cpus-per-task {min(max(share, needed, 1), evidence.cpus_per_rank)}")
     if memory:
         options.append(format_memory(memory))
     return options
@@ -98,12 +104,13 @@ def _advise_on_memory(evidence: Evidence, room: Room) -> Advice | None:
     spec = evidence.spec
     limit = evidence.memory_limit
     # The default is the share that goes with the job's GPUs, so nobody waits for it.
-    is_chosen = spec.mem or spec.mem_per_cpu or spec.mem_per_gpu
+    is_chosen = evidence.asked.memory_mb and (spec.mem or spec.mem_per_cpu or spec.mem_per_gpu)
     size = _choose_memory(evidence, room)
     if not is_chosen or not limit or not size or not _has_run_for(evidence, _SHORTEST_RUN):
         return None
-    # Where Slurm spreads the ranks as it likes, a node may get more of them next time.
-    if not evidence.asked.ranks_per_node or size > min(limit / 2, limit - _LEAST_MEMORY_GAIN):
+    # A node may get more ranks next time if Slurm spreads them, and more workers if the CPUs follow the node.
+    is_repeatable = evidence.asked.ranks_per_node and not evidence.asked.cpus_follow_node
+    if not is_repeatable or size > min(limit / 2, limit - _LEAST_MEMORY_GAIN):
         return None
     return Advice(
         kind="memory",
@@ -116,7 +123,9 @@ def _advise_on_memory(evidence: Evidence, room: Room) -> Advice | None:
 def _may_get_other_gpus(evidence: Evidence, room: Room) -> bool:
     if not evidence.asked.has_gpu or evidence.asked.gpu_type:
         return False
-    return len({name for kind in room.nodes for name, _ in kind.gpus}) != 1
+    types = {name for kind in room.nodes for name, _ in kind.gpus}
+    # Where Slurm knows no types, only nodes that are all alike are sure to have one.
+    return len(types) != 1 or ("" in types and len(room.nodes) > 1)
 
 
 def _advise_on_time(evidence: Evidence, room: Room) -> Advice | None:
@@ -143,9 +152,7 @@ def _advise_on_time(evidence: Evidence, room: Room) -> Advice | None:
 
 
 def _round_up_time(seconds: float) -> int:
-    step = 300 if seconds <= 3600 else 3600
-    if 3600 < seconds <= 4 * 3600:
-        step = 1800
+    step = next(step for longest, step in _TIME_STEPS if seconds <= longest)
     return math.ceil(seconds / step) * step
 
 

@@ -48,6 +48,7 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     tasks: int = 1
     gpu_percent: float | None = None
     cpu_share: float | None = None  # The busiest node used this share of the job's CPUs there.
+    peak_cpus: float = 0.0  # No sample saw more CPUs busy on a node.
     peak_memory: int | None = None
     memory_bound: int | None = None  # No node is known to have needed more so far.
     memory_limit: int | None = None
@@ -72,8 +73,8 @@ def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
     is_whole = all(_is_whole_run(one, plan.allocation) for one in measured)
     is_watched = is_whole and all(resource_use.is_well_sampled(one.task, one.runs) for one in measured)
     has_all_memory = is_watched and not plan.inputs.local_disks and not any(_ran_out(one.task) for one in measured)
-    sample = max(measured, key=lambda one: one.times.allocated).task
-    is_saved_by_probe = _is_saved_by_probe(sample)
+    longest = max(measured, key=lambda one: one.times.allocated).task
+    is_saved_by_probe = _is_saved_by_probe(longest)
     has_slow_saves = (times.time.checkpoint or 0) > _SLOW_SAVES * times.allocated
     return Evidence(
         spec=spec,
@@ -85,13 +86,14 @@ def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
         tasks=sum(bool(one.times.allocated) for one in measured),
         gpu_percent=resource_use.average_gpu_use(runs),
         cpu_share=max((node.cpus / node.cpu_limit for node in nodes if node.cpu_limit), default=None),
+        peak_cpus=max((sample.cpus for run in runs for sample in run.samples), default=0.0),
         peak_memory=max((node.peak_memory + node.shm_files for node in nodes), default=None),
         memory_bound=bound,
         memory_limit=min((node.memory_limit for node in nodes if node.memory_limit), default=None),
         cpus_per_rank=_count_cpus_per_rank(plan.allocation, nodes),
         time_limit=parse_duration(spec.time, "--time") if spec.time else _find_default_limit(plan),
         is_saved_by_probe=is_saved_by_probe,
-        has_only_probes_saves=is_saved_by_probe and has_slow_saves and _has_only_probes_saves(sample),
+        has_only_probes_saves=is_saved_by_probe and has_slow_saves and _has_only_probes_saves(longest),
         whole_seconds=max(one.times.allocated for one in measured) if is_whole else None,
         needed_memory=bound if has_all_memory else None,
         used_gpus=_list_used_gpus(measured, plan.allocation) if is_watched else None,
@@ -99,7 +101,8 @@ def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
 
 
 def _count_cpus_per_rank(asked: Resources, nodes: list[NodeUse]) -> int | None:
-    if asked.cpus_per_task or not asked.ranks_per_node:
+    is_fixed = asked.cpus_per_task and not asked.cpus_follow_node
+    if is_fixed or not asked.ranks_per_node:
         return asked.cpus_per_task
     on_node = min((node.cpu_limit for node in nodes if node.cpu_limit), default=0)
     return on_node // asked.ranks_per_node or None

@@ -1,7 +1,8 @@
 """The report of a job, a sweep or a task. Its fields are what `report --json` prints."""
 
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -11,6 +12,7 @@ from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
+from computeai_hpc.common.units import plural
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.report import advice, evidence, resource_use
 from computeai_hpc.jobs.report.evidence import MeasuredTask, Room
@@ -68,12 +70,12 @@ def report_job(site: Site, ref: JobRef) -> JobReport:
     is_sweep = ref.task is None and first.records.sweep is not None
     times = add_up([one.times for one in measured]) if is_sweep else measured[0].times
     runs = [run for one in measured for run in one.runs]
-    on_samples = (reason for one in measured for reason in resource_use.explain_unknown(one.task, one.runs))
+    times = msgspec.structs.replace(times, unknown=_explain_unknown(measured))
     own_queue = queue.for_cluster(first.records.cluster)
     has_asked_slurm = own_queue.is_loaded and any(task_state.needs_slurm(task) for task, _ in found)
     states = [state.state for _, state in found]
     return JobReport(
-        **msgspec.structs.asdict(times) | {"unknown": _list_once([*times.unknown, *on_samples])},
+        **msgspec.structs.asdict(times),
         name=first.job.name if is_sweep else first.name,
         id=ref.id,
         state=next(iter(job_state.count_states(state for _, state in found))),
@@ -96,8 +98,20 @@ def _list_folders(task: TaskRecords, is_sweep: bool) -> dict[str, str]:
     return {"work": str(locate_working_folder(task))} | used
 
 
-def _list_once(sentences: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(sentences))
+def _explain_unknown(measured: list[MeasuredTask]) -> list[str]:
+    """Return each sentence on what is not known once, with a count if it holds only for some of a sweep's tasks."""
+    started = [one for one in measured if one.task.attempts] or measured
+    counts = Counter[str]()
+    for one in started:
+        counts.update([*one.times.unknown, *resource_use.explain_unknown(one.task, one.runs)])
+    sentences = [
+        text if count == len(started) else f"{plural(count, 'task')} of {len(started):,}: {text}"
+        for text, count in counts.items()
+    ]
+    judged = sum(one.times.goodput is not None for one in started)
+    if 0 < judged < len(started):
+        sentences.append(f"The goodput is that of {judged:,} of the {len(started):,} tasks that have run.")
+    return sentences
 
 
 def add_up(reports: list[TimeReport]) -> TimeReport:
@@ -107,9 +121,6 @@ def add_up(reports: list[TimeReport]) -> TimeReport:
     parts["queue"] = _sum_known(report.time.queue for report in reports)
     judged = [report for report in started if report.goodput is not None]
     kept = sum((report.goodput or 0.0) * report.allocated for report in judged)
-    unknown = _list_once(reason for report in reports for reason in report.unknown)
-    if 0 < len(judged) < len(started):
-        unknown.append(f"The goodput is that of {len(judged):,} of the {len(started):,} tasks that have run.")
     return TimeReport(
         time=TimeSplit(**parts),
         wall=sum(report.wall for report in reports),
@@ -120,7 +131,6 @@ def add_up(reports: list[TimeReport]) -> TimeReport:
         shutdown=_sum_known(report.shutdown for report in reports),
         unsaved=sum(report.unsaved for report in reports),
         loader_workers=max(started, key=lambda report: report.time.data or 0.0).loader_workers,
-        unknown=unknown,
     )
 
 
@@ -166,5 +176,6 @@ def _list_node_kinds(site: Site, plan: Plan) -> list[NodeKind]:
         defaults = [partition.name for partition in cluster.partitions if partition.default]
         partitions = set(asked.partition.split(",") if asked.partition else defaults)
         kinds = [kind for kind in cluster.nodes if partitions.intersection(kind.partitions)]
-        return [kind for kind in kinds if kind.count_gpus(asked.gpu_type) >= (asked.gpus_per_node or 0)]
+        types: Sequence[str | None] = asked.gpu_types or [asked.gpu_type]
+        return [kind for kind in kinds if max(map(kind.count_gpus, types)) >= (asked.gpus_per_node or 0)]
     return []

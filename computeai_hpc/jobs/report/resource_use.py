@@ -192,6 +192,8 @@ def explain_unknown(task: TaskRecords, runs: list[NodeRun]) -> list[str]:
     """Return sentences on what the samples of a task do not show."""
     if not task.attempts:
         return []
+    if task.plan.kind.runs_user_script:
+        return ["Of your own sbatch script, only the first node is sampled, and only if it has GPUs."]
     if not runs:
         return ["There is no sample of its GPUs, CPUs and memory. The first is taken a second after the ranks start."]
     reasons = _explain_unknown_gpus(task, runs)
@@ -213,7 +215,6 @@ def _explain_unknown_gpus(task: TaskRecords, runs: list[NodeRun]) -> list[str]:
         reasons.append(f"Only {len(gpus)} of its {asked.gpus} GPUs could be sampled.")
     if any(gpu.percent is None or gpu.peak_memory is None for gpu in gpus):
         reasons.append("The driver withholds some figures, as it does for a MIG slice.")
-    has_own_gpus = asked.gpus or task.plan.kind.runs_user_script
-    if not has_own_gpus or runs[-1].attempt.started.slurm_id is None:
-        reasons.append("Its GPUs were not its own, so their figures include any other program that used them.")
+    if not asked.gpus or runs[-1].attempt.started.slurm_id is None:
+        reasons.append("Its GPUs were not reserved for it, so their figures include any other program that used them.")
     return reasons

@@ -13,7 +13,7 @@ from computeai_hpc.spec.plan import CheckpointRules, Recovery, Resources
 GB = 2**30
 HOUR = 3600
 NODE = NodeKind(cpus=32, memory_mb=256 * 1024, gpus=(("a100", 4),))
-ASKED = Resources(ranks=2, nodes=1, ranks_per_node=2, gpus=2, gpus_per_node=2, cpus_per_task=4)
+ASKED = Resources(ranks=2, nodes=1, ranks_per_node=2, gpus=2, gpus_per_node=2, cpus_per_task=4, memory_mb=32768)
 
 
 def times(workers=2, steps=1000, **seconds):
@@ -31,6 +31,7 @@ HEALTHY = Evidence(
     gpu_percent=60,
     cpu_share=0.4,
     cpus_per_rank=4,
+    peak_cpus=5,
     peak_memory=10 * GB,
     memory_bound=12 * GB,
     needed_memory=12 * GB,
@@ -116,8 +117,9 @@ def test_the_scripts_own_option_for_workers_is_named(words, change):
     assert advice_for(**STALLED, words=["python", "train.py", *words])["workers"][1].startswith(change)
 
 
-def test_fewer_gpus_keep_the_ranks_the_cpus_the_time_and_enough_memory():
+def test_fewer_gpus_keep_the_ranks_the_time_and_enough_cpus_and_memory():
     assert advice_for(**ROOMY, used_gpus=[0]) == {"gpus": "--gpus 1 --ntasks-per-node 2 --cpus-per-task 4 --mem 19G"}
+    assert "--cpus-per-task 2 " in advice_for(used_gpus=[0], peak_cpus=1)["gpus"]
     spread = Resources(ranks=2, nodes=2, ranks_per_node=1, gpus=8, gpus_per_node=4, gpu_type="a100")
     advised = advice_for(asked=spread, used_gpus=[0], needed_memory=30 * GB)
     assert advised == {"gpus": "--nodes 2 --gpus-per-node a100:1 --cpus-per-task 4 --mem 32G"}

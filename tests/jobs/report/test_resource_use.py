@@ -80,4 +80,4 @@ def test_a_sweeps_goodput_weighs_its_tasks_by_their_time():
 
     total = add_up([task(10, 0.1, compute=1), task(30, 0.9, compute=27), task(0, None, compute=0, data=0)])
     assert (total.goodput, total.wall, total.time) == (0.7, 43, TimeSplit(queue=3, compute=28))
-    assert "1 of the 2 tasks" in add_up([task(10, 0.5), task(10, None)]).unknown[0]
+    assert add_up([task(10, 0.5), task(10, None)]).goodput == 0.5
