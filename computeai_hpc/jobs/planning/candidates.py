@@ -45,7 +45,7 @@ class Candidates(NamedTuple):
                 reasons.setdefault(place.gpu_type.name, error)
             elif place.partition not in partitions:
                 reasons.setdefault(f'partition "{place.partition}"', error)
-        return [f"Leaving out {what}: {_explain(error)}" for what, error in reasons.items()]
+        return [f"Leaving out {what}: {_explain(error, what)}" for what, error in reasons.items()]
 
     def choose_refusal(self) -> InputError:
         """Return the most telling reason why the job can run nowhere."""
@@ -57,10 +57,17 @@ def _is_only_absent(error: InputError) -> bool:
     return error.title.startswith("no node") and error.title.endswith("GPUs") and error.fix.startswith("--partition")
 
 
-def _explain(error: InputError) -> str:
+def _explain(error: InputError, what: str) -> str:
+    if what.startswith("partition"):
+        title = error.title.replace(f"the limit of {what}", "its limit").replace(what, "it")
+        return f"{title}."
     if _is_only_absent(error):
-        return f"{error.title}. They are in: {error.fix.replace('--partition ', '')}."
+        return f"{error.title}. To wait for them too, add one of these to --partition: {_list_suggested(error)}."
     return f"{error.title}."
+
+
+def _list_suggested(error: InputError) -> str:
+    return ", ".join(error.fix.removeprefix("--partition ").split(" or --partition "))
 
 
 def list_places(types: list[NamedType], partitions: list[str], profile: Profile, cluster: ClusterFacts) -> list[Place]:

@@ -90,7 +90,7 @@ class FirstFree:
         spec = replace(spec, nodes=first.nodes, qos=first.qos)
         of_each_type = self._resolve_each_type(spec, names)
         asked = _take_least([chosen.allocation for chosen in of_each_type.values()])
-        seconds, time_notes = _choose_seconds(spec, fitting)
+        seconds, time_notes = _choose_seconds(spec, fitting, self._cluster)
         asked = replace(asked, seconds=seconds, partition=self._join_partitions(list(names.values()), asked))
         notes = [note for chosen in of_each_type.values() for note in chosen.notes] + time_notes
         placement = self._place(replace(spec, partition=asked.partition))
@@ -99,6 +99,7 @@ class FirstFree:
             notes += type_notes
         else:
             kinds = self._list_kinds_of_one_type(asked, placement.partitions)
+            asked = self._add_nodes_of_any_type(asked)
         if len(fitting) > 1:
             asked, share_notes = node_shares.follow_node(asked, placement, kinds, self._policy)
             notes += share_notes
@@ -142,6 +143,18 @@ class FirstFree:
     def _list_kinds_of_one_type(self, asked: Resources, partitions: list[Partition]) -> list[NodeKind]:
         kinds = constraints.filter_kinds(self._cluster.nodes_in(partitions), asked.constraint, self._cluster.nodes)
         return [kind for kind in kinds if kind.count_gpus(asked.gpu_type)]
+
+    def _add_nodes_of_any_type(self, asked: Resources) -> Resources:
+        """Give a job that takes any GPU in several partitions the nodes of each type, so that it can say its own."""
+        names = (asked.partition or "").split(",")
+        if not asked.gpus or asked.gpu_type or len(names) < 2:
+            return asked
+        lists: dict[str, list[str]] = {}
+        for group in self._survey.list_groups():
+            types = [name for name, _ in group.kind.gpus]
+            if len(types) == 1 and types[0] and not set(names).isdisjoint(group.kind.partitions):
+                lists.setdefault(types[0].lower(), []).append(group.names)
+        return replace(asked, nodes_by_type={name: ",".join(nodes) for name, nodes in lists.items()})
 
     def _keep_to_types(
         self, spec: JobSpec, asked: Resources, of_each_type: dict[NamedType | None, ChosenResources]
@@ -220,15 +233,19 @@ def _take_least(requests: list[Resources]) -> Resources:
     return replace(requests[0], cpus_per_task=cpus, memory_mb=memory_mb)
 
 
-def _choose_seconds(spec: JobSpec, fitting: dict[Place, Resources]) -> tuple[int | None, list[str]]:
+def _choose_seconds(
+    spec: JobSpec, fitting: dict[Place, Resources], cluster: ClusterFacts
+) -> tuple[int | None, list[str]]:
     """Return the time limit, and a note if it is a default that one partition has shortened."""
     limited = [asked for asked in fitting.values() if asked.seconds]
     if not limited:
         return None, []
     shortest = min(limited, key=lambda asked: asked.seconds or 0)
     longest = max(asked.seconds or 0 for asked in limited)
-    # With --time-min, Slurm cuts the time to what the job's partition allows.
-    if spec.time or shortest.seconds == longest:
+    if shortest.seconds == longest:
         return longest, []
+    if spec.time:
+        # This is under --time-min. Slurm cuts a slice to what the job's partition allows, if it takes the job at all.
+        return shortest.seconds if cluster.checks_every_partition else longest, []
     limit = format_duration(shortest.seconds or 0)
-    return shortest.seconds, [f'The time limit is {limit}, which partition "{shortest.partition}" allows. See --time.']
+    return shortest.seconds, [f"The time limit is {limit}, which suits every partition. For more, give --time."]

@@ -10,7 +10,10 @@ from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeK
 from computeai_hpc.cluster.site.policy import Policy
 from computeai_hpc.jobs.planning.partitions import Placement
 from computeai_hpc.jobs.planning.shares import counts_cores
+from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Resources
+
+_ALIKE = 1.05  # Nodes of one model may report slightly different amounts of memory.
 
 
 def without_partial_defaults(cluster: ClusterFacts, partitions: list[Partition], asked: Resources) -> ClusterFacts:
@@ -34,24 +37,22 @@ def follow_node(
     asked: Resources, placement: Placement, kinds: list[NodeKind], policy: Policy
 ) -> tuple[Resources, list[str]]:
     """Return the request for the smallest share, widened where Slurm can give a larger node's, and a note if not."""
-    spec = placement.spec
     kinds = [kind for kind in kinds if kind.count_gpus(None) >= (asked.gpus_per_node or 1)]
     if not asked.gpus or not kinds:
         return asked, []
-    # The ranks' CPUs are counted in threads, which srun would refuse where it counts cores.
-    may_divide = bool(asked.ranks_per_node) and not counts_cores(spec, placement.profile)
-    if asked.cpus_per_task is None and may_divide and all(one.cpus_per_gpu for one in placement.partitions):
-        asked = replace(asked, cpus_follow_node=True)
     takes_all_gpus = all(kind.shares(None) == asked.gpus_per_node and kind.has_whole_gpus for kind in kinds)
+    # The ranks' CPUs are counted in threads, which srun would refuse where it counts cores.
+    may_divide = bool(asked.ranks_per_node) and not counts_cores(placement.spec, placement.profile)
     fixed = []
-    is_our_cpus = asked.cpus_per_task and not spec.cpus_per_task and not placement.flavor.cpus
-    if is_our_cpus and len({kind.cpus // kind.shares(None) for kind in kinds}) > 1:
+    if asked.cpus_per_task is None:
+        has_defaults = all(partition.cpus_per_gpu for partition in placement.partitions)
+        asked = replace(asked, cpus_follow_node=may_divide and has_defaults)
+    elif _shares_of_cpus_differ(placement, kinds):
         if takes_all_gpus and may_divide and not _limits_cpus(placement, policy):
             asked = replace(asked, whole_nodes=True, cpus_follow_node=True)
         else:
             fixed.append("CPUs")
-    is_our_memory = asked.memory_mb and not (spec.mem or spec.mem_per_cpu or spec.mem_per_gpu)
-    if is_our_memory and _differ([kind.memory_mb // kind.shares(None) for kind in kinds]):
+    if asked.memory_mb and _shares_of_memory_differ(placement.spec, kinds):
         if takes_all_gpus and not _limits_memory(placement, policy):
             asked = replace(asked, memory_mb=0, memory_per="node")
         else:
@@ -61,9 +62,18 @@ def follow_node(
     return asked, [f"On any of its nodes, the job gets the smallest node's share of {' and '.join(fixed)}."]
 
 
-def _differ(megabytes: list[int]) -> bool:
-    """Return whether these amounts differ by more than those of nodes that are alike."""
-    return max(megabytes) > min(megabytes) * 1.05
+def _shares_of_cpus_differ(placement: Placement, kinds: list[NodeKind]) -> bool:
+    """Return whether the job's CPUs are its share, and some of these nodes would give it a larger one."""
+    if placement.spec.cpus_per_task or placement.flavor.cpus:
+        return False
+    return len({kind.cpus // kind.shares(None) for kind in kinds}) > 1
+
+
+def _shares_of_memory_differ(spec: JobSpec, kinds: list[NodeKind]) -> bool:
+    if spec.mem or spec.mem_per_cpu or spec.mem_per_gpu:
+        return False
+    shares = [kind.memory_mb // kind.shares(None) for kind in kinds]
+    return max(shares) > min(shares) * _ALIKE
 
 
 def _limits_cpus(placement: Placement, policy: Policy) -> bool:

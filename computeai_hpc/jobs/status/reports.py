@@ -20,13 +20,14 @@ from computeai_hpc.jobs.status import advice, idle_gpus, job_state, restarts, ro
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
+from computeai_hpc.spec.granted import Granted
 from computeai_hpc.spec.plan import Code, Resources
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace import overview
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
-from computeai_hpc.storage.workspace.records import Added, Cause, Granted, Limit, RankExit, Stopping
+from computeai_hpc.storage.workspace.records import Added, Cause, Limit, RankExit, Stopping
 
 _LONGEST_COMMAND = 2000
 

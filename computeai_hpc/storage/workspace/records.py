@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
-from computeai_hpc.common.units import plural
+from computeai_hpc.spec.granted import Granted
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import Runs
@@ -165,23 +165,6 @@ class RankExit(Record, frozen=True, kw_only=True):
     has_its_gpus: bool = False  # The script says that it finds no GPU, and yet its launcher finds them.
     tail: str = ""
     peak_memory: int | None = None  # The most bytes that any one of its processes had resident.
-
-
-class Granted(msgspec.Struct, frozen=True, kw_only=True):
-    """What Slurm gave an attempt of a job that had several types of GPU or several partitions to start on."""
-
-    partition: str
-    gpu_types: list[str] = []  # These are the types of --gpu-types that its nodes have.
-    cpus_per_task: int | None = None
-
-    def describe(self) -> str:
-        """Return a line for people."""
-        place = f"partition {self.partition}"
-        if self.gpu_types:
-            place = f"{' and '.join(self.gpu_types)} GPUs in {place}"
-        if not self.cpus_per_task:
-            return place
-        return f"{place}, {plural(self.cpus_per_task, 'CPU')} per rank"
 
 
 class Started(Record, frozen=True, kw_only=True):

@@ -9,13 +9,17 @@ from msgspec.structs import replace
 
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, Partition, QosLimits
 from computeai_hpc.cluster.schedulers.slurm.node_groups import NodeGroup, shorten
+from computeai_hpc.cluster.site.policy import Policy
 from computeai_hpc.cluster.site.settings import Settings
 from computeai_hpc.errors import InputError
+from computeai_hpc.executor import parameters
 from computeai_hpc.jobs.planning import batch_file, flavors
 from computeai_hpc.jobs.planning.first_free import FirstFree, Survey
 from computeai_hpc.spec import command_line
 from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.plan import Resources
+from computeai_hpc.spec.toml import TomlFile
+from computeai_hpc.tui.screens import submit_fields
 
 CENTRES = tomllib.loads(Path(__file__).with_name("centres.toml").read_text())
 A100 = NodeKind(count=4, cpus=32, memory_mb=256 * 1024, gpus=(("A100", 4),), partitions=("gpu",))
@@ -152,7 +156,7 @@ def test_a_place_where_the_job_cannot_run_is_left_out():
     cluster = apart(a={"max_seconds": 3600})
     flags, notes = choose("--gpus 1 -p a,h,cpu --time 2h", cluster)
     assert (flags["partition"], flags["cpus-per-task"]) == ("h", 16)
-    assert 'Leaving out partition "a": --time 2h is over' in notes and 'Leaving out partition "cpu"' in notes
+    assert 'Leaving out partition "a": --time 2h is over its limit.' in notes and 'Leaving out partition "cpu"' in notes
     flags, notes = choose("--gpu-types a100,h100 --mem 500G")
     assert flags["gres"] == "gpu:h100:1" and notes.startswith("Leaving out a100: no node")
     assert "is over the limit" in refusal("--gpu-types a100,h100 -p cpu,a --time 2h", cluster)
@@ -167,6 +171,8 @@ def test_with_slices_a_partition_need_only_allow_the_shortest():
     cluster = apart(a={"max_seconds": 3600})
     flags, _ = choose("--gpus 1 -p a,h --time 8h --time-min 30m", cluster)
     assert (flags["partition"], flags["time"]) == ("a,h", "08:00:00")
+    strict = replace(cluster, checks_every_partition=True)
+    assert choose("--gpus 1 -p a,h --time 8h --time-min 30m", strict)[0]["time"] == "01:00:00"
     assert choose("--gpus 1 -p a,h --time 8h --time-min 2h", cluster)[0]["partition"] == "h"
 
 
@@ -237,6 +243,35 @@ def test_sites_that_name_types_in_their_own_way():
 def test_a_later_choice_of_types_replaces_an_earlier_one(earlier, later, result):
     earlier, later, result = (command_line.parse(line.split()) for line in (earlier, later, result))
     assert overlay(earlier, later) == result
+
+
+def test_a_job_file_the_executor_and_the_form_take_the_types(tmp_path):
+    (tmp_path / "job.toml").write_text('gpu_types = ["a100", "h100"]\npartition = ["a", "h"]\n')
+    file = TomlFile(tmp_path / "job.toml")
+    assert file.job_options(file.table) == {"gpu_types": "a100,h100", "partition": "a,h"}
+    spec = parameters.to_spec(parameters.normalise({"gpus_per_node": 2, "gpu_types": ["a100", "h100"]}), 1)
+    assert (spec.gpus_per_node, spec.gpu_types) == ("2", "a100,h100")
+    values = submit_fields.make_values(JobSpec(gpus_per_node="2", gpu_types="a100,h100", partition="a,h"))
+    from_form = submit_fields.make_spec(values | {"gpu_type": "v100"})
+    assert (from_form.gpus_per_node, from_form.gpu_types, from_form.partition) == ("2", "a100,h100", "a,h")
+
+
+@pytest.mark.parametrize(
+    ("rule", "line", "message"),
+    [
+        ('disabled = ["gpu_types"]', "--gpu-types a,b", "--gpu-types is not allowed here"),
+        ('locked = ["gpus"]', "--gpu-types a,b", "--gpu-types is not allowed here"),
+        ('disabled = ["partition_lists"]', "-p a,b", "--partition takes only one name here"),
+    ],
+)
+def test_admins_can_turn_each_off(tmp_path, rule, line, message):
+    (tmp_path / "site.toml").write_text(rule)
+    file = TomlFile(tmp_path / "site.toml")
+    policy = Policy()
+    policy.add(file, file.table)
+    policy.check_options(JobSpec(partition="a"), JobSpec())
+    with pytest.raises(InputError, match=message):
+        policy.check_options(command_line.parse(line.split()), JobSpec())
 
 
 def test_default_types_give_no_gpu_to_a_job_that_asks_for_none():

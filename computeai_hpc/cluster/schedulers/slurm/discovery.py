@@ -119,6 +119,7 @@ class ClusterFacts(msgspec.Struct, frozen=True, kw_only=True):
     max_array_size: int = 1001
     max_job_count: int = 10_000
     enforces_limits: bool = False
+    checks_every_partition: bool = False  # sbatch refuses a job that is over a limit of any partition in its list.
     counts_hours_ahead: bool = False  # Slurm holds a job whose time limit would overrun the hours of its account.
     counted: tuple[str, ...] = ()  # The resources that accounting records.
     appends_logs: bool = False
@@ -287,6 +288,7 @@ def _make_facts(config: dict[str, str], partitions: list[dict[str, str]], nodes:
         max_array_size=min(map(int, array_limits)),
         max_job_count=_parse_amount(config.get("MaxJobCount")) or 10_000,
         enforces_limits="limits" in enforced or "safe" in enforced,
+        checks_every_partition=config.get("EnforcePartLimits") == "ALL",
         counts_hours_ahead="safe" in enforced,
         counted=tuple(map(tres.to_short_name, _parse_names(config.get("AccountingStorageTRES")))),
         appends_logs=config.get("JobFileAppend", "0").lower() in ("1", "yes"),

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from computeai_hpc.cluster.schedulers.slurm.discovery import host_names
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec.granted import Granted
 from computeai_hpc.spec.plan import Plan, Resources
-from computeai_hpc.storage.workspace.records import Granted
 
 
 def read(plan: Plan, environ: Mapping[str, str]) -> Granted | None:
@@ -24,6 +24,8 @@ def read(plan: Plan, environ: Mapping[str, str]) -> Granted | None:
 
 
 def _find_gpu_types(asked: Resources, environ: Mapping[str, str]) -> list[str]:
+    if asked.gpu_type:
+        return [asked.gpu_type]
     with log.on_error("The type of the job's GPUs could not be found.", ComputeAIError):
         own = set(host_names(environ.get("SLURM_JOB_NODELIST", ""), environ))
         return [name for name, nodes in asked.nodes_by_type.items() if own.intersection(host_names(nodes, environ))]
