@@ -19,7 +19,8 @@ SECONDS_BETWEEN_STARTS = 8
 
 def run_all(pairs):
     subprocess.run([CHECKOUT / ".venv-heavy/bin/python", "-c", "import lightning"], check=True)  # Warms the cache.
-    with ExitStack() as stack, ThreadPoolExecutor(len(pairs)) as pool:
+    # The labs close first, so that Ctrl-C also ends the trials.
+    with ThreadPoolExecutor(len(pairs)) as pool, ExitStack() as stack:
         labs = [stack.enter_context(make_lab(WORKLOADS[workload], contender)) for workload, contender in pairs]
         trials = []
         for lab, pair in zip(labs, pairs, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset
 
 STEP_SECONDS = 0.25
@@ -45,6 +46,7 @@ if __name__ == "__main__":
         max_steps=int(sys.argv[2]),
         default_root_dir=folder,
         callbacks=[ModelCheckpoint(folder / "checkpoints", save_last=True)],
+        logger=CSVLogger(folder),
         enable_progress_bar=False,
     )
     trainer.fit(model, loader, ckpt_path="last")
