@@ -75,6 +75,6 @@ PEERS = {
 }
 OURS = {
     "computeai-plain": _computeai,
-    "computeai": partial(_computeai, options=(_TIME_MIN, f"--save-time={WARNING_SECONDS}s")),
+    "computeai": partial(_computeai, options=(_TIME_MIN, f"--save-time={WARNING_SECONDS}s", "--total-time=1h")),
 }
 CONTENDERS = PEERS | OURS
