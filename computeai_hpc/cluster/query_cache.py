@@ -10,6 +10,8 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
 
 T = TypeVar("T")
+# A dry run plans several requests, and before the first submit there is no workspace to hold its answers.
+_unstored: dict[Path, tuple[float, Any]] = {}
 
 
 def answer(site: Site, name: str, kind: Any, ask: Callable[[], T], max_age: float | None = None) -> T:
@@ -20,13 +22,15 @@ def answer(site: Site, name: str, kind: Any, ask: Callable[[], T], max_age: floa
     if max_age is None:
         max_age = site.query_interval
     path = site.cached(name)
-    cached: tuple[float, T] | None = files.read_if_whole(path, tuple[float, kind])
+    cached: tuple[float, T] | None = files.read_if_whole(path, tuple[float, kind]) or _unstored.get(path)
     if cached:
         asked_at, cached_answer = cached
         if abs(time.time() - asked_at) < max_age:
             return cached_answer
     found = ask()
     store(path, (time.time(), found))
+    if not path.exists():
+        _unstored[path] = (time.time(), found)
     return found
 
 

@@ -18,27 +18,28 @@ class Alternative(NamedTuple):
 
     change: JobSpec
     trade: str  # This says what the change costs.
-    added_partition: str | None = None  # Slurm's test looks at only one partition of a list.
+    # Slurm's test looks at only one partition of a list, so it is given only what the change adds.
+    added: JobSpec | None = None
 
 
 def propose(spec: JobSpec, plan: Plan, cluster: ClusterFacts) -> list[Alternative]:
     """Return the alternatives, with the kinds taking turns, since only the first few are tried."""
     kinds = [_add_partitions(plan, cluster), _allow_slices(plan)]
     if not plan.roles:
-        kinds += [_change_gpu_type(spec, plan.allocation, cluster), _halve_nodes(plan.allocation)]
+        kinds += [_add_gpu_types(spec, plan.allocation, cluster), _halve_nodes(plan.allocation)]
     return list(filter(None, chain(*zip_longest(*kinds))))
 
 
 def _add_partitions(plan: Plan, cluster: ClusterFacts) -> Iterator[Alternative]:
     asked = (plan.components or [plan.allocation])[0]
     present = cluster.partitions_for(asked.partition)
-    if len(plan.components) > 1:
+    if len(plan.components) > 1 or not present:
         return
     for partition in cluster.partitions:
         if partition.open and partition not in present and _may_fit(asked, partition, cluster):
             names = ",".join(each.name for each in (*present, partition))
             trade = _describe_partition(partition, present)
-            yield Alternative(JobSpec(partition=names), trade, partition.name)
+            yield Alternative(JobSpec(partition=names), trade, JobSpec(partition=partition.name))
 
 
 def _may_fit(asked: Resources, partition: Partition, cluster: ClusterFacts) -> bool:
@@ -63,29 +64,23 @@ def _allow_slices(plan: Plan) -> Iterator[Alternative]:
     seconds = plan.allocation.seconds or 0
     if seconds < _SHORTEST_DIVISIBLE_TIME or plan.allocation.min_seconds or not plan.recovery.enabled:
         return
-    if plan.kind.is_service:
+    if plan.kind.is_service or len(plan.components) > 1:
         return
     minimum = min(_USUAL_SLICE, round_up_to_minutes(seconds // 4))
     trade = "It then runs in slices and waits again for each, so its script must save and resume."
     yield Alternative(JobSpec(time_min=format_duration(minimum)), trade)
 
 
-def _change_gpu_type(spec: JobSpec, asked: Resources, cluster: ClusterFacts) -> Iterator[Alternative]:
-    if not asked.gpu_type or not asked.gpus_per_node:
+def _add_gpu_types(spec: JobSpec, asked: Resources, cluster: ClusterFacts) -> Iterator[Alternative]:
+    present = [asked.gpu_type] if asked.gpu_type else asked.gpu_types
+    if not present:
         return
     kinds = cluster.nodes_in(cluster.partitions_for(spec.partition)) if spec.partition else cluster.nodes
-    for name in dict.fromkeys(name for kind in kinds for name, _ in kind.gpus):
-        if name and name != asked.gpu_type and not is_slice(name):
-            trade = f"It gets {name} GPUs, which may be slower or have less memory."
-            yield Alternative(_ask_for_type(spec, asked, name), trade)
-
-
-def _ask_for_type(spec: JobSpec, asked: Resources, gpu_type: str) -> JobSpec:
-    """Return the options that the user has given for GPUs, with another type."""
-    per_node = str(Gpus(asked.gpus_per_node or 1, gpu_type))
-    if not spec.gpus:
-        return JobSpec(gpus_per_node=per_node)
-    return JobSpec(gpus=str(Gpus(asked.gpus, gpu_type)), gpus_per_node=spec.gpus_per_node and per_node)
+    names = (name for kind in kinds for name, count in kind.gpus if count >= (asked.gpus_per_node or 1))
+    for name in dict.fromkeys(names):
+        if name and name.lower() not in map(str.lower, present) and not is_slice(name):
+            trade = f"It may get {name} GPUs, which can be slower or have less memory."
+            yield Alternative(JobSpec(gpu_types=",".join([*present, name])), trade, JobSpec(gpu_types=name))
 
 
 def _halve_nodes(asked: Resources) -> Iterator[Alternative]:

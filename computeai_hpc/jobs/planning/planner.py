@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.settings import expand, home
 from computeai_hpc.cluster.site.site import NO_SCRATCH, Site
 from computeai_hpc.common import files
+from computeai_hpc.errors import UnreachableError
 from computeai_hpc.jobs.planning import (
     arguments,
     batch_file,
@@ -98,7 +99,7 @@ class Planner:
         launcher = programs[0].program.launcher
         chosen, components = self._choose_resources()
         allocation, components = self._allow_slices(chosen.allocation, components)
-        checks.check_charging(site, spec, components or [allocation])
+        self._check_charging(components or [allocation])
         checks.check_launcher(launcher, site, components)
         recovery = self._plan_recovery(allocation)
         checkpoints = self._plan_checkpoints(sweep, rows)
@@ -200,6 +201,14 @@ class Planner:
             return allocation, components
         minimum = slices.choose_minimum(self._spec, components or [allocation], is_typed=bool(self._typed.time_min))
         return replace(allocation, min_seconds=minimum), [replace(part, min_seconds=minimum) for part in components]
+
+    def _check_charging(self, parts: list[Resources]) -> None:
+        try:
+            checks.check_charging(self._site, self._spec, parts)
+        except UnreachableError:
+            if not self._request.dry_run:
+                raise
+            self._notes.append("Slurm did not answer, so the job's account and quotas were not checked.")
 
     def _plan_recovery(self, allocation: Resources) -> Recovery:
         recovery = recovery_options.plan_recovery(self._spec, allocation, self._policy, self._profile)

@@ -1,12 +1,13 @@
 """Plan a job's resources and times again with other options, and leave the rest of its plan as it is."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from computeai_hpc.cluster.avoided_nodes import with_exclusion
-from computeai_hpc.cluster.schedulers.slurm import updating
+from computeai_hpc.cluster.schedulers.slurm import exclusion, updating
 from computeai_hpc.cluster.schedulers.slurm.directives import find_value
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.jobs.planning import batch_file, checks, environment, recovery_options, sweeps
@@ -88,12 +89,14 @@ class Reviser(Planner):
         users = batch_file.join_conditions(self._spec.sbatch or [], [])
         ours = find_value(earlier, "dependency").removeprefix(users).removeprefix(",")
         conditions = [ours] if ours else []
-        lines = batch_file.make_directives(self._spec, parts, self._profile, self._request.job, array, conditions)
-        lines = batch_file.with_cluster(lines, self._before.cluster)
-        excluded = find_value(earlier, "exclude")
-        if not excluded:
+        make = partial(batch_file.make_directives, self._spec, profile=self._profile, job=self._request.job)
+        lines = batch_file.with_cluster(make(parts, array=array, conditions=conditions), self._before.cluster)
+        # The submit has added the bad nodes to those that the options exclude.
+        by_options = make(self._before.components or [self._before.allocation], array=None, conditions=[])
+        bad_nodes = find_value(earlier, "exclude").removeprefix(find_value(by_options, "exclude")).removeprefix(",")
+        if not bad_nodes:
             return lines
-        return with_exclusion(lines, excluded)
+        return with_exclusion(lines, exclusion.join_lists(find_value(lines, "exclude"), bad_nodes))
 
 
 def find_fixed_flag(before: Plan, after: Plan) -> str | None:

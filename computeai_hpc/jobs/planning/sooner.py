@@ -14,10 +14,11 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.common.units import money
 from computeai_hpc.errors import InputError, UnreachableError
-from computeai_hpc.jobs.planning import alternatives, revision
+from computeai_hpc.jobs.planning import alternatives, earlier_runs, revision
 from computeai_hpc.jobs.planning.alternatives import Alternative
 from computeai_hpc.jobs.planning.plan import Forecast, JobRequest, Sooner, read_settings
 from computeai_hpc.spec.command_line import spell
+from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Plan, Resources
 
 MOST_ESTIMATES = 7  # Each is work for the controller. docs/admin.md publishes this number.
@@ -141,16 +142,20 @@ class _Estimator:
 
     def try_alternatives(self) -> Iterator[Sooner]:
         """Yield each other request that passes the checks of a submit, with its start, while tests are left."""
-        for alternative in alternatives.propose(self._request.spec, self._plan, self._site.cluster()):
-            if self._tests_left <= 0:
-                return
+        proposed = alternatives.propose(self._request.spec, self._plan, self._site.cluster())
+        for alternative in proposed[: self._tests_left]:
             with log.on_error("another request was refused", InputError, commands.SlurmRefusal):
                 if found := self._try(alternative):
                     yield found
 
+    def _revise(self, change: JobSpec) -> Plan:
+        return revision.Reviser(self._site, self._request, self._plan, change).revise()
+
     def _try(self, alternative: Alternative) -> Sooner | None:
-        changed = revision.Reviser(self._site, self._request, self._plan, alternative.change).revise()
-        estimate = self._test(changed, alternative.added_partition)
+        changed = self._revise(alternative.change)
+        if alternative.change.time_min and earlier_runs.warn_of_starting_over(self._site.workspace, changed):
+            return None
+        estimate = self._test(self._revise(alternative.added) if alternative.added else changed)
         if estimate is None or estimate.preempts:  # Nobody is advised to end other people's work.
             return None
         trade = " ".join([alternative.trade, *_describe_added_cost(self._plan, changed)])

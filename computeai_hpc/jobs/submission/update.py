@@ -18,7 +18,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.planning import revision, sooner
+from computeai_hpc.jobs.planning import earlier_runs, revision, sooner
 from computeai_hpc.jobs.planning.plan import read_settings
 from computeai_hpc.jobs.status import job_state, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
@@ -140,6 +140,8 @@ def _revise(site: Site, tasks: list[TaskRecords], changes: JobSpec) -> Rewrite:
         if fixed := revision.find_fixed_flag(earlier, plan):
             detail = f"That would change sbatch's --{fixed}, which needs a new Slurm job and a new place in the queue."
             raise InputError(f"{task.job.name} cannot be changed in place", detail, _restart(task, changes))
+    if plan.allocation.min_seconds:
+        plan = replace(plan, notes=[*plan.notes, *earlier_runs.warn_of_starting_over(site.workspace, plan)])
     for each in tasks:
         _check_time_left(each, plan.recovery)
     _ask_slurm_to_check(site, plan)
@@ -164,7 +166,14 @@ def _ask_slurm_to_check(site: Site, plan: Plan) -> None:
     except commands.SlurmRefusal as refusal:
         # The job is submitted already, so a limit on the number of jobs does not concern it.
         if "SubmitJob" not in refusal.detail:
-            raise InputError(f"Slurm refused the change, so {plan.name} is as it was", refusal.detail) from None
+            raise _explain_refusal(plan, {}, refusal.detail) from None
+
+
+def _explain_refusal(plan: Plan, fields: updating.Fields, complaint: str) -> InputError:
+    if "TimeLimit" in fields and "permission denied" in complaint:
+        complaint += "\nA job's owner can raise its time limit only as far as its first partition allows."
+    fix = f"other options, or computeai cancel {plan.name} and then computeai resume {plan.name} with these"
+    return InputError(f"Slurm refused the change, so {plan.name} is as it was", complaint, fix)
 
 
 def _group(tasks: list[TaskRecords]) -> list[_Group]:
@@ -206,7 +215,7 @@ def _change_in_slurm(site: Site, group: _Group, plan: Plan, undo: ExitStack) -> 
             undo.callback(_put_back, site, slurm_ids, present, fields)
             started = updating.change(slurm_ids, present, fields, site.environ)
         except commands.SlurmRefusal as refusal:
-            raise InputError(f"Slurm refused the change, so {plan.name} is as it was", refusal.detail) from None
+            raise _explain_refusal(plan, fields, refusal.detail) from None
         if started:
             return [slurm_id.removesuffix(suffix) for slurm_id in started]
     return []
@@ -219,6 +228,6 @@ def _put_back(site: Site, slurm_ids: list[str], present: updating.Fields, fields
         updating.change(slurm_ids, present, undoing, site.environ)
     except ComputeAIError as error:
         words = shlex.join(f"{name}={value}" for name, value in undoing.items())
-        detail = f"Slurm may have some of the change, and computeai's records have none. {error.detail}"
+        detail = f"Slurm may have some of the change, and computeai's records have none. {error.detail or error.title}"
         fix = f"the same update again, or scontrol update JobId={slurm_ids[0]} {words}"
         raise type(error)("the change failed, and could not be undone", detail.strip(), fix) from None

@@ -220,7 +220,7 @@ def test_why_names_a_request_that_would_start_sooner(alice, bob):
     alice.run("--gpus-per-node", "a100:4", "train.py")
     why = until(lambda: (found := alice.json("why", "job"))["reason"] and found)
     assert why["expected_start"] > why["submitted"] + 9 * 3600
-    assert why["next"] == "computeai cancel job && computeai resume job --gpus-per-node v100:4"
+    assert why["next"] == "computeai cancel job && computeai resume job --gpu-types a100,v100"
     alice.shell("sh", "-c", why["next"])
     assert alice.wait()["attempts"][0]["nodes"] in ("n3", "n4")
 
