@@ -7,6 +7,7 @@ Appending is safe within one host, which is why each host has a file of its own.
 
 import errno
 import os
+import re
 import stat
 import time
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _FOR_MEMBERS = 0o2770
 _OWN_FOLDER = 0o2750
 _OWN_FILE = 0o640
-_LARGEST_FILE = 16 * 2**20  # A month of a busy node takes a hundredth of this.
+_MOST_BYTES = 2**27  # So much is read of one user's files, which is over a million summaries.
 # A pipe in a file's place must not hold up its reader or its writer.
 _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
@@ -65,26 +66,29 @@ def read(project_folder: Path, user: str, uid: int, first_month: str, last_month
     with ExitStack() as stack, log.on_error("cannot read a user's summaries", OSError), suppress(FileNotFoundError):
         folder = _open(stack, str(project_folder / "computeai" / "usage" / user), os.O_DIRECTORY | _CAREFULLY)
         _require_owner(folder, uid)
-        for name in os.listdir(folder):
+        bytes_left = _MOST_BYTES
+        for name in sorted(os.listdir(folder), reverse=True):
             if first_month <= name.partition("@")[0] <= last_month:
-                yield from _decode(_read_file(folder, name, uid))
+                data = _read_file(folder, name, uid, bytes_left)
+                bytes_left -= len(data)
+                yield from _decode(data)
 
 
-def _read_file(folder: int, name: str, uid: int) -> bytes:
+def _read_file(folder: int, name: str, uid: int, most: int) -> bytes:
     with ExitStack() as stack, log.on_error("cannot read a file of summaries", OSError):
         descriptor = _open(stack, name, _CAREFULLY, folder)
         _require_owner(descriptor, uid)
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISREG(mode) and not mode & (stat.S_IWGRP | stat.S_IWOTH):
             with open(descriptor, "rb", closefd=False) as file:
-                return file.read(_LARGEST_FILE)
+                return file.read(min(most, os.fstat(descriptor).st_size))
     return b""
 
 
 def _decode(data: bytes) -> Iterator[GpuSummary]:
-    for line in filter(None, data.split(b"\n")):
+    for line in re.finditer(rb"\{.*", data):
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # Its hours count as unmeasured.
-            yield _LINES.decode(line)
+            yield _LINES.decode(line[0])
 
 
 def _open(stack: ExitStack, name: str, flags: int, parent: int | None = None) -> int:

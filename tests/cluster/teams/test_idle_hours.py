@@ -70,6 +70,9 @@ def test_damaged_files_are_passed_over(tmp_path):
     os.mkfifo(file.with_name("1970-01@pipe.jsonl"))
     file.with_name("1970-01@folder.jsonl").mkdir()
     file.with_name("1970-01@link.jsonl").symlink_to(file)
+    with file.with_name("1970-01@.jsonl").open("wb") as huge:
+        huge.truncate(2**40)
+        os.fchmod(huge.fileno(), 0o640)
     assert read(tmp_path) == [summary()]
     assert read(tmp_path, "nobody") == []
 
