@@ -23,11 +23,6 @@ class NextSlice(NamedTuple):
         """Return the flags with which sbatch asks for the slice."""
         return [f"--time={slurm_time(self.seconds)}", f"--time-min={slurm_time(self.min_seconds)}"]
 
-    @property
-    def fields(self) -> list[str]:
-        """Return the words with which `scontrol update` asks for the slice."""
-        return [f"TimeLimit={slurm_time(self.seconds)}", f"TimeMin={slurm_time(self.min_seconds)}"]
-
 
 def was_short(plan: Plan, seconds: float) -> bool:
     """Return whether an attempt that met its time limit after so many seconds had only a part of --time."""

@@ -115,3 +115,14 @@ def test_a_job_that_does_not_start_as_expected_gets_its_minimum(alice, lab):
     (slurm_id,) = alice.run(*SHORT_SLICES, *SAVES_AND_WAITS)["slurm_ids"]
     assert causes(alice.wait()) == ["time-limit", "completed"]
     assert lab.job(slurm_id)["TimeMin"] == "00:01:00"
+
+
+@pytest.mark.heavy
+def test_a_slice_that_is_requeued_after_its_handover_leaves_the_work_to_its_successor(alice, lab, gap):
+    # The successor asks for all of the time, which the gap does not have.
+    (first,) = alice.run(*SHORT_SLICES, "--max-attempts", 2, *SAVES_AND_WAITS)["slurm_ids"]
+    until(lambda: lab.job(first)["JobState"] == "FAILED")
+    lab.admin("scontrol", "requeue", first)
+    until(lambda: (lab.job(first)["Restarts"], lab.job(first)["JobState"]) == ("1", "FAILED"))
+    assert causes(alice.status()) == ["time-limit"]
+    assert lab.job(next_slice(alice))["JobState"] == "PENDING"

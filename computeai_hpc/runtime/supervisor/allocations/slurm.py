@@ -12,6 +12,7 @@ from computeai_hpc.cluster.schedulers.slurm.directives import find_value
 from computeai_hpc.cluster.schedulers.slurm.discovery import host_names, node_addresses
 from computeai_hpc.cluster.schedulers.slurm.states import translate
 from computeai_hpc.common import files, log
+from computeai_hpc.common.units import slurm_time
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.channel import Signals
 from computeai_hpc.runtime.supervisor import causes, clock
@@ -19,6 +20,7 @@ from computeai_hpc.runtime.supervisor.allocations import requeue, srun
 from computeai_hpc.runtime.supervisor.allocations.base import Allocation, Assignment, SbatchCall
 from computeai_hpc.runtime.supervisor.allocations.scheduler_log import SchedulerLog, UserScriptLog
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
+from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import AttemptFolder
@@ -256,9 +258,14 @@ class SlurmAllocation(Allocation):
 
     def _ask_for_next_slice(self) -> None:
         """Set the time of a requeued job, which would else keep the limit that backfill has shortened."""
-        if self.next_slice:
-            with log.on_error("The time of the next slice could not be set.", ComputeAIError):
-                _run("scontrol", "update", f"JobId={self.slurm_id}", *self.next_slice.fields)
+        if self.next_slice is None:
+            return
+        fields = [f"TimeMin={slurm_time(self.next_slice.min_seconds)}"]
+        # Slurm refuses a new limit for a preempted job until that has left its nodes.
+        if self.interruption is not Cause.PREEMPTED:
+            fields.append(f"TimeLimit={slurm_time(self.next_slice.seconds)}")
+        with log.on_error("The time of the next slice could not be set.", ComputeAIError):
+            _run("scontrol", "update", f"JobId={self.slurm_id}", *fields)
 
     def _send_requeue(self) -> None:
         with _sigterm_blocked():
@@ -294,8 +301,10 @@ class SlurmAllocation(Allocation):
         # A new job would be outside its array's throttle, and would be held again if the sbatch file says so.
         is_throttled = bool(self._plan.array and self._plan.array.max_parallel)
         is_held = "--hold" in self._plan.directives
-        if self.next_slice is None or not self.may_submit or self._is_requeued or is_throttled or is_held:
+        if self.next_slice is None or not self.may_submit or is_throttled or is_held:
             return
+        if self.interruption in INTERRUPTIONS or self.is_requeued():
+            return  # Slurm may bring this job back by itself.
         flags = self.next_slice.flags
         if find_value(self._plan.directives, "begin"):
             flags.append("--begin=now")  # The user's own --begin was meant for the first slice.

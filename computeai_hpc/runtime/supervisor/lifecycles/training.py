@@ -20,11 +20,21 @@ class TrainingLifecycle(Lifecycle):
     _has_run_an_attempt = False
 
     def run(self) -> int:
+        if self._has_been_replaced():
+            log.debug("This job has been restarted after it had handed over, and leaves the work to its successor.")
+            return 1
         if self.plan.after:
             first_task = TaskRecords(self.job, self.tasks[0])
             if not prerequisites.wait_until_met(first_task, self.allocation, self.signals):
                 return 1
         return self._run_tasks()
+
+    def _has_been_replaced(self) -> bool:
+        """Return whether a later Slurm job waits or runs in this job's place."""
+        if not self.allocation.earlier_successor:
+            return False
+        latest = TaskRecords(self.job, self.tasks[-1]).list_slurm_ids(self.request)[-1]
+        return latest != self.allocation.slurm_id and self.allocation.is_queued(latest)
 
     def _run_tasks(self) -> int:
         for task in self.tasks:
@@ -126,6 +136,9 @@ class TrainingLifecycle(Lifecycle):
         self.allocation.submit_next_slice(history)
         if not self.allocation.has_left:
             self.requeue()
+        elif self.signals.wait_for_termination(0):
+            # Slurm may have requeued the job just now, and the next slice would then wait for it.
+            self.allocation.cancel_self()
 
     def _can_retry_here(self, cause: Cause) -> bool:
         if self.allocation.slurm_id and cause in (Cause.LOST, Cause.OUT_OF_MEMORY):
