@@ -59,6 +59,7 @@ bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-pack
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.screens
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.output

@@ -186,25 +186,27 @@ def host_names(node_list: str, environ: Mapping[str, str]) -> list[str]:
     return commands.run(["scontrol", "show", "hostnames", node_list], environ).split()
 
 
-def node_addresses(template: str, hosts: dict[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+def node_addresses(
+    template: str, hosts: dict[str, str], environ: Mapping[str, str], known: dict[str, str]
+) -> dict[str, str]:
     """Fill in {address} and {hostname} in the template for each node. `hosts` has each node's host name.
 
     Neither a node's name nor its host name need resolve, but the address at which Slurm reaches the node does.
+    Slurm is asked only if `known` lacks one of these addresses, and its answer is added there.
     """
-    addresses = {}
-    if "{address}" in template:
+    if "{address}" in template and not hosts.keys() <= known.keys():
         with log.on_error("cannot find the nodes' addresses, so their host names are used", ComputeAIError):
             output = commands.run(["scontrol", "--oneliner", "show", "node", ",".join(hosts)], environ, timeout=15)
-            addresses = {row["NodeName"]: row.get("NodeAddr") for row in parse_rows(output, "NodeName")}
+            known |= {row["NodeName"]: row.get("NodeAddr", "") for row in parse_rows(output, "NodeName")}
     return {
-        node: template.replace("{address}", addresses.get(node) or host).replace("{hostname}", host.split(".")[0])
+        node: template.replace("{address}", known.get(node) or host).replace("{hostname}", host.split(".")[0])
         for node, host in hosts.items()
     }
 
 
 def node_address(template: str, node_name: str, host_name: str, environ: Mapping[str, str]) -> str:
     """Fill in {address} and {hostname} in the template for one node."""
-    return node_addresses(template, {node_name: host_name}, environ)[node_name]
+    return node_addresses(template, {node_name: host_name}, environ, known={})[node_name]
 
 
 def parse_release(version: str) -> tuple[int, ...]:

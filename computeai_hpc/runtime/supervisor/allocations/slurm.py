@@ -85,6 +85,7 @@ class SlurmAllocation(Allocation):
         self._ends_at = clock.now() + certain if certain else None
         # This is None where the log has shown that the job is ending, but not whether it has been requeued.
         self._is_requeued: bool | None = False
+        self._node_addresses: dict[str, str] = {}
         self._avoided: list[str] = []
         self._avoids_for_all_tasks = False
         if self.restarts:
@@ -109,7 +110,7 @@ class SlurmAllocation(Allocation):
 
     def resolve_addresses(self, hosts: dict[str, str]) -> dict[str, str]:
         with _sigterm_blocked():
-            return node_addresses(self._plan.master_addr, hosts, os.environ)
+            return node_addresses(self._plan.master_addr, hosts, os.environ, self._node_addresses)
 
     def list_nodes(self) -> list[str]:
         with log.on_error("The job's nodes could not be listed.", ComputeAIError), _sigterm_blocked():
