@@ -36,11 +36,6 @@ def recorded(kind):
     os.write(TRUTH, json.dumps({"kind": kind, "began": began, "ended": time.monotonic()}).encode() + b"\n")
 
 
-def recorded_in_a_library(kind):
-    """The plain loop records its whole waits and saves itself. In a library's loop, only the delay can be recorded."""
-    return contextlib.nullcontext() if args.loop == "plain" else recorded(kind)
-
-
 def lag(place):
     if args.slow and args.slow_in == place and RANK == RANKS - 1:
         with recorded("slow"):
@@ -48,7 +43,8 @@ def lag(place):
 
 
 def collate(samples):
-    with recorded_in_a_library("data"):
+    # The plain loop records its own waits, since a worker's time is not all waited for.
+    with contextlib.nullcontext() if args.loop == "plain" else recorded("data"):
         time.sleep(args.stall)
         lag("data")
     return {"x": torch.stack([sample["x"] for sample in samples])}
@@ -56,8 +52,7 @@ def collate(samples):
 
 class SlowToSave:
     def __reduce__(self):
-        with recorded_in_a_library("checkpoint"):
-            time.sleep(args.save)
+        time.sleep(args.save)
         return collections.OrderedDict, ()
 
     def __deepcopy__(self, memo):
@@ -140,19 +135,29 @@ def lightning():
         def configure_optimizers(self):
             return make_optimizer(self)
 
+    class Trainer(lightning.Trainer):
+        def save_checkpoint(self, *arguments, **options):
+            with recorded("checkpoint"):
+                super().save_checkpoint(*arguments, **options)
+
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     ranks = {"accelerator": "cpu", "devices": RANKS, "use_distributed_sampler": False}
-    lightning.Trainer(max_epochs=args.epochs, **quiet, **ranks).fit(Module(), make_loader())
+    Trainer(max_epochs=args.epochs, **quiet, **ranks).fit(Module(), make_loader())
 
 
 def trainer():
     import transformers
 
+    class Trainer(transformers.Trainer):
+        def _save_checkpoint(self, *arguments, **options):
+            with recorded("checkpoint"):
+                super()._save_checkpoint(*arguments, **options)
+
     sizes = {"num_train_epochs": args.epochs, "per_device_train_batch_size": 2}
     settings = transformers.TrainingArguments("out", use_cpu=True, save_strategy="epoch", disable_tqdm=True, **sizes)
     model = Net()
     optimizers = (make_optimizer(model), None)
-    transformers.Trainer(model, settings, collate, make_samples(RANKS), optimizers=optimizers).train()
+    Trainer(model, settings, collate, make_samples(RANKS), optimizers=optimizers).train()
 
 
 {"plain": plain, "lightning": lightning, "trainer": trainer}[args.loop]()

@@ -77,7 +77,7 @@ def _split_training(
     queue: float | None, attempts: list[AttemptTimes], trainings: list[TimedTraining], is_cut_short: bool
 ) -> TimeReport:
     allocated = sum(attempt.seconds for attempt in attempts)
-    unsplit = sum(attempt.seconds for attempt in attempts if not attempt.is_watched)
+    unsplit = math.fsum(attempt.seconds for attempt in attempts if not attempt.is_watched)
     lost = _find_lost_shares(attempts)
     parts = _split_attempts(attempts, lost)
     total = _Parts(*map(sum, zip(*parts, strict=True)))
