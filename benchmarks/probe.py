@@ -68,9 +68,9 @@ LOOPS = {
     "PyTorch": """
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.Adam(model.parameters())
-for _ in range(5000):
+for batch in torch.utils.data.DataLoader(torch.ones(5000, 4)):
     next(steps)
-    model(torch.ones(4)).backward()
+    model(batch).backward()
     optimizer.step()
 """,
     "Lightning": """
