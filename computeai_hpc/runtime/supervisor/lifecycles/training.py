@@ -20,9 +20,6 @@ class TrainingLifecycle(Lifecycle):
     _has_run_an_attempt = False
 
     def run(self) -> int:
-        if self._has_been_replaced():
-            log.debug("This job has been restarted after it had handed over, and leaves the work to its successor.")
-            return 1
         if self.plan.after:
             first_task = TaskRecords(self.job, self.tasks[0])
             if not prerequisites.wait_until_met(first_task, self.allocation, self.signals):
@@ -37,6 +34,9 @@ class TrainingLifecycle(Lifecycle):
         return latest != self.allocation.slurm_id and self.allocation.is_queued(latest)
 
     def _run_tasks(self) -> int:
+        if self._has_been_replaced():
+            log.debug("This job has been restarted after it had handed over, and leaves the work to its successor.")
+            return 1
         for task in self.tasks:
             exit_status = self._run_task(task)
             if exit_status is not None:
