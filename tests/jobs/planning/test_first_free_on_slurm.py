@@ -34,8 +34,8 @@ ROLES = """
 def mixed_cluster(own_cluster, monkeypatch):
     monkeypatch.setitem(labs.NODES, "n3", "h100")
 
-    def start(changes=None, **settings):
-        user = own_cluster(changes=LARGE_NODE | (changes or {}), **{"accounting": False} | settings)
+    def start(**settings):
+        user = own_cluster(changes=LARGE_NODE, **{"accounting": False} | settings)
         user.write("show.py", SHOW)
         return user
 
@@ -94,17 +94,23 @@ def test_each_attempt_is_free_to_take_another_partition_with_its_defaults(mixed_
 
 
 @pytest.mark.heavy
-def test_features_keep_a_job_to_one_type_and_a_sweep_and_roles_to_the_named_ones(mixed_cluster):
-    features = {"gpu:a100:4": "gpu:a100:4 Features=ampere", "gpu:h100:4": "gpu:h100:4 Features=hopper"}
-    alice = mixed_cluster(features)
+def test_features_keep_the_nodes_of_a_job_to_one_type(own_cluster):
+    features = {"gpu:a100:4": "gpu:a100:4 Features=ampere", "Gres=gpu:v100:4": "Features=volta Gres=gpu:v100:4"}
+    alice = own_cluster(accounting=False, changes=features)
     lab = alice.lab
-    on_n1 = occupy(lab, "n1")
-    alice.run("--gpus", 2, "--nodes", 2, "--gpu-types", "a100,h100", "show.py")
+    occupy(lab, "n1")
+    on_n3 = occupy(lab, "n3")
+    alice.run("--gpus", 2, "--nodes", 2, "--gpu-types", "a100,v100", "true")
     (slurm_id,) = alice.status()["slurm_ids"]
-    until(lambda: lab.job(slurm_id)["Reason"] == "Resources")  # An a100 node and an h100 node are idle.
-    lab.admin("scancel", on_n1)
-    assert granted(alice.wait()) == [("n[1-2]", "gpu", ["a100"], 4)]
+    until(lambda: lab.job(slurm_id)["Reason"] == "Resources")  # One node of each type is idle.
+    lab.admin("scancel", on_n3)
+    assert granted(alice.wait()) == [("n[3-4]", "gpu", ["v100"], 4)]
 
+
+@pytest.mark.heavy
+def test_each_task_of_a_sweep_and_each_role_keeps_to_the_types(mixed_cluster):
+    alice = mixed_cluster()
+    lab = alice.lab
     stay = alice.write(alice.home / "stay")
     alice.run("--gpus", 4, "--gpu-types", "a100,h100", "--array", "0-3", "show.py", name="sweep")
     until(lambda: len(lab.admin("squeue", "-h", "-t", "R").splitlines()) == 3)
