@@ -62,7 +62,7 @@ def _explain(error: InputError, what: str) -> str:
         title = error.title.replace(f"the limit of {what}", "its limit").replace(what, "it")
         return f"{title}."
     if _is_only_absent(error):
-        return f"{error.title}. To wait for them too, add one of these to --partition: {_list_suggested(error)}."
+        return f"the job's partitions have no such nodes. These have some: {_list_suggested(error)}."
     return f"{error.title}."
 
 
