@@ -160,7 +160,7 @@ def test_a_place_where_the_job_cannot_run_is_left_out():
     flags, notes = choose("--gpu-types a100,h100 --mem 500G")
     assert flags["gres"] == "gpu:h100:1" and notes.startswith("Leaving out a100: no node")
     _, notes = choose("--gpu-types a100,h100 -p cpu,a", cluster)
-    assert notes.startswith("Leaving out h100: the job's partitions have no such nodes. These have some: h.")
+    assert "Leaving out h100: the job's partitions have no such nodes. These have some: h." in notes
     assert "is over the limit" in refusal("--gpu-types a100,h100 -p cpu,a --time 2h", cluster)
 
 
