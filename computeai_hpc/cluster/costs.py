@@ -37,7 +37,7 @@ def estimate_max_hourly(site: Site, asked: Resources, whole_nodes: bool = False)
         if asked.gpus and not kind.count_gpus(asked.gpu_type):
             continue
         amounts = _estimate_allocation(asked, kind, whole_nodes, memory_per_cpu)
-        for gpu_type in _list_possible_types(asked, kind):
+        for gpu_type in _list_possible_types(asked, kind, site):
             costs.append(price_hour(amounts | {f"gpu:{gpu_type.lower()}": amounts["gpu"]}, prices))
     return max(costs, default=price_hour(quota.count_needs([asked]), prices))
 
@@ -70,10 +70,14 @@ def _estimate_allocation(asked: Resources, kind: NodeKind, whole_nodes: bool, me
     return amounts
 
 
-def _list_possible_types(asked: Resources, kind: NodeKind) -> list[str]:
+def _list_possible_types(asked: Resources, kind: NodeKind, site: Site) -> list[str]:
     if asked.gpu_type:
         return [asked.gpu_type]
     names = [name for name, _ in kind.gpus] or [""]
-    if asked.gpu_types and all(names):
+    if not asked.gpu_types:
+        return names
+    if any(other.count_gpus(name) for other in site.cluster().nodes for name in asked.gpu_types):
         return [name for name in names if name.lower() in asked.gpu_types]
-    return names
+    # The site names these types by features or partitions, and its prices may use those names or the GRES.
+    is_priced = all(f"gpu:{name}" in site.profile.prices for name in asked.gpu_types)
+    return asked.gpu_types if is_priced else [*asked.gpu_types, *names]

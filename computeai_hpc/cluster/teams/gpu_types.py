@@ -10,6 +10,7 @@ from computeai_hpc.cluster.schedulers.slurm.accounting import AccountingRun
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec.plan import Resources
 from computeai_hpc.storage.workspace.history import JobRecords
 
 
@@ -78,5 +79,22 @@ class GpuTypes:
             return {}
         before_run = [submission for submission in records.submissions.values() if submission.time <= run.start + 1]
         submission = before_run[-1] if before_run else records.submissions[min(records.submissions)]
-        needs = quota.count_needs([submission.plan.allocation])
+        asked = submission.plan.allocation
+        needs = quota.count_needs([asked]) | self._count_by_type(run, asked)
         return {name: amount for name, amount in needs.items() if name.startswith("gpu") and amount}
+
+    def _count_by_type(self, run: AccountingRun, asked: Resources) -> tres.Amounts:
+        """Return the GPUs of a run that could take several types, if each of its nodes has one type with a price."""
+        if len(asked.gpu_types) == 1 and f"gpu:{asked.gpu_types[0]}" in self._prices:
+            return {f"gpu:{asked.gpu_types[0]}": asked.gpus}
+        if not asked.nodes_by_type:
+            return {}
+        nodes = set(self._node_names(run.nodes))
+        counts = {
+            f"gpu:{name}": len(nodes.intersection(self._node_names(of_type)))
+            for name, of_type in asked.nodes_by_type.items()
+            if of_type and f"gpu:{name}" in self._prices
+        }
+        if not nodes or sum(counts.values()) != len(nodes):
+            return {}
+        return {name: asked.gpus * count / len(nodes) for name, count in counts.items()}

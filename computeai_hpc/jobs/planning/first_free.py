@@ -99,7 +99,7 @@ class FirstFree:
             notes += type_notes
         else:
             kinds = self._list_kinds_of_one_type(asked, placement.partitions)
-            asked = self._add_nodes_of_any_type(asked)
+            asked = self._name_types(asked, next(iter(of_each_type)))
         if len(fitting) > 1:
             asked, share_notes = node_shares.follow_node(asked, placement, kinds, self._policy)
             notes += share_notes
@@ -144,8 +144,10 @@ class FirstFree:
         kinds = constraints.filter_kinds(self._cluster.nodes_in(partitions), asked.constraint, self._cluster.nodes)
         return [kind for kind in kinds if kind.count_gpus(asked.gpu_type)]
 
-    def _add_nodes_of_any_type(self, asked: Resources) -> Resources:
-        """Give a job that takes any GPU in several partitions the nodes of each type, so that it can say its own."""
+    def _name_types(self, asked: Resources, gpu_type: NamedType | None) -> Resources:
+        """Add what a job needs to say which type it got, where its request to Slurm names none."""
+        if gpu_type and not asked.gpu_type:
+            return replace(asked, gpu_types=[gpu_type.name])
         names = (asked.partition or "").split(",")
         if not asked.gpus or asked.gpu_type or len(names) < 2:
             return asked

@@ -34,8 +34,8 @@ ROLES = """
 def mixed_cluster(own_cluster, monkeypatch):
     monkeypatch.setitem(labs.NODES, "n3", "h100")
 
-    def start(**settings):
-        user = own_cluster(changes=LARGE_NODE, **{"accounting": False} | settings)
+    def start(changes=None, **settings):
+        user = own_cluster(changes=LARGE_NODE | (changes or {}), **{"accounting": False} | settings)
         user.write("show.py", SHOW)
         return user
 
@@ -126,11 +126,13 @@ def test_each_task_of_a_sweep_and_each_role_keeps_to_the_types(mixed_cluster):
 
 
 @pytest.mark.heavy
-def test_the_quote_is_for_the_dearest_type_and_usage_for_the_one_that_the_job_got(mixed_cluster):
-    alice = mixed_cluster(accounting=True, extra="AccountingStorageTRES=gres/gpu")
-    alice.configure('prices = { cpu = 1, "gpu:a100" = 10, "gpu:h100" = 30, "gpu:v100" = 500 }')
+@pytest.mark.parametrize("types", [("a100", "h100"), ("ampere", "hopper")], ids=["in-gres", "features"])
+def test_the_quote_is_for_the_dearest_type_and_usage_for_the_one_that_the_job_got(mixed_cluster, types):
+    features = {"gpu:a100:4": "gpu:a100:4 Features=ampere", "gpu:h100:4": "gpu:h100:4 Features=hopper"}
+    alice = mixed_cluster(features, accounting=True, extra="AccountingStorageTRES=gres/gpu")
+    alice.configure(f'prices = {{ cpu = 1, "gpu:{types[0]}" = 10, "gpu:{types[1]}" = 30, "gpu:v100" = 500 }}')
     occupy(alice.lab, "n3")
-    submitted = alice.run("--gpu-types", "a100,h100", "--cpus-per-task", 2, "sleep", "2")
+    submitted = alice.run("--gpu-types", ",".join(types), "--cpus-per-task", 2, "sleep", "2")
     assert submitted["plan"]["cost"]["hourly"] == 32
     alice.wait()
     (line,) = until(lambda: [line for line in alice.json("usage", "--by", "job") if line["cpu_hours"]])

@@ -26,6 +26,8 @@ def read(plan: Plan, environ: Mapping[str, str]) -> Granted | None:
 def _find_gpu_types(asked: Resources, environ: Mapping[str, str]) -> list[str]:
     if asked.gpu_type:
         return [asked.gpu_type]
+    if len(asked.gpu_types) == 1:
+        return asked.gpu_types
     with log.on_error("The type of the job's GPUs could not be found.", ComputeAIError):
         own = set(host_names(environ.get("SLURM_JOB_NODELIST", ""), environ))
         return [name for name, nodes in asked.nodes_by_type.items() if own.intersection(host_names(nodes, environ))]
