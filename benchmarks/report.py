@@ -21,6 +21,7 @@ OF_THE_PLAIN_LOOP = {
     "Slow batches, from two workers": (["data"], [], ["--stall", 0.16, "--workers", 2]),
     "A rank with a slow backward pass": (["slow rank"], TWO_RANKS, ["--slow", 0.03, "--slow-in", "backward"]),
     "A rank with slow batches": (["slow rank"], TWO_RANKS, ["--slow", 0.03, "--slow-in", "data"]),
+    "Slow workers on every rank": (["slow rank"], TWO_RANKS, ["--stall", 0.1, "--workers", 1, "--save", 0.5]),
     "SIGKILL late in an epoch": (["repeated"], ["--retries", 1], ["--killed-after", 58]),
 }
 

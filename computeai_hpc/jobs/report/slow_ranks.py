@@ -41,24 +41,46 @@ def find_slow_ranks(timelines: list[TimedProcess], attempt: int) -> list[SlowRan
 
 
 def _compare(ranks: dict[int, tuple[str, Pace]], attempt: int) -> list[SlowRank]:
-    paces = [pace for _, pace in ranks.values()]
-    # The lower median is that of a healthy rank, even if half of the ranks are slow.
-    usual = median_low(pace.own[1] for pace in paces)
-    usual_at_worst = median_low(pace.own[2] for pace in paces)
-    usual_data = median_low(pace.data for pace in paces)
+    usual = _find_usual([pace for _, pace in ranks.values()])
     slow = []
     for rank, (host, pace) in ranks.items():
-        at_best, own, _ = pace.own
-        if at_best > usual_at_worst and own - usual >= max(_LEAST_SHARE * pace.step, _LEAST_SECONDS):
+        extra_data = max(pace.data - usual.data, 0.0)
+        by_chance = extra_data if _waits_by_chance(pace, usual) else 0.0
+        at_best, own, _ = (seconds - by_chance for seconds in pace.own)
+        extra = own - usual.own[1]
+        if at_best > usual.own[2] and extra >= max(_LEAST_SHARE * pace.step, _LEAST_SECONDS):
             found = SlowRank(
                 rank=rank,
                 host=host,
                 attempt=attempt,
                 step_seconds=pace.step,
                 own_seconds=own,
-                usual_seconds=usual,
-                extra_data_seconds=max(pace.data - usual_data, 0.0),
-                share=min((own - usual) / pace.step, 1.0),
+                usual_seconds=usual.own[1],
+                extra_data_seconds=extra_data - by_chance,
+                share=min(extra / pace.step, 1.0),
             )
             slow.append(found)
     return slow
+
+
+def _find_usual(paces: list[Pace]) -> Pace:
+    """Return the pace of a healthy rank. The lower median is that, even if half of the ranks are slow."""
+    lower, middle, upper = map(median_low, zip(*(pace.own for pace in paces), strict=True))
+    return Pace(
+        samples=median_low(pace.samples for pace in paces),
+        step=median_low(pace.step for pace in paces),
+        data=median_low(pace.data for pace in paces),
+        own=(lower, middle, upper),
+        first_batch=median_low(pace.first_batch or 0.0 for pace in paces),
+    )
+
+
+def _waits_by_chance(pace: Pace, usual: Pace) -> bool:
+    """Return whether a rank's workers are as quick as the others', however long it waits for them.
+
+    Where all loaders are too slow, the one that has prefetched least does the waiting for all. An epoch's first batch
+    shows a loader's own speed, since nothing is prefetched then.
+    """
+    if pace.first_batch is None:
+        return False
+    return pace.first_batch - (usual.first_batch or 0.0) < (pace.data - usual.data) / 2

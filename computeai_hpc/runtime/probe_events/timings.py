@@ -15,6 +15,7 @@ class Pace(msgspec.Struct, frozen=True, kw_only=True):
     step: float  # This and `data` are medians.
     data: float
     own: tuple[float, float, float]  # These are the quartiles.
+    first_batch: float | None = None  # This is the median wait for an epoch's first batch from a loader's workers.
 
 
 class Lap(msgspec.Struct, frozen=True, kw_only=True):

@@ -138,8 +138,8 @@ def test_laps_are_read_past_a_torn_line_and_from_the_first_step(tmp_path):
     assert (found.rank, found.host, [lap.steps for lap in found.laps]) == (3, "gpu-01", [3, 5])
 
 
-def paced(rank, own, role="", samples=30):
-    pace = Pace(samples=samples, step=1.0, data=0.0, own=own)
+def paced(rank, own, role="", samples=30, data=0.0, first_batch=None):
+    pace = Pace(samples=samples, step=1.0, data=data, own=own, first_batch=first_batch)
     return TimedProcess(rank, f"node{rank}", [Lap(time=0, seconds=100, steps=100, role=role, pace=pace)])
 
 
@@ -163,6 +163,12 @@ def test_slow_ranks(owns, slow):
     found = find_slow_ranks([paced(rank, own) for rank, own in enumerate(owns)], 1)
     assert [(one.rank, one.host) for one in found] == [(rank, f"node{rank}") for rank in slow]
     assert [one.share for one in found] == pytest.approx([0.3 for _ in slow])
+
+
+@pytest.mark.parametrize(("first_batch", "extra_data"), [(0.52, []), (0.9, [0.3])])
+def test_a_rank_that_waits_for_its_workers_is_slow_only_if_they_are(first_batch, extra_data):
+    ranks = [paced(0, USUAL, first_batch=0.5), paced(1, SLOW, data=0.3, first_batch=first_batch)]
+    assert [slow.extra_data_seconds for slow in find_slow_ranks(ranks, 1)] == extra_data
 
 
 def test_ranks_are_compared_only_within_a_role_and_with_enough_steps():

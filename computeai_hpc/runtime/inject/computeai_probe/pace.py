@@ -11,7 +11,7 @@ import sys
 import time
 from _thread import get_ident
 from collections import deque
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 from .gpu_clock import GPU_CLOCK, seconds_between
 from .hooking import HookedLibrary
@@ -86,6 +86,7 @@ class PaceSampler:
     def forget(self) -> None:
         """Leave the samples to the parent. This is called in a forked child."""
         self.open: _SampledStep | None = None  # It is also None during a wait, so that no wait is counted twice.
+        self.first_batches: deque[float] = deque(maxlen=_MOST_SAMPLES)  # No worker can prefetch these.
         self._is_on = False
         self._stride = 1
         self._samples: list[_Sample] = []
@@ -131,10 +132,18 @@ class PaceSampler:
     def _describe(self) -> dict[str, object] | None:
         if not self._samples:
             return None
-        steps, data, own = (sorted(values) for values in zip(*self._samples))
-        count = len(own)
-        quartiles = [own[count * quarter // 4] for quarter in (1, 2, 3)]
-        return {"samples": count, "step": steps[count // 2], "data": data[count // 2], "own": quartiles}
+        steps, data, own = zip(*self._samples)
+        return {
+            "samples": len(steps),
+            "step": _quartile(steps, 2),
+            "data": _quartile(data, 2),
+            "own": [_quartile(own, number) for number in (1, 2, 3)],
+            "first_batch": _quartile(self.first_batches, 2) if self.first_batches else None,
+        }
+
+
+def _quartile(values: Sequence[float], number: int) -> float:
+    return sorted(values)[len(values) * number // 4]
 
 
 def _wrap(module: Any, name: str, run: Callable[..., Any]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from .. import saves
 from ..gpu_clock import GPU_CLOCK, IDLE_GAPS
 from ..hooking import HookedLibrary
+from ..pace import PACE
 from ..stopwatch import STOPWATCH
 
 LIBRARY = HookedLibrary("the DataLoader", "torch", oldest=(2, 0), newest_major=2)
@@ -39,7 +40,7 @@ def _timed(function: Any, workers: str) -> Any:
             return function(owner)
         finally:
             STOPWATCH.is_fetching = False
-            _end(began, mark, getattr(owner, workers, 0))
+            _end(began, mark, getattr(owner, workers, 0), getattr(owner, "_num_yielded", 0) == 1)
 
     return wrapper
 
@@ -52,11 +53,13 @@ def _begin(now: float) -> Any:
         return None
 
 
-def _end(began: float, mark: Any, workers: int) -> None:
+def _end(began: float, mark: Any, workers: int, is_first_batch: bool) -> None:
     now = time.monotonic()
     try:
         STOPWATCH.begin_with_batch(began)
         IDLE_GAPS.end(mark, now - began, int(workers))
+        if is_first_batch and workers:
+            PACE.first_batches.append(now - began)
         STOPWATCH.fetched(now)
     except Exception as error:
         LIBRARY.step_aside(repr(error))
