@@ -58,6 +58,7 @@ check: .venv/ready
 bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-packages
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.probe
+	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.screens
