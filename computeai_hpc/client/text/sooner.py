@@ -60,7 +60,7 @@ def format_update(job: Updated) -> list[str]:
         headline = f"Changed the {plural(job.changed_tasks, 'waiting task')} of {job.name} in place"
     fields = [
         ("each has" if job.counts else "asks for", job.resources and job.resources.describe()),
-        ("time limit", _describe_time_limit(job.recovery)),
+        ("at its limit", _describe_time_limit(job.recovery)),
         ("costs", job.cost and f"at most {money(job.cost.hourly, job.cost.currency)} an hour"),
         ("unchanged", job.running_tasks and f"{plural(job.running_tasks, 'task')} that had started"),
     ]
@@ -71,4 +71,4 @@ def _describe_time_limit(recovery: Recovery) -> str:
     if recovery.slices and recovery.total_seconds:
         total = format_duration(recovery.total_seconds)
         return f"It goes on in slices, for up to {total} in all, if its script saves and resumes."
-    return "It is stopped there. With --total-time, it goes on from its checkpoint."
+    return "It is stopped. With --total-time, it would go on from its checkpoint."

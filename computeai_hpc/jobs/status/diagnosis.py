@@ -32,6 +32,12 @@ class Explanation(JobStatus, frozen=True, kw_only=True):
     maybe_sooner: Sooner | None = None
     start_note: str = ""
 
+    @property
+    def in_place_change(self) -> Sooner | None:
+        """Return the best suggestion, if `update` can make that change."""
+        best = self.sooner[0] if self.sooner else self.maybe_sooner
+        return best if best and best.in_place else None
+
 
 def explain(site: Site, ref: JobRef) -> Explanation:
     """Explain why a job or a task waits, or why each of its attempts ended."""
@@ -42,7 +48,9 @@ def explain(site: Site, ref: JobRef) -> Explanation:
     site = site.on(task.records.cluster)
     explanation = Explanation(**msgspec.structs.asdict(status), findings=_explain_attempts(task, status), sooner=[])
     if status.state is JobState.PENDING:
-        return _explain_wait(site, task, explanation)
+        # An update does not reach the tasks of a sweep that have ended.
+        waiting = next((other for other in ref.task_records() if not other.recorded_ending), task)
+        return _explain_wait(site, waiting, explanation)
     return explanation
 
 
@@ -52,17 +60,16 @@ def _explain_wait(site: Site, task: TaskRecords, status: Explanation) -> Explana
     forecast = Forecast(status.expected_start)
     if _may_start_sooner(site, task, status):
         with log.on_error("cannot estimate when the job would start", ComputeAIError):
-            request = revision.recall_request(site, task)
-            forecast = sooner.forecast(site, request, task.plan, is_queued=True, expected_start=status.expected_start)
-    return msgspec.structs.replace(
+            forecast = _forecast(site, task, status)
+    status = msgspec.structs.replace(
         status,
         findings=findings,
         expected_start=forecast.expected_start,
         sooner=forecast.sooner,
         maybe_sooner=forecast.untimed,
         start_note=forecast.note,
-        next=_choose_next_command(site, task, status, forecast),
     )
+    return msgspec.structs.replace(status, next=_choose_next_command(task, status))
 
 
 def _may_start_sooner(site: Site, task: TaskRecords, status: JobStatus) -> bool:
@@ -72,15 +79,24 @@ def _may_start_sooner(site: Site, task: TaskRecords, status: JobStatus) -> bool:
     return not status.reason or status.reason.startswith(_WAITS_ITS_TURN)
 
 
-def _choose_next_command(site: Site, task: TaskRecords, status: JobStatus, forecast: Forecast) -> str:
-    if status.reason == "DependencyNeverSatisfied":
-        return f"computeai cancel {status.name}"
-    best = forecast.sooner[0] if forecast.sooner else forecast.untimed
-    if best and best.in_place and not task.plan.kind.is_service and not update.find_obstacle(site, task):
-        return f"computeai update {task.job.name} {best.options}"
-    if forecast.sooner:  # A mere chance of a gap is not worth the job's place in the queue.
-        return f"computeai cancel {status.name} && computeai resume {status.name} {forecast.sooner[0].options}"
-    return f"computeai wait {status.name}"
+def _forecast(site: Site, task: TaskRecords, status: JobStatus) -> Forecast:
+    request = revision.recall_request(site, task)
+    forecast = sooner.forecast(site, request, task.plan, is_queued=True, expected_start=status.expected_start)
+    if not task.plan.kind.is_service and not update.find_obstacle(site, task):
+        return forecast
+    # A mere chance of a gap is not worth the job's place in the queue.
+    options = [msgspec.structs.replace(option, in_place=False) for option in forecast.sooner]
+    return msgspec.structs.replace(forecast, sooner=options, untimed=None)
+
+
+def _choose_next_command(task: TaskRecords, why: Explanation) -> str:
+    if why.reason == "DependencyNeverSatisfied":
+        return f"computeai cancel {why.name}"
+    if why.in_place_change:
+        return f"computeai update {task.job.name} {why.in_place_change.options}"
+    if why.sooner:
+        return f"computeai cancel {why.name} && computeai resume {why.name} {why.sooner[0].options}"
+    return f"computeai wait {why.name}"
 
 
 def _explain_quota(site: Site, task: TaskRecords, reason: str) -> list[Finding]:

@@ -39,8 +39,8 @@ def resume(
     _refuse_other_cluster(site, first_plan, changes)
     queue = snapshot_queue(site, first_plan.scheduler, first_plan.cluster)
     tasks = _choose_tasks(ref, queue, only_failed, is_service=service is not None)
-    # The new request builds on the latest one among these tasks.
-    latest = max(tasks, key=lambda task: task.number)
+    # The new request builds on the latest one among these tasks, as its last update has left it.
+    latest = max(tasks, key=lambda task: (task.number, task.submission is task.records.submissions[task.number]))
     kind = latest.plan.kind
     if kind.is_service and not service:
         raise InputError(f"{latest.name} is a {kind.name}'s job", fix=kind.start_command or "")

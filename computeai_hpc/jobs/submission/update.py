@@ -27,7 +27,7 @@ from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.jobs.submission import update_files
 from computeai_hpc.jobs.submission.update_files import Rewrite
 from computeai_hpc.spec.command_line import spell
-from computeai_hpc.spec.job import JobSpec, given_fields, overlay
+from computeai_hpc.spec.job import JobSpec, flag, given_fields, overlay
 from computeai_hpc.spec.plan import Cost, Plan, Recovery
 from computeai_hpc.storage.workspace.history import TaskRecords
 
@@ -63,17 +63,17 @@ def update(site: Site, ref: JobRef, changes: JobSpec) -> Updated:
     # If a later step fails, the earlier ones are undone.
     with ExitStack() as undo:
         for planned, groups in rewrites:
-            changed += _apply(site, planned, groups, undo)
+            changed += _apply(site, planned, groups, changes, undo)
         if not changed:
             raise InputError(f"{first.job.name} has just started, so it was not changed", fix=_restart(first, changes))
         undo.pop_all()
     plan = rewrites[-1][0].plan
     status = replace(reports.report_job(site, ref, fresh=True, brief=True), resources=plan.allocation)
-    running = sum(bool(now.entry and now.entry.state != "PENDING") for _, now in found if now.is_live)
+    live = sum(now.is_live for _, now in found)
     return Updated(
         **msgspec.structs.asdict(status),
         changed_tasks=changed,
-        running_tasks=running,
+        running_tasks=max(0, live - changed),
         recovery=plan.recovery,
         cost=plan.cost,
         notes=plan.notes,
@@ -186,7 +186,7 @@ def _group(tasks: list[TaskRecords]) -> list[_Group]:
     return list(groups.values())
 
 
-def _apply(site: Site, planned: Rewrite, groups: list[_Group], undo: ExitStack) -> int:
+def _apply(site: Site, planned: Rewrite, groups: list[_Group], changes: JobSpec, undo: ExitStack) -> int:
     """Change one submission, and return the number of tasks that were changed."""
     wanted = {task for group in groups for tasks in group.tasks.values() for task in tasks}
     # The records come first, because the job may start the moment that Slurm has the change.
@@ -195,21 +195,23 @@ def _apply(site: Site, planned: Rewrite, groups: list[_Group], undo: ExitStack) 
     update_files.write(planned, wanted)
     changed = set(wanted)
     for group in groups:
-        for slurm_id in _change_in_slurm(site, group, planned.plan, undo):
+        for slurm_id in _change_in_slurm(site, group, planned.plan, changes, undo):
             changed -= set(group.tasks.get(slurm_id, ()))
     if changed != wanted:
         update_files.write(planned, changed)
     return len(changed)
 
 
-def _change_in_slurm(site: Site, group: _Group, plan: Plan, undo: ExitStack) -> list[str]:
+def _change_in_slurm(site: Site, group: _Group, plan: Plan, changes: JobSpec, undo: ExitStack) -> list[str]:
     """Change each component of the group's jobs, and return the ids of those that have started meanwhile."""
     old_parts = updating.split_components(group.plan.directives)
     new_parts = updating.split_components(plan.directives)
+    # These are sent even if the records have them, since an earlier update may have been killed before its scontrol.
+    named = [flag(name).removeprefix("--") for name in given_fields(changes)]
     for position, (old, new) in enumerate(zip(old_parts, new_parts, strict=True)):
         suffix = f"+{position}" if len(new_parts) > 1 else ""
         slurm_ids = [slurm_id + suffix for slurm_id in group.tasks]
-        fields = updating.make_fields(old, new)
+        fields = updating.make_fields(old, new, named)
         try:
             present = updating.read_fields(slurm_ids[0], site.environ)
             undo.callback(_put_back, site, slurm_ids, present, fields)

@@ -37,6 +37,7 @@ _TAB_OF_ACTION = {
     "attempt": "logs",
     "metric": "curves",
     "sooner": "why",
+    "update": "why",
 }
 _THEME_COLOURS = {"good": "text-success", "bad": "text-error", "warn": "text-warning"}
 
@@ -57,6 +58,7 @@ class JobScreen(JobActionsScreen):
         Binding("a", "attempt", "Attempt", tooltip="The log of the attempt before"),
         Binding("m", "metric", "Metric", tooltip="Another metric on the second plot"),
         Binding("o", "sooner", "Sooner", tooltip="Ask Slurm what would start sooner"),
+        Binding("u", "update", "Update", show=False, tooltip="Take the best of those, and keep the place in the queue"),
     ]
 
     def __init__(self, job: JobRow) -> None:
@@ -70,6 +72,7 @@ class JobScreen(JobActionsScreen):
         self._curves: Curves | None = None
         self._second_metric = ""
         self._keeps_explanation = False  # A reload would drop the sooner starts that the user has asked for.
+        self._explanation: Explanation | None = None
 
     def compose_body(self) -> ComposeResult:
         yield Static(id="title")
@@ -181,11 +184,21 @@ class JobScreen(JobActionsScreen):
         self.query_one("#checkpoints Table", Table).show(job_tabs.sort_checkpoints(checkpoints))
 
     def _show_explanation(self, why: Explanation) -> None:
+        self._explanation = why
         self.query_one("#why Static", Static).update(job_tabs.render_explanation(why))
 
     def action_sooner(self) -> None:
         self._keeps_explanation = True
         self.call_in_background("why", lambda: self.shared.make_client().jobs.why(self.job.id), self._show_explanation)
+
+    def action_update(self) -> None:
+        why = self._explanation
+        best = why.in_place_change if why and why.id == self.job.id else None
+        if best is None:
+            self.shared.show_notice("No change is known that this job can take while it waits. Press o.", "warning")
+            return
+        self._keeps_explanation = False
+        self.confirm_update(self.job, best.options, best.trade)
 
     def _show_usage(self, usages: list[NodeUsage]) -> None:
         self.query_one("#usage Table", Table).show(job_tabs.make_usage_rows(usages))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -136,6 +137,14 @@ class JobActionsScreen(BaseScreen):
         jobs = self._choose(_can_resume, "Only a job of computeai's that has ended can be resumed.")
         if jobs:
             self._confirm_and_apply(_RESUME, jobs, "This queues it again, to go on from its checkpoint.")
+
+    def confirm_update(self, job: JobRow, options: str, trade: str) -> None:
+        """Ask whether to give a waiting job these options. The tasks of a sweep change together."""
+        from computeai_hpc.spec.command_line import parse
+
+        changes = parse(shlex.split(options))
+        action = _JobAction("Update", "Updated", lambda client, job: client.jobs.update(job.id.split("/")[0], changes))
+        self._confirm_and_apply(action, [job], f"It gets {options}, and keeps its place in the queue. {trade}")
 
     def action_remove(self) -> None:
         jobs = self._choose(_can_remove, "Only a whole job of computeai's that has ended can be removed.")

@@ -184,7 +184,9 @@ def _render_expected_starts(why: Explanation) -> list[Text]:
         paragraphs.append(plain(f"Slurm expects it to start in {_format_time_until(why.expected_start)}."))
     suggestions = list_suggestions(why.sooner, why.maybe_sooner)
     paragraphs += map(plain, suggestions)
-    if suggestions:
+    if why.in_place_change:
+        paragraphs.append(plain(f"Press u to give it {why.in_place_change.options}.", "bold"))
+    elif why.sooner:
         paragraphs.append(plain(f"Try: {why.next}", "bold"))
     if why.state == "PENDING" and why.has_queue and not suggestions:
         paragraphs.append(plain("Press o to ask Slurm for a request that would start sooner.", "dim"))

@@ -1,7 +1,7 @@
 """Change a waiting job with `scontrol update`, which keeps the job's id and its age in the queue."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import groupby
 
 from computeai_hpc.cluster.schedulers.slurm import commands
@@ -58,10 +58,10 @@ def find_fixed(before: Flags, after: Flags) -> str | None:
     return None
 
 
-def make_fields(before: Flags, after: Flags) -> Fields:
-    """Return the fields that turn a job with the flags `before` into one with the flags `after`."""
+def make_fields(before: Flags, after: Flags, also: Collection[str] = ()) -> Fields:
+    """Return the fields that turn the flags `before` into those `after`. Flags in `also` count as changed."""
     fields = {}
-    for name in list_changed(before, after):
+    for name in [*list_changed(before, after), *(name for name in also if name in _FIELD_OF_FLAG and name in after)]:
         field = _FIELD_OF_FLAG[name]
         if name in after:
             fields[field] = _spell_value(field, after[name])
