@@ -150,7 +150,7 @@ def summarise_run(client: Client, status: JobStatus) -> list[str]:
     # The exit status tells how the job has ended, so nothing that goes wrong here may change it.
     with log.on_error("cannot summarise the job", ComputeAIError, OSError):
         report = client.jobs.report(status.id)
-        return [report_text.format_summary(report), report_text.format_outputs(report)]
+        return [report_text.format_summary(report), *report_text.format_outputs(report)]
     return []
 
 

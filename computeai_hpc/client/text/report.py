@@ -59,10 +59,10 @@ def format_summary(report: JobReport) -> str:
     return f"{', '.join(parts)}. {label}: computeai report {report.name}"
 
 
-def format_outputs(report: JobReport) -> str:
-    """Return where the job's files are."""
-    *others, last = report.folders.values()
-    return f"Outputs: {', '.join(others)} and {last}" if others else f"Outputs: {last}"
+def format_outputs(report: JobReport) -> list[str]:
+    """Return a line for each folder that has the job's files."""
+    first, *others = report.folders.values()
+    return [f"Outputs: {first}", *(f"     and {folder}" for folder in others)]
 
 
 def _format_seconds(seconds: float) -> str:
@@ -85,9 +85,10 @@ def _format_part_of(size: int | None, whole: int | None) -> str | None:
 
 def _format_headline(report: JobReport) -> str:
     headline = f"{report.name}: {report.state}."
+    is_live = report.state in ("RUNNING", "PENDING")
     if not report.attempts:
-        return f"{headline} It has not started."
-    so_far = " so far" if report.state in ("RUNNING", "PENDING") else ""
+        return f"{headline} It has not started." if is_live else f"{headline} It never started."
+    so_far = " so far" if is_live else ""
     count = plural(len(report.tasks), "task") if report.tasks else plural(report.attempts, "attempt")
     headline += f" {_format_seconds(report.wall)}{so_far} over {count}."
     if report.goodput is not None:
@@ -191,5 +192,5 @@ def _format_advice(pieces: list[Advice]) -> list[str]:
     lines = []
     for piece in pieces:
         changes = ", and ".join(filter(None, (piece.options, piece.script)))
-        lines += [f"{piece.title} {piece.evidence}", f"  Next time: {changes}"]
+        lines += [piece.title, f"  {piece.evidence}", f"  Next time: {changes}"]
     return lines

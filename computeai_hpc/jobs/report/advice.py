@@ -18,9 +18,9 @@ _TIME_MARGIN_FOR_ANY_GPU = 4
 _SLOW_START = 300
 _LEAST_TIME_GAIN = 3600
 _TIME_STEPS = ((3600, 300), (4 * 3600, 1800), (math.inf, 3600))  # Up to each time, a limit is a multiple of this.
-_LEAST_LOSS = 0.15
-_AIMED_LOSS = 0.05
-_SHORTEST_SAVE_INTERVAL = 60
+_LEAST_REPEATED = 0.15
+_MORE_SAVES = 3
+_MOST_SAVING = 0.02  # The probe would put off saves that took a larger share of the time.
 
 
 def advise(evidence: Evidence, room: Room) -> list[Advice]:
@@ -29,11 +29,10 @@ def advise(evidence: Evidence, room: Room) -> list[Advice]:
     # Each of these two names its own CPUs and memory, and idle GPUs cost more.
     workers = None if gpus else loader_advice.advise(evidence, room)
     pieces = [gpus, workers, _advise_on_saves(evidence, room)]
-    # More workers need more memory, and other GPUs may be slower.
-    if not workers and not gpus:
-        pieces.append(_advise_on_memory(evidence, room))
+    # The advice on GPUs names its memory, and may lead to nodes that are slower.
     if not gpus:
-        pieces.append(_advise_on_time(evidence, room))
+        wanted = workers.workers if workers else None
+        pieces += [_advise_on_memory(evidence, room, wanted), _advise_on_time(evidence, room)]
     return [piece for piece in pieces if piece][:_MOST_PIECES]
 
 
@@ -41,10 +40,14 @@ def _has_run_for(evidence: Evidence, seconds: float) -> bool:
     return evidence.whole_seconds is not None and evidence.whole_seconds >= seconds
 
 
-def _choose_memory(evidence: Evidence, room: Room) -> int | None:
-    if evidence.needed_memory is None:
+def _choose_memory(evidence: Evidence, room: Room, workers: int | None = None) -> int | None:
+    """Return the bytes that are ample for a node, also with another number of loader workers."""
+    needed = evidence.needed_memory
+    if needed is None:
         return None
-    return size_memory(evidence.needed_memory * _MEMORY_MARGIN + GIGABYTE / 2, room)
+    if workers:
+        needed = loader_advice.project_memory(needed, evidence.times.loader_workers or 0, workers)
+    return size_memory(needed * _MEMORY_MARGIN + GIGABYTE / 2, room)
 
 
 def _advise_on_gpus(evidence: Evidence, room: Room) -> Advice | None:
@@ -100,24 +103,22 @@ def _keep_the_rest(evidence: Evidence, room: Room, gpus: int) -> list[str] | Non
     return options
 
 
-def _advise_on_memory(evidence: Evidence, room: Room) -> Advice | None:
+def _advise_on_memory(evidence: Evidence, room: Room, workers: int | None) -> Advice | None:
     spec = evidence.spec
     limit = evidence.memory_limit
     # The default is the share that goes with the job's GPUs, so nobody waits for it.
     is_chosen = evidence.asked.memory_mb and (spec.mem or spec.mem_per_cpu or spec.mem_per_gpu)
-    size = _choose_memory(evidence, room)
+    size = _choose_memory(evidence, room, workers)
     if not is_chosen or not limit or not size or not _has_run_for(evidence, _SHORTEST_RUN):
         return None
     # A node may get more ranks next time if Slurm spreads them, and more workers if the CPUs follow the node.
     is_repeatable = evidence.asked.ranks_per_node and not evidence.asked.cpus_follow_node
     if not is_repeatable or size > min(limit / 2, limit - _LEAST_MEMORY_GAIN):
         return None
-    return Advice(
-        kind="memory",
-        title="Ask for less memory.",
-        evidence=f"It had {format_size(limit)} on a node, and used at most {format_size(evidence.peak_memory or 0)}.",
-        options=format_memory(size),
-    )
+    finding = f"It had {format_size(limit)} on a node, and used at most {format_size(evidence.peak_memory or 0)}."
+    if workers:
+        finding += " This leaves room for the workers."
+    return Advice(kind="memory", title="Ask for less memory.", evidence=finding, options=format_memory(size))
 
 
 def _may_get_other_gpus(evidence: Evidence, room: Room) -> bool:
@@ -143,7 +144,7 @@ def _advise_on_time(evidence: Evidence, room: Room) -> Advice | None:
         return None
     subject = "Its longest task" if evidence.tasks > 1 else "It"
     finding = f"{subject} took {format_duration(seconds)} of its {format_duration(limit)}."
-    finding += " A shorter job fits into more gaps of the queue."
+    finding += " A shorter limit fits more gaps in the queue."
     if is_any_gpu:
         finding += " This limit leaves room for a slower type of GPU."
     return Advice(
@@ -159,27 +160,20 @@ def _round_up_time(seconds: float) -> int:
 def _advise_on_saves(evidence: Evidence, room: Room) -> Advice | None:
     """Advise on --save-every, which governs only the saves that the probe makes of a library's training loop."""
     times = evidence.times
-    if not evidence.is_saved_by_probe or times.allocated < _SHORTEST_RUN or room.policy.lock_on("save_every"):
-        return None
+    repeated = times.time.repeated or 0.0
     interval = evidence.checkpoints.save_every
-    saving = (times.time.checkpoint or 0.0) / times.allocated
-    repeated = (times.time.repeated or 0.0) / times.allocated
-    if saving >= _LEAST_LOSS and repeated < _AIMED_LOSS and evidence.has_only_probes_saves:
-        longer = math.ceil(interval * saving / _AIMED_LOSS / 60) * 60
-        return Advice(
-            kind="saves",
-            title="Save less often.",
-            evidence=f"A save every {format_duration(interval)} took {saving:.0%} of its time.",
-            options=f"--save-every {format_duration(longer)}",
-        )
-    shorter = interval // 3 // 60 * 60
-    is_worth_saves = repeated >= _LEAST_LOSS and saving < _AIMED_LOSS
+    shorter = interval // _MORE_SAVES // 60 * 60
+    if not evidence.is_saved_by_probe or not shorter or room.policy.lock_on("save_every"):
+        return None
     # Work of less than the new interval would be lost just the same.
-    if is_worth_saves and _SHORTEST_SAVE_INTERVAL <= shorter < (times.time.repeated or 0.0) / evidence.tasks:
-        return Advice(
-            kind="repeated",
-            title="Save more often.",
-            evidence=f"With a save every {format_duration(interval)}, it repeated work for {repeated:.0%} of its time.",
-            options=f"--save-every {format_duration(shorter)}",
-        )
-    return None
+    if repeated < max(_LEAST_REPEATED * times.allocated, shorter * evidence.tasks):
+        return None
+    if _MORE_SAVES * (times.time.checkpoint or 0.0) > _MOST_SAVING * times.allocated:
+        return None
+    share = repeated / times.allocated
+    return Advice(
+        kind="repeated",
+        title="Save more often.",
+        evidence=f"With a save every {format_duration(interval)}, it repeated work for {share:.0%} of its time.",
+        options=f"--save-every {format_duration(shorter)}",
+    )

@@ -12,13 +12,10 @@ from computeai_hpc.common.units import parse_duration
 from computeai_hpc.jobs.report import resource_use
 from computeai_hpc.jobs.report.resource_use import NodeRun, NodeUse
 from computeai_hpc.jobs.report.time_split import TimeReport
-from computeai_hpc.runtime.probe_events.events import EventReader, Save
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import CheckpointRules, Plan, Recovery, Resources
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Continued, Outlook, Way
-
-_SLOW_SAVES = 0.15  # Below this share of the time, nobody asks whose saves they were.
 
 
 class MeasuredTask(NamedTuple):
@@ -55,7 +52,6 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     cpus_per_rank: int | None = None
     time_limit: int | None = None  # This is --time, which a pack multiplies and slices divide.
     is_saved_by_probe: bool = False  # --save-every decides how much work an interruption loses.
-    has_only_probes_saves: bool = False  # --save-every also decides how much time goes to saves.
     # These are known only if every task has completed, and was watched throughout.
     whole_seconds: float | None = None  # The longest task took so long, over all of its attempts.
     needed_memory: int | None = None
@@ -73,9 +69,6 @@ def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
     is_whole = all(_is_whole_run(one, plan.allocation) for one in measured)
     is_watched = is_whole and all(resource_use.is_well_sampled(one.task, one.runs) for one in measured)
     has_all_memory = is_watched and not plan.inputs.local_disks and not any(_ran_out(one.task) for one in measured)
-    longest = max(measured, key=lambda one: one.times.allocated).task
-    is_saved_by_probe = _is_saved_by_probe(longest)
-    has_slow_saves = (times.time.checkpoint or 0) > _SLOW_SAVES * times.allocated
     return Evidence(
         spec=spec,
         asked=plan.allocation,
@@ -92,8 +85,7 @@ def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
         memory_limit=min((node.memory_limit for node in nodes if node.memory_limit), default=None),
         cpus_per_rank=_count_cpus_per_rank(plan.allocation, nodes),
         time_limit=parse_duration(spec.time, "--time") if spec.time else _find_default_limit(plan),
-        is_saved_by_probe=is_saved_by_probe,
-        has_only_probes_saves=is_saved_by_probe and has_slow_saves and _has_only_probes_saves(longest),
+        is_saved_by_probe=any(_is_saved_by_probe(one.task) for one in measured if one.times.time.repeated),
         whole_seconds=max(one.times.allocated for one in measured) if is_whole else None,
         needed_memory=bound if has_all_memory else None,
         used_gpus=_list_used_gpus(measured, plan.allocation) if is_watched else None,
@@ -147,10 +139,3 @@ def _list_used_gpus(measured: list[MeasuredTask], asked: Resources) -> list[int]
 def _is_saved_by_probe(task: TaskRecords) -> bool:
     outlooks = (files.read_if_whole(attempt.folder.outlook, Outlook) for attempt in task.attempts)
     return any(outlook and outlook.way is Way.FIT for outlook in outlooks)
-
-
-def _has_only_probes_saves(task: TaskRecords) -> bool:
-    """Return whether hardly any of the saves were the script's own."""
-    events = (EventReader(attempt.folder.probe, attempt.number).read_new() for attempt in task.attempts)
-    saves = [event for read in events for _, event in read if isinstance(event, Save) and event.library]
-    return sum(save.round is None for save in saves) > 0.8 * len(saves)

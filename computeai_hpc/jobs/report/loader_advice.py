@@ -34,7 +34,7 @@ def advise(evidence: Evidence, room: Room) -> Advice | None:
     if cpus is None and (evidence.cpu_share or 0) >= _BUSY_CPUS:
         return None  # More workers would only share the same busy CPUs.
     options = [f"--cpus-per-task {cpus}"] if cpus else []
-    memory = _project_memory(evidence, workers, wanted)
+    memory = project_memory(evidence.memory_bound or 0, workers, wanted)
     if evidence.memory_limit and memory > evidence.memory_limit:
         size = size_memory(memory, room)
         if size is None:
@@ -49,6 +49,7 @@ def advise(evidence: Evidence, room: Room) -> Advice | None:
         ),
         options=" ".join(options),
         script=_describe_change(evidence.words, wanted),
+        workers=wanted,
     )
 
 
@@ -61,17 +62,18 @@ def _count_wanted(workers: int, data: float, compute: float) -> int:
     return min(max(enough, workers + 2), most)
 
 
-def _project_memory(evidence: Evidence, workers: int, wanted: int) -> int:
-    """Return a node's memory if each new worker came to take as much as the processes do now."""
-    return (evidence.memory_bound or 0) * (wanted + 1) // (workers + 1)
+def project_memory(memory: int, workers: int, wanted: int) -> int:
+    """Return a node's memory if each new worker came to take as much as the mean process does now."""
+    return memory * (wanted + 1) // (workers + 1)
 
 
 def _fit_to_memory(evidence: Evidence, workers: int, wanted: int) -> int:
     """Return the most workers that fit into the job's memory, or else the smallest step that is worth taking."""
     limit = evidence.memory_limit or math.inf
-    if evidence.memory_bound is None:
+    memory = evidence.memory_bound
+    if memory is None:
         return workers + 2
-    fitting = (count for count in range(wanted, workers + 2, -1) if _project_memory(evidence, workers, count) <= limit)
+    fitting = (count for count in range(wanted, workers + 2, -1) if project_memory(memory, workers, count) <= limit)
     return next(fitting, workers + 2)
 
 

@@ -12,11 +12,12 @@ GIGABYTE = 1024 * MEGABYTE
 
 
 class Advice(msgspec.Struct, frozen=True, kw_only=True):
-    kind: Literal["workers", "gpus", "saves", "repeated", "memory", "time"]
+    kind: Literal["workers", "gpus", "repeated", "memory", "time"]
     title: str
     evidence: str
     options: str  # These are options of `computeai run`, to take the place of the job's own.
     script: str | None = None  # This must change in the script or its arguments.
+    workers: int | None = None  # This is the number of loader workers that `script` names.
 
 
 def size_memory(needed: float, room: Room) -> int | None:

@@ -61,8 +61,7 @@ def advice_for(room=None, **changes):
         {"times": times(data=None, workers=None)},
         STALLED | {"gpu_percent": 95},
         {"used_gpus": None},
-        {"times": times(checkpoint=2000)},  # The saves are the script's own.
-        {"times": times(repeated=2000)},
+        {"times": times(repeated=2000)},  # The saves are the script's own.
     ],
 )
 def test_a_job_that_is_healthy_or_cannot_be_judged_gets_no_advice(changes):
@@ -85,9 +84,10 @@ def test_a_job_that_may_get_a_slower_gpu_keeps_more_time():
     assert advice_for(mixed, **ROOMY, asked=replace(ASKED, gpu_type="a100"))["time"] == "--time 2h"
 
 
-def test_more_workers_come_with_their_cpus_and_never_with_less_memory():
+def test_more_workers_come_with_their_cpus_and_less_memory_leaves_room_for_them():
     assert advice_for(**STALLED, **ROOMY) == {
         "workers": ("--cpus-per-task 7", "num_workers=6 in the script's DataLoader"),
+        "memory": "--mem 43G",
         "time": "--time 2h",
     }
 
@@ -125,10 +125,14 @@ def test_fewer_gpus_keep_the_ranks_the_time_and_enough_cpus_and_memory():
     assert advised == {"gpus": "--nodes 2 --gpus-per-node a100:1 --cpus-per-task 4 --mem 32G"}
 
 
-def test_the_interval_of_the_probes_saves_follows_what_they_cost_and_save():
-    own = {"is_saved_by_probe": True, "has_only_probes_saves": True}
-    assert advice_for(**own, times=times(checkpoint=900)) == {"saves": "--save-every 1h"}
-    assert advice_for(**own, times=times(repeated=900)) == {"repeated": "--save-every 5m"}
+def test_repeated_work_gets_more_saves_if_the_probe_makes_them_and_they_are_cheap():
+    assert advice_for(is_saved_by_probe=True, times=times(repeated=900)) == {"repeated": "--save-every 5m"}
+    assert advice_for(is_saved_by_probe=True, times=times(repeated=900, checkpoint=200)) == {}
+
+
+def test_there_are_at_most_three_pieces():
+    everything = times(data=2000, compute=1600, repeated=900)
+    assert list(advice_for(**ROOMY, is_saved_by_probe=True, times=everything)) == ["workers", "repeated", "memory"]
 
 
 def test_advice_stays_within_the_sites_policy():

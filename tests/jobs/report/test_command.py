@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support import until
+from tests.support import SCRIPTS, until
 
 GB = 2**30
 # Four forked workers share its 300 MB, as a loader's do.
@@ -26,9 +26,9 @@ def test_a_job_that_asks_for_too_much_is_advised_and_completes_with_the_advice(a
     running = alice.json("report", "job")
     assert (running["state"], running["advice"]) == ("RUNNING", [])
     (alice.folder("work") / "finish").touch()
-    summary, outputs = alice("wait", "job").stderr.splitlines()[-2:]
+    summary, *outputs = alice("wait", "job").stderr.splitlines()[-3:]
     assert summary.startswith("It ran for ") and summary.endswith("Advice: computeai report job")
-    assert outputs == f"Outputs: {alice.folder('work')} and {alice.folder('output')}"
+    assert outputs == [f"Outputs: {alice.folder('work')}", f"     and {alice.folder('output')}"]
 
     report = alice.json("report", "job")
     (node,) = report["nodes"]
@@ -42,6 +42,17 @@ def test_a_job_that_asks_for_too_much_is_advised_and_completes_with_the_advice(a
     alice.write("finish")
     alice.run("--wait", *options, "forks.py", name="again")
     assert alice.json("report", "again")["advice"] == []
+
+
+@pytest.mark.heavy
+def test_the_advised_workers_end_the_wait_for_batches(user):
+    script = user.write("planted.py", (SCRIPTS / "planted.py").read_text())
+    command = ["--wait", "--no-register", script, "--epochs", 1, "--batches", 50, "--stall", 0.1, "--compute", 0.1]
+    user.run(*command, "--workers", 0)
+    (advice,) = user.json("report", "job")["advice"]
+    assert advice["script"] == f"--workers {advice['workers']} after the script's name"
+    user.run(*command, "--workers", advice["workers"], name="again")
+    assert user.json("report", "again")["advice"] == []
 
 
 def test_a_sweep_is_the_sum_of_its_tasks(user):
