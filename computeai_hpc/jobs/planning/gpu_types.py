@@ -94,7 +94,9 @@ def find_all(spec: JobSpec, profile: Profile, cluster: ClusterFacts) -> list[Nam
 def _find(name: str, profile: Profile, cluster: ClusterFacts) -> NamedType | None:
     if profile.gpu_types:
         rule = profile.gpu_types.get(name)
-        return rule and NamedType(name, rule.constraint, (rule.partition,) if rule.partition else ())
+        if rule is None:
+            return None
+        return NamedType(name, rule.constraint, (rule.partition,) if rule.partition else ())
     if not cluster.nodes or any(kind.count_gpus(name) for kind in cluster.nodes):
         return NamedType(name)
     for kind in cluster.nodes:

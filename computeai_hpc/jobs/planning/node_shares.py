@@ -41,25 +41,32 @@ def follow_node(
     if not asked.gpus or not kinds:
         return asked, []
     takes_all_gpus = all(kind.shares(None) == asked.gpus_per_node and kind.has_whole_gpus for kind in kinds)
-    # The ranks' CPUs are counted in threads, which srun would refuse where it counts cores.
-    may_divide = bool(asked.ranks_per_node) and not counts_cores(placement.spec, placement.profile)
     fixed = []
     if asked.cpus_per_task is None:
         has_defaults = all(partition.cpus_per_gpu for partition in placement.partitions)
-        asked = replace(asked, cpus_follow_node=may_divide and has_defaults)
+        asked = replace(asked, cpus_follow_node=has_defaults and _may_divide_cpus(asked, placement))
     elif _shares_of_cpus_differ(placement, kinds):
-        if takes_all_gpus and may_divide and not _limits_cpus(placement, policy):
+        if takes_all_gpus and _may_have_all_cpus(asked, placement, policy):
             asked = replace(asked, whole_nodes=True, cpus_follow_node=True)
         else:
             fixed.append("CPUs")
-    if asked.memory_mb and _shares_of_memory_differ(placement.spec, kinds):
-        if takes_all_gpus and not _limits_memory(placement, policy):
+    if _shares_of_memory_differ(asked, placement.spec, kinds):
+        if takes_all_gpus and _may_have_all_memory(placement, policy):
             asked = replace(asked, memory_mb=0, memory_per="node")
         else:
             fixed.append("memory")
-    if not fixed:
-        return asked, []
-    return asked, [f"On any of its nodes, the job gets the smallest node's share of {' and '.join(fixed)}."]
+    return asked, _note_smallest_share(fixed)
+
+
+def _note_smallest_share(resources: list[str]) -> list[str]:
+    if not resources:
+        return []
+    return [f"On any of its nodes, the job gets the smallest node's share of {' and '.join(resources)}."]
+
+
+def _may_divide_cpus(asked: Resources, placement: Placement) -> bool:
+    """Return whether the ranks can divide a node's CPUs. Those count threads, and srun may count cores."""
+    return bool(asked.ranks_per_node) and not counts_cores(placement.spec, placement.profile)
 
 
 def _shares_of_cpus_differ(placement: Placement, kinds: list[NodeKind]) -> bool:
@@ -69,23 +76,24 @@ def _shares_of_cpus_differ(placement: Placement, kinds: list[NodeKind]) -> bool:
     return len({kind.cpus // kind.shares(None) for kind in kinds}) > 1
 
 
-def _shares_of_memory_differ(spec: JobSpec, kinds: list[NodeKind]) -> bool:
-    if spec.mem or spec.mem_per_cpu or spec.mem_per_gpu:
+def _shares_of_memory_differ(asked: Resources, spec: JobSpec, kinds: list[NodeKind]) -> bool:
+    if not asked.memory_mb or spec.mem or spec.mem_per_cpu or spec.mem_per_gpu:
         return False
     shares = [kind.memory_mb // kind.shares(None) for kind in kinds]
     return max(shares) > min(shares) * _ALIKE
 
 
-def _limits_cpus(placement: Placement, policy: Policy) -> bool:
-    if placement.profile.cpus_per_gpu or policy.ceiling("cpus_per_task"):
-        return True
-    return any(partition.max_cpus_per_node for partition in placement.partitions) or _qos_limits(placement, "cpu")
+def _may_have_all_cpus(asked: Resources, placement: Placement, policy: Policy) -> bool:
+    if placement.profile.cpus_per_gpu or policy.ceiling("cpus_per_task") or _qos_limits(placement, "cpu"):
+        return False
+    is_limited = any(partition.max_cpus_per_node for partition in placement.partitions)
+    return not is_limited and _may_divide_cpus(asked, placement)
 
 
-def _limits_memory(placement: Placement, policy: Policy) -> bool:
+def _may_have_all_memory(placement: Placement, policy: Policy) -> bool:
     if policy.ceiling("mem") or _qos_limits(placement, "mem"):
-        return True
-    return any(partition.max_memory_per_node or partition.max_memory_per_cpu for partition in placement.partitions)
+        return False
+    return not any(partition.max_memory_per_node or partition.max_memory_per_cpu for partition in placement.partitions)
 
 
 def _qos_limits(placement: Placement, resource: str) -> bool:
