@@ -1,5 +1,6 @@
 """Where the time goes between a fault and the next step of eight ranks on two nodes. Needs root.
 
+Name some of the cases to run only those: python -m benchmarks.restart light torch
 The phases come from the supervisor's own log, from the start times of processes, and from the script.
 """
 
@@ -27,6 +28,7 @@ CASES = {
     "light": ("Light script", "light", False, 9),
     "torch": ("PyTorch DDP", "torch", False, 5),
     "requeued": ("Light script, new allocation", "light", True, 3),
+    "stubborn": ("Light script that ignores SIGTERM", "stubborn", False, 1),
 }
 NOTICE = "Noticing the fault"
 STOP = "Stopping the other ranks"
@@ -199,7 +201,8 @@ def print_table(columns):
         cells = []
         for rounds in columns.values():
             taken = [times[row] * 1000 for times in rounds]
-            spread = f" ({min(taken):.0f} to {max(taken):.0f})" if row in (OURS, OURS_BEFORE) else ""
+            has_spread = row in (OURS, OURS_BEFORE) and len(taken) > 1
+            spread = f" ({min(taken):.0f} to {max(taken):.0f})" if has_spread else ""
             cells.append(f"{statistics.median(taken):.0f}{spread}" if any(taken) else "")
         print(f"| {row} | {' | '.join(cells)} |")
 

@@ -1,5 +1,6 @@
 """The script of benchmarks/restart.py: `light` imports next to nothing, and `torch` trains with DDP.
 
+`stubborn` is as light, and ignores SIGTERM.
 Each rank loads the latest checkpoint, makes a step, and writes down when. The ranks then wait, and use no CPU.
 """
 
@@ -63,6 +64,10 @@ def train_with_torch():
     dist.barrier()
 
 
+if kind == "stubborn":
+    import signal
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 print(f"epoch {epoch}")
 if kind == "torch":
     train_with_torch()
