@@ -17,21 +17,21 @@ from tests.support import CHECKOUT
 SECONDS_BETWEEN_STARTS = 8
 
 
-def run_all(pairs):
+def run_all(pairs, minutes):
     subprocess.run([CHECKOUT / ".venv-heavy/bin/python", "-c", "import lightning"], check=True)  # Warms the cache.
     # The labs close first, so that Ctrl-C also ends the trials.
     with ThreadPoolExecutor(len(pairs)) as pool, ExitStack() as stack:
         labs = [stack.enter_context(make_lab(WORKLOADS[workload], contender)) for workload, contender in pairs]
         trials = []
         for lab, pair in zip(labs, pairs, strict=True):
-            trials.append(pool.submit(run_one, lab, *pair))
+            trials.append(pool.submit(run_one, lab, *pair, minutes))
             time.sleep(SECONDS_BETWEEN_STARTS)
         return {pair: trial.result() for pair, trial in zip(pairs, trials, strict=True)}
 
 
-def run_one(lab, workload, contender):
+def run_one(lab, workload, contender, minutes):
     print(f"{workload}, {contender}: begins in {lab.root}", file=sys.stderr)
-    outcome = run_trial(lab, WORKLOADS[workload], contender)
+    outcome = run_trial(lab, WORKLOADS[workload], contender, minutes)
     print(f"{workload}, {contender}: {outcome}", file=sys.stderr)
     return outcome
 
@@ -74,8 +74,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.finish", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--minutes", type=float, default=20.5, help="how long to wait for each result")
     chosen = parser.parse_args()
-    outcomes = run_all(list(product(chosen.workloads, chosen.contenders)))
+    outcomes = run_all(list(product(chosen.workloads, chosen.contenders)), chosen.minutes)
     print_comparison(outcomes, chosen.workloads, chosen.contenders)
     print()
     print_raw_figures(outcomes)

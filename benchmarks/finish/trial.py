@@ -10,7 +10,6 @@ from tests.cluster.fixtures import log_in
 from tests.cluster.lab import GRACE, Lab
 
 STEPS = 960
-PATIENCE = 20.5 * 60
 _SECONDS_BETWEEN_LOOKS = 3
 _PAUSE = 10  # A longer time between two steps is an interruption.
 _SLURM_CHANGES = {
@@ -41,7 +40,7 @@ def make_lab(workload, contender):
     return kind(accounting=False, extra=settings, changes=_SLURM_CHANGES)
 
 
-def run_trial(lab, workload, contender):
+def run_trial(lab, workload, contender, minutes):
     alice = log_in(lab)
     alice.write(alice.home / ".config/computeai/config.toml")  # The tests' users have settings, and this one has none.
     alice.write("train.py", Path(__file__).with_name("train.py").read_bytes())
@@ -54,7 +53,7 @@ def run_trial(lab, workload, contender):
     CONTENDERS[contender](alice, workload.partition, script)
     result = alice.scratch / "result.pt"
     resubmissions = 0
-    while not result.exists() and time.time() - began < PATIENCE:
+    while not result.exists() and time.time() - began < 60 * minutes:
         if coming and began + coming[0].arrives < time.time() + _SECONDS_BETWEEN_LOOKS:
             time.sleep(max(0, began + coming[0].arrives - time.time()))
             _submit_other(bob, coming.pop(0))
