@@ -59,6 +59,8 @@ def forecast(site: Site, request: JobRequest, plan: Plan, is_queued: bool, expec
     in_gaps = [option for option in tried if option.options.startswith("--time-min") and option not in sooner]
     untimed = replace(in_gaps[0], start=start) if in_gaps and len(sooner) < _MOST_SUGGESTIONS else None
     note = "It would preempt other jobs." if estimate.preempts else ""
+    if plan.allocation.min_seconds and not expected_start and start - _FEWEST_SECONDS_SAVED > time.time():
+        note = f"{note} A slice may start sooner, in a gap that this estimate does not count.".strip()
     return Forecast(start, sooner[:_MOST_SUGGESTIONS], untimed, note)
 
 

@@ -151,7 +151,10 @@ def _explain_attempt(task: TaskRecords, attempt: AttemptRecords, report: Attempt
     evidence = _collect_evidence(task, attempt, report)
     if handover := _find_handover(task, report):
         evidence.append(handover.detail)
-        if handover.successor:
+        is_slice = report.cause is Cause.TIME_LIMIT and task.plan.allocation.min_seconds
+        if handover.successor and is_slice:
+            text += f" Its next slice is Slurm job {handover.successor}."
+        elif handover.successor:
             text += f" It could not be requeued, so it was resubmitted as {handover.successor}."
     return Finding(text, "\n".join(filter(None, evidence)))
 

@@ -41,6 +41,14 @@ def test_a_minimum_that_cannot_work_is_refused(alice, options, error):
     assert error in alice("run", *options.split(), "train.py", status=2).stderr
 
 
+def test_roles_are_sliced_unless_their_resources_differ(alice):
+    role = '[[roles]]\nname = "{}"\ncpus = {}\ncommand = "train.py"\n'
+    alice.write("same.toml", role.format("a", 1) + role.format("b", 1))
+    alice.write("different.toml", role.format("a", 1) + role.format("b", 2))
+    assert "--time-min=00:05:00" in time_flags(plan(alice, "--time-min", "5m", script=["same.toml"]))
+    assert "roles with different resources" in alice("run", "--time-min", "5m", "different.toml", status=2).stderr
+
+
 def test_a_default_minimum_is_for_the_jobs_that_are_longer(alice):
     alice.configure("[defaults]\ntime_min = '30m'")
     assert time_flags(plan(alice, "--time", "1h")) == ["--time=01:00:00", "--time-min=00:30:00"]

@@ -44,6 +44,7 @@ def test_a_job_starts_in_a_gap_and_goes_on_as_a_new_job(alice, lab, gap):
     assert "saved 2 on SIGTERM" in alice.log("--attempt", 1)
     assert "starting at 3" in alice.log("--attempt", 2)
     assert "of 30m, in 2 slices" in alice("status", "job").stdout
+    assert f"Its next slice is Slurm job {job['slurm_ids'][1]}" in alice("why", "job").stdout
     assert lab.job(whole)["JobState"] == "PENDING"
     assert alice.wait("follower")["slurm_ids"] == [follower]
 
