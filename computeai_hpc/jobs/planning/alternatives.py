@@ -36,18 +36,22 @@ def _add_partitions(plan: Plan, cluster: ClusterFacts) -> Iterator[Alternative]:
     if len(plan.components) > 1 or not present:
         return
     for partition in cluster.partitions:
-        if partition.open and partition not in present and _may_fit(asked, partition, cluster):
+        if partition.open and partition not in present and _may_help(asked, partition, present, cluster):
             names = ",".join(each.name for each in (*present, partition))
             trade = _describe_partition(partition, present)
             yield Alternative(JobSpec(partition=names), trade, JobSpec(partition=partition.name))
 
 
-def _may_fit(asked: Resources, partition: Partition, cluster: ClusterFacts) -> bool:
+def _may_help(asked: Resources, partition: Partition, present: list[Partition], cluster: ClusterFacts) -> bool:
+    """Return whether a partition allows the job, and has other nodes for it or puts it ahead on the same ones."""
     if partition.max_seconds and (asked.seconds or 0) > partition.max_seconds:
         return False
     if partition.max_nodes and (asked.nodes or 0) > partition.max_nodes:
         return False
     kinds = cluster.nodes_in([partition])
+    if all(partition.priority_tier <= other.priority_tier for other in present):
+        # Slurm's test overlooks the jobs that wait for the same nodes in another partition.
+        kinds = [kind for kind in kinds if kind not in cluster.nodes_in(present)]
     if asked.gpus:
         return any(kind.count_gpus(asked.gpu_type) >= (asked.gpus_per_node or 1) for kind in kinds)
     return bool(kinds)

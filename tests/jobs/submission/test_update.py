@@ -125,14 +125,14 @@ def test_the_calls_are_those_that_the_admins_page_publishes(alice):
     assert count_calls(alice, "run", "--dry-run", *_FIRST, "train.py") == first_use
     (slurm_id,) = alice.run(*_FIRST, "train.py")["slurm_ids"]
     until(lambda: alice.status()["reason"])
-    alice.write(alice.home / ".config/computeai/config.toml", "query_interval = 300")
+    settings = alice.write(alice.home / ".config/computeai/config.toml", "query_interval = 300")
     # There are more than six other requests to try.
-    assert count_calls(alice, "run", "--dry-run", *_FIRST, "train.py") == {"sbatch": 7, "scontrol": 1}
+    assert count_calls(alice, "run", "--dry-run", *_FIRST, "train.py") == {"sbatch": 7, "scontrol": 2}
     assert count_calls(alice, "why", "job") == {"sbatch": 7}
     assert count_calls(alice, "update", "job", "--time", "1h") == {"squeue": 2, "sbatch": 1, "scontrol": 2}
     assert count_calls(alice, "run", "--dry-run", "--partition", "second", "train.py") == {"sbatch": 1}
 
-    alice.write("computeai.toml", '[policy]\ndisabled = ["estimates", "update"]')
+    alice.write(settings, 'query_interval = 300\n[policy]\ndisabled = ["estimates", "update"]')
     assert count_calls(alice, "run", "--dry-run", *_FIRST, "train.py") == {}
     assert count_calls(alice, "why", "job") == {}
     assert "Estimates are turned off by" in alice.run("--dry-run", "train.py", name="other")["start_note"]
@@ -174,7 +174,22 @@ def test_a_job_that_starts_during_the_update_keeps_its_time(alice):
 
 
 @pytest.mark.heavy
-def test_a_requeued_job_stops_in_time_for_its_new_limit_and_its_successor_has_that_too(alice):
+def test_why_leads_into_a_gap_that_backfill_can_use(alice):
+    lab = alice.lab
+    flags = ["--nodes=4", "--exclusive", "--time=8:00:00", "--chdir=/", "--output=/dev/null", "--priority=1000000"]
+    large = lab.admin("sbatch", "--parsable", *flags, "--wrap=true")
+    until(lambda: lab.job(large)["StartTime"] != "Unknown")
+    (slurm_id,) = alice.run("--time", "20h", "train.py")["slurm_ids"]
+    why = until(lambda: (found := alice.json("why", "job"))["reason"] == "Priority" and found)
+    # The other partitions have the same nodes, for which the large job waits.
+    assert why["sooner"] == [] and why["next"] == "computeai update job --time-min 30m"
+    assert "must save and resume" in why["maybe_sooner"]["trade"]
+    alice.shell("sh", "-c", why["next"])
+    assert alice.wait()["slurm_ids"] == [slurm_id] and lab.job(large)["JobState"] == "PENDING"
+
+
+@pytest.mark.heavy
+def test_a_requeued_job_stops_in_time_for_its_new_limit_which_its_sbatch_file_has_too(alice):
     lab = alice.lab
     (slurm_id,) = alice.run(*_FIRST, "--time", "5h", *_WAITS)["slurm_ids"]
     alice.until_logged("waiting")

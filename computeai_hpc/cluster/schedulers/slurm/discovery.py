@@ -94,6 +94,7 @@ class Partition(msgspec.Struct, frozen=True, kw_only=True):
     sets_memory: bool = False  # The site has its own default for each GPU.
     preempt_mode: str = "OFF"
     grace_seconds: int = 0
+    priority_tier: int = 0  # Jobs in a higher tier go first, whatever their priority.
     qos: str | None = None
     allowed_accounts: tuple[str, ...] = ()  # If there are none, all accounts are allowed.
     denied_accounts: tuple[str, ...] = ()
@@ -321,6 +322,7 @@ def _make_partition(row: dict[str, str], config: dict[str, str]) -> Partition:
         preempt_mode=row.get("PreemptMode", "OFF"),
         qos=None if qos == "N/A" else qos,
         grace_seconds=_parse_amount(row.get("GraceTime")) or 0,
+        priority_tier=_parse_amount(row.get("PriorityTier")) or 0,
         allowed_accounts=() if allowed_accounts == "ALL" else _parse_names(allowed_accounts.lower()),
         denied_accounts=_parse_names(row.get("DenyAccounts", "").lower()),
         whole_nodes=row.get("OverSubscribe") == "EXCLUSIVE" or row.get("Exclusive") == "NODE",
