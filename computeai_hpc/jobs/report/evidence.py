@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind
 from computeai_hpc.cluster.site.policy import Policy
@@ -58,18 +59,15 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     used_gpus: list[int] | None = None  # These are the numbers of the GPUs that were used on any node.
 
 
-def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
-    """Collect the evidence of a job's tasks. `times` is their sum."""
+def gather(measured: list[MeasuredTask], times: TimeReport, node_memory: int | None) -> Evidence:
+    """Collect the evidence of a job's tasks. `times` is their sum. `node_memory` is the limit if Slurm has set none."""
     latest = max((one.task for one in measured), key=lambda task: task.number)
     plan = latest.plan
     spec = latest.submission.spec
     runs = [run for one in measured for run in one.runs]
     nodes = resource_use.summarise_nodes(runs)
-    bound = resource_use.bound_memory(runs)
-    is_whole = all(_is_whole_run(one, plan.allocation) for one in measured)
-    is_watched = is_whole and all(resource_use.is_well_sampled(one.task, one.runs) for one in measured)
-    has_all_memory = is_watched and not plan.inputs.local_disks and not any(_ran_out(one.task) for one in measured)
-    return Evidence(
+    has_run_out = any(_ran_out(one.task) for one in measured)
+    found = Evidence(
         spec=spec,
         asked=plan.allocation,
         recovery=plan.recovery,
@@ -81,15 +79,25 @@ def gather(measured: list[MeasuredTask], times: TimeReport) -> Evidence:
         cpu_share=max((node.cpus / node.cpu_limit for node in nodes if node.cpu_limit), default=None),
         peak_cpus=max((sample.cpus for run in runs for sample in run.samples), default=0.0),
         peak_memory=max((node.peak_memory + node.shm_files for node in nodes), default=None),
-        memory_bound=bound,
-        memory_limit=min((node.memory_limit for node in nodes if node.memory_limit), default=None),
+        memory_bound=None if has_run_out else resource_use.bound_memory(runs),
+        memory_limit=min((node.memory_limit for node in nodes if node.memory_limit), default=node_memory),
         cpus_per_rank=_count_cpus_per_rank(plan.allocation, nodes),
         time_limit=parse_duration(spec.time, "--time") if spec.time else _find_default_limit(plan),
-        is_saved_by_probe=any(_is_saved_by_probe(one.task) for one in measured if one.times.time.repeated),
-        whole_seconds=max(one.times.allocated for one in measured) if is_whole else None,
-        needed_memory=bound if has_all_memory else None,
-        used_gpus=_list_used_gpus(measured, plan.allocation) if is_watched else None,
+        is_saved_by_probe=any(map(_is_saved_by_probe, measured)),
     )
+    return _add_whole_run(found, measured, plan)
+
+
+def _add_whole_run(found: Evidence, measured: list[MeasuredTask], plan: Plan) -> Evidence:
+    """Add what only a run from the beginning to the end can show."""
+    if not all(_is_whole_run(one, plan.allocation) for one in measured):
+        return found
+    found = replace(found, whole_seconds=max(one.times.allocated for one in measured))
+    if not all(resource_use.is_well_sampled(one.task, one.runs) for one in measured):
+        return found
+    # The disk of a local copy may be memory, and is filled before the first sample.
+    needed = None if plan.inputs.local_disks else found.memory_bound
+    return replace(found, needed_memory=needed, used_gpus=_list_used_gpus(measured, plan.allocation))
 
 
 def _count_cpus_per_rank(asked: Resources, nodes: list[NodeUse]) -> int | None:
@@ -136,6 +144,8 @@ def _list_used_gpus(measured: list[MeasuredTask], asked: Resources) -> list[int]
     return sorted(used)
 
 
-def _is_saved_by_probe(task: TaskRecords) -> bool:
-    outlooks = (files.read_if_whole(attempt.folder.outlook, Outlook) for attempt in task.attempts)
+def _is_saved_by_probe(measured: MeasuredTask) -> bool:
+    """Return whether a task has repeated work between the probe's saves."""
+    attempts = measured.task.attempts if measured.times.time.repeated else []
+    outlooks = (files.read_if_whole(attempt.folder.outlook, Outlook) for attempt in attempts)
     return any(outlook and outlook.way is Way.FIT for outlook in outlooks)

@@ -1,5 +1,6 @@
 """The report of a job, a sweep or a task. Its fields are what `report --json` prints."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from computeai_hpc.cluster.schedulers.slurm.discovery import NodeKind
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
-from computeai_hpc.common.units import plural
+from computeai_hpc.common.units import MEGABYTE, plural
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.report import advice, evidence, resource_use
 from computeai_hpc.jobs.report.evidence import MeasuredTask, Room
@@ -119,19 +120,23 @@ def add_up(reports: list[TimeReport]) -> TimeReport:
     started = [report for report in reports if report.allocated] or reports
     parts = {name: _sum_known(getattr(one.time, name) for one in started) for name in TimeSplit.__struct_fields__}
     parts["queue"] = _sum_known(report.time.queue for report in reports)
-    judged = [report for report in started if report.goodput is not None]
-    kept = sum((report.goodput or 0.0) * report.allocated for report in judged)
     return TimeReport(
         time=TimeSplit(**parts),
         wall=sum(report.wall for report in reports),
         allocated=sum(report.allocated for report in reports),
         unsplit=sum(report.unsplit for report in reports),
-        goodput=kept / sum(report.allocated for report in judged) if judged else None,
+        goodput=_average_goodput(started),
         steps=sum(report.steps or 0 for report in reports) or None,
         shutdown=_sum_known(report.shutdown for report in reports),
         unsaved=sum(report.unsaved for report in reports),
         loader_workers=max(started, key=lambda report: report.time.data or 0.0).loader_workers,
     )
+
+
+def _average_goodput(reports: list[TimeReport]) -> float | None:
+    judged = [(report.goodput, report.allocated) for report in reports if report.goodput is not None]
+    allocated = sum(seconds for _, seconds in judged)
+    return sum(goodput * seconds for goodput, seconds in judged) / allocated if allocated else None
 
 
 def _sum_known(values: Iterable[float | None]) -> float | None:
@@ -162,10 +167,17 @@ def _advise(site: Site, measured: list[MeasuredTask], times: TimeReport) -> list
     room = Room(
         policy=site.settings.policy,
         nodes=_list_node_kinds(site, plan) if has_queue else [],
-        takes_memory=site.profile.memory_flags,
+        takes_memory=has_queue and site.profile.memory_flags,
         has_queue=has_queue,
     )
-    return advice.advise(evidence.gather(measured, times), room)
+    return advice.advise(evidence.gather(measured, times, _find_node_memory(room)), room)
+
+
+def _find_node_memory(room: Room) -> int | None:
+    """Return the bytes of the smallest node that the job may get. Without a queue, that is this machine."""
+    if room.has_queue:
+        return min((kind.memory_mb * MEGABYTE for kind in room.nodes), default=None)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _list_node_kinds(site: Site, plan: Plan) -> list[NodeKind]:

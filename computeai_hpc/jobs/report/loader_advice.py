@@ -27,15 +27,17 @@ def advise(evidence: Evidence, room: Room) -> Advice | None:
     if workers is None or not is_long_enough or (evidence.gpu_percent or 0) >= _BUSY_GPU:
         return None
     share = data / (data + compute)
-    if share < _LEAST_SHARE:
+    # Workers take memory, so a job gets none unless it is known how much it has to spare.
+    if share < _LEAST_SHARE or evidence.memory_bound is None:
         return None
-    wanted = _fit_to_memory(evidence, workers, _count_wanted(workers, data, compute))
+    limit = evidence.memory_limit or math.inf
+    wanted = _fit_to_memory(evidence.memory_bound, limit, workers, _count_wanted(workers, data, compute))
     cpus = _choose_cpus(evidence, room, wanted)
     if cpus is None and (evidence.cpu_share or 0) >= _BUSY_CPUS:
         return None  # More workers would only share the same busy CPUs.
     options = [f"--cpus-per-task {cpus}"] if cpus else []
-    memory = project_memory(evidence.memory_bound or 0, workers, wanted)
-    if evidence.memory_limit and memory > evidence.memory_limit:
+    memory = project_memory(evidence.memory_bound, workers, wanted)
+    if memory > limit:
         size = size_memory(memory, room)
         if size is None:
             return None
@@ -67,12 +69,8 @@ def project_memory(memory: int, workers: int, wanted: int) -> int:
     return memory * (wanted + 1) // (workers + 1)
 
 
-def _fit_to_memory(evidence: Evidence, workers: int, wanted: int) -> int:
+def _fit_to_memory(memory: int, limit: float, workers: int, wanted: int) -> int:
     """Return the most workers that fit into the job's memory, or else the smallest step that is worth taking."""
-    limit = evidence.memory_limit or math.inf
-    memory = evidence.memory_bound
-    if memory is None:
-        return workers + 2
     fitting = (count for count in range(wanted, workers + 2, -1) if project_memory(memory, workers, count) <= limit)
     return next(fitting, workers + 2)
 

@@ -60,6 +60,7 @@ def advice_for(room=None, **changes):
         {"times": times(data=2000, compute=1600, steps=5)},
         {"times": times(data=None, workers=None)},
         STALLED | {"gpu_percent": 95},
+        STALLED | {"memory_bound": None},  # It ran out of memory, or out of the sampler's sight.
         {"used_gpus": None},
         {"times": times(repeated=2000)},  # The saves are the script's own.
     ],
