@@ -76,7 +76,9 @@ def _may_start_sooner(site: Site, task: TaskRecords, status: JobStatus) -> bool:
     """Return whether the job only waits its turn, and Slurm may be asked about other requests."""
     if not status.has_queue or status.query_error or site.is_watching or task.plan.kind.runs_user_script:
         return False
-    return not status.reason or status.reason.startswith(_WAITS_ITS_TURN)
+    if not status.reason:  # Slurm has not looked at the job since it was submitted or changed.
+        return not task.plan.after
+    return status.reason.startswith(_WAITS_ITS_TURN)
 
 
 def _forecast(site: Site, task: TaskRecords, status: JobStatus) -> Forecast:

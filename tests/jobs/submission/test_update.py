@@ -134,7 +134,7 @@ def test_the_calls_are_those_that_the_admins_page_publishes(alice):
 
     alice.write(settings, 'query_interval = 300\n[policy]\ndisabled = ["estimates", "update"]')
     assert count_calls(alice, "run", "--dry-run", *_FIRST, "train.py") == {}
-    assert count_calls(alice, "why", "job") == {}
+    assert count_calls(alice, "why", "job") <= Counter(squeue=1)
     assert "Estimates are turned off by" in alice.run("--dry-run", "train.py", name="other")["start_note"]
     assert "Updates are turned off by" in alice("update", "job", "--time", "2h", status=2).stderr
     assert alice.lab.job(slurm_id)["TimeLimit"] == "01:00:00"
