@@ -273,7 +273,6 @@ def _find_first_waiting(tasks: list[tuple[TaskRecords, TaskState]]) -> QueueEntr
 def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskState]], queue: Queue) -> JobStatus:
     """Fill in the fields that a single task and a whole sweep have in common."""
     first, first_state = tasks[0]
-    # An update changes only the tasks of a sweep that wait.
     plan = next((task for task, state in tasks if state.state is JobState.PENDING), first).plan
     purge_days = site.profile.purge_days
     waiting = _find_first_waiting(tasks)
