@@ -109,7 +109,9 @@ class RankLauncher:
         while self._pipe is not None and select.select([self._pipe], [], [], 1)[0]:
             self._read_output()
         self._output.metrics.finish(_READING_WHEN_STOPPED if self._is_stopping else _READING_AT_THE_END)
-        self._look_for_rendezvous()
+        # A closed connection may show only at its client. That matters once all is done, and would delay a restart.
+        if self._rank == 0 or self._code == 0:
+            self._look_for_rendezvous()
         return self._describe_exit()
 
     def _describe_exit(self) -> RankExit:
