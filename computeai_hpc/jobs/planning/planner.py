@@ -178,11 +178,13 @@ class Planner:
         """Start to check each program, unless it is ours, or is frozen code that may differ from the folder's."""
         request = self._request
         is_off = self._spec.check is False or "check" in self._policy.disabled
-        if is_off or request.service or self._kept_code:
+        is_ours = request.service or request.folder == request.job.recipe
+        if is_off or is_ours or self._kept_code:
             return []
+        start = partial(ScriptCheck, self._site, request, has_template=bool(self._profile.template))
         started = []
         for spec, resolved in zip(roles.split_by_role(self._spec), programs, strict=True):
-            script_check = ScriptCheck(self._site, request, spec, resolved.program, self._project)
+            script_check = start(spec, resolved.program, self._project)
             started.append(cleanup.enter_context(closing(script_check)))
         return started
 

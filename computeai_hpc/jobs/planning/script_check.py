@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,8 @@ _INJECTED = PACKAGE / "runtime/inject"
 _MOST_SECONDS = 10
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
 _PYTHON_FLAGS = re.compile(r"-[uBOqs]+|-[WX].+")
+# With these flags, Slurm's plugins start the ranks in a container or in another environment.
+_OTHER_ENVIRONMENT = re.compile(r"\s*--(container|image|uenv|view|environment|task-prolog|get-user-env)")
 
 
 class _Target(NamedTuple):
@@ -51,22 +54,28 @@ class _ScriptError(msgspec.Struct):
 class ScriptCheck:
     """The check of one program. The job's Python does it while the rest of the plan is made."""
 
-    def __init__(self, site: Site, request: JobRequest, spec: JobSpec, program: Program, project: Path) -> None:
+    def __init__(
+        self, site: Site, request: JobRequest, spec: JobSpec, program: Program, project: Path, *, has_template: bool
+    ) -> None:
+        """Take `has_template` for a site's own sbatch template, whose lines may load modules."""
         self._site = site
         self._folder = request.folder
         self._spec = spec
         self._program = program
         self._project = project
+        self._deadline = time.monotonic() + _MOST_SECONDS
         # Inside another job, the probe would take the checker for that job's script.
         self._environ = {**request.environ, **program.variables, "COMPUTEAI_PROBE": ""}
         if program.python_folder:
             self._environ["PATH"] = f"{program.python_folder}:{self._environ.get('PATH', os.defpath)}"
-        self._python = _find_python(spec, program, self._environ)
+        # A screen plans as the user types, which is too often to load modules and conda.
+        is_too_slow = site.is_watching and bool(spec.module or spec.conda)
+        self._python = None if has_template or is_too_slow else _find_python(spec, program, self._environ)
         self._process = self._start()
 
     def finish(self) -> list[str]:
         """Wait for the answer. Raise InputError for an error that is certain, and otherwise return notes."""
-        error = _read_error(self._process) if self._process else None
+        error = _read_error(self._process, self._deadline) if self._process else None
         return self._judge(error) if error else []
 
     def close(self) -> None:
@@ -148,22 +157,31 @@ def _find_python(spec: JobSpec, program: Program, environ: Mapping[str, str]) ->
     """Return the Python that will run the script, or None if only the job can know what that Python has."""
     if spec.image or spec.setup or spec.setup_once:
         return None
+    if any(map(_OTHER_ENVIRONMENT.match, [*(spec.sbatch or []), *(spec.srun or [])])):
+        return None
     first = program.argv[0]
     if _PYTHON.fullmatch(Path(first).name):
         return first
     if Path(first).name not in scripts.LAUNCHER_PROGRAMS or spec.module or spec.conda:
         return None
-    # A launcher starts the script with its own Python.
-    launcher = shutil.which(first, path=environ.get("PATH"))
-    if launcher is None or "PYTHON_EXEC" in environ:
+    return _find_python_of_launcher(program.argv, environ)
+
+
+def _find_python_of_launcher(words: list[str], environ: Mapping[str, str]) -> str | None:
+    """Return a launcher's own Python, with which it starts the script unless it is told otherwise."""
+    if "PYTHON_EXEC" in environ or "--no-python" in words or "--no_python" in words:
+        return None
+    launcher = shutil.which(words[0], path=environ.get("PATH"))
+    if launcher is None:
         return None
     interpreter = re.match(r"#!(/\S*/python[\d.]*)\n", files.read_text(Path(launcher), most=500))
     return interpreter[1] if interpreter else None
 
 
-def _read_error(process: subprocess.Popen[bytes]) -> _ScriptError | None:
+def _read_error(process: subprocess.Popen[bytes], deadline: float) -> _ScriptError | None:
     with log.on_error("The check of the script gave no answer.", subprocess.TimeoutExpired, ValueError):
-        output, _ = process.communicate(timeout=_MOST_SECONDS)
+        # The answer may have been waiting since before the deadline, and takes a moment to read.
+        output, _ = process.communicate(timeout=max(deadline - time.monotonic(), 0.1))
         # Modules and conda may print lines of their own.
         last_line = output.rstrip().rpartition(b"\n")[2]
         if process.returncode == 0 and last_line.startswith(b"{"):

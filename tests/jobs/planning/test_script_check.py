@@ -5,6 +5,12 @@ import sys
 
 import pytest
 
+from computeai_hpc.client import Client
+from computeai_hpc.client.arguments import new_job_id
+from computeai_hpc.errors import InputError
+from computeai_hpc.spec.job import JobSpec
+from tests.recipes.test_recipes import write_model
+
 MISSING = "import no_such_module\n"
 REFUSED = {
     "plain": ({"a.py": "import os\n" + MISSING}, "a.py, line 2,"),
@@ -155,3 +161,64 @@ def test_the_python_of_a_module_is_checked(alice):
     assert "b.py, line 2," in refusal(alice, "--module", "science", "b.py", env=environ)
     alice("run", "--dry-run", "--module", "only-on-nodes", "b.py", env=environ)
     alice.run("--wait", "--module", "science", "a.py", env=environ)
+
+
+@pytest.mark.parametrize("command", ["finetune", "eval"])
+def test_a_recipe_is_not_held_to_the_python_on_the_path(user, command):
+    write_model(user)
+    user.write("talk.jsonl", '{"instruction": "Does it rain?", "output": "No"}\n')
+    user("models", "add", "weights")
+    user("data", "add", "talk.jsonl")
+    path = f"{make_environment(user)}/bin:{user.environ['PATH']}"
+    user(command, "weights", "--data", "talk", "--dry-run", env={"PATH": path})
+
+
+@pytest.mark.parametrize("way", ["a submodule", "an alias", "an editable install"])
+def test_an_installed_package_may_provide_a_later_import(user, way):
+    environment = make_environment(user)
+    packages = next(environment.glob("lib/*/site-packages"))
+    user.write("lib/later.py")
+    user.write("a.py", "import tool\nimport later\n")
+    adding = "import sys\nsys.path.append('lib')\n"
+    if way == "a submodule":
+        write_all(user, {packages / "tool/__init__.py": "", packages / "tool/imports.py": adding})
+        user.write("a.py", "import tool.imports\nimport later\n")
+    elif way == "an alias":
+        user.write(packages / "tool.py", "import os, sys\nsys.modules['later'] = os\n")
+    else:
+        checkout = user.home / "checkout"
+        user.write(packages / "tool.pth", f"{checkout}\n")
+        write_all(user, {checkout / "tool/__init__.py": "from . import paths\n", checkout / "tool/paths.py": adding})
+    user.shell(environment / "bin/python", "a.py")
+    user("run", "--dry-run", "--python", environment, "a.py")
+
+
+def test_a_launcher_that_starts_another_python_is_not_refused(user):
+    python = make_environment(user, only_there="") / "bin/python"
+    user.write("a.py", "import only_there\n")
+    user("run", "--dry-run", "torchrun", "--no-python", python, "a.py")
+
+
+def test_what_slurm_or_a_template_puts_around_the_job_is_not_refused(user):
+    user.write("a.py", MISSING)
+    for flag in ("--srun=--container-image=torch.sqsh", "--sbatch=--uenv=pytorch", "--srun=--environment=torch"):
+        user("run", "--dry-run", flag, "a.py")
+    refusal(user, "--sbatch=--comment=container", "a.py")
+    template = user.write("job.j2", "#!/bin/bash\n{{ sbatch_lines }}\nmodule load science\nexec {{ supervisor }}\n")
+    user.configure(f'template = "{template}"')
+    user("run", "--dry-run", "a.py")
+
+
+def test_the_submit_form_activates_no_environment_as_the_user_types(user):
+    # Bash reads this file whenever it starts, as it must to activate an environment.
+    startup = user.write(user.home / "startup", "touch started\n")
+    user.write("a.py", MISSING)
+    client = Client(user.environ)
+    spec = JobSpec(command=["a.py"], conda="half-typed", env={"BASH_ENV": str(startup)})
+    form = client.for_screen(lambda: False)
+    form.jobs.submit(spec, str(user.project), new_job_id(), dry_run=True)
+    assert not (user.project / "started").exists()
+    client.jobs.submit(spec, str(user.project), new_job_id(), dry_run=True)
+    assert (user.project / "started").exists()
+    with pytest.raises(InputError, match="no_such_module"):
+        form.jobs.submit(JobSpec(command=["a.py"]), str(user.project), new_job_id(), dry_run=True)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import ast
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 
 # Scripts make these calls between their imports, and none of them changes what can be imported.
@@ -76,7 +77,7 @@ class ImportFollower:
             raise CertainError(file, line, module=top)
         if not self._is_own(spec):
             # A package may make its submodules as it runs, so only its own name can be checked.
-            self._installed.append(spec)
+            self._installed += _find_along(spec, parts)
             return None
         self._follow_own(spec, is_required)
         for part in parts:
@@ -116,15 +117,39 @@ class ImportFollower:
             return False
         place = os.path.realpath(place)
         # An environment may be inside the project.
-        return place.startswith(self._own_folders) and "/lib/python3" not in place
+        return place.startswith(self._own_folders) and not _is_in_environment(place)
 
     def _may_appear(self, name: str) -> bool:
         """Return whether a package that was imported earlier may have made this name importable."""
-        origins = [spec.origin or "" for spec in self._installed]
-        sources = [origin for origin in origins if origin.endswith(".py") and not _is_standard(origin)]
-        if sources and PathFinder.find_spec(name, list(self._own_folders)):
+        files = {file for spec in self._installed for file in _list_files(spec) if not _is_standard(file)}
+        if files and PathFinder.find_spec(name, list(self._own_folders)):
             return True  # Packages such as autoroot put the project's top on the path.
-        return any(change in _read(source) for source in sources for change in _PATH_CHANGES)
+        aliases = [f"modules[{quote}{name}{quote}]".encode() for quote in "'\""]
+        sources = (_read(file) for file in files if file.endswith(".py"))
+        return any(change in source for source in sources for change in (*_PATH_CHANGES, *aliases))
+
+
+def _find_along(spec: ModuleSpec | None, parts: list[str]) -> Iterator[ModuleSpec]:
+    """Yield a package, and each part of a dotted name below it that is on disk."""
+    if spec is None:
+        return
+    yield spec
+    if parts:
+        yield from _find_along(_find_submodule(spec, parts[0]), parts[1:])
+
+
+def _list_files(spec: ModuleSpec) -> Iterator[str]:
+    """Yield a module's file. Of an editable install yield all sources, since research code sets its path anywhere."""
+    if spec.has_location and spec.origin:
+        yield spec.origin
+    for package in spec.submodule_search_locations or []:
+        if not _is_in_environment(package):
+            for folder, _, names in os.walk(package):
+                yield from (os.path.join(folder, name) for name in names if name.endswith(".py"))
+
+
+def _is_in_environment(path: str) -> bool:
+    return "/lib/python3" in path or "/lib64/python3" in path
 
 
 def _is_standard(file: str) -> bool:
