@@ -10,7 +10,7 @@ from computeai_hpc.cluster.schedulers.slurm.node_groups import NodeGroup
 from computeai_hpc.cluster.site.policy import Policy
 from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.common.units import format_duration
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.jobs.planning import candidates, constraints, gpu_types, node_shares, resources, type_selection
 from computeai_hpc.jobs.planning.candidates import Place
 from computeai_hpc.jobs.planning.gpu_types import NamedType
@@ -46,7 +46,15 @@ class FirstFree:
         if not types and len(names) < 2:
             return self._resolve_plainly(spec)
         self._place(spec)  # This refuses a partition that does not exist.
-        places = candidates.list_places(types, names, self._profile, self._cluster)
+        try:
+            return self._resolve_in(spec, candidates.list_places(types, names, self._profile, self._cluster))
+        except UnreachableError:
+            if types:
+                raise
+            # A dry run still succeeds, and Slurm can take a list of partitions as it is.
+            return self._resolve_plainly(spec)
+
+    def _resolve_in(self, spec: JobSpec, places: list[Place]) -> ChosenResources:
         found = candidates.find(spec, places, self._fit)
         if not found.fitting:
             raise found.choose_refusal()

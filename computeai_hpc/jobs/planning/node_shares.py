@@ -4,6 +4,9 @@ A request has one figure for each, whatever the node. Slurm varies it in two way
 in which the job starts, and for a job that takes whole nodes.
 """
 
+import math
+import re
+
 from msgspec.structs import replace
 
 from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeKind, Partition
@@ -14,6 +17,7 @@ from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Resources
 
 _ALIKE = 1.05  # Nodes of one model may report slightly different amounts of memory.
+_SHARING_FLAGS = re.compile(r"\s*(--overs|-s\b|--exclusive=)")  # sbatch cannot have these beside --exclusive.
 
 
 def without_partial_defaults(cluster: ClusterFacts, partitions: list[Partition], asked: Resources) -> ClusterFacts:
@@ -40,18 +44,18 @@ def follow_node(
     kinds = [kind for kind in kinds if kind.count_gpus(None) >= (asked.gpus_per_node or 1)]
     if not asked.gpus or not kinds:
         return asked, []
-    takes_all_gpus = all(kind.shares(None) == asked.gpus_per_node and kind.has_whole_gpus for kind in kinds)
+    may_be_whole = _may_take_whole_nodes(asked, placement, kinds)
     fixed = []
     if asked.cpus_per_task is None:
         has_defaults = all(partition.cpus_per_gpu for partition in placement.partitions)
         asked = replace(asked, cpus_follow_node=has_defaults and _may_divide_cpus(asked, placement))
     elif _shares_of_cpus_differ(placement, kinds):
-        if takes_all_gpus and _may_have_all_cpus(asked, placement, policy):
+        if may_be_whole and _may_have_all_cpus(asked, placement, kinds, policy):
             asked = replace(asked, whole_nodes=True, cpus_follow_node=True)
         else:
             fixed.append("CPUs")
     if _shares_of_memory_differ(asked, placement.spec, kinds):
-        if takes_all_gpus and _may_have_all_memory(placement, policy):
+        if may_be_whole and _may_have_all_memory(asked, placement, kinds, policy):
             asked = replace(asked, memory_mb=0, memory_per="node")
         else:
             fixed.append("memory")
@@ -83,19 +87,41 @@ def _shares_of_memory_differ(asked: Resources, spec: JobSpec, kinds: list[NodeKi
     return max(shares) > min(shares) * _ALIKE
 
 
-def _may_have_all_cpus(asked: Resources, placement: Placement, policy: Policy) -> bool:
-    if placement.profile.cpus_per_gpu or policy.ceiling("cpus_per_task") or _qos_limits(placement, "cpu"):
+def _may_take_whole_nodes(asked: Resources, placement: Placement, kinds: list[NodeKind]) -> bool:
+    """Return whether the job would take nothing from another job with GPUs by having its nodes to itself."""
+    if any(map(_SHARING_FLAGS.match, placement.spec.sbatch or [])):
         return False
-    is_limited = any(partition.max_cpus_per_node for partition in placement.partitions)
-    return not is_limited and _may_divide_cpus(asked, placement)
-
-
-def _may_have_all_memory(placement: Placement, policy: Policy) -> bool:
-    if policy.ceiling("mem") or _qos_limits(placement, "mem"):
+    if all(kind.shares(None) == asked.gpus_per_node and kind.has_whole_gpus for kind in kinds):
+        return True
+    # A site that moves jobs may move a small one to shared nodes.
+    if placement.cluster.submit_filter or placement.profile.routes_jobs or not placement.partitions:
         return False
-    return not any(partition.max_memory_per_node or partition.max_memory_per_cpu for partition in placement.partitions)
+    return all(partition.whole_nodes for partition in placement.partitions)
 
 
-def _qos_limits(placement: Placement, resource: str) -> bool:
-    every = placement.list_qos_limits(placement.partitions)
-    return any(resource in qos.per_job | qos.per_user | qos.per_node for qos in every)
+def _may_have_all_cpus(asked: Resources, placement: Placement, kinds: list[NodeKind], policy: Policy) -> bool:
+    if placement.profile.cpus_per_gpu or policy.ceiling("cpus_per_task"):
+        return False
+    if any(partition.max_cpus_per_node for partition in placement.partitions):
+        return False
+    most = max(kind.cpus for kind in kinds)
+    return _qos_allows(asked, placement, "cpu", most) and _may_divide_cpus(asked, placement)
+
+
+def _may_have_all_memory(asked: Resources, placement: Placement, kinds: list[NodeKind], policy: Policy) -> bool:
+    if policy.ceiling("mem"):
+        return False
+    if any(partition.max_memory_per_node or partition.max_memory_per_cpu for partition in placement.partitions):
+        return False
+    return _qos_allows(asked, placement, "mem", max(kind.memory_mb for kind in kinds))
+
+
+def _qos_allows(asked: Resources, placement: Placement, resource: str, on_node: int) -> bool:
+    """Return whether the job may have so much of each node, and leave as much for the user's other GPUs."""
+    in_job = on_node * (asked.nodes or asked.ranks)
+    for qos in placement.list_qos_limits(placement.partitions):
+        jobs_at_once = max(1, qos.per_user.get("gpu", 0) / asked.gpus)
+        needs = ((qos.per_node, on_node), (qos.per_job, in_job), (qos.per_user, in_job * jobs_at_once))
+        if any(needed > limits.get(resource, math.inf) for limits, needed in needs):
+            return False
+    return True

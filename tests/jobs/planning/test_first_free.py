@@ -11,7 +11,7 @@ from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts, NodeK
 from computeai_hpc.cluster.schedulers.slurm.node_groups import NodeGroup, shorten
 from computeai_hpc.cluster.site.policy import Policy
 from computeai_hpc.cluster.site.settings import Settings
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import InputError, UnreachableError
 from computeai_hpc.executor import parameters
 from computeai_hpc.jobs.planning import batch_file, flavors
 from computeai_hpc.jobs.planning.first_free import FirstFree, Survey
@@ -139,6 +139,44 @@ def test_the_sites_limits_keep_a_job_from_whole_nodes():
     cluster = apart(h={"max_cpus_per_node": 48, "max_memory_per_cpu": 4096})
     flags, _ = choose("--gpus 4 --gpu-types a100,h100", cluster)
     assert (flags["cpus-per-task"], flags["mem"]) == (8, "128G") and "exclusive" not in flags
+
+
+@pytest.mark.parametrize(
+    ("limits", "has_whole_nodes"),
+    [
+        (QosLimits(per_job={"cpu": 64, "mem": 1024 * 1024}), True),
+        (QosLimits(per_user={"cpu": 128, "mem": 2048 * 1024, "gpu": 8}), True),
+        (QosLimits(per_user={"cpu": 128, "mem": 2048 * 1024, "gpu": 16}), False),
+        (QosLimits(per_node={"cpu": 48, "mem": 512 * 1024}), False),
+    ],
+)
+def test_only_a_qos_that_the_largest_node_exceeds_keeps_a_job_from_whole_nodes(limits, has_whole_nodes):
+    flags, _ = choose("--gpus 4 --gpu-types a100,h100", replace(PLAIN, qos={"normal": limits}))
+    assert ("exclusive" in flags, flags["mem"] == "0M") == (has_whole_nodes, has_whole_nodes)
+
+
+def test_in_partitions_of_whole_nodes_any_job_gets_all_of_its_node():
+    whole = {"whole_nodes": True}
+    flags, notes = choose("--gpus 1 -p a,h", apart(a=whole, h=whole))
+    assert (flags["exclusive"], flags["mem"], notes) == (None, "0M", "")
+    for shared in (apart(a=whole), replace(apart(a=whole, h=whole), submit_filter=True)):
+        flags, _ = choose("--gpus 1 -p a,h", shared)
+        assert "exclusive" not in flags and flags["mem"] == "64G"
+
+
+@pytest.mark.parametrize("flag", ["--oversubscribe", "-s", "--exclusive=user"])
+def test_the_users_own_way_of_sharing_nodes_is_kept(flag):
+    flags, _ = choose(f"--gpus 4 -p a,h --sbatch={flag}", apart())
+    assert "exclusive" not in flags and flags["mem"] == "256G"
+
+
+def test_a_list_of_partitions_is_planned_while_slurm_does_not_answer():
+    def time_out(asked):
+        raise UnreachableError("no answer")
+
+    assert choose("--gpus 1 -p a,h", apart(), check_access=time_out)[0]["partition"] == "a,h"
+    with pytest.raises(UnreachableError):
+        choose("--gpu-types a100,h100", check_access=time_out)
 
 
 def test_the_partitions_own_defaults_are_left_to_slurm_if_all_have_them():

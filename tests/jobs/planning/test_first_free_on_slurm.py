@@ -94,6 +94,21 @@ def test_each_attempt_is_free_to_take_another_partition_with_its_defaults(mixed_
 
 
 @pytest.mark.heavy
+def test_the_ranks_use_all_of_a_node_that_its_partition_gives_whole(mixed_cluster):
+    whole = "PartitionName=a Nodes=n1 OverSubscribe=EXCLUSIVE\nPartitionName=h Nodes=n3 OverSubscribe=EXCLUSIVE"
+    alice = mixed_cluster(extra=f"{whole}\nMessageTimeout=2")
+    occupy(alice.lab, "n1")
+    alice.run("--gpus", 2, "-p", "a,h", "show.py")
+    assert granted(alice.wait()) == [("n3", "h", ["h100"], 16)]
+    assert "threads 16 cpus 16" in alice.log()
+
+    alice.lab.stop_daemon("slurmctld")
+    for cached in alice.scratch.rglob("*node-groups*"):
+        cached.unlink()
+    assert "--partition=a,h" in alice("run", "--dry-run", "--gpus", 2, "-p", "a,h", "show.py").stdout
+
+
+@pytest.mark.heavy
 def test_features_keep_the_nodes_of_a_job_to_one_type(own_cluster):
     features = {"gpu:a100:4": "gpu:a100:4 Features=ampere", "Gres=gpu:v100:4": "Features=volta Gres=gpu:v100:4"}
     alice = own_cluster(accounting=False, changes=features)
