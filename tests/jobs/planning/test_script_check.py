@@ -193,6 +193,12 @@ def test_an_installed_package_may_provide_a_later_import(user, way):
     user("run", "--dry-run", "--python", environment, "a.py")
 
 
+def test_the_finder_of_transformers_hides_no_missing_module(user):
+    environment = make_environment(user, transformers="import sys\nsys.meta_path\n")
+    user.write("a.py", "import transformers\n" + MISSING)
+    assert "a.py, line 2," in refusal(user, "--python", environment, "a.py")
+
+
 def test_a_launcher_that_starts_another_python_is_not_refused(user):
     python = make_environment(user, only_there="") / "bin/python"
     user.write("a.py", "import only_there\n")

@@ -24,6 +24,8 @@ _PATH_CHANGES = (
     b"sys.path.insert", b"sys.path.append", b"sys.path.extend", b"sys.path =", b"sys.path +=", b"sys.path[",
     b"meta_path", b"addsitedir",
 )  # fmt: skip
+# These packages add a finder, but only for their own submodules.
+_HARMLESS_PACKAGES = ("transformers", "six")
 
 
 class CertainError(Exception):
@@ -77,7 +79,8 @@ class ImportFollower:
             raise CertainError(file, line, module=top)
         if not self._is_own(spec):
             # A package may make its submodules as it runs, so only its own name can be checked.
-            self._installed += _find_along(spec, parts)
+            if top not in _HARMLESS_PACKAGES:
+                self._installed += _find_along(spec, parts)
             return None
         self._follow_own(spec, is_required)
         for part in parts:
