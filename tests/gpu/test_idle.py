@@ -1,5 +1,7 @@
 """Idle GPUs on a real GPU, which nothing else may be using."""
 
+import json
+
 import pytest
 
 from tests.gpu.test_cuda import BUSY, ON_THE_GPU
@@ -29,15 +31,21 @@ while True:
 """
 
 
+def last_percent(user):
+    last = (user.folder("job") / "tasks/0/attempts/1/usage-0.jsonl").read_text().splitlines()[-1]
+    return json.loads(last).get("gpu_percent") or 0
+
+
 def test_an_idle_job_is_flagged_warned_and_ended(user):
     user.configure('gpu_idle_warning = "3s"\ngpu_idle_timeout = "20s"')
     user.run(*ON_THE_GPU, "--retries", 2, user.write("moody.py", MOODY))
     work = user.folder("work") / "work"
     user.until_logged("ready")
-    until(lambda: user.status()["idle_gpus"] == 1)
-    assert user("jobs").stdout.splitlines()[1].endswith("1 idle GPU")
+    # A flag from the time of torch's import may clear once more, when a sample shows the script's memory.
+    until(lambda: user("jobs").stdout.splitlines()[1].endswith("1 idle GPU"))
 
     work.touch()
+    until(lambda: last_percent(user) > 50)
     until(lambda: user.status()["idle_gpus"] == 0)
     assert user.status()["state"] == "RUNNING"
 

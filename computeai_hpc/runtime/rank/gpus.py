@@ -52,8 +52,7 @@ class GpuReader:
         if not found and amd_names != []:
             found = select(list_amd_cards(Path("/")), amd_names)
         if self._count and not self._is_in_slurm:
-            # Nothing hands out a workstation's GPUs, and the ranks take the first ones.
-            return found[: self._count]
+            return take_first(found, self._count)
         return found
 
     def _list_names(self, variables: Sequence[str]) -> list[str] | None:
@@ -65,6 +64,12 @@ class GpuReader:
                 return list(dict.fromkeys(filter(None, names)))
         # Slurm sets a list for every job that has GPUs.
         return [] if self._is_in_slurm else None
+
+
+def take_first(gpus: list[GpuSample], count: int) -> list[GpuSample]:
+    """Return the GPUs of a job on a workstation. Nothing hands those out, and most scripts take the first ones."""
+    is_other_busy = any(gpu.percent for gpu in gpus[count:])
+    return [msgspec.structs.replace(gpu, is_other_busy=is_other_busy) for gpu in gpus[:count]]
 
 
 def make_reader(launch: Launch, node: int) -> GpuReader:

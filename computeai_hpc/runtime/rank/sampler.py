@@ -113,7 +113,8 @@ def merge_looks(looks: list[GpuSample]) -> list[GpuSample]:
         percents = [look.percent for look in own if look.percent is not None]
         percent = _average(percents)
         peak = max((look.memory for look in own if look.memory is not None), default=None)
-        merged.append(msgspec.structs.replace(own[-1], percent=percent, memory=peak))
+        is_other_busy = any(look.is_other_busy for look in own)
+        merged.append(msgspec.structs.replace(own[-1], percent=percent, memory=peak, is_other_busy=is_other_busy))
     return merged
 
 

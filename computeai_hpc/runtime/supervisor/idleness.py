@@ -32,7 +32,7 @@ class _SampledNode(NamedTuple):
 def _is_idle(gpu: GpuSample, before: _FollowedGpu | None) -> bool:
     """Return whether a GPU did nothing during a sample. A change in its memory shows work that the looks missed."""
     has_same_memory = before is None or before.last.memory == gpu.memory
-    return gpu.percent == 0 and has_same_memory
+    return gpu.percent == 0 and has_same_memory and not gpu.is_other_busy
 
 
 class Idleness:

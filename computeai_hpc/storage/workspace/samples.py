@@ -16,6 +16,7 @@ class GpuSample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     percent: float | None = None  # This is the mean.
     memory: int | None = None  # This is the peak, in bytes.
     capacity: int | None = None
+    is_other_busy: bool = False  # On a workstation, another GPU has worked, which the script may have chosen instead.
 
 
 class UsageSample(Record, tag="usage", frozen=True, kw_only=True):

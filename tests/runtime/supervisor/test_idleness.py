@@ -6,6 +6,8 @@ from computeai_hpc.cluster.site.profile import Profile
 from computeai_hpc.cluster.site.settings import Settings
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning.idle_rules import plan_idle_rules
+from computeai_hpc.runtime.rank.gpus import take_first
+from computeai_hpc.runtime.rank.sampler import merge_looks
 from computeai_hpc.runtime.supervisor.gpu_watch import GpuWatch
 from computeai_hpc.runtime.supervisor.idleness import Idleness
 from computeai_hpc.spec.plan import IdleRules
@@ -53,6 +55,18 @@ def test_by_default_a_job_is_flagged_and_never_ended():
     job = Job(gpus=1, rules=plan_idle_rules(Profile(), {}, may_end=True))
     assert job.run(3000, a=[0]) is None and not job.warnings
     assert job.flags[-1] == IdleGpus(count=1, of=1, since=60)
+
+
+@pytest.mark.parametrize(("second", "idle_seconds"), [(90, 0), (0, 120)])
+def test_a_local_job_is_not_idle_while_it_may_work_on_the_second_gpu(second, idle_seconds):
+    def look(percent):
+        return take_first([GpuSample(id="0", index=0, percent=0), GpuSample(id="1", index=1, percent=percent)], 1)
+
+    idleness = Idleness(gpus=1, nodes=1)
+    for now in (60, 120, 180):
+        gpus = merge_looks(look(second) + look(0))
+        idleness.take("a", UsageSample(host="a", seconds=now, cpus=1, memory=1, gpus=gpus), now)
+    assert idleness.list_idle_seconds(180) == [idle_seconds]
 
 
 def test_one_idle_gpu_of_four_is_flagged_and_ends_nothing():
