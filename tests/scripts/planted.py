@@ -27,13 +27,18 @@ args = parser.parse_args()
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ATTEMPT = int(os.environ["COMPUTEAI_ATTEMPT"])
 TRUTH = os.open(f"{os.environ['JOB_OUTPUT_DIR']}/truth-{ATTEMPT}-{RANK}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+UNDER_WAY = []
 
 
 @contextlib.contextmanager
 def recorded(kind):
+    """Record a span, unless it is part of another of its kind."""
     began = time.monotonic()
+    UNDER_WAY.append(kind)
     yield
-    os.write(TRUTH, json.dumps({"kind": kind, "began": began, "ended": time.monotonic()}).encode() + b"\n")
+    UNDER_WAY.remove(kind)
+    if kind not in UNDER_WAY:
+        os.write(TRUTH, json.dumps({"kind": kind, "began": began, "ended": time.monotonic()}).encode() + b"\n")
 
 
 def lag(place):
@@ -52,7 +57,9 @@ def collate(samples):
 
 class SlowToSave:
     def __reduce__(self):
-        time.sleep(args.save)
+        # The probe's own saves of a library's loop are slow too, and pass by the script's methods.
+        with recorded("checkpoint"):
+            time.sleep(args.save)
         return collections.OrderedDict, ()
 
     def __deepcopy__(self, memo):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 # A lap follows after so many seconds, or after this share of the time so far. Other ranks only serve for comparison.
-_FIRST_RANKS_INTERVAL = (0.2, 0.02)
+_FIRST_RANKS_INTERVAL = (0.1, 0.02)
 _OTHER_RANKS_INTERVAL = (1.0, 0.1)
 
 
