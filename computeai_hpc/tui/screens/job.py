@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.widgets import Input, Static
 
-from computeai_hpc.common.units import format_size
+from computeai_hpc.common.units import format_size, plural
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.tui.background_calls import ErrorHandler, T
 from computeai_hpc.tui.screens import job_tabs
@@ -163,11 +163,13 @@ class JobScreen(JobActionsScreen):
         message = error.title.replace(self.job.id, self.job.name)
         self.query_one("#title", Static).update(plain(f"{self.job.name}: {message}"))
 
-    def _show_title(self, detail: str) -> None:
+    def _show_title(self, detail: str, idle_gpus: int = 0) -> None:
         state, tone = make_state_cell(self.job.state)
         colour = self.app.theme_variables[_THEME_COLOURS.get(tone, "text-primary")]
         opaque_colour = colour[: len("#rrggbb")]
         parts = [plain(self.job.name, "bold"), plain(state, opaque_colour), plain(detail, "dim")]
+        if idle_gpus:
+            parts.insert(2, plain(plural(idle_gpus, "idle GPU"), "bold"))
         title = Text("  ", no_wrap=True, overflow="ellipsis").join(parts)
         self.query_one("#title", Static).update(title, layout=False)
 
@@ -175,7 +177,7 @@ class JobScreen(JobActionsScreen):
         self._status = status
         self.job = msgspec.structs.replace(self.job, state=status.state)
         request = status.resources.describe() if status.resources else status.command
-        self._show_title(self.job.parameters or request)
+        self._show_title(self.job.parameters or request, status.idle_gpus)
         for table in self.query("#attempts Table").results(Table):
             table.show(job_tabs.make_attempt_rows(status.attempts))
         self._open_log()

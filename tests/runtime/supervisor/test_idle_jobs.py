@@ -6,6 +6,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.jobs.status.job_list import JobList
 from computeai_hpc.tui.store import list_news
 from tests.support import SCRIPTS, causes, until
+from tests.tui.driver import opened, run_async
 
 # A real GPU of this machine must not add samples of its own.
 UNREAD = ("--env", "CUDA_VISIBLE_DEVICES=")
@@ -34,6 +35,17 @@ def test_a_job_is_flagged_cleared_warned_ended_and_resumed(user):
     assert "computeai: no GPU of this job has worked for" in user.log()
     job = user.json("resume", "job", "--wait")
     assert causes(job) == ["idle-gpus", "completed"] and job["attempts"][1]["resume_epoch"] == 1
+
+
+@run_async
+async def test_the_jobs_own_screen_shows_the_flag_until_it_clears(user):
+    user.run(*UNREAD, "--gpus", 2, "--ntasks", 1, write_script(user), "90,0")
+    async with opened(user) as ui:
+        await ui.sees("idle GPUs")
+        await ui.press("enter")
+        await ui.sees("running  1 idle GPU  1 rank")
+        (user.folder("output") / "percents").write_text("90,90")
+        await ui.sees("running  1 rank")
 
 
 def test_a_users_own_sbatch_script_is_sampled_and_never_ended(alice):
