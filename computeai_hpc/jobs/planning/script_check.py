@@ -33,7 +33,7 @@ _PYTHON_FLAGS = re.compile(r"-[uBOqs]+|-[WX].+")
 _OTHER_ENVIRONMENT = re.compile(r"\s*--(container|image|uenv|view|environment|task-prolog|get-user-env)")
 
 
-class _Target(NamedTuple):
+class _EntryPoint(NamedTuple):
     """What a command hands to Python."""
 
     kind: str  # This is "script", or "module" after -m.
@@ -101,7 +101,7 @@ class ScriptCheck:
             )
         return None
 
-    def _make_command(self, target: _Target) -> list[str]:
+    def _make_command(self, target: _EntryPoint) -> list[str]:
         if not self._python:
             return [sys.executable, "-B", str(_CHECKER), "syntax", target.name, str(self._project)]
         folders = [str(self._project), str(_INJECTED), str(self._site.workspace.code)]
@@ -134,14 +134,14 @@ class ScriptCheck:
         return module in (pin.name for pin in inputs.shared_code(self._site, self._spec.project))
 
 
-def _find_target(words: list[str], folder: Path) -> _Target | None:
+def _find_target(words: list[str], folder: Path) -> _EntryPoint | None:
     """Return the script or module that a command surely runs."""
     if _PYTHON.fullmatch(Path(words[0]).name):
         arguments = words[1:]
         while arguments and _PYTHON_FLAGS.fullmatch(arguments[0]):
             arguments = arguments[1:]
         if len(arguments) > 1 and arguments[0] == "-m":
-            return _Target("module", arguments[1]) if re.fullmatch(r"\w+(\.\w+)*", arguments[1]) else None
+            return _EntryPoint("module", arguments[1]) if re.fullmatch(r"\w+(\.\w+)*", arguments[1]) else None
         script = arguments[0] if arguments else ""
     elif Path(words[0]).name in ("bash", "sh"):
         return None
@@ -149,7 +149,7 @@ def _find_target(words: list[str], folder: Path) -> _Target | None:
         position = scripts.find_script(words, folder)
         script = "" if position is None else words[position]
     if script.endswith(".py") and os.path.isfile(folder / script):
-        return _Target("script", script)
+        return _EntryPoint("script", script)
     return None
 
 
