@@ -166,7 +166,7 @@ def _wrap(module: Any, name: str, run: Callable[..., Any]) -> None:
             PACE.open = step if len(step.waits) < _MOST_WAITS else None
 
     if dynamo:
-        dynamo.eval_frame.skip_code(wrapper.__code__)
+        dynamo.eval_frame.skip_code(wrapper.__code__)  # type: ignore[attr-defined]
     setattr(module, name, wrapper)
 
 
