@@ -59,13 +59,14 @@ def update(site: Site, ref: JobRef, changes: JobSpec) -> Updated:
     for task in _choose_waiting(found, changes):
         by_submission[task.number].append(task)
     rewrites = [(_revise(site, tasks, changes), _group(tasks)) for tasks in by_submission.values()]
-    changed = 0
     # If a later step fails, the earlier ones are undone.
     with ExitStack() as undo:
-        for planned, groups in rewrites:
-            changed += _apply(site, planned, groups, changes, undo)
+        applied = [(planned, _apply(site, planned, groups, changes, undo)) for planned, groups in rewrites]
+        changed = sum(len(tasks) for _, tasks in applied)
         if not changed:
             raise InputError(f"{first.job.name} has just started, so it was not changed", fix=_restart(first, changes))
+        for planned, tasks in applied:
+            update_files.write(planned, tasks, is_unconfirmed=False)
         undo.pop_all()
     plan = rewrites[-1][0].plan
     status = replace(reports.report_job(site, ref, fresh=True, brief=True), resources=plan.allocation)
@@ -186,20 +187,18 @@ def _group(tasks: list[TaskRecords]) -> list[_Group]:
     return list(groups.values())
 
 
-def _apply(site: Site, planned: Rewrite, groups: list[_Group], changes: JobSpec, undo: ExitStack) -> int:
-    """Change one submission, and return the number of tasks that were changed."""
+def _apply(site: Site, planned: Rewrite, groups: list[_Group], changes: JobSpec, undo: ExitStack) -> set[int]:
+    """Change one submission, and return the tasks that were changed."""
     wanted = {task for group in groups for tasks in group.tasks.values() for task in tasks}
-    # The records come first, because the job may start the moment that Slurm has the change.
+    # The records come first, because the job may start at any moment. It then waits until they are confirmed.
     update_files.claim(planned)
     undo.callback(update_files.restore, planned)
-    update_files.write(planned, wanted)
+    update_files.write(planned, wanted, is_unconfirmed=True)
     changed = set(wanted)
     for group in groups:
         for slurm_id in _change_in_slurm(site, group, planned.plan, changes, undo):
             changed -= set(group.tasks.get(slurm_id, ()))
-    if changed != wanted:
-        update_files.write(planned, changed)
-    return len(changed)
+    return changed
 
 
 def _change_in_slurm(site: Site, group: _Group, plan: Plan, changes: JobSpec, undo: ExitStack) -> list[str]:

@@ -51,7 +51,7 @@ def claim(rewrite: Rewrite) -> None:
         raise InputError(f"another command is changing {name}", detail, "again, or delete that file") from None
 
 
-def write(rewrite: Rewrite, changed: set[int]) -> None:
+def write(rewrite: Rewrite, changed: set[int], is_unconfirmed: bool) -> None:
     """Give these tasks the new request. The submission's other tasks keep the one that they have."""
     before = rewrite.before
     with_newest = set(before.plan.array.tasks) if before.plan.array else set()
@@ -60,12 +60,16 @@ def write(rewrite: Rewrite, changed: set[int]) -> None:
         keeping = set(TaskSet(earlier.tasks))
         with_newest -= keeping
         replaced.append(replace(earlier, tasks=TaskSet.from_numbers(keeping - changed).runs))
-    tasks = TaskSet.from_numbers(with_newest - changed).runs
-    replaced.append(
-        Replaced(time=rewrite.time, spec=before.spec, plan=before.plan, script=rewrite.kept_suffix, tasks=tasks)
+    newest = Replaced(
+        time=rewrite.time,
+        spec=before.spec,
+        plan=before.plan,
+        script=rewrite.kept_suffix,
+        tasks=TaskSet.from_numbers(with_newest - changed).runs,
+        is_unconfirmed=is_unconfirmed,
     )
     _replace_bytes(rewrite.job.request(rewrite.number, "sbatch"), rewrite.script)
-    after = replace(before, spec=rewrite.spec, plan=rewrite.plan, replaced=replaced)
+    after = replace(before, spec=rewrite.spec, plan=rewrite.plan, replaced=[*replaced, newest])
     files.replace(rewrite.job.request(rewrite.number), after)
 
 

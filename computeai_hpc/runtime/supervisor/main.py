@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 
 from computeai_hpc.common import log
@@ -15,19 +16,20 @@ from computeai_hpc.runtime.supervisor.lifecycles.factory import make_lifecycle
 from computeai_hpc.storage.workspace import overview
 from computeai_hpc.storage.workspace.history import JobRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
-from computeai_hpc.storage.workspace.updates import find_kept
+from computeai_hpc.storage.workspace.updates import find_kept, is_under_way
 
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGCHLD)
+_UPDATE_POLL_SECONDS = 0.2
 
 
 def supervise(job: JobFolder, request: int, part: int = 0) -> int:
     """Run one part of a submission. The exit status is 0 only on completion, so that `afterok` means what it says."""
     signals = Signals(*_HANDLED)
-    assignment = _read_assignment(job, request, part)
-    plan = assignment.plan
     # Each attempt has a log of its own. This one is created only if something happens before the first attempt.
     slurm_job_id = os.environ.get("SLURM_JOB_ID", "local")
     log.start(job.supervisor_log(f"{slurm_job_id}-{request}-{part}"))
+    assignment = _read_assignment(job, request, part)
+    plan = assignment.plan
     clock.start()
     lifecycle = make_lifecycle(assignment, signals)
     try:
@@ -50,6 +52,11 @@ def supervise(job: JobFolder, request: int, part: int = 0) -> int:
 def _read_assignment(job: JobFolder, request: int, part: int) -> Assignment:
     """Return the plan that Slurm has for this job. An element that ran during an update of its sweep keeps its own."""
     submission = JobRecords(job).submissions[request]
+    # If this job has started in the middle of an update, only Slurm's answer to that tells which plan it has.
+    while is_under_way(submission.replaced, time.time()):
+        log.warning_once("Waiting for an update of the job to end.")
+        time.sleep(_UPDATE_POLL_SECONDS)
+        submission = JobRecords(job).submissions[request]
     array = submission.plan.array
     if array and submission.replaced:
         first_task = array.tasks_at(part, int(os.environ["SLURM_ARRAY_TASK_ID"]))[0]

@@ -69,12 +69,15 @@ def read_files(user):
 
 @contextmanager
 def starting_just_before_the_update(user, slurm_id):
-    """Release a held job, and let it start, between our look at the queue and our `scontrol update`."""
+    """Release a held job, and let it start, between our look at the queue and our `scontrol update`.
+
+    Slurm's answer is held back until the job's supervisor has read the records.
+    """
     wrapper = f"""\
         #!/bin/sh
         if [ "$1" = update ]; then
             /usr/bin/scontrol release {slurm_id}
-            until squeue -h -j {slurm_id} -t running | grep -q .; do sleep 0.1; done
+            until grep -qs "Waiting for an update" {user.folder("job")}/supervisor-*.log; do sleep 0.1; done
         fi
         exec /usr/bin/scontrol "$@"
     """
@@ -162,11 +165,12 @@ def test_a_refusal_changes_nothing(alice):
     assert pick(lab.job(slurm_id), *names) == before[0]
 
 
-def test_a_job_that_starts_during_the_update_keeps_its_time(alice):
+def test_a_job_that_starts_during_the_update_keeps_its_request(alice):
     (slurm_id,) = alice.run(*_FIRST, "--time", "5h", "--sbatch=--hold", "train.py", "--at", 0)["slurm_ids"]
     before = read_files(alice)
     with starting_just_before_the_update(alice, slurm_id) as environ:
-        assert "has just started" in alice("update", "job", "--time", "1m", status=2, env=environ).stderr
+        # With the new plan, its srun would ask for more CPUs than the job has, and fail.
+        assert "has just started" in alice("update", "job", "--time", "1m", "-c", 8, status=2, env=environ).stderr
     assert alice.lab.job(slurm_id)["TimeLimit"] == "05:00:00"
     assert read_files(alice) == before
     alice.until_logged("waiting")
