@@ -71,7 +71,8 @@ def format_explanation(why: Explanation) -> list[str]:
             lines.append(evidence)
     if why.state == "PENDING" and why.has_queue:
         if why.expected_start:
-            lines.append(f"  Slurm expects it to start at {_format_expected_start(why)}.")
+            whose = "its first task" if why.has_many_waiting else "it"
+            lines.append(f"  Slurm expects {whose} to start at {_format_expected_start(why)}.")
         else:
             lines.append("  Slurm has no estimate of its start.")
     if why.start_note:

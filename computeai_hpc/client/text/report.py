@@ -110,7 +110,7 @@ def _format_times(report: JobReport) -> list[str]:
             rows.append((name, _format_seconds(seconds).rjust(6), f"{share:4.0%}", bar, _MEANINGS[name]))
     lines = aligned(rows) if rows else []
     if report.unsaved >= 1:
-        lines.append(f"{_format_seconds(report.unsaved)} of the steps came after the last save, and are no goodput.")
+        lines.append(f"The last {_format_seconds(report.unsaved)} of training were never saved, so goodput omits them.")
     return lines
 
 

@@ -43,7 +43,7 @@ def forecast(site: Site, request: JobRequest, plan: Plan, is_queued: bool, expec
     except UnreachableError as error:
         return Forecast(expected_start, note=f"There is no estimate, since {error.title}.")
     except commands.SlurmRefusal as refusal:
-        return Forecast(expected_start, note=f"Slurm would not take this request now: {_find_reason(refusal)}")
+        return Forecast(expected_start, note=f"Slurm would not take this request now: {find_reason(refusal)}")
     if estimate is None:
         return Forecast(expected_start, note="Slurm has no estimate.")
     # The test and the scheduler estimate in different ways, so a change must beat both.
@@ -93,7 +93,8 @@ def count_own_delay(asked: Resources, partition: Partition, cluster: ClusterFact
     return cpus * math.ceil((asked.seconds or 0) / 60) // all_cpus * 60
 
 
-def _find_reason(refusal: commands.SlurmRefusal) -> str:
+def find_reason(refusal: commands.SlurmRefusal) -> str:
+    """Return why sbatch has refused a request, without its prefixes."""
     lines = (line.removeprefix("sbatch: ").removeprefix("error: ") for line in refusal.detail.splitlines())
     return " ".join(lines).replace("allocation failure: ", "")
 

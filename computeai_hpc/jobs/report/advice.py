@@ -117,7 +117,7 @@ def _advise_on_memory(evidence: Evidence, room: Room, workers: int | None) -> Ad
         return None
     finding = f"It had {format_size(limit)} on a node, and used at most {format_size(evidence.peak_memory or 0)}."
     if workers:
-        finding += " This leaves room for the workers."
+        finding += " The new size leaves room for the added workers."
     return Advice(kind="memory", title="Ask for less memory.", evidence=finding, options=format_memory(size))
 
 
@@ -146,7 +146,7 @@ def _advise_on_time(evidence: Evidence, room: Room) -> Advice | None:
     finding = f"{subject} took {format_duration(seconds)} of its {format_duration(limit)}."
     finding += " A shorter limit fits more gaps in the queue."
     if is_any_gpu:
-        finding += " This limit leaves room for a slower type of GPU."
+        finding += " The new one leaves room for a slower type of GPU."
     return Advice(
         kind="time", title="Ask for less time.", evidence=finding, options=f"--time {format_duration(shorter)}"
     )

@@ -121,7 +121,8 @@ def _is_whole_run(measured: MeasuredTask, asked: Resources) -> bool:
     first = task.attempts[0]
     if first.offered or isinstance(first.verdict, Continued):
         return False
-    earlier = (submission.plan.allocation for submission in task.submissions.values())
+    # A request that was cancelled in the queue has done none of the work.
+    earlier = (task.submissions[attempt.started.request].plan.allocation for attempt in task.attempts)
     shape = (asked.ranks, asked.gpus, asked.gpu_type)
     return all((other.ranks, other.gpus, other.gpu_type) == shape for other in earlier)
 

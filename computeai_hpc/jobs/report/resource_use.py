@@ -209,7 +209,7 @@ def _explain_unknown_gpus(task: TaskRecords, runs: list[NodeRun]) -> list[str]:
     latest = [run for run in runs if run.attempt is runs[-1].attempt]
     gpus = summarise_gpus(latest)
     if not gpus:
-        return ["Neither nvidia-smi nor AMD's driver told of its GPUs."] if asked.has_gpu else []
+        return ["Its GPUs could not be read, either with nvidia-smi or from AMD's driver."] if asked.has_gpu else []
     reasons = []
     if len(gpus) < asked.gpus and gpus[0].index is not None:
         reasons.append(f"Only {len(gpus)} of its {asked.gpus} GPUs could be sampled.")

@@ -156,5 +156,5 @@ def _explain_no_timings(task: TaskRecords, is_live: bool) -> str:
         return "The probe was off, so the time after the queue is not split."
     if any(_has_stepped(attempt) for attempt in task.attempts):
         return "The job's steps were not timed, so the time after the queue is not split."
-    seen = "has seen no step of PyTorch or Keras so far" if is_live else "saw no step of PyTorch or Keras"
-    return f"The probe {seen}, so the time after the queue is not split."
+    seen = "has not yet seen a" if is_live else "saw no"
+    return f"The probe {seen} step of a PyTorch optimizer or of Keras, so the time after the queue is not split."

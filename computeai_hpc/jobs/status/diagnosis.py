@@ -33,6 +33,11 @@ class Explanation(JobStatus, frozen=True, kw_only=True):
     start_note: str = ""
 
     @property
+    def has_many_waiting(self) -> bool:
+        """Return whether this is a sweep in which more than one task waits."""
+        return self.counts.get(JobState.PENDING, 0) > 1
+
+    @property
     def in_place_change(self) -> Sooner | None:
         """Return the best suggestion, if `update` can make that change."""
         best = self.sooner[0] if self.sooner else self.maybe_sooner
@@ -81,9 +86,11 @@ def _may_start_sooner(site: Site, task: TaskRecords, status: JobStatus) -> bool:
     return status.reason.startswith(_WAITS_ITS_TURN)
 
 
-def _forecast(site: Site, task: TaskRecords, status: JobStatus) -> Forecast:
+def _forecast(site: Site, task: TaskRecords, status: Explanation) -> Forecast:
     request = revision.recall_request(site, task)
-    forecast = sooner.forecast(site, request, task.plan, is_queued=True, expected_start=status.expected_start)
+    # squeue's time for an array is that of the last element that backfill has planned, which may be days later.
+    expected_start = None if status.has_many_waiting else status.expected_start
+    forecast = sooner.forecast(site, request, task.plan, is_queued=True, expected_start=expected_start)
     if not task.plan.kind.is_service and not update.find_obstacle(site, task):
         return forecast
     # A mere chance of a gap is not worth the job's place in the queue.

@@ -167,7 +167,9 @@ def _ask_slurm_to_check(site: Site, plan: Plan) -> None:
     except commands.SlurmRefusal as refusal:
         # The job is submitted already, so a limit on the number of jobs does not concern it.
         if "SubmitJob" not in refusal.detail:
-            raise _explain_refusal(plan, {}, refusal.detail) from None
+            # A new job would be refused just the same, so cancelling this one is no way out.
+            title = f"Slurm would not take such a request, so {plan.name} is as it was"
+            raise InputError(title, sooner.find_reason(refusal), "other options") from None
 
 
 def _explain_refusal(plan: Plan, fields: updating.Fields, complaint: str) -> InputError:

@@ -21,7 +21,11 @@ if is_parent:
 
 
 def test_a_job_that_asks_for_too_much_is_advised_and_completes_with_the_advice(alice):
-    alice.run("--mem", "40G", "--time", "3h", "--cpus-per-task", 2, "--no-probe", alice.write("forks.py", FORKS))
+    script = alice.write("forks.py", FORKS)
+    # The first request has other ranks, and never starts, so it has no bearing on the advice.
+    alice.run("--mem", "40G", "--time", "3h", "-c", 2, "--no-probe", "--nodes", 2, "--sbatch=--begin=now+3600", script)
+    alice("cancel", "job")
+    alice("resume", "job", "--nodes", 1, "--sbatch=--begin=now")
     until(lambda: any(row["seconds"] > 10 for row in alice.json("metrics", "job", "--usage")))
     running = alice.json("report", "job")
     assert (running["state"], running["advice"]) == ("RUNNING", [])

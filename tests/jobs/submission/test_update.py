@@ -117,6 +117,14 @@ def test_a_dry_run_and_why_lead_to_an_update_that_keeps_the_jobs_place(alice):
     assert "has ended" in alice("update", "job", "--time", "1h", status=2).stderr
 
 
+def test_why_gives_the_start_of_a_sweeps_first_task(alice):
+    occupy(alice.lab)
+    alice.run(*_FIRST, "--array", "0-2", "--time", "5h", "train.py")
+    # Backfill plans the tasks one after another, and squeue then has the time of a later one.
+    until(lambda: ((job := alice.status())["expected_start"] or 0) > job["submitted"] + 14 * 3600)
+    assert re.search(r"expects its first task to start at .*, in (9h5\dm|10h)\.", alice("why", "job").stdout)
+
+
 def test_the_calls_are_those_that_the_admins_page_publishes(alice):
     page = (CHECKOUT / "docs/admin.md").read_text()
     assert "| `--dry-run` | Up to seven `sbatch --test-only`" in page
@@ -152,7 +160,7 @@ def test_a_refusal_changes_nothing(alice):
     for options, complaint in {
         "--time 13h": "outside this site's bounds",
         "--partition brief --time 1h": "over the limit",
-        "--account none": "Slurm refused the change",
+        "--account none": "Try: other options\n",
         "--gpus 2": "computeai cancel job && computeai resume job --gpus 2",
         # Slurm takes the partitions, and then refuses to raise the limit above that of the first one.
         "--partition brief,second --time 1h --time-min 10m": "only as far as its first partition allows",
