@@ -15,7 +15,7 @@ from computeai_hpc.jobs.report.resource_use import NodeRun, NodeUse
 from computeai_hpc.jobs.report.time_split import TimeReport
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import CheckpointRules, Plan, Recovery, Resources
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
 from computeai_hpc.storage.workspace.records import Cause, Continued, Outlook, Way
 
 
@@ -61,7 +61,7 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
 
 def gather(measured: list[MeasuredTask], times: TimeReport, node_memory: int | None) -> Evidence:
     """Collect the evidence of a job's tasks. `times` is their sum. `node_memory` is the limit if Slurm has set none."""
-    latest = max((one.task for one in measured), key=lambda task: task.number)
+    latest = find_latest(one.task for one in measured)
     plan = latest.plan
     spec = latest.submission.spec
     runs = [run for one in measured for run in one.runs]

@@ -25,7 +25,7 @@ from computeai_hpc.jobs.status import job_state, task_state
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.runtime.supervisor.working_folder import locate_working_folder
 from computeai_hpc.spec.plan import Plan
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
 
 
 class TaskSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -159,7 +159,7 @@ def _summarise_task(measured: MeasuredTask, state: JobState) -> TaskSummary:
 
 
 def _advise(site: Site, measured: list[MeasuredTask], times: TimeReport) -> list[Advice]:
-    plan = max((one.task for one in measured), key=lambda task: task.number).plan
+    plan = find_latest(one.task for one in measured).plan
     # The options of `run` do not govern the resources of a service, of roles or of a user's own sbatch script.
     if not times.allocated or plan.kind.is_service or plan.kind.runs_user_script or plan.roles:
         return []

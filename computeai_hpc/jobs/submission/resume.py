@@ -21,7 +21,7 @@ from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.snapshots import frozen_code
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
 
 
 def resume(
@@ -39,8 +39,8 @@ def resume(
     _refuse_other_cluster(site, first_plan, changes)
     queue = snapshot_queue(site, first_plan.scheduler, first_plan.cluster)
     tasks = _choose_tasks(ref, queue, only_failed, is_service=service is not None)
-    # The new request builds on the latest one among these tasks, as its last update has left it.
-    latest = max(tasks, key=lambda task: (task.number, task.submission is task.records.submissions[task.number]))
+    # The new request builds on the latest one among these tasks.
+    latest = find_latest(tasks)
     kind = latest.plan.kind
     if kind.is_service and not service:
         raise InputError(f"{latest.name} is a {kind.name}'s job", fix=kind.start_command or "")

@@ -29,7 +29,7 @@ from computeai_hpc.jobs.submission.update_files import Rewrite
 from computeai_hpc.spec.command_line import spell
 from computeai_hpc.spec.job import JobSpec, flag, given_fields, overlay
 from computeai_hpc.spec.plan import Cost, Plan, Recovery
-from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
 
 
 class Updated(JobStatus, frozen=True, kw_only=True):
@@ -132,9 +132,8 @@ def _choose_waiting(found: list[tuple[TaskRecords, TaskState]], changes: JobSpec
 
 def _revise(site: Site, tasks: list[TaskRecords], changes: JobSpec) -> Rewrite:
     """Plan the waiting tasks of one submission again, and refuse whatever a submit would."""
-    records = tasks[0].records
-    newest = records.submissions[tasks[0].number]
-    task = next((task for task in tasks if task.plan is newest.plan), tasks[0])
+    task = find_latest(tasks)
+    newest = task.records.submissions[task.number]
     reviser = revision.Reviser(site, revision.recall_request(site, task), task.plan, changes)
     plan = reviser.revise()
     for earlier in {id(task.plan): task.plan for task in tasks}.values():

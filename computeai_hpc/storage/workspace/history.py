@@ -1,6 +1,6 @@
 """Read a job's folder back: what was asked of it, and what became of each task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -328,3 +328,13 @@ class TaskRecords:
         if following and following.slurm_id == started.slurm_id and following.stderr == started.stderr:
             stop = following.log_start
         return files.read_end(path, started.log_start, stop)
+
+
+def find_latest(tasks: Iterable[TaskRecords]) -> TaskRecords:
+    """Return a task that has the latest request among these, as the last update of that request has left it."""
+
+    def recency(task: TaskRecords) -> tuple[int, bool]:
+        has_last_update = find_kept(task.submission.replaced, task.index) is None
+        return task.number, has_last_update
+
+    return max(tasks, key=recency)
