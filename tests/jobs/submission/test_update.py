@@ -229,6 +229,8 @@ def test_only_the_waiting_tasks_of_a_sweep_change(alice):
     with starting_just_before_the_update(alice, f"{array}_1") as environ:
         updated = alice.json("update", "job", "--time", "1h", "--partition", "second", "-c", 3, env=environ)
     assert (updated["changed_tasks"], updated["running_tasks"]) == (2, 2)
+    # The task that has started meanwhile runs with the CPUs that it has.
+    alice.until_logged("waiting", name="job/1")
     limits = [lab.job(f"{array}_{task}")["TimeLimit"] for task in range(4)]
     assert limits == ["05:00:00", "05:00:00", "01:00:00", "01:00:00"]
     assert alice.status()["resources"]["seconds"] == 3600
