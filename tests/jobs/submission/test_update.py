@@ -301,4 +301,6 @@ def test_a_dry_run_works_while_the_controller_is_down(alice):
         alice("update", "job", "--time", "1h", status=3)
     finally:
         alice.lab.start_controller()
+    # The failed query is cached for a moment.
+    until(lambda: not alice.json("status", "job", status=None)["query_error"])
     assert alice.status()["resources"]["seconds"] == 4 * 3600
