@@ -81,7 +81,7 @@ def _check_save_time(spec: JobSpec, save: int | None, limit: int | None) -> None
         suggested = max(1, min(_USUAL_SAVE_SECONDS, limit // 5))
         raise InputError(
             f"--save-time {spec.save_time} leaves no time to train",
-            f"The limit is {format_duration(limit)}. As in sbatch, a bare number is minutes.",
+            f"An attempt may have only {format_duration(limit)}. As in sbatch, a bare number is minutes.",
             f"--save-time {format_duration(suggested)}",
         )
 
