@@ -117,11 +117,16 @@ def test_a_dry_run_and_why_lead_to_an_update_that_keeps_the_jobs_place(alice):
     assert "has ended" in alice("update", "job", "--time", "1h", status=2).stderr
 
 
+def is_slurm_22(lab):
+    return lab.admin("sinfo", "--version").split()[-1].startswith("22.")
+
+
 def test_why_gives_the_start_of_a_sweeps_first_task(alice):
     occupy(alice.lab)
     alice.run(*_FIRST, "--array", "0-2", "--time", "5h", "train.py")
-    # Backfill plans the tasks one after another, and squeue then has the time of a later one.
-    until(lambda: ((job := alice.status())["expected_start"] or 0) > job["submitted"] + 14 * 3600)
+    # Backfill plans the tasks one after another. In Slurm 22.05, squeue then has the time of a later one.
+    hours = 14 if is_slurm_22(alice.lab) else 9
+    until(lambda: ((job := alice.status())["expected_start"] or 0) > job["submitted"] + hours * 3600)
     assert re.search(r"expects its first task to start at .*, in (9h5\dm|10h)\.", alice("why", "job").stdout)
 
 
@@ -157,14 +162,16 @@ def test_a_refusal_changes_nothing(alice):
     (slurm_id,) = alice.run(*_FIRST, "--time", "20m", "--sbatch=--hold", "train.py")["slurm_ids"]
     names = ("Partition", "TimeLimit", "Reason", "MinMemoryNode", "QOS")
     before = pick(lab.job(slurm_id), *names), read_files(alice)
-    for options, complaint in {
+    complaints = {
         "--time 13h": "outside this site's bounds",
         "--partition brief --time 1h": "over the limit",
         "--account none": "Try: other options\n",
         "--gpus 2": "computeai cancel job && computeai resume job --gpus 2",
-        # Slurm takes the partitions, and then refuses to raise the limit above that of the first one.
-        "--partition brief,second --time 1h --time-min 10m": "only as far as its first partition allows",
-    }.items():
+    }
+    if is_slurm_22(lab):
+        # This release takes the partitions, and then refuses to raise the limit above that of the first one.
+        complaints["--partition brief,second --time 1h --time-min 10m"] = "only as far as its first partition allows"
+    for options, complaint in complaints.items():
         assert complaint in alice("update", "job", *options.split(), status=2).stderr
         assert (pick(lab.job(slurm_id), *names), read_files(alice)) == before
     # What the user names is sent to Slurm, even if the records say so already.

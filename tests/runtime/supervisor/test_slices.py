@@ -7,19 +7,25 @@ from tests.support import causes, until
 # Slurm's shortest limit is a minute, of which this leaves a few seconds for training.
 SHORT_SLICES = ("--sbatch=--nodelist=n2", "--time", "30m", "--time-min", "1m", "--save-time", "52s")
 SAVES_AND_WAITS = ("train.py", "--at", 2, "--on-term", "save")
+TWICE_AS_LONG = [("00:01:00", "00:02:00"), ("00:02:00", "00:04:00")]
+ALL_THAT_IS_LEFT = ("00:28:00", "00:29:00", "00:30:00")
 
 
 def make_gap(lab, *flags):
-    """Leave n2 free for two or three minutes. It is then planned for a job that also needs the busy n1."""
+    """Leave n2 free for two or three minutes. It is then planned for a job that also needs the busy n1.
+
+    Return the id of the job on n1. Before Slurm 25.11 a slice gets one minute of the gap, and later all that fits.
+    """
     sbatch = ("sbatch", "--parsable", "--exclusive", "--chdir=/", "--output=/dev/null")
     busy = lab.admin(*sbatch, "--nodelist=n1", "--time=3", "--wrap=sleep 180")
     until(lambda: lab.job(busy)["JobState"] == "RUNNING")
     lab.admin(*sbatch, "--nodelist=n1,n2", "--nodes=2", "--time=60", *flags, "--wrap=true")
+    return busy
 
 
 @pytest.fixture
 def gap(lab):
-    make_gap(lab)
+    return make_gap(lab)
 
 
 def next_slice(user, name="job"):
@@ -50,9 +56,9 @@ def test_a_job_starts_in_a_gap_and_goes_on_as_a_new_job(alice, lab, gap):
 
 
 def test_a_slice_without_a_checkpoint_is_followed_by_a_longer_one_that_can_be_cancelled(alice, lab, gap):
-    alice.run(*SHORT_SLICES, "train.py", "--at", 0, "--attempts", 2)
+    (first,) = alice.run(*SHORT_SLICES, "train.py", "--at", 0, "--attempts", 2)["slurm_ids"]
     second = next_slice(alice)
-    assert lab.job(second)["TimeMin"] == "00:02:00"
+    assert (lab.job(first)["TimeLimit"], lab.job(second)["TimeMin"]) in TWICE_AS_LONG
     alice("cancel", "job")
     until(lambda: lab.job(second)["JobState"] == "CANCELLED")
     assert alice.status()["state"] == "CANCELLED"
@@ -61,18 +67,22 @@ def test_a_slice_without_a_checkpoint_is_followed_by_a_longer_one_that_can_be_ca
 @pytest.mark.heavy
 def test_a_script_that_starts_over_gets_the_rest_in_one_piece(alice, lab, gap):
     alice.run(*SHORT_SLICES, "train.py", "--at", 2, "--attempts", 2, "--forgetful")
+    next_slice(alice)
+    lab.admin("scontrol", "update", f"JobId={gap}", "TimeLimit=4")  # The first slice may have filled the gap.
     until(lambda: "does not resume" in str(alice.status()["slices"]))
-    until(lambda: lab.job(alice.status()["slurm_ids"][-1])["TimeMin"] == "00:30:00")
+    until(lambda: lab.job(alice.status()["slurm_ids"][-1])["TimeMin"] in ALL_THAT_IS_LEFT)
     job = alice.status()
     assert job["summary"].startswith("It waits for its next slice")
-    assert limits(lab, job["slurm_ids"][-1]) == ("00:30:00", "00:30:00")
+    limit, minimum = limits(lab, job["slurm_ids"][-1])
+    assert limit == minimum
 
 
 @pytest.mark.heavy
 def test_where_nodes_cannot_submit_the_job_is_requeued(alice, lab, gap):
     alice.configure("[policy]\ndisabled = ['resubmit']")
     (slurm_id,) = alice.run(*SHORT_SLICES, *SAVES_AND_WAITS)["slurm_ids"]
-    until(lambda: (lab.job(slurm_id)["Restarts"], limits(lab, slurm_id)) == ("1", ("00:30:00", "00:01:00")))
+    until(lambda: lab.job(slurm_id)["Restarts"] == "1" and lab.job(slurm_id)["TimeLimit"] in ALL_THAT_IS_LEFT)
+    assert lab.job(slurm_id)["TimeMin"] == "00:01:00"
     job = alice.wait()
     assert (causes(job), job["slurm_ids"]) == (["time-limit", "completed"], [slurm_id])
 
