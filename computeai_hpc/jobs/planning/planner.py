@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.settings import expand, home
 from computeai_hpc.cluster.site.site import NO_SCRATCH, Site
 from computeai_hpc.common import files
-from computeai_hpc.errors import UnreachableError
+from computeai_hpc.errors import UnreachableError, printable
 from computeai_hpc.jobs.planning import (
     arguments,
     batch_file,
@@ -112,8 +112,6 @@ class Planner:
         self._notes += chosen.notes
         self._add_last_notes(frozen.code, allocation)
         containers = self._plan_containers(launcher, frozen, pinned, checkpoints)
-        for script_check in script_checks:
-            self._notes += script_check.finish()
 
         plan = Plan(
             name=spec.name or request.job.id,
@@ -146,7 +144,11 @@ class Planner:
         bundle, supervisor = make_supervisor_command(site, request.job, request.number)
         script = self._render(plan, supervisor)
         dependency = batch_file.join_conditions(spec.sbatch or [], conditions) if directives else ""
-        return Planned(plan, frozen, bundle, supervisor, script, rows, _list_packages(plan, self._home), dependency)
+        installed = _list_packages(plan, self._home)
+        # The checks are awaited last, so that they delay a submit as little as they can.
+        for script_check in script_checks:
+            plan = replace(plan, notes=[*plan.notes, *map(printable, script_check.finish())])
+        return Planned(plan, frozen, bundle, supervisor, script, rows, installed, dependency)
 
     def _read_sweep(self) -> tuple[Sweep | None, bytes]:
         """Return the job's tasks, and the rows of its sweep file as they are stored."""

@@ -9,11 +9,14 @@ The folders are those that a job adds to the path. If there is an error, the las
 
 from __future__ import annotations
 
-import ast
+import _ast as ast  # The module ast takes a third of this program's time to import, and a submit waits for it.
 import os
 import sys
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 # Scripts make these calls between their imports, and none of them changes what can be imported.
 _HARMLESS_CALLS = (
@@ -167,7 +170,8 @@ def _read(file: str) -> bytes:
 def parse(file: str) -> ast.Module:
     """Return a file's syntax tree, if the file compiles."""
     try:
-        tree = ast.parse(_read(file), file)
+        tree = compile(_read(file), file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
         # Some errors, such as `return` outside a function, show only now.
         compile(tree, file, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -180,9 +184,14 @@ def parse(file: str) -> ast.Module:
 def _walk_what_runs(node: ast.AST) -> list[ast.AST]:
     """Return the nodes of a statement in order, without the bodies of its functions."""
     nodes = [node]
-    if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
-        for child in ast.iter_child_nodes(node):
-            nodes += _walk_what_runs(child)
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
+        return nodes
+    for field in node._fields:
+        value = getattr(node, field, None)
+        children = value if isinstance(value, list) else [value]
+        for child in children:
+            if isinstance(child, ast.AST):
+                nodes += _walk_what_runs(child)
     return nodes
 
 
@@ -265,8 +274,9 @@ def main() -> None:
         import json
 
         found = dict(error.fields, python=sys.executable, version=sys.version.split()[0])
-        print("\n" + json.dumps(found))
+        print("\n" + json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # The submit waits for this process, and Python's own ending takes milliseconds.
