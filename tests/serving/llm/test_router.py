@@ -99,7 +99,9 @@ def test_a_stream_that_has_begun_is_never_replaced(router, outside, protocol):
         heard.extend(streamed(router.openai, model))
     assert "".join(heard) == "Hello wide"
     assert "never" not in [one.get("body", {}).get("model") for one in outside.seen()]
-    line = until(lambda: tokens(router.user).get(model))
+    # The ledger may first show the request as it was before any output.
+    until(lambda: tokens(router.user).get(model, {}).get("tokens_out"))
+    line = tokens(router.user)[model]
     assert (line["unfinished"], line["estimated"], line["tokens_out"]) == (1, 1, 2)
 
 
