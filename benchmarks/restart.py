@@ -165,6 +165,8 @@ def measure(lab, kind, is_requeued, rounds):
     for attempt in range(1, rounds + 1):
         supervisor = lab.process("n1", "start.py supervise")
         with paused(lab, [supervisor, *(pid for process in processes for pid in (process.pid, process.parent))]):
+            # A virtual machine is slow to give out memory that was not in use just now, as that of a restart was.
+            start_bare(user, bare)
             baseline = start_bare(user, bare)
         if is_requeued:
             marks = [("", time.time())]
