@@ -38,13 +38,15 @@ def _divide_rounding_up(count: int, size: int) -> int:
 class Array(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """The tasks of one submission.
 
-    An element is one job of a Slurm array, and runs `pack` tasks in turn. A part is one array, from one sbatch.
+    An element is one job of a Slurm array, and runs `pack` tasks: `tasks_per_gpu` at once, and the rest in turn.
+    A part is one array, from one sbatch.
     """
 
     runs: Runs
     pack: int = 1
+    tasks_per_gpu: int = 1
     part_size: int | None = None  # None means one array, whose indexes are the tasks' own numbers.
-    max_parallel: int | None = None
+    max_parallel: int | None = None  # This counts tasks, and not elements.
     seconds: int | None = None  # This is the time limit of an element.
 
     @cached_property
@@ -59,6 +61,16 @@ class Array(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def elements(self) -> int:
         """Return the number of elements in all parts together."""
         return _divide_rounding_up(len(self.tasks), self.pack)
+
+    @property
+    def turns(self) -> int:
+        """Return how many tasks an element runs one after another."""
+        return _divide_rounding_up(self.pack, self.tasks_per_gpu)
+
+    @property
+    def all_turns(self) -> int:
+        """Return the turns of all elements together. Each turn holds the job's resources for one task's time."""
+        return _divide_rounding_up(len(self.tasks), self.tasks_per_gpu)
 
     @property
     def parts(self) -> int:

@@ -63,6 +63,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     array: Annotated[Text, Flag("INDEXES", "A task for each index, as in sbatch: 0-9%2.", "-a")] = None
     max_parallel: Annotated[Count, Flag("N", "Run at most this many tasks at once.")] = None
     pack: Annotated[Count, Flag("N", "Run this many tasks in turn in each Slurm job.")] = None
+    tasks_per_gpu: Annotated[Count, Flag("N", "Run this many tasks side by side on each GPU.")] = None
     after: Annotated[Texts, Flag("JOB", "Start once this job or task has completed. Repeatable.")] = None
 
     python: Annotated[Text, Flag("PATH", "Python to run. Default: the one active now.")] = None

@@ -320,6 +320,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.allocation.gpus // self.allocation.ranks
 
     @property
+    def tasks_per_gpu(self) -> int:
+        """Return how many tasks of a sweep share the allocation at once."""
+        return self.array.tasks_per_gpu if self.array else 1
+
+    @property
     def has_rank_variables(self) -> bool:
         """Return whether to set RANK and its kind, by which frameworks take a process for one GPU's part of a run."""
         if self.roles:
