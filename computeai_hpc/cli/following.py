@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,25 +13,17 @@ import click
 
 from computeai_hpc.cli.output import INTERRUPTED, Printer, print_json, print_result, print_status, print_warnings
 from computeai_hpc.client import Client
+from computeai_hpc.client.log_reading import LogFollower, LogWriter
 from computeai_hpc.client.text import jobs as job_text
+from computeai_hpc.client.waiting import poll_status
 from computeai_hpc.common import log
 from computeai_hpc.common.terminal import ColourFilter
-from computeai_hpc.common.text import indented
 from computeai_hpc.errors import ComputeAIError
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus
 
-LogWriter = Callable[[int, bytes], None]  # It takes an attempt's number and a piece of that attempt's log.
-
-# So many seconds are enough to learn that a completed job has no model. A large model may take longer to copy.
-_WAIT_FOR_MODEL = 10
 _MOST_TASKS_SUMMARISED = 200  # A report reads several files of each task.
-
-
-def choose_poll_interval(began: float) -> float:
-    """Return the seconds to sleep between looks, which grow from 0.1 to 2 as the wait goes on."""
-    return min(0.1 + (time.monotonic() - began) / 100, 2)
 
 
 @contextmanager
@@ -47,65 +38,13 @@ def detach_on_interrupt(name: str) -> Iterator[None]:
         sys.exit(INTERRUPTED)
 
 
-def poll_status(client: Client, job: str, deadline: float = math.inf) -> Iterator[JobStatus]:
-    """Yield a job's status until the job is over. This reads files, and asks Slurm only at the site's interval."""
-    began = time.monotonic()
-    last_error = None
-    while True:
-        asked_at = time.monotonic()
-        status = client.jobs.status(job)
-        # A large sweep is many files, so a slow look earns a longer pause.
-        sweep_pause = min(5 * (time.monotonic() - asked_at), 30) if status.tasks else 0
-        if status.query_error and status.query_error != last_error:
-            print_warnings(f"Slurm cannot be reached; still waiting.\n{indented(status.query_error, 2)}")
-        last_error = status.query_error
-        yield status
-        if status.state == "COMPLETED" and status.awaits_model:
-            deadline = min(deadline, time.monotonic() + _WAIT_FOR_MODEL)
-        elif status.is_over:
-            return
-        if time.monotonic() >= deadline:
-            return
-        time.sleep(max(choose_poll_interval(began), sweep_pause))
-
-
 def wait_for(client: Client, job: str, name: str, deadline: float = math.inf) -> JobStatus:
     """Return a job's status once the job is over, or at the deadline."""
     with detach_on_interrupt(name):
-        return deque(poll_status(client, job, deadline), maxlen=1)[0]
+        return deque(poll_status(client, job, print_warnings, deadline), maxlen=1)[0]
 
 
-class LogFollower:
-    """Writes what is new in one rank's log, attempt after attempt."""
-
-    def __init__(self, client: Client, rank: int, first_attempt: int, write: LogWriter) -> None:
-        self._client = client
-        self._rank = rank
-        self._first_attempt = first_attempt
-        self._write = write
-        self._offsets: dict[int, int] = {}  # So many bytes of each attempt's log have been written.
-
-    def catch_up(self, status: JobStatus) -> None:
-        """Write the new output of all attempts, with a heading before each but the job's first."""
-        for attempt in status.attempts:
-            current = max(self._offsets, default=self._first_attempt)
-            if attempt.number < current:
-                continue
-            if attempt.number > 1 and attempt.number not in self._offsets:
-                _print_attempt_heading(status, attempt.number)
-            self.catch_up_attempt(status.id, attempt.number)
-
-    def catch_up_attempt(self, job_id: str, attempt: int) -> None:
-        """Write the new output of one attempt."""
-        while True:
-            piece = self._client.jobs.log(job_id, attempt, self._rank, self._offsets.get(attempt, 0))
-            self._offsets[attempt] = piece.offset
-            if not piece.data:
-                return
-            self._write(attempt, piece.data)
-
-
-def _print_attempt_heading(status: JobStatus, number: int) -> None:
+def print_attempt_heading(status: JobStatus, number: int) -> None:
     earlier = [attempt for attempt in status.attempts if attempt.number < number]
     if earlier and earlier[-1].cause:
         print_status(f"--- attempt {number} (after: {earlier[-1].cause}) ---")
@@ -158,7 +97,7 @@ def follow_to_end(client: Client, job: str, name: str, log_from_attempt: int | N
     """Do the work of --wait, or with an attempt of --follow. Exit with 0 if the job completes."""
     follower = None
     if log_from_attempt:
-        follower = LogFollower(client, 0, log_from_attempt, make_log_writer(to_stderr=as_json))
+        follower = LogFollower(client, 0, log_from_attempt, make_log_writer(to_stderr=as_json), print_attempt_heading)
     with detach_on_interrupt(name):
         status = _print_news(client, job, follower)
     print_ending(status, print_status if as_json or follower else print_result, summarise_run(client, status))
@@ -171,7 +110,7 @@ def _print_news(client: Client, job: str, follower: LogFollower | None) -> JobSt
     """Print a drill's progress, and with a follower the log or a sweep's progress. Return the last status."""
     last_summary = ""
     last_drill = None
-    for status in poll_status(client, job):
+    for status in poll_status(client, job, print_warnings):
         if status.drill and status.drill != last_drill and not status.is_over:
             last_drill = status.drill
             print_status(f"drill: {last_drill}")

@@ -2,24 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
 from computeai_hpc.cli.output import print_notes
 from computeai_hpc.client import Client
-from computeai_hpc.errors import UnreachableError
-
-if TYPE_CHECKING:
-    from computeai_hpc.client.types import EncodedJobs, JobReport, JobStatus
-
-
-def raise_if_query_failed(jobs: Iterable[JobStatus | JobReport | EncodedJobs]) -> None:
-    """Raise an error if Slurm did not answer, so that old states are not taken for current ones."""
-    for job in jobs:
-        if job.query_error:
-            raise UnreachableError(
-                "the query to Slurm failed, so unfinished jobs are shown as last known", job.query_error
-            )
 
 
 def note_deployment_of_same_name(client: Client, command: str, job: str) -> None:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import time
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 import click
 
-from computeai_hpc.cli.following import choose_poll_interval
 from computeai_hpc.cli.model_options import CommandFunction, price_options
 from computeai_hpc.cli.output import (
     INTERRUPTED,
@@ -23,6 +21,7 @@ from computeai_hpc.cli.output import (
 )
 from computeai_hpc.client import Client, types
 from computeai_hpc.client.text import deployments as deployment_text
+from computeai_hpc.client.waiting import poll_deployment
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import DeploymentStatus, Launched, Repricing
@@ -124,9 +123,7 @@ def report_launched(client: Client, launched: Launched, dry_run: bool, wait: boo
 
 def show_and_exit(client: Client, name: str, wait: bool, as_json: bool, was_updated: bool = False) -> NoReturn:
     """Print a deployment. After --wait, the exit status is 1 if the deployment has ended or its update has failed."""
-    status = client.deployments.status(name)
-    if wait:
-        status = _wait_until_settled(client, name, status)
+    status = _wait_until_settled(client, name) if wait else client.deployments.status(name)
     if as_json:
         print_json(status)
     else:
@@ -138,16 +135,13 @@ def show_and_exit(client: Client, name: str, wait: bool, as_json: bool, was_upda
     sys.exit(0)
 
 
-def _wait_until_settled(client: Client, name: str, status: DeploymentStatus) -> DeploymentStatus:
-    began = time.monotonic()
+def _wait_until_settled(client: Client, name: str) -> DeploymentStatus:
     last_news = ""
     try:
-        while not status.is_settled:
-            if status.news != last_news:
+        for status in poll_deployment(client, name):
+            if not status.is_settled and status.news != last_news:
                 last_news = status.news
                 print_status(last_news)
-            time.sleep(choose_poll_interval(began))
-            status = client.deployments.status(name)
     except KeyboardInterrupt:
         print_status(f"\nDetached. The deployment goes on: computeai deployments stop {name} ends it.")
         sys.exit(INTERRUPTED)

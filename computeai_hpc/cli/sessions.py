@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from computeai_hpc.cli.context import current_folder, find_remote_cluster
-from computeai_hpc.cli.following import choose_poll_interval
 from computeai_hpc.cli.options import combine_options
 from computeai_hpc.cli.output import print_fields, print_status
 from computeai_hpc.client import Client
 from computeai_hpc.client.arguments import new_job_id
+from computeai_hpc.client.waiting import choose_poll_interval
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.spec.command_line import F, job_options
 from computeai_hpc.spec.job import JobSpec

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 from typing import TYPE_CHECKING
 
 import click
@@ -12,7 +10,7 @@ import msgspec
 from computeai_hpc.cli.options import combine_options, dry_run_option, json_option
 from computeai_hpc.cli.output import print_fields, print_json, print_notes, print_result, print_status
 from computeai_hpc.client import Client
-from computeai_hpc.client.text.jobs import format_commit
+from computeai_hpc.client.text.jobs import format_commit, format_what_would_run
 from computeai_hpc.common.units import format_duration, format_size, money, plural
 from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.command_line import F
@@ -64,7 +62,7 @@ def _print_without_waiting(submitted: Submitted, dry_run: bool, as_json: bool) -
     if as_json:
         print_json(_make_json(submitted))
     elif dry_run:
-        print_result(_format_what_would_run(submitted).rstrip("\n"))
+        print_result(format_what_would_run(submitted).rstrip("\n"))
     else:
         command = "status" if submitted.plan.array else "logs -f"
         print_fields([("follow  ", f"computeai {command} {submitted.name}")], print_status)
@@ -147,16 +145,6 @@ def _format_code(code: Code) -> str:
     if code.commit:
         text += f", at {format_commit(code)}"
     return text
-
-
-def _format_what_would_run(submitted: Submitted) -> str:
-    """Return the sbatch file, or without Slurm the commands."""
-    if submitted.script:
-        return submitted.script
-    roles = submitted.plan.roles
-    if roles:
-        return "\n".join(f"{role.name}: {shlex.join(map(os.fsdecode, role.command))}" for role in roles)
-    return shlex.join(submitted.plan.program.argv)
 
 
 def _make_json(submitted: Submitted) -> dict[str, object]:

@@ -5,15 +5,20 @@ Each function imports what it needs, so that a command loads only the code that 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from computeai_hpc.common import text
+from computeai_hpc.errors import InputError
 
 if TYPE_CHECKING:
     from computeai_hpc.client import Client
     from computeai_hpc.cluster.teams.declared import Teams
+    from computeai_hpc.common.progress import Watcher
+    from computeai_hpc.registry.collection import VersionInfo
+    from computeai_hpc.registry.models import CallingOptions
 
 
 def new_job_id() -> str:
@@ -26,6 +31,30 @@ def new_job_id() -> str:
 def resolve_model(client: Client, typed: str, folder: str) -> str:
     """Return what the user typed for a model: a name in the registry, a job, a hub's name, or else a full path."""
     return text.model_source(typed, folder, client.models.names(), client.jobs.names())
+
+
+def add_model(
+    client: Client,
+    typed: str,
+    name: str | None,
+    calling: CallingOptions,
+    only: list[str],
+    description: str,
+    project: str | None,
+    watcher: Watcher | None = None,
+) -> VersionInfo:
+    """Add what the user typed to the registry: a path in the folder of `calling`, a URL, or else a job's model."""
+    is_path = os.path.lexists(os.path.join(calling.folder, typed))
+    if is_path or typed.partition("/")[0] not in client.jobs.names():
+        source = text.resolve_path(typed, calling.folder)
+        return client.models.add(
+            source, name, calling=calling, only=only, description=description, project=project, watcher=watcher
+        )
+    if only:
+        raise InputError("--only is not for a job", fix=f"computeai models add $(computeai path {typed})/FILE")
+    return client.models.add_of_job(
+        typed, name, calling=calling, description=description, project=project, watcher=watcher
+    )
 
 
 def is_image_path(typed: str) -> bool:

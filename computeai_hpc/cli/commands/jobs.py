@@ -11,7 +11,6 @@ import click
 import msgspec
 
 from computeai_hpc.cli.context import get_client, get_environ
-from computeai_hpc.cli.job_notices import raise_if_query_failed
 from computeai_hpc.cli.options import json_option
 from computeai_hpc.cli.output import (
     print_encoded_list,
@@ -23,6 +22,7 @@ from computeai_hpc.cli.output import (
     print_warnings,
 )
 from computeai_hpc.client import Client
+from computeai_hpc.client.waiting import raise_if_query_failed
 from computeai_hpc.common.units import format_duration, format_moment, plural
 from computeai_hpc.errors import ComputeAIError, UnreachableError
 

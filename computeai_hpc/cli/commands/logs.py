@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 import click
 
 from computeai_hpc.cli.context import get_client
-from computeai_hpc.cli.following import LogFollower, detach_on_interrupt, make_log_writer, poll_status, print_ending
+from computeai_hpc.cli.following import detach_on_interrupt, make_log_writer, print_attempt_heading, print_ending
 from computeai_hpc.cli.job_notices import note_deployment_of_same_name
 from computeai_hpc.cli.options import job_argument, json_option
-from computeai_hpc.cli.output import print_json, print_status
+from computeai_hpc.cli.output import print_json, print_status, print_warnings
 from computeai_hpc.client import Client
-from computeai_hpc.errors import InputError
+from computeai_hpc.client.log_reading import LogFollower, find_rank_in_job, read_single_task
+from computeai_hpc.client.waiting import poll_status
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus
@@ -38,9 +39,9 @@ def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | Non
     """Print what one rank of a job has written to stdout and stderr."""
     client = get_client()
     note_deployment_of_same_name(client, "logs", job)
-    status = _read_single_task(client, job)
+    status = read_single_task(client, job)
     if role is not None:
-        rank = _find_rank_in_job(status, role, rank)
+        rank = find_rank_in_job(status, role, rank)
     if not status.attempts and not attempt:
         no_output = "no output" if status.is_over else "no output yet"
         print_status(f"{status.name} has {no_output}. {status.summary}")
@@ -50,7 +51,7 @@ def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | Non
     def collect(attempt_number: int, data: bytes) -> None:
         collected.setdefault(attempt_number, bytearray()).extend(data)
 
-    follower = LogFollower(client, rank, 1, collect if as_json else make_log_writer())
+    follower = LogFollower(client, rank, 1, collect if as_json else make_log_writer(), print_attempt_heading)
     with detach_on_interrupt(status.name):
         if follow:
             status = _follow(client, follower, status.id, attempt)
@@ -64,32 +65,9 @@ def logs(job: str, follow: bool, rank: int, role: str | None, attempt: int | Non
         print_ending(status, print_status)
 
 
-def _read_single_task(client: Client, job: str) -> JobStatus:
-    """Return the status of a job, or of a sweep's only task. Refuse a sweep of several tasks."""
-    status = client.jobs.status(job)
-    if not status.tasks:
-        return status
-    first = status.tasks[0].name
-    if len(status.tasks) > 1:
-        raise InputError(
-            f"{status.name} has {len(status.tasks):,} tasks", "Each task has its own log.", f"computeai logs {first}"
-        )
-    return client.jobs.status(first)
-
-
-def _find_rank_in_job(status: JobStatus, role_name: str, rank_in_role: int) -> int:
-    for role in status.roles:
-        if role.name == role_name and rank_in_role < len(role.states):
-            return role.first_rank + rank_in_role
-    known = ", ".join(f"{role.name} ({len(role.states)})" for role in status.roles) or "none"
-    raise InputError(
-        f'{status.name} has no rank {rank_in_role} in a role "{role_name}"', f"Its roles, with their ranks: {known}."
-    )
-
-
 def _follow(client: Client, follower: LogFollower, job_id: str, attempt: int | None) -> JobStatus:
     """Write the log until the job or the chosen attempt has ended, and return the job's last status."""
-    for status in poll_status(client, job_id):
+    for status in poll_status(client, job_id, print_warnings):
         if attempt is None:
             follower.catch_up(status)
             continue

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from computeai_hpc.cli import metric_records
 from computeai_hpc.cli.context import get_client
-from computeai_hpc.cli.metric_records import Record
 from computeai_hpc.cli.options import check_one_format, csv_option, jobs_argument, json_option
 from computeai_hpc.cli.output import print_csv, print_json, print_status, print_table, print_warnings, round_for_table
+from computeai_hpc.client import metric_records
+from computeai_hpc.client.metric_records import Record
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import printable
 from computeai_hpc.spec import goals

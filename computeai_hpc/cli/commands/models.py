@@ -16,17 +16,17 @@ computeai models rm resnet@1
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 import click
 
 from computeai_hpc.cli import versions
-from computeai_hpc.cli.context import full_path, get_client
+from computeai_hpc.cli.context import get_client
 from computeai_hpc.cli.model_options import calling_options
 from computeai_hpc.cli.options import group_with_own_list, json_option
 from computeai_hpc.cli.output import print_fields, print_json, print_result, print_status
 from computeai_hpc.cli.progress import show_progress
+from computeai_hpc.client.arguments import add_model
 from computeai_hpc.client.text.registry import list_interface_fields
 from computeai_hpc.errors import InputError
 
@@ -64,25 +64,8 @@ def add(
     as_json: bool,
 ) -> None:
     """Add a model of your own, or the model of a job or task."""
-    client = get_client()
     with show_progress() as watcher:
-        is_job = not os.path.lexists(source) and source.partition("/")[0] in client.jobs.names()
-        if is_job and only:
-            raise InputError("--only is not for a job", fix=f"computeai models add $(computeai path {source})/FILE")
-        if is_job:
-            item = client.models.add_of_job(
-                source, name, calling=calling, description=description, project=project, watcher=watcher
-            )
-        else:
-            item = client.models.add(
-                full_path(source),
-                name,
-                calling=calling,
-                only=list(only),
-                description=description,
-                project=project,
-                watcher=watcher,
-            )
+        item = add_model(get_client(), source, name, calling, list(only), description, project, watcher)
     interface = _read_interface(item)
     versions.report_added(item, as_json, interface)
     print_fields(list_interface_fields(item, interface), print_status)

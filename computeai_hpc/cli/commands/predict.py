@@ -6,7 +6,6 @@ computeai predict vision --input batch.npy
 from __future__ import annotations
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +16,10 @@ from computeai_hpc.cli.context import get_client
 from computeai_hpc.cli.options import deployment_argument, encoding_option, json_option
 from computeai_hpc.cli.output import print_notes, print_result, print_status
 from computeai_hpc.common import files
-from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.errors import InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-    from computeai_hpc.client.types import DeploymentStatus
 
     Outputs = dict[str, NDArray[Any]]
 
@@ -61,11 +58,8 @@ def predict(
 
     if output:
         _check_output_path(output)
-    client = get_client()
-    _check_takes_tensors(client.deployments.status(deployment), deployment)
-    read_directory = partial(client.deployments.directory, deployment)
     input_files = list(map(_parse_input, inputs))
-    outputs = prediction.predict(read_directory, client.locate, model or deployment, input_files, encoding)
+    outputs = prediction.call_deployment(get_client(), deployment, model, input_files, encoding)
     if output:
         _save(outputs, output)
     if as_json:
@@ -77,17 +71,6 @@ def predict(
 def _check_output_path(path: Path) -> None:
     if path.suffix not in (".npy", ".npz", ".json") or not path.parent.is_dir():
         raise InputError(f"{path} cannot be written", "It must be a .npy, .npz or .json file, in a folder that exists.")
-
-
-def _check_takes_tensors(status: DeploymentStatus, name: str) -> None:
-    """Refuse a deployment that is not ready, or that is not called with tensors."""
-    if status.state != "READY":
-        command = "start" if status.is_over else "show"
-        raise ComputeAIError(
-            f"{name} is {status.state}", status.summary, f"computeai deployments {command} {name} --wait"
-        )
-    if not status.takes_tensors:
-        raise InputError(f"{name} takes no tensors", fix=f"computeai {status.use_command} {name}")
 
 
 def _parse_input(typed: str) -> tuple[str | None, Path]:

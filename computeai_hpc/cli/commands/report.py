@@ -6,10 +6,11 @@ computeai report resnet
 import click
 
 from computeai_hpc.cli.context import get_client
-from computeai_hpc.cli.job_notices import note_deployment_of_same_name, raise_if_query_failed
+from computeai_hpc.cli.job_notices import note_deployment_of_same_name
 from computeai_hpc.cli.options import job_argument, json_option
 from computeai_hpc.cli.output import print_outcome
 from computeai_hpc.client.text.report import format_report
+from computeai_hpc.client.waiting import raise_if_query_failed
 
 
 @click.command()

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import click
 
 from computeai_hpc.cli.context import get_client
-from computeai_hpc.cli.job_notices import raise_if_query_failed
 from computeai_hpc.cli.options import job_argument, json_option
 from computeai_hpc.cli.output import print_json, print_result, print_table
 from computeai_hpc.client.text import jobs as job_text
+from computeai_hpc.client.waiting import raise_if_query_failed
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import sys
 import time
-from typing import TYPE_CHECKING
 
 import click
 
@@ -16,11 +15,8 @@ from computeai_hpc.cli.context import get_client
 from computeai_hpc.cli.following import print_ending, summarise_run, wait_for
 from computeai_hpc.cli.options import jobs_argument, json_option
 from computeai_hpc.cli.output import print_json, print_result, print_status
+from computeai_hpc.client.waiting import raise_if_unfinished
 from computeai_hpc.common.units import parse_duration
-from computeai_hpc.errors import ComputeAIError, UnreachableError
-
-if TYPE_CHECKING:
-    from computeai_hpc.client.types import JobStatus
 
 
 @click.command()
@@ -43,13 +39,7 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
             print_ending(status, print_status if as_json else print_result, summarise_run(client, status))
     if as_json:
         print_json(statuses if len(jobs) > 1 else statuses[0])
-    _raise_if_unfinished(statuses)
+    for status in statuses:
+        raise_if_unfinished(status)
     if any(status.state != "COMPLETED" for status in statuses):
         sys.exit(1)
-
-
-def _raise_if_unfinished(statuses: list[JobStatus]) -> None:
-    for status in statuses:
-        if not status.is_over:
-            error_type = UnreachableError if status.query_error else ComputeAIError
-            raise error_type(f"{status.name} is still {status.state}", "The timeout has passed, and the job goes on.")

@@ -5,12 +5,13 @@ import json
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import numpy
 
+from computeai_hpc.client import Client
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.balancer import Balancer, Locate
 from computeai_hpc.serving.gateway.http.errors import HttpError
@@ -18,7 +19,10 @@ from computeai_hpc.serving.gateway.http.listening import in_background
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.storage.deployments.records import Directory
 from computeai_hpc.storage.file_formats import arrays
-from computeai_hpc.storage.file_formats.arrays import Array
+from computeai_hpc.storage.file_formats.arrays import Array, Inputs
+
+if TYPE_CHECKING:
+    from computeai_hpc.client.types import DeploymentStatus
 
 _REQUESTS_AT_ONCE = 4
 _RESTART_TIMEOUT = 60  # A server may restart in the middle of a file.
@@ -117,9 +121,7 @@ def _split_into_requests(inputs: dict[str, Array], schema: Schema, limit: int) -
     return requests
 
 
-async def _infer_all(
-    balancer: Balancer, model: str, files: list[tuple[str | None, Path]], encoding: str | None
-) -> list[dict[str, Array]]:
+async def _infer_all(balancer: Balancer, model: str, files: Inputs, encoding: str | None) -> list[dict[str, Array]]:
     caller = _ModelCaller(balancer, model)
     schema = await caller.read_schema()
     if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
@@ -136,7 +138,7 @@ def predict(
     find_servers: Callable[[], Directory],
     locate: Locate,
     model: str,
-    files: list[tuple[str | None, Path]],
+    files: Inputs,
     encoding: str | None = None,
 ) -> dict[str, Array]:
     """Return a model's outputs for the inputs in some files, each with its input's name. Without files, send zeros."""
@@ -155,3 +157,23 @@ def predict(
     except ValueError:
         title = "the outputs for the parts of this input differ in shape"
         raise ComputeAIError(title, fix="a file with one batch") from None
+
+
+def _check_takes_tensors(status: "DeploymentStatus", name: str) -> None:
+    """Refuse a deployment that is not ready, or that is not called with tensors."""
+    if status.state != "READY":
+        command = "start" if status.is_over else "show"
+        raise ComputeAIError(
+            f"{name} is {status.state}", status.summary, f"computeai deployments {command} {name} --wait"
+        )
+    if not status.takes_tensors:
+        raise InputError(f"{name} takes no tensors", fix=f"computeai {status.use_command} {name}")
+
+
+def call_deployment(
+    client: Client, deployment: str, model: str | None, inputs: Inputs, encoding: str | None
+) -> dict[str, Array]:
+    """Return the outputs of a deployment that is ready. `model` chooses among those of a Triton repository."""
+    _check_takes_tensors(client.deployments.status(deployment), deployment)
+    find_servers = partial(client.deployments.directory, deployment)
+    return predict(find_servers, client.locate, model or deployment, inputs, encoding)

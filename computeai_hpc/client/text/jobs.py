@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import time
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from computeai_hpc.spec.tasks import TaskSet
 if TYPE_CHECKING:
     from computeai_hpc.jobs.status.diagnosis import Explanation
     from computeai_hpc.jobs.status.reports import AttemptStatus, JobStatus, RoleStatus
+    from computeai_hpc.jobs.submission.dispatch import Submitted
     from computeai_hpc.spec.plan import Code
 
 _MOST_FILES = 5
@@ -30,6 +32,16 @@ def format_commit(code: Code) -> str:
     """Return the commit of a job's code, and whether files differed from it. The code must have a commit."""
     commit = f"commit {(code.commit or '')[:8]}"
     return f"{commit} with changes" if code.dirty else commit
+
+
+def format_what_would_run(submitted: Submitted) -> str:
+    """Return the sbatch file, or without Slurm the commands."""
+    if submitted.script:
+        return submitted.script
+    roles = submitted.plan.roles
+    if roles:
+        return "\n".join(f"{role.name}: {shlex.join(map(os.fsdecode, role.command))}" for role in roles)
+    return shlex.join(submitted.plan.program.argv)
 
 
 def format_failure_tail(job: JobStatus) -> str | None:

@@ -1,10 +1,10 @@
-"""A file of inputs, as the arrays that a model takes."""
+"""A file of inputs, or a program's values, as the arrays that a model takes."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -20,6 +20,18 @@ _LARGEST_TEXT = 2**28
 _KINDS = ".npy, .npz, .json, .csv or .tsv"
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+class InMemory(NamedTuple):
+    """Values that a program gives in place of a file."""
+
+    values: object
+
+    def __str__(self) -> str:
+        return "the data"
+
+
+Inputs = Sequence[tuple[str | None, Path | InMemory]]  # Each source comes with the name of its input, or with None.
 
 
 def _read_text(path: Path, encoding: str | None) -> str:
@@ -128,11 +140,12 @@ def _has_shape(array: Array, shape: list[int]) -> bool:
     return shape[0] == -1 or len(array) % shape[0] == 0
 
 
-def _fit_to_input(value: Any, tensor: Tensor, path: Path) -> Array:
+def _fit_to_input(value: Any, tensor: Tensor, source: Path | InMemory) -> Array:
+    is_table = isinstance(source, Path) and source.suffix.lower() in _TABLE_SUFFIXES
     try:
-        return _reshape(_convert(value, tensor), tensor.shape, is_table=path.suffix.lower() in _TABLE_SUFFIXES)
+        return _reshape(_convert(value, tensor), tensor.shape, is_table)
     except (ValueError, TypeError, OverflowError) as error:
-        title = f'{path} does not fit the input "{tensor.name}"'
+        title = f'{source} does not fit the input "{tensor.name}"'
         raise InputError(title, as_sentence(error), f"data for {tensor}") from None
 
 
@@ -153,7 +166,7 @@ def _example_options(wanted: list[Tensor]) -> str:
     return " ".join(f"--input {tensor.name}=FILE" for tensor in wanted)
 
 
-def _check_name(name: str, path: Path, wanted: list[Tensor], is_repeated: bool) -> None:
+def _check_name(name: str, source: Path | InMemory, wanted: list[Tensor], is_repeated: bool) -> None:
     if is_repeated:
         given = f'an input "{name}" again'
     elif any(tensor.name == name for tensor in wanted):
@@ -163,25 +176,26 @@ def _check_name(name: str, path: Path, wanted: list[Tensor], is_repeated: bool) 
     else:
         given = "one array"
     detail = f"The model takes: {' '.join(map(str, wanted))}."
-    raise InputError(f"{path} gives {given}", detail, _example_options(wanted))
+    raise InputError(f"{source} gives {given}", detail, _example_options(wanted))
 
 
 def read(
-    typed: list[tuple[str | None, Path]],
+    typed: Inputs,
     wanted: list[Tensor],
     optional: frozenset[str] = frozenset(),
     encoding: str | None = None,
 ) -> dict[str, Array]:
-    """Read files as a model's inputs. In `typed`, each file comes with the name of its input, or with None."""
+    """Read files, or take a program's values, as a model's inputs."""
     by_name = {tensor.name: tensor for tensor in wanted}
     found: dict[str, Array] = {}
-    for name, path in typed:
+    for name, source in typed:
         tensors = [by_name[name]] if name in by_name else wanted
-        values = _name_values(_load(path, tensors, encoding), name, wanted, optional)
+        loaded = source.values if isinstance(source, InMemory) else _load(source, tensors, encoding)
+        values = _name_values(loaded, name, wanted, optional)
         for key in values:
-            _check_name(key, path, wanted, is_repeated=key in found)
+            _check_name(key, source, wanted, is_repeated=key in found)
         for key, value in values.items():
-            found[key] = _fit_to_input(value, by_name[key], path)
+            found[key] = _fit_to_input(value, by_name[key], source)
     for name in by_name:
         if name not in found and name not in optional:
             raise InputError(f'the input "{name}" is missing', fix=_example_options(wanted))

@@ -186,3 +186,7 @@ def link_to(cluster: KnownCluster, environ: Mapping[str, str]) -> Link:
         if cluster.name not in _links or _links[cluster.name].cluster != cluster:
             _links[cluster.name] = Link(cluster, environ)
         return _links[cluster.name]
+
+
+# A forked process has none of the threads that serve a connection, so it must log in by itself.
+os.register_at_fork(after_in_child=_links.clear)

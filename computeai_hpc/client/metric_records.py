@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from computeai_hpc.client import Client
-from computeai_hpc.errors import InputError, nearest
+from computeai_hpc.errors import ComputeAIError, InputError, nearest
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal, Metrics
 
@@ -109,18 +109,38 @@ def _list_task_notes(tasks: list[TaskMetrics]) -> list[str]:
     return notes
 
 
+def _list_metrics(tasks: list[TaskMetrics]) -> list[str]:
+    return list(dict.fromkeys(name for task in tasks for name in task.score.values))
+
+
+def _choose_goal(tasks: list[TaskMetrics], sort: str | None) -> Goal | None:
+    if sort:
+        return _parse_sort(sort.removeprefix("last_"), _list_metrics(tasks))
+    return goals.goal_among([task.score for task in tasks])
+
+
+def find_best(tasks: list[TaskMetrics], sort: str | None) -> TaskMetrics:
+    """Return the task that the ranking puts first, or raise an error if the tasks cannot be ranked."""
+    known = _list_metrics(tasks)
+    if not known:
+        raise ComputeAIError("no task has reported a metric", fix="again once a task has printed or logged one")
+    goal = _choose_goal(tasks, sort)
+    if goal is None:
+        title = "no metric's name tells whether lower or higher is better"
+        raise InputError(title, f"There are: {', '.join(known)}.", f"--sort {known[0]}:min, or {known[0]}:max")
+    best = min(tasks, key=lambda task: task.score.place(goal))
+    if best.score.values.get(goal.metric) is None:
+        raise ComputeAIError(f"no task has a finite {goal.metric}")
+    return best
+
+
 def _sort_tasks(tasks: list[TaskMetrics], sort: str | None) -> list[str]:
     """Sort the tasks in place, the winner first, and return notes that say how they were ranked."""
-    known = list(dict.fromkeys(name for task in tasks for name in task.score.values))
-    goal: Goal | None
-    if sort:
-        goal = _parse_sort(sort.removeprefix("last_"), known)
-    else:
-        goal = goals.goal_among([task.score for task in tasks])
+    goal = _choose_goal(tasks, sort)
     if goal:
         tasks.sort(key=lambda task: task.score.place(goal))
         return [f"Ranked by {goal}, of the model that each task leaves."]
-    if known:
+    if _list_metrics(tasks):
         return ["Not ranked, since no name tells which way is better. Try: --sort METRIC:min, or METRIC:max"]
     return []
 
