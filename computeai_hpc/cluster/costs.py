@@ -49,9 +49,9 @@ def estimate_max_cost(site: Site, plan: Plan) -> Cost | None:
         return None
     is_exclusive = "--exclusive" in plan.directives
     rate = sum(estimate_max_hourly(site, part, is_exclusive) for part in plan.components or [plan.allocation])
-    tasks = len(plan.array.tasks) if plan.array else 1
+    turns = plan.array.all_turns if plan.array else 1
     minutes = math.ceil(seconds / 60)
-    hours = minutes / 60 * tasks
+    hours = minutes / 60 * turns
     return Cost(hourly=rate, hours=hours, most=rate * hours, currency=site.profile.currency)
 
 

@@ -105,7 +105,7 @@ class Executor(submitit.Executor):
 
         spec = overlay(spec, JobSpec(command=self._make_worker_command(pickles), launcher="torch"))
         if count <= 1:
-            return replace(spec, pack=None, max_parallel=None)
+            return replace(spec, pack=None, tasks_per_gpu=None, max_parallel=None)
         parallelism = self.parameters.get("array_parallelism", _DEFAULT_ARRAY_PARALLELISM)
         spec = overlay(JobSpec(max_parallel=min(count, parallelism)), spec)
         return overlay(spec, JobSpec(array=f"0-{count - 1}"))

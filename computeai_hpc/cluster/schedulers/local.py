@@ -65,8 +65,8 @@ class LocalScheduler(Scheduler):
             _send_signal(tasks[0].records, request, part, signal_number)
 
     def requeue(self, site: ClusterAccess, tasks: list[TaskRecords]) -> None:
-        for task in tasks:
-            _send_signal(task.records, task.number, task.part(task.number), signal.SIGUSR1)
+        for request, part in {(task.number, task.part(task.number)) for task in tasks}:
+            _send_signal(tasks[0].records, request, part, signal.SIGUSR1)
 
     def snapshot(self, queue: QueueSnapshot) -> None:
         """Do nothing, since a supervisor's lock always shows its present state."""

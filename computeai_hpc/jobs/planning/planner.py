@@ -25,6 +25,7 @@ from computeai_hpc.jobs.planning import (
     recovery_options,
     roles,
     runners,
+    side_by_side,
     slices,
     sweeps,
 )
@@ -239,7 +240,9 @@ class Planner:
             return None
         earlier = self._request.earlier
         tasks = earlier.tasks if earlier else TaskSet(sweep.tasks)
-        return sweeps.plan_array(self._site, self._spec, tasks, allocation)
+        array = sweeps.plan_array(self._site, self._spec, tasks, allocation)
+        self._notes += side_by_side.list_notes(allocation, array.tasks_per_gpu)
+        return array
 
     def _plan_waiting(self) -> tuple[list[str], list[str]]:
         """Return the ids of the jobs that --after names, and the conditions for sbatch's --dependency."""

@@ -81,7 +81,7 @@ class Reviser(Planner):
         array = self._before.array
         if array is None:
             return None
-        return replace(array, seconds=sweeps.choose_element_seconds(self._site.cluster(), allocation, array.pack))
+        return replace(array, seconds=sweeps.choose_element_seconds(self._site.cluster(), allocation, array.turns))
 
     def _revise_directives(self, parts: list[Resources], array: Array | None) -> list[str]:
         """Return the new directives, with the jobs to wait for and the nodes to avoid as they were."""

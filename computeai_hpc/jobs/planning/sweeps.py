@@ -13,6 +13,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.common.units import plural
 from computeai_hpc.errors import ComputeAIError, InputError
+from computeai_hpc.jobs.planning import side_by_side
 from computeai_hpc.jobs.planning.shares import find_longest_time
 from computeai_hpc.spec import sweep as parameters
 from computeai_hpc.spec.arrays import Array, Sweep
@@ -34,7 +35,7 @@ def read(spec: JobSpec, folder: Path) -> tuple[Sweep | None, bytes]:
         return Sweep(tasks=TaskSet.parse(indexes).runs), b""
     if is_sweep:
         return _read_parameters(spec, folder)
-    for name in ("max_parallel", "pack"):
+    for name in ("max_parallel", "pack", "tasks_per_gpu"):
         if getattr(spec, name):
             raise InputError(f"{flag(name)} is for sweeps", fix="add --sweep, --sweep-file or --array")
     return None, b""
@@ -108,6 +109,10 @@ def _read_throttle(spec: JobSpec) -> int | None:
 def plan_array(site: Site, spec: JobSpec, tasks: TaskSet, asked: Resources) -> Array:
     """Divide the tasks among Slurm arrays, or among local processes."""
     throttle = _read_throttle(spec)
+    at_once = side_by_side.choose_tasks_per_gpu(spec, asked, len(tasks), throttle)
+    if not site.scheduler.has_queue and at_once > 1:
+        # Nothing hands out this machine's GPUs, so all tasks share one.
+        return Array(runs=tasks.runs, pack=len(tasks), tasks_per_gpu=at_once, part_size=1, max_parallel=at_once)
     if not site.scheduler.has_queue:
         # Each process is a part of its own, and works through its share of the tasks.
         workers = min(throttle or 1, len(tasks), MAX_LOCAL_PARALLEL)
@@ -115,15 +120,16 @@ def plan_array(site: Site, spec: JobSpec, tasks: TaskSet, asked: Resources) -> A
     cluster = site.cluster()
     if cluster.max_array_size == 0:
         raise InputError("this cluster has job arrays turned off", "Its MaxArraySize is 0.", "a job for each task")
-    pack = min(spec.pack or 1, len(tasks))
+    pack = min((spec.pack or 1) * at_once, len(tasks))
     elements = math.ceil(len(tasks) / pack)
-    check_room(site, asked, len(tasks), elements)
+    check_room(site, asked, math.ceil(len(tasks) / at_once), elements)
     return Array(
         runs=tasks.runs,
         pack=pack,
+        tasks_per_gpu=at_once,
         part_size=_choose_part_size(tasks, pack, cluster.max_array_size),
-        max_parallel=throttle,
-        seconds=choose_element_seconds(cluster, asked, pack),
+        max_parallel=side_by_side.round_throttle(throttle, at_once, len(tasks)),
+        seconds=choose_element_seconds(cluster, asked, math.ceil(pack / at_once)),
     )
 
 
@@ -138,18 +144,18 @@ def _choose_part_size(tasks: TaskSet, pack: int, max_array_size: int) -> int | N
     return math.ceil(elements / parts)
 
 
-def choose_element_seconds(cluster: ClusterFacts, asked: Resources, pack: int) -> int | None:
-    """Return the time for `pack` tasks in turn, as far as the partition allows more than one task's time."""
+def choose_element_seconds(cluster: ClusterFacts, asked: Resources, turns: int) -> int | None:
+    """Return the time for so many tasks in turn, as far as the partition allows more than one task's time."""
     if not asked.seconds:
         return asked.seconds
     # A longer time would shut the job out of some partitions of its list.
     limits = [find_longest_time([partition]) for partition in cluster.partitions_for(asked.partition)]
     longest = min(limits, default=math.inf)
-    return int(max(asked.seconds, min(asked.seconds * pack, longest)))
+    return int(max(asked.seconds, min(asked.seconds * turns, longest)))
 
 
-def check_room(site: Site, asked: Resources, tasks: int, elements: int, refused: bool = False) -> None:
-    """Refuse more array elements than may be submitted now.
+def check_room(site: Site, asked: Resources, turns: int, elements: int, refused: bool = False) -> None:
+    """Refuse more array elements than may be submitted now. `turns` is how many there would be without --pack.
 
     `refused` says that Slurm has hinted at a limit which the cached facts did not show.
     """
@@ -161,7 +167,7 @@ def check_room(site: Site, asked: Resources, tasks: int, elements: int, refused:
         return
     fix = "again later"
     if room > 0:
-        fix = f"--pack {math.ceil(tasks / room)}, which runs that many in turn in each job"
+        fix = f"--pack {math.ceil(turns / room)}, which runs that many in turn in each job"
     raise InputError(f"{plural(elements, 'job')} would be past the site's limit on submitted jobs", reason, fix)
 
 
@@ -194,8 +200,9 @@ def flags_of_part(array: Array, part: int, earlier: list[str]) -> dict[str, str]
     """
     if not array.max_parallel:
         return {"array": array.indexes(part)}
-    lanes = min(array.max_parallel, array.parts)
-    share, left_over = divmod(array.max_parallel, lanes)
+    elements = math.ceil(array.max_parallel / array.tasks_per_gpu)
+    lanes = min(elements, array.parts)
+    share, left_over = divmod(elements, lanes)
     if part % lanes < left_over:
         share += 1
     flags = {"array": f"{array.indexes(part)}%{share}"}

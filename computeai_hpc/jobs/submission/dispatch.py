@@ -128,7 +128,7 @@ def _send_part(site: Site, plan: Plan, part: SubmissionPart, receipt: Receipt) -
     except commands.SlurmRefusal as refusal:
         if plan.array and part.number == 0 and "limit" in refusal.detail.lower():
             # This raises a clearer error if the sweep is past the limit on submitted jobs.
-            sweeps.check_room(site, plan.allocation, len(plan.array.tasks), plan.array.elements, refused=True)
+            sweeps.check_room(site, plan.allocation, plan.array.all_turns, plan.array.elements, refused=True)
         detail = "\n".join([refusal.detail, *plan.notes])
         raise InputError("Slurm refused the job", detail, "--dry-run shows what was asked for") from None
 

@@ -85,7 +85,27 @@ def _make_defaults(history: "TaskRecords", environ: Mapping[str, str]) -> dict[s
     # By default every rank would use all of the node's CPUs. torchrun sets this too, but always to 1.
     if plan.has_rank_variables and plan.program.launcher != "none" and plan.allocation.ranks > 1:
         defaults["OMP_NUM_THREADS"] = str(plan.allocation.count_cpus_per_rank(environ) or 1)
+    if plan.tasks_per_gpu > 1:
+        cpus = plan.allocation.count_cpus_per_rank(environ)
+        defaults |= _for_shared_gpu(cpus or _count_usable_cpus(), plan.tasks_per_gpu)
     return defaults
+
+
+def _count_usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _for_shared_gpu(cpus: int, tasks: int) -> dict[str, str]:
+    """Return the variables that keep one of several tasks from taking all of the CPUs, or all of the GPU's memory."""
+    threads = str(max(1, cpus // tasks))
+    return {
+        "OMP_NUM_THREADS": threads,
+        "TF_NUM_INTRAOP_THREADS": threads,
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
 
 
 def _describe_job(history: "TaskRecords") -> dict[str, str]:

@@ -22,13 +22,17 @@ _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signa
 _UPDATE_POLL_SECONDS = 0.2
 
 
-def supervise(job: JobFolder, request: int, part: int = 0) -> int:
-    """Run one part of a submission. The exit status is 0 only on completion, so that `afterok` means what it says."""
+def supervise(job: JobFolder, request: int, part: int = 0, task: int | None = None) -> int:
+    """Run one part of a submission, or one of the tasks that the part's supervisor runs side by side.
+
+    A part's exit status is 0 only on completion, so that `afterok` means what it says.
+    """
     signals = Signals(*_HANDLED)
     # Each attempt has a log of its own. This one is created only if something happens before the first attempt.
     slurm_job_id = os.environ.get("SLURM_JOB_ID", "local")
-    log.start(job.supervisor_log(f"{slurm_job_id}-{request}-{part}"))
-    assignment = _read_assignment(job, request, part)
+    own_task = "" if task is None else f"-{task}"
+    log.start(job.supervisor_log(f"{slurm_job_id}-{request}-{part}{own_task}"))
+    assignment = _read_assignment(job, request, part)._replace(task=task)
     plan = assignment.plan
     clock.start()
     lifecycle = make_lifecycle(assignment, signals)
@@ -42,7 +46,7 @@ def supervise(job: JobFolder, request: int, part: int = 0) -> int:
             raise
         _leave_broken_mount(error, lifecycle)
         return 1
-    if not signals.terminated:
+    if task is None and not signals.terminated:
         if plan.array:
             overview.keep_if_last(job)
         pending.register_if_job_has_ended(job)

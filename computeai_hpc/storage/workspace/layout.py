@@ -158,6 +158,10 @@ class JobFolder:
     def scheduler_log(self, slurm_id: str | None) -> Path:
         return self.path / (f"slurm-{slurm_id}.log" if slurm_id else "local.log")
 
+    def steps_log(self, slurm_id: str, task: int) -> Path:
+        """Return where srun prints for a task that runs side by side with others."""
+        return self.scheduler_log(f"{slurm_id}-{task}")
+
     def supervisor_log(self, name: str) -> Path:
         """Return where a supervisor logs what it does before its first attempt."""
         return self.path / f"supervisor-{name}.log"

@@ -61,7 +61,8 @@ class SlurmScheduler(Scheduler):
 
     def requeue(self, site: ClusterAccess, tasks: list[TaskRecords]) -> None:
         if tasks:
-            slurm_ids = ",".join(task.slurm_ids[-1] for task in tasks)
+            # Tasks that run side by side share a Slurm job.
+            slurm_ids = ",".join(dict.fromkeys(task.slurm_ids[-1] for task in tasks))
             commands.run(["scontrol", "requeue", slurm_ids], site.environ)
 
     def snapshot(self, queue: QueueSnapshot) -> None:

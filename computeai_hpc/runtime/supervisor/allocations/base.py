@@ -25,6 +25,7 @@ class Assignment(NamedTuple):
     part: int
     plan: Plan
     script: str = "sbatch"  # This is the suffix of the plan's sbatch file, among the request's files.
+    task: int | None = None  # Under --tasks-per-gpu, the job's supervisor has started this one for a single task.
 
 
 class SbatchCall(NamedTuple):
@@ -132,6 +133,10 @@ class Allocation(ABC):
     def cancel_self(self) -> None:
         """Leave, and have the scheduler end the job as cancelled, even if it has been requeued."""
         self.has_left = True
+
+    def finish(self) -> None:
+        """Tell the supervisor that shares out this allocation, if there is one, that the task is through with it."""
+        return
 
     def cancel_job(self, slurm_id: str) -> None:
         return

@@ -7,6 +7,10 @@ from computeai_hpc.runtime.supervisor.allocations.slurm import SlurmAllocation
 
 def make_allocation(assignment: Assignment, sbatch_call: SbatchCall) -> Allocation:
     """Return the allocation in which this supervisor runs."""
-    if assignment.plan.scheduler == "slurm":
-        return SlurmAllocation(assignment, sbatch_call)
-    return LocalAllocation(assignment)
+    if assignment.plan.scheduler != "slurm":
+        return LocalAllocation(assignment)
+    if assignment.task is not None:
+        from computeai_hpc.runtime.supervisor.allocations.shared import SharedAllocation
+
+        return SharedAllocation(assignment, sbatch_call, assignment.task)
+    return SlurmAllocation(assignment, sbatch_call)

@@ -23,6 +23,8 @@ def make_steps(plan: Plan, attempt: AttemptFolder, environ: dict[str, str]) -> l
         flags = [f"--ntasks={component.ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all"]
         if len(components) > 1:
             flags.append(f"--het-group={order_by_need(components).index(index)}")
+        if plan.tasks_per_gpu > 1:
+            flags.append("--overlap")  # The steps of the other tasks have the same GPU, CPUs and memory.
         cpus = component.count_cpus_per_rank(environ)
         if cpus:
             flags.append(f"--cpus-per-task={cpus}")

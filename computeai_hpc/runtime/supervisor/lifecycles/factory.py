@@ -19,4 +19,10 @@ def make_lifecycle(assignment: Assignment, signals: Signals) -> Lifecycle:
         if kind.has_deployment:
             return DeploymentLifecycle(assignment, signals)
         return ServiceLifecycle(assignment, signals)
+    if assignment.plan.tasks_per_gpu > 1:
+        from computeai_hpc.runtime.supervisor.lifecycles.side_by_side import OneTaskLifecycle, SideBySideLifecycle
+
+        if assignment.task is None:
+            return SideBySideLifecycle(assignment, signals)
+        return OneTaskLifecycle(assignment, signals, assignment.task)
     return TrainingLifecycle(assignment, signals)

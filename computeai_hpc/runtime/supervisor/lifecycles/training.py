@@ -10,7 +10,7 @@ from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Ended, Outcome
 
 # An attempt is started in this allocation only while so much of one time limit is left.
-_SHARE_FOR_A_FULL_RUN = 0.9
+SHARE_FOR_A_FULL_RUN = 0.9
 _SHARE_FOR_A_RETRY = 0.5  # After a failure, keeping the nodes beats queueing again while most of their time is left.
 
 
@@ -37,17 +37,22 @@ class TrainingLifecycle(Lifecycle):
         if self._has_been_replaced():
             log.debug("This job has been restarted after it had handed over, and leaves the work to its successor.")
             return 1
-        for task in self.tasks:
-            exit_status = self._run_task(task)
-            if exit_status is not None:
-                return exit_status
-            if self._is_leaving:
-                break
+        exit_status = self._run_each_task()
+        if exit_status is not None:
+            return exit_status
         records = JobRecords(self.job)
         histories = [TaskRecords(records, task) for task in self.tasks]
         if all(history.cancelled for history in histories) and not self._is_leaving:
             self.allocation.cancel_self()
         return 0 if all(history.has_completed for history in histories) else 1
+
+    def _run_each_task(self) -> int | None:
+        """Run the tasks in turn. Return an exit status if the supervisor must exit without reading the records."""
+        for task in self.tasks:
+            exit_status = self._run_task(task)
+            if exit_status is not None or self._is_leaving:
+                return exit_status
+        return None
 
     @property
     def _is_leaving(self) -> bool:
@@ -96,7 +101,7 @@ class TrainingLifecycle(Lifecycle):
         """Return whether a later task of a pack should rather begin in a fresh allocation."""
         if not self._has_run_an_attempt or history.last or not self.plan.recovery.enabled:
             return False
-        return not self.allocation.has_time_left(_SHARE_FOR_A_FULL_RUN)
+        return not self.allocation.has_time_left(SHARE_FOR_A_FULL_RUN)
 
     def _follow_up(self, attempt: RankAttempt, ended: Ended) -> int | None:
         """Deal with an ending after which the supervisor exits at once, and return its status. Else return None."""
@@ -143,7 +148,7 @@ class TrainingLifecycle(Lifecycle):
     def _can_retry_here(self, cause: Cause) -> bool:
         if self.allocation.slurm_id and cause in (Cause.LOST, Cause.OUT_OF_MEMORY):
             return False
-        share = _SHARE_FOR_A_FULL_RUN if cause is Cause.TIME_LIMIT else _SHARE_FOR_A_RETRY
+        share = SHARE_FOR_A_FULL_RUN if cause is Cause.TIME_LIMIT else _SHARE_FOR_A_RETRY
         return self.allocation.has_time_left(share)
 
     def _leave(self, ended: Ended, has_more_tasks: bool) -> None:
