@@ -14,6 +14,7 @@ from computeai_hpc.cluster.site.site import Site
 if TYPE_CHECKING:
     from computeai_hpc.client.cluster import ClusterApi
     from computeai_hpc.client.jobs import JobsApi
+    from computeai_hpc.client.results import ResultsApi
     from computeai_hpc.client.scripts import ScriptsApi
     from computeai_hpc.cluster.teams.admin import Admin
     from computeai_hpc.cluster.teams.projects import Projects
@@ -85,6 +86,12 @@ class Client:
         from computeai_hpc.client.jobs import JobsApi
 
         return self._open_topic("jobs", JobsApi)
+
+    @cached_property
+    def results(self) -> ResultsApi:
+        from computeai_hpc.client.results import ResultsApi
+
+        return self._open_topic("results", ResultsApi)
 
     @cached_property
     def scripts(self) -> ScriptsApi:

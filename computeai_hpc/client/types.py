@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from computeai_hpc.client.remote.sync.outputs import CopiedOutputs as CopiedOutputs
     from computeai_hpc.cluster.capacity import Capacity as Capacity
     from computeai_hpc.cluster.capacity import SubmitChoices as SubmitChoices
     from computeai_hpc.cluster.schedulers.slurm.discovery import ClusterFacts as ClusterFacts
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from computeai_hpc.cluster.teams.usage import UsageReport as UsageReport
     from computeai_hpc.cluster.teams.usage import UsageRow as UsageRow
     from computeai_hpc.jobs.report.job_report import JobReport as JobReport
+    from computeai_hpc.jobs.results.outputs import OutputListing as OutputListing
     from computeai_hpc.jobs.status.all_jobs import EncodedJobs as EncodedJobs
     from computeai_hpc.jobs.status.diagnosis import Explanation as Explanation
     from computeai_hpc.jobs.status.job_list import ActiveJobs as ActiveJobs

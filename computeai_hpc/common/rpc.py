@@ -18,12 +18,14 @@ UploadKind = Literal[
     "loader",  # Options that may name a module, whose code goes with the call.
     "nothing",  # A working folder that is not sent. The home on the cluster stands in for that folder.
 ]
+# What a method copies to the laptop's folder, which its parameter `folder` names.
+DownloadKind = Literal["version", "outputs"]
 
 
 class Declaration(NamedTuple):
     once: bool
     uploads: Mapping[str, UploadKind]
-    downloads: str | None
+    downloads: DownloadKind | None
     returns_folder: str | None
     returns_secret: bool
 
@@ -32,7 +34,7 @@ def remote(
     *,
     once: bool = False,
     uploads: Mapping[str, UploadKind] | None = None,
-    downloads: str | None = None,
+    downloads: DownloadKind | None = None,
     returns_folder: str | None = None,
     returns_secret: bool = False,
 ) -> Callable[[Method], Method]:
@@ -43,7 +45,7 @@ def remote(
 
     once: A second run would not leave things as the first did, so a repeated call gets the first call's answer.
     uploads: These parameters name files on the laptop, which are sent first, in this order.
-    downloads: This parameter names the laptop's folder that receives files.
+    downloads: The method copies files of this kind to the laptop.
     returns_folder: This field of the result is a project's folder. A laptop gets its own, and not the cluster's copy.
     returns_secret: The answer may not be stored on the cluster, so the call is never repeated.
     """

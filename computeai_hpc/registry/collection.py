@@ -224,7 +224,7 @@ class Collection:
     def _index_files(self, version: Version) -> VersionFiles:
         return index_files(version, self._get_store(version).root(version), self._read_entries(version))
 
-    @remote(downloads="folder")
+    @remote(downloads="version")
     def get(
         self,
         reference: str,

@@ -58,7 +58,7 @@ def test_declarations_name_real_parameters(remote_methods):
         for kind in declaration.uploads.values():
             named.update(parameters.UPLOADERS[kind].reads)
         if declaration.downloads:
-            named.update([declaration.downloads, *parameters.DOWNLOAD_READS])
+            named.update(parameters.DOWNLOADERS[declaration.downloads].reads)
         assert named <= inspect.signature(method).parameters.keys(), name
         if declaration.returns_folder:
             assert declaration.returns_folder in methods.read_types(method)["return"]._fields, name

@@ -94,6 +94,10 @@ def _serve_files(stream: Stream, request: AgentRequest) -> object:
         case messages.DownloadRequest(topic, reference, only):
             list_files = methods.find_declared_method(Client(os.environ), topic, "listing")
             mirrors.send_version(stream, *list_files(reference, only))
+        case messages.OutputsRequest(job, paths):
+            from computeai_hpc.client.remote.sync import outputs
+
+            outputs.send(stream, Client(os.environ).results.outputs(job, paths))
     return None
 
 

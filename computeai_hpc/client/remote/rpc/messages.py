@@ -58,6 +58,13 @@ class DownloadRequest(_Tagged, frozen=True):
     only: list[str] | None
 
 
+class OutputsRequest(_Tagged, frozen=True):
+    """Send the outputs of a job to the laptop."""
+
+    job: str
+    paths: list[str] | None
+
+
 class TunnelRequest(_Tagged, frozen=True):
     host: str
     port: int
@@ -84,6 +91,7 @@ AgentRequest = (
     | DropMirrorRequest
     | OriginRequest
     | DownloadRequest
+    | OutputsRequest
     | TunnelRequest
     | CommandRequest
 )

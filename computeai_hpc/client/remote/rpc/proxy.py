@@ -124,7 +124,7 @@ class RemoteClient(ForwardingClient):
     def _call(self, method: _DeclaredMethod, arguments: Arguments) -> Any:
         declaration = method.declaration
         if declaration.downloads:
-            return parameters.download(self.link, method.topic, arguments, declaration.downloads)
+            return parameters.DOWNLOADERS[declaration.downloads].receive(self.link, method.topic, arguments)
         result = self._upload_and_call(method, arguments, list(declaration.uploads.items()))
         if declaration.returns_folder:
             folder = getattr(result, declaration.returns_folder)

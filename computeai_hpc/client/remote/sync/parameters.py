@@ -15,18 +15,19 @@ from msgspec.structs import replace
 
 from computeai_hpc.client import Client
 from computeai_hpc.client.remote.rpc.link import Link
-from computeai_hpc.client.remote.rpc.messages import DownloadRequest
+from computeai_hpc.client.remote.rpc.messages import DownloadRequest, OutputsRequest
 from computeai_hpc.client.remote.sync import transfer
 from computeai_hpc.client.remote.sync.sender import Sender
 from computeai_hpc.client.remote.sync.transfer import TransferItem
 from computeai_hpc.common.progress import ProgressMeter
-from computeai_hpc.common.rpc import UploadKind
+from computeai_hpc.common.rpc import DownloadKind, UploadKind
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.versions import folders, model_files
 from computeai_hpc.storage.versions.manifest import ManifestEntry
 
 if TYPE_CHECKING:
+    from computeai_hpc.client.remote.sync.outputs import CopiedOutputs
     from computeai_hpc.registry.collection import Collection
 
 
@@ -192,14 +193,13 @@ UPLOADERS: dict[UploadKind, Uploader] = {
     "loader": Uploader(_send_loader),
     "nothing": Uploader(_send_nothing),
 }
-DOWNLOAD_READS = ("reference", "only", "force", "watcher")
 
 
-def download(link: Link, topic: str, arguments: dict[str, Any], parameter: str) -> list[str]:
-    """Copy a version's files to the folder that the parameter names, and return their paths within that folder."""
+def _download_version(link: Link, topic: str, arguments: dict[str, Any]) -> list[str]:
+    """Copy a version's files to the folder, and return their paths within that folder."""
     request = DownloadRequest(topic, arguments["reference"], arguments["only"])
     meter = ProgressMeter(arguments["watcher"])
-    return link.persist(partial(_download_once, link, request, Path(arguments[parameter]), arguments["force"], meter))
+    return link.persist(partial(_download_once, link, request, Path(arguments["folder"]), arguments["force"], meter))
 
 
 def _download_once(link: Link, request: DownloadRequest, folder: Path, force: bool, meter: ProgressMeter) -> list[str]:
@@ -213,3 +213,26 @@ def _download_once(link: Link, request: DownloadRequest, folder: Path, force: bo
         missing = [index for index, item in enumerate(items) if item.path in wanted]
         transfer.receive(stream, folder, items, missing, meter)
         return [item.path for item in items if item.kind != "folder"]
+
+
+def _download_outputs(link: Link, topic: str, arguments: dict[str, Any]) -> "CopiedOutputs":
+    from computeai_hpc.client.remote.sync.outputs import OutputsCopy, RemoteOutputs
+
+    copy = OutputsCopy(Path(arguments["folder"]), arguments["force"], ProgressMeter(arguments["watcher"]))
+
+    def take_pass() -> "CopiedOutputs":
+        with link.open(OutputsRequest(arguments["job"], arguments["paths"])) as stream:
+            return copy.take_from(RemoteOutputs(stream))
+
+    return copy.complete(partial(link.persist, take_pass), is_whole_job=not arguments["paths"])
+
+
+class Downloader(NamedTuple):
+    receive: Callable[[Link, str, dict[str, Any]], Any]
+    reads: tuple[str, ...]
+
+
+DOWNLOADERS: dict[DownloadKind, Downloader] = {
+    "version": Downloader(_download_version, ("reference", "folder", "only", "force", "watcher")),
+    "outputs": Downloader(_download_outputs, ("job", "folder", "paths", "force", "watcher")),
+}

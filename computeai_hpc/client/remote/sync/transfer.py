@@ -17,6 +17,7 @@ from computeai_hpc.errors import ComputeAIError
 
 _CHUNK = 2**19
 _MOST_PIECES_IN_A_BATCH = 256
+_WITHDRAWN = "withdrawn"  # In the place of a digest, this says that the file has changed or gone since it was offered.
 
 
 class TransferItem(NamedTuple):
@@ -32,6 +33,13 @@ class _FilePiece(NamedTuple):
     digest: str | None = None  # The last piece has the SHA-256 of the whole file.
 
 
+class _ChangedError(ComputeAIError):
+    """A file has changed while it was being sent."""
+
+
+IsAsListed = Callable[[TransferItem, os.stat_result], bool]
+
+
 def _hash_start(file: IO[bytes], size: int) -> "hashlib._Hash":
     """Read the first bytes of a file into a new hash."""
     digest = hashlib.sha256()
@@ -41,7 +49,9 @@ def _hash_start(file: IO[bytes], size: int) -> "hashlib._Hash":
     return digest
 
 
-def _read_pieces(source: str, item: TransferItem, offset: int, expected_digest: str) -> Iterator[_FilePiece]:
+def _read_pieces(
+    source: str, item: TransferItem, offset: int, expected_digest: str, is_as_listed: IsAsListed = lambda *_: True
+) -> Iterator[_FilePiece]:
     with open(source, "rb") as file:
         before = os.fstat(file.fileno())
         digest = _hash_start(file, offset)
@@ -55,13 +65,20 @@ def _read_pieces(source: str, item: TransferItem, offset: int, expected_digest: 
         after = os.fstat(file.fileno())
     # A file that has only grown, as a log does, is sent at the size that it had.
     was_rewritten = after.st_size == before.st_size and after.st_mtime_ns != before.st_mtime_ns
-    if len(data) != left or was_rewritten:
-        raise ComputeAIError(f"{source} changed while it was being sent", fix="again, once the file is written")
+    if len(data) != left or was_rewritten or not is_as_listed(item, after):
+        raise _ChangedError(f"{source} changed while it was being sent", fix="again, once the file is written")
     if expected_digest not in ("", digest.hexdigest()):
         raise ComputeAIError(
             f"{item.path} has been altered since it was stored", fix="add it again, or leave that file out with --only"
         )
     yield _FilePiece(data, digest.hexdigest())
+
+
+def _read_or_withdraw(source: str, item: TransferItem, offset: int, is_as_listed: IsAsListed) -> Iterator[_FilePiece]:
+    try:
+        yield from _read_pieces(source, item, offset, "", is_as_listed)
+    except (_ChangedError, FileNotFoundError):
+        yield _FilePiece(b"", _WITHDRAWN)
 
 
 def send(
@@ -70,8 +87,12 @@ def send(
     sources: list[str],
     meter: ProgressMeter,
     stamps_are_digests: bool = False,
+    is_as_listed: IsAsListed | None = None,
 ) -> None:
-    """Offer the items, and send those that the receiver wants. `sources` has each item's path on this machine."""
+    """Offer the items, and send those that the receiver wants. `sources` has each item's path on this machine.
+
+    `is_as_listed` is for files that a job may be writing. One that fails that test is withdrawn, and the rest go on.
+    """
     stream.put(items)
     wanted = stream.get(list[tuple[int, int]])
     meter.begin("sending", sum(items[index].size - offset for index, offset in wanted))
@@ -80,8 +101,12 @@ def send(
     batch: list[_FilePiece] = []
     batch_size = 0
     for index, offset in wanted:
-        expected_digest = items[index].stamp if stamps_are_digests else ""
-        for piece in _read_pieces(sources[index], items[index], offset, expected_digest):
+        item = items[index]
+        if is_as_listed:
+            pieces = _read_or_withdraw(sources[index], item, offset, is_as_listed)
+        else:
+            pieces = _read_pieces(sources[index], item, offset, item.stamp if stamps_are_digests else "")
+        for piece in pieces:
             batch.append(piece)
             batch_size += len(piece.data)
             if batch_size >= _CHUNK or len(batch) >= _MOST_PIECES_IN_A_BATCH:
@@ -106,6 +131,12 @@ def check_paths(items: list[TransferItem]) -> None:
 def _locate_partial_file(root: Path, item: TransferItem) -> str:
     key = hashlib.sha256(os.fsencode(f"{item.path} {item.size} {item.stamp}")).hexdigest()[:16]
     return os.path.join(root, os.path.dirname(item.path), f".computeai-{key}.part")
+
+
+def delete_partial_files(folder: Path) -> None:
+    """Delete what cut copies have left in one folder."""
+    for path in folder.glob(".computeai-*.part*"):
+        path.unlink(missing_ok=True)
 
 
 def _count_arrived_bytes(root: Path, item: TransferItem) -> int:
@@ -150,21 +181,38 @@ def receive(
     meter.begin("receiving", sum(items[index].size - offset for index, offset in offsets.items()))
     pieces = _receive_pieces(stream)
     for index, offset in offsets.items():
-        _receive_file(root, items[index], offset, pieces, meter)
-        on_arrival(items[index])
+        if _receive_file(root, items[index], offset, pieces, meter):
+            on_arrival(items[index])
     if offsets:
         next(pieces, None)  # This reads the mark that ends the last batch.
 
 
+def copy_here(
+    chosen: list[tuple[TransferItem, str]],
+    root: Path,
+    meter: ProgressMeter,
+    on_arrival: Callable[[TransferItem], object],
+    is_as_listed: IsAsListed,
+) -> None:
+    """Copy files that are on this machine, as `send` and `receive` would. Each item comes with its source."""
+    offsets = [_count_arrived_bytes(root, item) for item, _ in chosen]
+    meter.begin("copying", sum(item.size for item, _ in chosen) - sum(offsets))
+    for (item, source), offset in zip(chosen, offsets, strict=True):
+        (root / item.path).parent.mkdir(parents=True, exist_ok=True)
+        if _receive_file(root, item, offset, _read_or_withdraw(source, item, offset, is_as_listed), meter):
+            on_arrival(item)
+
+
 def _receive_file(
     root: Path, item: TransferItem, offset: int, pieces: Iterator[_FilePiece], meter: ProgressMeter
-) -> None:
+) -> bool:
+    """Write one file, which takes its name only when it is whole. Return False if the sender has withdrawn it."""
     partial_file = _locate_partial_file(root, item)
     if item.size <= _CHUNK:  # A small file is not worth resuming, and two submits may send it at once.
         partial_file += os.urandom(4).hex()
     mode = 0o777 if item.executable else 0o666
     expected_digest = None
-    with open(os.open(partial_file, os.O_RDWR | os.O_CREAT, mode), "r+b") as file:
+    with open(os.open(partial_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode), "r+b") as file:
         digest = _hash_start(file, offset)
         while expected_digest is None:
             data, expected_digest = next(pieces)
@@ -173,6 +221,9 @@ def _receive_file(
     if digest.hexdigest() != expected_digest:
         with suppress(FileNotFoundError):
             os.unlink(partial_file)
+        if expected_digest == _WITHDRAWN:
+            return False
         detail = "Its checksum differs, so the copy was thrown away."
         raise ComputeAIError(f"{item.path} did not arrive as it was sent", detail, "the same command again")
     os.replace(partial_file, os.path.join(root, item.path))
+    return True

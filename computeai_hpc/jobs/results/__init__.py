@@ -1,0 +1,1 @@
+"""What jobs have left: their outputs, their curves, and how two jobs differ."""
