@@ -87,7 +87,7 @@ def _print_plan(submitted: Submitted) -> None:
     fields = [
         ("tasks", plan.array and _format_tasks(plan.array, submitted.has_queue)),
         ("appends", plan.sweep and " ".join(f"--{name}={{{name}}}" for name in plan.sweep.appended)),
-        ("each has" if plan.array else "asks for", not plan.kind.runs_user_script and plan.allocation.describe()),
+        (_label_resources(plan), not plan.kind.runs_user_script and plan.allocation.describe()),
         ("roles", _format_roles(plan)),
         ("cluster", plan.cluster),
         ("project", (plan.components or [plan.allocation])[0].account),
@@ -106,6 +106,12 @@ def _print_plan(submitted: Submitted) -> None:
     print_notes(*plan.notes, *submitted.said.splitlines())
 
 
+def _label_resources(plan: Plan) -> str:
+    if plan.tasks_per_gpu > 1:
+        return f"{plan.tasks_per_gpu} share"
+    return "each has" if plan.array else "asks for"
+
+
 def _format_paths(paths: list[str]) -> str:
     text = ", ".join(paths[:_MOST_PATHS])
     if len(paths) > _MOST_PATHS:
@@ -115,8 +121,10 @@ def _format_paths(paths: list[str]) -> str:
 
 def _format_tasks(array: Array, has_queue: bool) -> str:
     parts = [f"{len(array.tasks):,}"]
-    if has_queue and array.pack > 1:
-        parts.append(f"{array.pack} in turn in each Slurm job")
+    if array.tasks_per_gpu > 1:
+        parts.append(f"{array.tasks_per_gpu} side by side on a GPU")
+    if has_queue and array.turns > 1:
+        parts.append(f"{array.turns} in turn in each Slurm job")
     if has_queue and array.parts > 1:
         parts.append(f"in {array.parts} arrays (MaxArraySize)")
     if array.max_parallel:

@@ -47,6 +47,8 @@ def format_summary(report: JobReport) -> str:
     """Return the line that --wait ends with."""
     ran = _format_seconds(report.allocated)
     parts = [f"Its tasks ran for {ran} in all" if report.tasks else f"It ran for {ran}"]
+    if report.shared_gpu_seconds:
+        parts.append(f"side by side in {_format_seconds(report.shared_gpu_seconds)} of GPU time")
     if not report.tasks and (report.time.queue or 0) >= 1:
         parts[0] += f" after {_format_seconds(report.time.queue or 0)} in the queue"
     if report.goodput is not None:
@@ -93,6 +95,8 @@ def _format_headline(report: JobReport) -> str:
     headline += f" {_format_seconds(report.wall)}{so_far} over {count}."
     if report.goodput is not None:
         headline += f" Goodput {report.goodput:.0%} of the {_format_seconds(report.allocated)} on nodes."
+    if report.shared_gpu_seconds:
+        headline += f" Side by side, they took {_format_seconds(report.shared_gpu_seconds)} of GPU time."
     return headline
 
 

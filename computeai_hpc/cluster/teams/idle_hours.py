@@ -60,12 +60,15 @@ def add_up(summaries: list[GpuSummary], run: AccountingRun, gpus: float, hours: 
     """Add up those summaries of a Slurm job that belong to one of its runs. Slurm's own hours are the most."""
     measured = 0.0
     idle = 0.0
-    for summary in summaries:
+    counted_until = period.since
+    for summary in sorted(summaries, key=lambda summary: summary.since):
         if not run.start - _CLOCKS_DIFFER <= summary.since <= (run.end or math.inf):
             continue
-        inside = min(summary.until, period.until) - max(summary.since, period.since)
+        # Tasks that run side by side each tell of the same GPU, so no stretch of time counts twice.
+        inside = min(summary.until, period.until) - max(summary.since, counted_until)
         if inside <= 0:
             continue
+        counted_until = summary.until
         share_of_time = inside / (summary.until - summary.since)
         # Each component of a heterogeneous job is a run of its own, with some of the job's GPUs.
         share = share_of_time * min(1, gpus / summary.gpus) / 3600

@@ -20,6 +20,9 @@ from computeai_hpc.storage.workspace.records import Outcome
 class _KeptAttempt(NamedTuple):
     started: float
     kept_seconds: float  # It is infinite if none of the attempt was lost.
+    task: int
+    is_side_by_side: bool
+    was_cut_short: bool
 
 
 class KeptWork:
@@ -39,6 +42,8 @@ class KeptWork:
         attempts = [attempt for attempt in of_slurm_job if run.start - 1 <= attempt.started <= end]
         if not attempts:
             return 0
+        if attempts[0].is_side_by_side:
+            return _average_side_by_side(attempts, end - run.start, run.start)
         # Packed tasks run in turn, so all before the last have ended, and none of their work was lost.
         last = max(attempts, key=lambda attempt: attempt.started)
         if len(attempts) == 1 and not last.kept_seconds:
@@ -56,13 +61,30 @@ class KeptWork:
         return by_slurm_id
 
 
+def _average_side_by_side(attempts: list[_KeptAttempt], seconds: float, start: float) -> float:
+    """Return the mean of the kept seconds of those tasks that shared the GPU when the run was interrupted."""
+    last_of_task = {attempt.task: attempt for attempt in attempts}
+    cut_short = [attempt for attempt in last_of_task.values() if attempt.was_cut_short]
+    kept = [min(attempt.started - start + attempt.kept_seconds, seconds) for attempt in cut_short]
+    return sum(kept) / len(kept) if kept else seconds
+
+
 def _measure_attempts(records: JobRecords) -> Iterator[tuple[str, _KeptAttempt]]:
     is_service = records.submissions[min(records.submissions)].plan.kind.is_service
     for index in filter(str.isdecimal, records.begun):
         attempts = read_attempts(records.folder.task(int(index)), records.damaged)
         for attempt, following in zip_longest(attempts, attempts[1:]):
             kept_seconds = math.inf if is_service else _count_kept_seconds(attempt, following)
-            yield attempt.started.slurm_id or "", _KeptAttempt(attempt.started.time, kept_seconds)
+            started = attempt.started
+            submission = records.submissions.get(started.request)
+            kept = _KeptAttempt(
+                started=started.time,
+                kept_seconds=kept_seconds,
+                task=int(index),
+                is_side_by_side=submission is not None and submission.plan.tasks_per_gpu > 1,
+                was_cut_short=attempt.ended is None or attempt.ended.outcome is Outcome.AGAIN,
+            )
+            yield started.slurm_id or "", kept
 
 
 def _count_kept_seconds(attempt: AttemptRecords, following: AttemptRecords | None) -> float:

@@ -11,13 +11,13 @@ MOST_TASKS_PER_GPU = 64
 def choose_tasks_per_gpu(spec: JobSpec, asked: Resources, tasks: int, throttle: int | None) -> int:
     """Return how many tasks share a GPU, which is never more than there are. Refuse tasks that cannot share one."""
     wanted = spec.tasks_per_gpu or 1
-    if wanted == 1:
+    chosen = min(wanted, tasks)
+    if chosen == 1:
         return 1
     if wanted > MOST_TASKS_PER_GPU:
         detail = f"The limit is {MOST_TASKS_PER_GPU}."
         raise InputError(f"--tasks-per-gpu {wanted} is too many", detail, f"--tasks-per-gpu {MOST_TASKS_PER_GPU}")
-    _check_resources(spec, asked)
-    chosen = min(wanted, tasks)
+    _check_resources(asked)
     if throttle and throttle < chosen:
         raise InputError(
             f"--max-parallel {throttle} is less than --tasks-per-gpu {wanted}",
@@ -27,9 +27,7 @@ def choose_tasks_per_gpu(spec: JobSpec, asked: Resources, tasks: int, throttle: 
     return chosen
 
 
-def _check_resources(spec: JobSpec, asked: Resources) -> None:
-    if spec.roles:
-        raise InputError("--tasks-per-gpu cannot be used with roles", "Each task must be one process.", "leave it out")
+def _check_resources(asked: Resources) -> None:
     if not asked.has_gpu:
         raise InputError("--tasks-per-gpu needs a GPU for the tasks to share", fix="add --gpus 1")
     if asked.gpus > 1:

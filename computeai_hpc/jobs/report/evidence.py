@@ -67,6 +67,8 @@ def gather(measured: list[MeasuredTask], times: TimeReport, node_memory: int | N
     runs = [run for one in measured for run in one.runs]
     nodes = resource_use.summarise_nodes(runs)
     has_run_out = any(_ran_out(one.task) for one in measured)
+    # What one task has used says nothing of what its Slurm job needs for several at once.
+    has_shared = any(one.task.plan.tasks_per_gpu > 1 for one in measured)
     found = Evidence(
         spec=spec,
         asked=plan.allocation,
@@ -79,7 +81,7 @@ def gather(measured: list[MeasuredTask], times: TimeReport, node_memory: int | N
         cpu_share=max((node.cpus / node.cpu_limit for node in nodes if node.cpu_limit), default=None),
         peak_cpus=max((sample.cpus for run in runs for sample in run.samples), default=0.0),
         peak_memory=max((node.peak_memory + node.shm_files for node in nodes), default=None),
-        memory_bound=None if has_run_out else resource_use.bound_memory(runs),
+        memory_bound=None if has_run_out or has_shared else resource_use.bound_memory(runs),
         memory_limit=min((node.memory_limit for node in nodes if node.memory_limit), default=node_memory),
         cpus_per_rank=_count_cpus_per_rank(plan.allocation, nodes),
         time_limit=parse_duration(spec.time, "--time") if spec.time else _find_default_limit(plan),

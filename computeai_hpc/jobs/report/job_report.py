@@ -21,7 +21,7 @@ from computeai_hpc.jobs.report.options import Advice
 from computeai_hpc.jobs.report.resource_use import GpuUse, NodeUse
 from computeai_hpc.jobs.report.task_times import report_time
 from computeai_hpc.jobs.report.time_split import TimeReport, TimeSplit
-from computeai_hpc.jobs.status import job_state, task_state
+from computeai_hpc.jobs.status import job_state, shared_gpus, task_state
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.runtime.supervisor.working_folder import locate_working_folder
 from computeai_hpc.spec.plan import Plan
@@ -49,6 +49,7 @@ class JobReport(TimeReport, frozen=True, kw_only=True):
     state: JobState
     attempts: int
     gpu_percent: float | None = None  # This is the mean of all GPUs over all of the time.
+    shared_gpu_seconds: float | None = None  # A sweep with --tasks-per-gpu has held GPUs for so long in all.
     gpus: list[GpuUse] = msgspec.field(default_factory=list)
     nodes: list[NodeUse] = msgspec.field(default_factory=list)
     advice: list[Advice] = msgspec.field(default_factory=list)
@@ -82,6 +83,7 @@ def report_job(site: Site, ref: JobRef) -> JobReport:
         state=next(iter(job_state.count_states(state for _, state in found))),
         attempts=sum(len(one.task.attempts) for one in measured),
         gpu_percent=resource_use.average_gpu_use(runs),
+        shared_gpu_seconds=_measure_shared_gpus([one.task for one in measured]) if is_sweep else None,
         gpus=resource_use.summarise_gpus(runs),
         nodes=resource_use.summarise_nodes(runs),
         advice=_advise(site, measured, times),
@@ -89,6 +91,12 @@ def report_job(site: Site, ref: JobRef) -> JobReport:
         folders=_list_folders(first, is_sweep),
         query_error=own_queue.view.error if has_asked_slurm else None,
     )
+
+
+def _measure_shared_gpus(tasks: list[TaskRecords]) -> float | None:
+    if any(submission.plan.tasks_per_gpu > 1 for submission in tasks[0].records.submissions.values()):
+        return shared_gpus.measure_held_seconds(tasks)
+    return None
 
 
 def _list_folders(task: TaskRecords, is_sweep: bool) -> dict[str, str]:

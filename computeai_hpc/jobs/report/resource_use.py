@@ -197,6 +197,8 @@ def explain_unknown(task: TaskRecords, runs: list[NodeRun]) -> list[str]:
     if not runs:
         return ["There is no sample of its GPUs, CPUs and memory. The first is taken a second after the ranks start."]
     reasons = _explain_unknown_gpus(task, runs)
+    if task.plan.tasks_per_gpu > 1:
+        reasons.append("It shared its GPU with other tasks, so the GPU's figures include their work.")
     if any(run.is_partial for run in runs):
         reasons.append("Its processes were started through srun, ssh or a daemon, so CPUs and memory are not known.")
     elif not all(run.samples[-1].is_proportional for run in runs):

@@ -202,6 +202,9 @@ def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failur
         return f"see whether the job's own files or software cause the fault, or ask the admin; then {resume}"
     if cause is Cause.CRASHED and failure and (remedy := _suggest_for_crash(resume, plan, failure.tail)):
         return remedy
+    if cause in (Cause.OUT_OF_MEMORY, Cause.GPU_OUT_OF_MEMORY) and plan.tasks_per_gpu > 1:
+        fewer = f"--tasks-per-gpu {plan.tasks_per_gpu // 2}"
+        return f"computeai resume {task.job.name} --failed {fewer}, since {plan.tasks_per_gpu} tasks shared that memory"
     if cause is Cause.OUT_OF_MEMORY:
         return f"{resume} {_format_double_memory(plan)}, or use fewer data loader workers"
     if limit is Limit.NO_PROGRESS:

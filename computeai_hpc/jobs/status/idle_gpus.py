@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.common.units import format_duration
+from computeai_hpc.jobs.status.shared_gpus import add_up_gpus
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace.history import TaskRecords
@@ -23,7 +24,7 @@ def _find_flag(task: TaskRecords, state: TaskState) -> IdleGpus:
 
 def count(tasks: list[tuple[TaskRecords, TaskState]]) -> int:
     """Return how many GPUs of these tasks are idle now. No other file is read for this."""
-    return sum(_find_flag(task, state).count for task, state in tasks)
+    return add_up_gpus((task, _find_flag(task, state).count) for task, state in tasks)
 
 
 def warn_of_task(task: TaskRecords, state: TaskState) -> Iterator[str]:

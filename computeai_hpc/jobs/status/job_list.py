@@ -18,6 +18,7 @@ from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.status import idle_gpus, job_refs, job_state, reports, results
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.reports import AttemptStatus
+from computeai_hpc.jobs.status.shared_gpus import add_up_gpus
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.metrics import table
 from computeai_hpc.runtime.metrics.rows import MetricsRow
@@ -177,7 +178,8 @@ class JobList:
         records = first.records
         begun = [self._make_task_row(task, state, with_curve=False) for task, state in tasks if task.attempts]
         counts = job_state.count_states(state for _, state in tasks)
-        gpus_in_use = sum(row.gpus for row in begun if row.state is JobState.RUNNING)
+        running = [(task, state) for task, state in tasks if state.state is JobState.RUNNING]
+        gpus_in_use = add_up_gpus((task, _count_gpus(task, state)) for task, state in running)
         interruptions = _list_interruptions([task for task, _ in tasks])
         return JobRow(
             id=records.folder.id,

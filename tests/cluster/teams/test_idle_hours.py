@@ -40,6 +40,12 @@ def test_summaries_are_divided_among_runs_periods_and_components():
     assert count(both, gpus=1) == (1, 0.25)
 
 
+def test_tasks_that_share_a_gpu_count_it_once():
+    first = summary(until=HOUR, gpus=1, measured=HOUR, idle=HOUR)
+    second = summary(since=HOUR / 2, until=2 * HOUR, gpus=1, measured=1.5 * HOUR, idle=0)
+    assert count([second, first, first, first], end=10 * HOUR, gpus=1) == pytest.approx((2, 1))
+
+
 def test_no_summary_can_claim_more_hours_than_slurm_has_counted():
     assert count([summary(measured=1e9, idle=1e12)] * 2) == (4, 4)
     assert count([summary(since=HOUR, until=0), summary(until=0)]) == (0, 0)
