@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
@@ -20,6 +19,7 @@ from computeai_hpc.cli.output import (
     print_warnings,
 )
 from computeai_hpc.client import Client, types
+from computeai_hpc.client.arguments import read_example
 from computeai_hpc.client.text import deployments as deployment_text
 from computeai_hpc.client.waiting import poll_deployment
 
@@ -89,16 +89,11 @@ def serving_options(command: CommandFunction) -> CommandFunction:
             max_batch_size=max_batch_size,
             queue_delay=queue_delay,
             instances=instances,
-            example=_read_example(example) if example else None,
+            example=read_example(example) if example else None,
         )
         command(options=options, **others)
 
     return collect
-
-
-def _read_example(file: BinaryIO) -> tuple[str, bytes]:
-    """Return the file's name and contents. One byte over the limit is enough for the client to refuse the file."""
-    return os.path.basename(file.name), file.read(types.LARGEST_EXAMPLE + 1)
 
 
 def report_launched(client: Client, launched: Launched, dry_run: bool, wait: bool, as_json: bool) -> None:

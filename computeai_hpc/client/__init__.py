@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from computeai_hpc.cluster.teams.admin import Admin
     from computeai_hpc.cluster.teams.projects import Projects
     from computeai_hpc.jobs.images import Images
+    from computeai_hpc.jobs.query.api import JobQueries
     from computeai_hpc.jobs.status.job_list import JobList
     from computeai_hpc.recipes.api import Recipes
     from computeai_hpc.registry.catalogue import Catalogue
@@ -110,6 +111,12 @@ class Client:
         from computeai_hpc.jobs.status.job_list import JobList
 
         return self._open_topic("board", JobList)
+
+    @cached_property
+    def queries(self) -> JobQueries:
+        from computeai_hpc.jobs.query.api import JobQueries
+
+        return self._open_topic("queries", JobQueries)
 
     @cached_property
     def datasets(self) -> Datasets:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from computeai_hpc.common import text
 from computeai_hpc.errors import InputError
@@ -55,6 +55,13 @@ def add_model(
     return client.models.add_of_job(
         typed, name, calling=calling, description=description, project=project, watcher=watcher
     )
+
+
+def read_example(file: BinaryIO) -> tuple[str, bytes]:
+    """Return the file's name and contents. One byte over the limit is enough for the client to refuse the file."""
+    from computeai_hpc.client.types import LARGEST_EXAMPLE
+
+    return os.path.basename(file.name), file.read(LARGEST_EXAMPLE + 1)
 
 
 def is_image_path(typed: str) -> bool:

@@ -30,6 +30,12 @@ class ClusterApi:
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    @remote()
+    def check_in(self) -> None:
+        """Find the workspace, and cache the cluster's facts, so that a program's many calls need not ask for them."""
+        self._site.workspace.check_format()
+        self._site.remember_facts()
+
     @remote(uploads={"folder": "nothing"})
     def examine(self, folder: str) -> Examination:
         """Return what was found about this site, and where each setting comes from."""

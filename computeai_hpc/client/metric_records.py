@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus, MetricsGrouping, MetricsSource, TaskMetrics
 
 Record = dict[str, Any]
+SOURCES = ("logged", "probe", "tensorboard", "csv", "trainer-state", "printed")
 _USAGE = ("host", "seconds", "cpus", "memory", "gpu_percent", "gpu_memory")
 
 

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from computeai_hpc.registry.readiness import Interface as Interface
     from computeai_hpc.runtime.metrics.merging import By as MetricsGrouping
     from computeai_hpc.runtime.metrics.sources import Kind as MetricsSource
+    from computeai_hpc.serving.deployments.keys import KeyStatus as KeyStatus
     from computeai_hpc.serving.deployments.keys import NewKey as NewKey
     from computeai_hpc.serving.deployments.launch import Launched as Launched
     from computeai_hpc.serving.deployments.options import LARGEST_EXAMPLE as LARGEST_EXAMPLE

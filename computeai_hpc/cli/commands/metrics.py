@@ -14,7 +14,7 @@ from computeai_hpc.cli.context import get_client
 from computeai_hpc.cli.options import check_one_format, csv_option, jobs_argument, json_option
 from computeai_hpc.cli.output import print_csv, print_json, print_status, print_table, print_warnings, round_for_table
 from computeai_hpc.client import metric_records
-from computeai_hpc.client.metric_records import Record
+from computeai_hpc.client.metric_records import SOURCES, Record
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import printable
 from computeai_hpc.spec import goals
@@ -22,7 +22,6 @@ from computeai_hpc.spec import goals
 if TYPE_CHECKING:
     from computeai_hpc.client.types import MetricsGrouping, MetricsSource
 
-_SOURCES = ("logged", "probe", "tensorboard", "csv", "trainer-state", "printed")
 _POSITION_COLUMNS = ("job", "epoch", "step", "epochs_done")
 _BYTE_COLUMNS = ("memory", "gpu_memory")
 _MARKERS = "*+ox#%"
@@ -39,7 +38,7 @@ _NO_METRICS = 'No metrics were found. Print lines such as "epoch 3 loss=0.41", o
 @click.option(
     "--sort", metavar="METRIC[:min|:max]", help="Rank by this metric. Default: the metric that picks a sweep's winner."
 )
-@click.option("--source", type=click.Choice(_SOURCES), help="Where to take the numbers from. Default: the best source.")
+@click.option("--source", type=click.Choice(SOURCES), help="Where to take the numbers from. Default: the best source.")
 @click.option("--usage", is_flag=True, help="Show the CPU, memory and GPU use on each node instead.")
 @csv_option
 @json_option

@@ -20,6 +20,7 @@ from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.storage.deployments.records import Directory
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import Array, Inputs
+from computeai_hpc.storage.file_formats.arrays import InMemory as InMemory
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import DeploymentStatus

@@ -95,7 +95,8 @@ class TaskResult:
         self._scan.found = {model: found for model, found in self._scan.found.items() if model.name != PICKLED_STATE}
         self._catalog = Catalog(self._scan)
         self._saves = [save for save in self._catalog.all() if not self._is_optimizer(save.main.path)]
-        self.scores = Scores(history, self._scan.logs, self._saves)
+        self.logs = self._scan.logs  # These of the task's files may hold metrics.
+        self.scores = Scores(history, self.logs, self._saves)
 
     @cached_property
     def pick(self) -> Pick | None:

@@ -40,7 +40,7 @@ class JobSummary(NamedTuple):
 
     data: bytes
     is_final: bool = False  # Only a summary that cannot change without a change to the job's folders is stored.
-    watched: Collection[str] = ()  # A change to one of these paths in the job's folder also voids the summary.
+    watched: Collection[str] = ()  # A change to one of these paths, from the job's folder, voids the summary.
 
 
 class JobSummaries(NamedTuple):
@@ -50,7 +50,7 @@ class JobSummaries(NamedTuple):
 
 class _IndexEntry(NamedTuple):
     stamp: int
-    watched: str  # The paths are separated by spaces.
+    watched: str  # The paths are on a line each.
     data: bytes
 
 
@@ -145,9 +145,9 @@ class JobIndex:
 
     def _make_entry(self, job_id: str, summary: JobSummary, quiet_since: int) -> _IndexEntry | None:
         """Return None unless the summary is final, and the job has not changed since before it was read."""
-        if not summary.is_final or not job_id.isprintable():
+        if not summary.is_final or not all(map(str.isprintable, [job_id, *summary.watched])):
             return None
-        watched = " ".join(summary.watched)
+        watched = "\n".join(summary.watched)
         with _open_folder(self._workspace.jobs) as jobs:
             times = _read_times(jobs, job_id, watched)
         if max(times) > quiet_since:
@@ -268,7 +268,7 @@ def _open_folder(path: Path) -> Iterator[int]:
 def _read_times(jobs: int, job_id: str, watched: str) -> tuple[int, ...]:
     """Return when each watched path of a job was last changed, or 0 for a missing path. `jobs` is the open folder."""
     times = []
-    for path in (*_ALWAYS_WATCHED, *watched.split()):
+    for path in (*_ALWAYS_WATCHED, *watched.splitlines()):
         # NFS answers a plain stat from its cache for up to a minute, but asks its server when a path is opened.
         try:
             descriptor = os.open(f"{job_id}/{path}", os.O_RDONLY | os.O_NONBLOCK, dir_fd=jobs)

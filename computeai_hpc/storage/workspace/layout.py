@@ -212,6 +212,7 @@ class AttemptFolder:
         self.successor_asked = path / "successor-asked"  # A deployment's next model does not fit beside its last.
         self.orders = path / "orders.json"
         self.probe = path / "probe"
+        self.parsed_options = path / "options.jsonl"  # The probe saw the script's parsers return these values.
         self.timings = path / "timings"
         self.stacks = path / "stacks"
         self.packages = path / "packages"

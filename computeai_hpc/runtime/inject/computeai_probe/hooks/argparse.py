@@ -1,8 +1,8 @@
-"""argparse, and the parsers that are built on it: fill in the script's resume option."""
+"""argparse, and the parsers that are built on it: record the script's options, and fill in its resume option."""
 
 from __future__ import annotations
 
-from .. import options
+from .. import options, parsed_options
 from ..hooking import HookedLibrary
 
 TYPE_CHECKING = False
@@ -40,6 +40,7 @@ def _parse(call: HookedCall) -> Steps:
         return
     parser = call.args[0]
     namespace = call.result[0]
+    parsed_options.record(getattr(namespace, "__dict__", {}))
     for action in parser._actions:
         flag = next(filter(options.means_resume, action.option_strings), None)
         if flag is None:

@@ -1,8 +1,8 @@
-"""click: fill in the script's resume option."""
+"""click: record the script's options, and fill in its resume option."""
 
 from __future__ import annotations
 
-from .. import options
+from .. import options, parsed_options
 from ..hooking import HookedLibrary
 
 TYPE_CHECKING = False
@@ -32,6 +32,7 @@ def _parse(call: HookedCall) -> Steps:
         return
     command = call.args[0]
     context = call.argument(1, "ctx")
+    parsed_options.record(context.params)
     for option in command.params:
         flag = next(filter(options.means_resume, option.opts), None)
         if flag is None:

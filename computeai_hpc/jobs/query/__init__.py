@@ -1,0 +1,1 @@
+"""SQL over a user's jobs, their parameters and their metrics."""
