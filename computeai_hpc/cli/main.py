@@ -16,7 +16,7 @@ COMMANDS = {
     "Start": ("doctor", "run", "jobs", "logs", "why", "serve"),
     "Jobs": ("status", "wait", "report", "metrics", "checkpoints", "path", "nodes"),
     "Results": ("get",),
-    "Changing jobs": ("update", "resume", "cancel", "requeue", "rm"),
+    "Changing jobs": ("rerun", "update", "resume", "cancel", "requeue", "rm"),
     "Files": ("data", "code", "models", "images", "clean"),
     "Serving": ("deployments", "keys", "predict", "connect"),
     "Language models": ("finetune", "eval", "chat", "routes", "providers"),

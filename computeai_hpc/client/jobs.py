@@ -203,6 +203,27 @@ class JobsApi:
 
         return resume.resume(self._site, self._find(job), changes, fresh_code, only_failed, dry_run)
 
+    @remote(once=True, uploads={"job": "project_of_rerun"})
+    def rerun(
+        self,
+        job: str,
+        changes: JobSpec,
+        job_id: str,
+        same_code: bool = False,
+        replace_args: bool = False,
+        unset: list[str] | None = None,
+        dry_run: bool = False,
+    ) -> Submitted:
+        """Submit a job, or one task of a sweep, again as a new job with the id `job_id`.
+
+        `changes.command` holds arguments, which replace the script's own of the same names, or all of them with
+        `replace_args`. `unset` names options to leave out.
+        """
+        from computeai_hpc.jobs.submission import rerun
+
+        choices = rerun.RerunChoices(same_code, replace_args, unset or [])
+        return rerun.rerun(self._site, self._find(job), changes, job_id, choices, dry_run)
+
     @remote(once=True)
     def remove(self, job: str, dry_run: bool = False) -> Removal:
         from computeai_hpc.jobs.submission import remove

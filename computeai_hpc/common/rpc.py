@@ -9,6 +9,7 @@ Method = TypeVar("Method", bound=Callable[..., object])
 UploadKind = Literal[
     "project",  # A folder from which a job is submitted.
     "project_of_job",  # A job, whose project is sent again for fresh code.
+    "project_of_rerun",  # A job, whose project is sent again for a new job.
     "new_dataset",  # A path that becomes a version of a dataset.
     "new_code",
     "new_model",

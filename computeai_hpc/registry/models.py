@@ -197,7 +197,7 @@ class Models(Collection):
         self._site.create_workspace()
         self._stores.for_project(project, to_write=True)  # This refuses before a long copy.
         if name is None:
-            name = as_name(task.job.name)
+            name = as_name(task.records.model_name)
         version = register.add(self._stores.own, name, *best, None, watcher)
         with log.on_error(f"the records of {job} cannot be told about {version}", OSError):
             registration.supersede(task.folder, str(version))

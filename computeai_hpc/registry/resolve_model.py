@@ -66,7 +66,7 @@ def _names_job(site: Site, stores: StoreResolver, source: str) -> bool:
 def _find_registered(site: Site, stores: StoreResolver, job: str) -> Version | None:
     """Return the model that has been registered from a job."""
     job_ref = job_refs.find(site, job)
-    for version in stores.own.versions(as_name(next(job_ref.task_records()).job.name)):
+    for version in stores.own.versions(as_name(next(job_ref.task_records()).records.model_name)):
         if version.lineage and version.lineage.attempt.startswith(f"{job_ref.id}/"):
             return version
     return None

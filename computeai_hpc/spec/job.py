@@ -102,6 +102,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     checkpoint_pattern: Annotated[
         Text, Flag("PATTERN", "Checkpoint names, with {epoch}, {step} and *: 'net-{epoch}.bin'.")
     ] = None
+    overwrite: Annotated[Switch, Flag("", "Let a rerun or a fork save where the first job did.")] = None
     keep_last: Annotated[Count, Flag("N", "Delete all but the newest N checkpoints.")] = None
     keep_best: Annotated[Text, Flag("METRIC[:min|:max]", "Delete all but the best and the newest.")] = None
 
@@ -133,6 +134,14 @@ def options() -> dict[str, tuple[Any, Flag]]:
 def shell_lines(spec: JobSpec) -> list[str]:
     """Return the lines of --setup, --setup-once and --teardown."""
     return [*(spec.setup or []), *(spec.setup_once or []), *(spec.teardown or [])]
+
+
+def texts_with_placeholders(spec: JobSpec) -> list[str]:
+    """Return the texts in which {job.output} and its kind are filled in."""
+    texts = [*(spec.command or []), *shell_lines(spec), *(spec.env or {}).values()]
+    for role in spec.roles or []:
+        texts += [*role.command, role.shell]
+    return [*texts, spec.checkpoint_dir or "", spec.resume_args or ""]
 
 
 def flag(field: str) -> str:

@@ -265,6 +265,13 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
     currency: str
 
 
+class Ancestry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Which other jobs a job comes from, by the names that they had at its submit."""
+
+    rerun_of: str | None = None
+    first_name: str | None = None  # This job began the chain of reruns, and the model is registered under its name.
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """Everything that was decided about a job at its submit."""
 
@@ -285,6 +292,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     sweep: Sweep | None = None
     array: Array | None = None
     after: list[str] = []  # Each is the id of a job, or ID/TASK.
+    ancestry: Ancestry = Ancestry()  # Only the plan of a job's first request has this.
     wrapped: Wrapped | None = None
     directives: list[str] = []
     srun_flags: list[str] = []

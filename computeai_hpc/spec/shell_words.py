@@ -7,6 +7,8 @@ from pathlib import PurePath
 _POSIX_SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "mksh"}
 _OTHER_SHELLS = {"csh", "tcsh", "fish", "flock", "script", "sg"}  # These run the word after -c.
 _JOIN_THEIR_ARGUMENTS = {"ssh", "su", "watch", "parallel"}  # These hand their arguments to a shell.
+# This runs a line in bash where there is one, as scripts expect. An image may have only sh.
+RUNS_A_LINE = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -c "$0"']
 _PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 
 

@@ -16,6 +16,7 @@ _PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{_NAME}\}})\}}|(?<!\$)\{{(?P<name
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})(?:\.\.([1-9][0-9]{0,17}))?")
 _RANGE_OF_FRACTIONS = r"[-+.\deE]*\d\.\.\.?[-+.\deE]+"
 TASK = "task"  # This placeholder stands for the task's number.
+JOB = "job."  # The placeholders for a job's paths begin so. job_paths.py has them.
 
 
 def check_name(name: str, where: str) -> None:
@@ -137,7 +138,7 @@ def unplaced(names: list[str], texts: list[str]) -> list[str]:
         if names.count(name) > 1:
             raise InputError(f'the parameter "{name}" is given twice', fix=f"--sweep {name}=1,2")
     used = placeholders(*texts)
-    unknown = used - {*names, TASK}
+    unknown = {name for name in used - {*names, TASK} if not name.startswith(JOB)}
     if unknown:
         raise _make_placeholder_error(min(unknown), names)
     return [name for name in names if name not in used]
@@ -152,14 +153,19 @@ def _make_placeholder_error(unknown: str, names: list[str]) -> InputError:
     return InputError(f"the placeholder {{{unknown}}} has no parameter", detail, fix)
 
 
-def fill(text: str, given: Mapping[str, str], shell: bool = False) -> str:
-    """Replace the placeholders. In shell code, a value that is not a plain word is passed as a variable."""
+def fill(text: str, given: Mapping[str, str], shell: bool = False, escapes: str = "") -> str:
+    """Replace the placeholders. In shell code, a value that is not a plain word is passed as a variable.
+
+    {{x}} becomes {x}, unless x does not match the pattern `escapes` at its start.
+    """
     variables: dict[str, str] = {}
 
     def replace(match: re.Match[str]) -> str:
         name = match["name"]
+        if match["literal"] and re.match(escapes, match["literal"][1:]):
+            return match["literal"]
         if name not in given:
-            return match["literal"] or match[0]
+            return match[0]
         if not shell or shell_words.is_plain(given[name]):
             return given[name]
         from computeai_hpc.spec.shell_code import ShellCode
@@ -210,8 +216,10 @@ def _append_options(argv: list[str], code_position: int | None, appended: list[s
     return argv + options
 
 
-def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str]) -> list[str]:
+def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str], escapes: str = "") -> list[str]:
     """Return one task's command. The parameters in `appended` are added as options."""
     code_position = shell_words.code_position(argv)
     words = _append_options(argv, code_position, appended)
-    return [fill(word, given, shell=position == code_position) for position, word in enumerate(words)]
+    if argv[:-1] == shell_words.RUNS_A_LINE:
+        code_position = len(argv) - 1
+    return [fill(word, given, position == code_position, escapes) for position, word in enumerate(words)]

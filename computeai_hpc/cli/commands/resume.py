@@ -18,7 +18,7 @@ from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 @job_argument
 @click.option("--fresh-code", is_flag=True, help="Freeze the project again, as it is now.")
 @click.option("--failed", "only_failed", is_flag=True, help="Resume only the tasks of a sweep that failed.")
-@job_options(without=["name", "sweep", "sweep_file", "encoding", "array"])
+@job_options(without=["name", "sweep", "sweep_file", "encoding", "array", "overwrite"])
 @submit_options
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS...]")
 def resume(

@@ -7,9 +7,10 @@ import msgspec
 from computeai_hpc.cluster.site import projects
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import JobSpec, flag, given_fields
+from computeai_hpc.spec.job import JobSpec, flag, given_fields, texts_with_placeholders
 from computeai_hpc.spec.launchers import LAUNCHERS
-from computeai_hpc.spec.plan import Resources
+from computeai_hpc.spec.plan import Plan, Resources
+from computeai_hpc.storage.workspace.layout import JobFolder
 
 
 def check_text(spec: JobSpec, folder: Path) -> None:
@@ -30,6 +31,15 @@ def _check_storable(subject: str, value: object) -> None:
     without_backslashes = encoded.replace(b"\\\\", b"")
     if b"\\u0000" in without_backslashes:
         raise InputError(f"{subject} holds a NUL character", fix="remove that character")
+
+
+def check_path_placeholders(spec: JobSpec, plan: Plan, job: JobFolder) -> None:
+    """Refuse a {job.…} that cannot be filled in. A service has none."""
+    if plan.kind.is_service or not any("{job." in text for text in texts_with_placeholders(spec)):
+        return
+    from computeai_hpc.jobs.planning import path_placeholders
+
+    path_placeholders.check(spec, plan, job)
 
 
 def check_charging(site: Site, spec: JobSpec, parts: list[Resources]) -> None:

@@ -59,7 +59,7 @@ def plan_containers(
     site: Site, request: JobRequest, specs: list[JobSpec], visible: list[str]
 ) -> tuple[list[Container | None], list[str]]:
     """Return a container for each of `specs` that has an image, and notes. A resumed job keeps its images."""
-    kept = list(request.earlier.containers) if request.earlier else []
+    kept = list(request.kept.containers) if request.kept else []
     mounts = _choose_mounts(visible, kept)
     images = Images(site)
     containers: list[Container | None] = []

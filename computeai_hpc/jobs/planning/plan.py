@@ -1,8 +1,8 @@
 """What planning takes and gives, and those of its steps that are also needed alone. planner.py makes a whole plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -15,10 +15,13 @@ from computeai_hpc.jobs.planning.partitions import ImpossibleError
 from computeai_hpc.jobs.planning.resources import ChosenResources, resolve
 from computeai_hpc.spec.arrays import Sweep
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Code, Container, Pin, Plan, ServiceKind
+from computeai_hpc.spec.plan import Ancestry, Code, Container, Pin, Plan, ServiceKind
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace import runtime_bundle
 from computeai_hpc.storage.workspace.layout import JobFolder
+
+if TYPE_CHECKING:
+    from computeai_hpc.storage.workspace.history import TaskRecords
 
 
 class Service(NamedTuple):
@@ -41,6 +44,26 @@ class Earlier(NamedTuple):
     notes: list[str]
 
 
+class FileCopy(NamedTuple):
+    """A file of another job that a new job gets a copy of."""
+
+    source: Path
+    target: Path  # This is relative to the new job's folder.
+
+
+class Repeated(NamedTuple):
+    """What `rerun` takes over from the job that it repeats."""
+
+    ancestry: Ancestry
+    tasks: "list[TaskRecords]"
+    notes: list[str]
+    # Only --same-code has the rest. They are as in Earlier.
+    code: Code | None = None
+    shared_code: list[Pin] | None = None
+    containers: Sequence[Container] = ()
+    copies: Sequence[FileCopy] = ()
+
+
 class JobRequest(NamedTuple):
     """One submit or resume that is to be planned."""
 
@@ -52,6 +75,12 @@ class JobRequest(NamedTuple):
     earlier: Earlier | None = None
     service: Service | None = None
     dry_run: bool = False
+    rerun: Repeated | None = None
+
+    @property
+    def kept(self) -> Earlier | Repeated | None:
+        """Return what says which code and images the job keeps, if it is resumed or rerun."""
+        return self.earlier or self.rerun
 
 
 class Planned(NamedTuple):
@@ -65,6 +94,7 @@ class Planned(NamedTuple):
     rows: bytes = b""  # These are the rows of a sweep file, as JSON lines.
     packages: dict[str, list[str]] | None = None  # These are installed in the job's Python, where that is known.
     dependency: str = ""  # This is the sbatch file's --dependency.
+    copies: Sequence[FileCopy] = ()
 
 
 class Sooner(msgspec.Struct, frozen=True):

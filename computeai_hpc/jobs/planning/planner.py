@@ -64,7 +64,7 @@ class Planner:
         self._request = request
         self._notes: list[str] = []
         self._home = home(request.environ).resolve()
-        self._kept_code = request.earlier.code if request.earlier else None
+        self._kept_code = request.kept.code if request.kept else None
         if self._kept_code:
             self._project = Path(self._kept_code.project)
         else:
@@ -141,6 +141,7 @@ class Planner:
         )
         for part in (allocation, *components):
             self._policy.check_plan(replace(plan, allocation=part))
+        checks.check_path_placeholders(spec, plan, request.job)
         plan = self._add_cost(self._warn_of_starting_over(plan))
         bundle, supervisor = make_supervisor_command(site, request.job, request.number)
         script = self._render(plan, supervisor)
@@ -301,8 +302,8 @@ class Planner:
         return code.freeze(self._spec, source, needs, self._profile, self._site.workspace)
 
     def _pin_inputs(self) -> Inputs:
-        earlier = self._request.earlier
-        kept_code = earlier.shared_code if earlier else None
+        kept = self._request.kept
+        kept_code = kept.shared_code if kept else None
         pinned, notes = inputs.pin(self._spec, self._profile, self._site, kept_code)
         self._notes += notes
         return pinned

@@ -173,7 +173,7 @@ def save_every(spec: JobSpec) -> int:
 
 def refuse_shared_folder(rules: CheckpointRules, sweep: Sweep, rows: bytes, in_place: bool) -> None:
     """Refuse a sweep in which two tasks would have the same --checkpoint-dir."""
-    if rules.folder is None:
+    if rules.folder is None or rules.folder.startswith(("{job.output}", "{job.checkpoints}")):
         return
     if not in_place and not os.path.isabs(rules.folder):
         return  # Each task has the folder in its own frozen copy.

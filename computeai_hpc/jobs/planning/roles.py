@@ -12,14 +12,13 @@ from computeai_hpc.spec.job import JobSpec, flag
 from computeai_hpc.spec.launchers import LAUNCHERS
 from computeai_hpc.spec.plan import Container, PlannedRole, Program
 from computeai_hpc.spec.roles import Role
+from computeai_hpc.spec.shell_words import RUNS_A_LINE
 
 _SET_BY_EACH_ROLE = (
     "flavor", "nodes", "gpus", "gpus_per_node", "ntasks", "ntasks_per_node", "cpus_per_task",
     "mem", "mem_per_cpu", "mem_per_gpu",
 )  # fmt: skip
 _NOT_WITH_ROLES = ("sweep", "sweep_file", "array", "setup_once", "teardown")
-# This runs a line in bash where there is one, as scripts expect. An image may have only sh.
-_SHELL = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -c "$0"']
 
 
 def check(given: JobSpec, spec: JobSpec) -> None:
@@ -86,7 +85,7 @@ def _apply_flavor(role: Role, profile: Profile) -> Role:
 def make_role_spec(spec: JobSpec, role: Role) -> JobSpec:
     """Return a job without roles and without resources, which runs what one role runs."""
     without_resources = replace(spec, **dict.fromkeys(_SET_BY_EACH_ROLE))
-    command = role.command or [*_SHELL, role.shell]
+    command = role.command or [*RUNS_A_LINE, role.shell]
     return replace(without_resources, command=command, image=role.image or spec.image, roles=None)
 
 

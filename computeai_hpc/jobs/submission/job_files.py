@@ -54,6 +54,8 @@ def create_job(
             draft.rows.write_bytes(planned.rows)
         if user_script:
             draft.script.write_bytes(user_script)
+        for copy in planned.copies:
+            _copy_file(copy.source, draft.path / copy.target)
         _write_request(draft, 1, spec, planned)
         draft.path.rename(job.path)
     finally:
@@ -63,6 +65,11 @@ def create_job(
     except FileExistsError:
         discard_job(job, name)
         raise NameInUseError(name) from None
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
 
 
 def discard_job(job: JobFolder, name: str) -> None:

@@ -16,6 +16,7 @@ _NOUNS = (
     "alder badger birch cedar crane delta egret falcon fern finch heron ibis lark lynx maple marten "
     "moss newt oak otter pine plover quail raven reed robin sparrow stoat tern vole willow wren"
 )
+_LONGEST_STEM = 55  # The number must fit into the 64 characters of a name too.
 
 
 def new_id() -> str:
@@ -31,7 +32,12 @@ def find_free_name(wanted: str, workspace: Workspace) -> str:
     base = slug(wanted, keep=".+=@")
     if workspace.named(base) is None:
         return base
-    prefix = f"{base}-"
+    return find_next_name(base, workspace)
+
+
+def find_next_name(stem: str, workspace: Workspace) -> str:
+    """Return STEM-N, with a higher N than any job has."""
+    prefix = f"{stem[:_LONGEST_STEM]}-"
     suffixes = [name.removeprefix(prefix) for name in files.names_in(workspace.names) if name.startswith(prefix)]
     numbers = [int(suffix) for suffix in suffixes if suffix.isdecimal() and len(suffix) < 9]
     return f"{prefix}{max(numbers, default=1) + 1}"

@@ -21,6 +21,7 @@ def submit(
     dry_run: bool,
     service: plan.Service | None = None,
     kept_environ: Mapping[str, str] | None = None,
+    rerun: plan.Repeated | None = None,
 ) -> Submitted:
     """Plan a job, record it, and send it to the scheduler. A second call with the same id finds the same job.
 
@@ -35,8 +36,13 @@ def submit(
         return interrupted.repeat_submit(site, job, service)
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.make_up(spec.command or [], workspace))
-    request = plan.JobRequest(spec, folder, job, environ, service=service, dry_run=dry_run)
-    planned = planner.make_plan(site, request)
+    request = plan.JobRequest(spec, folder, job, environ, service=service, dry_run=dry_run, rerun=rerun)
+    if rerun:
+        from computeai_hpc.jobs.planning import ancestry
+
+        request, planned = ancestry.make_plan(site, request)
+    else:
+        planned = planner.make_plan(site, request)
     name = planned.plan.name
     holder = workspace.named(name)
     if holder:
@@ -45,7 +51,7 @@ def submit(
         interrupted.reclaim_name(site, holder, name, dry_run)
     if dry_run:
         return dispatch.preview(site, request, planned, job_id)
-    job_files.create_job(site, job, spec, planned, folder, environ)
+    job_files.create_job(site, job, request.spec, planned, folder, environ)
     try:
         return dispatch.send(site, job, 1, planned, environ)
     except dispatch.MAY_BE_SUBMITTED:

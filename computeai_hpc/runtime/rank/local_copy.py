@@ -17,6 +17,7 @@ from typing import NoReturn
 from computeai_hpc.common import files, log
 from computeai_hpc.common.units import format_duration, format_size
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.spec import shell_words
 from computeai_hpc.spec.plan import Inputs
 from computeai_hpc.storage.workspace.layout import make_private
 
@@ -38,8 +39,11 @@ def held(inputs: Inputs) -> Iterator[None]:
 
 def copy_and_exec(inputs: Inputs, argv: list[str]) -> NoReturn:
     """Make the copy, and become the rank's command. As its own process, a long copy can be stopped like the command."""
+    shared = os.environ["DATASET_DIR"]
     try:
-        os.environ["DATASET_DIR"] = str(_make_dataset_folder(inputs, Path(os.environ["DATASET_DIR"])))
+        local = str(_make_dataset_folder(inputs, Path(shared)))
+        os.environ["DATASET_DIR"] = local
+        argv = _lead_to_copy(argv, shared, local)
     except (OSError, ComputeAIError) as error:
         print(f"computeai: no local copy, so the shared data is used: {str(error)[:500]}", flush=True)
     # Python ignores these signals, and the command would inherit that.
@@ -50,6 +54,17 @@ def copy_and_exec(inputs: Inputs, argv: list[str]) -> NoReturn:
     except OSError as error:
         print(f"computeai: cannot start {argv[0]}: {error.strerror}", flush=True)
         os._exit(127)
+
+
+def _lead_to_copy(argv: list[str], shared: str, local: str) -> list[str]:
+    """Let the paths that {job.data} has become, in the command and in the variables, lead to the copy."""
+    # A word may be shell code, in which only a plain path can take the place of another.
+    if not (shell_words.is_plain(shared) and shell_words.is_plain(local)):
+        return argv
+    for name, value in os.environ.items():
+        if f"{shared}/" in value:
+            os.environ[name] = value.replace(f"{shared}/", f"{local}/")
+    return [word.replace(f"{shared}/", f"{local}/") for word in argv]
 
 
 def _is_in_memory(folder: str) -> bool:

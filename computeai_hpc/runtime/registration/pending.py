@@ -72,5 +72,5 @@ def _register_best(records: JobRecords) -> None:
 
     job = records.folder
     store = VersionStore(Workspace(job.workspace.root, Path(registry.durable)), "models")
-    version = register.add(store, as_name(records.job.name), history, pick, registry.copy_limit)
+    version = register.add(store, as_name(records.model_name), history, pick, registry.copy_limit)
     files.replace(job.catalogued, Catalogued(model=str(version), in_place=version.linked))

@@ -1,7 +1,10 @@
 """What an attempt's launchers are started with: their files, their commands, and the order to launch."""
 
 import os
+import re
 from itertools import islice
+
+import msgspec
 
 from computeai_hpc.runtime.channel import Hello, Launch, Peer
 from computeai_hpc.runtime.rank import variables
@@ -9,7 +12,8 @@ from computeai_hpc.runtime.supervisor import batch_shell, working_folder
 from computeai_hpc.runtime.supervisor.attempt import Attempt
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
 from computeai_hpc.spec.launchers import LAUNCHERS
-from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.plan import Plan, PlannedRole
+from computeai_hpc.storage.workspace.history import TaskRecords
 
 _REPORT_EVERY = 5  # A launcher reports at most once in so many seconds that its rank is printing.
 
@@ -59,7 +63,7 @@ def make_launch_order(attempt: Attempt, hellos: list[Hello]) -> Launch:
     resume_args = []
     if point:
         if variables.can_fill(plan.checkpoints.resume_args, point):
-            resume_args = plan.checkpoints.resume_args
+            resume_args = _fill_resume_args(history)
         point = working_folder.with_plain_paths(point, attempt.folder, resume_args)
     return Launch(
         argv=[os.fsencode(word) for word in history.argv],
@@ -76,12 +80,23 @@ def make_launch_order(attempt: Attempt, hellos: list[Hello]) -> Launch:
         launcher=plan.program.launcher,
         container=plan.program.container,
         has_gpus=plan.allocation.has_gpu,
-        roles=plan.roles,
+        roles=[_fill_role(history, role) for role in plan.roles],
         peers=_list_peers(plan, hellos, addresses),
         pai_variables=plan.program.pai_variables,
         node_caches=plan.program.node_caches,
         is_set_up=plan.program.has_batch_shell,
     )
+
+
+def _fill_resume_args(history: TaskRecords) -> list[str]:
+    # A sweep's parameter may be called epoch, which means the checkpoint's epoch here.
+    words = history.plan.checkpoints.resume_args
+    return [re.sub(r"\$?\{+job\.[^{}]*\}+", lambda found: history.fill(found[0]), word) for word in words]
+
+
+def _fill_role(history: TaskRecords, role: PlannedRole) -> PlannedRole:
+    words = history.fill_command(list(map(os.fsdecode, role.command)))
+    return msgspec.structs.replace(role, command=list(map(os.fsencode, words)))
 
 
 def _number_nodes(hellos: list[Hello]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Read a job's folder back: what was asked of it, and what became of each task."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -88,6 +89,11 @@ class JobRecords:
         self.covered = {number: _find_covered_tasks(request) for number, request in self.requests.items()}
         self._receipts: dict[int, Receipt] = {}
         self._final_states: dict[int, dict[int, SlurmFinalState]] = {}
+
+    @property
+    def model_name(self) -> str:
+        """Return the name that the job's model is called after. A rerun's model follows those of the first job."""
+        return self.first_plan.ancestry.first_name or self.job.name
 
     def receipt(self, request: int) -> Receipt:
         """Return what the scheduler has taken of a submission."""
@@ -201,19 +207,41 @@ class TaskRecords:
         return datasets, code
 
     def fill(self, text: str, shell: bool = False) -> str:
-        """Return the text with this task's parameters in place of their placeholders."""
-        return sweep.fill(text, self._placeholders, shell) if self.records.sweep else text
+        """Return the text with this task's parameters and paths in place of their placeholders."""
+        given = self._list_placeholders([text])
+        return sweep.fill(text, given, shell, self._escapes) if given else text
+
+    def fill_command(self, words: list[str]) -> list[str]:
+        """Return a command with its placeholders filled in, and with the parameters of a sweep that have none."""
+        given = self._list_placeholders(words)
+        if not given or self.plan.kind.runs_user_script:
+            return words
+        appended = self.records.sweep.appended if self.records.sweep else []
+        return sweep.fill_command(words, given, appended, self._escapes)
+
+    @property
+    def _escapes(self) -> str:
+        """Return the pattern of the names that are written in double braces. A plain job has fewer of them."""
+        return "" if self.records.sweep else re.escape(sweep.JOB)
+
+    def _list_placeholders(self, texts: list[str]) -> dict[str, str]:
+        if self.plan.kind.is_service or not any(f"{{{sweep.JOB}" in text for text in texts):
+            return self._parameters
+        from computeai_hpc.spec import job_paths
+
+        paths = job_paths.list_paths(self.task.output, self.task.checkpoints, self.inputs[0], self.plan.inputs)
+        return paths | self._parameters
 
     @cached_property
-    def _placeholders(self) -> dict[str, str]:
+    def _parameters(self) -> dict[str, str]:
+        if self.records.sweep is None:
+            return {}
         return {sweep.TASK: str(self.index)} | self.records.parameters(self.index)
 
     @property
     def argv(self) -> list[str]:
         """Return the task's own command."""
-        if self.records.sweep is None or self.plan.kind.runs_user_script:
-            return self.plan.program.argv
-        return sweep.fill_command(self.plan.program.argv, self._placeholders, self.records.sweep.appended)
+        return self.fill_command(self.plan.program.argv)
 
     @cached_property
     def attempts(self) -> list[AttemptRecords]:

@@ -22,12 +22,13 @@ from computeai_hpc.client.remote.sync.transfer import TransferItem
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.common.rpc import DownloadKind, UploadKind
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.job import JobSpec
+from computeai_hpc.spec.job import JobSpec, overlay
 from computeai_hpc.storage.versions import folders, model_files
 from computeai_hpc.storage.versions.manifest import ManifestEntry
 
 if TYPE_CHECKING:
     from computeai_hpc.client.remote.sync.outputs import CopiedOutputs
+    from computeai_hpc.jobs.submission.dispatch import Submitted
     from computeai_hpc.registry.collection import Collection
 
 
@@ -149,7 +150,11 @@ def _send_project(call: PendingCall) -> Any:
     in_place = bool(spec.in_place) and not call.arguments["dry_run"]
     with call.sender.project(call.value, spec, in_place) as sent:
         submitted = call.proceed({call.parameter: sent.folder, "spec": _pull_with_credentials(call, sent.spec)})
-    plan = replace(submitted.plan, notes=[*sent.notes, *submitted.plan.notes])
+    return _add_notes(submitted, sent.notes)
+
+
+def _add_notes(submitted: "Submitted", notes: list[str]) -> "Submitted":
+    plan = replace(submitted.plan, notes=[*notes, *submitted.plan.notes])
     return replace(submitted, plan=plan)
 
 
@@ -176,6 +181,32 @@ def _send_project_of_job(call: PendingCall) -> Any:
         return call.proceed({})
 
 
+def _send_project_of_rerun(call: PendingCall) -> Any:
+    if call.arguments["same_code"]:
+        return call.proceed({})
+    spec, folder, _ = call.cluster.jobs.original(call.value)
+    project = call.sender.find_own_folder(folder)
+    if not project or not (spec.command or spec.roles):
+        return call.proceed({})
+    _check_can_send_again(project, spec)
+    changes = call.arguments["changes"]
+    earlier_words = spec.command or []
+    # The files that the new job may need are those that the old or the new arguments name.
+    both = replace(overlay(spec, changes), command=[*earlier_words, *(changes.command or [])])
+    with call.sender.project(project, both, bool(both.in_place) and not call.arguments["dry_run"]) as sent:
+        at_home = call._replace(arguments=call.arguments | {call.parameter: project})
+        is_pulled = _pull_with_credentials(at_home, sent.spec).registry_auth != both.registry_auth
+        changes = replace(
+            changes,
+            command=(sent.spec.command or [])[len(earlier_words) :] or None,
+            sweep_file=changes.sweep_file and sent.spec.sweep_file,
+            link=changes.link and sent.spec.link,
+            registry_auth=None if is_pulled else changes.registry_auth,
+        )
+        submitted = call.proceed({"changes": changes})
+    return _add_notes(submitted, sent.notes)
+
+
 class Uploader(NamedTuple):
     send: Callable[[PendingCall], Any]
     reads: tuple[str, ...] = ()  # A method that declares this kind of upload must have these parameters too.
@@ -184,6 +215,7 @@ class Uploader(NamedTuple):
 UPLOADERS: dict[UploadKind, Uploader] = {
     "project": Uploader(_send_project, ("spec", "dry_run")),
     "project_of_job": Uploader(_send_project_of_job, ("changes", "fresh_code")),
+    "project_of_rerun": Uploader(_send_project_of_rerun, ("changes", "same_code", "dry_run")),
     "new_dataset": Uploader(_send_new_dataset, ("link", "only", "watcher")),
     "new_code": Uploader(_send_new_code, ("watcher",)),
     "new_model": Uploader(_send_new_model, ("only", "watcher")),

@@ -1,0 +1,75 @@
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import User
+
+SHOW = "import os, sys; print(*sys.argv[1:], os.environ.get('WHERE'), sep='\\n')"
+
+
+@pytest.fixture
+def spaced(tmp_path):
+    """A user whose workspace has a path that a shell would take apart."""
+    return User(tmp_path / "a b'; touch ran; '")
+
+
+def test_the_paths_reach_a_script_that_reads_no_variables(user):
+    user.write("show.py", SHOW)
+    user("data", "add", user.write(user.home / "rows/a.txt", "row").parent)
+    user.run("--wait", "train.py", "--epochs", "1", name="net")
+    words = ["--out={job.output}/x", "{job.checkpoints}", "{job.data}", "{job.model}", "{{job.id}} {{x}} ${job.name}"]
+    user.run("--wait", "--data", "rows", "--model", "net", "--env", "WHERE={job.output}", "show.py", *words)
+    out, checkpoints, data, model, as_typed, where = user.log().splitlines()
+    folders = user.status()["folders"]
+    assert (out, checkpoints, where) == (f"--out={folders['output']}/x", folders["checkpoints"], folders["output"])
+    assert Path(data, "a.txt").read_text() == "row" and zipfile.ZipFile(model).read("epoch") == b"0"
+    assert as_typed == "{job.id} {{x}} ${job.name}"
+
+
+def test_each_task_gets_its_own_path_also_in_shell_code(spaced):
+    code = "touch {job.output}/{n}; echo '{job.output}'"
+    setup = "touch {job.checkpoints}/up"
+    spaced.run("--wait", "--sweep", "n=4,5", "--checkpoint-dir", "{job.output}", "--setup", setup, "bash", "-c", code)
+    output = spaced.folder("output", "job/1")
+    assert (output / "5").exists() and spaced.log(name="job/1") == f"{output}\n"
+    assert (spaced.folder("checkpoints", "job/0") / "up").exists()
+    assert "would not stay text" in spaced("run", "bash", "-c", "eval ls {job.output}", status=2).stderr
+    assert not list(spaced.home.parent.rglob("ran"))
+
+
+def test_roles_get_the_paths(spaced):
+    roles = """
+        [[roles]]
+        name = "words"
+        command = ["touch", "{job.output}/a"]
+        [[roles]]
+        name = "line"
+        shell = "touch {job.output}/b"
+    """
+    spaced.write("job.toml", roles)
+    spaced.run("--wait", "job.toml")
+    assert sorted(path.name for path in spaced.folder("output").iterdir()) == ["a", "b"]
+
+
+def test_the_data_is_the_local_copy(user, tmp_path):
+    user.configure(f'local_disk = "{tmp_path}"')
+    for name in ("rows", "more"):
+        user("data", "add", user.write(user.home / name / "a.txt", name).parent)
+    both = ["--data", "rows", "--data", "more"]
+    assert "Try: {job.data.rows} or {job.data.more}" in user("run", *both, "ls", "{job.data}", status=2).stderr
+    user.run("--wait", *both, "--local-copy", "sh", "-c", 'test {job.data.more} = "$DATASET_DIR/more" && echo same')
+    assert "copied rows@1, more@1" in user.log() and user.log().endswith("same\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("echo {job.outptu}", "Try: {job.output}, or {{job.outptu}} for the braces"),
+        ("--sweep n=1,2 echo {job.checkpoint}", "Try: {job.checkpoints}"),
+        ("--env A={job.data} true", "Try: add --data NAME"),
+        ("echo {job.model}", "Try: add --model NAME"),
+    ],
+)
+def test_a_placeholder_that_stands_for_nothing_is_refused(user, words, message):
+    assert message in user("run", *words.split(), status=2).stderr

@@ -1,0 +1,124 @@
+import json
+import shutil
+
+import pytest
+
+SHOW = "import os, sys; print(WORD, os.environ.get('MODE'), sys.argv[1:])"
+
+
+def rerun(user, *words, **options):
+    return json.loads(user("rerun", "--json", *words, **options).stdout)
+
+
+def planned_command(user, *words):
+    return rerun(user, "--dry-run", *words)["plan"]["program"]["command"][1:]
+
+
+def test_a_chain_of_reruns_makes_versions_of_one_model(user):
+    user.run("--wait", "--retries", "2", "train.py", "--epochs", "1", "--lr", "1", name="a")
+    done = user("rerun", "a", "--wait", "--", "--lr", "0.5")
+    assert "a-2 runs: " in done.stderr and "train.py --epochs 1 --lr 0.5" in done.stderr
+    assert "starting at 0\nEpoch 0/1 loss: 0.5000" in user.log(name="a-2")
+    user("rm", "a", "--yes")
+    third = rerun(user, "a-2", "--wait")
+    assert (third["name"], third["model"]) == ("a-3", "a@3")
+    assert user.json("models", "show", "a@2")["lineage"]["job"] == "a-2"
+    plan = rerun(user, "a-2", "--dry-run", "--name", "b")["plan"]
+    assert plan["recovery"]["retries"] == 2 and plan["ancestry"] == {"rerun_of": "a-2", "first_name": "a"}
+    assert rerun(user, "a-2", "--dry-run", "--unset", "retries")["plan"]["recovery"]["retries"] == 0
+    assert "Try: --unset retries" in user("rerun", "a-2", "--unset", "retrys", status=2).stderr
+    assert "is in use" in user("rerun", "a-2", "--name", "a-3", status=2).stderr
+    assert [job["name"] for job in user.json("jobs")] == ["a-3", "a-2"]
+
+
+def test_todays_code_or_the_frozen_copy_from_any_folder(user):
+    user.write("show.py", f"WORD = 'first'\n{SHOW}")
+    user.run("--wait", "show.py", "x=1", env={"MODE": "fast"})
+    user.write("show.py", f"WORD = 'later'\n{SHOW}")
+    done = user("rerun", "job", "--follow", "--", "x=2", cwd=user.scratch, env={"MODE": "slow"})
+    assert done.stdout.startswith("later fast ['x=2']\n") and "not as in this shell: MODE." in done.stderr
+    shutil.rmtree(user.project)
+    assert "Try: --same-code" in user("rerun", "job", cwd=user.scratch, status=2).stderr
+    user("rerun", "job", "--same-code", "--wait", cwd=user.scratch)
+    user.project.mkdir()
+    user("rm", "job", "--yes")
+    assert user("rerun", "job-3", "--same-code", "--follow").stdout.startswith("first fast ['x=1']\n")
+
+
+def test_files_defaults_and_resumes_count_once(user):
+    user.configure('[defaults]\nsetup = ["echo default"]')
+    user.write("job.toml", 'script = "train.py"\nargs = "--epochs 1"\nsetup = ["echo file"]')
+    user.run("--wait", "job.toml")
+    user("resume", "job", "--wait", "--retries", "3", "--", "--epochs", "2")
+    user.write("job.toml", "broken")
+    plan = rerun(user, "job", "--dry-run", "--", "--epochs", "5")["plan"]
+    assert plan["program"]["setup"] == ["echo default", "echo file"]
+    assert plan["program"]["command"][1:] == ["train.py", "--epochs", "5"] and plan["recovery"]["retries"] == 3
+
+
+def test_datasets_keep_their_versions_and_a_completed_job_is_not_waited_for(user):
+    user("data", "add", user.write(user.home / "rows/a.txt", "1").parent)
+    user.run("--wait", "true", name="first")
+    user.run("--wait", "--data", "rows", "--after", "first", "true")
+    user("rm", "first", "--yes")
+    user("data", "add", user.write(user.home / "rows/a.txt", "2").parent)
+    plan = rerun(user, "job", "--dry-run")["plan"]
+    assert plan["inputs"]["datasets"][0]["version"] == 1 and plan["after"] == []
+    assert "The job keeps rows@1. --data rows takes rows@2." in plan["notes"]
+    assert rerun(user, "job", "--dry-run", "--data", "rows")["plan"]["inputs"]["datasets"][0]["version"] == 2
+
+
+def test_a_sweep_and_one_of_its_tasks(user):
+    user.write("show.py", f"WORD = 'w'\n{SHOW}")
+    sweep = ["--sweep", "lr=1,2", "--sweep", "tag=a b", "--env", "MODE={task}", "--max-parallel", "2"]
+    user.run("--wait", *sweep, "show.py", "--rate", "{lr}", "{{x}}", "{{job.x}}", name="lr")
+    whole = rerun(user, "lr", "--dry-run", "--sweep", "lr=3,4,5")["plan"]
+    assert whole["sweep"]["tasks"] == [[0, 3, 1]] and whole["array"]["max_parallel"] == 2
+    assert "Try: --sweep lr=7" in user("rerun", "lr", "--", "--rate", "7", status=2).stderr
+    assert "Try: --sweep tag=c" in user("rerun", "lr", "--", "--tag", "c", status=2).stderr
+    one = rerun(user, "lr/1", "--wait")
+    assert (one["name"], one["tasks"]) == ("lr-2", [])
+    assert user.log(name="lr-2") == user.log(name="lr/1") == "w 1 ['--rate', '2', '{x}', '{job.x}', '--tag=a b']\n"
+    assert planned_command(user, "lr/1", "--", "--tag", "c")[-1] == "--tag=c"
+
+
+def test_a_task_of_an_array_keeps_its_index(user):
+    user.run("--wait", "--array", "3,7", "printenv", "SLURM_ARRAY_TASK_ID")
+    user("rerun", "job/7", "--wait")
+    assert user.log(name="job-2/7") == "7\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "fix", "change"),
+    [
+        ("--in-place train.py --file e{epoch}.pt", "--no-in-place", "--no-in-place"),
+        ("--checkpoint-dir OUT train.py", "another --checkpoint-dir", "--checkpoint-dir OUT2"),
+        ("train.py --file OUT/e{epoch}.pt", "{job.output} as the script's file", "-- --file {job.output}/e{epoch}.pt"),
+        ("echo --out-dir OUT", "{job.output} as the script's out_dir", "-- --out-dir {job.output}"),
+        ("named.py --to OUT --run one", "{job.output} as the script's to", "-- --run two"),
+    ],
+)
+def test_the_first_jobs_files_are_not_saved_over(user, first, fix, change):
+    saves = "to = pathlib.Path(sys.argv[2], sys.argv[4]); to.mkdir(parents=True); (to / 'last.pt').write_text('1')"
+    user.write("named.py", f"import pathlib, sys; {saves}")
+    user.run("--wait", *first.replace("OUT", str(user.scratch / "out")).split())
+    assert f"Try: {fix}" in user("rerun", "job", status=2).stderr
+    user("rerun", "job", "--dry-run", *change.replace("OUT", str(user.scratch / "out")).split())
+    user("rerun", "job", "--dry-run", "--overwrite")
+
+
+def test_other_kinds_of_job_are_refused_with_the_reason(alice):
+    alice.write("own.sbatch", "#!/bin/sh\n#SBATCH --job-name=own\n#SBATCH --hold\ntrue\n")
+    alice("sbatch", "own.sbatch")
+    alice.run("--sbatch=--hold", "--no-check", "python3", "-m", "computeai_hpc.executor.worker", name="function")
+    assert "It runs your own sbatch script" in alice("rerun", "own", status=2).stderr
+    assert "It calls a function for the Executor" in alice("rerun", "function", status=2).stderr
+
+
+def test_a_waiting_job_is_rerun_as_it_was_updated(alice):
+    alice.run("--sbatch=--hold", "true", name="first")
+    alice.run("--after", "first", "--time", "10m", "--gpus", "1", "train.py")
+    alice("update", "job", "--time", "5m")
+    again = rerun(alice, "job", "--gpus", "2")
+    assert "--time=00:05:00" in again["script"] and again["plan"]["allocation"]["gpus"] == 2
+    assert again["plan"]["after"] == [alice.status("first")["id"]] and again["slurm_ids"]
