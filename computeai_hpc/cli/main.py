@@ -15,7 +15,11 @@ from computeai_hpc.errors import ComputeAIError, nearest, printable
 COMMANDS = {
     "Start": ("doctor", "run", "jobs", "logs", "why", "serve"),
     "Jobs": ("status", "wait", "report", "metrics", "checkpoints", "path", "nodes"),
-    "Results": ("get",),
+    "Results": (
+        "diff",
+        "get",
+        "tensorboard",
+    ),
     "Changing jobs": ("rerun", "update", "resume", "cancel", "requeue", "rm"),
     "Files": ("data", "code", "models", "images", "clean"),
     "Serving": ("deployments", "keys", "predict", "connect"),

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
     from computeai_hpc.cluster.teams.usage import UsageReport as UsageReport
     from computeai_hpc.cluster.teams.usage import UsageRow as UsageRow
     from computeai_hpc.jobs.report.job_report import JobReport as JobReport
+    from computeai_hpc.jobs.results.code_changes import CodeChange as CodeChange
+    from computeai_hpc.jobs.results.comparison import JobDiff as JobDiff
+    from computeai_hpc.jobs.results.comparison import ValuePair as ValuePair
     from computeai_hpc.jobs.results.outputs import OutputListing as OutputListing
+    from computeai_hpc.jobs.results.series import CurvePoint as CurvePoint
+    from computeai_hpc.jobs.results.series import MetricCurve as MetricCurve
+    from computeai_hpc.jobs.results.series import TaskSeries as TaskSeries
     from computeai_hpc.jobs.status.all_jobs import EncodedJobs as EncodedJobs
     from computeai_hpc.jobs.status.diagnosis import Explanation as Explanation
     from computeai_hpc.jobs.status.job_list import ActiveJobs as ActiveJobs

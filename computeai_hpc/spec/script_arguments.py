@@ -99,6 +99,11 @@ def list_keys(words: list[str]) -> set[str]:
     return {argument.key for argument in _parse(words) if argument.name}
 
 
+def list_settings(words: list[str]) -> list[tuple[str, list[str]]]:
+    """Return each option or override as it was typed, with its values. A positional argument's name is empty."""
+    return [(setting.name, setting.values) for setting in _parse(words)]
+
+
 def list_values(words: list[str]) -> list[tuple[str, str]]:
     """Return each value among these arguments, after the key of its option. A positional argument's key is empty."""
     return [(argument.key, value) for argument in _parse(words) for value in argument.values]

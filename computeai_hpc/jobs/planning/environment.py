@@ -47,7 +47,8 @@ def for_job(environ: Mapping[str, str]) -> dict[str, str]:
     return commands.without_job_variables(environ) | settings
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
+    """Return whether a variable looks like a secret, by its name or by a login in its value."""
     if _SECRET.search(name) or _URL_WITH_A_LOGIN.search(value):
         return True
     is_count = value.isdecimal() and len(value) < 15
@@ -63,7 +64,7 @@ def to_store(environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     for name, value in environ.items():
         if _OF_ONE_LOGIN.fullmatch(name) or _NOT_TEXT.search(name + value):
             continue
-        if _is_secret(name, value):
+        if is_secret(name, value):
             secrets.append(name)
         else:
             stored[name] = value

@@ -31,7 +31,7 @@ def list_packages(python: str, home: Path) -> Listing:
 
 def compare(history: TaskRecords, attempt: AttemptRecords) -> PackagesChanged | None:
     """Return what has changed for this attempt, which may be nothing, or None while that is not known."""
-    listing = _read_listing_at_submit(history)
+    listing = read_listing_at_submit(history)
     if listing:
         return _compare_with_submit(listing)
     # Modules and conda choose the Python inside the job, so its first attempt is the earliest that is known.
@@ -42,7 +42,7 @@ def _list_distributions(folder: Path) -> list[str]:
     return sorted(name for name in files.names_in(folder) if name.endswith((".dist-info", ".egg-info")))
 
 
-def _read_listing_at_submit(history: TaskRecords) -> Listing | None:
+def read_listing_at_submit(history: TaskRecords) -> Listing | None:
     """Return the listing of the first submission that named the Python which the job has now."""
     python = history.plan.program.command[0]
     submissions = history.submissions.items()
@@ -67,22 +67,23 @@ def _compare_with_earlier_attempt(history: TaskRecords, attempt: AttemptRecords)
     for earlier in history.attempts:
         if earlier.number >= attempt.number:
             break
-        before = _read_probe_listing(earlier)
+        before = read_probe_listing(earlier)
         if not before:
             continue
-        after = _read_probe_listing(attempt)
+        after = read_probe_listing(attempt)
         if not after:
             return None
         return PackagesChanged(changes=_describe_changes(before, after), since_attempt=earlier.number)
     return PackagesChanged()
 
 
-def _read_probe_listing(attempt: AttemptRecords) -> list[str]:
+def read_probe_listing(attempt: AttemptRecords) -> list[str]:
+    """Return the names of the .dist-info folders that the attempt's Pythons found."""
     folder = attempt.folder.packages
     return [line for name in files.names_in(folder) for line in files.read_text(folder / name).splitlines()]
 
 
-def _parse_versions(names: Iterable[str]) -> dict[str, str]:
+def parse_versions(names: Iterable[str]) -> dict[str, str]:
     """Return each package's version, from names such as torch-2.4.0.dist-info."""
     found: dict[str, set[str]] = {}
     for name in names:
@@ -95,8 +96,8 @@ def _parse_versions(names: Iterable[str]) -> dict[str, str]:
 
 
 def _describe_changes(before: Iterable[str], after: Iterable[str]) -> list[str]:
-    old = _parse_versions(before)
-    new = _parse_versions(after)
+    old = parse_versions(before)
+    new = parse_versions(after)
     moved = [f"{name} {old[name]} to {new[name]}" for name in sorted(old.keys() & new) if old[name] != new[name]]
     removed = [f"{name} {old[name]} removed" for name in sorted(old.keys() - new)]
     added = [f"{name} {new[name]} added" for name in sorted(new.keys() - old)]

@@ -1,12 +1,6 @@
 """Run textual-serve behind a token. Whoever gets in can run any command as the user, and login nodes are shared."""
 
-import getpass
-import hmac
-import os
-import re
-import secrets
 import shlex
-import socket
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,9 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from textual_serve.server import Server
 
-from computeai_hpc.errors import InputError
+from computeai_hpc.common import loopback
 
-_LOOPBACK = "127.0.0.1"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:",
     "X-Frame-Options": "DENY",
@@ -26,18 +19,10 @@ _HEADERS = {
 
 
 def _is_allowed(request: web.Request, token: str) -> bool:
-    """Return whether a request has the token, is addressed to this host's loopback, and comes from our own page."""
-    path = request.raw_path.partition("?")[0]
-    given_token = path.partition("/")[2].partition("/")[0]
-    if not hmac.compare_digest(os.fsencode(given_token), token.encode()):
-        return False
-    # Any port is accepted, since ssh may forward another.
-    if not re.fullmatch(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", request.headers.get("Host", "")):
-        return False
     origin = request.headers.get("Origin")
-    if origin is None:  # A browser names the origin whenever it opens a WebSocket.
-        return not request.path.endswith("/ws")
-    return origin == f"http://{request.host}"
+    if origin is None and request.path.endswith("/ws"):  # A browser names the origin whenever it opens a WebSocket.
+        return False
+    return loopback.is_allowed(token, request.raw_path, request.headers.get("Host", ""), origin)
 
 
 def _make_application(command: list[str], token: str) -> web.Application:
@@ -68,16 +53,8 @@ def _make_application(command: list[str], token: str) -> web.Application:
 
 def serve(command: list[str], port: int, print_line: Callable[[str], None]) -> None:
     """Print how to reach the server, and then run the command for each browser tab, until Ctrl-C."""
-    try:
-        listener = socket.create_server((_LOOPBACK, port))
-    except OSError as error:
-        reason = f"{os.strerror(error.errno or 0)}."
-        raise InputError(f"cannot listen on port {port}", reason, "leave out --port") from None
-    token = secrets.token_hex(24)
-    port = listener.getsockname()[1]
-    print_line("On your own machine, run:")
-    print_line(f"  ssh -N -L {port}:{_LOOPBACK}:{port} {getpass.getuser()}@{socket.gethostname()}")
-    print_line("and open:")
-    print_line(f"  http://{_LOOPBACK}:{port}/{token}/")
-    print_line("Keep that address to yourself. Ctrl-C stops the server.")
+    listener = loopback.listen(port)
+    token = loopback.make_token()
+    for line in loopback.describe_way_in(listener, token):
+        print_line(line)
     web.run_app(_make_application(command, token), sock=listener, print=None, access_log=None, shutdown_timeout=1)

@@ -1,0 +1,73 @@
+"""Hide what looks like a secret in a job's settings and code, before it is shown beside another job's."""
+
+import os
+import re
+
+from computeai_hpc.jobs.planning.environment import is_secret
+
+HIDDEN = "(hidden)"
+_LONGEST_LINE = 2000
+_SHORTEST_KEY = 16
+_SECRET_FILE = re.compile(
+    r"\.env(\..*)?|.*\.env|\.envrc|\.netrc|\.pypirc|\.npmrc|\.pgpass|\.s3cfg|\.git-credentials|kaggle\.json"
+    r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(pem|key|p12|pfx)"
+    r"|(.*[-_.])?(secrets?|credentials?|passwords?|token|api[-_]?keys?|key|auth)(\.(txt|json|ya?ml|toml|ini|cfg))?",
+    re.IGNORECASE,
+)
+_PRIVATE_KEY = b"PRIVATE KEY-----"
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]*(?=@)")
+# These are the keys of Hugging Face, OpenAI and Anthropic, GitHub, GitLab, AWS, Slack, and Weights & Biases.
+_KNOWN_KEY = re.compile(
+    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|glpat-[\w-]+|AKIA[A-Z0-9]{16}"
+    r"|xox[a-z]-[\w-]+|wandb_v1_\w+)|(?<=Bearer )[\w.~+/=-]{8,}|(?<=login )[0-9a-f]{40}"
+)
+# A name is followed by = or :, or is an option that is followed by a space. The value is only looked at, so that a
+# name within it is found too.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["'\]]{0,2}(?:: *str)?\s*[=:](?!=)\s*|(?P<option>--[\w.-]+) +)"""
+    r"""(?="(?P<double>[^"]*)|'(?P<single>[^']*)|(?P<bare>[^\s"',;()\[\]{}]+)(?![^\s,;)}\]"']))"""
+)
+_PASSWORD = re.compile(r"secret|passw|passphrase|api[-_]?key|access[-_]?key", re.IGNORECASE)
+
+
+def show_setting(name: str, value: str) -> str:
+    """Return the value of a variable or an argument, unless its name or its form is that of a secret."""
+    # A variable's name has no dashes, and its rules know no --db-pass.
+    if value and is_secret(name.replace("-", "_"), value):
+        return HIDDEN
+    return show_text(value)
+
+
+def show_text(text: str) -> str:
+    return "\n".join(map(show_line, text.split("\n")))
+
+
+def is_secret_file(path: str, content: bytes) -> bool:
+    return _SECRET_FILE.fullmatch(os.path.basename(path)) is not None or _PRIVATE_KEY in content
+
+
+def show_line(line: str, is_python: bool = False) -> str:
+    """Return a line of code or of settings without the secrets that it assigns. A very long line is cut."""
+    if len(line) > _LONGEST_LINE:
+        # The last word is dropped, since the cut may have parted a secret from the @ that marks it.
+        start = line[:_LONGEST_LINE]
+        return show_line(start[: max(start.rfind(" "), start.rfind(","), 0)], is_python) + " …"
+    line = _KNOWN_KEY.sub(HIDDEN, _LOGIN_IN_URL.sub(HIDDEN, line))
+    pieces = []
+    shown = 0
+    for match in _ASSIGNMENT.finditer(line):
+        form = next(form for form in ("double", "single", "bare") if match[form] is not None)
+        is_expression = form == "bare" and is_python
+        name = match["name"] or match["option"]
+        if match.start() >= shown and not is_expression and _assigns_secret(name, match[form]):
+            pieces += [line[shown : match.start(form)], HIDDEN]
+            shown = match.end(form)
+    return "".join(pieces) + line[shown:]
+
+
+def _assigns_secret(name: str, value: str) -> bool:
+    """Return whether a value is a secret. Code has many names such as `key` and `token`, which alone prove nothing."""
+    if not value or value.startswith("$") or not is_secret(name, value):
+        return False
+    is_variable = name.isupper() and re.search(r"(TOKEN|KEY|PASS|PAT)$", name) is not None
+    return is_variable or len(value) >= _SHORTEST_KEY or _PASSWORD.search(name) is not None
