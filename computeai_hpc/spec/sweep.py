@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from itertools import chain
 
+import msgspec
+
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.spec import shell_words
 from computeai_hpc.spec.arrays import Axis, AxisItem, Sweep
@@ -15,6 +17,7 @@ _NAME = r"[^\W\d][\w./-]*"
 _PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{_NAME}\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})(?:\.\.([1-9][0-9]{0,17}))?")
 _RANGE_OF_FRACTIONS = r"[-+.\deE]*\d\.\.\.?[-+.\deE]+"
+_JSON = "json:"  # A list of texts follows, and each is one value as it stands.
 TASK = "task"  # This placeholder stands for the task's number.
 JOB = "job."  # The placeholders for a job's paths begin so. job_paths.py has them.
 
@@ -51,6 +54,8 @@ def parse_axis(text: str) -> Axis:
     name, _, listed = text.partition("=")
     name = name.strip().removeprefix("--")
     check_name(name, "--sweep")
+    if listed.startswith(f"{_JSON}["):
+        return Axis(name=name, items=_parse_json_values(name, listed.removeprefix(_JSON)))
     items: list[AxisItem] = []
     for item in _split_values(listed):
         if not item:
@@ -63,6 +68,26 @@ def parse_axis(text: str) -> Axis:
         else:
             items.append(item)
     return Axis(name=name, items=items)
+
+
+def _parse_json_values(name: str, listed: str) -> list[AxisItem]:
+    try:
+        texts = msgspec.json.decode(listed, type=list[str])
+    except (msgspec.DecodeError, UnicodeError):
+        texts = []
+    if not texts or "\0" in "".join(texts):
+        title = f'--sweep "{name}" has no list of texts after "{_JSON}"'
+        raise InputError(title, fix=f"""--sweep '{name}={_JSON}["a, b", "c"]'""")
+    return list(texts)
+
+
+def spell_axis(name: str, texts: list[str]) -> str:
+    """Return a --sweep that has exactly these values, even if some hold commas or look like ranges."""
+    if all(re.fullmatch(r"[\w./+-]+", text) and ".." not in text for text in texts):
+        return f"{name}={','.join(texts)}"
+    import json
+
+    return f"{name}={_JSON}{json.dumps(texts, ensure_ascii=False)}"
 
 
 def _parse_range(first: str, last: str, stride: str | None) -> AxisItem:

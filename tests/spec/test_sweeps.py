@@ -213,3 +213,14 @@ def test_parameters_in_setup_lines_and_with_the_names_of_columns(user):
     first, second = user.json("metrics", "job", "plain")
     assert (first["job"], first["given_job"], first["loss"], second["last_loss"]) == ("job/0", "a;b", "mse", 0.25)
     assert "loss by epoch" in user("metrics", "job", "--plot").stdout
+
+
+@pytest.mark.parametrize("texts", [["0.1", "1e-05"], ["a, b", " c ", "", "(", 'é"'], ["1..3"], ["log:1..2"]])
+def test_any_values_can_be_spelt(texts):
+    assert sweep.parse_axis(sweep.spell_axis("x", texts)).items == texts
+
+
+@pytest.mark.parametrize("listed", ["[]", "[1]", '["a"', r'["\u0000"]'])
+def test_a_wrong_list_in_json_is_refused(listed):
+    with pytest.raises(InputError, match="no list of texts"):
+        sweep.parse_axis(f"x=json:{listed}")
