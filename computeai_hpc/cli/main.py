@@ -14,7 +14,7 @@ from computeai_hpc.errors import ComputeAIError, nearest, printable
 # Every file of cli/commands/, under its heading in --help.
 COMMANDS = {
     "Start": ("doctor", "run", "jobs", "logs", "why", "serve"),
-    "Jobs": ("status", "wait", "report", "metrics", "checkpoints", "path", "nodes"),
+    "Jobs": ("status", "wait", "report", "metrics", "checkpoints", "query", "path", "nodes"),
     "Results": (
         "diff",
         "get",

@@ -1,0 +1,1 @@
+"""The Python API, which docs/python.md describes. It is a front end, and so only calls the client."""

@@ -1,0 +1,149 @@
+"""Jobs, sweeps and queries from Python, as local processes."""
+
+import asyncio
+import os
+import pickle
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas
+import pytest
+
+from computeai_hpc import ComputeAIError, InputError, JobFailedError, WaitTimeoutError
+from tests.support import until
+
+
+def test_a_job_through_a_timeout_a_cancel_and_a_resume(cluster, user):
+    user.write("conf/job.toml", 'name = "filed"\nscript = "train.py"\nargs = "--at 2"')
+    user.configure('[defaults]\nretries = 3\ntime = "1h"')
+    job = cluster.run(Path("conf/job.toml"), ["--lr", 0.5], time="2h")
+    until(lambda: "waiting" in job.logs())
+    with pytest.raises(TimeoutError, match="filed is still RUNNING") as caught:
+        job.wait(0.2)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), WaitTimeoutError)
+    assert job.status().resources.seconds == 7200
+    assert cluster.query("select state, lr, epochs, loss from results") == [
+        {"state": "RUNNING", "lr": 0.5, "epochs": 4, "loss": 0.25}
+    ]
+    assert cluster.jobs(active=True) == [job] == [pickle.loads(pickle.dumps(cluster)).job("filed")]
+
+    job.cancel()
+    assert job.wait() == job.state == "CANCELLED"
+    job.resume("--epochs 3")
+    assert job.wait("2m", check=True) == "COMPLETED"
+    assert "starting at 2" in job.logs(attempt=2) and "starting at 0" not in job.logs(attempt=2)
+    assert job.metrics() == user.json("metrics", "filed")
+    assert list(pandas.DataFrame(job.metrics())["loss"]) == [0.5, 0.25, 0.1667]
+    assert [checkpoint.epoch for checkpoint in job.checkpoints()] == [0, 1, 2]
+    assert job.model().reference == "filed@1" and job.tasks() == [job] == [job.best()]
+
+    job.remove()
+    assert cluster.jobs() == cluster.query("select * from jobs") == []
+    with pytest.raises(InputError, match="there is no job"):
+        job.logs()
+
+
+def test_a_sweep_from_a_notebook(cluster, monkeypatch):
+    async def cell():
+        sweep = cluster.run("train.py", "--epochs 2", name="lr", sweep={"lr": [0.5, 0.1], "file": ["a, b.pt"]})
+        sweep.wait(check=True)
+        return sweep
+
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")  # A kernel's environment has not been activated.
+    sweep = asyncio.run(cell())
+    assert sweep.status().command.startswith(os.path.dirname(sys.executable))
+    assert [task.parameters for task in sweep.tasks()] == [{"lr": lr, "file": "a, b.pt"} for lr in (0.5, 0.1)]
+    assert sweep.best("loss") == cluster.job("lr/1") and sweep.best("loss:max").name == "lr/0"
+    ranking = pandas.DataFrame(sweep.metrics(sort="loss"))
+    assert list(ranking["lr"]) == [0.1, 0.5] and list(ranking["loss"]) == [0.05, 0.25]
+    curves = pandas.DataFrame(sweep.metrics(by="epoch"))
+    assert curves.pivot(index="epoch", columns="lr", values="loss").loc[1, 0.5] == 0.25
+    with pytest.raises(InputError, match="lr has 2 tasks"):
+        sweep.logs()
+    with pytest.raises(InputError, match='no metric "los"'):
+        sweep.best("los:min")
+    with pytest.raises(InputError, match="one of epoch, step"):
+        sweep.metrics(by="day")
+
+
+def test_threads_share_a_cluster(cluster):
+    def run(number):
+        job = cluster.run(["sh", "-c", 'echo "said $0"; exit $0', number], name=f"job-{number}")
+        return job.wait(), job.logs()
+
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(run, range(3)))
+    assert results == [("COMPLETED", "said 0\n"), ("FAILED", "said 1\n"), ("FAILED", "said 2\n")]
+    failed = cluster.job("job-2")
+    with pytest.raises(JobFailedError, match=r"job-2: FAILED(.|\n)*said 2"):
+        failed.wait(check=True)
+    assert "said 2" in failed.why() and failed.metrics() == []
+    for ask in (failed.model, failed.best):
+        with pytest.raises(ComputeAIError, match=r"no model|no task has reported"):
+            ask()
+
+
+def test_datasets(cluster, user):
+    user.write("flowers/a.txt", "one")
+    first = cluster.datasets.add(Path("flowers"))
+    user.write("flowers/a.txt", "two")
+    assert cluster.datasets.add("flowers", only="*.txt").reference == "flowers@2"
+    cluster.datasets.alias(first, "old")
+    assert (cluster.datasets.get("flowers@old", "copy") / "a.txt").read_text() == "one"
+    cluster.datasets.remove(first)
+    assert [item.version for item in cluster.datasets.list("flowers")] == [2]
+    assert "cat" in cluster.dry_run("cat", data=cluster.datasets.show("flowers")) and cluster.jobs() == []
+
+
+def test_a_fault_of_the_disk_is_our_error(cluster, user, monkeypatch):
+    monkeypatch.setenv("COMPUTEAI_WORKSPACE", str(user.project / "train.py/workspace"))
+    with pytest.raises(ComputeAIError, match="Not a directory"):
+        cluster.run("train.py")
+
+
+SCRIPT = """
+import argparse, os
+parser = argparse.ArgumentParser()
+parser.add_argument("-b", "--batch-size", type=int, default=8)
+parser.add_argument("--amp", action="store_true")
+parser.add_argument("--api-key", default=os.environ["API_KEY"])
+parser.add_argument("--note")
+parser.add_argument("data")
+parser.parse_args()
+os.makedirs("my logs")
+open("my logs/metrics.csv", "w").write("epoch,val_loss\\n1,0.5\\n2,0.25\\n3,0.4\\n")
+"""
+
+
+def test_a_query_follows_the_files(cluster, user, monkeypatch):
+    monkeypatch.setenv("API_KEY", "hunter2")
+    user.write("fit.py", SCRIPT)
+    job = cluster.run("fit.py", ["--note", "=1+1", "--amp", "data/"], name="fit")
+    job.wait(check=True)
+    assert {tuple(row.values()) for row in cluster.query("select name, value, source from parameters")} == {
+        ("note", "=1+1", "given"),
+        ("amp", 1, "given"),
+        ("batch_size", 8, "seen"),
+        ("data", "data/", "seen"),
+    }
+    assert user("query", "select note, -1 as n from results", "--csv").stdout == "note,n\n'=1+1,-1\n"
+
+    def ask():
+        return [tuple(row.values()) for row in cluster.query("select value, lowest, highest from metrics")]
+
+    log = Path(job.status().folders["work"], "my logs/metrics.csv")
+    assert ask() == [(0.4, 0.25, 0.5)]
+    (index,) = user.scratch.glob("computeai-*/*.db")
+    until(lambda: ask() and b"val_loss" in index.read_bytes())
+    written = log.stat().st_mtime
+    log.write_text("epoch,val_loss\n1,0.125\n")
+    os.utime(log, (written + 0.001, written + 0.001))
+    assert ask() == [(0.125, 0.125, 0.125)]
+    shutil.rmtree(index.parent)
+    assert ask() == [(0.125, 0.125, 0.125)]
+    log.unlink()
+    assert ask() == []
+    Path(job.status().folders["job"], "spec.json").unlink()
+    assert cluster.query("select name, state from jobs") == [{"name": "fit", "state": "UNKNOWN"}]
