@@ -21,7 +21,8 @@ def list_anchors(page):
 
 
 def parse(line):
-    words = shlex.split(re.split(r" [|<>]| -- ", line)[0], comments=True)[1:]
+    unquoted = re.sub(r'"select [^"]*"', "SQL", line)  # A statement's < and > are not the shell's.
+    words = shlex.split(re.split(r" [|<>]| -- ", unquoted)[0], comments=True)[1:]
     context = computeai.make_context("computeai", [], resilient_parsing=True)
     command = computeai
     while words and words[0] in GLOBAL_OPTIONS:

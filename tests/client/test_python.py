@@ -68,7 +68,7 @@ def test_jobs_sweeps_and_queries(laptop):
     best, means, failed, highest, listing = (enter(laptop, line) for line in lines("query"))
     assert best.splitlines()[1].split() == ["lr/1", "0.01", "0.0025"]
     assert means == "lr,count(*),avg(loss)\n0.01,1,0.0025\n" and failed == ""
-    assert {"job": "a", "highest": 30} in json.loads(highest)
+    assert {"job": "a", "highest": 0.3} in json.loads(highest)
     assert "results: name, state, sweep, epoch, step, " in listing
     assert "can only read" in laptop("query", "-", typed="drop table jobs", status=2).stderr
 
