@@ -197,11 +197,18 @@ class JobsApi:
 
     @remote(once=True, uploads={"job": "project_of_job"})
     def resume(
-        self, job: str, changes: JobSpec, fresh_code: bool = False, only_failed: bool = False, dry_run: bool = False
+        self,
+        job: str,
+        changes: JobSpec,
+        fresh_code: bool = False,
+        only_failed: bool = False,
+        dry_run: bool = False,
+        only_stopped: bool = False,
     ) -> Submitted:
         from computeai_hpc.jobs.submission import resume
 
-        return resume.resume(self._site, self._find(job), changes, fresh_code, only_failed, dry_run)
+        job_ref = self._find(job)
+        return resume.resume(self._site, job_ref, changes, fresh_code, only_failed, dry_run, only_stopped=only_stopped)
 
     @remote(once=True, uploads={"job": "project_of_rerun"})
     def rerun(

@@ -7,7 +7,8 @@ from computeai_hpc.cluster.schedulers.slurm.directives import find_value
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.errors import InputError
 from computeai_hpc.storage.workspace import bad_nodes
-from computeai_hpc.storage.workspace.records import BadNode, Fault
+from computeai_hpc.storage.workspace.bad_nodes import BadNode
+from computeai_hpc.storage.workspace.records import Fault
 
 FAULTS = {
     Fault.GPU: "a GPU has failed",

@@ -188,8 +188,8 @@ class Models(Collection):
 
     def _register_best(self, job: str, name: str | None, project: str | None, watcher: Watcher | None) -> Version:
         started = [task for task in job_refs.find(self._site, job).task_records() if task.attempts]
-        completed = [task for task in started if task.ending and task.ending.outcome == "done"]
-        best = winner.choose_best(completed or started)
+        ended_well = [task for task in started if task.has_ended_well]
+        best = winner.choose_best(ended_well or started)
         if best is None:
             detail = f"It has no intact checkpoint, and has written none of {_KNOWN_FORMATS}."
             raise ComputeAIError(f"{job} has no model", detail, f"computeai models add $(computeai path {job})/FILE")

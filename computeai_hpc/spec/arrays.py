@@ -4,6 +4,7 @@ from functools import cached_property
 
 import msgspec
 
+from computeai_hpc.spec.search import Draws
 from computeai_hpc.spec.tasks import Runs, TaskSet
 
 # This is one value, or else the first number, the count, the step and the width of a range.
@@ -22,8 +23,9 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
 
     tasks: Runs
     axes: list[Axis] = []
-    columns: list[str] = []  # These come from the sweep file, whose rows are stored beside the plan.
+    columns: list[str] = []  # These come from the sweep file or the draws, whose rows are stored beside the plan.
     appended: list[str] = []  # These parameters have no placeholder, so they are added to the command as options.
+    draws: Draws | None = None  # A sweep with --trials has these.
 
     @property
     def names(self) -> list[str]:

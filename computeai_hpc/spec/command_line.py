@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SECTIONS = {
     "project": "Resources",
     "sweep": "Sweeps and chains",
+    "trials": "Search",
     "python": "Environment",
     "data": "Data and models",
     "requeue": "Recovery and checkpoints",

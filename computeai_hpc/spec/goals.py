@@ -109,6 +109,13 @@ class Goal(NamedTuple):
 
     metric: str
     lowest: bool
+    is_exact: bool = False  # A metric of this very name is meant, even if a held-out one has a name like it.
+
+    def find_in(self, names: Collection[str]) -> str | None:
+        """Return the one among a job's metrics that the goal means."""
+        if self.is_exact and self.metric in names:
+            return self.metric
+        return next(iter(match_metric(self.metric, names)), None)
 
     def rank(self, metrics: Mapping[str, float | None]) -> float:
         """Return a number that is lower for better metrics, and highest where the value is missing or NaN."""
@@ -167,11 +174,9 @@ def _normalize(metric: str) -> set[str]:
 
 
 def choose_goal(names: Collection[str], told: Goal | None = None) -> Goal | None:
-    """Choose what to rank by: the goal of --keep-best, or else a metric of the validation, the test or the training."""
-    if told:
-        meant = match_metric(told.metric, names)
-        if meant:
-            return Goal(meant[0], told.lowest)
+    """Choose what to rank by: the user's goal, or else a metric of the validation, the test or the training."""
+    if told and (meant := told.find_in(names)):
+        return Goal(meant, told.lowest)
     goals = [Goal(name, bool(lower_is_better(name))) for name in names if is_quality(name)]
     if any(map(_is_held_out_score, names)):
         # The training loss is no stand-in for a held-out score whose direction is unknown.
@@ -209,7 +214,7 @@ class TaskScore(NamedTuple):
 
     values: Metrics
     has_failed: bool = False  # The task failed, was cancelled, or saved only NaN.
-    told: Goal | None = None  # This is the task's --keep-best.
+    told: Goal | None = None  # This is the task's --goal, or else its --keep-best.
 
     def place(self, goal: Goal) -> tuple[bool, bool, float]:
         """Return a key that sorts a sweep's winner first. A task that leaves no model for the registry comes later."""
@@ -220,8 +225,8 @@ class TaskScore(NamedTuple):
 def goal_among(scores: Collection[TaskScore]) -> Goal | None:
     """Choose what to rank the tasks of a sweep by."""
     names = {name for score in scores for name in score.values}
-    keep_best = next((score.told for score in scores if score.told), None)
-    return choose_goal(names, keep_best)
+    told = next((score.told for score in scores if score.told), None)
+    return choose_goal(names, told)
 
 
 def plottable(value: float) -> float:

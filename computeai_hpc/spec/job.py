@@ -66,6 +66,14 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tasks_per_gpu: Annotated[Count, Flag("N", "Run this many tasks side by side on each GPU.")] = None
     after: Annotated[Texts, Flag("JOB", "Start once this job or task has completed. Repeatable.")] = None
 
+    trials: Annotated[Count, Flag("N", "Draw N tasks from each --sweep, which may be log:A..B or uniform:A..B.")] = None
+    sweep_seed: Annotated[Count, Flag("N", "The seed of those draws. Default: 0.", least=0)] = None
+    sampler: Annotated[Text, Flag("NAME", "random, or Optuna's tpe or gp, which learn. Default: random.")] = None
+    goal: Annotated[Text, Flag("METRIC[:min|:max]", "The metric that says which task and checkpoint is best.")] = None
+    stop_early: Annotated[Switch, Flag("", "Stop the tasks that fall behind on the goal.")] = None
+    stop_after: Annotated[Count, Flag("N", "Stop early, but only after N measurements of the goal.")] = None
+    budget: Annotated[Text, Flag("HOURS", "Stop the sweep before it has used so many GPU hours.")] = None
+
     python: Annotated[Text, Flag("PATH", "Python to run. Default: the one active now.")] = None
     conda: Annotated[Text, Flag("ENV", "Conda environment to activate, by name or path.")] = None
     module: Annotated[Texts, Flag("NAME", "Module to load. Repeatable.")] = None

@@ -13,6 +13,7 @@ from computeai_hpc.spec.arrays import Array, Sweep
 from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.job import is_share
 from computeai_hpc.spec.launchers import LAUNCHERS
+from computeai_hpc.spec.search import StopRules
 
 SchedulerName = Literal["slurm", "local"]
 ServiceKind = Literal["deployment", "session"]
@@ -291,6 +292,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     end_after: int = 0  # The job completes once this many ranks have succeeded.
     sweep: Sweep | None = None
     array: Array | None = None
+    goal: Goal | None = None
+    stopping: StopRules = StopRules()
     after: list[str] = []  # Each is the id of a job, or ID/TASK.
     ancestry: Ancestry = Ancestry()  # Only the plan of a job's first request has this.
     wrapped: Wrapped | None = None
@@ -322,6 +325,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if launcher.ports:
             ports["launcher"] = launcher.ports
         return ports
+
+    @property
+    def told_goal(self) -> Goal | None:
+        """Return what the user has said makes a model the best: --goal, or else --keep-best."""
+        return self.goal or self.checkpoints.goal
 
     @property
     def gpus_per_rank(self) -> int:

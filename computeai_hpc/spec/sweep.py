@@ -104,11 +104,13 @@ def _count_item(item: AxisItem) -> int:
     return 1 if isinstance(item, str) else item[1]
 
 
-def _count_axis(axis: Axis) -> int:
+def count_axis(axis: Axis) -> int:
+    """Return how many values a parameter has."""
     return sum(map(_count_item, axis.items))
 
 
-def _pick_value(axis: Axis, position: int) -> str:
+def pick_value(axis: Axis, position: int) -> str:
+    """Return the parameter's value at this position."""
     for item in axis.items:
         if position >= _count_item(item):
             position -= _count_item(item)
@@ -120,9 +122,24 @@ def _pick_value(axis: Axis, position: int) -> str:
     raise IndexError(position)
 
 
+def find_position(axis: Axis, value: str) -> int:
+    """Return the position of one of a parameter's values."""
+    position = 0
+    for item in axis.items:
+        if item == value:
+            return position
+        if not isinstance(item, str) and re.fullmatch(r"-?[0-9]+", value):
+            first, length, step, _ = item
+            numbers = range(first, first + length * step, step)
+            if int(value) in numbers:
+                return position + numbers.index(int(value))
+        position += _count_item(item)
+    raise ValueError(value)
+
+
 def count(axes: list[Axis], rows: int) -> int:
     """Return the number of tasks for a grid and the rows of a sweep file, or refuse too many."""
-    total = math.prod(map(_count_axis, axes), start=max(1, rows))
+    total = math.prod(map(count_axis, axes), start=max(1, rows))
     if total > MAX_TASKS:
         raise too_many(f"{total:,}")
     return total
@@ -138,8 +155,8 @@ def values(sweep: Sweep, task: int, row: list[str]) -> dict[str, str]:
     chosen = {}
     rest = task
     for axis in reversed(sweep.axes):
-        rest, position = divmod(rest, _count_axis(axis))
-        chosen[axis.name] = _pick_value(axis, position)
+        rest, position = divmod(rest, count_axis(axis))
+        chosen[axis.name] = pick_value(axis, position)
     from_row = dict(zip(sweep.columns, row, strict=True))
     return from_row | dict(reversed(chosen.items()))
 

@@ -25,7 +25,7 @@ from computeai_hpc.errors import ComputeAIError, printable
 HOME = ".local/share/computeai/remote"
 _LAPTOP_ONLY = ("keyring", "paramiko", "pip", "plotext", "submitit", "textual", "textual-serve")
 # The cluster gets the libraries of these extras, as far as the laptop has them.
-_CLUSTER_EXTRAS = ("hdf5", "hf", "modelscope", "parquet", "serve")
+_CLUSTER_EXTRAS = ("hdf5", "hf", "modelscope", "optuna", "parquet", "serve")
 _START = """\
 import os
 import sys

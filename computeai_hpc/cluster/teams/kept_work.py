@@ -88,7 +88,7 @@ def _measure_attempts(records: JobRecords) -> Iterator[tuple[str, _KeptAttempt]]
 
 
 def _count_kept_seconds(attempt: AttemptRecords, following: AttemptRecords | None) -> float:
-    if attempt.ended and attempt.ended.outcome is Outcome.DONE:
+    if attempt.ended and attempt.ended.outcome in (Outcome.DONE, Outcome.STOPPED):
         return math.inf
     if following is None:
         return 0

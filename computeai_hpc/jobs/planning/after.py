@@ -17,9 +17,10 @@ def resolve(site: Site, references: list[str]) -> tuple[list[str], list[str]]:
     queue = snapshot_queue(site, site.scheduler.name, site.cluster_name)
     slurm_ids = []
     for job_ref in found:
-        for task in job_ref.task_records():
-            state = task_state.read_task_state(task, queue).state
-            if state is JobState.COMPLETED:
+        states = [(task, task_state.read_task_state(task, queue).state) for task in job_ref.task_records()]
+        are_all_stopped = all(state is JobState.STOPPED for _, state in states)
+        for task, state in states:
+            if state is JobState.COMPLETED or (state is JobState.STOPPED and not are_all_stopped):
                 continue
             _check_can_wait_for(site, task, state)
             newest = task.list_slurm_ids(task.number)[-1:]

@@ -19,8 +19,8 @@ from computeai_hpc.storage.workspace.history import DamagedJobError, TaskRecords
 
 # A task that is rerun alone goes without these.
 _OF_A_SWEEP = (
-    "sweep", "sweep_file", "encoding", "array", "max_parallel", "pack", "tasks_per_gpu", "trials", "sampler", "seed",
-    "goal", "stop_early", "budget",
+    "sweep", "sweep_file", "encoding", "array", "max_parallel", "pack", "tasks_per_gpu", "trials", "sampler",
+    "sweep_seed", "stop_early", "stop_after", "budget",
 )  # fmt: skip
 _NO_PATH = r"(?!job\.)"  # {{job.x}} keeps its double braces, since the new job fills that kind of placeholder itself.
 
@@ -106,6 +106,9 @@ def _as_plain_job(spec: JobSpec, task: TaskRecords) -> JobSpec:
     plain = replace(spec, **dict.fromkeys(given_fields(spec).keys() & _OF_A_SWEEP))
     if spec.array:  # The script goes by its index.
         return replace(plain, array=str(task.index))
+    if task.records.values.has_sampler and not task.records.parameters(task.index):
+        detail = "The sampler chooses a task's values when the task starts."
+        raise InputError(f"{task.name} has no values yet", detail, f"computeai status {task.job.name}")
     given = {sweep.TASK: str(task.index)} | task.records.parameters(task.index)
     appended = task.plan.sweep.appended if task.plan.sweep else []
     fill = partial(sweep.fill, given=given, escapes=_NO_PATH)

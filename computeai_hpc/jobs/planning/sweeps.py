@@ -13,7 +13,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.common.units import plural
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.planning import side_by_side
+from computeai_hpc.jobs.planning import search, side_by_side
 from computeai_hpc.jobs.planning.shares import find_longest_time
 from computeai_hpc.spec import sweep as parameters
 from computeai_hpc.spec.arrays import Array, Sweep
@@ -27,6 +27,9 @@ MAX_LOCAL_PARALLEL = 64
 
 def read(spec: JobSpec, folder: Path) -> tuple[Sweep | None, bytes]:
     """Return the job's tasks if it has several, and the rows of its sweep file as they are stored."""
+    if spec.trials:
+        return search.draw_trials(spec)
+    search.refuse_without_trials(spec)
     is_sweep = spec.sweep or spec.sweep_file
     if spec.array and is_sweep:
         raise InputError("--array cannot be used with a sweep, which makes its own array", fix="--sweep index=0..9")
@@ -86,6 +89,8 @@ def check_values(sweep: Sweep, spec: JobSpec, stored_rows: bytes) -> None:
     if not at_risk:
         return
     odd = parameters.odd_values(sweep, msgspec.json.Decoder().decode_lines(stored_rows))
+    if sweep.draws:
+        odd |= search.list_odd_choices(sweep.draws)
     unsafe = at_risk & odd.keys()
     if unsafe:
         name = min(unsafe)
@@ -100,7 +105,7 @@ def _read_throttle(spec: JobSpec) -> int | None:
     """Return how many tasks may run at once, from --max-parallel or else from the % of --array."""
     _, percent, number = (spec.array or "").partition("%")
     if not percent:
-        return spec.max_parallel
+        return spec.max_parallel or search.choose_throttle(spec)
     if not (number.strip().isdecimal() and 0 < int(number) < 10**9):
         raise InputError(f'--array "{spec.array}" has no number after its %', fix="--array 0-9%2")
     return spec.max_parallel or int(number)

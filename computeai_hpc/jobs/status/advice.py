@@ -7,7 +7,7 @@ from contextlib import suppress
 from computeai_hpc.cluster.avoided_nodes import FAULTS
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.common.units import format_duration, plural, slurm_size
-from computeai_hpc.jobs.status import warnings
+from computeai_hpc.jobs.status import search, warnings
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor.node_faults import MOST_IN_A_ROW
 from computeai_hpc.spec.job import options
@@ -25,6 +25,8 @@ _CAUSES = {
     Cause.BAD_NODE: "met a bad node",
     Cause.TIME_LIMIT: "reached its time limit",
     Cause.HANDED_OVER: "made way for its successor",
+    Cause.STOPPED_EARLY: "was stopped early, since other trials did better",
+    Cause.BUDGET: "was stopped, since the sweep's budget was spent",
     Cause.CRASHED: "failed",
     Cause.STALLED: "hung, with no output and no checkpoint within --stall-timeout",
     Cause.IDLE_GPUS: "was ended because all of its GPUs sat idle for longer than gpu_idle_timeout",
@@ -97,6 +99,8 @@ def summarise_task(task: TaskRecords, state: TaskState, reason: str | None) -> t
         return "It is no longer with the scheduler, and nothing recorded how it ended.", f"computeai logs {task.name}"
     if state.state is JobState.COMPLETED:
         return f"It took {plural(len(task.attempts), 'attempt')}.", None
+    if state.state is JobState.STOPPED:
+        return search.summarise_stop(task, state.cause)
     return _summarise_failure(task, state.cause, state.limit)
 
 
@@ -106,7 +110,7 @@ def summarise_sweep(
     """Return a summary of a whole sweep, and what to type next. The first of `counts` is the sweep's own state."""
     sweep_state = next(iter(counts))
     tally = ", ".join(f"{count:,} {state.lower()}" for state, count in counts.items())
-    summary = f"Of {len(tasks[0][0].records.tasks):,} tasks: {tally}."
+    summary = f"Of {len(tasks[0][0].records.tasks):,} tasks: {tally}.{search.describe_spending(tasks)}"
     if reason and sweep_state is JobState.PENDING:
         summary += f" They wait: {waiting_for(reason)}."
     return summary, _suggest_for_sweep(tasks, sweep_state)
@@ -119,6 +123,8 @@ def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: 
         return f"computeai wait {name}"
     if sweep_state is JobState.COMPLETED:
         return f"computeai metrics {name}"
+    if sweep_state is JobState.STOPPED:
+        return search.suggest_for_stopped_sweep(tasks)
     if sweep_state is not JobState.FAILED:
         return f"computeai resume {name}"
     has_crashed = any(state.cause is Cause.CRASHED for _, state in tasks)

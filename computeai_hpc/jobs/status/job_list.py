@@ -232,10 +232,10 @@ def _make_curve(rows: list[MetricsRow]) -> _LossCurve:
 
 
 def _write_task_note(task: TaskRecords, state: TaskState, attempts: list[AttemptStatus]) -> str:
-    """Say why a task waits, why it has failed, or that its GPUs are idle."""
+    """Say why a task waits, why it has failed or was stopped, or that its GPUs are idle."""
     if idle_gpus.count([(task, state)]):
         return _IDLE_NOTE
-    if state.state is JobState.FAILED:
+    if state.state in (JobState.FAILED, JobState.STOPPED):
         return str(state.cause or "")
     if state.state is not JobState.PENDING:
         return ""
@@ -245,8 +245,9 @@ def _write_task_note(task: TaskRecords, state: TaskState, attempts: list[Attempt
 
 
 def _write_sweep_note(tasks: list[tuple[TaskRecords, TaskState]], counts: dict[JobState, int]) -> str:
-    """Say how many tasks have failed and how many run, or else why the tasks wait."""
-    notes = [f"{counts[state]:,} {state.lower()}" for state in (JobState.FAILED, JobState.RUNNING) if state in counts]
+    """Say how many tasks have failed, run or were stopped, or else why the tasks wait."""
+    shown = (JobState.FAILED, JobState.RUNNING, JobState.STOPPED)
+    notes = [f"{counts[state]:,} {state.lower()}" for state in shown if state in counts]
     if idle_gpus.count(tasks):
         notes.insert(0, _IDLE_NOTE)
     if notes:

@@ -25,6 +25,7 @@ _PRECEDENCE = (
     JobState.UNKNOWN,
     JobState.CANCELLED,
     JobState.COMPLETED,
+    JobState.STOPPED,
 )
 # Even a brief report lists every task of a sweep that has no more than this many.
 _ALWAYS_LISTED = 100

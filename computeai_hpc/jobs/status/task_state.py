@@ -12,7 +12,12 @@ from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Ended, Limit, Outcome, Stopping
 
-_OUTCOMES = {Outcome.DONE: JobState.COMPLETED, Outcome.FAILED: JobState.FAILED, Outcome.CANCELLED: JobState.CANCELLED}
+_OUTCOMES = {
+    Outcome.DONE: JobState.COMPLETED,
+    Outcome.FAILED: JobState.FAILED,
+    Outcome.CANCELLED: JobState.CANCELLED,
+    Outcome.STOPPED: JobState.STOPPED,
+}
 
 
 class TaskState(NamedTuple):
@@ -54,6 +59,8 @@ def _read_recorded_ending(task: TaskRecords) -> TaskState | None:
     ending = task.ending
     if ending:
         return TaskState(_OUTCOMES[ending.outcome], ending.cause, ending.limit, settled=True)
+    if task.is_out_of_budget:
+        return TaskState(JobState.STOPPED, Cause.BUDGET, settled=True)
     if task.cancelled:
         return TaskState(JobState.CANCELLED, Cause.CANCELLED, settled=True)
     dead_end = task.dead_end

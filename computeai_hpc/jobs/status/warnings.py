@@ -9,7 +9,7 @@ from pathlib import Path
 from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.common import files
 from computeai_hpc.common.units import format_duration
-from computeai_hpc.jobs.status import idle_gpus, restarts
+from computeai_hpc.jobs.status import idle_gpus, restarts, search
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.snapshots import project_scan
@@ -34,6 +34,10 @@ _MISSING_FILE_LINE = r"(?im)^.*(?:no such file|not found|not exist).*$"
 
 def on_task(task: TaskRecords, state: TaskState) -> list[str]:
     """Return the warnings about a plain job, or about one task of a sweep."""
+    return [*_list_own_warnings(task, state), *search.warn_of_tasks([task])]
+
+
+def _list_own_warnings(task: TaskRecords, state: TaskState) -> list[str]:
     warnings = list(_warn_of_silence(task, state.state))
     warnings += idle_gpus.warn_of_task(task, state)
     if not task.plan.kind.is_service:
@@ -54,7 +58,7 @@ def on_sweep(tasks: list[tuple[TaskRecords, TaskState]]) -> list[str]:
     example = tasks[0][0]
     warnings = []
     for task, state in tasks:
-        if task.attempts and (own := on_task(task, state)):
+        if task.attempts and (own := _list_own_warnings(task, state)):
             example = task
             warnings = [f"{task.name}: {warning}" for warning in own]
             break
@@ -63,6 +67,7 @@ def on_sweep(tasks: list[tuple[TaskRecords, TaskState]]) -> list[str]:
         numbers = str(TaskSet.from_numbers(diverged))
         warnings.append(f"The loss is NaN or infinite in these tasks: {numbers[:200]}.")
     warnings += idle_gpus.warn_of_sweep(tasks)
+    warnings += search.warn_of_tasks([task for task, _ in tasks])
     return warnings + on_damage(example.records)
 
 

@@ -23,7 +23,7 @@ from computeai_hpc.storage.workspace.records import Cancellation
 def cancel(site: Site, ref: JobRef) -> JobStatus:
     """Cancel a job or one task of a sweep, and return its status."""
     # A task whose ending only Slurm has reported counts as open, because it can be requeued by hand.
-    open_tasks = [task for task in ref.task_records() if not task.ending and not task.dead_end]
+    open_tasks = [task for task in ref.task_records() if not (task.ending or task.dead_end or task.is_out_of_budget)]
     if not open_tasks:
         return reports.report_job(site, ref)
     # The record comes first, so that a job which Slurm is requeueing at this moment ends itself when it starts.

@@ -22,6 +22,7 @@ from computeai_hpc.spec.plan import Plan
 from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.snapshots import frozen_code
 from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
+from computeai_hpc.storage.workspace.records import Cause
 
 
 def resume(
@@ -32,13 +33,16 @@ def resume(
     only_failed: bool,
     dry_run: bool,
     service: plan.Service | None = None,
+    only_stopped: bool = False,
 ) -> Submitted:
     """Submit the job's ended tasks again, as a new request. `changes.command` holds arguments to add."""
     first_plan = next(ref.task_records()).plan
     site = site.on(first_plan.cluster)
     _refuse_other_cluster(site, first_plan, changes)
     queue = snapshot_queue(site, first_plan.scheduler, first_plan.cluster)
-    tasks = _choose_tasks(ref, queue, only_failed, is_service=service is not None)
+    asked_for = {JobState.FAILED: only_failed, JobState.STOPPED: only_stopped}
+    only = [state for state, is_asked_for in asked_for.items() if is_asked_for]
+    tasks = _choose_tasks(ref, queue, only, is_service=service is not None)
     # The new request builds on the latest one among these tasks.
     latest = find_latest(tasks)
     kind = latest.plan.kind
@@ -84,7 +88,7 @@ def _refuse_other_cluster(site: Site, earlier: Plan, changes: JobSpec) -> None:
         raise InputError(f"{earlier.name} cannot move to another cluster", detail, "a new run with --clusters")
 
 
-def _choose_tasks(ref: JobRef, queue: Queue, only_failed: bool, is_service: bool) -> list[TaskRecords]:
+def _choose_tasks(ref: JobRef, queue: Queue, only: list[JobState], is_service: bool) -> list[TaskRecords]:
     """Return the tasks to resume. One task may be resumed from any ending, but a sweep keeps what it has completed."""
     found = job_state.read_task_states(ref, queue)
     first_task, first_state = found[0]
@@ -97,15 +101,23 @@ def _choose_tasks(ref: JobRef, queue: Queue, only_failed: bool, is_service: bool
         if first_state.is_live:
             detail = "Only an ended job can be resumed."
             raise InputError(f"{name} is still {first_state.state}", detail, f"computeai wait {name}")
-    if only_failed:
-        wanted = [JobState.FAILED]
+    wanted = [*only] or wanted
     if is_service:
         wanted.append(JobState.COMPLETED)
-    tasks = [task for task, now in found if now.state in wanted]
+    # A task that the budget has stopped was not judged, so it is as unfinished as a cancelled one.
+    tasks = [task for task, now in found if now.state in wanted or (now.cause is Cause.BUDGET and not only)]
     if not tasks:
-        ending = "failed" if only_failed else "ended without completing"
-        raise InputError(f"nothing in {name} has {ending}", fix=f"computeai status {name}")
+        raise _make_nothing_to_resume_error(name, only, [now.state for _, now in found])
     return tasks
+
+
+def _make_nothing_to_resume_error(name: str, only: list[JobState], states: list[JobState]) -> InputError:
+    if only:
+        return InputError(f"nothing in {name} has {' or '.join(only).lower()}", fix=f"computeai status {name}")
+    if JobState.STOPPED in states:
+        title = f"the only unfinished tasks of {name} were stopped early"
+        return InputError(title, fix=f"computeai resume {name} --stopped, or computeai resume {name}/N for one")
+    return InputError(f"nothing in {name} has ended without completing", fix=f"computeai status {name}")
 
 
 def _check_code(task: TaskRecords, changes: JobSpec, fresh_code: bool) -> None:

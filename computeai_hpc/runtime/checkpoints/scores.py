@@ -28,13 +28,13 @@ class Scores:
     ) -> None:
         """Read the task's metrics. The supervisor passes `has_completed`, since it knows that before the record."""
         self._checkpoints = checkpoints
-        rules = history.plan.checkpoints
+        told = history.plan.told_goal
         sources = Sources(history, logs)
-        self.source = table.choose(sources, self._axis(), rules.keep_best)
+        self.source = table.choose(sources, self._axis(), told.metric if told else None)
         self.notes = table.notes_on(sources, self.source)
         self.rows = table.read_source(history, self.source) if self.source else []
         self.names = self.source.names if self.source else set()
-        self.goal = goals.choose_goal(self.names, rules.goal)
+        self.goal = goals.choose_goal(self.names, told)
         self._timeline = Timeline(history, self.source)
         has_completed |= history.ending is not None and history.ending.outcome is Outcome.DONE
         self._shift = self._find_shift(history.first_epochs_saved, has_completed)

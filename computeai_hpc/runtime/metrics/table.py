@@ -64,7 +64,10 @@ def read_task_metrics(
 ) -> MetricsTable:
     """Return a task's metrics from its best source. `logs` are its files that may hold some."""
     all_sources = Sources(history, logs)
-    source = choose(all_sources, by, metric or history.plan.checkpoints.keep_best, kind)
+    told = history.plan.told_goal
+    if told and not metric:
+        metric = told.metric
+    source = choose(all_sources, by, metric, kind)
     notes = notes_on(all_sources, source)
     if source is None:
         return MetricsTable(notes=notes)

@@ -60,7 +60,7 @@ def register_model(records: JobRecords) -> None:
 
 
 def _register_best(records: JobRecords) -> None:
-    best = winner.choose_best([history for history in records.task_records() if history.has_completed])
+    best = winner.choose_best([task for task in records.task_records() if task.attempts and task.has_ended_well])
     if best is None:
         return
     history, pick = best

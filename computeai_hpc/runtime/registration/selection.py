@@ -261,7 +261,7 @@ class TaskResult:
 
     def _rank_by_merit(self, saves: list[Checkpoint]) -> Iterator[tuple[str, list[Checkpoint]]]:
         goal = self.scores.goal
-        if goal and self.history.plan.checkpoints.keep_best:
+        if goal and self.history.plan.told_goal:
             yield f"the checkpoint with {goal}", self._sort_by_goal(saves, goal)
         chosen = self._read_choice_of_framework()
         yield "the checkpoint that its framework chose", [save for save in saves if save.path == chosen]

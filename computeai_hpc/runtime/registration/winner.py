@@ -22,10 +22,12 @@ class _TaskWithModel(NamedTuple):
 def score_task(result: TaskResult) -> TaskScore:
     """Return the score by which a task is ranked among those of its sweep."""
     history = result.history
-    has_failed = history.recorded_ending and not history.has_completed
+    # A stopped trial competes with the model that it has saved, if any.
+    has_result = history.has_completed or (history.is_stopped and result.pick is not None)
+    has_failed = history.recorded_ending and not has_result
     values = result.ranking_row.values
     is_nan = result.has_diverged and result.pick is None
-    return TaskScore(values, has_failed or is_nan, history.plan.checkpoints.goal)
+    return TaskScore(values, has_failed or is_nan, history.plan.told_goal)
 
 
 def choose_best(histories: list[TaskRecords]) -> tuple[TaskRecords, Pick] | None:

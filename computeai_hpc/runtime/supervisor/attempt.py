@@ -256,7 +256,8 @@ class Attempt:
             in_vain=self.was_in_vain,
             lost_output=self.has_lost_output,
         )
-        if cause is Cause.COMPLETED and not pending.mark_pending(self.history):
+        has_result = cause is Cause.COMPLETED or decision.outcome is Outcome.STOPPED
+        if has_result and not pending.mark_pending(self.history):
             ended = msgspec.structs.replace(ended, uncatalogued=True)
         self._report_fault(decision)
         log.debug("The attempt has ended. %s", _describe_ending(ended))

@@ -9,12 +9,15 @@ from computeai_hpc.storage.workspace.records import Cause, Limit, Outcome
 
 # These are the cluster's doing, so they use up no retry.
 INTERRUPTIONS = (Cause.PREEMPTED, Cause.REQUEUED, Cause.NODE_FAILURE, Cause.BAD_NODE)
-_HARMLESS = (Cause.DRILL, Cause.TIME_LIMIT, Cause.HANDED_OVER, Cause.COMPLETED, Cause.CANCELLED)
+STOPS = (Cause.STOPPED_EARLY, Cause.BUDGET)  # A search ends a trial on purpose.
+_HARMLESS = (Cause.DRILL, Cause.TIME_LIMIT, Cause.HANDED_OVER, Cause.COMPLETED, Cause.CANCELLED, *STOPS)
 _REGARDLESS_OF_LIMITS = {
     Cause.COMPLETED: Outcome.DONE,
     Cause.CANCELLED: Outcome.CANCELLED,
     Cause.DRILL: Outcome.AGAIN,
     Cause.IDLE_GPUS: Outcome.FAILED,
+    Cause.STOPPED_EARLY: Outcome.STOPPED,
+    Cause.BUDGET: Outcome.STOPPED,
 }
 
 

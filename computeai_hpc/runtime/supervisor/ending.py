@@ -9,7 +9,7 @@ from computeai_hpc.common import log
 from computeai_hpc.runtime.supervisor import causes, completion, node_faults, working_folder
 from computeai_hpc.runtime.supervisor.attempt import Attempt
 from computeai_hpc.runtime.supervisor.completion import Completion
-from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS
+from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS, STOPS
 from computeai_hpc.runtime.supervisor.rank_monitor import RankMonitor
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.records import Cause, Fault, NodeFault, RankExit
@@ -111,7 +111,7 @@ def _diagnose_stop(ranks: RankMonitor, by_slurm: Cause | None) -> Diagnosis | No
         return Diagnosis(Cause.OUT_OF_MEMORY)
     if cause in (Cause.STALLED, Cause.TIME_LIMIT) and ranks.memory_kill_on:
         return Diagnosis(Cause.OUT_OF_MEMORY)
-    if cause in (*INTERRUPTIONS, Cause.TIME_LIMIT, Cause.STALLED, Cause.IDLE_GPUS):
+    if cause in (*INTERRUPTIONS, *STOPS, Cause.TIME_LIMIT, Cause.STALLED, Cause.IDLE_GPUS):
         return Diagnosis(cause)
     return None
 

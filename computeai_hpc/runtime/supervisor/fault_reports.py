@@ -8,9 +8,10 @@ from computeai_hpc.runtime.supervisor.allocations.base import Allocation
 from computeai_hpc.runtime.supervisor.node_faults import MOST_IN_A_ROW, EndedAttempt
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace import bad_nodes
+from computeai_hpc.storage.workspace.bad_nodes import BadNode
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
-from computeai_hpc.storage.workspace.records import BadNode, Fault, NodeFault, ResumePoint
+from computeai_hpc.storage.workspace.records import Fault, NodeFault, ResumePoint
 
 
 def is_broken_mount(error: Exception, allocation: Allocation) -> bool:

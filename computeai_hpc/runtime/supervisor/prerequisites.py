@@ -29,11 +29,11 @@ def incomplete(workspace: Workspace, references: list[str]) -> list[TaskRecords]
     for reference in references:
         job_id, _, task = reference.partition("/")
         records = JobRecords(workspace.job(job_id))
-        if task:
-            histories.append(TaskRecords(records, int(task)))
-        else:
-            histories += records.task_records()
-    return [history for history in histories if not history.has_completed]
+        named = [TaskRecords(records, int(task))] if task else list(records.task_records())
+        # A search has done its work once one trial has completed and the others were stopped.
+        is_any_complete = any(history.has_completed for history in named)
+        histories += [history for history in named if not (is_any_complete and history.has_ended_well)]
+    return histories
 
 
 def wait_until_met(history: TaskRecords, allocation: Allocation, signals: Signals) -> bool:

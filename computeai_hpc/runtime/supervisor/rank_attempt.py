@@ -1,6 +1,7 @@
 """An attempt whose ranks the supervisor starts itself, through srun or as local processes."""
 
 import os
+from typing import TYPE_CHECKING
 
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError
@@ -11,6 +12,9 @@ from computeai_hpc.runtime.supervisor.decision import Decision, is_failure
 from computeai_hpc.runtime.supervisor.rank_monitor import RankMonitor
 from computeai_hpc.storage.workspace.records import Cause, Ended, Fault, NodeFault, Outcome, RankExit
 
+if TYPE_CHECKING:
+    from computeai_hpc.runtime.search.trial import TrialWatch
+
 _MOST_RANKS_LOGGED = 20
 
 
@@ -18,6 +22,7 @@ class RankAttempt(Attempt):
     """Call `run`, see to the job's requeue if it needs one, and then call `close`."""
 
     _to_close: tuple[RankMonitor, CheckpointMonitor, Ended] | None = None
+    _trial: "TrialWatch | None" = None
 
     def run(self) -> Ended:
         """Run the ranks, and record and return the ending. They may still be saving if Slurm is ending the job."""
@@ -28,6 +33,7 @@ class RankAttempt(Attempt):
         except (OSError, ComputeAIError) as error:
             return self._end_unstarted(error)
         checkpoints.start()
+        self._watch_trial(ranks)
         while ranks.are_running and not self._must_hurry(ranks):
             ranks.step()
         ranks.take_signals()
@@ -42,7 +48,29 @@ class RankAttempt(Attempt):
             return
         ranks, checkpoints, ended = self._to_close
         ranks.close()
+        if self._trial:
+            self._trial.settle_budget()
         checkpoints.conclude(ended.outcome)
+
+    def _watch_trial(self, ranks: RankMonitor) -> None:
+        if self.plan.goal or self.plan.stopping.budget:
+            from computeai_hpc.runtime.search.trial import TrialWatch
+
+            self._trial = TrialWatch(self, ranks)
+
+    def end(
+        self,
+        cause: Cause,
+        decision: Decision,
+        failure: RankExit | None = None,
+        detail: str = "",
+        option_crashed: bool = False,
+    ) -> Ended:
+        if self._trial:
+            self._trial.conclude(decision.outcome)
+            if cause is Cause.STOPPED_EARLY:
+                detail = self._trial.reason_to_stop
+        return super().end(cause, decision, failure, detail, option_crashed)
 
     def _must_hurry(self, ranks: RankMonitor) -> bool:
         """Return whether Slurm is ending a job that may need a requeue, which must come before Slurm's SIGKILL."""

@@ -64,7 +64,7 @@ class RankMonitor:
         self._answering: set[int] = set()  # These ranks have exited, or have confirmed the order to kill.
         self._silence = Silence(self.folder, checkpoints, attempt.began, attempt.record, self._order_look)
         self._gpus: GpuMonitor | None = None  # A job with GPUs has one, once its ranks have started.
-        time_limit = TimeLimit(attempt, self.timers, self._stop)
+        time_limit = TimeLimit(attempt, self.timers, self.stop)
         self._pipes = LauncherPipes(commands, self._signals.fd, self._take_report, self._note_failed_command)
         self.timers.after(0, time_limit.check)
         self.timers.after(1, self._beat)
@@ -108,7 +108,7 @@ class RankMonitor:
         was_terminated = self._signals.terminated
         numbers = self._signals.take()
         if signal.SIGUSR1 in numbers and self._allocation.slurm_id is None:  # `requeue` sends this without Slurm.
-            self._stop(Cause.REQUEUED, _KILL_WAIT)
+            self.stop(Cause.REQUEUED, _KILL_WAIT)
         if signal.SIGUSR2 in numbers:  # `cancel` sends this for one task of a pack.
             self.timers.after(0, self._beat)
         if self._signals.terminated and not was_terminated:
@@ -166,7 +166,7 @@ class RankMonitor:
             return
         result = completion.judge_after_exit(self._plan, self.exits)
         if result is Completion.SUCCEEDED and len(self.exits) < self._plan.allocation.ranks:
-            self._stop(Cause.COMPLETED, _KILL_WAIT)
+            self.stop(Cause.COMPLETED, _KILL_WAIT)
         elif rank_exit.code or result is Completion.FAILED:
             self._react_to_failed_rank(has_attempt_failed=result is Completion.FAILED)
 
@@ -174,11 +174,11 @@ class RankMonitor:
         # A rank may die of a peer's preemption before it hears of its own.
         self._allocation.refresh()
         if self._allocation.interruption:
-            self._stop(self._allocation.interruption, None)
+            self.stop(self._allocation.interruption, None)
         elif self.folder.requeue_asked.exists():
-            self._stop(Cause.REQUEUED, _KILL_WAIT_AFTER_FAILURE)
+            self.stop(Cause.REQUEUED, _KILL_WAIT_AFTER_FAILURE)
         elif has_attempt_failed:
-            self._stop(Cause.CRASHED, _KILL_WAIT_AFTER_FAILURE)
+            self.stop(Cause.CRASHED, _KILL_WAIT_AFTER_FAILURE)
 
     def _note_failed_command(self, pid: int) -> None:
         """Stop the ranks after a launcher, or an srun, has died."""
@@ -190,7 +190,7 @@ class RankMonitor:
                 if hello.pid == pid:
                     with suppress(ProcessLookupError):
                         os.killpg(hello.group, signal.SIGKILL)
-        self._stop(Cause.LOST, _KILL_WAIT_AFTER_FAILURE)
+        self.stop(Cause.LOST, _KILL_WAIT_AFTER_FAILURE)
 
     def _start_ranks(self) -> None:
         log.debug("All launchers have started.")
@@ -227,7 +227,7 @@ class RankMonitor:
             self.timers.after(self._start_timeout, self._check_start)
         else:
             self.started_in_time = list(self.hellos.values())
-            self._stop(Cause.BAD_NODE, _KILL_WAIT_AFTER_FAILURE)
+            self.stop(Cause.BAD_NODE, _KILL_WAIT_AFTER_FAILURE)
 
     def _is_srun_held_up(self) -> bool:
         """Return whether srun may still be waiting for --setup-once, or for its step to be created."""
@@ -246,7 +246,7 @@ class RankMonitor:
         if self._gpus is None or self.stop_cause:
             return
         if self._gpus.check():
-            self._stop(Cause.IDLE_GPUS, self._plan.recovery.save_seconds)
+            self.stop(Cause.IDLE_GPUS, self._plan.recovery.save_seconds)
         # The flag must also clear when no more samples come.
         self.timers.after(_CHECK_GPUS_EVERY, self._check_gpus)
 
@@ -266,7 +266,7 @@ class RankMonitor:
             self._silence.record_silence()
             self.timers.cancel(self._check_silence)
             self._is_stalled = True
-            self.timers.after(stacks.ANSWER_TAKES, lambda: self._stop(Cause.STALLED, _KILL_WAIT_AFTER_FAILURE))
+            self.timers.after(stacks.ANSWER_TAKES, lambda: self.stop(Cause.STALLED, _KILL_WAIT_AFTER_FAILURE))
 
     def _has_had_drill(self) -> bool:
         history = self._attempt.history
@@ -277,7 +277,7 @@ class RankMonitor:
         if self.stop_cause is not None:
             return
         if self._checkpoints.is_ready_for_drill:
-            self._stop(Cause.DRILL, self._plan.recovery.save_seconds)
+            self.stop(Cause.DRILL, self._plan.recovery.save_seconds)
         else:
             self.timers.after(0.2, self._check_drill)
 
@@ -286,7 +286,7 @@ class RankMonitor:
         with log.on_error("The heartbeat could not be written, or the job's requests could not be read.", OSError):
             self._attempt.write_heartbeat()
             if self._attempt.is_cancelled():
-                self._stop(Cause.CANCELLED, _KILL_WAIT)
+                self.stop(Cause.CANCELLED, _KILL_WAIT)
         self.timers.after(self._attempt.heartbeat_interval, self._beat)
 
     def _stop_after_sigterm(self) -> None:
@@ -296,7 +296,7 @@ class RankMonitor:
             self.stop_cause = None
         # Once Slurm has begun to end the job, it kills the ranks in its own time.
         is_ended_by_slurm = self._allocation.slurm_id and (self._signals.terminated or cause is not Cause.CANCELLED)
-        self._stop(cause, None if is_ended_by_slurm else _KILL_WAIT)
+        self.stop(cause, None if is_ended_by_slurm else _KILL_WAIT)
 
     def _explain_sigterm(self) -> Cause:
         self._allocation.refresh()
@@ -308,7 +308,7 @@ class RankMonitor:
         # The controller is silent, so guess the cause that can be undone. It is asked again before any requeue.
         return Cause.PREEMPTED
 
-    def _stop(self, cause: Cause, kill_after: float | None) -> None:
+    def stop(self, cause: Cause, kill_after: float | None) -> None:
         """Have the ranks stop, and kill them after so many seconds. With None, Slurm does the killing."""
         if self.stop_cause is None:
             self.stop_cause = cause

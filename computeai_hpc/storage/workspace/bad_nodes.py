@@ -6,9 +6,24 @@ from pathlib import Path
 
 from computeai_hpc.common import files
 from computeai_hpc.storage.workspace.layout import Workspace
-from computeai_hpc.storage.workspace.records import BadNode
+from computeai_hpc.storage.workspace.records import Fault, Record
 
 AVOIDED_FOR = 86400  # These are seconds.
+
+
+class BadNode(Record, frozen=True, kw_only=True):
+    """bad-nodes/NODE@….json: a fault that a job met on a node."""
+
+    node: str
+    cluster: str | None = None  # It is None for the login node's own.
+    fault: Fault
+    evidence: str
+    time: float
+    job: str
+    job_id: str
+    slurm_id: str
+    task: int
+    attempt: int
 
 
 def _read_all(workspace: Workspace) -> Iterator[tuple[Path, BadNode]]:

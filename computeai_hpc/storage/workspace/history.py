@@ -27,6 +27,7 @@ from computeai_hpc.storage.workspace.records import (
     SlurmFinalState,
     Submission,
 )
+from computeai_hpc.storage.workspace.task_values import TaskValues
 from computeai_hpc.storage.workspace.updates import find_kept
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ class JobRecords:
         self.job = job
         self.first_plan = self.submissions[min(self.submissions)].plan
         self.sweep = self.first_plan.sweep
+        self.values = TaskValues(folder, self.sweep, self.damaged)
         self.cluster = self.first_plan.cluster
         self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
         # These are the tasks that each request is for. None stands for all.
@@ -143,18 +145,17 @@ class JobRecords:
         return sorted({*ids, *(successor.partition("_")[0] for successor in successors)}, key=int)
 
     @cached_property
-    def _sweep_rows(self) -> list[bytes]:
-        return self.folder.rows.read_bytes().splitlines()
+    def spent_budgets(self) -> set[int]:
+        """Return the submissions for whose tasks the budget has no more room."""
+        with_budget = (number for number, one in self.submissions.items() if one.plan.stopping.budget)
+        return {number for number in with_budget if files.exists(self.folder.budget_spent(number))}
 
     def parameters(self, task: int) -> dict[str, str]:
         """Return the values that a sweep gives one of its tasks."""
-        if self.sweep is None or not self.sweep.names:
-            return {}
         try:
-            row = msgspec.json.decode(self._sweep_rows[sweep.find_row(self.sweep, task)]) if self.sweep.columns else []
-        except (FileNotFoundError, IndexError, msgspec.DecodeError):
+            return self.values.read(task)
+        except files.DamagedRecordError:
             raise DamagedJobError(self.folder) from None
-        return sweep.values(self.sweep, task, row)
 
     def task_records(self) -> Iterator["TaskRecords"]:
         """Return the records of each task."""
@@ -288,6 +289,22 @@ class TaskRecords:
         return self.ending is not None and self.ending.outcome is Outcome.DONE
 
     @property
+    def is_out_of_budget(self) -> bool:
+        """Return whether the task was still to run when the sweep's budget was spent."""
+        if self.number not in self.records.spent_budgets or self.ending or self.cancelled:
+            return False
+        return self.last is None or self.last.ended is not None
+
+    @property
+    def is_stopped(self) -> bool:
+        """Return whether a search has ended the task on purpose."""
+        return self.is_out_of_budget or (self.ending is not None and self.ending.outcome is Outcome.STOPPED)
+
+    @property
+    def has_ended_well(self) -> bool:
+        return self.has_completed or self.is_stopped
+
+    @property
     def final_state(self) -> SlurmFinalState | None:
         """Return how Slurm said that the task ended, unless the task has had another attempt since."""
         final_state = self.records.final_states(self.number).get(self.index)
@@ -305,7 +322,7 @@ class TaskRecords:
     @property
     def recorded_ending(self) -> bool:
         """Return whether the records alone say how the task ended."""
-        return bool(self.cancelled or self.ending or self.dead_end or self.final_state)
+        return bool(self.cancelled or self.ending or self.is_out_of_budget or self.dead_end or self.final_state)
 
     def part(self, request: int) -> int:
         """Return which of a submission's Slurm arrays the task is in, counting from 0."""

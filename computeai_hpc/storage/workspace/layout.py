@@ -5,10 +5,14 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from computeai_hpc.common import files, log
 from computeai_hpc.common.files import names_in
 from computeai_hpc.errors import ComputeAIError
+
+if TYPE_CHECKING:
+    from computeai_hpc.storage.workspace.search import SearchRecords
 
 FORMAT = 1
 PICKLED_STATE = "submitit_state.pkl"  # In $CHECKPOINT_DIR, this is what a function's checkpoint() has returned.
@@ -136,6 +140,16 @@ class JobFolder:
             if job and job.id == self.id:
                 return name
         return self.id
+
+    @property
+    def search(self) -> "SearchRecords":
+        from computeai_hpc.storage.workspace.search import SearchRecords
+
+        return SearchRecords(self.path)
+
+    def budget_spent(self, request: int) -> Path:
+        """Return the file which says that the budget has no room for more of this submission's tasks."""
+        return self.request(request, "spent")
 
     def inputs(self, request: int) -> Path:
         """Return the folder of links to the datasets and shared code that a submission has pinned."""

@@ -13,7 +13,12 @@ from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Outcome
 
 _FEWEST_TASKS = 20
-_STATES = {Outcome.DONE: "COMPLETED", Outcome.FAILED: "FAILED", Outcome.CANCELLED: "CANCELLED"}
+_STATES = {
+    Outcome.DONE: "COMPLETED",
+    Outcome.FAILED: "FAILED",
+    Outcome.CANCELLED: "CANCELLED",
+    Outcome.STOPPED: "STOPPED",
+}
 
 
 class Overview(msgspec.Struct, frozen=True, kw_only=True):

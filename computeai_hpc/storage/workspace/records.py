@@ -25,6 +25,8 @@ class Cause(StrEnum):
     BAD_NODE = "bad-node"
     TIME_LIMIT = "time-limit"
     HANDED_OVER = "handed-over"
+    STOPPED_EARLY = "stopped-early"
+    BUDGET = "budget"
     CRASHED = "crashed"
     STALLED = "stalled"
     IDLE_GPUS = "idle-gpus"
@@ -43,6 +45,7 @@ class Outcome(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    STOPPED = "stopped"
     AGAIN = "again"
 
 
@@ -258,6 +261,13 @@ class Unjudged(Record, frozen=True, kw_only=True):
     metrics: list[str] = []
 
 
+class GoalMissing(Record, frozen=True, kw_only=True):
+    """The attempt has reported these metrics and not the one that --goal names, or else it has reported that now."""
+
+    is_missing: bool
+    metrics: list[str] = []
+
+
 class ProjectChanges(Record, tag="project", frozen=True, kw_only=True):
     """What the attempt has had to do with the user's own project so far, by paths within it."""
 
@@ -315,21 +325,6 @@ class NodeFault(msgspec.Struct, frozen=True, kw_only=True):
     evidence: str = ""
 
 
-class BadNode(Record, frozen=True, kw_only=True):
-    """bad-nodes/NODE@….json: a fault that a job met on a node."""
-
-    node: str
-    cluster: str | None = None  # It is None for the login node's own.
-    fault: Fault
-    evidence: str
-    time: float
-    job: str
-    job_id: str
-    slurm_id: str
-    task: int
-    attempt: int
-
-
 class Ended(Record, frozen=True, kw_only=True):
     """Why an attempt ended, and what follows."""
 
@@ -380,6 +375,7 @@ Event = (
     | FirstSaves
     | Loss
     | Unjudged
+    | GoalMissing
     | ProjectChanges
     | Silent
     | IdleGpus

@@ -70,7 +70,8 @@ class CompareScreen(BaseScreen):
         if self.metric not in metrics:
             goal = goals.goal_among([task.score for task in tasks if task.score])
             if goal and goal.metric in metrics:
-                self.metric, self._lower_is_better = goal
+                self.metric = goal.metric
+                self._lower_is_better = goal.lowest
             else:
                 self._choose_metric(next(iter(metrics), ""))
         self._show_ranking()

@@ -15,6 +15,7 @@ _STATES = {
     "COMPLETED": ("✓", "good"),
     "FAILED": ("✗", "bad"),
     "CANCELLED": ("-", "muted"),
+    "STOPPED": ("■", "muted"),
     "UNKNOWN": ("?", "warn"),
 }
 _LEVELS = "▁▂▃▄▅▆"  # The highest stops short of the top, so that rows stay apart.

@@ -13,6 +13,7 @@ class JobState(StrEnum):
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     CANCELLED = "CANCELLED"
+    STOPPED = "STOPPED"  # A search has ended the task on purpose. Slurm's state of this name is a pause.
     UNKNOWN = "UNKNOWN"
 
 

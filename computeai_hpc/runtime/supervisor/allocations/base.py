@@ -141,6 +141,10 @@ class Allocation(ABC):
     def cancel_job(self, slurm_id: str) -> None:
         return
 
+    def cancel_waiting(self, slurm_ids: list[str]) -> None:
+        """Take those elements of these arrays out of the queue that have not started."""
+        return
+
     def hand_over(self, handover: Handover) -> None:
         """Leave, and record which job takes this job's place, or why none does."""
         self.has_left = True

@@ -367,3 +367,7 @@ class SlurmAllocation(Allocation):
     def cancel_job(self, slurm_id: str) -> None:
         with log.on_error(f"Job {slurm_id} could not be cancelled.", ComputeAIError):
             _run("scancel", slurm_id)
+
+    def cancel_waiting(self, slurm_ids: list[str]) -> None:
+        with log.on_error("The waiting tasks could not be cancelled, so each will start and leave.", ComputeAIError):
+            _run("scancel", "--state=PENDING", *(slurm_ids or [self._array_id]))

@@ -14,6 +14,15 @@ SHARE_FOR_A_FULL_RUN = 0.9
 _SHARE_FOR_A_RETRY = 0.5  # After a failure, keeping the nodes beats queueing again while most of their time is left.
 
 
+def _with_values(history: TaskRecords) -> TaskRecords:
+    """Return the task's records once it has its values, which a sampler chooses only now."""
+    if not history.records.values.has_sampler:
+        return history
+    from computeai_hpc.runtime.search import sampling
+
+    return sampling.choose_values(history)
+
+
 class TrainingLifecycle(Lifecycle):
     """The supervisor starts the ranks, and starts them again from a checkpoint until each task is done."""
 
@@ -44,7 +53,7 @@ class TrainingLifecycle(Lifecycle):
         histories = [TaskRecords(records, task) for task in self.tasks]
         if all(history.cancelled for history in histories) and not self._is_leaving:
             self.allocation.cancel_self()
-        return 0 if all(history.has_completed for history in histories) else 1
+        return 0 if all(history.has_ended_well for history in histories) else 1
 
     def _run_each_task(self) -> int | None:
         """Run the tasks in turn. Return an exit status if the supervisor must exit without reading the records."""
@@ -66,7 +75,7 @@ class TrainingLifecycle(Lifecycle):
                 self._leave_for_more_time(history)
                 return 1
             self._has_run_an_attempt = True
-            attempt = RankAttempt(history, self)
+            attempt = RankAttempt(_with_values(history), self)
             ended = attempt.run()
             # The requeue comes before the wait for ranks that are still saving, since Slurm may cut that wait short.
             try:
@@ -95,7 +104,8 @@ class TrainingLifecycle(Lifecycle):
 
     def _is_due(self, history: TaskRecords) -> bool:
         # Slurm, the user or an earlier supervisor may have requeued a task that is over.
-        return history.number == self.request and not history.cancelled and not history.ending
+        is_over = history.cancelled or history.ending or history.is_out_of_budget
+        return history.number == self.request and not is_over
 
     def _lacks_time_to_begin(self, history: TaskRecords) -> bool:
         """Return whether a later task of a pack should rather begin in a fresh allocation."""

@@ -1,0 +1,55 @@
+"""The values that a sweep gives its tasks: from its grid, from its stored rows, or from a sampler."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from computeai_hpc.common.files import DamagedRecordError
+from computeai_hpc.spec import sweep as parameters
+from computeai_hpc.spec.arrays import Sweep
+from computeai_hpc.storage.workspace.layout import JobFolder
+
+if TYPE_CHECKING:
+    from computeai_hpc.storage.workspace.search import SampledTrial
+
+
+class TaskValues:
+    """One reading of a job's values. A job that is no sweep has none."""
+
+    def __init__(self, folder: JobFolder, sweep: Sweep | None, damaged: set[Path]) -> None:
+        self._folder = folder
+        self._sweep = sweep
+        self._damaged = damaged
+        self.has_sampler = bool(sweep and sweep.draws and sweep.draws.learns)
+
+    @cached_property
+    def _rows(self) -> list[bytes]:
+        return self._folder.rows.read_bytes().splitlines()
+
+    @cached_property
+    def _sampled(self) -> set[int]:
+        return set(self._folder.search.list_trials()) if self.has_sampler else set()
+
+    def read(self, task: int) -> dict[str, str]:
+        """Return a task's values. Under a sampler they are empty until the task starts."""
+        if not self.has_sampler:
+            return self.read_row(task)
+        trial = self.read_trial(task)
+        return trial.values if trial else {}
+
+    def read_row(self, task: int) -> dict[str, str]:
+        """Return the values that a task was given at the submit. Raises DamagedRecordError."""
+        sweep = self._sweep
+        if sweep is None or not sweep.names:
+            return {}
+        try:
+            row = msgspec.json.decode(self._rows[parameters.find_row(sweep, task)]) if sweep.columns else []
+        except (FileNotFoundError, IndexError, msgspec.DecodeError):
+            raise DamagedRecordError(self._folder.rows) from None
+        return parameters.values(sweep, task, row)
+
+    def read_trial(self, task: int) -> "SampledTrial | None":
+        """Return what a sampler has recorded of a task, if anything."""
+        return self._folder.search.read_trial(task, self._damaged) if task in self._sampled else None

@@ -1,0 +1,138 @@
+"""Searches as a user types them: without Slurm, and on the test cluster."""
+
+import statistics
+
+import pytest
+
+from tests.support import SCRIPTS, causes, until
+
+STOP_EARLY = ("--goal", "val_loss", "--stop-early")
+
+
+def add_script(user):
+    user.write("trial.py", (SCRIPTS / "trial.py").read_text())
+
+
+def states(sweep):
+    return [task["state"] for task in sweep["tasks"]]
+
+
+def levels(sweep):
+    return [float(task["parameters"]["level"]) for task in sweep["tasks"]]
+
+
+def test_a_losing_trial_is_stopped_and_can_be_resumed(user):
+    add_script(user)
+    user.run("--sweep", "level=2,1,5,0", *STOP_EARLY, "trial.py")
+    sweep = user.wait()
+    assert states(sweep) == ["COMPLETED", "COMPLETED", "STOPPED", "COMPLETED"]
+    assert (sweep["failures"], sweep["warnings"], sweep["model"]) == ([], [], "job@1")
+    assert "in place 3 of 3" in user("status", "job/2").stdout
+    assert [record["job"] for record in user.json("metrics", "job")] == ["job/3", "job/1", "job/0", "job/2"]
+    user.run("--after", "job", "--wait", "trial.py", "--level", "1", name="next")
+
+    assert "--stopped" in user("resume", "job", status=2).stderr
+    user("resume", "job", "--stopped")
+    user.wait()
+    resumed = user.status("job/2")
+    assert causes(resumed) == ["stopped-early", "completed"]
+    assert [row["epoch"] for row in user.json("metrics", "job/2")] == list(range(1, 11))
+
+
+def test_a_trial_that_never_reports_the_goal_is_never_stopped(user):
+    add_script(user)
+    user.write("trials.csv", "level,metric\n1,val_loss\n2,val_loss\n3,val_loss\n4,val_los\n")
+    user.run("--sweep-file", "trials.csv", *STOP_EARLY, "trial.py")
+    sweep = user.wait()
+    assert states(sweep)[3] == "COMPLETED"
+    (warning,) = sweep["warnings"]
+    assert "have not reported val_loss: 3. Such a task is never stopped early" in warning
+    assert "val_los." in warning
+
+
+def test_the_goal_picks_the_winner_and_its_checkpoint(user):
+    add_script(user)
+    user.run("--sweep", "level=1,2", "--goal", "val_loss:max", "trial.py")
+    user.wait()
+    best = user.json("metrics", "job")[0]
+    assert (best["job"], best["epoch"]) == ("job/1", 1)
+    assert "job/1" in user("models", "show", "job").stdout
+
+
+def test_random_trials_get_the_values_that_status_shows(user):
+    user.write("show.py", "import sys; print(*sys.argv[1:])")
+    user.run("--sweep", "lr=log:1e-5..1e-2", "--sweep", "opt=adam,sgd", "--trials", "3", "show.py", "--lr", "{lr}")
+    for task in user.wait()["tasks"]:
+        values = task["parameters"]
+        assert user.log(name=task["name"]).split() == ["--lr", values["lr"], f"--opt={values['opt']}"]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "trials"),
+    [("tpe", 8), pytest.param("tpe", 30, marks=pytest.mark.heavy), pytest.param("gp", 12, marks=pytest.mark.heavy)],
+)
+def test_a_sampler_chooses_each_trial_when_it_starts(user, sampler, trials):
+    add_script(user)
+    search = ("--sweep", "level=uniform:0..4", "--sweep", "opt=a,b", "--sweep", "n=1..9", "--trials", trials)
+    user.run(*search, "--goal", "val_loss", "--sampler", sampler, "--max-parallel", "1", "trial.py")
+    assert user.status()["tasks"][-1]["parameters"] == {}
+    learnt = user.wait()
+    user.run(*search, "--max-parallel", "2", "true", name="random")
+    random = user.wait("random")
+    assert learnt["warnings"] == []
+    assert levels(learnt)[:2] == levels(random)[:2]
+    assert statistics.mean(levels(learnt)[trials // 2 :]) < 0.75 * statistics.mean(levels(random)[trials // 2 :])
+    last = learnt["tasks"][-1]
+    assert f"val_loss={float(last['parameters']['level']) + 0.1:.4f}" in user.log(name=last["name"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--sweep lr=log:1e-5..1e-2", "needs a number of trials"),
+        ("--trials 4", "--trials needs --sweep"),
+        ("--sweep a=1,2 --sampler tpe", "--sampler is for sweeps with --trials"),
+        ("--sweep a=uniform:0..1 --trials 4 --sampler tpe", "needs a metric to learn from"),
+        ("--sweep a=uniform:0..1 --trials 4 --sampler tep", "Try: --sampler tpe"),
+        ("--sweep a=uniform:0..1 --trials 10001", "The limit is 10,000"),
+        ("--sweep a=1,2 --stop-early", "needs a metric to compare"),
+        ("--sweep a=1,2 --stop-early --goal score", "--goal score:min"),
+        ("--stop-early --goal val_loss", "--stop-early is for sweeps"),
+        ("--sweep a=1,2 --budget 2", "no whole GPU"),
+        ("--sweep a=1,2 --gpus 1 --budget lots", "not a length of time"),
+    ],
+)
+def test_a_search_that_cannot_work_is_refused(user, options, message):
+    assert message in user("run", *options.split(), "train.py", status=2).stderr
+
+
+@pytest.mark.heavy
+def test_a_trial_is_judged_after_a_preemption_as_if_there_had_been_none(own_cluster):
+    alice = own_cluster(nfs=True)
+    add_script(alice)
+    alice.write("trials.csv", "level,pause-at\n1,0\n2,0\n5,1\n")
+    # The third trial waits after its first epoch, and once it has been resumed, after its second.
+    alice.write("twice.sh", 'exec python3 trial.py "$@" ${COMPUTEAI_RESUME_EPOCH:+--pause-at 2}')
+    alice.run("-p", "cancel", "--gpus", "1", "--sweep-file", "trials.csv", *STOP_EARLY, "twice.sh")
+    until(lambda: states(alice.status()) == ["COMPLETED", "COMPLETED", "RUNNING"])
+    alice.until_logged("epoch 1", name="job/2")
+    alice.lab.preempt(alice.status("job/2")["attempts"][0]["nodes"])
+    assert states(alice.wait()) == ["COMPLETED", "COMPLETED", "STOPPED"]
+    stopped = alice.status("job/2")
+    assert causes(stopped) == ["preempted", "stopped-early"]
+    until(lambda: "JobState=COMPLETED" in alice.shell("scontrol", "show", "job", stopped["slurm_ids"][-1]).stdout)
+
+
+def test_a_budget_stops_the_running_trials_and_empties_the_queue(alice):
+    add_script(alice)
+    alice.run("--gpus", "1", "--sweep", "level=5..10", "--max-parallel", "2", "--budget", "24s", "trial.py")
+    sweep = alice.wait(state="STOPPED")
+    assert {task["cause"] for task in sweep["tasks"]} == {"budget"}
+    assert [len(task["attempts"]) for task in sweep["tasks"]] == [1, 1, 0, 0, 0, 0]
+    assert 12 < sweep["seconds_in_all"] <= 24
+    until(lambda: not alice.shell("squeue", "--noheader").stdout)
+
+    assert "leaves too little" in alice("resume", "job", "--budget", "20s", status=2).stderr
+    alice.write(alice.home / "gate")
+    alice("resume", "job", "--budget", "1", "--max-parallel", "6")
+    assert set(states(alice.wait())) == {"COMPLETED"}
