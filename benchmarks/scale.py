@@ -15,6 +15,7 @@ from tests.cluster.fixtures import log_in
 from tests.cluster.lab import Lab
 
 COMMANDS = (["jobs"], ["status", "one"])
+STATEMENTS = ("select state, count(*) from jobs group by state", "select name, lr, loss from results order by loss")
 LINKS_PER_FILE = 50_000  # A file system may allow only 65,000.
 
 # This runs as the user on the login host, and prints a command's wall time and CPU time.
@@ -113,6 +114,13 @@ def measure_history(lab, baseline_user):
         print_row(f"{numbers.stop:,} ended jobs", user, baseline_user, listings)
 
 
+def measure_queries(lab, baseline_user):
+    user = make_user(lab)
+    copy_ended_job(user, range(10_000))
+    others = [describe_indexed_times(user, ["query", statement]) for statement in STATEMENTS]
+    print_row("10,000 ended jobs, in SQL", user, baseline_user, others)
+
+
 def measure_queue(lab, baseline_user):
     for count in (5000, 50_000):
         user = make_user(lab)
@@ -138,7 +146,7 @@ def measure_ranks(lab, baseline_user):
         print_row(f"{count:,} ranks' logs", user, baseline_user, others)
 
 
-CASES = {"ranks": measure_ranks, "queue": measure_queue, "history": measure_history}
+CASES = {"ranks": measure_ranks, "queue": measure_queue, "history": measure_history, "sql": measure_queries}
 
 if __name__ == "__main__":
     cases = [CASES[name] for name in sys.argv[1:] or CASES]

@@ -18,7 +18,7 @@ from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.spec.values import Value, parse_value
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.types import CheckpointReport, JobStatus, MetricsSource, Submitted, VersionInfo
+    from computeai_hpc.client.types import CheckpointReport, JobDiff, JobStatus, MetricsSource, Submitted, VersionInfo
 
 
 class JobFailedError(ComputeAIError):
@@ -132,8 +132,7 @@ class JobHandle:
         with open_client(self._cluster) as client:
             status = client.jobs.status(self.id)
             records = metric_records.read(client, [status], query).records
-        parameters = {task.name: task.parameters for task in status.tasks}
-        return [_with_parameters(record, parameters.get(record["job"], {})) for record in records]
+        return _add_parameters(records, {task.name: task.parameters for task in status.tasks})
 
     def checkpoints(self) -> list[CheckpointReport]:
         """Return the checkpoints, oldest first, as `computeai checkpoints --json` gives them."""
@@ -165,6 +164,12 @@ class JobHandle:
             title = f"the job kept changing {result.missed[0]}"
             raise ComputeAIError(title, f"{plural(len(result.missed), 'file')} could not be copied.", "get() again")
         return Path(folder)
+
+    def diff(self, other: JobHandle | str) -> JobDiff:
+        """Return how another job differs from this one, as `computeai diff --json` gives it. This job is `a`."""
+        reference = other.id if isinstance(other, JobHandle) else conversion.to_text(other, "other")
+        with open_client(self._cluster) as client:
+            return client.results.diff(self.id, reference)
 
     def tasks(self) -> list[JobHandle]:
         """Return a sweep's tasks, in the order of their numbers. Any other job is its own only task."""
@@ -224,10 +229,11 @@ def list_notes(submitted: Submitted) -> list[str]:
     return [*submitted.plan.notes, *submitted.said.splitlines()]
 
 
-def _with_parameters(record: dict[str, Any], parameters: dict[str, str]) -> dict[str, Any]:
-    """Return a row of a sweep with its task's parameters, as numbers. A column that is taken keeps its name."""
-    row = dict(record)
-    for name, text in parameters.items():
-        column = name if record.get(name, text) == text else f"given_{name}"
-        row[column] = parse_value(text)
-    return row
+def _add_parameters(records: list[dict[str, Any]], by_task: dict[str, dict[str, str]]) -> list[dict[str, Any]]:
+    """Return a sweep's rows with their tasks' parameters, as numbers. A column that holds anything else is kept."""
+    pairs = [(record, by_task.get(record["job"], {})) for record in records]
+    taken = {name for record, given in pairs for name, text in given.items() if record.get(name, text) != text}
+    return [
+        record | {f"given_{name}" if name in taken else name: parse_value(text) for name, text in given.items()}
+        for record, given in pairs
+    ]

@@ -12,7 +12,7 @@ import pandas
 import pytest
 
 from computeai_hpc import ComputeAIError, InputError, JobFailedError, WaitTimeoutError
-from tests.support import until
+from tests.support import all_bytes, until
 
 
 def test_a_job_through_a_timeout_a_cancel_and_a_resume(cluster, user):
@@ -39,6 +39,13 @@ def test_a_job_through_a_timeout_a_cancel_and_a_resume(cluster, user):
     assert [checkpoint.epoch for checkpoint in job.checkpoints()] == [0, 1, 2]
     assert job.model().reference == "filed@1" and job.tasks() == [job] == [job.best()]
 
+    again = job.rerun(["--lr", 0.25, "--at", 9], same_code=True, unset="time")
+    assert (again.name, again.wait(), again.model().reference) == ("filed-2", "COMPLETED", "filed@2")
+    assert ("0.5", "0.25") in [(pair.a, pair.b) for pair in job.diff(again).arguments]
+    assert [path.name for path in again.get("*_2.pt").rglob("*.pt")] == ["epoch_2.pt"]
+    assert job.model().reference == "filed@1"
+
+    again.remove()
     job.remove()
     assert cluster.jobs() == cluster.query("select * from jobs") == []
     with pytest.raises(InputError, match="there is no job"):
@@ -66,6 +73,14 @@ def test_a_sweep_from_a_notebook(cluster, monkeypatch):
         sweep.best("los:min")
     with pytest.raises(InputError, match="one of epoch, step"):
         sweep.metrics(by="day")
+
+
+def test_a_logged_value_does_not_mix_with_the_parameter_of_its_name(cluster):
+    code = "print('epoch 1 loss=1.0'); print('epoch 2 loss=0.5 lr=0.001')"
+    sweep = cluster.run(["python", "-c", code], sweep={"lr": [0.1]})
+    sweep.wait(check=True)
+    assert [(row.get("lr"), row["given_lr"]) for row in sweep.metrics(by="epoch")] == [(None, 0.1), (0.001, 0.1)]
+    assert [(row["lr"], row["last_lr"]) for row in sweep.metrics()] == [(0.1, 0.001)]
 
 
 def test_threads_share_a_cluster(cluster):
@@ -110,6 +125,7 @@ parser.add_argument("-b", "--batch-size", type=int, default=8)
 parser.add_argument("--amp", action="store_true")
 parser.add_argument("--api-key", default=os.environ["API_KEY"])
 parser.add_argument("--note")
+parser.add_argument("--password")
 parser.add_argument("data")
 parser.parse_args()
 os.makedirs("my logs")
@@ -120,14 +136,17 @@ open("my logs/metrics.csv", "w").write("epoch,val_loss\\n1,0.5\\n2,0.25\\n3,0.4\
 def test_a_query_follows_the_files(cluster, user, monkeypatch):
     monkeypatch.setenv("API_KEY", "hunter2")
     user.write("fit.py", SCRIPT)
-    job = cluster.run("fit.py", ["--note", "=1+1", "--amp", "data/"], name="fit")
+    job = cluster.run("fit.py", ["--note", "=1+1", "--password", "hunter3", "--amp", "data/"], name="fit")
     job.wait(check=True)
     assert {tuple(row.values()) for row in cluster.query("select name, value, source from parameters")} == {
         ("note", "=1+1", "given"),
+        ("password", "(hidden)", "given"),
         ("amp", 1, "given"),
         ("batch_size", 8, "seen"),
         ("data", "data/", "seen"),
     }
+    assert "hunter" not in str(cluster.query("select * from jobs"))
+    assert b"hunter2" not in all_bytes(job.status().folders["job"])
     assert user("query", "select note, -1 as n from results", "--csv").stdout == "note,n\n'=1+1,-1\n"
 
     def ask():

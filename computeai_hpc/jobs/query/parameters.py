@@ -1,22 +1,19 @@
 """A task's parameters: its sweep's values, the options in its command, and those that the probe saw it parse."""
 
-import os
-import re
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from computeai_hpc.common import files
-from computeai_hpc.spec import shell_words
+from computeai_hpc.jobs.results import redaction
+from computeai_hpc.spec import script_arguments, shell_words
 from computeai_hpc.spec.values import Value, parse_value
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 Source = Literal["sweep", "given", "seen"]
 
-_NAME = r"[^\W\d][\w./@-]*"
-_OPTION = re.compile(rf"--?(?P<name>{_NAME})(=(?P<value>.*))?", re.S)
-_OVERRIDE = re.compile(rf"\+{{0,2}}(?P<name>{_NAME})=(?P<value>.*)", re.S)  # This is how Hydra is given a value.
 _PARSED = msgspec.json.Decoder(dict[str, str | None])
 
 
@@ -29,11 +26,17 @@ class TaskParameter(NamedTuple):
 def read_parameters(task: TaskRecords) -> list[TaskParameter]:
     """Return each parameter once. A sweep's value wins, and then what the script made of its own arguments."""
     swept = _normalise(task.records.parameters(task.index))
-    given = _normalise(parse_arguments(list_script_arguments(task.argv)))
+    given = _normalise(read_arguments(task.argv))
     sources: dict[str, Source] = dict.fromkeys(given, "given")
     sources |= dict.fromkeys(swept, "sweep")
-    values = swept | given | _normalise(_read_seen(task)) | swept
+    own = given | _normalise(_read_seen(task))
+    values = swept | {name: _hide_secret(name, value) for name, value in own.items() if name not in swept}
     return [TaskParameter(name, value, sources.get(name, "seen")) for name, value in values.items()]
+
+
+def _hide_secret(name: str, value: Value) -> Value:
+    """Hide a key or a password, since a query's rows are often saved and passed on."""
+    return redaction.show_setting(name, value) if isinstance(value, str) else value
 
 
 def _normalise(texts: Mapping[str, str | None]) -> dict[str, Value]:
@@ -59,40 +62,17 @@ def _read_seen(task: TaskRecords) -> dict[str, str | None]:
     return {}
 
 
-def list_script_arguments(argv: list[str]) -> list[str]:
-    """Return the words that follow a command's script or module, which leaves out those of Python or torchrun."""
-    if not argv or shell_words.code_position(argv) is not None:
-        return []
-    is_python = os.path.basename(argv[0]).startswith(("python", "torchrun"))
-    for position, word in enumerate(argv):
-        if is_python and word in ("-m", "-c"):
-            return argv[position + 2 :]
-        if word.endswith((".py", ".sh")):
-            return argv[position + 1 :]
-    return argv[1:]
+def read_arguments(command: list[str]) -> dict[str, str]:
+    """Return the script's values of --name VALUE, --name=VALUE and name=VALUE. An option with no value is True."""
+    if shell_words.code_position(command) is not None:
+        return {}
+    settings = script_arguments.list_settings(command[script_arguments.find_arguments(command) :])
+    return {script_arguments.as_key(name): _join_values(values) for name, values in settings if name}
 
 
-def parse_arguments(words: list[str]) -> dict[str, str]:
-    """Return the values of --name VALUE, --name=VALUE and name=VALUE. An option with no value is True."""
-    values = {}
-    open_name = None  # The words that follow may be this option's values.
-    taken: list[str] = []
-    for word in words:
-        named = _OPTION.fullmatch(word)
-        if not named and (open_name is None or taken):
-            named = _OVERRIDE.fullmatch(word)
-        if named:
-            taken = []
-            open_name = named["name"] if named["value"] is None else None
-            values[named["name"]] = "True" if open_name else named["value"]
-        elif open_name and word != "--" and _are_values_of_one_option([*taken, word]):
-            taken.append(word)
-            values[open_name] = word if len(taken) == 1 else f"[{','.join(taken)}]"
-        else:
-            open_name = None
-    return values
-
-
-def _are_values_of_one_option(words: list[str]) -> bool:
-    """Return whether the words are one value, or a list of numbers. Any other second word is likely a positional."""
-    return len(words) == 1 or all(isinstance(parse_value(word), int | float) for word in (words[0], words[-1]))
+def _join_values(words: list[str]) -> str:
+    """Return a list of numbers as one value. Any other word after the first is likely a positional argument."""
+    numbers = list(takewhile(lambda word: isinstance(parse_value(word), int | float), words))
+    if len(numbers) > 1:
+        return f"[{','.join(numbers)}]"
+    return words[0] if words else "True"

@@ -14,6 +14,7 @@ from computeai_hpc.common import files
 from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning.batch_file import one_line
 from computeai_hpc.jobs.query.parameters import TaskParameter, read_parameters
+from computeai_hpc.jobs.results import redaction
 from computeai_hpc.jobs.status import job_state, reports, task_state
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
@@ -141,7 +142,7 @@ def _make_job_columns(task: TaskRecords, state: TaskState) -> JobColumns:
         attempts=len(attempts),
         slurm_id=next(reversed(task.slurm_ids), None),
         git_commit=task.plan.code.commit,
-        command=one_line(task.argv, _LONGEST_COMMAND),
+        command=redaction.show_line(one_line(task.argv, _LONGEST_COMMAND)),
     )
     if attempts:
         columns = columns._replace(started=_format_time(attempts[0].started))

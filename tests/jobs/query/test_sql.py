@@ -4,7 +4,7 @@ import pytest
 
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.query import sql, tables
-from computeai_hpc.jobs.query.parameters import TaskParameter, list_script_arguments, parse_arguments
+from computeai_hpc.jobs.query.parameters import TaskParameter, read_arguments
 from computeai_hpc.jobs.query.rows import JobColumns, MetricColumns, TaskRows
 from computeai_hpc.jobs.query.tables import Tables
 from computeai_hpc.spec.values import parse_value
@@ -136,7 +136,7 @@ def test_the_wide_table_keeps_the_commonest_names():
     ],
 )
 def test_the_options_in_a_command(line, found):
-    assert parse_arguments(list_script_arguments(line.split())) == found
+    assert read_arguments(line.split()) == found
 
 
 @pytest.mark.parametrize("text", ["007", "nan", "inf", "1_000", "12e345", "1" * 19, " 1", "٣", "0x10", "true", ""])
