@@ -53,7 +53,7 @@ def poll_status(
             warn(f"Slurm cannot be reached; still waiting.\n{indented(status.query_error, 2)}")
         last_error = status.query_error
         yield status
-        if status.state == "COMPLETED" and status.awaits_model:
+        if status.state in ("COMPLETED", "STOPPED") and status.awaits_model:
             deadline = min(deadline, time.monotonic() + _WAIT_FOR_MODEL)
         elif status.is_over:
             return

@@ -52,6 +52,8 @@ def estimate_max_cost(site: Site, plan: Plan) -> Cost | None:
     turns = plan.array.all_turns if plan.array else 1
     minutes = math.ceil(seconds / 60)
     hours = minutes / 60 * turns
+    if plan.stopping.budget:
+        hours = min(hours, plan.stopping.budget / plan.allocation.gpus / 3600)
     return Cost(hourly=rate, hours=hours, most=rate * hours, currency=site.profile.currency)
 
 

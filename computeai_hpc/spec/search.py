@@ -4,6 +4,7 @@ import msgspec
 
 RANDOM = "random"
 SAMPLERS = (RANDOM, "tpe", "gp")  # All but the first are Optuna's.
+_FIRST_RUNG = 2  # A script's first measurement is often from before its training.
 
 
 class Draws(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,3 +27,7 @@ class StopRules(msgspec.Struct, frozen=True, kw_only=True):
     stop_early: bool = False
     stop_after: int | None = None  # The first rung is at so many measurements. None leaves that to the supervisors.
     budget: int | None = None  # This is in GPU seconds, for all of the sweep's submissions together.
+
+    @property
+    def first_rung(self) -> int:
+        return self.stop_after or _FIRST_RUNG

@@ -40,7 +40,7 @@ class GoalWatch(threading.Thread):
         self._record = record
         self._folder = history.folder.search
         self._rules = history.plan.stopping
-        self._halving = Halving(self._folder, history.index, goal, self._rules.stop_after)
+        self._halving = Halving(self._folder, history.index, goal, self._rules)
         # Whoever resumes a trial that was stopped early wants to see its end.
         self._may_stop = self._rules.stop_early and not _was_stopped_early(history)
         self._missing: GoalMissing | None = None

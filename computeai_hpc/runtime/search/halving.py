@@ -7,10 +7,10 @@ import math
 from typing import NamedTuple
 
 from computeai_hpc.spec.goals import Goal
+from computeai_hpc.spec.search import StopRules
 from computeai_hpc.storage.workspace.search import SearchRecords
 
 _FACTOR = 3
-_FIRST_RUNG = 2  # A script's first measurement is often from before its training.
 _FEWEST_RIVALS = 3
 # Once a trial has completed, its length shows which rungs are too early to tell, and too late to save much.
 _EARLIEST_SHARE = 1 / 27
@@ -32,10 +32,10 @@ class Standing(NamedTuple):
         return not self.has_diverged and self.place <= math.ceil(self.trials / _FACTOR)
 
 
-def list_rungs(measurements: int, stop_after: int | None) -> list[int]:
+def list_rungs(measurements: int, first_rung: int) -> list[int]:
     """Return the rungs that a trial with so many measurements has reached."""
     rungs = []
-    rung = stop_after or _FIRST_RUNG
+    rung = first_rung
     while rung <= measurements:
         rungs.append(rung)
         rung *= _FACTOR
@@ -52,17 +52,17 @@ def score(values: list[float | None], goal: Goal) -> float:
 class Halving:
     """One trial's part in the halving."""
 
-    def __init__(self, folder: SearchRecords, task: int, goal: Goal, stop_after: int | None) -> None:
+    def __init__(self, folder: SearchRecords, task: int, goal: Goal, rules: StopRules) -> None:
         self._folder = folder
         self._task = task
         self._goal = goal
-        self._stop_after = stop_after
+        self._rules = rules
         self._entered: set[int] = set()
 
     def enter_rungs(self, values: list[float | None]) -> Standing | None:
         """Enter the trial at each rung that it has newly reached. Return its standing if it should be stopped."""
         losing = None
-        for rung in list_rungs(len(values), self._stop_after):
+        for rung in list_rungs(len(values), self._rules.first_rung):
             if rung in self._entered:
                 continue
             standing = self._enter(rung, score(values[:rung], self._goal))
@@ -85,6 +85,6 @@ class Halving:
         length = self._folder.read_length()
         if length is None:
             return True
-        if self._stop_after:
+        if self._rules.stop_after:
             return measurements < length
         return rung >= length * _EARLIEST_SHARE and measurements <= length * _LATEST_SHARE

@@ -4,6 +4,7 @@ from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.runtime.search.halving import Halving
 from computeai_hpc.runtime.search.measurements import list_values
 from computeai_hpc.spec.goals import Goal
+from computeai_hpc.spec.search import StopRules
 from computeai_hpc.storage.workspace.search import Claim, SearchRecords, count_gpu_seconds
 
 LOSS = Goal("val_loss", lowest=True)
@@ -18,7 +19,7 @@ def stops(folder, curves, goal=LOSS, stop_after=None):
     """Run the trials one after another, and return the measurement at which each was stopped."""
     found = []
     for task, curve in enumerate(curves):
-        halving = Halving(folder, task, goal, stop_after)
+        halving = Halving(folder, task, goal, StopRules(stop_after=stop_after))
         counts = range(1, len(curve) + 1)
         found.append(next((count for count in counts if halving.enter_rungs(curve[:count])), None))
     return found
@@ -65,7 +66,7 @@ def test_a_trial_near_its_end_is_left_to_finish(folder):
 
 def test_a_rung_that_an_earlier_attempt_has_passed_stays_passed(folder):
     stops(folder, flat(9, 1, 2, 3, length=3))
-    assert Halving(folder, 0, LOSS, None).enter_rungs([9, 8, 7]) is None
+    assert Halving(folder, 0, LOSS, StopRules()).enter_rungs([9, 8, 7]) is None
     assert folder.read_rung(2) == {0: 9, 1: 1, 2: 2, 3: 3}
 
 
