@@ -22,6 +22,7 @@ _MOST_FILES = 5
 _MOST_ATTEMPTS = 10
 _MOST_FAILURES = 20
 _LONGEST_TASK_LIST = 60
+_LONGEST_OPTIONS = 100
 
 
 def format_headline(job: JobStatus) -> str:
@@ -107,6 +108,8 @@ def format_details(job: JobStatus) -> list[str]:
             *roles,
             ("image", "\n".join(job.images)),
             ("with", " ".join(f"{name}={value}" for name, value in job.parameters.items())),
+            ("options", _format_options(job)),
+            ("rerun of", job.rerun_of),
             ("asks for", job.resources and job.resources.describe()),
             ("code", job.code and _format_code(job.code)),
             ("data", ", ".join(job.datasets)),
@@ -122,6 +125,26 @@ def format_details(job: JobStatus) -> list[str]:
             ("purge", _format_purge(job)),
         ]
     )
+
+
+def _format_options(job: JobStatus) -> str:
+    """Return the options as they would be typed, in lines that never part an option from its value."""
+    lines = [""]
+    for key, value in job.options.items():
+        for option in _spell_option(key, value):
+            if lines[-1] and len(lines[-1]) + len(option) > _LONGEST_OPTIONS:
+                lines.append("")
+            lines[-1] = f"{lines[-1]} {option}".lstrip()
+    return "\n".join(lines)
+
+
+def _spell_option(key: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{key}" if value else f"--no-{key}"]
+    if isinstance(value, dict):
+        value = [f"{name}={text}" for name, text in value.items()]
+    items = value if isinstance(value, list) else [value]
+    return [f"--{key} {shlex.quote(str(item))}" for item in items]
 
 
 def _format_code(code: Code) -> str:

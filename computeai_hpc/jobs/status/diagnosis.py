@@ -11,8 +11,9 @@ from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.planning import revision, sooner
 from computeai_hpc.jobs.planning.plan import Forecast, Sooner
 from computeai_hpc.jobs.status import advice, hangs, reports, restarts
+from computeai_hpc.jobs.status.failure_groups import FailureGroup
 from computeai_hpc.jobs.status.job_refs import JobRef
-from computeai_hpc.jobs.status.reports import AttemptStatus, FailureGroup, JobStatus, TaskStatus
+from computeai_hpc.jobs.status.reports import AttemptStatus, JobStatus, TaskStatus
 from computeai_hpc.jobs.submission import update
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords

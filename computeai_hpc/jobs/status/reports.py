@@ -1,8 +1,6 @@
 """Reports of jobs, sweeps and tasks. Their fields are what `--json` prints."""
 
-import re
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,13 +14,23 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import log
 from computeai_hpc.errors import printable
 from computeai_hpc.jobs.planning.batch_file import one_line
-from computeai_hpc.jobs.status import advice, idle_gpus, job_state, restarts, roles, slices, task_state, warnings
+from computeai_hpc.jobs.status import (
+    advice,
+    given_options,
+    idle_gpus,
+    job_state,
+    restarts,
+    roles,
+    slices,
+    task_state,
+    warnings,
+)
+from computeai_hpc.jobs.status.failure_groups import FailureGroup, group_failures
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.spec.granted import Granted
 from computeai_hpc.spec.plan import Code, Resources
-from computeai_hpc.spec.tasks import TaskSet
 from computeai_hpc.storage.workspace import overview
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
@@ -68,14 +76,6 @@ class TaskStatus(msgspec.Struct, frozen=True, kw_only=True):
     attempts: list[AttemptStatus]
 
 
-class FailureGroup(msgspec.Struct, frozen=True, kw_only=True):
-    cause: Cause | None
-    error: str  # The last line of the first task's error.
-    count: int
-    tasks: str
-    example: str
-
-
 class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     id: str
@@ -100,6 +100,8 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     slurm_cluster: str | None = None  # It is None for the login node's own cluster.
     submitted: float | None = None
     command: str = ""
+    options: dict[str, given_options.Shown] = {}  # These are as they were given, under their keys in job.toml.
+    rerun_of: str | None = None
     resources: Resources | None = None
     roles: list[RoleStatus] = []
     images: dict[str, str] = {}  # Each image with its file, which is named by its digest.
@@ -273,7 +275,8 @@ def _find_first_waiting(tasks: list[tuple[TaskRecords, TaskState]]) -> QueueEntr
 def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskState]], queue: Queue) -> JobStatus:
     """Fill in the fields that a single task and a whole sweep have in common."""
     first, first_state = tasks[0]
-    plan = next((task for task, state in tasks if state.state is JobState.PENDING), first).plan
+    example = next((task for task, state in tasks if state.state is JobState.PENDING), first)
+    plan = example.plan
     purge_days = site.profile.purge_days
     waiting = _find_first_waiting(tasks)
     has_asked_slurm = queue.is_loaded and any(task_state.needs_slurm(task) for task, _ in tasks)
@@ -288,6 +291,8 @@ def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskSt
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,
         submitted=first.job.time,
+        options=_show_options(example),
+        rerun_of=first.records.first_plan.ancestry.rerun_of,
         resources=None if plan.kind.runs_user_script else plan.allocation,
         roles=_report_roles(first, first_state.state),
         images={container.reference: container.path for container in plan.containers},
@@ -297,6 +302,11 @@ def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskSt
         purge_days=purge_days,
         purge_from=purge_days and first.job.time + purge_days * 86400,
     )
+
+
+def _show_options(task: TaskRecords) -> dict[str, given_options.Shown]:
+    # The options of a service are in part ours, and `deployments show` has the user's.
+    return {} if task.plan.kind.is_service else given_options.show(task.submission.spec)
 
 
 def _add_model(report: JobStatus, ref: JobRef, job_name: str, brief: bool) -> JobStatus:
@@ -363,7 +373,7 @@ def _add_sweep(report: JobStatus, tasks: list[tuple[TaskRecords, TaskState]]) ->
         seconds_in_all=sum(attempt.seconds for task in task_reports for attempt in task.attempts),
         tasks=task_reports,
         counts=counts,
-        failures=_group_failures(task_reports),
+        failures=group_failures(task_reports),
         folders={
             "work": str(records.folder.tasks),
             "checkpoints": str(records.folder.checkpoints),
@@ -371,30 +381,3 @@ def _add_sweep(report: JobStatus, tasks: list[tuple[TaskRecords, TaskState]]) ->
             "job": str(records.folder.path),
         },
     )
-
-
-def _read_last_error(task: TaskStatus) -> str:
-    failure = task.attempts[-1].failure if task.attempts else None
-    if failure is None:
-        return ""
-    last_line = failure.tail.rpartition("\n")[2]
-    return last_line[:200] or f"exit status {failure.code}"
-
-
-def _group_failures(tasks: list[TaskStatus]) -> list[FailureGroup]:
-    """Group the failed tasks by cause and error, largest group first. Numbers in an error make no difference."""
-    groups = defaultdict[tuple[Cause | None, str], list[TaskStatus]](list)
-    for task in tasks:
-        if task.state is JobState.FAILED:
-            without_numbers = re.sub(r"[-+.\de]*\d", "", _read_last_error(task))
-            groups[task.cause, without_numbers].append(task)
-    return [
-        FailureGroup(
-            cause=members[0].cause,
-            error=_read_last_error(members[0]),
-            count=len(members),
-            tasks=str(TaskSet.from_numbers(task.task for task in members)),
-            example=members[0].name,
-        )
-        for members in sorted(groups.values(), key=len, reverse=True)
-    ]
