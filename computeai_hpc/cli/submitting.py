@@ -84,10 +84,11 @@ def _format_headline(submitted: Submitted, dry_run: bool) -> str:
 def _print_plan(submitted: Submitted) -> None:
     plan = submitted.plan
     left_out = _format_paths(plan.code.left_out)
+    resources = plan.allocation.describe(is_shared=plan.tasks_per_gpu > 1)
     fields = [
         ("tasks", plan.array and _format_tasks(plan.array, submitted.has_queue)),
         ("appends", plan.sweep and " ".join(f"--{name}={{{name}}}" for name in plan.sweep.appended)),
-        (_label_resources(plan), not plan.kind.runs_user_script and plan.allocation.describe()),
+        (_label_resources(plan), not plan.kind.runs_user_script and resources),
         ("roles", _format_roles(plan)),
         ("cluster", plan.cluster),
         ("project", (plan.components or [plan.allocation])[0].account),

@@ -60,19 +60,20 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         counts = re.findall(r"(?:^|,)(\d+)", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
         return min(map(int, counts), default=0) // self.ranks_per_node or self.cpus_per_task
 
-    def describe(self) -> str:
-        """Return the request as one line for people."""
+    def describe(self, is_shared: bool = False) -> str:
+        """Return the request as one line for people. `is_shared` says that several tasks of one rank have it."""
         ranks = plural(self.ranks, "rank")
         if self.nodes:
             ranks += f" on {plural(self.nodes, 'node')}"
-        parts = [ranks]
+        parts = [] if is_shared else [ranks]
         if self.gpus:
             parts.append(self._describe_gpus())
         parts += filter(is_share, self.other_gres)
         if self.whole_nodes:
             parts.append("all of each node's CPUs")
         elif self.cpus_per_task:
-            parts.append(f"{plural(self.cpus_per_task, 'CPU')} per rank")
+            each = "" if is_shared else " per rank"
+            parts.append(plural(self.cpus_per_task, "CPU") + each)
         if self.memory_mb == 0:
             parts.append("all of each node's memory")
         if self.memory_mb:

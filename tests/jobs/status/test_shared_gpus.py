@@ -5,7 +5,9 @@ import time
 import pytest
 
 from computeai_hpc.cluster.schedulers.slurm.accounting import AccountingRun
+from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.teams.kept_work import KeptWork
+from computeai_hpc.jobs.status.job_list import JobList
 from computeai_hpc.jobs.status.shared_gpus import add_up_gpus
 from computeai_hpc.storage.workspace.history import JobRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
@@ -16,6 +18,8 @@ from tests.support import until
 def test_the_list_and_the_report_count_the_gpu_once(user):
     began = time.time()
     start_gated(user, 3, 3)
+    (sweep,) = JobList(Site(user.environ)).live().lines
+    assert sweep.gpus == 1
     tasks = list(JobRecords(JobFolder(user.folder("job"))).task_records())
     assert add_up_gpus(zip(tasks, (0, 1, 1), strict=True)) == 1
     until(lambda: user.json("report", "job")["allocated"] > 3)

@@ -12,7 +12,7 @@ from tests.support import causes, resumed_at, until
 GATED = """
     echo gpu=$CUDA_VISIBLE_DEVICES job=$SLURM_JOB_ID port=$MASTER_PORT threads=$OMP_NUM_THREADS \\
         grow=$TF_FORCE_GPU_ALLOW_GROWTH preallocate=$XLA_PYTHON_CLIENT_PREALLOCATE output=$JOB_OUTPUT_DIR
-    echo waiting
+    echo restarts=$SLURM_RESTART_COUNT waiting
     gate=~/go-$COMPUTEAI_TASK-$COMPUTEAI_ATTEMPT
     until [ -s $gate ]; do sleep 0.1; done
     exit $(cat $gate)
@@ -88,7 +88,7 @@ def test_without_slurm_a_killed_supervisor_a_requeue_and_a_cancel_reach_the_righ
 
 
 def test_tasks_share_one_gpu_and_a_preemption_brings_back_only_the_unfinished(alice, lab):
-    (array,) = start_gated(alice, 5, 5, "--cpus-per-task", 10, "--sbatch=--nodelist=n1")["slurm_ids"]
+    start_gated(alice, 5, 5, "--cpus-per-task", 10, "--sbatch=--nodelist=n1")
     given = [given_to(alice, task) for task in range(5)]
     assert len({(one["gpu"], one["job"]) for one in given}) == 1 and given[0]["gpu"].isdecimal()
     assert len({one["port"] for one in given}) == 5
@@ -102,7 +102,7 @@ def test_tasks_share_one_gpu_and_a_preemption_brings_back_only_the_unfinished(al
     lab.preempt("n1")
     tasks = alice.wait(state="FAILED")["tasks"]
     assert list(map(causes, tasks)) == [["completed"], ["crashed"], ["cancelled"], *[["preempted", "completed"]] * 2]
-    assert lab.job(f"{array}_0")["Restarts"] == "1"
+    assert given_to(alice, 3)["restarts"] == given_to(alice, 4)["restarts"] == "1"
 
 
 @pytest.mark.heavy
