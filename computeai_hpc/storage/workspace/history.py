@@ -84,7 +84,7 @@ class JobRecords:
         self.job = job
         self.first_plan = self.submissions[min(self.submissions)].plan
         self.sweep = self.first_plan.sweep
-        self.values = TaskValues(folder, self.sweep, self.damaged)
+        self.values = TaskValues(folder, self.sweep, self.damaged, job.labels)
         self.cluster = self.first_plan.cluster
         self.tasks = TaskSet(self.sweep.tasks if self.sweep else [(0, 1, 1)])
         # These are the tasks that each request is for. None stands for all.
@@ -151,7 +151,7 @@ class JobRecords:
         return {number for number in with_budget if files.exists(self.folder.budget_spent(number))}
 
     def parameters(self, task: int) -> dict[str, str]:
-        """Return the values that a sweep gives one of its tasks."""
+        """Return the values that a sweep gives one of its tasks, or the task's labels."""
         try:
             return self.values.read(task)
         except files.DamagedRecordError:
@@ -237,7 +237,8 @@ class TaskRecords:
     def _parameters(self) -> dict[str, str]:
         if self.records.sweep is None:
             return {}
-        return {sweep.TASK: str(self.index)} | self.records.parameters(self.index)
+        values = {} if self.job.labels else self.records.parameters(self.index)
+        return {sweep.TASK: str(self.index)} | values
 
     @property
     def argv(self) -> list[str]:

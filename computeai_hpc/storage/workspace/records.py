@@ -106,6 +106,7 @@ class JobRecord(Record, tag="job", frozen=True, kw_only=True):
     folder: str
     environ: dict[str, str] = {}  # The submitting shell's variables, less whatever looks like a secret.
     secrets: list[str] = []  # The names of the variables that were left out as secrets.
+    labels: list[str] = []  # The stored rows have these columns, which describe the tasks and fill no placeholder.
 
 
 class LocalProcess(msgspec.Struct, frozen=True):

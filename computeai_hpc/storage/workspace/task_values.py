@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 
 
 class TaskValues:
-    """One reading of a job's values. A job that is no sweep has none."""
+    """One reading of a job's values. A job that is no sweep has none, unless it has labels."""
 
-    def __init__(self, folder: JobFolder, sweep: Sweep | None, damaged: set[Path]) -> None:
+    def __init__(self, folder: JobFolder, sweep: Sweep | None, damaged: set[Path], labels: list[str]) -> None:
         self._folder = folder
         self._sweep = sweep
         self._damaged = damaged
+        self._labels = labels
         self.has_sampler = bool(sweep and sweep.draws and sweep.draws.learns)
 
     @cached_property
@@ -34,6 +35,8 @@ class TaskValues:
 
     def read(self, task: int) -> dict[str, str]:
         """Return a task's values. Under a sampler they are empty until the task starts."""
+        if self._labels:
+            return dict(zip(self._labels, self._decode_row(task), strict=True))
         if not self.has_sampler:
             return self.read_row(task)
         trial = self.read_trial(task)
@@ -44,11 +47,15 @@ class TaskValues:
         sweep = self._sweep
         if sweep is None or not sweep.names:
             return {}
+        row = self._decode_row(parameters.find_row(sweep, task)) if sweep.columns else []
+        return parameters.values(sweep, task, row)
+
+    def _decode_row(self, position: int) -> list[str]:
         try:
-            row = msgspec.json.decode(self._rows[parameters.find_row(sweep, task)]) if sweep.columns else []
+            row: list[str] = msgspec.json.decode(self._rows[position])
         except (FileNotFoundError, IndexError, msgspec.DecodeError):
             raise DamagedRecordError(self._folder.rows) from None
-        return parameters.values(sweep, task, row)
+        return row
 
     def read_trial(self, task: int) -> "SampledTrial | None":
         """Return what a sampler has recorded of a task, if anything."""
