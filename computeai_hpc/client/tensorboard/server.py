@@ -52,6 +52,7 @@ def _open_assets() -> IO[bytes]:
             content = original.read(name)
             if name == "index.html":
                 content = content.replace(b"<script", b'<script src="follow.js"></script><script', 1)
+                content = content.replace(b"url(/font-", b"url(font-")  # A path from the root would lack the token.
             changed.writestr(name, content)
     return archive
 

@@ -88,7 +88,7 @@ class _ComparedJob:
             if field in given and field not in ("name", "env", "sweep"):
                 found[job_spec.flag(field)] = _show_option(given[field])
         for name, value in (spec.env or {}).items():
-            found[f"--env {name}"] = _show_named(name, value)
+            found[f"--env {name}"] = _Shown(value, redaction.show_variable(name, value))
         for name, _, values in (text.partition("=") for text in spec.sweep or []):
             found[f"--sweep {name}"] = _show_named(name, values)
         for role in spec.roles or []:
@@ -97,8 +97,6 @@ class _ComparedJob:
                     found[f"role {role.name}: {field}"] = _show(shlex.join(value) if field == "command" else value)
         if self.plan.wrapped:
             found["sbatch"] = _show(shlex.join(word.decode(errors="replace") for word in self.plan.wrapped.options))
-        else:
-            found["resources"] = _show(self.plan.allocation.describe())
         return found
 
     def _list_words(self) -> list[str]:
@@ -210,6 +208,18 @@ def _pair_up(a: Settings, b: Settings) -> list[ValuePair]:
     return pairs
 
 
+def _compare_resources(a: _ComparedJob, b: _ComparedJob) -> list[ValuePair]:
+    """Return the parts of the two requests that differ. A site's defaults may differ where no option does."""
+    if a.plan.wrapped or b.plan.wrapped:
+        return []
+    first, second = (job.plan.allocation.describe().split(", ") for job in (a, b))
+    if first == second:
+        return []
+    only_first = ", ".join(part for part in first if part not in second)
+    only_second = ", ".join(part for part in second if part not in first)
+    return [ValuePair("resources", only_first or None, only_second or None)]
+
+
 def _compare_arguments(a: _ComparedJob, b: _ComparedJob) -> list[ValuePair]:
     first = a.list_arguments()
     second = b.list_arguments()
@@ -294,7 +304,7 @@ def compare(site: Site, first: JobRef, second: JobRef) -> JobDiff:
     return JobDiff(
         a=a.name,
         b=b.name,
-        options=_pair_up(a.list_options(), b.list_options()),
+        options=_pair_up(a.list_options(), b.list_options()) + _compare_resources(a, b),
         arguments=_compare_arguments(a, b),
         variables=_compare_variables(a, b),
         inputs=_pair_up(a.list_inputs(), b.list_inputs()),

@@ -1,5 +1,7 @@
 """List a job's outputs: the files that it wrote, under the paths that its script knew them by."""
 
+import copy
+import math
 import os
 import stat
 import tarfile
@@ -29,10 +31,12 @@ from computeai_hpc.storage.workspace.records import Cause
 MOST_FILES = 200_000
 _MOST_LOOKS = 1_000_000  # A job may run in place in a whole home.
 _MOST_NOTES = 10
+_LONGEST_UNRECORDED = 120  # A killed attempt may have run for so many seconds after its last heartbeat.
 # The working folder has links with the first two names.
 _OUTPUT = "job-output"
 _CHECKPOINTS = "job-checkpoints"
 _AUTOSAVES = "job-autosaves"
+_KEPT = "job-kept"
 _PROJECT = "job-project"
 _ELSEWHERE = "job-elsewhere"
 _DRAFTS = (files.DRAFT_PREFIX, ".computeai-", ".nfs")
@@ -68,9 +72,17 @@ class _ChosenPath:
             detail = f"What the script wrote above its working folder is under {_PROJECT}/."
             raise InputError(f'"{typed}" leads out of the job\'s outputs', detail, "--list, which shows their paths")
         self.typed = typed
-        self.has_matched = False
+        self.matched_in: set[str] = set()  # A copy for one task shares this set.
         self._is_absolute = os.path.isabs(typed)
         self._path = os.path.realpath(typed) if self._is_absolute else os.path.normpath(typed)
+
+    def spell_for_task(self, prefix: str) -> list["_ChosenPath"]:
+        """Return the ways to read it in one task of a sweep. A path from --list begins with the task's number."""
+        if prefix and not self._is_absolute and f"{self._path}/".startswith(prefix):
+            within = copy.copy(self)
+            within._path = self._path[len(prefix) :] or "."
+            return [self, within]
+        return [self]
 
     def matches(self, path: str, source: str) -> bool:
         name = source if self._is_absolute else path
@@ -104,7 +116,7 @@ class _TaskOutputs:
         self._is_in_place = history.plan.code.snapshot is None
         self._shares_folder = self._is_in_place and task.shares_folder.exists()
         self._submitted = task.job.spec.stat().st_mtime
-        own = {_OUTPUT: task.output, _CHECKPOINTS: task.checkpoints, _AUTOSAVES: task.autosaves}
+        own = {_OUTPUT: task.output, _CHECKPOINTS: task.checkpoints, _AUTOSAVES: task.autosaves, _KEPT: task.kept}
         self._own_folders = {name: os.path.realpath(folder) for name, folder in own.items()}
         workspace = task.job.workspace
         self._workspace = {os.path.realpath(workspace.root), os.path.realpath(workspace.durable)}
@@ -264,7 +276,8 @@ class _TaskOutputs:
             start = attempt.started.file_time
             ended = attempt.ended
             if ended is None:
-                periods.append((start, float("inf")))
+                is_over = attempt is not self._history.attempts[-1] or self._history.recorded_ending
+                periods.append((start, start + attempt.seconds + _LONGEST_UNRECORDED if is_over else math.inf))
                 continue
             # Ranks that were interrupted may go on saving until Slurm kills them.
             late = 0 if ended.cause is Cause.COMPLETED else self._history.plan.recovery.kill_wait
@@ -284,6 +297,7 @@ def _describe_file(path: str, source: str, notes: list[str]) -> OutputFile | Non
 
 
 def _list_task(history: TaskRecords, wanted: list[_ChosenPath], prefix: str, notes: list[str]) -> Iterator[OutputFile]:
+    wanted = [spelling for one in wanted for spelling in one.spell_for_task(prefix)]
     outputs = _TaskOutputs(history, wanted, notes)
     unfinished = outputs.list_unfinished_saves()
     for path, source in outputs:
@@ -291,7 +305,7 @@ def _list_task(history: TaskRecords, wanted: list[_ChosenPath], prefix: str, not
         if (wanted and not matching) or any(_is_inside(source, save) for save in unfinished):
             continue
         for one in matching:
-            one.has_matched = True
+            one.matched_in.add(history.name)
         if file := _describe_file(prefix + path, source, notes):
             yield file
 
@@ -328,6 +342,6 @@ def _shorten(notes: list[str]) -> list[str]:
 
 def _refuse_unmatched(name: str, wanted: list[_ChosenPath], notes: list[str]) -> None:
     for one in wanted:
-        if not one.has_matched:
+        if not one.matched_in:
             detail = "\n".join([*notes, "PATH chooses among the files that the job wrote, and -o says where they go."])
             raise InputError(f'{name} has no output "{one.typed}"', detail, f"computeai get {name} --list")

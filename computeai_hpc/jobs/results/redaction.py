@@ -27,6 +27,7 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["'\]]{0,2}(?:: *str)?\s*[=:](?!=)\s*|(?P<option>--[\w.-]+) +)"""
     r"""(?="(?P<double>[^"]*)|'(?P<single>[^']*)|(?P<bare>[^\s"',;()\[\]{}]+)(?![^\s,;)}\]"']))"""
 )
+_MAY_BE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{20,}")
 _PASSWORD = re.compile(r"secret|passw|passphrase|api[-_]?key|access[-_]?key", re.IGNORECASE)
 
 
@@ -36,6 +37,11 @@ def show_setting(name: str, value: str) -> str:
     if value and is_secret(name.replace("-", "_"), value):
         return HIDDEN
     return show_text(value)
+
+
+def show_variable(name: str, value: str) -> str:
+    """Return the value of an --env. A long run of letters and digits is taken for a key, whatever its name is."""
+    return HIDDEN if _MAY_BE_A_KEY.fullmatch(value) else show_setting(name, value)
 
 
 def show_text(text: str) -> str:

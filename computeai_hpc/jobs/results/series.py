@@ -46,7 +46,8 @@ def read_series(task: TaskRecords, by: By | None, kind: Kind | None, most_points
     ended_attempts = count_ended_attempts(task)
     started = task.attempts[0].started.time
     sources = Sources(task, find_logs(task))
-    source = table.choose(sources, by, task.plan.checkpoints.keep_best, kind)
+    goal = task.plan.told_goal
+    source = table.choose(sources, by, goal.metric if goal else None, kind)
     curves: dict[str, MetricCurve] = {}
     if source:
         by_step = _collect(table.read_source(task, source, "step"), "step", started)

@@ -10,9 +10,11 @@ from computeai_hpc.storage import model_suffixes
 from computeai_hpc.storage.model_suffixes import make_pattern
 from computeai_hpc.storage.snapshots.git import ORIGIN
 
+GET_RECORD = ".computeai-get.jsonl"  # `get` records here what it has copied to a folder.
+GET_MARK = ".computeai-outputs"  # `get` has made the folder that holds this file.
 CLUTTER = {
     ".git", ORIGIN, ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache",
-    ".tox", ".DS_Store", "node_modules",
+    ".tox", ".DS_Store", "node_modules", GET_RECORD, GET_MARK,
 }  # fmt: skip
 PROGRAM_SUFFIXES = (".py", ".sh", ".so", ".c", ".cc", ".cpp", ".cu", ".jl", ".R")
 SOURCE_SUFFIXES = (*PROGRAM_SUFFIXES, ".yaml", ".yml")

@@ -72,6 +72,8 @@ class ProjectScan:
         """Go through a folder. Of a folder of outputs, only what was asked for is taken."""
         with os.scandir(folder) as listing:
             items = sorted(listing, key=lambda item: item.name)
+        if not is_data and self._is_copy_of_outputs(prefix.removesuffix("/"), items):
+            is_output = True
         for item in items:
             path = prefix + item.name
             if path in self._link:
@@ -84,6 +86,13 @@ class ProjectScan:
                 self._visit(item, path, is_data, is_output)
         # Going a little past the limits finds the largest folders, and still refuses a huge tree quickly.
         self._check_limits(slack=4)
+
+    def _is_copy_of_outputs(self, path: str, items: list[os.DirEntry[str]]) -> bool:
+        """Return whether `get` has made a folder, which the user has not since made a part of the project."""
+        names = [item.name for item in items]
+        if file_kinds.GET_MARK not in names or not path or path in self._needed:
+            return False
+        return not any(name.endswith(".py") for name in names) and not self._is_kept_by_git(path)
 
     def _is_skipped_silently(self, item: os.DirEntry[str], is_in_output: bool) -> bool:
         if item.name in file_kinds.CLUTTER or item.path in self._skip:

@@ -40,13 +40,27 @@ def test_two_jobs_differ_in_each_way(user, remote):  # noqa: F811
     (user.project / "old.txt").unlink()
     user.write(".env", "DATABASE=hunter5\n")
     user.write("new\x1b[2J\n.bin", b"\0")
-    options = ["--retries", 2, "--env", "HF_TOKEN=hunter6", "--setup", "export WANDB_API_KEY=hunter7"]
+    options = [
+        "--time",
+        "7m",
+        "--env",
+        "HUB=" + "hunter9" * 3,
+        "--retries",
+        2,
+        "--env",
+        "HF_TOKEN=hunter6",
+        "--setup",
+        "export WANDB_API_KEY=hunter7",
+    ]
     user.run(*common, *options, *arguments, "--lr=2", "--forgetful", name="b", env={"OMP_NUM_THREADS": "hunter8"})
 
     encoded = user("diff", "a", "b", "--json").stdout
     found = json.loads(encoded)
     assert as_tuples(found["options"]) == {
         "--env HF_TOKEN": ("(hidden)", "(hidden)"),
+        "--env HUB": (None, "(hidden)"),
+        "--time": (None, "7m"),
+        "resources": (None, "7m"),
         "--retries": (None, "2"),
         "--setup": (None, "export WANDB_API_KEY=(hidden)"),
     }

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from computeai_hpc.client import Client
-from computeai_hpc.client.remote.sync import outputs as copying
 from computeai_hpc.common import progress
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.results import outputs
+from computeai_hpc.storage.snapshots.file_kinds import GET_MARK, GET_RECORD
 from tests.client.test_calls import remote  # noqa: F401
 
 WRITER = """
@@ -46,7 +46,7 @@ WRITTEN = {
 
 
 def read_tree(folder):
-    paths = [path for path in folder.rglob("*") if path.name != copying.RECORD]
+    paths = [path for path in folder.rglob("*") if path.name not in (GET_MARK, GET_RECORD)]
     assert not any(map(Path.is_symlink, paths))
     return {str(path.relative_to(folder)): path.read_text() for path in paths if path.is_file()}
 
@@ -102,6 +102,17 @@ def test_a_sweep_and_one_of_its_tasks(user):
     user("get", "lr/1")
     assert read_tree(user.project / "lr") == {"1/x.txt": "b\n", "1/y.txt": "y\n"}
     assert user.json("get", "lr", "x.txt")["copied"] == ["0/x.txt"]
+    assert [file.path for file in Client(user.environ).results.outputs("lr", ["0/y.txt"]).files] == ["0/y.txt"]
+
+
+def test_a_copy_is_not_frozen_as_the_next_jobs_code(user, work):
+    user.write("configs/own.txt")
+    results = Client(user.environ).results
+    results.get("job", str(user.project / "copies/job"))
+    results.get("job", str(user.project / "configs"), ["a.bin"])
+    user.run("--wait", "find", ".", "-type", "f", name="next")
+    assert sorted(user.log(name="next").split()) == ["./configs/a.bin", "./configs/own.txt", "./train.py"]
+    user.run("--wait", "cat", "copies/job/a.bin", name="reader")
 
 
 def test_above_the_working_folder_and_checkpoints_elsewhere(user, tmp_path):
@@ -135,7 +146,7 @@ def test_earlier_copies_are_updated_and_the_users_files_are_kept(results, work, 
     again = results.get("job", str(target))
     assert (again.copied, again.updated) == (["a.bin", "out/b.bin"], ["a.bin"])
 
-    (target / copying.RECORD).unlink()
+    (target / GET_RECORD).unlink()
     assert results.get("job", str(target)).copied == []
 
     (target / "a.bin").write_text("own\n")
@@ -167,7 +178,7 @@ def test_nothing_is_written_through_a_link_or_into_the_job(user, work, tmp_path,
     target.mkdir()
     outside.mkdir()
     (outside / "kept").write_text("kept")
-    for name in ("out", copying.RECORD):
+    for name in ("out", GET_RECORD):
         (target / name).symlink_to(outside)
         with pytest.raises(InputError, match="is a link"):
             results.get("job", str(target), force=True)
@@ -203,7 +214,7 @@ def test_a_cut_copy_leaves_no_half_file_and_goes_on(results, work, tmp_path, mon
     assert results.get("job", str(target), watcher=reports.append).copied == ["big.bin", "out/b.bin"]
     assert reports[-1].total < 2_000_000
     assert (target / "big.bin").read_bytes() == content
-    assert sorted(os.listdir(target)) == [copying.RECORD, "a.bin", "big.bin", "out"]
+    assert sorted(os.listdir(target)) == [GET_RECORD, GET_MARK, "a.bin", "big.bin", "out"]
 
 
 def test_a_file_that_changes_under_the_copy_is_never_taken_in_part(user, work, tmp_path, monkeypatch):
@@ -222,7 +233,7 @@ def test_a_file_that_changes_under_the_copy_is_never_taken_in_part(user, work, t
 
     result = results.get("job", str(tmp_path / "copy"), watcher=write_as_the_job)
     assert (result.files, result.missed) == (["a.bin", "train.log"], ["busy.bin"])
-    assert sorted(os.listdir(tmp_path / "copy")) == [copying.RECORD, "a.bin", "out", "train.log"]
+    assert sorted(os.listdir(tmp_path / "copy")) == [GET_RECORD, GET_MARK, "a.bin", "out", "train.log"]
     assert (tmp_path / "copy/a.bin").read_text() == "a longer version"
 
 

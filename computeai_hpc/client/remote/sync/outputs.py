@@ -19,10 +19,11 @@ from computeai_hpc.common import files
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.jobs.results.outputs import OutputFile, OutputListing
+from computeai_hpc.storage.snapshots.file_kinds import GET_MARK, GET_RECORD
 
-RECORD = ".computeai-get.jsonl"
 _MOST_PASSES = 3
 _MOST_NAMES_SHOWN = 5
+_SLOW_TO_COMPARE = 2**28
 _NOTHING_COPIED = "Nothing was copied."
 # Such a file is only ever appended to, so its beginning is worth having while it grows.
 _LOG_SUFFIXES = (".log", ".txt", ".out", ".err", ".csv", ".tsv", ".jsonl")
@@ -134,9 +135,9 @@ def send(stream: Stream, listing: OutputListing) -> None:
 
 
 def _read_record(folder: Path) -> dict[str, _CopyRecord]:
-    if not (folder / RECORD).is_file():
+    if not (folder / GET_RECORD).is_file():
         return {}
-    lines = files.each_line(folder / RECORD, msgspec.json.Decoder(_CopyRecord))
+    lines = files.each_line(folder / GET_RECORD, msgspec.json.Decoder(_CopyRecord))
     return {os.fsdecode(line.path): line for line in lines}
 
 
@@ -154,7 +155,8 @@ def _explaining_os_errors() -> Iterator[None]:
     except OSError as error:
         place = f": {os.fsdecode(error.filename)}" if error.filename else ""
         detail = "The files that were copied are whole, and the same command goes on from there."
-        raise ComputeAIError(f"{error.strerror}{place}", detail, "make room, or -o with another folder") from None
+        fix = "check the space and permissions there, or -o with another folder"
+        raise ComputeAIError(f"{error.strerror}{place}", detail, fix) from None
 
 
 class OutputsCopy:
@@ -195,6 +197,8 @@ class OutputsCopy:
                 self._sizes[item.path] = item.size
                 self._record(listing.job_id, by_path[item.path])
 
+            if positions:
+                self._make_folder()
             source.copy(self._folder, positions, self._meter, note_arrival)
         return CopiedOutputs(
             name=listing.name,
@@ -208,17 +212,24 @@ class OutputsCopy:
             notes=listing.notes,
         )
 
+    def _make_folder(self) -> None:
+        """Make the folder, and mark what is new of it, so that the next submit does not freeze it as code."""
+        new = [path for path in (self._folder, *self._folder.parents) if not os.path.lexists(path)]
+        if new:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (new[-1] / GET_MARK).touch()
+
     def _check_folders(self, outputs: list[OutputFile]) -> None:
         """Refuse a file or a link where a folder is needed. Only the user's own choice of folder may be a link."""
         nearest = next(path for path in (self._folder, *self._folder.parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise InputError(f"{nearest} is not a folder", _NOTHING_COPIED, "-o with another folder")
         inner = {folder for file in outputs for folder in Path(file.path).parents if folder.name}
-        for path in sorted(self._folder / name for name in inner | {Path(RECORD)}):
+        for path in sorted(self._folder / name for name in inner | {Path(GET_RECORD)}):
             if path.is_symlink():
                 detail = f"It could lead the copy out of {self._folder}. {_NOTHING_COPIED}"
                 raise InputError(f"{path} is a link", detail, "-o with another folder")
-            if path.name != RECORD and path.is_file():
+            if path.name != GET_RECORD and path.is_file():
                 raise InputError(f"{path} is not a folder", _NOTHING_COPIED, "-o with another folder")
 
     def _find_missing(self, source: OutputSource) -> list[int]:
@@ -257,7 +268,7 @@ class OutputsCopy:
 
     def _find_different(self, source: OutputSource, positions: list[int]) -> list[int]:
         """Compare files of the right size that the record does not vouch for."""
-        if positions:
+        if sum(source.listing.files[position].size for position in positions) > _SLOW_TO_COMPARE:
             self._meter.announce("comparing")
         different = []
         for position, digest in zip(positions, source.hash(positions), strict=True):
@@ -278,7 +289,7 @@ class OutputsCopy:
         modified_ns = (self._folder / file.path).stat().st_mtime_ns
         source = os.fsencode(file.source)
         line = _CopyRecord(os.fsencode(file.path), job_id, source, file.size, file.modified_ns, modified_ns)
-        files.append(self._folder / RECORD, line)
+        files.append(self._folder / GET_RECORD, line)
 
 
 def _is_untouched_copy(earlier: _CopyRecord, job_id: str, file: OutputFile, status: os.stat_result) -> bool:
