@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -125,4 +126,7 @@ def _describe_job(script: object, args: Words, options: Mapping[str, object]) ->
     command = conversion.to_texts(script, "script")
     if not command or not command[0]:
         raise InputError("there is nothing to run", fix='cluster.run("train.py")')
+    if isinstance(script, str) and re.match(r"python3? |\S+\.(py|sh|toml) ", script) and not os.path.exists(script):
+        fix = f"cluster.run({script.split()}), or the script alone with args="
+        raise InputError(f'there is no script "{script}"', "A text is one path, and is not split into words.", fix)
     return running.describe_job(command + conversion.to_words(args, "args"), conversion.make_spec(options))

@@ -42,6 +42,10 @@ def to_text(value: Any, option: str) -> str:
     return "".join(text)  # This makes plain text of an enum's member, or of NumPy's text.
 
 
+def to_text_or_none(value: object, option: str) -> str | None:
+    return None if value is None else to_text(value, option)
+
+
 def _is_several(value: object) -> bool:
     is_scalar = getattr(value, "shape", None) == ()
     return isinstance(value, Iterable) and not isinstance(value, str | bytes) and not is_scalar

@@ -104,13 +104,13 @@ class DeploymentHandle:
         with open_client(self._cluster) as client:
             new = client.keys.create(
                 self.name,
-                name,
+                conversion.to_text_or_none(name, "name"),
                 None if expires is None else conversion.to_quantity(expires, "expires"),
-                None if rate is None else conversion.to_text(rate, "rate"),
-                holder=holder,
+                conversion.to_text_or_none(rate, "rate"),
+                holder=conversion.to_text_or_none(holder, "holder"),
                 project=project,
-                tokens=None if tokens is None else conversion.to_text(tokens, "tokens"),
-                spend=None if spend is None else conversion.to_text(spend, "spend"),
+                tokens=conversion.to_text_or_none(tokens, "tokens"),
+                spend=conversion.to_text_or_none(spend, "spend"),
             )
         return new.key
 
@@ -122,7 +122,7 @@ class DeploymentHandle:
     def revoke_key(self, name: str) -> None:
         """Revoke a key, by its name or its first ten characters."""
         with open_client(self._cluster) as client:
-            client.keys.revoke(self.name, name)
+            client.keys.revoke(self.name, conversion.to_text(name, "name"))
 
     def update(
         self,
@@ -187,10 +187,17 @@ def make_serve_options(options: Mapping[str, object], args: Words) -> ServeOptio
         elif name in ("engine", "health"):
             fields[name] = conversion.to_text(value, name)
         elif name == "example":
-            with open(conversion.to_text(value, name), "rb") as file:
-                fields[name] = arguments.read_example(file)
+            fields[name] = _read_example(conversion.to_text(value, name))
     prices = {field: conversion.to_kind(given.get(name), name, float | None) for field, name in _PRICES.items()}
     return types.ServeOptions(arguments=conversion.to_words(args, "args"), price=types.Repricing(**prices), **fields)
+
+
+def _read_example(path: str) -> tuple[str, bytes]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return arguments.read_example(file)
+    except OSError as error:
+        raise InputError(f"cannot read the example {path}", f"{error.strerror}.") from None
 
 
 def _outside_event_loop(work: Callable[[], T]) -> T:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class JobFailedError(ComputeAIError):
-    """A job has ended without completing."""
+    """A job has failed, or has been cancelled."""
 
 
 class JobHandle:
@@ -62,7 +62,7 @@ class JobHandle:
 
     @property
     def state(self) -> str:
-        """Return the present state, such as PENDING, RUNNING, COMPLETED, FAILED or CANCELLED."""
+        """Return the present state, such as PENDING, RUNNING, COMPLETED, STOPPED, FAILED or CANCELLED."""
         status = self._read_brief_status()
         waiting.raise_if_query_failed([status])
         return str(status.state)
@@ -76,13 +76,13 @@ class JobHandle:
         """Wait for the job to end, through any interruptions, and return its state.
 
         After `timeout`, where a number is seconds, this raises WaitTimeoutError and the job goes on. With `check`, it
-        raises JobFailedError unless the job has completed.
+        raises JobFailedError unless the job has completed, or a search has stopped it on purpose.
         """
         deadline = conversion.to_deadline(timeout)
         with open_client(self._cluster) as client:
             status = deque(waiting.poll_status(client, self.id, warn, deadline), maxlen=1)[0]
         waiting.raise_if_unfinished(status)
-        if check and status.state != "COMPLETED":
+        if check and status.state not in ("COMPLETED", "STOPPED"):
             lines = [job_text.format_failure_tail(status), *job_text.format_task_failures(status)]
             raise JobFailedError(job_text.format_headline(status), "\n".join(filter(None, lines)), status.next or "")
         return str(status.state)
@@ -125,7 +125,7 @@ class JobHandle:
         query = metric_records.MetricsQuery(
             plot=None,
             by=conversion.to_choice(by, "by", ("epoch", "step")),
-            sort=sort,
+            sort=conversion.to_text_or_none(sort, "sort"),
             source=conversion.to_choice(source, "source", metric_records.SOURCES),
             usage=usage,
         )
@@ -179,7 +179,7 @@ class JobHandle:
     def best(self, sort: str | None = None) -> JobHandle:
         """Return the task that `metrics` ranks first so far. `sort` is METRIC, METRIC:min or METRIC:max."""
         with open_client(self._cluster) as client:
-            name = metric_records.find_best(client.jobs.scores(self.id), sort).name
+            name = metric_records.find_best(client.jobs.scores(self.id), conversion.to_text_or_none(sort, "sort")).name
         if name == self.name:
             return self
         return JobHandle(self._cluster, f"{self.id}/{name.partition('/')[2]}", name)
@@ -190,13 +190,20 @@ class JobHandle:
             client.jobs.cancel(self.id)
 
     def resume(
-        self, args: Words = (), *, fresh_code: bool = False, failed: bool = False, **options: Unpack[ResumeOptions]
+        self,
+        args: Words = (),
+        *,
+        fresh_code: bool = False,
+        failed: bool = False,
+        stopped: bool = False,
+        **options: Unpack[ResumeOptions],
     ) -> None:
         """Continue the ended job from its checkpoint. `args` are added to its command, and options replace its own."""
         conversion.check_names(options, ResumeOptions.__annotations__)
         changes = conversion.make_spec(options, conversion.to_words(args, "args"))
         with open_client(self._cluster) as client:
-            self.notes = list_notes(client.jobs.resume(self.id, changes, bool(fresh_code), bool(failed)))
+            submitted = client.jobs.resume(self.id, changes, bool(fresh_code), bool(failed), only_stopped=bool(stopped))
+        self.notes = list_notes(submitted)
 
     def rerun(
         self,

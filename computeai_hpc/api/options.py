@@ -70,6 +70,8 @@ class ResumeOptions(ResourceOptions, EnvironmentOptions, total=False):
     max_parallel: int | None
     pack: int | None
     tasks_per_gpu: int | None
+    stop_early: bool | None
+    budget: float | str | None
     after: References | None
 
     setup_once: Several | None
@@ -97,7 +99,6 @@ class ResumeOptions(ResourceOptions, EnvironmentOptions, total=False):
     resume_args: str | None
     checkpoint_dir: PathText | None
     checkpoint_pattern: str | None
-    overwrite: bool | None
     keep_last: int | None
     keep_best: str | None
 
@@ -110,6 +111,12 @@ class RunOptions(ResumeOptions, total=False):
     sweep_file: PathText | None
     encoding: str | None
     array: str | None
+    trials: int | None
+    sweep_seed: int | None
+    sampler: str | None
+    goal: str | None
+    stop_after: int | None
+    overwrite: bool | None
 
 
 class ModelOptions(TypedDict, total=False):

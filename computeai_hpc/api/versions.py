@@ -57,8 +57,9 @@ class VersionRegistry:
 
     def alias(self, version: str | VersionInfo, alias: str) -> VersionInfo:
         """Point NAME@ALIAS at a version."""
+        alias = conversion.to_text(alias, "alias").removeprefix("@")
         with open_client(self._cluster) as client:
-            return self._get_collection(client).alias(conversion.to_text(version, "version"), alias.removeprefix("@"))
+            return self._get_collection(client).alias(conversion.to_text(version, "version"), alias)
 
     def remove(self, version: str | VersionInfo) -> None:
         """Remove a version, or for a bare name all of its versions. Nobody is asked."""
@@ -86,7 +87,7 @@ class DatasetRegistry(VersionRegistry):
         with open_client(self._cluster) as client:
             return client.datasets.add(
                 resolve_path(conversion.to_text(source, "source"), os.getcwd()),
-                name,
+                conversion.to_text_or_none(name, "name"),
                 extract=extract,
                 link=link,
                 only=conversion.to_texts(only, "only"),
@@ -112,6 +113,7 @@ class ModelRegistry(VersionRegistry):
     ) -> VersionInfo:
         """Add a model of your own, or the model of a job or a task. A name that exists gets its next version."""
         conversion.check_names(options, ModelOptions.__annotations__)
+        name = conversion.to_text_or_none(name, "name")
         patterns = conversion.to_texts(only, "only")
         with open_client(self._cluster) as client:
             calling = make_calling(options)
@@ -125,10 +127,9 @@ class ModelRegistry(VersionRegistry):
 
 def make_calling(options: ModelOptions) -> CallingOptions:
     """Return how a model is called. A loader's module is looked for in the current folder."""
-    loader = options.get("loader")
     return types.CallingOptions(
         inputs=conversion.to_texts(options.get("input_tensor"), "input_tensor"),
         outputs=conversion.to_texts(options.get("output_tensor"), "output_tensor"),
-        loader=None if loader is None else conversion.to_text(loader, "loader"),
+        loader=conversion.to_text_or_none(options.get("loader"), "loader"),
         folder=os.getcwd(),
     )

@@ -75,6 +75,16 @@ def test_a_sweep_from_a_notebook(cluster, monkeypatch):
         sweep.metrics(by="day")
 
 
+def test_a_search_ranks_by_its_goal(cluster):
+    search = cluster.run("train.py", sweep={"lr": "log:1e-5..1e-2"}, trials=3, goal="loss:max", stop_early=True)
+    search.wait(check=True)
+    drawn = sorted(task.parameters["lr"] for task in search.tasks())
+    assert 1e-5 <= drawn[0] < drawn[-1] <= 1e-2
+    assert search.best().name == search.metrics()[0]["job"]
+    assert search.best().parameters == {"lr": drawn[-1]}
+    assert [row["lr"] for row in cluster.query("select lr from results order by lr")] == drawn
+
+
 def test_a_logged_value_does_not_mix_with_the_parameter_of_its_name(cluster):
     code = "print('epoch 1 loss=1.0'); print('epoch 2 loss=0.5 lr=0.001')"
     sweep = cluster.run(["python", "-c", code], sweep={"lr": [0.1]})

@@ -92,6 +92,25 @@ def empty_cluster(tmp_path, monkeypatch):
     return computeai_hpc.connect("here")
 
 
+def test_a_whole_command_line_is_not_taken_for_a_script(empty_cluster):
+    with pytest.raises(InputError, match=r"Try: cluster.run\(\['train.py', '--lr', '1'\]\)"):
+        empty_cluster.run("train.py --lr 1")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "give either a model"),
+        ({"model": "net", "nodes": 2}, 'no option "nodes" here'),
+        ({"model": "net", "example": "missing.npy"}, "cannot read the example"),
+        ({"model": "net", "idle_timeout": 600}, "has no unit"),
+    ],
+)
+def test_a_mistake_in_a_deployment_is_refused(empty_cluster, options, message):
+    with pytest.raises(InputError, match=message):
+        empty_cluster.serve(**options)
+
+
 def test_an_unknown_cluster_is_refused(empty_cluster):
     for name in ("lumi", ""):
         with pytest.raises(InputError, match="there is no cluster"):

@@ -52,7 +52,9 @@ def find_example(text):
 def run_program(user, *parts):
     # The tests' own Python has pandas, which the installed tool lacks.
     program = user.write(user.home / "program.py", "\n".join(parts))
-    return user.shell(f"{user.lab.checkout}/.venv/bin/python", program).stdout
+    result = user.shell(f"{user.lab.checkout}/.venv/bin/python", program)
+    assert "was lost" not in result.stderr  # A forked process must leave its parent's connection alone.
+    return result.stdout
 
 
 def test_jobs_sweeps_and_queries(laptop):
