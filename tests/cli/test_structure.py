@@ -23,7 +23,9 @@ def list_imported_packages(path):
     return {name.split(".")[1] for name in names if name.startswith("computeai_hpc.")}
 
 
-@pytest.mark.parametrize(("front_end", "own"), [("cli", {"cli", "tui", "__version__"}), ("tui", {"tui"})])
+@pytest.mark.parametrize(
+    ("front_end", "own"), [("cli", {"cli", "tui", "__version__"}), ("tui", {"tui"}), ("api", {"api"})]
+)
 def test_a_front_end_imports_nothing_below_the_client(front_end, own):
     for path in (PACKAGE / front_end).rglob("*.py"):
         assert list_imported_packages(path) <= {"client", "spec", "common", "errors", *own}, path
