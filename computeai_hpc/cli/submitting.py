@@ -15,6 +15,7 @@ from computeai_hpc.common.units import format_duration, format_size, money, plur
 from computeai_hpc.spec.arrays import Array
 from computeai_hpc.spec.command_line import F
 from computeai_hpc.spec.plan import Code, Cost, Plan
+from computeai_hpc.spec.search import Draws, StopRules
 
 if TYPE_CHECKING:
     from computeai_hpc.client.types import Submitted
@@ -87,6 +88,9 @@ def _print_plan(submitted: Submitted) -> None:
     resources = plan.allocation.describe(is_shared=plan.tasks_per_gpu > 1)
     fields = [
         ("tasks", plan.array and _format_tasks(plan.array, submitted.has_queue)),
+        ("draws", plan.sweep and plan.sweep.draws and _format_draws(plan.sweep.draws)),
+        ("goal", plan.goal and str(plan.goal)),
+        ("stops", not submitted.attempts and _format_stopping(plan.stopping)),
         ("appends", plan.sweep and " ".join(f"--{name}={{{name}}}" for name in plan.sweep.appended)),
         (_label_resources(plan), not plan.kind.runs_user_script and resources),
         ("roles", _format_roles(plan)),
@@ -131,6 +135,21 @@ def _format_tasks(array: Array, has_queue: bool) -> str:
     if array.max_parallel:
         parts.append(f"at most {array.max_parallel} at once")
     return ", ".join(parts)
+
+
+def _format_draws(draws: Draws) -> str:
+    sampler = f"by Optuna's {draws.sampler.upper()}" if draws.learns else "at random"
+    return f"{sampler}, with --sweep-seed {draws.seed}"
+
+
+def _format_stopping(rules: StopRules) -> str:
+    parts = []
+    if rules.stop_early:
+        first = plural(rules.first_rung, "measurement")
+        parts.append(f"tasks that are not in the best third after {first} (--stop-after), or at later rungs")
+    if rules.budget:
+        parts.append(f"all tasks at {format_duration(rules.budget)} of GPU time")
+    return "; ".join(parts)
 
 
 def _format_roles(plan: Plan) -> str:

@@ -19,7 +19,7 @@ def summarise_stop(task: TaskRecords, cause: Cause) -> tuple[str, str]:
         what = "It was stopped" if task.last else "It did not start"
         return f"{what}, since the sweep's {_describe_budget(task)} was spent.", _suggest_more_budget(task, task.name)
     reason = task.ending.detail if task.ending else ""
-    return f"It was stopped early. {reason}".strip(), f"computeai resume {task.name}, to run it to its end"
+    return f"It was stopped early. {reason}".strip(), f"computeai resume {task.name}"
 
 
 def _describe_budget(task: TaskRecords) -> str:
