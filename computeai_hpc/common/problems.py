@@ -37,6 +37,8 @@ def match_fields(table: Mapping[str, Any], fields: Collection[str]) -> tuple[dic
     mistakes = {}
     for key, value in table.items():
         field = key.replace("-", "_")
+        if f"{field}_" in fields:  # The key is a word that Python reserves.
+            field += "_"
         if field not in fields:
             mistakes[key] = FieldError(f'unknown key "{key}"', _suggest_key(key, fields))
         elif field in values:
@@ -47,6 +49,7 @@ def match_fields(table: Mapping[str, Any], fields: Collection[str]) -> tuple[dic
 
 
 def _suggest_key(key: str, fields: Collection[str]) -> str:
+    fields = [field.removesuffix("_") for field in fields]
     meant = nearest(key.replace("-", "_").lstrip("_"), fields)
     if meant is None:
         return f"one of {', '.join(sorted(fields))}"

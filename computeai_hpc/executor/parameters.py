@@ -19,7 +19,7 @@ _DEFAULTS = {"time": 5, "ntasks_per_node": 1, "in_place": True}  # A job then ru
 _SBATCH_FLAGS = ("comment", "exclude", "mail_type", "mail_user", "nodelist", "dependency", "exclusive", "wckey")
 # These options of `computeai run` make no sense for a function. All the others are parameters too.
 _ONLY_FOR_SCRIPTS = {"sweep", "sweep_file", "encoding", "array", "launcher", "ntasks", "resume_args", "python"}
-_ONLY_FOR_SCRIPTS |= {"overwrite", "trials", "sweep_seed", "sampler", "stop_early", "stop_after", "budget"}
+_ONLY_FOR_SCRIPTS |= {"from_", "overwrite", "trials", "sweep_seed", "sampler", "stop_early", "stop_after", "budget"}
 _KNOWN = {*SlurmExecutor._valid_parameters(), *(options().keys() - _ONLY_FOR_SCRIPTS), *_ALIASES, "mem_gb"}
 
 

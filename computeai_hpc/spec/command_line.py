@@ -90,7 +90,7 @@ def _add_option(function: F, name: str, kind: object, option: Flag) -> F:
         settings["multiple"] = True
     if option.short:
         names.append(option.short)
-    return click.option(*names, cls=_JobOption, help=option.help, **settings)(function)
+    return click.option(*names, name, cls=_JobOption, help=option.help, **settings)(function)
 
 
 def make_spec(values: dict[str, Any], command: tuple[str, ...] = ()) -> JobSpec:

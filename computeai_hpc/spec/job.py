@@ -110,6 +110,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     checkpoint_pattern: Annotated[
         Text, Flag("PATTERN", "Checkpoint names, with {epoch}, {step} and *: 'net-{epoch}.bin'.")
     ] = None
+    from_: Annotated[Text, Flag("JOB[@EPOCH]", "Start from a copy of this job's checkpoint.")] = None
     overwrite: Annotated[Switch, Flag("", "Let a rerun or a fork save where the first job did.")] = None
     keep_last: Annotated[Count, Flag("N", "Delete all but the newest N checkpoints.")] = None
     keep_best: Annotated[Text, Flag("METRIC[:min|:max]", "Delete all but the best and the newest.")] = None
@@ -153,8 +154,8 @@ def texts_with_placeholders(spec: JobSpec) -> list[str]:
 
 
 def flag(field: str) -> str:
-    """Return the option that sets a field, such as --gpus-per-node for gpus_per_node."""
-    return "--" + field.replace("_", "-")
+    """Return the option that sets a field, such as --gpus-per-node for gpus_per_node, and --from for from_."""
+    return "--" + field.removesuffix("_").replace("_", "-")
 
 
 def given_fields(spec: JobSpec) -> dict[str, Any]:

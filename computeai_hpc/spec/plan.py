@@ -267,11 +267,32 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
     currency: str
 
 
+class Fork(msgspec.Struct, frozen=True, kw_only=True):
+    """The checkpoint of another job that --from names."""
+
+    job: str
+    id: str  # This is ID/TASK.
+    checkpoint: str
+    epoch: int | None = None
+    step: int | None = None
+    variables: list[str] = []  # The script was seen to ask for these resume variables.
+    loaded: bool | None = None  # Only a report has this, once the script has shown whether it starts from there.
+
+    def describe(self) -> str:
+        return f"{self.checkpoint} of {self.job}"
+
+    def describe_use(self) -> str:
+        """Return the checkpoint for people, with no more than was seen of its use."""
+        remarks = {True: "", False: ", which the script did not use", None: ", not seen to be loaded"}
+        return self.describe() + remarks[self.loaded]
+
+
 class Ancestry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Which other jobs a job comes from, by the names that they had at its submit."""
 
     rerun_of: str | None = None
     first_name: str | None = None  # This job began the chain of reruns, and the model is registered under its name.
+    fork: Fork | None = None
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from computeai_hpc.common.encoding import SAVE_AS_UTF8, decode
 from computeai_hpc.common.problems import FieldError, Problems, convert_value, match_fields
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec import roles
-from computeai_hpc.spec.job import COMMA_LISTS, JobSpec, Texts, check, given_fields, options, parse_variables
+from computeai_hpc.spec.job import COMMA_LISTS, JobSpec, Texts, check, flag, given_fields, options, parse_variables
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -151,7 +151,7 @@ def _read_job_with_roles(path: Path, values: dict[str, Any]) -> JobSpec:
 def _format_job_file(spec: JobSpec) -> str:
     import tomli_w
 
-    table = {name.replace("_", "-"): value for name, value in given_fields(spec).items() if value != []}
+    table = {flag(name).removeprefix("--"): value for name, value in given_fields(spec).items() if value != []}
     if spec.roles:
         table["roles"] = [roles.as_table(role) for role in spec.roles]
     return tomli_w.dumps({"format": FORMAT} | table, multiline_strings=True)

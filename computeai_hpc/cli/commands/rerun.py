@@ -2,7 +2,7 @@
 
 computeai rerun resnet -- --lr 0.01
 computeai rerun resnet --same-code --gpus 4
-computeai rerun lr/3 -- --epochs 90
+computeai rerun resnet --from resnet@30 -- --epochs 120
 """
 
 import shlex

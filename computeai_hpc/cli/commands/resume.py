@@ -14,7 +14,7 @@ from computeai_hpc.cli.submitting import report_submitted, submit_options
 from computeai_hpc.spec.command_line import InSections, job_options, make_spec
 
 _FIXED_AT_SUBMIT = (
-    "name", "sweep", "sweep_file", "encoding", "array", "overwrite", "trials", "sweep_seed", "sampler", "goal",
+    "name", "sweep", "sweep_file", "encoding", "array", "from_", "overwrite", "trials", "sweep_seed", "sampler", "goal",
     "stop_after",
 )  # fmt: skip
 

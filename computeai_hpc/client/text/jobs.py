@@ -110,6 +110,7 @@ def format_details(job: JobStatus) -> list[str]:
             ("with", " ".join(f"{name}={value}" for name, value in job.parameters.items())),
             ("options", _format_options(job)),
             ("rerun of", job.rerun_of),
+            ("forked from", job.fork and job.fork.describe_use()),
             ("asks for", job.resources and job.resources.describe()),
             ("code", job.code and _format_code(job.code)),
             ("data", ", ".join(job.datasets)),

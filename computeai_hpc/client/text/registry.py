@@ -189,6 +189,8 @@ def _list_lineage_fields(item: VersionInfo) -> list[tuple[str, object]]:
         ("command", " ".join(lineage.command)),
         ("parameters", " ".join(f"{name}={value}" for name, value in lineage.parameters.items())),
         ("commit", commit),
+        ("rerun of", lineage.rerun_of),
+        ("forked from", lineage.fork and lineage.fork.describe_use()),
         ("base model", lineage.base),
         ("data", ", ".join(lineage.datasets)),
         ("shared code", ", ".join(lineage.code)),

@@ -138,7 +138,11 @@ class Settings:
         values = file.known(file.table, keys)
         values.pop("site", None)
         policy = values.pop("policy", {})
-        self._add_defaults(file.job_options(values.pop("defaults", {})), source)
+        defaults = file.job_options(values.pop("defaults", {}))
+        for name in defaults.keys() & {"from_", "overwrite"}:
+            key = name.removesuffix("_")
+            raise file.error(key, f'"{key}" is for one job, and cannot be a default', "that key in the job's job.toml")
+        self._add_defaults(defaults, source)
         allowed = self._keep_allowed(_convert_settings(file, values), self.profile, source)
         self.profile = msgspec.structs.replace(self.profile, **allowed)
         self._add_policy(file, policy)

@@ -49,6 +49,7 @@ class FileCopy(NamedTuple):
 
     source: Path
     target: Path  # This is relative to the new job's folder.
+    stamp: tuple[int, int] | None = None  # The source must still have this size, and this time in nanoseconds.
 
 
 class Repeated(NamedTuple):
@@ -57,6 +58,7 @@ class Repeated(NamedTuple):
     ancestry: Ancestry
     tasks: "list[TaskRecords]"
     notes: list[str]
+    keeps_start: bool  # A fork starts from the same checkpoint again.
     # Only --same-code has the rest. They are as in Earlier.
     code: Code | None = None
     shared_code: list[Pin] | None = None
@@ -95,6 +97,7 @@ class Planned(NamedTuple):
     packages: dict[str, list[str]] | None = None  # These are installed in the job's Python, where that is known.
     dependency: str = ""  # This is the sbatch file's --dependency.
     copies: Sequence[FileCopy] = ()
+    start_record: bytes = b""  # A fork has this.
 
 
 class Sooner(msgspec.Struct, frozen=True):

@@ -30,8 +30,8 @@ from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.spec.granted import Granted
-from computeai_hpc.spec.plan import Code, Resources
-from computeai_hpc.storage.workspace import overview
+from computeai_hpc.spec.plan import Code, Fork, Resources
+from computeai_hpc.storage.workspace import forks, overview
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
@@ -102,6 +102,7 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     command: str = ""
     options: dict[str, given_options.Shown] = {}  # These are as they were given, under their keys in job.toml.
     rerun_of: str | None = None
+    fork: Fork | None = None
     resources: Resources | None = None
     roles: list[RoleStatus] = []
     images: dict[str, str] = {}  # Each image with its file, which is named by its digest.
@@ -293,6 +294,7 @@ def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskSt
         submitted=first.job.time,
         options=_show_options(example),
         rerun_of=first.records.first_plan.ancestry.rerun_of,
+        fork=forks.report_tasks([task for task, _ in tasks]),
         resources=None if plan.kind.runs_user_script else plan.allocation,
         roles=_report_roles(first, first_state.state),
         images={container.reference: container.path for container in plan.containers},

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from computeai_hpc.common import files
 from computeai_hpc.common.units import format_duration
+from computeai_hpc.jobs.status.fork_warnings import warn_of_unused_start
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import (
@@ -86,6 +87,9 @@ def describe_restart(task: TaskRecords) -> str | None:
     outlook = _read_outlook(task)
     if outlook is None:
         return None
+    fork = task.records.first_plan.ancestry.fork
+    if outlook.way is Way.NO_SAVE and fork:
+        return f"It has saved nothing so far, so a restart would begin again from {fork.describe()}."
     if outlook.way is Way.NO_SAVE:
         return "It has saved nothing so far, so a restart would start over."
     name = os.path.basename(outlook.path or "")
@@ -174,6 +178,7 @@ def _suggest_fix(task: TaskRecords, outlook: Outlook | None) -> str:
 def list_warnings(task: TaskRecords) -> list[str]:
     """Return the warnings about how a task has resumed, and how it would."""
     checks = (
+        warn_of_unused_start,
         _warn_of_shared_folder,
         _warn_of_crashed_options,
         _warn_of_unused_resume_args,
@@ -239,7 +244,7 @@ def _warn_of_missing_checkpoint(task: TaskRecords) -> Iterator[str]:
 
 def _warn_of_starting_over(task: TaskRecords) -> Iterator[str]:
     for attempt in reversed(task.attempts):
-        if isinstance(attempt.verdict, StartedOver):
+        if isinstance(attempt.verdict, StartedOver) and not attempt.starts_from_fork:
             yield _describe_starting_over(task, attempt, attempt.verdict)
             return
     outlook = _read_outlook(task)

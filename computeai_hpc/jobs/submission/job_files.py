@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,9 +12,9 @@ import msgspec
 from computeai_hpc.cluster.schedulers.base import this_process
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.jobs.planning import environment
-from computeai_hpc.jobs.planning.plan import Planned
+from computeai_hpc.jobs.planning.plan import FileCopy, Planned
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.storage.snapshots import frozen_code
 from computeai_hpc.storage.workspace import runtime_bundle
@@ -55,7 +56,9 @@ def create_job(
         if user_script:
             draft.script.write_bytes(user_script)
         for copy in planned.copies:
-            _copy_file(copy.source, draft.path / copy.target)
+            _copy_file(copy, draft)
+        if planned.start_record:
+            draft.start_record.write_bytes(planned.start_record)
         _write_request(draft, 1, spec, planned)
         draft.path.rename(job.path)
     finally:
@@ -67,9 +70,17 @@ def create_job(
         raise NameInUseError(name) from None
 
 
-def _copy_file(source: Path, target: Path) -> None:
+def _copy_file(copy: FileCopy, job: JobFolder) -> None:
+    """Copy a file of another job, which may be running. A link would change when that job saves over the file."""
+    target = job.path / copy.target
     target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
+    with suppress(FileNotFoundError):
+        shutil.copyfile(copy.source, target)
+        now = files.stat_afresh(copy.source)
+        if copy.stamp in (None, (now.st_size, now.st_mtime_ns)):
+            return
+    title = f"{copy.source} was changed or removed while it was being copied"
+    raise ComputeAIError(title, "Nothing was submitted.", "the same command again")
 
 
 def discard_job(job: JobFolder, name: str) -> None:

@@ -48,6 +48,7 @@ def rerun(site: Site, ref: JobRef, changes: JobSpec, job_id: str, choices: Rerun
         ancestry=Ancestry(rerun_of=name, first_name=task.records.model_name),
         tasks=tasks,
         notes=[*notes, *_note_variables(site, task), *environment.notes_on_secrets(task.job, site.environ)],
+        keeps_start=changes.from_ is None,
     )
     if choices.same_code:
         earlier = _with_same_code(earlier, task, changes)

@@ -48,6 +48,9 @@ def resume(
     kind = latest.plan.kind
     if kind.is_service and not service:
         raise InputError(f"{latest.name} is a {kind.name}'s job", fix=kind.start_command or "")
+    if changes.from_:
+        fix = f"computeai rerun {latest.name} --from {changes.from_}"
+        raise InputError("a resumed job goes on from its own checkpoint", fix=fix)
     environment.refuse_our_names(changes)
     _check_code(latest, changes, fresh_code)
     indexes = TaskSet.from_numbers(task.index for task in tasks)

@@ -37,7 +37,7 @@ def submit(
     if spec.name is None:
         spec = msgspec.structs.replace(spec, name=naming.make_up(spec.command or [], workspace))
     request = plan.JobRequest(spec, folder, job, environ, service=service, dry_run=dry_run, rerun=rerun)
-    if rerun:
+    if rerun or spec.from_:
         from computeai_hpc.jobs.planning import ancestry
 
         request, planned = ancestry.make_plan(site, request)

@@ -126,7 +126,8 @@ class CheckpointMonitor(threading.Thread):
         if self._events.filled != self._added:
             self._added = self._events.filled
             self._record(Added(words=self._added))
-        if self._attempt.number > 1 and not (self._verdict and self._verdict.is_final):
+        has_start = self._attempt.number > 1 or self.beginning.is_fork_start
+        if has_start and not (self._verdict and self._verdict.is_final):
             self._judge(catalog)
         return catalog
 
@@ -330,6 +331,8 @@ class CheckpointMonitor(threading.Thread):
 
     def has_failed_on_our_option(self, cause: Cause) -> bool:
         """Return whether the script must run once more, without the resume option that the probe filled in."""
+        if self._history.records.first_plan.ancestry.fork:  # It would then train from the start.
+            return False
         planned = self.beginning.resuming.outlook
         if cause not in (Cause.CRASHED, Cause.COMPLETED) or planned is None or planned.way is not Way.OPTION:
             return False

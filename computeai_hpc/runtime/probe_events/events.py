@@ -10,6 +10,7 @@ import msgspec
 from computeai_hpc.common import files
 
 Stamp = tuple[int, int]  # A file's size, and its time in nanoseconds.
+ANY = "*"  # A fork's orders have this for a program, a flag or a call, and are then for the first that trains.
 
 
 class RoundName(NamedTuple):
@@ -207,6 +208,7 @@ class FitOrder(msgspec.Struct, frozen=True, kw_only=True):
     own: list[str]  # The script's own saves. If it loads one, it resumes by itself.
     shapes: str
     settings: str | None  # None where the user may have changed them on purpose.
+    library: str | None = None  # A fork's order is only for this library's loop.
 
 
 class Orders(msgspec.Struct, frozen=True, kw_only=True):

@@ -37,6 +37,7 @@ class AttemptEvents:
     has_stepped: bool = False
     has_saved: bool = False
     loads: list[str] = field(default_factory=list)  # Those that a process made before it stepped or saved.
+    unsaved_loads: list[str] = field(default_factory=list)  # Those before a step, of files that the task never saved.
     options: dict[tuple[str, str], Option] = field(default_factory=dict)
     variables: set[str] = field(default_factory=set)  # The resume variables that it asked for.
     filled: list[str] = field(default_factory=list)
@@ -59,6 +60,10 @@ class AttemptEvents:
         self._add_activity(event)
         self._add_resume_sign(event)
         self._add_fit_event(event)
+
+    def note_unsaved_load(self, path: str) -> None:
+        if path not in self.unsaved_loads:
+            self.unsaved_loads = [*self.unsaved_loads[-_MOST_LOADS:], path]
 
     def _add_activity(self, event: Event) -> None:
         match event:
@@ -133,5 +138,7 @@ class ProbeLog:
                 self.writes.add(process, event)
                 self.runs.add(process, event)
                 self.attempts[process.attempt].add(event)
+                if isinstance(event, Load) and not event.steps and event.path not in self.writes.by_path:
+                    self.attempts[process.attempt].note_unsaved_load(event.path)
                 if isinstance(event, Best):
                     self.best = event.path

@@ -12,6 +12,7 @@ from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.folders import FoundFile
 from computeai_hpc.storage.versions.records import Lineage, Version
 from computeai_hpc.storage.versions.version_store import VersionStore
+from computeai_hpc.storage.workspace import forks
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 
@@ -68,6 +69,8 @@ def _make_lineage(history: TaskRecords, pick: Pick) -> Lineage:
         dirty=plan.code.dirty,
         datasets=list(map(str, plan.inputs.datasets)),
         base=next(map(str, plan.inputs.models), None),
+        rerun_of=history.records.first_plan.ancestry.rerun_of,
+        fork=forks.report(history),
         code=list(map(str, plan.inputs.code)),
         parameters=history.records.parameters(history.index),
         epoch=pick.checkpoint.epoch if pick.checkpoint else None,

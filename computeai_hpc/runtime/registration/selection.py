@@ -151,7 +151,14 @@ class TaskResult:
         return file_names.is_training_state(os.path.basename(path))
 
     def _is_no_model(self, path: Path) -> bool:
-        return _holds_results(path) or self._is_optimizer(str(path))
+        return self._is_fork_start(path) or _holds_results(path) or self._is_optimizer(str(path))
+
+    def _is_fork_start(self, path: Path) -> bool:
+        """Return whether this is a fork's copy of the other job's checkpoint, which is made older than the job."""
+        if self.history.records.first_plan.ancestry.fork is None:
+            return False
+        inside = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
+        return all(file.lstat().st_mtime < self._scan.search.born for file in inside)
 
     def _check_soundness(self, save: Checkpoint) -> bool:
         """Return whether a checkpoint is whole and free of NaN, and note it if it is NaN."""

@@ -16,7 +16,7 @@ from computeai_hpc.runtime.resuming import fits
 from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.records import Continued, Outlook, Resuming, StartedOver, Way
+from computeai_hpc.storage.workspace.records import Added, Continued, Outlook, Resuming, StartedOver, Way
 
 _RESUME_VARIABLE = re.compile(r"COMPUTEAI_RESUME_|\$\{?resume_epoch")
 
@@ -25,7 +25,13 @@ def needs_epoch(history: TaskRecords, probe_log: ProbeLog) -> bool:
     """Return whether the script goes by the epoch that it is given."""
     if variables.asks_for_epoch(history.plan.checkpoints.resume_args):
         return True
-    return not probe_log.variables.isdisjoint(("COMPUTEAI_RESUME_EPOCH", "resume_epoch"))
+    return not list_variables(history, probe_log).isdisjoint(("COMPUTEAI_RESUME_EPOCH", "resume_epoch"))
+
+
+def list_variables(history: TaskRecords, probe_log: ProbeLog) -> set[str]:
+    """Return the resume variables that the script asks for. In a fork they are always set, which hides the asking."""
+    fork = history.records.first_plan.ancestry.fork
+    return probe_log.variables.union(fork.variables if fork else [])
 
 
 def find_program(checkpoint: Checkpoint) -> str | None:
@@ -96,6 +102,8 @@ def _has_switch(options: list[Option]) -> bool:
 
 def _read_way(attempt: AttemptRecords) -> Way | None:
     """Return the way in which an attempt was resumed."""
+    if attempt.starts_from_fork:
+        return Way.OPTION if attempt.last(Added) else None
     resuming = attempt.last(Resuming)
     return resuming.outlook.way if resuming and resuming.outlook else None
 
@@ -118,7 +126,11 @@ def _choose_way(history: TaskRecords, probe_log: ProbeLog, chosen: Checkpoint, o
     own_way = _find_own_way(history, probe_log, chosen, options)
     if own_way and not _has_failed(history, own_way):
         return own_way
-    return _choose_by_options(chosen, options, has_several_models) or _choose_last_resort(history, chosen)
+    way = _choose_by_options(chosen, options, has_several_models) or _choose_last_resort(history, chosen)
+    # A fork has started by this option, and without it would fall back to before its start.
+    if way is Way.NO_OPTIMIZER and history.records.first_plan.ancestry.fork:
+        return Way.OPTION
+    return way
 
 
 def _choose_by_options(chosen: Checkpoint, options: list[Option], has_several_models: bool) -> Way | None:
@@ -144,7 +156,7 @@ def _choose_last_resort(history: TaskRecords, chosen: Checkpoint) -> Way:
 
 def _find_own_way(history: TaskRecords, probe_log: ProbeLog, chosen: Checkpoint, options: list[Option]) -> Way | None:
     """Return how the script resumes without help, if it shows signs of that."""
-    if probe_log.variables or _shell_reads_variables(history):
+    if list_variables(history, probe_log) or _shell_reads_variables(history):
         return Way.VARIABLE
     if _finds_checkpoint_itself(history, chosen, options):
         return Way.ITSELF

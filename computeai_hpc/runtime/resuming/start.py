@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from computeai_hpc.common import files, log
 from computeai_hpc.runtime.checkpoints import copies, rollback, search
 from computeai_hpc.runtime.checkpoints.aside import AsideFolder
@@ -33,11 +35,15 @@ class StartingPoint(NamedTuple):
     resuming: Resuming
     earlier: dict[str, float]  # These are the checkpoints of earlier attempts, each with its time.
     reached: dict[str, tuple[int, ...]]  # Each model's lineage has the number of its last whole checkpoint.
+    is_fork_start: bool = False  # `earlier` then has the files of the checkpoint that --from named.
 
 
 def prepare(history: TaskRecords, probe_log: ProbeLog) -> StartingPoint:
     """Get ready for the last of the task's attempts, which has just been recorded as started."""
     *earlier_attempts, attempt = history.attempts
+    is_fork = history.records.first_plan.ancestry.fork is not None
+    if is_fork and not earlier_attempts:
+        return _start_from_fork(history, Resuming())
     if not earlier_attempts or history.plan.kind.is_service:
         afresh = StartingPoint(Resuming(), earlier={}, reached={})
         _write_orders(history, afresh, fill=None, fit_orders={})
@@ -59,10 +65,25 @@ def prepare(history: TaskRecords, probe_log: ProbeLog) -> StartingPoint:
         args_unfilled=choice.point is not None and not variables.can_fill(resume_args, choice.point),
         newer_than_pickle=_find_newer_than_pickle(history, catalog),
     )
+    has_own_checkpoint = bool(fit_orders) or (choice.chosen is not None and forecast.way is not Way.FIT)
+    if is_fork and not has_own_checkpoint:
+        return _start_from_fork(history, resuming)
     beginning = StartingPoint(resuming, _list_earlier(catalog, fit_orders), _list_reached(catalog))
     if choice.chosen and _may_start_over(history):
         _keep_earlier_checkpoints(history, catalog, attempt.number)
     _write_orders(history, beginning, _make_fill_order(forecast, choice), fit_orders)
+    return beginning
+
+
+def _start_from_fork(history: TaskRecords, resuming: Resuming) -> StartingPoint:
+    """Offer the checkpoint that --from named, to a task that has none of its own yet."""
+    from computeai_hpc.runtime.resuming import fork_start
+
+    placed = fork_start.place(history)
+    args_unfilled = not variables.can_fill(history.plan.checkpoints.resume_args, placed.point)
+    resuming = msgspec.structs.replace(resuming, point=placed.point, outlook=None, args_unfilled=args_unfilled)
+    beginning = StartingPoint(resuming, placed.earlier, reached={}, is_fork_start=True)
+    _write_orders(history, beginning, placed.fill, placed.fits)
     return beginning
 
 
@@ -178,7 +199,7 @@ def _write_orders(
         attempt=attempt.number,
         first_started=history.attempts[0].started.file_time,
         started=attempt.started.file_time,
-        keep_earlier=bool(beginning.earlier) and _may_start_over(history),
+        keep_earlier=bool(beginning.earlier) and not beginning.is_fork_start and _may_start_over(history),
         roots=[str(root) for root in _list_roots(history)],
         # JSON cannot hold an argument that is not text.
         command=[word.encode(errors="replace").decode() for word in history.argv],

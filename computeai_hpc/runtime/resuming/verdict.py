@@ -27,8 +27,10 @@ def judge_resume(
     """Weigh the signs, from the strongest down. Return None while there are none."""
     if events.resumed:
         return ResumeVerdict(went_on=True, loaded=events.resumed, is_final=True)
-    loaded = _find_loaded(beginning, events)
     new_saves = _list_new_saves(history, beginning, catalog)
+    if beginning.is_fork_start:
+        return _judge_fork(beginning, events, new_saves)
+    loaded = _find_loaded(beginning, events.loads)
     by_numbers = _judge_by_numbers(beginning, new_saves, loaded)
     by_prints = printed.went_on(history.attempts, has_loaded=loaded is not None)
     # A low number may be a place in a ring of files, and no epoch, so a load and the prints together outweigh it.
@@ -40,6 +42,16 @@ def judge_resume(
     if beginning.earlier:
         return _judge_by_weak_signs(beginning, events, new_saves, loaded, has_printed_from_start)
     if has_printed_from_start and not events.fits:
+        return ResumeVerdict(went_on=False)
+    return None
+
+
+def _judge_fork(beginning: StartingPoint, events: AttemptEvents, new_saves: list[Checkpoint]) -> ResumeVerdict | None:
+    """Go by loads alone, since a fork may count its epochs afresh, or count on from weights that it never loaded."""
+    loaded = _find_loaded(beginning, events.unsaved_loads)
+    if loaded:
+        return ResumeVerdict(went_on=True, loaded=loaded, is_final=True)
+    if events.has_stepped or any(save.writes for save in new_saves):
         return ResumeVerdict(went_on=False)
     return None
 
@@ -71,10 +83,10 @@ def _list_new_saves(history: TaskRecords, beginning: StartingPoint, catalog: Cat
     return [save for save in saves if save.tier < Tier.UNLIKELY or save.lineage in beginning.reached]
 
 
-def _find_loaded(beginning: StartingPoint, events: AttemptEvents) -> str | None:
+def _find_loaded(beginning: StartingPoint, loads: list[str]) -> str | None:
     """Return the earlier checkpoint that the script loaded before it began to train."""
     found = []
-    for path in events.loads:
+    for path in loads:
         found += [checkpoint for checkpoint in beginning.earlier if _is_part_of(path, checkpoint)]
     offered = beginning.resuming.point
     if offered and offered.path in found:

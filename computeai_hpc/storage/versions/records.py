@@ -7,7 +7,7 @@ import msgspec
 
 from computeai_hpc.common.units import money
 from computeai_hpc.errors import InputError
-from computeai_hpc.spec.plan import qualified
+from computeai_hpc.spec.plan import Fork, qualified
 from computeai_hpc.spec.tensors import Tensor
 
 FORMAT = 1
@@ -25,6 +25,8 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     datasets: list[str] = []
     code: list[str] = []
     base: str | None = None  # The model that it was trained from.
+    rerun_of: str | None = None
+    fork: Fork | None = None  # Its job was submitted with --from.
     parameters: dict[str, str] = {}
     epoch: int | None = None
     step: int | None = None

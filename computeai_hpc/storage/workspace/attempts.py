@@ -55,6 +55,11 @@ class AttemptRecords:
         return resuming.point if resuming else None
 
     @property
+    def starts_from_fork(self) -> bool:
+        """Return whether the script was offered the checkpoint that --from named, which alone has no time."""
+        return self.offered is not None and not self.offered.modified
+
+    @property
     def went_on_from(self) -> float:
         """Return the time of the checkpoint that the attempt built on, as far as is known, or 0."""
         verdict = self.verdict

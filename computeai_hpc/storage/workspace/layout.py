@@ -133,6 +133,15 @@ class JobFolder:
         self.followers = path / "followers"  # It names the jobs that come after this one.
         self.met = path / "met"  # It names the jobs that this job comes after, which completed and were removed.
 
+    @property
+    def start_files(self) -> Path:
+        """Return the folder of a fork's copy of the checkpoint that it starts from."""
+        return self.path / "start" / "files"
+
+    @property
+    def start_record(self) -> Path:
+        return self.path / "start" / "start.json"
+
     def find_name(self) -> str:
         """Return the name that links to this job, or else its id. This is slow, and meant for a damaged job."""
         for name in names_in(self.workspace.names):
@@ -203,6 +212,11 @@ class TaskFolder:
         self.autosaves = self.path / "autosaves"
         # A file on another file system cannot be renamed to those folders, and gets a hidden one of this name.
         self.beside = f".computeai-{job.id}-{index}"
+
+    @property
+    def start(self) -> Path:
+        """Return where a fork's task has its copy of the checkpoint, if that has no other place."""
+        return self.path / "start"
 
     def attempt(self, number: int) -> "AttemptFolder":
         return AttemptFolder(self.attempts / str(number))

@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from . import autosaves, events, program, saves, stop
 from .ranks import Ranks
+from .rounds import ROUNDS
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _MOST_STEPS_BETWEEN_POLLS = 100
@@ -60,12 +61,34 @@ class ManagedFit:
         """Return the checkpoint to resume from, and whether the script resumes this call by itself."""
         order = events.orders()["fits"].get(call)
         if not order:
-            return None, False
+            return self._find_fork_start(), False
         if self._has_script_chosen(order) or saves.loaded.intersection(order["own"]):
             return None, True
         if order["shapes"] != self._shapes or order["settings"] not in (None, self._settings):
             return None, False
         return order["checkpoint"], False
+
+    def _find_fork_start(self) -> str | None:
+        """Return the checkpoint that --from named, if this is the job's first training and the script has left it."""
+        order = events.orders()["fits"].get(program.ANY)
+        if not order or order["library"] != self._library or ROUNDS.steps or not program.is_first_to_train():
+            return None
+        # A script that has loaded the weights itself means to begin a new training with them.
+        if saves.loaded and self._model.origin is None:
+            return None
+        checkpoint: str = order["checkpoint"]
+        return checkpoint
+
+    @property
+    def order(self) -> dict[str, Any]:
+        """Return the order by which the call is resumed, if it is."""
+        orders = events.orders()["fits"]
+        order: dict[str, Any] = orders.get(self.call) or orders[program.ANY]
+        return order
+
+    @property
+    def starts_from_fork(self) -> bool:
+        return self.checkpoint is not None and self.call not in events.orders()["fits"]
 
     def _has_script_chosen(self, order: dict[str, Any]) -> bool:
         """Return whether the script has picked a checkpoint that a newer save of this call must not replace."""

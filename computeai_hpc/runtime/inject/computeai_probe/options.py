@@ -15,6 +15,7 @@ _PLAINLY = re.compile(
 )
 _UNSET = ("", "none", "None", "null", "False", "-1")
 _reported: set[str] = set()
+_first_flags: dict[str, str] = {}  # This has the option that was chosen for a fork's order.
 
 
 def means_resume(flag: str) -> bool:
@@ -53,13 +54,22 @@ def offer(flag: str, takes: str | None, value: object) -> str | bool | None:
 def _find_ordered_path(flag: str) -> str | None:
     """Return the checkpoint that the supervisor has ordered for this option of this program, if any."""
     order = events.orders()["fill"]
-    if not order or (order["program"], order["flag"]) != (program.name(), flag):
+    if not order or not _is_for(order["program"], order["flag"], flag):
         return None
     path: str = order["shards"].get(str(events.rank()), order["path"])
     # An earlier stage of this attempt may have saved another model over it.
     if os.path.isfile(path) and os.path.getmtime(path) > events.orders()["started"]:
         return None
     return path
+
+
+def _is_for(ordered_program: str, ordered_flag: str, flag: str) -> bool:
+    """Return whether an order is for this option. A fork's is for the first option of the first program that trains."""
+    if ordered_program != program.ANY:
+        return (ordered_program, ordered_flag) == (program.name(), flag)
+    if ordered_flag not in (flag, program.ANY) or not program.is_first_to_train():
+        return False
+    return _first_flags.setdefault(ordered_flag, flag) == flag
 
 
 def report_filled(flag: str, value: str | bool) -> None:

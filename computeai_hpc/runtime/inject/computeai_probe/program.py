@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # These change at each start, or from rank to rank.
 _DATE = r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_T/ ]?\d\d[-_:.]?\d\d([-_:.]?\d\d)?)?|\b1\d{9}\b"
 _OF_A_LAUNCHER = ("--local_rank", "--local-rank", "hydra.")
+ANY = "*"  # A fork's orders have this for a program, a flag or a call.
 _STARTED = time.time_ns()
 
 
@@ -43,6 +44,11 @@ def mark_ended() -> None:
     """Leave a file which shows that a program with these arguments has trained and ended."""
     with open(f"{events.FOLDER}/{_mark()}{time.time_ns()}", "wb"):
         pass
+
+
+def is_first_to_train() -> bool:
+    """Return whether no other program of this attempt has trained and ended."""
+    return not any(mark.startswith("ended-") for mark in os.listdir(events.FOLDER))
 
 
 def _mark() -> str:

@@ -127,6 +127,15 @@ def _end_epoch(call: HookedCall) -> Steps:
             run.note_memory()
 
 
+def _read_build_config(checkpoint: str) -> Any:
+    """Return the shapes that a .keras file's model was built for. A fork has none of the probe's own notes."""
+    import json
+    import zipfile
+
+    with zipfile.ZipFile(checkpoint) as archive:
+        return json.loads(archive.read("config.json"))["build_config"]
+
+
 class KerasRun:
     """One call of `Model.fit`."""
 
@@ -176,11 +185,11 @@ class KerasRun:
 
     def build(self) -> None:
         """Make the variables that the checkpoint will be loaded into."""
-        self.epochs_done = events.orders()["fits"][self.fit.call]["step"]
+        self.epochs_done = self.fit.order["step"]
         self.fit.notes = self.fit.notes or autosaves.read_notes(self._notes_of_epoch(self.epochs_done))
         model = self._model
         if not model.built:
-            model.build_from_config(self.fit.notes["build"])
+            model.build_from_config(self.fit.notes.get("build") or _read_build_config(self.fit.checkpoint))
         if model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
         for callback in self.callbacks.callbacks:

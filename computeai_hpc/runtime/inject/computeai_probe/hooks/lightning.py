@@ -109,7 +109,10 @@ def _keep_best_scores(call: HookedCall) -> Steps:
     if run and run.fit.checkpoint:
         states = connector._loaded_checkpoint.get("callbacks", {})
         for callback in connector.trainer.checkpoint_callbacks:
-            if "dirpath" in states.get(callback.state_key, {}):
+            # Another job's state would have the callback keep, replace and delete that job's files.
+            if run.fit.starts_from_fork:
+                states.pop(callback.state_key, None)
+            elif "dirpath" in states.get(callback.state_key, {}):
                 states[callback.state_key]["dirpath"] = callback.dirpath
     yield
 
