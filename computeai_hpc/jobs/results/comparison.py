@@ -91,12 +91,19 @@ class _ComparedJob:
             found[f"--env {name}"] = _Shown(value, redaction.show_variable(name, value))
         for name, _, values in (text.partition("=") for text in spec.sweep or []):
             found[f"--sweep {name}"] = _show_named(name, values)
-        for role in spec.roles or []:
+        if self.is_whole_sweep and spec.sweep_file and files.exists(self.ref.job.rows):
+            found["digest of the sweep file"] = _show(files.hash_file(self.ref.job.rows)[:12])
+        found |= self._list_roles()
+        if self.plan.wrapped:
+            found["sbatch"] = _show(shlex.join(word.decode(errors="replace") for word in self.plan.wrapped.options))
+        return found
+
+    def _list_roles(self) -> Settings:
+        found = {}
+        for role in self.task.submission.spec.roles or []:
             for field, value in msgspec.structs.asdict(role).items():
                 if field not in ("name", "fields"):
                     found[f"role {role.name}: {field}"] = _show(shlex.join(value) if field == "command" else value)
-        if self.plan.wrapped:
-            found["sbatch"] = _show(shlex.join(word.decode(errors="replace") for word in self.plan.wrapped.options))
         return found
 
     def _list_words(self) -> list[str]:

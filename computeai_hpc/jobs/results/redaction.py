@@ -1,7 +1,7 @@
 """Hide what looks like a secret in a job's settings and code, before it is shown beside another job's."""
 
-import os
 import re
+from collections.abc import Callable
 
 from computeai_hpc.jobs.planning.environment import is_secret
 
@@ -14,6 +14,7 @@ _SECRET_FILE = re.compile(
     r"|(.*[-_.])?(secrets?|credentials?|passwords?|token|api[-_]?keys?|key|auth)(\.(txt|json|ya?ml|toml|ini|cfg))?",
     re.IGNORECASE,
 )
+_SECRET_FOLDERS = {".ssh", ".aws", ".kaggle", ".secrets", "secrets", "credentials"}
 _PRIVATE_KEY = b"PRIVATE KEY-----"
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]*(?=@)")
 # These are the keys of Hugging Face, OpenAI and Anthropic, GitHub, GitLab, AWS, Slack, and Weights & Biases.
@@ -33,7 +34,6 @@ _PASSWORD = re.compile(r"secret|passw|passphrase|api[-_]?key|access[-_]?key", re
 
 def show_setting(name: str, value: str) -> str:
     """Return the value of a variable or an argument, unless its name or its form is that of a secret."""
-    # A variable's name has no dashes, and its rules know no --db-pass.
     if value and is_secret(name.replace("-", "_"), value):
         return HIDDEN
     return show_text(value)
@@ -45,35 +45,48 @@ def show_variable(name: str, value: str) -> str:
 
 
 def show_text(text: str) -> str:
-    return "\n".join(map(show_line, text.split("\n")))
+    """Return an option's value or a command, without any value that it gives to a secret's name."""
+    return "\n".join(_hide_values(line, _names_secret) for line in text.split("\n"))
 
 
 def is_secret_file(path: str, content: bytes) -> bool:
-    return _SECRET_FILE.fullmatch(os.path.basename(path)) is not None or _PRIVATE_KEY in content
+    *folders, name = path.split("/")
+    is_named_so = _SECRET_FILE.fullmatch(name) or not _SECRET_FOLDERS.isdisjoint(folders)
+    return bool(is_named_so) or _PRIVATE_KEY in content
 
 
 def show_line(line: str, is_python: bool = False) -> str:
-    """Return a line of code or of settings without the secrets that it assigns. A very long line is cut."""
+    """Return a line of a file without the secrets that it assigns."""
+    return _hide_values(line, _assigns_secret, is_python)
+
+
+def _hide_values(line: str, is_hidden: Callable[[str, str], bool], is_python: bool = False) -> str:
+    """Hide known forms of keys, and each value that `is_hidden` chooses by its name. A very long line is cut."""
     if len(line) > _LONGEST_LINE:
         # The last word is dropped, since the cut may have parted a secret from the @ that marks it.
         start = line[:_LONGEST_LINE]
-        return show_line(start[: max(start.rfind(" "), start.rfind(","), 0)], is_python) + " …"
+        return _hide_values(start[: max(start.rfind(" "), start.rfind(","), 0)], is_hidden, is_python) + " …"
     line = _KNOWN_KEY.sub(HIDDEN, _LOGIN_IN_URL.sub(HIDDEN, line))
     pieces = []
     shown = 0
     for match in _ASSIGNMENT.finditer(line):
         form = next(form for form in ("double", "single", "bare") if match[form] is not None)
-        is_expression = form == "bare" and is_python
+        is_expression = form == "bare" and is_python and "#" not in line[: match.start()]
         name = match["name"] or match["option"]
-        if match.start() >= shown and not is_expression and _assigns_secret(name, match[form]):
+        if match.start() >= shown and not is_expression and is_hidden(name, match[form]):
             pieces += [line[shown : match.start(form)], HIDDEN]
             shown = match.end(form)
     return "".join(pieces) + line[shown:]
 
 
+def _names_secret(name: str, value: str) -> bool:
+    is_literal = bool(value) and not value.startswith(("$", "--"))
+    # The rules are made for the names of variables, and would miss --db-pass.
+    return is_literal and is_secret(name.replace("-", "_"), value)
+
+
 def _assigns_secret(name: str, value: str) -> bool:
     """Return whether a value is a secret. Code has many names such as `key` and `token`, which alone prove nothing."""
-    if not value or value.startswith("$") or not is_secret(name, value):
+    if not _names_secret(name, value):
         return False
-    is_variable = name.isupper() and re.search(r"(TOKEN|KEY|PASS|PAT)$", name) is not None
-    return is_variable or len(value) >= _SHORTEST_KEY or _PASSWORD.search(name) is not None
+    return name.isupper() or len(value) >= _SHORTEST_KEY or _PASSWORD.search(name) is not None

@@ -1,13 +1,9 @@
 """The options that a job was given, as a report shows them."""
 
-import re
-
 from computeai_hpc.jobs.results import redaction
 from computeai_hpc.spec.job import JobSpec, flag, given_fields
 
 Shown = str | int | bool | list[str] | dict[str, str]
-# A long run of letters with digits among them is taken for a key, whatever its variable is called.
-_MAY_BE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{20,}")
 
 
 def show(spec: JobSpec) -> dict[str, Shown]:
@@ -19,11 +15,7 @@ def show(spec: JobSpec) -> dict[str, Shown]:
 
 def _show_value(value: Shown) -> Shown:
     if isinstance(value, dict):
-        return {name: _show_variable(name, text) for name, text in value.items()}
+        return {name: redaction.show_variable(name, text) for name, text in value.items()}
     if isinstance(value, list):
         return list(map(redaction.show_text, value))
     return redaction.show_text(value) if isinstance(value, str) else value
-
-
-def _show_variable(name: str, value: str) -> str:
-    return redaction.HIDDEN if _MAY_BE_A_KEY.fullmatch(value) else redaction.show_setting(name, value)

@@ -100,6 +100,17 @@ def test_tasks_sweeps_and_a_job_in_place(user):
     assert ("{seed}", "7", None) in [(pair.name, pair.a, pair.b) for pair in results.diff("lr/0", "here").arguments]
 
 
+def test_roles_and_sweep_files(user):
+    for name, rows in (("a", "x\n1\n"), ("b", "x\n2\n")):
+        user.run("--wait", "--sweep-file", user.write("../rows.csv", rows), "true", name=name)
+        role = f'name = "main"\ncommand = ["true", "--token", "hunter-{name}"]\nmem = "100M"'
+        user.run("--wait", user.write("../job.toml", f"[[roles]]\n{role}"), name=f"role-{name}")
+    results = Client(user.environ).results
+    assert [pair.name for pair in results.diff("a", "b").options] == ["digest of the sweep file"]
+    roles = results.diff("role-a", "role-b")
+    assert [pair.name for pair in roles.options] == ["role main: command"] and "hunter" not in str(roles)
+
+
 def compare(tmp_path, old, new):
     for name, contents in (("a.tar", old), ("b.tar", new)):
         with tarfile.open(tmp_path / name, "w") as tar:
@@ -160,6 +171,12 @@ def test_the_limits_of_a_diff(tmp_path, monkeypatch):
 )
 def test_a_secret_is_hidden(line):
     assert "hunter2" not in redaction.show_line(line)
+
+
+def test_a_setting_is_judged_more_strictly_than_code():
+    assert redaction.show_text("tool --db-pass abc --lr 1\nauth=abc") == "tool --db-pass (hidden) --lr 1\nauth=(hidden)"
+    assert redaction.show_line("api_key = key  # password: abc", is_python=True).endswith("key  # password: (hidden)")
+    assert redaction.is_secret_file("secrets/hub.txt", b"") and not redaction.is_secret_file("tokenizer.json", b"")
 
 
 @pytest.mark.parametrize(
