@@ -76,11 +76,13 @@ class JobsApi:
         return service_job if service_job != name else None
 
     @remote(once=True, uploads={"folder": "project"})
-    def submit(self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False) -> Submitted:
+    def submit(
+        self, spec: JobSpec, folder: str, job_id: str, dry_run: bool = False, labels: dict[str, list[str]] | None = None
+    ) -> Submitted:
         """Submit a job from a folder. The caller makes `job_id`, so that a repeated call finds the same job."""
         from computeai_hpc.jobs.submission import submit
 
-        return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run)
+        return submit.submit(self._site, spec, Path(folder).resolve(), job_id, dry_run, labels=labels)
 
     @remote()
     def find_id(self, job: str) -> str:

@@ -15,6 +15,14 @@ from computeai_hpc.common import files
 from computeai_hpc.storage.workspace.layout import PICKLED_STATE, AttemptFolder
 
 
+class FailedWithResult(Exception):
+    """A function raises this from its error, to fail its task and still give its caller a result."""
+
+    def __init__(self, result: object) -> None:
+        super().__init__()
+        self.result = result
+
+
 def locate_saved_state() -> Path:
     """Return the file for what the function's checkpoint() has returned.
 

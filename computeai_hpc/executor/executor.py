@@ -67,11 +67,17 @@ class Executor(submitit.Executor):
         self, delayed_submissions: list[utils.DelayedSubmission]
     ) -> list[submitit.Job[Any]]:
         try:
-            return self._submit(delayed_submissions)
+            return self.submit_labelled(delayed_submissions, {})[1]
         except ComputeAIError as error:
             raise utils.FailedSubmissionError(str(error)) from None
 
-    def _submit(self, submissions: list[utils.DelayedSubmission]) -> list[submitit.Job[Any]]:
+    def submit_labelled(
+        self, submissions: list[utils.DelayedSubmission], labels: dict[str, list[str]]
+    ) -> tuple[str, list[submitit.Job[Any]]]:
+        """Submit the functions as one job. Each label has a value for each function, and shows as a parameter.
+
+        Return the job's name, and submitit's job for each function. Raise ComputeAIError if the submit fails.
+        """
         from computeai_hpc.client import Client
         from computeai_hpc.executor import parameters
         from computeai_hpc.executor.environment import has_checkpoint_method
@@ -86,7 +92,7 @@ class Executor(submitit.Executor):
         bundle.write(pickles, submissions, self.max_pickle_size_gb * 2**30)
         spec = self._add_tasks(spec, pickles, len(submissions))
         try:
-            plan = self._submit_under_free_name(client, spec, job_id)
+            plan = self._submit_under_free_name(client, spec, job_id, labels)
         except InputError:
             pickles.unlink()
             raise
@@ -95,7 +101,7 @@ class Executor(submitit.Executor):
             task = index if len(submissions) > 1 else None
             job = Job[Any](self.folder, lasting_id, range(plan.allocation.ranks))
             jobs.append(job.attach(job_id, task, pickles))
-        return jobs
+        return plan.name, jobs
 
     def _add_tasks(self, spec: "JobSpec", pickles: Path, count: int) -> "JobSpec":
         """Return the spec with the worker as its command, and as an array if there are several functions."""
@@ -120,7 +126,9 @@ class Executor(submitit.Executor):
             command.append(f"--imports={script_folder}")
         return command
 
-    def _submit_under_free_name(self, client: "Client", spec: "JobSpec", job_id: str) -> "Plan":
+    def _submit_under_free_name(
+        self, client: "Client", spec: "JobSpec", job_id: str, labels: dict[str, list[str]]
+    ) -> "Plan":
         from msgspec.structs import replace
 
         from computeai_hpc.jobs.submission.job_files import NameInUseError
@@ -128,7 +136,7 @@ class Executor(submitit.Executor):
         while True:
             name = client.jobs.free_name(self.parameters.get("job_name", "submitit"))
             with suppress(NameInUseError):  # Another submit has taken the name just now.
-                return client.jobs.submit(replace(spec, name=name), os.getcwd(), job_id).plan
+                return client.jobs.submit(replace(spec, name=name), os.getcwd(), job_id, labels=labels).plan
 
 
 def _locate_script_folder() -> str | None:

@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +12,9 @@ from pathlib import Path
 from submitit import helpers
 from submitit.core import submission, utils
 
-from computeai_hpc.common import files
+from computeai_hpc.common import files, log
 from computeai_hpc.executor import bundle
-from computeai_hpc.executor.environment import ComputeaiJobEnvironment, locate_saved_state
+from computeai_hpc.executor.environment import ComputeaiJobEnvironment, FailedWithResult, locate_saved_state
 from computeai_hpc.runtime.rank.variables import DISTRIBUTED_RUN_VARIABLES, for_own_gpus
 
 
@@ -86,6 +87,15 @@ def _locate_in_frozen_code(folder: Path) -> Path:
     return folder
 
 
+def _keep_result(paths: utils.JobPaths, failure: FailedWithResult) -> None:
+    """Print the function's error, and put its result in place of the traceback that submitit has stored."""
+    traceback.print_exception(failure.__cause__)
+    # A result that cannot be pickled leaves the caller with that traceback.
+    with log.on_error("The result could not be stored.", Exception), files.draft(paths.result_pickle) as draft:
+        utils.cloudpickle_dump(("success", failure.result), draft)
+        draft.replace(paths.result_pickle)
+
+
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder")
@@ -112,6 +122,9 @@ def main() -> int:
     with _copy_stream(1, paths.stdout), _copy_stream(2, stderr):
         try:
             submission.process_job(arguments.folder)
+        except FailedWithResult as failure:
+            _keep_result(paths, failure)
+            return 1
         except Exception:
             # The traceback is printed here, while the streams are still being copied.
             sys.excepthook(*sys.exc_info())

@@ -96,6 +96,7 @@ class Planned(NamedTuple):
     rows: bytes = b""  # These are the rows of a sweep file, as JSON lines.
     packages: dict[str, list[str]] | None = None  # These are installed in the job's Python, where that is known.
     dependency: str = ""  # This is the sbatch file's --dependency.
+    labels: Sequence[str] = ()  # If the rows only describe the tasks, these are their columns.
     copies: Sequence[FileCopy] = ()
     start_record: bytes = b""  # A fork has this.
 

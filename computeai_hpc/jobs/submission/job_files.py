@@ -48,7 +48,13 @@ def create_job(
             subfolder.mkdir(parents=True)
         stored, secrets = environment.to_store(environ)
         record = JobRecord(
-            format=FORMAT, name=name, time=time.time(), folder=str(folder), environ=stored, secrets=secrets
+            format=FORMAT,
+            name=name,
+            time=time.time(),
+            folder=str(folder),
+            environ=stored,
+            secrets=secrets,
+            labels=list(planned.labels),
         )
         files.create(draft.spec, record)
         if planned.rows:

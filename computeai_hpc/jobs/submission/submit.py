@@ -22,10 +22,12 @@ def submit(
     service: plan.Service | None = None,
     kept_environ: Mapping[str, str] | None = None,
     rerun: plan.Repeated | None = None,
+    labels: Mapping[str, list[str]] | None = None,
 ) -> Submitted:
     """Plan a job, record it, and send it to the scheduler. A second call with the same id finds the same job.
 
     `kept_environ` has the variables of an earlier job whose place this job takes.
+    `labels` has columns with a value for each task, which show as the parameters of a job that has none.
     """
     workspace = site.workspace
     environ = environment.for_job(site.environ) | dict(kept_environ or {})
@@ -43,6 +45,9 @@ def submit(
         request, planned = ancestry.make_plan(site, request)
     else:
         planned = planner.make_plan(site, request)
+    if labels:
+        rows = msgspec.json.Encoder().encode_lines(zip(*labels.values(), strict=True))
+        planned = planned._replace(rows=rows, labels=list(labels))
     name = planned.plan.name
     holder = workspace.named(name)
     if holder:
