@@ -128,5 +128,5 @@ def _plan_budget(text: str, asked: Resources, job: JobFolder) -> int:
     detail = "It is the total of all the sweep's submissions."
     if spent:
         detail = f"The sweep has used {format_duration(spent)} of GPU time, which counts towards it."
-    fix = f"--budget {math.ceil(2 * max(spent, budget) / 3600)}h"
+    fix = f"--budget {format_duration(2 * max(spent, budget, _SMALLEST_BUDGET * asked.gpus))}"
     raise InputError(f"--budget {text} leaves too little to start a task", detail, fix)

@@ -43,8 +43,10 @@ class TrialWatch:
         """Share the trial's result. This comes before its ending is recorded, so that whoever waits finds both."""
         if self._goal:
             self._goal.conclude(outcome)
-        self.settle_budget()
+        if not self._ranks.are_running:
+            self.settle_budget()
 
     def settle_budget(self) -> None:
-        if self._budget and not self._ranks.are_running:
+        """Close the claim on the budget, once the ranks have ended."""
+        if self._budget:
             self._budget.settle()

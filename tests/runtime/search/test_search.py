@@ -86,6 +86,17 @@ def test_a_sampler_chooses_each_trial_when_it_starts(user, sampler, trials):
     assert f"val_loss={float(last['parameters']['level']) + 0.1:.4f}" in user.log(name=last["name"])
 
 
+def test_a_trial_whose_sampler_fails_gets_random_values_and_says_so(user):
+    add_script(user)
+    search = ("--sweep", "level=uniform:0..4", "--trials", "3", "--goal", "val_loss", "--sampler", "tpe")
+    # This makes Optuna's import fail on the node, and not at the submit.
+    user.run(*search, "trial.py", env={"NPY_DISABLE_CPU_FEATURES": "X86_V2 SSE2 NEON"})
+    sweep = user.wait()
+    (warning,) = sweep["warnings"]
+    assert "The sampler failed, so these tasks have random values: 2." in warning
+    assert len(set(levels(sweep))) == 3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -123,6 +134,15 @@ def test_a_trial_is_judged_after_a_preemption_as_if_there_had_been_none(own_clus
     until(lambda: "JobState=COMPLETED" in alice.shell("scontrol", "show", "job", stopped["slurm_ids"][-1]).stdout)
 
 
+def test_a_budget_holds_for_tasks_that_share_a_gpu_and_ignore_sigterm(user):
+    options = ("--gpus", "1", "--tasks-per-gpu", "2", "--sweep", "lr=1,2,3", "--budget", "10s")
+    user.run(*options, "train.py", "--at", "2", "--on-term", "ignore")
+    tasks = user.wait(state="STOPPED")["tasks"]
+    assert [causes(task) for task in tasks] == [["budget"], ["budget"], []]
+    # Had each task paid for the whole GPU, neither would have run for half of the budget.
+    assert all(6 < task["attempts"][0]["seconds"] <= 11 for task in tasks[:2])
+
+
 def test_a_budget_stops_the_running_trials_and_empties_the_queue(alice):
     add_script(alice)
     alice.run("--gpus", "1", "--sweep", "level=5..10", "--max-parallel", "2", "--budget", "24s", "trial.py")
@@ -131,6 +151,7 @@ def test_a_budget_stops_the_running_trials_and_empties_the_queue(alice):
     assert [len(task["attempts"]) for task in sweep["tasks"]] == [1, 1, 0, 0, 0, 0]
     assert 12 < sweep["seconds_in_all"] <= 24
     until(lambda: not alice.shell("squeue", "--noheader").stdout)
+    assert alice.lab.job(sweep["tasks"][0]["slurm_ids"][0])["JobState"] == "COMPLETED"
 
     assert "leaves too little" in alice("resume", "job", "--budget", "20s", status=2).stderr
     alice.write(alice.home / "gate")
