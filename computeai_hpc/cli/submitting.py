@@ -146,7 +146,7 @@ def _format_stopping(rules: StopRules) -> str:
     parts = []
     if rules.stop_early:
         first = plural(rules.first_rung, "measurement")
-        parts.append(f"tasks that are not in the best third after {first} (--stop-after), or at later rungs")
+        parts.append(f"tasks that are not in the best third, from {first} of the goal on (--stop-after)")
     if rules.budget:
         parts.append(f"all tasks at {format_duration(rules.budget)} of GPU time")
     return "; ".join(parts)

@@ -9,6 +9,7 @@ import msgspec
 from computeai_hpc.common import log
 from computeai_hpc.common.units import plural
 from computeai_hpc.errors import ComputeAIError
+from computeai_hpc.runtime.search import length
 from computeai_hpc.runtime.search.halving import Halving, Standing
 from computeai_hpc.runtime.search.measurements import Measurements, read_measurements
 from computeai_hpc.spec.goals import Goal
@@ -43,6 +44,7 @@ class GoalWatch(threading.Thread):
         self._halving = Halving(self._folder, history.index, goal, self._rules)
         # Whoever resumes a trial that was stopped early wants to see its end.
         self._may_stop = self._rules.stop_early and not _was_stopped_early(history)
+        self._judged = 0  # The trial had so many measurements when it was last compared.
         self._missing: GoalMissing | None = None
         self._stopped = threading.Event()
         self._looking = threading.Lock()
@@ -63,7 +65,11 @@ class GoalWatch(threading.Thread):
             return
         if found.values or (found.other_metrics and age > _PATIENCE):
             self._note_if_missing(found)
-        standing = self._halving.enter_rungs(found.values)
+        if len(found.values) == self._judged:
+            return
+        guessed_length = length.guess_length(length.read_options(self._history), found.rows)
+        standing = self._halving.enter_rungs(found.values, guessed_length)
+        self._judged = len(found.values)
         if standing:
             self.reason_to_stop = self._explain(standing)
 

@@ -12,7 +12,7 @@ from computeai_hpc.storage.workspace.search import SearchRecords
 
 _FACTOR = 3
 _FEWEST_RIVALS = 3
-# Once a trial has completed, its length shows which rungs are too early to tell, and too late to save much.
+# A trial's length shows which rungs are too early to tell, and too late to save much.
 _EARLIEST_SHARE = 1 / 27
 _LATEST_SHARE = 0.6
 
@@ -59,7 +59,7 @@ class Halving:
         self._rules = rules
         self._entered: set[int] = set()
 
-    def enter_rungs(self, values: list[float | None]) -> Standing | None:
+    def enter_rungs(self, values: list[float | None], guessed_length: float | None = None) -> Standing | None:
         """Enter the trial at each rung that it has newly reached. Return its standing if it should be stopped."""
         losing = None
         for rung in list_rungs(len(values), self._rules.first_rung):
@@ -67,7 +67,7 @@ class Halving:
                 continue
             standing = self._enter(rung, score(values[:rung], self._goal))
             self._entered.add(rung)
-            if standing and not standing.goes_on and self._is_worth_stopping(rung, len(values)):
+            if standing and not standing.goes_on and self._is_worth_stopping(rung, len(values), guessed_length):
                 losing = losing or standing
         return losing
 
@@ -81,10 +81,10 @@ class Halving:
         better = sum(other < own for other in scores.values())
         return Standing(rung, better + 1, len(scores), has_diverged=own == math.inf)
 
-    def _is_worth_stopping(self, rung: int, measurements: int) -> bool:
+    def _is_worth_stopping(self, rung: int, measurements: int, guessed_length: float | None) -> bool:
         length = self._folder.read_length()
-        if length is None:
-            return True
         if self._rules.stop_after:
-            return measurements < length
+            return length is None or measurements < length
+        if length is None:
+            return rung >= (guessed_length or 0) * _EARLIEST_SHARE
         return rung >= length * _EARLIEST_SHARE and measurements <= length * _LATEST_SHARE

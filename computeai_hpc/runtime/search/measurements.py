@@ -11,6 +11,7 @@ from computeai_hpc.storage.workspace.history import TaskRecords
 
 
 class Measurements(NamedTuple):
+    rows: list[MetricsRow]
     values: list[float | None]  # None stands for NaN and infinity.
     other_metrics: list[str]  # These are given only if the goal is not among the task's metrics.
 
@@ -27,21 +28,22 @@ def _read_from(sources: Sources, goal: Goal, is_running: bool) -> Measurements:
     for source in sources:
         metric = goal.find_in(source.names)
         if metric:
-            return Measurements(list_values(source.rows, metric, is_running), [])
+            rows = list_measured(source.rows, metric, is_running)
+            return Measurements(rows, [row.values[metric] for row in rows], [])
         names |= source.names
-    return Measurements([], sorted(names))
+    return Measurements([], [], sorted(names))
 
 
-def list_values(rows: list[MetricsRow], metric: str, is_running: bool) -> list[float | None]:
-    """Return the metric's last value at each epoch or step.
+def list_measured(rows: list[MetricsRow], metric: str, is_running: bool) -> list[MetricsRow]:
+    """Return the last row with the metric at each epoch or step.
 
     A value from before the first step says nothing of a trial, and neither does one from an epoch that is under way.
     """
     measured = [row for row in rows if metric in row.values]
     placed = [row for row in measured if row.has_place]
     if not placed:
-        return [row.values[metric] for row in measured]
-    by_place = {row.place: row.values[metric] for row in placed}
+        return measured
+    by_place = {row.place: row for row in placed}
     if placed[0].step == 0:
         del by_place[placed[0].place]
     if is_running and _may_change(placed[-1], rows[-1], metric):

@@ -2,7 +2,8 @@ import pytest
 
 from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.runtime.search.halving import Halving
-from computeai_hpc.runtime.search.measurements import list_values
+from computeai_hpc.runtime.search.length import guess_length
+from computeai_hpc.runtime.search.measurements import list_measured
 from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.search import StopRules
 from computeai_hpc.storage.workspace.search import Claim, SearchRecords, count_gpu_seconds
@@ -88,8 +89,24 @@ def row(epoch=None, step=None, progress=None, **values):
     ],
 )
 def test_measurements_are_counted_once_for_each_place(metric, rows, while_running, at_the_end):
-    assert list_values(rows, metric, is_running=True) == while_running
-    assert list_values(rows, metric, is_running=False) == at_the_end
+    assert [one.values[metric] for one in list_measured(rows, metric, is_running=True)] == while_running
+    assert [one.values[metric] for one in list_measured(rows, metric, is_running=False)] == at_the_end
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "length"),
+    [
+        ({"epochs": "300", "warmup_epochs": "5"}, [row(0), row(1)], 300),
+        ({"trainer.max_epochs": "100"}, [row(5), row(10)], 20),
+        ({"max_iters": "600000", "eval_iters": "200"}, [row(step=2000), row(step=4000)], 300),
+        ({"num_train_epochs": "3.0", "max_steps": "-1"}, [row(1, 10, 0.125), row(1, 20, 0.25)], 24),
+        ({"epochs": "100", "max_steps": "80"}, [row(0, 8), row(1, 16)], 10),
+        ({"epochs": None, "steps": "0", "save_steps": "500"}, [row(0, 8), row(1, 16)], None),
+        ({"epochs": "100"}, [row(step=8), row(step=16)], None),
+    ],
+)
+def test_a_length_is_guessed_from_the_options(options, rows, length):
+    assert guess_length(options, rows) == length
 
 
 def test_tasks_that_share_a_gpu_pay_for_it_once(folder):

@@ -39,6 +39,15 @@ def test_a_losing_trial_is_stopped_and_can_be_resumed(user):
     assert [row["epoch"] for row in user.json("metrics", "job/2")] == list(range(1, 11))
 
 
+def test_a_long_training_is_not_judged_at_its_start_before_any_trial_has_completed(user):
+    user.write("trial.py", (SCRIPTS / "trial.py").read_text().replace("default=10", "default=150"))
+    search = ("--sweep", "level=5,6,7", "--max-parallel", "3", *STOP_EARLY)
+    # The last trial begins to train once the others have come to the second rung.
+    wait = "[ {level} != 7 ] || until [ $(ls $JOB_OUTPUT_DIR/../../../search/rung-6 | wc -l) = 2 ]; do sleep 0.1; done"
+    user.run(*search, "--setup", wait, "trial.py", "--level", "{level}", "--pause-at", "6")
+    assert "After 6 measurements" in user.wait("job/2", state="STOPPED")["summary"]
+
+
 def test_a_trial_that_never_reports_the_goal_is_never_stopped(user):
     add_script(user)
     user.write("trials.csv", "level,metric\n1,val_loss\n2,val_loss\n3,val_loss\n4,val_los\n")
