@@ -149,6 +149,11 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
         return [os.fsdecode(word) for word in self.command]
 
     @property
+    def calls_function(self) -> bool:
+        """Return whether the command is the Executor's worker, which calls a pickled function."""
+        return b"computeai_hpc.executor.worker" in self.command
+
+    @property
     def has_batch_shell(self) -> bool:
         """Return whether one shell must run around all ranks."""
         return bool(self.setup_once or self.teardown)

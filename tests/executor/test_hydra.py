@@ -1,10 +1,13 @@
 """hydra/launcher=computeai, with real Hydra."""
 
+import re
 import sys
 
 import pytest
 
+from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.executor.multirun import make_labels
+from computeai_hpc.jobs.status.job_list import JobList
 from tests.support import CHECKOUT, causes, until
 
 APP = """
@@ -80,15 +83,16 @@ def test_labels_are_the_apps_own_overrides_as_plain_text():
 def test_a_multirun_returns_once_queued_and_shows_its_overrides_and_its_failures(hydra_user):
     user = hydra_user
     launcher = [NO_WAIT, "hydra.launcher.gpus_per_node=1", "hydra.launcher.tasks_per_gpu=3"]
-    said = multirun(user, *launcher, "lr=2,4,0", "task='{lr}'", "gate=go").stdout
+    said = multirun(user, *launcher, "lr=2,4,0", "task='{lr}'", "gate=go", "+wandb.api_key=abc").stdout
     assert "computeai status app" in said
     until(lambda: user.status("app")["counts"] == {"RUNNING": 3})
     user.write("../go")
     job = user.wait("app", "FAILED")
     assert list(map(causes, job["tasks"])) == [["completed"], ["completed"], ["crashed"]]
     assert len({task["slurm_ids"][0] for task in job["tasks"]}) == 1
-    assert job["tasks"][1]["parameters"] == {"lr": "4", "task": "{lr}", "gate": "go"}
+    assert job["tasks"][1]["parameters"] == {"lr": "4", "task": "{lr}", "gate": "go", "wandb.api_key": "(hidden)"}
     assert "ZeroDivisionError" in job["failures"][0]["error"]
+    assert "submit it again from your program" in user("why", "app/2").stdout
     assert "TASK STATE ATTEMPTS lr task gate" in " ".join(user("status", "app").stdout.split())
     best = user.json("metrics", "app")[0]
     assert (best["job"], best["lr"], best["loss"]) == ("app/1", "4", 0.25)
@@ -102,6 +106,10 @@ def test_a_sweeper_that_needs_results_gets_them_and_cannot_go_without(user):
     assert "results: FAILED ZeroDivisionError 4.0" in multirun(user, "hydra/sweeper=climbing").stdout
     assert user.status("app")["counts"] == {"FAILED": 1, "COMPLETED": 1}
     assert user.status("app-2")["parameters"] == {"lr": "0.25"}
+    assert [row.parameters for row in JobList(Site(user.environ)).tasks("app")] == ["lr=0", "lr=4"]
+    found = user.json("query", "select job, name, value from parameters order by value")
+    assert [tuple(row.values()) for row in found] == [("app/0", "lr", 0), ("app-2", "lr", 0.25), ("app/1", "lr", 4)]
+    assert re.search(r"^  lr +4 +0.25$", user("diff", "app/1", "app-2").stdout, re.M)
 
 
 def test_batches_are_not_all_queued_at_once(user):

@@ -26,6 +26,9 @@ class TaskParameter(NamedTuple):
 def read_parameters(task: TaskRecords) -> list[TaskParameter]:
     """Return each parameter once. A sweep's value wins, and then what the script made of its own arguments."""
     swept = _normalise(task.records.parameters(task.index))
+    if task.plan.program.calls_function:
+        # The command's arguments are the worker's, and not the function's.
+        return [TaskParameter(name, value, "sweep") for name, value in swept.items()]
     given = _normalise(read_arguments(task.argv))
     sources: dict[str, Source] = dict.fromkeys(given, "given")
     sources |= dict.fromkeys(swept, "sweep")

@@ -136,10 +136,12 @@ class _ComparedJob:
     def list_parameters(self) -> Settings:
         """Return those of a task's parameters that reach it otherwise than as arguments, as through --env."""
         sweep = self.task.records.sweep
-        if self.is_whole_sweep or sweep is None:
+        if self.is_whole_sweep:
             return {}
-        command = " ".join(self.plan.program.argv)
         parameters = self.task.records.parameters(self.task.index)
+        if sweep is None or self.task.job.labels:
+            return {name: _show(value) for name, value in parameters.items()}
+        command = " ".join(self.plan.program.argv)
         names = (name for name in parameters if name not in sweep.appended and f"{{{name}}}" not in command)
         return {f"{{{name}}}": _show_named(name, parameters[name]) for name in names}
 

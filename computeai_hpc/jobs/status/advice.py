@@ -38,6 +38,8 @@ _CAUSES = {
     Cause.DEPENDENCY: "did not start, since a job that it comes after did not complete",
     Cause.LOST: "was killed before it could record why",
 }
+# `resume` would call the function as it was pickled.
+_SUBMIT_AGAIN = "correct the function, then submit it again from your program"
 _JOINS_PROCESS_GROUP = r"init_process_group|_new_process_group_helper"
 _LACKS_RANK_VARIABLES = r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|environment variable (RANK|WORLD_SIZE) expected"
 # Each key is how a reason of Slurm's begins.
@@ -128,6 +130,8 @@ def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: 
     if sweep_state is not JobState.FAILED:
         return f"computeai resume {name}"
     has_crashed = any(state.cause is Cause.CRASHED for _, state in tasks)
+    if has_crashed and first.plan.program.calls_function:
+        return _SUBMIT_AGAIN
     if has_crashed and not first.plan.kind.runs_user_script:
         return f"correct the script, then computeai resume {name} --failed --fresh-code"
     return f"computeai resume {name} --failed"
@@ -253,7 +257,7 @@ def _suggest_for_crash(resume: str, plan: Plan, output: str) -> str | None:
     unknown = re.search(r"unrecognized arguments: .*?--([\w-]+)", output)
     if unknown and unknown[1].replace("-", "_") in options():
         return f"a new run with --{unknown[1]} before the script, since whatever follows the script goes to the script"
-    return _suggest_other_launcher(resume, plan, output)
+    return _SUBMIT_AGAIN if plan.program.calls_function else _suggest_other_launcher(resume, plan, output)
 
 
 def _suggest_other_launcher(resume: str, plan: Plan, output: str) -> str | None:

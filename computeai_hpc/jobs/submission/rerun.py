@@ -21,7 +21,6 @@ from computeai_hpc.spec.plan import Ancestry
 from computeai_hpc.storage.snapshots import frozen_code
 from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
 
-_EXECUTORS_WORKER = b"computeai_hpc.executor.worker"
 # These differ between any two shells, and mean nothing to a script.
 _OF_THE_SHELL = r"_|(OLD)?PWD|SHLVL|.*TERM.*|LINES|COLUMNS|PS\d|PROMPT_COMMAND|LS_COLORS|WINDOW.*|VSCODE.*|HIST.*"
 _MOST_VARIABLES = 8
@@ -81,7 +80,7 @@ def _check_kind(task: TaskRecords, name: str) -> None:
     if kind.runs_user_script:
         detail = "It runs your own sbatch script, which chooses its own options and folders."
         raise InputError(title, detail, "computeai-sbatch with that script")
-    if _EXECUTORS_WORKER in task.submission.words:
+    if task.plan.program.calls_function:
         detail = "It calls a function for the Executor, and its result belongs to the program that submitted it."
         raise InputError(title, detail, "submit the function again from that program")
     if Path(task.job.folder).name == task.folder.recipe.name:

@@ -46,8 +46,9 @@ def submit(
     else:
         planned = planner.make_plan(site, request)
     if labels:
-        rows = msgspec.json.Encoder().encode_lines(zip(*labels.values(), strict=True))
-        planned = planned._replace(rows=rows, labels=list(labels))
+        from computeai_hpc.jobs.submission.labels import add_labels
+
+        planned = add_labels(planned, labels)
     name = planned.plan.name
     holder = workspace.named(name)
     if holder:
