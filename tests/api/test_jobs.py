@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import sys
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -176,3 +177,44 @@ def test_a_query_follows_the_files(cluster, user, monkeypatch):
     assert ask() == []
     Path(job.status().folders["job"], "spec.json").unlink()
     assert cluster.query("select name, state from jobs") == [{"name": "fit", "state": "UNKNOWN"}]
+
+
+def test_the_options_of_click_are_seen_and_those_of_a_tool_are_not(cluster, user):
+    user.write("fit.py", "import click\nclick.command()(click.option('--depth', default=3)(lambda depth: None))()")
+    cluster.run(["sh", "-c", "python -m calendar 2020 && python fit.py"]).wait(check=True)
+    assert cluster.query("select name, value from parameters") == [{"name": "depth", "value": 3}]
+
+
+def test_a_service_of_ones_own(cluster):
+    service = cluster.serve(args="python -m http.server --bind 127.0.0.1 {port}", name="files", health="/")
+    service.wait(120)
+    request = urllib.request.Request(service.status().url, headers={"Authorization": f"Bearer {service.create_key()}"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+        assert b"train.py" in answer.read()
+    with pytest.raises(InputError, match="takes no tensors"):
+        cluster.deployment("files").predict([1])
+    service.stop()
+    with pytest.raises(ComputeAIError, match="files is STOPPED"):
+        service.wait()
+    service.remove()
+    assert cluster.deployments() == []
+
+
+@pytest.mark.heavy
+def test_a_job_serves_its_own_model_and_not_its_reruns(cluster, user):
+    from tests.models import WEIGHTS, linear_onnx
+    from tests.serving.support import X, with_triton
+
+    with_triton(user)
+    for scale in (1, 2):
+        user.write(f"{scale}.onnx", linear_onnx(scale).SerializeToString())
+    user.write("export.py", "import os, shutil, sys\nshutil.copy(sys.argv[2], os.environ['JOB_OUTPUT_DIR'])")
+    job = cluster.run("export.py", "--file 1.onnx", name="net")
+    job.wait(check=True)
+    again = job.rerun("--file 2.onnx")
+    again.wait(check=True)
+    assert again.model().reference == "net@2"
+    assert cluster.models.add(job, "copy").reference == "copy@1"
+    served = cluster.serve(job)
+    served.wait(200)
+    assert (served.predict(pandas.DataFrame(X))["y"] == X @ WEIGHTS).all()
