@@ -132,6 +132,8 @@ class JobHandle:
         with open_client(self._cluster) as client:
             status = client.jobs.status(self.id)
             records = metric_records.read(client, [status], query).records
+            if not all(task.parameters for task in status.tasks):  # A sampler may have drawn more values meanwhile.
+                status = client.jobs.status(self.id)
         return _add_parameters(records, {task.name: task.parameters for task in status.tasks})
 
     def checkpoints(self) -> list[CheckpointReport]:

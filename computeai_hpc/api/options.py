@@ -116,6 +116,7 @@ class RunOptions(ResumeOptions, total=False):
     sampler: str | None
     goal: str | None
     stop_after: int | None
+    from_: str | Referable | None
     overwrite: bool | None
 
 

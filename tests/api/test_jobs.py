@@ -46,6 +46,12 @@ def test_a_job_through_a_timeout_a_cancel_and_a_resume(cluster, user):
     assert [path.name for path in again.get("*_2.pt").rglob("*.pt")] == ["epoch_2.pt"]
     assert job.model().reference == "filed@1"
 
+    fork = cluster.run("train.py", name="fork", from_=job)
+    assert fork.wait() == "COMPLETED" and "starting at 3" in fork.logs()
+    ancestry = [tuple(row.values()) for row in cluster.query("select rerun_of, fork_of from jobs order by name")]
+    assert ancestry == [(None, None), ("filed", None), (None, "filed")]
+
+    fork.remove()
     again.remove()
     job.remove()
     assert cluster.jobs() == cluster.query("select * from jobs") == []
@@ -77,13 +83,33 @@ def test_a_sweep_from_a_notebook(cluster, monkeypatch):
 
 
 def test_a_search_ranks_by_its_goal(cluster):
-    search = cluster.run("train.py", sweep={"lr": "log:1e-5..1e-2"}, trials=3, goal="loss:max", stop_early=True)
+    search = cluster.run("train.py", sweep={"lr": "log:1e-5..1e-2"}, trials=3, goal="loss:max")
     search.wait(check=True)
     drawn = sorted(task.parameters["lr"] for task in search.tasks())
     assert 1e-5 <= drawn[0] < drawn[-1] <= 1e-2
     assert search.best().name == search.metrics()[0]["job"]
     assert search.best().parameters == {"lr": drawn[-1]}
     assert [row["lr"] for row in cluster.query("select lr from results order by lr")] == drawn
+
+
+@pytest.mark.heavy
+def test_a_stopped_task_is_no_failure_and_can_be_resumed(cluster):
+    options = {"sweep": {"lr": [1, 2, 3, 4, 5]}, "goal": "loss", "stop_after": 2, "max_parallel": 1}
+    search = cluster.run("train.py", "--epochs 20 --seconds 0.3", **options)
+    search.wait(check=True)
+    last = search.tasks()[-1]
+    assert last.wait(check=True) == "STOPPED" and search.best().parameters == {"lr": 1}
+    assert cluster.query("select state from results where lr = 5") == [{"state": "STOPPED"}]
+    last.resume(stopped=True)
+    assert last.wait() == "COMPLETED"
+    assert cluster.query("select state, epoch from results where lr = 5") == [{"state": "COMPLETED", "epoch": 19}]
+
+
+def test_a_value_that_is_not_drawn_yet_is_missing(cluster):
+    options = {"sweep": {"lr": "log:1e-5..1e-2"}, "trials": 2, "sampler": "tpe", "goal": "loss", "max_parallel": 1}
+    search = cluster.run("train.py", "--at 0", **options)
+    assert search.tasks()[1].parameters == {}
+    assert cluster.query("select * from parameters where name = 'lr' and job = ?", [search.tasks()[1]]) == []
 
 
 def test_a_logged_value_does_not_mix_with_the_parameter_of_its_name(cluster):

@@ -6,19 +6,25 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from typing import get_args, get_type_hints
 
+import click
 import numpy
 import pytest
 
 import computeai_hpc
 from computeai_hpc import InputError, JobHandle
-from computeai_hpc.api import conversion
-from computeai_hpc.spec import command_line, sweep
+from computeai_hpc.api import conversion, options
+from computeai_hpc.cli.commands.deployments import deployments
+from computeai_hpc.cli.commands.rerun import rerun
+from computeai_hpc.cli.commands.resume import resume
+from computeai_hpc.cli.commands.serve import serve
+from computeai_hpc.spec import command_line, job, sweep
 from tests.support import CHECKOUT
 
 
 @pytest.mark.parametrize(
-    ("options", "line"),
+    ("given", "line"),
     [
         ({"gpus": 1, "nodes": numpy.int64(2), "mem": None}, "--gpus 1 --nodes 2"),
         ({"time": timedelta(hours=1), "save_time": timedelta(seconds=1.5)}, "--time 3600s --save-time 1.5s"),
@@ -34,8 +40,32 @@ from tests.support import CHECKOUT
         ({"sweep": "lr=1,2"}, "--sweep lr=1,2"),
     ],
 )
-def test_options_give_the_same_job_as_the_command_line(options, line):
-    assert conversion.make_spec(options) == command_line.parse(shlex.split(line))
+def test_options_give_the_same_job_as_the_command_line(given, line):
+    assert conversion.make_spec(given) == command_line.parse(shlex.split(line))
+
+
+def test_run_takes_every_field_of_a_job_with_a_fitting_type():
+    hints = get_type_hints(options.RunOptions)
+    assert hints.keys() == job.options().keys()
+    for name, (kind, flag) in job.options().items():
+        if kind in (job.Count, job.Switch):
+            assert hints[name] == kind, name
+        assert (timedelta in get_args(hints[name])) == (flag.metavar == "TIME"), name
+
+
+@pytest.mark.parametrize(
+    ("command", "keywords", "own"),
+    [
+        (resume, options.ResumeOptions, {"fresh_code", "only_failed", "only_stopped"}),
+        (rerun, options.RunOptions, {"same_code", "replace_args", "unset"}),
+        (serve, options.DeploymentOptions, set()),
+        (deployments.commands["update"], options.ChangeOptions, set()),
+        (deployments.commands["start"], options.ChangeOptions, set()),
+    ],
+)
+def test_a_method_takes_the_options_of_its_command(command, keywords, own):
+    names = {parameter.name for parameter in command.params if isinstance(parameter, click.Option)}
+    assert names - own - {"dry_run", "wait", "follow", "as_json"} == keywords.__annotations__.keys()
 
 
 def test_each_item_of_a_sweep_is_one_value():
@@ -49,7 +79,7 @@ def test_arguments_are_a_list_or_a_line():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("given", "message"),
     [
         ({"gpu": 1}, "Try: gpus"),
         ({"no_requeue": True}, "Try: requeue=False"),
@@ -74,9 +104,9 @@ def test_arguments_are_a_list_or_a_line():
         ({"sweep": {"seed": itertools.count()}}, "which is the limit"),
     ],
 )
-def test_a_mistake_is_refused(empty_cluster, options, message):
+def test_a_mistake_is_refused(empty_cluster, given, message):
     with pytest.raises(InputError, match=message):
-        empty_cluster.run("train.py", **options)
+        empty_cluster.run("train.py", **given)
     assert empty_cluster.jobs() == []
 
 
@@ -98,7 +128,7 @@ def test_a_whole_command_line_is_not_taken_for_a_script(empty_cluster):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("given", "message"),
     [
         ({}, "give either a model"),
         ({"model": "net", "nodes": 2}, 'no option "nodes" here'),
@@ -106,9 +136,9 @@ def test_a_whole_command_line_is_not_taken_for_a_script(empty_cluster):
         ({"model": "net", "idle_timeout": 600}, "has no unit"),
     ],
 )
-def test_a_mistake_in_a_deployment_is_refused(empty_cluster, options, message):
+def test_a_mistake_in_a_deployment_is_refused(empty_cluster, given, message):
     with pytest.raises(InputError, match=message):
-        empty_cluster.serve(**options)
+        empty_cluster.serve(**given)
 
 
 def test_an_unknown_cluster_is_refused(empty_cluster):

@@ -8,7 +8,7 @@ import msgspec
 
 from computeai_hpc.common import files
 from computeai_hpc.jobs.results import redaction
-from computeai_hpc.spec import script_arguments, shell_words
+from computeai_hpc.spec import script_arguments, shell_words, sweep
 from computeai_hpc.spec.values import Value, parse_value
 from computeai_hpc.storage.workspace.history import TaskRecords
 
@@ -29,7 +29,7 @@ def read_parameters(task: TaskRecords) -> list[TaskParameter]:
     if task.plan.program.calls_function:
         # The command's arguments are the worker's, and not the function's.
         return [TaskParameter(name, value, "sweep") for name, value in swept.items()]
-    given = _normalise(read_arguments(task.argv))
+    given = _normalise(_read_given(task))
     sources: dict[str, Source] = dict.fromkeys(given, "given")
     sources |= dict.fromkeys(swept, "sweep")
     own = given | _normalise(_read_seen(task))
@@ -54,6 +54,14 @@ def _read_value(text: str | None) -> Value:
         return text.lower() == "true"
     # An argument need not be UTF-8, which SQLite's text must be.
     return parse_value(text.encode(errors="replace").decode())
+
+
+def _read_given(task: TaskRecords) -> dict[str, str]:
+    """Return the options in a task's command, without those whose values a sampler has yet to draw."""
+    arguments = read_arguments(task.argv)
+    if not task.records.values.has_sampler or task.records.parameters(task.index):
+        return arguments
+    return {name: text for name, text in arguments.items() if not sweep.placeholders(text)}
 
 
 def _read_seen(task: TaskRecords) -> dict[str, str | None]:

@@ -47,6 +47,8 @@ class JobColumns(NamedTuple):
     partition: str | None = None
     project: str | None = None
     slurm_id: str | None = None
+    rerun_of: str | None = None
+    fork_of: str | None = None
     git_commit: str | None = None
     command: str | None = None
 
@@ -130,6 +132,7 @@ def _format_time(moment: float) -> str:
 def _make_job_columns(task: TaskRecords, state: TaskState) -> JobColumns:
     attempts = reports.report_attempts(task, state)
     is_sweep = task.records.sweep is not None
+    ancestry = task.records.first_plan.ancestry
     columns = JobColumns(
         name=task.name,
         id=JobRef(task.folder, task.index if is_sweep else None).id,
@@ -141,6 +144,8 @@ def _make_job_columns(task: TaskRecords, state: TaskState) -> JobColumns:
         seconds=round(sum(attempt.seconds for attempt in attempts), 1),
         attempts=len(attempts),
         slurm_id=next(reversed(task.slurm_ids), None),
+        rerun_of=ancestry.rerun_of,
+        fork_of=ancestry.fork.job if ancestry.fork else None,
         git_commit=task.plan.code.commit,
         command=redaction.show_line(one_line(task.argv, _LONGEST_COMMAND)),
     )
