@@ -6,6 +6,7 @@ address to a file that all users can read.
 
 # mypy: disable-error-code="import-untyped"
 
+import argparse
 import io
 import socket
 import zipfile
@@ -13,7 +14,7 @@ from collections.abc import Iterable
 from typing import IO, Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from tensorboard import assets, program
+from tensorboard import assets
 from tensorboard.backend import application
 from tensorboard.plugins.core import core_plugin
 from tensorboard.plugins.hparams import hparams_plugin
@@ -58,19 +59,13 @@ def _open_assets() -> IO[bytes]:
 
 
 def _make_tensorboard(jobs: FollowedJobs, title: str, token: str) -> WSGIApplication:
+    core = core_plugin.CorePluginLoader()
+    parser = argparse.ArgumentParser()
+    core.define_flags(parser)
+    flags = parser.parse_args([f"--path_prefix=/{token}", f"--window_title={title}"])
     # Other plugins would have no data, and those that are installed apart may read files or start programs.
-    plugins = [
-        core_plugin.CorePluginLoader(),
-        metrics_plugin.MetricsPlugin,
-        scalars_plugin.ScalarsPlugin,
-        hparams_plugin.HParamsPlugin,
-    ]
-    board = program.TensorBoard(plugins, _open_assets)
-    # The flags must name a folder of logs, which is never read.
-    board.configure(logdir=title, path_prefix=f"/{token}", window_title=title)
-    made: WSGIApplication = application.TensorBoardWSGIApp(
-        board.flags, board.plugin_loaders, JobsProvider(jobs, title), _open_assets
-    )
+    plugins = [core, metrics_plugin.MetricsPlugin, scalars_plugin.ScalarsPlugin, hparams_plugin.HParamsPlugin]
+    made: WSGIApplication = application.TensorBoardWSGIApp(flags, plugins, JobsProvider(jobs, title), _open_assets)
     return made
 
 
