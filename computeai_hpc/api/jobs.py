@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class JobFailedError(ComputeAIError):
-    """A job has failed, or has been cancelled."""
+    """A job has ended without completing."""
 
 
 class JobHandle:
@@ -76,13 +76,13 @@ class JobHandle:
         """Wait for the job to end, through any interruptions, and return its state.
 
         After `timeout`, where a number is seconds, this raises WaitTimeoutError and the job goes on. With `check`, it
-        raises JobFailedError unless the job has completed, or a search has stopped it on purpose.
+        raises JobFailedError unless the job has completed, as `computeai wait` exits with 1.
         """
         deadline = conversion.to_deadline(timeout)
         with open_client(self._cluster) as client:
             status = deque(waiting.poll_status(client, self.id, warn, deadline), maxlen=1)[0]
         waiting.raise_if_unfinished(status)
-        if check and status.state not in ("COMPLETED", "STOPPED"):
+        if check and status.state != "COMPLETED":
             lines = [job_text.format_failure_tail(status), *job_text.format_task_failures(status)]
             raise JobFailedError(job_text.format_headline(status), "\n".join(filter(None, lines)), status.next or "")
         return str(status.state)

@@ -98,7 +98,7 @@ def test_a_stopped_task_is_no_failure_and_can_be_resumed(cluster):
     search = cluster.run("train.py", "--epochs 20 --seconds 0.3", **options)
     search.wait(check=True)
     last = search.tasks()[-1]
-    assert last.wait(check=True) == "STOPPED" and search.best().parameters == {"lr": 1}
+    assert last.wait() == "STOPPED" and search.best().parameters == {"lr": 1}
     assert cluster.query("select state from results where lr = 5") == [{"state": "STOPPED"}]
     last.resume(stopped=True)
     assert last.wait() == "COMPLETED"
