@@ -7,7 +7,7 @@ import shlex
 import time
 from typing import TYPE_CHECKING
 
-from computeai_hpc.client.text.sooner import list_suggestions
+from computeai_hpc.client.text.sooner import list_suggestions, make_resources_field
 from computeai_hpc.common.text import indented, labelled
 from computeai_hpc.common.units import format_day, format_duration, format_moment
 from computeai_hpc.spec.tasks import TaskSet
@@ -111,7 +111,7 @@ def format_details(job: JobStatus) -> list[str]:
             ("options", _format_options(job)),
             ("rerun of", job.rerun_of),
             ("forked from", job.fork and job.fork.describe_use()),
-            ("asks for", job.resources and job.resources.describe()),
+            make_resources_field(job, "asks for"),
             ("code", job.code and _format_code(job.code)),
             ("data", ", ".join(job.datasets)),
             ("shared code", ", ".join(job.shared_code)),

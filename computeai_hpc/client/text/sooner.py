@@ -10,6 +10,7 @@ from computeai_hpc.common.units import format_duration, format_moment, money, pl
 
 if TYPE_CHECKING:
     from computeai_hpc.jobs.planning.plan import Sooner
+    from computeai_hpc.jobs.status.reports import JobStatus
     from computeai_hpc.jobs.submission.dispatch import Submitted
     from computeai_hpc.jobs.submission.update import Updated
     from computeai_hpc.spec.plan import Recovery
@@ -53,13 +54,23 @@ def list_forecast_fields(submitted: Submitted) -> list[tuple[str, str]]:
     return [("start", " ".join(sentences)), ("sooner", "\n".join(suggestions))]
 
 
+def make_resources_field(job: JobStatus, label: str) -> tuple[str, str | None]:
+    """Return a label and the job's resources. Tasks that run side by side have those together."""
+    if job.resources is None:
+        return label, None
+    tasks_per_gpu = job.options.get("tasks-per-gpu", 1)
+    if tasks_per_gpu == 1:
+        return label, job.resources.describe()
+    return f"{tasks_per_gpu} share", job.resources.describe(is_shared=True)
+
+
 def format_update(job: Updated) -> list[str]:
     """Return the lines of `computeai update`."""
     headline = f"Changed {job.name}, which keeps its place in the queue"
     if job.counts:
         headline = f"Changed the {plural(job.changed_tasks, 'waiting task')} of {job.name} in place"
     fields = [
-        ("each has" if job.counts else "asks for", job.resources and job.resources.describe()),
+        make_resources_field(job, "each has" if job.counts else "asks for"),
         ("at its limit", _describe_time_limit(job.recovery)),
         ("costs", job.cost and f"at most {money(job.cost.hourly, job.cost.currency)} an hour"),
         ("unchanged", job.running_tasks and f"{plural(job.running_tasks, 'task')} that had started"),

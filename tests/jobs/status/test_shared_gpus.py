@@ -20,6 +20,7 @@ def test_the_list_and_the_report_count_the_gpu_once(user):
     start_gated(user, 3, 3)
     (sweep,) = JobList(Site(user.environ)).live().lines
     assert sweep.gpus == 1
+    assert "3 share 1 GPU" in " ".join(user("status", "job").stdout.split())
     tasks = list(JobRecords(JobFolder(user.folder("job"))).task_records())
     assert add_up_gpus(zip(tasks, (0, 1, 1), strict=True)) == 1
     until(lambda: user.json("report", "job")["allocated"] > 3)
