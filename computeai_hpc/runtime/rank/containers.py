@@ -107,7 +107,9 @@ def _make_apptainer_prefix(
     if has_gpus:
         flags.append("--rocm" if has_amd_gpus() else "--nv")
     flags += [_make_bind_flag(source, target) for source, target in mounts.items()]
-    if own.get("COMPUTEAI_PROBE"):
+    # In a plain root folder, the bind would make a /.singularity.d/env, and Apptainer would then set no variables.
+    is_plain_folder = os.path.isdir(container.path) and not os.path.isdir(f"{container.path}/.singularity.d/env")
+    if own.get("COMPUTEAI_PROBE") and not is_plain_folder:
         flags.append(_make_bind_flag(str(_PYTHON_PATH_SCRIPT), "/.singularity.d/env/99-zz-computeai.sh") + ",ro")
         added[f"{prefix}COMPUTEAI_INJECTED"] = str(_PYTHON_PATH_SCRIPT.parent)
     return [container.program, "--silent", "exec", *flags], added

@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -73,3 +75,24 @@ def test_the_data_is_the_local_copy(user, tmp_path):
 )
 def test_a_placeholder_that_stands_for_nothing_is_refused(user, words, message):
     assert message in user("run", *words.split(), status=2).stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(600)
+def test_the_paths_and_a_forks_checkpoint_are_there_in_a_container(alice, lab):
+    micromamba = shutil.which("micromamba") or pytest.skip("needs micromamba")
+    place = lab.root / "own-apptainer"
+    subprocess.run([micromamba, "create", "-yq", "-c", "conda-forge", "--copy", "-p", place, "apptainer"], check=True)
+    alice.environ["PATH"] += f":{place}/bin"
+    image = alice.home / "image"
+    alice.write(image / "bin/busybox", Path("/bin/busybox").read_bytes()).chmod(0o755)
+    for tool in ("sh", "cat"):
+        (image / "bin" / tool).symlink_to("busybox")
+    alice.write(image / "word", "image ")
+    alice("data", "add", alice.write("../pets/a.txt", "cat ").parent)
+    alice.write("job.sh", 'cat /word "$1/a.txt" $COMPUTEAI_RESUME_CHECKPOINT > "$2/epoch_$3.txt"')
+    options = ("--data", "pets", "--local-copy", "--checkpoint-pattern", "epoch_{epoch}.txt")
+    alice.run("--wait", "--image", image, *options, "sh", "job.sh", "{job.data}", "{job.checkpoints}", "1")
+    arguments = ("--replace-args", "--", "{job.data}", "{job.output}", "2")
+    alice("rerun", "job", "--wait", "--same-code", "--from", "job@1", *arguments)
+    assert (alice.folder("output", "job-2") / "epoch_2.txt").read_text() == "image cat image cat "
