@@ -11,6 +11,10 @@ from computeai_hpc.spec import shell_words
 
 _INTERPRETER = r"python[\d.]*|torchrun|accelerate|deepspeed|bash|sh"
 _NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf"
+_NAMES_AN_OUTPUT = (
+    r"(?i)(.*[_.])?(o|out|output|save|(out|output|save|log|logging|work|run|exp|ckpt|checkpoint|result|default_root)s?"
+    r"[_.]?(dir|folder)|(out|output|save)_?(path|file|to))"
+)
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<name>[A-Za-z_][\w./@-]*)=(?P<value>.*)", re.DOTALL)
 
 
@@ -109,6 +113,11 @@ def list_values(words: list[str]) -> list[tuple[str, str]]:
     return [(argument.key, value) for argument in _parse(words) for value in argument.values]
 
 
+def names_an_output(key: str) -> bool:
+    """Guess by its key whether an option says where the script writes."""
+    return re.fullmatch(_NAMES_AN_OUTPUT, key) is not None
+
+
 def replace_all(command: list[str], arguments: list[str]) -> list[str]:
     """Return the command with these arguments in place of all that its script had."""
     _check_reaches_script(command, arguments)
@@ -160,7 +169,7 @@ def _apply(parsed: list[_Argument], changes: list[_Argument], earlier: list[str]
     matches = _find_matches(parsed, changes[0])
     if not matches:
         end = _find_end(parsed, changes[0])
-        return parsed[:end] + changes + parsed[end:]
+        return parsed[:end] + [_spell_like_all(parsed, change) for change in changes] + parsed[end:]
     applied = []
     for position, argument in enumerate(parsed):
         if position not in matches:
@@ -189,6 +198,15 @@ def _spell_like(old: _Argument, new: _Argument) -> _Argument:
         return new
     needs_joining = _is_option(new.values[0])
     return _Argument(old.name, new.values, old.is_joined or needs_joining)
+
+
+def _spell_like_all(parsed: list[_Argument], new: _Argument) -> _Argument:
+    """Join a new option to its value if all the script's options are, since some scripts accept nothing else."""
+    with_values = [argument for argument in parsed if argument.is_option and argument.values]
+    all_are_joined = bool(with_values) and all(argument.is_joined for argument in with_values)
+    if all_are_joined and new.name.startswith("--") and len(new.values) == 1:
+        return new._replace(is_joined=True)
+    return new
 
 
 def _find_positional(old: _Argument, new: _Argument, earlier: list[str]) -> list[str]:

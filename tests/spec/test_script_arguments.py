@@ -28,6 +28,7 @@ def merged(command, arguments):
         ("--batch_size 8", "--batch-size 16", "--batch_size 16"),
         ("--lr 0.1 --lr-decay 5", "--lr 1", "--lr 1 --lr-decay 5"),
         ("--lr 0.1", "--amp --seed 1", "--lr 0.1 --amp --seed 1"),
+        ("--lr=0.1 --amp", "--seed 1", "--lr=0.1 --amp --seed=1"),
         ("--amp --lr 1", "--amp", "--amp --lr 1"),
         ("--shift -1 -b 8", "--shift -2e-3 -b 4", "--shift -2e-3 -b 4"),
         ("--flags a", "--flags=-x", "--flags=-x"),

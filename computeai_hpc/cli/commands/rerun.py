@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from computeai_hpc.cli.context import get_client
-from computeai_hpc.cli.options import job_argument
+from computeai_hpc.cli.options import complete_names
 from computeai_hpc.cli.output import print_status
 from computeai_hpc.cli.submitting import report_submitted, submit_options
 from computeai_hpc.client.arguments import new_job_id
@@ -19,7 +19,7 @@ from computeai_hpc.spec.command_line import WithArguments, job_options, make_spe
 
 
 @click.command(cls=WithArguments)
-@job_argument
+@click.argument("job", metavar="JOB [-- ARGS...]", shell_complete=complete_names("jobs"))
 @click.option("--same-code", is_flag=True, help="Run the job's frozen code, and not the project as it is now.")
 @click.option("--replace-args", is_flag=True, help="Give the script only the arguments after --.")
 @click.option("--unset", multiple=True, metavar="OPTION", help="Leave out this option of the job. Repeatable.")

@@ -49,6 +49,7 @@ def make_plan(site: Site, request: JobRequest) -> tuple[JobRequest, Planned]:
         notes += rerun.notes
         copies += rerun.copies
     if found:
+        _refuse_future_checkpoint(found, plan)
         shared_outputs.refuse([found.task], request.spec, plan)
         notes += _note_way(found, request.spec) + _note_learning_rate(found, plan)
     if start:
@@ -134,6 +135,17 @@ def _check_way(found: ForkPoint, spec: JobSpec, is_same_script: bool) -> None:
     if found.forecast.way is Way.SEVERAL_OPTIONS:
         detail = f"It has {' and '.join(found.forecast.flags)}."
         raise InputError(f"it is not clear which of the script's options should get {name}", detail, fix)
+
+
+def _refuse_future_checkpoint(found: ForkPoint, plan: Plan) -> None:
+    """Refuse --after with --from the same job, which reads as its last checkpoint and would give today's."""
+    task = found.task
+    waits = not {task.folder.id, f"{task.folder.id}/{task.index}"}.isdisjoint(plan.after)
+    if waits and not task.has_ended_well and not found.is_named:
+        detail = f"--from takes the checkpoint at submit, and not once {task.name} has completed."
+        raise InputError(
+            f"{task.name} has yet to save its last checkpoint", detail, f"computeai wait {task.name} first"
+        )
 
 
 def _note_way(found: ForkPoint, spec: JobSpec) -> list[str]:

@@ -10,6 +10,7 @@ from computeai_hpc.runtime.checkpoints import integrity, trackers
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.probe_events.writes import stamp_of
 from computeai_hpc.runtime.resuming import fits, fork_start
+from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.storage.workspace.forks import ForkFiles, NamedFolder, Root
 from computeai_hpc.storage.workspace.history import TaskRecords
 
@@ -32,6 +33,7 @@ def describe(found: ForkPoint, flag: str | None) -> tuple[ForkFiles, list[FileCo
         root=root,
         subfolder=subfolder,
         named_folder=_find_named_folder(found.task, base, Path(point.path)) if checkpoint else None,
+        keys=sorted(fork_start.list_named_paths(found.task)),
         flag=flag,
         library=library,
         fit_step=fit_step,
@@ -86,7 +88,9 @@ def _find_named_folder(task: TaskRecords, base: Path, main: Path) -> NamedFolder
     for key, path in named.items():
         if path == main and main.parent == base:
             return NamedFolder(key=key, subfolder=".", is_file=True)
-    above = [key for key, path in named.items() if base.is_relative_to(path)]
+    # A value such as the "." of `--data .` lies above the checkpoint by chance.
+    working = working_folder.locate_working_folder(task).resolve()
+    above = [key for key, path in named.items() if base.is_relative_to(path) and not working.is_relative_to(path)]
     if not above:
         return None
     nearest = max(above, key=lambda key: len(named[key].parts))

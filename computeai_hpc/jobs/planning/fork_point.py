@@ -27,6 +27,7 @@ class ForkPoint(NamedTuple):
     forecast: Outlook
     point: ResumePoint
     checkpoint: Checkpoint | None  # It is None for a save that the probe has made.
+    is_named: bool  # The user has said which checkpoint.
 
 
 def find(site: Site, typed: str) -> ForkPoint:
@@ -46,7 +47,7 @@ def find(site: Site, typed: str) -> ForkPoint:
     if point is None:
         detail = "It has not started yet." if not task.attempts else "It has saved none that is whole."
         raise InputError(f"{task.name} has no checkpoint to start from", detail, f"computeai checkpoints {task.name}")
-    return ForkPoint(task, probe_log, forecast, point, chosen)
+    return ForkPoint(task, probe_log, forecast, point, chosen, is_named=which is not None)
 
 
 def _find_task(site: Site, typed: str) -> tuple[TaskRecords, str | None]:

@@ -12,7 +12,7 @@ from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.jobs.planning import plan, revision
 from computeai_hpc.runtime.supervisor import prerequisites
 from computeai_hpc.spec import script_arguments, sweep
-from computeai_hpc.spec.job import JobSpec, flag, given_fields, options, overlay
+from computeai_hpc.spec.job import JobSpec, flag, given_fields, options, overlay, texts_with_placeholders
 from computeai_hpc.spec.plan import Pin, qualified
 from computeai_hpc.storage.versions.records import Kind
 from computeai_hpc.storage.workspace.history import DamagedJobError, TaskRecords
@@ -42,19 +42,38 @@ def recall(site: Site, task: TaskRecords, is_one_task: bool, changes: JobSpec) -
     return _keep_account(site, replace(spec, data=datasets, model=models), task), notes
 
 
-def change(spec: JobSpec, changes: JobSpec, unset: list[str], replace_args: bool) -> JobSpec:
-    """Return the options without those in `unset`, and with the changes. `changes.command` holds arguments."""
+def change(spec: JobSpec, changes: JobSpec, unset: list[str], replace_args: bool, columns: list[str]) -> JobSpec:
+    """Return the options without those in `unset`, and with the changes.
+
+    `changes.command` holds arguments, and `columns` has the parameters of the job's sweep file.
+    """
     changed = overlay(replace(spec, **dict.fromkeys(map(_find_field, unset))), replace(changes, command=None))
+    if (spec.sweep or spec.sweep_file) and not (changed.sweep or changed.sweep_file):
+        raise InputError("without its sweep, the job has no values for its parameters", fix="rerun one task, as JOB/0")
     arguments = changes.command or []
-    if not arguments and not replace_args:
-        return changed
+    if arguments or replace_args:
+        changed = _change_arguments(changed, arguments, replace_args, columns)
+    return _place_parameters(changed, changes.sweep or [])
+
+
+def _place_parameters(spec: JobSpec, new_sweeps: list[str]) -> JobSpec:
+    """Let each newly swept parameter replace the script's argument of its name, where it would else be appended."""
+    command = spec.command or []
+    for name in (text.partition("=")[0].strip().removeprefix("--") for text in new_sweeps):
+        keys = script_arguments.list_keys(command[script_arguments.find_arguments(command) :])
+        if script_arguments.as_key(name) in keys and name not in sweep.placeholders(*texts_with_placeholders(spec)):
+            command = script_arguments.merge(command, [f"--{name}={{{name}}}"])
+    return replace(spec, command=command or None)
+
+
+def _change_arguments(spec: JobSpec, arguments: list[str], replace_args: bool, columns: list[str]) -> JobSpec:
     if spec.roles:
         detail = "Each role has its own command."
         raise InputError("it is not clear which role should get the arguments", detail, "computeai run job.toml")
+    _refuse_swept(spec, arguments, columns)
     if replace_args:
-        return replace(changed, command=script_arguments.replace_all(spec.command or [], arguments))
-    _refuse_swept(changed, arguments)
-    return replace(changed, command=script_arguments.merge(spec.command or [], arguments))
+        return replace(spec, command=script_arguments.replace_all(spec.command or [], arguments))
+    return replace(spec, command=script_arguments.merge(spec.command or [], arguments))
 
 
 def _find_field(typed: str) -> str:
@@ -66,18 +85,20 @@ def _find_field(typed: str) -> str:
     return fields[option]
 
 
-def _refuse_swept(spec: JobSpec, arguments: list[str]) -> None:
+def _refuse_swept(spec: JobSpec, arguments: list[str], columns: list[str]) -> None:
     """Refuse a fixed value for a parameter that the sweep gives each task, since one of the two would be ignored."""
     if not (spec.sweep or spec.sweep_file):
         return
-    swept = {script_arguments.as_key(name): name for name in (text.partition("=")[0] for text in spec.sweep or [])}
+    names = [text.partition("=")[0] for text in spec.sweep or []]
+    swept = {script_arguments.as_key(name): name for name in (*names, *columns)}
     for key, value in script_arguments.list_values(spec.command or []):
         if _is_parameter(value):
             swept[key] = value[1:-1]
     for key, value in script_arguments.list_values(arguments):
         if key in swept and not sweep.placeholders(value):
             name = swept[key]
-            fix = f"--sweep {name}={value}, or rerun one task"
+            change = f"--sweep {name}={value}" if name in names else "another --sweep-file"
+            fix = f"{change}, or rerun one task"
             raise InputError(f'"{name}" is a parameter of the sweep', "Each task has its own value.", fix)
 
 

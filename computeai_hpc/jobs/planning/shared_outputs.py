@@ -14,10 +14,6 @@ from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.history import TaskRecords
 
 _MOST_TASKS = 20  # The tasks of a sweep save alike, so only some are looked at.
-_NAMES_AN_OUTPUT = (
-    r"(?i)(.*[_.])?(o|out|output|save|(out|output|save|log|logging|work|run|exp|ckpt|checkpoint|result|default_root)s?"
-    r"[_.]?(dir|folder)|(out|output|save)_?(path|file|to))"
-)
 _DATE_AND_TIME = r"20\d\d[-_.]?\d\d[-_.]?\d\d[-_T/ ]?\d\d[-_:.]?\d\d"
 
 Values = set[tuple[str, str]]  # Each is an option's key or a variable's name, with a value.
@@ -43,6 +39,11 @@ def _make_error(task: TaskRecords, place: str, detail: str, fix: str) -> InputEr
     return InputError(title, detail, f"{fix}, or --overwrite to allow that")
 
 
+def _may_hold_files(task: TaskRecords, path: str) -> bool:
+    """Return False for a path that the task has ended without making, as when it crashed at once."""
+    return not task.recorded_ending or os.path.lexists(task.fill(path))
+
+
 def _refuse_same_project(task: TaskRecords, plan: Plan) -> None:
     old = task.plan.code
     if not old.snapshot and not plan.code.snapshot and old.project == plan.code.project:
@@ -52,7 +53,9 @@ def _refuse_same_project(task: TaskRecords, plan: Plan) -> None:
 def _refuse_same_checkpoint_dir(task: TaskRecords, plan: Plan) -> None:
     folder = plan.checkpoints.folder
     old = task.plan.checkpoints.folder
-    if folder and old and os.path.isabs(folder) and folder in (old, task.fill(old)):
+    if not (folder and old and os.path.isabs(folder)):
+        return
+    if folder in (old, task.fill(old)) and _may_hold_files(task, old):
         fix = "another --checkpoint-dir, with the same folder in the script's arguments"
         raise _make_error(task, folder, "That is the --checkpoint-dir of both.", fix)
 
@@ -84,7 +87,7 @@ def _refuse_same_output_option(task: TaskRecords, kept: Values) -> None:
     for key, value in sorted(kept):
         is_ours = key in task.plan.program.variables and key not in (task.submission.spec.env or {})
         is_file = os.path.isabs(value) and not value.startswith("/dev/") and "{job." not in value
-        if is_file and not is_ours and re.fullmatch(_NAMES_AN_OUTPUT, key):
+        if is_file and not is_ours and script_arguments.names_an_output(key) and _may_hold_files(task, value):
             raise _make_error(task, value, f"Both are given that path as {key}.", _suggest(task, key))
 
 

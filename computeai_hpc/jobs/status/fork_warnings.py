@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from computeai_hpc.storage.workspace.history import TaskRecords
-from computeai_hpc.storage.workspace.records import Added, StartedOver
+from computeai_hpc.storage.workspace.records import Added, Cause, StartedOver
 
 _FIX = "--resume-args '--resume {checkpoint}', with the script's own option"
 
@@ -20,6 +20,11 @@ def warn_of_unused_start(task: TaskRecords) -> Iterator[str]:
         yield (
             f"The script did not load {fork.describe()}{given}, and so has trained from the start. "
             f"Rerun it with {_FIX}, or let it load $COMPUTEAI_RESUME_CHECKPOINT."
+        )
+    elif attempt.verdict is None and attempt.offered and attempt.ended and attempt.ended.cause is Cause.CRASHED:
+        yield (
+            f"The script crashed before it was seen to load {fork.describe()}, which is at {attempt.offered.path}. "
+            f"If it looked elsewhere, rerun it with {_FIX}."
         )
     elif attempt.verdict is None and task.has_completed:
         yield f"The script was not seen to load {fork.describe()}. Look in its log for whether it started from there."

@@ -42,7 +42,8 @@ def rerun(site: Site, ref: JobRef, changes: JobSpec, job_id: str, choices: Rerun
     _check_kind(task, name)
     _check_code(task, name, changes, choices.same_code)
     spec, notes = rerun_options.recall(site, task, is_one_task=ref.task is not None, changes=changes)
-    spec = rerun_options.change(spec, changes, choices.unset, choices.replace_args)
+    columns = task.plan.sweep.columns if task.plan.sweep and spec.sweep_file and not changes.sweep_file else []
+    spec = rerun_options.change(spec, changes, choices.unset, choices.replace_args, columns)
     earlier = plan.Repeated(
         ancestry=Ancestry(rerun_of=name, first_name=task.records.model_name),
         tasks=tasks,

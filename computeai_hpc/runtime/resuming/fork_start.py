@@ -7,6 +7,7 @@ copy is made older than the job, so that it never counts as one of the job's own
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ def list_named_paths(history: TaskRecords) -> dict[str, Path]:
     return {key: Path(os.path.realpath(folder / value)) for key, value in values.items() if key and value}
 
 
-def place(history: TaskRecords) -> PlacedStart:
+def place_copy(history: TaskRecords) -> PlacedStart:
     """Copy the checkpoint into the task's folders. Raises ComputeAIError if the job's own copy is gone."""
     job = history.folder
     record = files.read(job.start_record, ForkFiles)
@@ -58,15 +59,17 @@ def place(history: TaskRecords) -> PlacedStart:
         raise ComputeAIError(f"the checkpoint that this job starts from is gone from {job.start_files}")
     modified = int(job.spec.stat().st_mtime) - _OLDER_BY
     targets = next(found for found in _list_places(history, record) if _is_free(history, record, found, modified))
-    for name in record.names:
-        _copy(job.start_files / name, targets[name], modified)
+    guesses = [found for found in _guess_places(history, record) if _is_free(history, record, found, modified)]
+    for place in (targets, *guesses):
+        for name in record.names:
+            _copy(job.start_files / name, place[name], modified)
     # Its time is 0, since the attempt builds on nothing that this job has done.
     point = ResumePoint(
         path=str(targets[record.main]),
         epoch=record.completed_epoch,
         shards={rank: str(targets[name]) for rank, name in record.shards.items()},
     )
-    earlier = {str(path): float(modified) for path in targets.values()}
+    earlier = {str(path): float(modified) for place in (targets, *guesses) for path in place.values()}
     if history.plan.checkpoints.resume_args:
         return PlacedStart(point, earlier, fill=None, fits={})
     fill = FillOrder(program=ANY, flag=record.flag or ANY, path=point.path, shards=point.shards)
@@ -82,12 +85,24 @@ def place(history: TaskRecords) -> PlacedStart:
     return PlacedStart(point, earlier, fill, fits={ANY: fit} if record.library else {})
 
 
+def _put_in(record: ForkFiles, folder: Path) -> dict[str, Path]:
+    return {name: Path(os.path.realpath(folder)) / name for name in (*record.names, record.main)}
+
+
+def _guess_places(history: TaskRecords, record: ForkFiles) -> Iterator[dict[str, Path]]:
+    """Yield other places where the script may look, if it is now told where to write and was left to its default."""
+    if record.named_folder:
+        return
+    below_default = Path(*Path(record.subfolder).parts[1:])  # The default is a folder such as out/.
+    for key, path in list_named_paths(history).items():
+        is_folder = key.lower().endswith(("dir", "folder")) or path.is_dir()
+        if key not in record.keys and script_arguments.names_an_output(key) and is_folder:
+            yield _put_in(record, path / below_default)
+
+
 def _list_places(history: TaskRecords, record: ForkFiles) -> Iterator[dict[str, Path]]:
     """Yield a path for each of the checkpoint's names, in the best place first. The last place is always free."""
-
-    def put_in(folder: Path) -> dict[str, Path]:
-        return {name: Path(os.path.realpath(folder)) / name for name in (*record.names, record.main)}
-
+    put_in = partial(_put_in, record)
     named = record.named_folder
     path = list_named_paths(history).get(named.key) if named else None
     if named and path and named.is_file:
@@ -109,7 +124,9 @@ def _list_files(path: Path) -> list[Path]:
 def _is_free(history: TaskRecords, record: ForkFiles, targets: dict[str, Path], modified: int) -> bool:
     """Return whether the copy can go to these paths with no loss, and with no write to the project or another job."""
     own = (history.task.path.resolve(), history.task.checkpoints.resolve())
-    others = (history.folder.workspace.root.resolve(), Path(history.plan.code.project))
+    others = [history.folder.workspace.root.resolve()]
+    if history.plan.code.snapshot:
+        others.append(Path(history.plan.code.project))
     for name in record.names:
         path = targets[name].parent.resolve() / targets[name].name
         times = [file.lstat().st_mtime for file in _list_files(path)]

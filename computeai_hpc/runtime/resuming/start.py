@@ -79,7 +79,7 @@ def _start_from_fork(history: TaskRecords, resuming: Resuming) -> StartingPoint:
     """Offer the checkpoint that --from named, to a task that has none of its own yet."""
     from computeai_hpc.runtime.resuming import fork_start
 
-    placed = fork_start.place(history)
+    placed = fork_start.place_copy(history)
     args_unfilled = not variables.can_fill(history.plan.checkpoints.resume_args, placed.point)
     resuming = msgspec.structs.replace(resuming, point=placed.point, outlook=None, args_unfilled=args_unfilled)
     beginning = StartingPoint(resuming, placed.earlier, reached={}, is_fork_start=True)

@@ -29,6 +29,7 @@ class ForkFiles(msgspec.Struct, frozen=True, kw_only=True):
     root: Root | None = None  # The files were in `subfolder` of this folder of the first job's task.
     subfolder: str = "."
     named_folder: NamedFolder | None = None
+    keys: list[str] = []  # The first job's script had these options and variables.
     flag: str | None = None  # This is the script's resume option, if that is known.
     library: str | None = None  # This library's training loop can go on from the checkpoint, at `fit_step`.
     fit_step: int = 0

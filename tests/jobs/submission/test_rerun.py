@@ -3,6 +3,11 @@ import shutil
 
 import pytest
 
+from computeai_hpc.client import Client
+from computeai_hpc.client.arguments import new_job_id
+from computeai_hpc.spec.job import JobSpec
+from tests.guides import enter, lines
+
 SHOW = "import os, sys; print(WORD, os.environ.get('MODE'), sys.argv[1:])"
 
 
@@ -56,6 +61,7 @@ def test_files_defaults_and_resumes_count_once(user):
     assert plan["program"]["command"][1:] == ["train.py", "--epochs", "5"] and plan["recovery"]["retries"] == 3
 
 
+@pytest.mark.heavy
 def test_datasets_keep_their_versions_and_a_completed_job_is_not_waited_for(user):
     user("data", "add", user.write(user.home / "rows/a.txt", "1").parent)
     user.run("--wait", "true", name="first")
@@ -70,18 +76,21 @@ def test_datasets_keep_their_versions_and_a_completed_job_is_not_waited_for(user
 
 def test_a_sweep_and_one_of_its_tasks(user):
     user.write("show.py", f"WORD = 'w'\n{SHOW}")
-    sweep = ["--sweep", "lr=1,2", "--sweep", "tag=a b", "--env", "MODE={task}", "--max-parallel", "2"]
+    user.write("rows.csv", "tag\na b\n")
+    sweep = ["--sweep", "lr=1,2", "--sweep-file", "rows.csv", "--env", "MODE={task}", "--max-parallel", "2"]
     user.run("--wait", *sweep, "show.py", "--rate", "{lr}", "{{x}}", "{{job.x}}", name="lr")
     whole = rerun(user, "lr", "--dry-run", "--sweep", "lr=3,4,5")["plan"]
     assert whole["sweep"]["tasks"] == [[0, 3, 1]] and whole["array"]["max_parallel"] == 2
     assert "Try: --sweep lr=7" in user("rerun", "lr", "--", "--rate", "7", status=2).stderr
-    assert "Try: --sweep tag=c" in user("rerun", "lr", "--", "--tag", "c", status=2).stderr
+    assert "Try: another --sweep-file" in user("rerun", "lr", "--", "--tag", "c", status=2).stderr
+    assert "Try: rerun one task" in user("rerun", "lr", "--unset=sweep", "--unset=sweep-file", status=2).stderr
     one = rerun(user, "lr/1", "--wait")
     assert (one["name"], one["tasks"]) == ("lr-2", [])
     assert user.log(name="lr-2") == user.log(name="lr/1") == "w 1 ['--rate', '2', '{x}', '{job.x}', '--tag=a b']\n"
     assert planned_command(user, "lr/1", "--", "--tag", "c")[-1] == "--tag=c"
 
 
+@pytest.mark.heavy
 def test_a_task_of_an_array_keeps_its_index(user):
     user.run("--wait", "--array", "3,7", "printenv", "SLURM_ARRAY_TASK_ID")
     user("rerun", "job/7", "--wait")
@@ -92,19 +101,29 @@ def test_a_task_of_an_array_keeps_its_index(user):
     ("first", "fix", "change"),
     [
         ("--in-place train.py --file e{epoch}.pt", "--no-in-place", "--no-in-place"),
-        ("--checkpoint-dir OUT train.py", "another --checkpoint-dir", "--checkpoint-dir OUT2"),
+        ("--checkpoint-dir OUT makes.py --to OUT", "another --checkpoint-dir", "--checkpoint-dir OUT2"),
         ("train.py --file OUT/e{epoch}.pt", "{job.output} as the script's file", "-- --file {job.output}/e{epoch}.pt"),
-        ("echo --out-dir OUT", "{job.output} as the script's out_dir", "-- --out-dir {job.output}"),
+        ("makes.py --out-dir OUT", "{job.output} as the script's out_dir", "-- --out-dir {job.output}"),
         ("named.py --to OUT --run one", "{job.output} as the script's to", "-- --run two"),
     ],
 )
 def test_the_first_jobs_files_are_not_saved_over(user, first, fix, change):
     saves = "to = pathlib.Path(sys.argv[2], sys.argv[4]); to.mkdir(parents=True); (to / 'last.pt').write_text('1')"
     user.write("named.py", f"import pathlib, sys; {saves}")
+    user.write("makes.py", "import os, sys; os.mkdir(sys.argv[2])")
     user.run("--wait", *first.replace("OUT", str(user.scratch / "out")).split())
     assert f"Try: {fix}" in user("rerun", "job", status=2).stderr
     user("rerun", "job", "--dry-run", *change.replace("OUT", str(user.scratch / "out")).split())
-    user("rerun", "job", "--dry-run", "--overwrite")
+    if "--in-place" in first:
+        user("rerun", "job", "--dry-run", "--overwrite")
+
+
+@pytest.mark.heavy
+def test_a_folder_that_was_never_made_is_free_and_an_argument_can_be_swept(user):
+    user.run("--wait", "false", "--out-dir", user.scratch / "out", "lr=1", status=1)
+    assert planned_command(user, "job")[-1] == "lr=1"
+    plan = rerun(user, "job", "--dry-run", "--sweep", "lr=2,3")["plan"]
+    assert plan["program"]["command"][-1] == "lr={lr}" and plan["sweep"]["appended"] == []
 
 
 def test_other_kinds_of_job_are_refused_with_the_reason(alice):
@@ -115,6 +134,19 @@ def test_other_kinds_of_job_are_refused_with_the_reason(alice):
     assert "It calls a function for the Executor" in alice("rerun", "function", status=2).stderr
 
 
+@pytest.mark.heavy
+def test_a_service_and_a_recipe_are_refused_with_their_own_commands(user):
+    client = Client(user.environ)
+    site = client.jobs._site
+    job_id = new_job_id()
+    recipe = site.create_workspace().job(job_id).recipe
+    recipe.mkdir(parents=True)
+    client.jobs.submit(JobSpec(name="tuned", command=["true"]), str(recipe), job_id)
+    assert "Try: computeai finetune" in user("rerun", "tuned", status=2).stderr
+    user("serve", "--name", "web", "--health", "/", "--", "python", "-m", "http.server", "-b", "127.0.0.1", "{port}")
+    assert "Try: computeai deployments start" in user("rerun", "web", status=2).stderr
+
+
 def test_a_waiting_job_is_rerun_as_it_was_updated(alice):
     alice.run("--sbatch=--hold", "true", name="first")
     alice.run("--after", "first", "--time", "10m", "--gpus", "1", "train.py")
@@ -122,3 +154,15 @@ def test_a_waiting_job_is_rerun_as_it_was_updated(alice):
     again = rerun(alice, "job", "--gpus", "2")
     assert "--time=00:05:00" in again["script"] and again["plan"]["allocation"]["gpus"] == 2
     assert again["plan"]["after"] == [alice.status("first")["id"]] and again["slurm_ids"]
+
+
+@pytest.mark.heavy
+def test_the_guide(alice):
+    enter(alice, *lines("again"))
+    assert alice.wait("net-2")["command"].endswith("train.py --epochs 4 --lr 0.01")
+    assert alice.wait("net-3")["fork"]["loaded"] and "starting at 2" in alice.log(name="net-3")
+    enter(alice, *lines("again", 2))
+    assert alice.wait("long")["fork"]["epoch"] == 3 and alice.wait("lr")["counts"] == {"COMPLETED": 2}
+    enter(alice, *lines("again", 1))
+    assert alice.wait("lr-2")["tasks"][0]["parameters"] == {"lr": "3e-4"}
+    assert alice.wait("lr-3")["command"].endswith("train.py --lr=0.01 --epochs=90")

@@ -1,12 +1,13 @@
 """--from: a job starts from another's checkpoint, in each of the ways in which a restart resumes."""
 
 import json
+import re
 import textwrap
 
 import pytest
 
 from tests.runtime.resuming.support import PRELUDE, interrupt, load_model
-from tests.support import SCRIPTS
+from tests.support import SCRIPTS, until
 
 # Each script keeps the list of the epochs that its weights have been through, and of who trained each.
 TRAINS = """
@@ -23,7 +24,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--pause-at", type=int)
 parser.add_argument("--tag", default="a")
-parser.add_argument("--to", default="out")
+parser.add_argument("--to", "--out-dir", default="out")
 """
 WAYS = {
     "variables": """
@@ -102,6 +103,7 @@ def test_the_start_outlives_the_first_job_an_interruption_and_a_rerun(user):
     assert "fork" not in afresh["plan"]["ancestry"]
 
 
+@pytest.mark.heavy
 def test_each_task_saves_over_a_copy_of_its_own_in_the_folder_that_it_is_given(user):
     out = user.scratch / "out"
     train(user, "itself", words=["--to", out])
@@ -131,6 +133,24 @@ def test_a_crash_on_the_checkpoint_is_not_followed_by_training_from_the_start(us
     user.write("script.py", (user.project / "script.py").read_text().replace("load(arguments.resume)", "1 / 0"))
     job = user.run("--wait", "--from", "a", "script.py", status=1)
     assert [attempt["cause"] for attempt in job["attempts"]] == ["crashed"]
+    assert "crashed before it was seen to load epoch_2.pt of a" in job["warnings"][0]
+
+
+@pytest.mark.heavy
+def test_a_script_that_is_now_told_where_to_write_finds_the_checkpoint_there(user):
+    train(user, "switch")
+    user("rerun", "a", "--from", "a", "--wait", "--", "--out-dir", "{job.output}", "--tag", "b", "--epochs", "4")
+    assert weights(user, "a-2") == "a0 a1 a2 b3"
+
+
+@pytest.mark.heavy
+def test_a_running_job_is_forked_as_it_is_now(user):
+    user.write("script.py", PRELUDE + PARSES + textwrap.dedent(WAYS["itself"]) + TRAINS)
+    user.run("script.py", "--pause-at", "2", name="a")
+    user.until_logged("pausing", name="a")
+    assert "Try: computeai wait a first" in user("run", "--from", "a", "--after", "a", "script.py", status=2).stderr
+    user.run("--wait", "--from", "a", "script.py", "--tag", "b")
+    assert weights(user, "job") == "a0 a1 b2"
 
 
 def test_what_cannot_be_started_from_is_refused(user):
@@ -169,7 +189,8 @@ def test_a_training_loop_goes_on_from_the_first_jobs_checkpoint(user, script, ch
     for source in (SCRIPTS / "fits").glob("*.py"):
         user.write(source.name, source.read_bytes())
     python = SCRIPTS.parent.parent / f".venv-{release}/bin/python"
-    user.run("--wait", "--python", python, "--env", "PAUSES= ", script, "--checkpoints", name="a")
+    backend = "torch" if release == "old" else "tensorflow"
+    user.run("--wait", "--python", python, "--env", f"KERAS_BACKEND={backend}", script, "--checkpoints", name="a")
     before = user.json("checkpoints", "a")
     more = ["--", "--epochs", "5"] if script == "with_lightning.py" else []
     user("rerun", "a", "--from", checkpoint, "--wait", *more)
@@ -177,3 +198,20 @@ def test_a_training_loop_goes_on_from_the_first_jobs_checkpoint(user, script, ch
     assert job["fork"]["loaded"] and job["warnings"] == [] and job["model"] == "a@2"
     assert user.log(name="a-2").partition("trained ")[2].startswith(f"{first_step}.")
     assert user.json("checkpoints", "a") == before
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_a_fork_starts_from_the_probes_save_and_is_then_saved_by_the_probe(user):
+    for source in (SCRIPTS / "fits").glob("*.py"):
+        user.write(source.name, source.read_bytes())
+    python = SCRIPTS.parent.parent / ".venv-heavy/bin/python"
+    user.run("--python", python, "--env", "PAUSES=4", "with_lightning.py", name="a")
+    user.until_logged("pausing", name="a", timeout=300)
+    user("cancel", "a")
+    until(lambda: any(save["by_probe"] for save in user.json("checkpoints", "a")))
+    user("rerun", "a", "--from", "a", "--env", "PAUSES=10")
+    user.until_logged("pausing", name="a-2", timeout=300)
+    user("requeue", "a-2")
+    assert user.wait("a-2")["fork"]["loaded"]
+    assert re.findall(r"trained (\d+)\.", user.log(name="a-2")) == [str(step) for step in range(5, 13)]
