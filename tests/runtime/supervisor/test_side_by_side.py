@@ -87,8 +87,9 @@ def test_without_slurm_a_killed_supervisor_a_requeue_and_a_cancel_reach_the_righ
     assert found == [["lost"], ["requeued", "cancelled"], ["requeued", "cancelled"], []]
 
 
-def test_tasks_share_one_gpu_and_a_preemption_brings_back_only_the_unfinished(alice, lab):
-    start_gated(alice, 5, 5, "--cpus-per-task", 10, "--sbatch=--nodelist=n1")
+@pytest.mark.parametrize("waits_for_return", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_tasks_share_one_gpu_and_a_preemption_brings_back_only_the_unfinished(alice, lab, waits_for_return):
+    submitted = start_gated(alice, 5, 5, "--cpus-per-task", 10, "--sbatch=--nodelist=n1")
     given = [given_to(alice, task) for task in range(5)]
     assert len({(one["gpu"], one["job"]) for one in given}) == 1 and given[0]["gpu"].isdecimal()
     assert len({one["port"] for one in given}) == 5
@@ -100,6 +101,11 @@ def test_tasks_share_one_gpu_and_a_preemption_brings_back_only_the_unfinished(al
     for task in (3, 4):
         let_go(alice, task, attempt=2)
     lab.preempt("n1")
+    until(lambda: lab.job(f"{submitted['slurm_ids'][0]}_0")["Restarts"] == "1")
+    assert [causes(task)[0] for task in alice.status()["tasks"]][3:] == ["preempted", "preempted"]
+    # Slurm holds a requeued job for a while.
+    if not waits_for_return:
+        return
     tasks = alice.wait(state="FAILED")["tasks"]
     assert list(map(causes, tasks)) == [["completed"], ["crashed"], ["cancelled"], *[["preempted", "completed"]] * 2]
     assert given_to(alice, 3)["restarts"] == given_to(alice, 4)["restarts"] == "1"
