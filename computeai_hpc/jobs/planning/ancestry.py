@@ -55,7 +55,8 @@ def make_plan(site: Site, request: JobRequest) -> tuple[JobRequest, Planned]:
     if start:
         ancestry = replace(ancestry, fork=start.fork)
         copies += start.copies
-        size = sum(copy.stamp[0] for copy in start.copies if copy.stamp)
+        stamps = [copy.stamp for copy in start.copies if request.job.path / copy.target != request.job.start_record]
+        size = sum(stamp[0] for stamp in stamps if stamp)
         notes.append(f"The job starts from its own copy of {start.fork.describe()}, which takes {format_size(size)}.")
         planned = planned._replace(start_record=start.record)
     return request, planned._replace(plan=replace(plan, ancestry=ancestry, notes=notes), copies=copies)

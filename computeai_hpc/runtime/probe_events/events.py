@@ -229,6 +229,7 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     fits: dict[str, FitOrder]
     guarded: list[str]  # These two are paths in the project, as the plan has them.
     left_out: list[str]
+    is_fork_start: bool = False  # `earlier` has the checkpoint that --from named.
 
 
 class ProbedProcess(NamedTuple):

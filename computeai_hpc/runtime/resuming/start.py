@@ -210,6 +210,7 @@ def _write_orders(
         fits=fit_orders,
         guarded=history.plan.code.guarded,
         left_out=[path.rstrip("/") for path in history.plan.code.left_out],
+        is_fork_start=beginning.is_fork_start,
     )
     attempt.folder.probe.mkdir(exist_ok=True)
     files.replace(attempt.folder.orders, orders)

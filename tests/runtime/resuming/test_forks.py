@@ -215,3 +215,17 @@ def test_a_fork_starts_from_the_probes_save_and_is_then_saved_by_the_probe(user)
     user("requeue", "a-2")
     assert user.wait("a-2")["fork"]["loaded"]
     assert re.findall(r"trained (\d+)\.", user.log(name="a-2")) == [str(step) for step in range(5, 13)]
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("release", ["heavy", "old"])
+def test_lightning_knows_no_file_of_the_first_job_also_with_resume_args(user, release):
+    user.write("pauses.py", (SCRIPTS / "fits/pauses.py").read_bytes())
+    script = (SCRIPTS / "fits/with_lightning.py").read_text()
+    user.write("script.py", script + "    print(f'best: [{trainer.checkpoint_callback.best_model_path}]')\n")
+    python = SCRIPTS.parent.parent / f".venv-{release}/bin/python"
+    options = ["--python", python, "--resume-args", "--start-from {checkpoint}"]
+    user.run("--wait", *options, "script.py", "--checkpoints", name="a")
+    user("rerun", "a", "--from", "a", "--wait")  # No epoch is left, so it saves nothing of its own.
+    assert "best: []" in user.log(name="a-2") and user.status("a-2")["fork"]["loaded"]

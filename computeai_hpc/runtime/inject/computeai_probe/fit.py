@@ -86,10 +86,6 @@ class ManagedFit:
         order: dict[str, Any] = orders.get(self.call) or orders[program.ANY]
         return order
 
-    @property
-    def starts_from_fork(self) -> bool:
-        return self.checkpoint is not None and self.call not in events.orders()["fits"]
-
     def _has_script_chosen(self, order: dict[str, Any]) -> bool:
         """Return whether the script has picked a checkpoint that a newer save of this call must not replace."""
         origin = self._model.origin

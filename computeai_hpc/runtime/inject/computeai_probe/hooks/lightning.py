@@ -106,15 +106,21 @@ def _keep_best_scores(call: HookedCall) -> Steps:
     """Keep ModelCheckpoint from forgetting its best score because the restart logs to a new version folder."""
     connector = call.args[0]
     run = _runs.get(id(connector.trainer))
-    if run and run.fit.checkpoint:
+    if events.orders().get("is_fork_start"):
+        _forget_first_job(connector)
+    elif run and run.fit.checkpoint:
         states = connector._loaded_checkpoint.get("callbacks", {})
         for callback in connector.trainer.checkpoint_callbacks:
-            # Another job's state would have the callback keep, replace and delete that job's files.
-            if run.fit.starts_from_fork:
-                states.pop(callback.state_key, None)
-            elif "dirpath" in states.get(callback.state_key, {}):
+            if "dirpath" in states.get(callback.state_key, {}):
                 states[callback.state_key]["dirpath"] = callback.dirpath
     yield
+
+
+def _forget_first_job(connector: Any) -> None:
+    """Drop ModelCheckpoint's state in a fork. It names the first job's files, which Lightning 2.0 would delete."""
+    if saves.earlier_checkpoint(saves.path_of(connector._ckpt_path) or ""):
+        for callback in connector.trainer.checkpoint_callbacks:
+            connector._loaded_checkpoint.get("callbacks", {}).pop(callback.state_key, None)
 
 
 def _run_fit_loop(call: HookedCall) -> Steps:
