@@ -27,6 +27,7 @@ class StopRules(msgspec.Struct, frozen=True, kw_only=True):
     stop_early: bool = False
     stop_after: int | None = None  # The first rung is at so many measurements. None leaves that to the supervisors.
     budget: int | None = None  # This is in GPU seconds, for all of the sweep's submissions together.
+    unclaimed: float = 0  # So much of it was used by earlier submissions that had no budget.
 
     @property
     def first_rung(self) -> int:

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 
 from computeai_hpc.errors import InputError
 
@@ -102,3 +102,22 @@ class TaskSet:
 
     def __str__(self) -> str:
         return ",".join(map(_format_range, self._ranges))
+
+
+def join_elements(slurm_ids: Iterable[str]) -> list[str]:
+    """Return ids such as 7_1 and 7_2 as 7_[1-2], for which scancel needs one request and not one for each."""
+    indexes: dict[str, list[int]] = {}
+    for slurm_id in slurm_ids:
+        array_id, _, index = slurm_id.partition("_")
+        indexes.setdefault(array_id, []).append(int(index))
+    return [f"{array_id}_[{_format_spans(numbers)}]" for array_id, numbers in indexes.items()]
+
+
+def _format_spans(numbers: list[int]) -> str:
+    """Return numbers as ranges with no step, since scancel takes none."""
+    spans = []
+    # Consecutive numbers are equally far from their positions.
+    for _, pairs in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        span = [number for _, number in pairs]
+        spans.append(_format_range(range(span[0], span[-1] + 1)))
+    return ",".join(spans)

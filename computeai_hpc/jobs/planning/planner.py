@@ -77,6 +77,7 @@ class Planner:
         self._typed = slices.adopt_sbatch_flag(request.spec)
         self._policy.check_options(self._typed, self._settings.defaults)
         spec = slices.adopt_sbatch_flag(flavors.combine_options(self._settings, self._typed))
+        spec = search.drop_needless_defaults(spec, self._typed)
         if request.service:  # It would be down between its slices.
             spec = replace(spec, time_min=None)
         check(spec)
@@ -132,7 +133,7 @@ class Planner:
             registry=None if request.service else inputs.registry(spec, self._profile, site.workspace),
             sweep=sweep,
             array=array,
-            goal=search.plan_goal(spec),
+            goal=None if request.service else search.plan_goal(spec),
             stopping=search.plan_stopping(spec, sweep, allocation, request.job),
             after=after,
             directives=directives,

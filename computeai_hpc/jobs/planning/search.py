@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 
 import msgspec
+from msgspec.structs import replace
 
 from computeai_hpc.common import extras
 from computeai_hpc.common.units import format_duration, parse_duration
@@ -18,11 +19,24 @@ from computeai_hpc.spec.job import JobSpec, flag
 from computeai_hpc.spec.plan import Resources
 from computeai_hpc.spec.search import RANDOM, SAMPLERS, Draws, StopRules
 from computeai_hpc.spec.tasks import TaskSet
+from computeai_hpc.storage.workspace.history import JobRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 
 MOST_TRIALS = 10_000  # Each trial lists what the others have recorded.
 _ROUNDS = 5  # A sampler's trials run in at least so many rounds, or all would start before any had a result.
 _SMALLEST_BUDGET = 10  # This is in seconds for each GPU of one task.
+_FOR_TRIALS = ("trials", "sampler", "sweep_seed")
+_FOR_SWEEPS = ("max_parallel", "pack", "tasks_per_gpu", "stop_early", "stop_after", "budget")
+
+
+def drop_needless_defaults(spec: JobSpec, typed: JobSpec) -> JobSpec:
+    """Leave out the defaults for sweeps or for trials, if the job has none. What the user has typed stays."""
+    needless: list[str] = []
+    if not spec.trials or not spec.sweep:
+        needless += _FOR_TRIALS
+    if not (spec.sweep or spec.sweep_file or spec.array):
+        needless += _FOR_SWEEPS
+    return replace(spec, **{name: getattr(typed, name) for name in needless})
 
 
 def refuse_without_trials(spec: JobSpec) -> None:
@@ -112,17 +126,33 @@ def plan_stopping(spec: JobSpec, sweep: Sweep | None, asked: Resources, job: Job
             _refuse_too_many(tasks, option)
     if stops_early and not spec.goal:
         raise InputError("--stop-early needs a metric to compare the tasks by", fix="add --goal val_loss")
-    budget = _plan_budget(spec.budget, asked, job) if spec.budget else None
-    return StopRules(stop_early=stops_early, stop_after=spec.stop_after, budget=budget)
+    rules = StopRules(stop_early=stops_early, stop_after=spec.stop_after)
+    if not spec.budget:
+        return rules
+    unclaimed = _count_unclaimed(job)
+    budget = _plan_budget(spec.budget, asked, unclaimed + job.search.count_spent())
+    return replace(rules, budget=budget, unclaimed=unclaimed)
 
 
-def _plan_budget(text: str, asked: Resources, job: JobFolder) -> int:
+def _count_unclaimed(job: JobFolder) -> float:
+    """Return the GPU seconds of a resumed sweep's attempts that ran without a budget."""
+    if not job.tasks.exists():
+        return 0
+    seconds = 0.0
+    for task in JobRecords(job).task_records():
+        for attempt in task.attempts:
+            plan = task.submissions[attempt.started.request].plan
+            if not plan.stopping.budget:
+                seconds += attempt.seconds * plan.allocation.gpus / plan.tasks_per_gpu
+    return seconds
+
+
+def _plan_budget(text: str, asked: Resources, spent: float) -> int:
     """Return the GPU seconds of --budget. A bare number is hours, as an allocation's GPU time is."""
     is_bare = re.fullmatch(r"[\d.]+", text.strip())
     budget = parse_duration(f"{text.strip()}h" if is_bare else text, "--budget")
     if not asked.gpus:
         raise InputError("--budget counts GPU hours, and the tasks have no whole GPU", fix="add --gpus 1")
-    spent = job.search.count_spent()
     if budget - spent >= _SMALLEST_BUDGET * asked.gpus:
         return budget
     detail = "It is the total of all the sweep's submissions."

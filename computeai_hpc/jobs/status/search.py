@@ -42,7 +42,7 @@ def describe_spending(tasks: list[tuple[TaskRecords, TaskState]]) -> str:
     latest = max((task for task, _ in tasks), key=lambda task: task.number)
     if not latest.plan.stopping.budget:
         return ""
-    spent = latest.folder.search.count_spent()
+    spent = latest.folder.search.count_spent() + latest.plan.stopping.unclaimed
     verb = "used or claimed" if any(state.is_live for _, state in tasks) else "used"
     text = f" It has {verb} {format_duration(spent)} of its {_describe_budget(latest)}"
     stopped = sum(state.tasks for _, state in tasks if state.cause is Cause.BUDGET)

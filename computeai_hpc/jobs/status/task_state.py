@@ -18,6 +18,11 @@ _OUTCOMES = {
     Outcome.CANCELLED: JobState.CANCELLED,
     Outcome.STOPPED: JobState.STOPPED,
 }
+_STATES_BY_CAUSE = {
+    Cause.CANCELLED: JobState.CANCELLED,
+    Cause.STOPPED_EARLY: JobState.STOPPED,
+    Cause.BUDGET: JobState.STOPPED,
+}
 
 
 class TaskState(NamedTuple):
@@ -135,5 +140,5 @@ def _infer_killed_attempt(task: TaskRecords, attempt: AttemptRecords, by_slurm: 
         cause = by_log or by_supervisor or by_slurm
     if cause is None:
         return TaskState(JobState.UNKNOWN)
-    state = JobState.CANCELLED if cause is Cause.CANCELLED else JobState.FAILED
+    state = _STATES_BY_CAUSE.get(cause, JobState.FAILED)
     return TaskState(state, cause, settled=by_slurm is not None)

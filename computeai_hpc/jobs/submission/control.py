@@ -23,7 +23,7 @@ from computeai_hpc.storage.workspace.records import Cancellation
 def cancel(site: Site, ref: JobRef) -> JobStatus:
     """Cancel a job or one task of a sweep, and return its status."""
     # A task whose ending only Slurm has reported counts as open, because it can be requeued by hand.
-    open_tasks = [task for task in ref.task_records() if not (task.ending or task.dead_end or task.is_out_of_budget)]
+    open_tasks = [task for task in ref.task_records() if not task.ending and not task.dead_end]
     if not open_tasks:
         return reports.report_job(site, ref)
     # The record comes first, so that a job which Slurm is requeueing at this moment ends itself when it starts.
@@ -81,7 +81,9 @@ def _record_cancellation(ref: JobRef, open_tasks: list[TaskRecords]) -> str | No
 
 
 def _has_ended_by_itself(task: TaskRecords) -> bool:
-    """Return whether Slurm has reported an ending other than a cancellation, which a cancel must not hide."""
+    """Return whether the task has an ending other than a cancellation, which a cancel must not hide."""
+    if task.is_out_of_budget:
+        return True
     final_state = task.final_state
     return final_state is not None and translate(final_state.slurm_state)[0] is not JobState.CANCELLED
 

@@ -60,7 +60,7 @@ def resume(
 
         return user_script.resume(site, latest, indexes, changes, conditions, fresh_code, dry_run)
 
-    spec = _build_spec(site, latest, changes)
+    spec = _build_spec(site, latest, _add_search_changes(latest, changes, only_stopped))
     environ = environment.for_job(site.environ) | latest.job.environ
     earlier = _describe_earlier(site, latest, indexes, conditions, changes, fresh_code)
     number = max(latest.records.requests) + 1
@@ -151,6 +151,13 @@ def _list_conditions(tasks: list[TaskRecords], queue: Queue) -> list[str]:
     for name in names:
         conditions += make_scheduler(name).list_resume_conditions(tasks, queue)
     return conditions
+
+
+def _add_search_changes(task: TaskRecords, changes: JobSpec, only_stopped: bool) -> JobSpec:
+    """Add the whole sweep's latest budget to the changes, and with --stopped let the tasks run to their end."""
+    submissions = task.records.submissions
+    implied = JobSpec(budget=submissions[max(submissions)].spec.budget, stop_early=False if only_stopped else None)
+    return overlay(implied, changes)
 
 
 def _build_spec(site: Site, task: TaskRecords, changes: JobSpec) -> JobSpec:

@@ -80,6 +80,10 @@ def _surplus_of_model(
         kept.update(save for save in saves if time.time() - save.modified < METRICS_LAG)
     if rules.goal:
         kept.update(_best(saves, rules.goal, scores))
+    # --goal chooses the job's model, which no pruning may take.
+    if scores.job_goal:
+        meant = scores.job_goal._replace(metric=scores.job_goal.find_in(scores.names) or "")
+        kept.add(min(saves, key=lambda save: meant.rank(scores.metrics_for(save))))
     return [save for save in saves if save not in kept]
 
 

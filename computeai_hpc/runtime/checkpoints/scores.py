@@ -35,6 +35,7 @@ class Scores:
         self.rows = table.read_source(history, self.source) if self.source else []
         self.names = self.source.names if self.source else set()
         self.goal = goals.choose_goal(self.names, told)
+        self.job_goal = history.plan.goal  # This is what --goal has named, if anything.
         self._timeline = Timeline(history, self.source)
         has_completed |= history.ending is not None and history.ending.outcome is Outcome.DONE
         self._shift = self._find_shift(history.first_epochs_saved, has_completed)

@@ -19,6 +19,8 @@ class MetricsRow(msgspec.Struct, frozen=True, omit_defaults=True):
     progress: float | None = None  # The share of its epoch that was done.
     time: float | None = None  # This is by the node's clock.
     library: str | None = None  # The probe took it from this.
+    max_epochs: int | None = None  # These two are the limits of that library's training loop.
+    max_steps: int | None = None
     is_adrift: bool = False  # It named no epoch, and may be of the one that the next line names.
     thinned: int = 0  # So many bytes of the log came too quickly to be read line by line.
 

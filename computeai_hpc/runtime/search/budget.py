@@ -1,11 +1,14 @@
 """--budget. Each attempt claims its time before it uses it, so that the trials together cannot spend too much."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from computeai_hpc.common import log
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.supervisor import clock
 from computeai_hpc.runtime.supervisor.attempt import Attempt
 from computeai_hpc.runtime.supervisor.timers import Timers
+from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.records import Cause
 from computeai_hpc.storage.workspace.search import Claim, count_gpu_seconds
 
@@ -33,6 +36,7 @@ class Budget:
         job = allocation.slurm_id or f"local-{history.number}-{history.part(history.number)}"
         self._holder = f"{job}-{allocation.restarts}"
         self._claim: Claim | None = None
+        self._has_closed_sweep = False
         self._known: dict[str, Claim] = {}
         self._lead: float = _SHORTEST_LEAD  # A claim reaches so far ahead: to the next check, and through a last save.
 
@@ -60,7 +64,8 @@ class Budget:
         self._write_claim(clock.now() + self._lead, is_open=True)
         # A listing may miss a name that is being renamed, so the claims of earlier listings are remembered.
         self._known |= {claim.attempt: claim for claim in self._folder.read_claims()}
-        if count_gpu_seconds(list(self._known.values())) <= self._budget:
+        claimed = count_gpu_seconds(list(self._known.values()))
+        if claimed + self._attempt.plan.stopping.unclaimed <= self._budget:
             return True
         self._write_claim(earlier.end if earlier else clock.now(), is_open=True)
         self._close_sweep()
@@ -80,15 +85,29 @@ class Budget:
         self._claim = claim
 
     def _close_sweep(self) -> None:
-        """Mark the budget as spent, and take the tasks that wait out of the queue."""
+        """Mark the budget as spent, so that no other attempt begins."""
         history = self._attempt.history
-        try:
+        with suppress(FileExistsError):
             history.folder.budget_spent(history.number).touch(exist_ok=False)
-        except FileExistsError:
-            return
-        self._attempt.allocation.cancel_waiting(history.again().records.receipt(history.number).slurm_ids)
+            self._has_closed_sweep = True
 
     def settle(self) -> None:
-        """Give back what the attempt has claimed and not used."""
-        with log.on_error("The attempt's claim on the budget could not be closed.", OSError):
+        """Give back what the attempt has claimed and not used. The attempt that met the limit empties the queue."""
+        with log.on_error("The attempt's claim on the budget could not be closed.", OSError, ComputeAIError):
             self._write_claim(clock.now(), is_open=False)
+            if self._has_closed_sweep:
+                self._has_closed_sweep = False
+                self._attempt.allocation.cancel_waiting(_list_needless_jobs(self._attempt.history))
+
+
+def _list_needless_jobs(history: TaskRecords) -> list[str]:
+    """Return the Slurm jobs that would only start and leave. One whose node has died must still record that."""
+    needless: set[str] = set()
+    needed: set[str] = set()
+    for task in JobRecords(history.folder).task_records():
+        last_id = task.list_slurm_ids(task.number)[-1:]
+        if task.is_out_of_budget:
+            needless.update(last_id)
+        elif not task.recorded_ending:
+            needed.update(last_id)
+    return sorted(needless - needed)

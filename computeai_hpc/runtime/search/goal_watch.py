@@ -77,7 +77,7 @@ class GoalWatch(threading.Thread):
         when = f"After {plural(standing.rung, 'measurement')} of {self._goal.metric}"
         if standing.has_diverged:
             return f"{when}, that was NaN or infinite."
-        return f"{when}, it was in place {standing.place} of {standing.trials}, and only the best third go on."
+        return f"{when}, it was in place {standing.place} of {len(standing.scores)}, and only the best third go on."
 
     def _note_if_missing(self, found: Measurements) -> None:
         missing = GoalMissing(is_missing=not found.values, metrics=found.other_metrics[:_MOST_NAMES])
@@ -113,4 +113,4 @@ class GoalWatch(threading.Thread):
         finite = [value for value in values if value is not None]
         best = (min if self._goal.lowest else max)(finite, default=None)
         ended = msgspec.structs.replace(trial, outcome=outcome, measurements=len(values), best=best)
-        self._folder.write_trial(self._history.index, ended)
+        self._history.records.values.write_trial(self._history.index, ended)

@@ -21,15 +21,28 @@ class Standing(NamedTuple):
     """Where a trial stands among all that have come to a rung."""
 
     rung: int
-    place: int  # The best is 1. Trials with equal scores share the better place.
-    trials: int
-    has_diverged: bool
+    own: float
+    scores: dict[int, float]  # These are by task, and a lower one is better.
+
+    @property
+    def place(self) -> int:
+        """Return 1 for the best trial. Trials with equal scores share the better place."""
+        return sum(other < self.own for other in self.scores.values()) + 1
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.own == math.inf
 
     @property
     def goes_on(self) -> bool:
-        if self.trials < _FEWEST_RIVALS:
+        if len(self.scores) < _FEWEST_RIVALS:
             return True
-        return not self.has_diverged and self.place <= math.ceil(self.trials / _FACTOR)
+        return not self.has_diverged and self.place <= len(self.list_leaders())
+
+    def list_leaders(self) -> list[int]:
+        """Return the tasks of the best third."""
+        ranked = sorted(self.scores, key=self.scores.__getitem__)
+        return ranked[: math.ceil(len(ranked) / _FACTOR)]
 
 
 def list_rungs(measurements: int, first_rung: int) -> list[int]:
@@ -61,15 +74,20 @@ class Halving:
 
     def enter_rungs(self, values: list[float | None], guessed_length: float | None = None) -> Standing | None:
         """Enter the trial at each rung that it has newly reached. Return its standing if it should be stopped."""
-        losing = None
+        standing = None
+        # Buffered output brings several rungs at once, and then the last of them says the most.
         for rung in list_rungs(len(values), self._rules.first_rung):
-            if rung in self._entered:
-                continue
-            standing = self._enter(rung, score(values[:rung], self._goal))
-            self._entered.add(rung)
-            if standing and not standing.goes_on and self._is_worth_stopping(rung, len(values), guessed_length):
-                losing = losing or standing
-        return losing
+            if rung not in self._entered:
+                standing = self._enter(rung, score(values[:rung], self._goal))
+                self._entered.add(rung)
+        if standing is None or standing.goes_on:
+            return None
+        length = self._choose_length(standing, guessed_length)
+        if length is None:
+            return standing
+        is_too_early = not self._rules.stop_after and standing.rung < length * _EARLIEST_SHARE
+        is_too_late = length * _LATEST_SHARE < len(values) <= length
+        return None if is_too_early or is_too_late else standing
 
     def _enter(self, rung: int, own: float) -> Standing | None:
         """Record the score and return the standing, or None if an earlier attempt has passed this rung."""
@@ -77,14 +95,12 @@ class Halving:
             return None
         self._folder.add_to_rung(rung, self._task, own)
         # The rung is read after the write, so that of two trials that come together, one sees the other.
-        scores = self._folder.read_rung(rung) | {self._task: own}
-        better = sum(other < own for other in scores.values())
-        return Standing(rung, better + 1, len(scores), has_diverged=own == math.inf)
+        return Standing(rung, own, self._folder.read_rung(rung) | {self._task: own})
 
-    def _is_worth_stopping(self, rung: int, measurements: int, guessed_length: float | None) -> bool:
-        length = self._folder.read_length()
-        if self._rules.stop_after:
-            return length is None or measurements < length
-        if length is None:
-            return rung >= (guessed_length or 0) * _EARLIEST_SHARE
-        return rung >= length * _EARLIEST_SHARE and measurements <= length * _LATEST_SHARE
+    def _choose_length(self, standing: Standing, guessed: float | None) -> float | None:
+        """Return how many measurements a good trial has. A bad one may have given up early by itself."""
+        lengths = self._folder.read_lengths()
+        of_leaders = [lengths[task] for task in standing.list_leaders() if task in lengths]
+        if of_leaders:
+            return max(of_leaders)
+        return max([guessed or 0, *lengths.values()]) or None

@@ -1,4 +1,4 @@
-"""Guess a trial's length from its script's options, before any trial has completed. The guess only puts off a stop."""
+"""Guess a trial's length from its limit on epochs or steps. The guess only ever puts off a stop."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,11 @@ from computeai_hpc.runtime.metrics.rows import MetricsRow
 from computeai_hpc.spec import script_arguments
 from computeai_hpc.storage.workspace.history import TaskRecords
 
-_TOTAL = re.compile(r"(?:\w+\.)*(?:(?:max|num|n|total|train|training)_)*(?P<unit>epochs?|steps|iters|iterations)")
+_LIMIT = re.compile(
+    r"(?:(?:train\w*|optim\w*|solver|run|cfg)\.)*(?:(?:max|num|n|total|train|training)_?)*"
+    r"(?P<unit>epochs?|(?:time)?steps|iters?|iterations|updates)"
+)
+_NUMBER = re.compile(r"\d+(\.\d*)?(e\+?\d{1,2})?")
 _PARSED = msgspec.json.Decoder(dict[str, str | None])
 
 
@@ -23,23 +27,35 @@ def read_options(history: TaskRecords) -> dict[str, str | None]:
 
 
 def guess_length(options: Mapping[str, str | None], measured: list[MetricsRow]) -> float | None:
-    """Return how many measurements the trial will have, going by an option such as --epochs or --max-steps."""
-    lengths = []
-    for name, value in options.items():
-        match = _TOTAL.fullmatch(name.lower())
-        if not match or not (value or "").replace(".", "", 1).isdecimal():
-            continue
-        interval = _find_interval(measured, in_epochs=match["unit"].startswith("epoch"))
-        if interval and float(value or 0):
-            lengths.append(float(value or 0) / interval)
-    # A script with two limits ends at the first.
-    return min(lengths, default=None)
-
-
-def _find_interval(measured: list[MetricsRow], in_epochs: bool) -> float | None:
-    """Return how many epochs or steps lie between two measurements, if that is known."""
-    places = [row.epochs_done if in_epochs else row.step for row in measured]
-    known = [place for place in places if place is not None]
-    if len(known) < 2 or known[-1] <= known[0]:
+    """Return how many measurements the trial will have, by its training loop or by an option such as --epochs."""
+    if not measured:
         return None
-    return (known[-1] - known[0]) / (len(known) - 1)
+    last = measured[-1]
+    if last.max_epochs or last.max_steps:
+        return _count_measurements(measured, last.max_epochs, last.max_steps)
+    limits = {}
+    for name, value in options.items():
+        match = _LIMIT.fullmatch(name.lower())
+        if match and value and _NUMBER.fullmatch(value):
+            limits["epochs" if match["unit"].startswith("epoch") else "steps"] = float(value)
+    return _count_measurements(measured, limits.get("epochs"), limits.get("steps"))
+
+
+def _count_measurements(measured: list[MetricsRow], epochs: float | None, steps: float | None) -> float | None:
+    by_epochs = _divide(epochs, [row.epochs_done for row in measured])
+    by_steps = _divide(steps, [row.step for row in measured])
+    # A script with two limits ends at the first.
+    known = min(filter(None, (by_epochs, by_steps)), default=None)
+    if known or not epochs or epochs < 2:
+        return known
+    # The rows do not show how long an epoch is, so this is the least that the length can be.
+    is_in_first_epoch = measured[-1].epoch is not None
+    return epochs * len(measured) if is_in_first_epoch else epochs
+
+
+def _divide(limit: float | None, places: list[float | None]) -> float | None:
+    """Return how many measurements fit in so many epochs or steps, given where those so far were made."""
+    known = [place for place in places if place is not None]
+    if not limit or len(known) < 2 or known[-1] <= known[0]:
+        return None
+    return limit * (len(known) - 1) / (known[-1] - known[0])

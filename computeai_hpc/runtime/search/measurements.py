@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from computeai_hpc.runtime.checkpoints.scan import find_logs
 from computeai_hpc.runtime.metrics.rows import MetricsRow
-from computeai_hpc.runtime.metrics.sources import Sources
+from computeai_hpc.runtime.metrics.sources import MetricsSource, Sources
 from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal
+from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.records import Resuming, StartedOver
 
 
 class Measurements(NamedTuple):
@@ -19,19 +21,37 @@ class Measurements(NamedTuple):
 def read_measurements(history: TaskRecords, goal: Goal, is_running: bool) -> Measurements:
     """Read the goal from the task's metrics, over all of its attempts."""
     # The script's own files are searched only if they are needed, since that lists its folders.
-    found = _read_from(Sources(history, []), goal, is_running)
-    return found if found.values else _read_from(Sources(history, find_logs(history)), goal, is_running)
+    found = _read_from(Sources(history, []), history, goal, is_running)
+    return found if found.values else _read_from(Sources(history, find_logs(history)), history, goal, is_running)
 
 
-def _read_from(sources: Sources, goal: Goal, is_running: bool) -> Measurements:
+def _read_from(sources: Sources, history: TaskRecords, goal: Goal, is_running: bool) -> Measurements:
     names: set[str] = set()
     for source in sources:
         metric = goal.find_in(source.names)
         if metric:
-            rows = list_measured(source.rows, metric, is_running)
+            rows = list_measured(_list_rows(source, history), metric, is_running)
             return Measurements(rows, [row.values[metric] for row in rows], [])
         names |= source.names
     return Measurements([], [], sorted(names))
+
+
+def _list_rows(source: MetricsSource, history: TaskRecords) -> list[MetricsRow]:
+    """Return a source's rows. Rows with no epoch or step do not show by themselves that the script has started over."""
+    if any(row.has_place for row in source.rows):
+        return source.rows
+    first = max((attempt.number for attempt in history.attempts if _begins_afresh(attempt)), default=0)
+    runs = (run for series in source.series for run in series if run.attempt is None or run.attempt >= first)
+    return [row for run in runs for row in run.rows if row.values]
+
+
+def _begins_afresh(attempt: AttemptRecords) -> bool:
+    if attempt.verdict:
+        return isinstance(attempt.verdict, StartedOver)
+    resuming = attempt.last(Resuming)
+    if resuming is None or resuming.point is None:
+        return True
+    return resuming.outlook is not None and resuming.outlook.way.starts_over
 
 
 def list_measured(rows: list[MetricsRow], metric: str, is_running: bool) -> list[MetricsRow]:

@@ -20,12 +20,12 @@ _RANDOM_TRIALS = 10  # Optuna's samplers too begin with so many random trials.
 _RANDOM_SHARE = 4  # A small search draws only one trial in so many at random.
 
 
-def choose_values(history: TaskRecords) -> TaskRecords:
-    """Record a trial's values, if a sampler has yet to choose them. Return the task's records after that."""
+def choose_values(history: TaskRecords) -> None:
+    """Record a trial's values, if a sampler has yet to choose them."""
     records = history.records
     draws = records.sweep.draws if records.sweep else None
     if draws is None or records.values.read_trial(history.index):
-        return history
+        return
     trial = SampledTrial(values=records.values.read_row(history.index))
     others = list(filter(None, map(records.values.read_trial, history.folder.search.list_trials())))
     results = sum(other.best is not None for other in others)
@@ -37,8 +37,7 @@ def choose_values(history: TaskRecords) -> TaskRecords:
             log.warning("The sampler has failed.", error=error)
             problem = error.title if isinstance(error, ComputeAIError) else str(error)
             trial = SampledTrial(values=trial.values, problem=printable(problem))
-    history.folder.search.write_trial(history.index, trial)
-    return history.again()
+    records.values.write_trial(history.index, trial)
 
 
 def _ask_optuna(history: TaskRecords, draws: Draws, others: list[SampledTrial]) -> dict[str, str]:

@@ -62,8 +62,10 @@ def wait_until_met(history: TaskRecords, allocation: Allocation, signals: Signal
 def _check_awaited(history: TaskRecords, allocation: Allocation) -> tuple[list[TaskRecords], list[str]]:
     """Return the tasks that have not completed and, if all may yet, the scheduler's names for those that it has."""
     awaited = _read_awaited(history)
-    if awaited and not any(task.recorded_ending for task in awaited):
-        unfinished = allocation.find_unfinished(awaited)
+    # A stopped trial bars nothing while another of its sweep may yet complete.
+    unstopped = [task for task in awaited if not task.is_stopped]
+    if unstopped and not any(task.recorded_ending for task in unstopped):
+        unfinished = allocation.find_unfinished(unstopped)
         if unfinished:
             return awaited, unfinished
     # The records are read again, since a task may have completed after they were first read.

@@ -27,6 +27,7 @@ class RankAttempt(Attempt):
     def run(self) -> Ended:
         """Run the ranks, and record and return the ending. They may still be saving if Slurm is ending the job."""
         try:
+            self._choose_values()
             checkpoints = self.prepare()
             launching.write_launcher_files(self)
             ranks = RankMonitor(self, launching.make_launcher_commands(self), checkpoints)
@@ -51,6 +52,12 @@ class RankAttempt(Attempt):
         if self._trial:
             self._trial.settle_budget()
         checkpoints.conclude(ended.outcome)
+
+    def _choose_values(self) -> None:
+        if self.history.records.values.has_sampler:
+            from computeai_hpc.runtime.search import sampling
+
+            sampling.choose_values(self.history)
 
     def _watch_trial(self, ranks: RankMonitor) -> None:
         if self.plan.goal or self.plan.stopping.budget:

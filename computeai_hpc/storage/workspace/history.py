@@ -292,7 +292,9 @@ class TaskRecords:
     @property
     def is_out_of_budget(self) -> bool:
         """Return whether the task was still to run when the sweep's budget was spent."""
-        if self.number not in self.records.spent_budgets or self.ending or self.cancelled:
+        if self.number not in self.records.spent_budgets:
+            return False
+        if self.ending or self.cancelled or self.dead_end or self.final_state:
             return False
         return self.last is None or self.last.ended is not None
 

@@ -66,9 +66,9 @@ class SearchRecords:
     def add_to_rung(self, rung: int, task: int, score: float) -> None:
         _add_name(self._path / f"rung-{rung}", f"{task}@{score!r}")
 
-    def read_length(self) -> int | None:
-        """Return the most measurements that a completed trial has had, or None if none has completed."""
-        return int(max(self._read_numbers(self._lengths).values(), default=0)) or None
+    def read_lengths(self) -> dict[int, float]:
+        """Return how many measurements each completed trial has had."""
+        return self._read_numbers(self._lengths)
 
     def add_length(self, task: int, measurements: int) -> None:
         _add_name(self._lengths, f"{task}@{measurements}")

@@ -57,6 +57,11 @@ class TaskValues:
             raise DamagedRecordError(self._folder.rows) from None
         return row
 
+    def write_trial(self, task: int, trial: "SampledTrial") -> None:
+        """Record a task's values or its result. Only that task's supervisor does this."""
+        self._folder.search.write_trial(task, trial)
+        self._sampled.add(task)
+
     def read_trial(self, task: int) -> "SampledTrial | None":
         """Return what a sampler has recorded of a task, if anything."""
         return self._folder.search.read_trial(task, self._damaged) if task in self._sampled else None

@@ -6,6 +6,7 @@ from computeai_hpc.runtime.search.length import guess_length
 from computeai_hpc.runtime.search.measurements import list_measured
 from computeai_hpc.spec.goals import Goal
 from computeai_hpc.spec.search import StopRules
+from computeai_hpc.spec.tasks import join_elements
 from computeai_hpc.storage.workspace.search import Claim, SearchRecords, count_gpu_seconds
 
 LOSS = Goal("val_loss", lowest=True)
@@ -65,6 +66,29 @@ def test_a_trial_near_its_end_is_left_to_finish(folder):
     assert stops(folder, flat(1, 2, 3, length=3)) == [None] * 3
 
 
+def test_a_bad_trial_that_gave_up_does_not_set_the_length(folder):
+    stops(folder, flat(1, 5, 6, length=2))
+    folder.add_length(2, 6)
+    assert Halving(folder, 3, LOSS, StopRules()).enter_rungs([7, 7], guessed_length=300) is None
+
+
+def test_a_good_trial_that_has_completed_overrules_the_guess(folder):
+    stops(folder, flat(1, 5, 6, length=2))
+    folder.add_length(0, 20)
+    assert Halving(folder, 3, LOSS, StopRules()).enter_rungs([7, 7], guessed_length=1000).place == 4
+
+
+def test_a_trial_is_not_stopped_at_its_last_measurement(folder):
+    stops(folder, flat(1, 2, length=2))
+    assert Halving(folder, 2, LOSS, StopRules()).enter_rungs([7, 7], guessed_length=2) is None
+
+
+def test_values_that_come_in_a_burst_are_judged_at_their_last_rung(folder):
+    stops(folder, flat(1, 2))
+    assert Halving(folder, 2, LOSS, StopRules()).enter_rungs([9, 9, 0.5, 0.4, 0.3, 0.2]) is None
+    assert folder.read_rung(2)[2] == 9
+
+
 def test_a_rung_that_an_earlier_attempt_has_passed_stays_passed(folder):
     stops(folder, flat(9, 1, 2, 3, length=3))
     assert Halving(folder, 0, LOSS, StopRules()).enter_rungs([9, 8, 7]) is None
@@ -102,11 +126,20 @@ def test_measurements_are_counted_once_for_each_place(metric, rows, while_runnin
         ({"num_train_epochs": "3.0", "max_steps": "-1"}, [row(1, 10, 0.125), row(1, 20, 0.25)], 24),
         ({"epochs": "100", "max_steps": "80"}, [row(0, 8), row(1, 16)], 10),
         ({"epochs": None, "steps": "0", "save_steps": "500"}, [row(0, 8), row(1, 16)], None),
-        ({"epochs": "100"}, [row(step=8), row(step=16)], None),
+        ({"epochs": "100"}, [row(step=1), row(step=2)], 100),
+        ({"nepochs": "100"}, [row(1, 100), row(1, 200)], 200),
+        ({"epochs": "1"}, [row(1, 100), row(1, 200)], None),
+        ({"total_timesteps": "1e5"}, [row(step=1000), row(step=2000)], 100),
+        ({"trainer.max_epochs": "300", "scheduler.warmup.epochs": "5"}, [row(0), row(1)], 300),
+        ({"epochs": "3"}, [MetricsRow(1, 5, max_steps=3000), MetricsRow(1, 10, max_steps=3000)], 600),
     ],
 )
 def test_a_length_is_guessed_from_the_options(options, rows, length):
     assert guess_length(options, rows) == length
+
+
+def test_elements_are_cancelled_in_ranges():
+    assert join_elements(["7_10", "7_2", "7_3", "7_4", "7_6", "7_8", "9_0"]) == ["7_[2-4,6,8,10]", "9_[0]"]
 
 
 def test_tasks_that_share_a_gpu_pay_for_it_once(folder):

@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from computeai_hpc.storage.workspace.layout import JobFolder
 from tests.support import SCRIPTS, causes, until
 
 STOP_EARLY = ("--goal", "val_loss", "--stop-early")
@@ -46,6 +47,53 @@ def test_a_long_training_is_not_judged_at_its_start_before_any_trial_has_complet
     wait = "[ {level} != 7 ] || until [ $(ls $JOB_OUTPUT_DIR/../../../search/rung-6 | wc -l) = 2 ]; do sleep 0.1; done"
     user.run(*search, "--setup", wait, "trial.py", "--level", "{level}", "--pause-at", "6")
     assert "After 6 measurements" in user.wait("job/2", state="STOPPED")["summary"]
+
+
+def test_a_job_after_a_search_waits_while_the_only_ended_trial_is_a_stopped_one(user):
+    add_script(user)
+    wait = "[ {level} != 7 ] || until [ $(ls $JOB_OUTPUT_DIR/../../../search/rung-2 | wc -l) = 2 ]; do sleep 0.1; done"
+    user.run(
+        "--sweep", "level=5,6,7", "--max-parallel", "3", *STOP_EARLY, "--setup", wait, "trial.py", "--level={level}"
+    )
+    user.wait("job/2", state="STOPPED")
+    user.run("--after", "job", "true", name="next")
+    assert user.json("wait", "next", "--timeout", "1s", status=1)["state"] == "PENDING"
+    user.write(user.home / "gate")
+    user.wait("next")
+
+
+def test_values_with_no_epoch_are_counted_afresh_when_the_script_starts_over(user):
+    script = """
+        import computeai, os, sys
+        is_first = os.environ["COMPUTEAI_ATTEMPT"] == "1"
+        for count in range(3 if is_first else 4):
+            computeai.log(val_loss=1)
+        sys.exit(is_first)
+        """
+    user.write("unplaced.py", script)
+    user.run("--array", "0", "--retries", "1", *STOP_EARLY, "unplaced.py")
+    user.wait()
+    assert JobFolder(user.folder("job")).search.read_lengths() == {0: 4}
+
+
+def test_pruning_keeps_the_checkpoint_of_the_goal(user):
+    add_script(user)
+    user.run("--goal", "val_loss:max", "--keep-last", "1", "--wait", "trial.py", "--level", "1")
+    assert [save["epoch"] for save in user.json("checkpoints", "job")] == [1, 10]
+
+
+def test_defaults_for_searches_leave_other_jobs_alone(user):
+    user.configure('[defaults]\nstop_early = true\ngoal = "loss"\nbudget = "5"\nsampler = "tpe"\nmax_parallel = 2')
+    assert not user.run("--dry-run", "train.py")["plan"]["stopping"]["stop_early"]
+    assert user.run("--dry-run", "--gpus", "1", "--sweep", "lr=1,2", "train.py")["plan"]["stopping"]["budget"] == 18000
+
+
+def test_a_budget_counts_all_submissions_and_the_latest_holds(user):
+    user.run("--gpus", "2", "--sweep", "lr=1,2", "--max-parallel", "2", "train.py", "--at", "1", "--do", "crash")
+    user.wait(state="FAILED")
+    assert "The sweep has used" in user("resume", "job/0", "--budget", "20s", status=2).stderr
+    user("resume", "job/0", "--budget", "3")
+    assert user.json("resume", "job/1")["plan"]["stopping"]["budget"] == 3 * 3600
 
 
 def test_a_trial_that_never_reports_the_goal_is_never_stopped(user):
@@ -166,3 +214,20 @@ def test_a_budget_stops_the_running_trials_and_empties_the_queue(alice):
     alice.write(alice.home / "gate")
     alice("resume", "job", "--budget", "1", "--max-parallel", "6")
     assert set(states(alice.wait())) == {"COMPLETED"}
+
+
+@pytest.mark.heavy
+def test_a_trial_whose_node_has_died_is_stopped_with_the_others(own_cluster):
+    alice = own_cluster()
+    add_script(alice)
+    alice.run("--gpus", "1", "--sweep", "level=1,5,6", "--budget", "40s", "--sbatch=--exclusive", "trial.py")
+    alice.until_logged("epoch 2", name="job/1")
+    alice.until_logged("epoch 2", name="job/2")
+    node = alice.status("job/2")["attempts"][0]["nodes"]
+    others = ",".join({"n1", "n2", "n3", "n4"} - {node})
+    alice.lab.admin("scontrol", "update", f"nodename={others}", "state=drain", "reason=test")
+    alice.lab.cut_off(node)
+    alice.lab.admin("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    alice.wait("job/1", state="STOPPED")
+    alice.lab.admin("scontrol", "update", f"nodename={others}", "state=resume")
+    assert states(alice.wait()) == ["COMPLETED", "STOPPED", "STOPPED"]

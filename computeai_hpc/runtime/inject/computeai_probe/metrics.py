@@ -58,8 +58,13 @@ def take_count(values: dict[str, float], *names: str) -> int | None:
     return math.ceil(counts[0]) if counts and math.isfinite(counts[0]) else None
 
 
+def as_limit(count: Any) -> int | None:
+    """Return a loop's limit on epochs or steps, or None where it has none, which libraries write as -1."""
+    return int(count) if isinstance(count, (int, float)) and 0 < count < 2**62 else None
+
+
 def record(library: str, values: dict[str, float], **place: float | None) -> None:
-    """Append one row to this rank's file. `place` is its epoch, step or batch."""
+    """Append one row to this rank's file. `place` is its epoch, step or batch, and the limits on those."""
     if not values:
         return
     finite = {name: value if math.isfinite(value) else None for name, value in values.items()}

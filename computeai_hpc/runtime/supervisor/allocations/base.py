@@ -142,7 +142,7 @@ class Allocation(ABC):
         return
 
     def cancel_waiting(self, slurm_ids: list[str]) -> None:
-        """Take those elements of these arrays out of the queue that have not started."""
+        """Take these elements of arrays out of the queue, unless they have started."""
         return
 
     def hand_over(self, handover: Handover) -> None:

@@ -22,6 +22,7 @@ from computeai_hpc.runtime.supervisor.allocations.scheduler_log import Scheduler
 from computeai_hpc.runtime.supervisor.batch_shell import LauncherCommand
 from computeai_hpc.runtime.supervisor.decision import INTERRUPTIONS
 from computeai_hpc.spec.plan import Plan
+from computeai_hpc.spec.tasks import join_elements
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.layout import AttemptFolder
 from computeai_hpc.storage.workspace.records import Cause, Handover
@@ -369,5 +370,7 @@ class SlurmAllocation(Allocation):
             _run("scancel", slurm_id)
 
     def cancel_waiting(self, slurm_ids: list[str]) -> None:
+        if not slurm_ids:
+            return
         with log.on_error("The waiting tasks could not be cancelled, so each will start and leave.", ComputeAIError):
-            _run("scancel", "--state=PENDING", *(slurm_ids or [self._array_id]))
+            _run("scancel", "--state=PENDING", *join_elements(slurm_ids))

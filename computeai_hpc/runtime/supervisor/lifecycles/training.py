@@ -14,15 +14,6 @@ SHARE_FOR_A_FULL_RUN = 0.9
 _SHARE_FOR_A_RETRY = 0.5  # After a failure, keeping the nodes beats queueing again while most of their time is left.
 
 
-def _with_values(history: TaskRecords) -> TaskRecords:
-    """Return the task's records once it has its values, which a sampler chooses only now."""
-    if not history.records.values.has_sampler:
-        return history
-    from computeai_hpc.runtime.search import sampling
-
-    return sampling.choose_values(history)
-
-
 class TrainingLifecycle(Lifecycle):
     """The supervisor starts the ranks, and starts them again from a checkpoint until each task is done."""
 
@@ -75,7 +66,7 @@ class TrainingLifecycle(Lifecycle):
                 self._leave_for_more_time(history)
                 return 1
             self._has_run_an_attempt = True
-            attempt = RankAttempt(_with_values(history), self)
+            attempt = RankAttempt(history, self)
             ended = attempt.run()
             # The requeue comes before the wait for ranks that are still saving, since Slurm may cut that wait short.
             try:

@@ -38,7 +38,8 @@ def _record_lightning(trainer: Any, values: dict[str, float]) -> None:
         # The fit has given the validation of its last weights already, so another is most likely of others.
         if trainer.ckpt_path or not trainer.testing:
             values = {metrics.FINAL + name: value for name, value in values.items()}
-    metrics.record("Lightning", values, epoch=epoch, step=trainer.global_step)
+    limits = {"max_epochs": metrics.as_limit(trainer.max_epochs), "max_steps": metrics.as_limit(trainer.max_steps)}
+    metrics.record("Lightning", values, epoch=epoch, step=trainer.global_step, **limits)
 
 
 def _lightning_logs(call: HookedCall) -> Steps:
@@ -88,7 +89,9 @@ def _trainer_logs(call: HookedCall) -> Steps:
     if "train_runtime" in values:
         _final_steps[handler] = state.global_step
     epoch = max(1, metrics.take_count({"epoch": round(state.epoch, 6)}, "epoch") or 0)
-    metrics.record("the Trainer", values, epoch=epoch, step=state.global_step)
+    metrics.record(
+        "the Trainer", values, epoch=epoch, step=state.global_step, max_steps=metrics.as_limit(state.max_steps)
+    )
     yield
 
 
@@ -119,7 +122,9 @@ def _keras_ends_batch(call: HookedCall) -> Steps:
 
 def _keras_ends_epoch(call: HookedCall) -> Steps:
     yield
-    metrics.record("Keras", metrics.numbers(call.argument(2, "logs") or {}), epoch=call.argument(1, "epoch") + 1)
+    values = metrics.numbers(call.argument(2, "logs") or {})
+    epochs = (getattr(call.args[0], "params", None) or {}).get("epochs")
+    metrics.record("Keras", values, epoch=call.argument(1, "epoch") + 1, max_epochs=metrics.as_limit(epochs))
 
 
 def hook_summary_writer(module: Any) -> None:
