@@ -42,7 +42,7 @@ class JobColumns(NamedTuple):
     seconds: float = 0
     attempts: int = 0
     ranks: int | None = None
-    gpus: int | None = None
+    gpus: int | float | None = None
     gpu_type: str | None = None
     partition: str | None = None
     project: str | None = None
@@ -159,8 +159,10 @@ def _make_job_columns(task: TaskRecords, state: TaskState) -> JobColumns:
 def _add_resources(columns: JobColumns, task: TaskRecords) -> JobColumns:
     """Add what the task asked for, or where it had a choice, what it last got."""
     asked = task.plan.allocation
+    # Tasks that share a GPU each have their part of it, so that a sum counts the GPU once.
+    gpus = asked.gpus if task.plan.tasks_per_gpu == 1 else asked.gpus / task.plan.tasks_per_gpu
     columns = columns._replace(
-        ranks=asked.ranks, gpus=asked.gpus, gpu_type=asked.gpu_type, partition=asked.partition, project=asked.account
+        ranks=asked.ranks, gpus=gpus, gpu_type=asked.gpu_type, partition=asked.partition, project=asked.account
     )
     granted = task.attempts[-1].started.granted if task.attempts else None
     if granted is None:

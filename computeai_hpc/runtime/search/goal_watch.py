@@ -12,6 +12,7 @@ from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.search import length
 from computeai_hpc.runtime.search.halving import Halving, Standing
 from computeai_hpc.runtime.search.measurements import Measurements, read_measurements
+from computeai_hpc.spec import goals
 from computeai_hpc.spec.goals import Goal
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Event, GoalMissing, Outcome
@@ -19,7 +20,8 @@ from computeai_hpc.storage.workspace.records import Cause, Event, GoalMissing, O
 # All of these are in seconds.
 _SHORTEST_PAUSE = 0.25
 _LONGEST_PAUSE = 30
-_PATIENCE = 60  # A goal that is missing for so long beside other metrics may be misspelt.
+_PATIENCE = 3600  # A first evaluation may take long to come.
+_PATIENCE_AFTER_EVALUATION = 60
 _AGE_RATIO = 30  # A trial runs past its rung for at most one part in so many of its time.
 _WORK_RATIO = 20  # Reading takes at most one part of the time in so many.
 _MOST_NAMES = 50
@@ -63,7 +65,8 @@ class GoalWatch(threading.Thread):
         found = read_measurements(self._history, self._goal, is_running=True)
         if self._stopped.is_set():  # The next attempt will decide.
             return
-        if found.values or (found.other_metrics and age > _PATIENCE):
+        has_evaluated = any(map(goals.is_held_out, found.other_metrics))
+        if found.values or age > (_PATIENCE_AFTER_EVALUATION if has_evaluated else _PATIENCE):
             self._note_if_missing(found)
         if len(found.values) == self._judged:
             return

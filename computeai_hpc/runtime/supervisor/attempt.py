@@ -236,6 +236,7 @@ class Attempt:
     ) -> Ended:
         """Record and return the attempt's ending. If it cannot be written, it stays in `unrecorded`."""
         self._reserve.unlink(missing_ok=True)
+        detail = self._prepare_to_end(cause, decision.outcome) or detail
         is_spare = self._is_spare(cause, decision)
         if is_spare:
             decision = Decision(Outcome.AGAIN)
@@ -268,6 +269,10 @@ class Attempt:
                 time.sleep(pause)
                 self.record()
         return ended
+
+    def _prepare_to_end(self, cause: Cause, outcome: Outcome) -> str:
+        """Do whatever must come before the record of the ending. Return a reason for that record, or nothing."""
+        return ""
 
     def _is_spare(self, cause: Cause, decision: Decision) -> bool:
         """Return whether the attempt ends before it has relieved an earlier job, so that its ending does not count."""

@@ -65,19 +65,11 @@ class RankAttempt(Attempt):
 
             self._trial = TrialWatch(self, ranks)
 
-    def end(
-        self,
-        cause: Cause,
-        decision: Decision,
-        failure: RankExit | None = None,
-        detail: str = "",
-        option_crashed: bool = False,
-    ) -> Ended:
-        if self._trial:
-            self._trial.conclude(decision.outcome)
-            if cause is Cause.STOPPED_EARLY:
-                detail = self._trial.reason_to_stop
-        return super().end(cause, decision, failure, detail, option_crashed)
+    def _prepare_to_end(self, cause: Cause, outcome: Outcome) -> str:
+        if self._trial is None:
+            return ""
+        self._trial.conclude(outcome)
+        return self._trial.reason_to_stop if cause is Cause.STOPPED_EARLY else ""
 
     def _must_hurry(self, ranks: RankMonitor) -> bool:
         """Return whether Slurm is ending a job that may need a requeue, which must come before Slurm's SIGKILL."""

@@ -27,6 +27,7 @@ def test_the_list_and_the_report_count_the_gpu_once(user):
     for task in range(3):
         let_go(user, task)
     user.wait()
+    assert user.json("query", "select sum(gpus) as gpus from jobs") == [{"gpus": 1}]
     report = user.json("report", "job")
     longest = max(task["allocated"] for task in report["tasks"])
     assert longest - 0.1 <= report["shared_gpu_seconds"] < min(report["allocated"], time.time() - began)

@@ -225,7 +225,7 @@ def test_a_trial_whose_node_has_died_is_stopped_with_the_others(own_cluster):
     alice.until_logged("epoch 2", name="job/2")
     node = alice.status("job/2")["attempts"][0]["nodes"]
     others = ",".join({"n1", "n2", "n3", "n4"} - {node})
-    alice.lab.admin("scontrol", "update", f"nodename={others}", "state=drain", "reason=test")
+    alice.lab.admin("scontrol", "update", "nodename=n[1-4]", "state=drain", "reason=test")
     alice.lab.cut_off(node)
     alice.lab.admin("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
     alice.wait("job/1", state="STOPPED")
