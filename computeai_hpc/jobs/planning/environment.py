@@ -11,7 +11,9 @@ from computeai_hpc.storage.workspace.records import JobRecord
 
 # These belong to one login, and would mislead a later job.
 _OF_ONE_LOGIN = re.compile(r"(SSH|XDG|KRB5|TMUX|DBUS|SLURM|COMPUTEAI).*|DISPLAY|XAUTHORITY|TMPDIR|STY|HOSTNAME", re.I)
-_SECRET = re.compile(r"secret|passw|passphrase|credential|cookie|auth(?!or(?!i))|jwt|_pat$|_pass$|_dsn$", re.I)
+_SECRET = re.compile(
+    r"secret|passw|passphrase|credential|cookie|auth(?!or(?!i))|jwt|webhook|_(pat|pass|pwd|dsn)$", re.I
+)
 _SECRET_UNLESS_A_NUMBER = re.compile(r"token(?!i[sz])|key(?!point|word|frame|board|map)", re.I)
 _COUNTS_TOKENS = re.compile(r"tokens|token_id", re.I)
 _NUMBER = re.compile(r"-?\d{1,5}(\.\d{1,7})?([kmb]|e-?\d{1,2})?|true|false|", re.I)

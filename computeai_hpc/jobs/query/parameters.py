@@ -33,8 +33,8 @@ def read_parameters(task: TaskRecords) -> list[TaskParameter]:
     sources: dict[str, Source] = dict.fromkeys(given, "given")
     sources |= dict.fromkeys(swept, "sweep")
     own = given | _normalise(_read_seen(task))
-    values = swept | {name: _hide_secret(name, value) for name, value in own.items() if name not in swept}
-    return [TaskParameter(name, value, sources.get(name, "seen")) for name, value in values.items()]
+    values = swept | {name: value for name, value in own.items() if name not in swept}
+    return [TaskParameter(name, _hide_secret(name, value), sources.get(name, "seen")) for name, value in values.items()]
 
 
 def _hide_secret(name: str, value: Value) -> Value:

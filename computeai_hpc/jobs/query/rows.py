@@ -147,7 +147,7 @@ def _make_job_columns(task: TaskRecords, state: TaskState) -> JobColumns:
         rerun_of=ancestry.rerun_of,
         fork_of=ancestry.fork.job if ancestry.fork else None,
         git_commit=task.plan.code.commit,
-        command=redaction.show_line(one_line(task.argv, _LONGEST_COMMAND)),
+        command=redaction.show_text(one_line(task.argv, _LONGEST_COMMAND)),
     )
     if attempts:
         columns = columns._replace(started=_format_time(attempts[0].started))

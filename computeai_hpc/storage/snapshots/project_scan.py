@@ -92,7 +92,9 @@ class ProjectScan:
         names = [item.name for item in items]
         if file_kinds.GET_MARK not in names or not path or path in self._needed:
             return False
-        return not any(name.endswith(".py") for name in names) and not self._is_kept_by_git(path)
+        from computeai_hpc.storage.snapshots import copied_outputs
+
+        return copied_outputs.holds_only_copies(self.project / path) and not self._is_kept_by_git(path)
 
     def _is_skipped_silently(self, item: os.DirEntry[str], is_in_output: bool) -> bool:
         if item.name in file_kinds.CLUTTER or item.path in self._skip:

@@ -113,6 +113,17 @@ def test_a_copy_is_not_frozen_as_the_next_jobs_code(user, work):
     user.run("--wait", "find", ".", "-type", "f", name="next")
     assert sorted(user.log(name="next").split()) == ["./configs/a.bin", "./configs/own.txt", "./train.py"]
     user.run("--wait", "cat", "copies/job/a.bin", name="reader")
+    user.write("copies/job/arch/net.yaml")
+    user.run("--wait", "true", name="later")
+    assert (user.folder("work", "later") / "copies/job/arch/net.yaml").exists()
+
+
+def test_a_task_updates_the_copy_that_came_with_its_sweep(user, tmp_path):
+    user.run("--wait", "--array", "0-1", "sh", "-c", "echo first > out.txt")
+    results = Client(user.environ).results
+    results.get("job", str(tmp_path / "copy"))
+    (user.folder("work", "job/1") / "out.txt").write_text("second")
+    assert results.get("job/1", str(tmp_path / "copy/1")).updated == ["out.txt"]
 
 
 def test_above_the_working_folder_and_checkpoints_elsewhere(user, tmp_path):

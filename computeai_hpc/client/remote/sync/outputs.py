@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -19,6 +19,7 @@ from computeai_hpc.common import files
 from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.jobs.results.outputs import OutputFile, OutputListing
+from computeai_hpc.storage.snapshots.copied_outputs import CopyRecord, read_record
 from computeai_hpc.storage.snapshots.file_kinds import GET_MARK, GET_RECORD
 
 _MOST_PASSES = 3
@@ -42,17 +43,6 @@ class CopiedOutputs(msgspec.Struct, frozen=True, kw_only=True):
     missed: list[str]  # These changed each time that they were read, and were not copied.
     size: int  # The copied files have so many bytes.
     notes: list[str]
-
-
-class _CopyRecord(NamedTuple):
-    """A line of the folder's record. Paths are bytes, since a name need not be text."""
-
-    path: bytes
-    job_id: str
-    source: bytes
-    size: int
-    source_modified_ns: int
-    modified_ns: int
 
 
 class OutputSource(Protocol):
@@ -95,7 +85,7 @@ class LocalOutputs:
             title = f"{folder} is inside the folders of {listing.name}"
             raise InputError(title, "The copy would count among the job's outputs.", "-o with another folder")
         # A job that runs in place may have its earlier copy in its working folder.
-        earlier = {os.path.join(real_folder, path) for path in _read_record(folder)}
+        earlier = {os.path.join(real_folder, path) for path in read_record(folder)}
         own = [file for file in listing.files if file.source not in earlier]
         self.listing = msgspec.structs.replace(listing, files=own)
 
@@ -132,13 +122,6 @@ def send(stream: Stream, listing: OutputListing) -> None:
     sources = [file.source for file in listing.files]
     stream.put([_hash_if_present(sources[position]) for position in stream.get(list[int])])
     transfer.send(stream, _list_items(listing), sources, ProgressMeter(None), is_as_listed=_is_as_listed)
-
-
-def _read_record(folder: Path) -> dict[str, _CopyRecord]:
-    if not (folder / GET_RECORD).is_file():
-        return {}
-    lines = files.each_line(folder / GET_RECORD, msgspec.json.Decoder(_CopyRecord))
-    return {os.fsdecode(line.path): line for line in lines}
 
 
 def _describe_paths(paths: list[str]) -> str:
@@ -235,7 +218,7 @@ class OutputsCopy:
     def _find_missing(self, source: OutputSource) -> list[int]:
         """Return the positions of the outputs to copy."""
         outputs = source.listing.files
-        record = _read_record(self._folder)
+        record = read_record(self._folder)
         missing = []
         unknown = []
         in_the_way = []
@@ -288,10 +271,10 @@ class OutputsCopy:
     def _record(self, job_id: str, file: OutputFile) -> None:
         modified_ns = (self._folder / file.path).stat().st_mtime_ns
         source = os.fsencode(file.source)
-        line = _CopyRecord(os.fsencode(file.path), job_id, source, file.size, file.modified_ns, modified_ns)
+        line = CopyRecord(os.fsencode(file.path), job_id, source, file.size, file.modified_ns, modified_ns)
         files.append(self._folder / GET_RECORD, line)
 
 
-def _is_untouched_copy(earlier: _CopyRecord, job_id: str, file: OutputFile, status: os.stat_result) -> bool:
+def _is_untouched_copy(earlier: CopyRecord, job_id: str, file: OutputFile, status: os.stat_result) -> bool:
     is_of_this_file = earlier.job_id == job_id and earlier.source == os.fsencode(file.source)
     return is_of_this_file and (status.st_size, status.st_mtime_ns) == (earlier.size, earlier.modified_ns)

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 # A default may come from a variable, whose value must then reach no file.
 _SECRET = r"secret|passw|passphrase|credential|cookie|auth|jwt|token|key|webhook|(^|_)(pat|pass|pwd|dsn)$"
+# These are a login in a URL, a password in a query, and a key that the script may have read from a file.
+_LIKE_A_SECRET = r"://[^/\s]*@|(?i:passw\w*|token|secret|key)=|[A-Za-z0-9]{20}"
+_SHORTEST_SECRET = 4
 _MOST_RECORDS = 10  # Subcommands parse in turn, and a script may parse in a loop.
 _MOST_OPTIONS = 1000
 _LONGEST_VALUE = 500
@@ -63,5 +66,13 @@ def _spell(value: object) -> str | None:
 def _may_be_secret(name: str, value: object, text: str) -> bool:
     if isinstance(value, (int, float)):  # This keeps --max-tokens.
         return False
+    if _names_secret(name) or re.search(_LIKE_A_SECRET, text):
+        return True
+    # An option with a harmless name may have its default from a secret variable.
+    secrets = (given for variable, given in os.environ.items() if _names_secret(variable))
+    return any(len(secret) >= _SHORTEST_SECRET and secret in text for secret in secrets)
+
+
+def _names_secret(name: str) -> bool:
     words = re.sub("tokeni[sz]|author(?!i)", "", name.lower())
-    return bool(re.search(_SECRET, words) or re.search(r"://[^/\s]*@", text))
+    return name != "PWD" and re.search(_SECRET, words) is not None
