@@ -15,10 +15,22 @@ from computeai_hpc.cli.options import complete_names
 from computeai_hpc.cli.output import print_status
 from computeai_hpc.cli.submitting import report_submitted, submit_options
 from computeai_hpc.client.arguments import new_job_id
+from computeai_hpc.errors import InputError
 from computeai_hpc.spec.command_line import WithArguments, job_options, make_spec
 
 
-@click.command(cls=WithArguments)
+class _WithScriptArguments(WithArguments):
+    """A command that takes an unknown option for one of the script's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            detail = f"{error.format_message()} The script's own options go after --."
+            raise InputError(f"rerun has no option {error.option_name}", detail, f"-- {error.option_name} …") from None
+
+
+@click.command(cls=_WithScriptArguments)
 @click.argument("job", metavar="JOB [-- ARGS...]", shell_complete=complete_names("jobs"))
 @click.option("--same-code", is_flag=True, help="Run the job's frozen code, and not the project as it is now.")
 @click.option("--replace-args", is_flag=True, help="Give the script only the arguments after --.")

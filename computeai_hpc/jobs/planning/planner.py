@@ -167,6 +167,7 @@ class Planner:
         if sweep:
             sweep = sweeps.choose_appended(sweep, self._spec)
             sweeps.check_values(sweep, self._spec, rows)
+            self._notes += sweeps.note_unpassed(self._spec)
         return sweep, rows
 
     def _resolve_programs(self) -> list[ResolvedProgram]:

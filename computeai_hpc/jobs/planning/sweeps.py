@@ -80,6 +80,25 @@ def choose_appended(sweep: Sweep, spec: JobSpec) -> Sweep:
     return msgspec.structs.replace(sweep, appended=appended)
 
 
+def note_unpassed(spec: JobSpec) -> list[str]:
+    """Return a note for each parameter that only names a folder of outputs, and so never reaches the script."""
+    if not spec.sweep:
+        return []
+    from computeai_hpc.spec import script_arguments
+
+    command = spec.command or []
+    paths = [value for key, value in script_arguments.list_values(command) if script_arguments.names_an_output(key)]
+    others = [word for word in command if not any(word.endswith(path) for path in paths)]
+    passed = parameters.placeholders(*others, *(spec.env or {}).values(), *shell_lines(spec))
+    swept = {text.partition("=")[0] for text in spec.sweep}
+    # An option such as --output {output} does pass its parameter.
+    in_paths = parameters.placeholders(*(path for path in paths if path[1:-1] not in swept))
+    return [
+        f"{{{name}}} is only a part of a path, so the script does not get it. To pass it, add --{name} {{{name}}}."
+        for name in sorted((in_paths & swept) - passed)
+    ]
+
+
 def check_values(sweep: Sweep, spec: JobSpec, stored_rows: bytes) -> None:
     """Refuse a value that a shell would run as code, or would not fill in."""
     if not sweep.columns and not parameters.odd_values(sweep, []):

@@ -28,6 +28,11 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["'\]]{0,2}(?:: *str)?\s*[=:](?!=)\s*|(?P<option>--[\w.-]+) +)"""
     r"""(?="(?P<double>[^"]*)|'(?P<single>[^']*)|(?P<bare>[^\s"',;()\[\]{}]+)(?![^\s,;)}\]"']))"""
 )
+# A name in quotes gets a default, as in add_argument("--api-key", default="…") and setdefault("TOKEN", "…").
+_DEFAULT = re.compile(
+    r"""(?:add_argument|option|setdefault|getenv|get)\(\s*["'](?P<name>[\w-]+)["'],(?:.*?default\s*=)?\s*"""
+    r"""(?P<quote>["'])(?!-)(?P<value>.*?)(?P=quote)"""
+)
 _MAY_BE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{20,}")
 _PASSWORD = re.compile(r"secret|passw|passphrase|api[-_]?key|access[-_]?key", re.IGNORECASE)
 
@@ -57,7 +62,13 @@ def is_secret_file(path: str, content: bytes) -> bool:
 
 def show_line(line: str, is_python: bool = False) -> str:
     """Return a line of a file without the secrets that it assigns."""
-    return _hide_values(line, _assigns_secret, is_python)
+    return _DEFAULT.sub(_hide_default, _hide_values(line, _assigns_secret, is_python))
+
+
+def _hide_default(match: re.Match[str]) -> str:
+    if not _assigns_secret(match["name"], match["value"]):
+        return match[0]
+    return f"{match.string[match.start() : match.start('value')]}{HIDDEN}{match['quote']}"
 
 
 def _hide_values(line: str, is_hidden: Callable[[str, str], bool], is_python: bool = False) -> str:

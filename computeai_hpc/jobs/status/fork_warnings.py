@@ -18,7 +18,7 @@ def warn_of_unused_start(task: TaskRecords) -> Iterator[str]:
         added = attempt.last(Added)
         given = f", although it was given {added.words[0]}" if added else ""
         yield (
-            f"The script did not load {fork.describe()}{given}, and so has trained from the start. "
+            f"The script did not load {fork.describe()}{given}, so its weights do not come from there. "
             f"Rerun it with {_FIX}, or let it load $COMPUTEAI_RESUME_CHECKPOINT."
         )
     elif attempt.verdict is None and attempt.offered and attempt.ended and attempt.ended.cause is Cause.CRASHED:

@@ -121,7 +121,7 @@ def test_a_script_that_ignores_the_checkpoint_is_reported(user):
     train(user, "none")
     done = user("run", "--name", "job", "--wait", "--from", "a", "script.py", "--epochs", "1", "--tag", "b")
     assert "showed no way to load a checkpoint" in done.stderr
-    assert "warning: The script did not load epoch_2.pt of a, and so has trained from the start" in done.stderr
+    assert "warning: The script did not load epoch_2.pt of a, so its weights do not come from there" in done.stderr
     shown = user("models", "show", "job").stdout
     assert "epoch_2.pt of a, which the script did not use" in shown and "at epoch 0" in shown
     unseen = user.run("--wait", "--from", "a", "true", name="unseen")

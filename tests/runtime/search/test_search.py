@@ -82,6 +82,12 @@ def test_pruning_keeps_the_checkpoint_of_the_goal(user):
     assert [save["epoch"] for save in user.json("checkpoints", "job")] == [1, 10]
 
 
+def test_a_parameter_that_only_names_a_folder_gets_a_note(user):
+    sweep = ("run", "--dry-run", "--sweep", "lr=1,2", "train.py", "--out-dir", "runs/{lr}")
+    assert "add --lr {lr}" in " ".join(user(*sweep).stderr.split())
+    assert "does not get" not in user(*sweep, "--lr={lr}").stderr
+
+
 def test_defaults_for_searches_leave_other_jobs_alone(user):
     user.configure('[defaults]\nstop_early = true\ngoal = "loss"\nbudget = "5"\nsampler = "tpe"\nmax_parallel = 2')
     assert not user.run("--dry-run", "train.py")["plan"]["stopping"]["stop_early"]
