@@ -164,7 +164,9 @@ class DeploymentHandle:
 
 def resolve_model(client: Client, model: object) -> str:
     """Return what the client takes for a model. A Path is always a path, and a JobHandle is always that job."""
-    if isinstance(model, JobHandle) and "/" not in model.name:
+    if isinstance(model, JobHandle) and "/" in model.id:
+        return model.id
+    if isinstance(model, JobHandle):
         # The job's name would stand for the latest model of that name, which may be another job's.
         return client.jobs.status(model.id).model or client.models.add_of_job(model.id).reference
     typed = conversion.to_text(model, "model")

@@ -48,8 +48,8 @@ class JobHandle:
 
     @property
     def reference(self) -> str:
-        """Return what stands for the job in an option such as `after`."""
-        return self.name
+        """Return what stands for the job in an option such as `after`. A name may be another job's, or a model's."""
+        return self.id
 
     def status(self) -> JobStatus:
         """Return all that `computeai status --json` gives. If Slurm is out of reach, `query_error` says so."""

@@ -121,7 +121,7 @@ class ModelRegistry(VersionRegistry):
                 return client.models.add_of_job(
                     source.id, name, calling=calling, description=description, project=project
                 )
-            typed = conversion.to_text(source, "source")
+            typed = source.name if isinstance(source, JobHandle) else conversion.to_text(source, "source")
             return arguments.add_model(client, typed, name, calling, patterns, description, project)
 
 

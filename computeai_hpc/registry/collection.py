@@ -289,7 +289,8 @@ class Collection:
         found = self._find(reference)
         store = self._get_store(found)
         versions = [found]
-        if "@" not in reference:
+        # A job's name stands for one version of a model of another name.
+        if "@" not in reference and self._stores.has(reference):
             versions = [version for version in store.versions(found.name) if not up_to or version.number <= up_to]
         self._check_removable(versions)
         reports = [self._report(version, 1) for version in versions]

@@ -10,7 +10,7 @@ from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-from computeai_hpc.jobs.status import job_refs
+from computeai_hpc.jobs.status import job_models, job_refs
 from computeai_hpc.jobs.submission import registration
 from computeai_hpc.registry import loaders, readiness
 from computeai_hpc.registry.collection import Collection, VersionInfo
@@ -73,7 +73,7 @@ class Models(Collection):
 
     def _find(self, reference: str) -> Version:
         registration.catch_up(self._site)
-        return super()._find(reference)
+        return job_models.find(self._site, self._stores, reference)
 
     def _list_latest(self) -> list[Version]:
         registration.catch_up(self._site)

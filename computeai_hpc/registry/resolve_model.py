@@ -8,13 +8,12 @@ from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.status import job_refs
+from computeai_hpc.jobs.status import job_models
 from computeai_hpc.jobs.submission import registration
 from computeai_hpc.registry.models import CallingOptions, Models
 from computeai_hpc.registry.sources import hubs, refetch
 from computeai_hpc.storage.versions import purge
 from computeai_hpc.storage.versions.records import Version
-from computeai_hpc.storage.versions.version_store import as_name
 
 
 def _find_fetched(stores: StoreResolver, source: str) -> Version | None:
@@ -56,20 +55,11 @@ def _refuse_in_dry_run(source: str, dry_run: bool) -> None:
 
 
 def _names_job(site: Site, stores: StoreResolver, source: str) -> bool:
-    """Return whether the source is a job's name or a Slurm id. A model of the same name comes first."""
+    """Return whether the source is a job's name, its id or a Slurm id. A model of the same name comes first."""
     if stores.own.latest(source.partition("@")[0]):
         return False
     job = source.partition("/")[0]
-    return bool(site.workspace.named(job)) or job.partition("_")[0].isdecimal()
-
-
-def _find_registered(site: Site, stores: StoreResolver, job: str) -> Version | None:
-    """Return the model that has been registered from a job."""
-    job_ref = job_refs.find(site, job)
-    for version in stores.own.versions(as_name(next(job_ref.task_records()).records.model_name)):
-        if version.lineage and version.lineage.attempt.startswith(f"{job_ref.id}/"):
-            return version
-    return None
+    return job_models.names_job(site, source) or job.partition("_")[0].isdecimal()
 
 
 def _find_or_add(
@@ -83,7 +73,7 @@ def _find_or_add(
         _refuse_in_dry_run(source, dry_run)
         return stores.find(Models(site).add(source, calling=calling, watcher=watcher).reference)
     if _names_job(site, stores, source):
-        if version := _find_registered(site, stores, source):
+        if version := job_models.find_registered(site, stores.own, source):
             return version
         _refuse_in_dry_run(source, dry_run)
         return stores.find(Models(site).add_of_job(source, watcher=watcher).reference)

@@ -44,7 +44,10 @@ def test_a_job_through_a_timeout_a_cancel_and_a_resume(cluster, user):
     assert (again.name, again.wait(), again.model().reference) == ("filed-2", "COMPLETED", "filed@2")
     assert ("0.5", "0.25") in [(pair.a, pair.b) for pair in job.diff(again).arguments]
     assert [path.name for path in again.get("*_2.pt").rglob("*.pt")] == ["epoch_2.pt"]
-    assert job.model().reference == "filed@1"
+    assert job.model().reference == "filed@1" == cluster.models.show(job).reference
+    tuned = cluster.run("echo", "{job.model}", model=job, after=again)
+    assert tuned.wait() == "COMPLETED" and tuned.logs().strip() == job.model().path
+    tuned.remove()
 
     fork = cluster.run("train.py", name="fork", from_=job)
     assert fork.wait() == "COMPLETED" and "starting at 3" in fork.logs()

@@ -33,7 +33,7 @@ from tests.support import CHECKOUT
         ({"requeue": False, "in_place": True, "retries": 0}, "--no-requeue --in-place --retries 0"),
         ({"env": {"SEED": 1, "DATA": Path("/d")}}, "--env SEED=1 --env DATA=/d"),
         ({"env": "A=b,c"}, "--env A=b,c"),
-        ({"after": JobHandle("here", "id", "first")}, "--after first"),
+        ({"after": JobHandle("here", "id", "first")}, "--after id"),
         ({"sweep": {"lr": [0.1, 1e-5], "seed": range(0, 9, 2)}}, "--sweep lr=0.1,1e-05 --sweep seed=0..8..2"),
         ({"sweep": {"lr": numpy.array([0.1, 0.2], "float32"), "wd": 0}}, "--sweep lr=0.1,0.2 --sweep wd=0"),
         ({"sweep": {"lr": "log:1e-5..1e-2"}}, "--sweep lr=log:1e-5..1e-2"),

@@ -60,10 +60,14 @@ def _list_local_disks(profile: Profile) -> list[str]:
 
 def _pin_models(site: Site, references: list[str]) -> list[Pin]:
     from computeai_hpc.cluster.store_resolver import StoreResolver
+    from computeai_hpc.jobs.status import job_models
+    from computeai_hpc.jobs.submission import registration
     from computeai_hpc.storage.versions import purge
 
     stores = StoreResolver(site, "models")
-    versions = [stores.find(reference) for reference in references]
+    if not all(map(stores.has, references)):  # A job that has just ended may still be waiting for its model.
+        registration.catch_up(site)
+    versions = [job_models.find(site, stores, reference) for reference in references]
     for version in versions:
         purge.refuse_if_purged(stores.for_project(version.project), version)
     return [stores.for_project(version.project).pin(version) for version in versions]
