@@ -298,6 +298,7 @@ class Ancestry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     rerun_of: str | None = None
     first_name: str | None = None  # This job began the chain of reruns, and the model is registered under its name.
     fork: Fork | None = None
+    task_of: tuple[int, int] | None = None  # The job repeats the task of this number, of a sweep with so many tasks.
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -328,6 +329,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     srun_flags: list[str] = []
     master_addr: str = "{address}"
     offline: bool = False
+    fills_paths: bool = False  # Without this, {job.output} and its kind are plain text.
     cost: Cost | None = None
     notes: list[str] = []
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from enum import Enum, auto
 from itertools import chain
 
 import msgspec
@@ -20,6 +21,18 @@ _RANGE_OF_FRACTIONS = r"[-+.\deE]*\d\.\.\.?[-+.\deE]+"
 _JSON = "json:"  # A list of texts follows, and each is one value as it stands.
 TASK = "task"  # This placeholder stands for the task's number.
 JOB = "job."  # The placeholders for a job's paths begin so. job_paths.py has them.
+
+
+class Escapes(Enum):
+    """Which names lose one pair of their double braces, so that {{x}} becomes {x}."""
+
+    ALL = auto()
+    JOB_PATHS = auto()
+    PARAMETERS = auto()
+
+    def covers(self, name: str) -> bool:
+        kind = Escapes.JOB_PATHS if name.startswith(JOB) else Escapes.PARAMETERS
+        return self in (Escapes.ALL, kind)
 
 
 def check_name(name: str, where: str) -> None:
@@ -195,16 +208,13 @@ def _make_placeholder_error(unknown: str, names: list[str]) -> InputError:
     return InputError(f"the placeholder {{{unknown}}} has no parameter", detail, fix)
 
 
-def fill(text: str, given: Mapping[str, str], shell: bool = False, escapes: str = "") -> str:
-    """Replace the placeholders. In shell code, a value that is not a plain word is passed as a variable.
-
-    {{x}} becomes {x}, unless x does not match the pattern `escapes` at its start.
-    """
+def fill(text: str, given: Mapping[str, str], shell: bool = False, escapes: Escapes = Escapes.ALL) -> str:
+    """Replace the placeholders. In shell code, a value that is not a plain word is passed as a variable."""
     variables: dict[str, str] = {}
 
     def replace(match: re.Match[str]) -> str:
         name = match["name"]
-        if match["literal"] and re.match(escapes, match["literal"][1:]):
+        if match["literal"] and escapes.covers(match["literal"][1:-1]):
             return match["literal"]
         if name not in given:
             return match[0]
@@ -218,6 +228,11 @@ def fill(text: str, given: Mapping[str, str], shell: bool = False, escapes: str 
 
     filled = _PLACEHOLDER.sub(replace, text)
     return shell_words.with_variables(filled, variables)
+
+
+def escape_job_paths(text: str) -> str:
+    """Return a text in which each {job.x} stands for itself."""
+    return re.sub(rf"(?<!\$)\{{(?={re.escape(JOB)}){_NAME}\}}", r"{\g<0>}", text)
 
 
 def unfit_for_any_text(argv: list[str], setup: list[str], appended: list[str]) -> set[str]:
@@ -258,7 +273,9 @@ def _append_options(argv: list[str], code_position: int | None, appended: list[s
     return argv + options
 
 
-def fill_command(argv: list[str], given: Mapping[str, str], appended: list[str], escapes: str = "") -> list[str]:
+def fill_command(
+    argv: list[str], given: Mapping[str, str], appended: list[str], escapes: Escapes = Escapes.ALL
+) -> list[str]:
     """Return one task's command. The parameters in `appended` are added as options."""
     code_position = shell_words.code_position(argv)
     words = _append_options(argv, code_position, appended)

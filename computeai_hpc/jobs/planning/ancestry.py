@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.planning import fork_files, fork_point, planner, shared_outputs
+from computeai_hpc.jobs.planning import fork_files, fork_point, planner, shared_outputs, stored_options
 from computeai_hpc.jobs.planning.fork_point import ForkPoint
 from computeai_hpc.jobs.planning.plan import FileCopy, JobRequest, Planned
 from computeai_hpc.runtime.resuming import outlook
 from computeai_hpc.spec import script_arguments
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Ancestry, Fork, Plan
+from computeai_hpc.storage.workspace import forks
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Way
 
@@ -36,7 +37,7 @@ def make_plan(site: Site, request: JobRequest) -> tuple[JobRequest, Planned]:
     found = None
     if request.spec.from_ and not start:
         found = fork_point.find(site, request.spec.from_)
-        request = request._replace(spec=_inherit_resuming(request.spec, found.task))
+        request = request._replace(spec=_inherit_resuming(request.spec, found.task, rerun.unset if rerun else []))
         start = _plan_fork(found, request.spec)
     planned = planner.make_plan(site, request)
     plan = planned.plan
@@ -44,13 +45,13 @@ def make_plan(site: Site, request: JobRequest) -> tuple[JobRequest, Planned]:
     notes = list(plan.notes)
     copies: list[FileCopy] = []
     if rerun:
-        shared_outputs.refuse(rerun.tasks, request.spec, plan)
+        shared_outputs.refuse(rerun.tasks, request, planned)
         ancestry = rerun.ancestry
         notes += rerun.notes
         copies += rerun.copies
     if found:
         _refuse_future_checkpoint(found, plan)
-        shared_outputs.refuse([found.task], request.spec, plan)
+        shared_outputs.refuse([found.task], request, planned)
         notes += _note_way(found, request.spec) + _note_learning_rate(found, plan)
     if start:
         ancestry = replace(ancestry, fork=start.fork)
@@ -70,7 +71,7 @@ def _keep_start(request: JobRequest) -> _ForkPlan | None:
     records = rerun.tasks[0].records
     fork = records.first_plan.ancestry.fork
     job = records.folder
-    if fork is None or not job.start_record.exists():
+    if fork is None or forks.read_whole_start(job) is None:
         fix = f"--from {request.spec.from_}, or --unset from"
         raise InputError(f"the checkpoint that {records.job.name} started from is gone", fix=fix)
     folder = job.start_record.parent
@@ -89,11 +90,11 @@ def _is_same_script(spec: JobSpec, task: TaskRecords) -> bool:
     return not _name_scripts(old).isdisjoint(_name_scripts(new))
 
 
-def _inherit_resuming(spec: JobSpec, task: TaskRecords) -> JobSpec:
-    """Add what the first job was told about how its script resumes."""
+def _inherit_resuming(spec: JobSpec, task: TaskRecords, unset: list[str]) -> JobSpec:
+    """Add what the first job was told about how its script resumes, except for the fields in `unset`."""
     if not _is_same_script(spec, task):
         return spec
-    old = task.submission.spec
+    old = replace(stored_options.read(task), **dict.fromkeys(unset))
     return replace(
         spec,
         resume_args=spec.resume_args or old.resume_args,

@@ -39,6 +39,11 @@ _OURS = {
     **dict.fromkeys(_OF_THE_RANK, "--ntasks and --nodes"),
     **dict.fromkeys(_OF_THE_JOB, _ANOTHER_NAME),
 }
+# These say where the user stood and which terminal they had, and mean nothing to a script.
+_OF_THE_TERMINAL = (
+    r"_|(OLD)?PWD|SHLVL|LINES|COLUMNS|PS\d|PROMPT_COMMAND|LS_COLORS|WINDOW(ID|PATH)?|VSCODE.*"
+    r"|(.*_)?(COLOR|I|X)?TERM(INFO|CAP|INAL)?(_.*)?|HIST(FILE|FILESIZE|SIZE|CONTROL|IGNORE|TIMEFORMAT)"
+)
 _OF_A_SWEEP = ("COMPUTEAI_TASK", "SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT")
 
 
@@ -47,6 +52,11 @@ def for_job(environ: Mapping[str, str]) -> dict[str, str]:
     # SBATCH_ACCOUNT and the like are settings here, which are read before they are dropped.
     settings = {name: value for name, value in environ.items() if name.startswith("SBATCH_")}
     return commands.without_job_variables(environ) | settings
+
+
+def is_of_the_terminal(name: str) -> bool:
+    """Return whether a variable may differ between any two shells, so that a difference is not worth telling."""
+    return re.fullmatch(_OF_THE_TERMINAL, name) is not None
 
 
 def is_secret(name: str, value: str) -> bool:

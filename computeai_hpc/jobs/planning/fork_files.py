@@ -25,9 +25,12 @@ def describe(found: ForkPoint, flag: str | None) -> tuple[ForkFiles, list[FileCo
     base = Path(os.path.commonpath([os.path.dirname(path) for path in paths]))
     root, subfolder = _find_root(found.task, base)
     library, fit_step = _find_library(found)
+    start = found.task.folder.start_files.relative_to(found.task.folder.path)
+    copies = [copy for path in paths for copy in list_copies(Path(path), start / os.path.relpath(path, base))]
     record = ForkFiles(
         names=[os.path.relpath(path, base) for path in paths],
         main=os.path.relpath(point.path, base),
+        contents=[str(copy.target.relative_to(start)) for copy in copies],
         shards={rank: os.path.relpath(path, base) for rank, path in point.shards.items()},
         completed_epoch=point.epoch,
         root=root,
@@ -35,11 +38,10 @@ def describe(found: ForkPoint, flag: str | None) -> tuple[ForkFiles, list[FileCo
         named_folder=_find_named_folder(found.task, base, Path(point.path)) if checkpoint else None,
         keys=sorted(fork_start.list_named_paths(found.task)),
         flag=flag,
+        is_switch=found.forecast.is_switch,
         library=library,
         fit_step=fit_step,
     )
-    start = found.task.folder.start_files.relative_to(found.task.folder.path)
-    copies = [copy for path in paths for copy in list_copies(Path(path), start / os.path.relpath(path, base))]
     if checkpoint and any(_has_changed(part.path, part.modified) for part in checkpoint.parts):
         raise ComputeAIError(f"{point.path} is being saved again just now", fix="the same command again")
     return record, copies

@@ -59,6 +59,7 @@ class Repeated(NamedTuple):
     tasks: "list[TaskRecords]"
     notes: list[str]
     keeps_start: bool  # A fork starts from the same checkpoint again.
+    unset: list[str]  # These fields of JobSpec stay unset.
     # Only --same-code has the rest. They are as in Earlier.
     code: Code | None = None
     shared_code: list[Pin] | None = None

@@ -140,6 +140,7 @@ class Planner:
             srun_flags=recovery_options.make_srun_flags(spec, self._profile, allocation, launcher),
             master_addr=self._profile.master_addr,
             offline=self._profile.offline,
+            fills_paths=not request.service,
             # A note may quote a path that is not UTF-8, which JSON cannot hold.
             notes=[note.encode(errors="backslashreplace").decode() for note in dict.fromkeys(self._notes)],
         )

@@ -1,6 +1,5 @@
 """The options of a rerun: those that the earlier job has now, with the user's changes."""
 
-import os
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.jobs.planning import plan, revision
+from computeai_hpc.jobs.planning import plan, revision, stored_options
 from computeai_hpc.runtime.supervisor import prerequisites
 from computeai_hpc.spec import script_arguments, sweep
 from computeai_hpc.spec.job import JobSpec, flag, given_fields, options, overlay, texts_with_placeholders
@@ -22,14 +21,12 @@ _OF_A_SWEEP = (
     "sweep", "sweep_file", "encoding", "array", "max_parallel", "pack", "tasks_per_gpu", "trials", "sampler",
     "sweep_seed", "stop_early", "stop_after", "budget",
 )  # fmt: skip
-_NO_PATH = r"(?!job\.)"  # {{job.x}} keeps its double braces, since the new job fills that kind of placeholder itself.
 
 
 def recall(site: Site, task: TaskRecords, is_one_task: bool, changes: JobSpec) -> tuple[JobSpec, list[str]]:
     """Return the options that would make the same job today, and notes on them. No default is among them."""
-    command = list(map(os.fsdecode, task.submission.words))
     after = None if changes.after else _list_open_prerequisites(task)
-    spec = replace(task.submission.spec, command=command or None, after=after, overwrite=None)
+    spec = replace(stored_options.read(task), after=after, overwrite=None)
     if is_one_task:
         spec = _as_plain_job(spec, task)
     if not spec.clusters and task.plan.cluster != site.cluster_name:
@@ -47,7 +44,7 @@ def change(spec: JobSpec, changes: JobSpec, unset: list[str], replace_args: bool
 
     `changes.command` holds arguments, and `columns` has the parameters of the job's sweep file.
     """
-    changed = overlay(replace(spec, **dict.fromkeys(map(_find_field, unset))), replace(changes, command=None))
+    changed = overlay(replace(spec, **dict.fromkeys(map(find_field, unset))), replace(changes, command=None))
     if (spec.sweep or spec.sweep_file) and not (changed.sweep or changed.sweep_file):
         raise InputError("without its sweep, the job has no values for its parameters", fix="rerun one task, as JOB/0")
     arguments = changes.command or []
@@ -76,7 +73,8 @@ def _change_arguments(spec: JobSpec, arguments: list[str], replace_args: bool, c
     return replace(spec, command=script_arguments.merge(spec.command or [], arguments))
 
 
-def _find_field(typed: str) -> str:
+def find_field(typed: str) -> str:
+    """Return the field of JobSpec that --unset names."""
     fields = {flag(name).removeprefix("--"): name for name in options()}
     option = typed.removeprefix("--").rstrip("_").replace("_", "-")
     if option not in fields:
@@ -132,11 +130,13 @@ def _as_plain_job(spec: JobSpec, task: TaskRecords) -> JobSpec:
         raise InputError(f"{task.name} has no values yet", detail, f"computeai status {task.job.name}")
     given = {sweep.TASK: str(task.index)} | task.records.parameters(task.index)
     appended = task.plan.sweep.appended if task.plan.sweep else []
-    fill = partial(sweep.fill, given=given, escapes=_NO_PATH)
+    # {{job.x}} keeps its double braces, since the new job fills that kind of placeholder itself.
+    escapes = sweep.Escapes.PARAMETERS
+    fill = partial(sweep.fill, given=given, escapes=escapes)
     fill_code = partial(fill, shell=True)
     return replace(
         plain,
-        command=sweep.fill_command(spec.command or [], given, appended, _NO_PATH),
+        command=sweep.fill_command(spec.command or [], given, appended, escapes),
         env=spec.env and {name: fill(value) for name, value in spec.env.items()},
         checkpoint_dir=spec.checkpoint_dir and fill(spec.checkpoint_dir),
         setup=spec.setup and list(map(fill_code, spec.setup)),

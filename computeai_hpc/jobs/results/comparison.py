@@ -11,6 +11,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files, log
 from computeai_hpc.common.units import format_duration
 from computeai_hpc.errors import printable
+from computeai_hpc.jobs.planning import environment
 from computeai_hpc.jobs.results import code_changes, redaction
 from computeai_hpc.jobs.results.code_changes import CodeChange, TextDiffs
 from computeai_hpc.jobs.status import reports, results
@@ -20,11 +21,10 @@ from computeai_hpc.runtime.supervisor import packages
 from computeai_hpc.spec import goals, script_arguments
 from computeai_hpc.spec import job as job_spec
 from computeai_hpc.storage.snapshots import frozen_code
-from computeai_hpc.storage.workspace.history import JobRecords, find_latest
+from computeai_hpc.storage.workspace import whole_job
+from computeai_hpc.storage.workspace.history import JobRecords
 
 Value = str | int | float | None
-# These say where the user stood and which terminal they had, and nothing about the job.
-_OF_THE_TERMINAL = {"_", "PWD", "OLDPWD", "SHLVL", "TERM", "COLORTERM", "COLUMNS", "LINES", "LS_COLORS", "WINDOWID"}
 _MOST_LINKS_SHOWN = 5
 
 
@@ -69,13 +69,13 @@ def _show_named(name: str, value: str) -> _Shown:
 
 
 class _ComparedJob:
-    """One of the two: a job, a task of a sweep, or a whole sweep as its last submission has it."""
+    """One of the two: a job, a task of a sweep, or a whole sweep as all of its tasks were last submitted."""
 
     def __init__(self, ref: JobRef) -> None:
         self.ref = ref
         records = JobRecords(ref.job)
         self.tasks = list(ref.task_records(records))
-        self.task = find_latest(self.tasks)
+        self.task = whole_job.find_common(self.tasks)
         self.plan = self.task.plan
         self.is_whole_sweep = records.sweep is not None and ref.task is None
         self.name = records.job.name if self.is_whole_sweep else self.task.name
@@ -243,7 +243,7 @@ def _compare_variables(a: _ComparedJob, b: _ComparedJob) -> list[str]:
     second = b.task.job
     names = {name for name, _ in first.environ.items() ^ second.environ.items()}
     names |= set(first.secrets) ^ set(second.secrets)
-    return sorted(map(printable, names - _OF_THE_TERMINAL))
+    return sorted(printable(name) for name in names if not environment.is_of_the_terminal(name))
 
 
 def _compare_packages(a: _ComparedJob, b: _ComparedJob, notes: list[str]) -> list[ValuePair] | None:
@@ -307,7 +307,7 @@ def compare(site: Site, first: JobRef, second: JobRef) -> JobDiff:
     """Say how two jobs differ, each as it was last submitted."""
     a = _ComparedJob(first)
     b = _ComparedJob(second)
-    notes: list[str] = []
+    notes = [note for job in (a, b) for note in whole_job.note_changed_tasks(job.tasks, job.task)]
     code = _compare_code(a, b, notes)
     changed_packages = _compare_packages(a, b, notes)
     return JobDiff(

@@ -31,7 +31,7 @@ from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.spec.granted import Granted
 from computeai_hpc.spec.plan import Code, Fork, Resources
-from computeai_hpc.storage.workspace import forks, overview
+from computeai_hpc.storage.workspace import forks, overview, whole_job
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import DamagedJobError, JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
@@ -292,7 +292,7 @@ def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskSt
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,
         submitted=first.job.time,
-        options=_show_options(example),
+        options=_show_options(whole_job.find_common([task for task, _ in tasks])),
         rerun_of=first.records.first_plan.ancestry.rerun_of,
         fork=forks.report_tasks([task for task, _ in tasks]),
         resources=None if plan.kind.runs_user_script else plan.allocation,

@@ -19,10 +19,9 @@ from computeai_hpc.jobs.submission.job_files import NameInUseError
 from computeai_hpc.spec.job import JobSpec
 from computeai_hpc.spec.plan import Ancestry
 from computeai_hpc.storage.snapshots import frozen_code
-from computeai_hpc.storage.workspace.history import TaskRecords, find_latest
+from computeai_hpc.storage.workspace import whole_job
+from computeai_hpc.storage.workspace.history import TaskRecords
 
-# These differ between any two shells, and mean nothing to a script.
-_OF_THE_SHELL = r"_|(OLD)?PWD|SHLVL|.*TERM.*|LINES|COLUMNS|PS\d|PROMPT_COMMAND|LS_COLORS|WINDOW.*|VSCODE.*|HIST.*"
 _MOST_VARIABLES = 8
 
 
@@ -37,18 +36,20 @@ class RerunChoices(NamedTuple):
 def rerun(site: Site, ref: JobRef, changes: JobSpec, job_id: str, choices: RerunChoices, dry_run: bool) -> Submitted:
     """Submit the job or task again as a new job. `changes.command` holds the arguments to change."""
     tasks = list(ref.task_records())
-    task = find_latest(tasks)
+    task = whole_job.find_common(tasks)
     name = task.job.name if ref.task is None else task.name
     _check_kind(task, name)
     _check_code(task, name, changes, choices.same_code)
     spec, notes = rerun_options.recall(site, task, is_one_task=ref.task is not None, changes=changes)
+    notes += whole_job.note_changed_tasks(tasks, task)
     columns = task.plan.sweep.columns if task.plan.sweep and spec.sweep_file and not changes.sweep_file else []
     spec = rerun_options.change(spec, changes, choices.unset, choices.replace_args, columns)
     earlier = plan.Repeated(
-        ancestry=Ancestry(rerun_of=name, first_name=task.records.model_name),
+        ancestry=Ancestry(rerun_of=name, first_name=task.records.model_name, task_of=_find_place(task, ref, changes)),
         tasks=tasks,
         notes=[*notes, *_note_variables(site, task), *environment.notes_on_secrets(task.job, site.environ)],
         keeps_start=changes.from_ is None,
+        unset=list(map(rerun_options.find_field, choices.unset)),
     )
     if choices.same_code:
         earlier = _with_same_code(earlier, task, changes)
@@ -63,6 +64,16 @@ def rerun(site: Site, ref: JobRef, changes: JobSpec, job_id: str, choices: Rerun
     while True:
         with suppress(NameInUseError):  # Another submit has taken the name just now.
             return submit_as(naming.find_next_name(_find_stem(task), site.workspace))
+
+
+def _find_place(task: TaskRecords, ref: JobRef, changes: JobSpec) -> tuple[int, int] | None:
+    """Return the number of the task that the new job repeats, and the size of its sweep. Scripts read both."""
+    if changes.sweep or changes.sweep_file or changes.array:
+        return None
+    inherited = task.records.first_plan.ancestry.task_of
+    if inherited or ref.task is None:
+        return inherited
+    return task.index, len(task.records.tasks)
 
 
 def _find_stem(task: TaskRecords) -> str:
@@ -126,7 +137,7 @@ def _note_variables(site: Site, task: TaskRecords) -> list[str]:
     """Return a note on the variables of this shell that the new job does not get."""
     now, _ = environment.to_store(environment.for_job(site.environ))
     differing = [name for name, value in sorted(task.job.environ.items()) if now.get(name, value) != value]
-    names = [name for name in differing if not re.fullmatch(_OF_THE_SHELL, name)]
+    names = [name for name in differing if not environment.is_of_the_terminal(name)]
     if not names:
         return []
     listed = ", ".join(names[:_MOST_VARIABLES])

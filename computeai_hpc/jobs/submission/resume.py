@@ -11,7 +11,7 @@ from computeai_hpc.cluster.schedulers.slurm.states import JobState
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common import files
 from computeai_hpc.errors import ComputeAIError, InputError
-from computeai_hpc.jobs.planning import environment, plan, planner, revision, services
+from computeai_hpc.jobs.planning import environment, plan, planner, revision, services, stored_options
 from computeai_hpc.jobs.status import job_state, reports
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.submission import dispatch, job_files
@@ -162,14 +162,15 @@ def _add_search_changes(task: TaskRecords, changes: JobSpec, only_stopped: bool)
 
 def _build_spec(site: Site, task: TaskRecords, changes: JobSpec) -> JobSpec:
     """Return the task's last options with the changes laid over them, and with its inputs pinned as they were."""
-    spec = overlay(task.submission.spec, changes)
+    stored = stored_options.read(task)
+    spec = overlay(stored, changes)
     inputs = task.plan.inputs
     datasets = [*map(str, inputs.datasets), *(changes.data or [])]
     models = changes.model or list(map(str, inputs.models))
     spec = msgspec.structs.replace(
         spec,
         name=task.job.name,
-        command=[*map(os.fsdecode, task.submission.words), *(changes.command or [])],
+        command=[*(stored.command or []), *(changes.command or [])],
         data=datasets or None,
         model=models or None,
     )

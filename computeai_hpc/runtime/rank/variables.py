@@ -117,11 +117,7 @@ def _describe_job(history: "TaskRecords") -> dict[str, str]:
     if plan.code.snapshot:
         variables["COMPUTEAI_PROJECT"] = plan.code.project
         variables["COMPUTEAI_FROZEN"] = str(history.task.cwd)
-    if history.records.sweep:
-        # Slurm's own numbers start again in each part of a sweep, and the tasks of a pack share one number.
-        variables["COMPUTEAI_TASK"] = str(history.index)
-        variables["SLURM_ARRAY_TASK_ID"] = str(history.index)
-        variables["SLURM_ARRAY_TASK_COUNT"] = str(len(history.records.tasks))
+    variables |= _number_task(history)
     variables["COMPUTEAI_JOB_ID"] = history.lasting_id
     # With either of these, Lightning neither requeues nor checks srun's flags. The probe needs neither.
     if plan.has_rank_variables:
@@ -129,6 +125,17 @@ def _describe_job(history: "TaskRecords") -> dict[str, str]:
     elif not plan.checkpoints.probe and not plan.kind.is_service:
         variables["SLURM_JOB_NAME"] = "interactive"
     return variables
+
+
+def _number_task(history: "TaskRecords") -> dict[str, str]:
+    """Return the variables with the task's number. A rerun of one task keeps them, unless --env sets them."""
+    repeated = history.records.first_plan.ancestry.task_of
+    if not (repeated or history.records.sweep):
+        return {}
+    # Slurm's own numbers start again in each part of a sweep, and the tasks of a pack share one number.
+    index, count = repeated or (history.index, len(history.records.tasks))
+    numbers = {"COMPUTEAI_TASK": index, "SLURM_ARRAY_TASK_ID": index, "SLURM_ARRAY_TASK_COUNT": count}
+    return {name: str(number) for name, number in numbers.items() if name not in history.plan.program.variables}
 
 
 def make_strict(lines: list[str]) -> list[str]:

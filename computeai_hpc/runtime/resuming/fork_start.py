@@ -5,6 +5,7 @@ copy is made older than the job, so that it never counts as one of the job's own
 """
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -16,7 +17,7 @@ from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.runtime.probe_events.events import ANY, FillOrder, FitOrder
 from computeai_hpc.runtime.supervisor import working_folder
 from computeai_hpc.spec import script_arguments
-from computeai_hpc.storage.workspace.forks import ForkFiles, Root
+from computeai_hpc.storage.workspace.forks import ForkFiles, Root, read_whole_start
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import ResumePoint
 
@@ -54,8 +55,8 @@ def list_named_paths(history: TaskRecords) -> dict[str, Path]:
 def place_copy(history: TaskRecords) -> PlacedStart:
     """Copy the checkpoint into the task's folders. Raises ComputeAIError if the job's own copy is gone."""
     job = history.folder
-    record = files.read(job.start_record, ForkFiles)
-    if record is None or not all(files.exists(job.start_files / name) for name in record.names):
+    record = read_whole_start(job)
+    if record is None:
         raise ComputeAIError(f"the checkpoint that this job starts from is gone from {job.start_files}")
     modified = int(job.spec.stat().st_mtime) - _OLDER_BY
     targets = next(found for found in _list_places(history, record) if _is_free(history, record, found, modified))
@@ -89,14 +90,28 @@ def _put_in(record: ForkFiles, folder: Path) -> dict[str, Path]:
     return {name: Path(os.path.realpath(folder)) / name for name in (*record.names, record.main)}
 
 
+def _is_given_path(history: TaskRecords, record: ForkFiles) -> bool:
+    """Return whether an argument tells the script where the checkpoint is, so that it need not look."""
+    resume_args = history.plan.checkpoints.resume_args
+    if resume_args:
+        return any("{checkpoint}" in word for word in resume_args)
+    return record.flag is not None and not record.is_switch
+
+
+def _names_logs(text: str) -> bool:
+    return re.search(r"(?i)(?<![a-z])log", text) is not None
+
+
 def _guess_places(history: TaskRecords, record: ForkFiles) -> Iterator[dict[str, Path]]:
     """Yield other places where the script may look, if it is now told where to write and was left to its default."""
-    if record.named_folder:
+    if record.named_folder or _is_given_path(history, record):
         return
+    was_among_logs = _names_logs(record.subfolder)
     below_default = Path(*Path(record.subfolder).parts[1:])  # The default is a folder such as out/.
     for key, path in list_named_paths(history).items():
         is_folder = key.lower().endswith(("dir", "folder")) or path.is_dir()
-        if key not in record.keys and script_arguments.names_an_output(key) and is_folder:
+        may_hold_saves = script_arguments.names_an_output(key) and (was_among_logs or not _names_logs(key))
+        if key not in record.keys and may_hold_saves and is_folder:
             yield _put_in(record, path / below_default)
 
 

@@ -4,8 +4,10 @@ from typing import Literal
 
 import msgspec
 
+from computeai_hpc.common import files
 from computeai_hpc.spec.plan import Fork
 from computeai_hpc.storage.workspace.history import TaskRecords
+from computeai_hpc.storage.workspace.layout import JobFolder
 from computeai_hpc.storage.workspace.records import Continued, StartedOver
 
 Root = Literal["checkpoints", "output", "code"]
@@ -24,6 +26,7 @@ class ForkFiles(msgspec.Struct, frozen=True, kw_only=True):
 
     names: list[str]  # These are the files and folders in start/files/. The other paths here are relative too.
     main: str
+    contents: list[str] = []  # These are all of the files, also those inside the folders.
     shards: dict[int, str] = {}
     completed_epoch: int | None = None
     root: Root | None = None  # The files were in `subfolder` of this folder of the first job's task.
@@ -31,8 +34,17 @@ class ForkFiles(msgspec.Struct, frozen=True, kw_only=True):
     named_folder: NamedFolder | None = None
     keys: list[str] = []  # The first job's script had these options and variables.
     flag: str | None = None  # This is the script's resume option, if that is known.
+    is_switch: bool = False  # That option takes no path.
     library: str | None = None  # This library's training loop can go on from the checkpoint, at `fit_step`.
     fit_step: int = 0
+
+
+def read_whole_start(job: JobFolder) -> ForkFiles | None:
+    """Return the record of the checkpoint that a fork starts from, or None if any part of it is gone."""
+    record = files.read_if_whole(job.start_record, ForkFiles)
+    if record and all(files.exists(job.start_files / name) for name in (*record.names, *record.contents)):
+        return record
+    return None
 
 
 def report_tasks(tasks: list[TaskRecords]) -> Fork | None:

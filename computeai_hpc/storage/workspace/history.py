@@ -1,6 +1,5 @@
 """Read a job's folder back: what was asked of it, and what became of each task."""
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -169,15 +168,15 @@ def _find_covered_tasks(request: Request) -> TaskSet | None:
 
 
 class TaskRecords:
-    """One reading of one task. A plain job has the single task 0."""
+    """One reading of one task. A plain job has the single task 0. Requests after number `until` are left out."""
 
-    def __init__(self, source: JobFolder | JobRecords, index: int = 0) -> None:
+    def __init__(self, source: JobFolder | JobRecords, index: int = 0, until: int | None = None) -> None:
         records = source if isinstance(source, JobRecords) else JobRecords(source)
         self.records = records
         self.folder = records.folder
         self.job = records.job
         self.index = index
-        numbers = records.requests_for(index)
+        numbers = [number for number in records.requests_for(index) if until is None or number <= until]
         self.submissions = {
             number: records.submission_for(number, index) for number in numbers if number in records.submissions
         }
@@ -221,12 +220,11 @@ class TaskRecords:
         return sweep.fill_command(words, given, appended, self._escapes)
 
     @property
-    def _escapes(self) -> str:
-        """Return the pattern of the names that are written in double braces. A plain job has fewer of them."""
-        return "" if self.records.sweep else re.escape(sweep.JOB)
+    def _escapes(self) -> sweep.Escapes:
+        return sweep.Escapes.ALL if self.records.sweep else sweep.Escapes.JOB_PATHS
 
     def _list_placeholders(self, texts: list[str]) -> dict[str, str]:
-        if self.plan.kind.is_service or not any(f"{{{sweep.JOB}" in text for text in texts):
+        if not self.plan.fills_paths or not any(f"{{{sweep.JOB}" in text for text in texts):
             return self._parameters
         from computeai_hpc.spec import job_paths
 

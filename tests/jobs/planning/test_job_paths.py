@@ -3,8 +3,11 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
+from computeai_hpc.storage.workspace.records import Submission
 from tests.support import User
 
 SHOW = "import os, sys; print(*sys.argv[1:], os.environ.get('WHERE'), sep='\\n')"
@@ -96,3 +99,18 @@ def test_the_paths_and_a_forks_checkpoint_are_there_in_a_container(alice, lab):
     arguments = ("--replace-args", "--", "{job.data}", "{job.output}", "2")
     alice("rerun", "job", "--wait", "--same-code", "--from", "job@1", *arguments)
     assert (alice.folder("output", "job-2") / "epoch_2.txt").read_text() == "image cat image cat "
+
+
+def test_braces_stay_text_in_a_job_that_was_stored_without_path_placeholders(user):
+    user.write("show.py", SHOW)
+    user.run("--wait", "--env", "WHERE=LITERAL", "show.py", "LITERAL")
+    literal = "{job.id} {job.output} {{job.output}} ${job.name}"
+    record = user.folder("job") / "requests/1.json"
+    stored = msgspec.json.decode(record.read_bytes(), type=Submission)
+    spec = replace(stored.spec, env={"WHERE": literal})
+    plan = replace(stored.plan, fills_paths=False)
+    record.write_bytes(msgspec.json.encode(replace(stored, spec=spec, plan=plan, words=[b"show.py", literal.encode()])))
+    user("rerun", "job", "--wait")
+    assert user.log(name="job-2").splitlines() == [literal, literal]
+    user("resume", "job", "--wait", "--", "{job.output}")
+    assert user.log().splitlines()[-3:] == [literal, str(user.folder("output")), literal]

@@ -28,12 +28,16 @@ def test_a_chain_of_reruns_makes_versions_of_one_model(user):
     third = rerun(user, "a-2", "--wait")
     assert (third["name"], third["model"]) == ("a-3", "a@3")
     assert user.json("models", "show", "a@2")["lineage"]["job"] == "a-2"
+    assert user.json("models", "show", "a-2")["version"] == 2
+    assert rerun(user, "a-3", "--dry-run", "--model", "a-2")["plan"]["inputs"]["models"][0]["version"] == 2
     plan = rerun(user, "a-2", "--dry-run", "--name", "b")["plan"]
     assert plan["recovery"]["retries"] == 2 and plan["ancestry"] == {"rerun_of": "a-2", "first_name": "a"}
     assert rerun(user, "a-2", "--dry-run", "--unset", "retries")["plan"]["recovery"]["retries"] == 0
     assert "Try: --unset retries" in user("rerun", "a-2", "--unset", "retrys", status=2).stderr
     assert "is in use" in user("rerun", "a-2", "--name", "a-3", status=2).stderr
     assert [job["name"] for job in user.json("jobs")] == ["a-3", "a-2"]
+    user("models", "rm", "a-2", "--yes")
+    assert [user.json("models", "show", name)["version"] for name in ("a@1", "a-3")] == [1, 3]
 
 
 def test_todays_code_or_the_frozen_copy_from_any_folder(user):
@@ -90,11 +94,27 @@ def test_a_sweep_and_one_of_its_tasks(user):
     assert planned_command(user, "lr/1", "--", "--tag", "c")[-1] == "--tag=c"
 
 
+def test_what_a_resume_gave_one_task_stays_with_that_task(user):
+    numbers = "echo $COMPUTEAI_TASK $SLURM_ARRAY_TASK_ID $SLURM_ARRAY_TASK_COUNT"
+    user.run("--wait", "--sweep", "lr=1,2", "--setup", numbers, "true", name="lr")
+    user("resume", "lr/1", "--wait")
+    assert not [note for note in rerun(user, "lr", "--dry-run")["plan"]["notes"] if "lr/1" in note]
+    user("resume", "lr/0", "--wait", "--env", "DEBUG=1", "--", "--epochs", "5")
+    plan = rerun(user, "lr", "--dry-run")["plan"]
+    assert plan["program"]["command"][1:] == [] and "DEBUG" not in plan["program"]["variables"]
+    assert "changed only for lr/0 is left out" in "".join(plan["notes"])
+    assert "env" not in user.status("lr")["options"] and "env" in user.status("lr/0")["options"]
+    assert [pair["name"] for pair in user.json("diff", "lr", "lr/0")["options"]] == ["--env DEBUG"]
+    user("rerun", "lr/1", "--wait")
+    user("rerun", "lr-2", "--wait", "--env", "COMPUTEAI_TASK=9")
+    assert (user.log(name="lr-2"), user.log(name="lr-3")) == ("1 1 2\n", "9 1 2\n")
+
+
 @pytest.mark.heavy
 def test_a_task_of_an_array_keeps_its_index(user):
-    user.run("--wait", "--array", "3,7", "printenv", "SLURM_ARRAY_TASK_ID")
+    user.run("--wait", "--array", "3,7", "printenv", "SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT")
     user("rerun", "job/7", "--wait")
-    assert user.log(name="job-2/7") == "7\n"
+    assert user.log(name="job-2/7") == "7\n2\n"
 
 
 @pytest.mark.parametrize(
@@ -104,18 +124,34 @@ def test_a_task_of_an_array_keeps_its_index(user):
         ("--checkpoint-dir OUT makes.py --to OUT", "another --checkpoint-dir", "--checkpoint-dir OUT2"),
         ("train.py --file OUT/e{epoch}.pt", "{job.output} as the script's file", "-- --file {job.output}/e{epoch}.pt"),
         ("makes.py --out-dir OUT", "{job.output} as the script's out_dir", "-- --out-dir {job.output}"),
+        ("--link runs makes.py --out-dir runs/x", "{job.output} as the script's out_dir", "-- --out-dir runs/y"),
+        ("makes.py --out-dir ~/x", "{job.output} as the script's out_dir", "-- --out-dir ~/y"),
         ("named.py --to OUT --run one", "{job.output} as the script's to", "-- --run two"),
     ],
 )
 def test_the_first_jobs_files_are_not_saved_over(user, first, fix, change):
     saves = "to = pathlib.Path(sys.argv[2], sys.argv[4]); to.mkdir(parents=True); (to / 'last.pt').write_text('1')"
     user.write("named.py", f"import pathlib, sys; {saves}")
-    user.write("makes.py", "import os, sys; os.mkdir(sys.argv[2])")
+    user.write("makes.py", "import os, sys; os.mkdir(os.path.expanduser(sys.argv[2]))")
+    (user.project / "runs").mkdir()
     user.run("--wait", *first.replace("OUT", str(user.scratch / "out")).split())
     assert f"Try: {fix}" in user("rerun", "job", status=2).stderr
     user("rerun", "job", "--dry-run", *change.replace("OUT", str(user.scratch / "out")).split())
     if "--in-place" in first:
         user("rerun", "job", "--dry-run", "--overwrite")
+
+
+@pytest.mark.parametrize("option", ["--out-dir", "--to"])
+def test_the_files_of_siblings_and_grandparents_are_not_saved_over(user, option):
+    saves = "to = pathlib.Path(sys.argv[2]); to.mkdir(parents=True); (to / 'last.pt').write_text('1')"
+    user.write("saves.py", f"import pathlib, sys; {saves}")
+    user.run("--wait", "--sweep", "lr=1,2", "saves.py", option, user.scratch / "a/{lr}")
+    assert "as job/1 does" in user("rerun", "job", "--sweep", "lr=2,3", status=2).stderr
+    user("rerun", "job", "--dry-run", "--sweep", "lr=3,4")
+    user("rerun", "job/0", "--wait", "--", option, user.scratch / "b")
+    assert "as job-2 does" in user("rerun", "job/1", "--", option, f"{user.scratch}/b/", status=2).stderr
+    assert "as job/1 does" in user("rerun", "job-2", "--", option, user.scratch / "a/2", status=2).stderr
+    user("rerun", "job-2", "--dry-run", "--", option, user.scratch / "c", "--teacher", user.scratch / "a/1")
 
 
 @pytest.mark.heavy

@@ -101,6 +101,29 @@ def test_the_start_outlives_the_first_job_an_interruption_and_a_rerun(user):
     assert [model["lineage"]["fork"][key] for key in ("job", "epoch", "loaded")] == ["a", 1, True]
     afresh = json.loads(user("rerun", "job", "--unset", "from", "--dry-run", "--json").stdout)
     assert "fork" not in afresh["plan"]["ancestry"]
+    without = user("rerun", "job", "--from", "job", "--unset", "resume-args", "--dry-run", "--json")
+    assert not json.loads(without.stdout)["plan"]["checkpoints"].get("resume_args")
+
+
+def test_a_rerun_is_refused_once_a_part_of_the_start_is_gone(user):
+    saves = "for name in 'model.pt', 'optimizer.pt':\n    save([], f'{CK}/checkpoint-1/{name}')"
+    user.write("script.py", f"{PRELUDE}\n{saves}")
+    user.run("--wait", "script.py", name="a")
+    user.run("--wait", "--from", "a", "true")
+    user("rerun", "job", "--dry-run")
+    next((user.folder("job") / "start/files").rglob("optimizer.pt")).unlink()
+    assert "the checkpoint that job started from is gone" in user("rerun", "job", status=2).stderr
+
+
+@pytest.mark.parametrize(("way", "option"), [("itself", "--log-dir"), ("option", "--results-dir")])
+def test_no_copy_goes_to_a_new_folder_where_the_script_will_not_look(user, way, option):
+    train(user, way)
+    script = (user.project / "script.py").read_text()
+    user.write(
+        "script.py", script.replace("arguments = parser", f"parser.add_argument('{option}'); arguments = parser")
+    )
+    user("rerun", "a", "--from", "a", "--wait", "--", "--epochs", "4", "--tag", "b", option, user.scratch / "other")
+    assert weights(user, "a-2") == "a0 a1 a2 b3" and not (user.scratch / "other").exists()
 
 
 @pytest.mark.heavy
