@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.planning import fork_files, fork_point, planner, shared_outputs, stored_options
+from computeai_hpc.jobs.planning import fork_files, fork_folder, fork_point, planner, shared_outputs, stored_options
 from computeai_hpc.jobs.planning.fork_point import ForkPoint
 from computeai_hpc.jobs.planning.plan import FileCopy, JobRequest, Planned
 from computeai_hpc.runtime.resuming import outlook
@@ -27,6 +27,7 @@ _LEARNING_RATE = r"(?i)(.*[_.])?(lr|learning_rate)"
 class _ForkPlan(NamedTuple):
     fork: Fork
     copies: list[FileCopy]
+    files: forks.ForkFiles
     record: bytes = b""  # This is start.json, unless that is among the copies.
 
 
@@ -55,6 +56,7 @@ def make_plan(site: Site, request: JobRequest) -> tuple[JobRequest, Planned]:
         notes += _note_way(found, request.spec) + _note_learning_rate(found, plan)
     if start:
         ancestry = replace(ancestry, fork=start.fork)
+        notes += fork_folder.check(start.files, request, planned)
         copies += start.copies
         stamps = [copy.stamp for copy in start.copies if request.job.path / copy.target != request.job.start_record]
         size = sum(stamp[0] for stamp in stamps if stamp)
@@ -71,11 +73,12 @@ def _keep_start(request: JobRequest) -> _ForkPlan | None:
     records = rerun.tasks[0].records
     fork = records.first_plan.ancestry.fork
     job = records.folder
-    if fork is None or forks.read_whole_start(job) is None:
+    record = forks.read_whole_start(job)
+    if fork is None or record is None:
         fix = f"--from {request.spec.from_}, or --unset from"
         raise InputError(f"the checkpoint that {records.job.name} started from is gone", fix=fix)
     folder = job.start_record.parent
-    return _ForkPlan(fork, fork_files.list_copies(folder, folder.relative_to(job.path)))
+    return _ForkPlan(fork, fork_files.list_copies(folder, folder.relative_to(job.path)), record)
 
 
 def _name_scripts(commands: list[list[str]]) -> set[str]:
@@ -116,7 +119,7 @@ def _plan_fork(found: ForkPoint, spec: JobSpec) -> _ForkPlan:
         step=found.point.step,
         variables=sorted(outlook.list_variables(task, found.probe_log)) if is_same_script else [],
     )
-    return _ForkPlan(fork, copies, msgspec.json.encode(record))
+    return _ForkPlan(fork, copies, record, msgspec.json.encode(record))
 
 
 def _check_way(found: ForkPoint, spec: JobSpec, is_same_script: bool) -> None:

@@ -132,6 +132,11 @@ def note_links(code: Code, has_probe: bool) -> list[str]:
     return [f"Without the probe, a write to {paths} changes your originals."]
 
 
+def _leads_through_link(path: Path, code: Code) -> bool:
+    typed = Path(os.path.normpath(path))
+    return any(typed.is_relative_to(Path(code.project, link)) for link in code.linked)
+
+
 def note_missing_arguments(command: list[str], folder: Path, code: Code) -> list[str]:
     """Return a note for each path in the command that works where the user stands, but not in the frozen copy."""
     if not code.snapshot:
@@ -142,6 +147,8 @@ def note_missing_arguments(command: list[str], folder: Path, code: Code) -> list
         if not arguments.is_relative_path(value, folder):
             continue
         relative = arguments.locate_in_project(folder / value, Path(code.project))
+        if relative is None and _leads_through_link(folder / value, code):
+            continue
         if relative is None:
             notes.append(f"{value} is outside the project, so the job will not find it. Give its full path.")
         elif any(f"{relative}/".startswith(path.rstrip("/") + "/") for path in code.left_out):

@@ -33,7 +33,7 @@ class _NewJob:
         self._parameters: list[dict[str, str]] = [{}]
         if tasks and not self.is_sampled:
             self._parameters = [given for _, given in sweeps.list_task_values(tasks, planned.rows)]
-        self.values = _fill_each(_list_values(self.plan), self._parameters)
+        self.values = _fill_each(list_values(self.plan), self._parameters)
 
     @cached_property
     def checkpoint_dirs(self) -> set[str]:
@@ -53,7 +53,7 @@ class _NewJob:
         return self._locate_each({pair for pair in self.values if script_arguments.names_an_output(pair[0])})
 
     def _locate_each(self, values: Values) -> dict[str, str]:
-        located = ((_find_shared_path(value, self.plan.code, self._environ), key) for key, value in sorted(values))
+        located = ((find_shared_path(value, self.plan.code, self._environ), key) for key, value in sorted(values))
         return {path: key for path, key in located if path}
 
 
@@ -73,7 +73,7 @@ def _refuse_same_places(tasks: Iterable[TaskRecords], new: _NewJob, is_parent: b
     for position, task in enumerate(islice(tasks, most)):
         _refuse_same_project(task, new.plan)
         _refuse_same_checkpoint_dir(task, new)
-        old = _list_values(task.plan)
+        old = list_values(task.plan)
         filled = {(key, task.fill(value)) for key, value in old}
         _refuse_same_output_option(task, old | filled if new.is_sampled else filled, new)
         if position < _MOST_TASKS:
@@ -104,7 +104,7 @@ def _refuse_same_checkpoint_dir(task: TaskRecords, new: _NewJob) -> None:
         raise _make_error(task, task.fill(old), "That is the --checkpoint-dir of both.", fix)
 
 
-def _list_values(plan: Plan) -> Values:
+def list_values(plan: Plan) -> Values:
     """Return the values of a plan's arguments and variables, with their placeholders."""
     values = set(plan.program.variables.items())
     commands = [list(map(os.fsdecode, role.command)) for role in plan.roles]
@@ -119,7 +119,7 @@ def _fill_each(values: Values, parameters: list[dict[str, str]]) -> Values:
     return (values - varying) | {(key, sweep.fill(value, given)) for key, value in varying for given in parameters}
 
 
-def _find_shared_path(value: str, code: Code, environ: Mapping[str, str]) -> str | None:
+def find_shared_path(value: str, code: Code, environ: Mapping[str, str]) -> str | None:
     """Return the real path that a value would name, unless that is in a folder which each job has for itself."""
     if not value or "{job." in value or "://" in value:
         return None
@@ -145,7 +145,7 @@ def _refuse_same_output_option(task: TaskRecords, old: Values, new: _NewJob) -> 
         is_ours = key in task.plan.program.variables and key not in (task.submission.spec.env or {})
         if is_ours or not script_arguments.names_an_output(key):
             continue
-        path = _find_shared_path(value, task.plan.code, task.job.environ)
+        path = find_shared_path(value, task.plan.code, task.job.environ)
         if path and path in new.outputs and _may_hold_files(task, path):
             new_key = new.outputs[path]
             raise _make_error(task, path, f"Both are given that path as {new_key}.", _suggest(task, new_key))
@@ -176,14 +176,14 @@ def _find_nearest_above(path: str, folders: Container[str]) -> str:
 def _was_given(task: TaskRecords, old: Values, key: str, path: str) -> bool:
     """Return whether the task's option of this key named the path, or a folder above it."""
     values = (value for other, value in old if other == key)
-    places = (_find_shared_path(value, task.plan.code, task.job.environ) for value in values)
+    places = (find_shared_path(value, task.plan.code, task.job.environ) for value in values)
     return _is_under(path, map(_locate, filter(None, places)))
 
 
 def _refuse_same_saves(task: TaskRecords, old: Values, new: _NewJob, is_parent: bool) -> None:
     """Go by where the script was seen to save, unless a part of that path came from a value that has changed."""
     changed = [task.fill(value) for _, value in old - new.values if value]
-    changed += filter(None, [_find_shared_path(value, task.plan.code, task.job.environ) for value in changed])
+    changed += filter(None, [find_shared_path(value, task.plan.code, task.job.environ) for value in changed])
     for path in _list_outside_saves(task, new.plan, new.folders):
         given = _find_nearest_above(path, new.folders)
         rest = os.path.dirname(path.removeprefix(given))

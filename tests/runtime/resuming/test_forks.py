@@ -126,6 +126,18 @@ def test_no_copy_goes_to_a_new_folder_where_the_script_will_not_look(user, way, 
     assert weights(user, "a-2") == "a0 a1 a2 b3" and not (user.scratch / "other").exists()
 
 
+def test_a_fork_needs_its_folder_to_itself(user):
+    train(user, "itself", words=["--out-dir", user.scratch / "first"])
+    fork = ("run", "--dry-run", "--from", "a")
+    other = user.write(user.scratch / "other/last.pt").parent
+    assert "other/last.pt exists already" in user(*fork, "script.py", "--out-dir", other, status=2).stderr
+    assert "may load another" in user(*fork, "--overwrite", "script.py", "--out-dir", other).stderr
+    sweep = (*fork, "--sweep", "tag=b,c", "script.py", "--tag={tag}", "--out-dir")
+    assert "would all save in" in user(*sweep, user.scratch / "new", status=2).stderr
+    user(*sweep, user.scratch / "new/{tag}")
+    assert "as a does" in user("rerun", "a", "--", "--out-dir", f"{user.scratch}/first/", status=2).stderr
+
+
 @pytest.mark.heavy
 def test_each_task_saves_over_a_copy_of_its_own_in_the_folder_that_it_is_given(user):
     out = user.scratch / "out"
