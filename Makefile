@@ -57,6 +57,7 @@ check: .venv/ready
 
 bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-packages
 	$(BIN)/python -m benchmarks.finish
+	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.report
