@@ -119,20 +119,23 @@ def main() -> int:
     if arguments.imports:
         sys.path.insert(0, str(_locate_in_frozen_code(arguments.imports)))
     stderr = paths.stdout if arguments.merge else paths.stderr
-    with _copy_stream(1, paths.stdout), _copy_stream(2, stderr):
+    with _copy_stream(2, stderr):
         try:
-            submission.process_job(arguments.folder)
+            # The copy of stdout ends first, so that the error is the last thing in the rank's log.
+            with _copy_stream(1, paths.stdout):
+                submission.process_job(arguments.folder)
         except FailedWithResult as failure:
             _keep_result(paths, failure)
             return 1
         except Exception:
-            # The traceback is printed here, while the streams are still being copied.
+            # The traceback is printed here, while stderr is still being copied.
             sys.excepthook(*sys.exc_info())
             return 1
         finally:
             # The stored commands of format 1 have these lines, and such a job can still be resumed.
             if arguments.teardown and rank == "0":
-                subprocess.run(["bash", "-c", "\n".join(arguments.teardown)], check=False)
+                with _copy_stream(1, paths.stdout):
+                    subprocess.run(["bash", "-c", "\n".join(arguments.teardown)], check=False)
     return 0
 
 

@@ -128,7 +128,12 @@ def test_a_lead_sees_whose_hours_were_idle(team):
     def report(*options):
         return alice("usage", "--project", "vision", *since, *options)
 
-    rows = {row["user"]: row for row in alice.json("usage", "--project", "vision", *since, "--by", "user")}
+    def read_rows():
+        return {row["user"]: row for row in alice.json("usage", "--project", "vision", *since, "--by", "user")}
+
+    # A job may show in sacct by its id before it shows in a period.
+    until(lambda: read_rows().keys() == {"alice", "bob"}, timeout=60)
+    rows = read_rows()
     assert rows["bob"]["idle_gpu_hours"] == pytest.approx(rows["bob"]["gpu_hours"]) and rows["bob"]["gpu_hours"]
     assert rows["bob"]["unmeasured_gpu_hours"] == 0
     # This cluster's GPUs cannot be read, so nothing is known of a job that hands in no samples.
