@@ -105,6 +105,7 @@ def test_hubs(user, server, hub, revision):
     assert "does not give out" in user("data", "add", f"{hub}://org/none", status=2).stderr
 
 
+@pytest.mark.heavy
 def test_a_hub_that_fails_in_the_middle_leaves_no_version(user, server):
     server.is_failing = True
     assert "goes on from here" in user("data", "add", "hf://org/set", status=1).stderr

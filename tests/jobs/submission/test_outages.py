@@ -103,6 +103,7 @@ def test_many_commands_cost_one_query(alice, lab):
     assert lab.queries() == before + 1
 
 
+@pytest.mark.heavy
 def test_a_controller_that_is_slow_at_a_preemption_loses_no_job(own_cluster):
     """The ranks get their SIGTERM while the supervisor can learn nothing from Slurm."""
     alice = own_cluster(accounting=False, extra=IMPATIENT)

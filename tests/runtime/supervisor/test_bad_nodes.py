@@ -63,6 +63,7 @@ def test_a_node_that_dies_without_a_word(own_cluster, node, loses_its_link):
         assert "lost a node (n2)" in alice("why", "job").stdout
 
 
+@pytest.mark.heavy
 def test_a_job_that_is_requeued_while_one_of_its_nodes_is_dead(own_cluster):
     alice = own_cluster(accounting=False, extra="SlurmdTimeout=20")
     (slurm_id,) = alice.run("--nodes", 2, "--gpus", 2, "train.py", "--at", 2)["slurm_ids"]
@@ -123,6 +124,7 @@ def test_a_node_is_avoided_for_a_day(alice):
     assert alice.json("nodes") == [] and "--exclude" not in alice("run", "--dry-run", "true").stdout
 
 
+@pytest.mark.heavy
 def test_a_failure_that_follows_a_job_to_three_nodes_is_its_own(alice):
     alice.write("gpu.py", ON_A_BAD_GPU)
     (array,) = alice.run("--gpus", 1, "--array", "0-1%1", "--sbatch=--hold", "gpu.py", "n1,n2,n3,n4")["slurm_ids"]
@@ -132,6 +134,7 @@ def test_a_failure_that_follows_a_job_to_three_nodes_is_its_own(alice):
     assert avoided(alice) == {} and alice.lab.job(f"{array}_1")["ExcNodeList"] == "(null)"
 
 
+@pytest.mark.heavy
 def test_a_job_that_needs_its_bad_node_does_not_wait_for_ever(alice):
     alice.write("gpu.py", ON_A_BAD_GPU)
     alice.run("--nodes", 2, "--gpus-per-node", "a100:1", "gpu.py", "n2")
@@ -174,6 +177,7 @@ def test_a_broken_mount(own_cluster, error, under, cause):
     assert alice.lab.job(job["slurm_ids"][0])["Restarts"] == "1"
 
 
+@pytest.mark.heavy
 def test_records_that_no_node_can_write_end_the_job_after_three(own_cluster):
     alice = own_cluster(accounting=False, nfs=True)
     for node in NODES:
@@ -194,6 +198,7 @@ def test_a_launcher_that_starts_too_late_or_never(own_cluster, delay):
     assert avoided(alice) == {"n2": "start"}
 
 
+@pytest.mark.heavy
 def test_a_node_on_which_srun_cannot_launch(own_cluster):
     alice = own_cluster(accounting=False, extra="SlurmdTimeout=30")
     alice.lab.kill(alice.lab.processes("node2"))

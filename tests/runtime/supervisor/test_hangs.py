@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from tests.support import causes, until
 
 STUCK = """
@@ -61,6 +63,7 @@ def test_status_warns_of_a_hang_and_why_names_the_rank(alice, lab):
     assert causes(alice.wait()) == ["completed"]
 
 
+@pytest.mark.heavy
 def test_the_ranks_that_torchrun_starts_are_compared(alice, lab):
     alice.write("stuck.py", STUCK)
     torchrun = ["python", "-m", "torch.distributed.run", "--nproc_per_node=2"]
@@ -93,6 +96,7 @@ def test_a_worker_that_is_killed_for_memory_while_its_parent_hangs(own_cluster):
     assert "killed a process on n1 for memory" in alice("why", "job").stdout
 
 
+@pytest.mark.heavy
 def test_time_spent_suspended_does_not_count(alice, lab):
     script = "echo waiting; until [ -e go ]; do echo step; sleep 0.2; done"
     limits = ("--time", "25s", "--save-time", "1s", "--total-time", "25s", "--stall-timeout", "10s")
