@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.errors import InputError, nearest
-from computeai_hpc.jobs.planning import plan, revision, stored_options
+from computeai_hpc.jobs.planning import plan, revision, search, stored_options
 from computeai_hpc.runtime.supervisor import prerequisites
 from computeai_hpc.spec import script_arguments, sweep
 from computeai_hpc.spec.job import JobSpec, flag, given_fields, options, overlay, texts_with_placeholders
@@ -17,10 +17,7 @@ from computeai_hpc.storage.versions.records import Kind
 from computeai_hpc.storage.workspace.history import DamagedJobError, TaskRecords
 
 # A task that is rerun alone goes without these.
-_OF_A_SWEEP = (
-    "sweep", "sweep_file", "encoding", "array", "max_parallel", "pack", "tasks_per_gpu", "trials", "sampler",
-    "sweep_seed", "stop_early", "stop_after", "budget",
-)  # fmt: skip
+_OF_A_SWEEP = ("sweep", "sweep_file", "encoding", "array", *search.FOR_TRIALS, *search.FOR_SWEEPS)
 
 
 def recall(site: Site, task: TaskRecords, is_one_task: bool, changes: JobSpec) -> tuple[JobSpec, list[str]]:

@@ -25,17 +25,17 @@ from computeai_hpc.storage.workspace.layout import JobFolder
 MOST_TRIALS = 10_000  # Each trial lists what the others have recorded.
 _ROUNDS = 5  # A sampler's trials run in at least so many rounds, or all would start before any had a result.
 _SMALLEST_BUDGET = 10  # This is in seconds for each GPU of one task.
-_FOR_TRIALS = ("trials", "sampler", "sweep_seed")
-_FOR_SWEEPS = ("max_parallel", "pack", "tasks_per_gpu", "stop_early", "stop_after", "budget")
+FOR_TRIALS = ("trials", "sampler", "sweep_seed")
+FOR_SWEEPS = ("max_parallel", "pack", "tasks_per_gpu", "stop_early", "stop_after", "budget")
 
 
 def drop_needless_defaults(spec: JobSpec, typed: JobSpec) -> JobSpec:
     """Leave out the defaults for sweeps or for trials, if the job has none. What the user has typed stays."""
     needless: list[str] = []
     if not spec.trials or not spec.sweep:
-        needless += _FOR_TRIALS
+        needless += FOR_TRIALS
     if not (spec.sweep or spec.sweep_file or spec.array):
-        needless += _FOR_SWEEPS
+        needless += FOR_SWEEPS
     return replace(spec, **{name: getattr(typed, name) for name in needless})
 
 
