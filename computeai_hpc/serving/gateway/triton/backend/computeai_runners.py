@@ -1,6 +1,6 @@
 """For each format, a function from input arrays to the model's outputs. Runs in the user's Python.
 
-The worker looks each public function up by the name of its format.
+`load` looks each public function up by the name of its format.
 """
 
 import importlib
@@ -265,3 +265,9 @@ def loader(settings: Settings) -> Run:
         _load_weights(model, settings["path"])
     model.to(device).eval()
     return _with_torch(_make_call(model, model.forward, settings), device, settings)
+
+
+def load(settings: Settings) -> Run:
+    """Load a model by its loader, or else by its format."""
+    run: Run = globals()["loader" if settings["loader"] else settings["format"]](settings)
+    return run
