@@ -25,6 +25,7 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
     loader_is_kept: bool
     ready: bool
     lacks: list[str]
+    carried_from: str = ""  # The loader or the tensors were given to this other version.
 
 
 def _check_huggingface_folder(folder: Path) -> None:

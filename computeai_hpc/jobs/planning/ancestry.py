@@ -115,7 +115,7 @@ def _plan_fork(found: ForkPoint, spec: JobSpec) -> _ForkPlan:
         job=task.name,
         id=f"{task.folder.id}/{task.index}",
         checkpoint=os.path.basename(found.point.path),
-        epoch=found.checkpoint.epoch if found.checkpoint else None,
+        epoch=found.checkpoint.listed_epoch if found.checkpoint else None,
         step=found.point.step,
         variables=sorted(outlook.list_variables(task, found.probe_log)) if is_same_script else [],
     )

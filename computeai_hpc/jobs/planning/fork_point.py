@@ -1,4 +1,4 @@
-"""Find the checkpoint that --from names."""
+"""Find the checkpoint that --from, or JOB@EPOCH as a model, names."""
 
 import os
 import re
@@ -32,12 +32,12 @@ class ForkPoint(NamedTuple):
 
 def find(site: Site, typed: str) -> ForkPoint:
     """Return the checkpoint for JOB, JOB@EPOCH or JOB@NAME. Without @, it is the one that a restart would use."""
-    task, which = _find_task(site, typed)
+    task, which = find_task(site, typed)
     probe_log = ProbeLog(task.task)
     catalog = Catalog(scan_task(task, probe_log))
     point, chosen = catalog.choose(outlook.needs_epoch(task, probe_log))
     if which is not None:
-        chosen = _find_named(task, catalog, which)
+        chosen = find_named(task, catalog, which)
         point = chosen.point()
     forecast = outlook.forecast_resume(task, catalog.scan.search, probe_log, chosen)
     if which is None and forecast.path and (chosen is None or forecast.path != chosen.path):
@@ -50,7 +50,7 @@ def find(site: Site, typed: str) -> ForkPoint:
     return ForkPoint(task, probe_log, forecast, point, chosen, is_named=which is not None)
 
 
-def _find_task(site: Site, typed: str) -> tuple[TaskRecords, str | None]:
+def find_task(site: Site, typed: str) -> tuple[TaskRecords, str | None]:
     """Return the task, and what follows the @. A job's name may have an @ too."""
     job, at, which = typed.rpartition("@")
     name, _, task = typed.partition("/")
@@ -60,11 +60,37 @@ def _find_task(site: Site, typed: str) -> tuple[TaskRecords, str | None]:
     return job_refs.find(site, job).single_task(), which
 
 
-def _find_named(task: TaskRecords, catalog: Catalog, which: str) -> Checkpoint:
-    """Return the whole checkpoint with this epoch, or else with this name. The likeliest series comes first."""
+def matches(which: str, epoch: int | None, step: int | None, name: str) -> bool:
+    """Return whether what follows the @ is a checkpoint's number or its name."""
+    patterns = [f"(checkpoint=)?{re.escape(name)}"]
+    if epoch is not None:
+        patterns.append(f"(epoch=)?0*{epoch}")
+    if step is not None:
+        patterns.append(f"step=0*{step}")
+    return any(re.fullmatch(pattern, which) for pattern in patterns)
+
+
+def _find_by_word(task: TaskRecords, catalog: Catalog, word: str) -> Checkpoint | None:
+    """Return the checkpoint for `best` or `last`."""
+    if word == "last":
+        return catalog.choose().chosen
+    if word != "best":
+        return None
+    from computeai_hpc.runtime.registration.selection import TaskResult
+
+    best = TaskResult(task).find_best()
+    if best is None and catalog.all():
+        detail = "None is called best, and none has a validation metric or a --keep-best."
+        raise InputError(f"it is not known which checkpoint of {task.name} is the best", detail, f"{task.name}@last")
+    return next((one for one in catalog.all() if best and one.path == best.path), None)
+
+
+def find_named(task: TaskRecords, catalog: Catalog, which: str) -> Checkpoint:
+    """Return the whole checkpoint with this number or name, or the best or last. The likeliest series comes first."""
     checkpoints = catalog.all()
-    found = [one for one in checkpoints if one.epoch is not None and re.fullmatch(f"0*{one.epoch}", which)]
-    found = found or [one for one in checkpoints if os.path.basename(one.path) == which]
+    found = [one for one in checkpoints if matches(which, one.listed_epoch, one.step, os.path.basename(one.path))]
+    if not found and (meant := _find_by_word(task, catalog, which.removeprefix("checkpoint="))):
+        return meant
     whole = next((one for one in found if one.problem is None), None)
     if whole:
         return whole
@@ -75,8 +101,8 @@ def _find_named(task: TaskRecords, catalog: Catalog, which: str) -> Checkpoint:
 
 
 def _describe_choices(checkpoints: list[Checkpoint]) -> str:
-    epochs = [one.epoch for one in checkpoints if one.epoch is not None]
-    names = [os.path.basename(one.path) for one in checkpoints if one.epoch is None]
+    epochs = [one.listed_epoch for one in checkpoints if one.listed_epoch is not None]
+    names = [os.path.basename(one.path) for one in checkpoints if one.listed_epoch is None]
     sentences = []
     if epochs:
         sentences.append(f"It has these epochs: {str(TaskSet.from_numbers(epochs))[:200]}.")

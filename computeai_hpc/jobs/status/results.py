@@ -115,7 +115,7 @@ def _report_checkpoint(
     loss_name = choose_loss(filter(goals.is_held_out, values)) or choose_loss(values)
     return CheckpointReport(
         path=checkpoint.path,
-        epoch=checkpoint.epoch,
+        epoch=checkpoint.listed_epoch,
         step=checkpoint.step,
         size=checkpoint.size,
         modified=checkpoint.modified,
@@ -130,7 +130,9 @@ def _report_checkpoint(
 
 def _rank_by_progress(report: CheckpointReport) -> tuple[bool, int, int, float]:
     is_unnumbered = report.epoch is None and report.step is None
-    return is_unnumbered, report.epoch or 0, report.step or 0, report.modified
+    # Only those of the Trainer's saves that end an epoch have an epoch.
+    epoch = 0 if report.path.endswith(f"/checkpoint-{report.step}") else report.epoch
+    return is_unnumbered, epoch or 0, report.step or 0, report.modified
 
 
 def _report_path(name: str, problem: str | None = None) -> CheckpointReport | None:

@@ -2,10 +2,12 @@
 
 import os
 import stat
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+from computeai_hpc.errors import InputError
 from computeai_hpc.runtime.checkpoints import flaws, folders, names
 from computeai_hpc.runtime.checkpoints.name_patterns import DIGITS
 from computeai_hpc.runtime.checkpoints.names import Shape, Tier
@@ -83,6 +85,17 @@ def _measure(path: str) -> tuple[int, float, folders.Contents | None]:
     return sum(sizes), max(times), inside
 
 
+def _read_trainer_epoch(path: str) -> int | None:
+    """Return how many epochs the Trainer had done at a save, or None if it was in the middle of one."""
+    from computeai_hpc.runtime.metrics import log_files
+
+    with suppress(InputError, OSError):  # The check of the checkpoint reports that.
+        done = log_files.trainer_state(path).get("epoch")
+        if isinstance(done, int | float) and float(done).is_integer():
+            return int(done)
+    return None
+
+
 def _prominence(part: CheckpointPart) -> tuple[object, ...]:
     """Return a key that sorts the file to hand to the script first. Scripts mostly write that one first."""
     holds = part.holds
@@ -146,6 +159,13 @@ class Checkpoint:
         if epoch is None or epoch >= _TIMESTAMP or self._counts_steps:
             return None
         return epoch
+
+    @cached_property
+    def listed_epoch(self) -> int | None:
+        """Return the epoch that users call it by: the one in its name, or the one that the Trainer had just ended."""
+        if self.epoch is not None or "trainer_state.json" not in (self.main.inside or ()):
+            return self.epoch
+        return _read_trainer_epoch(f"{self.path}/trainer_state.json")
 
     @property
     def step(self) -> int | None:

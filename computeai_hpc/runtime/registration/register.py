@@ -11,7 +11,7 @@ from computeai_hpc.storage.versions import folders, model_files
 from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.folders import FoundFile
 from computeai_hpc.storage.versions.records import Lineage, Version
-from computeai_hpc.storage.versions.version_store import VersionStore
+from computeai_hpc.storage.versions.version_store import VersionStore, as_name
 from computeai_hpc.storage.workspace import forks
 from computeai_hpc.storage.workspace.history import TaskRecords
 
@@ -61,6 +61,7 @@ def _measure_unasked_copies(store: VersionStore) -> int:
 def _make_lineage(history: TaskRecords, pick: Pick) -> Lineage:
     plan = history.plan
     setup = [*plan.program.loads, *plan.program.setup_once, *plan.program.setup]
+    held = None if pick.is_exported else pick.checkpoint
     return Lineage(
         job=history.name,
         attempt=f"{history.folder.id}/{history.index}/{history.attempts[-1].number}",
@@ -73,11 +74,14 @@ def _make_lineage(history: TaskRecords, pick: Pick) -> Lineage:
         fork=forks.report(history),
         code=list(map(str, plan.inputs.code)),
         parameters=history.records.parameters(history.index),
-        epoch=pick.checkpoint.epoch if pick.checkpoint else None,
+        epoch=pick.checkpoint.listed_epoch if pick.checkpoint else None,
         step=pick.checkpoint.step if pick.checkpoint else None,
         python=_find_python(history),
         setup=[history.fill(line, shell=True) for line in setup],
         chosen=pick.why,
+        checkpoint=printable(os.path.basename(held.path)) if held else "",
+        saved=held.modified if held else None,
+        checkpoint_of=as_name(history.records.model_name) if pick.is_named else "",
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from computeai_hpc.common import log
-from computeai_hpc.errors import InputError
+from computeai_hpc.errors import InputError, printable
 from computeai_hpc.runtime.checkpoints import names as file_names
 from computeai_hpc.runtime.checkpoints import scan
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
@@ -41,6 +41,7 @@ class Pick(NamedTuple):
     row: MetricsRow | None  # These are the metrics of that very save.
     checkpoint: Checkpoint | None = None
     is_exported: bool = False
+    is_named: bool = False  # The user has named this checkpoint, as JOB@EPOCH.
 
     @property
     def metrics(self) -> goals.Metrics:
@@ -102,6 +103,21 @@ class TaskResult:
     def pick(self) -> Pick | None:
         """Return the task's model: one that it exported, or else its best checkpoint, or else any that it wrote."""
         return self._pick_export() or self._pick_checkpoint() or self._pick_other_model()
+
+    def pick_named(self, path: str) -> Pick | None:
+        """Return the checkpoint at this path as a model, or None if it holds no weights."""
+        save = next((save for save in self._saves if save.path == path), None)
+        if save is None:
+            return None
+        paths = self._list_weight_files(save)
+        why = f"its checkpoint {printable(os.path.basename(path))}"
+        return Pick(paths, paths[0].parent, why, self.scores.find_row(save), save, is_named=True)
+
+    def find_best(self) -> Checkpoint | None:
+        """Return the best checkpoint, or None if neither a metric nor a name says which that is."""
+        saves = _sort_newest_first([save for save in self._saves if save.tier <= Tier.BEST])
+        ranked = (save for _, fitting in self._rank_by_merit(saves) for save in fitting)
+        return next(filter(self._check_soundness, ranked), None)
 
     @cached_property
     def ranking_row(self) -> MetricsRow:

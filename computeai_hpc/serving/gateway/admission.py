@@ -18,6 +18,14 @@ def hash_key(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
+def read_key(authorization: bytes) -> bytes:
+    """Return the key in a header, or raise HttpError."""
+    scheme, _, key = authorization.strip().partition(b" ")
+    if scheme.lower() != b"bearer":
+        raise HttpError(401, "an API key is needed, as the header Authorization: Bearer KEY")
+    return key.strip()
+
+
 class Admission:
     """Checks callers' keys, and keeps each key to its rate."""
 
@@ -30,10 +38,7 @@ class Admission:
 
     def identify(self, authorization: bytes) -> str:
         """Return the key's hash, or OWNER, or raise HttpError. Hashes are compared, so timing reveals no key."""
-        scheme, _, key = authorization.strip().partition(b" ")
-        if scheme.lower() != b"bearer":
-            raise HttpError(401, "an API key is needed, as the header Authorization: Bearer KEY")
-        digest = hash_key(key.strip())
+        digest = hash_key(read_key(authorization))
         if digest == self._owner:
             return OWNER
         found = self.keys.get(digest) or self._look_up_new_key(digest)

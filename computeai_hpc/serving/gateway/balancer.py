@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
+
 from computeai_hpc.common import log
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.admission import Admission
-from computeai_hpc.serving.gateway.http import connections
+from computeai_hpc.serving.gateway.http import connections, pinned
 from computeai_hpc.serving.gateway.http.connections import HttpResponse
 from computeai_hpc.serving.gateway.http.errors import UNSENT, HttpError, not_ready, server_lost
 from computeai_hpc.serving.gateway.http.response_stream import Headers
@@ -71,7 +73,7 @@ class Balancer:
         self._retry_seconds = retry_seconds
         self._links: dict[str, ServerLink] = {}
         self._leaving: list[ServerLink] = []
-        self._secret = ""
+        self._secret: str | None = None
         self._update(read_directory())
 
     def _update(self, directory: Directory) -> None:
@@ -95,7 +97,10 @@ class Balancer:
             link.server = records.get((link.server.id, link.server.port), link.server)
 
     async def _dial(self, server: Server, secret: str) -> asyncio.Transport:
-        return await connections.dial_server(server, secret, self._locate(server.host, server.port))
+        address = self._locate(server.host, server.port)
+        if self.directory.is_shared:
+            return await pinned.dial_by_certificate(server.certificate, address)
+        return await connections.dial_server(server, secret, address)
 
     async def follow(self) -> None:
         """Keep the list of servers and keys up to date, until cancelled."""
@@ -104,7 +109,7 @@ class Balancer:
             try:
                 self._update(await asyncio.to_thread(self._read_directory))
             except InputError:  # The deployment has been removed, and its keys with it.
-                self._update(Directory(deployment=self.directory.deployment, servers=[], keys={}, is_over=True))
+                self._update(replace(self.directory, servers=[], leaving=[], keys={}, is_over=True))
             except (ComputeAIError, OSError) as error:  # The servers that we know may still answer.
                 log.debug("the servers of %s cannot be listed: %s", self.directory.deployment.name, error)
                 continue
@@ -119,7 +124,7 @@ class Balancer:
 
     @property
     def owner_header(self) -> tuple[bytes, bytes]:
-        """Return the header with which a request is made as the deployment's owner."""
+        """Return the header with which a request is made as the deployment's owner, or with a member's key."""
         return b"authorization", f"Bearer {self._secret}".encode()
 
     async def choose_link(self, deadline: float | None = None) -> ServerLink:
@@ -136,8 +141,13 @@ class Balancer:
             if now > deadline:
                 raise not_ready(f"no server of {self.directory.deployment.name} can be reached")
             await asyncio.sleep(0.05)
-        state = "has ended" if self.directory.is_over else "is starting"
-        raise not_ready(f"{self.directory.deployment.name} {state}")
+        raise not_ready(f"{self.directory.deployment.name} {self._describe_absence()}")
+
+    def _describe_absence(self) -> str:
+        if self.directory.is_over:
+            return "has ended"
+        # A member cannot tell a job that waits from one that has ended.
+        return "has no server that is ready" if self.directory.is_shared else "is starting"
 
     async def try_servers(self, send: Callable[[ServerLink], Awaitable[T]]) -> T:
         """Call `send` with one server after another, while it fails with 503 (not sent) or 502 (server lost)."""

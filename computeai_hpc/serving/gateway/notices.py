@@ -11,6 +11,20 @@ from computeai_hpc.storage.deployments.records import Deployment, Key, Notice, S
 SHARED_AUTHORITY = "ca.pem"
 
 
+def _make_public(server: Server) -> Server:
+    """Return only what a caller needs of a server's record, which also has keys' hashes and an example."""
+    return Server(
+        job=server.job,
+        replica=server.replica,
+        attempt=server.attempt,
+        state=server.state,
+        host=server.host,
+        port=server.port,
+        certificate=server.certificate,
+        time=server.time,
+    )
+
+
 class Notices:
     """Writes a server's state and use to the project's folder, without any key."""
 
@@ -39,6 +53,10 @@ class Notices:
             requests=server.tally.requests,
             errors=server.tally.errors,
             holders=holders,
+            id=deployment.id,
+            kind=deployment.kind,
+            request_limit=deployment.request_limit,
+            server=_make_public(server),
         )
         folder = Path(deployment.project_folder, "deployments", deployment.id)
         try:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from computeai_hpc.serving.gateway import speedups
+from computeai_hpc.serving.gateway.admission import read_key
 from computeai_hpc.serving.gateway.balancer import Balancer, ServerLink
 from computeai_hpc.serving.gateway.http import connections, forwarding
 from computeai_hpc.serving.gateway.http.errors import server_lost
@@ -27,6 +28,8 @@ _HEADERS_FOR_TRITON = (
     b"content-encoding",
     b"accept-encoding",
 )
+# Only the servers know the keys of another member's deployment. Its callers count as one, which bounds their memory.
+_UNCHECKED = "unchecked"
 
 
 class ProxyApp:
@@ -45,10 +48,13 @@ class ProxyApp:
         return get_kind(self._balancer.directory.deployment.kind).http_rules
 
     def admit(self, authorization: bytes, is_inference: bool) -> str:
-        return self._balancer.admission.identify(authorization)
+        if not self._balancer.directory.is_shared:
+            return self._balancer.admission.identify(authorization)
+        read_key(authorization)
+        return _UNCHECKED
 
     def is_admitted(self, caller: str) -> bool:
-        return self._balancer.admission.is_valid(caller)
+        return caller == _UNCHECKED or self._balancer.admission.is_valid(caller)
 
     def count_failure(self, is_inference: bool) -> None:
         """Do nothing, because the deployment's servers keep the count."""

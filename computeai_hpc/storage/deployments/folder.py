@@ -27,6 +27,22 @@ _SERVER_FILE = re.compile(r"(?P<replica>[0-9]+)-(?P<attempt>[0-9]+)(?P<job>-.+)?
 _MOST_ALIVE = 6  # No more servers of one replica than this can be alive at once.
 
 
+def list_server_files(folder: Path, recent: bool = True) -> list[Path]:
+    """Return the servers' records or notices in a folder. With `recent`, leave out those too old to be alive."""
+    by_replica: dict[tuple[str, int], list[tuple[int, str]]] = {}
+    for name in files.names_in(folder):
+        if parts := _SERVER_FILE.fullmatch(name):
+            replica = (parts["job"] or "", int(parts["replica"]))
+            by_replica.setdefault(replica, []).append((int(parts["attempt"]), name))
+    paths = []
+    for replica in sorted(by_replica):
+        attempts = sorted(by_replica[replica])
+        if recent:
+            attempts = attempts[-_MOST_ALIVE:]
+        paths += [folder / name for _, name in attempts]
+    return paths
+
+
 class DeploymentFolder:
     """The files of one deployment, in two folders.
 
@@ -175,15 +191,5 @@ class DeploymentFolder:
 
     def read_servers(self, recent: bool = True) -> list[Server]:
         """Return the records of the servers. With `recent`, those that are too old to be alive are left out."""
-        by_replica: dict[tuple[str, int], list[tuple[int, str]]] = {}
-        for name in files.names_in(self.servers):
-            if parts := _SERVER_FILE.fullmatch(name):
-                replica = (parts["job"] or "", int(parts["replica"]))
-                by_replica.setdefault(replica, []).append((int(parts["attempt"]), name))
-        servers = []
-        for replica in sorted(by_replica):
-            attempts = sorted(by_replica[replica])
-            if recent:
-                attempts = attempts[-_MOST_ALIVE:]
-            servers += [files.read_if_whole(self.servers / name, Server) for _, name in attempts]
+        servers = (files.read_if_whole(path, Server) for path in list_server_files(self.servers, recent))
         return [server for server in servers if server]

@@ -230,6 +230,11 @@ class Notice(DeploymentRecord, frozen=True, kw_only=True):
     requests: int
     errors: int
     holders: dict[str, int]
+    # The rest lets a member with a key follow the deployment.
+    id: str = ""
+    kind: Kind = "triton"
+    request_limit: int = 0
+    server: Server | None = None  # It has only the address, the state and the certificate.
 
     @property
     def is_alive(self) -> bool:
@@ -245,6 +250,8 @@ class Directory(DeploymentRecord, frozen=True, kw_only=True):
     keys: dict[str, Key]
     is_over: bool
     price: Price = Price()
+    # It is another member's, so it has no keys. The secret is the caller's own key, or else is empty.
+    is_shared: bool = False
 
 
 class LoadResult(DeploymentRecord, frozen=True, kw_only=True):

@@ -34,6 +34,10 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     setup: list[str] = []
     chosen: str = ""  # Why this file and this task were chosen.
     measured: str = ""  # When the metrics were measured, unless they are known to be those of these weights.
+    checkpoint: str = ""  # The name of the checkpoint that the version holds, and when that was saved.
+    saved: float | None = None
+    # It was asked for as JOB@EPOCH, so it is not the job's own model. That model has this name.
+    checkpoint_of: str = ""
 
 
 class ModelUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -120,6 +124,7 @@ class Version(msgspec.Struct, frozen=True, kw_only=True):
     lineage: Lineage | None = None
     metrics: dict[str, float | None] = {}
     usage: ModelUsage = ModelUsage()
+    usage_from: str = ""  # The loader or the tensors were given to this other version.
     project: str = ""  # The project in whose store it was found.
     author: str = ""
     price: Price = Price()

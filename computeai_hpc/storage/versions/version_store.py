@@ -163,7 +163,7 @@ class VersionStore:
     def find_by_attempt(self, name: str, attempt: str) -> Version | None:
         """Return the version that was made from this attempt of a job, even if it has been removed."""
         for version in self.history(name):
-            if version.lineage and version.lineage.attempt == attempt:
+            if version.lineage and version.lineage.attempt == attempt and not version.lineage.checkpoint_of:
                 return version
         return None
 
