@@ -69,6 +69,7 @@ bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-pack
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.data_path
 	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python -m benchmarks.language
 

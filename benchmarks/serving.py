@@ -52,7 +52,7 @@ def add_traced(user, name, net, given, answer):
     )
 
 
-async def throughput(dial, key, shape, requests):
+async def throughput(dial, key, shape, requests, clients=CLIENTS):
     size = 4 * math.prod(shape)
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, *shape], "parameters": {"binary_data_size": size}}
     head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
@@ -60,12 +60,12 @@ async def throughput(dial, key, shape, requests):
     pool, body = connections.ConnectionPool(dial), head + bytes(size)
 
     async def client():
-        for _ in range(requests // CLIENTS):
+        for _ in range(requests // clients):
             answer = await pool.send(b"POST", b"/v2/models/vision/infer", headers, body)
             assert answer.status == 200, answer.body
 
     began = time.perf_counter()
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    await asyncio.gather(*(client() for _ in range(clients)))
     took = time.perf_counter() - began
     pool.close()
     return requests / took

@@ -158,7 +158,7 @@ def test_a_tensors_header_is_passed_only_with_its_own_number_of_values(shape, co
         head = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, **carried}]}).encode()
         is_passed = False
         with suppress(HttpError):
-            schema.check_http(head + values.tobytes() * is_binary, b"%d" % len(head))
+            schema.check_http([head + values.tobytes() * is_binary], b"%d" % len(head))
             is_passed = True
         assert is_passed == (values.size == math.prod(shape))
 

@@ -93,6 +93,6 @@ def test_texts_and_records(tmp_path):
 def test_values_that_their_type_cannot_hold(datatype, data):
     schema = Schema({"input": [{"name": "x", "data_type": f"TYPE_{datatype}", "dims": [1]}]})
     body = '{"inputs": [{"name": "x", "shape": [1], "datatype": "%s", "data": %s}]}'
-    schema.check_http((body % (datatype, "[true]" if datatype == "BOOL" else "[255]")).encode(), None)
+    schema.check_http([(body % (datatype, "[true]" if datatype == "BOOL" else "[255]")).encode()], None)
     with pytest.raises(HttpError, match="expected"):
-        schema.check_http((body % (datatype, data)).encode(), None)
+        schema.check_http([(body % (datatype, data)).encode()], None)

@@ -44,6 +44,10 @@ class ChildProcess:
         self._reader.start()
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def status(self) -> int | None:
         """Return its exit status, or None while it runs."""
         return self._process.poll()

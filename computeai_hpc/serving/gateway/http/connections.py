@@ -20,6 +20,7 @@ _NONCE_SIZE = 16
 _SIGNATURE_SIZE = 32
 GREETING_SIZE = len(GREETING) + _NONCE_SIZE + _SIGNATURE_SIZE
 _DIAL_TIMEOUT = 3
+_SEND_BUFFER_BYTES = 2**20  # The tensor of a picture then goes in one write.
 Dial = Callable[[], Awaitable[asyncio.Transport]]
 
 
@@ -117,6 +118,7 @@ class Holding(asyncio.Protocol):
 async def dial_socket(path: str) -> asyncio.Transport:
     """Connect to a Unix socket."""
     transport, _ = await asyncio.get_running_loop().create_unix_connection(Holding, path)
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return transport
 
 
@@ -181,19 +183,18 @@ class ConnectionPool:
         self._busy: set[_PooledConnection] = set()
         self._loop = asyncio.get_running_loop()
 
-    async def send(self, method: bytes, target: bytes, headers: bytes = b"", body: bytes = b"") -> HttpResponse:
-        """Send a request, and return its whole response. `headers` are encoded lines."""
+    async def send(self, method: bytes, target: bytes, headers: bytes = b"", *body: bytes) -> HttpResponse:
+        """Send a request, and return its whole response. `headers` are encoded lines, and the body may be in pieces."""
         while self._idle and not self._idle[-1].is_open:
             self._idle.pop().transport.close()
         connection = self._idle.pop() if self._idle else _PooledConnection(await connect(self.dial))
         connection.answer = self._loop.create_future()
-        head = b"%b %b HTTP/1.1\r\nHost: model\r\n%bContent-Length: %d\r\n\r\n" % (method, target, headers, len(body))
+        size = sum(map(len, body))
+        head = b"%b %b HTTP/1.1\r\nHost: model\r\n%bContent-Length: %d\r\n\r\n" % (method, target, headers, size)
         self._busy.add(connection)
         try:
-            if body:
-                connection.transport.writelines((head, body))
-            else:  # In some versions of Python, asyncio never finishes writing an empty last piece.
-                connection.transport.write(head)
+            # In some versions of Python, asyncio never finishes writing an empty last piece.
+            connection.transport.writelines((head, *filter(None, body)))
             answer = await connection.answer
         except BaseException:
             abort(connection.transport)

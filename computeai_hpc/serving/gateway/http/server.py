@@ -40,13 +40,19 @@ class HttpRequest:
     method: bytes = b""  # This is empty until all headers have arrived.
     target: bytes = b""
     headers: dict[bytes, bytes] = field(default_factory=dict)  # The names are in lower case.
-    body: bytes = b""
+    pieces: list[bytes] = field(default_factory=list)  # This is the body as it arrived, which is not copied.
     caller: str = ""
     keep_alive: bool = True
     is_upgrade: bool = False
     is_streamed: bool = False  # Its answer may be written piece by piece, to `stream`.
     has_succeeded: bool = False  # Whatever answers the request sets this.
     stream: ResponseStream = field(init=False)
+
+    @property
+    def body(self) -> bytes:
+        if len(self.pieces) != 1:
+            self.pieces = [b"".join(self.pieces)]
+        return self.pieces[0]
 
     def header_lines(self, *names: bytes) -> bytes:
         """Return those of these headers that the request has, as lines of HTTP."""
@@ -300,7 +306,7 @@ class CallerConnection(asyncio.Protocol):
             if not self._is_answering:
                 self._transport.close()
         elif self._request:
-            self._request.body = b"".join(self._body)
+            self._request.pieces = self._body
             self._drop_body()
             self._enqueue(self._request)
             self._request = None

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from computeai_hpc.serving.gateway import speedups
 from computeai_hpc.serving.gateway.gate import Gate
 from computeai_hpc.serving.gateway.http import client, forwarding
-from computeai_hpc.serving.gateway.http.connections import Dial
+from computeai_hpc.serving.gateway.http.connections import Dial, HttpResponse
 from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response, too_large
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.triton.schema import Schema
@@ -72,14 +72,13 @@ class KServe(Gate[Triton]):
             else:
                 target = request.target.partition(b"?")[0].rstrip(b"/")
             is_inference = action in _INFERENCES
-            body = b""
+            body = []
             if is_inference:
                 body = self._decompress_body(request)
                 if action != b"/infer":
-                    return await self._generate(triton, triton.schemas[model], request, target, body)
+                    return await self._generate(triton, triton.schemas[model], request, target, b"".join(body))
                 triton.schemas[model].check_http(body, request.headers.get(_BINARY))
-            headers = request.header_lines(_BINARY, b"accept-encoding")
-            answer = await triton.http.send(request.method, target, headers, body)
+            answer = await _pass_on(triton, request, target, body)
             if is_inference and answer.status == 200:
                 self._count_success(request, began)
             elif answer.status >= 500:
@@ -104,9 +103,9 @@ class KServe(Gate[Triton]):
             self._count_success(request, began)
         return pieces
 
-    def _decompress_body(self, request: HttpRequest) -> bytes:
+    def _decompress_body(self, request: HttpRequest) -> list[bytes]:
         if request.headers.get(b"content-encoding", b"identity").lower() == b"identity":
-            return request.body
+            return request.pieces
         gzip_or_deflate = zlib.decompressobj(zlib.MAX_WBITS | 32)
         try:
             body = gzip_or_deflate.decompress(request.body, self.limit + 1)
@@ -114,7 +113,7 @@ class KServe(Gate[Triton]):
             raise HttpError(400, "expected a body in gzip or deflate, as Content-Encoding is set") from None
         if len(body) > self.limit:
             raise too_large(self.limit)
-        return body
+        return [body]
 
     def _check_message(self, triton: Triton, message: bytes, is_inference: bool) -> bytes:
         """Return a gRPC message with Triton's own name for its model, or raise HttpError."""
@@ -165,6 +164,16 @@ class KServe(Gate[Triton]):
         with self._use_backend() as triton:
             async for reply in triton.get_channel().stream(check_each()):
                 yield reply
+
+
+async def _pass_on(triton: Triton, request: HttpRequest, target: bytes, body: list[bytes]) -> HttpResponse:
+    """Send a checked request to Triton, with its binary inputs in shared memory if they are large."""
+    encoding = request.header_lines(b"accept-encoding")
+    if body and _BINARY in request.headers:
+        answer = await triton.shared_inputs.send(target, encoding, body, int(request.headers[_BINARY]))
+        if answer:
+            return answer
+    return await triton.http.send(request.method, target, encoding + request.header_lines(_BINARY), *body)
 
 
 def _parse_route(request: HttpRequest) -> tuple[bytes, ...]:

@@ -1,6 +1,7 @@
 """Write a Triton model repository for one version from the registry."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from computeai_hpc.storage.deployments.records import Revision
 BACKEND = Path(__file__).with_name("backend")
 _NATIVE = {"onnx": ("onnxruntime", "model.onnx"), "torchscript": ("pytorch", "model.pt")}
 _THREAD_SETTINGS = {"onnxruntime": "intra_op_thread_count", "pytorch": "INTRA_OP_THREAD_COUNT"}
+_VALUES_IN_A_LARGE_ROW = 2**14
 
 
 class ModelSetup(NamedTuple):
@@ -41,6 +43,23 @@ def native_backend(revision: Revision, available: Collection[str]) -> str | None
 def count_copies(revision: Revision, gpus: int) -> int:
     """Return how many copies of the model are loaded, over all devices."""
     return revision.batching.instances * max(gpus, 1)
+
+
+def _is_slow_to_deliver(tensor: Tensor) -> bool:
+    """Return whether an input is a file, which must be decoded, or has large rows."""
+    return tensor.dtype == "bytes" or math.prod(map(abs, tensor.shape)) >= _VALUES_IN_A_LARGE_ROW
+
+
+def _count_instances(revision: Revision, setup: ModelSetup) -> int:
+    """Return how many batches Triton has under way at once.
+
+    A second one reaches our worker while the first runs. That makes batches smaller, so it pays only for inputs that
+    are slow to deliver. Among several workers, it could wait for one of them while another is idle.
+    """
+    copies = count_copies(revision, setup.gpus)
+    if copies == 1 and setup.backend == "python" and any(map(_is_slow_to_deliver, revision.usage.inputs)):
+        return 2
+    return copies
 
 
 def count_threads(revision: Revision, gpus: int) -> int:
@@ -73,7 +92,7 @@ def _format_config(revision: Revision, setup: ModelSetup) -> str:
     if setup.gpus and setup.backend != "python":
         lines.append(f"instance_group {{ count: {batching.instances} kind: KIND_GPU }}")
     else:  # Our own workers take their GPUs themselves.
-        lines.append(f"instance_group {{ count: {count_copies(revision, setup.gpus)} kind: KIND_CPU }}")
+        lines.append(f"instance_group {{ count: {_count_instances(revision, setup)} kind: KIND_CPU }}")
     if setting := _THREAD_SETTINGS.get(setup.backend):
         value = f'string_value: "{count_threads(revision, setup.gpus)}"'
         lines.append(f'parameters {{ key: "{setting}" value {{ {value} }} }}')
@@ -100,6 +119,7 @@ def write(root: Path, name: str, revision: Revision, setup: ModelSetup, workers:
         shutil.copyfile(BACKEND / source, folder / source)
     settings = {
         "workers": str(workers),
+        "copies": count_copies(revision, setup.gpus),
         "inputs": [tensor.name for tensor in revision.usage.inputs],
         "outputs": [tensor.name for tensor in revision.usage.outputs],
         "is_batched": setup.is_batched,

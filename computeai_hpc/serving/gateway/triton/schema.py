@@ -59,13 +59,13 @@ def _find_mismatch(tensor: InputTensor, slot: Slot) -> str | None:
     return None
 
 
-def _find_json_length(body: bytes, header: bytes | None) -> int:
+def _find_json_length(size: int, header: bytes | None) -> int:
     """Return how much of a body is JSON, by its Inference-Header-Content-Length. Binary tensors follow the JSON."""
     if header is None:
-        return len(body)
-    if header.isdigit() and len(header) < 12 and 0 < int(header) <= len(body):
+        return size
+    if header.isdigit() and len(header) < 12 and 0 < int(header) <= size:
         return int(header)
-    raise HttpError(400, f"expected Inference-Header-Content-Length from 1 to {len(body)}, the size of the body")
+    raise HttpError(400, f"expected Inference-Header-Content-Length from 1 to {size}, the size of the body")
 
 
 class Schema:
@@ -126,30 +126,32 @@ class Schema:
             start = end
         return results
 
-    def check_http(self, body: bytes, header_length: bytes | None) -> None:
-        """Raise HttpError unless the model takes the inference request with this body."""
-        json_length = _find_json_length(body, header_length)
-        if json_length >= min(_LONGEST_REMEMBERED, len(body)):
-            self._check_json(body, json_length)
+    def check_http(self, pieces: list[bytes], header_length: bytes | None) -> None:
+        """Raise HttpError unless the model takes the inference request whose body is in these pieces."""
+        size = sum(map(len, pieces))
+        json_length = _find_json_length(size, header_length)
+        start = pieces[0] if pieces and len(pieces[0]) >= json_length else b"".join(pieces)
+        head = memoryview(start)[:json_length]
+        if json_length >= min(_LONGEST_REMEMBERED, size):
+            self._check_json(head, size - json_length)
             return
         # Requests with binary tensors mostly have the same short JSON, which need not be checked again.
-        summary = (body[:json_length], len(body))
+        summary = (bytes(head), size)
         if summary not in self._passed:
-            self._check_json(body, json_length)
+            self._check_json(head, size - json_length)
             self._passed = {*islice(self._passed, _MOST_REMEMBERED), summary}
 
     def check_rpc(self, request: ProtobufMessage) -> None:
         """Raise HttpError unless the model takes this gRPC inference request."""
         self._check(*inputs.read_grpc_request(request))
 
-    def _check_json(self, body: bytes, json_length: int) -> None:
-        request, given = inputs.read_json_request(memoryview(body)[:json_length])
+    def _check_json(self, head: memoryview, sent: int) -> None:
+        request, given = inputs.read_json_request(head)
         self._check(given, [output.name for output in request.outputs])
         for json_input, tensor in zip(request.inputs, given, strict=True):
             if tensor.values:
                 inputs.check_json_values(json_input)
         declared = sum(tensor.size or 0 for tensor in given)
-        sent = len(body) - json_length
         if declared != sent:
             raise HttpError(400, f"expected {declared} bytes of binary data after the JSON, got {sent}")
 

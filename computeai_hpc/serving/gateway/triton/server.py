@@ -21,6 +21,7 @@ from computeai_hpc.serving.gateway.triton import repository, start_command
 from computeai_hpc.serving.gateway.triton.batch_trial import BatchTrial
 from computeai_hpc.serving.gateway.triton.repository import ModelSetup
 from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.serving.gateway.triton.shared_inputs import SharedInputs
 from computeai_hpc.serving.gateway.triton.trial import Tensors, Trial, TrialError
 from computeai_hpc.serving.gateway.triton.workers import Workers
 from computeai_hpc.storage.deployments.records import Deployment, Revision
@@ -49,6 +50,7 @@ class Triton(ProcessBackend):
         self._counted = (0, 0)
         self._workers = Workers(revision, deployment.gpus, self._folder / "workers")
         self.http = connections.ConnectionPool(partial(connections.dial_socket, f"{self._folder}/http"))
+        self.shared_inputs = SharedInputs(self.http)
         self._channel: GrpcChannel | None = None
 
     def get_channel(self) -> "GrpcChannel":
@@ -186,6 +188,10 @@ class Triton(ProcessBackend):
         configs = {name: await self._get(f"/v2/models/{quote(name)}/config") for name in names}
         self.schemas = {name: Schema(config) for name, config in configs.items()}
         self.main = _choose_main_model(configs, self._deployment.name)
+        engine = self._deployment.engine
+        if engine and engine.kind == "wheel":  # Later releases refuse shared memory unless they are given a flag.
+            own_shm = Path(f"/proc/{self._process.pid}/root/dev/shm")
+            await self.shared_inputs.open(own_shm, f"{self._folder.name}-inputs")
 
     async def _is_up(self, server: ChildProcess) -> bool:
         if not self.is_running:
@@ -272,6 +278,7 @@ class Triton(ProcessBackend):
 
     async def _stop_server(self) -> None:
         self.http.close()
+        self.shared_inputs.close()
         if self._process:
             engine = self._deployment.engine
             is_under_srun = engine is not None and engine.kind == "pyxis"
