@@ -11,7 +11,7 @@ from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 from computeai_hpc.storage.file_formats import pytorch, signatures, weights
 from computeai_hpc.storage.file_formats.preview import reading
 from computeai_hpc.storage.file_formats.signatures import Signature
-from computeai_hpc.storage.versions import model_files
+from computeai_hpc.storage.versions import hub_models, model_files
 from computeai_hpc.storage.versions.records import ModelUsage
 
 
@@ -26,6 +26,7 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
     ready: bool
     lacks: list[str]
     carried_from: str = ""  # The loader or the tensors were given to this other version.
+    task: str = ""  # This is what the model does, if its own library loads it.
 
 
 def _check_huggingface_folder(folder: Path) -> None:
@@ -110,12 +111,33 @@ def _list_lacks(stored: Signature, usage: ModelUsage, inputs: list[Tensor], outp
     return lacks
 
 
+def _recognise(path: Path, usage: ModelUsage) -> Interface | None:
+    """Return how a model is called by its own library, or None if it is of no library that we know."""
+    model = hub_models.recognise(path)
+    if model is None:
+        return None
+    if not model.fits(usage):
+        own = " ".join(map(str, (*model.inputs, *model.outputs)))
+        raise hub_models.NotServedError(f"the tensors that you gave are not among its own, which are {own}")
+    return Interface(
+        format="huggingface",
+        inputs=model.inputs,
+        outputs=usage.outputs or model.outputs,
+        loader=None,
+        loader_is_kept=False,
+        ready=True,
+        lacks=[],
+        task=str(model),
+    )
+
+
 def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -> Interface:
     """Return how a model is called. With `strict`, a damaged file or an unknown tensor raises InputError."""
     kind = "other"
     if path.exists():
         kind = model_files.detect_format(path) or kind
     lacks = []
+    obstacle = None
     stored = Signature()
     try:
         stored = read_signature(path, kind, label)
@@ -123,9 +145,17 @@ def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -
         if strict:
             raise
         lacks.append(_describe_unreadable(error))
+    if not lacks and kind == "huggingface" and not usage.loader:
+        try:
+            if recognised := _recognise(path, usage):
+                return recognised
+        except hub_models.NotServedError as error:
+            obstacle = f"a built-in way to run it: {error}"
     if not lacks and usage == ModelUsage() and path.exists() and model_files.is_language_model(path):
         return Interface(format=kind, inputs=[], outputs=[], loader=None, loader_is_kept=False, ready=True, lacks=[])
     inputs, outputs = _choose_tensors(kind, stored, usage, label, strict)
+    if obstacle:
+        lacks.append(obstacle)
     lacks += _list_lacks(stored, usage, inputs, outputs)
     return Interface(
         format=kind,

@@ -106,6 +106,7 @@ def list_interface_fields(item: VersionInfo, interface: Interface) -> list[tuple
         readiness = f"not ready\n{lacks}\nGive options to: computeai models set {item.reference}"
     return [
         ("format", interface.format),
+        ("task", interface.task),
         ("inputs", "\n".join(map(str, interface.inputs))),
         ("outputs", "\n".join(map(str, interface.outputs))),
         ("loader", loader),

@@ -15,7 +15,7 @@ from computeai_hpc.common.progress import ProgressMeter
 from computeai_hpc.errors import InputError, nearest
 from computeai_hpc.jobs.images import Images
 from computeai_hpc.jobs.planning import program
-from computeai_hpc.registry import resolve_model
+from computeai_hpc.registry import model_python, resolve_model
 from computeai_hpc.registry.sources import refetch
 from computeai_hpc.registry.tools import caches, environments, tools
 from computeai_hpc.serving.deployments import arguments, parallel
@@ -129,8 +129,10 @@ def fit_to_gpus(
     Without a meter, nothing is fetched or written.
     """
     command = revision.command
-    tool = tools.known(site).get(command.engine) if command else None
-    if command is None or tool is None:
+    if command is None:
+        return replace(revision, python=model_python.prepare(site, revision.python, meter, gpus, asked))
+    tool = tools.known(site).get(command.engine)
+    if tool is None:
         return revision
     _make_model_whole(site, revision, meter)
     command = replace(

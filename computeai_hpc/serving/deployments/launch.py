@@ -153,7 +153,8 @@ def _choose_worker_python(
     pythons = [program.find_python(overlay(defaults, planned.spec), where, site.environ)]
     if training and training.python:
         pythons.insert(0, training.python)
-    return revisions.choose_python(site, revision, pythons, triton, bool(planned.preview.plan.program.setup))
+    has_setup = bool(planned.preview.plan.program.setup)
+    return revisions.choose_python(site, revision, pythons, triton, has_setup, is_named=bool(planned.spec.python))
 
 
 def _list_triton_notes(revision: Revision, triton: TritonInstall, gpus: int) -> list[str]:

@@ -1,7 +1,6 @@
 """From what a user names to what a server loads: the model, and the Python that can load it."""
 
 import os
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import Watcher
 from computeai_hpc.errors import InputError
-from computeai_hpc.registry import readiness, resolve_model
+from computeai_hpc.registry import model_python, readiness, resolve_model
 from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.registry.tools import tools
 from computeai_hpc.serving.deployments import commands
@@ -22,9 +21,6 @@ from computeai_hpc.storage.deployments.records import Batching, Command, Revisio
 from computeai_hpc.storage.versions import model_files, purge
 from computeai_hpc.storage.versions.records import Lineage, ModelUsage, Price, Version
 from computeai_hpc.storage.versions.version_store import as_name
-
-_NEEDS = {"onnx": "onnxruntime", "torchscript": "torch", "pt2": "torch", "keras": "keras", "savedmodel": "tensorflow"}
-_CHECK_MODULE = "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))"
 
 
 class ResolvedRevision(NamedTuple):
@@ -187,41 +183,31 @@ def names_an_environment(spec: JobSpec) -> bool:
     return bool(spec.python or spec.conda or spec.module or spec.setup)
 
 
-def _has_module(site: Site, python: str, module: str) -> bool:
-    return (
-        subprocess.run([python, "-c", _CHECK_MODULE, module], env=site.environ, capture_output=True, cwd="/").returncode
-        == 0
-    )
-
-
-def _find_python_with(site: Site, pythons: list[str], module: str) -> str | None:
-    return next((python for python in pythons if os.path.isabs(python) and _has_module(site, python, module)), None)
-
-
 def _drop_missing(pythons: list[str]) -> list[str]:
     return [python for python in dict.fromkeys(pythons) if not os.path.isabs(python) or os.path.exists(python)]
 
 
 def choose_python(
-    site: Site, revision: Revision, pythons: list[str], triton: TritonInstall | None, has_setup: bool
+    site: Site, revision: Revision, pythons: list[str], triton: TritonInstall | None, has_setup: bool, is_named: bool
 ) -> Revision:
     """Return the revision with the first of `pythons` that has the model's framework.
 
     If the job has set-up lines, only the job can tell what is installed, so the first is taken.
+    `is_named` says that the user has named the Python, so that none is set up in its place.
     """
     if triton is None:
         return revision
-    needed = "numpy" if revision.usage.loader else _NEEDS.get(revision.format)
+    needs = model_python.list_needs(Path(revision.path), revision.format, revision.usage.loader)
+    is_onnx = needs == ["onnxruntime"]
     pythons = _drop_missing(pythons)
-    if needed is None or (has_setup and needed != "onnxruntime"):
+    if not needs or (has_setup and not is_onnx):
         return replace(revision, python=pythons[0])
-    if able := _find_python_with(site, pythons, needed):
-        return replace(revision, python=able)
     if triton.kind != "wheel" and repository.native_backend(revision, ("onnxruntime", "pytorch")):
-        return replace(revision, python=pythons[0])
-    if needed != "onnxruntime":
-        fix = "activate its environment, or give --python, --conda or --module"
-        raise InputError(f"{revision.model} needs {needed}", f"It is not in {' or '.join(pythons)}.", fix)
+        return replace(revision, python=model_python.find_able(site, pythons, needs) or pythons[0])
+    if not is_onnx:
+        return replace(revision, python=model_python.choose(site, revision.model, needs, pythons, is_named))
+    if able := model_python.find_able(site, pythons, needs):
+        return replace(revision, python=able)
     return _fall_back_on_tritons_python(revision, triton, pythons, has_setup)
 
 

@@ -61,10 +61,10 @@ def make_next_revision(
         return _keep_environment(site, now, revision, python, folder, ProgressMeter(watcher))
     active = program.find_python(JobSpec(python=python), folder, site.environ)
     if python:
-        return revisions.choose_python(site, revision, [active], deployment.engine, has_setup=False)
+        return revisions.choose_python(site, revision, [active], deployment.engine, has_setup=False, is_named=True)
     pythons = list(filter(None, (_find_training_python(found, now), now.python, active)))
     has_setup = not Path(now.python).is_absolute()
-    return revisions.choose_python(site, revision, pythons, deployment.engine, has_setup)
+    return revisions.choose_python(site, revision, pythons, deployment.engine, has_setup, is_named=False)
 
 
 def _is_about_a_model(source: str | None, options: ServeOptions, calling: CallingOptions, python: str | None) -> bool:

@@ -1,6 +1,7 @@
 """The gateway's own inferences, which show that a model answers."""
 
 import asyncio
+import base64
 import json
 import math
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from urllib.parse import quote
 
 from computeai_hpc.common import log
 from computeai_hpc.serving.gateway.http import connections
+from computeai_hpc.serving.gateway.triton import samples
 from computeai_hpc.serving.gateway.triton.inputs import get_width
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.storage.file_formats import arrays
@@ -17,11 +19,16 @@ Tensors = dict[str, Array]
 _INFERENCE_TIMEOUT = 600
 _SIZES_TO_TRY = (1, 32, 224)  # These are for a size that varies, since a convolution needs more than one pixel.
 _MOST_TYPED = 32  # So many values fit on a command line that somebody will read.
+_LONGEST_TYPED = 100 * _MOST_TYPED
 _NEEDS_AN_EXAMPLE = "If it is the made-up input that the model refuses, give --example FILE."
 
 
 class TrialError(Exception):
     """A test inference has failed."""
+
+
+def _as_json(value: object) -> object:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
 
 
 class Trial:
@@ -62,6 +69,8 @@ class Trial:
         return _SIZES_TO_TRY if varies else _SIZES_TO_TRY[:1]
 
     def _make_up_inputs(self) -> Iterator[Tensors]:
+        if sample := samples.make_row(self.schema, 0):
+            yield sample
         first_varies = any(slot.shape[:1] == [-1] for slot in self.schema.inputs.values())
         lengths = _SIZES_TO_TRY[:2] if first_varies and not self.schema.max_batch_size else _SIZES_TO_TRY[:1]
         for length in lengths:
@@ -96,12 +105,14 @@ class Trial:
             return None
         inputs = [
             {"name": name, "datatype": self.schema.inputs[name].datatype, "shape": array.shape}
-            | {"data": array.ravel().tolist()}
+            | {"data": [_as_json(value) for value in array.ravel().tolist()]}
             for name, array in given.items()
         ]
         try:
             body = json.dumps({"inputs": inputs}, allow_nan=False)
-        except (TypeError, ValueError):  # JSON has no place for raw bytes or for NaN.
+        except (TypeError, ValueError):  # JSON has no place for NaN.
+            return None
+        if len(body) >= _LONGEST_TYPED:
             return None
         try:
             async with asyncio.timeout(_INFERENCE_TIMEOUT):
@@ -110,4 +121,4 @@ class Trial:
             log.warning("a test inference in JSON got no answer: %r", error)
             return None
         # Triton refuses 16-bit floats in JSON.
-        return body if answer.status == 200 and len(body) < 100 * _MOST_TYPED else None
+        return body if answer.status == 200 else None

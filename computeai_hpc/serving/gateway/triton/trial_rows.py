@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy
 
+from computeai_hpc.serving.gateway.triton import samples
 from computeai_hpc.serving.gateway.triton.trial import Tensors, Trial
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import Array
@@ -46,10 +47,21 @@ def _choose_template(trial: Trial, answered: Tensors) -> Tensors:
     return max(answered, longer, key=lambda row: sum(array.size for array in row.values()))
 
 
+def _takes_files(trial: Trial, answered: Tensors) -> bool:
+    """Return whether the model has answered a picture or a sound, so that random words would only be refused."""
+    if samples.make_row(trial.schema, 0) is None:
+        return False
+    (array,) = answered.values()
+    return isinstance(array.flat[0], bytes)
+
+
 def generate_sources(trial: Trial, answered: Tensors) -> Iterator[Iterator[Tensors]]:
     """Yield each kind of row, the safest first. A number outside a vocabulary may leave a GPU unusable."""
     if trial.example:
         yield _split_example(trial.example)
+    if _takes_files(trial, answered):
+        yield filter(None, (samples.make_row(trial.schema, number) for number in range(samples.COUNT)))
+        return
     like = _choose_template(trial, answered)
     names = list(like)
     yield _generate_random_rows(like, names, 2)

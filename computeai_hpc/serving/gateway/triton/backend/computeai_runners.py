@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Collection
 
 import computeai_gpus as gpus
+import computeai_hub
 from computeai_names import is_numbered, pair_up
 
 Run = Callable[["dict[str, Any]"], Any]
@@ -162,6 +163,11 @@ def savedmodel(settings: Settings) -> Run:
     loaded = tensorflow.saved_model.load(settings["path"])
     name = "serving_default" if "serving_default" in loaded.signatures else min(loaded.signatures)
     return lambda given: loaded.signatures[name](**{n: tensorflow.constant(array) for n, array in given.items()})
+
+
+def huggingface(settings: Settings) -> Run:
+    run: Run = computeai_hub.load(settings)
+    return run
 
 
 def _read_weights(path: Path) -> "dict[str, Any]":
