@@ -45,13 +45,15 @@ def add_model(
 ) -> VersionInfo:
     """Add what the user typed to the registry: a path in the folder of `calling`, a URL, or else a job's model."""
     is_path = os.path.lexists(os.path.join(calling.folder, typed))
-    if is_path or typed.partition("/")[0] not in client.jobs.names():
+    job_names = {typed.partition("/")[0], typed.rpartition("@")[0]}
+    if is_path or job_names.isdisjoint(client.jobs.names()):
         source = text.resolve_path(typed, calling.folder)
         return client.models.add(
             source, name, calling=calling, only=only, description=description, project=project, watcher=watcher
         )
     if only:
-        raise InputError("--only is not for a job", fix=f"computeai models add $(computeai path {typed})/FILE")
+        fix = f"computeai models add $(computeai path {typed.partition('@')[0]})/FILE"
+        raise InputError("--only is not for a job", fix=fix)
     return client.models.add_of_job(
         typed, name, calling=calling, description=description, project=project, watcher=watcher
     )

@@ -24,7 +24,7 @@ def model_source(typed: str, folder: str, models: Collection[str], jobs: Collect
     """Return a model's name as it is, and a path in full. A model or a job wins over a file of the same name."""
     first, slash, rest = typed.partition("/")
     is_model = typed.partition("@")[0] in models
-    is_job_or_task = first in jobs and (not slash or rest.isdecimal())
+    is_job_or_task = first in jobs and (not slash or rest.partition("@")[0].isdecimal())
     if is_model or is_job_or_task:
         return typed
     if os.path.lexists(os.path.join(folder, typed)):

@@ -266,6 +266,7 @@ def start(
 
         spec = tool_job.add_environment(site, "lm-eval", given, where, None if dry_run else meter)
         environ, notes = _prepare_on_login_node(site, spec, testing, folder, meter, dry_run)
+        notes += resolve_model.explain(site, source, str(version))
         if seen := described[0]["training_rows"]:
             notes.append(f"{version} was trained on {seen:,} of these {len(questions.digests):,} questions.")
         recipe = _make_job(site, given, [*subjects, *filter(None, wholes)], questions, environ)

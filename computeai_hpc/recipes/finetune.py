@@ -223,4 +223,5 @@ def start(
             probe=False,  # The recipe's own script saves when it is told to stop, and resumes.
         )
         submitted = submit.submit(site, overlay(spec, recipe), folder, job_id, dry_run)
-    return Tuned(submitted=tool_job.add_notes(submitted, checked.notes), configuration=text, rows=checked.rows or count)
+    notes = [*resolve_model.explain(site, source, str(version)), *checked.notes]
+    return Tuned(submitted=tool_job.add_notes(submitted, notes), configuration=text, rows=checked.rows or count)

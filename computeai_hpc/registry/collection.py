@@ -22,7 +22,7 @@ from computeai_hpc.spec.plan import qualified
 from computeai_hpc.storage.versions import folders, manifest, purge
 from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.manifest import FOLDER, ManifestEntry
-from computeai_hpc.storage.versions.records import Kind, Lineage, Version
+from computeai_hpc.storage.versions.records import Kind, Lineage, ModelUsage, Version
 from computeai_hpc.storage.versions.version_store import VersionStore
 
 # Only this many of a version's files are looked for, to tell whether the version is whole.
@@ -52,6 +52,7 @@ class VersionInfo(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, float | None] = {}
     project: str = ""
     author: str = ""
+    was_there: bool = False  # `add` has found this version, and has made no other.
 
     @property
     def full_name(self) -> str:
@@ -173,11 +174,15 @@ class Collection:
             raise InputError("code is imported by its name", fix="leave out --name")
         with self._start_draft(target, name or version.name, f"{version} {version.content}", watcher) as draft:
             folders.copy(draft, folders.walk(source.root(version), "", lambda _: False), str(version))
-            kept = {key: getattr(version, key) for key in ("main", "description", "metrics", "usage", "price")}
+            kept = {key: getattr(version, key) for key in ("main", "description", "metrics", "price")}
+            kept["usage"] = self._make_usage_for_members(version, project)
             # The author's environment is not the members', and its set-up lines would run as them.
             # A command may hold a token.
             lineage = version.lineage and msgspec.structs.replace(version.lineage, python=None, setup=[], command=[])
             return self._report(draft.commit(source=f"{version}, as published", lineage=lineage, **kept))
+
+    def _make_usage_for_members(self, version: Version, project: str) -> ModelUsage:
+        return version.usage
 
     @remote()
     def item(self, reference: str) -> VersionInfo:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from computeai_hpc.errors import InputError
@@ -59,6 +59,16 @@ def _read_with_imports(start: list[Path], folder: Path) -> dict[str, bytes]:
         except (SyntaxError, ValueError) as error:
             raise InputError(f"{path} is not valid Python", f"{error}.", "correct that file") from None
     return sources
+
+
+def add_imports_from(folder: Path, loader: str, sources: dict[str, bytes], but: Collection[str]) -> dict[str, bytes]:
+    """Return a loader's files, with those that it imports from another folder, apart from the modules in `but`."""
+    names = [loader.partition(":")[0]]
+    for path, source in sources.items():
+        names += _list_imports(source, Path(path).parts[:-1])
+    left_out = {*but, *(Path(path).parts[0].removesuffix(".py") for path in sources)}
+    wanted = [name for name in names if name.partition(".")[0] not in left_out]
+    return _read_with_imports([path for name in wanted for path in _find_module_files(name, folder)], folder) | sources
 
 
 def collect(typed: str, folder: Path) -> tuple[str, dict[str, bytes]]:

@@ -5,18 +5,20 @@ from pathlib import Path
 
 import msgspec
 
+from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common import log
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import ComputeAIError, InputError, printable
-from computeai_hpc.jobs.status import job_models, job_refs
+from computeai_hpc.jobs.status import checkpoint_refs, job_models, job_refs
 from computeai_hpc.jobs.submission import registration
-from computeai_hpc.registry import loaders, readiness
+from computeai_hpc.registry import carrying, loaders, readiness
 from computeai_hpc.registry.collection import Collection, VersionInfo
 from computeai_hpc.registry.readiness import Interface
 from computeai_hpc.registry.sources import archives, fetch, hubs, refetch
 from computeai_hpc.runtime.registration import register, winner
+from computeai_hpc.runtime.registration.selection import TaskResult
 from computeai_hpc.spec.tensors import parse_tensors
 from computeai_hpc.storage.versions import folders, model_files, purge
 from computeai_hpc.storage.versions.draft import Draft
@@ -83,7 +85,32 @@ class Models(Collection):
     def interface(self, reference: str) -> Interface:
         """Return a model's inputs and outputs, and what the model still lacks to be served."""
         version = self._find(reference)
-        return readiness.interface(self._get_store(version).path(version), version.usage, str(version))
+        store = self._get_store(version)
+        version = carrying.complete(store, version)
+        found = readiness.interface(store.path(version), version.usage, str(version))
+        return msgspec.structs.replace(found, carried_from=version.usage_from)
+
+    def _make_usage_for_members(self, version: Version, project: str) -> ModelUsage:
+        """Return all that a model is called with. Members can read neither the author's versions nor shared code."""
+        usage = carrying.complete(self._get_store(version), version).usage
+        if not usage.loader or version.project:
+            return usage
+        published = [code.name for code in StoreResolver(self._site, "code").for_project(project).all_latest()]
+        loader_files = loaders.add_imports_from(self._site.workspace.code, usage.loader, usage.loader_files, published)
+        return msgspec.structs.replace(usage, loader_files=loader_files)
+
+    @remote(once=True)
+    def remove(self, reference: str, dry_run: bool = False, up_to: int | None = None) -> list[VersionInfo]:
+        """Remove a version, or all of a name. The versions that had their loader from them keep it."""
+        version = self._find(reference)
+        if checkpoint_refs.parse(self._site, self._stores, reference):
+            detail = f"It is a checkpoint, which the registry has as {version}. Nothing was removed."
+            raise InputError(f"{reference} is no version", detail, f"computeai models rm {version}")
+        store = self._get_store(version)
+        heirs = [] if dry_run else carrying.list_heirs(store)
+        removed = super().remove(reference, dry_run, up_to)
+        carrying.keep_for_heirs(store, heirs)
+        return removed
 
     @remote(uploads={"calling": "loader"})
     def set_calling(self, reference: str, calling: CallingOptions) -> VersionInfo:
@@ -91,7 +118,8 @@ class Models(Collection):
         version = self._find(reference)
         usage = calling.over(version.usage)
         readiness.interface(self._get_store(version).path(version), usage, str(version), strict=True)
-        return self._report(self._amend(str(version), usage=usage))
+        usage_from = "" if calling.loader else version.usage_from
+        return self._report(self._amend(str(version), usage=usage, usage_from=usage_from))
 
     @remote(once=True, uploads={"calling": "loader", "source": "new_model"})
     def add(
@@ -145,7 +173,8 @@ class Models(Collection):
         """Copy a model on this machine into the draft, and return its path there."""
         if path.name in FOLDER_MARKERS:
             path = path.parent
-        if model_files.detect_format(path) is None and not usage.loader:
+        has_loader = usage.loader or (path.is_file() and carrying.has_loader_for(draft.store, draft.name, path.suffix))
+        if model_files.detect_format(path) is None and not has_loader:
             if path.is_file():
                 raise InputError(
                     f"{path} is not of a known format", f"A model is {_KNOWN_FORMATS}.", "--loader module:function"
@@ -173,18 +202,41 @@ class Models(Collection):
         project: str | None = None,
         watcher: Watcher | None = None,
     ) -> VersionInfo:
-        """Add a job's best model, whatever the job's state, and whatever the limit on registered models."""
+        """Add a job's best model or JOB@EPOCH, whatever the job's state and the limit on registered models."""
         registration.catch_up(self._site)
         usage = _make_usage(calling)
-        version = self._register_best(job, name, project, watcher)
+        was_there = False
+        if ref := checkpoint_refs.split(self._site, job):
+            version, was_there = self._register_checkpoint(ref, name, project, watcher)
+        else:
+            version = self._register_best(job, name, project, watcher)
         store = self._stores.own
-        version = store.amend(version, description=printable(description))
-        if usage != ModelUsage():
+        if description:
+            version = store.amend(version, description=printable(description))
+        if calling and usage != ModelUsage():
+            usage = calling.over(version.usage)
             readiness.interface(store.path(version), usage, str(version), strict=True)
             version = store.amend(version, usage=usage)
         if project:
             return self.publish(str(version), project, watcher=watcher)
-        return self._report(version)
+        return msgspec.structs.replace(self._report(version), was_there=was_there)
+
+    def _register_checkpoint(
+        self, ref: checkpoint_refs.CheckpointRef, name: str | None, project: str | None, watcher: Watcher | None
+    ) -> tuple[Version, bool]:
+        """Return the version that holds a checkpoint, and whether it was in the registry before."""
+        task, checkpoint, version = checkpoint_refs.find(self._site, self._stores.own, ref, name)
+        if version:
+            return version, True
+        assert checkpoint
+        pick = TaskResult(task).pick_named(checkpoint.path)
+        if pick is None:
+            raise InputError(f"{checkpoint.path} holds no model's weights", fix=f"computeai checkpoints {task.name}")
+        self._site.create_workspace()
+        self._stores.for_project(project, to_write=True)  # This refuses before a long copy.
+        if name is None:
+            name = checkpoint_refs.choose_name(task, checkpoint, ref.which)
+        return register.add(self._stores.own, name, task, pick, None, watcher), False
 
     def _register_best(self, job: str, name: str | None, project: str | None, watcher: Watcher | None) -> Version:
         started = [task for task in job_refs.find(self._site, job).task_records() if task.attempts]

@@ -8,12 +8,15 @@ from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import InputError
-from computeai_hpc.jobs.status import job_models
+from computeai_hpc.jobs.status import checkpoint_refs, job_models, job_refs
 from computeai_hpc.jobs.submission import registration
+from computeai_hpc.registry import carrying
 from computeai_hpc.registry.models import CallingOptions, Models
 from computeai_hpc.registry.sources import hubs, refetch
 from computeai_hpc.storage.versions import purge
 from computeai_hpc.storage.versions.records import Version
+from computeai_hpc.storage.versions.version_store import as_name
+from computeai_hpc.storage.workspace.history import JobRecords
 
 
 def _find_fetched(stores: StoreResolver, source: str) -> Version | None:
@@ -27,14 +30,38 @@ def _find_fetched(stores: StoreResolver, source: str) -> Version | None:
 
 
 def resolve(site: Site, source: str, calling: CallingOptions | None, dry_run: bool, watcher: Watcher | None) -> Version:
-    """Return the version that a model, a job, a full path or a URL stands for. The last three are added first.
+    """Return the version that a model, a job, JOB@EPOCH, a full path or a URL stands for, and add it if it is new.
 
     Unless this is a dry run, whatever a purge took of it, or of an adapter's base, is fetched again.
     """
     version = _find_or_add(site, source, calling, dry_run, watcher)
     if not dry_run:
         make_whole(site, version, ProgressMeter(watcher))
-    return version
+    return carry_usage(site, version)
+
+
+def carry_usage(site: Site, version: Version) -> Version:
+    """Return the version with the loader and the tensors that it takes over from others."""
+    return carrying.complete(StoreResolver(site, "models").for_project(version.project), version)
+
+
+def explain(site: Site, source: str, model: str) -> list[str]:
+    """Return a note on why `source` has been taken for the version `model`, where that is not plain."""
+    if "@" not in source:
+        return []
+    return job_models.explain(site, source, StoreResolver(site, "models").find(model))
+
+
+def find_family(site: Site, source: str) -> str:
+    """Return the name of the model that a reference belongs to. A job's checkpoints belong to the job's model."""
+    stores = StoreResolver(site, "models")
+    if ref := checkpoint_refs.parse(site, stores, source):
+        return as_name(JobRecords(job_refs.find(site, ref.job).job).model_name)
+    name = source.partition("@")[0]
+    latest = stores.own.latest(name)
+    if latest and latest.lineage and latest.lineage.checkpoint_of:
+        return latest.lineage.checkpoint_of
+    return name
 
 
 def make_whole(site: Site, version: Version, meter: ProgressMeter) -> None:
@@ -72,6 +99,11 @@ def _find_or_add(
     if os.path.isabs(source) or is_url(source):
         _refuse_in_dry_run(source, dry_run)
         return stores.find(Models(site).add(source, calling=calling, watcher=watcher).reference)
+    if ref := checkpoint_refs.parse(site, stores, source):
+        if version := checkpoint_refs.find(site, stores.own, ref).version:
+            return version
+        _refuse_in_dry_run(source, dry_run)
+        return stores.find(Models(site).add_of_job(source, watcher=watcher).reference)
     if _names_job(site, stores, source):
         if version := job_models.find_registered(site, stores.own, source):
             return version
@@ -79,7 +111,7 @@ def _find_or_add(
         return stores.find(Models(site).add_of_job(source, watcher=watcher).reference)
     if re.fullmatch(r"[\w.-]+/[\w.-]+", source):
         raise InputError(f'there is no model or file "{source}"', fix=f"hf://{source}, for one on Hugging Face")
-    return stores.find(source)
+    return checkpoint_refs.find_version(site, stores, source)
 
 
 def find_base(site: Site, version: Version) -> Version | None:

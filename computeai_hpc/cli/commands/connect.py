@@ -1,6 +1,7 @@
 """Offer one local URL for a deployment.
 
 computeai connect vision --port 8000
+computeai connect birds:vision
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -42,12 +42,17 @@ if TYPE_CHECKING:
 )
 @json_option
 def connect(deployment: str, port: int | None, socket_path: Path | None, as_json: bool) -> None:
-    """Offer one local URL that follows a deployment from node to node, until Ctrl-C. Callers need a key."""
+    """Offer one local URL that follows a deployment from node to node, until Ctrl-C. Callers need a key.
+
+    Another member's deployment is PROJECT:NAME, or PROJECT:NAME@OWNER.
+    """
     from computeai_hpc.client.connect.local import Relay, listen, listen_at
+    from computeai_hpc.client.connect.target import find_target
 
     if socket_path and port is not None:
         raise InputError("--port and --socket cannot be used together", fix="keep one of them")
     client = get_client()
+    target = find_target(client, deployment, needs_key=False)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
         if socket_path:
@@ -56,13 +61,14 @@ def connect(deployment: str, port: int | None, socket_path: Path | None, as_json
             cleanup.callback(socket_path.unlink, missing_ok=True)
         else:
             listener = listen(port, f"{Path.home()} {deployment}", print_warnings)
-        relay = Relay(partial(client.deployments.directory, deployment), client.locate, listener)
+        relay = Relay(target.find_servers, client.locate, listener)
         cleanup.callback(relay.close)
         url = relay.address if socket_path else f"http://{relay.address}"
         # The JSON is one line, so that a caller can read it while this command runs.
-        print_result(json.dumps({"name": deployment, "url": url}) if as_json else url)
+        print_result(json.dumps({"name": target.name, "url": url}) if as_json else url)
+        reached = target.shared or target.name
         print_status(
-            f"HTTP and gRPC there reach {deployment}, with a key. Ctrl-C ends this, and leaves the deployment running."
+            f"HTTP and gRPC there reach {reached}, with a key. Ctrl-C ends this, and leaves the deployment running."
         )
         _print_server_changes(relay)
 

@@ -62,6 +62,8 @@ def create(
     example = deployment_text.format_curl(status)
     if example:
         print_status(f"  Try: {example}")
+    if status.shared_as:
+        print_status(f"With that key, a member of its project can use: computeai connect {status.shared_as}")
 
 
 @keys.command("list")

@@ -2,6 +2,7 @@
 
 computeai models add resnet.onnx --name resnet
 computeai models add best.pt --loader net:load --input-tensor x:float32:-1,784 --output-tensor y:float32:-1,10
+computeai models add train@3
 computeai models set resnet --input-tensor x:float32:-1,3,224,224
 computeai models list resnet
 computeai models show resnet@2
@@ -47,7 +48,7 @@ versions.VersionCommands(models, "models", _read_interface).add_all()
 
 
 @models.command()
-@click.argument("source", metavar="PATH|URL|hf://ORG/NAME|JOB", type=click.Path(readable=False))
+@click.argument("source", metavar="PATH|URL|hf://ORG/NAME|JOB[@EPOCH]", type=click.Path(readable=False))
 @versions.name_option
 @calling_options
 @versions.only_option
@@ -63,7 +64,7 @@ def add(
     project: str | None,
     as_json: bool,
 ) -> None:
-    """Add a model of your own, or the model of a job or task."""
+    """Add a model of your own, the model of a job or task, or one of its checkpoints."""
     with show_progress() as watcher:
         item = add_model(get_client(), source, name, calling, list(only), description, project, watcher)
     interface = _read_interface(item)

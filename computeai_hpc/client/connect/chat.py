@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from computeai_hpc.client.connect.target import CallTarget, find_target
 from computeai_hpc.common.units import money
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.gateway.balancer import Balancer
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.serving.gateway.llm.asking import complete
 from computeai_hpc.serving.gateway.llm.protocol import classify_ending
 
@@ -48,17 +49,35 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
         return f"{tokens}, {self.seconds:.1f} s, cost {money(self.cost, '')}{cut}"
 
 
+def _find_model(client: "Client", typed: str) -> tuple[CallTarget, str]:
+    """Return the deployment to call and the model to ask it for. The user's own come before a project's."""
+    try:
+        deployment, model = client.routes.resolve_model(typed)
+    except InputError:
+        deployment, _, model = typed.partition("/")
+        if client.deployments.find_shared(deployment) is None:
+            raise
+    else:
+        return find_target(client, deployment), model
+    target = find_target(client, deployment)
+    kind = get_kind(target.read_when_ready().deployment.kind)
+    if kind.follows_routes and not model:
+        raise InputError(f"{typed} is a router", fix=f"{typed}/MODEL")
+    if not (kind.can_chat or kind.follows_routes):
+        raise InputError(f"{deployment} is not a language model", fix=f"computeai {kind.use_command} {deployment}")
+    return target, model or target.name
+
+
 class Conversation:
     def __init__(self, client: "Client", name: str) -> None:
         self.name = name
         self._client = client
-        self._deployment, self._model = client.routes.resolve_model(name)
+        self._target, self._model = _find_model(client, name)
         self.messages: list[dict[str, str]] = []
 
     async def send(self, text: str, sampling: Sampling, hear: Callable[[str], object]) -> Turn:
         """Send a message, and pass the answer's pieces to `hear`. A turn that fails or is cancelled is forgotten."""
-        find_servers = partial(self._client.deployments.directory, self._deployment)
-        balancer = await asyncio.to_thread(Balancer, find_servers, self._client.locate)
+        balancer = await asyncio.to_thread(Balancer, self._target.find_servers, self._client.locate)
         began = time.monotonic()
         settings = {name: value for name, value in msgspec.structs.asdict(sampling).items() if value is not None}
         system = [{"role": "system", "content": settings.pop("system")}] if "system" in settings else []

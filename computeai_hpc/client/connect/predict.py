@@ -1,21 +1,22 @@
-"""Run arrays through a deployment, as its owner, in as many requests as its limits need."""
+"""Run arrays through a deployment, as its owner or with a key, in as many requests as its limits need."""
 
 import asyncio
 import json
 import math
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import numpy
 
 from computeai_hpc.client import Client
+from computeai_hpc.client.connect.target import CallTarget, find_target
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.balancer import Balancer, Locate
 from computeai_hpc.serving.gateway.http.errors import HttpError
 from computeai_hpc.serving.gateway.http.listening import in_background
+from computeai_hpc.serving.gateway.kinds import get_kind
 from computeai_hpc.serving.gateway.triton.schema import Schema
 from computeai_hpc.storage.deployments.records import Directory
 from computeai_hpc.storage.file_formats import arrays
@@ -39,7 +40,7 @@ def _decode_strings(array: Array) -> Array:
 
 
 class _ModelCaller:
-    """Calls one model of a deployment by Triton's HTTP protocol, with the owner's secret."""
+    """Calls one model of a deployment by Triton's HTTP protocol, with the owner's secret or a member's key."""
 
     def __init__(self, balancer: Balancer, model: str) -> None:
         self._balancer = balancer
@@ -171,10 +172,21 @@ def _check_takes_tensors(status: "DeploymentStatus", name: str) -> None:
         raise InputError(f"{name} takes no tensors", fix=f"computeai {status.use_command} {name}")
 
 
+def _find_ready(client: Client, typed: str) -> CallTarget:
+    """Return the user's own deployment or another member's, if it is ready and takes tensors."""
+    target = find_target(client, typed)
+    if target.shared is None:
+        _check_takes_tensors(client.deployments.status(target.name), target.name)
+        return target
+    kind = get_kind(target.read_when_ready().deployment.kind)
+    if not kind.uses_triton:
+        raise InputError(f"{typed} takes no tensors", fix=f"computeai {kind.use_command} {typed}")
+    return target
+
+
 def call_deployment(
     client: Client, deployment: str, model: str | None, inputs: Inputs, encoding: str | None
 ) -> dict[str, Array]:
     """Return the outputs of a deployment that is ready. `model` chooses among those of a Triton repository."""
-    _check_takes_tensors(client.deployments.status(deployment), deployment)
-    find_servers = partial(client.deployments.directory, deployment)
-    return predict(find_servers, client.locate, model or deployment, inputs, encoding)
+    target = _find_ready(client, deployment)
+    return predict(target.find_servers, client.locate, model or target.name, inputs, encoding)

@@ -3,12 +3,12 @@
 import os
 import time
 import weakref
-from functools import partial
 from importlib import import_module
 from typing import Any, Literal
 
 from computeai_hpc.client import Client
 from computeai_hpc.client.connect.local import Relay, listen
+from computeai_hpc.client.connect.target import CallTarget, find_target
 from computeai_hpc.client.remote.choice import client_for
 from computeai_hpc.client.remote.clusters import VARIABLE
 from computeai_hpc.errors import ComputeAIError, InputError
@@ -26,6 +26,13 @@ def _wait_until_ready(client: Client, name: str, timeout: float) -> None:
         time.sleep(0.5)
 
 
+def _wait_for_a_server(target: CallTarget, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while not target.find_servers().servers and time.monotonic() < deadline:
+        time.sleep(0.5)
+    target.read_when_ready()
+
+
 def triton_client(
     name: str,
     key: str | None = None,
@@ -35,7 +42,10 @@ def triton_client(
     timeout: float = 600,
     **options: Any,
 ) -> Any:
-    """Wait until your deployment `name` is ready, and return an InferenceServerClient for it, made with `options`."""
+    """Wait until the deployment `name` is ready, and return an InferenceServerClient for it, made with `options`.
+
+    Another member's deployment is PROJECT:NAME, and needs `key` or $COMPUTEAI_API_KEY.
+    """
     if protocol not in ("http", "grpc"):
         raise InputError(f'there is no protocol "{protocol}"', fix='"http" or "grpc"')
     try:
@@ -46,8 +56,12 @@ def triton_client(
     if cluster:
         environ[VARIABLE] = cluster
     client = client_for(environ)
-    _wait_until_ready(client, name, timeout)
-    relay = Relay(partial(client.deployments.directory, name), client.locate, listen(0, name))
+    target = find_target(client, name, key)
+    if target.shared:
+        _wait_for_a_server(target, timeout)
+    else:
+        _wait_until_ready(client, target.name, timeout)
+    relay = Relay(target.find_servers, client.locate, listen(0, name))
     triton = library.InferenceServerClient(relay.address, **options)
     if key is None:
         key = relay.directory.deployment.secret

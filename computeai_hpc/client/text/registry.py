@@ -31,6 +31,8 @@ def format_progress(progress: Progress) -> str:
 
 def format_added(item: VersionInfo) -> str:
     """Return the line that reports a new version."""
+    if item.was_there:
+        return f"That is in the registry already, as {item.reference}"
     line = f"Added {item.reference}: {_format_amount(item.files, item.size)}"
     if item.linked:
         return f"{line}, not copied"
@@ -110,6 +112,7 @@ def list_interface_fields(item: VersionInfo, interface: Interface) -> list[tuple
         ("inputs", "\n".join(map(str, interface.inputs))),
         ("outputs", "\n".join(map(str, interface.outputs))),
         ("loader", loader),
+        ("carried over", interface.carried_from and f"from {interface.carried_from}"),
         ("to deploy", readiness),
     ]
 

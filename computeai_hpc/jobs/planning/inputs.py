@@ -44,21 +44,21 @@ def shared_code(site: Site, project: str | None) -> list[Pin]:
 def pin(spec: JobSpec, profile: Profile, site: Site, kept_code: list[Pin] | None) -> tuple[Inputs, list[str]]:
     """Return the job's inputs, and notes on them. A resumed job may have `kept_code`."""
     code = shared_code(site, spec.project) if kept_code is None else kept_code
-    models = _pin_models(site, spec.model) if spec.model else []
+    models, model_notes = _pin_models(site, spec.model) if spec.model else ([], [])
     if not spec.data:
         if spec.local_copy:
             raise InputError("--local-copy copies the datasets that --data names", fix="add --data NAME")
-        return Inputs(code=code, models=models), []
+        return Inputs(code=code, models=models), model_notes
     datasets, size, notes = _pin_datasets(site, spec.data, profile)
     disks = _list_local_disks(profile) if spec.local_copy else []
-    return Inputs(datasets=datasets, code=code, models=models, local_disks=disks, size=size), notes
+    return Inputs(datasets=datasets, code=code, models=models, local_disks=disks, size=size), model_notes + notes
 
 
 def _list_local_disks(profile: Profile) -> list[str]:
     return [profile.local_disk] if profile.local_disk else _LOCAL_DISKS
 
 
-def _pin_models(site: Site, references: list[str]) -> list[Pin]:
+def _pin_models(site: Site, references: list[str]) -> tuple[list[Pin], list[str]]:
     from computeai_hpc.cluster.store_resolver import StoreResolver
     from computeai_hpc.jobs.status import job_models
     from computeai_hpc.jobs.submission import registration
@@ -68,9 +68,11 @@ def _pin_models(site: Site, references: list[str]) -> list[Pin]:
     if not all(map(stores.has, references)):  # A job that has just ended may still be waiting for its model.
         registration.catch_up(site)
     versions = [job_models.find(site, stores, reference) for reference in references]
-    for version in versions:
+    notes = []
+    for reference, version in zip(references, versions, strict=True):
         purge.refuse_if_purged(stores.for_project(version.project), version)
-    return [stores.for_project(version.project).pin(version) for version in versions]
+        notes += job_models.explain(site, reference, version)
+    return [stores.for_project(version.project).pin(version) for version in versions], notes
 
 
 def _keep_last_of_each_name(references: list[str]) -> list[str]:

@@ -24,13 +24,21 @@ def find_registered(site: Site, store: VersionStore, job: str) -> Version | None
     if recorded:  # `models add` may have given it another name.
         names.append(recorded.partition("@")[0])
     for version in (version for name in names for version in store.versions(name)):
-        if version.lineage and version.lineage.attempt.startswith(f"{ref.id}/"):
+        lineage = version.lineage
+        if lineage and lineage.attempt.startswith(f"{ref.id}/") and not lineage.checkpoint_of:
             return version
     return None
 
 
 def find(site: Site, stores: StoreResolver, reference: str) -> Version:
-    """Return the version that a model's name means, or else the own model of the job that the reference names."""
+    """Return the version that a model's name means, or else that of the job or checkpoint that the reference names."""
+    if "@" in reference:
+        from computeai_hpc.jobs.status import checkpoint_refs
+
+        if ref := checkpoint_refs.parse(site, stores, reference):
+            return checkpoint_refs.find_catalogued(site, stores, ref)
+        if not site.workspace.named(reference.partition("/")[0]):
+            return checkpoint_refs.find_version(site, stores, reference)
     if stores.has(reference) or not names_job(site, reference):
         return stores.find(reference)
     version = find_registered(site, stores.own, reference)
@@ -38,3 +46,12 @@ def find(site: Site, stores: StoreResolver, reference: str) -> Version:
         detail = "That is a job, and the registry has no model of it."
         raise InputError(f'there is no model "{reference}"', detail, f"computeai models add {reference}")
     return version
+
+
+def explain(site: Site, reference: str, version: Version) -> list[str]:
+    """Return a note on which version a reference was taken for, where it names a job's checkpoint or might have."""
+    if "@" not in reference:
+        return []
+    from computeai_hpc.jobs.status import checkpoint_refs
+
+    return checkpoint_refs.explain(site, reference, version)

@@ -13,7 +13,7 @@ from computeai_hpc.jobs.submission import control, remove
 from computeai_hpc.jobs.submission.dispatch import Submitted
 from computeai_hpc.registry import resolve_model
 from computeai_hpc.registry.models import CallingOptions
-from computeai_hpc.serving.deployments import folders, launch, service_jobs, status, team, updates
+from computeai_hpc.serving.deployments import folders, launch, members, service_jobs, status, team, updates
 from computeai_hpc.serving.deployments.changes import DeploymentChange, get_job_choices
 from computeai_hpc.serving.deployments.launch import Launched
 from computeai_hpc.serving.deployments.options import ServeOptions
@@ -109,6 +109,20 @@ class Deployments:
         return team.list_for_project(self._site, project)
 
     @remote()
+    def find_shared(self, typed: str) -> members.SharedDeployment | None:
+        """Return the project's deployment that [PROJECT:]NAME[@OWNER] names. The user's own name comes first."""
+        return members.find(self._site, typed)
+
+    @remote()
+    def is_own(self, shared: members.SharedDeployment) -> bool:
+        return members.is_own(self._site, shared)
+
+    @remote()
+    def shared_directory(self, shared: members.SharedDeployment) -> Directory:
+        """Return what a member needs in order to reach a project's deployment. This asks Slurm nothing."""
+        return members.read_directory(self._site, shared)
+
+    @remote()
     def status(self, name: str) -> DeploymentStatus:
         return status.report_deployment(self._site, self._find(name))
 
@@ -152,12 +166,15 @@ class Deployments:
         is_adjusted = (
             options != ServeOptions() or python or given_fields(resources) or calling.over(ModelUsage()) != ModelUsage()
         )
+        typed = source
         if not source and not is_adjusted and now.format not in ("repository", "command", "routes"):
             source = now.model.partition("@")[0]
         revision = updates.make_next_revision(
             self._site, folder.get_settings(change.job), now, source, options, calling, python, watcher
         )
         change.update(revision, change.make_job(resources, options))
+        if typed and revision.format != "repository":
+            change.notes += resolve_model.explain(self._site, typed, revision.model)
         return self._report_change(folder, change)
 
     @remote(once=True)

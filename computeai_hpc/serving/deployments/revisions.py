@@ -10,6 +10,7 @@ from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common.progress import Watcher
 from computeai_hpc.errors import InputError
+from computeai_hpc.jobs.status import job_models
 from computeai_hpc.registry import model_python, readiness, resolve_model
 from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.registry.tools import tools
@@ -34,7 +35,8 @@ class ResolvedRevision(NamedTuple):
 
 def _choose_usage(version: Version, like: Revision | None) -> ModelUsage:
     """Return how to call the model. Of what the deployment and the registry were told, the later wins."""
-    if like is None or like.model != str(version):
+    # A loader that is only carried over is no newer than the one that the deployment was given.
+    if like is None or (like.model != str(version) and not version.usage_from):
         return version.usage
     before = like.registered or version.usage
     usage = like.usage
@@ -88,6 +90,7 @@ def find(
         revision = Revision(model=source, path=source, format="repository", batching=batching, example=example)
         return ResolvedRevision(as_name(Path(source).name), revision)
     version = resolve_model.resolve(site, source, calling, dry_run, watcher)
+    notes = job_models.explain(site, source, version)
     path = _find_whole_model(site, version)
     usage = calling.over(_choose_usage(version, like))
     interface = readiness.interface(path, usage, str(version), strict=True)
@@ -97,7 +100,7 @@ def find(
     plain = Revision(model=str(version), path=str(path), format=interface.format, version=version.number, price=price)
     is_language_model = interface.ready and not interface.inputs
     if _needs_engine(options, engine, is_language_model, has_triton_options):
-        return _resolve_for_engine(site, version, plain, options, has_gpu, engine)
+        return _add_notes(_resolve_for_engine(site, version, plain, options, has_gpu, engine), notes)
     if not interface.ready and like:
         usage = calling.over(like.usage)
     revision = replace(
@@ -108,7 +111,13 @@ def find(
         registered=version.usage,
         loader_folder=_choose_loader_folder(calling, usage, like),
     )
-    return _resolve_for_triton(version, revision)
+    if version.usage_from and usage == version.usage:
+        notes.append(f"{version} is called with the loader or the tensors of {version.usage_from}.")
+    return _add_notes(_resolve_for_triton(version, revision), notes)
+
+
+def _add_notes(found: ResolvedRevision, notes: list[str]) -> ResolvedRevision:
+    return found._replace(notes=(*notes, *found.notes))
 
 
 def _find_whole_model(site: Site, version: Version) -> Path:

@@ -74,6 +74,7 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     total_time: int | None
     created: float
     warnings: list[str]
+    shared_as: str | None = None  # The members of its project call it by this name.
     notes: list[str] = []  # These are about a job that has just been submitted.
 
     @property
@@ -312,6 +313,7 @@ def report_deployment(site: Site, folder: DeploymentFolder, fresh: bool = False)
     condition = _assess(folder, current, servers, alive)
     counts = _sum_counts(servers)
     example = kind.make_example(deployment.name, revision, shown)
+    shared_as = f"{deployment.project}:{deployment.name}@{deployment.owner}"
     return DeploymentStatus(
         name=deployment.name,
         id=deployment.id,
@@ -346,4 +348,5 @@ def report_deployment(site: Site, folder: DeploymentFolder, fresh: bool = False)
         total_time=_read_total_time(site, job),
         created=deployment.time,
         warnings=condition.warnings,
+        shared_as=shared_as if deployment.project_folder and deployment.tls else None,
     )

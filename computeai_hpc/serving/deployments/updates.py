@@ -10,7 +10,7 @@ from computeai_hpc.common import log
 from computeai_hpc.common.progress import ProgressMeter, Watcher
 from computeai_hpc.errors import InputError
 from computeai_hpc.jobs.planning import program
-from computeai_hpc.registry import loaders
+from computeai_hpc.registry import loaders, resolve_model
 from computeai_hpc.registry.models import CallingOptions
 from computeai_hpc.serving.deployments import commands, revisions
 from computeai_hpc.serving.deployments.options import ServeOptions
@@ -24,7 +24,8 @@ def reread_loader(site: Site, failed: Revision, calling: CallingOptions) -> Call
     """Read the --loader of a revision that failed again from its folder, unless another has been named since."""
     if calling.loader or not failed.loader_folder or not failed.usage.loader:
         return calling
-    if StoreResolver(site, "models").find(failed.model).usage != failed.registered:
+    version = StoreResolver(site, "models").find(failed.model)
+    if resolve_model.carry_usage(site, version).usage != failed.registered:
         return calling
     with log.on_error("the loader cannot be read again, so its stored copy is used", OSError):
         if loaders.collect(failed.usage.loader, Path(failed.loader_folder))[1]:
@@ -83,7 +84,7 @@ def _resolve_model(
     watcher: Watcher | None,
 ) -> revisions.ResolvedRevision:
     wanted = source or now.model
-    is_same_model = wanted.partition("@")[0] == now.model.partition("@")[0]
+    is_same_model = resolve_model.find_family(site, wanted) == resolve_model.find_family(site, now.model)
     like = now if is_same_model else None
     found = revisions.find(site, wanted, calling, options, now.batching, watcher=watcher, like=like, engine=now.command)
     if source is not None:
