@@ -64,7 +64,12 @@ class TritonKind(DeploymentKind):
     """A model that takes tensors, served by Triton in the KServe v2 protocol."""
 
     name = "triton"
-    http_rules = HttpRules(encode_plain_error, streams_every_answer=False, accepts_websockets=False)
+    http_rules = HttpRules(
+        encode_plain_error,
+        streams_every_answer=False,
+        accepts_websockets=False,
+        openai_routes=(b"/v1/embeddings", b"/v1/models"),
+    )
     use_command = "predict"
     server_name = "Triton"
     starting_text = "Triton is loading the model."
@@ -72,9 +77,9 @@ class TritonKind(DeploymentKind):
     uses_triton = True
 
     def create_app(self, workspace: Workspace, deployment: Deployment, server: Server) -> Gate[Any]:
-        from computeai_hpc.serving.gateway.triton.kserve import KServe
+        from computeai_hpc.serving.gateway.triton.embeddings import EmbeddingGate
 
-        return KServe(deployment, server, self.http_rules)
+        return EmbeddingGate(deployment, server, self.http_rules)
 
     def make_example(self, name: str, revision: Revision, server: Server | None) -> ExampleRequest:
         if server and server.typed_request:

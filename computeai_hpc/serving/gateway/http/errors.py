@@ -45,6 +45,7 @@ class HttpError(Exception):
         self.retry_after = retry_after
         self.is_unsent = False  # No model has seen the request.
         self.is_paid_for = False  # A model has worked on the request, so each retry would be paid for again.
+        self.target = b""  # The server sets this to the target of the request that has failed.
 
     def as_http(self, rules: HttpRules, closing: bool = False) -> bytes:
         """Return the whole response. With `closing`, it announces that the connection will be closed."""
@@ -59,7 +60,8 @@ class HttpError(Exception):
             headers.append(f"{UNSENT}: 1")
         if self.is_paid_for:
             headers.append("X-Should-Retry: false")  # OpenAI's clients and Anthropic's obey this.
-        body = rules.encode_error(self.status, self.message)
+        encode = encode_llm_error if self.target.startswith(rules.openai_routes) else rules.encode_error
+        body = encode(self.status, self.message)
         return encode_response(self.status, body, "".join(f"{header}\r\n" for header in headers))
 
 

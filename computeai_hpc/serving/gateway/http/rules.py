@@ -10,3 +10,4 @@ class HttpRules(NamedTuple):
     encode_error: Callable[[int, str], bytes]  # This makes an error's body from its status and its message.
     streams_every_answer: bool
     accepts_websockets: bool
+    openai_routes: tuple[bytes, ...] = ()  # On these, errors are written as OpenAI's clients read them.

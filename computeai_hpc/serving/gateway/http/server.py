@@ -319,6 +319,8 @@ class CallerConnection(asyncio.Protocol):
         if self._is_refused:
             return
         self._is_refused = True
+        if self._request:
+            error.target = self._request.target
         if self._request and self._request.caller:
             self._server.app.count_failure(self._request.method == b"POST")
         self._drop_body()
@@ -377,4 +379,5 @@ class CallerConnection(asyncio.Protocol):
         if request.is_streamed and request.stream.has_begun:
             self._transport.close()
             return []
+        failure.target = request.target
         return [failure.as_http(app.rules)]

@@ -135,7 +135,7 @@ class Triton(ProcessBackend):
         except TrialError:
             problem: str | None = "the model does not answer a single row"
         else:
-            if self._revision.batching.max_batch_size == 1:
+            if self._revision.batching.max_batch_size == 1 or _is_own_transcriber(self._revision):
                 return None
             trial = BatchTrial(self._create_trial(self._deployment.name), bool(gpus))
             problem = await trial.find_problem(answered)
@@ -294,6 +294,15 @@ class Triton(ProcessBackend):
         await self._stop_server()
         await self._workers.stop()
         await super().stop()
+
+
+def _is_own_transcriber(revision: Revision) -> bool:
+    """Return whether our own code transcribes speech, which needs no trial of batches.
+
+    That code never pads one sound to another's length, and made-up sounds have no words to compare.
+    """
+    usage = revision.usage
+    return revision.format == "huggingface" and not usage.loader and usage.outputs[0].name == "transcript"
 
 
 def _choose_main_model(configs: dict[str, Any], deployment_name: str) -> str | None:
