@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -71,23 +71,33 @@ class DeploymentHandle:
             raise ComputeAIError(f"{self.name} still serves {status.model}", status.problem or status.summary, fix)
 
     def predict(
-        self, inputs: object, *, model: str | None = None, encoding: str | None = None
+        self,
+        inputs: object = None,
+        *,
+        text: str | Sequence[str] | None = None,
+        model: str | None = None,
+        encoding: str | None = None,
     ) -> dict[str, NDArray[Any]]:
         """Return the model's outputs by name. No key is needed, and many rows go in batches.
 
         `inputs` is an array, a list or the path of a file, or for several inputs a dictionary of these by name.
+        A model of pictures or sounds also takes a folder, a file's bytes, or a list of paths or of bytes. A model of
+        text takes `text`, which is one text or several. An input that the model refuses is named in an InputError.
         """
         from computeai_hpc.client.connect import predict
 
         named = inputs if isinstance(inputs, Mapping) else {None: inputs}
+        texts = [text] if isinstance(text, str) else [conversion.to_text(one, "text") for one in text or ()]
         sources = [
             (name, Path(value).expanduser() if isinstance(value, str | os.PathLike) else predict.InMemory(value))
             for name, value in named.items()
+            if name is not None or value is not None
         ]
-        if not sources:
+        if not sources and not texts:
             raise InputError("there are no inputs", fix="an array, or a dictionary of arrays by name")
         with open_client(self._cluster) as client:
-            return _outside_event_loop(partial(predict.call_deployment, client, self.name, model, sources, encoding))
+            call = partial(predict.call_deployment, client, self.name, model, sources, encoding, texts)
+            return _outside_event_loop(call).require_all()
 
     def create_key(
         self,

@@ -4,14 +4,19 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 import numpy
 
 from computeai_hpc.client import Client
+from computeai_hpc.client.connect import examples
+from computeai_hpc.client.connect.examples import Gathered
 from computeai_hpc.client.connect.target import CallTarget, find_target
+from computeai_hpc.client.text.predictions import shorten
+from computeai_hpc.common.units import plural
 from computeai_hpc.errors import ComputeAIError, InputError
 from computeai_hpc.serving.gateway.balancer import Balancer, Locate
 from computeai_hpc.serving.gateway.http.errors import HttpError
@@ -30,6 +35,36 @@ _REQUESTS_AT_ONCE = 4
 _RESTART_TIMEOUT = 60  # A server may restart in the middle of a file.
 _HEADER_BYTES_PER_INPUT = 512  # A request's JSON takes no more than this for each input.
 _UNAVAILABLE = 503
+_BAD_INPUT = (400, 413)
+_MOST_NAMED = 10
+
+
+class RefusedInputError(InputError):
+    """A request that has failed for what it holds, and not for its key or its route."""
+
+
+class RefusedRow(NamedTuple):
+    source: str
+    reason: str
+
+
+class Prediction(NamedTuple):
+    """A model's outputs. For a model of pictures, sounds or texts, `sources` has the file or text of each row."""
+
+    outputs: dict[str, Array]
+    sources: Sequence[str] = ()
+    refused: Sequence[RefusedRow] = ()
+    notes: Sequence[str] = ()
+
+    def require_all(self) -> dict[str, Array]:
+        """Return the outputs, or raise InputError with the inputs that the model has refused."""
+        if not self.refused:
+            return self.outputs
+        lines = [f"{shorten(source)}: {reason}" for source, reason in self.refused[:_MOST_NAMED]]
+        if self.refused[_MOST_NAMED:]:
+            lines.append(f"and {len(self.refused) - _MOST_NAMED:,} more")
+        total = plural(len(self.refused) + len(self.sources), "input")
+        raise InputError(f"the model has refused {len(self.refused):,} of {total}", "\n".join(lines))
 
 
 def _decode_strings(array: Array) -> Array:
@@ -82,6 +117,8 @@ def _split_answer(deployment: str, status: int, body: bytes) -> tuple[Any, bytes
     _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
     if status != 200:
         kind = InputError if status < 500 else ComputeAIError
+        if status in _BAD_INPUT:
+            kind = RefusedInputError
         raise kind(f"{deployment} answers {status}", json.loads(body)["error"])
     return json.loads(body[:end]), body[end:]
 
@@ -123,17 +160,73 @@ def _split_into_requests(inputs: dict[str, Array], schema: Schema, limit: int) -
     return requests
 
 
-async def _infer_all(balancer: Balancer, model: str, files: Inputs, encoding: str | None) -> list[dict[str, Array]]:
+def _join(results: list[dict[str, Array]]) -> dict[str, Array]:
+    if not results:
+        return {}
+    try:
+        return {name: numpy.concatenate([result[name] for result in results]) for name in results[0]}
+    except ValueError:
+        title = "the outputs for the parts of this input differ in shape"
+        raise ComputeAIError(title, fix="a file with one batch") from None
+
+
+async def _infer_examples(caller: _ModelCaller, schema: Schema, given: Gathered, limit: int) -> Prediction:
+    """Run files or texts through a model. A batch that is refused is sent again row by row, to find the bad ones."""
+    ((name, slot),) = schema.inputs.items()
+    rows = numpy.array([example.value for example in given.examples], object).reshape(slot.shape)
+    reasons: dict[int, str] = {}
+
+    async def infer(start: int, end: int) -> list[dict[str, Array]]:
+        try:
+            return [await caller.infer({name: rows[start:end]}, schema)]
+        except RefusedInputError as error:
+            if end - start == 1:
+                reasons[start] = str(error.detail).removeprefix(f"{name}: ")
+                return []
+        return [result for row in range(start, end) for result in await infer(row, row + 1)]
+
+    size = _choose_batch_size({name: rows}, schema, limit)
+    parts = await asyncio.gather(*(infer(start, min(start + size, len(rows))) for start in range(0, len(rows), size)))
+    sources = [example.source for example in given.examples]
+    return Prediction(
+        outputs=_join([result for part in parts for result in part]),
+        sources=[source for row, source in enumerate(sources) if row not in reasons],
+        refused=[RefusedRow(sources[row], reasons[row]) for row in sorted(reasons)],
+        notes=given.notes,
+    )
+
+
+def _read_inputs(schema: Schema, files: Inputs, texts: list[str], encoding: str | None) -> dict[str, Array]:
+    if not files and not texts:
+        return arrays.made_up(schema.tensors)
+    has_several = bool(texts or files[1:]) or any(isinstance(source, Path) and source.is_dir() for _, source in files)
+    if has_several and examples.takes_examples(schema):
+        values = [example.value for example in examples.gather(files, texts, schema, encoding).examples]
+        files = [(None, InMemory(values))]
+    elif texts:
+        detail = f"It takes: {' '.join(map(str, schema.tensors))}."
+        raise InputError("--text is for a model whose only input is text", detail, "--input FILE")
+    return arrays.read(files, schema.tensors, schema.optional, encoding)
+
+
+async def _infer_all(
+    balancer: Balancer, model: str, files: Inputs, texts: list[str], encoding: str | None
+) -> Prediction:
     caller = _ModelCaller(balancer, model)
     schema = await caller.read_schema()
     if any(slot.datatype == "BF16" for slot in schema.inputs.values()):
         raise InputError(f"{model} takes bfloat16, which no such file holds", fix="tritonclient")
-    if files:
-        inputs = await asyncio.to_thread(arrays.read, files, schema.tensors, schema.optional, encoding)
-    else:
-        inputs = arrays.made_up(schema.tensors)
+    is_hub_model = examples.answers_as_hub_model(schema)
+    if is_hub_model and examples.takes_examples(schema):
+        given = await asyncio.to_thread(examples.gather, files, texts, schema, encoding)
+        return await _infer_examples(caller, schema, given, balancer.limit)
+    inputs = await asyncio.to_thread(_read_inputs, schema, files, texts, encoding)
     requests = _split_into_requests(inputs, schema, balancer.limit)
-    return await asyncio.gather(*(caller.infer(request, schema) for request in requests))
+    outputs = _join(await asyncio.gather(*(caller.infer(request, schema) for request in requests)))
+    if not is_hub_model:
+        return Prediction(outputs)
+    pairs = zip(*(array.flat for array in inputs.values()), strict=True)
+    return Prediction(outputs, [" | ".join(map(str, pair)) for pair in pairs])
 
 
 def predict(
@@ -142,23 +235,19 @@ def predict(
     model: str,
     files: Inputs,
     encoding: str | None = None,
-) -> dict[str, Array]:
-    """Return a model's outputs for the inputs in some files, each with its input's name. Without files, send zeros."""
+    texts: Sequence[str] = (),
+) -> Prediction:
+    """Return a model's answers to texts, or to files with their inputs' names. With neither, make an input up."""
 
-    async def run() -> list[dict[str, Array]]:
+    async def run() -> Prediction:
         balancer = Balancer(find_servers, locate)
         in_background(balancer.follow())
         try:
-            return await _infer_all(balancer, model, files, encoding)
+            return await _infer_all(balancer, model, files, list(texts), encoding)
         finally:
             await balancer.close()
 
-    results = asyncio.run(run())
-    try:
-        return {name: numpy.concatenate([result[name] for result in results]) for name in results[0]}
-    except ValueError:
-        title = "the outputs for the parts of this input differ in shape"
-        raise ComputeAIError(title, fix="a file with one batch") from None
+    return asyncio.run(run())
 
 
 def _check_takes_tensors(status: "DeploymentStatus", name: str) -> None:
@@ -185,8 +274,8 @@ def _find_ready(client: Client, typed: str) -> CallTarget:
 
 
 def call_deployment(
-    client: Client, deployment: str, model: str | None, inputs: Inputs, encoding: str | None
-) -> dict[str, Array]:
-    """Return the outputs of a deployment that is ready. `model` chooses among those of a Triton repository."""
+    client: Client, deployment: str, model: str | None, inputs: Inputs, encoding: str | None, texts: Sequence[str] = ()
+) -> Prediction:
+    """Return the answers of a deployment that is ready. `model` chooses among those of a Triton repository."""
     target = _find_ready(client, deployment)
-    return predict(target.find_servers, client.locate, model or target.name, inputs, encoding)
+    return predict(target.find_servers, client.locate, model or target.name, inputs, encoding, texts)

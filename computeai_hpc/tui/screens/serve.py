@@ -101,7 +101,7 @@ class ServeScreen(ListingScreen["DeploymentStatus"]):
         inputs: list[tuple[str | None, Path]] = []
         if answers["Input"]:
             inputs.append((None, Path(resolve_path(answers["Input"], self.shared.project))))
-        outputs = predict(partial(client.deployments.directory, name), client.locate, name, inputs)
+        outputs = predict(partial(client.deployments.directory, name), client.locate, name, inputs).require_all()
         blocks = [f"{output}: {array.dtype} {list(array.shape)}\n{array}" for output, array in outputs.items()]
         return "\n\n".join([*blocks, f"In {1000 * (time.monotonic() - began):.0f} ms"])
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from urllib.parse import quote
 
+import numpy
+
 from computeai_hpc.common import log
 from computeai_hpc.serving.gateway.http import connections
 from computeai_hpc.serving.gateway.triton import samples
@@ -99,6 +101,19 @@ class Trial:
                 return given
         raise TrialError(f"a test inference on {self._model} failed: {problems[0]}\n{_NEEDS_AN_EXAMPLE}")
 
+    async def _understands_base64(self, given: Tensors) -> bool:
+        """Return whether any files among these inputs get the same answer in base64, as JSON must carry them."""
+        files = {name: array for name, array in given.items() if any(isinstance(one, bytes) for one in array.flat)}
+        if not files:
+            return True
+        encoded = {name: numpy.vectorize(_as_json, [object])(array) for name, array in files.items()}
+        try:
+            expected = await self.infer(given)
+            found = await self.infer(given | encoded)
+        except TrialError:
+            return False
+        return all(numpy.array_equal(array, found[name]) for name, array in expected.items())
+
     async def typed_request(self, given: Tensors) -> str | None:
         """Return these inputs as a short request in JSON, if the model answers that in JSON."""
         if sum(array.size for array in given.values()) > _MOST_TYPED:
@@ -112,7 +127,7 @@ class Trial:
             body = json.dumps({"inputs": inputs}, allow_nan=False)
         except (TypeError, ValueError):  # JSON has no place for NaN.
             return None
-        if len(body) >= _LONGEST_TYPED:
+        if len(body) >= _LONGEST_TYPED or not await self._understands_base64(given):
             return None
         try:
             async with asyncio.timeout(_INFERENCE_TIMEOUT):

@@ -4,8 +4,8 @@ from typing import Any, Callable, Hashable, Sequence
 
 import numpy
 
-_SHORT_TEXT = "a good film"
-_LONG_TEXT = "it is not what I had hoped for, and yet I would see it again"
+# Padding may reach only the few tokens before it, so the first text is as short as can be.
+_TRIAL_TEXTS = ["a", "a good film", "it is not what I had hoped for, and yet I would see it again"]
 
 
 def run_in_groups(rows: Sequence[Any], key: Callable[[Any], Hashable], run: Callable[[Any], Any]) -> "list[Any]":
@@ -21,9 +21,9 @@ def run_in_groups(rows: Sequence[Any], key: Callable[[Any], Hashable], run: Call
 
 def ignores_padding(answer: Callable[["list[str]"], Any], is_float32: bool) -> bool:
     """Return whether a text gets the same answer beside a longer one. Some models take no mask, or pad on the left."""
-    alone = numpy.asarray(answer([_SHORT_TEXT])[0])
+    alone = numpy.concatenate([answer([text]) for text in _TRIAL_TEXTS])
     try:
-        padded = numpy.asarray(answer([_SHORT_TEXT, _LONG_TEXT])[0])
+        padded = answer(_TRIAL_TEXTS)
     except ValueError:  # The libraries raise this for a model that has no token to pad with.
         return False
     rounding = 1e-4 if is_float32 else 2e-2
