@@ -31,6 +31,16 @@ def _get_visible_settings(folder: DeploymentFolder, change: DeploymentChange, re
     return replace(revision, job=None, registered=None, loader_folder=None), get_job_choices(job)
 
 
+def _note_dropped_loader(before: Revision, after: Revision) -> list[str]:
+    loader = before.usage.loader
+    if not loader or after.usage.loader:
+        return []
+    inputs = ", ".join(map(str, after.usage.inputs))
+    return [
+        f"{after.model} needs no loader, and takes {inputs}. To go on with {loader}, give --loader and its tensors."
+    ]
+
+
 def _is_router_with_job(deployment: Deployment) -> bool:
     return get_kind(deployment.kind).follows_routes and not deployment.in_foreground
 
@@ -175,6 +185,7 @@ class Deployments:
         change.update(revision, change.make_job(resources, options))
         if typed and revision.format != "repository":
             change.notes += resolve_model.explain(self._site, typed, revision.model)
+        change.notes += _note_dropped_loader(now, revision)
         return self._report_change(folder, change)
 
     @remote(once=True)

@@ -3,7 +3,7 @@
 import json
 
 from tests.cluster.teams.support import PROFILE
-from tests.serving.support import add_linear, body_of, new_key, serve, with_triton
+from tests.serving.support import TENSORS, add_linear, body_of, new_key, serve, with_triton
 from tests.support import until
 
 
@@ -25,6 +25,25 @@ def test_nothing_private_is_shared_by_the_way(team):
     again = alice.json("catalogue", "add", "bird", "--project", "vision", "--price-in", 3)
     assert (again["reference"], again["price"]) == (first["reference"], {"input": 3, "output": 2, "requests": 0})
     alice("catalogue", "rm", "vision:bird")
+
+
+def test_a_loader_goes_to_the_members_with_the_shared_code_that_it_needs(team):
+    alice, bob = team.alice, team.bob
+    alice.write("shared/layers.py", "SIZE = 4")
+    alice.write("net.py", "import layers\ndef load(path): ...")
+    alice("code", "add", "shared/layers.py")
+    for user in (alice, bob):
+        user.write("trees.joblib", "weights")
+    alice("models", "add", "trees.joblib", "--loader", "net:load", *TENSORS)
+    alice("models", "add", "trees.joblib")
+    alice("models", "publish", "trees@2", "--project", "vision")
+    record = json.loads((team.lab.root / "projects/vision/computeai/catalogue/models/trees/1.json").read_text())
+    assert sorted(record["usage"]["loader_files"]) == ["layers.py", "net.py"]
+    later = bob.json("models", "add", "trees.joblib", "--project", "vision")
+    assert (later["ready"], later["loader"], later["carried_from"]) == (True, "net:load", "vision:trees@1")
+    alice("models", "rm", "vision:trees@1", "--yes")
+    assert bob.json("models", "show", "vision:trees")["ready"]
+    bob("models", "rm", "vision:trees", "--yes")
 
 
 def test_a_member_shares_and_a_stranger_is_refused(team):
