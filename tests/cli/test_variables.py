@@ -39,6 +39,7 @@ def test_lines_run_once_before_and_after_all_ranks_in_one_shell(user):
     assert (user.folder("work") / "all").read_text() == "5\n5\n5\n"
 
 
+@pytest.mark.heavy
 def test_a_job_can_be_cancelled_during_its_set_up(user):
     user.run("--setup-once", "echo $$ > pid; exec sleep 600", "true")
     pid = until(lambda: (path := user.folder("work") / "pid").exists() and path.read_text().strip())

@@ -127,6 +127,7 @@ def test_a_successor_that_fails_or_is_cancelled_is_replaced(alice, lab):
     assert len(show(alice)["slurm_ids"]) == 3
 
 
+@pytest.mark.heavy
 def test_the_idle_clock_goes_on_from_job_to_job(alice):
     add_linear(with_triton(alice))
     serve(alice, "net", "--time", "25s", "--idle-timeout", "25s", "--sbatch=--nodelist=n3", "--sbatch=--exclusive")

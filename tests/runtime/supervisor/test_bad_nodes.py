@@ -39,14 +39,8 @@ def avoided(user):
     return {one["node"]: one["fault"] for one in user.json("nodes")}
 
 
-@pytest.mark.parametrize(
-    ("node", "loses_its_link"),
-    [
-        ("n2", True),
-        pytest.param("n1", True, marks=pytest.mark.heavy),
-        pytest.param("n2", False, marks=pytest.mark.heavy),
-    ],
-)
+@pytest.mark.heavy
+@pytest.mark.parametrize(("node", "loses_its_link"), [("n2", True), ("n1", True), ("n2", False)])
 def test_a_node_that_dies_without_a_word(own_cluster, node, loses_its_link):
     """With its link up, it is as one that has rebooted: its peers' connections are reset."""
     alice = own_cluster(accounting=False, extra="SlurmdTimeout=30")
@@ -164,7 +158,11 @@ def test_an_own_sbatch_script_that_wants_another_makers_gpus_blames_no_node(alic
 
 @pytest.mark.parametrize(
     ("error", "under", "cause"),
-    [("ESTALE", "data.txt", "bad-node"), ("EIO", "data.txt", "bad-node"), ("EIO", "events.jsonl", "completed")],
+    [
+        pytest.param("ESTALE", "data.txt", "bad-node", marks=pytest.mark.heavy),
+        ("EIO", "data.txt", "bad-node"),
+        ("EIO", "events.jsonl", "completed"),
+    ],
 )
 def test_a_broken_mount(own_cluster, error, under, cause):
     """In the last case it is the supervisor that cannot write, and so the attempt leaves no record."""

@@ -42,6 +42,7 @@ multiprocessing.Pool(1).map(work, [0])
 """
 
 
+@pytest.mark.heavy
 def test_status_warns_of_a_hang_and_why_names_the_rank(alice, lab):
     """A job that prints nothing and yet trains is not taken for one."""
     alice.write("stuck.py", STUCK)

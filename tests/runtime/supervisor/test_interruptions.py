@@ -22,8 +22,14 @@ def stays_cancelled(user, lab, slurm_id):
     assert len(user.wait(state="CANCELLED")["attempts"]) == 1
 
 
-@pytest.mark.parametrize("partition", ["gpu", "spot", "cancel", "cancel-grace"])
-@pytest.mark.parametrize("on_term", ["die", "ignore"])
+@pytest.mark.parametrize(
+    ("on_term", "partition"),
+    [
+        *(("die", partition) for partition in ("gpu", "spot", "cancel", "cancel-grace")),
+        *(("ignore", partition) for partition in ("spot", "cancel")),
+        *(pytest.param("ignore", partition, marks=pytest.mark.heavy) for partition in ("gpu", "cancel-grace")),
+    ],
+)
 def test_a_preempted_job_goes_on(alice, lab, partition, on_term):
     slurm_id = running(alice, "--partition", partition, script=["--on-term", on_term])
     lab.preempt("n1")
