@@ -98,8 +98,9 @@ class _Gatherer:
         return found
 
     def _add_file(self, name: str | None, path: Path) -> None:
-        if path.is_file():
-            self._bytes += path.stat().st_size
+        if not path.is_file():
+            raise InputError(f"there is no file {path}", fix="--input with a file or a folder")
+        self._bytes += path.stat().st_size
         if self._bytes > MOST_BYTES:
             raise InputError(f"the files have over {format_size(MOST_BYTES)} in all", fix=_TOO_MUCH)
         values = self._read(name, path)
