@@ -42,6 +42,8 @@ class User:
         self.lab, self.uid, self.host = lab, uid, host
         self.home, self.scratch, self.project = root / "home", root / "scratch", root / "home" / "project"
         self.environ = {"HOME": str(self.home), "SCRATCH": str(self.scratch), "LANG": "C.UTF-8"}
+        # An export takes seconds, so only the tests that need one ask for it.
+        self.environ["COMPUTEAI_EXPORT_SECONDS"] = "0"
         if lab:
             self.environ |= lab.environ | {"PATH": f"/usr/bin:/bin:{lab.tool}/bin"}
         else:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from computeai_hpc.jobs.status import checkpoint_refs
 from computeai_hpc.registry import readiness
 from computeai_hpc.registry.readiness import Interface
-from computeai_hpc.storage.versions import model_files
+from computeai_hpc.storage.versions import exported, model_files
 from computeai_hpc.storage.versions.records import ModelUsage, Version
 from computeai_hpc.storage.versions.version_store import VersionStore
 
@@ -51,8 +51,14 @@ def _fill(usage: ModelUsage, now: Interface, given: ModelUsage) -> ModelUsage:
     return usage
 
 
+def _overrules_export(store: VersionStore, version: Version) -> bool:
+    """Return whether a version was given a loader although the probe's export of it could be served."""
+    export = exported.read(store.path(version)) if version.usage.loader else None
+    return export is not None and not export.problem
+
+
 def complete(store: VersionStore, version: Version) -> Version:
-    """Return the version with the loader and the tensors that it lacks. A version that is ready stays as it is."""
+    """Return the version with the loader and the tensors that it lacks. One that is ready by its own file stays so."""
     donors = [other for other in _list_relatives(store, version) if other.usage != ModelUsage()]
     if not donors:
         return version
@@ -62,8 +68,8 @@ def complete(store: VersionStore, version: Version) -> Version:
     sources = [version.usage_from] if version.usage_from else []
     now = readiness.interface(path, usage, str(version))
     for donor in donors:
-        if now.ready:
-            break
+        if now.ready and not (now.exported and _overrules_export(store, donor)):
+            continue
         filled = _fill(usage, now, donor.usage)
         if filled != usage and _detect_file_type(store, donor) == file_type:
             usage = filled

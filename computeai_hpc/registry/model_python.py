@@ -16,6 +16,8 @@ _FRAMEWORKS = {
     "onnx": "onnxruntime",
     "torchscript": "torch",
     "pt2": "torch",
+    "pytorch_export": "torch",
+    "keras_export": "keras",
     "keras": "keras",
     "savedmodel": "tensorflow",
 }

@@ -7,12 +7,15 @@ import msgspec
 
 from computeai_hpc.common.extras import MissingExtraError
 from computeai_hpc.errors import InputError
+from computeai_hpc.registry import loader_draft
 from computeai_hpc.spec.tensors import TRITON_TYPES, Tensor
 from computeai_hpc.storage.file_formats import pytorch, signatures, weights
 from computeai_hpc.storage.file_formats.preview import reading
 from computeai_hpc.storage.file_formats.signatures import Signature
-from computeai_hpc.storage.versions import hub_models, model_files
+from computeai_hpc.storage.versions import exported, hub_models, model_files
 from computeai_hpc.storage.versions.records import ModelUsage
+
+_DAMAGED = "a whole file"
 
 
 class Interface(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +30,8 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
     lacks: list[str]
     carried_from: str = ""  # The loader or the tensors were given to this other version.
     task: str = ""  # This is what the model does, if its own library loads it.
+    exported: str = ""  # The probe has exported this class.
+    loader_draft: str = ""  # This is a loader to fill in, for a model whose export has failed.
 
 
 def _check_huggingface_folder(folder: Path) -> None:
@@ -69,7 +74,7 @@ def read_signature(path: Path, kind: str, label: str) -> Signature:
 def _describe_unreadable(error: InputError) -> str:
     if isinstance(error, MissingExtraError):
         return f"a library that can read the file: {error.fix}"
-    return f"a whole file: {error.detail}"
+    return f"{_DAMAGED}: {error.detail}"
 
 
 def _check_names(given: list[Tensor], stored: list[Tensor], option: str, label: str) -> None:
@@ -131,8 +136,37 @@ def _recognise(path: Path, usage: ModelUsage) -> Interface | None:
     )
 
 
+def _call_export(export: exported.ModelExport, usage: ModelUsage) -> Interface:
+    """Return how a checkpoint is called through the probe's export."""
+    inputs = usage.inputs or export.inputs
+    outputs = usage.outputs or export.outputs
+    lacks = _list_lacks(Signature(), usage, inputs, outputs)
+    return Interface(
+        format=export.format,
+        inputs=inputs,
+        outputs=outputs,
+        loader=None,
+        loader_is_kept=False,
+        ready=not lacks,
+        lacks=lacks,
+        exported=export.describe(),
+    )
+
+
 def interface(path: Path, usage: ModelUsage, label: str, strict: bool = False) -> Interface:
     """Return how a model is called. With `strict`, a damaged file or an unknown tensor raises InputError."""
+    found = _read_interface(path, usage, label, strict)
+    export = None if usage.loader or found.ready else exported.read(path)
+    if export is None or found.lacks[0].startswith(_DAMAGED):
+        return found
+    if not export.problem:
+        return _call_export(export, usage)
+    lacks = [f"an export, since {export.problem}", *found.lacks]
+    return msgspec.structs.replace(found, lacks=lacks, loader_draft=loader_draft.write(export, label))
+
+
+def _read_interface(path: Path, usage: ModelUsage, label: str, strict: bool) -> Interface:
+    """Return how a model is called by what its own files and the user say."""
     kind = "other"
     if path.exists():
         kind = model_files.detect_format(path) or kind

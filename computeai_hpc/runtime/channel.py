@@ -111,10 +111,11 @@ class Order(Message, frozen=True, kw_only=True):
     look: have the probe write the rank's stacks to the attempt's folder.
     dump: have the rank print its stacks to its log.
     warn: put the text in the rank's log.
+    hurry: have the probe give up any export, since the time limit is near.
     leave: exit, since every rank has ended.
     """
 
-    what: Literal["stop", "kill", "look", "dump", "warn", "leave"]
+    what: Literal["stop", "kill", "look", "dump", "warn", "hurry", "leave"]
     look: int = 0  # This numbers the orders to look.
     text: str = ""
 

@@ -109,11 +109,13 @@ def list_interface_fields(item: VersionInfo, interface: Interface) -> list[tuple
     return [
         ("format", interface.format),
         ("task", interface.task),
+        ("exported", interface.exported),
         ("inputs", "\n".join(map(str, interface.inputs))),
         ("outputs", "\n".join(map(str, interface.outputs))),
         ("loader", loader),
         ("carried over", interface.carried_from and f"from {interface.carried_from}"),
         ("to deploy", readiness),
+        ("to fill in", interface.loader_draft),
     ]
 
 

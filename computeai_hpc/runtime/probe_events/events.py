@@ -37,6 +37,7 @@ class Save(Event, frozen=True, kw_only=True):
     sought: Literal["file", "folder"] | None = None  # What the script had looked for before it began to train.
     call: str | None = None  # The call of `fit` that was running, and its step.
     step: int = 0
+    layout: str | None = None  # This file in the task's exports/ says which model it holds.
 
 
 class Saved(Event, frozen=True, kw_only=True):
@@ -178,6 +179,10 @@ class Missed(Event, frozen=True, kw_only=True):
     path: str
 
 
+class Exporting(Event, frozen=True, kw_only=True):
+    """The script has ended, and its model is being exported. This is repeated, as a sign of life."""
+
+
 class Aside(Event, frozen=True, kw_only=True):
     """The probe has stopped observing a library."""
 
@@ -185,7 +190,7 @@ class Aside(Event, frozen=True, kw_only=True):
 
 
 _OfSaves = Save | Saved | Named | Previous | Unprotected | Settled | Exited
-_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another | ProjectChanged | Missed
+_OfTheScript = Load | Step | Option | Filled | Variable | Aside | Another | ProjectChanged | Missed | Exporting
 _OfFits = Fit | Resumed | Fitted | Unsaved | Best
 _DECODER: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(_OfSaves | _OfTheScript | _OfFits)
 
@@ -230,6 +235,7 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     guarded: list[str]  # These two are paths in the project, as the plan has them.
     left_out: list[str]
     is_fork_start: bool = False  # `earlier` has the checkpoint that --from named.
+    exports: str | None = None  # The model is to be exported to this folder.
 
 
 class ProbedProcess(NamedTuple):

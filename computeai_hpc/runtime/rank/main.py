@@ -208,6 +208,7 @@ class RankLauncher:
 
     def _take_sigterm(self) -> None:
         self._is_stopping = True
+        self._forbid_export()
         send_report(self._rank, Note(what="signalled"))
         if self._canary.saw(signal.SIGTERM):
             self._stop_request = StopRequest(self._pipe, self._nested_step)
@@ -242,27 +243,43 @@ class RankLauncher:
                     self._start(launch)
                 case Order(what="stop") if not self._is_stopping:
                     self._is_stopping = True
+                    self._forbid_export()
                     self._ask_to_stop()
                 case Order(what="kill"):
                     # A process may take long to die, and the supervisor must not think that this node has.
                     send_report(self._rank, Note(what="heard"))
                     self._is_stopping = True
                     self._kill()
-                case Order(what="leave"):
-                    self._may_leave = True
-                case Order(what="look") as order:
-                    self._ask_for_stacks(order.look)
-                case Order(what="warn") as order:
-                    self._output.write(f"\ncomputeai: {order.text}\n".encode())
-                case Order(what="dump"):
-                    self._output.write(b"\ncomputeai: no sign of progress. The Python stacks of this rank:\n")
-                    processes.send(self._list_processes(), signal.SIGURG)
+                case Order() as order:
+                    self._obey(order)
+
+    def _obey(self, order: Order) -> None:
+        """Carry out an order that does not end the rank."""
+        match order.what:
+            case "leave":
+                self._may_leave = True
+            case "hurry":
+                self._forbid_export()
+            case "look":
+                self._ask_for_stacks(order.look)
+            case "warn":
+                self._output.write(f"\ncomputeai: {order.text}\n".encode())
+            case "dump":
+                self._output.write(b"\ncomputeai: no sign of progress. The Python stacks of this rank:\n")
+                processes.send(self._list_processes(), signal.SIGURG)
 
     def _ask_for_stacks(self, look: int) -> None:
         with log.on_error("The rank could not be asked for its stacks.", OSError):
             self._look_request.touch(0o600)
             self._cleanup.callback(self._look_request.unlink, missing_ok=True)
             os.truncate(self._look_request, look)
+
+    def _forbid_export(self) -> None:
+        """Make the file that tells the probe not to export the model, even if the script exits with 0."""
+        mark = Path(f"{self._look_request}-ending")
+        with log.on_error("The probe could not be told that the rank is ending.", OSError):
+            mark.touch(0o600)
+            self._cleanup.callback(mark.unlink, missing_ok=True)
 
     def _start(self, launch: Launch) -> None:
         if launch.is_set_up:

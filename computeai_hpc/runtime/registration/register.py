@@ -1,13 +1,18 @@
 """Put a task's model in the registry, with its lineage."""
 
+import hashlib
+import io
 import os
 import re
 from pathlib import Path
 
+import msgspec
+
 from computeai_hpc.common.progress import Watcher
 from computeai_hpc.errors import printable
+from computeai_hpc.runtime.registration import exports
 from computeai_hpc.runtime.registration.selection import Pick
-from computeai_hpc.storage.versions import folders, model_files
+from computeai_hpc.storage.versions import exported, folders, model_files
 from computeai_hpc.storage.versions.draft import Draft
 from computeai_hpc.storage.versions.folders import FoundFile
 from computeai_hpc.storage.versions.records import Lineage, Version
@@ -43,6 +48,7 @@ def add(
             folders.refer(draft, found, by_link=True)
         else:
             folders.copy(draft, found, f"the model {name}")
+        _add_export(draft, history, pick)
         return draft.commit(
             source=str(pick.paths[0]),
             main=_locate_in_version(pick.paths[0], pick),
@@ -51,6 +57,15 @@ def add(
             lineage=lineage,
             metrics=pick.metrics,
         )
+
+
+def _add_export(draft: Draft, history: TaskRecords, pick: Pick) -> None:
+    """Put the probe's export beside the model's file, with which it can be served without a loader."""
+    export = exports.for_checkpoint(history.task, pick.paths[0])
+    if export:
+        text = msgspec.json.encode(export)
+        path = _locate_in_version(pick.paths[0], pick) + exported.SUFFIX
+        draft.put(path, len(text), io.BytesIO(text).read, stamp=hashlib.sha256(text).hexdigest())
 
 
 def _measure_unasked_copies(store: VersionStore) -> int:

@@ -211,6 +211,7 @@ def _write_orders(
         guarded=history.plan.code.guarded,
         left_out=[path.rstrip("/") for path in history.plan.code.left_out],
         is_fork_start=beginning.is_fork_start,
+        exports=str(history.task.exports) if history.plan.registry else None,
     )
     attempt.folder.probe.mkdir(exist_ok=True)
     files.replace(attempt.folder.orders, orders)

@@ -64,7 +64,7 @@ class RankMonitor:
         self._answering: set[int] = set()  # These ranks have exited, or have confirmed the order to kill.
         self._silence = Silence(self.folder, checkpoints, attempt.began, attempt.record, self._order_look)
         self._gpus: GpuMonitor | None = None  # A job with GPUs has one, once its ranks have started.
-        time_limit = TimeLimit(attempt, self.timers, self.stop)
+        time_limit = TimeLimit(attempt, self.timers, self.stop, self._order_hurry)
         self._pipes = LauncherPipes(commands, self._signals.fd, self._take_report, self._note_failed_command)
         self.timers.after(0, time_limit.check)
         self.timers.after(1, self._beat)
@@ -322,6 +322,9 @@ class RankMonitor:
 
     def _order_stop(self) -> None:
         self._pipes.send(Order(what="stop"))
+
+    def _order_hurry(self) -> None:
+        self._pipes.send(Order(what="hurry"))
 
     def _order_warning(self, text: str) -> None:
         self._pipes.send(Order(what="warn", text=text))

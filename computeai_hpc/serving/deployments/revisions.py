@@ -94,6 +94,9 @@ def find(
     path = _find_whole_model(site, version)
     usage = calling.over(_choose_usage(version, like))
     interface = readiness.interface(path, usage, str(version), strict=True)
+    if interface.exported and like and like.usage.loader:  # The deployment's callers rely on that loader.
+        usage = calling.over(like.usage)
+        interface = readiness.interface(path, usage, str(version), strict=True)
     if version.price != Price():
         price = version.price
     price = options.price.over(price)

@@ -210,6 +210,7 @@ class TaskFolder:
         self.kept = self.path / "kept"
         self.previous = self.path / "previous"
         self.autosaves = self.path / "autosaves"
+        self.exports = self.path / "exports"
         # A file on another file system cannot be renamed to those folders, and gets a hidden one of this name.
         self.beside = f".computeai-{job.id}-{index}"
 

@@ -39,6 +39,7 @@ _HOOKS = {
     "torch.distributed.checkpoint.state_dict_loader": "distributed:hook_loader",
     "torch.distributed.checkpoint.state_dict_saver": "distributed:hook_saver",
     "torch.distributed.elastic.agent.server.local_elastic_agent": "torchrun:hook_agent",
+    "torch.nn.modules.module": "models:hook_modules",
     "torch.optim.optimizer": "pytorch:hook_optimizers",
     "torch.serialization": "pytorch:hook_serialization",
     "torch.utils.data._utils.signal_handling": "pytorch:hook_loader_workers",

@@ -27,6 +27,7 @@ class HookedCall:
         self.kwargs = kwargs
         self.result: Any = None
         self.failed = False
+        self.layout: str | None = None  # The hook of a save names the record of which model it holds.
         # A hook may set these two. Their errors reach the script, since they run the script's own code.
         self.instead: Callable[[], Any] = self.run
         self.afterwards: Callable[[], None] | None = None

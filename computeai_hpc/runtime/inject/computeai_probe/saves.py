@@ -23,6 +23,8 @@ _CHECKPOINT_WORDS = ("epoch", "step", "iter", "ckpt", "checkpoint", "last", "bes
 
 loaded: set[str] = set()  # Those of the job's earlier checkpoints that this process has loaded.
 position_in_fit: Callable[[], dict[str, object]] = dict  # A call of `fit` replaces this while it runs.
+# This writes down which model a saved object holds, and returns the record's name. It is set if exports are wanted.
+record_layout: Callable[[object], str | None] = lambda _: None  # noqa: E731
 is_loader_worker = False
 _holdings: dict[str, set[str]] = {}  # What each save under way has turned out to hold.
 loads_under_way: list[str] = []
@@ -61,7 +63,9 @@ def is_worth_an_event(path: str) -> bool:
     return True
 
 
-def report_begun(path: str, library: str | None, holds: set[str], replaces: tuple[int, int] | None) -> None:
+def report_begun(
+    path: str, library: str | None, holds: set[str], replaces: tuple[int, int] | None, layout: str | None = None
+) -> None:
     """Report that a save has begun. `library` is None for a file that the script has opened itself."""
     if library is None:
         STOPWATCH.open_file(path)
@@ -73,6 +77,7 @@ def report_begun(path: str, library: str | None, holds: set[str], replaces: tupl
         replaces=replaces,
         is_new=not os.path.exists(path) or (os.path.isdir(path) and not os.listdir(path)),
         sought=searches.sought(path),
+        layout=layout,
         **position_in_fit(),
     )
 
@@ -80,7 +85,7 @@ def report_begun(path: str, library: str | None, holds: set[str], replaces: tupl
 class SaveInProgress:
     """A library's save of one file or folder. Files that are written below a folder's path are parts of it."""
 
-    def __init__(self, path: str, library: str, holds: set[str]) -> None:
+    def __init__(self, path: str, library: str, holds: set[str], layout: str | None = None) -> None:
         self.path = path
         self._holds = set(holds)
         replaces = previous.stamp(path)
@@ -88,7 +93,7 @@ class SaveInProgress:
         self._lap = STOPWATCH.begin_save() if self._is_reported else None
         ROUNDS.join(path)
         if self._is_reported:
-            report_begun(path, library, holds, replaces)
+            report_begun(path, library, holds, replaces, layout)
         ROUNDS.saves_under_way.append(path)
         _holdings[path] = self._holds
 
@@ -121,7 +126,7 @@ def saving(call: HookedCall, target: object, library: str, holds: set[str]) -> S
     if whole:
         _holdings.get(whole, set()).update(holds)
         return
-    save = SaveInProgress(path, library, holds)
+    save = SaveInProgress(path, library, holds, call.layout)
     yield
     save.end(call.failed)
 

@@ -13,6 +13,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .. import autosaves, events, fit, gpus, program, saves
+from ..export import keras_models, records
+from ..export.ending import ENDING
 from ..hooking import HookedLibrary
 from ..rounds import ROUNDS
 from ..stopwatch import STOPWATCH
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from ..hooking import HookedCall, Steps
 
 LIBRARY = HookedLibrary("Keras", "keras", oldest=(3, 0), newest_major=3)
+_EXPORT = HookedLibrary("the export of the model")
 # ModelCheckpoint, EarlyStopping, ReduceLROnPlateau and History remember these from epoch to epoch.
 _MEMORY = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch", "history", "epoch")
 _runs: list[KerasRun] = []
@@ -36,9 +39,17 @@ def hook_saving(module: Any) -> None:
 def _save(call: HookedCall) -> Steps:
     has_optimizer = getattr(call.argument(0, "model"), "optimizer", None) is not None
     holds = saves.EVERYTHING if has_optimizer else {"weights"}
+    call.layout = _record_layout(call.argument(0, "model"), saves.path_of(call.argument(1, "filepath")) or "")
     yield from saves.saving_file(call, call.argument(1, "filepath"), "Keras", holds)
     if _runs:
         _runs[0].script_has_saved = True
+
+
+def _record_layout(model: Any, path: str) -> str | None:
+    try:
+        return keras_models.record(model, path)
+    except Exception as error:
+        return records.write_layout({"library": "keras", "problem": records.describe_error(error)})
 
 
 def hook_fit(module: Any) -> None:
@@ -47,6 +58,16 @@ def hook_fit(module: Any) -> None:
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     (trainer,) = (kind for kind in classes if kind.__module__ == module.__name__ and "fit" in vars(kind))
     LIBRARY.wrap(trainer, "fit", _fit)
+    if records.allowed_seconds():
+        _EXPORT.wrap(trainer, "fit", _note_model)
+        ENDING.watch_exit_status()
+
+
+def _note_model(call: HookedCall) -> Steps:
+    keras_models.note_fit(call.args[0], call.argument(1, "x"))
+    yield
+    if not call.failed:
+        keras_models.keep_if_saved_before(call.args[0])
 
 
 def _abandon_runs() -> None:

@@ -39,6 +39,9 @@ def _save_fabric(call: HookedCall) -> Steps:
     values = call.argument(2, "state").values()
     has_optimizer = any(hasattr(value, "param_groups") for value in values)
     holds = saves.EVERYTHING if has_optimizer else {"weights"}
+    # Fabric saves each module as the state_dict of the module within its wrappers.
+    state = call.argument(2, "state")
+    call.layout = saves.record_layout({key: getattr(value, "_original_module", value) for key, value in state.items()})
     yield from saves.saving(call, call.argument(1, "path"), "Lightning", holds)
 
 
@@ -67,6 +70,7 @@ def _abandon_runs() -> None:
 
 def _save(call: HookedCall) -> Steps:
     holds = {"weights"} if call.argument(2, "weights_only") else saves.EVERYTHING
+    call.layout = saves.record_layout({"state_dict": call.args[0].lightning_module})
     yield from saves.saving(call, call.argument(1, "filepath"), "Lightning", holds)
 
 

@@ -13,6 +13,7 @@ from ..optimizers import OPTIMIZERS
 from ..pace import PACE
 from ..rounds import ROUNDS
 from ..stopwatch import STOPWATCH
+from . import models
 
 if TYPE_CHECKING:
     from ..hooking import HookedCall, Steps
@@ -35,6 +36,8 @@ def _save(call: HookedCall) -> Steps:
     holds = contents.holds(state)
     if "optimizer" in holds:
         OPTIMIZERS.note_save(state)
+    if "weights" in holds:
+        call.layout = saves.record_layout(state)
     yield from saves.saving_file(call, target, "PyTorch", holds)
 
 
@@ -45,6 +48,7 @@ def _load(call: HookedCall) -> Steps:
 def hook_optimizers(module: Any) -> None:
     module.register_optimizer_step_post_hook(_count_step)
     LIBRARY.wrap(module.Optimizer, "load_state_dict", _restore)
+    models.watch_optimizers(module)
 
 
 def _restore(call: HookedCall) -> Steps:

@@ -19,7 +19,10 @@ def hook_files(module: Any) -> None:
 
 
 def _save(call: HookedCall) -> Steps:
-    holds = contents.holds(call.argument(0, "tensors") or call.kwargs.get("tensor_dict"))
+    tensors = call.argument(0, "tensors") or call.kwargs.get("tensor_dict")
+    holds = contents.holds(tensors)
+    if holds and call.function.__module__.endswith("torch"):
+        call.layout = saves.record_layout(tensors)
     by_rename = version("safetensors") >= (0, 8)
     yield from saves.saving_file(call, call.argument(1, "filename"), "safetensors", holds, by_rename)
 

@@ -10,6 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, Callable, Collection
 
+import computeai_exports  # type: ignore[import-not-found]
 import computeai_gpus as gpus
 import computeai_hub
 from computeai_names import is_numbered, pair_up
@@ -167,6 +168,16 @@ def savedmodel(settings: Settings) -> Run:
 
 def huggingface(settings: Settings) -> Run:
     run: Run = computeai_hub.load(settings)
+    return run
+
+
+def pytorch_export(settings: Settings) -> Run:
+    run: Run = computeai_exports.load_pytorch(settings)
+    return run
+
+
+def keras_export(settings: Settings) -> Run:
+    run: Run = computeai_exports.load_keras(settings)
     return run
 
 

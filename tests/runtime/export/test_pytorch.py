@@ -1,0 +1,57 @@
+"""The export of PyTorch models of many kinds, which all train in one job to save time."""
+
+import json
+import sys
+
+import pytest
+
+from computeai_hpc.storage.versions.exported import SUFFIX
+from tests.runtime.export.support import EXPORTING, catalogue, check_answers, find_task, read_interface
+from tests.support import CHECKOUT, SCRIPTS
+
+SERVED = ["plain", "averaged", "with_logits", "tokens"]
+REFUSED = {
+    "annealed": "its answers depend on values that training changed, and no state_dict has: scale",
+    "partial": 'the file lacks the model\'s tensor "1.running_mean"',
+    "adversarial": "the file holds several trained models (Linear, Linear)",
+}
+MORE_SERVED = ["whole", "copied", "compiled", "parallel", "autocast", "only_loss", "by_name", "activations"]
+MORE_REFUSED = {
+    "branching": "its code chooses a path by the values of tensors",
+    "by_size": "the export did not give the model's own answers at a size of 11",
+    "crashing": "the process that traced it was ended by SIGABRT",
+}
+
+
+def check_zoo(user, folder, python, served, refused):
+    user.write("zoo.py", (SCRIPTS / "export_zoo.py").read_text())
+    user.run(*EXPORTING, "--python", python, "zoo.py", *served, *refused)
+    user.wait()
+    assert "computeai" not in user.log() and "in the child" not in user.log()
+    task = find_task(user)
+    copies = {path.stem: catalogue(task, path, folder) for path in task.cwd.glob("*.pt")}
+    for name, reason in refused.items():
+        interface = read_interface(copies.pop(name))
+        assert not interface.ready and reason in interface.lacks[0]
+    assert set(copies) >= set(served)
+    check_answers([(copy, task.cwd / f"{name}.npz") for name, copy in copies.items()], python)
+    return copies
+
+
+def test_a_checkpoint_gives_its_own_answers_and_not_those_of_the_last_weights(user, tmp_path):
+    copies = check_zoo(user, tmp_path, sys.executable, SERVED, REFUSED)
+    assert read_interface(copies["averaged"]).exported == 'Sequential, with the weights under "model"'
+    assert list(map(str, read_interface(copies["with_logits"]).inputs)) == ["rows:float32:-1,4"]
+    assert list(map(str, read_interface(copies["tokens"]).inputs)) == ["tokens:int64:-1,-1"]
+    export = json.loads((tmp_path / f"tokens.pt{SUFFIX}").read_bytes())
+    assert ["tokens", 1, 1, 12] in export["graph"]["limits"]
+    # The only numbers that an export holds are the model's constants: no weights, and no rows of the training data.
+    steps = json.loads((tmp_path / f"with_logits.pt{SUFFIX}").read_bytes())["graph"]["steps"]
+    assert [step["constant"]["shape"] for step in steps if "numbers" in step] == [[4]]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("environment", [".venv-heavy", ".venv-old"])
+def test_every_kind_of_model_on_current_and_old_releases(user, tmp_path, environment):
+    python = CHECKOUT / environment / "bin/python"
+    check_zoo(user, tmp_path, python, SERVED + MORE_SERVED, REFUSED | MORE_REFUSED)

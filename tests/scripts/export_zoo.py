@@ -1,0 +1,245 @@
+"""Train the named models in turn. Each is saved, answers some new inputs, and then trains on without being saved."""
+
+import argparse
+import copy
+import os
+import sys
+
+import numpy
+import torch
+from torch import nn
+from torch.nn import functional
+
+MEAN = torch.tensor([0.5, -0.5, 2.0, 0.0])
+ROWS = torch.randn(8, 4)
+LABELS = torch.arange(8) % 3
+TOKENS = torch.randint(11, (4, 12))
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def run(name, model, loss, state=None, answer=None, inputs=None, parameters=None):
+    optimizer = torch.optim.SGD(parameters or model.parameters(), lr=0.1)
+
+    def train():
+        model.train()
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+
+    train()
+    torch.save(state() if state else model.state_dict(), f"{name}.pt")
+    model.eval()
+    inputs = inputs or [torch.randn(6, 4)]
+    with torch.no_grad():
+        answers = (answer or model)(*inputs)
+    numpy.savez(f"{name}.npz", *inputs, answer=answers.float())
+    train()
+
+
+def make_net(width):
+    """Models of one shape would share one export, so each case has its own width."""
+    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.3), nn.Linear(width, 3))
+
+
+def classify(model):
+    return lambda: functional.cross_entropy(model(ROWS), LABELS)
+
+
+@case
+def plain():
+    model = make_net(5)
+    run("plain", model, classify(model), lambda: {"args": argparse.Namespace(lr=1), "net": model.state_dict()})
+
+
+@case
+def whole():
+    model = make_net(6)
+    run("whole", model, classify(model), lambda: model)
+
+
+@case
+def copied():
+    model = make_net(7)
+    run("copied", model, classify(model), lambda: {"best": copy.deepcopy(model.state_dict())})
+
+
+@case
+def averaged():
+    model = make_net(8)
+    average = copy.deepcopy(model).eval()
+
+    def loss():
+        with torch.no_grad():
+            taught = average(ROWS)
+        return functional.mse_loss(model(ROWS), taught)
+
+    run("averaged", model, loss, lambda: {"ema": average.state_dict(), "model": model.state_dict()})
+
+
+@case
+def compiled():
+    model = torch.compile(make_net(9), backend="eager")
+    run("compiled", model, classify(model))
+
+
+@case
+def parallel():
+    model = nn.DataParallel(make_net(10))
+    run("parallel", model, classify(model))
+
+
+@case
+def autocast():
+    model = make_net(11)
+    run("autocast", model, torch.autocast("cpu")(classify(model)))
+
+
+class WithLoss(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+        self.criterion = nn.CrossEntropyLoss(weight=torch.ones(3))
+
+    def forward(self, rows, wanted):
+        return self.criterion(self.net(rows), wanted)
+
+
+@case
+def only_loss():
+    model = WithLoss(make_net(12))
+    run("only_loss", model, lambda: model(ROWS, LABELS), model.net.state_dict, model.net)
+
+
+class WithLogits(WithLoss):
+    def forward(self, wanted, rows):
+        logits = self.net(rows - MEAN).view(wanted.shape[0], 3)
+        return {"loss": self.criterion(logits, wanted), "logits": logits}
+
+
+@case
+def with_logits():
+    model = WithLogits(make_net(13))
+    run("with_logits", model, lambda: model(LABELS, ROWS)["loss"], answer=lambda rows: model.net(rows - MEAN))
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 6)
+        self.recurrent = nn.LSTM(6, 6, batch_first=True)
+        self.head = nn.Linear(6, 11, bias=False)
+        self.head.weight = self.embedding.weight
+        self.register_buffer("mask", torch.ones(12, 12).tril(), persistent=False)
+
+    def forward(self, tokens, targets=None):
+        length = tokens.shape[1]
+        assert length <= 12
+        logits = self.head(self.mask[:length, :length] @ self.recurrent(self.embedding(tokens))[0])
+        return logits, None if targets is None else functional.cross_entropy(logits.transpose(1, 2), targets)
+
+
+@case
+def tokens():
+    model = Language()
+    given = [torch.randint(11, (3, 9))]
+    run("tokens", model, lambda: model(TOKENS, TOKENS)[1], answer=lambda rows: model(rows)[0], inputs=given)
+
+
+class Scaled(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.net = make_net(width)
+        self.scale = 1.0
+
+    def forward(self, rows):
+        return self.net(rows * self.scale)
+
+
+@case
+def by_name():
+    model = Scaled(14)
+    model.scale = 3.0
+    run("by_name", model, lambda: functional.cross_entropy(model.forward(ROWS), LABELS))
+
+
+@case
+def annealed():
+    model = Scaled(15)
+
+    def loss():
+        model.scale *= 0.5
+        return classify(model)()
+
+    run("annealed", model, loss)
+
+
+@case
+def partial():
+    model = make_net(16)
+    run("partial", model, classify(model), lambda: dict(model.named_parameters()))
+
+
+@case
+def adversarial():
+    maker, judge = nn.Linear(4, 17), nn.Linear(17, 1)
+
+    def state():
+        return {"maker": maker.state_dict(), "judge": judge.state_dict()}
+
+    both = [*maker.parameters(), *judge.parameters()]
+    run("adversarial", maker, lambda: judge(maker(ROWS)).mean(), state, parameters=both)
+
+
+class Branching(Scaled):
+    def forward(self, rows):
+        return self.net(rows if rows.sum() > 0 else -rows)
+
+
+@case
+def branching():
+    model = Branching(18)
+    run("branching", model, classify(model))
+
+
+class BySize(Scaled):
+    def forward(self, rows):
+        return self.net(rows if rows.shape[0] != 11 else -rows)
+
+
+@case
+def by_size():
+    model = BySize(19)
+    run("by_size", model, classify(model))
+
+
+class Crashing(Scaled):
+    def forward(self, rows):
+        if os.getpid() != PID:
+            print("in the child", flush=True)
+            os.abort()
+        return self.net(rows)
+
+
+@case
+def crashing():
+    model = Crashing(20)
+    run("crashing", model, classify(model))
+
+
+@case
+def activations():
+    for name, activation in (("activations", nn.Tanh()), ("other", nn.ReLU())):
+        model = nn.Sequential(nn.Linear(4, 21), activation, nn.Linear(21, 3))
+        run(name, model, classify(model))
+
+
+if __name__ == "__main__":
+    PID = os.getpid()
+    for name in sys.argv[1:]:
+        CASES[name]()
