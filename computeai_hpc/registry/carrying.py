@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from computeai_hpc.common import log
+from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.jobs.status import checkpoint_refs
 from computeai_hpc.registry import readiness
 from computeai_hpc.registry.readiness import Interface
@@ -59,7 +61,9 @@ def _overrules_export(store: VersionStore, version: Version) -> bool:
 
 def complete(store: VersionStore, version: Version) -> Version:
     """Return the version with the loader and the tensors that it lacks. One that is ready by its own file stays so."""
-    donors = [other for other in _list_relatives(store, version) if other.usage != ModelUsage()]
+    donors: list[Version] = []
+    with log.on_error(f"the versions before {version} cannot all be read", ComputeAIError):
+        donors += (other for other in _list_relatives(store, version) if other.usage != ModelUsage())
     if not donors:
         return version
     path = store.path(version)
@@ -87,7 +91,10 @@ def has_loader_for(store: VersionStore, name: str, suffix: str) -> bool:
 
 def list_heirs(store: VersionStore) -> list[Version]:
     """Return each version that takes something over from another, completed."""
-    versions = [version for name in store.names() for version in store.versions(name)]
+    versions: list[Version] = []
+    for name in store.names():
+        with log.on_error(f"the versions of {name} cannot all be read", ComputeAIError):
+            versions += store.versions(name)
     return [completed for version in versions if (completed := complete(store, version)) != version]
 
 

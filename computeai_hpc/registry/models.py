@@ -96,8 +96,10 @@ class Models(Collection):
         if not usage.loader or version.project:
             return usage
         published = [code.name for code in StoreResolver(self._site, "code").for_project(project).all_latest()]
-        loader_files = loaders.add_imports_from(self._site.workspace.code, usage.loader, usage.loader_files, published)
-        return msgspec.structs.replace(usage, loader_files=loader_files)
+        with log.on_error("the shared code that the loader imports is too large or not valid", InputError):
+            sources = loaders.add_imports_from(self._site.workspace.code, usage.loader, usage.loader_files, published)
+            return msgspec.structs.replace(usage, loader_files=sources)
+        return usage
 
     @remote(once=True)
     def remove(self, reference: str, dry_run: bool = False, up_to: int | None = None) -> list[VersionInfo]:

@@ -85,3 +85,11 @@ def test_reruns_and_checkpoints_take_the_loader_of_the_jobs_model(user, client, 
     client.models.add_of_job("net-2@2")
     for reference in ("net", "net-2", "net-2@2", "net.epoch1"):
         assert called(client, reference) == (True, "net:load", ["rows", "answer"], "net@1")
+
+
+def test_a_damaged_record_of_another_version_stops_nothing(user, client, calling):
+    for name in ("net", "net", "other"):
+        client.models.add(str(user.project / "w.pt"), name, calling=calling(loader="net:load", **TENSORS))
+    next(user.home.rglob("catalogue/models/net/1.json")).write_text("{")
+    assert called(client, "net")[0]
+    assert [item.reference for item in client.models.remove("other")] == ["other@1"]

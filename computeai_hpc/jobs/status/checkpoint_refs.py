@@ -6,18 +6,21 @@ A job's model has the job's name, so `net@3` may be either. It is the version wh
 import os
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from computeai_hpc.cluster.site.site import Site
 from computeai_hpc.cluster.store_resolver import StoreResolver
 from computeai_hpc.common import files
-from computeai_hpc.errors import InputError, printable
+from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.jobs.planning import fork_point
 from computeai_hpc.jobs.status import job_refs
 from computeai_hpc.runtime.checkpoints.catalog import Catalog
 from computeai_hpc.runtime.checkpoints.checkpoint import Checkpoint
 from computeai_hpc.runtime.checkpoints.scan import scan_task
 from computeai_hpc.runtime.probe_events.ledger import ProbeLog
+from computeai_hpc.runtime.registration import exports
+from computeai_hpc.storage.versions import exported
 from computeai_hpc.storage.versions.records import Version
 from computeai_hpc.storage.versions.version_store import VersionStore, as_name
 from computeai_hpc.storage.workspace.history import TaskRecords
@@ -115,6 +118,15 @@ def _holds(version: Version, checkpoint: Checkpoint) -> bool:
     return (lineage.checkpoint, lineage.saved) == (name, checkpoint.modified)
 
 
+def _has_missed_export(task: TaskRecords, store: VersionStore, version: Version) -> bool:
+    """Return whether a version was added while the job ran, and lacks the export that the job has made since."""
+    kept = exported.read(store.path(version))
+    if version.usage.loader or (kept and not kept.problem):
+        return False
+    now = exports.for_checkpoint(task.task, Path(version.source))
+    return now is not None and not now.problem
+
+
 def _was_called(version: Version, which: str) -> bool:
     lineage = version.lineage
     if lineage is None or not lineage.checkpoint:
@@ -134,7 +146,8 @@ def find(site: Site, store: VersionStore, ref: CheckpointRef, name: str | None =
         if kept is None:
             raise _add_versions(error, store, ref) from None
         return FoundCheckpoint(task, None, kept)
-    return FoundCheckpoint(task, checkpoint, next((one for one in versions if _holds(one, checkpoint)), None))
+    copies = (one for one in versions if _holds(one, checkpoint) and not _has_missed_export(task, store, one))
+    return FoundCheckpoint(task, checkpoint, next(copies, None))
 
 
 def _add_versions(error: InputError, store: VersionStore, ref: CheckpointRef) -> InputError:
@@ -184,7 +197,8 @@ def explain(site: Site, reference: str, version: Version) -> list[str]:
 
 
 def _explain_version(site: Site, stores: StoreResolver, ref: CheckpointRef, version: Version) -> list[str]:
-    with suppress(InputError):  # The job has no such checkpoint, so there is only one meaning.
+    # If the job has no such checkpoint, or a purge has damaged it, there is only one meaning.
+    with suppress(ComputeAIError, OSError):
         found = find(site, stores.own, ref)
         if str(found.version) != str(version):
             taken = f"{ref} is version {version.number} of the model {version.name}, and not a checkpoint."

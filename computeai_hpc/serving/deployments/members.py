@@ -72,7 +72,7 @@ def find(site: Site, typed: str) -> SharedDeployment | None:
     if parts is None or folders.named(site.workspace, typed):
         return None
     names = [projects.checked_name(parts["project"])] if parts["project"] else list_readable_projects(site)
-    known = [one for project in names for one in _list_deployments(site, project)]
+    known = [one for project in names if project != projects.SITE for one in _list_deployments(site, project)]
     found = [one for one in known if one.name == parts["name"] and parts["owner"] in (None, one.owner)]
     if len(found) > 1:
         raise InputError(f'several deployments are called "{typed}"', fix=" or ".join(sorted(map(str, found))))
