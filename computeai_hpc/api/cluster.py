@@ -11,14 +11,16 @@ from computeai_hpc.api import conversion
 from computeai_hpc.api.connection import choose_cluster, forget_client, open_client, warn
 from computeai_hpc.api.deployments import DeploymentHandle, make_serve_options, resolve_model
 from computeai_hpc.api.jobs import JobHandle, list_notes
-from computeai_hpc.api.options import DeploymentOptions, PathText, RunOptions, Word, Words
+from computeai_hpc.api.options import DeploymentOptions, InferOptions, PathText, RunOptions, Word, Words
 from computeai_hpc.api.versions import DatasetRegistry, ModelRegistry, make_calling
-from computeai_hpc.client import arguments, running, waiting
+from computeai_hpc.client import arguments, running, types, waiting
 from computeai_hpc.client.text.jobs import format_what_would_run
 from computeai_hpc.errors import InputError
 
 if TYPE_CHECKING:
-    from computeai_hpc.client.types import VersionInfo
+    from computeai_hpc.client.types import InferenceOptions, VersionInfo
+
+_INFERENCE_KINDS = {"shards": int, "batch_size": int, "max_tokens": int, "max_bad": float, "trust_remote_code": bool}
 
 
 def connect(cluster: str | None = None) -> Cluster:
@@ -110,6 +112,29 @@ class Cluster:
             )
         return DeploymentHandle(self.name, launched.name, launched.notes)
 
+    def infer(
+        self,
+        model: PathText | JobHandle | VersionInfo | DeploymentHandle,
+        data: str | VersionInfo,
+        **options: Unpack[InferOptions],
+    ) -> JobHandle:
+        """Submit a job that runs a model over a dataset. The job's `dataset` method gives the results.
+
+        The options are those of `computeai infer`.
+        """
+        conversion.check_names(options, InferOptions.__annotations__)
+        asked = _make_inference_options(data, options)
+        spec = conversion.make_spec({**options, "encoding": None})
+        with open_client(self.name) as client:
+            if isinstance(model, DeploymentHandle):
+                source = model.name
+            elif isinstance(model, str) and model in client.deployments.names():
+                source = model
+            else:
+                source = resolve_model(client, model)
+            submitted = client.recipes.infer(source, asked, spec, make_calling(options), arguments.new_job_id())
+        return JobHandle(self.name, submitted.id, submitted.name, list_notes(submitted))
+
     def deployment(self, name: str) -> DeploymentHandle:
         """Return a deployment by its name."""
         with open_client(self.name) as client:
@@ -119,6 +144,22 @@ class Cluster:
         """Return all your deployments, also those that have ended."""
         with open_client(self.name) as client:
             return [DeploymentHandle(self.name, name) for name in client.deployments.names()]
+
+
+def _make_inference_options(data: object, options: Mapping[str, object]) -> InferenceOptions:
+    numbers: dict[str, Any] = {
+        name: conversion.to_kind(options[name], name, kind)
+        for name, kind in _INFERENCE_KINDS.items()
+        if options.get(name) is not None
+    }
+    return types.InferenceOptions(
+        data=conversion.to_text(data, "data"),
+        columns=conversion.to_texts(options.get("column"), "column"),
+        id_column=conversion.to_text_or_none(options.get("id"), "id"),
+        encoding=conversion.to_text_or_none(options.get("encoding"), "encoding"),
+        system=conversion.to_text_or_none(options.get("system"), "system"),
+        **numbers,
+    )
 
 
 def _describe_job(script: object, args: Words, options: Mapping[str, object]) -> running.DescribedJob:

@@ -152,6 +152,15 @@ class JobHandle:
         detail = "\n".join([job_text.format_headline(status), *status.warnings])
         raise ComputeAIError(f"{self.name} has no model in the registry", detail, "cluster.models.add(job)")
 
+    def dataset(self) -> VersionInfo:
+        """Return the version that holds the results of a completed `infer` job."""
+        with open_client(self._cluster) as client:
+            status = client.jobs.status(self.id)
+            if status.progress and status.progress.dataset:
+                return client.datasets.item(status.progress.dataset)
+        detail = "\n".join([job_text.format_headline(status), *status.warnings])
+        raise ComputeAIError(f"{self.name} has made no dataset", detail, "job.wait(check=True), on a job of infer")
+
     def get(self, paths: SeveralPaths = (), *, output: PathText | None = None, force: bool = False) -> Path:
         """Copy the job's outputs, or those that match `paths`, to a folder on this machine, and return the folder.
 

@@ -154,6 +154,48 @@ class ChangeOptions(ResourceOptions, ModelOptions, ServerOptions, total=False):
     python: PathText | None
 
 
+class InferOptions(ModelOptions, total=False):
+    """The options of `computeai infer`."""
+
+    name: str | None
+    column: Several | None
+    id: str | None
+    encoding: str | None
+    shards: int | None
+    batch_size: int | None
+    max_bad: float | None
+    max_tokens: int | None
+    system: str | None
+    trust_remote_code: bool | None
+
+    project: str | None
+    flavor: str | None
+    gpus: int | str | None
+    gpu_types: Several | None
+    gres: str | None
+    cpus_per_task: int | None
+    mem: str | None
+    time: Duration | None
+    time_min: Duration | None
+    total_time: Duration | None
+    clusters: str | None
+    partition: Several | None
+    account: str | None
+    qos: str | None
+    constraint: str | None
+    sbatch: Several | None
+    max_parallel: int | None
+    after: References | None
+    retries: int | None
+    stall_timeout: Duration | None
+
+    python: PathText | None
+    conda: PathText | None
+    module: Several | None
+    setup: Several | None
+    env: Mapping[str, Word] | None
+
+
 class DeploymentOptions(ResourceOptions, EnvironmentOptions, ModelOptions, ServerOptions, total=False):
     """The options of `computeai serve`."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from computeai_hpc.client.types import JobStatus
 
 _MOST_TASKS_SUMMARISED = 200  # A report reads several files of each task.
+_SECONDS_BETWEEN_PROGRESS = 10
 
 
 @contextmanager
@@ -41,7 +43,20 @@ def detach_on_interrupt(name: str) -> Iterator[None]:
 def wait_for(client: Client, job: str, name: str, deadline: float = math.inf) -> JobStatus:
     """Return a job's status once the job is over, or at the deadline."""
     with detach_on_interrupt(name):
-        return deque(poll_status(client, job, print_warnings, deadline), maxlen=1)[0]
+        return deque(_print_progress(poll_status(client, job, print_warnings, deadline)), maxlen=1)[0]
+
+
+def _print_progress(statuses: Iterator[JobStatus]) -> Iterator[JobStatus]:
+    """Pass the statuses on, and say now and then how far the job of `infer` has come."""
+    last_done = 0
+    next_line_at = 0.0
+    for status in statuses:
+        progress = status.progress
+        if progress and progress.done != last_done and not status.is_over and time.monotonic() >= next_line_at:
+            last_done = progress.done
+            next_line_at = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
+            print_status(progress.describe())
+        yield status
 
 
 def print_attempt_heading(status: JobStatus, number: int) -> None:
@@ -84,6 +99,8 @@ def summarise_run(client: Client, status: JobStatus) -> list[str]:
 
     if not status.attempts_in_all:
         return []
+    if status.progress:
+        return job_text.format_results(status)
     if len(status.tasks) > _MOST_TASKS_SUMMARISED:
         return [f"Where the time went: computeai report {status.name}", f"Outputs: {status.folders['work']}"]
     # The exit status tells how the job has ended, so nothing that goes wrong here may change it.
@@ -110,7 +127,7 @@ def _print_news(client: Client, job: str, follower: LogFollower | None) -> JobSt
     """Print a drill's progress, and with a follower the log or a sweep's progress. Return the last status."""
     last_summary = ""
     last_drill = None
-    for status in poll_status(client, job, print_warnings):
+    for status in _print_progress(poll_status(client, job, print_warnings)):
         if status.drill and status.drill != last_drill and not status.is_over:
             last_drill = status.drill
             print_status(f"drill: {last_drill}")

@@ -22,7 +22,7 @@ COMMANDS = {
     ),
     "Changing jobs": ("rerun", "update", "resume", "cancel", "requeue", "rm"),
     "Files": ("data", "code", "models", "images", "clean"),
-    "Serving": ("deployments", "keys", "predict", "connect"),
+    "Serving": ("deployments", "keys", "predict", "connect", "infer"),
     "Language models": ("finetune", "eval", "chat", "routes", "providers"),
     "Interactive": ("tui", "web", "notebook", "shell"),
     "Your own scripts": ("sbatch", "exec"),

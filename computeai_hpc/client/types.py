@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from computeai_hpc.recipes.configuration import Stage as TuningStage
     from computeai_hpc.recipes.evaluation import EvaluationOptions as EvaluationOptions
     from computeai_hpc.recipes.finetune import FinetuneOptions as FinetuneOptions
+    from computeai_hpc.recipes.inference.options import InferenceOptions as InferenceOptions
     from computeai_hpc.recipes.scores import Comparison as Comparison
     from computeai_hpc.registry.catalogue import Listed as Listed
     from computeai_hpc.registry.collection import Collection as Collection
@@ -91,6 +92,7 @@ _ARGUMENT_MODULES = {
     "SbatchRequest": "jobs.submission.user_script:SbatchRequest",
     "ServeOptions": "serving.deployments.options:ServeOptions",
     "EvaluationOptions": "recipes.evaluation:EvaluationOptions",
+    "InferenceOptions": "recipes.inference.options:InferenceOptions",
     "TokenLine": "serving.deployments.token_usage:TokenLine",
     "FinetuneOptions": "recipes.finetune:FinetuneOptions",
     "TuningMethod": "recipes.configuration:Method",

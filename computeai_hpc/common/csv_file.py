@@ -4,9 +4,9 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from computeai_hpc.errors import InputError
@@ -41,21 +41,25 @@ class QuoteError(InputError):
 class CsvFile:
     """The text of a table, whose delimiter and title lines are found by looking at its first rows."""
 
-    def __init__(self, text: str, name: str, delimiter: str | None = None) -> None:
-        """Find the delimiter and any title, unless the caller knows the file well enough to name its delimiter."""
+    def __init__(self, text: str, name: str, delimiter: str | None = None, rest: Iterable[str] = ()) -> None:
+        """Find the delimiter and any title, unless the caller knows the file well enough to name its delimiter.
+
+        Of a large file, `text` may be the first lines, and `rest` gives the others.
+        """
         self._name = name
+        self._rest = rest
         self._may_have_title = delimiter is None
         self._text = _EXCEL_HINT.sub("", text)
         self._dialect = _Dialect(delimiter) if delimiter else _detect_dialect(self._text[:_SAMPLE_SIZE])
         self.delimiter = self._dialect.delimiter
 
-    def rows(self, keep_spaces: bool = False) -> Iterator[CsvRow]:
+    def rows(self, keep_spaces: bool = False, keep_broken: bool = False) -> Iterator[CsvRow]:
         """Yield the rows that are not blank, from the first below any title.
 
         Spaces around a value are dropped unless it is in quotes. With `keep_spaces`, they are dropped only from a
-        file whose header has them too.
+        file whose header has them too. With `keep_broken`, a row whose bad quotes spoil only one line has no cells.
         """
-        rows = self._parse(keep_spaces and not self._has_spaced_header())
+        rows = self._parse(keep_spaces and not self._has_spaced_header(), keep_broken)
         if self._may_have_title:
             first_rows = list(islice(rows, _MOST_TITLES + 1))
             yield from first_rows[_count_titles(first_rows) :]
@@ -65,29 +69,40 @@ class CsvFile:
         header = _take_first_line(self._text[:_SAMPLE_SIZE])
         return self.delimiter != "\t" and f"{self.delimiter} " in header
 
-    def _parse(self, keep_spaces: bool) -> Iterator[CsvRow]:
+    def _parse(self, keep_spaces: bool, keep_broken: bool) -> Iterator[CsvRow]:
         lines: list[str] = []  # These are the lines of the row that is being read, as they were written.
-        reader = _make_reader(_record_lines(self._text, lines), self._dialect, not keep_spaces, strict=True)
+        every_line = chain(io.StringIO(self._text, newline=""), self._rest)
+        reader = _make_reader(_record_lines(every_line, lines), self._dialect, not keep_spaces, strict=True)
         start = 1
+        for cells in _mark_errors(reader):
+            if cells is None:
+                if not keep_broken or len(lines) > 1:
+                    title = f"{self._name}, line {start}: a quote is not closed, or text follows its end"
+                    raise QuoteError(title, fix='close it, and write a quote inside a value twice: "say ""hi"""')
+                yield CsvRow(start, [])
+            elif "".join(cells).strip() or lines[0].strip() == '""':  # A single column spells an empty value so.
+                yield CsvRow(start, cells if keep_spaces else _trim_unquoted(cells, "".join(lines)))
+            start += len(lines)
+            lines.clear()
+
+
+def _mark_errors(reader: Iterator[list[str]]) -> Iterator[list[str] | None]:
+    """Yield each row, or None for one that cannot be read. A reader then goes on with the next line."""
+    while True:
         try:
-            for cells in reader:
-                # A single column spells an empty value as two quotes.
-                if "".join(cells).strip() or lines[0].strip() == '""':
-                    yield CsvRow(start, cells if keep_spaces else _trim_unquoted(cells, "".join(lines)))
-                start += len(lines)
-                lines.clear()
+            yield from reader
+            return
         except csv.Error:
-            title = f"{self._name}, line {start}: a quote is not closed, or text follows its end"
-            raise QuoteError(title, fix='close it, and write a quote inside a value twice: "say ""hi"""') from None
+            yield None
 
 
 def _take_first_line(text: str) -> str:
     return next(iter(text.lstrip().splitlines()), "")
 
 
-def _record_lines(text: str, lines: list[str]) -> Iterator[str]:
+def _record_lines(text: Iterable[str], lines: list[str]) -> Iterator[str]:
     """Yield the lines of a text, and add each to `lines` as it is taken."""
-    for line in io.StringIO(text, newline=""):
+    for line in text:
         lines.append(line)
         yield line
 

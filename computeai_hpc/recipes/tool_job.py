@@ -1,4 +1,4 @@
-"""Make an ordinary job from a folder of files for a tool. Fine-tunes and evaluations both do that."""
+"""Make an ordinary job from a folder of files for a tool. Every recipe does that."""
 
 import shutil
 from collections.abc import Iterator
@@ -90,7 +90,7 @@ def add_environment(
 
     If the user asks for no resources, the job gets the usual ones, or else one GPU.
     """
-    spec = _add_resources(site, add_project_defaults(site, given, folder), folder, usual)
+    spec = add_resources(site, add_project_defaults(site, given, folder), folder, usual)
     if meter:
         caches.begin(site)
     spec = replace(spec, env=caches.variables(site) | (spec.env or {}))
@@ -126,7 +126,7 @@ def _asks_for_size(spec: JobSpec, gpus: str | None) -> bool:
     return bool(spec.flavor or spec.cpus_per_task or spec.mem) or gpus not in (None, "", "0")
 
 
-def _add_resources(site: Site, spec: JobSpec, folder: Path, usual: JobSpec | None) -> JobSpec:
+def add_resources(site: Site, spec: JobSpec, folder: Path, usual: JobSpec | None) -> JobSpec:
     """Return the job with default resources, unless the user or the settings give it a size."""
     settings = plan.read_settings(site, folder, site.environ)
     combined = flavors.combine_options(settings, spec)

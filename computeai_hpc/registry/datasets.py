@@ -9,6 +9,7 @@ from computeai_hpc.common.progress import Watcher
 from computeai_hpc.common.rpc import remote
 from computeai_hpc.common.text import is_url
 from computeai_hpc.errors import ComputeAIError, InputError, printable
+from computeai_hpc.jobs.submission import registration
 from computeai_hpc.registry.collection import Collection, VersionInfo
 from computeai_hpc.registry.sources import fetch
 from computeai_hpc.storage.versions import folders, manifest, purge
@@ -70,6 +71,14 @@ def _carry_files(draft: Draft, base: Version, kept: list[ManifestEntry], root: P
 
 class Datasets(Collection):
     KIND = "datasets"
+
+    def _find(self, reference: str) -> Version:
+        registration.catch_up(self._site, patient=True)  # An `infer` job may have left its version to be made.
+        return super()._find(reference)
+
+    def _list_latest(self) -> list[Version]:
+        registration.catch_up(self._site, patient=True)
+        return super()._list_latest()
 
     @remote(once=True, uploads={"source": "new_dataset"})
     def add(

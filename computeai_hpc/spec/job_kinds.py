@@ -5,6 +5,8 @@ What a kind does inside its allocation is in runtime/supervisor/lifecycles/.
 
 from typing import NamedTuple
 
+INFERS = "COMPUTEAI_INFERS"  # A job with this variable is that of `infer`. It has rows in place of checkpoints.
+
 
 class JobKind(NamedTuple):
     """What the login node needs to know about one kind of job."""

@@ -16,6 +16,7 @@ import computeai_hpc
 from computeai_hpc import InputError, JobHandle
 from computeai_hpc.api import conversion, options
 from computeai_hpc.cli.commands.deployments import deployments
+from computeai_hpc.cli.commands.infer import infer
 from computeai_hpc.cli.commands.rerun import rerun
 from computeai_hpc.cli.commands.resume import resume
 from computeai_hpc.cli.commands.serve import serve
@@ -58,6 +59,7 @@ def test_run_takes_every_field_of_a_job_with_a_fitting_type():
     [
         (resume, options.ResumeOptions, {"fresh_code", "only_failed", "only_stopped"}),
         (rerun, options.RunOptions, {"same_code", "replace_args", "unset"}),
+        (infer, options.InferOptions, {"data"}),
         (serve, options.DeploymentOptions, set()),
         (deployments.commands["update"], options.ChangeOptions, set()),
         (deployments.commands["start"], options.ChangeOptions, set()),

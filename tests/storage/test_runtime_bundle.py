@@ -5,6 +5,7 @@ import sys
 from computeai_hpc.storage.workspace import runtime_bundle
 
 PROGRAMS = [
+    "computeai_hpc.recipes.inference.shard.main",
     "computeai_hpc.runtime.entry",
     "computeai_hpc.runtime.supervisor.main",
     "computeai_hpc.runtime.rank.main",

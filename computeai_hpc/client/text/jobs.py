@@ -29,6 +29,16 @@ def format_headline(job: JobStatus) -> str:
     return f"{job.name}: {job.state}. {job.summary}"
 
 
+def format_results(job: JobStatus) -> list[str]:
+    """Return what the job of `infer` has made of its rows, and where the results are."""
+    if job.progress is None or job.progress.rows is None:
+        return []
+    lines = [f"Done: {job.progress.describe()}."]
+    if job.progress.dataset:
+        lines.append(f"Results: computeai data show {job.progress.dataset}")
+    return lines
+
+
 def format_commit(code: Code) -> str:
     """Return the commit of a job's code, and whether files differed from it. The code must have a commit."""
     commit = f"commit {(code.commit or '')[:8]}"
@@ -116,6 +126,8 @@ def format_details(job: JobStatus) -> list[str]:
             ("data", ", ".join(job.datasets)),
             ("shared code", ", ".join(job.shared_code)),
             ("model", job.model),
+            ("progress", job.progress and job.progress.describe()),
+            ("results", job.progress and job.progress.dataset),
             *attempts,
             ("slices", job.slices),
             ("restart", job.restart),

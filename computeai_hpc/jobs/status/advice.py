@@ -11,6 +11,7 @@ from computeai_hpc.jobs.status import search, warnings
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor.node_faults import MOST_IN_A_ROW
 from computeai_hpc.spec.job import options
+from computeai_hpc.spec.job_kinds import INFERS
 from computeai_hpc.spec.plan import Plan
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import Cause, Ended, Limit, NodeFault, RankExit, StartedOver
@@ -123,6 +124,9 @@ def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: 
     name = first.job.name
     if sweep_state in (JobState.RUNNING, JobState.PENDING):
         return f"computeai wait {name}"
+    is_inference = INFERS in first.plan.program.variables
+    if sweep_state is JobState.COMPLETED and is_inference:
+        return "computeai data list"
     if sweep_state is JobState.COMPLETED:
         return f"computeai metrics {name}"
     if sweep_state is JobState.STOPPED:
@@ -132,7 +136,7 @@ def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: 
     has_crashed = any(state.cause is Cause.CRASHED for _, state in tasks)
     if has_crashed and first.plan.program.calls_function:
         return _SUBMIT_AGAIN
-    if has_crashed and not first.plan.kind.runs_user_script:
+    if has_crashed and not first.plan.kind.runs_user_script and not is_inference:
         return f"correct the script, then computeai resume {name} --failed --fresh-code"
     return f"computeai resume {name} --failed"
 
@@ -202,12 +206,25 @@ def _describe_limit(limit: Limit | None, plan: Plan) -> str:
     return f" {sentences[limit]}"
 
 
+def _suggest_for_inference(resume: str, cause: Cause, limit: Limit | None) -> str | None:
+    """Return a remedy where the usual one is about a script and its checkpoints."""
+    if limit is Limit.NO_PROGRESS:
+        return f"{resume} with a longer --time"
+    if cause in (Cause.CRASHED, Cause.GPU_OUT_OF_MEMORY):
+        return f"{resume}, if need be with another --python or other GPUs; or correct the model, and infer again"
+    if cause is Cause.DISK_FULL:
+        return f"free some space (computeai rm OLD_JOB), then {resume}"
+    return None
+
+
 def _suggest_remedy(task: TaskRecords, cause: Cause, limit: Limit | None, failure: RankExit | None) -> str:
     resume = f"computeai resume {task.name}"
     plan = task.plan
     seconds = plan.allocation.seconds or 3600
     if plan.kind.runs_user_script:
         return resume
+    if INFERS in plan.program.variables and (remedy := _suggest_for_inference(resume, cause, limit)):
+        return remedy
     if limit is Limit.SAME_FAULT:
         return f"see whether the job's own files or software cause the fault, or ask the admin; then {resume}"
     if cause is Cause.CRASHED and failure and (remedy := _suggest_for_crash(resume, plan, failure.tail)):

@@ -26,6 +26,7 @@ from computeai_hpc.jobs.status import (
     warnings,
 )
 from computeai_hpc.jobs.status.failure_groups import FailureGroup, group_failures
+from computeai_hpc.jobs.status.inference import RowProgress, report_rows
 from computeai_hpc.jobs.status.job_refs import JobRef
 from computeai_hpc.jobs.status.task_state import TaskState
 from computeai_hpc.runtime.supervisor import working_folder
@@ -95,6 +96,7 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     restart: str | None = None  # What a restart would do, while the job is not over.
     drill: str | None = None
     slices: str | None = None  # How far a job with --time-min has come.
+    progress: RowProgress | None = None  # Only the job of `infer` has this.
     query_error: str | None = None  # With an error, the state is only the last one known.
     scheduler: str | None = None
     slurm_cluster: str | None = None  # It is None for the login node's own cluster.
@@ -203,10 +205,10 @@ def _report_damage(job: JobFolder, error: DamagedJobError) -> JobStatus:
 def report_attempts(task: TaskRecords, state: TaskState) -> list[AttemptStatus]:
     """Report all of a task's attempts, oldest first."""
     last = task.last
-    return [_report_attempt(attempt, state if attempt is last else None) for attempt in task.attempts]
+    return [_report_attempt(task, attempt, state if attempt is last else None) for attempt in task.attempts]
 
 
-def _report_attempt(attempt: AttemptRecords, state: TaskState | None) -> AttemptStatus:
+def _report_attempt(task: TaskRecords, attempt: AttemptRecords, state: TaskState | None) -> AttemptStatus:
     """Report an attempt. Only the task's last attempt is given the task's state."""
     started = attempt.started
     offered = attempt.offered
@@ -224,7 +226,7 @@ def _report_attempt(attempt: AttemptRecords, state: TaskState | None) -> Attempt
         cause=None if is_running else _find_cause(attempt, state),
         resume_epoch=offered.epoch if offered else None,
         resume_checkpoint=offered.path if offered else None,
-        origin=restarts.describe_origin(attempt),
+        origin=restarts.describe_start(task, attempt),
         loaded=restarts.find_loaded_checkpoint(attempt),
         added=added.words if added else [],
         set_aside=attempt.set_aside,
@@ -288,6 +290,7 @@ def _start_report(site: Site, ref: JobRef, tasks: list[tuple[TaskRecords, TaskSt
         reason=waiting.reason if waiting and waiting.reason else None,
         expected_start=waiting.start_time if waiting else None,
         idle_gpus=idle_gpus.count(tasks),
+        progress=report_rows(tasks, is_whole_job=ref.task is None),
         query_error=queue.view.error if has_asked_slurm else None,
         scheduler=plan.scheduler,
         slurm_cluster=plan.cluster,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from computeai_hpc.common import files
 from computeai_hpc.common.units import format_duration
 from computeai_hpc.jobs.status.fork_warnings import warn_of_unused_start
+from computeai_hpc.spec.job_kinds import INFERS
 from computeai_hpc.storage.workspace.attempts import AttemptRecords
 from computeai_hpc.storage.workspace.history import TaskRecords
 from computeai_hpc.storage.workspace.records import (
@@ -34,6 +35,13 @@ def find_loaded_checkpoint(attempt: AttemptRecords) -> str | None:
     if verdict is None or attempt.last(Unloaded):
         return None
     return verdict.loaded if isinstance(verdict, StartedOver) else verdict.path
+
+
+def describe_start(task: TaskRecords, attempt: AttemptRecords) -> str:
+    """Do as `describe_origin`, also for a job that goes on by rows."""
+    if INFERS in task.plan.program.variables and attempt.number > 1:
+        return "from the first row without an answer"
+    return describe_origin(attempt)
 
 
 def describe_origin(attempt: AttemptRecords) -> str:
@@ -73,7 +81,7 @@ def _find_way_after(task: TaskRecords, attempt: AttemptRecords) -> Way | None:
 
 def _read_outlook(task: TaskRecords) -> Outlook | None:
     """Return what a restart would do now, for a training job that has begun and has not ended."""
-    if not task.attempts or task.plan.kind.is_service or task.recorded_ending:
+    if not task.attempts or task.plan.kind.is_service or task.recorded_ending or INFERS in task.plan.program.variables:
         return None
     # An attempt that has only just begun has no outlook yet, so the attempt before it is asked too.
     for attempt in reversed(task.attempts[-2:]):
@@ -177,6 +185,8 @@ def _suggest_fix(task: TaskRecords, outlook: Outlook | None) -> str:
 
 def list_warnings(task: TaskRecords) -> list[str]:
     """Return the warnings about how a task has resumed, and how it would."""
+    if INFERS in task.plan.program.variables:
+        return []
     checks = (
         warn_of_unused_start,
         _warn_of_shared_folder,

@@ -96,8 +96,8 @@ def _check_kind(task: TaskRecords, name: str) -> None:
         detail = "It calls a function for the Executor, and its result belongs to the program that submitted it."
         raise InputError(title, detail, "submit the function again from that program")
     if Path(task.job.folder).name == task.folder.recipe.name:
-        detail = "It is a fine-tune or an evaluation, whose rows and settings were checked for that one job."
-        raise InputError(title, detail, "computeai finetune or computeai eval")
+        detail = "It is a fine-tune, an evaluation or an inference, whose rows and settings were checked for that job."
+        raise InputError(title, detail, "computeai finetune, eval or infer")
 
 
 def _check_code(task: TaskRecords, name: str, changes: JobSpec, same_code: bool) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from computeai_hpc.common import files, log
 from computeai_hpc.errors import ComputeAIError, printable
 from computeai_hpc.runtime.registration import winner
+from computeai_hpc.spec.job_kinds import INFERS
 from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder, Workspace
 from computeai_hpc.storage.workspace.records import Catalogued
@@ -44,7 +45,10 @@ def register_model(records: JobRecords) -> None:
     """Register the model of a job that has ended. A failure is recorded, and the mark stays for the next try."""
     job = records.folder
     try:
-        _register_best(records)
+        if INFERS in records.first_plan.program.variables:
+            _publish_answers(job)
+        else:
+            _register_best(records)
         job.uncatalogued.unlink(missing_ok=True)
     except winner.NoWinnerError as error:
         # Another try would not help, so the mark goes.
@@ -57,6 +61,16 @@ def register_model(records: JobRecords) -> None:
         problem = error.title if isinstance(error, ComputeAIError) else str(error)
         with log.on_error("That failure could not be recorded.", OSError):
             files.replace(job.catalogued, Catalogued(problem=printable(problem)))
+
+
+def _publish_answers(job: JobFolder) -> None:
+    """Make the dataset of an `infer` job whose nodes could not write to durable storage."""
+    from computeai_hpc.storage.inference import publish
+    from computeai_hpc.storage.inference.records import InferenceFolder
+
+    folder = InferenceFolder(job)
+    publish.publish_if_finished(folder, folder.read_plan())
+    job.catalogued.unlink(missing_ok=True)  # It holds the problem of an earlier try.
 
 
 def _register_best(records: JobRecords) -> None:

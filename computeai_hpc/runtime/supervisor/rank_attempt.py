@@ -10,6 +10,7 @@ from computeai_hpc.runtime.supervisor import causes, ending, fault_reports, laun
 from computeai_hpc.runtime.supervisor.attempt import Attempt
 from computeai_hpc.runtime.supervisor.decision import Decision, is_failure
 from computeai_hpc.runtime.supervisor.rank_monitor import RankMonitor
+from computeai_hpc.spec.job_kinds import INFERS
 from computeai_hpc.storage.workspace.records import Cause, Ended, Fault, NodeFault, Outcome, RankExit
 
 if TYPE_CHECKING:
@@ -106,6 +107,10 @@ class RankAttempt(Attempt):
     def _has_progressed(self, cause: Cause, checkpoints: CheckpointMonitor) -> bool:
         """Return whether the attempt has added to the job's work. Look only if the decision depends on that."""
         progress_counts = cause is Cause.TIME_LIMIT or self.fault is not None
+        if progress_counts and INFERS in self.plan.program.variables:
+            from computeai_hpc.storage.inference.records import InferenceFolder
+
+            return InferenceFolder(self.history.folder).has_progressed(self.history.index, self.folder.number)
         return progress_counts and checkpoints.has_progressed()
 
     def _may_tidy_first(self, cause: Cause, decision: Decision) -> bool:

@@ -140,6 +140,18 @@ def _has_shape(array: Array, shape: list[int]) -> bool:
     return shape[0] == -1 or len(array) % shape[0] == 0
 
 
+def fit_row(value: Any, tensor: Tensor) -> Array:
+    """Return one row of a dataset as a batch of one, or else as the whole input. Raises ValueError if it is neither."""
+    array = _convert(value, tensor)
+    readings = [array[None], array[None, ..., None]]
+    if array.ndim == 1 and -1 not in tensor.shape[1:] and array.size == numpy.prod(tensor.shape[1:]):
+        readings.append(array.reshape(1, *tensor.shape[1:]))  # A row of pixels may be an image.
+    for candidate in (*readings, array):
+        if _has_shape(candidate, tensor.shape) and tensor.shape[0] in (-1, len(candidate)):
+            return candidate
+    raise ValueError(f"expected a row of shape {tensor.shape}, got {list(array.shape)}")
+
+
 def _fit_to_input(value: Any, tensor: Tensor, source: Path | InMemory) -> Array:
     is_table = isinstance(source, Path) and source.suffix.lower() in _TABLE_SUFFIXES
     try:

@@ -80,14 +80,15 @@ def _read_matrix(rows: list[list[str]], wanted: list[Tensor], delimiter: str) ->
         )
     width = len(rows[0])
     columns = list(range(width))
-    if _has_header(rows):
+    if has_header(rows):
         if not rows[0][0]:  # pandas saves its index in a first column with no name.
             del columns[0]
         rows = rows[1:]
     return _make_table(rows, width, columns, delimiter)[:, columns]
 
 
-def _has_header(rows: list[list[str]]) -> bool:
+def has_header(rows: list[list[str]]) -> bool:
+    """Return whether a table of numbers begins with the names of its columns."""
     first = rows[0]
     has_index = not first[0]
     names = first[1:] if has_index else first
@@ -105,6 +106,15 @@ def _has_fractions_below(rows: list[list[str]]) -> bool:
     return all(re.search("[.,]", cell) for cell in rows[1])
 
 
+def spell_number(cell: str, delimiter: str) -> str:
+    """Return a cell's number as NumPy reads it, or raise ValueError."""
+    if not _NUMBER.fullmatch(cell):
+        raise ValueError(f'"{cell[:40]}" is not a number')
+    if _AMBIGUOUS_COMMA.fullmatch(cell) and delimiter != ";":
+        raise ValueError(f'"{cell}" may have a decimal comma or a thousands separator')
+    return _BOOLEANS.get(cell.lower(), cell.replace(",", "."))
+
+
 def _make_table(rows: list[list[str]], width: int, numeric_columns: list[int], delimiter: str) -> _Cells:
     """Check the numeric columns, and spell their values as NumPy reads them."""
     for number, row in enumerate(rows, 1):
@@ -114,5 +124,5 @@ def _make_table(rows: list[list[str]], width: int, numeric_columns: list[int], d
                 raise ValueError(f'column {at + 1} of data row {number} has "{cell[:40]}", which is not a number')
             if _AMBIGUOUS_COMMA.fullmatch(cell) and delimiter != ";":
                 raise ValueError(f'"{cell}" in data row {number} may have a decimal comma or a thousands separator')
-            row[at] = _BOOLEANS.get(cell.lower(), cell.replace(",", "."))
+            row[at] = spell_number(cell, delimiter)
     return numpy.array(rows, object).reshape(len(rows), width)

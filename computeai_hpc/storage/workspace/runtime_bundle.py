@@ -21,6 +21,9 @@ _INCLUDED = (
     "cluster/__init__.py",
     "cluster/schedulers",
     "common",
+    "recipes/__init__.py",
+    "recipes/inference/__init__.py",
+    "recipes/inference/shard",
     "runtime",
     "serving/__init__.py",
     "serving/gateway",
@@ -74,9 +77,14 @@ def locate(workspace: Workspace) -> Path:
     return workspace.toolkits / f"{__version__}-{fingerprint.hexdigest()[:8]}"
 
 
+def isolated_python() -> list[str]:
+    """Return the Python that runs the copy. -I and -S keep out the user's PYTHONPATH and site-packages."""
+    return [_interpreter(), "-I", "-S"]
+
+
 def command(bundle: Path) -> list[str]:
-    """Return the command that starts the copy. -I and -S keep out the user's PYTHONPATH and site-packages."""
-    return [_interpreter(), "-I", "-S", str(bundle / "start.py")]
+    """Return the command that starts the copy."""
+    return [*isolated_python(), str(bundle / "start.py")]
 
 
 def install(bundle: Path) -> None:

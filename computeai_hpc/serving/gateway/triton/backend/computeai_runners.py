@@ -14,6 +14,7 @@ import computeai_exports  # type: ignore[import-not-found]
 import computeai_gpus as gpus
 import computeai_hub
 from computeai_names import is_numbered, pair_up
+from computeai_stages import Stages
 
 Run = Callable[["dict[str, Any]"], Any]
 Settings = Any
@@ -268,6 +269,10 @@ def loader(settings: Settings) -> Run:
     model = build(settings["path"]) if takes_path else build()
     if not callable(model):
         raise TypeError(f"the loader {settings['loader']} returns {type(model).__name__}, which cannot be called")
+    if isinstance(model, Stages):
+        gpus.check_imported(settings)
+        staged: Run = Stages(_with_text(model.prepare, settings), gpus.checked_in_use(model.finish, settings))
+        return staged
     if hasattr(model, "predict_on_batch"):
         gpus.check_imported(settings)
         if not takes_path:

@@ -1,0 +1,1 @@
+"""What runs inside the job of `infer`, in the Python of computeai."""

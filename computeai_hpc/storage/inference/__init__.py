@@ -1,0 +1,1 @@
+"""The files of a job that runs a model over a dataset."""
