@@ -14,7 +14,7 @@ import computeai_exports  # type: ignore[import-not-found]
 import computeai_gpus as gpus
 import computeai_hub
 from computeai_names import is_numbered, pair_up
-from computeai_stages import Stages
+from computeai_stages import BadInputError, Stages
 
 Run = Callable[["dict[str, Any]"], Any]
 Settings = Any
@@ -29,7 +29,8 @@ def _decode_text(name: str, array: Any) -> Any:
         try:
             array.flat[:] = [item.decode() for item in array.flat]
         except UnicodeDecodeError:
-            raise ValueError(f'input "{name}" is not UTF-8 text. A loader gets raw bytes from {name}:bytes') from None
+            problem = f'input "{name}" is not UTF-8 text. A loader gets raw bytes from {name}:bytes'
+            raise BadInputError(problem) from None
     return array
 
 
