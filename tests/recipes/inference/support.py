@@ -39,7 +39,8 @@ WORDS = """
         if "CALLS" in os.environ:
             with open(os.environ["CALLS"], "a") as calls:
                 print(*words, sep="|", file=calls)
-        return {"upper": [word.upper() for word in words], "length": numpy.array(list(map(len, words)), "float32")}
+        lengths = [numpy.nan if word == "nan" else len(word) for word in words]
+        return {"upper": [word.upper() for word in words], "length": numpy.array(lengths, "float32")}
 
     def load(path):
         return Stages(prepare, finish)

@@ -22,7 +22,7 @@ def infer(user, *options, model="words", data="texts", status=0):
 
 
 def test_a_folder_with_files_that_go_wrong_in_every_way(user):
-    odd = {70: "refuse", 71: "crash decoder", 110: "crash model", 111: "raise", 150: "poison"}
+    odd = {70: "refuse", 71: "crash decoder", 110: "crash model", 111: "raise", 150: "poison", 160: "nan"}
     for number, text in enumerate(TEXTS):
         (user.project / "photos/a").mkdir(parents=True, exist_ok=True)
         (user.project / f"photos/a/{number:03}.jpg").write_text(odd.get(number, text))
@@ -31,7 +31,7 @@ def test_a_folder_with_files_that_go_wrong_in_every_way(user):
     add_words(user, "image:bytes:-1")
     ran = infer(user, "--wait", "--env", f"CALLS={user.home}/calls", "--batch-size", "8", data="photos")
     assert "passes over 1 other file" in ran.stderr
-    assert "200 of 200 rows (100%), 5 bad" in ran.stderr
+    assert "200 of 200 rows (100%), 6 bad" in ran.stderr
     rows = read_results(user)
     assert [row["id"] for row in rows] == [f"a/{number:03}.jpg" for number in range(200)]
     assert {at: row["error"] for at, row in enumerate(rows) if row["error"]} == {
@@ -40,6 +40,7 @@ def test_a_folder_with_files_that_go_wrong_in_every_way(user):
         110: "the model's process was killed by SIGABRT",
         111: "IndexError: no such word",
         150: "RuntimeError: the device is lost",
+        160: "the model's answer is all NaN",
     }
     assert [row["upper"] for row in rows] == [None if at in odd else text.upper() for at, text in enumerate(TEXTS)]
     assert "|".join(TEXTS[192:]) in (user.home / "calls").read_text()

@@ -157,6 +157,7 @@ def test_columns_can_be_named(tmp_path):
         ({"a.csv": 'id,text\n1,"open\n2,b\n3,c\n'}, TEXT, "line 2: a quote is not closed"),
         ({"a.csv": "id,text\n"}, TEXT, "has no rows"),
         ({"a.csv.gz": gzip.compress(b"text\n" + b"a\n" * 1000)[:-12]}, TEXT, "cut short"),
+        ({"a.json": '{\n"rows": [\n"a"\n]\n}'}, TEXT, "one JSON value"),
         ({"a.parquet": b"PAR1"}, TEXT, "cannot be read"),
         ({"a.jpg": ""}, "x:float32:-1,3,8,8", "--loader that decodes"),
     ],

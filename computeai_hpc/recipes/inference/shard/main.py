@@ -28,7 +28,8 @@ from computeai_hpc.storage.inference import journal, publish
 from computeai_hpc.storage.inference.records import InferenceFolder, InferencePlan, ShardProgress
 from computeai_hpc.storage.workspace.layout import JobFolder
 
-_FIRST_ROWS = 1000  # The model must answer one of so many, and --max-bad counts from so many rows on.
+_FIRST_ROWS = 1000  # The model must answer one of so many.
+_FEWEST_ROWS_JUDGED = 100
 _FEW_ROWS = 64  # So few rows are answered one at a time sooner than a trial of batches is over.
 _MOST_PREPARERS = 16
 _LONGEST_PAUSE = 15  # These are seconds between two records of progress.
@@ -137,8 +138,9 @@ class Shard:
         return 1 if problem else size
 
     def _check_bad_share(self, progress: ShardProgress, last_problem: str) -> None:
-        is_enough = progress.done >= _FIRST_ROWS
-        if is_enough and 100 * progress.bad > self._max_bad * progress.done:
+        # A few bad rows at the start say little about the others.
+        judged = max(progress.done, min(progress.rows, _FIRST_ROWS), _FEWEST_ROWS_JUDGED)
+        if 100 * progress.bad > self._max_bad * judged:
             title = f"{progress.bad:,} of {progress.done:,} rows are bad, which is over --max-bad {self._max_bad:g}"
             fix = f"computeai resume {self._plan.job} -- --max-bad 100, if the rows are to blame"
             raise InputError(title, f"The last is {last_problem}", fix)

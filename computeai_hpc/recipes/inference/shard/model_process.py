@@ -61,6 +61,15 @@ def _unpack(dtype: str, shape: tuple[int, ...], data: Any) -> Array:
     return numpy.frombuffer(data, dtype).reshape(shape)
 
 
+def _has_row_of_nan(outputs: Arrays) -> bool:
+    """Return whether every fraction in the answer to some row is NaN."""
+    arrays = [numpy.atleast_1d(array) for array in outputs.values() if array.dtype.kind == "f" and array.size]
+    if len({len(array) for array in arrays}) != 1:
+        return False
+    by_output = [numpy.isnan(array).reshape(len(array), -1).all(axis=1) for array in arrays]
+    return bool(numpy.all(by_output, axis=0).any())
+
+
 def _describe_exit(status: int) -> str:
     if status < 0:
         return f"the model's process was killed by {signal.Signals(-status).name}"
@@ -139,6 +148,8 @@ class ModelProcess:
         message = self._read_message()
         outputs = {name: _unpack(*packed) for name, packed in message.pop("outputs", {}).items()}
         reply = BatchReply(outputs, message.pop("refused", {}), **message)
+        if _has_row_of_nan(outputs):  # A GPU that has gone wrong may raise no error.
+            reply = BatchReply({}, {}, "the model's answer is all NaN")
         count = self._due if reply.has_crashed else 1
         self._early.extend([reply] * count)
         self._due -= count

@@ -133,7 +133,11 @@ def _read_json(file: IO[str], name: str) -> Iterator[DataRow]:
     first = list(islice(lines, 2))
     opens_a_list = bool(first) and first[0].lstrip().startswith("[")
     is_one_list = opens_a_list and (len(first) == 1 or _parse_line(first[0]).problem is not None)
-    if get_suffix(name) != ".json" or not is_one_list:
+    is_whole_file = get_suffix(name) == ".json" and is_one_list
+    if not is_whole_file and first and first[0].strip() in ("{", "["):
+        detail = "It has neither a row on each line, nor a list of rows in a .json file."
+        raise InputError(f"{name} is one JSON value", detail, "JSON lines; or --data NAME/PATH, to leave it out")
+    if not is_whole_file:
         yield from map(_parse_line, chain(first, lines))
         return
     text = "".join(first) + file.read(_LARGEST_JSON)
