@@ -136,9 +136,12 @@ class Cluster:
         return JobHandle(self.name, submitted.id, submitted.name, list_notes(submitted))
 
     def deployment(self, name: str) -> DeploymentHandle:
-        """Return a deployment by its name."""
+        """Return a deployment by its name. That of another member, which is PROJECT:NAME, can only `predict`."""
         with open_client(self.name) as client:
-            return DeploymentHandle(self.name, client.deployments.status(name).name)
+            shared = client.deployments.find_shared(name)
+            if shared and not client.deployments.is_own(shared):
+                return DeploymentHandle(self.name, str(shared))
+            return DeploymentHandle(self.name, client.deployments.status(shared.name if shared else name).name)
 
     def deployments(self) -> list[DeploymentHandle]:
         """Return all your deployments, also those that have ended."""

@@ -187,4 +187,5 @@ def check_here(
 
 def add_notes(submitted: Submitted, notes: list[str]) -> Submitted:
     """Return the result of a submit with more lines for the user."""
-    return replace(submitted, said="\n".join([submitted.said, *notes]).strip())
+    new = [note for note in notes if note not in submitted.plan.notes]
+    return replace(submitted, said="\n".join([submitted.said, *new]).strip())

@@ -206,6 +206,7 @@ def start(
     name = given.name or as_name(f"{data.name}-{model.versions[0].name}")
     _check_name(site, name, data)
     source, notes = _choose_rows(site, data, inner, options, model.settings)
+    notes += resolve_model.explain(site, typed, str(model.versions[0]))
 
     meter = None if dry_run else ProgressMeter(watcher)
     if model.settings.generation:

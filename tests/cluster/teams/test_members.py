@@ -20,6 +20,7 @@ CLIENT = """
         x = getattr(tritonclient, protocol).InferInput("x", [2, 4], "FP32")
         x.set_data_from_numpy(numpy.arange(8, dtype="float32").reshape(2, 4))
         print(client.infer(sys.argv[2], [x]).as_numpy("y").tolist())
+    print(computeai_hpc.connect().deployment(sys.argv[1]).predict(numpy.arange(8).reshape(2, 4))["y"].tolist())
 """
 
 
@@ -145,7 +146,7 @@ def test_a_member_calls_from_a_laptop():
         called = laptop.shell(
             world.tool / "bin/python", "call.py", "vision:kite", "kite", env={"COMPUTEAI_API_KEY": key}
         )
-        assert list(map(json.loads, called.stdout.splitlines())) == [json.loads(expected)["y"]] * 2
+        assert list(map(json.loads, called.stdout.splitlines())) == [json.loads(expected)["y"]] * 3
         with connected(laptop, name="vision:kite") as url:
             first = ask(laptop, url, key, "kite")
             world.preempt(bob.status("kite")["attempts"][0]["nodes"])
