@@ -89,6 +89,30 @@ def compiled():
 
 
 @case
+def compiled_in_place():
+    model = make_net(22)
+    model.compile(backend="eager")
+    run("compiled_in_place", model, classify(model))
+
+
+@case
+def compiled_step():
+    model = make_net(23)
+    run("compiled_step", model, torch.compile(classify(model), backend="eager", fullgraph=True), answer=lambda x: x)
+
+
+@case
+def broken_step():
+    model = make_net(24)
+
+    def loss():
+        torch._dynamo.graph_break()
+        return sum(classify(model)() for _ in range(2))
+
+    run("broken_step", model, torch.compile(loss, backend="eager"), answer=lambda x: x)
+
+
+@case
 def parallel():
     model = nn.DataParallel(make_net(10))
     run("parallel", model, classify(model))
@@ -151,6 +175,25 @@ def tokens():
     run("tokens", model, lambda: model(TOKENS, TOKENS)[1], answer=lambda rows: model(rows)[0], inputs=given)
 
 
+class Causal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 8)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+        self.mask = None
+
+    def forward(self, tokens):
+        if self.mask is None or len(self.mask) != tokens.shape[1]:
+            self.mask = torch.ones(tokens.shape[1], tokens.shape[1]).tril().log()
+        return self.encoder(self.embedding(tokens), self.mask)
+
+
+@case
+def causal():
+    model = Causal()
+    run("causal", model, lambda: model(TOKENS)[..., 0].mean(), inputs=[torch.randint(11, (3, 9))])
+
+
 class Scaled(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -166,6 +209,8 @@ def by_name():
     model = Scaled(14)
     model.scale = 3.0
     run("by_name", model, lambda: functional.cross_entropy(model.forward(ROWS), LABELS))
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(model)
 
 
 @case

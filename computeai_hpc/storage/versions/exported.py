@@ -37,6 +37,8 @@ class ModelExport(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 
 def read(checkpoint: Path) -> ModelExport | None:
     """Return the export that lies beside a version's checkpoint, if there is one."""
+    if next(checkpoint.glob("*.distcp"), None):
+        return ModelExport(library="pytorch", problem="it was saved in shards, as a distributed checkpoint")
     if not checkpoint.is_file():
         return None
     return files.read_if_whole(checkpoint.with_name(checkpoint.name + SUFFIX), ModelExport)

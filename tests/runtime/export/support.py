@@ -19,6 +19,7 @@ from computeai_hpc.storage.workspace.layout import JobFolder, TaskFolder
 EXPORTING = ("--env", "COMPUTEAI_EXPORT_SECONDS=250")
 _WORKER = """
 import json, sys, numpy, computeai_outputs, computeai_runners
+sys.path[0] = "/nowhere"  # A worker has the folder of a loader here.
 for settings, file in json.loads(sys.argv[1]):
     saved = numpy.load(file)
     given = {tensor["name"]: saved[f"arr_{at}"] for at, tensor in enumerate(settings["inputs"])}

@@ -11,13 +11,14 @@ import gc
 import os
 import sys
 import weakref
-from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 from .. import events
-from . import attributes, records
+from . import attributes, compiler, records
 
 _CALLS_TO_WATCH = 200
+_CALLS_TO_WATCH_FORWARD = 30
+_MOST_OPTIMIZERS = 100  # A script that makes one for each step must not pay for each.
 _MOST_MODELS = 32
 _FRAMES_TO_OWNER = 8
 _WHOLE_BATCH_BYTES = 16 * 2**20  # Of a larger batch, a few rows are kept.
@@ -121,7 +122,10 @@ class CallWatcher:
         self.models: list[SeenModel] = []
         self.is_first_rank = True
         self.on_kept: Callable[[], None] = lambda: None
+        self.problem = ""  # This is why calls are no longer looked at.
         self._base: Any = None
+        self._optimizers = 0
+        self._forward_calls_left = 0
         self._calls_left = 0
         self._forwards: dict[type, Any] = {}  # These classes have our `forward` in place of their own.
         self._is_in_call = False
@@ -129,8 +133,7 @@ class CallWatcher:
 
     def start(self, base: Any) -> None:
         """Look at the next calls of modules. `base` is torch.nn.Module."""
-        # Before 2.1, PyTorch lacks the attribute by which calls are seen.
-        if self.is_first_rank and hasattr(base, "_compiled_call_impl"):
+        if self.is_first_rank:
             self._base = base
             self._calls_left = _CALLS_TO_WATCH
             base._compiled_call_impl = _call_module
@@ -139,6 +142,9 @@ class CallWatcher:
         self._calls_left = 0
         if self._base:
             self._base._compiled_call_impl = None
+        self.restore_forwards()
+
+    def restore_forwards(self) -> None:
         while self._forwards:
             kind, forward = self._forwards.popitem()
             kind.forward = forward  # type: ignore[attr-defined]
@@ -160,6 +166,9 @@ class CallWatcher:
         finally:
             self._is_in_call = False
             self._calls_left -= 1
+            self._forward_calls_left -= 1
+            if self._forward_calls_left <= 0:
+                self.restore_forwards()
             if self._calls_left > 0:
                 self._base._compiled_call_impl = _call_module
             else:
@@ -179,7 +188,7 @@ class CallWatcher:
                 self._see(unwrap(module)).note_call(args, kwargs)
         except Exception as error:
             self.stop()
-            events.log(f"the probe will not export this model: {error!r}")
+            self.problem = records.describe_error(error)
             return False
         return True
 
@@ -191,7 +200,8 @@ class CallWatcher:
         if seen:
             return seen
         seen = SeenModel(model)
-        self.models = [*(other for other in self.models[-_MOST_MODELS:] if other.get() is not None), seen]
+        recent = [other for other in self.models if other.get() is not None][-_MOST_MODELS:]
+        self.models = [*(other for other in self.models if other.kept is not None or other in recent), seen]
         if events.orders()["attempt"] > 1 and records.was_saved(seen.program):
             self.keep(seen)
         owner = None if is_owner else _find_owner(model)
@@ -209,13 +219,29 @@ class CallWatcher:
         forward = kind.forward
 
         @functools.wraps(forward)
+        @compiler.never_compiled
         def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if _is_compiling():
+            if compiler.is_active():
                 return forward(module, *args, **kwargs)
             return self.run(module, functools.partial(forward, module), args, kwargs)
 
         self._forwards[kind] = forward
+        self._forward_calls_left = _CALLS_TO_WATCH_FORWARD
         kind.forward = wrapper
+
+    def watch_compiled(self, module: Any) -> None:
+        """See the next calls of a module whose compile() has hidden it from us."""
+        compiled = module._compiled_call_impl
+
+        @compiler.never_compiled
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if compiler.is_active():
+                return compiled(*args, **kwargs)
+            if not self._calls_left:
+                module._compiled_call_impl = compiled
+            return self.run(module, compiled, args, kwargs)
+
+        module._compiled_call_impl = wrapper
 
     def keep(self, seen: SeenModel) -> None:
         """Hold on to a saved model until the script exits, in the place of any other with the same program."""
@@ -238,7 +264,8 @@ class CallWatcher:
         large = [seen for seen in self.models if seen.kept is not None and measure(seen.kept) > _SMALL_MODEL_BYTES]
         for seen in large:
             seen.kept = None
-        gc.collect()
+        if large:
+            gc.collect()
         for seen in large:
             seen.kept = seen.get()
             if seen.kept is None:
@@ -246,19 +273,17 @@ class CallWatcher:
 
     def note_optimizer(self) -> None:
         """Look at calls again, since another model may be about to train."""
-        self._may_hold_garbage = any(seen.kept is not None for seen in self.models)
+        self._optimizers += 1
+        if self._optimizers > _MOST_OPTIMIZERS:
+            return
+        self._may_hold_garbage = True
         self.make_room()
         self.start(sys.modules["torch"].nn.Module)
 
 
-def _is_compiling() -> bool:
-    with suppress(AttributeError):
-        return bool(sys.modules["torch"].compiler.is_compiling())
-    return False
-
-
+@compiler.never_compiled
 def _call_module(module: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_compiling():
+    if compiler.is_active():
         return module._call_impl(*args, **kwargs)
     return WATCHER.run(module, module._call_impl, args, kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import functools
 import os
 import sys
@@ -47,15 +48,18 @@ class ScriptEnding:
         self._has_failed = False
 
     def watch_exit_status(self) -> None:
-        """See the status that is given to sys.exit, which Python does not tell an exit handler."""
-        leave = sys.exit
+        """See the status that is given to sys.exit or exit, which Python does not tell an exit handler."""
+        for owner in (sys, builtins):
+            if "exit" in vars(owner):
+                vars(owner)["exit"] = self._noting_status(vars(owner)["exit"])
 
+    def _noting_status(self, leave: Any) -> Any:
         @functools.wraps(leave)
-        def wrapper(status: Any = None) -> Any:
-            self._has_failed = status not in (None, 0)
-            return leave(status)
+        def wrapper(code: Any = None) -> Any:
+            self._has_failed = code is not None and not (isinstance(code, int) and code == 0)
+            return leave(code)
 
-        sys.exit = wrapper
+        return wrapper
 
     def export_at_exit(self, export: Callable[[Deadline], None]) -> None:
         """Have this function run at the exit. That comes before the libraries' own handlers, which are older."""

@@ -5,6 +5,7 @@ Whatever the model's code does there, and whether it hangs or crashes, the scrip
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -101,6 +102,7 @@ def _detach() -> None:
         signal.signal(number, signal.SIG_DFL)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w", encoding="ascii") as file:
         file.write("1000")
+    gc.freeze()  # The script's garbage may hold the GPU's memory, or files that it would write when freed.
     torch = sys.modules["torch"]
     torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has.
     torch.cuda.is_available = lambda: False

@@ -9,7 +9,7 @@ import base64
 import math
 from typing import Any, Collection
 
-import computeai_graph  # type: ignore[import-not-found]
+import computeai_graph
 import torch
 
 from . import attributes, recurrent

@@ -201,7 +201,7 @@ def _make_up(tensor: dict[str, Any], batch: int) -> Any:
 
 def _check(model: Any, inputs: Any, fields: dict[str, Any]) -> None:
     """Build the export as a server will, from a save of the present weights, and compare the answers."""
-    import computeai_layers  # type: ignore[import-not-found]
+    import computeai_layers
     import numpy
 
     keras = sys.modules["keras"]

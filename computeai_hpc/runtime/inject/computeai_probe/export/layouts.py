@@ -178,6 +178,8 @@ def record(state: object) -> str | None:
     layout: dict[str, Any] = {"library": "pytorch"}
     likeliest = [seen for seen in alive if _is_trained(seen)]
     try:
+        if WATCHER.problem and not alive:
+            raise NotExportedError(WATCHER.problem)
         if any(_is_sharded(alive[seen]) for seen in likeliest):
             raise NotExportedError("it is sharded, so no one rank has all of its weights")
         saved = _find_saved_models(state, {seen: model for seen, model in alive.items() if not _is_sharded(model)})

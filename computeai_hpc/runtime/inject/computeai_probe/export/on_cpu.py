@@ -80,6 +80,9 @@ def _turn_off_modes() -> None:
     torch.autocast.__exit__ = lambda *_: False
     torch.set_autocast_enabled("cpu", False)
     torch.set_default_device(None)
+    # These two shortcuts of PyTorch's transformer go by a mask's values, and the long way gives the same answers.
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.nn.modules.transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
 
 
 def _remove_wrappers(module: Any) -> None:

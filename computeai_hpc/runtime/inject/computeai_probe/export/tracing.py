@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple
 
-import computeai_graph  # type: ignore[import-not-found]
+import computeai_graph
 import torch
 
 from . import attributes, graph_text, invocation, on_cpu, recurrent
@@ -75,7 +75,7 @@ def _agree(own: Any, other: Any) -> bool:
 
 def _list_edge_sizes(size: Any, largest: int) -> set[int]:
     """Return sizes at which the model's code may take another path than it took in the trace."""
-    import sympy  # type: ignore[import-untyped]
+    import sympy
 
     symbol = size.node.expr
     environment = size.node.shape_env
@@ -177,8 +177,6 @@ class Tracer:
         return program
 
     def _trace(self, sizes: Sizes) -> Any:
-        if not hasattr(getattr(getattr(torch, "export", None), "Dim", None), "AUTO"):
-            raise NotExportedError("that needs PyTorch 2.5 or newer")
         shapes: list[dict[int, Any]] = [{} for _ in self._example]
         for axis in sizes:
             for at in axis.inputs:

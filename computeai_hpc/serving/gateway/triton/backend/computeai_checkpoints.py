@@ -9,8 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import Any, Collection, Iterator
 
-import computeai_inject  # type: ignore[import-not-found]
-import torch
+import computeai_inject
 
 _MODULE_CONTAINERS = ("_modules", "_parameters", "_buffers")  # A state_dict leaves these out of its names.
 _STORAGE_TYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
@@ -82,6 +81,8 @@ def _name_child(parent: str, key: Any) -> str:
 
 
 def _from_bytes(numbers: bytes, type_name: str) -> Any:
+    import torch
+
     dtype = computeai_inject.load("computeai_graph").find_constant(type_name, torch.dtype)
     return torch.frombuffer(bytearray(numbers), dtype=dtype) if numbers else torch.empty(0, dtype=dtype)
 

@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable
 
+import computeai_checkpoints
 import computeai_gpus as gpus
-import computeai_inject  # type: ignore[import-not-found]
+import computeai_inject
 from computeai_names import pair_up
 from computeai_stages import BadInputError
 
@@ -57,7 +58,6 @@ def _restore_batch(result: Any, shape: "list[int]") -> Any:
 
 
 def load_pytorch(settings: Settings) -> Run:
-    import computeai_checkpoints  # type: ignore[import-not-found]
     import torch
 
     export = _read_export(settings)

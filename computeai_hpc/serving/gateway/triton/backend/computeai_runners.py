@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, Callable, Collection
 
-import computeai_exports  # type: ignore[import-not-found]
+import computeai_exports
 import computeai_gpus as gpus
 import computeai_hub
 from computeai_names import is_numbered, pair_up
