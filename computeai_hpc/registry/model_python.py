@@ -50,7 +50,10 @@ def list_needs(path: Path, model_format: str, loader: str | None) -> list[str]:
     model = hub_models.recognise(path) if model_format == "huggingface" else None
     if model is None:
         return []
-    return ["torch", _LIBRARIES[model.library], *_DECODERS.get(model.inputs[0].name, ())]
+    needs = ["torch", _LIBRARIES[model.library], *_DECODERS.get(model.inputs[0].name, ())]
+    if model.wraps_timm:
+        needs.append(_LIBRARIES["timm"])
+    return needs
 
 
 def _describe(need: str) -> str:

@@ -28,6 +28,7 @@ _LARGEST_CONFIG = 2**25  # The names of 20,000 labels take a few megabytes.
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model", "spm.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _IMAGE_CLASSIFIER = re.compile(r".*ForImageClassification(WithTeacher|Learned|Fourier|ConvProcessing)?")
+_WRAPPED_TIMM = "TimmWrapperForImageClassification"
 _WHISPER = "WhisperForConditionalGeneration"
 
 
@@ -42,6 +43,7 @@ class HubModel(NamedTuple):
     task: str
     inputs: list[Tensor]
     outputs: list[Tensor]
+    wraps_timm: bool = False  # Transformers loads it, and needs timm for that.
 
     def __str__(self) -> str:
         return f"{self.task}, by {self.library}"
@@ -68,6 +70,7 @@ class _Config(msgspec.Struct):
     num_classes: Any = None
     pretrained_cfg: _TimmDefaults | None = None
     id2label: dict[str, Any] | None = None
+    label_names: Any = None
     num_labels: int | None = None
     problem_type: str | None = None
     auto_map: dict[str, Any] | None = None
@@ -130,7 +133,8 @@ def _recognise_timm(config: _Config) -> HubModel:
 
 def _count_labels(config: _Config) -> int:
     """Return how many labels an answer has. Where labels do not exclude one another, each may matter."""
-    count = len(config.id2label or ()) or config.num_labels or 2  # Transformers leaves its default out of the file.
+    names = config.id2label or config.label_names or ()
+    count = len(names) or config.num_labels or 2  # Transformers leaves its default out of the file.
     if config.problem_type in ("multi_label_classification", "regression"):
         return count
     return min(count, _BEST_LABELS)
@@ -205,6 +209,8 @@ def _recognise_backbone(folder: Path, config: _Config) -> HubModel | None:
 
 
 def _recognise_transformers(folder: Path, config: _Config, name: str) -> HubModel:
+    if name == _WRAPPED_TIMM:  # Its processor is part of its config.json.
+        return _make_classifier("image", config)._replace(wraps_timm=True)
     if _IMAGE_CLASSIFIER.fullmatch(name):
         _require_processor(folder)
         return _make_classifier("image", config)

@@ -50,6 +50,8 @@ def make(folder, text_model, speech_model):
         model = timm.create_model("test_resnet", num_classes=len(labels), zero_init_last=False)
         config = {"label_names": labels} if labels else {}
         timm.models._hub.save_for_hf(model, folder / name, model_config=config, safe_serialization=True)
+    wrapped = transformers.AutoModelForImageClassification.from_pretrained(folder / "timm-labels")
+    save(folder / "timm-wrapped", wrapped)
 
 
 def save(folder, *parts):
@@ -127,7 +129,7 @@ def ask_runner(case):
     from computeai_runners import load
     from computeai_stages import BadInputError
 
-    settings = case | {"format": "huggingface", "loader": None, "may_batch": False, "gpus": 0, "threads": 1}
+    settings = case | {"format": "huggingface", "loader": None, "may_batch": False, "threads": 1, "device": 0}
     run = load(settings)
 
     def ask(**rows):

@@ -25,11 +25,15 @@ def _is_float32(module: Any) -> bool:
     return str(next(module.parameters()).dtype) == "torch.float32"
 
 
-def _count_tokens(model: Any, texts: "list[str]") -> "list[int]":
+def _count_tokens(model: Any, texts: "list[str]", may_pad: bool) -> Any:
     """Return how many tokens of each text the model reads."""
-    tokenize = getattr(model, "preprocess", None) or model.tokenize  # Release 5.4 has renamed it.
+    tokenize = getattr(model, "preprocess", None) or model.tokenize  # Older releases have only the second.
     prompt = model.prompts.get(model.default_prompt_name) or ""
-    return [tokenize([prompt + text])["input_ids"].numel() for text in texts]
+    prompted = [prompt + text for text in texts]
+    mask = tokenize(prompted).get("attention_mask") if may_pad else None
+    if mask is not None:
+        return mask.sum(dim=1)
+    return numpy.array([tokenize([text])["input_ids"].numel() for text in prompted])
 
 
 def load_embedder(settings: Any, device: str) -> Stages:
@@ -43,7 +47,7 @@ def load_embedder(settings: Any, device: str) -> Stages:
     may_pad = ignores_padding(embed, _is_float32(model))
 
     def finish(texts: "list[str]") -> Any:
-        return {"embedding": embed(texts, may_pad), "tokens": numpy.array(_count_tokens(model, texts))}
+        return {"embedding": embed(texts, may_pad), "tokens": _count_tokens(model, texts, may_pad)}
 
     return Stages(lambda given: decode_rows(given, "text", read_text), finish)
 
