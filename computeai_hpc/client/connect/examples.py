@@ -69,7 +69,11 @@ class _Gatherer:
         self._bytes = 0
 
     def _read(self, name: str | None, source: Path | InMemory) -> list[object]:
-        return list(arrays.read([(name, source)], self._tensors, encoding=self._encoding)[self._input].flat)
+        values = list(arrays.read([(name, source)], self._tensors, encoding=self._encoding)[self._input].flat)
+        if self._takes_files and not isinstance(values[0], bytes | str):
+            detail = f"It has values of type {type(values[0]).__name__}, and the model takes whole files."
+            raise InputError(f'{source} does not fit the input "{self._input}"', detail, "a file, or its bytes")
+        return values
 
     def add_path(self, name: str | None, path: Path) -> None:
         for file in self._list_folder(path) if path.is_dir() else [path]:

@@ -225,7 +225,7 @@ def _recognise_transformers(folder: Path, config: _Config, name: str) -> HubMode
         return HubModel("transformers", "speech recognition", [_INPUTS["audio"]], [_TRANSCRIPT])
     if name.endswith("Model") and not name.endswith("HeadModel") and (found := _recognise_backbone(folder, config)):
         return found
-    raise NotServedError(f"it is a {name}, and only classification, embedding and speech recognition are built in")
+    raise NotServedError(f"it is a {name}. Built in are labels for a whole input, embeddings and speech recognition")
 
 
 def recognise(folder: Path) -> HubModel | None:

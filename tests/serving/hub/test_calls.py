@@ -89,6 +89,8 @@ def test_pictures(owner, cluster):  # noqa: F811
     with pytest.raises(InputError, match="refused 1 of 1") as refused:
         vision.predict(samples.make_sound(0))
     assert refused.value.detail.startswith("row 1: it is not a picture")
+    with pytest.raises(InputError, match="does not fit"):
+        vision.predict(numpy.zeros(16000))
     with pytest.raises(InputError, match="no text"):
         vision.predict(text="a cat")
 

@@ -69,7 +69,7 @@ def test_a_model_is_ready_by_its_configuration(tmp_path, config, files, task, ou
 @pytest.mark.parametrize(
     ("config", "files", "reason"),
     [
-        (of("BertForTokenClassification"), TOKENIZER, "it is a BertForTokenClassification, and only classification"),
+        (of("BertForTokenClassification"), TOKENIZER, "it is a BertForTokenClassification. Built in are"),
         (of("CLIPModel", vision_config={"a": 1}), TOKENIZER | PICTURES, "it is a CLIPModel"),
         (of("BertForSequenceClassification"), {}, "tokenizer.save_pretrained"),
         (of("ViTForImageClassification"), {}, "no preprocessor_config.json"),

@@ -135,7 +135,7 @@ def load_text_classifier(settings: Any, device: str) -> Stages:
         tokens = dict(tokenizer(read_text(row), truncation=cuts, max_length=limit if cuts else None, verbose=False))
         count = len(tokens["input_ids"])
         if count > limit:
-            fix = "Shorten it, or have such texts cut with --env COMPUTEAI_TRUNCATE=1"
+            fix = "Shorten it, or have such texts cut: give serve or infer --env COMPUTEAI_TRUNCATE=1"
             raise BadInputError(f"it has {count:,} tokens, and this model reads {limit:,}. {fix}")
         if not count:
             raise BadInputError("it is empty")
