@@ -9,7 +9,7 @@ import numpy
 _BUFFER_BYTES = 2**22  # A large batch then passes with few switches between the two processes.
 
 
-class Frame(NamedTuple):
+class BatchFrame(NamedTuple):
     """The inputs or the outputs of one batch, or the reason why there are none."""
 
     arrays: "list[Any]"
@@ -66,10 +66,10 @@ def _read_array(link: Any, dtype: str, shape: "list[int]", lengths: "list[int] |
     return array
 
 
-def receive(link: Any) -> Frame:
+def receive(link: Any) -> BatchFrame:
     """Return the next frame. Raise EOFError if the other end has gone."""
     line = link.readline()
     if not line:
         raise EOFError
     (described, error, is_bad_input) = json.loads(line)
-    return Frame([_read_array(link, *description) for description in described], error, is_bad_input)
+    return BatchFrame([_read_array(link, *description) for description in described], error, is_bad_input)

@@ -10,17 +10,17 @@ from typing import Any, Sequence
 
 import numpy
 import triton_python_backend_utils as triton
-from computeai_frames import Frame, open_link, receive, send_joined
+from computeai_frames import BatchFrame, open_link, receive, send_joined
 
 _HERE = Path(__file__).parent
-_ENDED = Frame([], "the model's process has ended")
+_ENDED = BatchFrame([], "the model's process has ended")
 
 
 def _get_arrays(requests: "list[Any]", name: str) -> "list[Any]":
     return [triton.get_input_tensor_by_name(request, name).as_numpy() for request in requests]
 
 
-def _make_refusal(frame: Frame) -> Any:
+def _make_refusal(frame: BatchFrame) -> Any:
     code = triton.TritonError.INVALID_ARG if frame.is_bad_input else triton.TritonError.INTERNAL
     return triton.InferenceResponse([], error=triton.TritonError(frame.error, code))
 
@@ -39,7 +39,7 @@ class TritonPythonModel:
         except (EOFError, OSError):
             raise triton.TritonModelException(_ENDED.error) from None
 
-    def _run(self, inputs: "list[list[Any]]") -> Frame:
+    def _run(self, inputs: "list[list[Any]]") -> BatchFrame:
         """Have the worker run the requests' inputs as one batch."""
         try:
             send_joined(self.link, inputs)
@@ -50,7 +50,7 @@ class TritonPythonModel:
             row_count = sum(map(len, inputs[0]))
             for name, result in zip(self.settings["outputs"], frame.arrays):
                 if len(result) != row_count:
-                    return Frame([], f'output "{name}" has no row for each example. Try: --max-batch-size 0')
+                    return BatchFrame([], f'output "{name}" has no row for each example. Try: --max-batch-size 0')
         return frame
 
     def _make_response(self, results: "Sequence[Any]") -> Any:
