@@ -142,7 +142,7 @@ def only_loss():
 
 class WithLogits(WithLoss):
     def forward(self, wanted, rows):
-        logits = self.net(rows - MEAN).view(wanted.shape[0], 3)
+        logits = self.net(rows - MEAN).view(len(wanted), 3)
         return {"loss": self.criterion(logits, wanted), "logits": logits}
 
 
@@ -239,6 +239,24 @@ def adversarial():
 
     both = [*maker.parameters(), *judge.parameters()]
     run("adversarial", maker, lambda: judge(maker(ROWS)).mean(), state, parameters=both)
+
+
+@case
+def loose():
+    model = make_net(25)
+    head = nn.Parameter(torch.ones(3, 3))
+
+    def state():
+        return {"net": model.state_dict(), "head": head}
+
+    run("loose", model, lambda: (model(ROWS) @ head).mean(), state, parameters=[*model.parameters(), head])
+
+
+@case
+def beheaded():
+    model = make_net(26)
+    run("beheaded", model, classify(model))
+    model[4] = nn.Identity()
 
 
 class Branching(Scaled):

@@ -37,7 +37,8 @@ class Save(Event, frozen=True, kw_only=True):
     sought: Literal["file", "folder"] | None = None  # What the script had looked for before it began to train.
     call: str | None = None  # The call of `fit` that was running, and its step.
     step: int = 0
-    layout: str | None = None  # This file in the task's exports/ says which model it holds.
+    # This file in the task's exports/ says which model it holds. It is "" from a rank that leaves that to the first.
+    layout: str | None = None
 
 
 class Saved(Event, frozen=True, kw_only=True):

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from computeai_hpc.common import log
 from computeai_hpc.runtime.probe_events.events import (
     Event,
@@ -159,6 +161,8 @@ class Writes:
             # Libraries have every rank call their save, and it is the first that writes.
             self.by_path[write.path] = old
             return
+        if old and write.save.layout == "":  # Ranks that a script starts itself all count as the first here.
+            write.save = msgspec.structs.replace(write.save, layout=old.save.layout)
         if old and old.round is write.round:
             # A file that was opened, and then handed to a library, is one save.
             write.before = old.before

@@ -30,9 +30,10 @@ class ModelExport(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     def describe(self) -> str:
         """Name the model's class, and the entry of the checkpoint that its weights come from."""
         kind = self.model.rpartition(".")[2]
-        entries = {saved.removesuffix(name).rstrip(".") for name, saved in self.names.items() if saved.endswith(name)}
-        entry = min(entries, key=len, default="")
-        return f'{kind}, with the weights under "{entry}"' if entry and self.library == "pytorch" else kind
+        entries = {saved.partition(".")[0] for name, saved in self.names.items() if saved != name}
+        if len(entries) != 1 or entries & {"module", "_orig_mod"}:
+            return kind
+        return f'{kind}, with the weights under "{entries.pop()}"'
 
 
 def read(checkpoint: Path) -> ModelExport | None:

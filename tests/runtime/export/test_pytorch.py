@@ -13,6 +13,8 @@ SERVED = ["plain", "averaged", "with_logits", "tokens"]
 REFUSED = {
     "annealed": "its answers depend on values that training changed, and no state_dict has: scale",
     "partial": 'the file lacks the model\'s tensor "1.running_mean"',
+    "loose": 'the script trains "head" too',
+    "beheaded": "the script changed its layers after this save",
     "adversarial": "the file holds several trained models (Linear, Linear)",
 }
 MORE_SERVED = ["whole", "copied", "compiled", "parallel", "autocast", "only_loss", "by_name", "activations"]

@@ -18,6 +18,7 @@ OPAQUE = object()  # This stands for a value that was not copied.
 _MOST_BYTES = 64 * 2**20
 _MOST_ITEMS = 1000
 _DEEPEST = 3
+_MODULES_OF_FUNCTIONS = ("torch", "torch.nn.functional", "torch._C._nn")
 
 
 def count_bytes(tensor: Any) -> int:
@@ -121,15 +122,21 @@ def describe_value(value: Any) -> object:
     return value if isinstance(value, PLAIN) else None
 
 
-def name_program(model: Any, start: Attributes) -> str:
-    """Return a name that two models share only if they compute the same from the same weights, in any attempt."""
-    parts: list[object] = []
+def describe_structure(model: Any) -> str:
+    """Return a digest of a model's layers, their code and their sizes."""
+    parts = []
     for path, module in _list_modules(model):
-        functions = [
-            value.__name__ for value in vars(module).values() if callable(value) and hasattr(value, "__name__")
-        ]
+        # Frameworks put methods of their own on a module for a while, so only PyTorch's functions count.
+        named = [value for value in vars(module).values() if callable(value) and hasattr(value, "__name__")]
+        functions = [value.__name__ for value in named if getattr(value, "__module__", "") in _MODULES_OF_FUNCTIONS]
         sizes = [(name, _shape_of(weight)) for name, weight in module._parameters.items()]
         parts.append((path, type(module).__qualname__, _describe_code(type(module)), functions, sizes))
+    return records.digest(parts)
+
+
+def name_program(structure: str, start: Attributes) -> str:
+    """Return a name that two models share only if they compute the same from the same weights, in any attempt."""
+    parts: list[object] = [structure]
     for (path, name), value in start.items():
         # Private values are a framework's bookkeeping, and a folder's name may have the date in it.
         is_incidental = name.startswith("_") or (isinstance(value, str) and "/" in value)

@@ -20,7 +20,7 @@ _CALLS_TO_WATCH = 200
 _CALLS_TO_WATCH_FORWARD = 30
 _MOST_OPTIMIZERS = 100  # A script that makes one for each step must not pay for each.
 _MOST_MODELS = 32
-_FRAMES_TO_OWNER = 8
+_FRAMES_TO_OWNER = 50
 _WHOLE_BATCH_BYTES = 16 * 2**20  # Of a larger batch, a few rows are kept.
 _ROWS_KEPT = 4
 _SMALL_MODEL_BYTES = 16 * 2**20
@@ -45,9 +45,23 @@ class SeenModel:
         self.call: ModelCall | None = None
         self.is_trained = False
         self.owner: SeenModel | None = None
+        self._describe(model)
+
+    def _describe(self, model: Any) -> None:
+        self._structure = attributes.describe_structure(model)
         self.start = attributes.copy_all(model)
         self.globals = attributes.copy_globals(model)
-        self.program = attributes.name_program(model, self.start)
+        self.program = attributes.name_program(self._structure, self.start)
+
+    def notice_changes(self) -> None:
+        """Take a model whose layers the script has changed for a new model, which earlier saves do not hold."""
+        model = self.get()
+        if attributes.describe_structure(model) == self._structure:
+            return
+        if self.kept is not None:
+            records.write_problem(self.program, records.CHANGED)
+            self.kept = None
+        self._describe(model)
 
     def note_call(self, args: Any, kwargs: Any) -> None:
         """Keep the arguments of the first call that trains, or else of the first call."""
@@ -90,8 +104,14 @@ def _is_traced() -> bool:
 
 def _passes_on(module: Any) -> bool:
     # Under DDP, Lightning enters training_step through a `forward` that it sets on the module.
-    is_redirected = "forward" in vars(module) and hasattr(type(module), "training_step")
+    is_redirected = getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
     return is_redirected or type(module).__name__ in _PASSING_ON
+
+
+def _unbind_forward(model: Any) -> None:
+    """Remove the copy of its class's `forward` that Lightning leaves on a module, and that would hide a change."""
+    if getattr(vars(model).get("forward"), "__func__", None) is type(model).forward:
+        del vars(model)["forward"]
 
 
 def _rank() -> int:
@@ -120,11 +140,12 @@ def _find_owner(model: Any) -> Any:
 class CallWatcher:
     def __init__(self) -> None:
         self.models: list[SeenModel] = []
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_first_rank = True
         self.on_kept: Callable[[], None] = lambda: None
         self.problem = ""  # This is why calls are no longer looked at.
         self._base: Any = None
-        self._optimizers = 0
+        self._optimizers_made = 0
         self._forward_calls_left = 0
         self._calls_left = 0
         self._forwards: dict[type, Any] = {}  # These classes have our `forward` in place of their own.
@@ -147,6 +168,8 @@ class CallWatcher:
     def restore_forwards(self) -> None:
         while self._forwards:
             kind, forward = self._forwards.popitem()
+            for model in (seen.get() for seen in self.models if isinstance(seen.get(), kind)):
+                _unbind_forward(model)
             kind.forward = forward  # type: ignore[attr-defined]
 
     def forget(self) -> None:
@@ -208,12 +231,13 @@ class CallWatcher:
         if owner is not None:
             seen.owner = self._see(owner, is_owner=True)
             if has_forward(owner):
-                self._watch_forward(type(owner))
+                self._watch_forward(owner)
         return seen
 
-    def _watch_forward(self, kind: Any) -> None:
-        """See the next calls of this class's `forward`, which the script may call by that name."""
-        kind = next(parent for parent in kind.__mro__ if "forward" in vars(parent))
+    def _watch_forward(self, model: Any) -> None:
+        """See the next calls of this model's `forward`, which the script may call by that name."""
+        _unbind_forward(model)
+        kind: Any = next(parent for parent in type(model).__mro__ if "forward" in vars(parent))
         if kind in self._forwards:
             return
         forward = kind.forward
@@ -273,8 +297,8 @@ class CallWatcher:
 
     def note_optimizer(self) -> None:
         """Look at calls again, since another model may be about to train."""
-        self._optimizers += 1
-        if self._optimizers > _MOST_OPTIMIZERS:
+        self._optimizers_made += 1
+        if self._optimizers_made > _MOST_OPTIMIZERS:
             return
         self._may_hold_garbage = True
         self.make_room()

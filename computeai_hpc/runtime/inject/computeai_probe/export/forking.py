@@ -35,6 +35,8 @@ class ModelAtExit(NamedTuple):
 def export_kept_models(deadline: Deadline) -> None:
     WATCHER.stop()
     for seen in reversed(WATCHER.models):
+        if seen.kept is not None:
+            seen.notice_changes()
         if seen.kept is None or records.is_exported(seen.program):
             continue
         try:

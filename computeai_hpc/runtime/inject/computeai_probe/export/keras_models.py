@@ -9,6 +9,7 @@ import inspect
 import json
 import math
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -27,6 +28,7 @@ _CHECKED_BATCHES = (1, 5)
 _CHECKED_LENGTH = 32  # This stands for any other size that varies.
 _POLL_EVERY = 0.2
 _TOLERANCE = 1e-4
+_BOOKKEEPING = re.compile("_|stop_|compiled|steps_per_execution|training|built")
 
 _kept: dict[str, Any] = {}  # The saved models by the names of their programs, the latest last.
 _fitted_on: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -59,8 +61,9 @@ def _name_program(model: Any) -> str:
             config = json.dumps(layer.get_config(), default=lambda value: type(value).__name__)
         except Exception:  # A subclass need not have a configuration.
             config = ""
+        config = re.sub(r'"trainable": \w+', "", config)
         plain = {name: value for name, value in vars(layer).items() if isinstance(value, (int, float, str))}
-        own = {name: value for name, value in plain.items() if not name.startswith("_") and name != "stop_training"}
+        own = {name: value for name, value in plain.items() if not _BOOKKEEPING.match(name)}
         parts.append((type(layer).__qualname__, config, own, [tuple(weight.shape) for weight in layer.weights]))
     return records.digest(parts)
 
@@ -72,7 +75,7 @@ def record(model: Any, path: str) -> str | None:
     if path.startswith(f"{events.orders()['task']}/autosaves/"):
         return None
     program = _name_program(model)
-    keep(model, program)
+    _keep(model, program)
     name = f"{type(model).__module__}.{type(model).__qualname__}"
     return records.write_layout({"library": "keras", "model": name, "program": program})
 
@@ -82,10 +85,10 @@ def keep_if_saved_before(model: Any) -> None:
     if events.orders()["attempt"] > 1 and not events.rank():
         program = _name_program(model)
         if records.was_saved(program):
-            keep(model, program)
+            _keep(model, program)
 
 
-def keep(model: Any, program: str) -> None:
+def _keep(model: Any, program: str) -> None:
     if _measure(model) > records.MOST_BYTES:
         records.write_problem(program, f"its weights are over {records.MOST_BYTES // 2**30} GB")
         return
@@ -102,11 +105,15 @@ def _export_kept_models(deadline: Deadline) -> None:
     for program, model in reversed(list(_kept.items())):
         try:
             deadline.check()
+            if _name_program(model) != program:
+                raise NotExportedError(records.CHANGED)
             with _quietly_until(deadline):
                 fields = _export(model)
             records.write_program(program, fields)
-        except (Exception, _OverdueError) as error:
-            records.write_problem(program, records.describe_error(error.__cause__ or error))
+        except _OverdueError as error:
+            records.write_problem(program, str(error))
+        except Exception as error:
+            records.write_problem(program, records.describe_error(error))
 
 
 class _OverdueError(BaseException):
@@ -119,7 +126,7 @@ def _quietly_until(deadline: Deadline) -> Iterator[None]:
         try:
             deadline.check()
         except NotExportedError as error:
-            raise _OverdueError from error
+            raise _OverdueError(error) from None
 
     with ExitStack() as cleanup:
         nowhere = cleanup.enter_context(open(os.devnull, "w", encoding="utf-8"))

@@ -29,7 +29,7 @@ def _list_tensors(value: Any, name: str = "", depth: int = _DEEPEST) -> Iterator
     """Yield the tensors in a saved object, named as storage/file_formats/pytorch.py names them."""
     torch = sys.modules["torch"]
     items: Any = ()
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         yield name, value
     elif isinstance(value, torch.nn.Module):
         items = _list_weights(value).items()
@@ -98,11 +98,14 @@ def _has_same_values(weights: dict[str, Any], names: dict[str, str], tensors: di
     return all(weights[name].detach().to(copy).equal(copy) for name, copy in copies.items())
 
 
-def _find_saved_models(state: object, alive: dict[SeenModel, Any]) -> list[SavedModel]:
-    tensors = dict(_list_tensors(state))
-    places: dict[object, str] = {}
-    for name, tensor in tensors.items():
-        places.setdefault(_identify(tensor), name)
+def _map_places(tensors: dict[str, Any]) -> dict[object, str]:
+    """Return the first name of each tensor. Tied weights have several."""
+    return {_identify(tensor): name for name, tensor in reversed(list(tensors.items()))}
+
+
+def _find_saved_models(tensors: dict[str, Any], places: dict[object, str]) -> list[SavedModel]:
+    alive = {seen: seen.get() for seen in WATCHER.models}
+    alive = {seen: model for seen, model in alive.items() if model is not None and not _is_sharded(model)}
     found = {seen: _match_by_identity(model, places) for seen, model in alive.items()}
     taken = {name for names in found.values() for name in names.values()}
     others = {name: tensor for name, tensor in tensors.items() if places[_identify(tensor)] not in taken}
@@ -126,7 +129,6 @@ def _choose(saved: list[SavedModel]) -> SavedModel:
     if rivals:
         names = ", ".join(one.seen.name.rpartition(".")[2] for one in (chosen, *rivals))
         raise NotExportedError(f"the file holds several trained models ({names}), and none that calls the others")
-    _check_nothing_is_left_out(chosen, saved)
     return chosen
 
 
@@ -141,15 +143,22 @@ def _is_other_program(one: SavedModel, chosen: SavedModel) -> bool:
     return is_separate and one.seen.program != chosen.seen.program
 
 
-def _check_nothing_is_left_out(chosen: SavedModel, saved: list[SavedModel]) -> None:
-    """Refuse a part of a model with no `forward`, if the whole trains other weights too."""
-    owner = next((one for one in saved if one.seen is chosen.seen.owner), None)
-    if owner is None:
-        return
+def _check_nothing_is_left_out(chosen: SavedModel, saved: list[SavedModel], places: dict[object, str]) -> None:
+    """Refuse what may be only a part of the model, since the file has other weights that were trained with it."""
+    groups = [group for optimizer in WATCHER.optimizers for group in optimizer.param_groups]
+    weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
+    trained = {places.get(_identify(weight)) for weight in weights if not hasattr(weight, "placements")}
     covered = set(chosen.names.values())
-    for name in list_trained_weights(owner.seen.get()):
-        if name in owner.names and owner.names[name] not in covered:
-            raise NotExportedError(f'{owner.seen.name} has no forward method, and trains "{name}" beside its model')
+    for one in saved:
+        model = one.seen.get()
+        if one.seen is chosen.seen.owner:
+            trained.update(map(one.names.get, list_trained_weights(model)))
+        if is_loss(model):
+            covered.update(one.names.values())
+    left_out = sorted(filter(None, trained - covered))
+    if left_out:
+        kind = chosen.seen.name.rpartition(".")[2]
+        raise NotExportedError(f'the script trains "{left_out[0]}" too, which is no part of the {kind} that it calls')
 
 
 def list_trained_weights(model: Any) -> dict[str, Any]:
@@ -169,23 +178,26 @@ def _describe_inputs(seen: SeenModel) -> list[dict[str, Any]]:
     ]
 
 
-def record(state: object) -> str | None:
-    """Write the layout of an object that is being saved, and return its name."""
+def record(state: object) -> str:
+    """Write the layout of an object that is being saved, and return its name. Other ranks leave that to the first."""
     if not WATCHER.is_first_rank:
-        return None
-    alive = {seen: seen.get() for seen in WATCHER.models}
-    alive = {seen: model for seen, model in alive.items() if model is not None}
+        return ""
+    _models = [seen.get() for seen in WATCHER.models]  # The collector must not take one meanwhile.
     layout: dict[str, Any] = {"library": "pytorch"}
-    likeliest = [seen for seen in alive if _is_trained(seen)]
+    likeliest = [seen for seen in WATCHER.models if seen.get() is not None and _is_trained(seen)]
     try:
-        if WATCHER.problem and not alive:
+        if WATCHER.problem and not WATCHER.models:
             raise NotExportedError(WATCHER.problem)
-        if any(_is_sharded(alive[seen]) for seen in likeliest):
+        if any(_is_sharded(seen.get()) for seen in likeliest):
             raise NotExportedError("it is sharded, so no one rank has all of its weights")
-        saved = _find_saved_models(state, {seen: model for seen, model in alive.items() if not _is_sharded(model)})
+        tensors = dict(_list_tensors(state))
+        places = _map_places(tensors)
+        saved = _find_saved_models(tensors, places)
         likeliest = [one.seen.owner or one.seen for one in saved]
         chosen = _choose(saved)
+        _check_nothing_is_left_out(chosen, saved, places)
         likeliest = [chosen.seen]
+        chosen.seen.notice_changes()
         layout.update(program=chosen.seen.program, names=chosen.names)
         WATCHER.keep(chosen.seen)
     except NotExportedError as error:

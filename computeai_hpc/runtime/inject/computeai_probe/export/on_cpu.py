@@ -67,6 +67,7 @@ def prepare(model: Any, weights: dict[int, Any]) -> list[Any]:
         for name, buffer in list(module._buffers.items()):
             module._buffers[name] = buffers.get(id(buffer))
         _remove_wrappers(module)
+        _keep_lengths_open(module)
     model.eval()
     return old
 
@@ -83,6 +84,17 @@ def _turn_off_modes() -> None:
     # These two shortcuts of PyTorch's transformer go by a mask's values, and the long way gives the same answers.
     torch.backends.mha.set_fastpath_enabled(False)
     torch.nn.modules.transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+
+
+def _measure_length(value: Any) -> Any:
+    return value.shape[0] if torch.is_tensor(value) and value.ndim else len(value)
+
+
+def _keep_lengths_open(module: Any) -> None:
+    """Let the model's code take len() of a tensor. Python's own returns an int, which would fix that size."""
+    names = getattr(type(module).forward, "__globals__", None)
+    if names is not None and not type(module).__module__.startswith("torch."):
+        names.setdefault("len", _measure_length)
 
 
 def _remove_wrappers(module: Any) -> None:

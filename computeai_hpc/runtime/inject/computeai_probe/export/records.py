@@ -11,6 +11,7 @@ from .. import events
 
 _DEFAULT_SECONDS = 120
 MOST_BYTES = 2 * 2**30
+CHANGED = "the script changed its layers after this save"
 
 
 class NotExportedError(Exception):

@@ -64,6 +64,8 @@ def watch_optimizers(module: Any) -> None:
 def _note_optimizer(call: HookedCall) -> Steps:
     WATCHER.note_optimizer()
     yield
+    if not call.failed:
+        WATCHER.optimizers.add(call.args[0])
 
 
 def _make_room(module: Any, name: str, parameter: Any) -> None:
