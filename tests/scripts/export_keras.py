@@ -56,6 +56,7 @@ def make_stock():
 CASES = {
     "subclass": (Subclass, TOKENS, ".keras"),
     "weights": (make_stock, ROWS, ".weights.h5"),
+    "function": (lambda: keras.Sequential([make_stock(), layers.Lambda(lambda x: x * x)]), ROWS, ".weights.h5"),
     "own_weights": (lambda: keras.Sequential([keras.Input((4,)), Scale(), layers.Dense(3)]), ROWS, ".weights.h5"),
 }
 

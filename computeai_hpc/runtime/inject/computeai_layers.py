@@ -7,20 +7,25 @@ from __future__ import annotations
 
 import copy
 import io
+import re
 import zipfile
 from typing import Any
 
 import h5py
 import keras
 
+_STOCK_MODULE = re.compile(r"keras((\.src)?\.(layers|ops|initializers|regularizers|constraints|dtype_policies)\b.*)?")
+_RUNNING_CODE = ("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
+_VALUES = ("__keras_tensor__", "__tensor__", "__numpy__", "__tuple__", "__slice__", "__ellipsis__", "__bytes__")
+
 
 def check_is_stock(config: Any) -> None:
     """Raise ValueError if a configuration names any code that is not a layer, an operation or a part of one."""
     if isinstance(config, dict) and "class_name" in config:
         name = str(config["class_name"])
-        is_stock = str(config.get("module")).partition(".")[0] == "keras"
-        is_value = name.startswith("__") and name != "__lambda__"
-        if name in ("Lambda", "TFSMLayer", "TorchModuleWrapper", "function") or not (is_stock or is_value):
+        is_class = name[:1].isupper() and name not in _RUNNING_CODE
+        is_stock = is_class and _STOCK_MODULE.fullmatch(str(config.get("module")))
+        if not is_stock and name not in _VALUES:
             raise ValueError(f"it has a {name}, which is not one of Keras's plain layers")
     if isinstance(config, (dict, list, tuple)):
         for item in config.values() if isinstance(config, dict) else config:

@@ -50,7 +50,8 @@ def test_lightning_modules(user, tmp_path, python):
     ("python", "backend"), [(CURRENT, "tensorflow"), (CURRENT, "jax"), (CURRENT, "torch"), (OLD, "torch")]
 )
 def test_keras_models(user, tmp_path, python, backend):
-    words = ["subclass", "weights", "own_weights"]
+    words = ["subclass", "weights", "function", "own_weights"]
     task = train(user, "export_keras.py", python, "--env", f"BACKEND={backend}", words=words)
     check_served(task, tmp_path, ["subclass.keras", "weights.weights.h5"], python)
+    assert "since it has a Lambda" in read_problem(task, tmp_path, "function.weights.h5")
     assert "its own class Scale has weights" in read_problem(task, tmp_path, "own_weights.weights.h5")

@@ -57,7 +57,7 @@ def test_any_checkpoint_is_served_and_a_loader_overrules_the_export(user):
 
 @pytest.mark.heavy
 def test_the_winner_of_a_sweep_is_ready_also_where_it_lies(user):
-    user.configure('model_copy_max = "1"')
+    user.configure('model_copy_max = "1K"')
     user.write("script.py", (SCRIPTS / "export_job.py").read_text())
     user.run(*EXPORTING, "--array", "0-1", "script.py", "end")
     user.wait()

@@ -213,6 +213,10 @@ def _check(model: Any, inputs: Any, fields: dict[str, Any]) -> None:
 
     keras = sys.modules["keras"]
     saving = sys.modules["keras.src.saving.saving_lib"]
+    try:
+        computeai_layers.check_is_stock(fields["graph"])
+    except ValueError as error:
+        raise NotExportedError(error) from None
     with tempfile.TemporaryDirectory() as folder:
         saving.save_weights_only(model, f"{folder}/check.weights.h5")
         rebuilt = computeai_layers.build(fields["graph"], f"{folder}/check.weights.h5")

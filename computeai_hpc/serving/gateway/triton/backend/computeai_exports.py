@@ -87,4 +87,8 @@ def load_keras(settings: Settings) -> Run:
     else:
         gpus.check_imported(settings)
     model = computeai_inject.load("computeai_layers").build(export["graph"], settings["path"])
-    return _with_own_names(lambda arrays: keras.tree.flatten(model.predict_on_batch(arrays)), export, settings)
+
+    def call(arrays: "list[Any]") -> Any:
+        return keras.tree.flatten(model.predict_on_batch(keras.tree.pack_sequence_as(model.input, arrays)))
+
+    return _with_own_names(call, export, settings)
