@@ -31,7 +31,7 @@ def format_headline(job: JobStatus) -> str:
 
 def format_results(job: JobStatus) -> list[str]:
     """Return what the job of `infer` has made of its rows, and where the results are."""
-    if job.progress is None or job.progress.rows is None:
+    if job.progress is None or not job.progress.done:
         return []
     lines = [f"Done: {job.progress.describe()}."]
     if job.progress.dataset:

@@ -63,13 +63,14 @@ def _read_prompt(prompt: Any) -> Any:
 
 
 def _load_network(settings: Json) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, __version__
 
     asked = settings["generation"]
     is_on_cpu = computeai_gpus.for_torch(settings) == "cpu"
-    options: Json = {"torch_dtype": torch.float32}
+    dtype = "torch_dtype" if __version__.startswith("4.") else "dtype"
+    options: Json = {dtype: torch.float32}
     if not is_on_cpu:
-        options = {"torch_dtype": "auto", "device_map": "auto" if torch.cuda.device_count() > 1 else "cuda"}
+        options = {dtype: "auto", "device_map": "auto" if torch.cuda.device_count() > 1 else "cuda"}
     torch.set_num_threads(settings["threads"])
     trusts = asked["trust_remote_code"]
     network = AutoModelForCausalLM.from_pretrained(settings["path"], trust_remote_code=trusts, **options)

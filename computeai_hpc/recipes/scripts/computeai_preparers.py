@@ -40,7 +40,9 @@ class Preparer(NamedTuple):
 def describe_error(error: Exception) -> Message:
     """Return the reply for an error that is being handled."""
     text = f"{type(error).__name__}: {error}"
-    if isinstance(error, ImportError):
+    if isinstance(error, BadInputError):
+        text = str(error) or text
+    elif isinstance(error, ImportError):
         text += f" in {sys.executable}. Give --python, --conda or --module"
     reply = {"error": text, "trace": traceback.format_exc()}
     return {**reply, "is_fatal": True} if isinstance(error, UnreadableError) else reply

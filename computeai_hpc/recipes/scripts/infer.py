@@ -1,6 +1,7 @@
 """Load a model in the user's Python, 3.8 or newer, and answer the batches of an `infer` job."""
 
 import json
+import os
 import pickle
 import signal
 import sys
@@ -18,6 +19,7 @@ def _load(settings: Any) -> Any:
     from computeai_stages import as_stages
 
     if settings["generation"]:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # On a node with no network, a look at the hub would hang.
         import computeai_generation
 
         return computeai_generation.load(settings)

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from computeai_hpc.common import files
-from computeai_hpc.common.units import format_duration
+from computeai_hpc.common.units import format_duration, plural
 from computeai_hpc.errors import ComputeAIError, InputError, printable
 from computeai_hpc.recipes.inference.shard import examples, first_rows, sources
 from computeai_hpc.recipes.inference.shard.answering import Answerer, RowAnswer
@@ -163,11 +163,11 @@ class Shard:
                 os.fsync(file.fileno())
                 self._record(now)
                 next_record = time.monotonic() + min(0.5 + seconds / 10, _LONGEST_PAUSE)
-            if time.monotonic() >= next_line:
+            if time.monotonic() >= next_line and now.done < now.rows:
                 _say(f"{now.done:,} of {now.rows:,} rows, {format_duration((now.rows - now.done) / now.rate)} left")
                 next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
         os.fsync(file.fileno())
-        _say(f"Answered {now.done - now.began_at:,} rows in {time.monotonic() - began:.2f} s.")
+        _say(f"Answered {plural(now.done - now.began_at, 'row')} in {time.monotonic() - began:.2f} s.")
         return now
 
     def _answer_rest(self, progress: ShardProgress) -> ShardProgress:
@@ -177,7 +177,7 @@ class Shard:
         control = first_rows.find_control(self._model, self._read_first_rows(progress))
         size = progress.batch_size or self._choose_batch_size(progress, control)
         answerer = Answerer(self._model, self._plan.settings.outputs, control, size)
-        if progress.batch_size is None:
+        if progress.batch_size is None and not self._plan.settings.generation:
             answerer.check_model()  # The trial's random rows may have left a GPU unusable.
         start = self._find_first_row(sum(progress.counts), self._index) + progress.done
         rows = islice(self._reader.read(progress.counts, start), progress.rows - progress.done)
