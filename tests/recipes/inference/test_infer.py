@@ -113,7 +113,7 @@ def test_from_python(user):
     script = """if True:
         import computeai_hpc
         cluster = computeai_hpc.connect()
-        job = cluster.infer("words", cluster.datasets.all()[0], name="out", shards=2, column="text", max_bad=5)
+        job = cluster.infer("words", cluster.datasets.list()[0], name="out", shards=2, column="text", max_bad=5)
         job.wait(check=True)
         print(job.dataset().reference, job.status().progress.done)
     """

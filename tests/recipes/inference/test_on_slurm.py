@@ -1,9 +1,8 @@
 """`computeai infer` through Slurm's interruptions."""
 
-import sys
-
 import pytest
 
+from tests.cluster.test_sites import on_the_nodes
 from tests.recipes.inference.support import add_texts, add_words, expect, read_results
 from tests.support import causes, until
 
@@ -14,7 +13,7 @@ def submit(user, texts, *options):
     add_texts(user, texts)
     add_words(user)
     variables = [f"--env={name}={user.home}/{name}" for name in ("GATE", "CALLS")]
-    python = f"{user.lab.tool}/bin/python" if user.lab else sys.executable
+    python = f"{user.lab.tool}/bin/python" if user.lab else "python"
     user("infer", "words", "--data", "texts", "--name", "out", "--python", python, *variables, *options)
 
 
@@ -42,3 +41,22 @@ def test_slices_go_on_while_rows_are_answered(user):
     submit(user, TEXTS, "--batch-size", "1", "--env", "PAUSE=0.04", "--time", "8s", "--total-time", "200s")
     assert "time_limit" in causes(user.wait("out"))
     assert read_results(user) == expect(TEXTS)
+
+
+@pytest.mark.heavy
+def test_a_dead_node_and_a_read_only_home_over_nfs(own_cluster):
+    alice = own_cluster(accounting=False, nfs=True)
+    texts = [*TEXTS[:360], "wait", *TEXTS[360:]]
+    add_texts(alice, texts)
+    add_words(alice)
+    on_the_nodes(alice.lab, "mount", "--bind", "-o", "ro", alice.home, alice.home)
+    variables = [f"--env={name}={alice.scratch}/{name}" for name in ("GATE", "CALLS")]
+    options = ("--python", f"{alice.lab.tool}/bin/python", "--shards", "3", "-c", "1", "--mem", "500M")
+    alice("infer", "words", "--data", "texts", "--name", "out", *options, *variables)
+    until(lambda: "row 330" in (alice.scratch / "CALLS").read_text())
+    alice.lab.fail_node(alice.status("out/2")["attempts"][0]["nodes"])
+    (alice.scratch / "GATE").touch()
+    assert causes(alice.wait("out")["tasks"][2]) == ["node_failure", "completed"]
+    until(lambda: alice.status("out")["progress"]["dataset"])
+    assert alice.status("out")["warnings"] == []
+    assert read_results(alice) == expect(texts)
