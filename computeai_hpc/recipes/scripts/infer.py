@@ -64,8 +64,8 @@ def main(settings: Any, replies: Any, requests: "list[Any]") -> None:
 
 
 if __name__ == "__main__":
-    links = [Connection(int(number)) for number in sys.argv[2:]]
+    links = [Connection(int(number)) for number in sys.argv[1:]]
     try:
-        main(json.loads(sys.argv[1]), links[0], links[1:])
-    except ConnectionError:
+        main(json.loads(links[0].recv_bytes()), links[0], links[1:])
+    except (ConnectionError, EOFError):
         sys.exit(1)

@@ -62,7 +62,7 @@ class InferencePlan(msgspec.Struct, frozen=True, kw_only=True):
     fresh_for: float = 0
     shards: int = 1
     batch_size: int
-    python: str  # The job looks this name up on its PATH, so that `resume --python` has its effect.
+    python: str  # This is only the program's name, since `resume --python` may change its folder.
     source: RowSource
     settings: ModelSettings
 

@@ -39,7 +39,7 @@ def test_shards_through_a_preemption(alice):
 @pytest.mark.heavy
 def test_slices_go_on_while_rows_are_answered(user):
     submit(user, TEXTS, "--batch-size", "1", "--env", "PAUSE=0.04", "--time", "8s", "--total-time", "200s")
-    assert "time_limit" in causes(user.wait("out"))
+    assert "time-limit" in causes(user.wait("out"))
     assert read_results(user) == expect(TEXTS)
 
 
@@ -56,7 +56,7 @@ def test_a_dead_node_and_a_read_only_home_over_nfs(own_cluster):
     until(lambda: "row 330" in (alice.scratch / "CALLS").read_text())
     alice.lab.fail_node(alice.status("out/2")["attempts"][0]["nodes"])
     (alice.scratch / "GATE").touch()
-    assert causes(alice.wait("out")["tasks"][2]) == ["node_failure", "completed"]
+    assert causes(alice.wait("out")["tasks"][2]) == ["node-failure", "completed"]
     until(lambda: alice.status("out")["progress"]["dataset"])
     assert alice.status("out")["warnings"] == []
     assert read_results(alice) == expect(texts)

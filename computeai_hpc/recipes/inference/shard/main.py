@@ -26,6 +26,7 @@ from computeai_hpc.serving.gateway.triton.repository import BACKEND
 from computeai_hpc.spec.plan import NOT_WORTH_A_RETRY
 from computeai_hpc.storage.inference import journal, publish
 from computeai_hpc.storage.inference.records import InferenceFolder, InferencePlan, ShardProgress
+from computeai_hpc.storage.workspace.history import JobRecords, TaskRecords
 from computeai_hpc.storage.workspace.layout import JobFolder
 
 _FIRST_ROWS = 1000  # The model must answer one of so many.
@@ -72,9 +73,16 @@ class Shard:
         self._reader = ExampleReader(plan.source, plan.settings)
         self._model = self._make_model()
 
+    def _find_python(self) -> str:
+        """Return the Python of the job's present options, which `resume --python` may have changed."""
+        folder = TaskRecords(JobRecords(self._folder.job), self._index).plan.program.python_folder
+        python = shutil.which(self._plan.python, path=folder) or shutil.which("python3", path=folder)
+        if python is None:
+            raise InputError(f"this node has no Python in {folder or 'PATH'}", fix="--python, --conda or --module")
+        return python
+
     def _make_model(self) -> ModelProcess:
         plan = self._plan
-        python = shutil.which(plan.python) or "python3"
         cpus = _count_cpus()
         settings = msgspec.to_builtins(plan.settings) | {
             "may_batch": False,  # That is for Triton, which has no scalars.
@@ -86,7 +94,7 @@ class Shard:
         }
         decodes = not examples.is_numeric(plan.settings) and not plan.settings.generation
         preparers = min(cpus, _MOST_PREPARERS) if decodes else 1
-        return ModelProcess([python, str(self._folder.job.recipe / "infer.py")], settings, preparers)
+        return ModelProcess([self._find_python(), str(self._folder.job.recipe / "infer.py")], settings, preparers)
 
     def _find_first_row(self, total: int, shard: int) -> int:
         return total * shard // self._plan.shards

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from collections import deque
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ class ModelProcess:
         self._settings = settings
         self._preparers = preparers
         self._process: subprocess.Popen[bytes] | None = None
-        self._links: list[Connection] = []  # The first is for replies.
+        self._links: list[Connection] = []  # The first is for the settings and the replies.
         self._sent = 0
         self._due = 0
         self._early: deque[BatchReply] = deque()  # These were read to make way for `ask`.
@@ -97,13 +98,20 @@ class ModelProcess:
             return
         pairs = [socket.socketpair() for _ in range(self._preparers + 1)]
         theirs = [other.fileno() for _, other in pairs]
-        argv = [*self._command, json.dumps(self._settings), *map(str, theirs)]
+        argv = [*self._command, *map(str, theirs)]
         self._process = subprocess.Popen(argv, env=_VARIABLES | os.environ, pass_fds=theirs, stdin=subprocess.DEVNULL)
         self._links = [Connection(own.detach()) for own, _ in pairs]
         for _, other in pairs:
             other.close()
+        # The settings may hold a system prompt, which others on the node could read among the arguments.
+        self._write(self._links[0], json.dumps(self._settings).encode())
         self._sent = 0
         self._is_loaded = False
+
+    @staticmethod
+    def _write(link: Connection, data: bytes) -> None:
+        with suppress(ConnectionError):  # A process has crashed, which the next reply will say.
+            link.send_bytes(data)
 
     def stop(self) -> None:
         """End the model's process. Those that prepare for it end with their links."""
@@ -139,10 +147,7 @@ class ModelProcess:
         link = self._links[1 + self._sent % self._preparers]
         self._sent += 1
         self._due += 1
-        try:
-            link.send_bytes(pickle.dumps({name: _pack(array) for name, array in given.items()}, _PICKLE_PROTOCOL))
-        except ConnectionError:  # A process has crashed, which the reply will say.
-            return
+        self._write(link, pickle.dumps({name: _pack(array) for name, array in given.items()}, _PICKLE_PROTOCOL))
 
     def _read_reply(self) -> None:
         message = self._read_message()
