@@ -109,7 +109,7 @@ def summarise_task(task: TaskRecords, state: TaskState, reason: str | None) -> t
 
 def summarise_sweep(
     tasks: list[tuple[TaskRecords, TaskState]], counts: dict[JobState, int], reason: str | None
-) -> tuple[str, str]:
+) -> tuple[str, str | None]:
     """Return a summary of a whole sweep, and what to type next. The first of `counts` is the sweep's own state."""
     sweep_state = next(iter(counts))
     tally = ", ".join(f"{count:,} {state.lower()}" for state, count in counts.items())
@@ -119,16 +119,14 @@ def summarise_sweep(
     return summary, _suggest_for_sweep(tasks, sweep_state)
 
 
-def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: JobState) -> str:
+def _suggest_for_sweep(tasks: list[tuple[TaskRecords, TaskState]], sweep_state: JobState) -> str | None:
     first = tasks[0][0]
     name = first.job.name
     if sweep_state in (JobState.RUNNING, JobState.PENDING):
         return f"computeai wait {name}"
     is_inference = INFERS in first.plan.program.variables
-    if sweep_state is JobState.COMPLETED and is_inference:
-        return "computeai data list"
     if sweep_state is JobState.COMPLETED:
-        return f"computeai metrics {name}"
+        return None if is_inference else f"computeai metrics {name}"
     if sweep_state is JobState.STOPPED:
         return search.suggest_for_stopped_sweep(tasks)
     if sweep_state is not JobState.FAILED:

@@ -66,7 +66,7 @@ def test_onnx(user):
 def test_a_jobs_export_and_a_program_of_one_row(user):
     add_numbers(user)
     user.write("train.py", TRAIN)
-    user.run("--wait", "train.py", name="net")
+    user.run("--wait", "--env", "COMPUTEAI_EXPORT_SECONDS=120", "train.py", name="net")
     expected = json.loads(user.log(name="net").splitlines()[-1])
     for model, name in (("net", "exported"), (user.home / "fixed.pt2", "fixed")):
         user("infer", model, "--data", "x", "--name", name, "--wait")
