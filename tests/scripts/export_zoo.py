@@ -4,6 +4,7 @@ import argparse
 import copy
 import os
 import sys
+import weakref
 
 import numpy
 import torch
@@ -257,6 +258,29 @@ def beheaded():
     model = make_net(26)
     run("beheaded", model, classify(model))
     model[4] = nn.Identity()
+
+
+class Conditional(Scaled):
+    def forward(self, rows, labels=None):
+        return self.net(rows if labels is None else rows + labels[:, None])
+
+
+@case
+def conditional():
+    model = Conditional(27)
+    run("conditional", model, lambda: model(ROWS, LABELS).square().mean(), inputs=[torch.randn(6, 4), LABELS[:6]])
+
+
+@case
+def dropped():
+    def train():
+        model = nn.Sequential(nn.Linear(4, 2**20), nn.Linear(2**20, 3))
+        run("dropped", model, classify(model))
+        return weakref.ref(model)
+
+    earlier = train()
+    make_net(1)
+    assert earlier() is None
 
 
 class Branching(Scaled):

@@ -18,10 +18,11 @@ REFUSED = {
     "adversarial": "the file holds several trained models (Linear, Linear)",
 }
 MORE_SERVED = ["whole", "copied", "compiled", "parallel", "autocast", "only_loss", "by_name", "activations"]
-MORE_SERVED += ["compiled_in_place", "causal"]
+MORE_SERVED += ["compiled_in_place", "causal", "conditional"]
 MORE_REFUSED = {
     "broken_step": "the probe did not see the script call a model",
     "compiled_step": "the probe did not see the script call a model with the weights of this file",
+    "dropped": "the script dropped it before its end, and built another model",
     "branching": "its code chooses a path by the values of tensors",
     "by_size": "the export did not give the model's own answers at a size of 11",
     "crashing": "the process that traced it was ended by SIGABRT",

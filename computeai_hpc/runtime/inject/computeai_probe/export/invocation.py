@@ -46,15 +46,16 @@ def _has_loose_number(value: Any) -> bool:
     return not (value is None or isinstance(value, str) or torch.is_tensor(value))
 
 
-def _bind(module: Any, call: ModelCall) -> inspect.BoundArguments:
-    """Return the arguments without the optional ones that only training gives."""
+def _bind(module: Any, call: ModelCall, has_targets: bool) -> inspect.BoundArguments:
+    """Return the arguments without the optional ones that are no tensors, and perhaps without optional targets."""
     signature = inspect.signature(module.forward)
     bound = signature.bind(*call.args, **call.kwargs)
     for name, value in list(bound.arguments.items()):
         parameter = signature.parameters[name]
         is_optional = parameter.default is not parameter.empty
         has_tensors = any(True for _ in name_tensors(value, name))
-        if is_optional and value is not OPAQUE and (_TARGETS.fullmatch(name) or not has_tensors):
+        is_unwanted = not has_tensors or (not has_targets and _TARGETS.fullmatch(name))
+        if is_optional and value is not OPAQUE and is_unwanted:
             del bound.arguments[name]
         elif _has_loose_number(value):
             # It may differ from call to call, and an export would fix it at what one step of training gave.
@@ -69,17 +70,18 @@ def _make_distinct(names: list[str]) -> list[str]:
 class Invocation(torch.nn.Module):  # type: ignore[misc]
     """Calls a model, or a part of it, with a flat list of tensors, and returns a flat tuple."""
 
-    def __init__(self, model: Any, part: Any, call: ModelCall) -> None:
+    def __init__(self, model: Any, part: Any, call: ModelCall, has_targets: bool) -> None:
         super().__init__()
         self.model = model
         self._call_part = part.__call__
-        self._bound = _bind(part, call)
+        self._bound = _bind(part, call, has_targets)
         named = [pair for name, value in self._bound.arguments.items() for pair in name_tensors(value, name)]
         if not named:
             raise NotExportedError("it takes no tensor")
         self.input_names = _make_distinct([name for name, _ in named])
         self.example = [on_cpu.widen(tensor) for _, tensor in named]  # Training gave these.
         self.kept_outputs: list[int] = []
+        self.gives_loss = False
 
     def answer(self, tensors: list[Any]) -> list[tuple[str, Any]]:
         """Return every tensor that the model gives, with its name."""
@@ -92,6 +94,7 @@ class Invocation(torch.nn.Module):  # type: ignore[misc]
         """Keep the outputs that are more than one number for a whole batch, as a loss is. Return their names."""
         named = self.answer([tensor.clone() for tensor in tensors])
         self.kept_outputs = [at for at, (_, tensor) in enumerate(named) if tensor.numel() > 1]
+        self.gives_loss = len(self.kept_outputs) < len(named)
         names = [named[at][0] for at in self.kept_outputs]
         if len(names) == 1 and names[0].startswith("output_"):
             return ["output"]

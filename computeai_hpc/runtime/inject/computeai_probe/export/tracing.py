@@ -101,14 +101,25 @@ class Tracer:
         self._at_exit = at_exit
         self._model = at_exit.seen.kept
         part = self._model
-        while True:
-            self._call = Invocation(self._model, part, call)
-            self._example = self._call.example
-            self._reset(at_exit.attributes)
-            self._output_names = self._call.choose_outputs(self._make_small_example())
-            if self._output_names:
-                break
+        while not self._choose_call(part, call):
             part, call = invocation.find_inner_call(self._model, part, call)
+
+    def _choose_call(self, part: Any, call: ModelCall) -> bool:
+        """Take the call that gives this part's answers, and return whether it gives any beside a loss."""
+        self._take_call(Invocation(self._model, part, call, has_targets=True))
+        # Without a loss, labels are what the answers depend on, as in a conditional generator.
+        if self._call.gives_loss:
+            try:
+                self._take_call(Invocation(self._model, part, call, has_targets=False))
+            except NotExportedError:
+                self._take_call(Invocation(self._model, part, call, has_targets=True))
+        return bool(self._output_names)
+
+    def _take_call(self, call: Invocation) -> None:
+        self._call = call
+        self._example = call.example
+        self._reset(self._at_exit.attributes)
+        self._output_names = call.choose_outputs(self._make_small_example())
 
     def _make_small_example(self) -> list[Any]:
         """Return few rows, if the model takes the example's first size for that of a batch."""
