@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -34,6 +34,17 @@ _PRICES = {
     "cache_write": "price_cache_write",
 }
 _KINDS = {"replicas": int, "max_batch_size": int, "instances": int, "tls": bool, "host_network": bool}
+
+
+def _list_texts(given: object) -> list[str]:
+    """Return one text or several as a list. A table's missing value must not pass for the word "nan"."""
+    if given is None:
+        return []
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise InputError(f"text {number:,} of {len(texts):,} is no text", f"Its type is {type(text).__name__}.")
+    return list(map(str, texts))
 
 
 class DeploymentHandle:
@@ -74,7 +85,7 @@ class DeploymentHandle:
         self,
         inputs: object = None,
         *,
-        text: str | Sequence[str] | None = None,
+        text: str | Iterable[str] | None = None,
         model: str | None = None,
         encoding: str | None = None,
     ) -> dict[str, NDArray[Any]]:
@@ -87,7 +98,7 @@ class DeploymentHandle:
         from computeai_hpc.client.connect import predict
 
         named = inputs if isinstance(inputs, Mapping) else {None: inputs}
-        texts = [text] if isinstance(text, str) else [conversion.to_text(one, "text") for one in text or ()]
+        texts = _list_texts(text)
         sources = [
             (name, Path(value).expanduser() if isinstance(value, str | os.PathLike) else predict.InMemory(value))
             for name, value in named.items()

@@ -8,13 +8,20 @@ from typing import NamedTuple
 from computeai_hpc.common.units import format_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.gateway.triton import samples
-from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.serving.gateway.triton.schema import Schema, Slot
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import InMemory, Inputs
 
 MOST_FILES = 10_000
 MOST_BYTES = 2**30
-_HUB_OUTPUTS = {"labels", "scores", "embedding", "tokens", "transcript"}
+_HUB_INPUTS = ({"image"}, {"audio"}, {"text"}, {"text", "text_pair"})
+_HUB_OUTPUTS = (
+    {"labels": "BYTES", "scores": "FP32"},
+    {"embedding": "FP32"},
+    {"embedding": "FP32", "tokens": "INT32"},
+    {"transcript": "BYTES"},
+)
+_JSON_LINES = (".jsonl", ".ndjson")
 _SUFFIXES = {
     "image": (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
@@ -35,16 +42,28 @@ class Gathered(NamedTuple):
     notes: list[str]
 
 
+def _has_one_string_a_row(slot: Slot) -> bool:
+    return slot.datatype == "BYTES" and slot.shape in ([-1], [-1, 1])
+
+
 def takes_examples(schema: Schema) -> bool:
     """Return whether a model has one input, with one file or one text in each row."""
     slots = list(schema.inputs.values())
-    return len(slots) == 1 and slots[0].datatype == "BYTES" and slots[0].shape in ([-1], [-1, 1])
+    return len(slots) == 1 and _has_one_string_a_row(slots[0])
 
 
 def answers_as_hub_model(schema: Schema) -> bool:
-    """Return whether a model takes files or texts, and gives only labels with scores, embeddings or transcripts."""
-    is_known = schema.inputs.keys() <= {*_SUFFIXES, "text_pair"} and schema.outputs.keys() <= _HUB_OUTPUTS
-    return is_known and all(slot.datatype == "BYTES" for slot in schema.inputs.values())
+    """Return whether a model has just the tensors of a hub's model. A user's own may share only their names."""
+    outputs = schema.outputs
+    if set(schema.inputs) not in _HUB_INPUTS or not all(map(_has_one_string_a_row, schema.inputs.values())):
+        return False
+    if {name: slot.datatype for name, slot in outputs.items()} not in _HUB_OUTPUTS:
+        return False
+    if "labels" in outputs and outputs["labels"].shape != outputs["scores"].shape:
+        return False
+    if "embedding" in outputs and len(outputs["embedding"].shape) != 2:
+        return False
+    return all(slot.shape[0] == -1 for slot in outputs.values())
 
 
 def _refuse_unreadable(error: OSError) -> None:
@@ -64,7 +83,8 @@ class _Gatherer:
         self.gathered = Gathered([], [])
         self._tensors = schema.tensors
         self._input = self._tensors[0].name
-        self._takes_files = answers_as_hub_model(schema) and self._input != "text"
+        self._takes_text = answers_as_hub_model(schema) and self._input == "text"
+        self._takes_files = answers_as_hub_model(schema) and not self._takes_text
         self._encoding = encoding
         self._bytes = 0
 
@@ -104,6 +124,8 @@ class _Gatherer:
     def _add_file(self, name: str | None, path: Path) -> None:
         if not path.is_file():
             raise InputError(f"there is no file {path}", fix="--input with a file or a folder")
+        if self._takes_text and path.suffix.lower() in _JSON_LINES:  # The whole file would pass for one text.
+            raise InputError(f"{path} is JSON lines", "predict reads text from .txt, CSV and JSON files.", _TOO_MUCH)
         self._bytes += path.stat().st_size
         if self._bytes > MOST_BYTES:
             raise InputError(f"the files have over {format_size(MOST_BYTES)} in all", fix=_TOO_MUCH)

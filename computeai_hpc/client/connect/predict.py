@@ -1,7 +1,6 @@
 """Run arrays through a deployment, as its owner or with a key, in as many requests as its limits need."""
 
 import asyncio
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -22,7 +21,7 @@ from computeai_hpc.serving.gateway.balancer import Balancer, Locate
 from computeai_hpc.serving.gateway.http.errors import HttpError
 from computeai_hpc.serving.gateway.http.listening import in_background
 from computeai_hpc.serving.gateway.kinds import get_kind
-from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.serving.gateway.triton.schema import Schema, split_reply
 from computeai_hpc.storage.deployments.records import Directory
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import Array, Inputs
@@ -113,14 +112,13 @@ class _ModelCaller:
 
 def _split_answer(deployment: str, status: int, body: bytes) -> tuple[Any, bytes]:
     """Return an answer's JSON and the binary data after it, or raise the error that the answer reports."""
-    # Latin-1 has one character for each byte, so this finds the byte at which the JSON ends.
-    _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+    reply, data = split_reply(body)
     if status != 200:
         kind = InputError if status < 500 else ComputeAIError
         if status in _BAD_INPUT:
             kind = RefusedInputError
-        raise kind(f"{deployment} answers {status}", json.loads(body)["error"])
-    return json.loads(body[:end]), body[end:]
+        raise kind(f"{deployment} answers {status}", reply["error"])
+    return reply, data
 
 
 def _measure_largest_row(array: Array) -> int:
@@ -223,7 +221,7 @@ async def _infer_all(
     inputs = await asyncio.to_thread(_read_inputs, schema, files, texts, encoding)
     requests = _split_into_requests(inputs, schema, balancer.limit)
     outputs = _join(await asyncio.gather(*(caller.infer(request, schema) for request in requests)))
-    if not is_hub_model:
+    if not is_hub_model or len({len(array) for array in inputs.values()}) > 1:
         return Prediction(outputs)
     pairs = zip(*(array.flat for array in inputs.values()), strict=True)
     return Prediction(outputs, [" | ".join(map(str, pair)) for pair in pairs])

@@ -9,8 +9,10 @@ import openai
 import pytest
 import tritonclient.grpc
 
+from computeai_hpc.client.connect import examples
 from computeai_hpc.errors import InputError
 from computeai_hpc.serving.gateway.triton import samples
+from computeai_hpc.serving.gateway.triton.schema import Schema
 from tests.api.conftest import cluster  # noqa: F401
 from tests.serving.hub.test_decoding import Image, saved
 from tests.serving.support import call, new_key, printed_curl, serve, show, stock
@@ -95,7 +97,7 @@ def test_pictures(owner, cluster):  # noqa: F811
         vision.predict(text="a cat")
 
 
-def test_embeddings_with_the_stock_client(owner):
+def test_embeddings_with_the_stock_client(owner, cluster):  # noqa: F811
     serve_loader(owner, "letters", "vectors", "text:string:-1", "embedding:float32:-1,-1", "tokens:int32:-1")
     url = show(owner, "vectors")["url"]
 
@@ -140,3 +142,32 @@ def test_embeddings_with_the_stock_client(owner):
     owner("predict", "vectors", "-i", "lines.txt", "--text", texts[0], "-o", "out.npy")
     numpy.testing.assert_allclose(numpy.load(owner.project / "out.npy")[2], made.data[0].embedding)
     assert owner("predict", "vectors", "--text", texts[0]).stdout.startswith("aaa bbbb\n  4 values: 0.2308 0.3077")
+    lines = owner.write("texts.jsonl", '{"text": "a"}\n{"text": "b"}\n')
+    assert "is JSON lines" in owner("predict", "vectors", "-i", lines, status=2).stderr
+
+    vectors = cluster.deployment("vectors")
+    assert vectors.predict(text=numpy.array(["a b", "c"]))["tokens"].ravel().tolist() == [2, 1]
+    with pytest.raises(InputError, match="text 2 of 2 is no text"):
+        vectors.predict(text=["a", numpy.nan])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "is_hub_model"),
+    [
+        ("image", {"labels": ("STRING", [5]), "scores": ("FP32", [5])}, True),
+        ("text text_pair", {"labels": ("STRING", [1]), "scores": ("FP32", [1])}, True),
+        ("text", {"embedding": ("FP32", [-1]), "tokens": ("INT32", [1])}, True),
+        ("audio", {"transcript": ("STRING", [1])}, True),
+        ("text", {"labels": ("STRING", [1]), "scores": ("FP32", [2])}, False),
+        ("text", {"scores": ("FP32", [1])}, False),
+        ("text", {"embedding": ("FP32", [-1, 8])}, False),
+        ("image text", {"labels": ("STRING", [5]), "scores": ("FP32", [5])}, False),
+    ],
+)
+def test_names_alone_do_not_make_a_users_model_a_hubs(inputs, outputs, is_hub_model):
+    config = {
+        "max_batch_size": 8,
+        "input": [{"name": name, "data_type": "TYPE_STRING", "dims": [1]} for name in inputs.split()],
+        "output": [{"name": name, "data_type": f"TYPE_{kind}", "dims": dims} for name, (kind, dims) in outputs.items()],
+    }
+    assert examples.answers_as_hub_model(Schema(config)) is is_hub_model

@@ -1,7 +1,6 @@
 """OpenAI's /v1/embeddings, in front of a model in Triton that turns `text` into an `embedding`."""
 
 import base64
-import json
 import time
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -12,7 +11,7 @@ import numpy
 from computeai_hpc.serving.gateway.http.errors import HttpError, encode_response
 from computeai_hpc.serving.gateway.http.server import HttpRequest
 from computeai_hpc.serving.gateway.triton.kserve import KServe
-from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.serving.gateway.triton.schema import Schema, split_reply
 from computeai_hpc.serving.gateway.triton.server import Triton
 from computeai_hpc.storage.file_formats.arrays import Array
 
@@ -79,11 +78,9 @@ async def _infer(triton: Triton, model: str, texts: list[str], start: int) -> di
     head, data = schema.binary_request({"text": rows})
     header = b"Inference-Header-Content-Length: %d\r\n" % len(head)
     answer = await triton.http.send(b"POST", f"/v2/models/{quote(model)}/infer".encode(), header, head + data)
-    body = answer.body
-    _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))  # The tensors' bytes follow the JSON.
-    reply = json.loads(body[:end])
+    reply, tensors = split_reply(answer.body)
     if answer.status == 200:
-        return schema.binary_outputs(reply, body[end:])
+        return schema.binary_outputs(reply, tensors)
     if answer.status >= 500:
         triton.is_suspect = True
     place = f"counting from the input at index {start}, " if start else ""

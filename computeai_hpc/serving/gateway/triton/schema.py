@@ -1,5 +1,6 @@
 """What a model takes, by Triton's own configuration, and the check of a request against it."""
 
+import json
 import math
 from collections.abc import Iterable
 from itertools import islice
@@ -66,6 +67,13 @@ def _find_json_length(size: int, header: bytes | None) -> int:
     if header.isdigit() and len(header) < 12 and 0 < int(header) <= size:
         return int(header)
     raise HttpError(400, f"expected Inference-Header-Content-Length from 1 to {size}, the size of the body")
+
+
+def split_reply(body: bytes) -> tuple[Any, bytes]:
+    """Return the JSON of an answer of Triton's, and the binary tensors after it."""
+    # Latin-1 has one character for each byte, so this finds the byte at which the JSON ends.
+    _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+    return json.loads(body[:end]), body[end:]
 
 
 class Schema:

@@ -13,7 +13,7 @@ from computeai_hpc.common import log
 from computeai_hpc.serving.gateway.http import connections
 from computeai_hpc.serving.gateway.triton import samples
 from computeai_hpc.serving.gateway.triton.inputs import get_width
-from computeai_hpc.serving.gateway.triton.schema import Schema
+from computeai_hpc.serving.gateway.triton.schema import Schema, split_reply
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import Array
 
@@ -50,9 +50,7 @@ class Trial:
         try:
             async with asyncio.timeout(_INFERENCE_TIMEOUT):
                 answer = await self._http.send(b"POST", self._target, header, head + data)
-            body = answer.body
-            _, end = json.JSONDecoder().raw_decode(body.decode("latin-1"))  # The tensors' bytes follow the JSON.
-            reply = json.loads(body[:end])
+            reply, tensors = split_reply(answer.body)
         except (OSError, ValueError) as error:
             raise TrialError(str(error) or "it gave no answer") from None
         if answer.status != 200:
@@ -63,7 +61,7 @@ class Trial:
             size = output.get("parameters", {}).get("binary_data_size", 0)
             if size < math.prod(output["shape"]) * get_width(output["datatype"]):
                 raise TrialError(f'output "{output["name"]}" has {size} bytes for shape {output["shape"]}')
-        return self.schema.binary_outputs(reply, body[end:])
+        return self.schema.binary_outputs(reply, tensors)
 
     def sizes(self) -> tuple[int, ...]:
         """Return the sizes to try for the dimensions that vary."""
