@@ -68,6 +68,22 @@ def test_nothing_is_unpickled(tmp_path):
         arrays.read([(None, tmp_path / "a.npz")], parse_tensors(["x:string:-1"], ""))
 
 
+@pytest.mark.parametrize("data", ['["a", null]', '["a", 1]', '[{"a": 1}]'])
+def test_only_strings_pass_for_strings(data):
+    schema = Schema({"input": [{"name": "x", "data_type": "TYPE_STRING", "dims": [1]}]})
+    body = '{"inputs": [{"name": "x", "shape": [1], "datatype": "BYTES", "data": %s}]}'
+    schema.check_http([(body % r'[ ["null \\\" 1 \\"] ]').encode()], None)
+    with pytest.raises(HttpError, match="expected strings"):
+        schema.check_http([(body % data).encode()], None)
+
+
+def test_a_text_ends_only_with_its_line(tmp_path):
+    found = read(tmp_path / "a.txt", "well\x85 no\u2028a\x0cb\rc", "t:string:-1")
+    assert found == {"t": ["well\x85 no\u2028a\x0cb", "c"]}
+    with pytest.raises(InputError, match="is empty"):
+        read(tmp_path / "a.txt", "", "t:string:-1")
+
+
 def test_texts_and_records(tmp_path):
     for name, text in (
         ("a.txt", "a, b\r\n\r\nc\r\n"),

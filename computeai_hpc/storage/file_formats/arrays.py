@@ -1,5 +1,6 @@
 """A file of inputs, or a program's values, as the arrays that a model takes."""
 
+import io
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -60,6 +61,13 @@ def _records_to_columns(records: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: [record[name] for record in records] for name in records[0]}
 
 
+def _split_lines(text: str) -> Array:
+    """Return the lines that an editor shows. `splitlines` also splits at characters that scraped text often has."""
+    if not text:
+        raise ValueError("it is empty")
+    return numpy.array([line.removesuffix("\n") for line in io.StringIO(text, newline=None)], object)
+
+
 def _load(path: Path, wanted: list[Tensor], encoding: str | None) -> Any:
     """Return what a file holds: the values of one input, or a mapping of values by name."""
     suffix = path.suffix.lower()
@@ -77,7 +85,7 @@ def _load(path: Path, wanted: list[Tensor], encoding: str | None) -> Any:
         if suffix == ".json":
             return _unpack_json(json.loads(text))
         if suffix == ".txt" and csv_inputs.takes_only_text(wanted):
-            return numpy.array(text.splitlines(), object)
+            return _split_lines(text)
         return csv_inputs.read_table(text, str(path), wanted)
 
 

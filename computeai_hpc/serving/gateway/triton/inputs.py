@@ -15,6 +15,7 @@ _PARAMETER_TYPES: dict[str, type] = {
     **dict.fromkeys(("binary_data", "binary_data_output", "sequence_start", "sequence_end"), bool),
 }
 _EMPTY_ROW = re.compile(rb"\[\s*\]")
+_ONLY_STRINGS = re.compile(rb'(?:[\[\],\s]++|"[^"]*+")*+')
 
 # These are the numbers of fields in Triton's grpc_service.proto. The first three are a ModelInferRequest's.
 _INPUTS = 5
@@ -118,12 +119,14 @@ def _read_json_tensor(tensor: JsonInput) -> InputTensor:
     data = bytes(tensor.data)
     if not data.startswith(b"["):
         raise make_input_error(tensor.name, 'expected a list as "data", or binary_data_size')
-    count = _count_strings(data) if tensor.datatype == "BYTES" else _count_numbers(tensor, data)
+    count = _count_strings(tensor, data) if tensor.datatype == "BYTES" else _count_numbers(tensor, data)
     return InputTensor(tensor.name, tensor.datatype, tensor.shape, values=count)
 
 
-def _count_strings(data: bytes) -> int:
+def _count_strings(tensor: JsonInput, data: bytes) -> int:
     without_escapes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if not _ONLY_STRINGS.fullmatch(without_escapes):  # Triton would answer 500.
+        raise make_input_error(tensor.name, "expected strings, got a number, null or another value among them")
     return without_escapes.count(b'"') // 2
 
 
