@@ -22,6 +22,7 @@ TEXTS = [
     "dull",
     "I walked out after ten minutes, and wish that I had left sooner. " * 4,
     "naïve 猫",
+    "a cat [SEP] an animal",
 ]
 SOUNDS = [SPEECH, SPEECH[: RATE * 2], SPEECH[RATE:]]
 LONG_SPEECH = numpy.tile(SPEECH, 9)
@@ -40,6 +41,10 @@ def make(folder, text_model, speech_model):
     save(folder / "convbert", transformers.ConvBertForSequenceClassification(config), tokenizer)
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, initializer_range=0.5)
     save(folder / "no-padding", transformers.GPT2ForSequenceClassification(config), tokenizer)
+    layers = {f"{side}_layers": 1 for side in ("encoder", "decoder")}
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.sep_token_id}
+    config = transformers.BartConfig(d_model=32, init_std=0.5, **layers, **ids)
+    save(folder / "bart", transformers.BartForSequenceClassification(config), tokenizer)
     save(folder / "bare-encoder", transformers.BertModel(transformers.BertConfig(**SMALL)), tokenizer)
     config = transformers.Wav2Vec2Config(**SMALL, conv_dim=[16] * 7, num_labels=6, initializer_range=0.3)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(speech_model)
@@ -145,7 +150,11 @@ def ask_runner(case):
         long = ask(image=images[:1], audio=[as_wav(LONG_SPEECH)], text=[b"good " * 3000], text_pair=[b"a"])
     except BadInputError as error:
         long = str(error)
-    return {"batch": batch, "long": long}
+    try:
+        uneven = ask(text=texts, text_pair=texts[:1]) if len(case["inputs"]) > 1 else None
+    except BadInputError as error:
+        uneven = str(error)
+    return {"batch": batch, "long": long, "uneven": uneven}
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ def test_a_photo_is_turned_upright(decoding):
         (b"P5 90000 90000 255 ", "80,000,000 pixels"),
         (saved(Image.new("L", (1, 5000))), "100 times the other"),
         (saved(Image.new("F", (8, 8)), "TIFF"), "floats"),
+        (saved(Image.new("I", (8, 8), 200), "TIFF"), "32 bits"),
     ],
     ids=lambda _: "",
 )

@@ -31,7 +31,7 @@ PUBLIC = {
 }
 MADE = (
     "multi-label", "regression", "convbert", "no-padding", "bare-encoder", "sound-classes", "no-pooler",
-    "timm-labels", "timm-features", "timm-wrapped",
+    "timm-labels", "timm-features", "timm-wrapped", "bart",
 )  # fmt: skip
 
 
@@ -65,6 +65,7 @@ def test_a_batch_gets_the_answers_that_the_library_gives_each_row(tmp_path):
     assert answers["sentiment"]["batch"]["labels"][0] == ["POSITIVE", "NEGATIVE"]
     assert len(answers["multi-label"]["batch"]["labels"][0]) == 7
     assert "going to the park" in answers["whisper"]["batch"]["transcript"][0]
+    assert "Give whole pairs" in answers["reranker"]["uneven"]
 
     # What is longer than a model's own length is read whole, or refused, or cut as its library documents.
     assert "3,002 tokens, and this model reads 512" in answers["sentiment"]["long"]

@@ -85,10 +85,12 @@ def _to_eight_bits(picture: Any) -> Any:
 
     if picture.mode != "F" and not picture.mode.startswith("I"):
         return picture
-    values = numpy.asarray(picture)
-    if picture.mode == "F" or values.min() < 0 or values.max() >= 2**16:
-        raise BadInputError("its pixels are floats or have 32 bits, so their range is not known. Save it with 8 or 16")
-    return Image.fromarray((values >> 8).astype("uint8"))
+    # Pillow also gives the mode I to the 16 bits of other formats.
+    if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
+        raise BadInputError(
+            "its pixels are floats, signed or of 32 bits, so their range is not known. Save 8 or 16 bits"
+        )
+    return Image.fromarray((numpy.asarray(picture) >> 8).astype("uint8"))
 
 
 def read_picture(row: Any, mode: str = "RGB") -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 from computeai_decoding import decode_rows, read_text
 from computeai_rows import ignores_padding, rank_labels
-from computeai_stages import Stages
+from computeai_stages import BadInputError, Stages
 
 
 def _load(kind: Any, settings: Any, device: str) -> Any:
@@ -65,6 +65,10 @@ def load_cross_encoder(settings: Any, device: str) -> Stages:
     labels = [label for _, label in sorted(model.config.id2label.items())]
 
     def prepare(given: "dict[str, Any]") -> Any:
-        return list(zip(decode_rows(given, "text", read_text), decode_rows(given, "text_pair", read_text)))
+        texts = decode_rows(given, "text", read_text)
+        partners = decode_rows(given, "text_pair", read_text)
+        if len(texts) != len(partners):  # Triton sees to this only if it makes batches.
+            raise BadInputError(f"text has {len(texts)} rows and text_pair has {len(partners)}. Give whole pairs")
+        return list(zip(texts, partners))
 
     return Stages(prepare, lambda pairs: rank_labels(score(pairs, may_pad), labels, settings))

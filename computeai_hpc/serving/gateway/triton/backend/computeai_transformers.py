@@ -148,12 +148,17 @@ def load_text_classifier(settings: Any, device: str) -> Stages:
     with torch.inference_mode():
         may_pad = ignores_padding(lambda texts: classify(list(map(tokenize, texts))), model.dtype == torch.float32)
 
+    end_token = getattr(model.config, "eos_token_id", None)
+
+    def find_group(row: Any) -> "tuple[int, int]":
+        """Keep one long text from slowing all the others. BART and T5 also need as many end tokens in each row."""
+        tokens = row["input_ids"]
+        return (len(tokens) // 32).bit_length(), tokens.count(end_token)
+
     def finish(rows: "list[Any]") -> Any:
         if not may_pad:
             return _label([classify([row])[0] for row in rows], model.config, settings)
-        # Texts of like length go together, so that one long text does not make all the others as slow.
-        logits = run_in_groups(rows, lambda row: (len(row["input_ids"]) // 32).bit_length(), classify)
-        return _label(logits, model.config, settings)
+        return _label(run_in_groups(rows, find_group, classify), model.config, settings)
 
     return Stages(lambda given: decode_rows(given, "text", tokenize), finish)
 
