@@ -141,6 +141,15 @@ def only_loss():
     run("only_loss", model, lambda: model(ROWS, LABELS), model.net.state_dict, model.net)
 
 
+@case
+def wrapped_within():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    net = make_net(28)
+    model = WithLoss(torch.compile(nn.parallel.DistributedDataParallel(net), backend="eager"))
+    run("wrapped_within", model, lambda: model(ROWS, LABELS), net.state_dict, net)
+    torch.distributed.destroy_process_group()
+
+
 class WithLogits(WithLoss):
     def forward(self, wanted, rows):
         logits = self.net(rows - MEAN).view(len(wanted), 3)

@@ -18,7 +18,7 @@ REFUSED = {
     "adversarial": "the file holds several trained models (Linear, Linear)",
 }
 MORE_SERVED = ["whole", "copied", "compiled", "parallel", "autocast", "only_loss", "by_name", "activations"]
-MORE_SERVED += ["compiled_in_place", "causal", "conditional"]
+MORE_SERVED += ["compiled_in_place", "causal", "conditional", "wrapped_within"]
 MORE_REFUSED = {
     "broken_step": "the probe did not see the script call a model",
     "compiled_step": "the probe did not see the script call a model with the weights of this file",

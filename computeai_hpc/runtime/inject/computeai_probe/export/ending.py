@@ -29,8 +29,8 @@ class Deadline:
     def check(self) -> None:
         """Raise NotExportedError if the export must end now."""
         now = time.monotonic()
-        # The launcher makes this file.
-        if os.path.exists(os.environ.get("COMPUTEAI_LOOK", "/dev/null/") + "-ending"):
+        look_request = os.environ.get("COMPUTEAI_LOOK")
+        if look_request and os.path.exists(f"{look_request}-ending"):  # The launcher makes this file.
             raise NotExportedError(_STOPPED)
         if now > self._ends_at:
             seconds = records.allowed_seconds()

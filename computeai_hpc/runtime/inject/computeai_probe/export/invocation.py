@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import torch
 
-from . import layouts, on_cpu
+from . import calls, layouts, on_cpu
 from .attributes import OPAQUE, ValueCopier
 from .calls import ModelCall
 from .records import MOST_BYTES, NotExportedError
@@ -108,7 +108,8 @@ class Invocation(torch.nn.Module):  # type: ignore[misc]
 def find_inner_call(model: Any, part: Any, call: ModelCall) -> tuple[Any, ModelCall]:
     """Return the model within a wrapper that gives only a loss, with the arguments that the wrapper passes to it."""
     trained = {id(weight) for weight in layouts.list_trained_weights(model).values()}
-    inner = [child for child in part.children() if trained <= {id(weight) for weight in child.parameters()}]
+    children = map(calls.unwrap, part.children())
+    inner = [child for child in children if trained <= {id(weight) for weight in child.parameters()}]
     made: list[ModelCall] = []
 
     def note(module: Any, args: Any, kwargs: Any) -> None:
