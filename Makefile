@@ -70,6 +70,7 @@ bench: .venv/ready .venv/triton .venv-heavy/ready .venv-tools/ready cluster-pack
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.data_path
+	$(BIN)/python -m benchmarks.infer
 	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python -m benchmarks.language
 

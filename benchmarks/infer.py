@@ -17,6 +17,8 @@ from tests.support import CHECKOUT, User
 PYTHON = CHECKOUT / ".venv-heavy/bin/python"
 # ResNet-18 takes most of the time on a CPU. With the small model decoding does, as it would beside a GPU.
 MODELS = {"resnet18": 384, "test_resnet": 1280}
+# `infer` sets these itself. The loop gets them too, so that only the paths of the data differ.
+TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30), "OMP_WAIT_POLICY": "PASSIVE"}
 SAVE = """
     import json, sys, timm, safetensors.torch
     from pathlib import Path
@@ -90,7 +92,7 @@ def compare(user, model, count, rounds):
     for number in range(rounds):
         name = f"{model}-{number}"
         command = ("infer", model, "--data", folder.name, "--name", name, "--python", PYTHON, "--follow")
-        by_hand.append(split_time(lambda: user.shell(PYTHON, "by_hand.py", model, folder).stdout))
+        by_hand.append(split_time(lambda: user.shell(PYTHON, "by_hand.py", model, folder, env=TUNING).stdout))
         ours.append(split_time(lambda command=command: user(*command).stdout))
         check_same_answers(user, name)
     rates = [count / statistics.median(loop for loop, _ in runs) for runs in (by_hand, ours)]

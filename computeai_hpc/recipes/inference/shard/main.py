@@ -94,7 +94,11 @@ class Shard:
         }
         decodes = not examples.is_numeric(plan.settings) and not plan.settings.generation
         preparers = min(cpus, _MOST_PREPARERS) if decodes else 1
-        return ModelProcess([self._find_python(), str(self._folder.job.recipe / "infer.py")], settings, preparers)
+        # A model's threads that spin while they wait would take the CPUs from the preparers.
+        variables = {"OMP_WAIT_POLICY": "PASSIVE"} if preparers > 1 else {}
+        return ModelProcess(
+            [self._find_python(), str(self._folder.job.recipe / "infer.py")], settings, preparers, variables
+        )
 
     def _find_first_row(self, total: int, shard: int) -> int:
         return total * shard // self._plan.shards

@@ -80,11 +80,12 @@ def _describe_exit(status: int) -> str:
 class ModelProcess:
     """Sends batches in turn to the processes that prepare them, and gets the model's replies in the same order."""
 
-    def __init__(self, command: list[str], settings: dict[str, Any], preparers: int) -> None:
+    def __init__(self, command: list[str], settings: dict[str, Any], preparers: int, variables: dict[str, str]) -> None:
         self.capacity = preparers * _BATCHES_PER_PREPARER
         self._command = command
         self._settings = settings
         self._preparers = preparers
+        self._environ = _VARIABLES | variables | os.environ
         self._process: subprocess.Popen[bytes] | None = None
         self._links: list[Connection] = []  # The first is for the settings and the replies.
         self._sent = 0
@@ -99,7 +100,7 @@ class ModelProcess:
         pairs = [socket.socketpair() for _ in range(self._preparers + 1)]
         theirs = [other.fileno() for _, other in pairs]
         argv = [*self._command, *map(str, theirs)]
-        self._process = subprocess.Popen(argv, env=_VARIABLES | os.environ, pass_fds=theirs, stdin=subprocess.DEVNULL)
+        self._process = subprocess.Popen(argv, env=self._environ, pass_fds=theirs, stdin=subprocess.DEVNULL)
         self._links = [Connection(own.detach()) for own, _ in pairs]
         for _, other in pairs:
             other.close()
