@@ -2,8 +2,10 @@
 
 import argparse
 import importlib
+import json
 import pickle
 
+import numpy
 import pytest
 import torch
 
@@ -59,3 +61,24 @@ def test_a_graph_may_name_only_tensor_operators(backend, step):
     graph = backend("computeai_inject").load("computeai_graph")
     with pytest.raises(ValueError, match="the export"):
         graph.build({"steps": [step], "results": []}, {}, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "refusal"),
+    [([[0, 5]], "has the token 5, and tokens are from 0 to 4"), ([[-1]], "token -1"), ([[0] * 4], "from 1 to 3")],
+)
+def test_tokens_that_the_model_cannot_take_are_the_callers_fault(backend, tmp_path, tokens, refusal):
+    steps = [
+        {"weight": {"name": "table", "dtype": "float32", "shape": [5, 1]}},
+        {"input": "tokens"},
+        {"call": "aten.embedding.default", "args": [{"step": 0}, {"step": 1}], "kwargs": {}},
+    ]
+    graph = {"steps": steps, "results": [{"step": 2}], "limits": [["tokens", 1, 1, 3]]}
+    tensors = {"inputs": [{"name": "tokens"}], "outputs": [{"name": "output", "shape": [-1, -1, 1]}]}
+    torch.save({"saved": torch.arange(5.0)[:, None]}, tmp_path / "a.pt")
+    (tmp_path / "a.pt.export.json").write_text(json.dumps(tensors | {"graph": graph, "names": {"table": "saved"}}))
+    settings = {"path": str(tmp_path / "a.pt"), "gpus": 0, "threads": torch.get_num_threads()}
+    run = backend("computeai_exports").load_pytorch(tensors | settings)
+    assert run({"tokens": numpy.array([[4, 0, 2]])})[0].tolist() == [[[4], [0], [2]]]
+    with pytest.raises(backend("computeai_stages").BadInputError, match=refusal):
+        run({"tokens": numpy.array(tokens)})

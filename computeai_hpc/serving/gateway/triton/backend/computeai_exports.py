@@ -33,6 +33,25 @@ def _check_sizes(arrays: "dict[str, Any]", limits: "list[Any]") -> None:
             raise BadInputError(f'dimension {dimension} of input "{name}" is {size}, and must be {allowed}')
 
 
+def _list_vocabularies(steps: "list[Any]") -> "list[tuple[str, int]]":
+    """Return each input that goes straight into an embedding, with the number of that embedding's rows."""
+    found = []
+    for step in steps:
+        if step.get("call") == "aten.embedding.default":
+            table, tokens = (steps[argument["step"]] for argument in step["args"][:2])
+            if "weight" in table and "input" in tokens:
+                found.append((tokens["input"], table["weight"]["shape"][0]))
+    return found
+
+
+def _check_tokens(arrays: "dict[str, Any]", vocabularies: "list[tuple[str, int]]") -> None:
+    """Refuse a token outside the vocabulary, which would fail its whole batch and leave a GPU unusable."""
+    for name, size in vocabularies:
+        outside = arrays[name][(arrays[name] < 0) | (arrays[name] >= size)]
+        if outside.size:
+            raise BadInputError(f'input "{name}" has the token {outside[0]}, and tokens are from 0 to {size - 1}')
+
+
 def _with_own_names(call: "Callable[[list[Any]], Any]", export: Any, settings: Settings) -> Run:
     """Wrap a function that takes and gives the export's tensors in order. The user may have renamed them."""
     inputs = pair_up(_list_names(export["inputs"]), _list_names(settings["inputs"]))
@@ -40,10 +59,12 @@ def _with_own_names(call: "Callable[[list[Any]], Any]", export: Any, settings: S
         raise TypeError(f"the model takes these inputs: {', '.join(_list_names(export['inputs']))}")
     own_outputs = _list_names(export["outputs"])
     places = [own_outputs.index(own) for own in pair_up(_list_names(settings["outputs"]), own_outputs).values()]
+    vocabularies = _list_vocabularies(export["graph"].get("steps", []))
 
     def run(given: "dict[str, Any]") -> Any:
         arrays = {own: given[name] for own, name in inputs.items()}
         _check_sizes(arrays, export["graph"].get("limits", []))
+        _check_tokens(arrays, vocabularies)
         results = call(list(arrays.values()))
         return tuple(results[place] for place in places)
 
