@@ -16,6 +16,7 @@ _SAMPLE_SIZE = 2**18
 _SAMPLE_ROWS = 30
 _MOST_TITLES = 5
 _ONE_COLUMN = re.compile(r'"?[a-z][a-z\d_]*"?')  # A first line of this kind is a header, and no title.
+_NUMBER = re.compile(r"[-+.,\deE ]*\d")
 _EXCEL_HINT = re.compile(r'\A"?sep=."?(?=[\r\n])')
 
 
@@ -171,9 +172,11 @@ def _count_titles(rows: list[CsvRow]) -> int:
 
 
 def _is_title(row: CsvRow, above: CsvRow) -> bool:
-    has_numbers_below = any(re.fullmatch(r"[-+.,\deE ]*\d", cell) for cell in above.cells)
+    has_numbers_below = any(map(_NUMBER.fullmatch, above.cells))
     if not has_numbers_below:
         return True
+    if _NUMBER.fullmatch(row.cells[0]):  # It is a row whose other values are missing.
+        return False
     # Above numbers, only a sentence is a title. One word is the header of a single column.
     is_sentence = " " in row.cells[0] or len(row.cells) > 1
     return is_sentence and above.width > 2

@@ -10,7 +10,7 @@ from computeai_hpc.common import files
 from computeai_hpc.common.units import parse_size
 from computeai_hpc.errors import InputError
 from computeai_hpc.spec.job import JobSpec
-from computeai_hpc.spec.plan import Inputs, Pin, Registry
+from computeai_hpc.spec.plan import GIVES_UP, Inputs, Pin, Registry
 from computeai_hpc.storage.workspace.layout import Workspace
 
 _LOCAL_DISKS = ["$SLURM_TMPDIR", "$LOCAL_SCRATCH", "$LSCRATCH", "$L_SCRATCH", "$TMPDIR", "/tmp"]
@@ -45,6 +45,8 @@ def pin(spec: JobSpec, profile: Profile, site: Site, kept_code: list[Pin] | None
     """Return the job's inputs, and notes on them. A resumed job may have `kept_code`."""
     code = shared_code(site, spec.project) if kept_code is None else kept_code
     models, model_notes = _pin_models(site, spec.model) if spec.model else ([], [])
+    if GIVES_UP in (spec.env or {}):  # A recipe has chosen these versions, and explains what its user has typed.
+        model_notes = []
     if not spec.data:
         if spec.local_copy:
             raise InputError("--local-copy copies the datasets that --data names", fix="add --data NAME")

@@ -155,6 +155,16 @@ def _match_inputs(
     return chosen
 
 
+def _check_header(table: str, columns: list[str], settings: ModelSettings) -> None:
+    """Refuse a CSV file of one column if nothing shows that its first line is a header, and not a row."""
+    has_one_column = sources.get_suffix(table) in (".csv", ".tsv") and not any(columns[1:])
+    usual = _PROMPTS if settings.generation else (fold(settings.inputs[0].name),)
+    if has_one_column and columns[0] not in usual and not examples.is_numeric(settings):
+        fix = f'--column with that name, if it is a header; or else a new first line "{settings.inputs[0].name}"'
+        title = f"the first line of {table} may be a header or a row"
+        raise InputError(title, f'It is "{printable(columns[0][:80])}".', fix)
+
+
 def _check_present(needed: list[str], columns: list[str], table: str) -> None:
     if missing := [column for column in needed if column not in columns]:
         fix = "--column or --id with one of those; or --data NAME/PATH, for only some of the files"
@@ -174,6 +184,8 @@ def choose_columns(
     if typed_id is not None:
         id_column = fold(typed_id)
         _check_present([id_column], columns, first)
+    elif not typed:
+        _check_header(first, columns, settings)
     chosen = _match_inputs(settings, typed, columns, id_column, first)
     needed = list(chain(*chosen.values()))
     sentence = f"The input is {_join(needed, 6)}, and the id is {id_column or 'FILE:ROW'}."

@@ -194,6 +194,8 @@ def start(
     """Submit the job that runs a model over a dataset. `given` has the user's options for the job."""
     options.check()
     encodings.check(options.encoding)
+    if given.max_parallel and options.shards == 1:
+        raise InputError("--max-parallel is for a job with several shards", fix="add --shards 8")
     where = Path(calling.folder).resolve()
     if site.workspace.job(job_id).path.exists():  # The same call has been made before.
         return submit.submit(site, given, where, job_id, False)

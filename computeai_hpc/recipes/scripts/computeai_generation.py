@@ -1,6 +1,8 @@
 """Have a language model answer prompts or conversations, with the text that it is served with."""
 
+import ast
 import json
+import re
 from typing import Any
 
 import computeai_gpus
@@ -14,6 +16,7 @@ from computeai_stages import BadInputError, Stages
 Json = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 _KNOWN_ROLES = ("system", "user", "assistant", "tool")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(?P<quote>["'])(role|from|content)(?P=quote)\s*:""")
 _PADDING_TOLERANCE = 0.1  # This is a share of the spread of the logits.
 
 
@@ -51,13 +54,13 @@ def _read_conversation(prompt: Any, system: str | None) -> list[Json]:
 
 
 def _read_prompt(prompt: Any) -> Any:
-    """Return a row's text or its messages, which a CSV file holds as JSON."""
+    """Return a row's text or its messages, which a CSV file holds as JSON, or from pandas as Python prints them."""
     if prompt is None or prompt == "":
         raise BadInputError("it has no prompt")
-    if isinstance(prompt, str) and prompt.startswith(('[{"role"', '[{"from"', '[{"content"')):
+    if isinstance(prompt, str) and (start := _MESSAGES.match(prompt)):
         try:
-            return json.loads(prompt)
-        except ValueError:
+            return json.loads(prompt) if start["quote"] == '"' else ast.literal_eval(prompt.strip())
+        except (ValueError, SyntaxError):
             raise BadInputError("its messages are not valid JSON") from None
     return str(prompt) if isinstance(prompt, int | float) else prompt
 

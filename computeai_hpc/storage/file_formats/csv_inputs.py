@@ -13,6 +13,7 @@ _Cells = numpy.ndarray[Any, Any]
 _NUMBER = re.compile(r"(?i)[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false")
 _AMBIGUOUS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _BOOLEANS = {"true": "1", "false": "0"}
+_MISSING = ("na", "null", "none")
 
 
 def takes_only_text(wanted: list[Tensor]) -> bool:
@@ -26,7 +27,7 @@ def read_table(text: str, file_name: str, wanted: list[Tensor]) -> _Cells | dict
         texts = _read_text_column(text, file_name, wanted[0].name)
         if texts is not None:
             return texts
-    file = CsvFile(_spaces_to_tabs(text), file_name)
+    file = CsvFile(spaces_to_tabs(text), file_name)
     rows = _drop_empty_columns([row.cells for row in file.rows()])
     if not rows:
         raise ValueError("it has no rows")
@@ -46,7 +47,7 @@ def _read_text_column(text: str, file_name: str, name: str) -> _Cells | None:
     return numpy.array(rows[1:], object)
 
 
-def _spaces_to_tabs(text: str) -> str:
+def spaces_to_tabs(text: str) -> str:
     """Make TSV of what numpy.savetxt writes: numbers between spaces, and comments."""
     if re.search(r"[,;|\t]", text):
         return text
@@ -96,7 +97,15 @@ def has_header(rows: list[list[str]]) -> bool:
     is_numbered = names == [str(number) for number in range(len(names))]
     if is_numbered and (has_index or _has_fractions_below(rows)):
         return True
-    return not any(map(_NUMBER.fullmatch, first))
+    return _has_names_beside_numbers(names) or not any(map(_NUMBER.fullmatch, first))
+
+
+def _has_names_beside_numbers(row: list[str]) -> bool:
+    """Return whether a row is like "id,2019,2020", or like pandas' "0,1,2,label"."""
+    numbers = [cell for cell in row if _NUMBER.fullmatch(cell)]
+    words = [cell.lower() for cell in row if cell.isidentifier() and not _NUMBER.fullmatch(cell)]
+    is_numbered = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
+    return "id" in words or (is_numbered and any(word not in _MISSING for word in words))
 
 
 def _has_fractions_below(rows: list[list[str]]) -> bool:

@@ -93,6 +93,7 @@ def test_refusals_leave_nothing(user):
     for options, message in {
         ("--name", "texts"): "is the dataset that is read",
         ("--shards", "0"): "out of range",
+        ("--max-parallel", "2"): "add --shards",
         ("--column", "body"): 'no column "body"',
         ("--data", "texts/other"): "has no files",
         ("--system", "Be brief."): "for language models",

@@ -91,6 +91,8 @@ def test_tables_as_people_save_them(tmp_path, contents):
         {"a.csv": "1.5,2\n3,4\n"},
         {"a.csv": ",a,b\n0,1.5,2\n1,3,4\n"},
         {"a.csv": "a;b\n1,5;2\n3;4\n"},
+        {"a.csv": "1.5,2,\n3,4,\n"},
+        {"a.csv": "# x y\n1.500000e+00 2.000000e+00\n3.000000e+00 4.000000e+00\n"},
         {"a.csv": 'x,label\n"[1.5, 2]",cat\n"[3, 4]",dog\n'},
         {"a.jsonl": "[1.5, 2]\n[3, 4]\n"},
         {"a.json": "[[1.5, 2], [3, 4]]"},
@@ -101,6 +103,33 @@ def test_tables_as_people_save_them(tmp_path, contents):
 def test_numbers(tmp_path, contents):
     (name,) = contents
     assert read(tmp_path, contents, NUMBERS) == [(f"{name}:1", [1.5, 2]), (f"{name}:2", [3, 4])]
+
+
+def test_numbers_between_spaces_past_the_first_lines(tmp_path):
+    reader, counts = open_rows(tmp_path, {"a.csv": "1.000000e+00 2.000000e+00\n" * 11_000}, NUMBERS)
+    assert list(map(show, reader.read(counts, 10_999))) == [("a.csv:11000", [1, 2])]
+
+
+def test_a_header_may_have_numbers_among_its_names(tmp_path):
+    assert read(tmp_path, {"a.csv": "id,2019,2020\n7,1,2\n"}, NUMBERS) == [("7", [1, 2])]
+    assert read(tmp_path, {"a.csv": "0,1,2,label\n5,6,7,1\n"}, NUMBERS, typed=["1,2"]) == [("a.csv:1", [6, 7])]
+
+
+@pytest.mark.parametrize("first", ["1,,", "1,2,", "0,1,NA"])
+def test_a_first_row_with_missing_numbers_is_a_bad_row(tmp_path, first):
+    bad, *others = read(tmp_path, {"a.csv": f"{first}\n3,4,5\n6,7,8\n"}, "x:float32:-1,3")
+    assert "not a number" in bad[1]
+    assert others == [("a.csv:2", [3, 4, 5]), ("a.csv:3", [6, 7, 8])]
+
+
+def test_nan_is_neither_a_text_nor_an_id(tmp_path):
+    rows = read(tmp_path, {"a.jsonl": '{"id": 1, "text": NaN}\n{"id": NaN, "text": "a"}'}, TEXT)
+    assert rows == [("1", 'input "text": it has no value'), ("a.jsonl:2", b"a")]
+
+
+def test_one_column_is_read_if_its_header_is_known(tmp_path):
+    assert read(tmp_path, {"a.csv": "review\na\n"}, TEXT, typed=["review"]) == [("a.csv:1", b"a")]
+    assert read(tmp_path, {"a.csv": ",review\n0,a\n"}, TEXT) == [("a.csv:1", b"a")]
 
 
 def test_a_bad_row_keeps_its_place(tmp_path):
@@ -153,6 +182,10 @@ def test_columns_can_be_named(tmp_path):
         ({"a.csv": "a,b,label\n1,2,0\n"}, NUMBERS, "not clear which column"),
         ({"a.csv": "text\na\n", "b.csv": "body\na\n"}, TEXT, 'b.csv has no column "text"'),
         ({"a.csv": "text,Text\na,b\n"}, TEXT, "two columns"),
+        ({"a.jsonl": '{"text": "a", "Text": "b"}'}, TEXT, 'two columns called "text"'),
+        ({"a.parquet": parquet(id=[1], ID=[2], text=["a"])}, TEXT, 'two columns called "id"'),
+        ({"a.csv": "what a great film\nawful\n"}, TEXT, "may be a header or a row"),
+        ({"a.json": '{"id":{"0":1,"1":2},"text":{"0":"a","1":"b"}}'}, TEXT, 'orient="records"'),
         ({"a.csv": b"text\ncaf\xe9\n"}, TEXT, "--encoding"),
         ({"a.csv": 'id,text\n1,"open\n2,b\n3,c\n'}, TEXT, "line 2: a quote is not closed"),
         ({"a.csv": "id,text\n"}, TEXT, "has no rows"),

@@ -1,6 +1,7 @@
 """Turn each row into what the model takes, with its id, or into the reason why it is bad."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from itertools import islice
@@ -51,6 +52,11 @@ def _encode(text: str) -> bytes:
         raise ValueError("it is not text in the file's encoding") from None
 
 
+def _drop_nan(value: Any) -> Any:
+    """Return None for NaN, which is what pandas has in place of a text or an id that is missing."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def _to_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
@@ -81,12 +87,16 @@ def _read_numbers(value: Any, delimiter: str) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):  # pandas writes a list so.
-        return json.loads(value)
+        try:
+            return json.loads(value)
+        except ValueError:
+            raise ValueError(f'"{value[:40]}" is not a list of numbers with commas between them') from None
     return csv_inputs.spell_number(value.strip(), delimiter)
 
 
 def _make_request(cells: dict[str, list[Any]]) -> bytes:
     """Return what a language model is asked, as JSON. Several columns are joined, as Alpaca's are."""
+    cells = {name: list(map(_drop_nan, values)) for name, values in cells.items()}
     request = {name: values[0] for name, values in cells.items()}
     if len(cells["prompt"]) > 1:
         request["prompt"] = "\n".join(_to_text(part) for part in cells["prompt"] if part not in (None, ""))
@@ -102,6 +112,8 @@ class ExampleReader:
         self._root = Path(source.root)
 
     def _convert_cells(self, values: list[Any], tensor: Tensor, table: str, delimiter: str) -> Array:
+        if tensor.dtype in ("string", "bytes"):
+            values = list(map(_drop_nan, values))
         if any(value is None for value in values):
             raise ValueError("it has no value")
         if tensor.dtype == "bytes":
@@ -129,7 +141,7 @@ class ExampleReader:
 
     def convert(self, row: DataRow, table: str, number: int) -> RowInput:
         """Return the example in a row, which is the table's row of this number."""
-        own_id = row.cells.get(self._source.id_column) if self._source.id_column is not None else None
+        own_id = _drop_nan(row.cells.get(self._source.id_column)) if self._source.id_column is not None else None
         if isinstance(own_id, bytes):
             own_id = _to_text(own_id)
         row_id = spell(f"{table}:{number}" if own_id in (None, "") else str(own_id))

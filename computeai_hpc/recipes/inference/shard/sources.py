@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from gzip import BadGzipFile
 from itertools import chain, islice
@@ -23,6 +24,7 @@ from computeai_hpc.storage.versions.manifest import FOLDER
 SAMPLE_SIZE = 2**18
 _LARGEST_JSON = 2**28
 _PARQUET_BATCH = 64
+_ROWS_FOR_WIDTH = 100
 _ONLY_COLUMN = "value"  # A row that has no names is called so.
 
 
@@ -79,21 +81,31 @@ def check_encoding(source: RowSource, table: TableFile) -> None:
         file.read(SAMPLE_SIZE)
 
 
+def _find_repeated(columns: Iterable[str]) -> str | None:
+    return next((column for column, count in Counter(columns).items() if column and count > 1), None)
+
+
 def _read_csv(file: IO[str], name: str, is_numeric: bool) -> Iterator[DataRow]:
     head = file.read(SAMPLE_SIZE) + file.readline()
-    table = CsvFile(head, name, rest=file)
+    rest: Iterator[str] = file
+    if is_numeric and (with_tabs := csv_inputs.spaces_to_tabs(head)) != head:
+        head = with_tabs
+        rest = map(csv_inputs.spaces_to_tabs, file)
+    table = CsvFile(head, name, rest=rest)
     rows = table.rows(keep_spaces=True, keep_broken=True)
-    first = list(islice(rows, 2))
+    first = list(islice(rows, _ROWS_FOR_WIDTH))
     if not first:
         return
     if not first[0].cells:
         raise InputError(f"{name}: a quote in its header is not closed", fix="close it")
     columns = [fold(cell) for cell in first[0].cells]
     if is_numeric and not csv_inputs.has_header([[cell.strip() for cell in row.cells] for row in first if row.cells]):
-        columns = [str(number) for number in range(1, first[0].width + 1)]
+        # The first row's last values may be missing, or every row may end with a delimiter.
+        width = min(len(columns), max(row.width for row in first))
+        columns = [str(number) for number in range(1, width + 1)]
     else:
         del first[0]
-    if repeated := next((column for column in columns if column and columns.count(column) > 1), None):
+    if repeated := _find_repeated(columns):
         raise InputError(f'{name} has two columns called "{repeated}"', fix="rename one of them")
     for row in chain(first, rows):
         cells = dict.fromkeys(columns) | dict(zip(columns, row.cells, strict=False))
@@ -108,9 +120,12 @@ def _read_csv(file: IO[str], name: str, is_numeric: bool) -> Iterator[DataRow]:
 
 
 def _name_fields(value: Any) -> DataRow:
-    if isinstance(value, dict):
-        return DataRow({fold(key): item for key, item in value.items()})
-    return DataRow({_ONLY_COLUMN: value})
+    if not isinstance(value, dict):
+        return DataRow({_ONLY_COLUMN: value})
+    cells = {fold(key): item for key, item in value.items()}
+    if len(cells) < len(value) and (repeated := _find_repeated(map(fold, value))):
+        return DataRow({}, f'it has two columns called "{repeated}", since capitals do not count')
+    return DataRow(cells)
 
 
 def _parse_line(line: str) -> DataRow:
@@ -128,6 +143,12 @@ def _list_json_lines(file: IO[str], name: str) -> Iterator[str]:
             yield line
 
 
+def _has_columns_of_rows(line: str) -> bool:
+    """Return whether a line is a whole table, as pandas writes it by default: {"text": {"0": "a", "1": "b"}}."""
+    columns = _parse_line(line).cells.values()
+    return bool(columns) and all(isinstance(column, dict) and "0" in column for column in columns)
+
+
 def _read_json(file: IO[str], name: str) -> Iterator[DataRow]:
     lines = _list_json_lines(file, name)
     first = list(islice(lines, 2))
@@ -137,6 +158,9 @@ def _read_json(file: IO[str], name: str) -> Iterator[DataRow]:
     if not is_whole_file and first and first[0].strip() in ("{", "["):
         detail = "It has neither a row on each line, nor a list of rows in a .json file."
         raise InputError(f"{name} is one JSON value", detail, "JSON lines; or --data NAME/PATH, to leave it out")
+    if len(first) == 1 and not opens_a_list and _has_columns_of_rows(first[0]):
+        fix = 'in pandas: to_json(path, orient="records", lines=True)'
+        raise InputError(f"{name} has an object for each column, and none for a row", fix=fix)
     if not is_whole_file:
         yield from map(_parse_line, chain(first, lines))
         return
