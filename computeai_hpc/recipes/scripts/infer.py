@@ -42,6 +42,18 @@ def _finish(stages: Any, message: "dict[str, Any]", settings: Any) -> "dict[str,
     return {**message, "outputs": {tensor["name"]: _pack(array) for tensor, array in zip(settings["outputs"], arrays)}}
 
 
+def _keep_from_children(links: "list[Any]") -> None:
+    """Keep the links that stay in this list from any process that the model starts. It would hide a crash."""
+
+    def close_all() -> None:
+        for link in links:
+            link.close()
+
+    for link in links:
+        os.set_inheritable(link.fileno(), False)
+    os.register_at_fork(after_in_child=close_all)
+
+
 def main(settings: Any, replies: Any, requests: "list[Any]") -> None:
     """Load the model, and answer until the job's own process has gone."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A stop must not look like a crash on the row that is running.
@@ -52,11 +64,14 @@ def main(settings: Any, replies: Any, requests: "list[Any]") -> None:
     def send(reply: "dict[str, Any]") -> None:
         replies.send_bytes(pickle.dumps(reply, 4))
 
+    private = [replies, *requests]
+    _keep_from_children(private)
     try:
         stages = _load(settings)
     except Exception as error:
         send(computeai_preparers.describe_error(error))
         return
+    del private[1:]  # The preparers need their links.
     prepared = computeai_preparers.start(stages.prepare, requests, replies)
     send({})
     for message in prepared:

@@ -75,6 +75,17 @@ def test_rows_that_affect_each_other_go_one_at_a_time(user):
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(90)
+@pytest.mark.parametrize("helper", ["multiprocessing.get_context('fork').Pool(1)", "os.system('sleep 100 &')"])
+def test_a_crash_is_noticed_though_the_loader_has_started_a_process(user, helper):
+    code = f"{WORDS}\n    import multiprocessing\n    helper = {helper}\n"
+    add_model(user, "words", code, "--input-tensor=text:string:-1", *OUTPUTS)
+    add_texts(user, ["a", "crash model", "b"])
+    infer(user, "--wait")
+    assert [row["error"] for row in read_results(user)] == [None, "the model's process was killed by SIGABRT", None]
+
+
+@pytest.mark.heavy
 def test_too_many_bad_rows(user):
     add_words(user)
     add_texts(user, ["raise"] * 20, "hopeless")
