@@ -162,7 +162,11 @@ def test_python_3_8_is_enough(user):
     script = """
         import argparse, importlib, pathlib, pkgutil, computeai_probe
         for module in pkgutil.walk_packages(computeai_probe.__path__, "computeai_probe."):
-            importlib.import_module(module.name)
+            try:
+                importlib.import_module(module.name)
+            except ModuleNotFoundError as error:
+                # The modules that trace a model are loaded only beside PyTorch. Their syntax has been read by now.
+                assert error.name == "torch" and module.name.startswith("computeai_probe.export.")
         argparse.ArgumentParser().parse_args()
         if not pathlib.Path("last.pkl").exists():
             save(1, "last.pkl")
