@@ -9,13 +9,13 @@ import numpy
 import torch
 
 HOW = sys.argv[1]
-PID = os.getpid()
+os.environ["SCRIPT_PID"] = str(os.getpid())  # As a global that `forward` reads, it would make each attempt's model new.
 FOLDER = os.environ["CHECKPOINT_DIR"]
 
 
 class Net(torch.nn.Linear):
     def forward(self, x):
-        while HOW == "hang" and os.getpid() != PID:
+        while HOW == "hang" and os.getpid() != int(os.environ["SCRIPT_PID"]):
             time.sleep(1)
         return super().forward(x).tanh()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import enum
 import os
 import sys
 import weakref
@@ -333,6 +334,119 @@ def activations():
     for name, activation in (("activations", nn.Tanh()), ("other", nn.ReLU())):
         model = nn.Sequential(nn.Linear(4, 21), activation, nn.Linear(21, 3))
         run(name, model, classify(model))
+
+
+class Configured(nn.Module):
+    def __init__(self, width, options, finish=torch.sigmoid, power=1):
+        super().__init__()
+        self.net = make_net(width)
+        self.options = options
+        self.finish = finish
+        self._power = power
+
+    def forward(self, rows):
+        return self.finish(self.net(rows) * self.options.scale) ** self._power * Sign.MINUS
+
+
+class Sign(enum.IntEnum):
+    MINUS = -1
+
+
+@case
+def searched():
+    """Each of these differs from the first in one thing that no checkpoint has."""
+    once, twice = argparse.Namespace(scale=1), argparse.Namespace(scale=2)
+    trials = {
+        "searched": Configured(28, once, lambda rows: rows.tanh()),
+        "by_option": Configured(28, twice, lambda rows: rows.tanh()),
+        "by_function": Configured(28, once, lambda rows: rows.sin()),
+        "by_private_value": Configured(28, once, lambda rows: rows.tanh(), power=2),
+    }
+    for name, model in trials.items():
+        run(name, model, classify(model))
+
+
+@case
+def changed_option():
+    model = Configured(29, argparse.Namespace(scale=1))
+    run("changed_option", model, classify(model))
+    model.options.scale = 2
+
+
+def warm(rows):
+    return rows / TEMPERATURE
+
+
+class Warmed(Scaled):
+    def forward(self, rows):
+        return warm(self.net(rows))
+
+
+@case
+def changed_global():
+    global TEMPERATURE
+    TEMPERATURE = 1
+    model = Warmed(30)
+    run("changed_global", model, classify(model))
+    TEMPERATURE = 2
+
+
+@case
+def ablated():
+    model = make_net(31)
+    run("ablated", model, classify(model))
+    model[2].register_forward_hook(lambda module, given, result: result * 0)
+
+
+class WithOptions(Scaled):
+    def forward(self, rows, normalise=False, module=None):
+        return self.net(functional.normalize(rows) if normalise else rows)
+
+
+@case
+def with_option():
+    model = WithOptions(32)
+    run("with_option", model, lambda: model(ROWS, normalise=True).mean())
+
+
+@case
+def idle_option():
+    model = WithOptions(33)
+    run("idle_option", model, lambda: model(ROWS, module="any").mean())
+
+
+class WithMode(Scaled):
+    def forward(self, rows, mode):
+        return self.net(rows) if mode == "train" else self.net(rows).softmax(1)
+
+
+@case
+def with_mode():
+    model = WithMode(34)
+    run("with_mode", model, lambda: model(ROWS, "train").mean(), answer=lambda rows: model(rows, "test"))
+
+
+@case
+def rewritten():
+    model = torch.fx.symbolic_trace(nn.Sequential(Scaled(35)))
+    run("rewritten", model, classify(model))
+
+
+@case
+def mapped():
+    model = nn.Linear(4, 36)
+    torch.func.vmap(model)(ROWS)
+    run("mapped", model, classify(model))
+
+
+@case
+def sent():
+    import cloudpickle
+
+    model = Scaled(37)
+    answers = model.eval().forward(ROWS)
+    assert cloudpickle.loads(cloudpickle.dumps(model))(ROWS).equal(answers)
+    run("sent", model, classify(model))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,9 @@ def test_a_job_that_was_requeued_is_served_with_its_best_weights(alice):
     alice.until_logged("pausing")
     alice("requeue", "job")
     assert causes(alice.wait()) == ["requeued", "completed"]
-    first, second = (find_task(alice).attempt(number).probe for number in (1, 2))
     # The script exits with 0 when it is told to stop, and that is no end of its training.
-    assert not any("exporting" in path.read_text() for path in first.iterdir())
+    # It may exit before its launcher has the signal, and so start an export. The second attempt must have made it.
+    second = find_task(alice).attempt(2).probe
     assert any("exporting" in path.read_text() for path in second.iterdir())
     check_served(alice, "job", epoch=1)
 

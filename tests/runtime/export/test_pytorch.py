@@ -9,8 +9,9 @@ from computeai_hpc.storage.versions.exported import SUFFIX
 from tests.runtime.export.support import EXPORTING, catalogue, check_answers, find_task, read_interface
 from tests.support import CHECKOUT, SCRIPTS
 
-SERVED = ["plain", "averaged", "with_logits", "tokens"]
+SERVED = ["plain", "averaged", "with_logits", "tokens", "rewritten"]
 REFUSED = {
+    "changed_global": "no state_dict has: __main__.TEMPERATURE",
     "annealed": "its answers depend on values that training changed, and no state_dict has: scale",
     "partial": 'the file lacks the model\'s tensor "1.running_mean"',
     "loose": 'the script trains "head" too',
@@ -19,7 +20,11 @@ REFUSED = {
 }
 MORE_SERVED = ["whole", "copied", "compiled", "parallel", "autocast", "only_loss", "by_name", "activations"]
 MORE_SERVED += ["compiled_in_place", "causal", "conditional", "wrapped_within"]
+MORE_SERVED += ["searched", "ablated", "idle_option", "mapped"]
 MORE_REFUSED = {
+    "changed_option": "no state_dict has: options.scale",
+    "with_option": "its answers depend on optional arguments that are not tensors: normalise",
+    "with_mode": 'its argument "mode" is not a tensor',
     "broken_step": "the probe did not see the script call a model",
     "compiled_step": "the probe did not see the script call a model with the weights of this file",
     "dropped": "the script dropped it before its end, and built another model",
@@ -45,7 +50,7 @@ def check_zoo(user, folder, python, served, refused):
 
 
 def test_a_checkpoint_gives_its_own_answers_and_not_those_of_the_last_weights(user, tmp_path):
-    copies = check_zoo(user, tmp_path, sys.executable, SERVED, REFUSED)
+    copies = check_zoo(user, tmp_path, sys.executable, [*SERVED, "sent"], REFUSED)
     assert read_interface(copies["averaged"]).exported == 'Sequential, with the weights under "model"'
     assert list(map(str, read_interface(copies["with_logits"]).inputs)) == ["rows:float32:-1,4"]
     assert list(map(str, read_interface(copies["tokens"]).inputs)) == ["tokens:int64:-1,-1"]

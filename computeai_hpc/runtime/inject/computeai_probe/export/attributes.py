@@ -6,13 +6,14 @@ model's answers take from them.
 
 from __future__ import annotations
 
+import functools
 import sys
-from contextlib import suppress
 from typing import Any, Dict, Iterator, Tuple
 
-from . import records
+from . import records, settings
 
 Attributes = Dict[Tuple[str, str], Any]  # Each key is a submodule's name and an attribute's name.
+ELSEWHERE = "."  # A setting's key has this in the place of a submodule's name.
 PLAIN = (type(None), bool, int, float, str)
 OPAQUE = object()  # This stands for a value that was not copied.
 _MOST_BYTES = 64 * 2**20
@@ -74,8 +75,12 @@ def _list_modules(model: Any) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
+def find_settings(model: Any) -> dict[str, settings.ModelSetting]:
+    return settings.find(_list_modules(model))
+
+
 def copy_all(model: Any) -> Attributes:
-    """Return a copy of the attributes and the unsaved buffers of a model and its submodules."""
+    """Return a copy of the attributes, the unsaved buffers and the settings of a model and its submodules."""
     copier = ValueCopier()
     of_every_module = vars(sys.modules["torch"].nn.Module())
     found = {}
@@ -84,18 +89,9 @@ def copy_all(model: Any) -> Attributes:
         own.update({name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)})
         for name, value in own.items():
             found[path, name] = copier.copy(value)
+    for label, setting in find_settings(model).items():
+        found[ELSEWHERE, label] = copier.copy(setting.value)
     return found
-
-
-def copy_globals(model: Any) -> list[Any]:
-    """Return a copy of the global tensors that the model's forward methods name, such as a dataset's mean."""
-    copier = ValueCopier()
-    copies = []
-    for kind in dict.fromkeys(type(module) for _, module in _list_modules(model)):
-        with suppress(AttributeError):  # The method is compiled.
-            values = map(kind.forward.__globals__.get, kind.forward.__code__.co_names)
-            copies += [copier.copy(value) for value in values if is_dense_tensor(value)]
-    return copies
 
 
 def list_tensors(value: Any) -> Iterator[Any]:
@@ -126,11 +122,10 @@ def describe_structure(model: Any) -> str:
     """Return a digest of a model's layers, their code and their sizes."""
     parts = []
     for path, module in _list_modules(model):
-        # Frameworks put methods of their own on a module for a while, so only PyTorch's functions count.
-        named = [value for value in vars(module).values() if callable(value) and hasattr(value, "__name__")]
-        functions = [value.__name__ for value in named if getattr(value, "__module__", "") in _MODULES_OF_FUNCTIONS]
+        values = [value for name, value in vars(module).items() if name != "_compiled_call_impl"]
+        functions = list(filter(None, map(_describe_function, values)))
         sizes = [(name, _shape_of(weight)) for name, weight in module._parameters.items()]
-        parts.append((path, type(module).__qualname__, _describe_code(type(module)), functions, sizes))
+        parts.append((path, type(module).__qualname__, _describe_code(type(module).forward), functions, sizes))
     return records.digest(parts)
 
 
@@ -145,9 +140,20 @@ def name_program(structure: str, start: Attributes) -> str:
     return records.digest(parts)
 
 
-def _describe_code(kind: Any) -> object:
-    """Return what shows that a class's `forward` was edited, as it may be before `resume --fresh-code`."""
-    code = getattr(getattr(kind.forward, "__wrapped__", kind.forward), "__code__", None)
+def _describe_function(value: Any) -> object:
+    """Return what tells one activation from another. A method that a framework puts on a module counts for nothing."""
+    if type(value) is functools.partial:
+        function = _describe_function(value.func)
+        return function and (function, describe_value([value.args, value.keywords]))
+    if settings.is_own_function(value):
+        return _describe_code(value), describe_value(value.__defaults__)
+    is_of_pytorch = callable(value) and getattr(value, "__module__", "") in _MODULES_OF_FUNCTIONS
+    return is_of_pytorch and getattr(value, "__name__", None)
+
+
+def _describe_code(function: Any) -> object:
+    """Return what shows that a function was edited, as it may be before `resume --fresh-code`."""
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
     return code and (code.co_code, code.co_names, [value for value in code.co_consts if isinstance(value, PLAIN)])
 
 

@@ -11,6 +11,7 @@ import gc
 import os
 import sys
 import weakref
+from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
 from .. import events
@@ -44,13 +45,13 @@ class SeenModel:
         self.name = f"{type(model).__module__}.{type(model).__qualname__}"
         self.call: ModelCall | None = None
         self.is_trained = False
+        self.hooks: set[int] = set()  # The model had these forward hooks when it was last saved.
         self.owner: SeenModel | None = None
         self._describe(model)
 
     def _describe(self, model: Any) -> None:
         self._structure = attributes.describe_structure(model)
         self.start = attributes.copy_all(model)
-        self.globals = attributes.copy_globals(model)
         self.program = attributes.name_program(self._structure, self.start)
 
     def notice_changes(self) -> None:
@@ -77,7 +78,7 @@ class SeenModel:
 def _shorten(value: Any) -> Any:
     if attributes.is_dense_tensor(value) and attributes.count_bytes(value) > _WHOLE_BATCH_BYTES:
         return value[:_ROWS_KEPT]
-    return dict(value) if hasattr(value, "keys") and hasattr(value, "items") else value
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def measure(model: Any) -> int:
@@ -85,9 +86,14 @@ def measure(model: Any) -> int:
     return sum(map(attributes.count_bytes, [*model.parameters(), *model.buffers()]))
 
 
+def list_forward_hooks(model: Any) -> list[dict[int, Any]]:
+    return [hooks for module in model.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)]
+
+
 def has_forward(model: Any) -> bool:
     """Return whether the model's class defines its own `forward`."""
-    return not type(model).forward.__module__.startswith(("torch.nn.modules.module", "lightning", "pytorch_lightning"))
+    origin = type(model).forward.__module__ or ""  # What torch.fx has written has none.
+    return not origin.startswith(("torch.nn.modules.module", "lightning", "pytorch_lightning"))
 
 
 def unwrap(model: Any) -> Any:
@@ -96,9 +102,11 @@ def unwrap(model: Any) -> Any:
     return model
 
 
-def _is_traced() -> bool:
-    """Return whether this call is being recorded, so that a copy of its inputs would spoil the record."""
+def _is_traced(args: Any) -> bool:
+    """Return whether this call is being recorded or transformed, so that its inputs are not to be copied."""
     torch = sys.modules["torch"]
+    if any(type(value).__module__ == "torch.fx.proxy" for value in args) or torch._C._are_functorch_transforms_active():
+        return True
     return bool(torch.jit.is_tracing() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()))
 
 
@@ -151,6 +159,10 @@ class CallWatcher:
         self._forwards: dict[type, Any] = {}  # These classes have our `forward` in place of their own.
         self._is_in_call = False
         self._may_hold_garbage = False
+
+    def __reduce__(self) -> str:
+        """Let cloudpickle send a class that has our `forward`, as joblib and Ray do. A worker has its own watcher."""
+        return "WATCHER"
 
     def start(self, base: Any) -> None:
         """Look at the next calls of modules. `base` is torch.nn.Module."""
@@ -207,7 +219,7 @@ class CallWatcher:
             if not self.is_first_rank or hasattr(type(module), "save_own_variables"):
                 self.stop()
                 return False
-            if not _is_traced():
+            if not _is_traced(args):
                 self._see(unwrap(module)).note_call(args, kwargs)
         except Exception as error:
             self.stop()
@@ -244,7 +256,7 @@ class CallWatcher:
 
         @functools.wraps(forward)
         @compiler.never_compiled
-        def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if compiler.is_active():
                 return forward(module, *args, **kwargs)
             return self.run(module, functools.partial(forward, module), args, kwargs)
@@ -277,6 +289,7 @@ class CallWatcher:
             records.write_problem(seen.program, f"its weights are over {records.MOST_BYTES // 2**30} GB")
             return
         seen.kept = seen.get()
+        seen.hooks = {key for hooks in list_forward_hooks(seen.kept) for key in hooks}
         self._may_hold_garbage |= size > _SMALL_MODEL_BYTES
         self.on_kept()
 
@@ -306,7 +319,7 @@ class CallWatcher:
 
 
 @compiler.never_compiled
-def _call_module(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if compiler.is_active():
         return module._call_impl(*args, **kwargs)
     return WATCHER.run(module, module._call_impl, args, kwargs)

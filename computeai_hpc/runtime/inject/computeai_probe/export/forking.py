@@ -14,13 +14,12 @@ import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import attributes, calls, records
+from . import attributes, calls, memory, records
 from .calls import WATCHER, ModelCall, SeenModel
 from .ending import Deadline
 from .records import NotExportedError
 
 _POLL_EVERY = 0.05
-_MEMORY_FOR_TRACING = 300 * 2**20
 
 
 class ModelAtExit(NamedTuple):
@@ -41,26 +40,10 @@ def export_kept_models(deadline: Deadline) -> None:
             continue
         try:
             deadline.check()
-            _check_memory(seen.kept)
+            memory.check(calls.measure(seen.kept))
             _wait_for(_fork(_copy_to_cpu(seen)), deadline)
         except Exception as error:
             records.write_problem(seen.program, records.describe_error(error))
-
-
-def _read_megabytes(name: str) -> int:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else 0
-
-
-def _check_memory(model: Any) -> None:
-    """Refuse an export that would take the job past its memory, since Slurm may then kill all of it."""
-    by_cpus = _read_megabytes("SLURM_MEM_PER_CPU") * _read_megabytes("SLURM_CPUS_ON_NODE")
-    allowed = (_read_megabytes("SLURM_MEM_PER_NODE") or by_cpus) * 2**20
-    with open("/proc/self/statm", encoding="ascii") as file:
-        _, resident, of_files, *_ = map(int, file.read().split())
-    needed = (resident - of_files) * os.sysconf("SC_PAGE_SIZE") + 2 * calls.measure(model) + _MEMORY_FOR_TRACING
-    if 0 < allowed < needed:
-        raise NotExportedError(f"that needs about {needed // 2**20:,} MB of memory, which is more than the job's --mem")
 
 
 def _copy_to_cpu(seen: SeenModel) -> ModelAtExit:
@@ -72,6 +55,8 @@ def _copy_to_cpu(seen: SeenModel) -> ModelAtExit:
 
 
 def _fork(model: ModelAtExit) -> int:
+    if (3, 12) <= sys.version_info[:3] < (3, 12, 3):
+        raise NotExportedError("Python 3.12.0 to 3.12.2 cannot fork as a script exits, though later releases can")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python and JAX warn of a fork in a process with threads.
         pid = os.fork()
@@ -86,11 +71,20 @@ def _fork(model: ModelAtExit) -> int:
 def _export_in_child(model: ModelAtExit) -> None:
     try:
         _detach()
+        _remove_hooks(model.seen)
         from . import tracing
 
         records.write_program(model.seen.program, tracing.export(model))
     except BaseException as error:
         records.write_problem(model.seen.program, records.describe_error(error))
+
+
+def _remove_hooks(seen: SeenModel) -> None:
+    """Remove the hooks that came after the save, as an ablation's do, and those that would log to the script's run."""
+    for hooks in calls.list_forward_hooks(seen.kept):
+        for key, hook in list(hooks.items()):
+            if key not in seen.hooks or str(getattr(hook, "__module__", "")).startswith("wandb"):
+                del hooks[key]
 
 
 def _detach() -> None:

@@ -10,11 +10,12 @@ from typing import Any, Iterator
 import torch
 
 from . import calls, layouts, on_cpu
-from .attributes import OPAQUE, ValueCopier
+from .attributes import OPAQUE, PLAIN, ValueCopier
 from .calls import ModelCall
 from .records import MOST_BYTES, NotExportedError
 
 _TARGETS = re.compile(r"(.*_)?(targets?|labels?)|ys?|y_true|gt")
+_TRAINING_FLAG = re.compile(r"(is_?)?train(ing)?")
 
 
 def name_tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -57,10 +58,21 @@ def _bind(module: Any, call: ModelCall, has_targets: bool) -> inspect.BoundArgum
         is_unwanted = not has_tensors or (not has_targets and _TARGETS.fullmatch(name))
         if is_optional and value is not OPAQUE and is_unwanted:
             del bound.arguments[name]
-        elif _has_loose_number(value):
+        elif isinstance(value, str) or _has_loose_number(value):
             # It may differ from call to call, and an export would fix it at what one step of training gave.
             raise NotExportedError(f'its argument "{name}" is not a tensor')
     return bound
+
+
+def _find_options(module: Any, call: ModelCall) -> dict[str, Any]:
+    """Return the plain values that the script gave in the place of defaults, but for a flag that says it trains."""
+    signature = inspect.signature(module.forward)
+    options = {}
+    for name, value in signature.bind(*call.args, **call.kwargs).arguments.items():
+        default = signature.parameters[name].default
+        if default is not signature.empty and isinstance(value, PLAIN) and value != default:
+            options[name] = value
+    return {name: value for name, value in options.items() if not _TRAINING_FLAG.fullmatch(name)}
 
 
 def _make_distinct(names: list[str]) -> list[str]:
@@ -75,6 +87,7 @@ class Invocation(torch.nn.Module):  # type: ignore[misc]
         self.model = model
         self._call_part = part.__call__
         self._bound = _bind(part, call, has_targets)
+        self.options = _find_options(part, call)
         named = [pair for name, value in self._bound.arguments.items() for pair in name_tensors(value, name)]
         if not named:
             raise NotExportedError("it takes no tensor")
@@ -83,9 +96,10 @@ class Invocation(torch.nn.Module):  # type: ignore[misc]
         self.kept_outputs: list[int] = []
         self.gives_loss = False
 
-    def answer(self, tensors: list[Any]) -> list[tuple[str, Any]]:
+    def answer(self, tensors: list[Any], options: dict[str, Any] | None = None) -> list[tuple[str, Any]]:
         """Return every tensor that the model gives, with its name."""
-        bound = inspect.BoundArguments(self._bound.signature, _fill(dict(self._bound.arguments), iter(tensors)))
+        arguments = _fill({**self._bound.arguments, **(options or {})}, iter(tensors))
+        bound = inspect.BoundArguments(self._bound.signature, arguments)
         with on_cpu.KeepOnCpu():
             result = self._call_part(*bound.args, **bound.kwargs)
         return list(name_tensors(result, "output"))

@@ -54,7 +54,8 @@ class KeepOnCpu(TorchFunctionMode):  # type: ignore[misc]
 def prepare(model: Any, weights: dict[int, Any]) -> list[Any]:
     """Put the CPU's copies of the weights into the model. Return the old tensors, which a child must not free."""
     _turn_off_modes()
-    old = [[*model.parameters(), *model.buffers()], [dict(vars(module)) for module in model.modules()]]
+    old = [*model.parameters(), *model.buffers(), attributes.find_settings(model)]
+    old += [dict(vars(module)) for module in model.modules()]
     parameters = {
         id(weight): torch.nn.Parameter(widen(weights[id(weight)]), weight.requires_grad)
         for weight in model.parameters()
@@ -104,9 +105,6 @@ def _remove_wrappers(module: Any) -> None:
         own["forward"] = own["_original_forward"]
     if calls.unwrap(module) is not module:
         own["forward"] = calls.unwrap(module).__call__
-    for key, hook in list(module._forward_hooks.items()):
-        if getattr(hook, "__module__", "").startswith("wandb"):  # It would log to the script's run.
-            del module._forward_hooks[key]
 
 
 def set_attributes(model: Any, values: Attributes, later: Attributes) -> None:
@@ -122,3 +120,7 @@ def set_attributes(model: Any, values: Attributes, later: Attributes) -> None:
             place[name] = widen(copier.copy(values[path, name]))
         else:
             place.pop(name, None)
+    for label, setting in attributes.find_settings(model).items():
+        key = (attributes.ELSEWHERE, label)
+        if values.get(key, OPAQUE) is not OPAQUE and later.get(key) is not OPAQUE:
+            setting.replace(widen(copier.copy(values[key])))

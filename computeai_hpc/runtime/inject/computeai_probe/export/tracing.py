@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple
 
 import computeai_graph
@@ -150,13 +151,27 @@ class Tracer:
         describe = attributes.describe_value
         changed = [key for key, value in end.items() if describe(value) != describe(start.get(key))]
         if changed and not all(map(_agree, self._answer(sizes, end), self._answer(sizes, start))):
-            names = ", ".join(".".join(key).lstrip(".") for key in changed[:5])
+            labels = dict.fromkeys(re.sub(r"^\.+(self\.)?", "", ".".join(key)) for key in changed)
+            names = ", ".join(list(labels)[:5])
             raise NotExportedError(
                 f"its answers depend on values that training changed, and no state_dict has: {names}"
             )
 
+    def _check_options_change_nothing(self) -> None:
+        """Refuse a model that the script calls with other options than its defaults, if those change its answers."""
+        if not self._call.options:
+            return
+        example = self._make_small_example()
+        self._reset(self._at_exit.attributes)
+        own = self._call([tensor.clone() for tensor in example])[0]
+        self._reset(self._at_exit.attributes)
+        if not any(_agree(own, other) for _, other in self._call.answer(example, self._call.options)):
+            names = ", ".join(self._call.options)
+            raise NotExportedError(f"its answers depend on optional arguments that are not tensors: {names}")
+
     def export(self) -> dict[str, Any]:
         """Return the program of the first plan that works."""
+        self._check_options_change_nothing()
         errors = []
         for plan in _list_plans(self._example):
             try:
@@ -169,8 +184,7 @@ class Tracer:
         traced = {axis: axis.traced for axis in plan}
         self._check_training_changed_only_weights(traced)
         exported = self._trace(traced)
-        seen = self._at_exit.seen
-        unchanged = list(attributes.list_tensors(on_cpu.widen([list(seen.start.values()), seen.globals])))
+        unchanged = list(attributes.list_tensors(on_cpu.widen(self._at_exit.seen.start)))
         writer = graph_text.GraphWriter(exported, self._call.input_names, self._output_names, unchanged)
         # The checks run the very text that a server will.
         program: dict[str, Any] = json.loads(json.dumps(writer.write(), allow_nan=False))
