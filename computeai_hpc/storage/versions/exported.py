@@ -30,8 +30,9 @@ class ModelExport(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     def describe(self) -> str:
         """Name the model's class, and the entry of the checkpoint that its weights come from."""
         kind = self.model.rpartition(".")[2]
-        entries = {saved.partition(".")[0] for name, saved in self.names.items() if saved != name}
-        if len(entries) != 1 or entries & {"module", "_orig_mod"}:
+        entries = {saved.partition(".")[0] for saved in self.names.values()}
+        has_own_names = all(saved == name for name, saved in self.names.items())
+        if has_own_names or len(entries) != 1 or entries & {"module", "_orig_mod"}:
             return kind
         return f'{kind}, with the weights under "{entries.pop()}"'
 

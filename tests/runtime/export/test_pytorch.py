@@ -52,6 +52,7 @@ def check_zoo(user, folder, python, served, refused):
 def test_a_checkpoint_gives_its_own_answers_and_not_those_of_the_last_weights(user, tmp_path):
     copies = check_zoo(user, tmp_path, sys.executable, [*SERVED, "sent"], REFUSED)
     assert read_interface(copies["averaged"]).exported == 'Sequential, with the weights under "model"'
+    assert read_interface(copies["tokens"]).exported == "Language"
     assert list(map(str, read_interface(copies["with_logits"]).inputs)) == ["rows:float32:-1,4"]
     assert list(map(str, read_interface(copies["tokens"]).inputs)) == ["tokens:int64:-1,-1"]
     export = json.loads((tmp_path / f"tokens.pt{SUFFIX}").read_bytes())

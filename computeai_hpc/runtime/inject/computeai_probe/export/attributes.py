@@ -16,6 +16,8 @@ Attributes = Dict[Tuple[str, str], Any]  # Each key is a submodule's name and an
 ELSEWHERE = "."  # A setting's key has this in the place of a submodule's name.
 PLAIN = (type(None), bool, int, float, str)
 OPAQUE = object()  # This stands for a value that was not copied.
+# Each of these has a model in this attribute.
+WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 _MOST_BYTES = 64 * 2**20
 _MOST_ITEMS = 1000
 _DEEPEST = 3
@@ -69,9 +71,9 @@ class ValueCopier:
 
 
 def _list_modules(model: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the submodules, without the metrics that a Lightning module keeps among them."""
+    """Yield the submodules, without wrappers and the metrics that a Lightning module keeps among them."""
     for name, module in model.named_modules():
-        if not type(module).__module__.startswith("torchmetrics"):
+        if type(module).__name__ not in WRAPPERS and not type(module).__module__.startswith("torchmetrics"):
             yield name, module
 
 

@@ -27,8 +27,6 @@ _ROWS_KEPT = 4
 _SMALL_MODEL_BYTES = 16 * 2**20
 # These pass their arguments on to the model within, which is then seen in its turn.
 _PASSING_ON = {"DistributedDataParallel", "_FabricModule", "DeepSpeedEngine"}
-# The model within these is called by a compiler or by other threads, where nothing can be seen.
-_HIDING = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 
 
 class ModelCall(NamedTuple):
@@ -97,8 +95,8 @@ def has_forward(model: Any) -> bool:
 
 
 def unwrap(model: Any) -> Any:
-    while type(model).__name__ in _HIDING:
-        model = getattr(model, _HIDING[type(model).__name__])
+    while type(model).__name__ in attributes.WRAPPERS:
+        model = getattr(model, attributes.WRAPPERS[type(model).__name__])
     return model
 
 
