@@ -373,6 +373,44 @@ def changed_option():
     model.options.scale = 2
 
 
+@case
+def changed_hydra():
+    from omegaconf import OmegaConf
+
+    model = Configured(41, OmegaConf.create({"scale": 1}))
+    run("changed_hydra", model, classify(model))
+    model.options.scale = 2
+
+
+@case
+def with_hydra():
+    from omegaconf import OmegaConf
+
+    for scale in (1, 2):
+        model = Configured(42, OmegaConf.create({"scale": scale}))
+        run("with_hydra" if scale == 1 else "with_hydra_too", model, classify(model))
+
+
+class Finish(enum.Enum):
+    TANH = "tanh"
+    SIGMOID = "sigmoid"
+
+
+class Finished(Scaled):
+    finish = Finish.TANH
+
+    def forward(self, rows):
+        return self.net(rows).tanh() if self.finish is Finish.TANH else self.net(rows).sigmoid()
+
+
+@case
+def with_members():
+    for finish in Finish:
+        model = Finished(43)
+        model.finish = finish
+        run("with_members" if finish is Finish.TANH else "with_members_too", model, classify(model))
+
+
 def warm(rows):
     return rows / TEMPERATURE
 

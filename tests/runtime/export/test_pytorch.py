@@ -63,6 +63,12 @@ def test_a_checkpoint_gives_its_own_answers_and_not_those_of_the_last_weights(us
 
 
 @pytest.mark.heavy
+def test_options_in_omegaconf_and_members_of_an_enum_tell_models_apart(user, tmp_path):
+    refused = {"changed_hydra": "no state_dict has: options.scale"}
+    check_zoo(user, tmp_path, sys.executable, ["with_hydra", "with_members"], refused)
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("environment", [".venv-heavy", ".venv-old"])
 def test_every_kind_of_model_on_current_and_old_releases(user, tmp_path, environment):
     python = CHECKOUT / environment / "bin/python"

@@ -6,6 +6,7 @@ model's answers take from them.
 
 from __future__ import annotations
 
+import enum
 import functools
 import sys
 from typing import Any, Dict, Iterator, Tuple
@@ -14,7 +15,7 @@ from . import records, settings
 
 Attributes = Dict[Tuple[str, str], Any]  # Each key is a submodule's name and an attribute's name.
 ELSEWHERE = "."  # A setting's key has this in the place of a submodule's name.
-PLAIN = (type(None), bool, int, float, str)
+PLAIN = (type(None), bool, int, float, str, enum.Enum)
 OPAQUE = object()  # This stands for a value that was not copied.
 # Each of these has a model in this attribute.
 WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}

@@ -6,6 +6,7 @@ Two models of one class may differ only in these, and training may change them. 
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import inspect
 import sys
@@ -81,6 +82,8 @@ def _read_fields(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, dict):
         return value
+    if kind.__module__ == "omegaconf.dictconfig":
+        return vars(value)["_content"] or {}
     if issubclass(kind, tuple):
         return dict(zip(getattr(kind, "_fields", ()), value))
     if issubclass(kind, (torch.nn.Module, torch.Tensor, FunctionType)) or not kind.__dictoffset__:
@@ -95,7 +98,9 @@ def _walk(
     label: str, setting: ModelSetting, names: set[str], depth: int = _DEEPEST
 ) -> Iterator[tuple[str, ModelSetting]]:
     """Yield those fields of a value that the code names, or else the whole value."""
-    fields = _read_fields(setting.value) if depth else {}
+    if type(setting.value).__module__ == "omegaconf.nodes":  # OmegaConf keeps each value in a node of its own.
+        setting = ModelSetting(vars(setting.value), "_val", vars(setting.value)["_val"])
+    fields = _read_fields(setting.value) if depth and not isinstance(setting.value, enum.Enum) else {}
     holder = setting.value if isinstance(setting.value, type) else fields
     keys = sorted(filter(fields.__contains__, names))
     if not keys:
