@@ -16,7 +16,7 @@ from tests.support import CHECKOUT, User
 
 PYTHON = CHECKOUT / ".venv-heavy/bin/python"
 # ResNet-18 takes most of the time on a CPU. With the small model decoding does, as it would beside a GPU.
-MODELS = {"resnet18": 384, "test_resnet": 1280}
+MODELS = {"resnet18": 768, "test_resnet": 1280}
 # `infer` sets these itself. The loop gets them too, so that only the paths of the data differ.
 TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30), "OMP_WAIT_POLICY": "PASSIVE"}
 SAVE = """
@@ -104,7 +104,7 @@ def compare(user, model, count, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as root:
         user = User(Path(root))

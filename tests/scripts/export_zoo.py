@@ -293,6 +293,27 @@ def dropped():
     assert earlier() is None
 
 
+@case
+def rebuilt():
+    def build():
+        return nn.Sequential(nn.Linear(4, 2100), nn.Linear(2100, 2100), nn.Tanh(), nn.Linear(2100, 3), nn.Tanh())
+
+    def train():
+        model = build()
+        run("rebuilt", model, classify(model))
+        for _ in range(300):  # The probe has long stopped looking at calls when a real training ends.
+            model(ROWS[:1])
+        return weakref.ref(model)
+
+    global tested  # It lasts until the script's end.
+    earlier = train()
+    tested = build()
+    assert earlier() is None
+    tested.load_state_dict(torch.load("rebuilt.pt"))
+    with torch.no_grad():
+        tested.eval()(ROWS)
+
+
 class Branching(Scaled):
     def forward(self, rows):
         return self.net(rows if rows.sum() > 0 else -rows)

@@ -20,7 +20,7 @@ REFUSED = {
 }
 MORE_SERVED = ["whole", "copied", "compiled", "parallel", "autocast", "only_loss", "by_name", "activations"]
 MORE_SERVED += ["compiled_in_place", "causal", "conditional", "wrapped_within"]
-MORE_SERVED += ["searched", "ablated", "idle_option", "mapped"]
+MORE_SERVED += ["searched", "ablated", "idle_option", "mapped", "rebuilt"]
 MORE_REFUSED = {
     "changed_option": "no state_dict has: options.scale",
     "with_option": "its answers depend on optional arguments that are not tensors: normalise",

@@ -157,6 +157,7 @@ class CallWatcher:
         self._forwards: dict[type, Any] = {}  # These classes have our `forward` in place of their own.
         self._is_in_call = False
         self._may_hold_garbage = False
+        self._dropped: set[str] = set()  # A script may build these programs again, to test its best weights.
 
     def __reduce__(self) -> str:
         """Let cloudpickle send a class that has our `forward`, as joblib and Ray do. A worker has its own watcher."""
@@ -235,7 +236,7 @@ class CallWatcher:
         seen = SeenModel(model)
         recent = [other for other in self.models if other.get() is not None][-_MOST_MODELS:]
         self.models = [*(other for other in self.models if other.kept is not None or other in recent), seen]
-        if events.orders()["attempt"] > 1 and records.was_saved(seen.program):
+        if seen.program in self._dropped or (events.orders()["attempt"] > 1 and records.was_saved(seen.program)):
             self.keep(seen)
         owner = None if is_owner else _find_owner(model)
         if owner is not None:
@@ -305,6 +306,9 @@ class CallWatcher:
             seen.kept = seen.get()
             if seen.kept is None:
                 records.write_problem(seen.program, "the script dropped it before its end, and built another model")
+                self._dropped.add(seen.program)
+        if self._dropped:
+            self.start(sys.modules["torch"].nn.Module)
 
     def note_optimizer(self) -> None:
         """Look at calls again, since another model may be about to train."""
