@@ -11,6 +11,7 @@ from computeai_hpc.serving.gateway.triton import samples
 from computeai_hpc.serving.gateway.triton.schema import Schema, Slot
 from computeai_hpc.storage.file_formats import arrays
 from computeai_hpc.storage.file_formats.arrays import InMemory, Inputs
+from computeai_hpc.storage.file_formats.media import MEDIA_SUFFIXES
 
 MOST_FILES = 10_000
 MOST_BYTES = 2**30
@@ -22,11 +23,7 @@ _HUB_OUTPUTS = (
     {"transcript": "BYTES"},
 )
 _JSON_LINES = (".jsonl", ".ndjson")
-_SUFFIXES = {
-    "image": (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"),
-    "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
-    "text": (".txt",),
-}
+_SUFFIXES = MEDIA_SUFFIXES | {"text": (".txt",)}
 _TOO_MUCH = "computeai infer, which runs a model over a whole dataset"
 
 

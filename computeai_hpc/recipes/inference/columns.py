@@ -14,13 +14,10 @@ from computeai_hpc.errors import InputError, printable
 from computeai_hpc.recipes.inference.shard import examples, sources
 from computeai_hpc.recipes.inference.shard.sources import fold
 from computeai_hpc.spec.tensors import Tensor
+from computeai_hpc.storage.file_formats.media import MEDIA_SUFFIXES
 from computeai_hpc.storage.inference.records import ModelSettings, RowSource, TableFile
 
-_PICTURES = [
-    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic",
-]  # fmt: skip
-_SOUNDS = [".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".au"]
-_MEDIA = {"image": _PICTURES, "audio": _SOUNDS}
+_ANY_MEDIA = MEDIA_SUFFIXES["image"] + MEDIA_SUFFIXES["audio"]
 _TABLE = re.compile(r"(?i)(?!dataset_(infos?|dict)\.json$|state\.json$).*\.((jsonl?|ndjson|[ct]sv)(\.gz)?|parquet|npy)")
 _LINES = re.compile(r"(?i)(?!readme|licen[cs]e).*\.txt(\.gz)?")
 _NOT_DATA = ("", ".md")
@@ -33,8 +30,8 @@ _MOST_NAMES = 20
 
 def _choose_suffixes(suffixes: Counter[str], tensor: Tensor, has_tables: bool) -> list[str]:
     """Return the suffixes of the files that are rows for an input of bytes."""
-    media = [suffix for suffix in _MEDIA.get(tensor.name, _PICTURES + _SOUNDS) if suffix in suffixes]
-    if media or has_tables or tensor.name in _MEDIA:
+    media = [suffix for suffix in MEDIA_SUFFIXES.get(tensor.name, _ANY_MEDIA) if suffix in suffixes]
+    if media or has_tables or tensor.name in MEDIA_SUFFIXES:
         return media
     return [suffix for suffix in suffixes if suffix not in _NOT_DATA]
 
@@ -51,7 +48,7 @@ def _refuse_files(label: str, settings: ModelSettings, suffixes: Counter[str]) -
     if settings.generation:
         detail = "The model takes prompts."
     fix = "a folder of pictures or sounds for a model that takes files; or CSV, JSON lines or Parquet"
-    if examples.is_numeric(settings) and suffixes.keys() & {*_PICTURES, *_SOUNDS}:
+    if examples.is_numeric(settings) and suffixes.keys() & set(_ANY_MEDIA):
         detail += "\nNothing says how a file becomes those numbers."
         fix = "a --loader that decodes files, with --input-tensor image:bytes:-1"
     return InputError(f"{label} has no rows for this model", detail, fix)
