@@ -130,7 +130,8 @@ def fit_to_gpus(
     """
     command = revision.command
     if command is None:
-        return replace(revision, python=model_python.prepare(site, revision.python, meter, gpus, asked))
+        python = model_python.prepare(site, revision.python, meter, gpus, asked)
+        return revision if python == revision.python else replace(revision, python=python)
     tool = tools.known(site).get(command.engine)
     if tool is None:
         return revision
