@@ -156,6 +156,7 @@ if __name__ == "__main__":
     print("| What | With the probe | Without | Measured |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         someone = User(Path(folder))
+        del someone.environ["COMPUTEAI_EXPORT_SECONDS"]  # The probe then also looks for a model to export.
         for part in (steps, starts, memory):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 part(someone)
