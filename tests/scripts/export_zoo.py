@@ -309,7 +309,7 @@ def rebuilt():
     earlier = train()
     tested = build()
     assert earlier() is None
-    tested.load_state_dict(torch.load("rebuilt.pt"))
+    tested.load_state_dict(torch.load("rebuilt.pt", weights_only=True))
     with torch.no_grad():
         tested.eval()(ROWS)
 
