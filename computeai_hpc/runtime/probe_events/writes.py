@@ -80,6 +80,15 @@ class Write:
         return self.save.library not in (None, "save_pretrained")
 
 
+def _choose_replaced(old: Write, new: Write) -> Stamp | None:
+    """Return what one save has replaced. A rank that joins it late sees the file that another has just written."""
+    if old.process == new.process or old.replaces is None:
+        return old.replaces
+    if new.replaces is None:
+        return None
+    return min(old.replaces, new.replaces, key=lambda stamp: stamp[1])
+
+
 class Writes:
     """The saves that the probe has seen."""
 
@@ -166,7 +175,7 @@ class Writes:
         if old and old.round is write.round:
             # A file that was opened, and then handed to a library, is one save.
             write.before = old.before
-            write.replaces = old.replaces
+            write.replaces = _choose_replaced(old, write)
         elif old:
             write.before = replace(old, before=None)
         self.by_path[write.path] = write
