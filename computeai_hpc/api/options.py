@@ -22,8 +22,8 @@ References = str | Referable | Iterable[str | Referable]
 SeveralPaths = PathText | Iterable[PathText]
 
 
-class ResourceOptions(TypedDict, total=False):
-    """What a deployment, like any job, can ask the scheduler for."""
+class BasicResourceOptions(TypedDict, total=False):
+    """What every kind of job can ask the scheduler for."""
 
     project: str | None
     flavor: str | None
@@ -32,8 +32,6 @@ class ResourceOptions(TypedDict, total=False):
     gres: str | None
     cpus_per_task: int | None
     mem: str | None
-    mem_per_cpu: str | None
-    mem_per_gpu: str | None
     time: Duration | None
     total_time: Duration | None
     clusters: str | None
@@ -44,14 +42,26 @@ class ResourceOptions(TypedDict, total=False):
     sbatch: Several | None
 
 
-class EnvironmentOptions(TypedDict, total=False):
-    """What a deployment, like any job, runs in."""
+class ResourceOptions(BasicResourceOptions, total=False):
+    """What a deployment, like a training job, can ask the scheduler for."""
+
+    mem_per_cpu: str | None
+    mem_per_gpu: str | None
+
+
+class HostEnvironmentOptions(TypedDict, total=False):
+    """What a job runs in, short of a container."""
 
     python: PathText | None
     conda: PathText | None
     module: Several | None
     setup: Several | None
     env: Mapping[str, Word] | None
+
+
+class EnvironmentOptions(HostEnvironmentOptions, total=False):
+    """What a deployment, like a training job, runs in."""
+
     image: PathText | None
 
 
@@ -154,7 +164,7 @@ class ChangeOptions(ResourceOptions, ModelOptions, ServerOptions, total=False):
     python: PathText | None
 
 
-class InferOptions(ModelOptions, total=False):
+class InferOptions(BasicResourceOptions, HostEnvironmentOptions, ModelOptions, total=False):
     """The options of `computeai infer`."""
 
     name: str | None
@@ -168,32 +178,11 @@ class InferOptions(ModelOptions, total=False):
     system: str | None
     trust_remote_code: bool | None
 
-    project: str | None
-    flavor: str | None
-    gpus: int | str | None
-    gpu_types: Several | None
-    gres: str | None
-    cpus_per_task: int | None
-    mem: str | None
-    time: Duration | None
     time_min: Duration | None
-    total_time: Duration | None
-    clusters: str | None
-    partition: Several | None
-    account: str | None
-    qos: str | None
-    constraint: str | None
-    sbatch: Several | None
     max_parallel: int | None
     after: References | None
     retries: int | None
     stall_timeout: Duration | None
-
-    python: PathText | None
-    conda: PathText | None
-    module: Several | None
-    setup: Several | None
-    env: Mapping[str, Word] | None
 
 
 class DeploymentOptions(ResourceOptions, EnvironmentOptions, ModelOptions, ServerOptions, total=False):
