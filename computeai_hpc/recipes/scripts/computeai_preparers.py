@@ -17,7 +17,7 @@ from multiprocessing import Pipe
 from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy
-from computeai_stages import BadInputError
+from computeai_stages import BadInputError, describe_exception
 
 Batch = Any
 Message = Any
@@ -39,11 +39,9 @@ class Preparer(NamedTuple):
 
 def describe_error(error: Exception) -> Message:
     """Return the reply for an error that is being handled."""
-    text = f"{type(error).__name__}: {error}"
+    text = describe_exception(error)
     if isinstance(error, BadInputError):
         text = str(error) or text
-    elif isinstance(error, ImportError):
-        text += f" in {sys.executable}. Give --python, --conda or --module"
     reply = {"error": text, "trace": traceback.format_exc()}
     return {**reply, "is_fatal": True} if isinstance(error, UnreadableError) else reply
 

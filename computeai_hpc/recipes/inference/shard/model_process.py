@@ -16,14 +16,13 @@ import numpy
 
 from computeai_hpc.errors import ComputeAIError
 from computeai_hpc.recipes.inference.shard.examples import Arrays
+from computeai_hpc.serving.gateway.triton.workers import KEEP_MEMORY
 from computeai_hpc.storage.file_formats.arrays import Array
 
 _PICKLE_PROTOCOL = 4
 _BATCHES_PER_PREPARER = 2  # scripts/computeai_preparers.py has room for so many.
 _VARIABLES = {
-    # Else glibc hands a large batch's activations back to the kernel, and faults them in again each time.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    **KEEP_MEMORY,
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }

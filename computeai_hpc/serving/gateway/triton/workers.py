@@ -15,7 +15,7 @@ from computeai_hpc.serving.gateway.triton import repository
 from computeai_hpc.storage.deployments.records import Revision
 
 # Else glibc hands a large batch's activations back to the kernel, and faults them in again each time.
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 def _choose_python(revision: Revision) -> str:
@@ -67,7 +67,7 @@ class Workers:
                 listener.bind(str(path))
                 listener.listen()
                 argv = [*program, str(number), str(listener.fileno())]
-                self._processes.append(ChildProcess(argv, _KEEP_MEMORY | os.environ, fds=[listener.fileno()]))
+                self._processes.append(ChildProcess(argv, KEEP_MEMORY | os.environ, fds=[listener.fileno()]))
 
     def find_problem(self) -> str | None:
         """Return why a worker has ended, or None while all run."""

@@ -1,10 +1,19 @@
 """A model whose inputs are decoded on the CPU before it runs. Runs in the user's Python."""
 
+import sys
 from typing import Any, Callable, NamedTuple
 
 
 class BadInputError(ValueError):
     """An input that the model cannot take, through the fault of whoever sent it."""
+
+
+def describe_exception(error: Exception) -> str:
+    """Return an error's kind and message. For a missing module, also say which Python lacks it."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, ImportError):
+        return f"{text} in {sys.executable}. Give --python, --conda or --module"
+    return text
 
 
 class Stages(NamedTuple):

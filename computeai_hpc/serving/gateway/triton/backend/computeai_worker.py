@@ -19,7 +19,7 @@ import computeai_runners
 from computeai_frames import open_link, receive, send, send_error
 from computeai_gpus import NoGpuError
 from computeai_outputs import convert_outputs
-from computeai_stages import BadInputError, Stages, as_stages
+from computeai_stages import BadInputError, Stages, as_stages, describe_exception
 
 
 def _report_error(error: Exception) -> str:
@@ -29,8 +29,8 @@ def _report_error(error: Exception) -> str:
     traceback.print_exc()
     if isinstance(error, NoGpuError):
         return str(error)
-    where = f" in {sys.executable}. Give --python, --conda or --module" if isinstance(error, ImportError) else ""
-    return f"{type(error).__name__}: {error}{where}"
+    text: str = describe_exception(error)
+    return text
 
 
 def _refuse(link: Any, error: Exception) -> None:
